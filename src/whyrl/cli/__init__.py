@@ -1,0 +1,25 @@
+"""One module a command: parse, call, print. Each imports its work inside the function, so `--help` is instant."""
+
+import sys
+
+import typer
+
+from whyrl.errors import InputError
+
+app = typer.Typer(
+    help="RL post-training for language models that tells you what broke and why.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def main() -> None:
+    from whyrl.files.text import printable
+
+    try:
+        app(prog_name="whyrl")
+    except InputError as error:
+        print(f"whyrl: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

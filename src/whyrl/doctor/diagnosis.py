@@ -1,0 +1,55 @@
+"""What the doctor concludes about a run."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Verdict = Literal["healthy", "at-risk", "stalled", "broken", "inconclusive", "not-rl"]
+Severity = Literal["info", "warning", "critical"]
+Action = Literal["continue", "watch", "change-settings", "rollback", "stop", "log-more", "none"]
+
+
+@dataclass(frozen=True)
+class Cause:
+    id: str
+    why: str  # what in this log speaks for it
+    check: str  # what would tell it from the other causes
+    fix: str  # in the settings of the run's own framework
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    severity: Severity
+    onset_step: int | None
+    evidence: str
+    causes: list[Cause] = field(default_factory=list)  # likeliest first
+    signals: list[str] = field(default_factory=list)  # where to look, the telling one first
+    examples: list[str] = field(default_factory=list)  # quoted completions or error lines
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    id: str
+    needs: str
+
+
+@dataclass(frozen=True)
+class SignalSummary:
+    key: str
+    points: int
+    mean: float | None  # of the finite values
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    name: str
+    framework: str
+    verdict: Verdict
+    action: Action
+    last_good_step: int | None
+    summary: str  # the reason for the verdict, in a sentence
+    story: list[str]  # what moved first, and what followed
+    signals: dict[str, SignalSummary]
+    findings: list[Finding]  # in order of onset
+    unchecked: list[Unchecked]
+    notes: list[str] = field(default_factory=list)

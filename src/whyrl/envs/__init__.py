@@ -1,0 +1,1 @@
+"""Tasks and their grading. They speak messages, never tokens."""

@@ -1,0 +1,1 @@
+"""The model, its packed batches, its optimizer and its checkpoints."""

@@ -1,0 +1,1 @@
+"""Other frameworks' logs, and our own run folders, as `Run`s."""

@@ -1,0 +1,1 @@
+"""The typed recipe, its validation, and the built-in recipes."""

@@ -1,0 +1,192 @@
+"""Every recipe key, with its type, default and meaning. The recipe reference is generated from this file."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+AlgorithmName = Literal["grpo", "dr-grpo", "dapo", "rloo", "gspo", "cispo", "clip-cov", "kl-cov", "sft"]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Model(Table):
+    name: str = Field(min_length=1)
+    """A hub id or a folder. A folder that holds a LoRA adapter is merged into its base model."""
+    revision: str = "main"
+    """The hub branch, tag or commit."""
+    lora_rank: int = Field(0, ge=0)
+    """0 trains every weight."""
+    lora_alpha: float = Field(32.0, gt=0)
+    """The adapter's output is scaled by `lora_alpha / lora_rank`."""
+    lora_targets: list[str] = []
+    """Module names to adapt. Empty: every linear layer but the output head."""
+    chat_template: str = ""
+    """A Jinja file to use in place of the tokenizer's template."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto` takes CUDA, then MPS, then the CPU."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Of the arithmetic; trained weights always have an fp32 master. `auto`: bf16 where the hardware has it."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass: far less memory, a third more arithmetic."""
+
+
+class Task(Table):
+    env: Literal["math"] = "math"
+    """The kind of task."""
+    train: str = Field(min_length=1)
+    """A JSONL, JSON, CSV or Parquet file, a hub data set as `owner/name[:config][:split]`, or `builtin:sums`."""
+    eval: str | dict[str, str] = {}
+    """One held-out set, named `heldout`, or a table of named sets."""
+    extract: Literal["auto", "boxed"] = "auto"
+    """`boxed`: a box or nothing. `auto`: a marked answer, else the last number."""
+    system_prompt: str = ""
+    """Put before every prompt that has no system message of its own."""
+    prompt_column: str = ""
+    """Empty: found among the usual names."""
+    answer_column: str = ""
+    """Empty: found among the usual names."""
+
+
+class Reward(Table):
+    correctness: str = "math"
+    """`math`, `text`, or a function in TRL's signature, as `file.py:name`. Evaluation scores with this alone."""
+    auxiliary: list[str] = []
+    """Further functions, each as `file.py:name`."""
+    weights: dict[str, float] = {}
+    """By function name. An auxiliary that is not listed weighs 1."""
+    combine: Literal["gate", "sum"] = "gate"
+    """`gate` pays auxiliaries only as far as the answer is correct; `sum` always pays them."""
+    timeout: float = Field(5.0, gt=0)
+    """Seconds that the math grader may spend on one answer."""
+
+
+class Algorithm(Table):
+    name: AlgorithmName = "grpo"
+    """A preset for the keys below. Any key that you set overrides it."""
+    baseline: Literal["group-std", "group-mean", "leave-one-out"] = "group-std"
+    """Subtract the group's mean and divide by its standard deviation, only subtract, or subtract the others' mean."""
+    ratio: Literal["token", "sequence"] = "token"
+    """The level of the importance ratio. `sequence` is the geometric mean over an episode's tokens."""
+    clip: Literal["ppo", "cispo", "clip-cov", "kl-cov", "none"] = "ppo"
+    """How the update is kept near the policy that sampled."""
+    reduction: Literal["sequence-mean", "token-mean", "constant"] = "sequence-mean"
+    """Weigh episodes equally, weigh tokens equally, or divide by episodes × `rollout.max_tokens`."""
+    sampling: Literal["plain", "dynamic"] = "plain"
+    """`dynamic` replaces tied groups with fresh prompts."""
+    updates: int = Field(1, ge=1)
+    """Optimizer steps in one pass over a rollout, each on its own share of the groups."""
+    epochs: int = Field(1, ge=1)
+    """Passes over a rollout."""
+    clip_low: float = Field(0.2, ge=0, le=1)
+    """The ratio is clipped below `1 - clip_low`."""
+    clip_high: float = Field(0.2, ge=0)
+    """The ratio is clipped above `1 + clip_high`."""
+    cov_fraction: float = Field(2e-4, gt=0, le=1)
+    """The share of an update's tokens that Clip-Cov drops or KL-Cov penalises; at least one token."""
+    cov_low: float = 1.0
+    """Clip-Cov draws among tokens whose covariance is above this."""
+    cov_high: float = 5.0
+    """Clip-Cov draws among tokens whose covariance is below this."""
+    cov_coef: float = Field(1.0, gt=0)
+    """The weight of KL-Cov's penalty."""
+    sampling_rounds: int = Field(4, ge=2)
+    """The most batches of prompts that dynamic sampling draws in a step."""
+    overlong_buffer: int = Field(0, ge=0)
+    """Reward falls linearly over this many last tokens before `rollout.max_tokens`. 0: no penalty."""
+    overlong_penalty: float = Field(1.0, gt=0)
+    """What an episode loses at the end of that buffer."""
+    mask_truncated: bool = False
+    """Leave truncated episodes out of the loss. They still count in their group's baseline."""
+    entropy_coef: float = Field(0.0, ge=0)
+    """The weight of an entropy bonus."""
+    kl_coef: float = Field(0.0, ge=0)
+    """The weight of KL to the reference, which is the policy as RL starts."""
+    kl_estimator: Literal["k1", "k2", "k3", "k3-corrected"] = "k3-corrected"
+    """`k3-corrected` is k3 times the importance ratio. With `kl_in = "reward"` the default is `k1`."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Add KL to the loss, or subtract each episode's summed KL from its reward."""
+    correction: Literal["none", "token-truncate", "token-mask", "sequence-truncate", "sequence-mask"] = "none"
+    """Weigh the policy term by trainer over sampler probability, and cap or zero the weights that are too large."""
+    correction_cap: float = Field(2.0, ge=1)
+    """The largest correction weight."""
+    correction_floor: float = Field(0.0, ge=0, le=1)
+    """The masking corrections also zero weights under this."""
+
+
+class Rollout(Table):
+    prompts: int = Field(8, ge=1)
+    """Prompts a step."""
+    group_size: int = Field(8, ge=1)
+    """Completions a prompt."""
+    max_tokens: int = Field(512, ge=1)
+    """The longest completion."""
+    temperature: float = Field(1.0, gt=0)
+    """Of sampling, and of the trainer's log-probs. The checkpoint's own generation settings are ignored."""
+    concurrency: int = Field(128, ge=1)
+    """The most completions decoded at once. The sampler's cache grows with it."""
+
+
+class Train(Table):
+    steps: int = Field(100, ge=1)
+    """Rollouts to train on; for `sft`, batches of `rollout.prompts` examples."""
+    lr: float = Field(1e-6, gt=0)
+    """AdamW's peak learning rate."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """What follows the warm-up. `cosine` decays towards 0 at the last step."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps of linear warm-up."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's, on matrices only."""
+    max_grad_norm: float = Field(1.0, gt=0)
+    """The gradient is scaled down to this norm."""
+    micro_batch_tokens: int = Field(2048, ge=1)
+    """Tokens in one forward pass. It trades memory for speed, and does not change the gradient."""
+    checkpoint_every: int = Field(50, ge=1)
+    """Steps between checkpoints. The last step is always saved."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """Older ones are deleted once a newer one is safely on disk."""
+    log_to: list[Literal["tensorboard", "wandb"]] = []
+    """Where metrics go besides `metrics.jsonl`."""
+
+
+class WarmStart(Table):
+    data: str = ""
+    """Examples for SFT before RL: `messages`, or a prompt and a `completion`. Empty: no warm start."""
+    steps: int = Field(50, ge=1)
+    """Optimizer steps."""
+    batch_size: int = Field(16, ge=1)
+    """Examples a step."""
+    lr: float = Field(2e-5, gt=0)
+    """A constant learning rate."""
+
+
+class Eval(Table):
+    every: int = Field(0, ge=0)
+    """Steps between evaluations. 0: only before and after training."""
+    samples: int = Field(1, ge=1)
+    """Completions an item."""
+    temperature: float = Field(0.0, ge=0)
+    """0 decodes greedily."""
+    limit: int = Field(0, ge=0)
+    """Use only this many items of each set, from its start. 0: all of them."""
+
+
+class Guard(Table):
+    mode: Literal["off", "warn", "stop", "recover"] = "warn"
+    """What to do when the doctor finds the run broken."""
+
+
+class Recipe(Table):
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the order of prompts and every sample."""
+    model: Model
+    task: Task
+    reward: Reward = Reward()
+    algorithm: Algorithm = Algorithm()
+    rollout: Rollout = Rollout()
+    train: Train = Train()
+    warm_start: WarmStart = WarmStart()
+    eval: Eval = Eval()
+    guard: Guard = Guard()

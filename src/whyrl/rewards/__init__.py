@@ -1,0 +1,1 @@
+"""Verifiers, and ways to combine them."""

@@ -1,0 +1,71 @@
+"""A training run as the doctor sees it, whichever framework logged it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Signal:
+    key: str  # as the log spells it
+    steps: NDArray[np.int64]  # [points], strictly increasing
+    values: NDArray[np.float64]  # [points]; a logged NaN or infinity is kept
+    unit: str = ""  # set only where it differs from the unit in SIGNALS, or the key needs a caveat
+
+    def until(self, step: int) -> "Signal":
+        known = self.steps <= step
+        return replace(self, steps=self.steps[known], values=self.values[known])
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One logged completion."""
+
+    step: int | None
+    prompt: str
+    completion: str
+    reward: float | None = None
+    components: dict[str, float] = field(default_factory=dict)
+    answer: str | None = None  # the reference, where the log holds it
+    truncated: bool | None = None
+
+
+@dataclass(frozen=True)
+class Crash:
+    """An error that the run did not train past."""
+
+    step: int | None  # the last step logged before it
+    error: str  # the line that names it
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    framework: str
+    signals: dict[str, Signal]
+    method: Literal["rl", "distill", "sft", "dpo", "unknown"] = "unknown"
+    settings: dict[str, Any] = field(default_factory=dict)  # under whyrl's recipe keys, such as "train.lr"
+    eval_items: dict[str, int] = field(default_factory=dict)  # the size of each "eval/<set>", where known
+    samples: list[Sample] = field(default_factory=list)
+    crash: Crash | None = None
+    restarts: list[int] = field(default_factory=list)  # steps at which the log starts over
+    unmapped: list[str] = field(default_factory=list)  # numeric keys that became no signal
+    notes: list[str] = field(default_factory=list)  # what the reader assumed or skipped
+
+    def family(self, name: str) -> dict[str, Signal]:
+        """Every `<name>/...` signal, such as the reward components or the eval sets."""
+        return {key: signal for key, signal in self.signals.items() if key.startswith(f"{name}/")}
+
+    def until(self, step: int) -> "Run":
+        """The run as it was known at `step`."""
+        signals = {name: signal.until(step) for name, signal in self.signals.items()}
+        return replace(
+            self,
+            signals={name: signal for name, signal in signals.items() if len(signal.steps)},
+            samples=[sample for sample in self.samples if sample.step is None or sample.step <= step],
+            crash=self.crash if self.crash and (self.crash.step or 0) <= step else None,
+            restarts=[restart for restart in self.restarts if restart <= step],
+        )

@@ -1,0 +1,1 @@
+"""Intervals, paired tests, pass@k, budgets and change points."""
