@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from whyrl.cli.doctor import doctor
 from whyrl.errors import InputError
 
 app = typer.Typer(
@@ -13,6 +14,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+@app.callback()
+def commands() -> None:
+    """Typer would otherwise treat a lone command as the whole program."""
+
+
+app.command()(doctor)
 
 
 def main() -> None:

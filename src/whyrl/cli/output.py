@@ -1,0 +1,44 @@
+"""What every command prints with: consoles that keep text as text, and strict JSON."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """A console that reads no markup in strings. Style with `rich.text.Text`; pass users' text through `printable`."""
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def plain(value: Any) -> Any:
+    """`value` in JSON's own types. NaN and infinity, which JSON lacks, become null."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, PurePath):
+        return str(value)
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's arrays and scalars
+        return plain(value.tolist())
+    return value
+
+
+def print_json(document: Any, *, one_line: bool = False) -> None:
+    """Print data classes, mappings and arrays as strict JSON. It is all ASCII, so any terminal or pipe can take it."""
+    print(json.dumps(plain(document), indent=None if one_line else 2, allow_nan=False), flush=True)
