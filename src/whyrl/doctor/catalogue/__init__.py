@@ -1,0 +1,74 @@
+"""The failure catalogue: the one source for the doctor's advice, `whyrl explain` and docs/catalogue.md.
+
+The entries are the TOML files in this folder, a table for each id. A file's name gives its entries' kind and area.
+"""
+
+import tomllib
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+Kind = Literal["symptom", "cause", "normal"]
+Evidence = Literal["derived", "replicated", "reported", "single-study"]
+
+# Where causes lie, in the order in which to check them: the cheap and common ones first.
+AREAS = ("data", "reward", "evaluation", "seams", "infrastructure", "configuration")
+
+FRAMEWORKS = {"whyrl": "whyrl", "trl": "TRL", "verl": "verl"}
+SAME_SETTINGS = {"unsloth": "trl"}
+
+EVIDENCE: dict[Evidence, str] = {
+    "derived": "follows from the maths or the code",
+    "replicated": "seen by several independent teams",
+    "reported": "a bug report or a maintainer's account",
+    "single-study": "a few runs by one author",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    kind: Kind
+    area: str  # one of AREAS for a cause, else empty
+    title: str
+    summary: str  # a sentence that can stand alone
+    mechanism: str
+    check: str  # what tells it from its look-alikes
+    fix: str  # in no framework's terms
+    evidence: Evidence
+    sources: list[str]  # "Ch 12" for a chapter of the book, or a URL
+    described_as: list[str]  # in the words of someone who has the trouble and not yet its name
+    settings: dict[str, str] = field(default_factory=dict)  # the fix, by key of FRAMEWORKS
+    causes: list[str] = field(default_factory=list)  # of a symptom, likeliest first
+    signatures: list[str] = field(default_factory=list)  # regexes for error lines; case matters
+    abnormal: str = ""  # of a normal thing: when to worry after all
+    lab: str = ""  # the `whyrl lab` case that reproduces it
+
+    def fix_for(self, framework: str) -> str:
+        """The general fix, then the framework's own settings where the entry has them."""
+        name = SAME_SETTINGS.get(framework.lower(), framework.lower())
+        if name not in self.settings:
+            return self.fix
+        return f"{self.fix} In {FRAMEWORKS[name]}: {self.settings[name]}"
+
+
+def entry(id: str) -> Entry:
+    """Raises KeyError for an unknown id."""
+    return _by_id()[id]
+
+
+def entries() -> list[Entry]:
+    """Symptoms, then causes in the order of AREAS, then what is normal."""
+    return list(_by_id().values())
+
+
+@cache
+def _by_id() -> dict[str, Entry]:
+    causes = [cause for area in AREAS for cause in _read(f"causes_{area}", "cause", area)]
+    return {each.id: each for each in (*_read("symptoms", "symptom"), *causes, *_read("normal", "normal"))}
+
+
+def _read(name: str, kind: Kind, area: str = "") -> list[Entry]:
+    tables = tomllib.loads(Path(__file__).with_name(f"{name}.toml").read_text(encoding="utf-8"))
+    return [Entry(id=id, kind=kind, area=area, **table) for id, table in tables.items()]
