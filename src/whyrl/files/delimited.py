@@ -1,0 +1,135 @@
+"""CSV and its relatives: find the separator and the header, and settle the decimal mark."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+from whyrl.errors import InputError
+from whyrl.files.numbers import decimal_marks, with_decimal_point
+from whyrl.files.text import MAX_BYTES
+
+SEPARATORS = "\t;,|"  # on a tie, the earlier wins
+SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[^\w\n]*(?=\n)', re.IGNORECASE)
+SAMPLE_ROWS = 60
+SAMPLE_CHARACTERS = 2**20
+MAX_CELLS = 50_000_000
+
+Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
+
+
+def parse_table(text: str, source: str) -> tuple[list[str], list[Record]]:
+    """The column names, and the rows under them, each with a cell for every name."""
+    csv.field_size_limit(MAX_BYTES)
+    text = text.removeprefix("\ufeff")
+    if declared := SEPARATOR_LINE.match(text):
+        separator, text = declared[1], text[declared.end() :]
+    else:
+        separator = max(SEPARATORS, key=lambda candidate: _regularity(text[:SAMPLE_CHARACTERS], candidate))
+    records = list(_records(text, separator))
+    if not records:
+        return [], []
+    _refuse_open_quote(text, separator, records[-1][0], source)
+    start = _header_index([cells for _, cells in records[:SAMPLE_ROWS]])
+    header = [name.strip() for name in records[start][1]]
+    if len(header) * len(records) > MAX_CELLS:
+        raise InputError(f"{source}: more than the limit of {MAX_CELLS:,} cells. Split it, or drop some columns.")
+    body = [record for record in records[start + 1 :] if not _repeats(header, record[1])]
+    _square(body, len(header), separator, source)
+    _drop_empty_columns(header, body)
+    _settle_decimal_marks(body, separator)
+    return _unique(header), body
+
+
+def _records(text: str, separator: str) -> Iterator[Record]:
+    """Every row that holds something."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    line = 1
+    for cells in reader:
+        if any(map(str.strip, cells)):
+            yield line, cells
+        line = reader.line_num + 1
+
+
+def _regularity(sample: str, separator: str) -> tuple[float, int]:
+    """The share of rows that `separator` cuts into the commonest number of cells, and that number."""
+    widths = [len(cells) for _, cells in islice(_records(sample, separator), SAMPLE_ROWS)]
+    split = Counter(width for width in widths if width > 1)
+    return max(((count / len(widths), width) for width, count in split.items()), default=(0.0, 0))
+
+
+def _refuse_open_quote(text: str, separator: str, last_row: int, source: str) -> None:
+    """A quote that never closes swallows every later row, and the csv module says nothing."""
+    if '"' not in text:
+        return
+    rest = "".join(islice(io.StringIO(text, newline=None), last_row - 1, None)).rstrip()
+    if "\n" in rest and len(list(_records(rest + "\nend", separator))) == 1:
+        raise InputError(f'{source}, line {last_row}: a quote is never closed. Close it; inside a cell, write "".')
+
+
+def _header_index(rows: list[list[str]]) -> int:
+    """The first row that names the columns in use; titles and notes above it fill fewer."""
+    filled = [{column for column, cell in enumerate(cells) if cell.strip()} for cells in rows]
+    uses = Counter(column for columns in filled for column in columns)
+    in_use = {column for column, count in uses.items() if count > len(rows) / 2}
+    is_wide = sum(len(columns) > 1 for columns in filled) > 1
+    for index, columns in enumerate(filled):
+        is_title = rows[index][0].startswith("# ") or (is_wide and len(columns) == 1 and len(rows[index]) != 2)
+        if not is_title and in_use - {0} <= columns:  # pandas leaves its index, the first column, unnamed
+            return index
+    return 0
+
+
+def _repeats(header: list[str], cells: list[str]) -> bool:
+    """Whether a row is the header again, as where files were joined or a run was resumed."""
+    if len(cells) != len(header):
+        return False
+    return all(cell.lstrip("\ufeff").strip() == name for cell, name in zip(cells, header, strict=True))
+
+
+def _square(body: list[Record], width: int, separator: str, source: str) -> None:
+    for line, cells in body:
+        if len(cells) == width:
+            continue
+        if any(map(str.strip, cells[width:])):
+            raise InputError(
+                f"{source}, line {line}: {len(cells)} cells under a header of {width}. "
+                f"Put double quotes around a cell that holds {separator!r}."
+            )
+        cells[:] = cells[:width] + [""] * (width - len(cells))
+
+
+def _drop_empty_columns(header: list[str], body: list[Record]) -> None:
+    for column in reversed(range(len(header))):
+        if not header[column] and not any(cells[column].strip() for _, cells in body):
+            del header[column]
+            for _, cells in body:
+                del cells[column]
+
+
+def _settle_decimal_marks(body: list[Record], separator: str) -> None:
+    """Rewrite columns of numbers that hold commas. One such as 1,234 alone follows the rest of the file."""
+    if not any("," in "".join(cells) for _, cells in body):
+        return
+    columns = list(zip(*(cells for _, cells in body), strict=True))
+    marks = [decimal_marks(column) for column in columns]
+    evident = {mark for fitting in marks if len(fitting) == 1 for mark in fitting}
+    usual = evident or ({"."} if separator == "," else set())
+    for index, (column, fitting) in enumerate(zip(columns, marks, strict=True)):
+        settled = fitting if len(fitting) == 1 else fitting & usual
+        if len(settled) == 1 and (settled == {","} or "," in "".join(column)):
+            (mark,) = settled
+            for _, cells in body:
+                cells[index] = with_decimal_point(cells[index], mark)
+
+
+def _unique(header: list[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    names = []
+    for position, name in enumerate(header, 1):
+        name = name or f"column {position}"
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return names

@@ -1,0 +1,52 @@
+"""Numbers as spreadsheets and people write them."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+TYPOGRAPHY = str.maketrans({"−": "-", "–": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "’": "'"})
+TAIL = r"(?:[eE][+-]?\d+)?\s?%?"
+# 1,234.5 and 1.234,5. A space or an apostrophe may group the digits of either.
+POINT_STYLE = re.compile(rf"[+-]?(?:(?:[1-9]\d{{0,2}}(?:[, ']\d{{3}})+|\d+)(?:\.\d*)?|\.\d+){TAIL}")
+COMMA_STYLE = re.compile(rf"[+-]?(?:[1-9]\d{{0,2}}(?:[. ']\d{{3}})+|\d+)(?:,\d+)?{TAIL}")
+FROM_POINT_STYLE = str.maketrans("", "", ", '")
+FROM_COMMA_STYLE = str.maketrans(",", ".", ". '")
+MISSING = frozenset({"", "-", "—", "na", "n/a", "#n/a", "null", "none"})
+NOT_FINITE = frozenset({"nan", "inf", "+inf", "-inf", "infinity", "-infinity"})
+
+
+def to_number(cell: Any) -> float | None:
+    """The number in a cell: 12% is 0.12, True is 1, and "nan" is NaN. None for text, and for a lone, ambiguous 1,234."""
+    try:
+        return None if isinstance(cell, str) and "_" in cell else float(cell)
+    except (TypeError, ValueError, OverflowError):
+        if not isinstance(cell, str):
+            return None
+    text = _plain(cell)
+    styles = ((POINT_STYLE, FROM_POINT_STYLE), (COMMA_STYLE, FROM_COMMA_STYLE))
+    readings = {float(text.rstrip("%").translate(table)) for style, table in styles if style.fullmatch(text)}
+    if len(readings) != 1:
+        return None
+    return readings.pop() / (100 if text.endswith("%") else 1)
+
+
+def decimal_marks(column: Sequence[str]) -> set[str]:
+    """The decimal marks under which every cell of the column is a number or a gap: none, one, or both."""
+    marks = {".", ","}
+    for cell in map(_plain, set(column)):
+        if cell.lower() in MISSING or cell.lower() in NOT_FINITE:
+            continue
+        marks &= {mark for mark, style in ((".", POINT_STYLE), (",", COMMA_STYLE)) if style.fullmatch(cell)}
+        if not marks:
+            break
+    return marks
+
+
+def with_decimal_point(cell: str, mark: str) -> str:
+    """A number that was written with the decimal `mark`, without grouping and with a point."""
+    return _plain(cell).translate(FROM_COMMA_STYLE if mark == "," else FROM_POINT_STYLE)
+
+
+def _plain(cell: str) -> str:
+    # Spreadsheets put an apostrophe before a number that is stored as text.
+    return cell.translate(TYPOGRAPHY).strip().removeprefix("'")

@@ -1,0 +1,136 @@
+"""Rows from JSONL, JSON, CSV or Parquet. The content tells the format, whatever the file is called."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from whyrl.errors import InputError
+from whyrl.files.delimited import MAX_CELLS, parse_table
+from whyrl.files.numbers import to_number
+from whyrl.files.text import MAX_BYTES, read_bytes, to_text
+
+__all__ = ["Row", "find_column", "parse_csv", "read_rows", "to_number"]
+
+MAX_NESTING = 64
+UNREADABLE = {
+    b"PK\x03\x04": "an Excel workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"\xff\xff\xff\xff": "an Arrow file. Export it with `Dataset.to_parquet`",
+    b"ARROW1": "an Arrow file. Export it as Parquet",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
+    b"\xfd7zXZ": "compressed with xz. Unpack it first",
+    b"%PDF-": "a PDF. Give JSONL, JSON, CSV or Parquet",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+JSON_START = re.compile(r'\s*(\{|\[\s*[\[\]{"\d])')
+BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+
+
+@dataclass(slots=True)
+class Row:
+    place: str  # such as "line 7", for messages
+    values: dict[str, Any]
+
+
+def read_rows(path: Path) -> list[Row]:
+    data = read_bytes(path)
+    if data.startswith(b"PAR1"):
+        return _parse_parquet(data, str(path))
+    for magic, what in UNREADABLE.items():
+        if data.startswith(magic):
+            raise InputError(f"{path}: this is {what}.")
+    text = to_text(data)
+    if re.search("[\x00-\x06]", text[:1024]):
+        raise InputError(f"{path}: this is a binary file. Give JSONL, JSON, CSV or Parquet.")
+    return _parse_json(text, str(path)) if JSON_START.match(text) else parse_csv(text, str(path))
+
+
+def parse_csv(text: str, source: str) -> list[Row]:
+    """Cells stay strings, and an absent one is empty. `source` names the file in messages."""
+    names, records = parse_table(text, source)
+    return [Row(f"line {line}", dict(zip(names, cells, strict=True))) for line, cells in records]
+
+
+def find_column(names: Iterable[str], wanted: Iterable[str]) -> str | None:
+    """The first of `wanted` among `names`, as the file spells it: `Ground Truth` is `ground_truth`."""
+    names = list(names)
+    spellings = {_folded(name): name for name in reversed(names)}
+    for name in wanted:
+        if found := (name if name in names else spellings.get(_folded(name))):
+            return found
+    return None
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
+def _parse_json(text: str, source: str) -> list[Row]:
+    values = list(_json_values(text, source))
+    if len(values) == 1 and (records := _records_within(values[0][1])) is not None:
+        values = [(f"row {number}", record) for number, record in enumerate(records, 1)]
+    for place, value in values:
+        if not isinstance(value, dict):
+            raise InputError(f'{source}, {place}: not an object. Write each row as {{"column": value, ...}}.')
+    return [Row(place, value) for place, value in values]
+
+
+def _json_values(text: str, source: str) -> Iterator[tuple[str, Any]]:
+    """Each top-level value with its line. A value may span lines, as `jq` prints them."""
+    decoder = json.JSONDecoder(strict=False)
+    line, previous, end = 1, 0, 0
+    while (gap := BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
+        line, previous = line + text.count("\n", previous, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+            too_deep = _is_too_deep(value)
+        except RecursionError:
+            too_deep = True
+        except json.JSONDecodeError as error:
+            # A row that was cut short shows only on the next line, so the row's own line comes first.
+            problem = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+            raise InputError(f"{source}, line {line}: not valid JSON ({problem}). Mend or remove it.") from None
+        except ValueError:
+            raise InputError(f"{source}, line {line}: a number has too many digits. Put it in quotes.") from None
+        if too_deep:
+            raise InputError(f"{source}, line {line}: nested deeper than the limit of {MAX_NESTING}. Flatten it.")
+        yield f"line {line}", value
+
+
+def _is_too_deep(value: Any, room: int = MAX_NESTING) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return room == 0 or any(_is_too_deep(child, room - 1) for child in children if isinstance(child, dict | list))
+
+
+def _records_within(document: Any) -> list[Any] | None:
+    """The rows of a file that is one JSON document: an array, or an array under a name such as `data`."""
+    if isinstance(document, list):
+        return document
+    for name in ("data", "rows", "records", "items", "examples", "samples", "results"):
+        if isinstance(rows := document.get(name), list) and rows and isinstance(rows[0], dict):
+            return rows
+    return None
+
+
+def _parse_parquet(data: bytes, source: str) -> list[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+        layout = file.metadata
+        size = sum(layout.row_group(group).total_byte_size for group in range(layout.num_row_groups))
+        if size > MAX_BYTES or layout.num_rows * layout.num_columns > MAX_CELLS:
+            raise InputError(
+                f"{source}: unpacks to more than the limit of {MAX_BYTES / 2**30:g} GiB or {MAX_CELLS:,} cells. "
+                "Split it, or use a part."
+            )
+        records = file.read().to_pylist()
+    except (pyarrow.ArrowException, OSError):
+        raise InputError(f"{source}: the Parquet data is damaged or cut short. Copy the file again.") from None
+    return [Row(f"row {number}", record) for number, record in enumerate(records, 1)]

@@ -1,0 +1,144 @@
+import gzip
+import json
+import math
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from whyrl.errors import InputError
+from whyrl.files import text
+from whyrl.files.tables import find_column, parse_csv, read_rows, to_number
+
+CLEAN = [{"step": "1", "reward": "0.5"}, {"step": "2", "reward": "0.125"}]
+RECORDS = [{"prompt": "Größe?\u2028", "answer": 0}, {"prompt": "b", "answer": 7}]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def values(rows):
+    return [row.values for row in rows]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data):
+        (tmp_path / "data").write_bytes(data.encode() if isinstance(data, str) else data)
+        return read_rows(tmp_path / "data")
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "step,reward\n1,0.5\n2,0.125",
+        "step;reward\r\n1;0,5\r\n2;0,125\r\n",
+        "step\treward\r1\t0.5\r2\t0.125\r",
+        "step|reward\n1|0.5\n2|0.125\n",
+        "sep=;\nstep;reward\n1;0,5\n2;0,125\n",
+        'step,reward\n1,"0,5"\n2,"0,125"\n',
+        "My run\n\nstep,reward\n1,0.5\n2,0.125\n",
+        "My run, second try;\n;\nstep;reward\n1;0,5\n2;0,125\n",
+        "# made today, by me\nstep,reward\n1,0.5\n2,0.125\n",
+        ",,,\n, step , reward ,\n,1,0.5,\n,,,\n\n,2,0.125,\n",
+        "step,reward\n1,0.5\n\ufeffstep,reward\n2,0.125\n",
+        "step,reward\n1,0.5,\n2,0.125,\n",
+    ],
+)
+def test_an_untidy_table_reads_like_a_clean_one(table):
+    assert values(parse_csv(table, "t.csv")) == CLEAN
+
+
+def test_places_count_the_lines_of_the_file():
+    rows = parse_csv('sep=,\nTitle\na,b\n"two\nlines",1\n\nx,2\n', "t.csv")
+    assert [(row.place, row.values["a"]) for row in rows] == [("line 4", "two\nlines"), ("line 7", "x")]
+
+
+def test_no_column_is_lost():
+    assert values(parse_csv(",a,a\n0,1,2\n1,3\n", "t.csv")) == [
+        {"column 1": "0", "a": "1", "a (2)": "2"},
+        {"column 1": "1", "a": "3", "a (2)": ""},
+    ]
+
+
+def test_long_fields_and_separators_inside_them():
+    prompt = "a; b | c,\n" * 30_000
+    assert parse_csv(f'prompt,answer\n"{prompt}",1\n', "t.csv")[0].values == {"prompt": prompt, "answer": "1"}
+
+
+@pytest.mark.parametrize(
+    ("table", "column"),
+    [
+        ("a;b\n1,234;x\n0,5;x\n", ["1.234", "0.5"]),
+        ("a;b\n1,234;0,5\n2,345;1\n", ["1.234", "2.345"]),
+        ("a;b\n1.000;0,5\n2.000;1\n", ["1000", "2000"]),
+        ('a,b\n"1,234",x\n999,x\n', ["1234", "999"]),
+        ("a;b\n1,234;x\n2,345;x\n", ["1,234", "2,345"]),
+        ("a;b\n1,2;x\nx + 1;x\n", ["1,2", "x + 1"]),
+    ],
+)
+def test_commas_are_settled_only_where_the_file_shows_their_meaning(table, column):
+    assert [row.values["a"] for row in parse_csv(table, "t.csv")] == column
+
+
+def test_numbers():
+    spellings = {" 1e-3 ": 0.001, "12,5 %": 0.125, "−2": -2, "1,234.5": 1234.5, "1\u00a0234,5": 1234.5, True: 1}
+    assert {cell: to_number(cell) for cell in spellings} == spellings
+    assert all(to_number(cell) is None for cell in ["", "n/a", "1,234", "1_0", "1,2,3", None, [1], 10**400])
+    assert math.isnan(to_number("NaN"))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        JSONL.encode("utf-16"),
+        JSONL.encode("utf-16-le"),
+        JSONL.encode("utf-16-be"),
+        gzip.compress(JSONL.encode(), mtime=0),
+        json.dumps(RECORDS, indent=2),
+        json.dumps({"version": 1, "data": RECORDS}),
+        "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    ],
+    ids=range(8),
+)
+def test_json_in_any_wrapping(read, data):
+    assert values(read(data)) == RECORDS
+
+
+def test_parquet(read, tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), tmp_path / "t")
+    assert values(read((tmp_path / "t").read_bytes())) == RECORDS
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ('{"a": 1}\n{"a": \n{"a": 3}\n', "line 2: not valid JSON"),
+        ('{"a": 1}\n[1]\n', "line 2: not an object"),
+        ("[" * 100_000, "nested deeper"),
+        ('{"a":' + "[" * 70 + "]" * 70 + "}", "nested deeper"),
+        ('{"a":' + "9" * 5000 + "}", "too many digits"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", "line 3: 3 cells"),
+        ('a,b\n1,2\n"3,4\n5,6\n', "line 3: a quote is never closed"),
+        (b"PK\x03\x04....", "Save the sheet as CSV"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
+        (b"PAR1 and no more", "damaged"),
+        (gzip.compress(b"a,b\n1,2\n")[:-6], "damaged"),
+    ],
+    ids=range(11),
+)
+def test_bad_files_are_refused_with_the_place(read, data, message):
+    with pytest.raises(InputError, match=message):
+        read(data)
+
+
+def test_the_size_limit_holds_after_unpacking(read, monkeypatch):
+    monkeypatch.setattr(text, "MAX_BYTES", 1000)
+    with pytest.raises(InputError, match="limit"):
+        read(gzip.compress(b"a\n" * 1000))
+
+
+def test_columns_are_found_in_any_spelling_by_order_of_preference():
+    assert find_column(["Target", "Ground Truth"], ["answer", "ground_truth", "target"]) == "Ground Truth"
+    assert find_column(["a"], ["b"]) is None
