@@ -16,7 +16,7 @@ NOT_FINITE = frozenset({"nan", "inf", "+inf", "-inf", "infinity", "-infinity"})
 
 
 def to_number(cell: Any) -> float | None:
-    """The number in a cell: 12% is 0.12, True is 1, and "nan" is NaN. None for text, and for a lone, ambiguous 1,234."""
+    """The number in a cell: 12% is 0.12, True is 1, and "nan" is NaN. None for text, and for an ambiguous 1,234."""
     try:
         return None if isinstance(cell, str) and "_" in cell else float(cell)
     except (TypeError, ValueError, OverflowError):

@@ -1,0 +1,96 @@
+"""What one cell of a data set means: a conversation, or a reference answer. Callers add the place to any error."""
+
+import ast
+import json
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+from whyrl.errors import InputError
+
+Message = dict[str, str]
+
+ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"} | {
+    role: role for role in ("system", "developer", "user", "assistant", "tool")
+}
+ENCODED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+GSM8K_ANSWER = re.compile(r"####([^\n]*)\Z")
+BRACES = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
+
+
+def as_text(cell: Any) -> str:
+    """A plain value as text; empty for a gap. A number is written out, and 7.0 is 7."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, dict | list | bytes):
+        raise InputError(f"holds a {type(cell).__name__}. Give text or a number")
+    if isinstance(cell, float):
+        return format(Decimal(repr(cell)), "f").removesuffix(".0")
+    # JSON can spell half a surrogate pair, which no tokenizer takes.
+    return str(cell).encode(errors="replace").decode()
+
+
+def as_prompt(cell: Any) -> str | list[Message]:
+    if isinstance(cell, str) and ENCODED_CHAT.match(cell):
+        cell = _decode_chat(cell)
+    prompt = [_message(turn) for turn in cell] if isinstance(cell, list) else as_text(cell)
+    if not (prompt.strip() if isinstance(prompt, str) else any(message["content"].strip() for message in prompt)):
+        raise InputError("is empty. Fill it in, or remove the row")
+    return prompt
+
+
+def as_messages(cell: Any, role: str) -> list[Message]:
+    """A conversation; plain text is one message from `role`."""
+    prompt = as_prompt(cell)
+    return [{"role": role, "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _decode_chat(text: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        # pandas writes a list of messages to CSV as Python would print it, and an array without the commas.
+        return ast.literal_eval(text.strip().replace("}\n {", "}, {"))
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        raise InputError("starts like a list of messages, but is not valid JSON. Mend it") from None
+
+
+def _message(turn: Any) -> Message:
+    if not isinstance(turn, dict) or not ({"role", "content"} <= turn.keys() or {"from", "value"} <= turn.keys()):
+        raise InputError('has an entry that is not a message. Write each as {"role": "user", "content": "..."}')
+    role, content = str(turn.get("role", turn.get("from"))), turn.get("content", turn.get("value"))
+    if role.lower() not in ROLES:
+        raise InputError(f"has the role `{role[:40]}`. Use system, user, assistant or tool")
+    if turn.get("tool_calls"):
+        raise InputError("has `tool_calls`, which would be lost. Write the calls into `content`")
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+            raise InputError("has a message that is not all text. Remove images and other parts")
+        content = "".join(as_text(part.get("text")) for part in content)
+    return {"role": ROLES[role.lower()], "content": as_text(content)}
+
+
+def as_answer(cell: Any) -> str:
+    """The reference answer: what follows GSM8K's `####`, or the last box, or else the whole cell."""
+    if isinstance(cell, list):
+        return ", ".join(map(as_answer, cell))
+    text = as_text(cell).strip()
+    if marked := GSM8K_ANSWER.search(text):
+        text = marked[1]
+    text = (_last_box(text) or text).strip()
+    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", text)
+
+
+def _last_box(text: str) -> str:
+    found = ""
+    opened: list[re.Match[str]] = []
+    for token in BRACES.finditer(text):
+        if token[0] == "{" or len(token[0]) > 2:
+            opened.append(token)
+        elif token[0] == "}" and opened and (start := opened.pop())[0] != "{":
+            found = text[start.end() : token.start()]
+    # MATH has a few boxes without braces: `\boxed 5`.
+    return found or "".join(re.findall(r"\\boxed +([^\s${}]+)", text)[-1:])

@@ -1,0 +1,86 @@
+"""From the name of a data source to its rows: a file, a folder, a hub data set or a built-in one."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from whyrl.envs.sums import sums
+from whyrl.errors import InputError, did_you_mean, require
+from whyrl.files.tables import Row, read_rows
+
+
+@dataclass(frozen=True)
+class StandardSet:
+    hub_id: str
+    config: str = ""
+    only_split: str = ""  # a benchmark has one split, whatever its publisher called it
+
+
+STANDARD_SETS = {
+    "gsm8k": StandardSet("openai/gsm8k", config="main"),
+    "math500": StandardSet("HuggingFaceH4/MATH-500", only_split="test"),
+    "aime24": StandardSet("HuggingFaceH4/aime_2024", only_split="train"),
+    "aime25": StandardSet("math-ai/aime25", only_split="test"),
+    "amc23": StandardSet("math-ai/amc23", only_split="test"),
+    "minerva": StandardSet("math-ai/minervamath", only_split="test"),
+    "olympiadbench": StandardSet("math-ai/olympiadbench", only_split="test"),
+}
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|gz|xlsx?)$", re.IGNORECASE)
+SPLIT = re.compile(r"(train|test|val|dev$|eval).*|.*\[.*\]")
+
+
+def read_source(source: str, split: str) -> list[Row]:
+    """The rows of `source`. `split` applies where the source has splits and names none."""
+    rows = _rows(source, split)
+    if not rows:
+        raise InputError(f"{source}: there are no rows. Give a JSON object a line, or a header with rows under it.")
+    return rows
+
+
+def _rows(source: str, split: str) -> list[Row]:
+    if os.path.isfile(source):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        return read_rows(Path(source))
+    name, *options = re.split(r":(?![^\[]*\])", source)  # not inside a slice such as train[:100]
+    if name == "builtin":
+        if options not in (["sums"], ["sums", "train"], ["sums", "test"]):
+            raise InputError(f"{source}: no such built-in set. Use builtin:sums or builtin:sums:test.")
+        return sums(held_out=(options[1] if options[1:] else split) == "test")
+    if standard := STANDARD_SETS.get(name.lower()):
+        return _load(source, standard.hub_id, standard.config, ":".join(options) or standard.only_split or split)
+    is_hub_id = HUB_ID.fullmatch(name) and not FILE_SUFFIX.search(name)
+    if len(options) <= 2 and (is_hub_id or os.path.isdir(name)):  # noqa: PTH112
+        config, named_split = _config_and_split(options)
+        return _load(source, name, config, named_split or split)
+    raise InputError(
+        f"{source}: no such file.{did_you_mean(Path(name).name, STANDARD_SETS)} Give a file, a hub data set as "
+        f"owner/name[:config][:split], or one of: {', '.join(STANDARD_SETS)}, builtin:sums."
+    )
+
+
+def _config_and_split(options: list[str]) -> tuple[str, str]:
+    if len(options) == 1 and SPLIT.fullmatch(options[0]):
+        return "", options[0]
+    config, split, *_ = [*options, "", ""]
+    return config, split
+
+
+def _load(source: str, name: str, config: str, split: str) -> list[Row]:
+    require("train", "datasets")
+    import datasets
+
+    try:
+        if (Path(name) / "dataset_dict.json").exists():
+            dataset = datasets.load_from_disk(str(Path(name) / split))
+        elif (Path(name) / "state.json").exists():
+            dataset = datasets.load_from_disk(name)
+        else:
+            dataset = datasets.load_dataset(name, config or None, split=split)
+        records = dataset.to_list()
+    except Exception as error:  # the library, its HTTP client and its parsers share no base class
+        raise InputError(
+            f"{source}: could not load the `{split}` split: {str(error).rstrip('.')}. Check the name and the "
+            "connection, or choose with owner/name:config:split. A gated data set needs `hf auth login`."
+        ) from None
+    return [Row(f"row {number}", record) for number, record in enumerate(records, 1)]
