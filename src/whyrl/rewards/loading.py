@@ -1,0 +1,68 @@
+"""Find a user's function from `file.py:name` or `package.module:name`."""
+
+import hashlib
+import importlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from whyrl.errors import InputError, did_you_mean
+
+
+def load_function(spec: str, key: str) -> tuple[str, Callable[..., Any]]:
+    """The function's name and the function. `key` is the recipe key that holds `spec`, for messages."""
+    source, _, name = spec.rpartition(":")
+    if not source or not name.isidentifier():
+        raise InputError(f"{key}: `{spec}` names no function. Write it as `file.py:name` or `package.module:name`.")
+    is_file = source.endswith(".py") or not all(part.isidentifier() for part in source.split("."))
+    if is_file and not Path(source).is_file():
+        path = Path(source)
+        hint = did_you_mean(path.name, (sibling.name for sibling in path.parent.glob("*.py")))
+        raise InputError(f"{key}: there is no file {source}. Paths are relative to the recipe.{hint}")
+    try:
+        module = _import_file(Path(source).resolve()) if is_file else importlib.import_module(source)
+        function = getattr(module, name, None)  # lazy packages import here
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{key}: importing {source} failed with {describe(error)}. Fix that and run again.") from error
+    if function is None:
+        known = [known for known, value in vars(module).items() if callable(value) and not known.startswith("_")]
+        hint = did_you_mean(name, known) or f" It has: {', '.join(known[:12]) or 'no functions'}."
+        raise InputError(f"{key}: {source} has no `{name}`.{hint}")
+    if inspect.isclass(function) or not callable(function):
+        raise InputError(f"{key}: `{name}` in {source} is not a function. Name a function or a callable instance.")
+    return name, function
+
+
+def describe(error: BaseException) -> str:
+    """One line for an error in a user's code, with the line of theirs that it came from."""
+    if isinstance(error, SyntaxError) and error.filename and not error.filename.startswith("<"):
+        return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
+    summary = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    libraries = ("<", str(Path(__file__).parent), str(Path(inspect.__file__).parent))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+    return f"{summary} ({own[-1].filename}, line {own[-1].lineno})" if own else summary
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Run the file once, however many of its functions are used, under a name that shadows no real module."""
+    source = path.read_bytes()
+    name = "whyrl_reward_" + hashlib.sha256(bytes(path) + source).hexdigest()[:12]
+    if name in sys.modules:
+        return sys.modules[name]
+    # Last on the path: siblings import, even from inside a function, and a `tokenizers.py` there breaks nothing.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    importlib.invalidate_caches()
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

@@ -1,0 +1,84 @@
+"""Grade a math answer: in this process where that is exact and instant, else in a worker with a deadline."""
+
+import functools
+import math
+import re
+import warnings
+from typing import Any, NoReturn
+
+from whyrl.errors import InputError
+from whyrl.rewards.compare import Grader
+from whyrl.rewards.extract import final_answer, reference_answer
+from whyrl.rewards.references import accepted_answers
+from whyrl.rewards.worker import POOL, GraderUnavailable
+
+DEFAULT_TIMEOUT = 5.0
+REFERENCE_TIMEOUT = 20.0  # apart from the answer's, so that a short deadline never turns references unreadable
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
+
+
+def check_math(completion: str, gold: Any, extract: str = "auto", *, timeout: float = DEFAULT_TIMEOUT) -> bool | None:
+    """Whether the completion's final answer equals `gold`: a number, LaTeX, a worked solution, or a list of those.
+
+    `extract="boxed"` reads a box or nothing; `"auto"` reads a marked answer, else the last number. An answer that
+    takes more than `timeout` seconds is wrong. None means unscored: the reference is unreadable or the grader is down.
+    """
+    if not 0 < timeout < math.inf:
+        raise InputError(f"`timeout` is {timeout!r}. Give a positive number of seconds.")
+    answer = final_answer(completion, extract)
+    try:
+        references = _references(gold)
+        if not references:
+            return None
+        return answer is not None and any(_same(answer, reference, timeout) for reference in references)
+    except GraderUnavailable as error:
+        warnings.warn(f"Math answers are going unscored, as the grader is down: {error}", RuntimeWarning, stacklevel=2)
+        return None
+
+
+def readable_reference(gold: Any) -> bool:
+    """Whether `check_math` can score against `gold`."""
+    return check_math("", gold) is not None
+
+
+class _NeedsWorker(Exception):
+    pass
+
+
+class _NoAlgebra:
+    """Stands in for the `symbolic` module in the caller's process."""
+
+    def parses(self, latex: str) -> NoReturn:
+        raise _NeedsWorker
+
+    def equivalent(self, answer: str, gold: str) -> NoReturn:
+        raise _NeedsWorker
+
+
+_IN_PROCESS = Grader(_NoAlgebra())
+
+
+def _references(gold: Any) -> list[str]:
+    return [reference for text in accepted_answers(gold) if (reference := _read_reference(text)) is not None]
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_reference(text: str) -> str | None:
+    reference = reference_answer(text)
+    if reference is None or _INTEGER.fullmatch(reference):
+        return reference
+    try:
+        readable = _IN_PROCESS.readable(reference)
+    except _NeedsWorker:
+        readable = POOL.ask(["readable", reference], REFERENCE_TIMEOUT)
+    return reference if readable else None
+
+
+def _same(answer: str, reference: str, timeout: float) -> bool:
+    if _INTEGER.fullmatch(answer) and _INTEGER.fullmatch(reference):
+        return answer == reference
+    try:
+        return _IN_PROCESS.same(answer, reference)
+    except _NeedsWorker:
+        return POOL.ask(["same", answer, reference], timeout)

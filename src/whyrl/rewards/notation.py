@@ -1,0 +1,117 @@
+"""Bring the many spellings of an answer to one, and take it apart at its brackets, commas and equals signs."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+
+FUNCTIONS = "arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|ln|log|exp|sqrt|pi"
+
+_SYMBOLS = str.maketrans(
+    dict.fromkeys("−–—‐‑", "-")
+    | dict.fromkeys("\u200b\u200c\u200d\ufeff", "")
+    | {"⁄": "/", "∕": "/", "。": ".", "、": ",", "×": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ", "÷": r"\div "}
+    | {"π": r"\pi ", "∞": r"\infty ", "√": r"\sqrt ", "±": r"\pm ", "∪": r"\cup ", "∈": r"\in ", "…": r"\ldots "}
+    | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∅": r"\emptyset ", "ℝ": r"\mathbb{R}"}
+    | {"α": r"\alpha ", "β": r"\beta ", "θ": r"\theta ", "λ": r"\lambda ", "º": "°", "℃": "°C", "℉": "°F"}
+)
+_WRAPPER = re.compile(
+    r"\\(?:text(?:bf|it|rm|normal|tt|sf)?|math(?:rm|bf|it|sf)|mbox|boldsymbol|bm|underline|boxed|fbox|(?:text)?color\{\w+\})"
+    r"\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
+)
+_BEFORE_UNWRAPPING = [
+    (r"(?<!\\)\\[()\[\]]|\\?\$|[€£¥₹]|`", ""),
+    (r"\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?|\\(?:displaystyle|textstyle|rm|bf)(?![a-zA-Z])", ""),
+    (r"(?<=\d)(?:,\\!|\{,\}|\\,|\\ )\s*(?=\d{3}(?!\d))|\\!", ""),
+    (r"(?<=\d)\{,\}(?=\d)", "."),
+    (r"(?<!\\)\\[,;: ]|\\q?quad|~|\s+", " "),
+    (r"(?<=[\w)])\*\*(?=[\w(-])", "^"),
+    (r"\*\*+|^ ?[*_]+|[*_]+\.? ?$", ""),
+    (r"\\[dtc]frac", r"\\frac"),
+    (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\(?:text)?degree\b", "°"),
+    (r"\\%", "%"),
+]
+_AFTER_UNWRAPPING = [
+    (r"\\frac ?(\d|\{[^{}]*\}) ?(\d)", r"\\frac{\1}{\2}"),
+    (r"\\frac ?(\d) ?\{", r"\\frac{\1}{"),
+    (r"\\frac\{\{([^{}]*)\}\}", r"\\frac{\1}"),
+    (rf"(?<![a-zA-Z\\])({FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
+    (r"(?i)(?<![a-z\\])inf(?:inity)?\b", r"\\infty"),
+    (r"\+ ?\\infty(?= ?(?:[)\]]|$))", r"\\infty"),
+    (r"\\sqrt ?(\d+|[a-z]\b)", r"\\sqrt{\1}"),
+    (r"\^ ?(-?\d+)", r"^{\1}"),
+    (r"<=|\\leq(?:slant)?", r"\\le "),
+    (r">=|\\geq(?:slant)?", r"\\ge "),
+    (r"\\[lc]?dots|\.\.\.+", r"\\ldots "),
+    (r"\\varnothing|^ ?\\\{ ?\\\} ?$", r"\\emptyset"),
+    (r"\\langle", "("),
+    (r"\\rangle", ")"),
+    (r"(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),
+    (r"(?i)^ ?(?:about|approximately|exactly|\\approx|=) ?", ""),
+    (r" +", " "),
+]
+_GROUPED = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+|(?:,\d\d)+,\d{3})(?![\d/]|,\d)")
+
+
+def normalize(text: str) -> str:
+    """LaTeX without markup that carries no meaning: delimiters, fonts, spacing, currency, thousands separators."""
+    text = _ascii(text)
+    for pattern, replacement in _BEFORE_UNWRAPPING:
+        text = re.sub(pattern, replacement, text)
+    for _ in range(4):
+        text = _WRAPPER.sub(r" \1 ", text)
+    for pattern, replacement in _AFTER_UNWRAPPING:
+        text = re.sub(pattern, replacement, text)
+    return _ungroup(_brace_arguments(text)).strip().rstrip(".,; ")
+
+
+def split(text: str, separator: str) -> list[str]:
+    """Split at a pattern, but not inside brackets."""
+    levels = list(depths(text))
+    parts, start = [], 0
+    for match in re.finditer(separator, text):
+        if levels[match.start()] == 0:
+            parts.append(text[start : match.start()].strip())
+            start = match.end()
+    return [*parts, text[start:].strip()]
+
+
+def unbracket(text: str) -> tuple[str, str]:
+    """`[1, 2)` as `[)` and `1, 2`. The brackets are empty unless one pair encloses the whole text."""
+    match = re.fullmatch(r"(?:([(\[{])|\\(\{))(.*?)\\?([)\]}])", text)
+    if match and 0 not in list(depths(text))[match.start(3) :]:
+        return (match[1] or match[2]) + match[4], match[3].strip()
+    return "", text
+
+
+def depths(text: str) -> Iterator[int]:
+    """How many brackets are open just before each character. Any closes any, as in the interval [0, 1)."""
+    depth = 0
+    for character in text:
+        yield depth
+        depth += (character in "([{") - (character in ")]}")
+
+
+def _ascii(text: str) -> str:
+    if text.isascii():
+        return text
+    # First what NFKC would glue together: 2³ into 23, and 2½ into 21/2.
+    text = re.sub("[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}", text.translate(_SYMBOLS))
+    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
+    return unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
+
+
+def _brace_arguments(text: str) -> str:
+    """`\\sqrt(x+1)` and `2^(n-1)` as LaTeX has them."""
+    for match in reversed(list(re.finditer(r"(?:\\sqrt|\^) ?\(", text))):
+        start = match.end() - 1
+        levels = [*depths(text[start:] + " ")]
+        if 0 in levels[1:]:
+            end = start + levels.index(0, 1)
+            text = f"{text[:start]}{{{text[start + 1 : end - 1]}}}{text[end:]}"
+    return text
+
+
+def _ungroup(text: str) -> str:
+    """Drop thousands separators. In a point, an interval or a set, a comma parts two numbers: (2,100)."""
+    levels = list(depths(re.sub(r"(\\frac)\{([^{}]*)\}\{([^{}]*)\}", r"\1 \2  \3 ", text)))
+    return _GROUPED.sub(lambda match: match[0] if levels[match.start()] else re.sub("[, ]", "", match[0]), text)

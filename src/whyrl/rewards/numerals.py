@@ -1,0 +1,74 @@
+"""Plain numbers, read exactly and without sympy."""
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+
+MAX_POWER_BITS = 20_000
+
+_UNSIGNED = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)"
+_SIGNED = rf"[+-]?{_UNSIGNED}"
+_EXPONENT = r"\{?\(?([+-]?[0-9]{1,4})\)?\}?"
+_DECIMAL = re.compile(_UNSIGNED)
+_SCIENTIFIC = re.compile(rf"({_UNSIGNED})(?:[eE]|\s*(?:\\times|\\cdot|\*|x)\s*10\s*\^\s*){_EXPONENT}")
+_FRACTION = re.compile(
+    rf"(?:([0-9]+)(?:\s+|(?=\\)))?(?:\\frac\{{\s*({_SIGNED})\s*\}}\{{\s*({_SIGNED})\s*\}}|({_UNSIGNED})\s*[/:]\s*({_SIGNED}))"
+)
+_REPEATING = re.compile(r"([0-9]*)\.([0-9]*)\\(?:overline|bar|dot)\{?([0-9]+)\}?")
+_POWER = re.compile(rf"([0-9]+)\s*\^\s*{_EXPONENT}")
+
+
+@dataclass(frozen=True)
+class Numeral:
+    value: Fraction
+    slack: Fraction = Fraction(0)
+    """A long decimal may be a rounding: it stands for any value closer to it than this."""
+    worked_out: bool = True
+    """False for a division that comes out whole, such as 84/2."""
+
+    def equals(self, other: "Numeral") -> bool:
+        return self.value == other.value or abs(self.value - other.value) < max(self.slack, other.slack)
+
+    def percent(self) -> "Numeral":
+        return Numeral(self.value / 100, self.slack / 100, self.worked_out)
+
+
+def read_numeral(text: str) -> Numeral | None:
+    """An integer, a decimal, a fraction or ratio, a mixed number, scientific notation or one power, with a sign."""
+    numeral = _read_unsigned(text[1:].lstrip() if text.startswith(("+", "-")) else text)
+    if numeral and text.startswith("-"):
+        return Numeral(-numeral.value, numeral.slack, numeral.worked_out)
+    return numeral
+
+
+def _read_unsigned(text: str) -> Numeral | None:
+    if _DECIMAL.fullmatch(text):
+        return Numeral(Fraction(text), _slack(text))
+    if match := _SCIENTIFIC.fullmatch(text):
+        scale = Fraction(10) ** int(match[2])
+        return Numeral(Fraction(match[1]) * scale, _slack(match[1]) * scale)
+    if match := _FRACTION.fullmatch(text):
+        top, bottom = Fraction(match[2] or match[4]), Fraction(match[3] or match[5])
+        if bottom == 0:
+            return None
+        value = int(match[1] or 0) + top / bottom
+        return Numeral(value, worked_out=bottom == 1 or value.denominator > 1)
+    if match := _REPEATING.fullmatch(text):
+        whole, fixed, cycle = match.groups()
+        return Numeral(Fraction(f"0{whole}.{fixed}") + Fraction(int(cycle), (10 ** len(cycle) - 1) * 10 ** len(fixed)))
+    if match := _POWER.fullmatch(text):
+        base, exponent = int(match[1]), int(match[2])
+        if base and base.bit_length() * abs(exponent) <= MAX_POWER_BITS:
+            return Numeral(Fraction(base) ** exponent)
+    return None
+
+
+def _slack(decimal: str) -> Fraction:
+    """One unit in the last place, for a decimal of six places or more. It scales, so tiny values stay distinct."""
+    whole, _, places = decimal.partition(".")
+    places = places.rstrip("0")
+    significant = len((whole + places).lstrip("0"))
+    if len(places) < 6 or significant < 4:
+        return Fraction(0)
+    # Past 15 digits, a float's last ones are noise: 0.30000000000000004.
+    return Fraction(1, 10 ** max(6, len(places) - max(0, significant - 15)))

@@ -1,0 +1,132 @@
+"""The trainer's view of rewards: a recipe's `[reward]` table in, a `Score` a completion out."""
+
+import math
+import statistics
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from whyrl.errors import InputError, did_you_mean
+from whyrl.recipe.schema import Reward
+from whyrl.rewards.adapters import math_reward, text_reward
+from whyrl.rewards.functions import Outcome, RewardFunction
+from whyrl.rewards.gate import gated
+from whyrl.rewards.loading import load_function
+
+CORRECT = "correct"
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float | None
+    """None: unscored."""
+    components: dict[str, float | None]
+    """Unweighted, by name."""
+    error: str | None = None
+    """What a user's function raised."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """What the functions passed to `log_extra` for this completion."""
+
+
+@dataclass
+class TrainerState:
+    """The fields of transformers' `TrainerState` that reward schedules read. The trainer keeps them current."""
+
+    global_step: int = 0
+    max_steps: int = 1
+    epoch: float = 0.0
+
+
+@dataclass
+class Scorer:
+    correctness: RewardFunction
+    auxiliaries: list[RewardFunction]
+    settings: Reward
+    state: TrainerState = field(default_factory=TrainerState)
+    _logged: dict[str, list[float]] = field(default_factory=dict)
+
+    def require_columns(self, columns: Collection[str], *, auxiliary: bool = True) -> None:
+        """Raise InputError if data with these columns leaves a function without one of its arguments."""
+        for function in self._functions(auxiliary).values():
+            function.require_columns(columns)
+
+    def score(
+        self,
+        prompts: Sequence[Any],
+        completions: Sequence[str],
+        completion_ids: Sequence[Sequence[int]],
+        columns: Mapping[str, Sequence[Any]],
+        *,
+        auxiliary: bool = True,
+    ) -> list[Score]:
+        """Every argument, and every column, has one entry a completion."""
+        if not completions:
+            return []
+        outcomes = {}
+        for name, function in self._functions(auxiliary).items():
+            rows = {key: list(column) for key, column in columns.items()}
+            rows["prompts"] = list(prompts)
+            rows["completions"] = [_like(prompt, text) for prompt, text in zip(prompts, completions, strict=True)]
+            rows["completion_ids"] = [list(ids) for ids in completion_ids]
+            outcomes[name] = function(rows, {"trainer_state": self.state, "log_metric": self._log_metric})
+        return [self._combine({name: row[i] for name, row in outcomes.items()}) for i in range(len(completions))]
+
+    def pop_metrics(self) -> dict[str, float]:
+        """The mean of what the functions passed to `log_metric` since the last call."""
+        logged, self._logged = self._logged, {}
+        return {name: statistics.fmean(values) for name, values in logged.items()}
+
+    def _log_metric(self, name: str, value: float) -> None:
+        if math.isfinite(value):
+            self._logged.setdefault(name, []).append(float(value))
+
+    def _functions(self, auxiliary: bool) -> dict[str, RewardFunction]:
+        return {CORRECT: self.correctness} | {function.name: function for function in self.auxiliaries if auxiliary}
+
+    def _combine(self, outcomes: dict[str, Outcome]) -> Score:
+        components = {name: outcome.value for name, outcome in outcomes.items()}
+        extra = {key: value for outcome in outcomes.values() for key, value in outcome.extra.items()}
+        error = next((outcome.error for outcome in outcomes.values() if outcome.error), None)
+        correct = components[CORRECT]
+        if error or correct is None:
+            return Score(None, components, error, extra)
+        bonus = sum(
+            self.settings.weights.get(name, 1.0) * value
+            for name, value in components.items()
+            if name != CORRECT and value is not None
+        )
+        reward = gated(correct, bonus) if self.settings.combine == "gate" else correct + bonus
+        return Score(reward, components, None, extra)
+
+
+def load_scorer(settings: Reward, extract: str) -> Scorer:
+    """Import and check every function now, so that no mistake waits for the first rollout."""
+    auxiliaries = [RewardFunction(*load_function(spec, "reward.auxiliary")) for spec in settings.auxiliary]
+    names = [function.name for function in auxiliaries]
+    for name in names:
+        if [CORRECT, *names].count(name) > 1:
+            raise InputError(f"reward.auxiliary: two rewards would be logged as `reward/{name}`. Rename one function.")
+    for name in settings.weights:
+        if name not in names:
+            hint = did_you_mean(name, names) or f" Only those take a weight: {', '.join(names) or 'there are none'}."
+            raise InputError(f"reward.weights: `{name}` is not a function in reward.auxiliary.{hint}")
+    return Scorer(_correctness(settings, extract), auxiliaries, settings)
+
+
+def _correctness(settings: Reward, extract: str) -> RewardFunction:
+    def math_check(completions: list[Any], answer: list[Any]) -> list[float | None]:
+        return math_reward(completions, answer=answer, extract=extract, timeout=settings.timeout)
+
+    spec = settings.correctness
+    built_in: dict[str, Any] = {"math": math_check, "text": text_reward}
+    if spec in built_in:
+        return RewardFunction(spec, built_in[spec])
+    if ":" not in spec:
+        hint = did_you_mean(spec, built_in)
+        raise InputError(f"reward.correctness: `{spec}` is not `math`, `text` or a function as `file.py:name`.{hint}")
+    return RewardFunction(*load_function(spec, "reward.correctness"))
+
+
+def _like(prompt: Any, completion: str) -> str | list[dict[str, str]]:
+    """TRL gives a completion in the form of its prompt."""
+    return completion if isinstance(prompt, str) else [{"role": "assistant", "content": completion}]

@@ -1,0 +1,138 @@
+"""Algebra, by math-verify and its LaTeX parser, with checks where they are too lenient. Runs only in a worker."""
+
+import contextlib
+import functools
+import re
+from fractions import Fraction
+from typing import Any
+
+import sympy
+from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_latex
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig
+from math_verify import verify
+from math_verify.grader import should_treat_as_complex
+from sympy.parsing import sympy_parser
+
+from whyrl.rewards.numerals import Numeral, read_numeral
+
+DIGITS = 60
+_REPAIRS = NormalizationConfig(basic_latex=True, malformed_operators=True, units=False, nits=False, boxed="none")
+_UNEVALUATED = re.compile(r"\\(?:int|sum|prod|lim|det)(?![a-z])|\\frac\{d\}")
+
+
+def forbid_eval() -> None:
+    """The LaTeX parser hands numerals to `sympify`, which evals them. From here on it reads numerals and nothing else.
+
+    That also makes every decimal an exact fraction.
+    """
+
+    def read_number(text: str, *_: Any, **__: Any) -> sympy.Rational:
+        value = Fraction(text)
+        return sympy.Rational(value.numerator, value.denominator)
+
+    sympy_parser.parse_expr = read_number
+
+
+def parses(latex: str) -> bool:
+    parsed = _parse(latex)
+    return parsed is not None and not parsed.has(sympy.nan, sympy.zoo) and not re.search(r"/ ?0$|\}\{0\}", latex)
+
+
+def equivalent(answer_latex: str, gold_latex: str) -> bool:
+    if _UNEVALUATED.search(answer_latex) and not _UNEVALUATED.search(gold_latex):
+        return False  # sympy would do the work that the model was asked for
+    real = not should_treat_as_complex(f"{answer_latex} {gold_latex}")
+    answer, gold = _parse(answer_latex, real), _parse(gold_latex, real)
+    if answer is None or gold is None:
+        return False
+    if isinstance(answer, sympy.MatrixBase | sympy.MatrixExpr) or isinstance(gold, sympy.MatrixBase | sympy.MatrixExpr):
+        return _verify(answer.doit(), gold.doit())
+    if isinstance(answer, sympy.Eq) and isinstance(gold, sympy.Eq):
+        return _same_equation(answer, gold)
+    if (gold_set := _solution_set(gold)) is not None:
+        unknowns = answer.free_symbols | gold.free_symbols
+        if isinstance(gold, sympy.Set) and gold.free_symbols:
+            return _verify(answer, gold)
+        answer_set = _solution_set(answer)
+        return answer_set is not None and len(unknowns) <= 1 and _verify(answer_set, gold_set)
+    if isinstance(answer, sympy.Expr) and isinstance(gold, sympy.Expr):
+        for numeral, other in ((read_numeral(answer_latex), gold), (read_numeral(gold_latex), answer)):
+            if numeral and numeral.slack:
+                return _rounds_to(other, numeral)
+        return _same_expression(answer, gold)
+    return isinstance(answer, sympy.Expr) == isinstance(gold, sympy.Expr) and _verify(answer, gold)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(latex: str, real: bool = True) -> Any:
+    """The whole text or None. math-verify's own `parse` falls back on any piece that it can read."""
+    if len(branches := latex.split(" or ")) > 1:
+        parsed = [_parse(branch, real) for branch in branches]
+        return None if any(branch is None for branch in parsed) else sympy.Or(*parsed)
+    try:
+        parsed = latex2sympy(
+            normalize_latex(latex.replace("°", r"^{\circ}"), _REPAIRS),
+            is_real=real or None,
+            normalization_config=None,
+            conversion_config=ConversionConfig(lowercase_symbols=False),
+        )
+    except Exception:  # the parser raises no narrower class
+        return None
+    if not isinstance(parsed, sympy.Basic | sympy.MatrixBase):
+        return None
+    units = {symbol: sympy.I for symbol in parsed.free_symbols if str(symbol) == "i"}
+    return parsed.xreplace(units) if units and isinstance(parsed, sympy.Expr) else parsed
+
+
+def _verify(answer: Any, gold: Any) -> bool:
+    return verify(gold, answer, timeout_seconds=None)
+
+
+def _same_expression(answer: sympy.Expr, gold: sympy.Expr) -> bool:
+    """math-verify's tolerance is absolute, so to it all tiny values are equal. A numerical check has a veto."""
+    if answer == gold:
+        return True
+    answer, gold = answer.doit(), gold.doit()
+    if answer.is_Rational and gold.is_Rational:
+        return answer == gold
+    return not _differ_somewhere(answer, gold) and (_verify(answer, gold) or sympy.simplify(answer - gold) == 0)
+
+
+def _differ_somewhere(answer: sympy.Expr, gold: sympy.Expr) -> bool:
+    unknowns = sorted(answer.free_symbols | gold.free_symbols, key=str)
+    for offset in (2, 5):
+        point = {unknown: sympy.Rational(offset + 3 * i, 7) + i for i, unknown in enumerate(unknowns)}
+        with contextlib.suppress(TypeError, ValueError, ZeroDivisionError):  # no number comes out at this point
+            a, b = answer.evalf(DIGITS, subs=point), gold.evalf(DIGITS, subs=point)
+            # An exact zero against a sum that cancels leaves only rounding noise, far below the digits asked for.
+            scale = max(abs(a), abs(b)) if a != 0 and b != 0 else sympy.Float(10) ** -DIGITS
+            if abs(a - b) > scale * sympy.Float(10) ** (20 - DIGITS):
+                return True
+    return False
+
+
+def _rounds_to(exact: sympy.Expr, decimal: Numeral) -> bool:
+    value = exact.evalf(DIGITS)
+    return bool(value.is_Float) and decimal.equals(Numeral(Fraction(str(value))))
+
+
+def _same_equation(answer: sympy.Eq, gold: sympy.Eq) -> bool:
+    """One is a multiple of the other. math-verify solves both, and finds any two without solutions equal."""
+    ratio = sympy.simplify((answer.lhs - answer.rhs).doit() / (gold.lhs - gold.rhs).doit())
+    return answer == gold or bool(ratio.is_number and ratio.is_finite and ratio != 0)
+
+
+def _solution_set(parsed: Any) -> sympy.Set | None:
+    """A set, or what a solved inequality such as `0 < x <= 2` describes. `2x < 4` is still a question."""
+    if isinstance(parsed, sympy.Set):
+        return parsed
+    if isinstance(parsed, sympy.And | sympy.Or):
+        parts = [_solution_set(part) for part in parsed.args]
+        if any(part is None for part in parts) or len(parsed.free_symbols) != 1:
+            return None
+        return sympy.Intersection(*parts) if isinstance(parsed, sympy.And) else sympy.Union(*parts)
+    if isinstance(parsed, sympy.Rel) and not isinstance(parsed, sympy.Eq):
+        sides = parsed.args
+        if any(side.is_Symbol for side in sides) and any(side.is_number for side in sides):
+            return parsed.doit().as_set()
+    return None
