@@ -1,0 +1,95 @@
+"""How far a mean score can be trusted. The item is the unit: its samples are one cluster, never independent."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+ALPHA = 0.05
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    low: float
+    high: float
+    n: int  # items with a score
+
+
+def z_quantile(alpha: float = ALPHA) -> float:
+    """Standard errors to each end of a two-sided interval."""
+    return -NormalDist().inv_cdf(alpha / 2)
+
+
+def t_quantile(freedom: float, alpha: float = ALPHA) -> float:
+    """The same, when the standard error is itself an estimate with `freedom` degrees of freedom."""
+    from scipy.special import stdtrit
+
+    return -float(stdtrit(freedom, alpha / 2)) if freedom > 0 else math.inf
+
+
+def wilson(successes: float, n: float) -> tuple[float, float]:
+    """The 95% score interval of a proportion."""
+    if n == 0:
+        return 0.0, 1.0
+    z = z_quantile()
+    centre = (successes + z**2 / 2) / (n + z**2)
+    half_width = z * math.sqrt(successes * (1 - successes / n) + z**2 / 4) / (n + z**2)
+    return (centre - half_width if successes > 0 else 0.0), (centre + half_width if successes < n else 1.0)
+
+
+def mean_interval(clusters: Sequence[Sequence[float]]) -> Estimate:
+    """The mean over items of each item's mean, with a 95% interval. Items without samples are left out."""
+    means = np.array([math.fsum(cluster) / len(cluster) for cluster in clusters if len(cluster)])
+    n = len(means)
+    if n == 0:
+        return Estimate(math.nan, math.nan, math.nan, 0)
+    mean = float(means.mean())
+    if means.min() >= 0 and means.max() <= 1:
+        return Estimate(mean, *_proportion_interval(mean, _effective_size(means)), n)
+    half_width = t_quantile(n - 1) * math.sqrt(variance_of_mean(means)) if n > 1 else math.inf
+    return Estimate(mean, mean - half_width, mean + half_width, n)
+
+
+def variance_of_mean(values: np.ndarray) -> float:
+    """The usual estimate, raised where most values tie: a handful of exceptions says little about how rare they are.
+
+    Up to two more exceptions are imagined, as large as the largest seen. Without ties, none is.
+    """
+    n = len(values)
+    levels, counts = np.unique(values.round(12), return_counts=True)
+    tied = (counts.max() - 1) / (n - 1)
+    largest = np.abs(values - levels[counts.argmax()]).max()
+    return float(values.var(ddof=1) / n + 2 * tied * (largest / n) ** 2)
+
+
+def _effective_size(means: np.ndarray) -> float:
+    """How many pass-or-fail items would be as precise as these. Never fewer than there are."""
+    n, mean = len(means), means.mean()
+    if n == 1:
+        return 1.0
+    spread = n * means.var(ddof=1) * (t_quantile(n - 1) / z_quantile()) ** 2
+    # Where items are mostly all-or-nothing, one that goes wholly the other way may just not have been drawn.
+    unseen = max(np.isin(means, (0, 1)).mean(), 1 / n)
+    return n * max(1.0, float((n * mean * (1 - mean) + unseen) / (spread + unseen)))
+
+
+def _proportion_interval(mean: float, n: float) -> tuple[float, float]:
+    """Wilson's, but with a Poisson bound within three counts of an edge, where Wilson's covers as little as 84%."""
+    from scipy.special import gammaincinv
+
+    low, high = wilson(mean * n, n)
+    if 0 < (successes := mean * n) < 3.5:
+        low = min(low, float(gammaincinv(successes, ALPHA)) / n)
+    if 0 < (failures := (1 - mean) * n) < 3.5:
+        high = max(high, 1 - float(gammaincinv(failures, ALPHA)) / n)
+    return max(low, 0.0), min(high, 1.0)
+
+
+def pass_at_k(n: int, c: int, k: int) -> float:
+    """The chance that one of `k` samples is right, estimated without bias from `c` right among `n`."""
+    if not (0 <= c <= n and 1 <= k <= n):
+        raise ValueError(f"pass@{k} cannot be estimated from {c} right among {n} samples")
+    return 1 - math.comb(n - c, k) / math.comb(n, k)
