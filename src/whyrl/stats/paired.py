@@ -1,0 +1,163 @@
+"""Is B better than A? Items are paired, an item's samples are one cluster, and seeds are a second source of noise."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from whyrl.errors import InputError
+from whyrl.stats.budget import Z_POWER
+from whyrl.stats.intervals import ALPHA, t_quantile, variance_of_mean, z_quantile
+
+Scores = Mapping[str, Sequence[float]]  # one seed's: item id -> the scores of its samples
+Verdict = Literal["better", "worse", "unresolved"]
+
+SMALLEST_GAP = 0.01  # of the scores' range: planning for less gives sizes that nobody can afford
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The size of experiment that would detect a true gap of `delta` four times in five."""
+
+    delta: float
+    items: int
+    seeds: int  # an arm
+
+
+@dataclass(frozen=True)
+class Comparison:
+    n: int  # paired items
+    delta: float  # B minus A
+    ci: tuple[float, float]
+    verdict: Verdict
+    means: tuple[float, float]  # A's and B's
+    seeds: tuple[int, int]
+    confidence: float  # of `ci`: 0.95, or more when it is one of several comparisons
+    to_settle: Plan | None  # when unresolved
+
+
+@dataclass(frozen=True)
+class SeedNoise:
+    """What one arm's seeds add to the variance of its mean."""
+
+    variance: float
+    shared: float  # the part that the items' variance holds too: each seed's luck on each item
+    seeds: int
+
+
+def compare(a: Sequence[Scores], b: Sequence[Scores], *, comparisons: int = 1) -> Comparison:
+    """Compare two arms, each with one `Scores` a seed. An arm with one seed is taken as one fixed model.
+
+    Every seed must hold the same ids. An item that any seed left without samples is left out of all.
+    `comparisons` is the number of sets or checkpoints looked at; the 5% of false verdicts is shared among them.
+    """
+    alpha = ALPHA / comparisons
+    items = _paired_items([*a, *b])
+    means_a, means_b = _item_means(a, items), _item_means(b, items)
+    differences = (means_b.mean(axis=0) - means_a.mean(axis=0)).round(12)
+    delta = float(differences.mean().round(12))
+    samples = [seed[item] for seed in (*a, *b) for item in items]
+    levels = {score for cluster in samples for score in cluster}
+    span = max(1, max(levels)) - min(0, min(levels))
+
+    # The least by which one item's mean can move, if scores are pass or fail.
+    grain = len(items) * 2 / sum(map(len, samples)) if levels <= {0, 1} else 0.0
+    item_variance = _item_variance(differences, grain, span)
+    noise = [_seed_noise(means) for means in (means_a, means_b) if len(means) > 1]
+    half_width = _half_width(item_variance, len(items), noise, alpha)
+    low, high = _widen(delta - half_width, delta + half_width, differences, alpha, pass_fail=grain > 0)
+    if span == 1 or len(items) == 1:
+        low, high = max(low, -span), min(high, span)
+
+    verdict: Verdict = "better" if low > 0 else "worse" if high < 0 else "unresolved"
+    gap = max(abs(delta), SMALLEST_GAP * span)
+    return Comparison(
+        n=len(items),
+        delta=delta,
+        ci=(float(low), float(high)),
+        verdict=verdict,
+        means=(float(means_a.mean()), float(means_b.mean())),
+        seeds=(len(a), len(b)),
+        confidence=1 - alpha,
+        to_settle=_plan(gap, differences, item_variance, noise, alpha) if verdict == "unresolved" else None,
+    )
+
+
+def _paired_items(seeds: Sequence[Scores]) -> list[str]:
+    ids = set(seeds[0])
+    for seed in seeds:
+        if odd := ids ^ set(seed):
+            raise InputError(f"{len(odd)} items, such as `{min(odd)}`, are not in every arm. Score the same items.")
+    items = sorted(item for item in ids if all(len(seed[item]) for seed in seeds))
+    if not items:
+        raise InputError("No item has a score in both arms. Find out why the grader left them unscored.")
+    return items
+
+
+def _item_means(arm: Sequence[Scores], items: list[str]) -> np.ndarray:
+    """[seeds, items]"""
+    return np.array([[math.fsum(seed[item]) / len(seed[item]) for item in items] for seed in arm])
+
+
+def _item_variance(differences: np.ndarray, grain: float, span: float) -> float:
+    n = len(differences)
+    if n == 1:
+        return span**2
+    if np.ptp(differences) > 0:
+        return variance_of_mean(differences)
+    # Every item moved alike, or none did. That is not certainty: imagine two exceptions.
+    return 2 * ((grain or abs(differences[0]) or span) / n) ** 2
+
+
+def _seed_noise(means: np.ndarray) -> SeedNoise:
+    """A two-way analysis of variance of `means`, [seeds, items]."""
+    seeds, n = means.shape
+    luck = means - means.mean(axis=0) - means.mean(axis=1, keepdims=True) + means.mean()
+    residual = (luck**2).sum() / ((seeds - 1) * max(1, n - 1))
+    return SeedNoise(float(means.mean(axis=1).var(ddof=1)) / seeds, float(residual) / (seeds * n), seeds)
+
+
+def _half_width(item_variance: float, n: int, noise: list[SeedNoise], alpha: float) -> float:
+    """Items and seeds each get their own t quantile, so that many items cannot make up for few seeds."""
+    squared = t_quantile(n - 1, alpha) ** 2 * item_variance
+    if seed_variance := sum(arm.variance for arm in noise):
+        freedom = 1 / sum((arm.variance / seed_variance) ** 2 / (arm.seeds - 1) for arm in noise)  # Welch's
+        counted_twice = z_quantile(alpha) ** 2 * sum(arm.shared for arm in noise)
+        squared += max(0.0, t_quantile(freedom, alpha) ** 2 * seed_variance - counted_twice)
+    return math.sqrt(squared)
+
+
+def _widen(low: float, high: float, differences: np.ndarray, alpha: float, *, pass_fail: bool) -> tuple[float, float]:
+    """Two limits of a small sample that no variance shows."""
+    if np.count_nonzero(differences) < _fewest_changes(alpha):
+        low, high = min(low, 0.0), max(high, 0.0)
+    if pass_fail:
+        # About 3 items in n could flip outright without one being drawn. This moves no end across zero.
+        delta, unseen = differences.mean(), 1 - alpha ** (1 / len(differences))
+        low = min(low, delta - unseen) if low <= 0 else low
+        high = max(high, delta + unseen) if high >= 0 else high
+    return low, high
+
+
+def _fewest_changes(alpha: float) -> int:
+    """With fewer, even changes that all go one way are as likely as a run of heads. Six, at 95%."""
+    return math.ceil(math.log2(2 / alpha))
+
+
+def _plan(gap: float, differences: np.ndarray, item_variance: float, noise: list[SeedNoise], alpha: float) -> Plan:
+    n, seeds = len(differences), max((arm.seeds for arm in noise), default=1)
+    allowed = (gap / (z_quantile(alpha) + Z_POWER)) ** 2
+    # Items and seeds get half of the allowed variance each, and one that needs less leaves the rest to the other.
+    for_items = allowed - min(sum(arm.variance for arm in noise), allowed / 2)
+    for_seeds = allowed - min(item_variance, allowed / 2)
+    # A gap cannot be had without changing that share of the items, however few have changed so far.
+    changed = max(np.count_nonzero(differences) / n, min(gap, 1.0))
+    items = max(n, math.ceil(n * item_variance / for_items), math.ceil(_fewest_changes(alpha) / changed))
+    if not noise:
+        return Plan(gap, max(items, n + 1), 1)
+    # The second term pays for the t quantile of a few seeds.
+    seed_spread = sum(arm.variance * arm.seeds for arm in noise)
+    enough = math.ceil(seed_spread / for_seeds + z_quantile(alpha) ** 2 / (2 * len(noise)))
+    return Plan(gap, items, max(enough, seeds + (items == n)))
