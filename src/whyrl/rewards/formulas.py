@@ -11,7 +11,8 @@ _TOKEN = re.compile(
     r"|\\(?:times|cdot|div|pm|approx|leq?|geq?|cup|in)(?![a-zA-Z]))"
     r"|(?P<open>[(\[{]|\\\{)|(?P<close>[)\]}]|\\\})"
     r"|(?P<suffix> ?(?:\\?%|°|(?:percent|hundred|thousand|million|billion|trillion|[ap]\.?m|[AP]\.?M)\b))"
-    r"|(?P<value>\d+ \d+/\d+|\d{1,3}(?: \d{3})+(?!\d)|(?:\d+(?:(?:,|\{,\}|,\\!|\\,)\d+)*(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d+)?"
+    r"|(?P<value>\d+ \d+/\d+|\d{1,3}(?: \d{3})+(?!\d)"
+    r"|(?:\d+(?:(?:,|\{,\}|,\\!|\\,)\d+)*(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d+)?"
     rf"|\\[a-zA-Z]+|(?:{FUNCTIONS})(?![a-zA-Z])|[π∞¼-¾⅐-⅞⁻⁰¹²³⁴-⁹_]|[a-zA-Z](?![a-zA-Z'’])|(?<=\d)!(?= ?[-+*/=]))"
     r"|(?P<skip>\\[,;! $]|[ \t$€£¥₹])"
     r"|(?P<prose>[a-zA-Z][a-zA-Z'’]*\d*|.)"
@@ -86,7 +87,7 @@ def _runs(line: str) -> list[list[re.Match[str]]]:
 
 
 def _are_apart(left: re.Match[str], right: re.Match[str]) -> bool:
-    if left.end() == right.start() or left[0].startswith("\\") and left.lastgroup == "value":
+    if left.end() == right.start() or (left[0].startswith("\\") and left.lastgroup == "value"):
         return False
     if right.lastgroup == "value" and right[0].startswith("\\"):
         return left[0].isalpha()

@@ -21,16 +21,18 @@ _UNEVALUATED = re.compile(r"\\(?:int|sum|prod|lim|det)(?![a-z])|\\frac\{d\}")
 
 
 def forbid_eval() -> None:
-    """The LaTeX parser hands numerals to `sympify`, which evals them. From here on it reads numerals and nothing else.
+    """The LaTeX parser hands numerals to `sympify`, which evals them. From here on it reads them without eval.
 
-    That also makes every decimal an exact fraction.
+    That also makes every decimal an exact fraction. Names, which sympy's own modules pass, become symbols.
     """
 
-    def read_number(text: str, *_: Any, **__: Any) -> sympy.Rational:
+    def read_atom(text: str, *_: Any, **__: Any) -> sympy.Basic:
+        if text.isidentifier():
+            return sympy.Symbol(text)
         value = Fraction(text)
         return sympy.Rational(value.numerator, value.denominator)
 
-    sympy_parser.parse_expr = read_number
+    sympy_parser.parse_expr = read_atom
 
 
 def parses(latex: str) -> bool:
