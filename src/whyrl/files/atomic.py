@@ -1,7 +1,10 @@
 """Writes that a crash or a full disk cannot leave half done."""
 
 import os
+import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -20,3 +23,35 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yields a hidden folder to fill. It takes the name `path`, which must be free, once all of it is on disk."""
+    draft = path.with_name(f".{path.name}.tmp")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for written in (*draft.rglob("*"), draft):
+            flush(written)
+        draft.rename(path)
+        flush(path.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Renamed first, so that a kill never leaves half a folder under the real name."""
+    if path.exists():
+        doomed = path.with_name(f".{uuid.uuid4().hex}.tmp")
+        path.rename(doomed)
+        shutil.rmtree(doomed)
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
