@@ -5,23 +5,61 @@ from typing import Annotated
 
 import typer
 
-from whyrl.cli.output import JsonFlag, print_json
-
-EXIT_STATUS = {"healthy": 0, "at-risk": 0, "stalled": 1, "broken": 1, "inconclusive": 3, "not-rl": 3}
+from whyrl.cli.output import JsonFlag
+from whyrl.errors import InputError
 
 
 def doctor(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...")],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Logs or folders; - is standard input.", readable=False)
+    ],
     as_json: JsonFlag = False,
-    until: Annotated[int | None, typer.Option(metavar="STEP")] = None,
-    maps: Annotated[list[str] | None, typer.Option("--map", metavar="KEY=SIGNAL")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show everything, not one screen.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one offline page with charts.")] = None,
+    postmortem: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a postmortem in Markdown.")] = None,
+    until: Annotated[
+        int | None, typer.Option(metavar="STEP", min=0, help="Judge from what was known at this step.")
+    ] = None,
+    maps: Annotated[
+        list[str] | None, typer.Option("--map", metavar="KEY=SIGNAL", help="Read a key as a signal. Repeatable.")
+    ] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Follow the logs, and alert once for each finding.")] = False,
+    webhook: Annotated[
+        str | None, typer.Option(metavar="URL", help="With --watch, post alerts to Slack, Discord or the like.")
+    ] = None,
 ) -> None:
-    """Say what broke in a run, when and why."""
-    from whyrl.doctor import examine
-    from whyrl.readers import read
+    """Say what broke in a run, when and why.
 
-    mapping = dict(pair.rsplit("=", 1) for pair in maps or [])
-    runs = [run for path in paths for run in read(path, mapping)]
-    diagnoses = [examine(run if until is None else run.until(until)) for run in runs]
-    print_json({"format_version": 1, "runs": diagnoses})
-    raise typer.Exit(min((EXIT_STATUS[d.verdict] for d in diagnoses), key=[1, 3, 0].index))
+    Exits 0 if the run is healthy or at risk, 1 if it is stalled or broken, 2 if a path cannot be read, and 3 if
+    there is too little to judge or the log is not of RL.
+
+    \b
+    Examples:
+      whyrl doctor outputs/checkpoint-500/trainer_state.json
+      whyrl doctor runs/a runs/b --html overlay.html
+      whyrl doctor train.log --map avg_score=reward --watch
+    """
+    from whyrl.cli.visit import Request, examine_paths, exit_status, show, write_files
+
+    request = Request(paths, _parse_mapping(maps or []), until, html, postmortem, as_json, verbose)
+    request.check_outputs()
+    if watch:
+        from whyrl.cli.watch import follow
+
+        raise typer.Exit(follow(request, webhook))
+    if webhook is not None:
+        raise InputError("--webhook posts the alerts of a watch. Add --watch.")
+    visit = examine_paths(request)
+    show(visit, request)
+    write_files(visit, request)
+    raise typer.Exit(2 if visit.unread else exit_status(visit.diagnoses))
+
+
+def _parse_mapping(pairs: list[str]) -> dict[str, str]:
+    mapping = {}
+    for pair in pairs:
+        key, _, signal = pair.rpartition("=")  # a key may itself hold an equals sign
+        if not key.strip():
+            raise InputError(f"--map {pair}: write KEY=SIGNAL, such as --map avg_score=reward.")
+        mapping[key.strip()] = signal.strip()
+    return mapping

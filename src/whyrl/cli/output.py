@@ -1,13 +1,17 @@
 """What every command prints with: consoles that keep text as text, and strict JSON."""
 
 import dataclasses
+import io
 import json
 import math
+import sys
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from whyrl.files.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -19,7 +23,15 @@ def console(*, stderr: bool = False) -> "Console":
     """A console that reads no markup in strings. Style with `rich.text.Text`; pass users' text through `printable`."""
     from rich.console import Console
 
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")  # a terminal that is not UTF-8 must not end the command
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def tell(message: str) -> None:
+    """A line on standard error, where it cannot spoil JSON."""
+    print(f"whyrl: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def plain(value: Any) -> Any:

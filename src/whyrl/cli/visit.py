@@ -1,0 +1,150 @@
+"""One visit of the doctor: read every path, examine every run, and hand out the results."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from whyrl.cli.output import console, print_json, tell
+from whyrl.doctor import examine
+from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.errors import InputError
+from whyrl.files.atomic import write_atomically
+from whyrl.readers import read
+from whyrl.report import manifest_in, write_postmortem
+from whyrl.runs import Run
+
+FORMAT_VERSION = 1
+# From the worst verdict to the best.
+EXIT_STATUS = {"broken": 1, "stalled": 1, "inconclusive": 3, "not-rl": 3, "at-risk": 0, "healthy": 0}
+
+
+@dataclass(frozen=True)
+class Request:
+    paths: list[Path]
+    mapping: dict[str, str]
+    until: int | None
+    html: Path | None
+    postmortem: Path | None
+    as_json: bool
+    verbose: bool
+
+    def check_outputs(self) -> None:
+        """Only a file of the output's own kind is replaced: `--html a.log b.log` is a slip that would cost a log."""
+        outputs = (("--html", self.html, (".html", ".htm")), ("--postmortem", self.postmortem, (".md",)))
+        for flag, target, suffixes in outputs:
+            if target is None:
+                continue
+            if any(path.resolve() == target.resolve() for path in self.paths):
+                raise InputError(f"{flag} {target}: that is the log being read. Name another file.")
+            if target.is_dir():
+                raise InputError(
+                    f"{flag} {target}: that is a folder. Name a file, such as {target / 'run'}{suffixes[0]}."
+                )
+            if target.is_file() and target.stat().st_size and target.resolve().suffix.lower() not in suffixes:
+                raise InputError(f"{flag} {target}: that file exists, and is not {suffixes[0]}. Name another file.")
+        if self.html and self.postmortem and self.html.resolve() == self.postmortem.resolve():
+            raise InputError(f"--html and --postmortem both name {self.html}. Give each its own file.")
+
+
+@dataclass(frozen=True)
+class Unread:
+    path: Path
+    message: str
+
+
+@dataclass(frozen=True)
+class Visit:
+    sources: list[Path]  # a run, as are the next two
+    runs: list[Run]
+    diagnoses: list[Diagnosis]
+    unread: list[Unread]
+
+    def document(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "runs": self.diagnoses, "errors": self.unread}
+
+
+def exit_status(diagnoses: list[Diagnosis]) -> int:
+    verdicts = {diagnosis.verdict for diagnosis in diagnoses}
+    return next(status for verdict, status in EXIT_STATUS.items() if verdict in verdicts)
+
+
+def examine_paths(request: Request) -> Visit:
+    """A path that cannot be read is set aside, and costs the others nothing."""
+    found: list[tuple[Path, Run]] = []
+    unread = []
+    for path in dict.fromkeys(request.paths):
+        try:
+            found += [(path, run) for run in read(path, request.mapping)]
+        except InputError as error:
+            unread.append(Unread(path, str(error)))
+        except OSError as error:
+            unread.append(Unread(path, f"{error.filename or path}: {error.strerror}. Check the path."))
+    runs = [run if request.until is None else run.until(request.until) for run in _named_apart(found)]
+    return Visit([path for path, _ in found], runs, [examine(run) for run in runs], unread)
+
+
+def _named_apart(found: list[tuple[Path, Run]]) -> list[Run]:
+    """Runs that share a name take their path into it."""
+    uses = Counter(run.name for _, run in found)
+    return [
+        replace(run, name=str(path) if str(path).endswith(run.name) else f"{path}: {run.name}")
+        if uses[run.name] > 1
+        else run
+        for path, run in found
+    ]
+
+
+def show(visit: Visit, request: Request) -> None:
+    if visit.runs and request.as_json:
+        print_json(visit.document())
+    elif visit.runs:
+        show_on_terminal(visit, verbose=request.verbose)
+    for unread in visit.unread:
+        tell(unread.message)
+
+
+def show_on_terminal(visit: Visit, *, verbose: bool) -> None:
+    from whyrl.report import terminal
+
+    out = console()
+    if len(visit.runs) > 1:
+        terminal.show_table(out, visit.runs, visit.diagnoses)
+        if not verbose:
+            return
+    for run, diagnosis in zip(visit.runs, visit.diagnoses, strict=True):
+        if len(visit.runs) > 1:
+            out.print("\n")
+        terminal.show(out, run, diagnosis, verbose=verbose)
+
+
+def write_files(visit: Visit, request: Request) -> None:
+    if not visit.runs:
+        return
+    if request.html:
+        from whyrl.report.page import render_page
+
+        _write(request.html, render_page(visit.runs, visit.diagnoses), write_atomically)
+    if request.postmortem:
+        _write(request.postmortem, _postmortems(visit), write_postmortem)
+
+
+def _postmortems(visit: Visit) -> str:
+    from whyrl.report.postmortem import render_postmortem
+
+    records = []
+    for source, run, diagnosis in zip(visit.sources, visit.runs, visit.diagnoses, strict=True):
+        # A manifest.json beside another framework's log, or above several runs, may describe anything.
+        is_own = run.framework == "whyrl" and visit.sources.count(source) == 1
+        manifest = manifest_in(source if source.is_dir() else source.parent) if is_own else None
+        records.append(render_postmortem(run, diagnosis, manifest))
+    return "\n".join(records)
+
+
+def _write(path: Path, text: str, write: Callable[[Path, str], None]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(path, text)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Name a file that can be written.") from None

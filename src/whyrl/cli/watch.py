@@ -1,0 +1,127 @@
+"""`whyrl doctor --watch`: visit again whenever a log changes, and alert on what is new."""
+
+import contextlib
+import signal
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from rich.text import Text
+
+from whyrl.cli.alerts import Alert, Alerts
+from whyrl.cli.output import console, print_json, tell
+from whyrl.cli.visit import EXIT_STATUS, Request, Visit, examine_paths, exit_status, show_on_terminal, write_files
+from whyrl.cli.webhook import Webhook
+from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.errors import InputError
+from whyrl.report import words
+from whyrl.report.findings import badge, indented, line, render_findings
+from whyrl.runs import Run
+
+POLL_SECONDS = 1.0
+REST = 4  # times as long as the last visit took, so that a huge log takes a fifth of a core from the training
+
+Fingerprint = set[tuple[Path, int, int, int]]
+
+
+class Watch:
+    def __init__(self, request: Request, webhook: Webhook | None = None) -> None:
+        self.request = request
+        self.webhook = webhook
+        self.alerts = Alerts()
+        self.fingerprint: Fingerprint | None = None
+        self.latest: Visit | None = None  # that read any run
+        self.waiting_for: set[Path] = set()
+
+    def poll(self) -> None:
+        fingerprint = self._fingerprint()  # taken before reading, so that what is written meanwhile is not missed
+        if fingerprint != self.fingerprint:
+            self._report(examine_paths(self.request))
+            self.fingerprint = fingerprint
+
+    def finish(self) -> int:
+        """Show where the runs stand, and return the exit status."""
+        if self.latest is None:
+            return EXIT_STATUS["inconclusive"]
+        if self.request.as_json:
+            print_json({**self.latest.document(), "alerts": []}, one_line=True)
+        else:
+            console().print()
+            show_on_terminal(self.latest, verbose=self.request.verbose)
+        write_files(self.latest, self.request)
+        return exit_status(self.latest.diagnoses)
+
+    def _fingerprint(self) -> Fingerprint:
+        files: Fingerprint = set()
+        for path in self.request.paths:
+            with contextlib.suppress(OSError):  # a trainer deletes old checkpoints while we look
+                for file in path.rglob("*") if path.is_dir() else [path]:
+                    if file.is_file() and file.suffix not in (".html", ".md", ".tmp"):  # reports are no news
+                        status = file.stat()
+                        files.add((file, status.st_ino, status.st_size, status.st_mtime_ns))
+        return files
+
+    def _report(self, visit: Visit) -> None:
+        for unread in visit.unread:
+            if unread.path not in self.waiting_for:
+                tell(f"waiting: {unread.message}")
+        self.waiting_for = {unread.path for unread in visit.unread}
+        if not visit.runs:
+            return
+        before = {each.name: each.verdict for each in self.latest.diagnoses} if self.latest else {}
+        self.latest = visit
+        pairs = list(zip(visit.runs, visit.diagnoses, strict=True))
+        alerts = [alert for run, diagnosis in pairs for alert in self.alerts.new(run, diagnosis)]
+        if self.webhook:
+            self.webhook.outbox.extend(alerts)
+        alerted = {alert.run for alert in alerts}
+        news = [(run, each) for run, each in pairs if each.name in alerted or each.verdict != before.get(each.name)]
+        if not news:
+            return
+        if self.request.as_json:
+            print_json({**visit.document(), "alerts": alerts}, one_line=True)
+        else:
+            for run, diagnosis in news:
+                _print_news(run, diagnosis, [alert for alert in alerts if alert.run == run.name])
+        try:
+            write_files(visit, replace(self.request, postmortem=None))
+        except InputError as error:
+            tell(str(error))
+
+
+def _print_news(run: Run, diagnosis: Diagnosis, alerts: list[Alert]) -> None:
+    out = console()
+    clock = Text(time.strftime("%H:%M:%S"), "dim")
+    about = line(f"({words.extent(run)})", "dim")
+    out.print(Text(" ").join([clock, badge(diagnosis.verdict), line(run.name, "bold"), about]))
+    if alerts:
+        out.print(indented(line(words.advice(diagnosis), "bold")))
+        out.print(indented(render_findings([alert.finding for alert in alerts], causes=1)))
+    else:
+        out.print(indented(line(diagnosis.summary)))
+
+
+def follow(request: Request, url: str | None) -> int:
+    """Watch until Ctrl-C or SIGTERM, and return the exit status of the last verdict."""
+    if request.until is not None:
+        raise InputError("--until judges the past, and --watch the present. Use one of them.")
+    if any(str(path) == "-" or path.is_fifo() for path in request.paths):
+        raise InputError("--watch cannot follow a pipe. Send the output through `tee train.log`, and watch that file.")
+    webhook = None if url is None else Webhook(url)
+    watch = Watch(request, webhook)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        tell(f"watching {', '.join(map(str, request.paths))}. Ctrl-C ends it.")
+        while True:
+            started = time.monotonic()
+            watch.poll()
+            busy = time.monotonic() - started
+            if webhook:
+                webhook.deliver()
+            time.sleep(max(POLL_SECONDS, REST * busy))
+    with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl-C skips the last look
+        watch.poll()
+        if webhook:
+            webhook.deliver()
+    return watch.finish()

@@ -1,0 +1,79 @@
+"""What the page's script draws. It is all numbers: titles and legends are HTML, so no log text reaches Plotly."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.report import words
+from whyrl.report.curves import SMOOTH_FROM, Floats, keep_extremes, smooth, suits_log_scale
+from whyrl.runs import Run
+
+MAX_POINTS = 4000  # a curve; more than a screen has pixels, and few enough to zoom smoothly
+
+
+@dataclass(frozen=True)
+class Chart:
+    signal: str
+    severity: str  # of the gravest finding that points here; empty if none does
+    caption: str
+    log_scale: bool
+    curves: list[dict[str, Any]]
+
+
+def charts(runs: list[Run], diagnoses: list[Diagnosis]) -> list[Chart]:
+    findings = [finding for diagnosis in diagnoses for finding in diagnosis.findings]
+    gravest_first = words.gravest_first(words.serious(findings))
+    made = []
+    for name in words.signals_to_show(runs, findings):
+        having = [index for index, run in enumerate(runs) if name in run.signals]
+        curves = [_curve(index, name, runs[index], diagnoses[index]) for index in having]
+        values = np.concatenate([runs[index].signals[name].values for index in having])
+        severity = next((finding.severity for finding in gravest_first if name in finding.signals), "")
+        caption = _caption(name, [runs[index] for index in having], curves)
+        made.append(Chart(name, severity, caption, suits_log_scale(name, values), curves))
+    return made
+
+
+def _caption(name: str, runs: list[Run], curves: list[dict[str, Any]]) -> str:
+    parts = [words.meaning(name), *dict.fromkeys(run.signals[name].unit for run in runs)]
+    if any("interval" in curve for curve in curves):
+        parts.append("bars are 95% Wilson intervals")
+    if any(len(run.signals[name].values) > MAX_POINTS for run in runs):
+        parts.append("thinned to each stretch's extremes")
+    return "; ".join(filter(None, parts))
+
+
+def _curve(index: int, name: str, run: Run, diagnosis: Diagnosis) -> dict[str, Any]:
+    signal = run.signals[name]
+    kept = keep_extremes(signal.values, MAX_POINTS)
+    steps, values = signal.steps[kept], signal.values[kept]
+    curve = {
+        "run": index,
+        "steps": steps.tolist(),
+        "values": _listed(values),
+        "onsets": [
+            {"step": finding.onset_step, "severity": finding.severity}
+            for finding in words.serious(diagnosis.findings)
+            if name in finding.signals and finding.onset_step is not None
+        ],
+    }
+    items = run.eval_items.get(name)
+    if items and np.all((values >= 0) & (values <= 1)):
+        curve["interval"] = _intervals(values, items)
+    elif len(signal.values) >= SMOOTH_FROM:
+        centres, levels = smooth(name, signal)
+        curve["smooth"] = {"steps": centres.tolist(), "values": _listed(levels)}
+    return curve
+
+
+def _intervals(scores: Floats, items: int) -> list[list[float]]:
+    from whyrl.stats.intervals import wilson
+
+    return [list(map(float, wilson(round(score * items), items))) for score in scores]
+
+
+def _listed(values: Floats) -> list[float | None]:
+    """To six digits, which keeps the page small; null where a value is not finite."""
+    return [float(f"{value:.6g}") if np.isfinite(value) else None for value in values]

@@ -1,0 +1,58 @@
+"""Signals made fit to draw. Each function's cost is linear in the number of points."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whyrl.runs import Signal
+
+Floats = NDArray[np.float64]
+
+# Signals that range over orders of magnitude, where one spike would flatten everything else.
+HEAVY_TAILED = {"kl", "teacher_kl", "grad_norm", "mismatch", "ratio_max", "time/step"}
+SMOOTH_FROM = 20  # points; fewer are easy to read as they are
+SMOOTH_POINTS = 400
+
+
+def keep_extremes(values: Floats, limit: int) -> NDArray[np.int64]:
+    """Indices of about `limit` points: both ends, and each stretch's lowest, highest and first non-finite value."""
+    if len(values) <= limit:
+        return np.arange(len(values))
+    finite = np.isfinite(values)
+    lows, highs = np.where(finite, values, np.inf), np.where(finite, values, -np.inf)
+    kept = {0, len(values) - 1}
+    for stretch in np.array_split(np.arange(len(values)), limit // 2):
+        kept.update((stretch[lows[stretch].argmin()], stretch[highs[stretch].argmax()]))
+        kept.update(stretch[~finite[stretch]][:1])
+    return np.array(sorted(kept))
+
+
+def level(name: str, values: Floats) -> float:
+    """The typical one of `values`; NaN if most of them are not finite."""
+    finite = values[np.isfinite(values)]
+    if not len(finite) or 2 * len(finite) < len(values):
+        return float("nan")
+    with np.errstate(over="ignore"):
+        return float(np.median(finite) if name in HEAVY_TAILED else finite.mean())
+
+
+def ends(name: str, signal: Signal) -> tuple[float, float]:
+    """The level over the first and over the last twentieth of the points."""
+    count = max(1, len(signal.values) // 20)
+    return level(name, signal.values[:count]), level(name, signal.values[-count:])
+
+
+def smooth(name: str, signal: Signal) -> tuple[NDArray[np.int64], Floats]:
+    """Steps and levels of a centred window, a fifteenth of the run wide. Centred, so that it does not lag an onset."""
+    points = len(signal.values)
+    reach = max(2, points // 30)
+    centres = np.unique(np.linspace(0, points - 1, SMOOTH_POINTS).round().astype(np.int64))
+    windows = (signal.values[max(0, centre - reach) : centre + reach + 1] for centre in centres)
+    return signal.steps[centres], np.array([level(name, window) for window in windows])
+
+
+def suits_log_scale(name: str, values: Floats) -> bool:
+    finite = values[np.isfinite(values)]
+    positive = finite[finite > 0]
+    if name not in HEAVY_TAILED or not len(positive) or len(positive) < 0.8 * len(finite):
+        return False
+    return bool(positive.max() / 30 > np.quantile(positive, 0.25))

@@ -1,0 +1,88 @@
+"""A dead run's record, in Markdown. What a log cannot know is left blank for its owner, never guessed."""
+
+import json
+import re
+from typing import Any
+
+from whyrl.doctor.diagnosis import Diagnosis, Finding
+from whyrl.files.text import printable
+from whyrl.report import words
+from whyrl.runs import Run
+
+BLANK = "_To fill in: {}_"
+# Whatever could open a tag, a link, an image, an emphasis, a table or a mention. `_` inside a word is inert.
+MARKDOWN = re.compile(r"[\\`*<>\[\]|~&$@]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]")
+
+
+def render_postmortem(run: Run, diagnosis: Diagnosis, manifest: dict[str, Any] | None = None) -> str:
+    verdict = f"**{diagnosis.verdict}** ({_text(diagnosis.framework)}, {words.extent(run)})."
+    sections = {
+        "What changed": BLANK.format("the one thing that differs from the last run that worked."),
+        "Symptom": _symptoms(diagnosis),
+        "First signal to move": _first_to_move(diagnosis),
+        "Hypotheses, ranked": _hypotheses(diagnosis),
+        "Root cause": BLANK.format("the hypothesis that its check confirmed."),
+        "Fix applied": BLANK.format("what you changed."),
+        "Outcome": BLANK.format("how the next run went."),
+        "Guard added": BLANK.format("the check that will catch this next time."),
+        "Status": "Open.",
+        "Not checked": "\n".join(f"- `{each.id}` needs {_text(each.needs)}" for each in diagnosis.unchecked),
+        "Manifest": _manifest(run, manifest),
+    }
+    blocks = [
+        f"# Postmortem: {_text(diagnosis.name)}",
+        f"{verdict} {_text(diagnosis.summary)} {words.advice(diagnosis)}".strip(),
+        *(f"## {heading}\n\n{body}" for heading, body in sections.items() if body),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _symptoms(diagnosis: Diagnosis) -> str:
+    findings = words.gravest_first(words.serious(diagnosis.findings))
+    return "\n\n".join(map(_symptom, findings)) or "The doctor found none."
+
+
+def _symptom(finding: Finding) -> str:
+    about = ", ".join(filter(None, [f"`{finding.id}`", finding.severity, words.when(finding)]))
+    quotes = [_fenced(words.abridge(example, 1200), "text") for example in finding.examples]
+    return "\n\n".join([f"**{words.title(finding.id)}** ({about}). {_text(finding.evidence)}", *quotes])
+
+
+def _first_to_move(diagnosis: Diagnosis) -> str:
+    first = words.first_onset(diagnosis)
+    if first is None:
+        return "The log shows no onset."
+    signal = first.signals[0] if first.signals else first.id
+    story = "\n".join(f"{place}. {_text(sentence)}" for place, sentence in enumerate(diagnosis.story, start=1))
+    return f"{_text(signal)}, at {words.when(first)}.\n\n{story}".strip()
+
+
+def _hypotheses(diagnosis: Diagnosis) -> str:
+    items = [
+        f"{rank}. **{words.title(each.cause.id)}** (`{each.cause.id}`; would explain {', '.join(each.explains)}). "
+        f"{_text(each.cause.why)}\n    - Check: {_text(each.cause.check)}\n    - Fix: {_text(each.cause.fix)}"
+        for rank, each in enumerate(words.suspects(diagnosis.findings), start=1)
+    ]
+    return "\n".join(items) or "The log suggests none."
+
+
+def _manifest(run: Run, manifest: dict[str, Any] | None) -> str:
+    if manifest:
+        return _as_json(manifest)
+    blank = BLANK.format("model revision, library versions, seeds, and hashes of the tokenizer, template and data.")
+    return f"{blank}\n\nThe settings that the log holds:\n\n{_as_json(run.settings)}" if run.settings else blank
+
+
+def _as_json(document: dict[str, Any]) -> str:
+    return _fenced(json.dumps(document, indent=2, ensure_ascii=False, default=str), "json")
+
+
+def _fenced(text: str, language: str) -> str:
+    """The fence is longer than any run of backticks inside it, so the text cannot close it."""
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    return f"{fence}{language}\n{printable(text)}\n{fence}"
+
+
+def _text(text: str) -> str:
+    """One line that renders as it reads."""
+    return MARKDOWN.sub(lambda match: f"\\{match[0]}", printable(" ".join(text.split())))

@@ -1,0 +1,138 @@
+"""What the terminal, the page and the postmortem all say, so that they say it alike."""
+
+import math
+from dataclasses import dataclass
+
+from whyrl.doctor import catalogue
+from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
+from whyrl.runs import Run
+from whyrl.runs.signals import FAMILIES, SIGNALS
+
+SEVERITY_RANK = {"info": 0, "warning": 1, "critical": 2}
+
+ACTIONS = {
+    "continue": "Keep going.",
+    "watch": "Keep going, and keep an eye on it.",
+    "change-settings": "Change the settings before spending more on this run.",
+    "rollback": "Roll back, and fix the cause before you resume.",
+    "stop": "Stop, and fix the cause before you start again.",
+    "log-more": "Log more steps or more signals, then ask again.",
+    "none": "",
+}
+
+# The order in which a reader wants signals: what the run is for, then what gives the earliest warning.
+READING_ORDER = ("reward", "eval", "entropy", "response_length", "kl", "teacher_kl", "grad_norm", "zero_variance")
+
+
+@dataclass(frozen=True)
+class Suspect:
+    cause: Cause
+    explains: list[str]  # the ids of the findings that list it
+
+
+def advice(diagnosis: Diagnosis) -> str:
+    """What to do now, with the last good step if there is one."""
+    action = ACTIONS[diagnosis.action]
+    if diagnosis.last_good_step is None or diagnosis.verdict == "healthy":
+        return action
+    if diagnosis.action == "rollback":
+        return f"Roll back to step {diagnosis.last_good_step}, the last good one, and fix the cause."
+    return f"{action} Last good step: {diagnosis.last_good_step}.".strip()
+
+
+def title(id: str) -> str:
+    try:
+        return catalogue.entry(id).title
+    except KeyError:
+        return id.replace("-", " ").capitalize()
+
+
+def when(finding: Finding) -> str:
+    return "" if finding.onset_step is None else f"step {finding.onset_step}"
+
+
+def serious(findings: list[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity != "info"]
+
+
+def gravest_first(findings: list[Finding]) -> list[Finding]:
+    """Equally grave findings stay in order of onset, as what moved first says most about the cause."""
+    return sorted(findings, key=lambda finding: -SEVERITY_RANK[finding.severity])
+
+
+def first_onset(diagnosis: Diagnosis) -> Finding | None:
+    return next((finding for finding in serious(diagnosis.findings) if finding.onset_step is not None), None)
+
+
+def suspects(findings: list[Finding]) -> list[Suspect]:
+    """Each cause once: every serious finding's likeliest cause, then their second likeliest, and so on."""
+    ranked = [
+        (rank, cause, finding.id)
+        for finding in gravest_first(serious(findings))
+        for rank, cause in enumerate(finding.causes)
+    ]
+    by_id: dict[str, Suspect] = {}
+    for _, cause, symptom in sorted(ranked, key=lambda row: row[0]):
+        by_id.setdefault(cause.id, Suspect(cause, [])).explains.append(symptom)
+    return list(by_id.values())
+
+
+def signals_to_show(runs: list[Run], findings: list[Finding]) -> list[str]:
+    """Every signal of the runs: the reward, then those that tell of a serious finding, then the rest."""
+    telling = [name for finding in gravest_first(serious(findings)) for name in finding.signals[:1]]
+    order = list(dict.fromkeys(["reward", *telling, *READING_ORDER, "reward/", *SIGNALS]))
+
+    def place(name: str) -> int:
+        family = name.partition("/")[0]
+        return next((order.index(key) for key in (name, f"{family}/", family) if key in order), len(order))
+
+    return sorted(dict.fromkeys(name for run in runs for name in run.signals), key=place)
+
+
+def meaning(signal: str) -> str:
+    return SIGNALS.get(signal) or FAMILIES.get(signal.partition("/")[0], "")
+
+
+def other_key(run: Run, name: str) -> str:
+    """The log's key for a signal, if it is not the signal's own name."""
+    key = run.signals[name].key
+    return "" if key == name else key
+
+
+def source(run: Run, name: str) -> str:
+    signal = run.signals[name]
+    return f"{signal.key} ({signal.unit})" if signal.unit else signal.key
+
+
+def span(run: Run) -> tuple[int, int] | None:
+    """The first and the last logged step."""
+    logged = [signal.steps for signal in run.signals.values() if len(signal.steps)]
+    return (int(min(each[0] for each in logged)), int(max(each[-1] for each in logged))) if logged else None
+
+
+def steps(first: int, last: int) -> str:
+    return f"step {first}" if first == last else f"steps {first}-{last}"
+
+
+def extent(run: Run) -> str:
+    logged = span(run)
+    return steps(*logged) if logged else "no steps"
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, in at most nine characters."""
+    if value is None:
+        return "-"
+    if math.isnan(value):
+        return "NaN"
+    if 999.5 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    return f"{value + 0.0:.3g}"  # adding 0 turns -0 into 0
+
+
+def abridge(text: str, limit: int) -> str:
+    """Cut the middle: a completion's answer, like a traceback's error, comes last."""
+    if len(text) <= limit:
+        return text
+    kept = limit // 2
+    return f"{text[:kept]} [... {len(text) - 2 * kept:,} characters ...] {text[-kept:]}"

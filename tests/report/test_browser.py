@@ -1,0 +1,96 @@
+"""The page in a real browser."""
+
+import shutil
+
+import pytest
+import view_fixtures as made
+
+from whyrl.report.page import render_page
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no chromium on PATH")
+playwright = pytest.importorskip("playwright.sync_api")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture
+def open_page(browser, tmp_path):
+    """Every page must also load with no error, and ask for nothing but itself."""
+    context = browser.new_context(offline=True)
+    file, troubles = tmp_path / "report.html", []
+
+    def open_page(*cases, width=1280, scheme="light"):
+        file.write_text(render_page(*map(list, zip(*cases, strict=True))), encoding="utf-8")
+        page = context.new_page()
+        page.set_viewport_size({"width": width, "height": 1000})
+        page.emulate_media(color_scheme=scheme)
+        page.on("pageerror", troubles.append)
+        page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
+        page.on("request", lambda request: request.url != file.as_uri() and troubles.append(request.url))
+        page.goto(file.as_uri())
+        return page
+
+    yield open_page
+    context.close()
+    assert troubles == []
+
+
+def plot(page, signal):
+    return page.get_by_role("img", name=f"{signal} by step", exact=True)
+
+
+def step_ranges(page):
+    return {tuple(each) for each in page.locator(".plot").evaluate_all("all => all.map(p => p.layout.xaxis.range)")}
+
+
+def test_the_charts_mark_onsets_nan_and_eval_error_and_zoom_together(open_page):
+    page = open_page(made.broken())
+    assert plot(page, "entropy").evaluate("p => p.layout.shapes.map(shape => shape.x0)") == [59, 60]
+    assert plot(page, "grad_norm").evaluate("p => p.data.at(-1).x") == [100]
+    assert plot(page, "eval/heldout").locator(".errorbar").count() == 4
+    half_width = plot(page, "eval/heldout").evaluate("p => p.data[0].error_y.array[1]")
+    assert half_width == pytest.approx(0.096, abs=0.001)  # 50 of 100
+
+    box = plot(page, "reward").bounding_box()
+    page.mouse.move(box["x"] + 150, box["y"] + 80)
+    playwright.expect(page.locator(".readout").nth(1)).to_contain_text("step")
+    page.mouse.down()
+    page.mouse.move(box["x"] + 250, box["y"] + 80, steps=3)
+    page.mouse.up()
+    playwright.expect(page.locator("#to")).not_to_have_value("120")
+    ((first, last),) = step_ranges(page)
+    assert 1 < first < last < 120
+
+    page.locator(".goto").first.click()
+    assert step_ranges(page) == {(48, 72)}
+    page.locator("#reset").click()
+    assert page.locator("#to").input_value() == "120"
+
+
+def test_markup_in_a_log_stays_text_even_on_a_dark_phone(open_page):
+    page = open_page(made.marked_up(), made.healthy(), width=360, scheme="dark")
+    page.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
+    assert page.evaluate("window.ran") is None
+    assert page.locator("img, main script").count() == 0
+    assert page.locator(".sample pre").first.text_content() == made.MARKUP.replace("\x1b", "\\x1b")
+    assert page.locator(".plot:not(.js-plotly-plot)").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(17, 19, 23)"
+
+
+def test_runs_are_overlaid_with_their_differences_and_can_be_hidden(open_page):
+    page = open_page(made.broken(), made.healthy(), made.empty())
+    colours = "p => new Set(p.data.filter(trace => trace.line).map(trace => trace.line.color)).size"
+    assert plot(page, "reward").evaluate(colours) == 2
+    assert page.locator("#differences tbody th").all_inner_texts() == ["train.lr"]
+    page.get_by_role("button", name="run-a").click()
+    assert plot(page, "reward").evaluate(colours) == 1
+
+
+def test_a_run_with_no_signals_still_gets_its_verdict(open_page):
+    assert open_page(made.empty()).locator(".badge").text_content() == "inconclusive"
