@@ -1,0 +1,186 @@
+"""Rank a finding's causes by what this log and its settings show."""
+
+import re
+from dataclasses import dataclass
+
+from whyrl.doctor import catalogue
+from whyrl.doctor import clues as c
+from whyrl.doctor.clues import Case, Clue
+from whyrl.doctor.diagnosis import Cause
+
+MOST_CAUSES = 4
+STRONG, FAIR, WEAK, AGAINST, RULED_OUT = 4, 2, 1, -2, -100
+
+FALLS = ("reward-collapse", "eval-regression", "length-collapse", "entropy-explosion", "entropy-collapse")
+STALLS = ("no-learning", "no-reward-variance", "dead-reward-component")
+TIES = ("no-reward-variance",)
+
+
+@dataclass(frozen=True)
+class Rule:
+    cause: str
+    weight: int
+    clue: Clue
+    # The symptoms for which it counts, even if the catalogue does not list the cause under them.
+    # Empty: those under which it does.
+    symptoms: tuple[str, ...] = ()
+
+
+RULES = [
+    # Data
+    Rule("task-too-hard", FAIR, c.never_paid, STALLS),
+    Rule("task-too-hard", WEAK, c.earns(lambda share: share < 0.15)),
+    Rule("task-too-hard", AGAINST, c.was_paid),
+    Rule("task-too-hard", RULED_OUT, c.earns(lambda share: share > 0.5)),
+    Rule("task-too-easy", STRONG, c.earns(lambda share: share >= 0.85)),
+    Rule("task-too-easy", RULED_OUT, c.earns(lambda share: share < 0.5)),
+    # Reward
+    Rule("binary-reward", FAIR, c.earns(lambda share: 0.2 <= share < 0.85), TIES),
+    Rule("binary-reward", WEAK, c.setting("rollout.group_size", lambda size: size <= 4), TIES),
+    Rule("reward-false-negative", STRONG + FAIR, c.quoted("right answer"), (*STALLS, "reward-false-negative")),
+    Rule("reward-false-negative", STRONG, c.eval_outscores_reward, STALLS),
+    Rule("reward-false-negative", FAIR, c.others_pay),
+    Rule("reward-false-positive", STRONG + FAIR, c.quoted("wrong answer")),
+    Rule("reward-false-positive", STRONG + FAIR, c.quoted("empty")),
+    Rule("ungated-auxiliary", STRONG, c.auxiliary_rose, ("reward-hacking", *FALLS, *STALLS, "length-explosion")),
+    Rule("ungated-auxiliary", WEAK, c.chosen("reward.combine", "sum")),
+    Rule("ungated-auxiliary", AGAINST, c.chosen("reward.combine", "gate")),
+    Rule("activity-shaping", FAIR, c.grows("turns", 1.5)),
+    Rule("activity-shaping", FAIR, c.found("tool-spam")),
+    Rule("activity-shaping", RULED_OUT, c.single_turn),
+    Rule("channel-dilution", FAIR, c.found("strategy-shift"), ("reward-collapse",)),
+    Rule("missing-reward", STRONG, c.level("unscored", lambda share: share >= 0.1), ("non-finite", *STALLS)),
+    Rule("missing-reward", STRONG, c.found("non-finite", "reward")),
+    Rule("missing-reward", AGAINST, c.found("non-finite", "grad_norm")),
+    # Evaluation
+    Rule("small-eval", FAIR, c.few_items, ("noisy-eval", "eval-regression")),
+    Rule("forgetting", STRONG, c.other_evals_hold, ("eval-regression",)),
+    Rule("forgetting", AGAINST, c.was_paid),
+    # Seams
+    Rule("sampling-override", STRONG + FAIR, c.quoted("word for word")),
+    Rule("sampling-override", STRONG, c.setting("rollout.temperature", lambda heat: heat < 0.3), STALLS),
+    Rule("stale-weights", STRONG, c.both(c.grows("mismatch", 3), c.level("mismatch", lambda gap: gap >= 0.02))),
+    Rule("stale-weights", FAIR, c.both(c.found("sampler-mismatch"), c.grows("mismatch", 3)), (*FALLS, *STALLS)),
+    Rule("stale-weights", RULED_OUT, c.level("mismatch", lambda gap: abs(gap) < 1e-3)),
+    Rule("corrupt-weight-sync", FAIR, c.cliff, FALLS),
+    Rule(
+        "corrupt-weight-sync", STRONG + FAIR, c.both(c.cliff, c.found("sampler-mismatch")), ("sampler-mismatch", *FALLS)
+    ),
+    Rule("corrupt-weight-sync", RULED_OUT, c.level("mismatch", lambda gap: abs(gap) < 1e-3)),
+    Rule("numerics-mismatch", FAIR, c.gap_from_start(0.02)),
+    Rule("lossy-rollout", STRONG + FAIR, c.gap_from_start(0.08), ("sampler-mismatch", "no-learning", *FALLS)),
+    Rule("importance-ratio-bias", FAIR, c.both(c.gap_from_start(0.02), c.setting("rollout.temperature", (1.0).__ne__))),
+    Rule("eos-mismatch", FAIR, c.level("truncated", lambda share: share >= 0.99, at="start")),
+    Rule("tool-tokens-in-loss", RULED_OUT, c.single_turn),
+    Rule("chat-template-mismatch", FAIR, c.found("format-errors")),
+    Rule("wrong-reference", STRONG, c.kl_starts_high, ("kl-blowup", "no-learning")),
+    Rule("wrong-reference", RULED_OUT, c.level("kl", lambda kl: kl < 0.01, at="start")),
+    Rule("resume-state", STRONG, c.after_restart, (*FALLS, "kl-blowup", "gradient-spike")),
+    Rule("advantage-computation", FAIR, c.found("length-collapse"), ("length-collapse", "eval-regression")),
+    # Infrastructure
+    Rule("out-of-memory", FAIR, c.found("memory-growth")),
+    # Configuration
+    Rule("length-cap", STRONG, c.found("truncation"), ("truncation", *STALLS)),
+    Rule("length-cap", WEAK, c.setting("rollout.max_tokens", lambda tokens: tokens <= 256), ("truncation",)),
+    Rule("length-cap", AGAINST, c.found("length-explosion")),
+    Rule("length-cap", RULED_OUT, c.level("truncated", lambda share: share < 0.05)),
+    Rule(
+        "masked-truncation",
+        STRONG + FAIR,
+        c.both(c.found("truncation"), c.chosen("algorithm.mask_truncated", True)),
+        ("truncation", *STALLS),
+    ),
+    Rule("masked-truncation", RULED_OUT, c.chosen("algorithm.mask_truncated", False)),
+    Rule("learning-rate", FAIR, c.rate_high, (*FALLS, "gradient-spike", "kl-blowup", "non-finite", "ratio-explosion")),
+    Rule("learning-rate", FAIR, c.rate_just_peaked, (*FALLS, "gradient-spike", "kl-blowup")),
+    Rule("learning-rate", FAIR, c.at_once, (*FALLS, *TIES, "truncation", "length-explosion")),
+    Rule("learning-rate", WEAK, c.found("gradient-spike"), FALLS),
+    Rule("learning-rate", FAIR, c.rate_low, ("no-learning",)),
+    Rule("learning-rate", FAIR, c.policy_still, ("no-learning",)),
+    Rule("unchecked-sharpening", FAIR, c.found("entropy-collapse"), ("entropy-collapse", "no-learning", *TIES)),
+    Rule("unchecked-sharpening", AGAINST, c.chosen("algorithm.clip", "clip-cov", "kl-cov")),
+    Rule("entropy-bonus", WEAK, c.found("entropy-explosion"), (*FALLS, "length-explosion", "truncation")),
+    Rule(
+        "entropy-bonus",
+        STRONG + FAIR,
+        c.both(c.found("entropy-explosion"), c.setting("algorithm.entropy_coef", lambda weight: weight > 0)),
+        (*FALLS, *STALLS, "length-explosion", "truncation"),
+    ),
+    Rule("entropy-bonus", RULED_OUT, c.setting("algorithm.entropy_coef", lambda weight: weight == 0)),
+    Rule("off-policy-drift", STRONG, c.found("ratio-explosion"), (*FALLS, "ratio-explosion", "gradient-spike")),
+    Rule("off-policy-drift", FAIR, c.setting("algorithm.updates", lambda updates: updates >= 4), FALLS),
+    Rule("off-policy-drift", FAIR, c.setting("algorithm.epochs", lambda epochs: epochs >= 2), FALLS),
+    Rule("off-policy-drift", FAIR, c.chosen("algorithm.clip", "none")),
+    Rule(
+        "off-policy-drift",
+        RULED_OUT,
+        c.both(c.setting("algorithm.updates", (1.0).__eq__), c.setting("algorithm.epochs", (1.0).__eq__)),
+    ),
+    Rule("length-bias", FAIR, c.found("length-explosion"), ("length-explosion", "truncation")),
+    Rule("length-bias", WEAK, c.chosen("algorithm.reduction", "sequence-mean"), ("length-explosion",)),
+    Rule("weak-kl-anchor", FAIR, c.both(c.found("kl-blowup"), c.found("eval-regression")), ("kl-blowup", *FALLS)),
+    Rule("weak-kl-anchor", WEAK, c.setting("algorithm.kl_coef", lambda weight: weight < 1e-3)),
+    Rule("weak-kl-anchor", AGAINST, c.setting("algorithm.kl_coef", lambda weight: weight >= 0.01)),
+    Rule("kl-estimator", STRONG, c.kl_spiky, ("kl-blowup", "gradient-spike", "non-finite")),
+    Rule("kl-estimator", RULED_OUT, c.setting("algorithm.kl_coef", lambda weight: weight == 0)),
+    Rule("gspo-clip", FAIR, c.chosen("algorithm.ratio", "sequence"), ("ratio-explosion",)),
+    Rule("routing-flips", STRONG, c.level("router/flips", lambda share: share >= 0.05)),
+    Rule("routing-flips", RULED_OUT, c.dense),
+    Rule("expert-overload", FAIR, c.found("router-collapse"), ("router-collapse", "reward-collapse")),
+    Rule("tokenizer-mismatch", STRONG, c.teacher_kl(lambda z: abs(z) < 2, "is flat from the first step")),
+    Rule("tokenizer-mismatch", RULED_OUT, c.no_teacher),
+    Rule("teacher-drift", FAIR, c.teacher_kl(lambda z: z > -2, "does not fall"), ("no-learning",)),
+    Rule(
+        "over-distillation", FAIR, c.teacher_kl(lambda z: z < -3, "has fallen"), ("entropy-collapse", "eval-regression")
+    ),
+    Rule("over-distillation", RULED_OUT, c.no_teacher),
+]
+
+
+def rank(case: Case) -> list[Cause]:
+    """The likeliest causes first. The catalogue's order breaks ties, and is all there is where the log is silent."""
+    symptom = case.finding.id
+    entry = catalogue.entry(symptom)
+    usual = [symptom] if entry.kind == "cause" else entry.causes
+    scores = {cause: -place / len(usual) for place, cause in enumerate(usual)}
+    reasons: dict[str, list[str]] = {}
+    for cause, weight, why in _signatures(case) + _clues(case, usual):
+        scores[cause] = scores.get(cause, -1) + weight
+        if weight > 0 and not any(why in said for said in reasons.setdefault(cause, [])):
+            reasons[cause].append(why)
+    likely = [cause for cause in scores if scores[cause] > RULED_OUT / 2 and (cause in usual or reasons.get(cause))]
+    likely.sort(key=lambda cause: -scores[cause])
+    if symptom == "crash":  # a guess at a crash's cause only misleads, once its error line has named one
+        likely = [cause for cause in likely if reasons.get(cause)] or likely
+    return [_cause(cause, reasons.get(cause, []), case) for cause in likely[:MOST_CAUSES]]
+
+
+def _clues(case: Case, usual: list[str]) -> list[tuple[str, int, str]]:
+    symptom = case.finding.id
+    raised = {rule.cause for rule in RULES if symptom in rule.symptoms}.union(usual)
+    counted = [rule for rule in RULES if (symptom in rule.symptoms if rule.symptoms else rule.cause in raised)]
+    shown = [(rule, why) for rule in counted if (why := rule.clue(case))]
+    in_play = {rule.cause for rule, _ in shown if rule.symptoms}.union(usual)
+    return [(rule.cause, rule.weight, why) for rule, why in shown if rule.cause in in_play]
+
+
+def _signatures(case: Case) -> list[tuple[str, int, str]]:
+    """Causes whose known error lines the crash printed. The line that names the error outweighs its traceback."""
+    crash = case.chart.run.crash
+    if crash is None or case.finding.id != "crash":
+        return []
+    texts = [(crash.error[:2000], 2 * STRONG, "error"), (crash.traceback[-20_000:], STRONG, "traceback")]
+    matched = []
+    for entry in (entry for entry in catalogue.entries() if entry.kind == "cause"):
+        hits = (
+            (re.search(pattern, text), weight, where) for text, weight, where in texts for pattern in entry.signatures
+        )
+        if hit := next(((weight, f'the {where} says "{m[0][:80]}"') for m, weight, where in hits if m), None):
+            matched.append((entry.id, *hit))
+    return matched
+
+
+def _cause(cause: str, reasons: list[str], case: Case) -> Cause:
+    entry = catalogue.entry(cause)
+    why = f"Here {'; '.join(reasons)}." if reasons else "A usual cause; nothing in this log speaks for it."
+    return Cause(cause, why, entry.check, entry.fix_for(case.chart.run.framework))

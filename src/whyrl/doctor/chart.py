@@ -1,0 +1,158 @@
+"""A run's chart: its curves, and the facts about its progress that every detector leans on."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from whyrl.doctor.heldout import full_marks, with_error
+from whyrl.runs import Run
+from whyrl.stats.series import Change, Series, standing
+
+CLEAR = 3.0  # standard errors that make a gain clear
+LIKELY = 2.0  # and likely
+FEWEST_POINTS = 8  # of a training curve, to tell its trend from its noise
+
+_CORRECTNESS = re.compile(r"correct|accura|math|solved|success|outcome|exact|(?<![a-z])(acc|em|f1|pass)(?![a-z])")
+_STYLE = re.compile(r"format|length|tag|xml|style|penalty|tool")
+_EMPTY = Series(np.zeros(0, np.int64), np.zeros(0))
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Progress on one signal. `change.z` is positive for the better, also where lower is better."""
+
+    signal: str
+    change: Change
+
+
+def is_correctness(name: str) -> bool:
+    """Whether a reward component's name says that it pays for the right answer."""
+    return bool(_CORRECTNESS.search(name.lower())) and not _STYLE.search(name.lower())
+
+
+class Chart:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._curves: dict[str, Series] = {}
+        for name, signal in run.signals.items():
+            if (finite := np.isfinite(signal.values)).any():
+                # Squares of the clipped values still fit in a float.
+                curve = Series(signal.steps[finite], np.clip(signal.values[finite], -1e100, 1e100))
+                self._curves[name] = with_error(curve, run.eval_items.get(name)) if name.startswith("eval/") else curve
+        self.evals = self._family("eval")
+        self.components = self._family("reward")
+
+    def __getitem__(self, name: str) -> Series:
+        """The signal's finite points; empty, and so false, if the log lacks it."""
+        return self._curves.get(name, _EMPTY)
+
+    def _family(self, family: str) -> dict[str, Series]:
+        return {name: curve for name, curve in self._curves.items() if name.startswith(f"{family}/")}
+
+    def setting(self, key: str) -> float | None:
+        """A numeric setting, if the log holds it."""
+        value = self.run.settings.get(key)
+        return float(value) if isinstance(value, int | float) and np.isfinite(value) else None
+
+    def in_usual_unit(self, name: str) -> bool:
+        return name in self.run.signals and not self.run.signals[name].unit
+
+    @cached_property
+    def steps(self) -> list[int]:
+        """Every step at which something was logged."""
+        logged = [signal.steps for signal in self.run.signals.values()]
+        return np.unique(np.concatenate(logged)).tolist() if logged else []
+
+    @cached_property
+    def correctness(self) -> str | None:
+        """The reward component that pays for the right answer."""
+        named = "reward/" + str(self.run.settings.get("reward.correctness", "")).rpartition(":")[2]
+        return named if named in self.components else next(filter(is_correctness, self.components), None)
+
+    @cached_property
+    def target(self) -> str:
+        """The training curve that the run is there to move."""
+        return next((name for name in ("reward", self.correctness, "teacher_kl") if name and self[name]), "reward")
+
+    def gain(self, first: float = -np.inf, last: float = np.inf) -> Gain | None:
+        """The clearest progress between two steps, on any measure of it. None if no curve is long enough to tell."""
+        gains = []
+        for name in dict.fromkeys(["reward", self.correctness or "reward", "teacher_kl", *self.evals]):
+            curve = self[name].between(first, last)
+            if len(curve) < (2 if name in self.evals else FEWEST_POINTS):
+                continue
+            change = curve.gain
+            z = -change.z if name == "teacher_kl" else change.z
+            if change.size < 0.01 * max(abs(change.before), abs(change.after)):
+                z = min(z, 0.0)  # however sure, too small to have been worth a run
+            gains.append(Gain(name, Change(change.onset, change.before, change.after, z, change.points)))
+        return max(gains, key=lambda gain: gain.change.z, default=None)
+
+    def gained(self, first: float = -np.inf, last: float = np.inf, z: float = LIKELY) -> bool:
+        gain = self.gain(first, last)
+        return gain is not None and gain.change.z >= z
+
+    @cached_property
+    def progress(self) -> Gain | None:
+        return self.gain()
+
+    @property
+    def learned(self) -> bool:
+        return self.progress is not None and self.progress.change.z >= CLEAR
+
+    @cached_property
+    def thriving(self) -> bool:
+        """Still gaining in the later half of the log, or with nothing left to gain."""
+        return self.at_ceiling or (self.learned and self.gained((self.steps[0] + self.steps[-1]) / 2))
+
+    @cached_property
+    def attainment(self) -> float | None:
+        """The share of full marks that the run now earns, where the scale shows."""
+        for name in (self.correctness, "reward"):
+            if name and (curve := self[name]) and (marks := _top_score(curve)):
+                return float(curve.values[-max(5, len(curve) // 10) :].mean()) / marks
+        shares = [curve.end / marks for curve in self.evals.values() if (marks := full_marks(curve.values))]
+        return max(shares, default=None)
+
+    @property
+    def at_ceiling(self) -> bool:
+        return self.attainment is not None and self.attainment >= 0.85
+
+    @cached_property
+    def ties(self) -> tuple[str, Series]:
+        """The share of tied groups at each step, and the signal that tells it. Without one it is 0 or 1."""
+        if self["zero_variance"]:
+            return "zero_variance", self["zero_variance"]
+        reward = self["reward"]
+        if spread := self["reward_std"]:
+            return "reward_std", Series(spread.steps, (spread.values <= 1e-4 * spread.values.max()).astype(float))
+        if reward:  # a mean of samples that disagree does not repeat exactly
+            return "reward", Series(reward.steps, np.isclose(reward.values, reward.end, 1e-3, 1e-12).astype(float))
+        gradient = self["grad_norm"]
+        return "grad_norm", Series(gradient.steps, (gradient.values == 0).astype(float))
+
+    @cached_property
+    def length_cap(self) -> float | None:
+        """The token limit: from the settings, or a round number that the mean length keeps hitting."""
+        lengths = self["response_length"].values
+        cap = self.setting("rollout.max_tokens")
+        if cap or not len(lengths):
+            return cap
+        top = float(lengths.max())
+        return top if top >= 32 and (top % 16 == 0 or top % 50 == 0) and np.sum(lengths == top) >= 5 else None
+
+
+def held(curve: Series, holds: np.ndarray) -> Series:
+    """The last stretch of the curve over which a condition has mostly held; empty if it does not hold now."""
+    first = len(curve) - standing(np.where(holds, 1.0, -1.0))
+    return Series(curve.steps[first:], curve.values[first:])
+
+
+def _top_score(curve: Series) -> float | None:
+    """Full marks for a reward: 1 if it looks like a rate, else a positive maximum that it keeps touching."""
+    top = float(curve.values.max())
+    if curve.values.min() >= -1 and top <= 1:
+        return 1.0 if top > 0 or curve.values.min() == 0 else None
+    return top if top > 0 and np.isclose(curve.values, top, rtol=1e-3).sum() >= 3 else None

@@ -1,0 +1,243 @@
+"""Clues: what a log can show about a cause. Each returns the fact as a clause, or None if the log does not show it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyrl.doctor.chart import CLEAR, Chart
+from whyrl.doctor.diagnosis import Finding
+from whyrl.doctor.wording import moved, number
+
+
+@dataclass(frozen=True)
+class Case:
+    chart: Chart
+    findings: list[Finding]  # all of the run's
+    finding: Finding  # the one whose causes are sought
+
+
+Clue = Callable[[Case], str | None]
+
+
+def found(symptom: str, signal: str | None = None) -> Clue:
+    """A serious finding, or with `signal` one that rests on that signal."""
+
+    def clue(case: Case) -> str | None:
+        for other in case.findings:
+            if other.id == symptom and other.severity != "info" and (signal is None or signal in other.signals[:1]):
+                since = "" if other.onset_step is None else f" from step {other.onset_step}"
+                return f"the log shows {symptom}{since}"
+        return None
+
+    return clue
+
+
+def quoted(words: str) -> Clue:
+    """A finding in the completions whose evidence holds these words."""
+    return lambda case: next(
+        (f.evidence.rstrip(".") for f in case.findings if f.examples and words in f.evidence), None
+    )
+
+
+def setting(key: str, test: Callable[[float], bool]) -> Clue:
+    def clue(case: Case) -> str | None:
+        value = case.chart.setting(key)
+        return f"{key} is {number(value)}" if value is not None and test(value) else None
+
+    return clue
+
+
+def chosen(key: str, *values: object) -> Clue:
+    def clue(case: Case) -> str | None:
+        value = case.chart.run.settings.get(key)
+        return f"{key} is {str(value).lower()}" if value in values else None
+
+    return clue
+
+
+def level(name: str, test: Callable[[float], bool], at: str = "end") -> Clue:
+    """A signal's level at the `start` or the `end` of the run."""
+
+    def clue(case: Case) -> str | None:
+        curve = case.chart[name]
+        if not curve or not test(value := getattr(curve, at)):
+            return None
+        return f"{name} {at}s at {number(value)}"
+
+    return clue
+
+
+def both(first: Clue, second: Clue) -> Clue:
+    return lambda case: f"{one} and {two}" if (one := first(case)) and (two := second(case)) else None
+
+
+def earns(test: Callable[[float], bool]) -> Clue:
+    def clue(case: Case) -> str | None:
+        share = case.chart.attainment
+        return f"answers earn {max(share, 0):.0%} of full marks" if share is not None and test(share) else None
+
+    return clue
+
+
+def never_paid(case: Case) -> str | None:
+    curve = case.chart[case.chart.correctness or "reward"]
+    if curve and curve.values.min() >= 0 and curve.values.mean() <= 0.05 and curve.start <= 0.02:
+        return f"almost no answer was right from the first step (mean {number(curve.values.mean())})"
+    return None
+
+
+def was_paid(case: Case) -> str | None:
+    """The model could do the task before the trouble began."""
+    falls = [f for f in case.findings if f.id == "reward-collapse" and f.severity != "info"]
+    return f"reward was higher until step {falls[0].onset_step}" if falls else None
+
+
+def peak_rate(chart: Chart) -> float | None:
+    return float(chart["lr"].values.max()) if chart["lr"] else chart.setting("train.lr")
+
+
+def _usual_rates(chart: Chart) -> tuple[float, float]:
+    """From too low to move the weights, to high. Where the log does not say whether it is LoRA, allow for either."""
+    rank = chart.setting("model.lora_rank")
+    return (2e-7, 1e-4) if rank is None else (5e-6, 2e-4) if rank else (2e-7, 2e-5)
+
+
+def rate_high(case: Case) -> str | None:
+    rate = peak_rate(case.chart)
+    return f"the learning rate of {number(rate)} is high" if rate and rate >= _usual_rates(case.chart)[1] else None
+
+
+def rate_low(case: Case) -> str | None:
+    rate = peak_rate(case.chart)
+    return f"the learning rate of {number(rate)} is low" if rate and rate <= _usual_rates(case.chart)[0] else None
+
+
+def rate_just_peaked(case: Case) -> str | None:
+    rates, onset = case.chart["lr"], case.finding.onset_step
+    if not rates or onset is None or rates.values[0] > rates.values.max() / 2:
+        return None
+    peak = int(rates.steps[rates.values.argmax()])
+    return f"it began as the learning rate rose to its peak at step {peak}" if peak / 2 <= onset <= peak + 10 else None
+
+
+def policy_still(case: Case) -> str | None:
+    kl = case.chart["kl"]
+    if len(kl) >= 30 and case.chart.in_usual_unit("kl") and 0 < kl.end < 0.005:
+        return f"the policy has barely moved (KL {number(kl.end)})"
+    return None
+
+
+def at_once(case: Case) -> str | None:
+    """Results fell within the first few updates."""
+    steps = case.chart.steps
+    early = [f for f in case.findings if f.id == "reward-collapse" and (f.onset_step or 0) <= steps[0] + 5]
+    return "reward fell within the first few updates" if early else None
+
+
+def cliff(case: Case) -> str | None:
+    """Reward went from its level to next to nothing between two steps, in mid-run."""
+    reward = case.chart["reward"]
+    onset = next((f.onset_step for f in case.findings if f.id == "reward-collapse"), None)
+    if onset is None:
+        return None
+    before, after = reward.between(last=onset - 1).values[-5:], reward.between(onset).values[:5]
+    if len(before) == 5 and before.min() > 0 and after.max() <= 0.1 * before.min():
+        return f"reward vanished in a single step, at {onset}"
+    return None
+
+
+def after_restart(case: Case) -> str | None:
+    onset = case.finding.onset_step
+    near = [step for step in case.chart.run.restarts if onset is not None and 0 <= onset - step <= 5]
+    return f"it began just after the restart at step {near[0]}" if near else None
+
+
+def grows(name: str, factor: float) -> Clue:
+    def clue(case: Case) -> str | None:
+        rise = case.chart[name].shift(+1, floor=1e-4)
+        return f"{name} {moved(rise)}" if rise and rise.z >= CLEAR and rise.factor >= factor else None
+
+    return clue
+
+
+def gap_from_start(least: float) -> Clue:
+    def clue(case: Case) -> str | None:
+        gap = case.chart["mismatch"]
+        if gap and min(gap.values[0], gap.start) >= max(least, gap.end / 3):
+            return f"sampler and trainer differed by {number(gap.values[0])} from the first step"
+        return None
+
+    return clue
+
+
+def auxiliary_rose(case: Case) -> str | None:
+    chart = case.chart
+    if chart.correctness is None or chart[chart.correctness].gain.z >= CLEAR:
+        return None
+    for name, curve in chart.components.items():
+        if name != chart.correctness and curve.gain.z >= CLEAR:
+            return f"{name} {moved(curve.gain)} while {chart.correctness} did not rise"
+    return None
+
+
+def others_pay(case: Case) -> str | None:
+    chart = case.chart
+    if chart.correctness and not chart[chart.correctness].values.any():
+        live = [name for name, curve in chart.components.items() if curve.end > 0]
+        return f"{chart.correctness} never pays though {live[0]} does" if live else None
+    return None
+
+
+def eval_outscores_reward(case: Case) -> str | None:
+    """Held-out answers are right far more often than training pays for, so two graders disagree."""
+    share = case.chart.attainment
+    for name, scores in case.chart.evals.items():
+        if share is not None and 0.1 <= scores.values[0] <= 1 and case.chart["reward"].start <= scores.values[0] / 3:
+            return f"{name} starts at {number(scores.values[0])}, far above what training pays"
+    return None
+
+
+def other_evals_hold(case: Case) -> str | None:
+    fell = case.finding.signals
+    held = [name for name, scores in case.chart.evals.items() if name not in fell and scores.gain.z > 0]
+    return f"{held[0]} did not fall with it" if held else None
+
+
+def few_items(case: Case) -> str | None:
+    sizes = {name: case.chart.run.eval_items.get(name, np.inf) for name in case.finding.signals}
+    return next((f"{name} has only {size} items" for name, size in sizes.items() if size < 200), None)
+
+
+def kl_starts_high(case: Case) -> str | None:
+    kl = case.chart["kl"]
+    if kl and kl.steps[0] <= 1 and kl.values[0] >= 0.1:
+        return f"KL is {number(kl.values[0])} before any update"
+    return None
+
+
+def kl_spiky(case: Case) -> str | None:
+    kl = case.chart["kl"].values
+    if len(kl) and kl.max() >= max(10, 100 * np.median(kl)):
+        return f"single KL values reach {number(kl.max())}, as k3 does when one token dominates"
+    return None
+
+
+def teacher_kl(test: Callable[[float], bool], what: str) -> Clue:
+    """`test` takes the trend of the teacher KL, in standard errors."""
+    return lambda case: f"teacher KL {what}" if (kl := case.chart["teacher_kl"]) and test(kl.gain.z) else None
+
+
+def dense(case: Case) -> str | None:
+    """Only our own logs are sure to hold router signals for a mixture of experts."""
+    run = case.chart.run
+    return "the model has no routers" if run.framework == "whyrl" and not run.family("router") else None
+
+
+def no_teacher(case: Case) -> str | None:
+    return None if case.chart.run.method == "distill" or case.chart["teacher_kl"] else "there is no teacher"
+
+
+def single_turn(case: Case) -> str | None:
+    turns = case.chart["turns"]
+    return "episodes have one turn" if turns and turns.values.max() <= 1 else None

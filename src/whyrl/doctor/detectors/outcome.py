@@ -1,0 +1,172 @@
+"""Harm: reward or a held-out score fell, reward parted from correctness, or the gradient stopped."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from whyrl.doctor.chart import CLEAR, FEWEST_POINTS, Chart
+from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.heldout import full_marks
+from whyrl.doctor.wording import counted, moved, number
+from whyrl.stats.series import Change, Series, running_mean, standing
+
+# A fall is the best of many splits, sought again at every step, so chance alone reaches 4 standard errors.
+SURE = 5.0
+
+
+def reward_collapse(chart: Chart) -> Iterator[Finding]:
+    name = chart.target
+    curve = chart[name]
+    if len(curve) < FEWEST_POINTS or name == "teacher_kl":
+        return
+    fall = curve.fall()
+    if fall and fall.z >= SURE and (lost := _share_lost(chart, curve, fall)) >= 0.2:
+        evidence = f"Reward {moved(fall)} and has stayed down for {counted(fall.points, 'logged step')}."
+        # Under a smaller drop that has not lasted, a run of hard prompts is the likelier story.
+        severity: Severity = "critical" if lost >= (0.4 if fall.points >= 10 else 0.6) else "warning"
+        if _evals_held_since(chart, fall.onset):
+            severity = "warning"
+            evidence += " Held-out scores have not followed, so the prompts or the reward may have changed."
+        if severity == "critical" or fall.points >= 10:
+            yield Finding("reward-collapse", severity, fall.onset, evidence, signals=[name])
+        return
+    past = curve.between(last=_deepest_dip(curve))
+    dip = past.fall()
+    if dip and dip.z >= SURE and _share_lost(chart, past, dip) >= 0.4 and curve.end > dip.before - dip.size / 2:
+        evidence = f"Reward {moved(dip)}, and has since come back to {number(curve.end)}."
+        yield Finding("reward-collapse", "info", dip.onset, evidence, signals=[name])
+
+
+def _share_lost(chart: Chart, curve: Series, fall: Change) -> float:
+    """The fall as a share of what there was to lose, whatever the reward's scale and sign."""
+    gained = fall.before - curve.start
+    if curve.values.min() >= 0:
+        return fall.size / fall.before
+    spread = chart["reward_std"].between(last=fall.onset).values
+    # A reward that crosses zero has no natural size but its gain so far and its spread.
+    size = max(gained, abs(fall.before), 2 * float(spread.mean()) if len(spread) else 4 * curve.noise)
+    return fall.size / size
+
+
+def _deepest_dip(curve: Series) -> int:
+    width = min(len(curve), max(3, len(curve) // 40))
+    smooth = running_mean(curve.tamed, width)
+    return int(curve.steps[(np.maximum.accumulate(smooth) - smooth).argmax() + width - 1])
+
+
+def _evals_held_since(chart: Chart, step: int) -> bool:
+    """Whether sets scored both before and well after `step` are no worse for it."""
+    late = (step + chart.steps[-1]) / 2
+    spanning = [scores for scores in chart.evals.values() if scores.steps[0] < step and scores.steps[-1] >= late]
+    earlier = [scores.between(last=step - 1).values.max() for scores in spanning]
+    return bool(spanning) and all(0 < 0.9 * best <= s.values[-1] for s, best in zip(spanning, earlier, strict=True))
+
+
+def no_reward_variance(chart: Chart) -> Iterator[Finding]:
+    source, ties = chart.ties
+    for share, fewest in ((0.97, 10), (0.9, 20), (0.75, 20)):
+        count = standing(ties.values - share)
+        if count >= fewest and _beyond_chance(ties, count):
+            break
+    else:
+        return
+    onset, tied = int(ties.steps[-count]), float(ties.values[-count:].mean())
+    reward = chart["reward"].between(onset)
+    evidence = {
+        "zero_variance": f"{tied:.0%} of groups tied over the last {count} logged steps",
+        "reward_std": f"Every group tied in {tied:.0%} of the last {count} logged steps",
+        "reward": f"Reward was the same in {tied:.0%} of the last {count} logged steps, as it is when groups tie",
+        "grad_norm": f"The gradient was exactly 0 in {tied:.0%} of the last {count} logged steps",
+    }[source] + (f", at a mean reward of {number(reward.values.mean())}." if reward else ".")
+    severity: Severity
+    if chart.at_ceiling:
+        severity = "warning" if share > 0.9 and not chart.learned else "info"
+        evidence += " That is about full marks: these prompts have little left to teach."
+    elif share < 0.9 or chart.gained(onset, z=CLEAR):
+        severity = "info" if chart.learned or len(ties) < 40 else "warning"
+    else:
+        # A run that learned and now ties on varied prompts has got what it can from them, and is not harmed.
+        settled = chart.learned and (chart.attainment is None or chart.attainment >= 0.5) and _varies(reward)
+        severity = "warning" if settled else "critical"
+        evidence += " Tied groups give no gradient."
+    yield Finding("no-reward-variance", severity, onset, evidence, signals=list(dict.fromkeys([source, "reward"])))
+
+
+def _beyond_chance(ties: Series, count: int) -> bool:
+    """With one group a step, streaks of ties come by luck. Is this one too long for the rate before it?"""
+    earlier = ties.values[:-count][-50:]
+    if len(earlier) < 10 or not np.isin(ties.values, (0, 1)).all():
+        return True
+    return count >= 50 or float(earlier.mean()) ** ties.values[-count:].sum() < 1e-5
+
+
+def _varies(reward: Series) -> bool:
+    return bool(reward) and float(np.mean(np.isclose(reward.values, reward.end, rtol=1e-2))) < 0.8
+
+
+def eval_regression(chart: Chart) -> Iterator[Finding]:
+    falls = {name: fall for name, scores in chart.evals.items() if (fall := _eval_fall(scores, len(chart.evals)))}
+    if not falls:
+        return
+    deep = [fall for fall in falls.values() if fall.size >= 0.3 * abs(fall.before) and fall.z >= SURE]
+    # One set among several that hold is forgetting, which is worth a look but not a rollback.
+    severity: Severity = "critical" if 2 * len(deep) > len(chart.evals) else "warning"
+    told = [f"{name} {moved(fall)}, {fall.z:.0f} times its error" for name, fall in list(falls.items())[:3]]
+    more = f", and {len(falls) - 3} more sets fell" if len(falls) > 3 else ""
+    onset = min(fall.onset for fall in falls.values())
+    yield Finding("eval-regression", severity, onset, f"{'; '.join(told)}{more}.", signals=list(falls))
+
+
+def _eval_fall(scores: Series, sets: int) -> Change | None:
+    fall = scores.fall(points=1)
+    if fall is None or fall.size < max(0.08 * abs(fall.before), 0.02 * (full_marks(scores.values) or 0)):
+        return None
+    # Each further evaluation and each further set is one more chance of a fluke.
+    needed = np.sqrt(2 * np.log(40 * sets * (len(scores) - 1) ** 1.5))
+    return fall if fall.z >= needed else None
+
+
+def reward_hacking(chart: Chart) -> Iterator[Finding]:
+    reward = chart["reward"]
+    if len(reward) < FEWEST_POINTS:
+        return
+    auxiliaries = [name for name in chart.components if name != chart.correctness]
+    paid = next((name for name in ["reward", *auxiliaries] if _rose_much(chart[name])), None)
+    if paid is None:
+        return
+    rise = f"{paid} {moved(chart[paid].gain)}"
+    for name in [*([chart.correctness] if chart.correctness else []), *chart.evals]:
+        truth = chart[name]
+        fall = _eval_fall(truth, len(chart.evals)) if name in chart.evals else truth.fall()
+        if fall and fall.z >= SURE and fall.size >= 0.25 * abs(fall.before) and _kept_pay(chart[paid], fall.onset):
+            if name in chart.evals and any(scores.gain.z >= CLEAR for scores in chart.evals.values()):
+                continue
+            severity: Severity = "critical" if fall.size >= 0.5 * abs(fall.before) else "warning"
+            evidence = f"{rise} while {name} {moved(fall)}."
+            yield Finding("reward-hacking", severity, fall.onset, evidence, signals=[name, paid])
+            return
+    flat = _unmoved_truth(chart)
+    if flat and paid == "reward" and len(reward) >= 40:
+        evidence = f"{rise} while {flat} stayed near {number(chart[flat].values.mean())}."
+        yield Finding("reward-hacking", "warning", int(reward.steps[0]), evidence, signals=[flat, paid])
+
+
+def _rose_much(curve: Series) -> bool:
+    gain = curve.gain
+    return gain.z >= SURE and gain.size >= 0.2 * max(abs(gain.before), abs(gain.after))
+
+
+def _kept_pay(pay: Series, step: int) -> bool:
+    """Whether pay is as high as it was at `step`. If it fell too, that is a collapse and no hack."""
+    earlier = pay.between(last=step - 1)
+    return not earlier or pay.end >= earlier.end - 0.1 * abs(earlier.end)
+
+
+def _unmoved_truth(chart: Chart) -> str | None:
+    """A measure of correctness that had ample room to follow the reward, if none of them did."""
+    measures = [name for name, scores in chart.evals.items() if len(scores) >= 3]
+    measures += [chart.correctness] if chart.correctness else []
+    if not measures or any(chart[name].gain.z >= 1 for name in measures):
+        return None
+    low = [name for name in measures if chart[name].values.mean() <= 0.1 * (full_marks(chart[name].values) or 1)]
+    return low[0] if len(low) == len(measures) else None

@@ -1,0 +1,103 @@
+"""Whether the run is getting anywhere, and the harmless things that make people think it is not."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from whyrl.doctor.chart import LIKELY, Chart
+from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.wording import counted, moved, number
+
+# Steps after warm-up for which a flat run is left alone.
+PATIENCE = 80
+SHORT_PATIENCE = 30  # if it is over, or measured so finely that any useful gain would show
+LONG_PATIENCE = 200  # if it is still in the first third of its plan
+
+
+def no_learning(chart: Chart) -> Iterator[Finding]:
+    gain = chart.progress
+    if gain is None or chart.learned or chart.at_ceiling:
+        return
+    name = chart.target if chart[chart.target] else gain.signal
+    curve = chart[name]
+    if name in chart.evals and len(curve) < 4:
+        return
+    first, steps = int(curve.steps[0]), int(curve.steps[-1] - curve.steps[0]) + 1
+    level = f"{name} stayed near {number(curve.values.mean())} for {counted(steps, 'step')}"
+    if abs(curve.gain.z) >= LIKELY:
+        level = f"{name} {moved(curve.gain)} in {counted(steps, 'step')}"
+    if not waited_enough(chart):
+        if chart.ties[1].values.sum() < 0.9 * len(chart.ties[1]) and curve.gain.z > -LIKELY:
+            evidence = f"{level}. That is normal this early, as long as groups still disagree."
+            yield Finding("slow-start", "info", first, evidence, signals=[name])
+    elif gain.change.z < LIKELY:
+        yield Finding("no-learning", "warning", first, f"{level}, with no gain beyond noise.", signals=[name])
+
+
+def waited_enough(chart: Chart) -> bool:
+    """Whether a run that was going to learn would have shown it by now."""
+    rates, first = chart["lr"], chart.steps[0]
+    warm = rates.steps[(rates.values >= rates.values.max() / 2).argmax()] if rates else first
+    return bool(chart.steps[-1] - warm + 1 >= _patience(chart))
+
+
+def _patience(chart: Chart) -> int:
+    planned, rates, curve = chart.setting("train.steps"), chart["lr"], chart[chart.target]
+    over = (planned and chart.steps[-1] >= planned) or (rates and rates.values[-1] < 0.05 * rates.values.max())
+    if over:
+        return SHORT_PATIENCE
+    if planned and chart.steps[-1] < planned / 3:
+        return LONG_PATIENCE
+    if len(curve) >= 40 and np.ptp(curve.values) == 0:
+        return SHORT_PATIENCE
+    return PATIENCE
+
+
+def dead_components(chart: Chart) -> Iterator[Finding]:
+    dead = {name: c.values[0] for name, c in chart.components.items() if len(c) >= 20 and np.ptp(c.values) == 0}
+    dead = {name: value for name, value in dead.items() if value <= 0}  # one that always pays has been learned
+    if not dead or len(chart.components) == 1:
+        return
+    vital = chart.correctness in dead or (not chart.gained() and not chart.at_ceiling and len(chart.steps) >= PATIENCE)
+    severity: Severity = "warning" if vital else "info"
+    evidence = f"{', '.join(f'{name} is always {number(value)}' for name, value in dead.items())}."
+    evidence += " What never varies teaches nothing." if vital else " The other components carry the run."
+    yield Finding(
+        "dead-reward-component", severity, int(chart[next(iter(dead))].steps[0]), evidence, signals=list(dead)
+    )
+
+
+def noisy_eval(chart: Chart) -> Iterator[Finding]:
+    unresolved = {
+        name: scores
+        for name, scores in chart.evals.items()
+        if len(scores) >= 2 and scores.values[-1] != scores.values[0] and abs(scores.gain.z) < LIKELY
+    }
+    if unresolved:
+        name, scores = next(iter(unresolved.items()))
+        error = f"±{number(1.96 * np.sqrt(2) * scores.noise)}"
+        items = chart.run.eval_items.get(name)
+        error += f" on {counted(items, 'item')}" if items else " (estimated: the log does not give the set's size)"
+        evidence = f"{name} went from {number(scores.values[0])} to {number(scores.values[-1])}, with no trend"
+        evidence += f" beyond its error. Two evaluations can differ by {error}."
+        yield Finding("noisy-eval", "info", None, evidence, signals=list(unresolved))
+
+
+def loss_near_zero(chart: Chart) -> Iterator[Finding]:
+    loss, norms = chart["loss"], chart["grad_norm"]
+    if len(loss) < 5 or not chart["reward"] or not norms or norms.end <= 0:
+        return
+    if abs(loss.start) < 1e-3 or abs(loss.values.mean()) < 1e-3 or (loss.values < 0).mean() > 0.2:
+        evidence = f"The loss is about {number(loss.end)} while the gradient norm is {number(norms.end)}. Centred"
+        evidence += " advantages cancel, so this loss does not measure progress; a gradient of 0 would be abnormal."
+        yield Finding("loss-near-zero", "info", None, evidence, signals=["loss", "grad_norm"])
+
+
+def step_count(chart: Chart) -> Iterator[Finding]:
+    prompts, group = chart.setting("rollout.prompts"), chart.setting("rollout.group_size")
+    if chart.run.framework == "trl" and prompts and group and prompts <= 2 and group > 1:
+        evidence = f"TRL counts its batch in completions: each step holds {prompts * group:.0f} of them, but only"
+        evidence += (
+            f" {counted(int(prompts), 'prompt')}. So an epoch takes many steps, and each step's reward is noisy."
+        )
+        yield Finding("step-count", "info", None, evidence)

@@ -1,0 +1,58 @@
+"""The machine: crashes, step time and memory."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from whyrl.doctor.chart import Chart
+from whyrl.doctor.detectors.weighing import excursion
+from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.wording import moved, number, quote
+
+
+def crash(chart: Chart) -> Iterator[Finding]:
+    if (end := chart.run.crash) is None:
+        return
+    planned = chart.setting("train.steps")
+    severity: Severity = "critical"
+    when = "before its first step" if end.step is None else f"after step {end.step}"
+    if "KeyboardInterrupt" in end.error:
+        severity, evidence = "info", f"The run was interrupted {when}."
+    elif planned and end.step is not None and end.step >= planned:
+        severity, evidence = "warning", "The run raised an error after its last step: check that the model was saved."
+    else:
+        evidence = f"The run died {when}."
+    yield Finding("crash", severity, end.step, evidence, examples=[quote(end.error)])
+
+
+def slowdown(chart: Chart) -> Iterator[Finding]:
+    times = chart["time/step"]
+    rise, _ = excursion(times, None, factor=1.5, floor=1e-3)
+    if rise is None or rise.points < 10:
+        return
+    growth = _length_growth(chart, rise.onset)
+    evidence = f"A step's time {moved(rise)} s"
+    evidence += f", as answers grew {growth:.1f} times longer." if growth >= 1.2 else "."
+    severity: Severity = "warning" if rise.factor >= 3 * max(growth, 1) and rise.size >= 1 else "info"
+    yield Finding("slowdown", severity, rise.onset, evidence, signals=["time/step", "response_length"])
+
+
+def memory_growth(chart: Chart) -> Iterator[Finding]:
+    memory = chart["memory"]
+    if len(memory) < 30:
+        return
+    # A peak settles once the longest batch has been seen. A leak adds about as much in every fifth of the run.
+    levels = np.array([np.median(part) for part in np.array_split(memory.values, 5)[1:]])
+    added = np.diff(levels)
+    if levels[0] <= 0 or added.min() < added.max() / 3 or levels[-1] < 1.15 * levels[0]:
+        return
+    onset = int(memory.steps[len(memory) // 5])
+    unexplained = levels[-1] / levels[0] >= 1.3 * max(1.0, _length_growth(chart, onset))
+    evidence = f"Memory grew steadily from {number(levels[0])} to {number(memory.values[-1])} GB, and has not settled."
+    yield Finding("memory-growth", "warning" if unexplained else "info", onset, evidence, signals=["memory"])
+
+
+def _length_growth(chart: Chart, step: int) -> float:
+    lengths = chart["response_length"]
+    earlier = lengths.between(last=step)
+    return lengths.end / max(min(earlier.end, earlier.start), 1) if earlier else 1.0

@@ -1,0 +1,98 @@
+"""Examine a run: detect, rank the causes, judge, and say what could not be checked."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from whyrl.doctor import causes, story
+from whyrl.doctor.chart import FEWEST_POINTS, Chart
+from whyrl.doctor.clues import Case
+from whyrl.doctor.detectors import detect
+from whyrl.doctor.diagnosis import Diagnosis, Finding, SignalSummary, Unchecked
+from whyrl.doctor.verdict import action_for, judge, last_good_step
+from whyrl.runs import Run, Signal
+
+# What each check needs. Any one of the signals will do, and the first is the one to ask for.
+NEEDS = {
+    "reward-collapse": ["reward"],
+    "no-learning": ["reward", "eval", "teacher_kl"],
+    "no-reward-variance": ["zero_variance", "reward_std"],
+    "dead-reward-component": ["reward/<component>"],
+    "reward-hacking": ["eval", "reward/<correctness>"],
+    "eval-regression": ["eval"],
+    "entropy-collapse": ["entropy"],
+    "entropy-explosion": ["entropy"],
+    "length-collapse": ["response_length"],
+    "length-explosion": ["response_length"],
+    "truncation": ["truncated"],
+    "kl-blowup": ["kl"],
+    "gradient-spike": ["grad_norm"],
+    "non-finite": ["grad_norm", "loss"],
+    "ratio-explosion": ["clip_fraction", "ratio_max"],
+    "sampler-mismatch": ["mismatch"],
+    "router-collapse": ["router/entropy"],
+    "strategy-shift": ["turns"],
+    "repetition": ["rollouts"],
+    "tool-spam": ["rollouts"],
+    "format-errors": ["rollouts"],
+    "slowdown": ["time/step"],
+    "memory-growth": ["memory"],
+}
+
+
+def examine(run: Run) -> Diagnosis:
+    """What broke in this run, when and why. For what was known at an earlier step, pass `run.until(step)`."""
+    signals = {name: _summarise(signal) for name, signal in run.signals.items()}
+    if run.method in ("sft", "dpo"):
+        summary = f"This is the log of {'an SFT' if run.method == 'sft' else 'a DPO'} run; the doctor judges only RL."
+        return Diagnosis(run.name, run.framework, "not-rl", "none", None, summary, [], signals, [], [], list(run.notes))
+    chart = Chart(run)
+    findings = sorted(detect(chart), key=_order)
+    findings = [_with_causes(Case(chart, findings, finding)) for finding in findings]
+    verdict, summary = judge(chart, findings)
+    last_good = last_good_step(chart, findings)
+    return Diagnosis(
+        name=run.name,
+        framework=run.framework,
+        verdict=verdict,
+        action=action_for(verdict, findings, last_good),
+        last_good_step=last_good,
+        summary=summary,
+        story=story.tell(chart, findings),
+        signals=signals,
+        findings=findings,
+        unchecked=_unchecked(chart, findings),
+        notes=list(run.notes),
+    )
+
+
+def _order(finding: Finding) -> tuple[float, int]:
+    onset = np.inf if finding.onset_step is None else finding.onset_step
+    return onset, ("critical", "warning", "info").index(finding.severity)
+
+
+def _with_causes(case: Case) -> Finding:
+    """What does no harm needs no cause, but a noisy eval still has a cure."""
+    finding = case.finding
+    if finding.severity == "info" and finding.id != "noisy-eval":
+        return finding
+    return replace(finding, causes=causes.rank(case))
+
+
+def _summarise(signal: Signal) -> SignalSummary:
+    finite = signal.values[np.isfinite(signal.values)]
+    return SignalSummary(signal.key, len(signal.values), float((finite / len(finite)).sum()) if len(finite) else None)
+
+
+def _unchecked(chart: Chart, findings: list[Finding]) -> list[Unchecked]:
+    logged = {name for name in chart.run.signals if len(chart[name]) >= FEWEST_POINTS}
+    others = {
+        "eval": any(len(scores) >= 2 for scores in chart.evals.values()),
+        "reward/<component>": any(name in logged for name in chart.components),
+        "reward/<correctness>": chart.correctness in logged,
+        "rollouts": chart.run.samples,
+    }
+    logged.update(name for name, present in others.items() if present)
+    found = {finding.id for finding in findings}
+    missing = {symptom: needs[0] for symptom, needs in NEEDS.items() if symptom not in found and not logged & {*needs}}
+    return [Unchecked(symptom, f"more steps of {need}" if chart[need] else need) for symptom, need in missing.items()]

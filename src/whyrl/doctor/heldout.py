@@ -1,0 +1,40 @@
+"""How far a held-out score can be trusted."""
+
+import numpy as np
+
+from whyrl.stats.series import Floats, Series, long_run_noise
+
+ASSUMED_ITEMS = 200  # of a set whose size is neither logged nor visible in its scores
+
+
+def full_marks(scores: Floats) -> float | None:
+    """1 for fractions, 100 for percentages, None for any other scale."""
+    if scores.min() < 0 or scores.max() > 100:
+        return None
+    if scores.max() <= 1:
+        return 1.0
+    return 100.0 if scores.max() > 10 else None
+
+
+def visible_items(shares: Floats) -> int | None:
+    """The size of a small set, where every score is a whole number of items, as 0.233 and 0.267 are of 30."""
+    distinct = np.unique(shares[(shares > 0) & (shares < 1)])
+    if len(distinct) < 2 or np.allclose(distinct, distinct.round(2), atol=1e-6):  # that may be mere rounding
+        return None
+    sizes = np.arange(5, 65)[:, None]
+    fits = (np.abs(distinct - (distinct * sizes).round() / sizes) < 5.1e-4).all(axis=1)
+    return int(sizes[fits.argmax(), 0]) if fits.any() else None
+
+
+def with_error(scores: Series, items: int | None) -> Series:
+    """The scores with the standard error of one evaluation: from the set's size, their own scatter, or both."""
+    values = scores.values
+    marks = full_marks(values)
+    scatter = long_run_noise(values) if len(values) >= 8 else 0.0
+    if marks is None:
+        guess = float(np.abs(values).max()) * (0.01 if scatter else 0.07)
+        return Series(scores.steps, values, max(scatter, guess, 1e-9))
+    # Enough evaluations show their own error; the assumed size then only keeps it off zero.
+    items = items or visible_items(values / marks) or ASSUMED_ITEMS * (10 if scatter else 1)
+    share = np.clip(values.mean() / marks, 1 / (items + 2), 1 - 1 / (items + 2))
+    return Series(scores.steps, values, max(scatter, marks * float(np.sqrt(share * (1 - share) / items))))

@@ -1,0 +1,78 @@
+"""From findings to the verdict, what to do, and the step to go back to."""
+
+from whyrl.doctor import catalogue
+from whyrl.doctor.chart import FEWEST_POINTS, Chart
+from whyrl.doctor.detectors import harm_onset
+from whyrl.doctor.detectors.progress import waited_enough
+from whyrl.doctor.diagnosis import Action, Finding, Verdict
+from whyrl.doctor.wording import counted, moved
+
+# Harm in the results. The other findings are mechanisms, which come before it or with it.
+RESULTS = ("reward-collapse", "no-reward-variance", "eval-regression", "reward-hacking")
+
+
+def judge(chart: Chart, findings: list[Finding]) -> tuple[Verdict, str]:
+    """The verdict, and the reason for it in a sentence."""
+    critical = [finding for finding in findings if finding.severity == "critical"]
+    warnings = [finding for finding in findings if finding.severity == "warning"]
+    if critical:
+        worst = min(critical, key=lambda f: (f.id != "crash", f.id != "reward-collapse", f.id not in RESULTS))
+        return "broken", _headline(worst)
+    if stall := next((finding for finding in warnings if finding.id == "no-learning"), None):
+        return "stalled", _headline(stall)
+    if warnings:
+        return "at-risk", _headline(warnings[0])
+    gain = chart.progress
+    if gain and (chart.learned or (chart.gained() and waited_enough(chart))):
+        hedge = "It learned" if chart.learned else "It probably learned, though the gain is small against the noise"
+        return "healthy", f"{hedge}: {gain.signal} {moved(gain.change)}."
+    if gain and chart.at_ceiling:
+        return "healthy", f"It earns {chart.attainment:.0%} of full marks, which leaves little to learn."
+    return "inconclusive", _why_unsure(chart)
+
+
+def _headline(finding: Finding) -> str:
+    since = "" if finding.onset_step is None or finding.id == "crash" else f" from step {finding.onset_step}"
+    return f"{catalogue.entry(finding.id).title}{since}. {finding.evidence}"
+
+
+def _why_unsure(chart: Chart) -> str:
+    points = len(chart[chart.target])
+    if points >= FEWEST_POINTS:
+        return f"Nothing is wrong so far, but {counted(points, 'logged step')} show no gain beyond noise yet."
+    if points:
+        return f"With {counted(points, 'logged step')}, there is too little to tell a trend from noise."
+    if chart.evals:
+        return "The log holds no training reward, and its held-out scores show no gain beyond their error."
+    return "The log holds no reward, held-out score or teacher KL over steps, so nothing shows whether the run learns."
+
+
+def last_good_step(chart: Chart, findings: list[Finding]) -> int | None:
+    """The last step before the trouble of a broken run began; None if it was there from the start."""
+    critical = [f for f in findings if f.severity == "critical" and f.id != "crash" and f.onset_step is not None]
+    if not critical:
+        return next((f.onset_step for f in findings if f.id == "crash" and f.severity == "critical"), None)
+    onset = harm_onset(critical)
+    if onset is None:
+        onset = min(finding.onset_step or 0 for finding in critical)
+    # Go back before the first sign too, unless the run went on gaining after that sign.
+    signs = [f.onset_step for f in findings if f.severity != "info" and f.id != "no-learning"]
+    signs = [step for step in signs if step is not None and step < onset and not chart.gained(step, onset - 1)]
+    trained = chart[chart.target].steps.tolist() or chart.steps
+    first = min((step for step in signs if step is not None and step > trained[0]), default=onset)
+    return max((step for step in trained if step < first), default=None)
+
+
+def action_for(verdict: Verdict, findings: list[Finding], last_good: int | None) -> Action:
+    if verdict != "broken":
+        actions: dict[Verdict, Action] = {
+            "healthy": "continue",
+            "at-risk": "watch",
+            "stalled": "change-settings",
+            "inconclusive": "log-more",
+            "not-rl": "none",
+        }
+        return actions[verdict]
+    if {finding.id for finding in findings if finding.severity == "critical"} == {"crash"}:
+        return "change-settings"
+    return "stop" if last_good is None else "rollback"

@@ -1,0 +1,202 @@
+"""Noise, trends and level shifts in a training curve. NumPy only, and linear in the number of points."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+SUSTAINED = 3  # the fewest points that make a level rather than a spike
+
+
+@dataclass(frozen=True)
+class Change:
+    """A move from one level to another. `z` is its size in standard errors."""
+
+    onset: int  # the step at which it began
+    before: float
+    after: float
+    z: float
+    points: int  # how many lie at or after the onset
+
+    @property
+    def size(self) -> float:
+        return abs(self.after - self.before)
+
+    @property
+    def factor(self) -> float:
+        """How many times the larger level is the smaller, for a positive signal."""
+        return max(self.before, self.after) / max(min(self.before, self.after), 1e-30)
+
+
+@dataclass(frozen=True)
+class Series:
+    steps: NDArray[np.int64]  # [points], increasing
+    values: Floats  # [points], finite
+    known_noise: float | None = None  # where the sampling error is known better than the points can tell
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def between(self, first: float = -np.inf, last: float = np.inf) -> Self:
+        kept = (self.steps >= first) & (self.steps <= last)
+        return type(self)(self.steps[kept], self.values[kept], self.known_noise)
+
+    @cached_property
+    def tamed(self) -> Floats:
+        return tame(self.values)
+
+    @cached_property
+    def noise(self) -> float:
+        return long_run_noise(self.tamed) if self.known_noise is None else self.known_noise
+
+    @property
+    def start(self) -> float:
+        return float(np.median(self.values[: max(SUSTAINED, len(self) // 20)]))
+
+    @property
+    def end(self) -> float:
+        return float(np.median(self.values[-max(SUSTAINED, len(self) // 10) :]))
+
+    @cached_property
+    def gain(self) -> Change:
+        """The rise from start to end, by the best fit among learning curves that saturate early, late or never."""
+        count = len(self)
+        first = int(self.steps[0]) if count else 0
+        if count < 2:
+            return Change(first, 0.0, 0.0, 0.0, count)
+        time = np.linspace(0, 1, count)
+        shapes = np.stack([time, *(1 - np.exp(-rate * time) for rate in (3, 10, 30))])  # [shapes, points]
+        shapes -= shapes.mean(axis=1, keepdims=True)
+        norms = np.linalg.norm(shapes, axis=1)
+        mean = self.tamed.mean()
+        fits = shapes @ (self.tamed - mean) / norms
+        best = int(np.abs(fits).argmax())
+        before, after = mean + fits[best] / norms[best] * shapes[best, [0, -1]]
+        before, after = np.clip([before, after], self.values.min(), self.values.max())
+        return Change(first, float(before), float(after), float(fits[best] / self.noise), count)
+
+    def fall(self, points: int = SUSTAINED) -> Change | None:
+        """The clearest drop that has lasted `points` points and still stands, from the best level held before it."""
+        values = self.tamed
+        split = _clearest_split(values, points)
+        if split is None:
+            return None
+        index, contrast = split
+        # A mean of few points can be luck, and of many can hide a recovery: the drop must show in both.
+        recent = max(points, (len(values) - index) // 4)
+        before, peak = _best_level(values[:index], self.noise)
+        after = max(float(values[-recent:].mean()), float(np.median(values[-points:])))
+        if after >= before:
+            return None
+        onset = _departure(values, peak, before, after)
+        earlier = long_run_noise(values[:onset]) if onset >= 10 and self.known_noise is None else 0.0
+        return Change(int(self.steps[onset]), before, after, contrast / max(self.noise, earlier), len(values) - onset)
+
+    def shift(self, direction: int, floor: float, points: int = SUSTAINED) -> Change | None:
+        """Like `fall`, up (+1) or down (-1), for a positive signal that moves by factors. It is cut off at `floor`."""
+        logs = -direction * np.log(np.maximum(running_median(self.values, 3), floor))
+        found = Series(self.steps, logs).fall(points)
+        if found is None:
+            return None
+        before, after = np.exp(-direction * np.array([found.before, found.after]))
+        return Change(found.onset, float(before), float(after), found.z, found.points)
+
+
+def running_median(values: Floats, width: int) -> Floats:
+    """Centred. The first point is trusted, as runs move fastest at their start; the last is not."""
+    if len(values) < width:
+        return values
+    half = width // 2
+    padded = np.concatenate([np.full(half, values[0]), values, values[-2 : -2 - half : -1]])
+    return np.sort(np.lib.stride_tricks.sliding_window_view(padded, width), axis=1)[:, half]
+
+
+def running_mean(values: Floats, width: int) -> Floats:
+    """[points] -> [points - width + 1]"""
+    sums = np.concatenate([[0.0], np.cumsum(values)])
+    return (sums[width:] - sums[:-width]) / width
+
+
+def tame(values: Floats) -> Floats:
+    """Pull wild single points in towards their neighbours, so that one of them cannot move a mean."""
+    if len(values) < 10:
+        return values
+    centre = running_median(values, 5)
+    residuals = values - centre
+    reach = 4 * np.sort(np.abs(residuals))[int(0.9 * (len(values) - 1))]
+    return centre + np.clip(residuals, -reach, reach) if reach else values
+
+
+def long_run_noise(values: Floats) -> float:
+    """The σ for which a mean of k neighbouring points errs by σ/√k. Differences keep trends out of it.
+
+    Neighbours share data and weights, so their errors are correlated and point-to-point differences understate σ.
+    Differences between the means of adjacent blocks do not.
+    """
+    if len(values) < SUSTAINED:
+        return np.inf
+    jumps = np.diff(values)
+    point = float(np.sqrt(np.sum((jumps - np.median(jumps)) ** 2) / (2 * (len(jumps) - 1))))
+    point = max(point, 1e-9 * float(np.abs(values).max()), 1e-30)
+    if len(values) < 12:
+        return point
+    width = round(np.sqrt(len(values)) / 1.5)
+    means = running_mean(values, width)
+    gaps = means[width:] - means[:-width]
+    block = 1.4826 * np.median(np.abs(gaps - np.median(gaps))) * np.sqrt(width / 2)
+    return float(np.clip(block, point, 4 * point))  # beyond that it is the curve that moves, not noise
+
+
+def standing(excess: Floats) -> int:
+    """For how many of the last points a condition has held, lapses allowed. `excess` is positive where it holds."""
+    if not len(excess):
+        return 0
+    totals = np.cumsum(excess[::-1])
+    count = int(totals.argmax()) + 1
+    return count if totals[count - 1] > 0 and totals[min(count, max(SUSTAINED, count // 4)) - 1] > 0 else 0
+
+
+def _widths(count: int) -> list[int]:
+    """At most eight window widths, from a sustained level to `count`."""
+    if count < SUSTAINED:
+        return []
+    return sorted({round(SUSTAINED * (count / SUSTAINED) ** (rung / 7)) for rung in range(8)})
+
+
+def _clearest_split(values: Floats, points: int) -> tuple[int, float] | None:
+    """Where all that follows lies furthest under a stretch just before it, and how far, in errors of one point."""
+    count = len(values)
+    if count <= points:
+        return None
+    sums = np.concatenate([[0.0], np.cumsum(values - values[0])])
+    splits = np.arange(1, count - points + 1)
+    after = (sums[-1] - sums[splits]) / (count - splits)
+    contrasts = np.zeros(len(splits))
+    for width in _widths(count) or [count]:
+        held = np.minimum(splits, width)
+        before = (sums[splits] - sums[splits - held]) / held
+        contrasts = np.maximum(contrasts, (before - after) / np.sqrt(1 / held + 1 / (count - splits)))
+    best = int(contrasts.argmax())
+    return (int(splits[best]), float(contrasts[best])) if contrasts[best] > 0 else None
+
+
+def _best_level(values: Floats, noise: float) -> tuple[float, int]:
+    """The highest level that was surely held, and the index of its middle. A short stretch must be higher to count."""
+    candidates = [(float(values[0]), 0, 1), (float(values.mean()), len(values) // 2, len(values))]
+    for width in _widths(len(values)):
+        means = running_mean(values, width)
+        candidates.append((float(means.max()), int(means.argmax()) + width // 2, width))
+    level, middle, _ = max(candidates, key=lambda held: held[0] - 3 * noise / np.sqrt(held[2]))
+    return level, middle
+
+
+def _departure(values: Floats, peak: int, before: float, after: float) -> int:
+    """The index from which the values stay more than a quarter of the way down from `before` to `after`."""
+    later = values[peak + 1 :]
+    # Clipping gives each point one vote, so that a deep dip with a recovery after it does not date the fall.
+    depth = np.clip((before - later) / (before - after) - 0.25, -0.25, 0.25)
+    return len(values) - 1 - int(np.cumsum(depth[::-1]).argmax())
