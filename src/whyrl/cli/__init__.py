@@ -4,7 +4,11 @@ import sys
 
 import typer
 
+from whyrl.cli.budget import budget
+from whyrl.cli.compare import compare
 from whyrl.cli.doctor import doctor
+from whyrl.cli.recipes import recipes
+from whyrl.cli.train import train
 from whyrl.errors import InputError
 
 app = typer.Typer(
@@ -21,7 +25,11 @@ def commands() -> None:
     """Typer would otherwise treat a lone command as the whole program."""
 
 
+app.command()(train)
+app.command()(recipes)
 app.command()(doctor)
+app.command()(compare)
+app.command()(budget)
 
 
 def main() -> None:

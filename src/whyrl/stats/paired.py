@@ -35,7 +35,7 @@ class Comparison:
     means: tuple[float, float]  # A's and B's
     seeds: tuple[int, int]
     confidence: float  # of `ci`: 0.95, or more when it is one of several comparisons
-    to_settle: Plan | None  # when unresolved
+    to_settle: Plan | None  # when unresolved, unless the interval already rules out any gap worth having
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ def compare(a: Sequence[Scores], b: Sequence[Scores], *, comparisons: int = 1) -
 
     verdict: Verdict = "better" if low > 0 else "worse" if high < 0 else "unresolved"
     gap = max(abs(delta), SMALLEST_GAP * span)
+    is_open = verdict == "unresolved" and max(-low, high) > SMALLEST_GAP * span
     return Comparison(
         n=len(items),
         delta=delta,
@@ -81,8 +82,26 @@ def compare(a: Sequence[Scores], b: Sequence[Scores], *, comparisons: int = 1) -
         means=(float(means_a.mean()), float(means_b.mean())),
         seeds=(len(a), len(b)),
         confidence=1 - alpha,
-        to_settle=_plan(gap, differences, item_variance, noise, alpha) if verdict == "unresolved" else None,
+        to_settle=_plan(gap, differences, item_variance, noise, alpha) if is_open else None,
     )
+
+
+def compare_sets(
+    a: Mapping[str, Sequence[Scores]], b: Mapping[str, Sequence[Scores]], *, comparisons: int = 1
+) -> tuple[Comparison, dict[str, Comparison]]:
+    """All the sets' items as one, and each set by its name. With several sets, each of those counts as a comparison."""
+    if len(a) > 1:
+        comparisons *= len(a) + 1
+    sets = {name: compare(a[name], b[name], comparisons=comparisons) for name in a}
+    pooled = compare(_pooled(a), _pooled(b), comparisons=comparisons) if len(sets) > 1 else next(iter(sets.values()))
+    return pooled, sets
+
+
+def _pooled(arm: Mapping[str, Sequence[Scores]]) -> list[Scores]:
+    return [
+        {f"{name}/{item}": samples for name, scores in zip(arm, seed, strict=True) for item, samples in scores.items()}
+        for seed in zip(*arm.values(), strict=True)
+    ]
 
 
 def _paired_items(seeds: Sequence[Scores]) -> list[str]:

@@ -1,0 +1,117 @@
+"""Two arms can be compared only if they answered the same items and were measured in the same way."""
+
+import json
+import shlex
+from collections.abc import Collection
+from typing import Any
+
+from whyrl.errors import InputError
+from whyrl.runs.arms import Arm
+from whyrl.runs.scores import Measurement
+
+PairedArm = dict[str, list[dict[str, list[float]]]]  # set name -> for each seed, item id -> scores
+
+INTERSECT = "or pass --intersect to compare only what both have"
+
+
+def pair(a: Arm, b: Arm, notes: list[str], *, intersect: bool, allow: Collection[str]) -> tuple[PairedArm, PairedArm]:
+    """The scores of both arms on the same sets and items. Whatever is left out or overlooked is added to `notes`."""
+    paired_a, paired_b = {}, {}
+    for name in _shared_sets(a, b, intersect, notes):
+        first, *others = measurements = [*a[name], *b[name]]
+        for other in others:
+            # Part of a set has another hash than the whole; its prompts are still checked one by one.
+            _check_alike(first, other, {*allow, "data_hash"} if intersect else set(allow), notes)
+        items = _shared_items(measurements, intersect, notes)
+        _check_scale(measurements, notes)
+        _note_unscored(name, measurements, items, notes)
+        paired_a[name] = [{item: seed.scores[item] for item in items} for seed in a[name]]
+        paired_b[name] = [{item: seed.scores[item] for item in items} for seed in b[name]]
+    return paired_a, paired_b
+
+
+def _shared_sets(a: Arm, b: Arm, intersect: bool, notes: list[str]) -> list[str]:
+    shared = [name for name in a if name in b]
+    for label, arm, other in (("A", a, b), ("B", b, a)):
+        if missing := other.keys() - arm.keys():
+            if not (intersect and shared):
+                raise InputError(f"Arm {label} lacks the sets {_some(missing)}. Evaluate them too, {INTERSECT}.")
+            notes.append(f"Left out the sets {_some(missing)}, which arm {label} lacks.")
+        if len({len(arm[name]) for name in shared}) > 1:
+            counts = ", ".join(f"{len(arm[name])} of {name}" for name in shared)
+            raise InputError(f"Arm {label} has unequal numbers of seeds: {counts}. Evaluate each seed on every set.")
+    return shared
+
+
+def _check_alike(first: Measurement, other: Measurement, allowed: set[str], notes: list[str]) -> None:
+    differences = _differences(first, other)
+    if refused := [key for key in differences if key not in allowed]:
+        found = "; ".join(f"{key} {differences[key]}" for key in refused)
+        raise InputError(
+            f"{first.source} and {other.source} were measured differently: {found}. Evaluate both in the same way. "
+            f"If that is what you are testing, pass {' '.join(f'--allow {shlex.quote(key)}' for key in refused)}"
+            + ("; for part of a set, --intersect." if "data_hash" in refused else ".")
+        )
+    notes.extend(f"Measured differently: {key} {difference}." for key, difference in differences.items())
+    if not (first.method and other.method):
+        notes.append("Not every file records how it was measured, so equal settings are taken on trust.")
+
+
+def _differences(first: Measurement, other: Measurement) -> dict[str, str]:
+    keys = first.method.keys() | other.method.keys() if first.tool == other.tool != "" else set()
+    differences = {
+        key: f"is {_shown(first.method.get(key))} against {_shown(other.method.get(key))}"
+        for key in sorted(keys | (first.method.keys() & other.method.keys()))
+        if first.method.get(key) != other.method.get(key)
+    }
+    for item, content in first.content.items():
+        for key, text in content.items():
+            if other.content.get(item, {}).get(key, text) != text:
+                differences.setdefault(key, f"differs for the item `{item[:60]}`")
+    return differences
+
+
+def _shared_items(measurements: list[Measurement], intersect: bool, notes: list[str]) -> set[str]:
+    ids = [set(measurement.scores) for measurement in measurements]
+    shared, everything = set.intersection(*ids), set.union(*ids)
+    if shared == everything:
+        return shared
+    gaps = "; ".join(
+        f"{measurement.source} lacks {len(missing)} of {len(everything)} items ({_some(missing)})"
+        for measurement in measurements
+        if (missing := everything - measurement.scores.keys())
+    )
+    if not shared:
+        raise InputError(f"No item is in every file: {gaps}. Score the same items, or choose the ids with --id.")
+    if not intersect:
+        raise InputError(f"The arms hold different items: {gaps}. Score those too, {INTERSECT}.")
+    notes.append(f"Compared only the {len(shared)} items in every file: {gaps}.")
+    return shared
+
+
+def _check_scale(measurements: list[Measurement], notes: list[str]) -> None:
+    tops = {m.source: max((max(samples) for samples in m.scores.values() if samples), default=0) for m in measurements}
+    fractions = [source for source, top in tops.items() if 0 < top <= 1]
+    highest = max(tops, key=tops.__getitem__)
+    if fractions and tops[highest] > 10:
+        raise InputError(
+            f"Scores reach {tops[highest]:g} in {highest}, but not over 1 in {fractions[0]}. "
+            "Put both on one scale; percentages need a % in the cells or the header."
+        )
+    if tops[highest] > 1:
+        notes.append(f"Scores reach {tops[highest]:g}, so figures are in the files' own unit.")
+
+
+def _note_unscored(name: str, measurements: list[Measurement], items: set[str], notes: list[str]) -> None:
+    notes.extend(f"{m.source}: left out {m.unscored} unscored samples." for m in measurements if m.unscored)
+    if lost := {item for item in items for m in measurements if not m.scores[item]}:
+        notes.append(f"Left out {len(lost)} items of {name} that some file has no score for ({_some(lost)}).")
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(f"`{name[:60]}`" for name in sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
+
+
+def _shown(value: Any) -> str:
+    text = "unset" if value is None else json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= 80 else text[:77] + "..."

@@ -1,0 +1,180 @@
+"""One file of per-item scores: whyrl's own, lm-evaluation-harness's samples, or anyone's table of ids and scores."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from whyrl.errors import InputError, did_you_mean
+from whyrl.files.tables import Row, find_column, read_rows, to_number
+
+ID_COLUMNS = (
+    *("id", "doc_id", "item_id", "question_id", "problem_id", "task_id", "example_id", "prompt_id", "instance_id"),
+    *("unique_id", "uid", "qid", "item", "idx", "index", "sample_id", "prompt", "question", "problem"),
+)
+SCORE_COLUMNS = (
+    *("score", "correct", "is_correct", "acc", "accuracy", "exact_match", "em", "passed", "pass", "success"),
+    *("resolved", "reward", "scores", "result"),
+)
+# What shows that two rows with one id are the same question, and that two files were measured alike.
+CONTENT_COLUMNS = ("doc_hash", "prompt_hash", "target_hash", "prompt", "question", "problem")
+METHOD_COLUMNS = ("temperature", "top_p", "max_tokens", "max_new_tokens", "system_prompt", "extract", "grader")
+WORDS = {
+    **dict.fromkeys(("true", "yes", "y", "pass", "passed", "correct", "right", "wahr", "vrai", "verdadero"), 1.0),
+    **dict.fromkeys(("false", "no", "n", "fail", "failed", "incorrect", "wrong", "falsch", "faux", "falso"), 0.0),
+}
+UNSCORED = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "null", "none"})
+FOOTERS = frozenset({"total", "totals", "grand total", "sum", "mean", "average", "overall"})
+PERCENT = re.compile(r"[\s_(\[]*(%|percent|pct)[)\]]?\s*$", re.IGNORECASE)
+LARGEST_SCORE = 1e15
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the user chose to read. Empty: the usual."""
+
+    id_column: str = ""
+    score_column: str = ""
+    filter: str = ""  # lm-evaluation-harness scores every item once for each of a task's filters
+
+
+@dataclass
+class Measurement:
+    """One model's scores on one set."""
+
+    source: str
+    scores: dict[str, list[float]] = field(default_factory=dict)  # an unscored sample is left out of its list
+    content: dict[str, dict[str, str]] = field(default_factory=dict)  # item id -> its prompt, or hashes of it
+    method: dict[str, Any] = field(default_factory=dict)
+    tool: str = ""  # that wrote it, if known. Between files of one tool, a setting that only one has is a difference
+    unscored: int = 0
+
+
+def read_scores(path: Path, choice: Choice, notes: list[str]) -> list[Measurement]:
+    """One measurement, or one a seed if a `seed` column repeats the items. Choices made are added to `notes`."""
+    rows = read_rows(path)
+    if not rows:
+        raise InputError(f"{path}: there are no rows. Give a row for each sample, with `id` and `score`.")
+    score_column = choice.score_column
+    if _is_lm_eval(rows[0]):
+        rows = _one_filter(path, rows, choice.filter, notes)
+        score_column = score_column or _first_metric(rows[0], notes)
+    names = list(dict.fromkeys(name for row in rows for name in row.values))
+    id_key = _column(path, names, choice.id_column, ID_COLUMNS, "id")
+    score_key = _column(path, names, score_column, SCORE_COLUMNS, "score")
+    if str(rows[-1].values.get(id_key)).strip(" :").lower() in FOOTERS and len(rows) > 1:
+        notes.append(f"{path}: left out the summary in {rows.pop().place}.")
+    seeds = _split_by_seed(path, rows, id_key, find_column(names, ["seed"]))
+    return [_measure(source, part, names, id_key, score_key) for source, part in seeds.items()]
+
+
+def _is_lm_eval(row: Row) -> bool:
+    return "doc_id" in row.values and ("filtered_resps" in row.values or {"filter", "metrics"} <= row.values.keys())
+
+
+def _one_filter(path: Path, rows: list[Row], chosen: str, notes: list[str]) -> list[Row]:
+    filters = list(dict.fromkeys(str(row.values.get("filter")) for row in rows))
+    if len(filters) == 1:
+        return rows
+    if not chosen:
+        chosen = filters[0]
+        notes.append(f"Read the filter {chosen}; --filter chooses among {', '.join(filters)}.")
+    if chosen not in filters:
+        raise InputError(f"{path}: no filter `{chosen}`. Give --filter one of: {', '.join(filters)}.")
+    return [row for row in rows if str(row.values.get("filter")) == chosen]
+
+
+def _first_metric(row: Row, notes: list[str]) -> str:
+    metrics = row.values.get("metrics")
+    if not isinstance(metrics, list) or not metrics:
+        return ""
+    if len(metrics) > 1:
+        notes.append(f"Read the metric {metrics[0]}; --score chooses among {', '.join(map(str, metrics))}.")
+    return str(metrics[0])
+
+
+def _column(path: Path, names: list[str], chosen: str, usual: tuple[str, ...], flag: str) -> str:
+    wanted = [chosen] if chosen else usual
+    spellings = {PERCENT.sub("", name): name for name in names} | {name: name for name in names}
+    if found := find_column(spellings, wanted):
+        return spellings[found]
+    raise InputError(
+        f"{path}: no `{chosen or flag}` column among {', '.join(f'`{name[:40]}`' for name in names[:20])}."
+        f"{did_you_mean(chosen or flag, names)} Choose one with --{flag} COLUMN."
+    )
+
+
+def _split_by_seed(path: Path, rows: list[Row], id_key: str, seed_key: str | None) -> dict[str, list[Row]]:
+    seeds: dict[str, list[Row]] = {}
+    for row in rows:
+        seeds.setdefault(f"{path} (seed {row.values.get(seed_key or '')})", []).append(row)
+    items = [{str(row.values.get(id_key)) for row in part} for part in seeds.values()]
+    # A seed that holds only a few of the items is a sampler's seed, not a run's.
+    half = len(set().union(*items)) / 2
+    return seeds if len(seeds) > 1 and all(len(ids) > half for ids in items) else {str(path): rows}
+
+
+def _measure(source: str, rows: list[Row], names: list[str], id_key: str, score_key: str) -> Measurement:
+    tool = "lm-eval" if _is_lm_eval(rows[0]) else "whyrl" if isinstance(rows[0].values.get("method"), dict) else ""
+    measurement = Measurement(source, method=_method(rows[0]), tool=tool)
+    if tool == "lm-eval":
+        measurement.method["metric"] = score_key
+    content_keys = {name: key for name in CONTENT_COLUMNS if (key := find_column(names, [name]))}
+    model_key = find_column(names, ["model"]) or "model"
+    for row in rows:
+        place = f"{source}, {row.place}"
+        item = _item_id(row.values.get(id_key), f"{place}: `{id_key}`")
+        content = {name: str(row.values.get(key)).strip() for name, key in content_keys.items()}
+        if measurement.content.setdefault(item, content) != content:
+            raise InputError(f"{place}: the id `{item[:60]}` names two prompts. Give each its own id, or use --id.")
+        if row.values.get(model_key) != rows[0].values.get(model_key):
+            raise InputError(f"{place}: a second model starts here. Give each model its own file.")
+        if tool != "lm-eval" and _method(row) != measurement.method:
+            raise InputError(f"{place}: measured differently from {rows[0].place}. Give each method its own file.")
+        samples = [_score(cell, score_key, place) for cell in _samples(row, score_key)]
+        measurement.scores.setdefault(item, []).extend(score for score in samples if score is not None)
+        measurement.unscored += samples.count(None)
+    if {score for samples in measurement.scores.values() for score in samples} in ({0, 100}, {100}):
+        measurement.scores = {item: [s / 100 for s in samples] for item, samples in measurement.scores.items()}
+    return measurement
+
+
+def _method(row: Row) -> dict[str, Any]:
+    values = row.values
+    if isinstance(method := values.get("method"), dict):
+        return {key: value for key, value in method.items() if key != "samples"}
+    if _is_lm_eval(row):
+        settings = values.get("arguments")
+        for key in ("gen_args_0", "arg_1"):
+            settings = settings.get(key) if isinstance(settings, dict) else None
+        # For a multiple-choice task the second argument is a continuation, not settings.
+        return {"filter": values.get("filter"), **(settings if isinstance(settings, dict) else {})}
+    cells = {name: values[name] for name in METHOD_COLUMNS if name in values}
+    return {name: cell if (number := to_number(cell)) is None else number for name, cell in cells.items()}
+
+
+def _item_id(cell: Any, place: str) -> str:
+    item = "" if cell is None else str(cell).strip()
+    if not item:
+        raise InputError(f"{place} is empty. Every row needs the id of its item.")
+    return re.sub(r"\A(\d+)\.0\Z", r"\1", item)  # 7, "7" and a spreadsheet's 7.0 are one item
+
+
+def _samples(row: Row, key: str) -> list[Any]:
+    cell = row.values.get(key if key in row.values else find_column(row.values, [key]) or key)
+    # In lm-evaluation-harness, a list is the parts of a corpus-wide metric such as BLEU, not samples.
+    return cell if isinstance(cell, list) and not _is_lm_eval(row) else [cell]
+
+
+def _score(cell: Any, key: str, place: str) -> float | None:
+    text = str(cell).strip().lower()
+    if text in UNSCORED:
+        return None
+    number = WORDS.get(text, to_number(cell))
+    if number is None or not math.isfinite(number) or abs(number) > LARGEST_SCORE:
+        raise InputError(
+            f"{place}: `{key}` is `{str(cell)[:40]}`, not a score. Give a number such as 0.5, true or false, "
+            "or nothing for unscored; --score chooses another column."
+        )
+    return number / 100 if PERCENT.search(key) and not text.endswith("%") else number
