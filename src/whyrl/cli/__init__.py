@@ -7,6 +7,7 @@ import typer
 from whyrl.cli.budget import budget
 from whyrl.cli.compare import compare
 from whyrl.cli.doctor import doctor
+from whyrl.cli.explain import explain
 from whyrl.cli.recipes import recipes
 from whyrl.cli.train import train
 from whyrl.errors import InputError
@@ -28,6 +29,7 @@ def commands() -> None:
 app.command()(train)
 app.command()(recipes)
 app.command()(doctor)
+app.command()(explain)
 app.command()(compare)
 app.command()(budget)
 

@@ -15,12 +15,14 @@ Evidence = Literal["derived", "replicated", "reported", "single-study"]
 # Where causes lie, in the order in which to check them: the cheap and common ones first.
 AREAS = ("data", "reward", "evaluation", "seams", "infrastructure", "configuration")
 
+BOOK = "What Broke & Why (Verma, 2026)"
+
 FRAMEWORKS = {"whyrl": "whyrl", "trl": "TRL", "verl": "verl"}
 SAME_SETTINGS = {"unsloth": "trl"}
 
 EVIDENCE: dict[Evidence, str] = {
     "derived": "follows from the maths or the code",
-    "replicated": "seen by several independent teams",
+    "replicated": "seen in several independent runs or reports",
     "reported": "a bug report or a maintainer's account",
     "single-study": "a few runs by one author",
 }
@@ -44,6 +46,16 @@ class Entry:
     signatures: list[str] = field(default_factory=list)  # regexes for error lines; case matters
     abnormal: str = ""  # of a normal thing: when to worry after all
     lab: str = ""  # the `whyrl lab` case that reproduces it
+
+    @property
+    def chapters(self) -> str:
+        """Of the book, as "Ch 12, 115"; empty if it cites none."""
+        numbers = [source.removeprefix("Ch ") for source in self.sources if source not in self.links]
+        return f"Ch {', '.join(numbers)}" if numbers else ""
+
+    @property
+    def links(self) -> list[str]:
+        return [source for source in self.sources if source.startswith("https://")]
 
     def fix_for(self, framework: str) -> str:
         """The general fix, then the framework's own settings where the entry has them."""

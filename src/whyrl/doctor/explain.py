@@ -1,0 +1,151 @@
+"""Find the catalogue's entries for what a user sees: a description, a pasted error or log line, or an id."""
+
+import difflib
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+
+from whyrl.doctor import catalogue
+from whyrl.doctor.catalogue import Entry
+from whyrl.doctor.catalogue.pasted import gist
+from whyrl.doctor.catalogue.terms import terms
+from whyrl.errors import InputError
+
+MAX_CHARACTERS = 200_000
+MATCHES = 5
+
+K1, B = 1.5, 0.5  # BM25's saturation and length normalisation
+CLAIM_WEIGHT = 1.5  # "entropy:down" says more than "entropy" and "down"
+STEM_WEIGHT = 0.5  # most stems that matter are counted again as concepts
+TO_CAUSES, TO_SYMPTOMS = 0.3, 0.15  # the share of a score that passes to related entries
+WEAKEST = 0.3  # of the best score
+
+
+@dataclass(frozen=True)
+class Match:
+    entry: Entry
+    score: float  # relative to the best match, which has 1
+
+
+def explain(query: str) -> list[Match]:
+    """The likeliest entries, best first. Empty if the query is about nothing in the catalogue."""
+    if not query.strip():
+        raise InputError('Nothing to explain. Say what you see, as in: whyrl explain "reward is flat"')
+    if len(query) > MAX_CHARACTERS:
+        raise InputError(
+            f"The text is over the limit of {MAX_CHARACTERS:,} characters. "
+            "Give the lines around the error, or give the whole log to `whyrl doctor`."
+        )
+    scores = Counter({id: 0.0 for id in _index().documents})
+    if named := _named(query):
+        scores[named] = 1.0
+        return _best(_spread(scores), weakest=0)
+    scores.update(_relative(_index().search(terms(gist(query)))))
+    for entry in catalogue.entries():
+        if any(re.search(signature, query) for signature in entry.signatures):
+            # An error's own words outrank any likeness. A cause says more than "it crashed".
+            scores[entry.id] += 3.0 if entry.kind == "cause" else 1.5
+    return _best(_spread(scores), weakest=WEAKEST)
+
+
+def _named(query: str) -> str | None:
+    """The id that the query spells, or nearly spells if it is one word."""
+    ids = list(_index().documents)
+    spelt = re.sub(r"[\s_]+", "-", query.strip().strip("`").lower())
+    if spelt in ids:
+        return spelt
+    if len(query.split()) > 1 or len(spelt) > 40:
+        return None
+    return next(iter(difflib.get_close_matches(spelt, ids, n=1, cutoff=0.85)), None)
+
+
+def _spread(scores: Counter[str]) -> Counter[str]:
+    """A symptom that fits speaks for its causes, the usual ones most, and a cause for its symptoms."""
+    support: dict[str, float] = dict.fromkeys(scores, 0.0)
+    for symptom in catalogue.entries():
+        for rank, cause in enumerate(symptom.causes):
+            support[cause] = max(support[cause], TO_CAUSES * 0.9**rank * scores[symptom.id])
+            support[symptom.id] = max(support[symptom.id], TO_SYMPTOMS * 0.9**rank * scores[cause])
+    return Counter({id: score + support[id] for id, score in scores.items()})
+
+
+def _best(scores: Counter[str], weakest: float) -> list[Match]:
+    ranked = Counter(_relative(scores)).most_common(MATCHES)
+    return [Match(catalogue.entry(id), score) for id, score in ranked if score > weakest]
+
+
+def _relative(scores: dict[str, float]) -> dict[str, float]:
+    best = max(scores.values(), default=0.0)
+    return {id: score / best for id, score in scores.items() if score}
+
+
+class Index:
+    """BM25 over whole entries, plus the likeness of the query to each entry's nearest description.
+
+    The first gathers evidence from all over an entry. The second rewards words that occur together.
+    """
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self.documents = {entry.id: _weighted_terms(entry) for entry in entries}
+        self.descriptions = {
+            entry.id: [set(terms(text)) for text in (entry.title, *entry.described_as)] for entry in entries
+        }
+        self.mean_length = sum(sum(document.values()) for document in self.documents.values()) / len(entries)
+        holders = Counter(term for document in self.documents.values() for term in document)
+        self.weight = {
+            term: _importance(term) * math.log(1 + (len(entries) - count + 0.5) / (count + 0.5))
+            for term, count in holders.items()
+        }
+
+    def search(self, query: list[str]) -> dict[str, float]:
+        known = set(query) & self.weight.keys()
+        if not _on_topic(set(query), known):
+            return {}
+        whole = _relative({id: self._bm25(known, document) for id, document in self.documents.items()})
+        nearest = _relative({id: self._likeness(known, texts) for id, texts in self.descriptions.items()})
+        return {id: score + 0.6 * nearest.get(id, 0.0) for id, score in whole.items()}
+
+    def _bm25(self, query: set[str], document: dict[str, float]) -> float:
+        damping = K1 * (1 - B + B * sum(document.values()) / self.mean_length)
+        shared = query & document.keys()
+        return math.fsum(self.weight[term] * document[term] / (document[term] + damping) for term in shared)
+
+    def _likeness(self, query: set[str], descriptions: list[set[str]]) -> float:
+        return max(self._mass(query & each) / math.sqrt(self._mass(each)) for each in descriptions)
+
+    def _mass(self, some: set[str]) -> float:
+        return math.fsum(self.weight[term] for term in some)
+
+
+def _weighted_terms(entry: Entry) -> dict[str, float]:
+    # The check also describes an entry's look-alikes, and `abnormal` its opposite, so they count for little or nothing.
+    fields = (
+        (1.5, [entry.id, entry.title]),
+        (1.0, [entry.summary, *entry.described_as]),
+        (0.3, [entry.mechanism, entry.check]),
+        (0.1, [entry.fix, *entry.settings.values()]),
+    )
+    counts: dict[str, float] = {}
+    for weight, texts in fields:
+        for term in terms("\n".join(texts)):
+            counts[term] = counts.get(term, 0.0) + weight
+    return counts
+
+
+def _importance(term: str) -> float:
+    if ":" in term:
+        return CLAIM_WEIGHT
+    return 1.0 if term.startswith("#") else STEM_WEIGHT
+
+
+def _on_topic(query: set[str], known: set[str]) -> bool:
+    """Any long text shares some word with the catalogue. Ask for two concepts, or for most of the words."""
+    concepts = [term for term in known if term.startswith("#")]
+    return len(concepts) >= 2 or len(known) > 0.6 * len(query)
+
+
+@cache
+def _index() -> Index:
+    return Index(catalogue.entries())
