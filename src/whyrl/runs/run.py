@@ -54,6 +54,7 @@ class Run:
     restarts: list[int] = field(default_factory=list)  # steps at which the log starts over
     unmapped: list[str] = field(default_factory=list)  # numeric keys that became no signal
     notes: list[str] = field(default_factory=list)  # what the reader assumed or skipped
+    step_key: str = ""  # the key that counts steps, as the log spells it
 
     def family(self, name: str) -> dict[str, Signal]:
         """Every `<name>/...` signal, such as the reward components or the eval sets."""

@@ -1,0 +1,191 @@
+"""From a `Log`'s rows to `Run`s: split the runs, find the steps, and give each key its meaning."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from whyrl.readers import steps, traps
+from whyrl.readers.keys import Choice, Keys, choose, framework_of
+from whyrl.readers.log import Column, Log
+from whyrl.readers.settings import recipe_keys
+from whyrl.readers.words import counts_updates, is_eval, step_rank, words
+from whyrl.runs import Run, Signal
+
+Columns = dict[str, Column]
+Method = Literal["rl", "distill", "sft", "dpo", "unknown"]
+
+MAX_RUNS = 200
+RL_FRAMEWORKS = ("verl", "slime", "areal", "prime-rl", "openrlhf")
+RL_SIGNALS = frozenset({"reward_std", "zero_variance", "kl", "mismatch", "clip_fraction", "response_length"})
+RL_WORDS = frozenset({"reward", "advantage", "advantages", "rollout", "grpo", "ppo", "pg", "policy", "actor"})
+DPO_WORDS = frozenset({"chosen", "rejected", "dpo", "orpo", "kto", "simpo"})
+ITEM_COUNTS = [{"num", "examples"}, {"n", "examples"}, {"num", "samples"}, {"n", "samples"}, {"n"}, {"count"}]
+
+
+def build(log: Log, mapping: Mapping[str, str]) -> list[Run]:
+    """A run's name is its label within the log: empty, unless the log holds several."""
+    columns = log.columns()
+    labels = {key: columns.pop(key) for key in log.codes if key in columns}
+    framework = framework_of(Keys(columns))
+    if log.framework == "whyrl" or (log.framework and framework in ("custom", "trl")):
+        framework = log.framework
+    with np.errstate(all="ignore"):  # NaN and infinity are data here
+        parts = _split(log, columns, labels, framework, mapping)
+        return [_run(log, name, part, framework, mapping) for name, part in parts.items()]
+
+
+def _split(
+    log: Log, columns: Columns, labels: Columns, framework: str, mapping: Mapping[str, str]
+) -> dict[str, Columns]:
+    """A label tells runs apart only if it explains why steps repeat: a resumed run may change its id."""
+    varying = {key: column for key, column in labels.items() if 1 < len(log.codes[key]) <= MAX_RUNS}
+    if not varying or not columns:
+        return {log.label: columns}
+    anchor = _anchor(columns, choose(columns, framework, mapping))
+    counter = _counter(columns, anchor, mapping)
+    at = steps.steps_of_rows(columns, counter, anchor, log.size)[anchor.rows]
+    group = np.zeros(log.size, dtype=np.int64)
+    names = [""]
+    for key, column in varying.items():
+        code = np.zeros(log.size, dtype=np.int64)
+        code[column.rows] = column.values + 1
+        pairs, finer = np.unique(np.stack([group, code], axis=1), axis=0, return_inverse=True)
+        before, after = (len(np.unique(np.stack([by[anchor.rows], at]), axis=1).T) for by in (group, finer))
+        if after > 1.1 * before and len(pairs) <= min(MAX_RUNS, after / 2):
+            spelt = ["", *log.codes[key]]
+            group, names = finer, [f"{names[old]} {spelt[new]}".strip() for old, new in pairs]
+    parts = {}
+    for index, name in enumerate(names):
+        if np.any(group[anchor.rows] == index) or name:
+            part = {key: column.where(group[column.rows] == index) for key, column in columns.items()}
+            parts[f"{log.label} {name}".strip()] = {key: column for key, column in part.items() if len(column.rows)}
+    return parts
+
+
+def _run(log: Log, name: str, columns: Columns, framework: str, mapping: Mapping[str, str]) -> Run:
+    notes = list(log.notes)
+    chosen = choose(columns, framework, mapping)
+    method = _method(columns, chosen, mapping)
+    if method == "unknown" and framework in RL_FRAMEWORKS:
+        method = "rl"
+    if method in ("sft", "dpo"):
+        chosen = {signal: choice for signal, choice in chosen.items() if not signal.startswith("reward")}
+    config = _constants(columns) | log.config
+    settings = recipe_keys(config)
+    run = Run(name, framework, {}, method, settings, samples=log.samples.kept(), crash=log.crash, notes=notes)
+    if log.samples.seen > len(run.samples):
+        notes.append(f"Kept {len(run.samples):,} of {log.samples.seen:,} completions, spread over the run.")
+    if not chosen:
+        return replace(run, unmapped=list(columns))
+
+    columns = _without_placeholder(columns, chosen, notes)
+    anchor = _anchor(columns, chosen)
+    is_dump = log.sample_rows >= len(anchor.rows)
+    counter = _counter(columns, anchor, mapping, is_dump=is_dump)
+    at = steps.steps_of_rows(columns, counter, anchor, log.size)
+    if framework == "slime":
+        _updates_to_rollouts(columns, anchor, at)
+    if counter is None and is_dump:
+        return replace(run, unmapped=list(columns))  # completions of one unknown step are not a curve
+    if counter is None:
+        notes.append("No key counts steps, so rows are numbered from 1. To name one, use --map KEY=step.")
+    elif steps.is_averaged(at[anchor.rows]):
+        notes.append("Several rows share each step, so they are averaged.")
+
+    def series(key: str, signal: str = "", unit: str = "") -> Signal:
+        column = columns[key]
+        if is_dump:  # one unscored completion does not make the step's mean NaN
+            column = column.where(np.isfinite(column.values)) if np.isfinite(column.values).any() else column
+        average = is_dump or steps.is_averaged(at[column.rows])
+        return Signal(
+            key, *steps.by_step(at[column.rows], column.values, average=average, largest=signal == "ratio_max"), unit
+        )
+
+    signals = {signal: series(choice.key, signal, choice.unit) for signal, choice in chosen.items()}
+    forced = {signal: signals[signal] for signal, choice in chosen.items() if choice.key in mapping}
+    traps.correct(
+        traps.Draft(signals, Keys(columns.keys() - mapping.keys()), series, config, settings, notes), framework
+    )
+    signals |= forced
+    used = {counter, *(signal.key for signal in signals.values())}
+    return replace(
+        run,
+        signals=signals,
+        step_key=counter or "",
+        eval_items=_eval_items(columns, signals),
+        restarts=steps.restarts(at[anchor.rows]),
+        unmapped=[key for key in columns if key not in used],
+    )
+
+
+def _anchor(columns: Columns, chosen: Mapping[str, Choice]) -> Column:
+    """The column whose rows are the training rows: the reward, or else the longest."""
+    if "reward" in chosen:
+        return columns[chosen["reward"].key]
+    keys = [choice.key for choice in chosen.values()] or list(columns)
+    return max((columns[key] for key in keys), key=lambda column: len(column.rows))
+
+
+def _counter(columns: Columns, anchor: Column, mapping: Mapping[str, str], *, is_dump: bool = False) -> str | None:
+    named = next((key for key, target in mapping.items() if target == "step" and key in columns), None)
+    # Among completions, `rollout_index` and `episode` number the samples.
+    candidates = [key for key in columns if key not in mapping and (counts_updates(key) or not is_dump)]
+    return named or steps.counter_of({key: columns[key] for key in candidates}, anchor)
+
+
+def _updates_to_rollouts(columns: Columns, anchor: Column, at: steps.Steps) -> None:
+    """slime numbers its `train/` rows by optimizer update, and the others by rollout."""
+    if updates := columns.get("train/grad_norm") or columns.get("train/loss"):
+        rollouts = at[anchor.rows].max() + 1
+        # The last rollout may not have been trained on yet.
+        at[updates.rows] //= max(int(np.ceil((at[updates.rows].max() + 1) / max(rollouts, 1))), 1)
+
+
+def _without_placeholder(columns: Columns, chosen: Mapping[str, Choice], notes: list[str]) -> Columns:
+    """A callback that writes `logs.get(key, 0)` turns the Trainer's closing summary into a row of zeros."""
+    last = max(columns[choice.key].rows[-1] for choice in chosen.values())
+    ending = [columns[choice.key] for choice in chosen.values() if columns[choice.key].rows[-1] == last]
+    counters = [column for key, column in columns.items() if "step" in words(key) and step_rank(key)]
+    repeats = any(len(column.rows) > 1 and column.values[-1] == column.values[-2] for column in counters)
+    is_empty = "response_length" in chosen and columns[chosen["response_length"].key].values[-1] == 0
+    if (
+        len(ending) < 2
+        or any(column.values[-1] or len(column.rows) < 2 for column in ending)
+        or not (repeats or is_empty)
+    ):
+        return columns
+    notes.append("The last row is all zeros, and is taken for a placeholder.")
+    return {key: kept for key, column in columns.items() if len((kept := column.where(column.rows != last)).rows)}
+
+
+def _method(columns: Columns, chosen: Mapping[str, Choice], mapping: Mapping[str, str]) -> Method:
+    said = {word for key in columns for word in words(key)}
+    reward = set(words(chosen["reward"].key)) if "reward" in chosen else set()
+    if "reward" in mapping.values():
+        return "rl"
+    if said & DPO_WORDS and not {"reward_std", "response_length"} & chosen.keys() and "reward" not in columns:
+        return "dpo"
+    if "teacher_kl" in chosen and ("reward" not in chosen or not columns[chosen["reward"].key].values.any()):
+        return "distill"
+    # A loss beside an accuracy is supervised learning too.
+    if said & RL_WORDS or RL_SIGNALS & chosen.keys() or (reward and ("loss" not in chosen or "accuracy" not in reward)):
+        return "rl"
+    return "sft" if "loss" in chosen else "unknown"
+
+
+def _constants(columns: Columns) -> dict[str, Any]:
+    """Home-made loops often repeat their settings in every row."""
+    steady = {key: column.values for key, column in columns.items() if len(column.rows) > 2 and not is_eval(key)}
+    return {key: float(values[0]) for key, values in steady.items() if "/" not in key and np.all(values == values[0])}
+
+
+def _eval_items(columns: Columns, signals: Mapping[str, Signal]) -> dict[str, int]:
+    sets = [name for name in signals if name.startswith("eval/")]
+    counts = [
+        column.values[-1]
+        for key, column in columns.items()
+        if is_eval(key) and set(words(key)) - {"eval"} in ITEM_COUNTS
+    ]
+    return {sets[0]: int(counts[0])} if len(sets) == 1 and counts and 1 <= counts[0] < 1e9 else {}

@@ -1,0 +1,61 @@
+"""Metrics drawn as tables: box characters, Markdown, HTML, or columns lined up with spaces."""
+
+import html
+import re
+from dataclasses import dataclass, field
+
+from whyrl.files.numbers import to_number
+from whyrl.readers.words import guess, reward_rank, step_rank
+
+BORDER = re.compile(r"[│┃║|]")
+HTML_ROW = re.compile(r"<tr\b[^<>]{0,200}>", re.IGNORECASE)
+HTML_CELL = re.compile(r"<t[hd]\b[^<>]{0,200}>([^<]{0,200})", re.IGNORECASE)
+NAME = re.compile(r"[A-Za-z][\w/@.()% -]{0,120}")
+
+
+@dataclass
+class Grid:
+    """A header that names a step and a signal, and then rows with a number under each name."""
+
+    names: list[str] = field(default_factory=list)
+
+    def row(self, line: str) -> dict[str, float] | None:
+        if not self.names and not re.search("step|iter|epoch|episode|update", line[:40], re.IGNORECASE):
+            return None
+        cells = _cells(line)
+        if len(cells) < 2:
+            return None
+        if step_rank(cells[0]) and all(map(NAME.fullmatch, cells)) and (guess(cells) or any(map(reward_rank, cells))):
+            # The Trainer's notebook table spells `rewards/x` as `rewards / x`.
+            self.names = [cell.replace(" / ", "/") for cell in cells]
+        elif len(cells) == len(self.names) and (step := cells[0].partition("/")[0].strip()).isdigit():
+            numbers = zip(self.names, map(to_number, [step, *cells[1:]]), strict=True)
+            return {name: number for name, number in numbers if number is not None}
+        return None
+
+
+def boxed_pairs(line: str) -> dict[str, float]:
+    """│ name │ value │ name │ value │"""
+    cells = [cell.strip() for cell in BORDER.split(line)[1:-1]]
+    pairs = {}
+    for name, cell in zip(cells[::2], cells[1::2], strict=False):
+        if (number := to_number(cell[:40])) is not None and NAME.fullmatch(name):
+            pairs[name] = number
+    return pairs
+
+
+def html_as_lines(text: str) -> str:
+    """Each row of an HTML table as one line of cells between bars."""
+    before, *rows = HTML_ROW.split(text)
+    lines = [before]
+    for row in rows:
+        cells, _, after = row.partition("</tr>")
+        lines += ["|" + "|".join(map(html.unescape, HTML_CELL.findall(cells))) + "|", after]
+    return "\n".join(lines)
+
+
+def _cells(line: str) -> list[str]:
+    text = line.strip()
+    if BORDER.search(text):
+        return [cell.strip() for cell in BORDER.split(text.strip("│┃║|"))]
+    return re.split(r"\t| {2,}", text) if "\t" in text or text.count("  ") >= len(text.split()) / 2 else text.split()

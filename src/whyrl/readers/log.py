@@ -1,0 +1,199 @@
+"""What every format is read into: rows of numbers under the log's own keys, before any is given a meaning."""
+
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whyrl.files.numbers import to_number
+from whyrl.files.tables import find_column
+from whyrl.readers.samples import Samples, completion_key
+from whyrl.readers.words import step_rank, words
+from whyrl.runs import Crash
+
+MAX_KEYS = 5000
+MAX_KEY_LENGTH = 200
+MAX_DEPTH = 8
+
+KIND_KEYS = ("type", "phase", "split", "mode", "event", "kind", "stage", "record_type", "event_type", "log_type")
+RUN_KEYS = (
+    *("run_name", "run", "run_id", "experiment", "experiment_name", "exp", "exp_name", "name", "label", "variant"),
+    *("method", "algorithm", "algo", "condition", "arm", "config", "setting", "model", "model_name", "seed"),
+)
+SET_KEYS = ("dataset", "benchmark", "eval_set", "data_source")
+NAME_KEYS = ("metric", "metric_name", "tag", "key", "variable", "series", "name")
+VALUE_KEYS = ("value", "metric_value", "scalar")
+WRAPPERS = frozenset({"data", "metrics", "logs", "log", "stats", "scalars", "values", "payload"})
+CONFIG_KEYS = frozenset({"config", "args", "cfg", "hparams", "hyperparameters", "settings"})
+SUMMARY_KINDS = frozenset({("summary",), ("final",), ("final", "summary"), ("train", "end"), ("run", "summary")})
+STEP_OF_TOTAL = re.compile(r"\s*(\d{1,12})\s*/\s*\d+\s*")
+
+
+@dataclass(frozen=True)
+class Column:
+    rows: NDArray[np.int64]  # [points], increasing
+    values: NDArray[np.float64]  # [points]
+
+    def where(self, keep: NDArray[np.bool_]) -> "Column":
+        return Column(self.rows[keep], self.values[keep])
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The keys of a row that say what the row is, rather than hold a measurement."""
+
+    is_summary: bool
+    kinds: tuple[str, ...]
+    runs: tuple[str, ...]
+    eval_set: str | None
+    long_form: tuple[str, str] | None
+    completion: str | None
+
+
+@dataclass
+class Log:
+    path: Path
+    label: str = ""  # which run this is, where the file holds several
+    framework: str = ""  # set where the format or a banner tells, and the keys may not
+    config: dict[str, Any] = field(default_factory=dict)  # under dotted keys, as the framework spells them
+    samples: Samples = field(default_factory=Samples)
+    crash: Crash | None = None
+    notes: list[str] = field(default_factory=list)
+    size: int = 0
+    sample_rows: int = 0
+    # A run's name is stored as a number, so that it is a column like any other.
+    codes: dict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
+    # Rows with the same keys share two flat arrays: 8 bytes a value, where a dict a row would take 100.
+    _blocks: dict[tuple[str, ...], tuple["array[int]", "array[float]"]] = field(default_factory=dict)
+
+    def add(self, record: Mapping[str, Any]) -> None:
+        """One logged row: nested or flat, wide or long, with numbers as numbers or as text."""
+        try:
+            numbers, texts = dict(record), {}
+            array("d", record.values())
+        except (TypeError, OverflowError):
+            numbers, texts = {}, {}
+            self._flatten(record, "", numbers, texts, MAX_DEPTH)
+        roles = _roles((*numbers, *texts))
+        kinds = [words(texts[key][:MAX_KEY_LENGTH]) for key in roles.kinds if key in texts]
+        if roles.is_summary or SUMMARY_KINDS.intersection(kinds):
+            return
+        is_eval = any("eval" in kind or kind == ("held", "out") for kind in kinds)
+        if roles.completion and not is_eval:
+            seen = self.samples.seen
+            self.samples.add_record(record, numbers)
+            self.sample_rows += self.samples.seen > seen
+            if self.samples.step is not None and self.samples.seen > seen:
+                numbers.setdefault("step", self.samples.step)
+        if roles.long_form and roles.long_form[0] in texts and roles.long_form[1] in numbers:
+            numbers[texts.pop(roles.long_form[0])] = numbers.pop(roles.long_form[1])
+        if is_eval:
+            numbers = as_eval(numbers, texts.get(roles.eval_set or "", ""))
+        for key in roles.runs:
+            if name := texts.get(key) or (key in numbers and f"{key}={numbers.pop(key):g}"):
+                numbers[key] = self.codes[key].setdefault(name, len(self.codes[key]))
+        self._append(numbers)
+
+    def columns(self) -> dict[str, Column]:
+        pieces = defaultdict(list)
+        for keys, (rows, values) in self._blocks.items():
+            numbers = np.frombuffer(rows, dtype=np.int64)
+            table = np.frombuffer(values).reshape(len(rows), len(keys))
+            for index, key in enumerate(keys):
+                if len(key) <= MAX_KEY_LENGTH and (key in pieces or len(pieces) < MAX_KEYS):
+                    pieces[key].append(Column(numbers, table[:, index]))
+        return {key: joined(columns) for key, columns in pieces.items()}
+
+    def renumber(self, key: str, numbers: list[int]) -> None:
+        """Replace each value of `key`, an index, with that entry of `numbers`."""
+        for keys, (_, values) in self._blocks.items():
+            if key in keys:
+                column = np.frombuffer(values)[keys.index(key) :: len(keys)]
+                column[:] = np.asarray(numbers)[column.astype(np.int64)]
+
+    def _append(self, numbers: Mapping[str, float]) -> None:
+        if not numbers:
+            return
+        keys = tuple(numbers)
+        rows, values = self._blocks.get(keys) or self._blocks.setdefault(keys, (array("q"), array("d")))
+        rows.append(self.size)
+        values.fromlist(list(numbers.values()))
+        self.size += 1
+
+    def _flatten(
+        self, record: Mapping[str, Any], prefix: str, numbers: dict[str, float], texts: dict[str, str], room: int
+    ) -> None:
+        for key, value in record.items():
+            name = prefix + key
+            if type(value) is float:
+                numbers[name] = value
+            elif isinstance(value, dict):
+                if key in CONFIG_KEYS:
+                    self.config.update(dotted(value))
+                elif room:
+                    self._flatten(value, prefix if key in WRAPPERS else f"{name}/", numbers, texts, room - 1)
+            elif (number := _number(name, value)) is not None:
+                numbers[name] = number
+            elif isinstance(value, str) and value:
+                texts[name] = value
+
+
+def joined(columns: list[Column]) -> Column:
+    if len(columns) == 1:
+        return columns[0]
+    rows = np.concatenate([column.rows for column in columns])
+    order = np.argsort(rows, kind="stable")
+    return Column(rows[order], np.concatenate([column.values for column in columns])[order])
+
+
+def as_eval(numbers: Mapping[str, float], name: str = "") -> dict[str, float]:
+    """An eval row's keys, set apart from the same keys in training rows."""
+    prefix = f"eval/{name}/" if name else "eval/"
+    keep = [step_rank(key) or key in RUN_KEYS or (not name and words(key)[:1] == ("eval",)) for key in numbers]
+    return {key if kept else prefix + key: value for kept, (key, value) in zip(keep, numbers.items(), strict=True)}
+
+
+def dotted(tree: Mapping[str, Any], prefix: str = "", room: int = MAX_DEPTH) -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if not isinstance(value, dict):
+            yield f"{prefix}{key}", value
+        elif room:
+            yield from dotted(value, f"{prefix}{key}.", room - 1)
+
+
+def _number(key: str, value: Any) -> float | None:
+    if isinstance(value, list):  # a value for each sample of the step
+        with suppress(TypeError, OverflowError, ZeroDivisionError):
+            return sum(value) / len(value)
+        return None
+    if isinstance(value, str):
+        if not 0 < len(value) < 40:
+            return None
+        if "/" in value and step_rank(key) and (match := STEP_OF_TOTAL.fullmatch(value)):
+            return float(match[1])
+    return to_number(value)
+
+
+@lru_cache(maxsize=256)
+def _roles(keys: tuple[str, ...]) -> Roles:
+    def among(wanted: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(key for key in keys if key.lower().replace(" ", "_") in wanted)
+
+    name, value = find_column(keys, NAME_KEYS), find_column(keys, VALUE_KEYS)
+    return Roles(
+        # The Hugging Face Trainer's closing row can repeat `reward`.
+        is_summary=any(key.endswith("train_runtime") for key in keys),
+        kinds=among(KIND_KEYS),
+        runs=among(RUN_KEYS),
+        eval_set=find_column(keys, SET_KEYS),
+        long_form=(name, value) if name and value else None,
+        completion=completion_key(keys),
+    )

@@ -1,0 +1,105 @@
+"""The names and numbers in one printed line."""
+
+import json
+import re
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from whyrl.readers.words import step_rank, words
+
+NUMBER = r"[-+]?(?:(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,3})?|[nN]a[nN]\b|[iI]nf(?:inity)?\b)"
+WRAPPER = r"(?:(?:np\.\w{1,10}|tensor|array)\(\[?)?"
+# The value must be followed by something, or the line may have been cut in the middle of it.
+DICT_ITEM = re.compile(rf"""['"]([^'"]{{1,200}})['"]: ?{WRAPPER}['"]?({NUMBER}|\d+/\d+)(?=['"]?[,}})\]])""")
+DICT_TEXT = re.compile(r"""['"](type|phase|split|mode|event)['"]: ?['"](\w{1,40})['"]""")
+VERL_ROW = re.compile(r"(?<![\w/])step:(\d{1,12}) - ")
+VERL_WRAPPER = re.compile(r"np\.\w{1,10}\(|tensor\(")
+FREE_NUMBER = re.compile(
+    rf"(?<![\w.@/+-]){WRAPPER}({NUMBER})(%| ?/ ?\d{{1,12}}(?![.\d])|(?:s|ms|GB|GiB)\b|(?![\w@]|[.:-]\d))"
+)
+KEY_AT_END = re.compile(r"[A-Za-z][\w/@.%-]*(?:(?: |: ?)[A-Za-z(][\w/@.%()-]*){0,3}$")
+STATISTICS = frozenset({"mean", "std", "min", "max", "median"})
+LOG_LEVELS = re.compile(r".*\b(?:INFO|DEBUG|WARNING|SUCCESS)\b:?")
+BARE_STEP = re.compile(r"\[ *(\d{1,9}) ?/ ?\d{1,9}\]")
+
+
+def dict_row(text: str) -> dict[str, Any]:
+    """A Python dict or a JSON object, as printed from its opening brace on."""
+    if text.startswith('{"'):
+        with suppress(ValueError, RecursionError):
+            return json.JSONDecoder().raw_decode(text)[0]
+    items = DICT_ITEM.findall(text)
+    try:
+        row: dict[str, Any] = {key: float(value) for key, value in items}
+    except ValueError:  # a step such as 3/100
+        row = dict(items)
+    return row | dict(DICT_TEXT.findall(text)) if row and "loss" not in row else row
+
+
+def verl_row(line: str) -> dict[str, float] | None:
+    """step:3 - actor/entropy:0.41 - critic/score/mean:np.float64(0.5)"""
+    if not (match := VERL_ROW.search(line)):
+        return None
+    row = {"step": float(match[1])}
+    for item in line[match.end() :].split(" - "):
+        key, _, value = item.partition(":")
+        try:
+            row[key] = float(value)
+        except ValueError:
+            # Ray may run another process's output on to the end of the line.
+            if number := re.match(NUMBER, VERL_WRAPPER.sub("", value[:80])):
+                row[key] = float(number[0])
+    return row
+
+
+def free_row(line: str) -> dict[str, float]:
+    """Step 3/100 | mean reward: 0.5 (std=0.1) | acc 40%. Each number is named by the words just before it."""
+    row: dict[str, float] = {}
+    subject = ""
+    pieces = FREE_NUMBER.split(line)
+    for gap, number, suffix in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+        key, value = _key(gap[-80:]), float(number)
+        if key.lower() in STATISTICS or key == "±":
+            key = f"{subject} {'std' if key == '±' else key}" if subject else ""
+        else:
+            subject = " ".join(word for word in key.split() if not set(words(word)) <= STATISTICS)
+        if suffix == "%":
+            value /= 100
+        elif "/" in suffix and not step_rank(key):
+            value /= int(suffix.strip(" /")) or 1
+        if key:
+            row.setdefault(key, value)
+    if "/" in line and not any(map(step_rank, row)) and (match := BARE_STEP.search(line)):
+        row["step"] = float(match[1])
+    return row
+
+
+@lru_cache(maxsize=2**12)
+def _key(gap: str) -> str:
+    if gap.strip() in ("±", "+/-"):
+        return "±"
+    text = LOG_LEVELS.sub("", gap).rstrip(" :=#\t'\"")
+    if not (match := KEY_AT_END.search(text)) or ".py" in match[0]:
+        return ""
+    said = match[0].replace(":", " ").split()
+    # In `saved it step=3` or `at step 3`, the words before the last are prose.
+    is_one_word = (gap.endswith("=") and not gap.endswith(" =")) or "_" in said[-1] or step_rank(said[-1])
+    if is_one_word and said[-1].lower() not in STATISTICS and not step_rank(" ".join(said)) and not _is_qualified(said):
+        return said[-1]
+    return " ".join(said)
+
+
+def _is_qualified(said: list[str]) -> bool:
+    """Whether the word before the last changes its meaning, as in `format reward=1` or `time per step 3`."""
+    return len(said) > 1 and said[-2].lower() in (
+        "per",
+        "best",
+        "format",
+        "max",
+        "min",
+        "total",
+        "warmup",
+        "every",
+        "num",
+    )

@@ -1,0 +1,41 @@
+"""Just enough of the protocol buffer wire format to read TensorBoard and W&B files without their libraries."""
+
+from collections.abc import Iterator
+from typing import Any
+
+VARINT, FIXED_64, SIZED, FIXED_32 = 0, 1, 2, 5
+
+
+def fields(message: bytes) -> Iterator[tuple[int, Any]]:
+    """Each field's number and value: an int for a varint, else bytes. Damage raises ValueError or IndexError."""
+    position, end = 0, len(message)
+    while position < end:
+        tag, position = varint(message, position)
+        kind = tag & 7
+        if kind == VARINT:
+            value, position = varint(message, position)
+            yield tag >> 3, value
+            continue
+        if kind == SIZED:
+            size, position = varint(message, position)
+        elif kind in (FIXED_32, FIXED_64):
+            size = 4 if kind == FIXED_32 else 8
+        else:
+            raise ValueError(f"unknown wire type {kind}")
+        yield tag >> 3, message[position : position + size]
+        position += size
+
+
+def varint(data: bytes, position: int) -> tuple[int, int]:
+    """The number at `position`, and the position after it."""
+    value = data[position]
+    if value < 0x80:
+        return value, position + 1
+    value &= 0x7F
+    for shift in range(7, 70, 7):
+        position += 1
+        byte = data[position]
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, position + 1
+    raise ValueError("a varint of more than ten bytes")

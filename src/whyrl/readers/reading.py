@@ -1,0 +1,113 @@
+"""Read a path, check the user's mapping against it, and name the runs."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from whyrl.errors import InputError, did_you_mean
+from whyrl.readers import run_folder
+from whyrl.readers.folder import Found, home, read_file, read_tree
+from whyrl.readers.merge import merged
+from whyrl.readers.source import STDIN
+from whyrl.readers.words import words
+from whyrl.runs import Run
+from whyrl.runs.signals import FAMILIES, SIGNALS, is_signal
+
+# A file whose name has only these words is named for its content, not for its run.
+GENERIC_WORDS = frozenset(words("metrics trainer state log logs logging train output history progress rollouts stdout"))
+MAX_KEYS_SHOWN = 12
+
+
+def read(path: Path, mapping: Mapping[str, str] | None = None) -> list[Run]:
+    """Every run in a file, a folder, or standard input (`-`). `mapping` sends keys to signals, `step` or `ignore`."""
+    mapping = dict(mapping or {})
+    _check_targets(mapping)
+    own: list[Run] = []
+    found: list[Found] = []
+    problems: list[str] = []
+    if path.name == "metrics.jsonl" and run_folder.is_run_folder(path.parent):
+        path = path.parent
+    if path == STDIN or not _is_folder(path):
+        found = read_file(path, mapping)
+        useful = [entry for entry in found if entry.run.signals or entry.run.samples or entry.run.crash]
+    elif run_folder.is_run_folder(path):
+        own, useful = [run_folder.read(path, mapping)], []
+    else:
+        own, found, problems = read_tree(path, mapping)
+        useful = merged(found)
+    _check_keys(mapping, own + [entry.run for entry in found], path)
+    runs = own + _named(useful, path)
+    if not runs:
+        raise InputError(problems[0] if problems else _nothing_found(path, found))
+    return [replace(run, notes=[*run.notes, *(f"Skipped {problem}" for problem in problems[:5])]) for run in runs]
+
+
+def _is_folder(path: Path) -> bool:
+    try:
+        return path.is_dir()
+    except OSError:  # reading it will say what is wrong
+        return False
+
+
+def _check_targets(mapping: Mapping[str, str]) -> None:
+    targets = [*SIGNALS, *(f"{family}/NAME" for family in FAMILIES), "step", "ignore"]
+    for key, target in mapping.items():
+        if not is_signal(target) and target not in ("step", "ignore"):
+            hint = did_you_mean(target, targets) or f" Choose from: {', '.join(targets)}."
+            raise InputError(f"--map {key}={target}: `{target}` is not a signal.{hint}")
+    for target, count in Counter(mapping.values()).items():
+        if count > 1 and target != "ignore":
+            raise InputError(f"--map: {count} keys are sent to `{target}`. Keep one.")
+
+
+def _check_keys(mapping: Mapping[str, str], runs: list[Run], path: Path) -> None:
+    known = _keys(runs)
+    for key, target in mapping.items():
+        if key not in known:
+            hint = did_you_mean(key, known) or (f" It has: {_listed(known)}." if known else "")
+            raise InputError(f"--map {key}={target}: {path} has no numbers under `{key}`.{hint}")
+
+
+def _keys(runs: list[Run]) -> list[str]:
+    signals = [signal.key for run in runs for signal in run.signals.values()]
+    others = [key for run in runs for key in (*run.unmapped, run.step_key) if key]
+    return list(dict.fromkeys(signals + others))
+
+
+def _listed(keys: list[str]) -> str:
+    more = f" and {len(keys) - MAX_KEYS_SHOWN} more" if len(keys) > MAX_KEYS_SHOWN else ""
+    return ", ".join(keys[:MAX_KEYS_SHOWN]) + more
+
+
+def _nothing_found(path: Path, found: list[Found]) -> str:
+    if keys := _keys([entry.run for entry in found]):
+        return f"{path}: no key is a known signal ({_listed(keys)}). Say which is the reward: --map KEY=reward"
+    return (
+        f"{path}: found no training metrics. Give a run folder, trainer_state.json, console output, "
+        "a TensorBoard or W&B file, or JSONL or CSV with a row a step."
+    )
+
+
+def _named(found: list[Found], top: Path) -> list[Run]:
+    """A short name where that tells the runs apart, else the file's path."""
+    names = [_short_name(entry, with_label=len(found) > 1) for entry in found]
+    counts = Counter(names)
+    runs = []
+    for entry, name in zip(found, names, strict=True):
+        if counts[name] > 1 and entry.path != top:
+            path = entry.path.absolute()
+            place = path.relative_to(top.absolute()) if path.is_relative_to(top.absolute()) else path
+            name = f"{place.as_posix()}: {entry.run.name}".removesuffix(": ")
+        runs.append(replace(entry.run, name=name))
+    return runs
+
+
+def _short_name(entry: Found, *, with_label: bool) -> str:
+    if entry.run.name and (with_label or entry.path.suffix == ".csv"):
+        return entry.run.name
+    if entry.path == STDIN:
+        return "stdin"
+    stem = Path(entry.path.name.removesuffix(".gz")).stem
+    is_generic = set(words(stem)) <= GENERIC_WORDS or "tfevents" in stem
+    return (home(entry.path).resolve().name if is_generic else stem) or stem

@@ -1,0 +1,82 @@
+"""whyrl's own run folder."""
+
+import json
+import tomllib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from whyrl.errors import InputError
+from whyrl.files.text import read_text
+from whyrl.readers import jsonl
+from whyrl.readers.build import build
+from whyrl.readers.crashes import EXCEPTION
+from whyrl.readers.log import Log, dotted
+from whyrl.readers.samples import Samples
+from whyrl.readers.source import load
+from whyrl.runs import Crash, Run, Sample
+
+FORMAT_VERSION = 1
+MAX_ROLLOUT_FILES = 100
+
+
+def is_run_folder(folder: Path) -> bool:
+    return _manifest(folder).get("framework") == "whyrl"
+
+
+def read(folder: Path, mapping: Mapping[str, str]) -> Run:
+    manifest = _manifest(folder)
+    if manifest.get("format_version") != FORMAT_VERSION:
+        raise InputError(f"{folder / 'manifest.json'}: format_version is not {FORMAT_VERSION}. Upgrade whyrl.")
+    metrics = folder / "metrics.jsonl"
+    (log,) = jsonl.read(load(metrics)) if metrics.exists() else [Log(metrics)]
+    (run,) = build(replace(log, framework="whyrl", codes={}), mapping)
+    settings = _recipe(folder / "recipe.toml", run.notes)
+    algorithm = settings.get("algorithm.name")
+    sizes = manifest.get("eval_items")
+    last = max((int(signal.steps[-1]) for signal in run.signals.values()), default=None)
+    return replace(
+        run,
+        name=folder.resolve().name,
+        method=algorithm if algorithm in ("sft", "distill") else "rl",
+        settings=settings,
+        eval_items={f"eval/{name}": size for name, size in sizes.items()} if isinstance(sizes, dict) else {},
+        samples=_samples(folder / "rollouts"),
+        crash=_crash(folder / "crash.txt", last),
+    )
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    path = folder / "manifest.json"
+    try:
+        manifest = json.loads(read_text(path)) if path.is_file() else {}
+    except (ValueError, RecursionError):
+        return {}
+    return manifest if isinstance(manifest, dict) else {}
+
+
+def _recipe(path: Path, notes: list[str]) -> dict[str, Any]:
+    try:
+        return dict(dotted(tomllib.loads(read_text(path))))
+    except (ValueError, RecursionError):
+        notes.append("recipe.toml is missing or damaged, so the run's settings are unknown.")
+        return {}
+
+
+def _samples(folder: Path) -> list[Sample]:
+    """From steps spread evenly over the run, the last included."""
+    paths = sorted(folder.glob("step-*.jsonl"))
+    stride = len(paths) // MAX_ROLLOUT_FILES + 1
+    samples = Samples()
+    for path in paths[::-stride][::-1]:
+        for sample in jsonl.read(load(path))[0].samples.kept():
+            samples.add(sample)
+    return samples.kept()
+
+
+def _crash(path: Path, step: int | None) -> Crash | None:
+    if not path.is_file() or not (traceback := read_text(path).strip()):
+        return None
+    lines = traceback.splitlines()
+    return Crash(step, next((line for line in reversed(lines) if EXCEPTION.match(line)), lines[-1]), traceback)

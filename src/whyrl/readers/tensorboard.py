@@ -1,0 +1,91 @@
+"""TensorBoard event files: length-prefixed `Event` messages, of which the scalars and the Trainer's arguments count."""
+
+import json
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+
+from whyrl.readers.log import Log, dotted
+from whyrl.readers.protobuf import fields
+from whyrl.readers.source import Source
+
+# Field numbers, from TensorFlow's event.proto, summary.proto and tensor.proto.
+EVENT_STEP, EVENT_SUMMARY = 2, 5
+VALUE_TAG, VALUE_SIMPLE, VALUE_TENSOR = 1, 2, 8
+TENSOR_TYPE, TENSOR_CONTENT, TENSOR_FLOAT, TENSOR_DOUBLE, TENSOR_STRING = 1, 4, 5, 6, 8
+FORMATS = {1: "<f", 2: "<d", 3: "<i", 9: "<q"}  # by the tensor's type
+
+FLOAT = struct.Struct("<f")
+LENGTH = struct.Struct("<Q")
+HEADER, FOOTER = 12, 4  # the length and its checksum; the data's checksum
+CLOCK = 9  # an event starts with its wall time: a byte of tag and a double
+
+Scalar = tuple[int, str, float]
+
+
+def is_events(source: Source) -> bool:
+    return b"brain.Event:" in source.data[:64]
+
+
+def read(source: Source) -> list[Log]:
+    log = Log(source.path)
+    row: dict[str, float] = {}
+    for step, tag, value in _scalars(source.data, log):
+        # An event holds one scalar; those logged together become a row again.
+        if step != row.get("step") or tag in row or tag.endswith("train_runtime"):
+            log.add(row)
+            row = {"step": step}
+        if tag != "step":
+            row[tag] = value
+    log.add(row)
+    return [log]
+
+
+def _scalars(data: bytes, log: Log) -> Iterator[Scalar]:
+    # Nearly every event is a wall time, a step, a tag and a float. What lies between the first and the last is
+    # looked up in two parts, so that each distinct tag and each step is decoded only once.
+    tags: dict[bytes, str] = {}
+    step, step_bytes = 0, b"\xff"
+    position, damaged = 0, 0
+    while position + HEADER <= len(data):
+        start = position + HEADER
+        end = start + LENGTH.unpack_from(data, position)[0]
+        position = end + FOOTER
+        if position > len(data):
+            log.notes.append(f"{log.path.name} ends in the middle of an event, which was skipped.")
+            break
+        if data.startswith(step_bytes, start + CLOCK) and (
+            tag := tags.get(data[start + CLOCK + len(step_bytes) : end - 4])
+        ):
+            yield step, tag, FLOAT.unpack_from(data, end - 4)[0]
+            continue
+        try:
+            scalars = list(_event(data[start:end], log))
+        except (ValueError, IndexError, TypeError, AttributeError, struct.error):
+            damaged += 1
+            continue
+        yield from scalars
+        middle = data[start + CLOCK : end - 4]
+        if len(scalars) == 1 and middle.endswith(scalars[0][1].encode() + b"\x15") and middle.startswith(b"\x10"):
+            step, tag, _ = scalars[0]
+            step_bytes = middle[: 1 + max((step.bit_length() + 6) // 7, 1)]
+            tags[middle[len(step_bytes) :]] = tag
+    if damaged:
+        log.notes.append(f"Skipped {damaged} damaged events in {log.path.name}.")
+
+
+def _event(message: bytes, log: Log) -> Iterator[Scalar]:
+    event = dict(fields(message))
+    step = event.get(EVENT_STEP, 0) + 0
+    for _, entry in fields(event.get(EVENT_SUMMARY, b"")):
+        value = dict(fields(entry))
+        tag = value.get(VALUE_TAG, b"").decode(errors="replace")
+        tensor = dict(fields(value.get(VALUE_TENSOR, b"")))
+        packed = tensor.get(TENSOR_CONTENT) or tensor.get(TENSOR_FLOAT) or tensor.get(TENSOR_DOUBLE)
+        if VALUE_SIMPLE in value:
+            yield step, tag, FLOAT.unpack(value[VALUE_SIMPLE])[0]
+        elif packed and (form := FORMATS.get(tensor.get(TENSOR_TYPE, 0))) and len(packed) == struct.calcsize(form):
+            yield step, tag, struct.unpack(form, packed)[0]
+        elif tag.startswith(("args/", "config/")) and TENSOR_STRING in tensor:
+            with suppress(ValueError, RecursionError):
+                log.config.update(dotted(json.loads(tensor[TENSOR_STRING])))

@@ -1,0 +1,94 @@
+"""A W&B run on disk, run-<id>.wandb: `Record` messages in LevelDB's log format."""
+
+import json
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from whyrl.readers import console
+from whyrl.readers.log import Log, dotted
+from whyrl.readers.protobuf import fields
+from whyrl.readers.source import Source
+from whyrl.readers.words import step_rank
+
+MAGIC = b":W&B"
+FILE_HEADER = 7
+BLOCK = 32768
+CHUNK = struct.Struct("<IHB")  # checksum, length, kind
+WHOLE, FIRST, MIDDLE, LAST = 1, 2, 3, 4
+
+# Field numbers, from wandb_internal.proto.
+HISTORY, OUTPUT, CONFIG, OUTPUT_RAW, RUN = 2, 4, 5, 13, 17
+RUN_CONFIG, OUTPUT_LINE = 4, 3
+ITEM, KEY, NESTED_KEY, VALUE_JSON = 1, 1, 2, 16
+
+
+def is_wandb(source: Source) -> bool:
+    return source.data.startswith(MAGIC)
+
+
+def read(source: Source) -> list[Log]:
+    log = Log(source.path)
+    printed: list[bytes] = []
+    damaged = 0
+    for record in _records(source.data):
+        try:
+            _take(record, log, printed)
+        except (ValueError, IndexError, TypeError, AttributeError, RecursionError):
+            damaged += 1
+    if damaged:
+        log.notes.append(f"Skipped {damaged} damaged records in {source.path.name}.")
+    # The file also holds what the run printed, and so its crash.
+    (screen,) = console.read(Source(source.path, b"".join(printed)))
+    if not log.size:
+        return [replace(screen, config=screen.config | log.config)]
+    return [replace(log, crash=screen.crash, samples=screen.samples, framework=screen.framework)]
+
+
+def _records(data: bytes) -> Iterator[bytes]:
+    """A record is cut into chunks where it crosses from one block to the next."""
+    pieces: list[bytes] = []
+    for block in range(0, len(data), BLOCK):
+        position, end = block or FILE_HEADER, min(block + BLOCK, len(data))
+        while position + CHUNK.size <= end:
+            checksum, size, kind = CHUNK.unpack_from(data, position)
+            chunk = data[position + CHUNK.size : position + CHUNK.size + size]
+            position += CHUNK.size + size
+            if zlib.crc32(chunk, zlib.crc32(bytes([kind]))) != checksum and (position > end or kind > LAST or not size):
+                pieces = []
+                break
+            pieces = [chunk] if kind in (WHOLE, FIRST) else [*pieces, chunk]
+            if kind in (WHOLE, LAST):
+                yield b"".join(pieces)
+
+
+def _take(record: bytes, log: Log, printed: list[bytes]) -> None:
+    for number, message in fields(record):
+        if number == HISTORY:
+            row = _items(message)
+            # Logging a table or a timing moves W&B's own counter on, and makes a row of nothing else.
+            if any(not key.startswith("_") and not step_rank(key) for key in row):
+                log.add(row)
+        elif number == CONFIG:
+            log.config.update(dotted(_items(message)))
+        elif number == RUN:
+            log.config.update(dotted(_items(dict(fields(message)).get(RUN_CONFIG, b""))))
+        elif number in (OUTPUT, OUTPUT_RAW):
+            printed.append(b"" + dict(fields(message)).get(OUTPUT_LINE, b""))
+
+
+def _items(message: bytes) -> dict[str, Any]:
+    items = {}
+    for number, item in fields(message):
+        if number != ITEM:
+            continue
+        parts = list(fields(item))
+        key = "/".join(part.decode(errors="replace") for field, part in parts if field in (KEY, NESTED_KEY))
+        text = dict(parts).get(VALUE_JSON, b"null")
+        try:
+            items[key] = float(text)
+        except ValueError:
+            items[key] = json.loads(text)
+    return items
