@@ -1,15 +1,17 @@
 """RL post-training for language models that tells you what broke and why."""
 
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from whyrl.errors import InputError
+from whyrl.errors import InputError, require
 
 if TYPE_CHECKING:
     from whyrl.doctor.diagnosis import Diagnosis
+    from whyrl.training.outcome import Outcome
 
-__all__ = ["InputError", "diagnose"]
+__all__ = ["InputError", "diagnose", "train"]
 
 
 def diagnose(path: str | PathLike[str], *, run: str | None = None) -> "Diagnosis":
@@ -24,3 +26,16 @@ def diagnose(path: str | PathLike[str], *, run: str | None = None) -> "Diagnosis
         names = ", ".join(repr(each.name) for each in chosen or runs)
         raise InputError(f"{path} {trouble}. Choose one with run=, from: {names}.")
     return examine(chosen[0])
+
+
+def train(
+    recipe: str | PathLike[str], out: str | PathLike[str], *, overrides: Sequence[str] = (), resume: bool = False
+) -> "Outcome":
+    """Train by a recipe file or a built-in recipe's name, into the run folder `out`. `overrides` are `KEY=VALUE`."""
+    from whyrl.recipe.load import load_recipe
+
+    checked = load_recipe(str(recipe), overrides)  # first, since importing PyTorch takes seconds
+    require("train", "torch", "transformers", "peft")
+    from whyrl.training import launch
+
+    return launch.train(checked, Path(out).expanduser(), resume)

@@ -34,6 +34,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for written in (*draft.rglob("*"), draft):
+            if written.is_file():
+                written.chmod(draft.stat().st_mode & 0o666)  # safetensors would hide its files from the user's group
             flush(written)
         draft.rename(path)
         flush(path.parent)

@@ -1,6 +1,6 @@
 """Every recipe key, with its type, default and meaning. The recipe reference is generated from this file."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -23,7 +23,7 @@ class Model(Table):
     lora_targets: list[str] = []
     """Module names to adapt. Empty: every linear layer but the output head."""
     chat_template: str = ""
-    """A Jinja file to use in place of the tokenizer's template."""
+    """A Jinja file to use in place of the tokenizer's template, or `none` to give text prompts as they are."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` takes CUDA, then MPS, then the CPU."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
@@ -74,7 +74,7 @@ class Algorithm(Table):
     reduction: Literal["sequence-mean", "token-mean", "constant"] = "sequence-mean"
     """Weigh episodes equally, weigh tokens equally, or divide by episodes × `rollout.max_tokens`."""
     sampling: Literal["plain", "dynamic"] = "plain"
-    """`dynamic` replaces tied groups with fresh prompts."""
+    """`dynamic` replaces groups that are all right or all wrong with fresh prompts."""
     updates: int = Field(1, ge=1)
     """Optimizer steps in one pass over a rollout, each on its own share of the groups."""
     epochs: int = Field(1, ge=1)
@@ -172,6 +172,9 @@ class Eval(Table):
     limit: int = Field(0, ge=0)
     """Use only this many items of each set, from its start. 0: all of them."""
 
+    def is_due(self, step: int) -> bool:
+        return self.every > 0 and step % self.every == 0
+
 
 class Guard(Table):
     mode: Literal["off", "warn", "stop", "recover"] = "warn"
@@ -190,3 +193,17 @@ class Recipe(Table):
     warm_start: WarmStart = WarmStart()
     eval: Eval = Eval()
     guard: Guard = Guard()
+
+    def flat(self) -> dict[str, Any]:
+        """Every value under its dotted key, such as `train.lr`."""
+        tables = self.model_dump(exclude={"seed"})
+        return {"seed": self.seed} | {f"{name}.{key}": table[key] for name, table in tables.items() for key in table}
+
+    @property
+    def eval_sets(self) -> dict[str, str]:
+        return {"heldout": self.task.eval} if isinstance(self.task.eval, str) else self.task.eval
+
+    @property
+    def target_set(self) -> str:
+        """The eval set that training is meant to improve. Any others watch for regressions."""
+        return "heldout" if "heldout" in self.eval_sets else next(iter(self.eval_sets), "heldout")

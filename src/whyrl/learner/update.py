@@ -1,0 +1,143 @@
+"""From a scored rollout to new weights."""
+
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from whyrl.learner.batch import Batch
+from whyrl.learner.learner import Learner
+from whyrl.objectives.advantages import group_advantages
+from whyrl.objectives.covariance import choose_tokens
+from whyrl.objectives.losses import clipped, importance_ratio, kl_estimate, mismatch_ratio, mismatch_weights, objective
+from whyrl.objectives.tokens import Tokens, reduction_weights
+from whyrl.recipe.schema import Algorithm, Recipe
+from whyrl.rollout.episode import Episode
+from whyrl.rollout.seeds import derive_seed
+
+
+def assign_credit(learner: Learner, episodes: list[Episode], recipe: Recipe) -> Batch:
+    algorithm = recipe.algorithm
+    temperature = 1.0 if algorithm.name == "sft" else recipe.rollout.temperature
+    # With nothing kept, one group stays for the comparison with the sampler. It is not trained on.
+    episodes = [episode for episode in episodes if episode.kept] or episodes[: recipe.rollout.group_size]
+    batch = Batch.of(episodes, temperature, recipe.train.micro_batch_tokens)
+    tokens, everything = batch.tokens, range(len(episodes))
+    if algorithm.name == "sft":
+        tokens.advantage.fill_(1.0)
+        return batch
+
+    rewards = torch.tensor([torch.nan if e.reward is None else e.reward for e in episodes], dtype=torch.float64)
+    if algorithm.kl_coef:
+        with learner.using(learner.reference):
+            tokens.reference = batch.logprobs(learner.policy, everything)
+    if algorithm.kl_coef and algorithm.kl_in == "reward":
+        tokens.old = batch.logprobs(learner.policy, everything)
+        kl = kl_estimate(tokens.old, tokens.old, tokens.reference, algorithm.kl_estimator)
+        rewards.index_add_(0, tokens.episode, kl.double(), alpha=-algorithm.kl_coef)
+    groups = torch.tensor([episode.group for episode in episodes])
+    tokens.advantage = group_advantages(rewards, groups, algorithm.baseline)[tokens.episode]
+    return batch
+
+
+def update(learner: Learner, batch: Batch, recipe: Recipe, step: int, lr: float) -> dict[str, float]:
+    """All of a rollout's optimizer steps. Returns their metrics."""
+    algorithm, tokens = recipe.algorithm, batch.tokens
+    shares = share_out(batch, algorithm)
+    for share in shares:
+        places = batch.places(share)
+        tokens.weight[places] = reduction_weights(
+            tokens.episode[places], algorithm.reduction, recipe.rollout.max_tokens
+        )
+
+    # The first update finds its old log-probs in its own forward pass. The later ones need theirs before it moves.
+    # If nothing will be trained at all, a group goes through the model anyway, to be compared with the sampler.
+    needed = [teaching(batch, share, algorithm) for share in shares]
+    if algorithm.clip in ("clip-cov", "kl-cov"):
+        needed = shares
+    for subset in needed[1:] if any(needed) else [range(min(len(batch.episodes), recipe.rollout.group_size))]:
+        tokens.old[batch.places(subset)] = batch.logprobs(learner.policy, subset)
+
+    results = []
+    for number, share in enumerate(shares * algorithm.epochs):
+        generator = torch.Generator().manual_seed(derive_seed(recipe.seed, "covariance", step, number))
+        result = accumulate_gradient(learner, batch, share, algorithm, generator, first=number == 0)
+        results.append(result | {"grad_norm": learner.step(lr)})
+    return {"lr": lr} | summarise(results or [{"loss": 0.0, "grad_norm": 0.0}]) | drift(tokens, algorithm)
+
+
+def accumulate_gradient(
+    learner: Learner, batch: Batch, share: list[int], algorithm: Algorithm, generator: torch.Generator, first: bool
+) -> dict[str, float]:
+    tokens, everywhere = batch.tokens, batch.places(share)
+    if algorithm.clip in ("clip-cov", "kl-cov"):
+        current = batch.logprobs(learner.policy, share)
+        if first:
+            tokens.old[everywhere] = current
+        tokens.chosen[everywhere] = choose_tokens(current, tokens[everywhere], algorithm, generator)
+
+    total, clips, ratio_max = 0.0, 0, 0.0
+    for micro in batch.micro_batches(teaching(batch, share, algorithm)):
+        places = batch.places(micro)
+        logprobs, entropy = batch.forward(learner.policy, micro, with_entropy=algorithm.entropy_coef > 0)
+        if first:
+            tokens.old[places] = logprobs.detach().cpu()
+        part = tokens[places].to(logprobs.device)
+        loss = objective(logprobs, entropy, part, algorithm)
+        loss.backward()
+        total += loss.item()
+        clips += int(clipped(logprobs.detach(), part, algorithm).sum())
+        ratio_max = max(ratio_max, importance_ratio(logprobs.detach(), part, algorithm.ratio).max().item())
+
+    metrics = {"loss": total}
+    if algorithm.updates * algorithm.epochs > 1:
+        metrics |= {"clip_fraction": clips / len(everywhere), "ratio_max": ratio_max or 1.0}
+    if algorithm.clip in ("clip-cov", "kl-cov"):
+        metrics["cov_tokens"] = tokens.chosen[everywhere].sum().item()
+    return metrics
+
+
+def share_out(batch: Batch, algorithm: Algorithm) -> list[list[int]]:
+    """The episodes of each update, in whole groups. Those left out count in no denominator either."""
+    groups: dict[int, list[int]] = {}
+    for index, episode in enumerate(batch.episodes):
+        unscored = episode.reward is None and algorithm.name != "sft"
+        masked = algorithm.mask_truncated and episode.stop == "length"
+        if episode.kept and episode.length and not unscored and not masked:
+            groups.setdefault(episode.group, []).append(index)
+    dealt = [list(groups.values())[start :: algorithm.updates] for start in range(algorithm.updates)]
+    return [[index for group in share for index in group] for share in dealt if share]
+
+
+def teaching(batch: Batch, share: list[int], algorithm: Algorithm) -> list[int]:
+    """The episodes that can have a gradient. The others, such as tied groups, never go through the model."""
+    if algorithm.entropy_coef or (algorithm.kl_coef and algorithm.kl_in == "loss"):
+        return share
+    matters = batch.tokens.advantage != 0
+    if algorithm.clip == "kl-cov":
+        matters |= batch.tokens.chosen
+    live = set(batch.tokens.episode[matters].tolist())
+    return [index for index in share if index in live]
+
+
+def summarise(results: list[dict[str, float]]) -> dict[str, float]:
+    return {key: (max if key == "ratio_max" else fmean)([result[key] for result in results]) for key in results[0]}
+
+
+def drift(tokens: Tokens, algorithm: Algorithm) -> dict[str, float]:
+    """How far the trainer was from the sampler and the reference before the update, on the tokens that it saw."""
+    seen = tokens[~tokens.old.isnan()]
+    if algorithm.name == "sft" or not len(seen.old):
+        return {}
+    gap = (seen.old - seen.sampler).abs()
+    metrics: dict[str, Tensor] = {"mismatch": gap.mean(), "mismatch_max": gap.max()}
+    if algorithm.kl_coef:
+        metrics["kl"] = kl_estimate(seen.old, seen.old, seen.reference, "k3").mean()
+    if algorithm.correction != "none":
+        raw, weights = mismatch_ratio(seen, algorithm.correction), mismatch_weights(seen, algorithm)
+        metrics |= {
+            "correction/raw_max": raw.max(),
+            "correction/weight": weights.mean(),
+            "correction/changed": (weights != raw).float().mean(),
+        }
+    return {name: value.item() for name, value in metrics.items()}

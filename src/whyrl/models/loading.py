@@ -1,0 +1,107 @@
+"""Find a model and read it: the small files first, so that mistakes surface before any weights load."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+
+from whyrl.errors import InputError
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model's description, without its weights."""
+
+    name: str
+    revision: str
+    adapters: tuple[str, ...]  # LoRA folders to merge into it, in order
+    config: Any
+    tokenizer: Any
+    stop_ids: frozenset[int]  # as the checkpoint declares them
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+
+def find_model(name: str, revision: str = "main") -> ModelSource:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if (Path(name) / "manifest.json").is_file() and (Path(name) / "model").is_dir():
+        name = str(Path(name) / "model")  # a run folder stands for its export
+    base, adapters = unstack_adapters(name)
+    if Path(base).is_absolute() and not Path(base).is_dir():
+        raise InputError(f"{base}: no such model folder. Give a folder that holds config.json, or a hub id.")
+    try:
+        config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
+        has_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
+        tokenizer = AutoTokenizer.from_pretrained(
+            name if has_tokenizer else base, revision=revision, trust_remote_code=False
+        )
+    except Exception as error:  # the hub and the tokenizers raise many kinds
+        raise InputError(
+            f"Cannot open the model `{base}`: {first_line(error)}\n"
+            "Give a folder that holds config.json and a tokenizer, or a hub id; a gated model needs `hf auth login`."
+        ) from None
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise InputError(f"`{base}` is a {config.model_type} model, not a causal language model. Choose another.")
+    if not tokenizer.encode("What is 2 + 2?", add_special_tokens=False):
+        raise InputError(f"`{base}` has no tokenizer files. Save the tokenizer beside the weights.")
+    return ModelSource(base, revision, adapters, config, tokenizer, declared_stop_ids(base, revision, config))
+
+
+def unstack_adapters(name: str) -> tuple[str, tuple[str, ...]]:
+    adapters: tuple[str, ...] = ()
+    while (file := Path(name) / "adapter_config.json").is_file():
+        adapters = (name, *adapters)
+        try:
+            name = json.loads(file.read_bytes())["base_model_name_or_path"]
+        except (ValueError, KeyError):
+            name = ""
+        if not name or name in adapters:
+            raise InputError(f"{file}: `base_model_name_or_path` must name the model that the adapter belongs to.")
+    return name, adapters
+
+
+def declared_stop_ids(name: str, revision: str, config: Any) -> frozenset[int]:
+    declared = [getattr(config.get_text_config(), "eos_token_id", None)]
+    try:
+        declared.append(GenerationConfig.from_pretrained(name, revision=revision).eos_token_id)
+    except (OSError, ValueError):
+        declared.append(None)  # the file is optional
+    return frozenset(id for ids in declared if ids is not None for id in (ids if isinstance(ids, list) else [ids]))
+
+
+def load_weights(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
+    """On the CPU, and in eval mode for good: with dropout on, the same weights would give different log-probs."""
+    # The fused attention kernels leave out Gemma 2's soft cap.
+    soft_capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source.name,
+            revision=source.revision,
+            dtype=torch.float32 if source.adapters else dtype,  # merging in bf16 would round a small adapter away
+            attn_implementation="eager" if soft_capped else None,
+            output_loading_info=True,
+        )
+    except Exception as error:
+        raise InputError(f"Cannot load the weights of `{source.name}`: {first_line(error)}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"`{source.name}` lacks {len(missing)} tensors, such as {missing[0]}. Is it fully saved?")
+    for adapter in source.adapters:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
+        vars(model).pop("peft_config", None)
+    if source.adapters:
+        for parameter in model.parameters():  # not model.to(), which would round the rotary frequencies too
+            parameter.data = parameter.data.to(dtype)
+    return model.eval().requires_grad_()
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

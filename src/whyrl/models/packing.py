@@ -1,0 +1,127 @@
+"""Sequences as a prefix tree, so that a token which several of them share is computed once.
+
+A group shares its prompt, all groups share the system prompt, and completions often open alike. The tree's nodes go
+through the model as one row with no padding. Only attention needs to know that they are a tree: there, each branch
+(the nodes that one sequence added) attends to its own path from the root, so cost stays linear in the group's size.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MAX_PADDING = 2.0  # a bucket's padded attention may cost this many times its useful part
+
+
+class Branch(NamedTuple):
+    path: list[int]  # nodes, from the root
+    new: int  # how many of them, at the end, this branch added
+
+
+@dataclass
+class Bucket:
+    """Branches of similar size, padded into one attention call."""
+
+    queries: Tensor  # [branches, Q] nodes
+    keys: Tensor  # [branches, K] nodes
+    positions: Tensor  # [branches, Q], of the queries; a key's position is its column
+    masks: dict[int | None, Tensor] = field(default_factory=dict)  # by sliding window, shared by the layers
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        """[nodes, heads, dim] each -> [branches * Q, heads, dim]"""
+        query, key, value = gather(query, self.queries), gather(key, self.keys), gather(value, self.keys)
+        # With a query for every key the mask is the plain causal one, for which there are faster kernels.
+        causal = self.queries is self.keys and (window is None or window >= self.keys.shape[1])
+        mask = None if causal else self.mask(window, query.dtype)
+        key, value = share_heads(key, query), share_heads(value, query)
+        out = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True)
+        return out.transpose(1, 2).flatten(0, 1)
+
+    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:  # -> [branches, 1, Q, K]
+        if window not in self.masks:
+            distance = self.positions[:, None, :, None] - torch.arange(self.keys.shape[1], device=self.keys.device)
+            hidden = (distance < 0) | (distance >= window) if window else distance < 0
+            self.masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self.masks[window]
+
+
+@dataclass
+class Pack:
+    ids: Tensor  # [nodes]
+    positions: Tensor  # [nodes]
+    paths: list[list[int]]  # each sequence's nodes
+    buckets: list[Bucket]
+    order: Tensor  # [nodes], the row of each node in the buckets' joined outputs
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """[1, heads, nodes, dim] each -> [1, nodes, heads, dim]"""
+        query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+        outputs = [bucket.attend(query, key, value, scale, window) for bucket in self.buckets]
+        return torch.cat(outputs).index_select(0, self.order).unsqueeze(0)
+
+
+def pack(sequences: Sequence[Sequence[int]], device: torch.device) -> Pack:
+    children: dict[tuple[int, int], int] = {}  # (parent node, token) -> node
+    positions: list[int] = []
+    branches = []
+    for sequence in sequences:
+        known, node, path = len(children), -1, []
+        for token in sequence:
+            node = children.setdefault((node, token), len(children))
+            path.append(node)
+        branches.append(Branch(path, len(children) - known))
+        positions += range(len(path) - branches[-1].new, len(path))
+    buckets, order = lay_out([branch for branch in branches if branch.new], len(children), device)
+    ids = torch.tensor([token for _, token in children], device=device)
+    return Pack(ids, torch.tensor(positions, device=device), [branch.path for branch in branches], buckets, order)
+
+
+def lay_out(branches: list[Branch], nodes: int, device: torch.device) -> tuple[list[Bucket], Tensor]:
+    buckets, order, row = [], [0] * nodes, 0
+    for members in similar_sizes(branches):
+        keys = padded([branch.path for branch in members], device)
+        # A masked Q x K block costs more than a causal K x K one once Q passes K / 2: then every node is a query.
+        whole = 2 * max(branch.new for branch in members) > keys.shape[1]
+        starts = [0 if whole else len(path) - new for path, new in members]
+        positions = padded([range(start, len(path)) for start, (path, _) in zip(starts, members, strict=True)], device)
+        buckets.append(Bucket(keys if whole else keys.gather(1, positions), keys, positions))
+        for start, (path, new) in zip(starts, members, strict=True):
+            for position in range(len(path) - new, len(path)):
+                order[path[position]] = row + position - start
+            row += positions.shape[1]
+    return buckets, torch.tensor(order, device=device)
+
+
+def similar_sizes(branches: list[Branch]) -> list[list[Branch]]:
+    buckets: list[list[Branch]] = []
+    for branch in sorted(branches, key=lambda branch: -branch.new):
+        if buckets and padding([*buckets[-1], branch]) <= MAX_PADDING:
+            buckets[-1].append(branch)
+        else:
+            buckets.append([branch])
+    return buckets
+
+
+def padding(branches: list[Branch]) -> float:
+    block = max(new for _, new in branches) * max(len(path) for path, _ in branches)
+    return len(branches) * block / sum(new * len(path) for path, new in branches)
+
+
+def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:  # -> [rows, longest], zeros on the right
+    width = max(map(len, rows))
+    return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], device=device)
+
+
+def gather(states: Tensor, nodes: Tensor) -> Tensor:  # [nodes, heads, dim], [rows, width] -> [rows, heads, width, dim]
+    # index_select, because the backward pass of plain indexing adds in an order that varies from run to run.
+    return states.index_select(0, nodes.flatten()).unflatten(0, nodes.shape).transpose(1, 2)
+
+
+def share_heads(states: Tensor, query: Tensor) -> Tensor:
+    """On CUDA the memory-efficient kernel, which masks need, wants a key head for each query head."""
+    return states if states.is_cpu else states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)

@@ -1,0 +1,113 @@
+"""A stock causal language model, cut into a trunk and a head.
+
+The trunk can run with our attention, through the hook that transformers offers for that. The head can run on a few
+tokens at a time. Neither is taken on trust: `Policy.of` compares each with the model's own forward pass.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from whyrl.models.packing import pack, padded
+
+# (layer, query, key, value, scale, sliding window) -> output
+Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
+
+
+class UnsupportedError(Exception):
+    """This architecture cannot take a fast path."""
+
+
+def attention_hook(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or any(kwargs.get(name) is not None for name in ("softcap", "s_aux")):
+        raise UnsupportedError("its attention has soft-capping, sinks or a bias")
+    window = kwargs.get("sliding_window")
+    return kwargs["attend"](module.layer_idx, query, key, value, kwargs.get("scaling"), window), None
+
+
+AttentionInterface.register("whyrl", attention_hook)
+
+
+@dataclass
+class Policy:
+    model: PreTrainedModel
+    packs: bool = False  # the trunk takes our attention: prefix trees in training, our cache in sampling
+    splits: bool = False  # the head can run apart from the trunk; if not, the "features" are the logits themselves
+    notes: list[str] = field(default_factory=list)  # the fast paths that are off, and why
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: PreTrainedModel) -> "Policy":
+        policy, stock = cls(model), model.config._attn_implementation
+        sequences = [[1, 2, 3, 4, 5, 6, 7, 8, 9], [1, 2, 3, 9, 7, 5], [8, 6, 4, 2]]
+        expected = policy.logits(sequences)
+        if reason := cls(model, splits=True).disagreement(sequences, expected):
+            policy.notes.append(f"Logits cannot be formed in chunks for this model ({reason}): it needs more memory.")
+        else:
+            policy.splits = True
+
+        kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+        if other := kinds - {"full_attention", "sliding_attention"}:
+            reason = f"it has {' and '.join(sorted(other))} layers"
+        else:
+            model.config._attn_implementation = "whyrl"
+            reason = cls(model, packs=True, splits=policy.splits).disagreement(sequences, expected)
+        if reason:
+            model.config._attn_implementation = stock
+            policy.notes.append(f"Prompts cannot be shared for this model ({reason}): using the slower stock path.")
+        policy.packs = not reason
+        return policy
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def features(self, sequences: Sequence[Sequence[int]]) -> tuple[Tensor, list[list[int]]]:
+        """The trunk's output, [rows, width], and for each sequence the row of each of its tokens."""
+        if self.packs:
+            tree = pack(sequences, self.device)
+            return self.trunk(tree.ids[None], position_ids=tree.positions[None], attend=tree.attend)[0], tree.paths
+        ids = padded(sequences, self.device)  # on the right, where no real token looks
+        starts = range(0, ids.numel(), ids.shape[1])
+        rows = [list(range(start, start + len(sequence))) for start, sequence in zip(starts, sequences, strict=True)]
+        return self.trunk(ids).flatten(0, 1), rows
+
+    def trunk(self, ids: Tensor, **kwargs: Any) -> Tensor:  # [batch, length] -> [batch, length, width]
+        if self.splits:
+            return self.model.base_model(input_ids=ids, use_cache=False, **kwargs).last_hidden_state
+        return self.model(input_ids=ids, use_cache=False, **kwargs).logits
+
+    def head(self, features: Tensor) -> Tensor:  # [rows, width] -> [rows, vocabulary]
+        if not self.splits:
+            return features
+        config = self.model.config.get_text_config()
+        output: nn.Module = self.model.get_output_embeddings()
+        logits = output(features)
+        if scale := getattr(config, "logit_scale", None):  # Cohere
+            logits = logits * scale
+        if scale := getattr(config, "logits_scaling", None):  # Granite
+            logits = logits / scale
+        if cap := getattr(config, "final_logit_softcapping", None):  # Gemma
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def logits(self, sequences: Sequence[Sequence[int]]) -> Tensor:  # -> [tokens, vocabulary]
+        features, rows = self.features(sequences)
+        return self.head(features[[row for path in rows for row in path]]).float()
+
+    def disagreement(self, sequences: Sequence[Sequence[int]], expected: Tensor) -> str:
+        """Why this path does not give the model's own logits; empty if it does."""
+        try:
+            error = (self.logits(sequences) - expected).norm() / expected.norm()
+        except UnsupportedError as reason:
+            return str(reason)
+        except Exception as failure:  # whatever an unknown architecture makes of our arguments
+            return f"its forward pass raised {type(failure).__name__}"
+        tolerance = 1e-3 if self.model.dtype == torch.float32 else 0.1
+        return "" if error <= tolerance else "its own forward pass gives other logits"

@@ -1,0 +1,48 @@
+"""Make a recipe's paths absolute, so that the run's copy of it works from anywhere."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz"}
+
+
+def anchor(tables: dict[str, Any], base: Path) -> None:
+    for table, key, resolve in (
+        ("model", "name", file_or_name),
+        ("model", "chat_template", template),
+        ("task", "train", file_or_name),
+        ("task", "eval", file_or_name),
+        ("warm_start", "data", file_or_name),
+        ("reward", "correctness", function),
+        ("reward", "auxiliary", function),
+    ):
+        values = tables.get(table)
+        if not isinstance(values, dict):
+            continue  # the schema reports it
+        match values.get(key):
+            case str(value) if value:
+                values[key] = resolve(value, base)
+            case list(items):
+                values[key] = [resolve(item, base) if isinstance(item, str) else item for item in items]
+            case dict(named):
+                values[key] = {k: resolve(item, base) if isinstance(item, str) else item for k, item in named.items()}
+
+
+def absolute(value: str, base: Path) -> str:
+    return os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (Path's raises on an unknown user)
+
+
+def file_or_name(value: str, base: Path) -> str:
+    """A path if it exists or can only be one; otherwise a hub id or a built-in name."""
+    is_path = value.startswith((".", "~", "/")) or Path(value).suffix.lower() in DATA_SUFFIXES
+    return absolute(value, base) if is_path or os.path.exists(base / value) else value  # noqa: PTH110 (never raises)
+
+
+def template(value: str, base: Path) -> str:
+    return value if value == "none" else absolute(value, base)
+
+
+def function(value: str, base: Path) -> str:
+    file, _, name = value.rpartition(":")
+    return f"{absolute(file, base)}:{name}" if file.endswith(".py") else value

@@ -1,0 +1,90 @@
+"""Settings that are valid one by one, but impossible together, or without effect."""
+
+from collections.abc import Iterator
+
+from whyrl.recipe.presets import preset
+from whyrl.recipe.schema import Algorithm, Model, Recipe, Task
+
+ONE_UPDATE = "with one update a rollout the importance ratio is always 1. Set `algorithm.updates` to 2 or more"
+
+
+def objections(recipe: Recipe) -> Iterator[str]:
+    yield from impossible(recipe)
+    # A value counts as asked for if it differs from the preset's, so a run's resolved recipe can be run again.
+    plain = Recipe(
+        model=Model(name=recipe.model.name),
+        task=Task(train=recipe.task.train),
+        algorithm=preset(recipe.algorithm, recipe.rollout),
+    ).flat()
+    values = recipe.flat()
+    for keys, reason in without_effect(recipe):
+        for key in keys:
+            if values[key] != plain[key]:
+                yield f"`{key}` would have no effect: {reason}."
+
+
+def impossible(recipe: Recipe) -> Iterator[str]:
+    algorithm, rollout = recipe.algorithm, recipe.rollout
+    if algorithm.name != "sft" and rollout.group_size < 2:
+        yield "`rollout.group_size` must be 2 or more: a completion is judged against the others of its group."
+    if algorithm.updates > rollout.prompts:
+        yield f"`algorithm.updates` must be at most `rollout.prompts` ({rollout.prompts}): updates take whole groups."
+    if algorithm.updates * algorithm.epochs == 1:
+        if algorithm.clip in ("cispo", "kl-cov"):
+            yield f"{algorithm.clip} would have no effect: {ONE_UPDATE}."
+        elif algorithm.ratio == "sequence":
+            yield f"A sequence-level ratio would have no effect: {ONE_UPDATE}."
+    if algorithm.overlong_buffer > rollout.max_tokens:
+        yield f"`algorithm.overlong_buffer` must be at most `rollout.max_tokens` ({rollout.max_tokens})."
+    if algorithm.cov_low >= algorithm.cov_high:
+        yield "`algorithm.cov_low` must be below `algorithm.cov_high`, or no token can be drawn."
+    if algorithm.kl_coef and (algorithm.kl_in, algorithm.kl_estimator) == ("loss", "k1"):
+        yield 'k1 in the loss would have no effect: its expected gradient is 0. Set `algorithm.kl_in = "reward"`.'
+    if algorithm.kl_coef and (algorithm.kl_in, algorithm.kl_estimator) == ("reward", "k3-corrected"):
+        yield 'k3-corrected corrects a gradient, and a reward has none. Set `algorithm.kl_estimator = "k1"`.'
+    if recipe.train.warmup_steps > recipe.train.steps:
+        yield f"`train.warmup_steps` must be at most `train.steps` ({recipe.train.steps})."
+    if recipe.eval.samples > 1 and recipe.eval.temperature == 0:
+        yield "`eval.samples` would have no effect: greedy samples are all alike. Set `eval.temperature` above 0."
+
+
+def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
+    """Keys that nothing reads in this recipe, and why."""
+    if recipe.algorithm.name == "sft":
+        keys = [f"algorithm.{key}" for key in Algorithm.model_fields if key not in ("name", "reduction")]
+        yield [*keys, "reward.auxiliary"], "SFT has no rewards and no importance ratio"
+        yield ["warm_start.data"], "the run itself is SFT. Put the examples in `task.train`"
+    else:
+        for names, reason in idle_algorithm_keys(recipe.algorithm):
+            yield [f"algorithm.{name}" for name in names], reason
+    if not recipe.model.lora_rank:
+        yield ["model.lora_alpha", "model.lora_targets"], "`model.lora_rank` is 0"
+    if not recipe.reward.auxiliary:
+        yield ["reward.weights", "reward.combine"], "`reward.auxiliary` is empty"
+    if not recipe.warm_start.data:
+        yield ["warm_start.steps", "warm_start.batch_size", "warm_start.lr"], "`warm_start.data` is not set"
+    if not recipe.task.eval:
+        yield ["eval.every"], "`task.eval` is not set"
+
+
+def idle_algorithm_keys(algorithm: Algorithm) -> Iterator[tuple[list[str], str]]:
+    if algorithm.updates * algorithm.epochs == 1:
+        yield ["clip_low", "clip_high"], ONE_UPDATE
+    elif algorithm.clip in ("kl-cov", "none"):
+        yield ["clip_low", "clip_high"], f"`algorithm.clip` is {algorithm.clip}"
+    if algorithm.clip not in ("clip-cov", "kl-cov"):
+        yield ["cov_fraction"], "only clip-cov and kl-cov read it"
+    if algorithm.clip != "clip-cov":
+        yield ["cov_low", "cov_high"], "only clip-cov reads it"
+    if algorithm.clip != "kl-cov":
+        yield ["cov_coef"], "only kl-cov reads it"
+    if algorithm.sampling != "dynamic":
+        yield ["sampling_rounds"], "`algorithm.sampling` is not dynamic"
+    if not algorithm.overlong_buffer:
+        yield ["overlong_penalty"], "`algorithm.overlong_buffer` is 0"
+    if not algorithm.kl_coef:
+        yield ["kl_estimator", "kl_in"], "`algorithm.kl_coef` is 0"
+    if algorithm.correction == "none":
+        yield ["correction_cap"], "`algorithm.correction` is none"
+    if not algorithm.correction.endswith("mask"):
+        yield ["correction_floor"], "only the masking corrections read it"

@@ -1,0 +1,126 @@
+"""Sampling in the trainer's own process, from the learner's own weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from whyrl.models.hardware import prepacked
+from whyrl.models.logprobs import log_softmax
+from whyrl.models.policy import Policy
+from whyrl.rollout.cache import Decoder
+from whyrl.rollout.sampler import Completion, Request
+
+
+class Row(NamedTuple):
+    """Completions that are identical so far, and so share one row of the batch."""
+
+    parent: int
+    token: int
+    members: list[int]
+
+
+class Draws:
+    """A batch of completions as they grow."""
+
+    def __init__(
+        self, requests: Sequence[Request], max_tokens: int, temperature: float, stop_ids: frozenset[int]
+    ) -> None:
+        self.temperature, self.stop_ids = temperature, stop_ids
+        self.completions = [Completion() for _ in requests]
+        generators = (torch.Generator().manual_seed(request.seed) for request in requests)
+        self.uniforms = torch.stack([torch.rand(max_tokens, generator=generator) for generator in generators])
+
+    def draw(self, logits: Tensor, rows: list[int], members: list[int]) -> list[int]:  # logits: [rows, vocabulary]
+        """Give completion `members[i]` one more token, from `logits[rows[i]]`."""
+        logprobs = log_softmax(logits, self.temperature or 1.0)
+        probs, row = logprobs.exp(), torch.tensor(rows, device=logits.device)
+        if self.temperature == 0:
+            tokens = logprobs.argmax(-1)[row]
+        else:
+            # Inverse CDF: one random number a token, where torch.multinomial draws one for each word in the vocabulary.
+            cdf = probs.cumsum(-1).index_select(0, row)
+            uniform = self.uniforms[members, len(self.completions[members[0]].ids), None].to(logits.device)
+            tokens = torch.searchsorted(cdf, uniform * cdf[:, -1:], right=True)[:, 0].clamp(max=cdf.shape[1] - 1)
+        entropies = -probs.mul_(logprobs).nansum(-1)  # 0 * -inf is 0 here
+        ids, chosen = tokens.tolist(), logprobs[row, tokens].tolist()
+        for member, id, logprob, entropy in zip(members, ids, chosen, entropies[row].tolist(), strict=True):
+            completion = self.completions[member]
+            completion.ids.append(id)
+            completion.logprobs.append(logprob)
+            completion.entropy += entropy
+            completion.stopped = id in self.stop_ids
+        return ids
+
+
+@dataclass
+class LocalSampler:
+    policy: Policy
+    stop_ids: frozenset[int]
+    concurrency: int = 128
+    version: int = 0
+
+    def sync(self, version: int) -> None:
+        self.version = version  # the weights are the learner's, so there is nothing to copy
+
+    @torch.no_grad()
+    def sample(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Completion]:
+        decode = self.decode_tree if self.policy.packs else self.decode_stock
+        completions = []
+        with prepacked(self.policy.model, min(len(requests), self.concurrency)):
+            for start in range(0, len(requests), self.concurrency):
+                batch = requests[start : start + self.concurrency]
+                draws = Draws(batch, max_tokens, temperature, self.stop_ids)
+                decode([request.prompt for request in batch], draws, max_tokens)
+                completions += draws.completions
+        return completions
+
+    def decode_tree(self, prompts: list[list[int]], draws: Draws, max_tokens: int) -> None:
+        """A group starts as one row, forks where its completions differ, and loses each one as it finishes."""
+        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+        rows, members = [distinct[tuple(prompt)] for prompt in prompts], list(range(len(prompts)))
+        decoder = Decoder(self.policy, len(prompts), max_tokens)
+        logits = decoder.prefill([list(prompt) for prompt in distinct])
+        for remaining in reversed(range(max_tokens)):
+            forks: dict[tuple[int, int], list[int]] = {}
+            for row, member, token in zip(rows, members, draws.draw(logits, rows, members), strict=True):
+                if token not in self.stop_ids:
+                    forks.setdefault((row, token), []).append(member)
+            if not forks or not remaining:
+                return
+            live = seat([Row(parent, token, sharing) for (parent, token), sharing in forks.items()])
+            rows = [slot for slot, row in enumerate(live) for _ in row.members]
+            members = [member for row in live for member in row.members]
+            logits = decoder.step([row.parent for row in live], [row.token for row in live])
+
+    def decode_stock(self, prompts: list[list[int]], draws: Draws, max_tokens: int) -> None:
+        """For any architecture: transformers runs the model and its cache, and is handed our choice of token."""
+        model, width, stop_ids = self.policy.model, max(map(len, prompts)), sorted(self.stop_ids)
+        ids = torch.tensor([[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
+
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
+            forced = torch.full_like(logits, -torch.inf)
+            if live := [row for row, completion in enumerate(draws.completions) if not completion.stopped]:
+                forced[live, draws.draw(logits, live, live)] = 0
+            return forced
+
+        # The checkpoint's own settings, such as a repetition penalty, must not touch the logits.
+        shipped = model.generation_config
+        model.generation_config = GenerationConfig(
+            max_new_tokens=max_tokens, do_sample=False, eos_token_id=stop_ids, pad_token_id=stop_ids[0], use_cache=True
+        )
+        try:
+            model.generate(input_ids=ids, attention_mask=mask, logits_processor=[choose])
+        finally:
+            model.generation_config = shipped
+
+
+def seat(rows: list[Row]) -> list[Row]:
+    """Order the rows so that as many as possible stay in their parent's slot: only the others are copied."""
+    staying = {row.parent: row for row in rows if row.parent < len(rows)}
+    moving = (row for row in rows if staying.get(row.parent) is not row)
+    return [staying.get(slot) or next(moving) for slot in range(len(rows))]

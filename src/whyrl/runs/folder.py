@@ -1,0 +1,147 @@
+"""The run folder. Whatever the moment of a kill, it holds whole checkpoints, and logs that reach at least as far."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from whyrl.errors import InputError
+from whyrl.files.atomic import remove_folder, write_atomically
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.toml"
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "manifest.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def warm_start(self) -> Path:
+        return self.path / "warm_start.jsonl"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def crash(self) -> Path:
+        return self.path / "crash.txt"
+
+    def rollouts(self, step: int) -> Path:
+        return self.path / "rollouts" / f"{step_name(step)}.jsonl"
+
+    def evals(self, when: int | str) -> Path:
+        """`when` is a step, "before" or "after"."""
+        return self.path / "evals" / (when if isinstance(when, str) else step_name(when))
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / step_name(step)
+
+    def steps(self, subfolder: str) -> list[int]:
+        """The steps that `checkpoints`, `rollouts` or `evals` holds, in order."""
+        names = (entry.name.removesuffix(".jsonl")[5:] for entry in (self.path / subfolder).glob("step-*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def read_manifest(self) -> dict[str, Any]:
+        try:
+            manifest = json.loads(self.manifest.read_bytes())
+            version = int(manifest["format_version"])
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(f"{self.path} is not a whyrl run folder: it has no readable manifest.json.") from None
+        if version > FORMAT_VERSION:
+            raise InputError(f"{self.path} has format version {version}, from a newer whyrl. Upgrade whyrl to open it.")
+        return manifest
+
+    def prune_checkpoints(self, keep: int, protected: Collection[int | None] = ()) -> None:
+        for step in self.steps("checkpoints")[:-keep]:
+            if step not in protected:
+                remove_folder(self.checkpoint(step))
+
+    def rewind(self, step: int | None) -> None:
+        """Forget what came after `step`; with None, all of the training. Safe to repeat after a kill."""
+        last = -1 if step is None else step
+        for draft in [*self.path.glob(".*.tmp"), *self.path.glob("*/.*.tmp"), *self.path.glob("evals/*/.*.tmp")]:
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+        write_lines(self.metrics, (row for row in read_lines(self.metrics) if row["step"] <= last))
+        for later in self.steps("rollouts"):
+            if later > last:
+                self.rollouts(later).unlink()
+        for later in self.steps("evals"):
+            if later > last:
+                remove_folder(self.evals(later))
+        if step is None:
+            remove_folder(self.evals("before"))
+            self.warm_start.unlink(missing_ok=True)
+        self.crash.unlink(missing_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """One trainer to a folder. The kernel lets go of the lock however the process ends."""
+        import fcntl
+
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another process is training in {self.path}. Stop it first.") from None
+            except OSError:
+                pass  # some network file systems have no locks
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def to_line(row: Mapping[str, Any]) -> str:
+    """Strict JSON has no NaN or infinity, so those are written as the strings that float() reads."""
+
+    def strict(value: Any) -> Any:
+        if isinstance(value, float) and not math.isfinite(value):
+            return str(value)
+        if isinstance(value, Mapping):
+            return {key: strict(item) for key, item in value.items()}
+        return [strict(item) for item in value] if isinstance(value, list) else value
+
+    return json.dumps(strict(row), default=str) + "\n"
+
+
+def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, "".join(map(to_line, rows)))
+
+
+def append_line(path: Path, row: Mapping[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(to_line(row))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """One of our own JSONL files, without the torn last line that a kill can leave."""
+    *lines, _ = path.read_bytes().split(b"\n") if path.exists() else [b""]
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}. Remove the line that is not JSON.") from None

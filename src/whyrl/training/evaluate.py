@@ -1,0 +1,57 @@
+"""Held-out evaluation, with the training run's own rendering and grading."""
+
+from pathlib import Path
+from typing import Any
+
+from whyrl.envs.problems import Problem
+from whyrl.rollout.sampler import Sampler
+from whyrl.runs.folder import read_lines
+from whyrl.training.collect import grade, play
+from whyrl.training.manifest import data_hash, grader_name, template_hash
+from whyrl.training.setup import Setup
+
+
+def evaluate(setup: Setup, sampler: Sampler, problems: list[Problem]) -> list[dict[str, Any]]:
+    """A record for each sample. Every evaluation of a run draws the same random numbers, so differences are paired."""
+    recipe = setup.recipe
+    episodes = play(setup, sampler, dict(enumerate(problems)), recipe.eval.samples, recipe.eval.temperature, "eval")
+    grade(setup, episodes, auxiliary=False)
+    method = {
+        "data_hash": data_hash(problems),
+        "template_hash": template_hash(setup),
+        "system_prompt": recipe.task.system_prompt,
+        "temperature": recipe.eval.temperature,
+        "max_tokens": recipe.rollout.max_tokens,
+        "samples": recipe.eval.samples,
+        "extract": recipe.task.extract,
+        "grader": grader_name(recipe.reward.correctness),
+    }
+    return [
+        {
+            "id": episode.problem.id,
+            "sample": index % recipe.eval.samples,
+            "score": episode.reward,
+            "prompt": episode.problem.prompt,
+            "answer": episode.problem.answer,
+            "completion": episode.completion,
+            "truncated": episode.stop == "length",
+            "tokens": episode.length,
+            "model": recipe.model.name,
+            "seed": recipe.seed,
+            "method": method,
+        }
+        for index, episode in enumerate(episodes)
+    ]
+
+
+def scores_by_item(records: list[dict[str, Any]]) -> dict[str, list[float]]:
+    """Unscored samples are left out."""
+    scores: dict[str, list[float]] = {}
+    for record in records:
+        if record["score"] is not None:
+            scores.setdefault(record["id"], []).append(record["score"])
+    return scores
+
+
+def stored_scores(folder: Path, name: str) -> dict[str, list[float]]:
+    return scores_by_item(read_lines(folder / f"{name}.jsonl"))

@@ -1,0 +1,47 @@
+"""Ctrl-C and SIGTERM: stop at the first moment at which the weights belong to a whole step."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interrupted(BaseException):
+    """Not an Exception, so that no reward function's `except` swallows it."""
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self.safe = False
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        in_main = threading.current_thread() is threading.main_thread()  # only it can have handlers
+        previous = {number: signal.signal(number, self.handle) for number in SIGNALS if in_main}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        """Around work that changes nothing and can be done again, such as sampling."""
+        try:
+            self.safe = True
+            if self.received:
+                raise Interrupted
+            yield
+        finally:
+            self.safe = False
+
+    def handle(self, number: int, _: FrameType | None) -> None:
+        # A repeat does not cut the save short: make, timeout and Slurm all pass one signal on twice.
+        self.received = number
+        if self.safe:
+            self.safe = False
+            raise Interrupted

@@ -1,0 +1,92 @@
+"""A run in progress, and how it is recorded."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from whyrl.files.atomic import atomic_folder
+from whyrl.learner.learner import Learner
+from whyrl.learner.saving import export, restore, save_learner, save_training_state
+from whyrl.rollout.episode import Episode
+from whyrl.rollout.sampler import Sampler
+from whyrl.runs.folder import RunFolder, append_line, read_lines, write_lines
+from whyrl.training.evaluate import evaluate, scores_by_item
+from whyrl.training.interrupts import Interrupts
+from whyrl.training.metrics import rollout_record
+from whyrl.training.outcome import best_step
+from whyrl.training.progress import Progress
+from whyrl.training.setup import Setup
+from whyrl.training.trackers import Tracker
+
+
+@dataclass
+class Job:
+    setup: Setup
+    folder: RunFolder
+    learner: Learner
+    sampler: Sampler
+    progress: Progress
+    interrupts: Interrupts
+    trackers: list[Tracker] = field(default_factory=list)
+    step: int = -1  # the last step that is complete; 0 is the start of RL
+    drawn: int = 0  # prompts so far
+    finished: bool = False
+
+    def observe(self, step: int, episodes: list[Episode], metrics: dict[str, float]) -> None:
+        """Evaluate, log and save, in that order: a checkpoint is never ahead of the logs."""
+        recipe = self.setup.recipe
+        is_last, is_due = step == recipe.train.steps, recipe.eval.is_due(step)
+        if step == 0 or is_last or is_due:
+            metrics = metrics | self.evaluate(step)
+        if episodes and recipe.algorithm.name != "sft":
+            write_lines(self.folder.rollouts(step), (rollout_record(episode, step) for episode in episodes))
+        append_line(self.folder.metrics, {"step": step} | metrics)
+        for track in self.trackers:
+            track(step, metrics)
+        self.progress.step(step, metrics, episodes)
+        self.step, self.drawn = step, self.drawn + len({episode.group for episode in episodes})
+
+        worth_keeping = bool(recipe.warm_start.data) if step == 0 else step % recipe.train.checkpoint_every == 0
+        if is_last or worth_keeping or (is_due and step == best_step(self.folder, recipe)):
+            self.save()
+
+    def evaluate(self, step: int) -> dict[str, float]:
+        metrics = {}
+        for name, problems in self.setup.eval_sets.items():
+            with self.progress.working(f"Evaluating {name}"):
+                records = evaluate(self.setup, self.sampler, problems)
+            write_lines(self.folder.evals(step or "before") / f"{name}.jsonl", records)
+            if scores := scores_by_item(records):
+                metrics[f"eval/{name}"] = fmean(map(fmean, scores.values()))
+            self.progress.evaluated(step, name, scores, len(problems))
+        return metrics
+
+    def save(self) -> None:
+        recipe, path = self.setup.recipe, self.folder.checkpoint(self.step)
+        if not path.exists():
+            with self.progress.working("Saving"), atomic_folder(path) as draft:
+                save_learner(self.learner, draft, self.setup.chat.stop_ids)
+                save_training_state(self.learner, draft)
+                (draft / "progress.json").write_text(json.dumps({"step": self.step, "drawn": self.drawn}))
+        self.folder.prune_checkpoints(recipe.train.keep_checkpoints, protected=[best_step(self.folder, recipe)])
+
+    def restore(self, checkpoint: Path) -> None:
+        restore(self.learner, checkpoint)
+        progress: dict[str, Any] = json.loads((checkpoint / "progress.json").read_text())
+        self.step, self.drawn = progress["step"], progress["drawn"]
+        self.sampler.sync(self.step)
+
+    def finish(self) -> None:
+        """Each part is skipped if it is there, so a run that was killed in here can be resumed."""
+        self.save()
+        if not all((self.folder.evals(self.step) / f"{name}.jsonl").exists() for name in self.setup.eval_sets):
+            self.evaluate(self.step)  # the run was cut short to the step of its checkpoint
+        for name in self.setup.eval_sets:
+            records = read_lines(self.folder.evals(self.step) / f"{name}.jsonl")
+            write_lines(self.folder.evals("after") / f"{name}.jsonl", records)
+        if not self.folder.model.exists():
+            with self.progress.working("Exporting"), atomic_folder(self.folder.model) as draft:
+                export(self.learner, self.folder.checkpoint(self.step), draft, self.setup.chat.stop_ids)
+        self.finished = True

@@ -1,0 +1,64 @@
+"""The loop: sample, score, assign credit, update, sync, observe."""
+
+from time import perf_counter
+
+from whyrl.learner.schedule import learning_rate
+from whyrl.learner.update import assign_credit, update
+from whyrl.recipe.schema import Algorithm, Recipe, Train
+from whyrl.rollout.episode import Episode
+from whyrl.runs.folder import append_line
+from whyrl.training.collect import collect
+from whyrl.training.job import Job
+from whyrl.training.metrics import rollout_metrics
+
+
+def run(job: Job) -> None:
+    recipe = job.setup.recipe
+    if job.step < 0:
+        begin(job)
+    while job.step < recipe.train.steps:
+        job.observe(job.step + 1, *take_step(job, recipe, job.step + 1, job.drawn))
+    job.finish()
+
+
+def take_step(job: Job, recipe: Recipe, step: int, drawn: int) -> tuple[list[Episode], dict[str, float]]:
+    started = perf_counter()
+    job.setup.tell_rewards(step - 1, drawn)
+    with job.interrupts.allowed():
+        episodes = collect(job.setup, recipe, job.sampler, drawn)
+    collected = perf_counter()
+
+    batch = assign_credit(job.learner, episodes, recipe)
+    metrics = update(job.learner, batch, recipe, step, learning_rate(recipe.train, step))
+    job.sampler.sync(step)
+
+    if recipe.algorithm.name != "sft":
+        metrics = rollout_metrics(episodes) | job.setup.logged_by_rewards() | metrics
+    timings = {"time/step": perf_counter() - started, "time/sample": collected - started}
+    return episodes, metrics | timings
+
+
+def begin(job: Job) -> None:
+    """Step 0: the warm start, if there is one, and the evaluation that RL will be judged against."""
+    recipe = job.setup.recipe
+    if recipe.warm_start.data:
+        sft = as_sft(recipe)
+        for step in range(1, sft.train.steps + 1):
+            _, metrics = take_step(job, sft, step, (step - 1) * sft.rollout.prompts)
+            append_line(job.folder.warm_start, {"step": step} | metrics)
+            job.progress.warm_start(step, sft.train.steps, metrics["loss"])
+        job.learner.optimizer = job.learner.new_optimizer()  # SFT's momentum has no business in RL
+        job.sampler.sync(0)
+    job.setup.tell_rewards(0, 0)
+    if recipe.algorithm.kl_coef:
+        job.learner.set_reference()
+    with job.interrupts.allowed():
+        job.observe(0, [], {})
+
+
+def as_sft(recipe: Recipe) -> Recipe:
+    warm = recipe.warm_start
+    train = Train(steps=warm.steps, lr=warm.lr, micro_batch_tokens=recipe.train.micro_batch_tokens)
+    rollout = recipe.rollout.model_copy(update={"prompts": warm.batch_size})
+    algorithm = Algorithm(name="sft", reduction="token-mean")
+    return recipe.model_copy(update={"algorithm": algorithm, "rollout": rollout, "train": train})

@@ -1,0 +1,53 @@
+"""What a step's episodes say, measured before any of them is filtered out."""
+
+from statistics import fmean, stdev
+from typing import Any
+
+from whyrl.objectives.advantages import TIE
+from whyrl.rollout.episode import Episode, by_group
+
+
+def rollout_metrics(episodes: list[Episode]) -> dict[str, float]:
+    groups = [[e.reward for e in group if e.reward is not None] for group in by_group(episodes)]
+    comparable = [rewards for rewards in groups if len(rewards) > 1]
+    names = dict.fromkeys(name for episode in episodes for name in episode.rewards)
+    samples: dict[str, list[Any]] = {
+        "reward": [episode.reward for episode in episodes],
+        **{f"reward/{name}": [episode.rewards.get(name) for episode in episodes] for name in names},
+        "reward_std": [stdev(rewards) for rewards in comparable],
+        "zero_variance": [max(rewards) - min(rewards) <= TIE for rewards in comparable],
+        "unscored": [episode.reward is None for episode in episodes],
+        "response_length": [episode.length for episode in episodes],
+        "truncated": [episode.stop == "length" for episode in episodes],
+    }
+    known = {name: [value for value in values if value is not None] for name, values in samples.items()}
+    entropy = sum(episode.entropy for episode in episodes) / sum(known["response_length"])
+    return {name: fmean(values) for name, values in known.items() if values} | {"entropy": entropy}
+
+
+def rollout_record(episode: Episode, step: int) -> dict[str, Any]:
+    """A line of `rollouts/`."""
+    segments = [
+        {
+            "ids": segment.ids,
+            "mask": [int(own) for own in segment.mask],
+            "logprobs": [round(logprob, 6) for logprob in segment.logprobs],
+            "version": segment.version,
+        }
+        for segment in episode.segments
+    ]
+    return {
+        "step": step,
+        "group": episode.group,
+        "id": episode.problem.id,
+        "prompt": episode.problem.prompt,
+        "completion": episode.completion,
+        "answer": episode.problem.answer,
+        "reward": episode.reward,
+        "rewards": episode.rewards,
+        "error": episode.error,
+        "stop": episode.stop,
+        "kept": episode.kept,
+        "extra": episode.extra,
+        "segments": segments,
+    }

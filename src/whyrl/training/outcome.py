@@ -1,0 +1,81 @@
+"""What a run achieved, read back from its folder."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+from whyrl.recipe.schema import Recipe
+from whyrl.rollout.seeds import derive_seed
+from whyrl.runs.folder import RunFolder
+from whyrl.stats.intervals import Estimate, mean_interval
+from whyrl.stats.paired import Comparison, compare
+from whyrl.training.evaluate import stored_scores
+
+Scores = dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Gain:
+    before: Estimate
+    after: Estimate
+    change: Comparison
+
+
+@dataclass(frozen=True)
+class Best:
+    step: int
+    checkpoint: Path
+    gain: Gain  # on the items that had no say in the choice
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    step: int | None  # the last that was completed
+    signal: int | None = None  # the one that stopped the run early
+    evals: dict[str, Gain] = field(default_factory=dict)
+    best: Best | None = None
+    verdict: str | None = None  # the doctor's
+
+
+def gains(folder: RunFolder, recipe: Recipe) -> dict[str, Gain]:
+    """Several sets share the 5% of false verdicts."""
+    found = {
+        name: gain(*(stored_scores(folder.evals(when), name) for when in ("before", "after")), len(recipe.eval_sets))
+        for name in recipe.eval_sets
+    }
+    return {name: result for name, result in found.items() if result}
+
+
+def gain(before: Scores, after: Scores, comparisons: int = 1) -> Gain | None:
+    both = [item for item in before if item in after]
+    if not both:
+        return None
+    before, after = ({item: scores[item] for item in both} for scores in (before, after))
+    change = compare([before], [after], comparisons=comparisons)
+    return Gain(mean_interval(list(before.values())), mean_interval(list(after.values())), change)
+
+
+def best_step(folder: RunFolder, recipe: Recipe) -> int | None:
+    """The evaluated step that does best on one half of the target set; the later on a tie.
+
+    The highest of several noisy scores is partly luck, so the other half is kept back to measure the winner.
+    """
+    if not recipe.eval.every:
+        return None
+    halves = {step: half(folder, recipe, step, choosing=True) for step in folder.steps("evals")}
+    means = [(fmean(map(fmean, scores.values())), step) for step, scores in halves.items() if scores]
+    return max(means)[1] if means else None
+
+
+def best_checkpoint(folder: RunFolder, recipe: Recipe) -> Best | None:
+    step = best_step(folder, recipe)
+    if step is None or not folder.checkpoint(step).exists():
+        return None
+    measured = gain(half(folder, recipe, "before", choosing=False), half(folder, recipe, step, choosing=False))
+    return Best(step, folder.checkpoint(step), measured) if measured else None
+
+
+def half(folder: RunFolder, recipe: Recipe, when: int | str, choosing: bool) -> Scores:
+    scores = stored_scores(folder.evals(when), recipe.target_set)
+    return {item: samples for item, samples in scores.items() if derive_seed("half", item) % 2 == choosing}

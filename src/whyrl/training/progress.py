@@ -1,0 +1,150 @@
+"""What the terminal shows while a run trains. All of it goes to standard error."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from statistics import median
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from whyrl.files.text import printable
+from whyrl.learner.learner import Learner
+from whyrl.recipe.schema import Recipe
+from whyrl.rollout.episode import Episode
+from whyrl.stats.intervals import Estimate, mean_interval
+from whyrl.training.outcome import Gain, Outcome
+
+# metric: (heading, format)
+COLUMNS = {
+    "reward": ("reward", ".3f"),
+    "zero_variance": ("tied", ".0%"),
+    "entropy": ("entropy", ".3f"),
+    "response_length": ("length", ".1f"),
+    "truncated": ("cut off", ".0%"),
+    "grad_norm": ("grad", ".3g"),
+    "mismatch": ("mismatch", ".4f"),
+    "time/step": ("seconds", ".1f"),
+}
+SFT_COLUMNS = {"loss": ("loss", ".4f"), "grad_norm": COLUMNS["grad_norm"], "time/step": COLUMNS["time/step"]}
+SAMPLE_EVERY = 10  # steps
+MISMATCH_ALARM = 0.1  # nats a token; bf16 rounding alone gives about 0.01
+
+
+class Progress:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self.columns = SFT_COLUMNS if recipe.algorithm.name == "sft" else COLUMNS
+        self.seconds: list[float] = []
+        self.warned: set[str] = set()
+        self.needs_heading = True
+
+    def say(self, text: str, style: str = "") -> None:
+        self.console.print(Text(printable(text), style))
+        self.needs_heading = True
+
+    def warn_once(self, topic: str, text: str) -> None:
+        if topic not in self.warned:
+            self.warned.add(topic)
+            self.say(f"Warning: {text}", "yellow")
+
+    def working(self, what: str) -> AbstractContextManager[Any]:
+        return self.console.status(Text(what)) if self.console.is_terminal else nullcontext()
+
+    def started(self, learner: Learner, step: int) -> None:
+        recipe, algorithm, model = self.recipe, self.recipe.algorithm, learner.policy.model
+        trained = sum(master.numel() for master in learner.masters.values())
+        precision = str(model.dtype).removeprefix("torch.")
+        self.say(f"{recipe.model.name}: training {trained:,} weights on {model.device} in {precision}", "bold")
+        if algorithm.name != "sft":
+            axes = f"{algorithm.baseline}, {algorithm.ratio} ratio, {algorithm.clip}, {algorithm.reduction}"
+            shape = f"{recipe.rollout.prompts} prompts x {recipe.rollout.group_size} completions"
+            self.say(f"{algorithm.name} ({axes}): {recipe.train.steps} steps of {shape}")
+        for note in learner.policy.notes:
+            self.say(note, "yellow")
+        if step >= 0:
+            self.say(f"Resuming after step {step}.")
+
+    def warm_start(self, step: int, steps: int, loss: float) -> None:
+        if step == 1 or step == steps or step % 10 == 0:
+            self.say(f"Warm start {step}/{steps}: loss {loss:.4f}")
+
+    def evaluated(self, step: int, name: str, scores: Mapping[str, list[float]], items: int) -> None:
+        when = f"at step {step}" if step else "before training"
+        missing = f", {items - len(scores)} unscored" if len(scores) < items else ""
+        result = show(mean_interval(list(scores.values()))) if scores else "no score"
+        self.say(f"{name} {when}: {result}, {len(scores)} items{missing}", "cyan")
+
+    def step(self, step: int, metrics: Mapping[str, float], episodes: list[Episode]) -> None:
+        if not episodes:
+            return
+        if self.needs_heading:
+            headings = "".join(f"{heading:>{max(8, len(heading) + 1)}}" for heading, _ in self.columns.values())
+            self.say(f"{'step':>7}{headings}{'left':>8}", "dim")
+        self.seconds = [*self.seconds[-9:], metrics["time/step"]]
+        left = timedelta(seconds=round(median(self.seconds) * (self.recipe.train.steps - step)))
+        cells = "".join(
+            f"{format(metrics[name], spec) if name in metrics else '-':>{max(8, len(heading) + 1)}}"
+            for name, (heading, spec) in self.columns.items()
+        )
+        self.say(f"{f'{step}/{self.recipe.train.steps}':>7}{cells} {left}")
+        self.needs_heading = False
+        self.warnings(metrics, episodes)
+        if self.recipe.algorithm.name != "sft" and (step == 1 or step % SAMPLE_EVERY == 0):
+            self.samples(episodes)
+
+    def warnings(self, metrics: Mapping[str, float], episodes: list[Episode]) -> None:
+        if error := next((episode.error for episode in episodes if episode.error), None):
+            self.warn_once("grader", f"{metrics['unscored']:.0%} of episodes are unscored. {error}")
+        elif metrics.get("unscored") == 1:
+            self.warn_once("grader", "no episode could be scored. Check the reference answers and the reward function.")
+        if not metrics["grad_norm"] < float("inf"):
+            self.warn_once("finite", "a gradient was not finite, so its update was not applied.")
+        if metrics.get("mismatch", 0) > MISMATCH_ALARM:
+            self.warn_once("mismatch", "sampler and trainer disagree. See `whyrl explain sampler-mismatch`.")
+        if metrics.get("correction/weight", 1) < 0.5:
+            self.warn_once("correction", "the correction removes most of the gradient. Try a token-level one.")
+
+    def samples(self, episodes: list[Episode]) -> None:
+        """The best and the worst completion of the first prompt."""
+        group = sorted((e for e in episodes if e.group == episodes[0].group), key=lambda e: -(e.reward or 0))
+        prompt = group[0].problem.prompt
+        self.say(f"  {self.excerpt(prompt if isinstance(prompt, str) else prompt[-1]['content'])}", "bold")
+        for episode in (group[0], group[-1]):
+            reward = "  n/a" if episode.reward is None else f"{episode.reward:5.2f}"
+            self.say(f"  {reward}  {self.excerpt(episode.completion)}", "green" if (episode.reward or 0) > 0 else "red")
+
+    def excerpt(self, text: str) -> str:
+        line, half = " ".join(text.split()), max(10, self.console.width // 2 - 8)
+        return line if len(line) <= 2 * half + 5 else f"{line[:half]} ... {line[-half:]}"
+
+    def ended(self, outcome: Outcome, resume: str) -> None:
+        if outcome.signal:
+            saved = "before training began" if outcome.step is None else f"and saved after step {outcome.step}"
+            self.say(f"Stopped {saved}. To go on: {resume}", "yellow")
+            return
+        self.say("")
+        for name, gain in outcome.evals.items():
+            self.say(f"{name}: {show_gain(gain)}", "bold")
+        if best := outcome.best:
+            self.say(f"Best checkpoint: {best.checkpoint}, chosen on half of {self.recipe.target_set}.")
+            self.say(f"  On the other half: {show_gain(best.gain)}")
+        self.say(f"Model: {outcome.folder / 'model'}")
+
+
+def show(estimate: Estimate) -> str:
+    if 0 <= estimate.low <= estimate.high <= 1:
+        return f"{estimate.mean:.1%} (95% interval {estimate.low:.1%} to {estimate.high:.1%})"
+    return f"{estimate.mean:.3g} (95% interval {estimate.low:.3g} to {estimate.high:.3g})"
+
+
+def show_gain(gain: Gain) -> str:
+    change = gain.change
+    low, high = change.ci
+    if all(0 <= estimate.low <= estimate.high <= 1 for estimate in (gain.before, gain.after)):
+        moved = f"{100 * change.delta:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})"
+    else:
+        moved = f"{change.delta:+.3g} ({low:+.3g} to {high:+.3g})"
+    return f"{change.verdict}, {moved} on {change.n} items\n  before {show(gain.before)}\n  after  {show(gain.after)}"

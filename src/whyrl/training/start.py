@@ -1,0 +1,86 @@
+"""Whether a run may start in a folder, or go on in it."""
+
+import json
+import shlex
+
+from whyrl.errors import InputError
+from whyrl.files.atomic import remove_folder, write_atomically
+from whyrl.recipe.load import dump_recipe, read_toml
+from whyrl.recipe.schema import Recipe
+from whyrl.runs.folder import RunFolder, read_lines, write_lines
+from whyrl.training.manifest import describe, input_hashes
+from whyrl.training.setup import Setup
+
+# How long, how it is recorded, and how it fits the machine. Any other change makes it another run.
+MAY_CHANGE = {
+    "train.steps",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.log_to",
+    "train.micro_batch_tokens",
+    "rollout.concurrency",
+    "model.device",
+    "model.gradient_checkpointing",
+    "guard.mode",
+}
+
+
+def check_folder(folder: RunFolder, recipe: Recipe, resume: bool) -> None:
+    """Reads only. `--resume` on a new folder starts the run, so that one command can be retried until it is done."""
+    if folder.path.exists() and not folder.path.is_dir():
+        raise InputError(f"{folder.path} is a file. Give --out a new folder.")
+    if not any(not entry.match(".*.tmp") for entry in folder.path.glob("*")):
+        return
+    if not folder.manifest.exists():
+        raise InputError(f"{folder.path} is not empty, and is not a whyrl run. Give --out a new folder.")
+    if not resume:
+        raise InputError(f"{folder.path} already holds a run. Add --resume to go on with it, or give another --out.")
+    folder.read_manifest()
+    if not (saved := folder.steps("checkpoints")):
+        return
+    stored, wanted = Recipe.model_validate(read_toml(folder.recipe)).flat(), recipe.flat()
+    if changed := [key for key in wanted if key not in MAY_CHANGE and wanted[key] != stored[key]]:
+        changes = ", ".join(f"`{key}` from {stored[key]!r} to {wanted[key]!r}" for key in changed)
+        raise InputError(
+            f"{folder.path}: resuming cannot change {changes}.\n"
+            f"To go on as it was: {resume_command(folder)}\n"
+            f"To go on differently, start a new run with --set model.name={folder.checkpoint(saved[-1])}"
+        )
+    if recipe.train.steps < saved[-1]:
+        raise InputError(f"{folder.path} has reached step {saved[-1]}. Set `train.steps` to at least that.")
+
+
+def check_inputs(folder: RunFolder, setup: Setup) -> None:
+    if folder.steps("checkpoints"):
+        stored = folder.read_manifest()["hashes"]
+        if changed := [name for name, value in input_hashes(setup).items() if stored.get(name) != value]:
+            raise InputError(
+                f"{folder.path}: the content of {', '.join(changed)} has changed since the run began. "
+                "Put it back, or start a new run with `model.name` set to the last checkpoint."
+            )
+
+
+def open_folder(folder: RunFolder, setup: Setup) -> int | None:
+    """Bring the folder back to its last checkpoint, and return that step. None: the run starts from the beginning."""
+    step = max(folder.steps("checkpoints"), default=None)
+    if step is None:  # the manifest comes first: it is what marks the folder as ours
+        write_atomically(folder.manifest, json.dumps(describe(setup), indent=2) + "\n")
+    folder.rewind(step)
+    if step != setup.recipe.train.steps:
+        unfinish(folder, setup.recipe, step)
+    write_atomically(folder.recipe, dump_recipe(setup.recipe))
+    return step
+
+
+def unfinish(folder: RunFolder, recipe: Recipe, step: int | None) -> None:
+    """A lengthened run's old end is no longer an end: its log becomes that of a run that never stopped there."""
+    if step and not recipe.eval.is_due(step):
+        rows = read_lines(folder.metrics)
+        rows[-1:] = [{key: value for key, value in row.items() if not key.startswith("eval/")} for row in rows[-1:]]
+        write_lines(folder.metrics, rows)
+    remove_folder(folder.evals("after"))
+    remove_folder(folder.model)  # the checkpoint has the same weights
+
+
+def resume_command(folder: RunFolder) -> str:
+    return shlex.join(["whyrl", "train", str(folder.recipe), "--out", str(folder.path), "--resume"])

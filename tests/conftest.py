@@ -1,0 +1,15 @@
+import functools
+import os
+
+import pytest
+
+# The suite runs on two workers, and tiny models gain nothing from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model("qwen3")` is the folder of a tiny model of that architecture. Do not change it."""
+    import tiny
+
+    return functools.cache(lambda name="llama": tiny.save_model(tmp_path_factory.mktemp(name), name))
