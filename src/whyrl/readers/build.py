@@ -113,6 +113,7 @@ def _run(log: Log, name: str, columns: Columns, framework: str, mapping: Mapping
     return replace(
         run,
         signals=signals,
+        crash=log.crash and replace(log.crash, step=int(at[anchor.rows[-1]])),
         step_key=counter or "",
         eval_items=_eval_items(columns, signals),
         restarts=steps.restarts(at[anchor.rows]),

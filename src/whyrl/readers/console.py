@@ -90,7 +90,7 @@ class Screen:
             self.errors.is_finished = True
         if not self.is_framework and len(line) < MAX_FREE_LINE and self._home_made_row(line):
             return
-        if len(self.preamble) < MAX_PREAMBLE and (self.step is None or "overrides" in line):
+        if len(self.preamble) < MAX_PREAMBLE and not self.is_framework:
             self.preamble.append(line)
 
     def log(self) -> Log:
@@ -100,8 +100,7 @@ class Screen:
         log = max([*list(self.logs.values())[:1], numbered, *list(self.logs.values())[1:]], key=_worth)
         if log is numbered and steps is None and log.size:
             log.notes.append("The rows give no step and there is no progress bar, so they are numbered from 1.")
-        last = steps[-1] if steps and log is numbered else self.step
-        crash, notes = self.errors.outcome(last)
+        crash, notes = self.errors.outcome()
         text = "\n".join(self.preamble)
         framework = next((name for name, banner in BANNERS.items() if banner in text), "")
         log.notes += notes

@@ -77,7 +77,7 @@ class Errors:
         self._pending.clear()
         self._traceback, self.is_finished = None, False
 
-    def outcome(self, step: int | None) -> tuple[Crash | None, list[str]]:
+    def outcome(self) -> tuple[Crash | None, list[str]]:
         """The crash, if the log ends in one, or notes on errors that were none."""
         # An error that the run has already shrugged off is likely to be shrugged off again.
         errors = [entry for entry in self._pending if _kind(entry[0]) not in self._survived]
@@ -92,7 +92,7 @@ class Errors:
         )
         if self.is_finished:
             return None, [f"After its last step, the run printed: {error}"]
-        return Crash(step, error, traceback), []
+        return Crash(None, error, traceback), []
 
     def _note(self, error: str, traceback: str) -> None:
         if not self._is_ignored and len(self._pending) < MAX_ERRORS:
