@@ -42,6 +42,7 @@ def read(tmp_path):
         "# made today, by me\nstep,reward\n1,0.5\n2,0.125\n",
         ",,,\n, step , reward ,\n,1,0.5,\n,,,\n\n,2,0.125,\n",
         "step,reward\n1,0.5\n\ufeffstep,reward\n2,0.125\n",
+        "# step,reward\n1,0.5\n2,0.125\n",
         "step,reward\n1,0.5,\n2,0.125,\n",
     ],
 )
@@ -74,6 +75,7 @@ def test_long_fields_and_separators_inside_them():
         ("a;b\n1.000;0,5\n2.000;1\n", ["1000", "2000"]),
         ('a,b\n"1,234",x\n999,x\n', ["1234", "999"]),
         ("a;b\n1,234;x\n2,345;x\n", ["1,234", "2,345"]),
+        ('a,b\n"2,3",x\n5,x\n7,x\n', ["2,3", "5", "7"]),
         ("a;b\n1,2;x\nx + 1;x\n", ["1,2", "x + 1"]),
     ],
 )
@@ -97,10 +99,11 @@ def test_numbers():
         JSONL.encode("utf-16-be"),
         gzip.compress(JSONL.encode(), mtime=0),
         json.dumps(RECORDS, indent=2),
+        f"```json\n// two rows\n{JSONL}```\n",
         json.dumps({"version": 1, "data": RECORDS}),
         "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_json_in_any_wrapping(read, data):
     assert values(read(data)) == RECORDS

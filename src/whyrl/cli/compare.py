@@ -48,9 +48,10 @@ def compare(
     notes: list[str] = []
     arms = read_arms(files_a, files_b, Choice(id_column, score_column, lm_filter), files, notes)
     scores = pair(*arms, notes, intersect=intersect, allow=allow or [])
-    if comparisons is None and (comparisons := checkpoints_beside(files_b)) > 1:
-        notes.append(f"Corrected for picking B from {comparisons} checkpoints; --comparisons changes that.")
-    overall, sets = compare_sets(*scores, comparisons=comparisons)
+    checkpoints = checkpoints_beside(files_b)
+    if comparisons is None and checkpoints > 1:
+        notes.append(f"Corrected for picking B from {checkpoints} checkpoints; --comparisons changes that.")
+    overall, sets = compare_sets(*scores, comparisons=comparisons or checkpoints)
     if fixed := [label for label, seeds in zip("AB", overall.seeds, strict=True) if seeds == 1]:
         notes.append(f"One seed in {' and '.join(fixed)}: another training run may well score otherwise.")
     notes = list(dict.fromkeys(notes))

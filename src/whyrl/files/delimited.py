@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from whyrl.errors import InputError
-from whyrl.files.numbers import decimal_marks, with_decimal_point
+from whyrl.files.numbers import decimal_marks, to_number, with_decimal_points
 from whyrl.files.text import MAX_BYTES
 
 SEPARATORS = "\t;,|"  # on a tie, the earlier wins
@@ -33,7 +33,7 @@ def parse_table(text: str, source: str) -> tuple[list[str], list[Record]]:
         return [], []
     _refuse_open_quote(text, separator, records[-1][0], source)
     start = _header_index([cells for _, cells in records[:SAMPLE_ROWS]])
-    header = [name.strip() for name in records[start][1]]
+    header = [name.removeprefix("# ").strip() for name in records[start][1]]
     if len(header) * len(records) > MAX_CELLS:
         raise InputError(f"{source}: more than the limit of {MAX_CELLS:,} cells. Split it, or drop some columns.")
     body = [record for record in records[start + 1 :] if not _repeats(header, record[1])]
@@ -76,17 +76,25 @@ def _header_index(rows: list[list[str]]) -> int:
     in_use = {column for column, count in uses.items() if count > len(rows) / 2}
     is_wide = sum(len(columns) > 1 for columns in filled) > 1
     for index, columns in enumerate(filled):
-        is_title = rows[index][0].startswith("# ") or (is_wide and len(columns) == 1 and len(rows[index]) != 2)
+        is_title = _is_comment(rows, index) or (is_wide and len(columns) == 1 and len(rows[index]) != 2)
         if not is_title and in_use - {0} <= columns:  # pandas leaves its index, the first column, unnamed
             return index
     return 0
+
+
+def _is_comment(rows: list[list[str]], index: int) -> bool:
+    """NumPy writes its header as a comment, so one that stands right above numbers is kept."""
+    below = rows[index + 1] if index + 1 < len(rows) else []
+    return rows[index][0].startswith("# ") and all(to_number(cell) is None for cell in below)
 
 
 def _repeats(header: list[str], cells: list[str]) -> bool:
     """Whether a row is the header again, as where files were joined or a run was resumed."""
     if len(cells) != len(header):
         return False
-    return all(cell.lstrip("\ufeff").strip() == name for cell, name in zip(cells, header, strict=True))
+    return all(
+        cell.lstrip("\ufeff").removeprefix("# ").strip() == name for cell, name in zip(cells, header, strict=True)
+    )
 
 
 def _square(body: list[Record], width: int, separator: str, source: str) -> None:
@@ -115,14 +123,24 @@ def _settle_decimal_marks(body: list[Record], separator: str) -> None:
         return
     columns = list(zip(*(cells for _, cells in body), strict=True))
     marks = [decimal_marks(column) for column in columns]
+    if separator == ",":
+        # Here a rare "2,3" among whole numbers is more likely a pair, such as two roots, than a decimal.
+        marks = [
+            set() if fit == {","} and _commas_are_rare(column) else fit
+            for column, fit in zip(columns, marks, strict=True)
+        ]
     evident = {mark for fitting in marks if len(fitting) == 1 for mark in fitting}
     usual = evident or ({"."} if separator == "," else set())
-    for index, (column, fitting) in enumerate(zip(columns, marks, strict=True)):
+    for index, fitting in enumerate(marks):
         settled = fitting if len(fitting) == 1 else fitting & usual
-        if len(settled) == 1 and (settled == {","} or "," in "".join(column)):
-            (mark,) = settled
-            for _, cells in body:
-                cells[index] = with_decimal_point(cells[index], mark)
+        if len(settled) == 1 and (settled == {","} or "," in "".join(columns[index])):
+            columns[index] = tuple(with_decimal_points(columns[index], *settled))
+    for (_, cells), rewritten in zip(body, zip(*columns, strict=True), strict=True):
+        cells[:] = rewritten
+
+
+def _commas_are_rare(column: tuple[str, ...]) -> bool:
+    return "".join(column).count(",") < sum(map(bool, column)) / 2
 
 
 def _unique(header: list[str]) -> list[str]:

@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import Any
 
-TYPOGRAPHY = str.maketrans({"−": "-", "–": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "’": "'"})
+TYPOGRAPHY = str.maketrans({"−": "-", "–": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "’": "'", "．": "."})
 TAIL = r"(?:[eE][+-]?\d+)?\s?%?"
 # 1,234.5 and 1.234,5. A space or an apostrophe may group the digits of either.
 POINT_STYLE = re.compile(rf"[+-]?(?:(?:[1-9]\d{{0,2}}(?:[, ']\d{{3}})+|\d+)(?:\.\d*)?|\.\d+){TAIL}")
 COMMA_STYLE = re.compile(rf"[+-]?(?:[1-9]\d{{0,2}}(?:[. ']\d{{3}})+|\d+)(?:,\d+)?{TAIL}")
 FROM_POINT_STYLE = str.maketrans("", "", ", '")
 FROM_COMMA_STYLE = str.maketrans(",", ".", ". '")
-MISSING = frozenset({"", "-", "—", "na", "n/a", "#n/a", "null", "none"})
-NOT_FINITE = frozenset({"nan", "inf", "+inf", "-inf", "infinity", "-infinity"})
+MISSING = frozenset({"", "-", "—", "na", "n/a", "#n/a", "nan", "null", "none"})
+WITHOUT_DIGITS = MISSING | {"inf", "+inf", "-inf", "infinity", "-infinity"}
 
 
 def to_number(cell: Any) -> float | None:
@@ -32,19 +33,22 @@ def to_number(cell: Any) -> float | None:
 
 def decimal_marks(column: Sequence[str]) -> set[str]:
     """The decimal marks under which every cell of the column is a number or a gap: none, one, or both."""
-    marks = {".", ","}
-    for cell in map(_plain, set(column)):
-        if cell.lower() in MISSING or cell.lower() in NOT_FINITE:
-            continue
-        marks &= {mark for mark, style in ((".", POINT_STYLE), (",", COMMA_STYLE)) if style.fullmatch(cell)}
-        if not marks:
-            break
-    return marks
+    return {
+        mark
+        for mark, style in ((".", POINT_STYLE), (",", COMMA_STYLE))
+        if all(_fits(cell, style) for cell in filterfalse(style.fullmatch, column))
+    }
 
 
-def with_decimal_point(cell: str, mark: str) -> str:
-    """A number that was written with the decimal `mark`, without grouping and with a point."""
-    return _plain(cell).translate(FROM_COMMA_STYLE if mark == "," else FROM_POINT_STYLE)
+def _fits(cell: str, style: re.Pattern[str]) -> bool:
+    text = _plain(cell).lower()
+    return text in WITHOUT_DIGITS or bool(style.fullmatch(text))
+
+
+def with_decimal_points(column: Sequence[str], mark: str) -> list[str]:
+    """Numbers that were written with the decimal `mark`, without grouping and with a point."""
+    joined = "|".join(column).translate(TYPOGRAPHY)  # one pass is many times faster than one a cell
+    return joined.translate(FROM_COMMA_STYLE if mark == "," else FROM_POINT_STYLE).split("|")
 
 
 def _plain(cell: str) -> str:

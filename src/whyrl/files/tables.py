@@ -25,8 +25,9 @@ UNREADABLE = {
     b"%PDF-": "a PDF. Give JSONL, JSON, CSV or Parquet",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
-JSON_START = re.compile(r'\s*(\{|\[\s*[\[\]{"\d])')
-BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]|(?:#|//).*)*+")  # comment lines too
+JSON_START = re.compile(BETWEEN_VALUES.pattern + r'(\{|\[\s*[\[\]{"\d])')
+CODE_FENCE = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -43,8 +44,10 @@ def read_rows(path: Path) -> list[Row]:
         if data.startswith(magic):
             raise InputError(f"{path}: this is {what}.")
     text = to_text(data)
-    if re.search("[\x00-\x06]", text[:1024]):
+    if len(re.findall("[\x00-\x06]", text[:1024])) > 2:
         raise InputError(f"{path}: this is a binary file. Give JSONL, JSON, CSV or Parquet.")
+    if fenced := CODE_FENCE.fullmatch(text):  # pasted from a chat
+        text = fenced[1]
     return _parse_json(text, str(path)) if JSON_START.match(text) else parse_csv(text, str(path))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError, did_you_mean
+from whyrl.files.numbers import MISSING
 from whyrl.files.tables import Row, find_column, read_rows, to_number
 
 ID_COLUMNS = (
@@ -24,7 +25,6 @@ WORDS = {
     **dict.fromkeys(("true", "yes", "y", "pass", "passed", "correct", "right", "wahr", "vrai", "verdadero"), 1.0),
     **dict.fromkeys(("false", "no", "n", "fail", "failed", "incorrect", "wrong", "falsch", "faux", "falso"), 0.0),
 }
-UNSCORED = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "null", "none"})
 FOOTERS = frozenset({"total", "totals", "grand total", "sum", "mean", "average", "overall"})
 PERCENT = re.compile(r"[\s_(\[]*(%|percent|pct)[)\]]?\s*$", re.IGNORECASE)
 LARGEST_SCORE = 1e15
@@ -169,7 +169,7 @@ def _samples(row: Row, key: str) -> list[Any]:
 
 def _score(cell: Any, key: str, place: str) -> float | None:
     text = str(cell).strip().lower()
-    if text in UNSCORED:
+    if text in MISSING:
         return None
     number = WORDS.get(text, to_number(cell))
     if number is None or not math.isfinite(number) or abs(number) > LARGEST_SCORE:
