@@ -33,11 +33,11 @@ def test_one_spike_moves_no_smoothed_kl_but_turns_on_the_log_scale():
 @pytest.mark.parametrize(
     ("values", "steps", "drawn"),
     [
-        (range(8), None, "▁▂▃▄▅▆▇█"),
-        ([0, 1], [1, 5], "▁▁▁▁█   "),
-        ([0, 1], [5, 8], "    ▁▁▁█"),
+        ([0, 1, 2, 3, 4, 5, 6, 3], None, "▁▂▃▄▅▆▇▄"),
+        ([0, 1], [1, 5], "▁▁▁▁▇   "),
+        ([0, 1], [5, 8], "    ▁▁▁▇"),
         ([0] * 8, None, "▁" * 8),
-        ([0, 0, 0, np.nan, 1, 1, np.inf, 1], None, "▁▁▁!██!█"),
+        ([0, 0, 0, np.nan, 1, 1, np.inf, 1], None, "▁▁▁!▇▇!▇"),
     ],
 )
 def test_a_sparkline_puts_each_value_at_its_step(values, steps, drawn):

@@ -21,7 +21,7 @@ def test_the_verdict_comes_first_and_the_rest_follows():
     assert text.startswith("BROKEN run-a")
     expected = [
         "Roll back to step 59",
-        "^ step 60",
+        "^60",
         "log/entropy",
         "began to climb",
         "Fix for learning-rate",
@@ -66,7 +66,7 @@ def test_many_runs_take_a_row_each():
     runs, diagnoses = zip(made.broken(), made.healthy(), made.empty(), strict=True)
     rows = printed(terminal.show_table, runs, diagnoses).splitlines()[1:4]
     assert [row.split()[:2] for row in rows] == [["BROKEN", "run-a"], ["HEALTHY", "run-b"], ["INCONCLUSIVE", "empty"]]
-    assert "entropy-explosion @60 +1" in rows[0]
+    assert "entropy-explosion@60 +1" in rows[0]
 
 
 def test_findings_render_without_a_run():

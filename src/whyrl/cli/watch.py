@@ -6,16 +6,28 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from rich.console import Group
 from rich.text import Text
 
 from whyrl.cli.alerts import Alert, Alerts
 from whyrl.cli.output import console, print_json, tell
-from whyrl.cli.visit import EXIT_STATUS, Request, Visit, examine_paths, exit_status, show_on_terminal, write_files
+from whyrl.cli.visit import (
+    EXIT_STATUS,
+    Request,
+    Unread,
+    Visit,
+    examine_paths,
+    exit_status,
+    show_on_terminal,
+    write_files,
+)
 from whyrl.cli.webhook import Webhook
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.errors import InputError
 from whyrl.report import words
-from whyrl.report.findings import badge, indented, line, render_findings
+from whyrl.report.findings import render_findings
+from whyrl.report.terminal import title
+from whyrl.report.text import Trimmed, indented, line
 from whyrl.runs import Run
 
 POLL_SECONDS = 1.0
@@ -31,7 +43,7 @@ class Watch:
         self.alerts = Alerts()
         self.fingerprint: Fingerprint | None = None
         self.latest: Visit | None = None  # that read any run
-        self.waiting_for: set[Path] = set()
+        self.unread: list[Unread] = []  # at the last visit
 
     def poll(self) -> None:
         fingerprint = self._fingerprint()  # taken before reading, so that what is written meanwhile is not missed
@@ -63,9 +75,9 @@ class Watch:
 
     def _report(self, visit: Visit) -> None:
         for unread in visit.unread:
-            if unread.path not in self.waiting_for:
+            if unread not in self.unread:
                 tell(f"waiting: {unread.message}")
-        self.waiting_for = {unread.path for unread in visit.unread}
+        self.unread = visit.unread
         if not visit.runs:
             return
         before = {each.name: each.verdict for each in self.latest.diagnoses} if self.latest else {}
@@ -90,15 +102,10 @@ class Watch:
 
 
 def _print_news(run: Run, diagnosis: Diagnosis, alerts: list[Alert]) -> None:
-    out = console()
     clock = Text(time.strftime("%H:%M:%S"), "dim")
-    about = line(f"({words.extent(run)})", "dim")
-    out.print(Text(" ").join([clock, badge(diagnosis.verdict), line(run.name, "bold"), about]))
-    if alerts:
-        out.print(indented(line(words.advice(diagnosis), "bold")))
-        out.print(indented(render_findings([alert.finding for alert in alerts], causes=1)))
-    else:
-        out.print(indented(line(diagnosis.summary)))
+    findings = render_findings([alert.finding for alert in alerts], causes=1)
+    body = Group(line(words.advice(diagnosis), "bold"), findings) if alerts else line(diagnosis.summary)
+    console().print(Trimmed(Group(Text(" ").join([clock, title(run, diagnosis)]), indented(body), Text())))
 
 
 def follow(request: Request, url: str | None) -> int:

@@ -31,7 +31,7 @@ def render_postmortem(run: Run, diagnosis: Diagnosis, manifest: dict[str, Any] |
     }
     blocks = [
         f"# Postmortem: {_text(diagnosis.name)}",
-        f"{verdict} {_text(diagnosis.summary)} {words.advice(diagnosis)}".strip(),
+        f"{verdict} {_text(words.summary(diagnosis, diagnosis.story))} {words.advice(diagnosis)}".strip(),
         *(f"## {heading}\n\n{body}" for heading, body in sections.items() if body),
     ]
     return "\n\n".join(blocks) + "\n"

@@ -4,13 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from rich.console import ConsoleOptions
+from rich.table import Table
+from rich.text import Text
 
+from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.report import words
 from whyrl.report.curves import Floats, level, suits_log_scale
-from whyrl.runs import Signal
+from whyrl.report.text import COLOURS, cut
+from whyrl.runs import Run, Signal
 
-BLOCKS = "▁▂▃▄▅▆▇█"
-ASCII_BLOCKS = "_.-=+*#@"
+BLOCKS = "▁▂▃▄▅▆▇"  # a full block would run into the line above
+ASCII_BLOCKS = "_.-=+*#"
 NON_FINITE = "!"
+MAX_COLUMNS = 64
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,52 @@ class Axis:
         """The first column that shows each step; a short run gives a step several."""
         share = (np.asarray(steps, dtype=np.float64) - self.first) / (self.last - self.first + 1)
         return np.clip(share * self.width, 0, self.width).astype(np.int64)
+
+
+def signal_rows(run: Run, diagnosis: Diagnosis, names: list[str], options: ConsoleOptions) -> Table:
+    """A row a signal: its course, coloured from a finding's onset, its last value and its range. Below, the axis."""
+    labels = [cut(name, max(20, options.max_width // 4)) for name in names]
+    lasts = [Text(words.number(run.signals[name].values[-1])) for name in names] + [Text("last", "dim")]
+    ranges = [Text(_range(run.signals[name].values), "dim") for name in names] + [Text("range", "dim")]
+    used = sum(max(cell.cell_len for cell in column) + 2 for column in (labels, lasts, ranges))
+    first, last = words.span(run) or (0, 0)
+    axis = Axis(first, last, width=max(8, min(MAX_COLUMNS, options.max_width - used, 8 * (last - first + 1))))
+    courses = [_course(name, run, diagnosis, axis, options) for name in names] + [_ruler(axis, diagnosis)]
+    table = Table.grid(padding=(0, 2))
+    for justify in ("left", "left", "right", "left"):
+        table.add_column(justify=justify, no_wrap=True, overflow="crop")
+    for row in zip([*labels, Text("step", "dim")], courses, lasts, ranges, strict=True):
+        table.add_row(*row)
+    return table
+
+
+def _course(name: str, run: Run, diagnosis: Diagnosis, axis: Axis, options: ConsoleOptions) -> Text:
+    course = Text(sparkline(name, run.signals[name], axis, ascii_only=options.ascii_only), "cyan")
+    for finding in reversed(words.gravest_first(words.serious(diagnosis.findings))):
+        if name in finding.signals:
+            course.stylize(COLOURS[finding.severity], int(axis.column(finding.onset_step or axis.first)))
+    return course
+
+
+def _range(values: Floats) -> str:
+    finite = values[np.isfinite(values)]
+    if not len(finite):
+        return ""
+    return " to ".join(dict.fromkeys(map(words.number, (finite.min(), finite.max()))))
+
+
+def _ruler(axis: Axis, diagnosis: Diagnosis) -> Text:
+    """The first onset, and the first and last step where they do not collide with it."""
+    marks = [(0, str(axis.first)), (axis.width - len(str(axis.last)), str(axis.last))]
+    if first := words.first_onset(diagnosis):
+        step = str(first.onset_step)
+        column = min(int(axis.column(int(step))), axis.width - 1)
+        marks.insert(0, (column, f"^{step}") if column + len(step) < axis.width else (column - len(step), f"{step}^"))
+    ruler = " " * axis.width
+    for column, label in marks:
+        if column >= 0 and not ruler[max(0, column - 1) : column + len(label) + 1].strip():
+            ruler = ruler[:column] + label + ruler[column + len(label) :]
+    return Text(ruler, "dim")
 
 
 def sparkline(name: str, signal: Signal, axis: Axis, *, ascii_only: bool = False) -> str:

@@ -40,6 +40,15 @@ def advice(diagnosis: Diagnosis) -> str:
     return f"{action} Last good step: {diagnosis.last_good_step}.".strip()
 
 
+def summary(diagnosis: Diagnosis, story: list[str]) -> str:
+    """The summary, less any evidence that the `story` shown beside it repeats."""
+    text = diagnosis.summary
+    for finding in diagnosis.findings:
+        if any(finding.evidence in sentence for sentence in story):
+            text = text.removesuffix(finding.evidence)
+    return text.strip() or diagnosis.summary
+
+
 def title(id: str) -> str:
     try:
         return catalogue.entry(id).title
@@ -78,8 +87,9 @@ def suspects(findings: list[Finding]) -> list[Suspect]:
 
 
 def signals_to_show(runs: list[Run], findings: list[Finding]) -> list[str]:
-    """Every signal of the runs: the reward, then those that tell of a serious finding, then the rest."""
-    telling = [name for finding in gravest_first(serious(findings)) for name in finding.signals[:1]]
+    """Every signal of the runs: the reward, the first to move, those of the other serious findings, the rest."""
+    troubles = serious(findings)
+    telling = [name for finding in (*troubles[:1], *gravest_first(troubles)) for name in finding.signals[:1]]
     order = list(dict.fromkeys(["reward", *telling, *READING_ORDER, "reward/", *SIGNALS]))
 
     def place(name: str) -> int:
@@ -93,21 +103,17 @@ def meaning(signal: str) -> str:
     return SIGNALS.get(signal) or FAMILIES.get(signal.partition("/")[0], "")
 
 
-def other_key(run: Run, name: str) -> str:
-    """The log's key for a signal, if it is not the signal's own name."""
-    key = run.signals[name].key
-    return "" if key == name else key
-
-
 def source(run: Run, name: str) -> str:
     signal = run.signals[name]
     return f"{signal.key} ({signal.unit})" if signal.unit else signal.key
 
 
 def span(run: Run) -> tuple[int, int] | None:
-    """The first and the last logged step."""
-    logged = [signal.steps for signal in run.signals.values() if len(signal.steps)]
-    return (int(min(each[0] for each in logged)), int(max(each[-1] for each in logged))) if logged else None
+    """The first and the last step that the log shows."""
+    known = [int(signal.steps[end]) for signal in run.signals.values() if len(signal.steps) for end in (0, -1)]
+    if run.crash and run.crash.step is not None:
+        known.append(run.crash.step)
+    return (min(known), max(known)) if known else None
 
 
 def steps(first: int, last: int) -> str:
