@@ -17,7 +17,7 @@ from whyrl.rollout.episode import Episode, Segment
 WORDS = ["<s>", "<end>", "<eos>", "<unk>", *string.digits, *string.ascii_lowercase, *" +=?:.\n", "12"]
 START, END, EOS = 0, 1, 2
 TEMPLATE = (
-    "<s>{% for message in messages %}{{ message.role[0] }}:{{ message.content }}<end>\n{% endfor %}"
+    "<s>{% for message in messages %}{{ message.role[0] }}:{{ message.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
 SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}

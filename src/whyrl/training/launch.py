@@ -2,6 +2,7 @@
 
 import errno
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,8 +24,11 @@ from whyrl.training.start import check_folder, check_inputs, open_folder, resume
 from whyrl.training.trackers import open_trackers, require_trackers
 
 
-def train(recipe: Recipe, out: Path, resume: bool = False) -> Outcome:
-    folder, progress = RunFolder(out), Progress(recipe)
+def train(
+    recipe: Recipe, out: Path, resume: bool = False, *, quiet: bool = False, fault: Callable[[Job], None] | None = None
+) -> Outcome:
+    """`fault` may tamper with the job before it runs: that is how the lab and the tests break things."""
+    folder, progress = RunFolder(out), Progress(recipe, quiet)
     check_folder(folder, recipe, resume)
     require_trackers(recipe)
     with progress.working("Checking the data and the model"):
@@ -35,6 +39,8 @@ def train(recipe: Recipe, out: Path, resume: bool = False) -> Outcome:
         with folder.locked():
             check_folder(folder, recipe, resume)  # again, now that nobody else can change it
             job = start(setup, folder, progress)
+            if fault:
+                fault(job)
             supervise(job)
     except (OSError, SafetensorError) as error:
         if not is_disk_fault(error):

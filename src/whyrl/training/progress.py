@@ -33,9 +33,9 @@ MISMATCH_ALARM = 0.1  # nats a token; bf16 rounding alone gives about 0.01
 
 
 class Progress:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, quiet: bool = False) -> None:
         self.recipe = recipe
-        self.console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self.console = Console(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self.columns = SFT_COLUMNS if recipe.algorithm.name == "sft" else COLUMNS
         self.seconds: list[float] = []
         self.warned: set[str] = set()
