@@ -2,28 +2,40 @@
 
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Protocol
 
-from whyrl.rewards.notation import depths, normalize, split, unbracket
-from whyrl.rewards.numerals import Numeral, read_numeral
+from whyrl.rewards.notation import normalize, read_choice
+from whyrl.rewards.numerals import Numeral, read_numeral, rounds_to
+from whyrl.rewards.structure import (
+    EQUALS,
+    INEQUALITY,
+    NAME,
+    are_conditions,
+    assigned_names,
+    coordinates,
+    is_grouping,
+    join_conditions,
+    list_items,
+    matrix_cells,
+    matrix_rows,
+    split,
+    too_deep,
+    unbracket,
+)
 from whyrl.rewards.units import read_quantity
 
 MAX_ITEMS = 64
-MAX_BRACKETS_DEEP = 20
 
-_SEPARATOR = r"[,;]? ?\b(?:or|and)\b|[,;]"
-_EQUALS = r"(?<![<>!])=|\\approx|\\in\b"
-_INEQUALITY = re.compile(r"[<>]|\\(?:le|ge|neq?|lt|gt)\b")
-_NAME = re.compile(r"(?:[^\W\d]+|\\[a-zA-Z]+ ?[A-Z]*)(?:_\w|_\{[^{}]*\})?'*(?: ?\([\w, ]+\))?|\([a-z](?:, ?[a-z])+\)")
-_CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|([A-Ja-j])(?:$|[).:]))(.*)")
 _WORDS = re.compile(r"(?=.*[^\W\d_]{3})[^\W\d_]+(?:[ '-][^\W\d_]+){0,4}")
 _CLOCK = re.compile(r"\d\d?:[0-5]\d(?::[0-5]\d)?")
 _LITERAL = re.compile(r".*(?:\\ldots|:.*:).*|\d\d?:[0-5]\d")
-_MATRIX = re.compile(r"[(\[]? ?\\begin\{(?:[pb]?matrix|array\}\{[lcr]+)\}(.*?)\\end\{\w+\} ?[)\]]?")
 
 
 class Algebra(Protocol):
     def parses(self, latex: str) -> bool: ...
+
+    def approximate(self, latex: str) -> Fraction | None: ...
 
     def equivalent(self, answer: str, gold: str) -> bool: ...
 
@@ -34,22 +46,22 @@ class Grader:
 
     def readable(self, gold: str) -> bool:
         gold = normalize(gold)
-        return not _too_deep(gold) and gold.lower() not in ("nan", "null", "n/a") and self._readable(gold)
+        return not too_deep(gold) and gold.lower() not in ("nan", "null", "n/a") and self._readable(gold)
 
     def same(self, answer: str, gold: str) -> bool:
         answer, gold = normalize(answer), normalize(gold)
-        if re.fullmatch(r"[A-J]|\( ?[A-Ja-j] ?\)", gold) or (re.match(r"\( ?[A-J] ?\) ", gold) and _choice(answer)):
-            return _choice(answer) == _choice(gold)
+        if re.fullmatch(r"[A-J]|\( ?[A-Ja-j] ?\)", gold) or (re.match(r"\( ?[A-J] ?\) ", gold) and read_choice(answer)):
+            return read_choice(answer) == read_choice(gold)
         if re.fullmatch(r"-?\d+\.\d+", gold) and re.fullmatch(r"-?\d+,\d+", answer):
             answer = answer.replace(",", ".")
-        return not _too_deep(answer) and self._same(answer, gold)
+        return not too_deep(answer) and self._same(answer, gold)
 
     def _readable(self, gold: str) -> bool:
-        parts = _cells(gold) or _items(gold)
+        parts = matrix_cells(gold) or list_items(gold)
         if parts == [gold]:
-            parts = _items(unbracket(gold)[1])
+            parts = list_items(unbracket(gold)[1])
         if parts == [gold]:
-            parts = split(gold, _EQUALS)
+            parts = split(gold, EQUALS)
         if parts != [gold]:
             return len(parts) <= MAX_ITEMS and all(self._readable(part) for part in parts)
         value = read_quantity(gold).value
@@ -62,18 +74,24 @@ class Grader:
     def _same(self, answer: str, gold: str) -> bool:
         if answer == gold or not answer:
             return answer == gold
-        answers, golds = _items(answer), _items(gold)
+        answers, golds = list_items(answer), list_items(gold)
+        if min(len(answers), len(golds)) == 1 and any(map(are_conditions, (answers, golds))):
+            return self._same_values(join_conditions(answer, answers), join_conditions(gold, golds))
+        if min(len(answers), len(golds)) == 1 < max(len(answers), len(golds)) and r"\cup" in answer + gold:
+            return self._same_values(answer, gold)
+        if unbracket(gold)[0] == "{}" and coordinates(answers) and not coordinates(golds):
+            return False  # a point or an interval is not the set of its two numbers
         if answers != [answer] or golds != [gold]:
             return self._same_lists(answers, golds)
-        answer_sides, gold_sides = split(answer, _EQUALS), split(gold, _EQUALS)
+        answer_sides, gold_sides = split(answer, EQUALS), split(gold, EQUALS)
         if len(answer_sides) > 1 or len(gold_sides) > 1:
             return self._same_equations(answer_sides, gold_sides)
-        if _cells(answer) or _cells(gold):
+        if matrix_cells(answer) or matrix_cells(gold):
             return self._same_matrices(answer, gold)
         (answer_brackets, answer_inside), (gold_brackets, gold_inside) = unbracket(answer), unbracket(gold)
-        if _is_grouping(answer_brackets, answer_inside):
+        if is_grouping(answer_brackets, answer_inside):
             return self._same(answer_inside, gold)
-        if _is_grouping(gold_brackets, gold_inside):
+        if is_grouping(gold_brackets, gold_inside):
             return self._same(answer, gold_inside)
         if answer_brackets and gold_brackets:
             answers, golds = split(answer_inside, "[,;]"), split(gold_inside, "[,;]")
@@ -84,47 +102,67 @@ class Grader:
         """Solutions in any order. Every candidate must be a solution, so a hedge matches no single reference."""
         if len(answers) > MAX_ITEMS:
             return False
-        if all(_INEQUALITY.search(answer) for answer in answers) and len(golds) == 1 < len(answers):
-            return self._same_values(" or ".join(answers), golds[0])
-        if all(_INEQUALITY.search(gold) for gold in golds) and len(answers) == 1 < len(golds):
-            return self._same_values(answers[0], " or ".join(golds))
-        if point := _coordinates(golds):  # (1, 2) may be given as 1, 2 or as x = 1, y = 2
-            return self._in_order(answers, point) or all(self._same(answer, golds[0]) for answer in answers)
-        if len(golds) > 1 and (point := _coordinates(answers)):
+        if (point := coordinates(golds)) and self._in_order(answers, point):  # (1, 2) as 1, 2 or as x = 1, y = 2
+            return True
+        if len(golds) > 1 and (point := coordinates(answers)):
             return self._in_order(point, golds)
-        if len(_names(golds)) > 1 and not _names(answers):
+        if len(assigned_names(golds)) > 1 and not assigned_names(answers):
             return self._in_order(answers, golds)
-        matches = [[self._same(answer, gold) for gold in golds] for answer in answers]
-        paired = all(map(any, matches)) and all(map(any, zip(*matches, strict=True)))
-        return paired and len(golds) in (1, len(answers))
+        if len(golds) == 1:
+            return all(self._same(answer, golds[0]) for answer in answers)
+        unused = list(answers)
+        for gold in golds:
+            if (match := next((answer for answer in unused if self._same(answer, gold)), None)) is None:
+                return False
+            unused.remove(match)
+        return not unused
 
     def _same_equations(self, answer: list[str], gold: list[str]) -> bool:
-        if len(gold) == 1:  # `x = 5` and `2 + 3 = 5` both state 5
-            return not any(map(_INEQUALITY.search, answer)) and self._same(_stated_value(answer), gold[0])
-        if _NAME.fullmatch(gold[0]):
+        if len(gold) == 1:
+            return self._states(answer, gold[0])
+        if NAME.fullmatch(gold[0]):
             if len(answer) == 1 or _squash(answer[0]) == _squash(gold[0]):
-                return self._same(_stated_value(answer), _stated_value(gold))
+                return self._states(answer, _stated_value(gold))
             if read_numeral(gold[-1]):  # `2x = 10` is the question, not its answer
                 return answer[-1] == gold[0] and self._same(answer[0], gold[-1])
         elif read_numeral(gold[-1]) and not re.search(r"(?<![\\a-z])[a-z]", gold[0]):
-            return self._same(_stated_value(answer), gold[-1])
+            return self._states(answer, gold[-1])
         return len(answer) > 1 and self.algebra.equivalent(f"{answer[0]}={answer[-1]}", f"{gold[0]}={gold[-1]}")
 
+    def _states(self, sides: list[str], gold: str) -> bool:
+        """Whether a chain such as `x = 2 + 3 = 5` or `√2 ≈ 1.41` arrives at `gold`."""
+        if len(sides) == 1:
+            return self._same(sides[0], gold)
+        if len({side for side in sides if re.fullmatch(r"-?\d+", side)}) > 1 or any(map(INEQUALITY.search, sides)):
+            return False
+        if sides[-1] == "0" and re.search(r"\d[a-z].*[-+]|[a-z]\^.*[-+]", sides[0]):
+            return False  # an equation in standard form does not state zero
+        if self._same(_stated_value(sides), gold):
+            return True
+        # The exact side counts too, if the decimal is really its rounding and not a second guess.
+        exact, decimal = sides[-2:]
+        if not re.fullmatch(r"-?[0-9]+\.[0-9]+", decimal) or not self._same(exact, gold):
+            return False
+        value = numeral.value if (numeral := read_numeral(exact)) else self.algebra.approximate(exact)
+        return value is not None and rounds_to(value, decimal)
+
     def _same_matrices(self, answer: str, gold: str) -> bool:
-        answer_rows, gold_rows = _rows(answer), _rows(gold)
+        answer_rows, gold_rows = matrix_rows(answer), matrix_rows(gold)
         if answer_rows and gold_rows:
             return len(answer_rows) == len(gold_rows) and all(map(self._in_order, answer_rows, gold_rows))
-        rows, point = answer_rows or gold_rows, _coordinates([gold if answer_rows else answer])
+        rows, point = answer_rows or gold_rows, coordinates([gold if answer_rows else answer])
         if point:
             is_vector = len(rows) == 1 or all(len(row) == 1 for row in rows)
-            return is_vector and self._in_order(_cells(answer) or point, _cells(gold) or point)
+            return is_vector and self._in_order(matrix_cells(answer) or point, matrix_cells(gold) or point)
         return self._same_values(answer, gold)
 
     def _in_order(self, answers: list[str], golds: list[str]) -> bool:
         return len(answers) == len(golds) and all(map(self._same, answers, golds))
 
     def _same_values(self, answer: str, gold: str) -> bool:
-        if _WORDS.fullmatch(gold) and re.fullmatch(r"[\w '-]+", answer):  # as products, "tan" would equal "ant"
+        if (
+            _WORDS.fullmatch(gold) and not read_numeral(gold) and re.fullmatch(r"[\w '-]+", answer)
+        ):  # as products, "tan" would equal "ant"
             return _squash(answer).casefold() == _squash(gold).casefold()
         (answer, answer_unit), (gold, gold_unit) = read_quantity(answer), read_quantity(gold)
         if answer_unit and gold_unit and answer_unit != gold_unit:
@@ -152,34 +190,6 @@ def _same_numbers(answer: Numeral, answer_percent: bool, gold: Numeral, gold_per
     return answer.equals(gold)
 
 
-def _choice(text: str) -> str | None:
-    """The letter of `B`, `(B) 12` or `Option B`; None if the text names another too."""
-    match = _CHOICE.fullmatch(text)
-    if not match or re.search(r"\([A-J]\)|\b[A-J][).:]|(?:\bor|\band|[,/]) ?\(?[A-Ja-j]\b|^ ?[A-J]$", match[3]):
-        return None
-    return (match[1] or match[2]).upper()
-
-
-def _items(text: str) -> list[str]:
-    """The members of a list or a set, with ± spelt out."""
-    brackets, inside = unbracket(text)
-    if _WORDS.fullmatch(text) and not re.search(_SEPARATOR, text):
-        return [text]
-    items = [item for item in split(inside if brackets == "{}" else text, _SEPARATOR) if item] or [text]
-    return [re.sub(r"\\pm(?![a-z]) ?", sign, item) for item in items for sign in ("+-" if r"\pm" in item else "+")]
-
-
-def _coordinates(items: list[str]) -> list[str]:
-    brackets, inside = unbracket(items[0])
-    parts = split(inside, "[,;]")
-    return parts if len(items) == 1 and len(parts) > 1 and (brackets == "()" or len(parts) > 2) else []
-
-
-def _names(items: list[str]) -> set[str]:
-    """The unknowns that the items assign to. x_1 and x_2 are roots of one unknown."""
-    return {sides[0].partition("_")[0] for item in items if len(sides := split(item, _EQUALS)) > 1}
-
-
 def _stated_value(sides: list[str]) -> str:
     """Of a chain of equalities, the last side; but in `42 = 6 * 7`, the number."""
     if read_numeral(sides[0]) and not read_numeral(read_quantity(sides[-1]).value):
@@ -187,24 +197,6 @@ def _stated_value(sides: list[str]) -> str:
     return sides[-1]
 
 
-def _rows(text: str) -> list[list[str]]:
-    match = _MATRIX.fullmatch(text)
-    rows = match[1].split(r"\\") if match and r"\begin" not in match[1] else []
-    return [[cell.strip() for cell in row.split("&")] for row in rows if row.strip()]
-
-
-def _cells(text: str) -> list[str]:
-    return [cell for row in _rows(text) for cell in row]
-
-
-def _is_grouping(brackets: str, inside: str) -> bool:
-    return brackets in ("()", "[]") and len(split(inside, "[,;]")) == 1
-
-
 def _squash(text: str) -> str:
     """Without spaces, except those that part two numbers."""
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
-
-
-def _too_deep(text: str) -> bool:
-    return max(depths(text), default=0) > MAX_BRACKETS_DEEP

@@ -11,11 +11,14 @@ MAX_ANSWER_CHARS = 1000
 MAX_MARKS = 100  # boxes or labels that are read, from the end
 
 _SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|</s>|<(?:eos|pad|end_of_turn)>")
+_CALCULATOR_NOTE = re.compile(r"<<[^<>=\n]{1,60}=[^<>\n]{1,30}>>")  # GSM8K's <<9*2=18>>
+_BOLD = re.compile(r"\*\*(?!\d)|(?<![\w)])\*\*")  # but 2**8 is a power
 _THINK = re.compile(r"(?i)<(/?)think(?:ing)?>")
 _ANSWER_TAG = re.compile(r"(?i)<(/?)answer>")
-_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s{0,9}")
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])(?! [a-z]{2})\s{0,9}")
 _LABEL = re.compile(
-    r"(?im)\banswer(?: to (?:the|this|your) \w+)?[* ]{0,4}(?:(?:is|would be|should be)\b[* ]{0,4}:?|[:：=])"
+    r"(?im)\b(?:answer(?: to (?:the|this|your) \w+)?|correct (?:option|choice))[*\" ]{0,4}"
+    r"(?:(?:is|would be|should be)\b[* ]{0,4}:?|[:：=])"
     r"|^[#* ]{0,9}(?:final )?answer[* ]{0,4}$|答案(?:是|为)?[:：]?|(?<!#)####(?!#)(?! ?\*{0,2}(?:\d+[.)] \S|[a-z]{2}))"
 )
 # "The answer is correct" and "the answer is divisible by 3" speak of an answer without giving one.
@@ -68,7 +71,10 @@ def final_text(completion: str) -> str | None:
     if box := _last_box(text):
         return _bounded(box.answer)
     labels = list(_LABEL.finditer(text))
-    return _bounded(_line_after(text, labels[-1].end()) if labels else text)
+    if not labels:
+        return _bounded(text)
+    # The first sentence. The stops of "St. Louis" and "J. Smith" end none, and a second guess stays in.
+    return _bounded(re.split(r"(?<=[\w*)]{4})\. (?![Oo]r\b)", _line_after(text, labels[-1].end()))[0])
 
 
 def _bounded(answer: str | None) -> str | None:
@@ -78,7 +84,7 @@ def _bounded(answer: str | None) -> str | None:
 
 def _conclusion(completion: str) -> str:
     """What follows the reasoning. The opening tag may have been in the prompt."""
-    text = _SPECIAL_TOKEN.sub("", completion).replace("\r", "")
+    text = _CALCULATOR_NOTE.sub("", _SPECIAL_TOKEN.sub("", completion)).replace("\r", "")
     tags = list(_THINK.finditer(text))
     if not tags:
         return text
@@ -108,15 +114,24 @@ def _last_mark(text: str) -> _Mark | None:
         return box
     for label in reversed(list(_LABEL.finditer(text, box.end if box else 0))[-MAX_MARKS:]):
         line = _line_after(text, label.end())
-        if box and not re.match(r"\W{0,4}(?:\d|\\d?frac|\([A-J]\))", line):
+        if line and not re.match(r"\W{0,4}(?:\d|\\d?frac|\([A-J]\))" if box else r".*[\w∞∅]", line):
             continue
-        # "Answer:" may also head a whole worked solution.
-        heads_working = line.endswith(":") or ("=" in line and "=" in text[label.end() :].partition(line)[2])
-        if not _REMARK.match(line) and not heads_working:
+        if not box and line and _heads_working(line, text[label.end() :].partition(line)[2]):
+            return None
+        if not _REMARK.match(line):
             answer = _stated(line)
             if answer is None or len(answer.split()) <= 5 or not _PROSE.search(answer) or _CHOICE.match(answer):
                 return _Mark(label.end(), answer)
     return box
+
+
+def _heads_working(line: str, rest: str) -> bool:
+    """Whether a label introduces a whole solution, whose result comes at its end, rather than an answer."""
+    if _CHOICE.match(line) or _REMARK.match(line):
+        return False
+    rest = line.partition(". ")[2] + rest
+    is_sentence = bool(re.match(r"\W*(?:[A-Z][a-z]*|1[.)]) [a-zA-Z]+ ", line))
+    return line.endswith(":") or ("=" in line and "=" in rest) or (is_sentence and bool(re.search(r"\d", rest)))
 
 
 def _last_box(text: str) -> _Mark | None:
@@ -164,7 +179,8 @@ def _stated(line: str) -> str | None:
     """The answer in what follows a label: "42 eggs in 3 boxes", "12 + 30 = 42" or "the sum of 12 and 30 is 42"."""
     if _CHOICE.match(line):
         return re.split(r"(?<=\w\w)\. |(?<=[A-J)])\. (?=[A-Z][a-z]* )|,? (?:because|since)\b", line)[0]
-    line = re.sub(r"\*\*(?!\d)|(?<![\w)])\*\*", "", line)
+    line = re.sub(r'"\}?|^([^{]*)\}$', r"\1", _BOLD.sub("", line))  # a JSON value's quotes and closing brace
+    line = re.sub(r"(\d [-+*×] [\d.]+),? which (?:is|equals) ", r"\1 = ", line)
     # An explanation is dropped; a second guess is not.
     clause = line if re.search(r"(?i)[.(] ?or\b", line) else _EXPLANATION.split(line)[0]
     formulas = find_formulas(clause)
@@ -192,7 +208,7 @@ def _unmarked(text: str) -> str | None:
             return text
     text = re.sub(r"(?s)\$\$.{1,1000}?\$\$|\\\[.{1,1000}?\\\]", lambda match: " ".join(match[0].split()), _tail(text))
     for line in reversed(text.splitlines()):
-        line = re.sub(r"\*\*(?!\d)|(?<![\w)])\*\*|^\s*\d+[.)] (?=\w)", "", line)
+        line = re.sub(r"^\s*\d+[.)] (?=\w)", "", _BOLD.sub("", line))
         if formulas := find_formulas(line):
             last = formulas[-1]
             # "Of the 50, 42 remain" is a sentence; "40, 41, 42" is a list.

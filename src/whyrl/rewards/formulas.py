@@ -7,7 +7,8 @@ from whyrl.rewards.notation import FUNCTIONS
 
 _TOKEN = re.compile(
     r"(?P<delimited>\$\$.+?\$\$|\\\(.+?\\\)|\\\[.+?\\\]|(?<![\\\d])\$(?![\d,.]+ [a-zA-Z]{2})[^$]+(?<!\\)\$(?!\d))"
-    r"|(?P<operator>[-+*/^=<>−–×÷·±≤≥≠≈√∪⁄]|(?<=\d):(?=\d)|(?<=\d )x(?= \d)"
+    r"|(?P<operator>[-+*/^=<>−–×÷·±≤≥≠≈√∪⁄]|(?<=\d):(?=\d)"
+    r"|(?<=\d )(?:x|plus|minus|times|divided by)(?= \d)"
     r"|\\(?:times|cdot|div|pm|approx|leq?|geq?|cup|in)(?![a-zA-Z]))"
     r"|(?P<open>[(\[{]|\\\{)|(?P<close>[)\]}]|\\\})"
     r"|(?P<suffix> ?(?:\\?%|°|(?:percent|hundred|thousand|million|billion|trillion|[ap]\.?m|[AP]\.?M)\b))"

@@ -91,6 +91,8 @@ class RewardFunction:
 
     def _outcome(self, value: Any) -> Outcome:
         value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, list) and len(value) == 1:  # a reward model's logits come as a column
+            value = value[0]
         if value is None:
             return Outcome(None)
         if not isinstance(value, SupportsFloat):

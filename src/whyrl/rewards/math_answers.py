@@ -52,6 +52,9 @@ class _NoAlgebra:
     def parses(self, latex: str) -> NoReturn:
         raise _NeedsWorker
 
+    def approximate(self, latex: str) -> NoReturn:
+        raise _NeedsWorker
+
     def equivalent(self, answer: str, gold: str) -> NoReturn:
         raise _NeedsWorker
 

@@ -1,4 +1,4 @@
-"""Bring the many spellings of an answer to one, and take it apart at its brackets, commas and equals signs."""
+"""Bring the many spellings of an answer to one."""
 
 import re
 import unicodedata
@@ -19,6 +19,7 @@ _WRAPPER = re.compile(
     r"\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
 )
 _BEFORE_UNWRAPPING = [
+    (r"\\\\(?=[dt]?frac|sqrt|pi|text|left|right|infty)(?!.*\\end)", r"\\"),  # escaped once too often
     (r"(?<!\\)\\[()\[\]]|\\?\$|[€£¥₹]|`", ""),
     (r"\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?|\\(?:displaystyle|textstyle|rm|bf)(?![a-zA-Z])", ""),
     (r"(?<=\d)(?:,\\!|\{,\}|\\,|\\ )\s*(?=\d{3}(?!\d))|\\!", ""),
@@ -46,9 +47,12 @@ _AFTER_UNWRAPPING = [
     (r"\\langle", "("),
     (r"\\rangle", ")"),
     (r"(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),
+    (r"^ ?\\\{ ?[a-z] ?(?:\\in ?\\mathbb\{R\} ?)?(?:\\mid|[|:])([^|]*)\\\} ?$", r"\1"),  # {x | x > 1}
+    (r"(?i)^ ?(?:the )?(?:final )?answer(?: is|:)", ""),
     (r"(?i)^ ?(?:about|approximately|exactly|\\approx|=) ?", ""),
     (r" +", " "),
 ]
+_CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|([A-Ja-j])(?:$|[).:]))(.*)")
 _GROUPED = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+|(?:,\d\d)+,\d{3})(?![\d/]|,\d)")
 
 
@@ -64,23 +68,12 @@ def normalize(text: str) -> str:
     return _ungroup(_brace_arguments(text)).strip().rstrip(".,; ")
 
 
-def split(text: str, separator: str) -> list[str]:
-    """Split at a pattern, but not inside brackets."""
-    levels = list(depths(text))
-    parts, start = [], 0
-    for match in re.finditer(separator, text):
-        if levels[match.start()] == 0:
-            parts.append(text[start : match.start()].strip())
-            start = match.end()
-    return [*parts, text[start:].strip()]
-
-
-def unbracket(text: str) -> tuple[str, str]:
-    """`[1, 2)` as `[)` and `1, 2`. The brackets are empty unless one pair encloses the whole text."""
-    match = re.fullmatch(r"(?:([(\[{])|\\(\{))(.*?)\\?([)\]}])", text)
-    if match and 0 not in list(depths(text))[match.start(3) :]:
-        return (match[1] or match[2]) + match[4], match[3].strip()
-    return "", text
+def read_choice(text: str) -> str | None:
+    """The letter of `B`, `(B) 12` or `Option B`; None if the text names another too."""
+    match = _CHOICE.fullmatch(text)
+    if not match or re.search(r"\([A-J]\)|\b[A-J][).:]|(?:\bor|\band|[,/]) ?\(?[A-Ja-j]\b|^ ?[A-J]$", match[3]):
+        return None
+    return (match[1] or match[2]).upper()
 
 
 def depths(text: str) -> Iterator[int]:

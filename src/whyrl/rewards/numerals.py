@@ -11,48 +11,69 @@ _SIGNED = rf"[+-]?{_UNSIGNED}"
 _EXPONENT = r"\{?\(?([+-]?[0-9]{1,4})\)?\}?"
 _DECIMAL = re.compile(_UNSIGNED)
 _SCIENTIFIC = re.compile(rf"({_UNSIGNED})(?:[eE]|\s*(?:\\times|\\cdot|\*|x)\s*10\s*\^\s*){_EXPONENT}")
+_TERM = rf"\s*({_SIGNED}|[0-9]+\^\{{[0-9]+\}})\s*"
 _FRACTION = re.compile(
-    rf"(?:([0-9]+)(?:\s+|(?=\\)))?(?:\\frac\{{\s*({_SIGNED})\s*\}}\{{\s*({_SIGNED})\s*\}}|({_UNSIGNED})\s*[/:]\s*({_SIGNED}))"
+    rf"(?:([0-9]+)(?:\s+(?=[0-9]+ ?/)|\s*(?=\\)))?(?:\\frac\{{{_TERM}\}}\{{{_TERM}\}}|(?![+-]){_TERM}[/:]{_TERM})"
 )
 _REPEATING = re.compile(r"([0-9]*)\.([0-9]*)\\(?:overline|bar|dot)\{?([0-9]+)\}?")
 _POWER = re.compile(rf"([0-9]+)\s*\^\s*{_EXPONENT}")
+
+_SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_ONES = f"{_SMALL} seventeen eighteen nineteen".split()
+_SPELT = {word: value for value, word in enumerate(_ONES)} | {
+    f"{tens}-{_ONES[ones]}" if ones else tens: 10 * index + ones
+    for index, tens in enumerate(_TENS.split(), start=2)
+    for ones in range(10)
+}
 
 
 @dataclass(frozen=True)
 class Numeral:
     value: Fraction
     slack: Fraction = Fraction(0)
-    """A long decimal may be a rounding: it stands for any value closer to it than this."""
+    """One unit in the last place of a decimal that is long enough to be a rounding."""
     worked_out: bool = True
     """False for a division that comes out whole, such as 84/2."""
 
     def equals(self, other: "Numeral") -> bool:
-        return self.value == other.value or abs(self.value - other.value) < max(self.slack, other.slack)
+        return self.value == other.value or self._shortens(other.value) or other._shortens(self.value)
 
     def percent(self) -> "Numeral":
         return Numeral(self.value / 100, self.slack / 100, self.worked_out)
 
+    def _shortens(self, value: Fraction) -> bool:
+        """Whether `value` comes to this when it is rounded or cut off."""
+        return self.value * value > 0 and -self.slack / 2 <= abs(value) - abs(self.value) < self.slack
+
 
 def read_numeral(text: str) -> Numeral | None:
-    """An integer, a decimal, a fraction or ratio, a mixed number, scientific notation or one power, with a sign."""
+    """An integer, a decimal, a fraction or ratio, a mixed number, scientific notation, one power or a word."""
     numeral = _read_unsigned(text[1:].lstrip() if text.startswith(("+", "-")) else text)
     if numeral and text.startswith("-"):
         return Numeral(-numeral.value, numeral.slack, numeral.worked_out)
     return numeral
 
 
+def rounds_to(value: Fraction, decimal: str) -> bool:
+    """Whether `value` is within one unit of the decimal's last place, however few places it has."""
+    return abs(value - Fraction(decimal)) < Fraction(1, 10 ** len(decimal.partition(".")[2]))
+
+
 def _read_unsigned(text: str) -> Numeral | None:
     if _DECIMAL.fullmatch(text):
         return Numeral(Fraction(text), _slack(text))
+    if (spelt := _SPELT.get(text.lower().replace(" ", "-"))) is not None:
+        return Numeral(Fraction(spelt))
     if match := _SCIENTIFIC.fullmatch(text):
         scale = Fraction(10) ** int(match[2])
         return Numeral(Fraction(match[1]) * scale, _slack(match[1]) * scale)
     if match := _FRACTION.fullmatch(text):
-        top, bottom = Fraction(match[2] or match[4]), Fraction(match[3] or match[5])
-        if bottom == 0:
+        top, bottom = read_numeral(match[2] or match[4]), read_numeral(match[3] or match[5])
+        if not top or not bottom or bottom.value == 0:
             return None
-        value = int(match[1] or 0) + top / bottom
-        return Numeral(value, worked_out=bottom == 1 or value.denominator > 1)
+        value = int(match[1] or 0) + top.value / bottom.value
+        return Numeral(value, worked_out=bottom.value == 1 or value.denominator > 1)
     if match := _REPEATING.fullmatch(text):
         whole, fixed, cycle = match.groups()
         return Numeral(Fraction(f"0{whole}.{fixed}") + Fraction(int(cycle), (10 ** len(cycle) - 1) * 10 ** len(fixed)))

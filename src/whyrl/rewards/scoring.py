@@ -65,7 +65,7 @@ class Scorer:
         outcomes = {}
         for name, function in self._functions(auxiliary).items():
             rows = {key: list(column) for key, column in columns.items()}
-            rows["prompts"] = list(prompts)
+            rows["prompts"] = [p if isinstance(p, str) else [dict(message) for message in p] for p in prompts]
             rows["completions"] = [_like(prompt, text) for prompt, text in zip(prompts, completions, strict=True)]
             rows["completion_ids"] = [list(ids) for ids in completion_ids]
             outcomes[name] = function(rows, {"trainer_state": self.state, "log_metric": self._log_metric})

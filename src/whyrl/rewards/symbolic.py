@@ -40,7 +40,16 @@ def parses(latex: str) -> bool:
     return parsed is not None and not parsed.has(sympy.nan, sympy.zoo) and not re.search(r"/ ?0$|\}\{0\}", latex)
 
 
+def approximate(latex: str) -> Fraction | None:
+    """The value of a real constant."""
+    parsed = _parse(latex)
+    value = parsed.evalf(DIGITS) if isinstance(parsed, sympy.Expr) else None
+    return Fraction(str(value)) if isinstance(value, sympy.Float) else None
+
+
 def equivalent(answer_latex: str, gold_latex: str) -> bool:
+    if answer_latex.count("'") != gold_latex.count("'"):
+        return False  # the parser drops primes
     if _UNEVALUATED.search(answer_latex) and not _UNEVALUATED.search(gold_latex):
         return False  # sympy would do the work that the model was asked for
     real = not should_treat_as_complex(f"{answer_latex} {gold_latex}")
@@ -58,22 +67,25 @@ def equivalent(answer_latex: str, gold_latex: str) -> bool:
         answer_set = _solution_set(answer)
         return answer_set is not None and len(unknowns) <= 1 and _verify(answer_set, gold_set)
     if isinstance(answer, sympy.Expr) and isinstance(gold, sympy.Expr):
-        for numeral, other in ((read_numeral(answer_latex), gold), (read_numeral(gold_latex), answer)):
+        for numeral, other in ((read_numeral(answer_latex), gold_latex), (read_numeral(gold_latex), answer_latex)):
             if numeral and numeral.slack:
-                return _rounds_to(other, numeral)
+                return (value := approximate(other)) is not None and numeral.equals(Numeral(value))
         return _same_expression(answer, gold)
-    return isinstance(answer, sympy.Expr) == isinstance(gold, sympy.Expr) and _verify(answer, gold)
+    if isinstance(answer, sympy.Expr | sympy.Set) or isinstance(gold, sympy.Expr):
+        return False
+    return set() != _inequalities(answer) == _inequalities(gold) or _verify(answer, gold)
 
 
 @functools.lru_cache(maxsize=1024)
 def _parse(latex: str, real: bool = True) -> Any:
     """The whole text or None. math-verify's own `parse` falls back on any piece that it can read."""
-    if len(branches := latex.split(" or ")) > 1:
-        parsed = [_parse(branch, real) for branch in branches]
-        return None if any(branch is None for branch in parsed) else sympy.Or(*parsed)
+    for word, join in ((" or ", sympy.Or), (" and ", sympy.And)):
+        if word in latex:
+            parts = [_parse(part, real) for part in latex.split(word)]
+            return join(*parts) if all(isinstance(part, sympy.Rel | sympy.And) for part in parts) else None
     try:
         parsed = latex2sympy(
-            normalize_latex(latex.replace("°", r"^{\circ}"), _REPAIRS),
+            normalize_latex(re.sub(r"([\d.]+) ?°", r"(\\frac{\1\\pi}{180})", latex), _REPAIRS),
             is_real=real or None,
             normalization_config=None,
             conversion_config=ConversionConfig(lowercase_symbols=False),
@@ -95,17 +107,23 @@ def _same_expression(answer: sympy.Expr, gold: sympy.Expr) -> bool:
     if answer == gold:
         return True
     answer, gold = answer.doit(), gold.doit()
-    if answer.is_Rational and gold.is_Rational:
-        return answer == gold
-    return not _differ_somewhere(answer, gold) and (_verify(answer, gold) or sympy.simplify(answer - gold) == 0)
+    if (answer - gold).is_Rational:
+        return answer - gold == 0
+    if _differ_somewhere(answer, gold):
+        return False
+    # Roots and logarithms split and merge only for positive variables.
+    difference = answer - gold if (answer - gold).has(sympy.Abs) else sympy.posify(answer - gold)[0]
+    return _verify(answer, gold) or sympy.simplify(difference) == 0
 
 
 def _differ_somewhere(answer: sympy.Expr, gold: sympy.Expr) -> bool:
     unknowns = sorted(answer.free_symbols | gold.free_symbols, key=str)
-    for offset in (2, 5):
+    for offset in (2, 5, -45):
         point = {unknown: sympy.Rational(offset + 3 * i, 7) + i for i, unknown in enumerate(unknowns)}
         with contextlib.suppress(TypeError, ValueError, ZeroDivisionError):  # no number comes out at this point
             a, b = answer.evalf(DIGITS, subs=point), gold.evalf(DIGITS, subs=point)
+            if offset < 0 and not (a.is_real and b.is_real):
+                continue
             # An exact zero against a sum that cancels leaves only rounding noise, far below the digits asked for.
             scale = max(abs(a), abs(b)) if a != 0 and b != 0 else sympy.Float(10) ** -DIGITS
             if abs(a - b) > scale * sympy.Float(10) ** (20 - DIGITS):
@@ -113,9 +131,10 @@ def _differ_somewhere(answer: sympy.Expr, gold: sympy.Expr) -> bool:
     return False
 
 
-def _rounds_to(exact: sympy.Expr, decimal: Numeral) -> bool:
-    value = exact.evalf(DIGITS)
-    return bool(value.is_Float) and decimal.equals(Numeral(Fraction(str(value))))
+def _inequalities(parsed: Any) -> set[sympy.Rel]:
+    """The links of a chain, each facing one way, so that a < b < c is c > b > a."""
+    links = parsed.args if isinstance(parsed, sympy.And) else [parsed]
+    return {link.canonical for link in links if isinstance(link, sympy.Rel)}
 
 
 def _same_equation(answer: sympy.Eq, gold: sympy.Eq) -> bool:

@@ -5,6 +5,7 @@ import unicodedata
 from typing import Any
 
 from whyrl.rewards.extract import final_text
+from whyrl.rewards.notation import read_choice
 from whyrl.rewards.references import accepted_answers
 
 # Punctuation separates words, except where it is part of a name or a number: C++, C#, -5, 3.14, 1/2.
@@ -21,7 +22,10 @@ def check_text(completion: str, gold: Any) -> bool | None:
     if not accepted:
         return None
     answer = final_text(completion)
-    return answer is not None and normalize_text(answer) in accepted
+    if answer is None:
+        return False
+    choice = read_choice(answer) if re.match(r"\(?[A-J]\)", answer) else None  # "B) Nairobi" is the choice B
+    return normalize_text(answer) in accepted or (choice is not None and choice.lower() in accepted)
 
 
 def normalize_text(text: str) -> str:

@@ -1,6 +1,7 @@
 """Part a value from the unit or the noun that follows it."""
 
 import re
+from string import ascii_lowercase
 from typing import NamedTuple
 
 _SPELLINGS = {
@@ -53,10 +54,13 @@ class Quantity(NamedTuple):
 
 
 def read_quantity(text: str) -> Quantity:
+    text = text.replace(" ^", "^")
     if (match := _BASE.fullmatch(text)) and text[0].isdigit():
         return Quantity(match[1], f"base {match[2]}")
     match = _TAIL.search(text)
-    if not match or _NOT_UNITS.search(re.sub(r"(?<=\w) (?:squared|cubed)", "", match[1])):
+    if not match or re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", text):  # in sin 20°, the degrees are the argument's
+        return Quantity(text)
+    if _NOT_UNITS.search(re.sub(r"(?<=\w) (?:squared|cubed)", "", match[1])):
         return Quantity(text)
     value, words = text[: match.start()].strip(), re.findall(r"[%°]|[^\s%°]+", match[1].lower())
     if words[0] in _SCALES:
@@ -67,7 +71,11 @@ def read_quantity(text: str) -> Quantity:
     if unit and (spaced or len(head) > 1 or unit in "%°"):
         # A rate has too many spellings to tell two apart.
         return Quantity(value, "" if "/" in match[1] or "per" in words else unit)
-    # Letters that could be variables stay: 2x, 3 ab, 5 i.
-    is_noun = (spaced and len(head) > 2) or head in ("st", "nd", "rd", "th", "sq") or not head.isascii()
+    # Letters that could be variables stay: 2x, 3 ab, 4 xyz, 5 i.
+    is_noun = (
+        (spaced and len(head) > 2 and head not in ascii_lowercase)
+        or head in ("st", "nd", "rd", "th", "sq")
+        or not head.isascii()
+    )
     is_symbol = spaced and re.fullmatch(r"[NJWVKL]|k[NJWV]|Hz|Pa", match[1])
     return Quantity(value) if (is_noun and not re.search("[α-ω]", head)) or is_symbol else Quantity(text)
