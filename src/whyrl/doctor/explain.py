@@ -10,16 +10,19 @@ from functools import cache
 from whyrl.doctor import catalogue
 from whyrl.doctor.catalogue import Entry
 from whyrl.doctor.catalogue.pasted import gist
-from whyrl.doctor.catalogue.terms import terms
+from whyrl.doctor.catalogue.terms import respelt, terms
 from whyrl.errors import InputError
 
 MAX_CHARACTERS = 200_000
 MATCHES = 5
 
-K1, B = 1.5, 0.5  # BM25's saturation and length normalisation
+K1, B = 1.2, 0.5  # BM25's saturation and length normalisation
 CLAIM_WEIGHT = 1.5  # "entropy:down" says more than "entropy" and "down"
-STEM_WEIGHT = 0.5  # most stems that matter are counted again as concepts
-TO_CAUSES, TO_SYMPTOMS = 0.3, 0.15  # the share of a score that passes to related entries
+STEM_WEIGHT = 0.6  # most stems that matter are counted again as concepts
+NEAREST_WEIGHT = 0.6  # of the nearest description, against the whole entry
+RANK_DECAY = 0.9  # down a symptom's list of causes
+TO_CAUSES, TO_SYMPTOMS = 0.25, 0.15  # the share of a score that passes to related entries
+CAUSE_PRIOR = 0.85  # words that fit a symptom and one of its causes equally do not yet prove the cause
 WEAKEST = 0.3  # of the best score
 
 
@@ -38,12 +41,13 @@ def explain(query: str) -> list[Match]:
             f"The text is over the limit of {MAX_CHARACTERS:,} characters. "
             "Give the lines around the error, or give the whole log to `whyrl doctor`."
         )
-    scores = Counter({id: 0.0 for id in _index().documents})
+    scores = dict.fromkeys(_index().documents, 0.0)
     if named := _named(query):
         scores[named] = 1.0
         return _best(_spread(scores), weakest=0)
-    scores.update(_relative(_index().search(terms(gist(query)))))
+    likeness = _relative(_index().search(terms(respelt(gist(query), _index().weight))))
     for entry in catalogue.entries():
+        scores[entry.id] = likeness.get(entry.id, 0.0) * (CAUSE_PRIOR if entry.kind == "cause" else 1.0)
         if any(re.search(signature, query) for signature in entry.signatures):
             # An error's own words outrank any likeness. A cause says more than "it crashed".
             scores[entry.id] += 3.0 if entry.kind == "cause" else 1.5
@@ -61,18 +65,18 @@ def _named(query: str) -> str | None:
     return next(iter(difflib.get_close_matches(spelt, ids, n=1, cutoff=0.85)), None)
 
 
-def _spread(scores: Counter[str]) -> Counter[str]:
+def _spread(scores: dict[str, float]) -> dict[str, float]:
     """A symptom that fits speaks for its causes, the usual ones most, and a cause for its symptoms."""
-    support: dict[str, float] = dict.fromkeys(scores, 0.0)
+    support = dict.fromkeys(scores, 0.0)
     for symptom in catalogue.entries():
         for rank, cause in enumerate(symptom.causes):
-            support[cause] = max(support[cause], TO_CAUSES * 0.9**rank * scores[symptom.id])
-            support[symptom.id] = max(support[symptom.id], TO_SYMPTOMS * 0.9**rank * scores[cause])
-    return Counter({id: score + support[id] for id, score in scores.items()})
+            support[cause] = max(support[cause], TO_CAUSES * RANK_DECAY**rank * scores[symptom.id])
+            support[symptom.id] = max(support[symptom.id], TO_SYMPTOMS * RANK_DECAY**rank * scores[cause])
+    return {id: score + support[id] for id, score in scores.items()}
 
 
-def _best(scores: Counter[str], weakest: float) -> list[Match]:
-    ranked = Counter(_relative(scores)).most_common(MATCHES)
+def _best(scores: dict[str, float], weakest: float) -> list[Match]:
+    ranked = sorted(_relative(scores).items(), key=lambda pair: -pair[1])[:MATCHES]
     return [Match(catalogue.entry(id), score) for id, score in ranked if score > weakest]
 
 
@@ -105,7 +109,7 @@ class Index:
             return {}
         whole = _relative({id: self._bm25(known, document) for id, document in self.documents.items()})
         nearest = _relative({id: self._likeness(known, texts) for id, texts in self.descriptions.items()})
-        return {id: score + 0.6 * nearest.get(id, 0.0) for id, score in whole.items()}
+        return {id: score + NEAREST_WEIGHT * nearest.get(id, 0.0) for id, score in whole.items()}
 
     def _bm25(self, query: set[str], document: dict[str, float]) -> float:
         damping = K1 * (1 - B + B * sum(document.values()) / self.mean_length)
@@ -141,9 +145,9 @@ def _importance(term: str) -> float:
 
 
 def _on_topic(query: set[str], known: set[str]) -> bool:
-    """Any long text shares some word with the catalogue. Ask for two concepts, or for most of the words."""
-    concepts = [term for term in known if term.startswith("#")]
-    return len(concepts) >= 2 or len(known) > 0.6 * len(query)
+    """Any text shares some word with the catalogue, so the fewer concepts it names, the more words it must share."""
+    concepts = sum(not term.isalnum() for term in known)
+    return bool(known) and len(known) > (0.75 - 0.2 * concepts) * len(query)
 
 
 @cache

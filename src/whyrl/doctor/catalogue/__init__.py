@@ -22,9 +22,9 @@ SAME_SETTINGS = {"unsloth": "trl"}
 
 EVIDENCE: dict[Evidence, str] = {
     "derived": "follows from the maths or the code",
-    "replicated": "seen in several independent runs or reports",
-    "reported": "a bug report or a maintainer's account",
-    "single-study": "a few runs by one author",
+    "replicated": "described by two or more independent sources",
+    "reported": "described by one source",
+    "single-study": "measured in a few runs by one author",
 }
 
 

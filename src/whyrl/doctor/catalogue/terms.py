@@ -4,51 +4,71 @@
 `loss:zero` and `gradient:zero`. Claims are what tell rising entropy from falling entropy.
 """
 
-import math
+import difflib
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
 import snowballstemmer
 
-CLAUSE_END = re.compile(r"[;:!?\n]|\.(?!\w)|\b(?:but|while|yet|though|although|whereas|however)\b")
+ROLES = ("topics", "states", "signals", "claims")  # the tables of vocabulary.toml
+SENTENCE_END = re.compile(r"[;!?\n]|\.(?!\w)")
 NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
 WORD = re.compile(rf"(?<![\w.]){NUMBER}(?![a-z\d])%?|[a-z\d]+")
-NEGATIONS = {"not", "no", "never", "without", "barely", "hardly", "stop", "refus", "fail"}
-NEGATED = {"up": "flat", "down": "flat", "moving": "flat", "zero": "nonzero"}
-IMPLIED = {"huge": "up", "spike": "huge", "zero": "low"}  # "KL explodes" also says that it rises
-REACH = 7  # the most words between a signal and its state
+NEGATIONS = {"not", "no", "never", "without", "barely", "hardly", "stop", "refus", "fail"}  # as stems
+NEGATED = {"up": "flat", "down": "flat", "moving": "flat", "flat": "moving", "zero": "nonzero"}
+IMPLIED = {"huge": ["up"], "spike": ["huge"], "zero": ["low"]}  # "KL explodes" also says that it rises
+LONGEST_WORD = 40
+LONGEST_TYPED = 2000  # characters; longer text was pasted, and has no typos
+REACH = 10  # the most words between a signal and its state
 
 
 @dataclass(frozen=True)
 class Concept:
-    role: str  # a table of vocabulary.toml
+    role: str
     name: str
 
 
 def terms(text: str) -> list[str]:
     text = re.sub(r"n['’]t\b|(?<=does|.did|..do|..is|..wo)nt\b", " not", text.lower())
-    return [term for clause in CLAUSE_END.split(text) for term in _clause_terms(_stems(clause))]
+    text = re.sub(r"!{6,}", " exclamation marks ", text)  # token 0, which is what NaN logits decode to
+    return [term for sentence in SENTENCE_END.split(text) for term in _sentence_terms(_stems(sentence))]
 
 
-def _clause_terms(stems: list[str]) -> Iterator[str]:
+def respelt(text: str, known: Container[str]) -> str:
+    """`text` with near misses of the vocabulary's words put right. Words with a `known` stem are left alone."""
+
+    def correct(match: re.Match[str]) -> str:
+        word = match[0].lower()
+        if _stem(word) in known or _stem(word) in _filler():
+            return word
+        return next(iter(difflib.get_close_matches(word, spellings, n=1, cutoff=0.87)), word)
+
+    spellings = set(re.findall(r"[a-z]{6,}", " ".join(p for role in ROLES for p in _vocabulary()[role].values())))
+    return re.sub(r"\b[A-Za-z]{6,20}\b", correct, text) if len(text) <= LONGEST_TYPED else text
+
+
+def _sentence_terms(stems: list[str]) -> Iterator[str]:
     yield from (stem for stem in stems if stem not in _filler() and not stem[-1].isdigit())
     concepts = list(_concepts(stems))
-    yield from (f"#{concept.name}" for _, concept in concepts if concept.role != "states")
-    for place, concept in concepts:
-        if concept.role == "states":
-            negated = not NEGATIONS.isdisjoint(stems[max(place - 3, 0) : place])
-            state = NEGATED.get(concept.name) if negated else concept.name
-            if state in (None, "moving"):
-                continue
+    for index, (place, concept) in enumerate(concepts):
+        if concept.role == "claims":
+            yield concept.name
+        elif concept.role != "states":
+            yield f"#{concept.name}"
+        elif state := _state(concept.name, stems[max(place - 3, 0) : place]):
             yield f"#{state}"
-            for signal in _subjects(place, concepts):
-                yield f"{signal}:{state}"
-                if state in IMPLIED:
-                    yield f"{signal}:{IMPLIED[state]}"
+            for signal in _subjects(place, concepts[max(index - REACH, 0) : index + REACH]):
+                yield from (f"{signal}:{each}" for each in (state, *IMPLIED.get(state, ())))
+
+
+def _state(name: str, preceding: list[str]) -> str | None:
+    denied = sum(stem in NEGATIONS for stem in preceding) % 2  # "never stops rising" affirms
+    state = NEGATED.get(name) if denied else name
+    return None if state in ("moving", "contrast") else state
 
 
 def _concepts(stems: list[str]) -> Iterator[tuple[int, Concept]]:
@@ -63,17 +83,26 @@ def _concepts(stems: list[str]) -> Iterator[tuple[int, Concept]]:
 
 
 def _subjects(place: int, concepts: list[tuple[int, Concept]]) -> list[str]:
-    """The signals that the state at `place` is said of: the one just after it, or the last list of them before it."""
+    """The signals that the state at `place` is said of."""
     signals = [(at, concept.name) for at, concept in concepts if concept.role == "signals"]
+    states = [at for at, concept in concepts if concept.role == "states"]
     before = [(at, name) for at, name in signals if 0 < place - at <= REACH]
-    if not before:
-        return [name for at, name in signals if 0 < at - place <= 4][:1]
-    states = [at for at, concept in concepts if concept.role == "states" and at < before[-1][0]]
-    return [name for at, name in before if at > max(states, default=-1)]
+    after = [name for at, name in signals if 0 < at - place <= (2 if before else 4)]
+    # As in "zero reward and high entropy": the next signal has no state of its own, so this one is its adjective.
+    if not before or (after and not any(0 < at - place <= 6 for at in states) and _has_state(before, states, place)):
+        return after[:1]
+    # As in "loss and KL are zero": every signal since the last state.
+    since = max((at for at in states if at < before[-1][0]), default=-1)
+    return [name for at, name in before if at > since]
+
+
+def _has_state(signals: list[tuple[int, str]], states: list[int], place: int) -> bool:
+    """Whether something has been said of the last of `signals` already, just before it or after it."""
+    return any(signals[-1][0] - 2 <= at < place for at in states)
 
 
 def _stems(text: str) -> list[str]:
-    return [_stem(_spell_out(word)) for word in WORD.findall(text.replace("_", " "))]
+    return [_stem(_spell_out(word[:LONGEST_WORD])) for word in WORD.findall(text.replace("_", " "))]
 
 
 def _spell_out(word: str) -> str:
@@ -83,9 +112,9 @@ def _spell_out(word: str) -> str:
     value = float(word.rstrip("%")) / (100 if word.endswith("%") else 1)
     if abs(value) < 1e-7:
         return "zero"
-    if 0.9 <= value <= 1:
-        return "one"
-    return "huge" if value >= 1e5 or math.isinf(value) else word.rstrip("%")
+    if 0.95 <= value <= 1:
+        return "unity"
+    return "huge" if value >= 1e5 else word.rstrip("%")
 
 
 _stem = lru_cache(maxsize=10_000)(snowballstemmer.stemmer("english").stemWord)
@@ -105,7 +134,7 @@ def _filler() -> set[str]:
 def _phrases() -> dict[tuple[str, ...], Concept]:
     return {
         tuple(_stems(phrase)): Concept(role, name)
-        for role in ("topics", "states", "signals")
+        for role in ROLES
         for name, phrases in _vocabulary()[role].items()
         for phrase in phrases.split(",")
     }

@@ -1,0 +1,101 @@
+"""Write docs/catalogue.md from the catalogue's data files. A test fails while the page is out of date.
+
+python scripts/catalogue_page.py
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from whyrl.doctor.catalogue import AREAS, EVIDENCE, FRAMEWORKS, Entry, entries
+
+PAGE = Path(__file__).parents[1] / "docs" / "catalogue.md"
+
+HEAD = """\
+# The failure catalogue
+
+<!-- Written by scripts/catalogue_page.py from src/whyrl/doctor/catalogue/*.toml. Edit those, then run it. -->
+
+What goes wrong in RL post-training, how to tell one fault from another, and how to fix it. `whyrl doctor` takes its
+advice from these entries, and [`whyrl explain`](#searching-it) searches them."""
+
+GUIDE = """\
+## Searching it
+
+    whyrl explain "reward is flat and the logprob gap keeps growing"
+    whyrl explain stale-weights --framework trl
+    tail -n 50 train.log | whyrl explain -
+
+It takes a description in English, a pasted error or row of metrics, or an id, which may be misspelt. It shows the best
+entry in full and up to four others in brief, or says that nothing matches; either way it exits 0. Text over 200,000
+characters is refused. The search is lexical, and uses no network and no model.
+
+| option | effect |
+| --- | --- |
+| `--framework NAME` | show the settings of `whyrl`, `trl`, `unsloth` (the same as TRL's) or `verl` only |
+| `--json` | print `{"matches": [...]}`, best first |
+
+A match has `id`, `score` (relative to the best, not a probability), `kind` (`symptom`, `cause` or `normal`), `title`,
+`summary`, `mechanism`, `check`, `abnormal`, `fix`, `settings`, `causes`, `evidence` and `sources`.
+
+## Reading an entry
+
+Check causes in the order of this page: data, reward, evaluation, seams, infrastructure, and only then configuration.
+
+The names of settings were checked against TRL 1.20.0 and verl 0.9.1. Their values are starting points, and the fixes
+were not run in those trainers. "The book" and "Ch" are Luv Verma, *What Broke & Why: Practical Lessons from
+Reinforcement Learning Post-Training* (2026, CC BY 4.0, DOI 10.5281/zenodo.21115798). Each entry grades its evidence:"""
+
+
+def page() -> str:
+    return "\n\n".join(_blocks()) + "\n"
+
+
+def _blocks() -> Iterator[str]:
+    symptoms = [entry for entry in entries() if entry.kind == "symptom"]
+    normal = [entry for entry in entries() if entry.kind == "normal"]
+    yield HEAD
+    yield "## What do you see?"
+    yield _table(("symptom", "usual causes"), [(_link(e.id, e.title), _links(e.causes)) for e in symptoms])
+    yield _table(("usually normal", "worry if"), [(_link(e.id, e.title), e.abnormal) for e in normal])
+    yield GUIDE
+    yield _table(("evidence", "means"), list(EVIDENCE.items()))
+    causes = {f"Causes: {area}": [entry for entry in entries() if entry.area == area] for area in AREAS}
+    for heading, members in {"Symptoms": symptoms, **causes, "Not failures": normal}.items():
+        yield f"## {heading}"
+        for entry in members:
+            yield f"### {entry.id}"
+            yield f"**{entry.title}.** {entry.summary}"
+            yield entry.mechanism
+            yield "\n".join(_facts(entry))
+
+
+def _facts(entry: Entry) -> Iterator[str]:
+    yield f"- **Check:** {entry.check}"
+    if entry.abnormal:
+        yield f"- **Worry if:** {entry.abnormal}"
+    if entry.causes:
+        yield f"- **Causes:** {_links(entry.causes)}"
+    if symptoms := [symptom.id for symptom in entries() if entry.id in symptom.causes]:
+        yield f"- **Shows as:** {_links(symptoms)}"
+    yield f"- **Fix:** {entry.fix}"
+    yield from (f"  - {FRAMEWORKS[name]}: {settings}" for name, settings in entry.settings.items())
+    if entry.lab:
+        yield f"- **Reproduce it:** `whyrl lab {entry.lab} --out DIR`"
+    links = [f"[{url.removeprefix('https://').removeprefix('github.com/')}]({url})" for url in entry.links]
+    yield f"- **Evidence:** {entry.evidence}. {'; '.join(filter(None, [entry.chapters, *links]))}"
+
+
+def _table(header: tuple[str, str], rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"| {left} | {right} |" for left, right in [header, ("---", "---"), *rows])
+
+
+def _link(id: str, text: str) -> str:
+    return f"[{text}](#{id})"
+
+
+def _links(ids: list[str]) -> str:
+    return ", ".join(_link(id, id) for id in ids)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

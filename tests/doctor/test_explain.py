@@ -1,0 +1,181 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from whyrl.cli import app
+from whyrl.doctor.catalogue import entries, entry
+from whyrl.doctor.catalogue.terms import terms
+from whyrl.doctor.explain import MAX_CHARACTERS, explain
+from whyrl.errors import InputError
+
+TRACEBACK = """\
+Traceback (most recent call last):
+  File "/src/train.py", line 40, in <module>
+    trainer.train(resume_from_checkpoint=checkpoint)
+  File "/lib/trainer.py", line 812, in compute_loss
+    entropy = entropy_from_logits(logits)
+"""
+
+
+def ids(query):
+    return [match.entry.id for match in explain(query)]
+
+
+def run(*arguments, stdin=None):
+    return CliRunner().invoke(app, ["explain", *arguments], input=stdin, catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "claims"),
+    [
+        ("loss and grad_norm are both 0.0", {"loss:zero", "gradient:zero"}),
+        ("entropy climbs, reward falls", {"entropy:up", "reward:down"}),
+        ("reward rose but then dropped", {"reward:up", "reward:down"}),
+        ("zero reward and high entropy", {"reward:zero", "entropy:huge", "entropy:up"}),
+        ("accuracy isn't improving", {"accuracy:flat"}),
+        ("KL never stops growing", {"kl:up"}),
+        ("the gradient is not zero", {"gradient:nonzero"}),
+        ("response_length/clip_ratio rises", {"truncated:up"}),
+        ("actor/pg_clipfrac rises", {"clipping:up"}),
+    ],
+)
+def test_what_is_said_of_each_signal(text, claims):
+    assert {term for term in terms(text) if ":" in term and not term.endswith(":low")} == claims
+
+
+@pytest.mark.parametrize(
+    ("query", "best"),
+    [
+        ("entropy goes through the roof", "entropy-explosion"),
+        ("entropy nosedives and the samples all look alike", "entropy-collapse"),
+        ("entropy fell a lot but validation is still climbing", "productive-sharpening"),
+        ("replies keep shrinking in length", "length-collapse"),
+        ("loss prints 0.0 while the gradient norm is nonzero", "loss-near-zero"),
+        ("advantages and gradient norm print 0.0", "no-reward-variance"),
+    ],
+)
+def test_the_direction_decides_between_look_alikes(query, best):
+    assert ids(query)[0] == best
+
+
+def test_every_id_finds_itself():
+    for each in entries():
+        assert ids(each.id)[0] == each.id
+
+
+def test_every_description_finds_its_entry():
+    assert not [(each.id, text) for each in entries() for text in each.described_as if each.id not in ids(text)]
+
+
+@pytest.mark.parametrize("spelling", ["Stale_Weights", "stale weights", "stale-wieghts", " `stale-weights`\n"])
+def test_an_id_may_be_spelt_loosely(spelling):
+    assert ids(spelling)[0] == "stale-weights"
+
+
+def test_a_typo_costs_nothing():
+    assert ids("the gradiant explodes and entrpy climbs") == ids("the gradient explodes and entropy climbs")
+
+
+def test_a_symptoms_id_brings_its_causes():
+    assert ids("kl-blowup")[1:] == entry("kl-blowup").causes[:4]
+
+
+@pytest.mark.parametrize(
+    ("error", "best"),
+    [
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.00 GiB", "out-of-memory"),
+        ("OSError: [Errno 28] No space left on device", "disk-full"),
+        ("[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(OpType=ALLREDUCE)", "collective-hang"),
+        ("RuntimeError: probability tensor contains either `inf`, `nan` or element < 0", "non-finite"),
+        ("ValueError: output_size = 192 is not divisible by weight quantization block_n = 128", "fp8-block-size"),
+        ("ImportError: flash_attn_2_cuda.so: undefined symbol: _ZN3c10", "version-drift"),
+        ("ValueError: generation_batch_size (6) must be divisible by num_generations (4).", "batch-shape"),
+        ("KeyError: 'frobnicate'", "crash"),
+    ],
+)
+def test_a_traceback_is_judged_by_its_error_and_not_its_frames(error, best):
+    found = ids(TRACEBACK + error)
+    assert found[0] == best
+    assert "resume-state" not in found
+
+
+@pytest.mark.parametrize(
+    ("row", "best"),
+    [
+        ("{'loss': 0.0, 'grad_norm': 0.7, 'reward': 0.4, 'reward_std': 0.3, 'kl': 0.0}", "loss-near-zero"),
+        ("{'loss': '0', 'grad_norm': '0', 'reward': '0.5', 'frac_reward_zero_std': '1'}", "no-reward-variance"),
+        ("{'loss': 0.3, 'grad_norm': nan, 'reward': 0.4, 'epoch': 0.1}", "non-finite"),
+        ("step:7 - actor/entropy:np.float64(9.1) - actor/lr:1e-06 - critic/score/mean:0.1", "entropy-explosion"),
+    ],
+)
+def test_a_row_of_metrics_is_judged_by_its_values(row, best):
+    assert ids(row)[0] == best
+
+
+@pytest.mark.parametrize("query", ["how do I bake sourdough bread", "qzxv", "???", "my cat sleeps on the keyboard"])
+def test_nothing_matches_what_is_off_topic(query):
+    assert ids(query) == []
+
+
+@given(st.text(min_size=1).filter(str.strip) | st.from_regex(r"(kl|loss| |:|-|\.|e|\d|%|not)+x", fullmatch=True))
+@settings(derandomize=True, deadline=None, max_examples=150)
+def test_any_text_gives_at_most_five_distinct_matches_best_first(text):
+    matches = explain(text)
+    scores = [match.score for match in matches]
+    assert len({match.entry.id for match in matches}) == len(matches) <= 5
+    assert scores == sorted(scores, reverse=True)
+
+
+def test_the_development_cases_keep_their_recall():
+    lines = (Path(__file__).parents[2] / "benchmarks" / "explain_cases.jsonl").read_text(encoding="utf-8").splitlines()
+    hits = [bool(set(case["answers"]) & set(ids(case["symptom"]))) for case in map(json.loads, lines)]
+    assert sum(hits) >= 0.9 * len(hits)
+
+
+def test_json_gives_the_fix_for_the_framework():
+    best = json.loads(run("length-cap", "--json", "--framework", "Unsloth").stdout)["matches"][0]
+    assert (best["id"], best["score"]) == ("length-cap", 1)
+    assert best["fix"] == entry("length-cap").fix_for("trl")
+
+
+def test_the_terminal_shows_the_best_in_full_and_the_rest_in_brief():
+    shown = run("truncation", "--framework", "verl").stdout
+    assert "data.max_response_length" in shown
+    assert "max_completion_length" not in shown
+    assert "eos-mismatch" in shown.partition("Also possible")[2]
+
+
+def test_a_normal_thing_is_called_normal_with_its_exception():
+    shown = run("the", "loss", "is", "negative").stdout
+    assert shown.startswith("NORMAL")
+    assert "Worry if" in shown
+
+
+def test_no_match_is_said_plainly():
+    assert "Nothing in the catalogue matches" in run("qzxv").stdout
+    assert json.loads(run("qzxv", "--json").stdout) == {"matches": []}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_standard_input_in_any_encoding(encoding):
+    pasted = (TRACEBACK + "\x1b[31mOSError: No space left on device\x1b[0m\n").replace("\n", "\r\n")
+    assert json.loads(run("-", "--json", stdin=pasted.encode(encoding)).stdout)["matches"][0]["id"] == "disk-full"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "cure"),
+    [
+        ([" "], None, "Say what you see"),
+        (["-"], "", "Say what you see"),
+        (["-"], "x" * (MAX_CHARACTERS + 1), "whyrl doctor"),
+        (["crash", "--framework", "vrel"], None, "Did you mean `verl`"),
+    ],
+    ids=["blank", "empty-input", "too-long", "framework"],
+)
+def test_bad_input_names_the_cure(arguments, stdin, cure):
+    with pytest.raises(InputError, match=cure):
+        run(*arguments, stdin=stdin)
