@@ -15,7 +15,7 @@ STYLES = {"better": "bold green", "worse": "bold red", "unresolved": "bold yello
 
 def compare(
     a: Annotated[str, typer.Argument(metavar="A", help="The baseline; alone, a run folder.")],
-    b: Annotated[str | None, typer.Argument(metavar="[B]", help="The candidate.")] = None,
+    b: Annotated[str | None, typer.Argument(metavar="B", help="The candidate.")] = None,
     comparisons: Annotated[
         int | None, typer.Option(min=1, max=10**6, metavar="N", help="How many checkpoints or ideas B was picked from.")
     ] = None,
