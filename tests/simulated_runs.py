@@ -22,7 +22,7 @@ def healthy_run(seed, steps=None):
     stride = int(rng.choice([1, 1, 5, 10])) if steps >= 200 else 1
     prompts = int(rng.choice([1, 2, 4, 8, 32, 128] if steps >= 200 else [8, 16, 32, 128]))
     time = np.arange(steps) / steps
-    flat = rng.choice([0, 0, 0.1, 0.2])  # the share of the run that passes before anything is learned
+    flat = min(rng.choice([0, 0, 0.1, 0.2]), 60 / steps)  # the share of the run that passes before anything is learned
     learned = 1 - np.exp(-rng.uniform(2, 12) * np.maximum(time - flat, 0))
     skill = rng.uniform(-2.5, 0.5) + rng.uniform(1.2, 4) * learned + _wander(rng, steps, 0.9, rng.uniform(0, 0.12))
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from whyrl.doctor import catalogue
 from whyrl.doctor import clues as c
 from whyrl.doctor.clues import Case, Clue
-from whyrl.doctor.diagnosis import Cause
+from whyrl.doctor.diagnosis import Cause, Finding
 
 MOST_CAUSES = 4
+NO_EVIDENCE = "A usual cause; nothing in this log speaks for it."
 STRONG, FAIR, WEAK, AGAINST, RULED_OUT = 4, 2, 1, -2, -100
 
 FALLS = ("reward-collapse", "eval-regression", "length-collapse", "entropy-explosion", "entropy-collapse")
@@ -36,6 +37,7 @@ RULES = [
     Rule("task-too-easy", RULED_OUT, c.earns(lambda share: share < 0.5)),
     # Reward
     Rule("binary-reward", FAIR, c.earns(lambda share: 0.2 <= share < 0.85), TIES),
+    Rule("binary-reward", AGAINST, c.earns(lambda share: not 0.1 < share < 0.9)),
     Rule("binary-reward", WEAK, c.setting("rollout.group_size", lambda size: size <= 4), TIES),
     Rule("reward-false-negative", STRONG + FAIR, c.quoted("right answer"), (*STALLS, "reward-false-negative")),
     Rule("reward-false-negative", STRONG, c.eval_outscores_reward, STALLS),
@@ -43,6 +45,7 @@ RULES = [
     Rule("reward-false-positive", STRONG + FAIR, c.quoted("wrong answer")),
     Rule("reward-false-positive", STRONG + FAIR, c.quoted("empty")),
     Rule("ungated-auxiliary", STRONG, c.auxiliary_rose, ("reward-hacking", *FALLS, *STALLS, "length-explosion")),
+    Rule("extraction-failure", FAIR, c.found("format-errors"), STALLS),
     Rule("ungated-auxiliary", WEAK, c.chosen("reward.combine", "sum")),
     Rule("ungated-auxiliary", AGAINST, c.chosen("reward.combine", "gate")),
     Rule("activity-shaping", FAIR, c.grows("turns", 1.5)),
@@ -91,25 +94,28 @@ RULES = [
         ("truncation", *STALLS),
     ),
     Rule("masked-truncation", RULED_OUT, c.chosen("algorithm.mask_truncated", False)),
-    Rule("learning-rate", FAIR, c.rate_high, (*FALLS, "gradient-spike", "kl-blowup", "non-finite", "ratio-explosion")),
+    Rule("learning-rate", WEAK, c.rate_high, (*FALLS, "gradient-spike", "kl-blowup", "non-finite", "ratio-explosion")),
     Rule("learning-rate", FAIR, c.rate_just_peaked, (*FALLS, "gradient-spike", "kl-blowup")),
-    Rule("learning-rate", FAIR, c.at_once, (*FALLS, *TIES, "truncation", "length-explosion")),
+    Rule("learning-rate", STRONG, c.at_once, (*FALLS, *TIES, "truncation", "length-explosion")),
     Rule("learning-rate", WEAK, c.found("gradient-spike"), FALLS),
     Rule("learning-rate", FAIR, c.rate_low, ("no-learning",)),
     Rule("learning-rate", FAIR, c.policy_still, ("no-learning",)),
+    Rule("learning-rate", WEAK, c.entropy_still, ("no-learning",)),
     Rule("unchecked-sharpening", FAIR, c.found("entropy-collapse"), ("entropy-collapse", "no-learning", *TIES)),
     Rule("unchecked-sharpening", AGAINST, c.chosen("algorithm.clip", "clip-cov", "kl-cov")),
-    Rule("entropy-bonus", WEAK, c.found("entropy-explosion"), (*FALLS, "length-explosion", "truncation")),
+    Rule("entropy-bonus", FAIR, c.found("entropy-explosion"), (*FALLS, "length-explosion", "truncation")),
     Rule(
         "entropy-bonus",
         STRONG + FAIR,
         c.both(c.found("entropy-explosion"), c.setting("algorithm.entropy_coef", lambda weight: weight > 0)),
         (*FALLS, *STALLS, "length-explosion", "truncation"),
     ),
+    Rule("entropy-bonus", AGAINST, c.found("gradient-spike")),
     Rule("entropy-bonus", RULED_OUT, c.setting("algorithm.entropy_coef", lambda weight: weight == 0)),
     Rule("off-policy-drift", STRONG, c.found("ratio-explosion"), (*FALLS, "ratio-explosion", "gradient-spike")),
-    Rule("off-policy-drift", FAIR, c.setting("algorithm.updates", lambda updates: updates >= 4), FALLS),
-    Rule("off-policy-drift", FAIR, c.setting("algorithm.epochs", lambda epochs: epochs >= 2), FALLS),
+    Rule("off-policy-drift", FAIR, c.reuses_rollouts(2), (*FALLS, "ratio-explosion")),
+    Rule("off-policy-drift", STRONG, c.reuses_rollouts(8), (*FALLS, "ratio-explosion")),
+    Rule("off-policy-drift", FAIR, c.level("ratio_max", lambda ratio: ratio >= 5, at="start"), FALLS),
     Rule("off-policy-drift", FAIR, c.chosen("algorithm.clip", "none")),
     Rule(
         "off-policy-drift",
@@ -137,14 +143,14 @@ RULES = [
 ]
 
 
-def rank(case: Case) -> list[Cause]:
+def rank(case: Case, earlier: list[Finding]) -> list[Cause]:
     """The likeliest causes first. The catalogue's order breaks ties, and is all there is where the log is silent."""
     symptom = case.finding.id
     entry = catalogue.entry(symptom)
     usual = [symptom] if entry.kind == "cause" else entry.causes
     scores = {cause: -place / len(usual) for place, cause in enumerate(usual)}
     reasons: dict[str, list[str]] = {}
-    for cause, weight, why in _signatures(case) + _clues(case, usual):
+    for cause, weight, why in _signatures(case) + _clues(case, usual) + _inherited(case, earlier):
         scores[cause] = scores.get(cause, -1) + weight
         if weight > 0 and not any(why in said for said in reasons.setdefault(cause, [])):
             reasons[cause].append(why)
@@ -162,6 +168,16 @@ def _clues(case: Case, usual: list[str]) -> list[tuple[str, int, str]]:
     shown = [(rule, why) for rule in counted if (why := rule.clue(case))]
     in_play = {rule.cause for rule, _ in shown if rule.symptoms}.union(usual)
     return [(rule.cause, rule.weight, why) for rule, why in shown if rule.cause in in_play]
+
+
+def _inherited(case: Case, earlier: list[Finding]) -> list[tuple[str, int, str]]:
+    """What follows a breakage is more often its consequence than a second fault."""
+    if case.finding.id in ("crash", "slowdown", "memory-growth"):
+        return []
+    for first in earlier:
+        if first.severity == "critical" and first.causes and first.causes[0].why != NO_EVIDENCE:
+            return [(first.causes[0].id, STRONG, f"{first.id} came no later, and points to it")]
+    return []
 
 
 def _signatures(case: Case) -> list[tuple[str, int, str]]:
@@ -182,5 +198,5 @@ def _signatures(case: Case) -> list[tuple[str, int, str]]:
 
 def _cause(cause: str, reasons: list[str], case: Case) -> Cause:
     entry = catalogue.entry(cause)
-    why = f"Here {'; '.join(reasons)}." if reasons else "A usual cause; nothing in this log speaks for it."
+    why = f"Here {'; '.join(reasons)}." if reasons else NO_EVIDENCE
     return Cause(cause, why, entry.check, entry.fix_for(case.chart.run.framework))

@@ -1,7 +1,7 @@
 """A run's chart: its curves, and the facts about its progress that every detector leans on."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ from whyrl.runs import Run
 from whyrl.stats.series import Change, Series, standing
 
 CLEAR = 3.0  # standard errors that make a gain clear
-LIKELY = 2.0  # and likely
+LIKELY = 2.5  # and likely; the best of several fits to noise passes 2 too often
 FEWEST_POINTS = 8  # of a training curve, to tell its trend from its noise
 
 _CORRECTNESS = re.compile(r"correct|accura|math|solved|success|outcome|exact|(?<![a-z])(acc|em|f1|pass)(?![a-z])")
@@ -85,9 +85,11 @@ class Chart:
                 continue
             change = curve.gain
             z = -change.z if name == "teacher_kl" else change.z
-            if change.size < 0.01 * max(abs(change.before), abs(change.after)):
-                z = min(z, 0.0)  # however sure, too small to have been worth a run
-            gains.append(Gain(name, Change(change.onset, change.before, change.after, z, change.points)))
+            if name in self.evals:
+                z -= np.log(len(self.evals)) / 2  # the best of many sets has had many chances
+            if change.size < 0.02 * max(abs(change.before), abs(change.after)) and z < 2 * CLEAR:
+                z = min(z, 0.0)  # too small to have been worth a run
+            gains.append(Gain(name, replace(change, z=float(z))))
         return max(gains, key=lambda gain: gain.change.z, default=None)
 
     def gained(self, first: float = -np.inf, last: float = np.inf, z: float = LIKELY) -> bool:
@@ -121,6 +123,15 @@ class Chart:
         return self.attainment is not None and self.attainment >= 0.85
 
     @cached_property
+    def vouched_for(self) -> bool:
+        """Whether a measure that style cannot game, correctness or a held-out set, has clearly risen."""
+        return any(self[name].gain.z >= CLEAR for name in [self.correctness or "", *self.evals])
+
+    @property
+    def distils(self) -> bool:
+        return self.run.method == "distill" or bool(self["teacher_kl"])
+
+    @cached_property
     def ties(self) -> tuple[str, Series]:
         """The share of tied groups at each step, and the signal that tells it. Without one it is 0 or 1."""
         if self["zero_variance"]:
@@ -129,7 +140,9 @@ class Chart:
         if spread := self["reward_std"]:
             return "reward_std", Series(spread.steps, (spread.values <= 1e-4 * spread.values.max()).astype(float))
         if reward:  # a mean of samples that disagree does not repeat exactly
-            return "reward", Series(reward.steps, np.isclose(reward.values, reward.end, 1e-3, 1e-12).astype(float))
+            repeats = np.mean(reward.values[-10:] == np.median(reward.values[-10:])) >= 0.5
+            same = np.isclose(reward.values, reward.end, rtol=5e-3, atol=2e-3 * np.ptp(reward.values))
+            return "reward", Series(reward.steps, (same & repeats).astype(float))
         gradient = self["grad_norm"]
         return "grad_norm", Series(gradient.steps, (gradient.values == 0).astype(float))
 

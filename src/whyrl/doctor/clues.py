@@ -7,7 +7,7 @@ import numpy as np
 
 from whyrl.doctor.chart import CLEAR, Chart
 from whyrl.doctor.diagnosis import Finding
-from whyrl.doctor.wording import moved, number
+from whyrl.doctor.wording import clause, moved, number
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ def found(symptom: str, signal: str | None = None) -> Clue:
     def clue(case: Case) -> str | None:
         for other in case.findings:
             if other.id == symptom and other.severity != "info" and (signal is None or signal in other.signals[:1]):
-                since = "" if other.onset_step is None else f" from step {other.onset_step}"
-                return f"the log shows {symptom}{since}"
+                dated = other is not case.finding and other.onset_step is not None
+                return clause(other.evidence) + (f" (step {other.onset_step})" if dated else "")
         return None
 
     return clue
@@ -35,9 +35,7 @@ def found(symptom: str, signal: str | None = None) -> Clue:
 
 def quoted(words: str) -> Clue:
     """A finding in the completions whose evidence holds these words."""
-    return lambda case: next(
-        (f.evidence.rstrip(".") for f in case.findings if f.examples and words in f.evidence), None
-    )
+    return lambda case: next((clause(f.evidence) for f in case.findings if f.examples and words in f.evidence), None)
 
 
 def setting(key: str, test: Callable[[float], bool]) -> Clue:
@@ -121,6 +119,14 @@ def rate_just_peaked(case: Case) -> str | None:
     return f"it began as the learning rate rose to its peak at step {peak}" if peak / 2 <= onset <= peak + 10 else None
 
 
+def reuses_rollouts(least: int) -> Clue:
+    def clue(case: Case) -> str | None:
+        updates = (case.chart.setting("algorithm.updates") or 1) * (case.chart.setting("algorithm.epochs") or 1)
+        return f"each rollout serves {updates:.0f} updates" if updates >= least else None
+
+    return clue
+
+
 def policy_still(case: Case) -> str | None:
     kl = case.chart["kl"]
     if len(kl) >= 30 and case.chart.in_usual_unit("kl") and 0 < kl.end < 0.005:
@@ -129,10 +135,14 @@ def policy_still(case: Case) -> str | None:
 
 
 def at_once(case: Case) -> str | None:
-    """Results fell within the first few updates."""
-    steps = case.chart.steps
-    early = [f for f in case.findings if f.id == "reward-collapse" and (f.onset_step or 0) <= steps[0] + 5]
-    return "reward fell within the first few updates" if early else None
+    """The policy was thrown far within its first few updates."""
+    for finding in case.findings:
+        if finding.id in ("reward-collapse", "entropy-collapse", "entropy-explosion") and finding.severity != "info":
+            curve = case.chart[finding.signals[0]]
+            early = curve.between(last=curve.steps[0] + 10)
+            if len(early) >= 5 and early.values[0] > 0 and not 0.5 < early.end / early.values[0] < 2:
+                return f"{finding.signals[0]} went from {number(early.values[0])} to {number(early.end)} in ten steps"
+    return None
 
 
 def cliff(case: Case) -> str | None:
@@ -191,9 +201,11 @@ def others_pay(case: Case) -> str | None:
 
 def eval_outscores_reward(case: Case) -> str | None:
     """Held-out answers are right far more often than training pays for, so two graders disagree."""
-    share = case.chart.attainment
+    paid = case.chart["reward"].values[:5]
+    if not len(paid) or paid.min() < 0:
+        return None
     for name, scores in case.chart.evals.items():
-        if share is not None and 0.1 <= scores.values[0] <= 1 and case.chart["reward"].start <= scores.values[0] / 3:
+        if 0.1 <= scores.values[0] <= 1 and paid.max() <= scores.values[0] / 2 <= scores.end:
             return f"{name} starts at {number(scores.values[0])}, far above what training pays"
     return None
 
@@ -223,6 +235,13 @@ def kl_spiky(case: Case) -> str | None:
     return None
 
 
+def entropy_still(case: Case) -> str | None:
+    entropy = case.chart["entropy"]
+    if len(entropy) >= 30 and abs(entropy.gain.z) < CLEAR and entropy.gain.size < 0.03 * entropy.end:
+        return f"entropy has not moved from {number(entropy.end)}"
+    return None
+
+
 def teacher_kl(test: Callable[[float], bool], what: str) -> Clue:
     """`test` takes the trend of the teacher KL, in standard errors."""
     return lambda case: f"teacher KL {what}" if (kl := case.chart["teacher_kl"]) and test(kl.gain.z) else None
@@ -235,7 +254,7 @@ def dense(case: Case) -> str | None:
 
 
 def no_teacher(case: Case) -> str | None:
-    return None if case.chart.run.method == "distill" or case.chart["teacher_kl"] else "there is no teacher"
+    return None if case.chart.distils else "there is no teacher"
 
 
 def single_turn(case: Case) -> str | None:

@@ -47,8 +47,7 @@ def examine(run: Run) -> Diagnosis:
         summary = f"This is the log of {'an SFT' if run.method == 'sft' else 'a DPO'} run; the doctor judges only RL."
         return Diagnosis(run.name, run.framework, "not-rl", "none", None, summary, [], signals, [], [], list(run.notes))
     chart = Chart(run)
-    findings = sorted(detect(chart), key=_order)
-    findings = [_with_causes(Case(chart, findings, finding)) for finding in findings]
+    findings = _with_causes(chart, sorted(detect(chart), key=_order))
     verdict, summary = judge(chart, findings)
     last_good = last_good_step(chart, findings)
     return Diagnosis(
@@ -71,12 +70,14 @@ def _order(finding: Finding) -> tuple[float, int]:
     return onset, ("critical", "warning", "info").index(finding.severity)
 
 
-def _with_causes(case: Case) -> Finding:
+def _with_causes(chart: Chart, findings: list[Finding]) -> list[Finding]:
     """What does no harm needs no cause, but a noisy eval still has a cure."""
-    finding = case.finding
-    if finding.severity == "info" and finding.id != "noisy-eval":
-        return finding
-    return replace(finding, causes=causes.rank(case))
+    explained: list[Finding] = []
+    for finding in findings:
+        harmless = finding.severity == "info" and finding.id != "noisy-eval"
+        ranked = [] if harmless else causes.rank(Case(chart, findings, finding), explained)
+        explained.append(replace(finding, causes=ranked))
+    return explained
 
 
 def _summarise(signal: Signal) -> SignalSummary:

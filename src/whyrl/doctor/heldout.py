@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from whyrl.stats.series import Floats, Series, long_run_noise
+from whyrl.stats.series import Floats, Series
 
 ASSUMED_ITEMS = 200  # of a set whose size is neither logged nor visible in its scores
 
@@ -30,7 +30,8 @@ def with_error(scores: Series, items: int | None) -> Series:
     """The scores with the standard error of one evaluation: from the set's size, their own scatter, or both."""
     values = scores.values
     marks = full_marks(values)
-    scatter = long_run_noise(values) if len(values) >= 8 else 0.0
+    # The typical move between evaluations is about one error, once they are too many for real moves to be typical.
+    scatter = 1.05 * float(np.median(np.abs(np.diff(values)))) if len(values) >= (12 if items else 8) else 0.0
     if marks is None:
         guess = float(np.abs(values).max()) * (0.01 if scatter else 0.07)
         return Series(scores.steps, values, max(scatter, guess, 1e-9))

@@ -2,13 +2,9 @@
 
 from whyrl.doctor import catalogue
 from whyrl.doctor.chart import FEWEST_POINTS, Chart
-from whyrl.doctor.detectors import harm_onset
-from whyrl.doctor.detectors.progress import waited_enough
+from whyrl.doctor.detectors import RESULTS, harm_onset
 from whyrl.doctor.diagnosis import Action, Finding, Verdict
 from whyrl.doctor.wording import counted, moved
-
-# Harm in the results. The other findings are mechanisms, which come before it or with it.
-RESULTS = ("reward-collapse", "no-reward-variance", "eval-regression", "reward-hacking")
 
 
 def judge(chart: Chart, findings: list[Finding]) -> tuple[Verdict, str]:
@@ -23,7 +19,7 @@ def judge(chart: Chart, findings: list[Finding]) -> tuple[Verdict, str]:
     if warnings:
         return "at-risk", _headline(warnings[0])
     gain = chart.progress
-    if gain and (chart.learned or (chart.gained() and waited_enough(chart))):
+    if gain and (chart.learned or (chart.gained() and gain.change.points >= 20)):
         hedge = "It learned" if chart.learned else "It probably learned, though the gain is small against the noise"
         return "healthy", f"{hedge}: {gain.signal} {moved(gain.change)}."
     if gain and chart.at_ceiling:
@@ -52,15 +48,23 @@ def last_good_step(chart: Chart, findings: list[Finding]) -> int | None:
     critical = [f for f in findings if f.severity == "critical" and f.id != "crash" and f.onset_step is not None]
     if not critical:
         return next((f.onset_step for f in findings if f.id == "crash" and f.severity == "critical"), None)
-    onset = harm_onset(critical)
+    onset = harm_onset(chart, critical)
     if onset is None:
         onset = min(finding.onset_step or 0 for finding in critical)
-    # Go back before the first sign too, unless the run went on gaining after that sign.
-    signs = [f.onset_step for f in findings if f.severity != "info" and f.id != "no-learning"]
-    signs = [step for step in signs if step is not None and step < onset and not chart.gained(step, onset - 1)]
     trained = chart[chart.target].steps.tolist() or chart.steps
-    first = min((step for step in signs if step is not None and step > trained[0]), default=onset)
+    # Go back before the first sign too, unless the run went on gaining after it. A warning that has stood since the
+    # first step is no sign of this trouble.
+    signs = [_earliest(chart, f) for f in findings if f.severity != "info" and f.onset_step is not None]
+    signs = [step for step in signs if trained and step > trained[0]] + [_earliest(chart, f) for f in critical]
+    first = min((step for step in signs if step < onset and not chart.gained(step, onset - 1)), default=onset)
     return max((step for step in trained if step < first), default=None)
+
+
+def _earliest(chart: Chart, finding: Finding) -> int:
+    """The first step at which the finding may have held. A score can have fallen at any time since the one before."""
+    onset = finding.onset_step or 0
+    scored = chart[finding.signals[0]].between(last=onset - 1) if finding.id == "eval-regression" else None
+    return int(scored.steps[-1]) + 1 if scored and scored.steps[-1] > 0 else onset
 
 
 def action_for(verdict: Verdict, findings: list[Finding], last_good: int | None) -> Action:

@@ -14,6 +14,12 @@ def moved(change: Change) -> str:
     return f"{verb} from {number(change.before)} to {number(change.after)}"
 
 
+def clause(evidence: str) -> str:
+    """The first sentence, fit to stand inside another."""
+    sentence = evidence.partition(". ")[0].rstrip(".")
+    return sentence if sentence[:2].isupper() else sentence[0].lower() + sentence[1:]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

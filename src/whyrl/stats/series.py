@@ -47,7 +47,7 @@ class Series:
 
     @cached_property
     def tamed(self) -> Floats:
-        return tame(self.values)
+        return tame(self.values) if self.known_noise is None else self.values
 
     @cached_property
     def noise(self) -> float:
@@ -63,21 +63,26 @@ class Series:
 
     @cached_property
     def gain(self) -> Change:
-        """The rise from start to end, by the best fit among learning curves that saturate early, late or never."""
+        """The rise from start to end, by the best fit among learning curves from late to early."""
         count = len(self)
         first = int(self.steps[0]) if count else 0
         if count < 2:
             return Change(first, 0.0, 0.0, 0.0, count)
         time = np.linspace(0, 1, count)
-        shapes = np.stack([time, *(1 - np.exp(-rate * time) for rate in (3, 10, 30))])  # [shapes, points]
+        shapes = np.stack([time**3, time, *(1 - np.exp(-rate * time) for rate in (3, 10, 30, 100))])  # [shapes, points]
         shapes -= shapes.mean(axis=1, keepdims=True)
         norms = np.linalg.norm(shapes, axis=1)
         mean = self.tamed.mean()
         fits = shapes @ (self.tamed - mean) / norms
-        best = int(np.abs(fits).argmax())
+        # A clear early rise stays the answer even if a long, slow decline fits better.
+        best = int(fits.argmax() if fits.max() >= 4 * self.noise else np.abs(fits).argmax())
         before, after = mean + fits[best] / norms[best] * shapes[best, [0, -1]]
         before, after = np.clip([before, after], self.values.min(), self.values.max())
-        return Change(first, float(before), float(after), float(fits[best] / self.noise), count)
+        z = fits[best] / self.noise
+        if self.known_noise is None:  # noise measured on few points is itself unsure: map Student's t to z
+            freedom = 2 * count / 3
+            z = np.sign(z) * np.sqrt(freedom * np.log1p(z**2 / freedom))
+        return Change(first, float(before), float(after), float(z), count)
 
     def fall(self, points: int = SUSTAINED) -> Change | None:
         """The clearest drop that has lasted `points` points and still stands, from the best level held before it."""
@@ -196,7 +201,12 @@ def _best_level(values: Floats, noise: float) -> tuple[float, int]:
 
 def _departure(values: Floats, peak: int, before: float, after: float) -> int:
     """The index from which the values stay more than a quarter of the way down from `before` to `after`."""
-    later = values[peak + 1 :]
-    # Clipping gives each point one vote, so that a deep dip with a recovery after it does not date the fall.
-    depth = np.clip((before - later) / (before - after) - 0.25, -0.25, 0.25)
-    return len(values) - 1 - int(np.cumsum(depth[::-1]).argmax())
+    depth = (before - values[peak + 1 :]) / (before - after)
+
+    def crossing(share: float) -> int:
+        # Clipping gives each point one vote, so that a deep dip with a recovery after it does not date the fall.
+        return len(values) - 1 - int(np.cumsum(np.clip(depth - share, -0.25, 0.25)[::-1]).argmax())
+
+    # A long sag before a cliff is not the cliff: look back only as far as the pace of the fall allows.
+    halfway = crossing(0.5)
+    return max(crossing(0.25), halfway - 2 * max(crossing(0.75) - halfway, 0) - SUSTAINED)

@@ -8,6 +8,7 @@ from whyrl.doctor.chart import Chart
 from whyrl.doctor.detectors import outcome, policy, progress, samples, system, updates
 from whyrl.doctor.diagnosis import Finding
 
+RESULTS = ("reward-collapse", "no-reward-variance", "eval-regression", "reward-hacking")
 OUTCOMES = [outcome.reward_collapse, outcome.no_reward_variance, outcome.eval_regression, outcome.reward_hacking]
 MECHANISMS = [
     policy.truncation,
@@ -19,12 +20,12 @@ MECHANISMS = [
     policy.router_collapse,
     updates.non_finite,
     updates.kl_blowup,
+    updates.teacher_divergence,
     updates.gradient_spike,
     updates.ratio_explosion,
     updates.sampler_mismatch,
 ]
 OTHERS = [
-    progress.no_learning,
     progress.dead_components,
     progress.noisy_eval,
     progress.loss_near_zero,
@@ -41,15 +42,31 @@ OTHERS = [
 ]
 
 
+# Comfort that would be false in a broken run.
+REASSURANCES = ("productive-sharpening", "slow-start", "isolated-spike")
+
+
 def detect(chart: Chart) -> list[Finding]:
     findings = [finding for detector in OUTCOMES for finding in detector(chart)]
-    harm = harm_onset(findings)
+    harm = harm_onset(chart, findings)
+    if not any(finding.id == "reward-collapse" and finding.severity != "info" for finding in findings):
+        findings += progress.no_learning(chart)
     findings += [finding for weighed in MECHANISMS for finding in weighed(chart, harm)]
-    return findings + [finding for detector in OTHERS for finding in detector(chart)]
+    findings += [finding for detector in OTHERS for finding in detector(chart)]
+    broken = any(finding.severity == "critical" and finding.id != "crash" for finding in findings)
+    return [finding for finding in findings if not (broken and finding.id in REASSURANCES)]
 
 
-def harm_onset(findings: list[Finding]) -> int | None:
+def harm_onset(chart: Chart, findings: list[Finding]) -> int | None:
     """The step from which the run's results have been worse, if they are."""
-    falls = [f for f in findings if f.id in ("reward-collapse", "eval-regression") and f.severity != "info"]
-    dead = [f for f in findings if f.id in ("no-reward-variance", "reward-hacking") and f.severity == "critical"]
-    return min((finding.onset_step for finding in falls + dead if finding.onset_step is not None), default=None)
+    return min((f.onset_step for f in findings if f.onset_step is not None and _is_harm(chart, f)), default=None)
+
+
+def _is_harm(chart: Chart, finding: Finding) -> bool:
+    if finding.severity == "warning" and finding.id == "eval-regression":
+        # A modest fall counts once a second evaluation confirms it, on most of the sets.
+        confirmed = [name for name in finding.signals if len(chart[name].between(finding.onset_step or 0)) > 1]
+        return 2 * len(confirmed) > len(chart.evals)
+    if finding.severity == "warning":
+        return finding.id == "reward-collapse"
+    return finding.severity == "critical" and finding.id in RESULTS

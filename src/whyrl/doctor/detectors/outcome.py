@@ -41,7 +41,8 @@ def _share_lost(chart: Chart, curve: Series, fall: Change) -> float:
     """The fall as a share of what there was to lose, whatever the reward's scale and sign."""
     gained = fall.before - curve.start
     if curve.values.min() >= 0:
-        return fall.size / fall.before
+        is_rate = curve.values.max() <= 1
+        return 0.0 if is_rate and fall.size < 0.02 else fall.size / fall.before  # a few lucky answers are no level
     spread = chart["reward_std"].between(last=fall.onset).values
     # A reward that crosses zero has no natural size but its gain so far and its spread.
     size = max(gained, abs(fall.before), 2 * float(spread.mean()) if len(spread) else 4 * curve.noise)
@@ -63,6 +64,8 @@ def _evals_held_since(chart: Chart, step: int) -> bool:
 
 
 def no_reward_variance(chart: Chart) -> Iterator[Finding]:
+    if chart.distils:  # the gradient comes from the teacher
+        return
     source, ties = chart.ties
     for share, fewest in ((0.97, 10), (0.9, 20), (0.75, 20)):
         count = standing(ties.values - share)
@@ -80,10 +83,12 @@ def no_reward_variance(chart: Chart) -> Iterator[Finding]:
     }[source] + (f", at a mean reward of {number(reward.values.mean())}." if reward else ".")
     severity: Severity
     if chart.at_ceiling:
-        severity = "warning" if share > 0.9 and not chart.learned else "info"
+        idle = share > 0.9 and not chart.learned
+        severity = "critical" if idle and count >= max(20, 0.9 * len(ties)) else "warning" if idle else "info"
         evidence += " That is about full marks: these prompts have little left to teach."
     elif share < 0.9 or chart.gained(onset, z=CLEAR):
-        severity = "info" if chart.learned or len(ties) < 40 else "warning"
+        stuck_low = chart.attainment is not None and chart.attainment < 0.5 and not chart.thriving
+        severity = "warning" if len(ties) >= 40 and (stuck_low or not chart.learned) else "info"
     else:
         # A run that learned and now ties on varied prompts has got what it can from them, and is not harmed.
         settled = chart.learned and (chart.attainment is None or chart.attainment >= 0.5) and _varies(reward)
@@ -108,13 +113,17 @@ def eval_regression(chart: Chart) -> Iterator[Finding]:
     falls = {name: fall for name, scores in chart.evals.items() if (fall := _eval_fall(scores, len(chart.evals)))}
     if not falls:
         return
-    deep = [fall for fall in falls.values() if fall.size >= 0.3 * abs(fall.before) and fall.z >= SURE]
+    deep = [fall for fall in falls.values() if _is_deep(fall)]
     # One set among several that hold is forgetting, which is worth a look but not a rollback.
     severity: Severity = "critical" if 2 * len(deep) > len(chart.evals) else "warning"
     told = [f"{name} {moved(fall)}, {fall.z:.0f} times its error" for name, fall in list(falls.items())[:3]]
     more = f", and {len(falls) - 3} more sets fell" if len(falls) > 3 else ""
     onset = min(fall.onset for fall in falls.values())
     yield Finding("eval-regression", severity, onset, f"{'; '.join(told)}{more}.", signals=list(falls))
+
+
+def _is_deep(fall: Change) -> bool:
+    return fall.z >= SURE and fall.size >= (0.3 if fall.points > 1 else 0.45) * abs(fall.before)
 
 
 def _eval_fall(scores: Series, sets: int) -> Change | None:
@@ -145,15 +154,14 @@ def reward_hacking(chart: Chart) -> Iterator[Finding]:
             evidence = f"{rise} while {name} {moved(fall)}."
             yield Finding("reward-hacking", severity, fall.onset, evidence, signals=[name, paid])
             return
-    flat = _unmoved_truth(chart)
-    if flat and paid == "reward" and len(reward) >= 40:
+    if paid == "reward" and len(reward) >= 30 and (flat := _unmoved_truth(chart)):
         evidence = f"{rise} while {flat} stayed near {number(chart[flat].values.mean())}."
         yield Finding("reward-hacking", "warning", int(reward.steps[0]), evidence, signals=[flat, paid])
 
 
 def _rose_much(curve: Series) -> bool:
     gain = curve.gain
-    return gain.z >= SURE and gain.size >= 0.2 * max(abs(gain.before), abs(gain.after))
+    return gain.z >= 4 and gain.size >= 0.2 * max(abs(gain.before), abs(gain.after))
 
 
 def _kept_pay(pay: Series, step: int) -> bool:
@@ -163,10 +171,17 @@ def _kept_pay(pay: Series, step: int) -> bool:
 
 
 def _unmoved_truth(chart: Chart) -> str | None:
-    """A measure of correctness that had ample room to follow the reward, if none of them did."""
-    measures = [name for name, scores in chart.evals.items() if len(scores) >= 3]
-    measures += [chart.correctness] if chart.correctness else []
-    if not measures or any(chart[name].gain.z >= 1 for name in measures):
+    """A measure of correctness that had room and time to follow the reward, and surely did not, if none did."""
+    if any(scores.gain.z >= 1.5 for scores in chart.evals.values()):
         return None
-    low = [name for name in measures if chart[name].values.mean() <= 0.1 * (full_marks(chart[name].values) or 1)]
-    return low[0] if len(low) == len(measures) else None
+    if chart.correctness:
+        truth = chart[chart.correctness]
+        # Learning the format first is normal. Being paid ever more for answers that are all wrong is not.
+        return chart.correctness if truth.values[len(truth) // 2 :].mean() <= 0.05 else None
+    for name, scores in chart.evals.items():
+        marks = full_marks(scores.values) or abs(scores.end)
+        at_most = scores.gain.after - scores.gain.before + 2 * scores.noise
+        watched = len(scores) >= 4 and _rose_much(chart["reward"].between(scores.steps[0], scores.steps[-1]))
+        if watched and at_most <= 0.08 * marks and scores.end < 0.8 * marks and scores.noise < abs(scores.end) / 4:
+            return name
+    return None

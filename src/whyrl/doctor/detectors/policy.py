@@ -11,25 +11,33 @@ from whyrl.doctor.chart import CLEAR, FEWEST_POINTS, Chart, held
 from whyrl.doctor.detectors.weighing import excursion, weigh
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.wording import counted, moved, number
-from whyrl.stats.series import running_median
+from whyrl.stats.series import Change, running_median
 
+NO_ENTROPY = 1e-3  # nats; how far under it makes no difference
 FEW_TOKENS = 50  # too few to reason in
 
 
 def entropy_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
-    fall = chart["entropy"].shift(-1, floor=1e-6)
+    entropy = chart["entropy"]
+    fall = entropy.shift(-1, floor=NO_ENTROPY)
+    gone = held(entropy, entropy.values < NO_ENTROPY)
+    if len(gone) >= 5 and entropy.start >= 10 * NO_ENTROPY:  # however it swung on the way
+        onset = min(int(gone.steps[0]), fall.onset) if fall else int(gone.steps[0])
+        fall = Change(onset, entropy.start, max(float(np.median(gone.values)), 0), np.inf, len(entropy.between(onset)))
     if fall is None or fall.z < CLEAR or fall.factor < 3:
         return
     evidence = f"Entropy {moved(fall)}"
     halfway = (fall.onset + chart.steps[-1]) / 2
-    stuck = not chart.at_ceiling and fall.points >= FEWEST_POINTS and not chart.gained(halfway)
+    stuck = not chart.at_ceiling and fall.points >= 2 * FEWEST_POINTS and not chart.gained(halfway, z=1.5)
     has_room = not chart.learned or (chart.attainment is not None and chart.attainment < 0.7)
     severity: Severity
     if harm is not None:
-        severity, evidence = "critical", f"{evidence}, and results went with it."
+        # Healthy runs lose this much too, so it is a cause of the harm only if it went deep or took the variance.
+        severity = "critical" if fall.factor >= 10 or _variance_went(chart, fall.onset) else "warning"
+        evidence += ", and results are worse too."
     elif stuck and fall.factor >= 100 and (has_room or chart.attainment is None):
         severity, evidence = "critical", f"{evidence}: sampling is all but deterministic, and progress has stopped."
-    elif stuck and has_room and (_variance_went(chart, fall.onset) or not chart.gained()):
+    elif stuck and has_room and (_variance_went(chart, fall.onset) or (fall.factor >= 5 and not chart.gained())):
         severity, evidence = "warning", f"{evidence}, and progress has stopped short of full marks."
     else:
         if chart.learned or chart.at_ceiling:
@@ -40,8 +48,9 @@ def entropy_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
 
 
 def _variance_went(chart: Chart, step: int) -> bool:
-    if ties := chart["zero_variance"]:
-        return ties.end >= 0.7 and ties.end - ties.start >= 0.2
+    _, ties = chart.ties
+    if ties and ties.values[-10:].mean() >= max(0.7, ties.values[:10].mean() + 0.2):
+        return True
     spread = chart["reward_std"]
     earlier = spread.between(last=step)
     return bool(earlier) and spread.end <= earlier.values.mean() / 3
@@ -73,12 +82,12 @@ def length_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
     # Short answers that score well are what a task with short answers asks for.
     poor = chart.attainment is not None and chart.attainment < 0.5
     severity = weigh(chart, harm)
-    if harm is None and not poor and chart.learned:
-        severity = "info"
+    if harm is None and not poor:
+        severity = "info" if chart.vouched_for else "warning"
     elif severity == "warning" and poor and len(short) >= 20:
         severity = "critical"
     earlier = lengths.between(last=short.steps[0] - 1)
-    began = held(earlier, earlier.values <= 0.7 * before) or short
+    began = held(earlier, earlier.values <= before ** (2 / 3) * max(after, 1) ** (1 / 3)) or short
     evidence = f"Answers shrank from {number(before)} tokens to {number(after)}"
     evidence += f", and earn {chart.attainment:.0%} of full marks." if poor else "."
     yield Finding("length-collapse", severity, int(began.steps[0]), evidence, signals=["response_length"])
@@ -86,14 +95,14 @@ def length_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
 
 def length_explosion(chart: Chart, harm: int | None) -> Iterator[Finding]:
     rise, stands = excursion(chart["response_length"], harm, factor=2 if harm is None else 1.6, floor=1)
-    if rise is None or (harm is None and (rise.points < 10 or chart.gained(rise.onset - rise.points // 4))):
+    if rise is None or (harm is None and (rise.points < 20 or chart.gained(rise.onset - rise.points // 4, z=1.5))):
         return
     evidence = f"Mean length {moved(rise)} tokens, with nothing gained."
     yield Finding("length-explosion", weigh(chart, harm, stands), rise.onset, evidence, signals=["response_length"])
 
 
 def truncation(chart: Chart, harm: int | None) -> Iterator[Finding]:
-    if shares := chart["truncated"]:
+    if (shares := chart["truncated"]) and not _merely_equal_lengths(chart):
         name, cut = "truncated", held(shares, shares.values >= 0.3)
         most = held(shares, shares.values >= 0.75)
         told = most if len(most) >= FEWEST_POINTS else cut
@@ -120,6 +129,14 @@ def truncation(chart: Chart, harm: int | None) -> Iterator[Finding]:
     evidence += f" over the last {counted(len(told), 'logged step')}."
     signals = list(dict.fromkeys([name, "response_length"]))
     yield Finding("truncation", severity, int(cut.steps[0]), evidence, signals=signals)
+
+
+def _merely_equal_lengths(chart: Chart) -> bool:
+    """Some trainers count every answer as long as its batch's longest as cut off, however short they all are."""
+    lengths = chart["response_length"]
+    if chart.in_usual_unit("truncated") or not lengths:
+        return False
+    return lengths.end < 0.5 * chart["truncated"].end * (chart.setting("rollout.max_tokens") or 32)
 
 
 def strategy_shift(chart: Chart, harm: int | None) -> Iterator[Finding]:

@@ -10,8 +10,8 @@ from whyrl.doctor.wording import counted, moved, number
 
 # Steps after warm-up for which a flat run is left alone.
 PATIENCE = 80
-SHORT_PATIENCE = 30  # if it is over, or measured so finely that any useful gain would show
-LONG_PATIENCE = 200  # if it is still in the first third of its plan
+SHORT_PATIENCE = 30  # if it is over
+LONG_PATIENCE = 150  # if it is in the first quarter of its plan, or logs few points
 
 
 def no_learning(chart: Chart) -> Iterator[Finding]:
@@ -26,7 +26,9 @@ def no_learning(chart: Chart) -> Iterator[Finding]:
     level = f"{name} stayed near {number(curve.values.mean())} for {counted(steps, 'step')}"
     if abs(curve.gain.z) >= LIKELY:
         level = f"{name} {moved(curve.gain)} in {counted(steps, 'step')}"
-    if not waited_enough(chart):
+    waited = _waited(chart)
+    # While there is time left, a hint of a gain earns more of it.
+    if waited < 1 or (waited < 2 and 1.5 <= gain.change.z < LIKELY):
         if chart.ties[1].values.sum() < 0.9 * len(chart.ties[1]) and curve.gain.z > -LIKELY:
             evidence = f"{level}. That is normal this early, as long as groups still disagree."
             yield Finding("slow-start", "info", first, evidence, signals=[name])
@@ -34,23 +36,18 @@ def no_learning(chart: Chart) -> Iterator[Finding]:
         yield Finding("no-learning", "warning", first, f"{level}, with no gain beyond noise.", signals=[name])
 
 
-def waited_enough(chart: Chart) -> bool:
-    """Whether a run that was going to learn would have shown it by now."""
-    rates, first = chart["lr"], chart.steps[0]
-    warm = rates.steps[(rates.values >= rates.values.max() / 2).argmax()] if rates else first
-    return bool(chart.steps[-1] - warm + 1 >= _patience(chart))
-
-
-def _patience(chart: Chart) -> int:
-    planned, rates, curve = chart.setting("train.steps"), chart["lr"], chart[chart.target]
-    over = (planned and chart.steps[-1] >= planned) or (rates and rates.values[-1] < 0.05 * rates.values.max())
-    if over:
-        return SHORT_PATIENCE
-    if planned and chart.steps[-1] < planned / 3:
-        return LONG_PATIENCE
-    if len(curve) >= 40 and np.ptp(curve.values) == 0:
-        return SHORT_PATIENCE
-    return PATIENCE
+def _waited(chart: Chart) -> float:
+    """The steps since warm-up, as a multiple of those in which a run that is going to learn shows it."""
+    planned, rates, last = chart.setting("train.steps"), chart["lr"], chart.steps[-1]
+    peak = rates.values.max() if rates else 0.0
+    warm = rates.steps[(rates.values >= peak / 2).argmax()] if rates else chart.steps[0]
+    if (planned and last >= planned) or (peak and rates.values[-1] < 0.05 * peak):
+        patience = SHORT_PATIENCE
+    elif (planned and last < planned / 4) or len(chart[chart.target]) < 30:
+        patience = LONG_PATIENCE
+    else:
+        patience = PATIENCE
+    return float(last - warm + 1) / patience
 
 
 def dead_components(chart: Chart) -> Iterator[Finding]:
@@ -58,7 +55,7 @@ def dead_components(chart: Chart) -> Iterator[Finding]:
     dead = {name: value for name, value in dead.items() if value <= 0}  # one that always pays has been learned
     if not dead or len(chart.components) == 1:
         return
-    vital = chart.correctness in dead or (not chart.gained() and not chart.at_ceiling and len(chart.steps) >= PATIENCE)
+    vital = chart.correctness in dead or any(f.id == "no-learning" for f in no_learning(chart))
     severity: Severity = "warning" if vital else "info"
     evidence = f"{', '.join(f'{name} is always {number(value)}' for name, value in dead.items())}."
     evidence += " What never varies teaches nothing." if vital else " The other components carry the run."
@@ -71,7 +68,10 @@ def noisy_eval(chart: Chart) -> Iterator[Finding]:
     unresolved = {
         name: scores
         for name, scores in chart.evals.items()
-        if len(scores) >= 2 and scores.values[-1] != scores.values[0] and abs(scores.gain.z) < LIKELY
+        if len(scores) >= 2
+        and scores.values[-1] != scores.values[0]
+        and abs(scores.gain.z) < LIKELY
+        and np.ptp(scores.values) < 5 * scores.noise
     }
     if unresolved:
         name, scores = next(iter(unresolved.items()))

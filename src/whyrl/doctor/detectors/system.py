@@ -27,13 +27,13 @@ def crash(chart: Chart) -> Iterator[Finding]:
 
 def slowdown(chart: Chart) -> Iterator[Finding]:
     times = chart["time/step"]
-    rise, _ = excursion(times, None, factor=1.5, floor=1e-3)
+    rise, _ = excursion(times, None, factor=1.5, floor=1e-3, settled=5)
     if rise is None or rise.points < 10:
         return
     growth = _length_growth(chart, rise.onset)
     evidence = f"A step's time {moved(rise)} s"
-    evidence += f", as answers grew {growth:.1f} times longer." if growth >= 1.2 else "."
-    severity: Severity = "warning" if rise.factor >= 3 * max(growth, 1) and rise.size >= 1 else "info"
+    evidence += f", as answers grew {growth:.1f} times longer." if growth and growth >= 1.2 else "."
+    severity: Severity = "warning" if rise.factor >= 2 * max(growth or 2.5, 1) and rise.size >= 1 else "info"
     yield Finding("slowdown", severity, rise.onset, evidence, signals=["time/step", "response_length"])
 
 
@@ -47,12 +47,13 @@ def memory_growth(chart: Chart) -> Iterator[Finding]:
     if levels[0] <= 0 or added.min() < added.max() / 3 or levels[-1] < 1.15 * levels[0]:
         return
     onset = int(memory.steps[len(memory) // 5])
-    unexplained = levels[-1] / levels[0] >= 1.3 * max(1.0, _length_growth(chart, onset))
+    unexplained = levels[-1] / levels[0] >= 1.3 * max(1.0, _length_growth(chart, onset) or 1.3)
     evidence = f"Memory grew steadily from {number(levels[0])} to {number(memory.values[-1])} GB, and has not settled."
     yield Finding("memory-growth", "warning" if unexplained else "info", onset, evidence, signals=["memory"])
 
 
-def _length_growth(chart: Chart, step: int) -> float:
+def _length_growth(chart: Chart, step: int) -> float | None:
+    """How many times longer answers have grown since `step`: the innocent reason for more time and memory."""
     lengths = chart["response_length"]
     earlier = lengths.between(last=step)
-    return lengths.end / max(min(earlier.end, earlier.start), 1) if earlier else 1.0
+    return lengths.end / max(min(earlier.end, earlier.start), 1) if earlier else None

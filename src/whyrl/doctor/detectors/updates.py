@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from whyrl.doctor.chart import FEWEST_POINTS, Chart, held
-from whyrl.doctor.detectors.weighing import around, excursion, weigh
+from whyrl.doctor.detectors.weighing import excursion, views, weigh
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.wording import counted, moved, number
 from whyrl.stats.series import SUSTAINED, Series, running_median, standing
@@ -50,7 +50,7 @@ def _unscored(chart: Chart) -> Iterator[Finding]:
 
 
 def kl_blowup(chart: Chart, harm: int | None) -> Iterator[Finding]:
-    kl = chart["kl"]
+    kl = Series(chart["kl"].steps, np.abs(chart["kl"].values))  # the k1 estimate can run away downwards
     if len(kl) < SUSTAINED:
         return
     # KL starts at 0, so it always grows by a large factor. Its level counts where the unit is known; else its
@@ -64,13 +64,13 @@ def kl_blowup(chart: Chart, harm: int | None) -> Iterator[Finding]:
         yield Finding("kl-blowup", severity, int(kl.steps[0]), evidence, signals=["kl"])
         if not far or far.end < 10 * kl.start:
             return
-    if len(far) < SUSTAINED:
+    if len(far) < (5 if harm is None else SUSTAINED):
         yield from _spikes(chart, "kl", "kl-blowup", harm, least=high)
         return
     level = far.end
     severity = weigh(chart, harm)
     if harm is None and level >= 10 * high:
-        severity = "warning" if chart.thriving or len(far) < 5 else "critical"
+        severity = "warning" if chart.thriving or len(far) < FEWEST_POINTS else "critical"
     elif harm is None and chart.learned and level < 2 * high:
         severity = "info"
     earlier = kl.between(last=far.steps[0] - 1)
@@ -81,13 +81,21 @@ def kl_blowup(chart: Chart, harm: int | None) -> Iterator[Finding]:
     yield Finding("kl-blowup", severity, int(far.steps[0]), evidence, signals=["kl"])
 
 
+def teacher_divergence(chart: Chart, harm: int | None) -> Iterator[Finding]:
+    rise, stands = excursion(chart["teacher_kl"], harm, factor=2, floor=1e-4)
+    if rise:
+        severity: Severity = "critical" if stands and (harm is not None or rise.factor >= 3) else "warning"
+        evidence = f"KL to the teacher {moved(rise)}: the student is moving away from it."
+        yield Finding("kl-blowup", severity, rise.onset, evidence, signals=["teacher_kl"])
+
+
 def starts_high(kl: Series) -> bool:
     return bool(kl) and kl.steps[0] <= 1 and min(kl.values[0], kl.start) >= 0.1
 
 
 def gradient_spike(chart: Chart, harm: int | None) -> Iterator[Finding]:
     norms = _live_gradient(chart)
-    rise, stands = excursion(norms, harm, factor=10 if harm is None else 5, floor=1e-12)
+    rise, stands = excursion(norms, harm, factor=10 if harm is None else 5, floor=1e-12, settled=5)
     # A run that starts with tied groups starts with next to no gradient: finding one is no spike.
     if rise and rise.after >= 5 * np.quantile(norms.between(last=rise.onset - 1).values, 0.75):
         if harm is not None or rise.points >= 5:
@@ -126,7 +134,7 @@ def _spikes(chart: Chart, name: str, symptom: str, harm: int | None, least: floa
     evidence = f"{name} spiked {counted(int(wild.sum()), 'time')}, up to {number(curve.values[wild].max())}"
     evidence += f" against a usual {number(np.median(curve.values))}"
     recent = wild[len(wild) // 2 :]
-    if recent.sum() >= 5 and recent.mean() >= 0.1:
+    if recent.sum() >= 10 and recent.mean() >= 0.08:
         yield Finding(symptom, "warning", onset, f"{evidence}, and the spikes keep coming.", signals=[name])
     else:
         evidence += ". A spike matters only if the level or the reward changes after it."
@@ -149,7 +157,7 @@ def ratio_explosion(chart: Chart, harm: int | None) -> Iterator[Finding]:
 
 def _over(curve: Series, limit: float, harm: int | None) -> tuple[Series | None, bool]:
     """The stretch over a limit, at the end or else at the time of the harm, and whether it still stands."""
-    for stands, part in [(True, curve), *([(False, around(curve, harm))] if harm is not None else [])]:
+    for part, stands in views(curve, harm):
         high = held(part, part.values >= limit)
         if len(high) >= (5 if harm is None else SUSTAINED):
             return high, stands

@@ -1,5 +1,7 @@
 """How much a signal's move matters, given what became of the run's results."""
 
+from collections.abc import Iterator
+
 from whyrl.doctor.chart import Chart
 from whyrl.doctor.diagnosis import Severity
 from whyrl.stats.series import Change, Series
@@ -15,16 +17,20 @@ def weigh(chart: Chart, harm: int | None, stands: bool = True) -> Severity:
     return "info" if chart.thriving else "warning"
 
 
-def excursion(curve: Series, harm: int | None, factor: float, floor: float) -> tuple[Change | None, bool]:
-    """A rise by `factor`, and whether it stands. A collapse can erase its cause, so look at the time of it too."""
-    for stands, part in [(True, curve), *([(False, around(curve, harm))] if harm is not None else [])]:
+def excursion(
+    curve: Series, harm: int | None, factor: float, floor: float, settled: int = 1
+) -> tuple[Change | None, bool]:
+    """A rise by `factor` after `settled` points or more, and whether it still stands."""
+    for part, stands in views(curve, harm):
         rise = part.shift(+1, floor)
-        if rise and rise.z >= MOVED and rise.factor >= factor:
+        if rise and rise.z >= MOVED and rise.factor >= factor and len(part) - rise.points >= settled:
             return rise, stands
     return None, False
 
 
-def around(curve: Series, harm: int) -> Series:
-    """The curve up to just after the harm began."""
-    count = int(curve.steps.searchsorted(harm)) + AFTERMATH
-    return Series(curve.steps[:count], curve.values[:count])
+def views(curve: Series, harm: int | None) -> Iterator[tuple[Series, bool]]:
+    """The whole curve; then, as a collapse can erase its cause, the curve until just after the harm began."""
+    yield curve, True
+    if harm is not None:
+        count = int(curve.steps.searchsorted(harm)) + AFTERMATH
+        yield Series(curve.steps[:count], curve.values[:count]), False
