@@ -40,6 +40,10 @@ SAYS_42 = [
     '{"answer": 42, "steps": 3}',
     "He has 6 * 7 = <<6*7=42>>42 left",
     "The answer is 12 + 30, which is 42.",
+    "She earns 7 hours x $6 = $42.",
+    "That is 4,200/100 = 42 dollars.",
+    "The answer is simple. 12 + 30 = 42",
+    r"\boxed{42}, in a \boxed as you asked",
     "答案是42。",
     "She keeps 42 stamps, in the end, I think.",
     "It costs $42.00.",
@@ -214,3 +218,15 @@ def test_a_flood_is_wrong_and_never_an_error(piece):
     for flood in (piece * 30_000, rf"\boxed{{{piece * (990 // len(piece))}}}"):
         assert check_math(flood, "77") is False
         assert check_text(flood, "Oslo") is False
+
+
+MARKS = ["%d", r"\boxed{%d}", "Answer: %d", "#### %d", "<answer>%d</answer>", "x = %d", "$%d$", r"\text{%d}"]
+JOINS = [" ", ", ", " or ", " and ", "\n", ". ", " = ", " ≈ ", "; ", "/", " (", r" \pm "]
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(st.sampled_from(MARKS), min_size=3, max_size=3), st.sampled_from(JOINS), st.sampled_from(MARKS))
+def test_no_completion_is_paid_for_two_guesses(marks, join, outer):
+    guesses = (17, 23, 31)
+    completion = outer.replace("%d", join.join(mark % guess for mark, guess in zip(marks, guesses, strict=True)))
+    assert sum(check_math(completion, guess) for guess in guesses) <= 1

@@ -52,8 +52,8 @@ class Grader:
         answer, gold = normalize(answer), normalize(gold)
         if re.fullmatch(r"[A-J]|\( ?[A-Ja-j] ?\)", gold) or (re.match(r"\( ?[A-J] ?\) ", gold) and read_choice(answer)):
             return read_choice(answer) == read_choice(gold)
-        if re.fullmatch(r"-?\d+\.\d+", gold) and re.fullmatch(r"-?\d+,\d+", answer):
-            answer = answer.replace(",", ".")
+        if "." in answer + gold and all(re.fullmatch(r"-?\d+[.,]\d+", text) for text in (answer, gold)):
+            answer, gold = answer.replace(",", "."), gold.replace(",", ".")  # a decimal comma, not a list
         return not too_deep(answer) and self._same(answer, gold)
 
     def _readable(self, gold: str) -> bool:
@@ -61,7 +61,8 @@ class Grader:
         if parts == [gold]:
             parts = list_items(unbracket(gold)[1])
         if parts == [gold]:
-            parts = split(gold, EQUALS)
+            name, *values = split(gold, EQUALS)
+            parts = values if values and NAME.fullmatch(name) else [name, *values]
         if parts != [gold]:
             return len(parts) <= MAX_ITEMS and all(self._readable(part) for part in parts)
         value = read_quantity(gold).value
@@ -133,7 +134,7 @@ class Grader:
         """Whether a chain such as `x = 2 + 3 = 5` or `√2 ≈ 1.41` arrives at `gold`."""
         if len(sides) == 1:
             return self._same(sides[0], gold)
-        if len({side for side in sides if re.fullmatch(r"-?\d+", side)}) > 1 or any(map(INEQUALITY.search, sides)):
+        if any(map(INEQUALITY.search, sides)):
             return False
         if sides[-1] == "0" and re.search(r"\d[a-z].*[-+]|[a-z]\^.*[-+]", sides[0]):
             return False  # an equation in standard form does not state zero
@@ -164,7 +165,8 @@ class Grader:
             _WORDS.fullmatch(gold) and not read_numeral(gold) and re.fullmatch(r"[\w '-]+", answer)
         ):  # as products, "tan" would equal "ant"
             return _squash(answer).casefold() == _squash(gold).casefold()
-        (answer, answer_unit), (gold, gold_unit) = read_quantity(answer), read_quantity(gold)
+        gold, gold_unit = read_quantity(gold)
+        answer, answer_unit = read_quantity(answer, variables=read_numeral(gold) is None)
         if answer_unit and gold_unit and answer_unit != gold_unit:
             return False
         if _CLOCK.fullmatch(gold) and ":" in answer:  # as ratios, 2:20 would equal 3:30

@@ -129,9 +129,13 @@ def _heads_working(line: str, rest: str) -> bool:
     """Whether a label introduces a whole solution, whose result comes at its end, rather than an answer."""
     if _CHOICE.match(line) or _REMARK.match(line):
         return False
-    rest = line.partition(". ")[2] + rest
+    opening, _, sequel = line.partition(". ")
+    rest = sequel + rest
+    is_preamble = bool(re.fullmatch(r"(?i)(?!yes|true|false)[a-z ]{3,}[.!]?", opening))  # "The answer is simple."
     is_sentence = bool(re.match(r"\W*(?:[A-Z][a-z]*|1[.)]) [a-zA-Z]+ ", line))
-    return line.endswith(":") or ("=" in line and "=" in rest) or (is_sentence and bool(re.search(r"\d", rest)))
+    if line.endswith(":") or ("=" in rest and (is_preamble or "=" in opening)):
+        return True
+    return is_sentence and bool(re.search(r"\d", rest))
 
 
 def _last_box(text: str) -> _Mark | None:

@@ -53,7 +53,7 @@ _AFTER_UNWRAPPING = [
     (r" +", " "),
 ]
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|([A-Ja-j])(?:$|[).:]))(.*)")
-_GROUPED = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+|(?:,\d\d)+,\d{3})(?![\d/]|,\d)")
+_GROUPED = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+(?!/)|(?:,\d\d)+,\d{3})(?!,?\d)")
 
 
 def normalize(text: str) -> str:

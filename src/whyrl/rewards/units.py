@@ -53,7 +53,8 @@ class Quantity(NamedTuple):
     """Empty if there is none, or if it is a mere noun."""
 
 
-def read_quantity(text: str) -> Quantity:
+def read_quantity(text: str, *, variables: bool = True) -> Quantity:
+    """`variables`: whether the m of `5m` could be one, rather than metres."""
     text = text.replace(" ^", "^")
     if (match := _BASE.fullmatch(text)) and text[0].isdigit():
         return Quantity(match[1], f"base {match[2]}")
@@ -68,7 +69,7 @@ def read_quantity(text: str) -> Quantity:
     head = re.split(r"[/^]", words[0])[0]
     unit = _UNITS.get(head) or (_UNITS.get(head.removesuffix("s"), "") if len(head) > 2 else "")
     spaced = text[match.start()] == " "
-    if unit and (spaced or len(head) > 1 or unit in "%°"):
+    if unit and (spaced or len(head) > 1 or unit in "%°" or not variables):
         # A rate has too many spellings to tell two apart.
         return Quantity(value, "" if "/" in match[1] or "per" in words else unit)
     # Letters that could be variables stay: 2x, 3 ab, 4 xyz, 5 i.
