@@ -127,7 +127,8 @@ def test_a_piped_log_on_an_ascii_terminal_fits_one_screen_and_loads_nothing_heav
 
 def test_diagnose_returns_the_one_run_or_names_the_choices(logs):
     assert whyrl.diagnose("bad.jsonl").verdict == "broken"
-    with pytest.raises(whyrl.InputError, match=r"holds 3 runs.*run=.*good"):
+    with pytest.raises(whyrl.InputError, match=r"holds \d runs.*run=.*good"):
         whyrl.diagnose(logs)
+    assert whyrl.diagnose(logs, run="good").verdict == "healthy"
     with pytest.raises(whyrl.InputError, match="no run named `other`"):
         whyrl.diagnose("bad.jsonl", run="other")

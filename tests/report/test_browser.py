@@ -68,8 +68,15 @@ def test_the_charts_mark_onsets_nan_and_eval_error_and_zoom_together(open_page):
 
     page.locator(".goto").first.click()
     assert step_ranges(page) == {(48, 72)}
-    page.locator("#reset").click()
-    assert page.locator("#to").input_value() == "120"
+    plot(page, "reward").dblclick()
+    playwright.expect(page.locator("#to")).to_have_value("120")
+
+    page.locator("#to").fill("50")
+    page.keyboard.press("Enter")
+    assert step_ranges(page) == {(1, 50)}
+    assert plot(page, "entropy").evaluate("p => p.layout.yaxis.range[1]") < 1  # the explosion is out of view
+    page.locator(".log").first.click()
+    assert plot(page, "reward").evaluate("p => p.layout.yaxis.type") == "log"
 
 
 def test_markup_in_a_log_stays_text_even_on_a_dark_phone(open_page):

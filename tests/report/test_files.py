@@ -5,6 +5,7 @@ import view_fixtures as made
 from markdown_it import MarkdownIt
 
 from whyrl.report import overlay, write_reports
+from whyrl.report.charts import charts
 from whyrl.report.page import render_page
 from whyrl.report.postmortem import render_postmortem
 from whyrl.report.samples import exhibits
@@ -61,6 +62,13 @@ def test_only_settings_that_differ_are_listed():
 def test_runs_are_compared_where_both_have_been():
     long, short = (Run("run", "trl", {"reward": made.signal(range(1, steps + 1))}) for steps in (100, 10))
     assert overlay.at_matched_steps([long, short]) == [overlay.Matched("reward", 10, 10, [10.0, 10.0])]
+
+
+def test_a_thinned_curve_keeps_every_step_near_an_onset():
+    run, diagnosis = made.broken(steps=50_000)
+    (curve,) = charts([run], [diagnosis])[0].curves
+    assert set(range(1, 170)) <= set(curve["steps"])
+    assert len(curve["steps"]) < 4200
 
 
 def test_a_long_run_makes_a_page_of_bounded_size():

@@ -11,7 +11,7 @@ from whyrl.errors import InputError, did_you_mean
 
 def doctor(
     paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="Logs or folders; - is standard input.", readable=False)
+        list[Path], typer.Argument(metavar="PATH", help="Logs or folders; - is standard input.", readable=False)
     ],
     as_json: JsonFlag = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show everything, not one screen.")] = False,
@@ -50,8 +50,10 @@ def doctor(
     if webhook is not None:
         raise InputError("--webhook posts the alerts of a watch. Add --watch.")
     visit = examine_paths(request)
-    show(visit, request)
-    write_files(visit, request)
+    try:
+        show(visit, request)
+    finally:  # `| head` may have closed standard output
+        write_files(visit, request)
     raise typer.Exit(2 if visit.unread else exit_status(visit.diagnoses))
 
 

@@ -1,5 +1,6 @@
 """One visit of the doctor: read every path, examine every run, and hand out the results."""
 
+import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -31,21 +32,26 @@ class Request:
     verbose: bool
 
     def check_outputs(self) -> None:
-        """Only a file of the output's own kind is replaced: `--html a.log b.log` is a slip that would cost a log."""
         outputs = (("--html", self.html, (".html", ".htm")), ("--postmortem", self.postmortem, (".md",)))
         for flag, target, suffixes in outputs:
-            if target is None:
-                continue
-            if any(path.resolve() == target.resolve() for path in self.paths):
-                raise InputError(f"{flag} {target}: that is the log being read. Name another file.")
-            if target.is_dir():
-                raise InputError(
-                    f"{flag} {target}: that is a folder. Name a file, such as {target / 'run'}{suffixes[0]}."
-                )
-            if target.is_file() and target.stat().st_size and target.resolve().suffix.lower() not in suffixes:
-                raise InputError(f"{flag} {target}: that file exists, and is not {suffixes[0]}. Name another file.")
-        if self.html and self.postmortem and self.html.resolve() == self.postmortem.resolve():
+            if target and (objection := self._objection_to(target, suffixes)):
+                raise InputError(f"{flag} {target}: {objection}. Name another file.")
+        if self.html and self.html == self.postmortem:
             raise InputError(f"--html and --postmortem both name {self.html}. Give each its own file.")
+
+    def _objection_to(self, target: Path, suffixes: tuple[str, ...]) -> str:
+        """Only a file of the output's own kind is replaced: `--html a.log b.log` is a slip that would cost a log."""
+        real = Path(os.path.realpath(target))
+        try:
+            if any(os.path.realpath(path) == str(real) for path in self.paths):
+                return "that is the log being read"
+            if real.is_dir():
+                return "that is a folder"
+            if real.is_file() and real.stat().st_size and real.suffix.lower() not in suffixes:
+                return f"that file exists, and is not {suffixes[0]}"
+        except OSError as error:
+            return str(error.strerror)
+        return ""
 
 
 @dataclass(frozen=True)

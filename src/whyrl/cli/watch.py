@@ -33,6 +33,8 @@ from whyrl.runs import Run
 POLL_SECONDS = 1.0
 REST = 4  # times as long as the last visit took, so that a huge log takes a fifth of a core from the training
 
+NOT_LOGS = (".html", ".md", ".tmp")  # our own reports, and their drafts, may lie in a watched folder
+
 Fingerprint = set[tuple[Path, int, int, int]]
 
 
@@ -68,7 +70,7 @@ class Watch:
         for path in self.request.paths:
             with contextlib.suppress(OSError):  # a trainer deletes old checkpoints while we look
                 for file in path.rglob("*") if path.is_dir() else [path]:
-                    if file.is_file() and file.suffix not in (".html", ".md", ".tmp"):  # reports are no news
+                    if file.is_file() and (file == path or file.suffix not in NOT_LOGS):
                         status = file.stat()
                         files.add((file, status.st_ino, status.st_size, status.st_mtime_ns))
         return files

@@ -11,6 +11,7 @@ from whyrl.report.curves import SMOOTH_FROM, Floats, keep_extremes, smooth, suit
 from whyrl.runs import Run
 
 MAX_POINTS = 4000  # a curve; more than a screen has pixels, and few enough to zoom smoothly
+NEAR_ONSET = 100  # steps
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def charts(runs: list[Run], diagnoses: list[Diagnosis]) -> list[Chart]:
         having = [index for index, run in enumerate(runs) if name in run.signals]
         curves = [_curve(index, name, runs[index], diagnoses[index]) for index in having]
         values = np.concatenate([runs[index].signals[name].values for index in having])
-        severity = next((finding.severity for finding in gravest_first if name in finding.signals), "")
+        severity = next((finding.severity for finding in gravest_first if name in finding.signals[:1]), "")
         caption = _caption(name, [runs[index] for index in having], curves)
         made.append(Chart(name, severity, caption, suits_log_scale(name, values), curves))
     return made
@@ -41,23 +42,22 @@ def _caption(name: str, runs: list[Run], curves: list[dict[str, Any]]) -> str:
     if any("interval" in curve for curve in curves):
         parts.append("bars are 95% Wilson intervals")
     if any(len(run.signals[name].values) > MAX_POINTS for run in runs):
-        parts.append("thinned to each stretch's extremes")
+        parts.append("thinned to its extremes, except near an onset")
     return "; ".join(filter(None, parts))
 
 
 def _curve(index: int, name: str, run: Run, diagnosis: Diagnosis) -> dict[str, Any]:
     signal = run.signals[name]
     kept = keep_extremes(signal.values, MAX_POINTS)
+    for finding in words.serious(diagnosis.findings):  # where a reader zooms in, every point is kept
+        if finding.onset_step is not None:
+            kept = np.union1d(kept, np.flatnonzero(np.abs(signal.steps - finding.onset_step) <= NEAR_ONSET))
     steps, values = signal.steps[kept], signal.values[kept]
     curve = {
         "run": index,
         "steps": steps.tolist(),
         "values": _listed(values),
-        "onsets": [
-            {"step": finding.onset_step, "severity": finding.severity}
-            for finding in words.serious(diagnosis.findings)
-            if name in finding.signals and finding.onset_step is not None
-        ],
+        "onsets": _onsets(name, diagnosis),
     }
     items = run.eval_items.get(name)
     if items and np.all((values >= 0) & (values <= 1)):
@@ -66,6 +66,13 @@ def _curve(index: int, name: str, run: Run, diagnosis: Diagnosis) -> dict[str, A
         centres, levels = smooth(name, signal)
         curve["smooth"] = {"steps": centres.tolist(), "values": _listed(levels)}
     return curve
+
+
+def _onsets(name: str, diagnosis: Diagnosis) -> list[dict[str, Any]]:
+    """Of the findings that this signal tells of. If it tells of none, of the first that it bears on."""
+    dated = [each for each in words.serious(diagnosis.findings) if name in each.signals and each.onset_step is not None]
+    telling = [each for each in dated if each.signals[0] == name]
+    return [{"step": each.onset_step, "severity": each.severity} for each in telling or dated[:1]]
 
 
 def _intervals(scores: Floats, items: int) -> list[list[float]]:

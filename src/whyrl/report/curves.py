@@ -1,5 +1,7 @@
 """Signals made fit to draw. Each function's cost is linear in the number of points."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,7 +11,7 @@ Floats = NDArray[np.float64]
 
 # Signals that range over orders of magnitude, where one spike would flatten everything else.
 HEAVY_TAILED = {"kl", "teacher_kl", "grad_norm", "mismatch", "ratio_max", "time/step"}
-SMOOTH_FROM = 20  # points; fewer are easy to read as they are
+SMOOTH_FROM = 50  # points; fewer are easy to read as they are, and smoothing would blur their onsets
 SMOOTH_POINTS = 400
 
 
@@ -42,9 +44,9 @@ def ends(name: str, signal: Signal) -> tuple[float, float]:
 
 
 def smooth(name: str, signal: Signal) -> tuple[NDArray[np.int64], Floats]:
-    """Steps and levels of a centred window, a fifteenth of the run wide. Centred, so that it does not lag an onset."""
+    """Steps and levels of a window that widens with the run. It is centred, so that it does not lag an onset."""
     points = len(signal.values)
-    reach = max(2, points // 30)
+    reach = max(2, min(points // 30, math.isqrt(points)), points // (2 * SMOOTH_POINTS))
     centres = np.unique(np.linspace(0, points - 1, SMOOTH_POINTS).round().astype(np.int64))
     windows = (signal.values[max(0, centre - reach) : centre + reach + 1] for centre in centres)
     return signal.steps[centres], np.array([level(name, window) for window in windows])

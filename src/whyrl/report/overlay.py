@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from whyrl.report import words
 from whyrl.report.curves import level
-from whyrl.runs import Run
+from whyrl.runs import Run, Signal
 
 NOT_LOGGED = "not logged"
 
@@ -38,7 +38,12 @@ def at_matched_steps(runs: list[Run]) -> list[Matched]:
         if len(logged) < 2 or start > last:
             continue
         first = last - (last - start) // 20
-        windows = [signal and signal.values[(signal.steps >= first) & (signal.steps <= last)] for signal in signals]
-        levels = [level(name, window) if window is not None and len(window) else None for window in windows]
-        rows.append(Matched(name, first, last, levels))
+        rows.append(Matched(name, first, last, [_level_between(name, each, first, last) for each in signals]))
     return rows
+
+
+def _level_between(name: str, signal: Signal | None, first: int, last: int) -> float | None:
+    if signal is None:
+        return None
+    window = signal.values[(signal.steps >= first) & (signal.steps <= last)]
+    return level(name, window) if len(window) else None

@@ -10,8 +10,9 @@ from whyrl.report import words
 from whyrl.runs import Run
 
 BLANK = "_To fill in: {}_"
-# Whatever could open a tag, a link, an image, an emphasis, a table or a mention. `_` inside a word is inert.
-MARKDOWN = re.compile(r"[\\`*<>\[\]|~&$@]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]")
+# Whatever could open a tag, a link, an image, an emphasis, a table or a mention. `_` inside a word is inert,
+# and so is a plain code span, which is how advice names a setting.
+MARKDOWN = re.compile(r"(?P<code>`[^`<>\[\]]+`)|[\\`*<>\[\]|~&$@]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]")
 
 
 def render_postmortem(run: Run, diagnosis: Diagnosis, manifest: dict[str, Any] | None = None) -> str:
@@ -53,13 +54,14 @@ def _first_to_move(diagnosis: Diagnosis) -> str:
     if first is None:
         return "The log shows no onset."
     signal = first.signals[0] if first.signals else first.id
-    story = "\n".join(f"{place}. {_text(sentence)}" for place, sentence in enumerate(diagnosis.story, start=1))
-    return f"{_text(signal)}, at {words.when(first)}.\n\n{story}".strip()
+    others = [each for each in words.serious(diagnosis.findings) if each is not first and each.onset_step is not None]
+    followers = ", ".join(f"`{each.id}` at {words.when(each)}" for each in others)
+    return f"{_text(signal)}, at {words.when(first)}." + (f" Then {followers}." if followers else "")
 
 
 def _hypotheses(diagnosis: Diagnosis) -> str:
     items = [
-        f"{rank}. **{words.title(each.cause.id)}** (`{each.cause.id}`; would explain {', '.join(each.explains)}). "
+        f"{rank}. **{words.title(each.cause.id)}** (`{each.cause.id}`; suspected of {', '.join(each.explains)}). "
         f"{_text(each.cause.why)}\n    - Check: {_text(each.cause.check)}\n    - Fix: {_text(each.cause.fix)}"
         for rank, each in enumerate(words.suspects(diagnosis.findings), start=1)
     ]
@@ -85,4 +87,4 @@ def _fenced(text: str, language: str) -> str:
 
 def _text(text: str) -> str:
     """One line that renders as it reads."""
-    return MARKDOWN.sub(lambda match: f"\\{match[0]}", printable(" ".join(text.split())))
+    return MARKDOWN.sub(lambda match: match["code"] or f"\\{match[0]}", printable(" ".join(text.split())))

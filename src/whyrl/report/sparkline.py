@@ -66,7 +66,9 @@ def _range(values: Floats) -> str:
 
 def _ruler(axis: Axis, diagnosis: Diagnosis) -> Text:
     """The first onset, and the first and last step where they do not collide with it."""
-    marks = [(0, str(axis.first)), (axis.width - len(str(axis.last)), str(axis.last))]
+    marks = [(0, str(axis.first))]
+    if axis.last > axis.first:
+        marks.append((axis.width - len(str(axis.last)), str(axis.last)))
     if first := words.first_onset(diagnosis):
         step = str(first.onset_step)
         column = min(int(axis.column(int(step))), axis.width - 1)

@@ -35,7 +35,7 @@ function traces(curve) {
 function shapes(curve) {
   const rule = (step, tone, dash, width) => {
     const line = { color: several ? runColour(curve.run) : colour(tone), dash, width };
-    return { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line };
+    return { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, layer: "between", opacity: several ? 0.6 : 1 };
   };
   const lastGood = data.lastGood[curve.run];
   return [
@@ -76,7 +76,7 @@ function layout(figure, curves) {
     hovermode: false,
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger must still scroll the page
     xaxis: { ...axis, range: [first, last], showgrid: false, tickformat: ",d", ...(last - first < 7 ? { dtick: 1 } : { nticks: 7 }) },
-    yaxis: { ...axis, ...valueRange(curves, log), type: log ? "log" : "linear", fixedrange: true, nticks: 5, automargin: true },
+    yaxis: { ...axis, ...valueRange(curves, log), type: log ? "log" : "linear", fixedrange: true, nticks: 5, ticklabelstandoff: 4, automargin: true },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     shapes: curves.flatMap(shapes),
   };
@@ -141,7 +141,7 @@ onClick(".toggle", (button) => {
 });
 onClick(".goto", (button) => {
   const [first, last] = data.span;
-  const [step, reach] = [+button.dataset.step, Math.max(10, (last - first) / 10)];
+  const [step, reach] = [+button.dataset.step, Math.min(100, Math.max(10, (last - first) / 10))];
   zoomTo(Math.max(first, step - reach), Math.min(last, step + reach));
   document.getElementById("signals").scrollIntoView({ behavior: "smooth" });
 });
