@@ -10,7 +10,7 @@ from whyrl.readers import steps, traps
 from whyrl.readers.keys import Choice, Keys, choose, framework_of
 from whyrl.readers.log import Column, Log
 from whyrl.readers.settings import recipe_keys
-from whyrl.readers.words import counts_updates, is_eval, step_rank, words
+from whyrl.readers.words import counts_steps_of_samples, is_eval, step_rank, words
 from whyrl.runs import Run, Signal
 
 Columns = dict[str, Column]
@@ -41,6 +41,8 @@ def _split(
 ) -> dict[str, Columns]:
     """A label tells runs apart only if it explains why steps repeat: a resumed run may change its id."""
     varying = {key: column for key, column in labels.items() if 1 < len(log.codes[key]) <= MAX_RUNS}
+    if log.sample_rows == log.size:  # beside a completion, `label`, `name` and `seed` are the sample's
+        varying = {key: column for key, column in varying.items() if words(key)[0] in ("run", "experiment")}
     if not varying or not columns:
         return {log.label: columns}
     anchor = _anchor(columns, choose(columns, framework, mapping))
@@ -131,8 +133,7 @@ def _anchor(columns: Columns, chosen: Mapping[str, Choice]) -> Column:
 
 def _counter(columns: Columns, anchor: Column, mapping: Mapping[str, str], *, is_dump: bool = False) -> str | None:
     named = next((key for key, target in mapping.items() if target == "step" and key in columns), None)
-    # Among completions, `rollout_index` and `episode` number the samples.
-    candidates = [key for key in columns if key not in mapping and (counts_updates(key) or not is_dump)]
+    candidates = [key for key in columns if key not in mapping and (counts_steps_of_samples(key) or not is_dump)]
     return named or steps.counter_of({key: columns[key] for key in candidates}, anchor)
 
 

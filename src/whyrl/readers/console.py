@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from whyrl.readers import grids, pairs
@@ -16,36 +18,40 @@ from whyrl.readers.source import Source
 from whyrl.readers.words import counts_updates, step_rank, words
 
 ESCAPES = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
-# What Docker, Ray, torchrun and srun put before a line.
+# What Docker, Ray and torchrun put before a line.
 PREFIX = re.compile(
-    r"(?:\d{4}-\d\d-\d\dT[\d:.]{8,20}Z ?|\(\w{1,60} pid=\d+[^)]{0,60}\) ?|\[(?:rank|default)\d+\]: ?){1,4}"
+    r"(?:\d{4}-\d\d-\d\dT[\d:.]{8,20}Z ?|\(\w{1,60} pid=\d{1,12}[^)]{0,60}\) ?|\[(?:rank|default)\d{1,6}\]: ?){1,4}"
 )
-SIGNAL_WORD = re.compile(r"rew|loss|acc|score|entropy|kl|return|success|correct|grad|len|pass@|\br ?[=:]")
-STEP_WORD = re.compile(r"step|iter|ep|update|batch|round|rollout|/ ?\d+\]")
+SIGNAL_WORD = re.compile(r"rew|loss|acc|score|entropy|kl|return|success|correct|grad|len|pass@|(?<![a-z])r(?![a-z])")
+STEP_WORD = re.compile(r"step|it|ep|upd|batch|round|rollout|/ ?\d{1,9}[\])]")
 EVAL_WORD = re.compile(r"(?<![a-z_/])(?:eval|evaluation|val|validation|test|held-?out)(?![a-z_/])")
-COUNTED_DICT = re.compile(r"(step|rollout|perf|eval|iter|iteration)[ :=]{1,2}(\d{1,12})\b[^{]{0,20}$", re.IGNORECASE)
+COUNTED_DICT = re.compile(r"(?:step|rollout|perf|eval|iter|iteration)[ :=]{1,2}(\d{1,12})\b.{0,20}$", re.IGNORECASE)
 AREAL_STEP = re.compile(r"Train step (\d{1,12})/(\d{1,12}) done")
-FINISHED = re.compile(r"'train_runtime'|Final validation metrics|Training (?:complete|finished)", re.IGNORECASE)
+FINISHED = re.compile(r"Final validation metrics|[Tt]raining (?:[Cc]omplete|[Ff]inished)")
+METRIC_WORDS = frozenset({"loss", "reward", "accuracy", "score", "rollout", "perf", "eval", "entropy"})
 BANNERS = {
     "unsloth": "Unsloth",
     "verl": "verl/trainer",
-    "areal": "areal",
+    "areal": "areal/",
     "slime": "slime/",
     "openrlhf": "openrlhf",
+    "prime-rl": "prime_rl",
     "trl": "trl/trainer",
 }
+ERASER = " " * 20  # a progress bar is wiped with spaces
 MAX_PREAMBLE = 5000
 MAX_LINE = 200_000
 MAX_FREE_LINE = 2000
 
-# On a tie the earlier wins. "lines" each give their step; "blocks" follow a heading that does.
-DIALECTS = ("verl", "dicts", "boxes", "grid", "lines", "blocks", "bar")
+# On a tie the earlier wins. The Trainer's dicts give no step, other "dicts" and "lines" give their own, and "blocks"
+# take theirs from a heading.
+DIALECTS = ("verl", "trainer", "dicts", "boxes", "grid", "lines", "blocks", "bar")
 
 
 def read(source: Source) -> list[Log]:
-    if b"<tr" in source.data and b"</table>" in source.data:
+    if b"</table>" in source.data:
         source = Source(source.path, grids.html_as_lines(source.text()).encode())
-    screen = Screen(source)
+    screen = Screen(source.path)
     for line in _clean_lines(source):
         screen.see(line)
     return [screen.log()]
@@ -54,7 +60,7 @@ def read(source: Source) -> list[Log]:
 def _clean_lines(source: Source) -> Iterator[str]:
     for line in source.lines():
         is_torn = not line.endswith("\n")
-        line = line[:MAX_LINE].rstrip()
+        line = ERASER if line.startswith(ERASER) and line.isspace() else line[:MAX_LINE].rstrip()
         if "\x1b" in line:
             line = ESCAPES.sub("", line)
         if prefix := PREFIX.match(line):
@@ -67,45 +73,58 @@ def _clean_lines(source: Source) -> Iterator[str]:
 class Screen:
     """Everything learnt from the lines so far."""
 
-    def __init__(self, source: Source) -> None:
-        self.path = source.path
-        self.logs = {dialect: Log(source.path) for dialect in DIALECTS}
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.logs = {dialect: Log(path) for dialect in DIALECTS}
         self.errors, self.progress, self.grid, self.samples = Errors(), Progress(), grids.Grid(), PrintedSamples()
         self.preamble: list[str] = []
-        self.stepless = Log(source.path)  # printed dicts, numbered by row until the bars have all been seen
         self.box: dict[str, float] = {}
         self.heading: dict[str, float] = {}
         self.step: int | None = None  # the latest that training is known to have reached
-        self.is_framework = False
+        self.is_framework = False  # once a framework's own row is seen, free text is not searched
+        self.has_reward = False
+        self.is_erased = False
 
     def see(self, line: str) -> None:
-        if self.samples.see(line, self.step):
-            return
+        if line:
+            self._see(line)
+            self.is_erased = line == ERASER
+        else:
+            self.samples.see(line, self.step)
+
+    def _see(self, line: str) -> None:
         if "%|" in line:
-            line = self._bars(line)
-        if not line or self._framework_row(line):
+            line, self.is_erased = self._bars(line), False
+        if self.samples.see(line, self.step) or not line.strip():
+            return
+        if self._verl(line) or self._boxes(line) or self._dict(line):
             return
         self.errors.see(line)
-        if len(line) < MAX_FREE_LINE and FINISHED.search(line):
+        if FINISHED.search(line):
             self.errors.is_finished = True
-        if not self.is_framework and len(line) < MAX_FREE_LINE and self._home_made_row(line):
+        if self.is_framework or (len(line) < MAX_FREE_LINE and (self._grid(line) or self._free_text(line))):
             return
-        if len(self.preamble) < MAX_PREAMBLE and not self.is_framework:
+        if len(self.preamble) < MAX_PREAMBLE:
             self.preamble.append(line)
 
     def log(self) -> Log:
         self._close_box()
-        steps = self.progress.steps()
-        numbered = self._numbered(steps)
-        log = max([*list(self.logs.values())[:1], numbered, *list(self.logs.values())[1:]], key=_worth)
-        if log is numbered and steps is None and log.size:
-            log.notes.append("The rows give no step and there is no progress bar, so they are numbered from 1.")
+        if steps := self.progress.steps():
+            self.logs["trainer"].renumber("step", [0, *steps])
+        else:
+            self.logs["trainer"].notes.append("Neither the rows nor a progress bar give steps, so rows count from 1.")
+        log = max(self.logs.values(), key=_worth)
+        for line in self.samples.unclosed():
+            self.errors.see(line)
         crash, notes = self.errors.outcome()
         text = "\n".join(self.preamble)
-        framework = next((name for name, banner in BANNERS.items() if banner in text), "")
-        log.notes += notes
         return replace(
-            log, crash=crash, framework=framework, config=printed_config(self.preamble), samples=self.samples.finish()
+            log,
+            framework=next((name for name, banner in BANNERS.items() if banner in text), ""),
+            config=printed_config(self.preamble),
+            samples=self.samples.finish(),
+            crash=crash,
+            notes=log.notes + notes,
         )
 
     def _bars(self, line: str) -> str:
@@ -114,79 +133,93 @@ class Screen:
         for bar in BAR.finditer(line):
             label, position, total = line[end : bar.start()].strip(" 0123456789"), int(bar[1]), int(bar[2])
             end = bar.end()
-            if (
-                self.progress.see(label, position, total)
-                and total == max(self.progress.positions)
-                and not self.logs["verl"].size
-            ):
-                if self.step is not None or position < total:
-                    self._moved(position)
-                    self.errors.is_finished = position == total and not label
+            if self.progress.see(label, position, total) and not self.logs["verl"].size:
+                self._moved(position)
+                self.errors.is_finished = position == total and bool(self.progress.at_rows)
             if "=" in bar[0] and (row := pairs.free_row(bar[0].partition(", ")[2])):
-                self.logs["bar"].add({"epoch": _first_number(label)} | row | {"step": position})
+                self.logs["bar"].add(pairs.free_row(label) | row | {"step": position})
         return line[end:].strip() if end else line
 
-    def _framework_row(self, line: str) -> bool:
+    def _verl(self, line: str) -> bool:
         if "step:" in line and (row := pairs.verl_row(line)) and any("/" in key for key in row):
             self.is_framework = True
             self._add("verl", row)
-        elif "Initial validation metrics: {" in line:
+            return True
+        if "validation metrics: {" in line and "Initial" in line:
             self.logs["verl"].add({"step": 0} | pairs.dict_row(line[line.index("{") :]))
-        elif "Train step" in line and (match := AREAL_STEP.search(line)):
+            return True
+        return False
+
+    def _boxes(self, line: str) -> bool:
+        """Names and values in a drawn table. AReaL gives the step on a line above it."""
+        if "Train step" in line and (match := AREAL_STEP.search(line)):
             self._close_box()
             self.heading, self.is_framework = {"step": float(match[1])}, True
             self._moved(int(match[1]))
             self.errors.is_finished = match[1] == match[2]
-        elif line.lstrip()[:1] in "│|" and not self.grid.names and (boxed := grids.boxed_pairs(line)):
+            return True
+        if line.lstrip()[:1] in "│|" and not self.grid.names and (boxed := grids.boxed_pairs(line)):
             if not self.box.keys().isdisjoint(boxed):
                 self._close_box()
-            self.box = (self.box or dict(self.heading)) | boxed
-        else:
-            return "{" in line and self._dicts(line)
-        return True
+            self.box = self.box or dict(self.heading)
+            self.box.update(boxed)
+            return True
+        return False
 
-    def _dicts(self, line: str) -> bool:
+    def _dict(self, line: str) -> bool:
         before, brace, rest = line.partition("{")
         if not rest.startswith(("'", '"')) or "validation metrics" in before:
             return False
-        row = pairs.dict_row(brace + rest)
-        if len(row) < 2 and not COUNTED_DICT.search(before[-60:]) or not _is_metrics(tuple(row)):
+        row, counted = pairs.dict_row(brace + rest), COUNTED_DICT.search(before[-60:])
+        is_metrics, has_step, has_reward = _kind_of_dict(tuple(row))
+        if not is_metrics or (len(row) < 2 and not counted):
             return False
-        if "train_runtime" in row:
-            self.errors.is_finished = True
-            return True
         if EVAL_WORD.search(before.lower()):
             row = {"phase": "eval"} | row
-        if counted := COUNTED_DICT.search(before[-60:]):
-            row = {"step": float(counted[2])} | row
-        self.is_framework = (
-            self.is_framework or "learning_rate" in row and "epoch" in row or "rollout/raw_reward" in row
-        )
-        if any(map(counts_updates, row)):
-            self._add("dicts", row)
-            return True
-        is_training = not any(key.startswith("eval") for key in row) and row.get("phase") != "eval"
-        if is_training:
-            self.progress.mark_row()
-            # With a bar in the log, rows may be flushed after the traceback, and prove nothing.
-            if not self.progress.positions:
-                self._moved(len(self.progress.at_rows))
-        self.stepless.add(row | {"step": len(self.progress.at_rows)})
+        if "rollout/raw_reward" in row or {"learning_rate", "epoch"} <= row.keys():
+            self.is_framework = self.is_framework or has_reward
+        if "train_runtime" in row:
+            self._trainer_finished()
+        elif counted or has_step:
+            self._add("dicts", {"step": float(counted[1])} | row if counted else row)
+        else:
+            self._trainer_row(row)
+        self.has_reward |= has_reward
         return True
 
-    def _home_made_row(self, line: str) -> bool:
+    def _trainer_row(self, row: dict[str, Any]) -> None:
+        if "loss" in row or not (row.get("phase") == "eval" or any(key.startswith("eval") for key in row)):
+            self.progress.mark_row(after_erasing=self.is_erased)
+            # Where there is a bar, rows may be flushed after the traceback, and prove nothing.
+            if not self.progress.positions:
+                self._moved(len(self.progress.at_rows))
+        self.logs["trainer"].add(row | {"step": len(self.progress.at_rows)})
+
+    def _trainer_finished(self) -> None:
+        self.errors.is_finished = self.has_reward or self.errors.is_finished
+        if not self.has_reward and self.logs["trainer"].size:
+            # SFT has ended. It is kept in case nothing follows it, and RL starts with fresh bars.
+            if steps := self.progress.steps():
+                self.logs["trainer"].renumber("step", [0, *steps])
+            self.logs["sft"], self.logs["trainer"], self.progress = self.logs["trainer"], Log(self.path), Progress()
+
+    def _grid(self, line: str) -> bool:
         if row := self.grid.row(line):
             self._add("grid", row)
-            return True
+        return bool(row)
+
+    def _free_text(self, line: str) -> bool:
         lower = line.lower()
-        has_signal = SIGNAL_WORD.search(lower)
-        if not (has_signal or STEP_WORD.search(lower)) or not (row := pairs.free_row(line)):
+        if not (SIGNAL_WORD.search(lower) or STEP_WORD.search(lower)) or not (row := pairs.free_row(line)):
             return False
         counters = {key: value for key, value in row.items() if step_rank(key)}
-        measured = next((key for key in row if key not in counters and SIGNAL_WORD.search(key.lower())), None)
-        if counters and (measured or len(row) <= len(counters) + 1):
+        others = [key for key in row if key not in counters]
+        measured = next((key for key in others if SIGNAL_WORD.search(key.lower())), None)
+        if counters and (measured or len(others) < 2):
             self.heading = counters
         if not measured:
+            if counters and len(others) >= 2 and re.search("[=|]", line):
+                self.logs["lines"].add(row)  # no name is known, but --map may name one
             return False
         if EVAL_WORD.search(lower.partition(measured.lower())[0]):
             for dialect in ("lines", "blocks"):
@@ -194,21 +227,15 @@ class Screen:
         elif counters:
             self._add("lines", row)
             self.logs["blocks"].add(row)
-        elif self.heading:
+        elif self.heading or (len(row) > 1 and ("rew" in lower or "loss" in lower)):
             self._add("blocks", self.heading | row)
-        elif len(row) > 1:
-            self.logs["blocks"].add(row)
         return bool(counters)
 
     def _add(self, dialect: str, row: dict[str, Any]) -> None:
         self.logs[dialect].add(row)
-        counter = (
-            "step" if "step" in row else min(filter(step_rank, row), key=lambda key: step_rank(key) or (), default="")
-        )
-        step = _first_number(str(row.get(counter)))
-        # slime's `train/` rows count updates, not steps.
-        if step is not None and "train/step" not in row and (step != self.step or dialect != "blocks"):
-            self._moved(step)
+        counter = row.get("step", next((value for key, value in row.items() if step_rank(key)), None))
+        if (step := re.match(r"[0-9]{1,15}", str(counter))) and (int(step[0]) != self.step or dialect != "blocks"):
+            self._moved(int(step[0]))
 
     def _moved(self, step: int) -> None:
         self.errors.moved(restarted=self.step is None or step <= self.step)
@@ -218,31 +245,26 @@ class Screen:
         self.logs["boxes"].add(self.box)
         self.box = {}
 
-    def _numbered(self, steps: list[int] | None) -> Log:
-        if steps:
-            self.stepless.renumber("step", [0, *steps])
-        return self.stepless
+
+@lru_cache(maxsize=256)
+def _kind_of_dict(keys: tuple[str, ...]) -> tuple[bool, bool, bool]:
+    """Whether a printed dict holds measurements rather than settings, its own step, and a reward."""
+    said = {word for key in keys for word in words(key)}
+    return bool(said & METRIC_WORDS), any(map(counts_updates, keys)), "reward" in said
 
 
-def _is_metrics(keys: tuple[str, ...]) -> bool:
-    """Whether a printed dict holds measurements rather than settings."""
-    return any(
-        {"loss", "reward", "accuracy", "score", "rollout", "perf", "eval", "entropy"} & set(words(key)) for key in keys
-    )
-
-
-def _first_number(text: str) -> int | None:
-    return int(match[0]) if (match := re.search(r"[0-9]{1,15}", text)) else None
-
-
-def _worth(log: Log) -> tuple[bool, bool, int]:
-    """A known framework's rows beat any others, then rows with a reward do, then more signals do."""
+def _worth(log: Log) -> tuple[bool, bool, bool, bool, int, bool]:
+    """A framework's rows with a reward beat any others; then come a reward, a framework, more signals."""
     columns = log.columns()
     framework = framework_of(Keys(columns))
-    chosen = choose(columns, framework, {})
-    lengths = {signal: len(columns[choice.key].rows) for signal, choice in chosen.items()}
+    points = {signal: len(columns[choice.key].rows) for signal, choice in choose(columns, framework, {}).items()}
+    is_known = framework != "custom" and bool(points)
+    curves = sum(count > 1 for count in points.values())
     return (
-        framework != "custom" and bool(chosen),
-        lengths.get("reward", 0) > 1,
-        sum(count > 1 for count in lengths.values()),
+        is_known and "reward" in points,
+        points.get("reward", 0) > 4,
+        is_known,
+        "reward" in points,
+        curves,
+        log.size > 0,
     )

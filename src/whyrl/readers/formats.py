@@ -28,6 +28,7 @@ def parse(source: Source) -> list[Log]:
     head = source.head()[:1024]
     if sum(character in "\x01\x02\x03\x04\x05\x06" for character in head) > 4:
         raise InputError(f"{source.path}: this is a binary file, and not from TensorBoard or W&B. Give the run's log.")
+    source = source.as_utf8()
     for fits, read in TEXT_FORMATS:
         logs = read(source) if fits(source) else []
         if any(log.size or log.crash or log.samples.seen for log in logs):

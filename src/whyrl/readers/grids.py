@@ -18,6 +18,7 @@ class Grid:
     """A header that names a step and a signal, and then rows with a number under each name."""
 
     names: list[str] = field(default_factory=list)
+    has_borders: bool = False
 
     def row(self, line: str) -> dict[str, float] | None:
         if not self.names and not re.search("step|iter|epoch|episode|update", line[:40], re.IGNORECASE):
@@ -28,7 +29,12 @@ class Grid:
         if step_rank(cells[0]) and all(map(NAME.fullmatch, cells)) and (guess(cells) or any(map(reward_rank, cells))):
             # The Trainer's notebook table spells `rewards/x` as `rewards / x`.
             self.names = [cell.replace(" / ", "/") for cell in cells]
-        elif len(cells) == len(self.names) and (step := cells[0].partition("/")[0].strip()).isdigit():
+            self.has_borders = bool(BORDER.search(line))
+        elif (
+            len(cells) == len(self.names)
+            and bool(BORDER.search(line)) == self.has_borders
+            and (step := cells[0].partition("/")[0].strip()).isdecimal()
+        ):
             numbers = zip(self.names, map(to_number, [step, *cells[1:]]), strict=True)
             return {name: number for name, number in numbers if number is not None}
         return None

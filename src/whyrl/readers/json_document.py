@@ -66,7 +66,8 @@ def _captured_output(document: Any) -> str | None:
     for cell in _objects(document.get("cells")):
         # The code that made the config is the best record of it.
         code = _joined(cell.get("source"))
-        pieces += [code + "\n"] if re.search(r"(GRPO|RLOO|PPO)Config\(", code) else []
+        if re.search(r"(GRPO|RLOO|PPO)Config\(", code):
+            pieces.insert(0, re.sub("#.*", "", code) + "\n")
         for output in _objects(cell.get("outputs")):
             shown = output.get("data") if isinstance(output.get("data"), dict) else {}
             pieces.append(_joined(output.get("text")) + _joined(shown.get("text/html")))

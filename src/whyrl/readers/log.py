@@ -55,7 +55,6 @@ class Roles:
     runs: tuple[str, ...]
     eval_set: str | None
     long_form: tuple[str, str] | None
-    completion: str | None
 
 
 @dataclass
@@ -87,7 +86,7 @@ class Log:
         if roles.is_summary or SUMMARY_KINDS.intersection(kinds):
             return
         is_eval = any("eval" in kind or kind == ("held", "out") for kind in kinds)
-        if roles.completion and not is_eval:
+        if completion_key(tuple(record)) and not is_eval:
             seen = self.samples.seen
             self.samples.add_record(record, numbers)
             self.sample_rows += self.samples.seen > seen
@@ -185,7 +184,7 @@ def _number(key: str, value: Any) -> float | None:
 @lru_cache(maxsize=256)
 def _roles(keys: tuple[str, ...]) -> Roles:
     def among(wanted: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(key for key in keys if key.lower().replace(" ", "_") in wanted)
+        return tuple(key for name in wanted for key in keys if key.lower().replace(" ", "_") == name)
 
     name, value = find_column(keys, NAME_KEYS), find_column(keys, VALUE_KEYS)
     return Roles(
@@ -195,5 +194,4 @@ def _roles(keys: tuple[str, ...]) -> Roles:
         runs=among(RUN_KEYS),
         eval_set=find_column(keys, SET_KEYS),
         long_form=(name, value) if name and value else None,
-        completion=completion_key(keys),
     )

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from whyrl.readers.words import step_rank, words
+from whyrl.readers.words import counts_updates, step_rank, words
 
 NUMBER = r"[-+]?(?:(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,3})?|[nN]a[nN]\b|[iI]nf(?:inity)?\b)"
 WRAPPER = r"(?:(?:np\.\w{1,10}|tensor|array)\(\[?)?"
@@ -19,9 +19,11 @@ FREE_NUMBER = re.compile(
     rf"(?<![\w.@/+-]){WRAPPER}({NUMBER})(%| ?/ ?\d{{1,12}}(?![.\d])|(?:s|ms|GB|GiB)\b|(?![\w@]|[.:-]\d))"
 )
 KEY_AT_END = re.compile(r"[A-Za-z][\w/@.%-]*(?:(?: |: ?)[A-Za-z(][\w/@.%()-]*){0,3}$")
+COUNT = "unnamed_count"
 STATISTICS = frozenset({"mean", "std", "min", "max", "median"})
+QUALIFIERS = frozenset({"per", "best", "format", "max", "min", "total", "warmup", "every", "num", "eval"})
 LOG_LEVELS = re.compile(r".*\b(?:INFO|DEBUG|WARNING|SUCCESS)\b:?")
-BARE_STEP = re.compile(r"\[ *(\d{1,9}) ?/ ?\d{1,9}\]")
+BRACKETED_COUNT = re.compile(r"(?:([A-Za-z]{2,12}):? ?)?[\[(] *(\d{1,9}) ?/ ?\d{1,9}[\])]")
 
 
 def dict_row(text: str) -> dict[str, Any]:
@@ -57,7 +59,7 @@ def free_row(line: str) -> dict[str, float]:
     """Step 3/100 | mean reward: 0.5 (std=0.1) | acc 40%. Each number is named by the words just before it."""
     row: dict[str, float] = {}
     subject = ""
-    pieces = FREE_NUMBER.split(line)
+    pieces = FREE_NUMBER.split(BRACKETED_COUNT.sub(_spelt_out, line) if "/" in line else line)
     for gap, number, suffix in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
         key, value = _key(gap[-80:]), float(number)
         if key.lower() in STATISTICS or key == "±":
@@ -70,9 +72,17 @@ def free_row(line: str) -> dict[str, float]:
             value /= int(suffix.strip(" /")) or 1
         if key:
             row.setdefault(key, value)
-    if "/" in line and not any(map(step_rank, row)) and (match := BARE_STEP.search(line)):
-        row["step"] = float(match[1])
+    if COUNT in row:
+        count = row.pop(COUNT)
+        if not any(map(counts_updates, row)):
+            row["step"] = count
     return row
+
+
+def _spelt_out(count: re.Match[str]) -> str:
+    """`Epoch [1/3](40/500)` counts an epoch, and then something with no name, which may be the step."""
+    is_named = count[1] and step_rank(count[1])
+    return f"| {count[1]} {count[2]} |" if is_named else f"{count[1] or ''} | {COUNT} {count[2]} |"
 
 
 @lru_cache(maxsize=2**12)
@@ -92,14 +102,4 @@ def _key(gap: str) -> str:
 
 def _is_qualified(said: list[str]) -> bool:
     """Whether the word before the last changes its meaning, as in `format reward=1` or `time per step 3`."""
-    return len(said) > 1 and said[-2].lower() in (
-        "per",
-        "best",
-        "format",
-        "max",
-        "min",
-        "total",
-        "warmup",
-        "every",
-        "num",
-    )
+    return len(said) > 1 and not QUALIFIERS.isdisjoint(words(said[-2]))

@@ -10,6 +10,8 @@ OPENING = re.compile(r"(?:\[prompt\]|-{10,40} Question:)")
 FIELD = re.compile(
     r"\[(prompt|response|ground_truth|score|acc)\] ?|(?:-{10,40} )?(Question|Answer|Response|Extracted):$"
 )
+# Not every script prints the closing field.
+METRIC_ROW = re.compile(r"\{'loss'|^step:\d{1,12} - |[Rr]eward\w{0,20}'?(?:: |=)-?\d{1,9}\.\d")
 MAX_LINES = 2000
 
 
@@ -39,6 +41,10 @@ class PrintedSamples:
             return False
         return self._tagged_line(line)
 
+    def unclosed(self) -> list[str]:
+        """The end of a log that stopped within a completion: it may be the crash."""
+        return self._cells.get(self._field, [])
+
     def finish(self) -> Samples:
         self._close()
         return self.samples
@@ -61,7 +67,7 @@ class PrintedSamples:
         if tag := FIELD.match(line):
             self._field, line = (tag[1] or tag[2]).lower(), line[tag.end() :]
         lines = self._cells.setdefault(self._field, [])
-        is_log_again = "%|" in line or line.startswith(("{'loss'", "step:")) or len(lines) > MAX_LINES
+        is_log_again = (not tag and bool(METRIC_ROW.search(line))) or len(lines) > MAX_LINES
         if not is_log_again:
             lines.append(line)
         if is_log_again or self._field in ("score", "extracted"):

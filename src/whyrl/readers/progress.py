@@ -16,19 +16,25 @@ class Progress:
     positions: dict[int, int] = field(default_factory=dict)  # the latest of each bar, by total
     redraws: dict[int, list[int]] = field(default_factory=dict)  # where a bar was drawn again, around a printed row
     at_rows: list[dict[int, int]] = field(default_factory=list)
+    _awaits_redraw: bool = False
 
     def see(self, label: str, position: int, total: int) -> bool:
-        """Whether this may be the training bar, and has moved."""
+        """Whether this is the training bar, taken to be the longest, and has moved."""
         if (label and not TRAINING.search(label)) or (total not in self.positions and len(self.positions) > 20):
             return False
         before = self.positions.get(total)
         self.positions[total] = position
+        if self._awaits_redraw and position >= (before or 0):
+            self.at_rows[-1][total] = position
+        self._awaits_redraw = False
         if position == before:
             self.redraws.setdefault(total, []).append(position)
-        return position != before and position > 0
+        return position != before and position > 0 and total == max(self.positions)
 
-    def mark_row(self) -> None:
+    def mark_row(self, *, after_erasing: bool) -> None:
+        """A bar that was erased for the row is drawn again after it, and only then is sure to be up to date."""
         self.at_rows.append(dict(self.positions))
+        self._awaits_redraw = after_erasing
 
     def steps(self) -> list[int] | None:
         """The step of each marked row, if the bars tell."""
@@ -38,9 +44,8 @@ class Progress:
             return None
         seen = {total: [row.get(total, 0) for row in self.at_rows] for total in totals}
         total = max(totals, key=lambda total: (len(set(seen[total])), total))
-        if len(set(seen[total])) > 0.9 * count or self._is_restarted(seen[total]):
-            if all(a != b for a, b in pairwise([0, *seen[total]])):
-                return seen[total]
+        if all(a != b for a, b in pairwise([0, *seen[total]])):
+            return seen[total]
         # Standard output was buffered, so rows came late and in bursts. They are evenly spaced all the same.
         redrawn = sorted(set(self.redraws.get(total, ())) - {0})
         gaps = Counter(b - a for a, b in pairwise(redrawn))
@@ -49,7 +54,3 @@ class Progress:
             interval = max(self.positions[total] // count, 1)
         first = redrawn[0] if len(redrawn) >= count and redrawn[0] >= interval else interval
         return [first + interval * index for index in range(count)]
-
-    @staticmethod
-    def _is_restarted(positions: list[int]) -> bool:
-        return any(b < a for a, b in pairwise(positions))

@@ -35,7 +35,7 @@ def read(path: Path, mapping: Mapping[str, str] | None = None) -> list[Run]:
         own, useful = [run_folder.read(path, mapping)], []
     else:
         own, found, problems = read_tree(path, mapping)
-        useful = merged(found)
+        useful = sorted(merged(found), key=lambda entry: "reward" not in entry.run.signals)
     _check_keys(mapping, own + [entry.run for entry in found], path)
     runs = own + _named(useful, path)
     if not runs:

@@ -1,13 +1,14 @@
 """Logged completions, from rows of any shape, thinned to a bounded number."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from whyrl.files.numbers import to_number
 from whyrl.files.tables import find_column
-from whyrl.readers.words import component_name, counts_updates, reward_rank, step_rank
+from whyrl.readers.words import component_name, counts_steps_of_samples, reward_rank, step_rank
 from whyrl.runs import Sample
 
 MAX_SAMPLES = 4000
@@ -51,10 +52,10 @@ class Samples:
 
     def add_record(self, record: Mapping[str, Any], numbers: Mapping[str, float]) -> None:
         """A row that holds one completion, or a list of them beside a list of rewards."""
-        key = completion_key(record)
+        key = completion_key(tuple(record))
         if key is None:
             return
-        counters = filter(counts_updates, numbers)
+        counters = filter(counts_steps_of_samples, numbers)
         counter = min(counters, key=lambda name: step_rank(name) or (), default=None)
         step = int(numbers[counter]) if counter and abs(numbers[counter]) < 2**53 else self.step
         texts = record[key]
@@ -62,9 +63,8 @@ class Samples:
             for index in range(len(texts)):
                 row = {name: _nth(value, index, len(texts)) for name, value in record.items()}
                 self.add(_sample(row, key, step))
-        elif isinstance(texts, str | list) and texts != []:
-            if texts or find_column(record, PROMPT_KEYS):
-                self.add(_sample(record, key, step))
+        elif _is_completion(texts, has_prompt=find_column(record, PROMPT_KEYS) is not None):
+            self.add(_sample(record, key, step))
 
     def _start_group(self, sample: Sample) -> None:
         if self._kept > MAX_SAMPLES - MAX_GROUP:
@@ -76,13 +76,21 @@ class Samples:
         self._group_count += 1
 
 
-def completion_key(keys: Iterable[str]) -> str | None:
+@lru_cache(maxsize=256)
+def completion_key(keys: tuple[str, ...]) -> str | None:
     return find_column(keys, COMPLETION_KEYS)
 
 
 def shortened(text: str) -> str:
     half = MAX_CHARACTERS // 2
     return text if len(text) <= MAX_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
+
+
+def _is_completion(cell: Any, *, has_prompt: bool) -> bool:
+    """With no prompt beside it, an empty cell is a gap, and a number is a count."""
+    if isinstance(cell, str):
+        return has_prompt or (bool(cell) and _finite(cell) is None)
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict)
 
 
 def _nth(value: Any, index: int, count: int) -> Any:
@@ -102,7 +110,7 @@ def _sample(record: Mapping[str, Any], key: str, step: int | None) -> Sample:
     if isinstance(parts := record.get("rewards"), dict):
         components |= {name: number for name, cell in parts.items() if (number := _finite(cell)) is not None}
     reward = numbers.get(total)
-    if total and "advantage" in record and (part := component_name(total)):
+    if {"prompt", "completion", "advantage"} <= record.keys() and (not total or component_name(total)):
         # TRL's tables have a column for each reward function and none for their sum.
         components = {name: value for name, value in numbers.items() if name != "advantage" and not step_rank(name)}
         reward = sum(components.values()) if components else None

@@ -81,13 +81,14 @@ def recipe_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _converted(key: str, value: Any) -> Any:
     if key in CHOICES:
-        return CHOICES[key].get(value.lower() if isinstance(value, str) else value)
+        # An enum prints as <SchedulerType.COSINE: 'cosine'>.
+        return CHOICES[key].get(value.lower().rpartition(".")[2].rstrip(":") if isinstance(value, str) else value)
     if key == "model.name":
         return value if isinstance(value, str) and value else None
     if isinstance(value, bool | str) or not 0 <= value < 1e15 or (value == 0 and not key.endswith(MAY_BE_ZERO)):
         return None
     if key.endswith(FRACTIONAL):
-        return float(value)
+        return float(value) if value <= 100 else None
     return int(value) if value == int(value) else None
 
 

@@ -1,5 +1,6 @@
 """A log's bytes, from a file or standard input, unpacked and ready to be read line by line."""
 
+import codecs
 import gzip
 import io
 import sys
@@ -28,9 +29,12 @@ class Source:
 
     def lines(self) -> Iterator[str]:
         """Decoded as they are asked for, so a long log is in memory once. A carriage return ends a line too."""
-        is_wide = b"\0" in self.data[:4]
-        data = decode(self.data).encode() if is_wide else self.data
-        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors="replace")
+        return io.TextIOWrapper(io.BytesIO(self.data), encoding="utf-8-sig", errors="replace")
+
+    def as_utf8(self) -> "Source":
+        """PowerShell redirects output as UTF-16."""
+        is_wide = b"\0" in self.data[:4] or self.data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return Source(self.path, decode(self.data).encode()) if is_wide else self
 
 
 def load(path: Path) -> Source:

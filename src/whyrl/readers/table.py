@@ -42,7 +42,7 @@ def is_csv(source: Source) -> bool:
                 row for row in rows if len(row) >= len(names) and any(to_number(cell) is not None for cell in row)
             ]
             # A completion may be longer than all that was looked at.
-            if len(fitting) > len(rows) / 2 or (completion_key(names) and any(len(row) > 1 for row in rows[:1])):
+            if len(fitting) > len(rows) / 2 or (completion_key(tuple(names)) and any(len(row) > 1 for row in rows[:1])):
                 return True
     return False
 

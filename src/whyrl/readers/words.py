@@ -78,7 +78,12 @@ RULES = (
         "reward group",
     ),
     Rule("entropy", "entropy, entropy loss", "token response masked"),
-    Rule("kl", "kl ref, kl reference, kl base, kl, kl loss, kl penalty", "div divergence to token vs from losses"),
+    Rule(
+        "kl",
+        "kl ref, kl reference, kl base, kl, kl loss, kl penalty",
+        "div divergence to token vs from losses exact est estimate k 1 3",
+    ),
+    Rule("mismatch", "mismatch kl", unit="k3"),
     Rule("teacher_kl", "teacher kl, distill kl", "reverse student"),
     Rule("clip_fraction", "clip fraction, clipfrac, clipped fraction, clip ratio", "pg token losses"),
     Rule("ratio_max", "ratio max", "importance is prob"),
@@ -87,6 +92,7 @@ RULES = (
     Rule("lr", "lr, learning fraction"),  # "rate" is spelt "fraction" here
     Rule("grad_norm", "grad norm, gradnorm, gnorm, gn", "total pre before clip preclip l 2"),
     Rule("response_length", "response length, response token, answer length, length mean, length", "token num n"),
+    Rule("response_length", "seq length", "token", unit="tokens, perhaps with the prompt's"),
     Rule("response_length", "response chars, response char, response words", "length", unit="characters or words"),
     Rule(
         "truncated",
@@ -192,8 +198,13 @@ def step_rank(key: str) -> tuple[int, ...] | None:
 
 
 def counts_updates(key: str) -> bool:
-    """Whether `key` counts steps, iterations or updates: words that never number samples."""
+    """Whether `key` counts steps, iterations or updates."""
     return step_rank(key) is not None and not {"step", "iteration", "update"}.isdisjoint(words(key))
+
+
+def counts_steps_of_samples(key: str) -> bool:
+    """Beside a completion, `rollout_index` and `episode_id` number the samples of one step."""
+    return counts_updates(key) or (step_rank(key) is not None and _set("rollout idx index id").isdisjoint(words(key)))
 
 
 def _without(key: str, dropped: frozenset[str]) -> str:

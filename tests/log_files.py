@@ -1,0 +1,32 @@
+"""Logs for the readers' tests."""
+
+import json
+from pathlib import Path
+
+from whyrl.readers import read
+
+TRL_RUN = Path(__file__).parent / "fixtures" / "logs" / "trl"
+
+
+def write(path, content):
+    """Text, bytes, or rows as JSON Lines."""
+    if isinstance(content, list):
+        content = "".join(json.dumps(row) + "\n" for row in content)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def read_one(folder, content, mapping=None):
+    """The only run in a file whose name gives nothing away."""
+    (run,) = read(write(folder / "unnamed", content), mapping)
+    return run
+
+
+def curve(run, name="reward"):
+    signal = run.signals[name]
+    return dict(zip(signal.steps.tolist(), signal.values.round(6).tolist(), strict=True))
+
+
+def keys_of(run):
+    return {name: signal.key for name, signal in run.signals.items()}
