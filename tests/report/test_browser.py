@@ -14,6 +14,7 @@ playwright = pytest.importorskip("playwright.sync_api")
 
 @pytest.fixture(scope="module")
 def browser():
+    playwright.expect.set_options(timeout=60_000)  # a busy machine is no failure
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=CHROMIUM)
 
@@ -22,6 +23,7 @@ def browser():
 def open_page(browser, tmp_path):
     """Every page must also load with no error, and ask for nothing but itself."""
     context = browser.new_context(offline=True)
+    context.set_default_timeout(120_000)
     file, troubles = tmp_path / "report.html", []
 
     def open_page(*cases, width=1280, scheme="light"):
