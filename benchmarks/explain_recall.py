@@ -2,8 +2,8 @@
 
 python benchmarks/explain_recall.py [CASES.jsonl] [--misses]
 
-A case is a line with `symptom` and `answers`. The default cases were written and labelled by a model from the public
-threads that they cite. The search was developed on them, so they guard against regressions and overstate accuracy.
+A case is a line with `symptom` and `answers`. The default cases were written and labelled by a model, most from the
+public threads that they cite. The search was developed on them, so they overstate its accuracy.
 """
 
 import argparse

@@ -37,6 +37,18 @@ characters is refused. The search is lexical, and uses no network and no model.
 A match has `id`, `score` (relative to the best, not a probability), `kind` (`symptom`, `cause` or `normal`), `title`,
 `summary`, `mechanism`, `check`, `abnormal`, `fix`, `settings`, `causes`, `evidence` and `sources`.
 
+### How often it is right
+
+| descriptions | right entry first | in the top five |
+| --- | --- | --- |
+| 22 held out | 12 | 18 (82%; 95% interval 61% to 93%) |
+| 106 used in development | 88 | 106 |
+
+All were written and labelled by a model, most from public bug reports. The held-out ones are not in this repository,
+and were not read while the search was built; entries have gained some wording since they were scored. The development
+cases overstate accuracy. `python benchmarks/explain_recall.py [CASES.jsonl]` scores them, or cases of your own. The
+search does best with a metric's name and what it does, and worst with figures of speech.
+
 ## Reading an entry
 
 Check causes in the order of this page: data, reward, evaluation, seams, infrastructure, and only then configuration.

@@ -89,6 +89,7 @@ def test_a_symptoms_id_brings_its_causes():
     [
         ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.00 GiB", "out-of-memory"),
         ("OSError: [Errno 28] No space left on device", "disk-full"),
+        ("OSError: No\u00a0space\u00a0left\u00a0on\u00a0device", "disk-full"),
         ("[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(OpType=ALLREDUCE)", "collective-hang"),
         ("RuntimeError: probability tensor contains either `inf`, `nan` or element < 0", "non-finite"),
         ("ValueError: output_size = 192 is not divisible by weight quantization block_n = 128", "fp8-block-size"),
@@ -116,7 +117,9 @@ def test_a_row_of_metrics_is_judged_by_its_values(row, best):
     assert ids(row)[0] == best
 
 
-@pytest.mark.parametrize("query", ["how do I bake sourdough bread", "qzxv", "???", "my cat sleeps on the keyboard"])
+@pytest.mark.parametrize(
+    "query", ["how do I bake sourdough bread", "qzxv", "???", "what is the weather in Paris today"]
+)
 def test_nothing_matches_what_is_off_topic(query):
     assert ids(query) == []
 

@@ -70,6 +70,8 @@ def _known(framework: str) -> str:
 def _standard_input(characters: int) -> str:
     from whyrl.files.text import to_text
 
+    if sys.stdin is None:  # closed by the shell
+        return ""
     # At four bytes a character, this is enough to find the text too long without reading an endless stream.
     return to_text(sys.stdin.buffer.read(4 * characters + 8))
 

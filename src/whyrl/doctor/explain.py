@@ -3,6 +3,7 @@
 import difflib
 import math
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache
@@ -10,20 +11,19 @@ from functools import cache
 from whyrl.doctor import catalogue
 from whyrl.doctor.catalogue import Entry
 from whyrl.doctor.catalogue.pasted import gist
-from whyrl.doctor.catalogue.terms import respelt, terms
+from whyrl.doctor.catalogue.terms import related, respelt, terms
 from whyrl.errors import InputError
 
 MAX_CHARACTERS = 200_000
 MATCHES = 5
 
 K1, B = 1.2, 0.5  # BM25's saturation and length normalisation
-CLAIM_WEIGHT = 1.5  # "entropy:down" says more than "entropy" and "down"
-STEM_WEIGHT = 0.6  # most stems that matter are counted again as concepts
-NEAREST_WEIGHT = 0.6  # of the nearest description, against the whole entry
+CLAIM_WEIGHT = 1.3  # "entropy:down" says more than "entropy" and "down"
+STEM_WEIGHT = 0.85  # most stems that matter are counted again as concepts
 RANK_DECAY = 0.9  # down a symptom's list of causes
-TO_CAUSES, TO_SYMPTOMS = 0.25, 0.15  # the share of a score that passes to related entries
-CAUSE_PRIOR = 0.85  # words that fit a symptom and one of its causes equally do not yet prove the cause
-WEAKEST = 0.3  # of the best score
+TO_CAUSES, TO_SYMPTOMS = 0.45, 0.25  # the share of its lead that an entry passes on
+CAUSE_PRIOR = 0.9  # words that fit a symptom and one of its causes equally do not yet prove the cause
+WEAKEST = 0.2  # of the best score
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ def explain(query: str) -> list[Match]:
             f"The text is over the limit of {MAX_CHARACTERS:,} characters. "
             "Give the lines around the error, or give the whole log to `whyrl doctor`."
         )
+    query = unicodedata.normalize("NFKC", query)  # text copied from a web page has no-break spaces
     scores = dict.fromkeys(_index().documents, 0.0)
     if named := _named(query):
         scores[named] = 1.0
@@ -66,13 +67,14 @@ def _named(query: str) -> str | None:
 
 
 def _spread(scores: dict[str, float]) -> dict[str, float]:
-    """A symptom that fits speaks for its causes, the usual ones most, and a cause for its symptoms."""
-    support = dict.fromkeys(scores, 0.0)
+    """A symptom that fits lifts its causes, the usual ones most, and a cause its symptoms; never above itself."""
+    lifted = dict(scores)
     for symptom in catalogue.entries():
         for rank, cause in enumerate(symptom.causes):
-            support[cause] = max(support[cause], TO_CAUSES * RANK_DECAY**rank * scores[symptom.id])
-            support[symptom.id] = max(support[symptom.id], TO_SYMPTOMS * RANK_DECAY**rank * scores[cause])
-    return {id: score + support[id] for id, score in scores.items()}
+            lead = RANK_DECAY**rank * (scores[symptom.id] - scores[cause])
+            lifted[cause] = max(lifted[cause], scores[cause] + TO_CAUSES * lead)
+            lifted[symptom.id] = max(lifted[symptom.id], scores[symptom.id] - TO_SYMPTOMS * lead)
+    return lifted
 
 
 def _best(scores: dict[str, float], weakest: float) -> list[Match]:
@@ -86,16 +88,10 @@ def _relative(scores: dict[str, float]) -> dict[str, float]:
 
 
 class Index:
-    """BM25 over whole entries, plus the likeness of the query to each entry's nearest description.
-
-    The first gathers evidence from all over an entry. The second rewards words that occur together.
-    """
+    """BM25 over entries whose fields carry different weights."""
 
     def __init__(self, entries: list[Entry]) -> None:
         self.documents = {entry.id: _weighted_terms(entry) for entry in entries}
-        self.descriptions = {
-            entry.id: [set(terms(text)) for text in (entry.title, *entry.described_as)] for entry in entries
-        }
         self.mean_length = sum(sum(document.values()) for document in self.documents.values()) / len(entries)
         holders = Counter(term for document in self.documents.values() for term in document)
         self.weight = {
@@ -107,20 +103,12 @@ class Index:
         known = set(query) & self.weight.keys()
         if not _on_topic(set(query), known):
             return {}
-        whole = _relative({id: self._bm25(known, document) for id, document in self.documents.items()})
-        nearest = _relative({id: self._likeness(known, texts) for id, texts in self.descriptions.items()})
-        return {id: score + NEAREST_WEIGHT * nearest.get(id, 0.0) for id, score in whole.items()}
+        return {id: self._bm25(known, document) for id, document in self.documents.items()}
 
     def _bm25(self, query: set[str], document: dict[str, float]) -> float:
         damping = K1 * (1 - B + B * sum(document.values()) / self.mean_length)
         shared = query & document.keys()
         return math.fsum(self.weight[term] * document[term] / (document[term] + damping) for term in shared)
-
-    def _likeness(self, query: set[str], descriptions: list[set[str]]) -> float:
-        return max(self._mass(query & each) / math.sqrt(self._mass(each)) for each in descriptions)
-
-    def _mass(self, some: set[str]) -> float:
-        return math.fsum(self.weight[term] for term in some)
 
 
 def _weighted_terms(entry: Entry) -> dict[str, float]:
@@ -128,6 +116,7 @@ def _weighted_terms(entry: Entry) -> dict[str, float]:
     fields = (
         (1.5, [entry.id, entry.title]),
         (1.0, [entry.summary, *entry.described_as]),
+        (0.7, related(entry.id)),
         (0.3, [entry.mechanism, entry.check]),
         (0.1, [entry.fix, *entry.settings.values()]),
     )
@@ -147,7 +136,7 @@ def _importance(term: str) -> float:
 def _on_topic(query: set[str], known: set[str]) -> bool:
     """Any text shares some word with the catalogue, so the fewer concepts it names, the more words it must share."""
     concepts = sum(not term.isalnum() for term in known)
-    return bool(known) and len(known) > (0.75 - 0.2 * concepts) * len(query)
+    return bool(known) and len(known) > (0.6 - 0.2 * concepts) * len(query)
 
 
 @cache

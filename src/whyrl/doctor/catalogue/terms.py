@@ -14,7 +14,7 @@ from pathlib import Path
 
 import snowballstemmer
 
-ROLES = ("topics", "states", "signals", "claims")  # the tables of vocabulary.toml
+ROLES = ("topics", "states", "signals", "claims")  # tables of vocabulary.toml
 SENTENCE_END = re.compile(r"[;!?\n]|\.(?!\w)")
 NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
 WORD = re.compile(rf"(?<![\w.]){NUMBER}(?![a-z\d])%?|[a-z\d]+")
@@ -49,6 +49,11 @@ def respelt(text: str, known: Container[str]) -> str:
 
     spellings = set(re.findall(r"[a-z]{6,}", " ".join(p for role in ROLES for p in _vocabulary()[role].values())))
     return re.sub(r"\b[A-Za-z]{6,20}\b", correct, text) if len(text) <= LONGEST_TYPED else text
+
+
+def related(id: str) -> list[str]:
+    """Words and phrases that point to an entry without being in it."""
+    return _vocabulary()["related"].get(id, "").split(", ")
 
 
 def _sentence_terms(stems: list[str]) -> Iterator[str]:
