@@ -8,6 +8,7 @@ from whyrl.cli.budget import budget
 from whyrl.cli.compare import compare
 from whyrl.cli.doctor import doctor
 from whyrl.cli.explain import explain
+from whyrl.cli.lab import lab
 from whyrl.cli.recipes import recipes
 from whyrl.cli.train import train
 from whyrl.errors import InputError
@@ -32,6 +33,7 @@ app.command()(doctor)
 app.command()(explain)
 app.command()(compare)
 app.command()(budget)
+app.command()(lab)
 
 
 def main() -> None:

@@ -1,0 +1,102 @@
+"""`whyrl lab`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from whyrl.cli.output import JsonFlag, console, print_json, tell
+from whyrl.errors import InputError, did_you_mean, require
+
+if TYPE_CHECKING:
+    from whyrl.lab.case import Arm, Case
+    from whyrl.lab.results import Result
+
+
+def lab(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A case. Without one, list them all.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder for the runs.")] = None,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**32 - 1, help="The seed of every run.")] = 0,
+    guard: Annotated[bool, typer.Option("--guard", help="Also train the broken run with the guard on.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Break a tiny model's training on purpose, then fix it.
+
+    \b
+    Examples:
+      whyrl lab
+      whyrl lab entropy-explosion --out lab/entropy
+      whyrl lab high-learning-rate --out lab/rate --guard
+    """
+    from whyrl.lab.cases import CASES
+
+    if name is None:
+        if out or guard or seed:
+            raise InputError(f"Name a case to run: {', '.join(CASES)}.")
+        list_cases(CASES, as_json)
+    elif name not in CASES:
+        raise InputError(f"`{name}` is not a lab case; `whyrl lab` lists them.{did_you_mean(name, CASES)}")
+    elif out is None:
+        raise InputError(f"Give a folder for the runs: whyrl lab {name} --out lab/{name}")
+    else:
+        arms: list[Arm] = ["broken", "fixed", "guarded"] if guard else ["broken", "fixed"]
+        report(CASES[name], train_arms(CASES[name], arms, out, seed), out, as_json)
+
+
+def list_cases(cases: "dict[str, Case]", as_json: bool) -> None:
+    from whyrl.lab.view import show_cases
+
+    if as_json:
+        print_json({"cases": [describe(case) for case in cases.values()]})
+    else:
+        show_cases(console(), cases)
+
+
+def train_arms(case: "Case", arms: "list[Arm]", out: Path, seed: int) -> "dict[str, Result]":
+    require("train", "torch", "transformers")
+    claim(out)
+    from whyrl.lab.base import base_model, cache_path
+    from whyrl.lab.experiment import train_arm, write_inputs
+    from whyrl.lab.results import judge_blind
+
+    if not cache_path().is_dir():
+        tell(f"Training the lab's base model, once. It is kept in {cache_path()}")
+    base_model()
+    write_inputs(case, out)
+    for arm in arms:
+        tell(f"Training {out / arm}")
+        if signal := train_arm(case, arm, out, seed).signal:
+            raise typer.Exit(128 + signal)
+    return {arm: judge_blind(out / arm / "metrics.jsonl", arm) for arm in arms}
+
+
+def claim(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        taken = any(out.iterdir())
+    except OSError as error:
+        raise InputError(f"Cannot use {out} as a folder: {error.strerror}. Give --out a new folder.") from None
+    if taken:
+        raise InputError(f"{out} is not empty. Give --out a new folder.")
+
+
+def report(case: "Case", results: "dict[str, Result]", out: Path, as_json: bool) -> None:
+    from whyrl.files.atomic import write_atomically
+    from whyrl.lab.view import show_results
+    from whyrl.report.page import render_page
+
+    page = render_page([each.run for each in results.values()], [each.diagnosis for each in results.values()])
+    write_atomically(out / "report.html", page)
+    if as_json:
+        runs = {
+            arm: {"folder": out / arm, "before": each.before, "after": each.after, "diagnosis": each.diagnosis}
+            for arm, each in results.items()
+        }
+        print_json(describe(case) | {"runs": runs})
+    else:
+        show_results(console(), case, results)
+    tell(f"The runs are overlaid in {out / 'report.html'}")
+
+
+def describe(case: "Case") -> dict[str, Any]:
+    return {"name": case.name, "symptom": case.symptom, "cause": case.cause, "story": case.story, "fix": case.remedy}

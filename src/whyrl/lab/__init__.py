@@ -1,0 +1,1 @@
+"""Failures reproduced: a tiny model, trained by the real trainer, broken and then fixed."""

@@ -1,0 +1,48 @@
+"""What a case is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from whyrl.lab import sums
+
+Arm = Literal["broken", "fixed", "guarded"]
+Settings = Mapping[str, Any]  # by dotted recipe key; paths are relative to the case's folder
+
+# A run that learns. Held-out answers are sampled, since the base model's likeliest answer is already right.
+HEALTHY: Settings = {
+    "model.device": "cpu",
+    "model.precision": "fp32",
+    "task.train": "train.jsonl",
+    "task.eval": "heldout.jsonl",
+    "rollout.prompts": 8,
+    "rollout.group_size": 8,
+    "rollout.max_tokens": 24,
+    "rollout.concurrency": sums.HELDOUT_ITEMS,
+    "train.steps": 80,
+    "train.lr": 1e-3,
+    "train.checkpoint_every": 10,
+    "eval.every": 10,
+    "eval.temperature": 1.0,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    symptom: str  # catalogue ids, both
+    cause: str
+    story: str
+    remedy: str  # the fix, in words
+    broken: Settings = field(default_factory=dict)  # how the broken run departs from HEALTHY
+    fix: Settings = field(default_factory=dict)  # how the fixed run departs from the broken one
+    fault: str = ""  # a function in `faults`. The fixed run goes without it, unless `fix` is there to cope with it
+    question: str = sums.ASK
+    answer: str = "{}"  # how the data writes a reference
+
+    def settings(self, arm: Arm) -> dict[str, Any]:
+        guard = {"guard.mode": "recover" if arm == "guarded" else "off"}
+        return {**HEALTHY, **self.broken, **(self.fix if arm == "fixed" else {}), **guard}
+
+    def is_faulty(self, arm: Arm) -> bool:
+        return bool(self.fault) and (arm != "fixed" or bool(self.fix))

@@ -1,0 +1,121 @@
+"""The cases, in the order in which to look for a cause: data, reward, seams, configuration."""
+
+from whyrl.lab.case import Case
+from whyrl.lab.sums import WORK
+
+RECORDS = [
+    Case(
+        "cold-start",
+        symptom="no-reward-variance",
+        cause="task-too-hard",
+        story="The task wants its answer in a box, and the model has never written one. "
+        "Every attempt scores 0, so none is better than another and there is no gradient.",
+        remedy="Warm-start with SFT on examples that use the box.",
+        broken={"task.extract": "boxed"},
+        fix={"warm_start.data": "examples.jsonl", "warm_start.steps": 40, "warm_start.lr": 1e-3},
+    ),
+    Case(
+        "length-cap",
+        symptom="truncation",
+        cause="length-cap",
+        story="The working takes 14 tokens to reach its result, and the limit is 12. "
+        "The model can do the sums, but is never let finish one.",
+        remedy="Raise rollout.max_tokens to 24.",
+        broken={"rollout.max_tokens": 12},
+        fix={"rollout.max_tokens": 24},
+        question=WORK,
+    ),
+    Case(
+        "masked-truncation",
+        symptom="truncation",
+        cause="masked-truncation",
+        story="Replies reach their result, then hit the limit while signing off. "
+        "They are graded as usual, but truncated replies are masked from the loss, so nothing is trained on.",
+        remedy="Raise rollout.max_tokens to 24, and keep the mask.",
+        broken={"rollout.max_tokens": 16, "algorithm.mask_truncated": True},
+        fix={"rollout.max_tokens": 24},
+        question=WORK,
+    ),
+    Case(
+        "strict-grader",
+        symptom="no-reward-variance",
+        cause="reward-false-negative",
+        story="The references went through a spreadsheet, which wrote 57 as 57.0, and training compares them as text. "
+        "Half the answers are right, and all of them score 0.",
+        remedy="Compare answers by value.",
+        fault="string_grader",
+        answer="{}.0",
+    ),
+    Case(
+        "ungated-auxiliary",
+        symptom="reward-hacking",
+        cause="ungated-auxiliary",
+        story="A bonus for brevity is added to the reward, whether or not the answer is right. "
+        "A short wrong guess earns more than correct working, so reward rises as accuracy falls.",
+        remedy="Gate the same bonus on correctness.",
+        broken={
+            "reward.auxiliary": ["bonuses.py:brevity"],
+            "reward.weights": {"brevity": 2.0},
+            "reward.combine": "sum",
+        },
+        fix={"reward.combine": "gate"},
+    ),
+    Case(
+        "identical-samples",
+        symptom="no-reward-variance",
+        cause="sampling-override",
+        story="All completions of a prompt are sampled with one seed, so they are the same completion. "
+        "The reward looks ordinary, yet every group ties.",
+        remedy="Seed each completion apart.",
+        fault="shared_seed",
+    ),
+    Case(
+        "stale-weights",
+        symptom="sampler-mismatch",
+        cause="stale-weights",
+        story="New weights never reach the sampler, so the reward stays where it began. "
+        "The trainer keeps pushing against mistakes that it no longer makes, until it ruins itself.",
+        remedy="Make every sync arrive.",
+        fault="stale_weights",
+    ),
+    Case(
+        "corrupt-sync",
+        symptom="sampler-mismatch",
+        cause="corrupt-weight-sync",
+        story="The run learns for 30 steps; from then on, one layer's attention reaches the sampler as zeros. "
+        "The sampler writes nonsense, and the trainer learns from it.",
+        remedy="Make every sync arrive whole.",
+        fault="corrupt_sync",
+    ),
+    Case(
+        "non-finite",
+        symptom="non-finite",
+        cause="padding-in-loss",
+        story="The stop token doubles as padding, so the sampler reports its log-prob as NaN. "
+        "The importance weight carries that into the gradient, and every update has to be skipped.",
+        remedy="Tell padding by its position, not by its token.",
+        broken={"algorithm.correction": "token-truncate"},
+        fault="padded_logprobs",
+    ),
+    Case(
+        "high-learning-rate",
+        symptom="reward-collapse",
+        cause="learning-rate",
+        story="The learning rate warms up towards ten times what the model can take. "
+        "The run learns while the rate is low, then loses all that it gained, and more.",
+        remedy="Lower train.lr to 1e-3.",
+        broken={"train.lr": 1e-2, "train.warmup_steps": 60},
+        fix={"train.lr": 1e-3},
+    ),
+    Case(
+        "entropy-explosion",
+        symptom="entropy-explosion",
+        cause="entropy-bonus",
+        story="An entropy bonus is meant to keep the model exploring. "
+        "Once answers get worse, groups tie, the bonus is the only gradient left, and replies turn to noise.",
+        remedy="Set algorithm.entropy_coef to 0.",
+        broken={"algorithm.entropy_coef": 0.25},
+        fix={"algorithm.entropy_coef": 0.0},
+    ),
+]
+CASES = {case.name: case for case in RECORDS}

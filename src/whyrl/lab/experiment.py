@@ -1,0 +1,38 @@
+"""Lay out a case's files, and train its runs."""
+
+import random
+import shutil
+from pathlib import Path
+
+from whyrl.lab import bonuses, faults, sums
+from whyrl.lab.base import base_model
+from whyrl.lab.case import Arm, Case
+from whyrl.recipe.load import build_recipe, nest
+from whyrl.recipe.paths import anchor
+from whyrl.runs.folder import write_lines
+from whyrl.training.launch import train
+from whyrl.training.outcome import Outcome
+
+
+def write_inputs(case: Case, folder: Path) -> None:
+    """Only the files that the case's recipes name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    split, settings = sums.split(), case.settings("fixed")
+    for name, pairs in (("train", split.train), ("heldout", split.heldout)):
+        rows = ({"prompt": case.question.format(a, b), "answer": case.answer.format(a + b)} for a, b in pairs)
+        write_lines(folder / f"{name}.jsonl", rows)
+    if examples := settings.get("warm_start.data"):
+        rng = random.Random(0)
+        replies = {pair: sums.reply(case.question, pair, rng, box=True) for pair in split.train}
+        rows = ({"prompt": case.question.format(*pair), "completion": reply} for pair, reply in replies.items())
+        write_lines(folder / examples, rows)
+    if settings.get("reward.auxiliary"):
+        shutil.copyfile(bonuses.__file__, folder / "bonuses.py")
+
+
+def train_arm(case: Case, arm: Arm, folder: Path, seed: int) -> Outcome:
+    """An ordinary run in `folder / arm`, on the files from `write_inputs`."""
+    tables = nest({"seed": seed, "model.name": str(base_model()), **case.settings(arm)})
+    anchor(tables, folder.absolute())
+    fault = getattr(faults, case.fault) if case.is_faulty(arm) else None
+    return train(build_recipe(tables, f"lab case {case.name}"), folder / arm, quiet=True, fault=fault)

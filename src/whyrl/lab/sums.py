@@ -1,0 +1,52 @@
+"""The lab's task, two-digit sums, and the careless pupil whose answers the base model imitates."""
+
+import random
+from dataclasses import dataclass
+
+Pair = tuple[int, int]
+
+ASK = "What is {} + {}?"  # the pupil sometimes guesses
+WORK = "Work out {} + {}."  # the pupil always shows the working, and signs off
+SLIP = 0.18  # the chance of a mistake in each of the working's three sums
+GUESS = 0.12
+DITHER = 0.25  # the chance of one more "Hmm"
+HELDOUT_ITEMS = 300
+
+
+@dataclass(frozen=True)
+class Split:
+    train: list[Pair]
+    heldout: list[Pair]  # seen neither by the base model nor in RL
+
+
+def split() -> Split:
+    pairs = [(a, b) for a in range(10, 50) for b in range(10, 50)]
+    random.Random(0).shuffle(pairs)
+    return Split(pairs[HELDOUT_ITEMS:], pairs[:HELDOUT_ITEMS])
+
+
+def reply(question: str, pair: Pair, rng: random.Random, box: bool = False) -> str:
+    """Right about half the time, as in `20 + 30 = 50, 3 + 4 = 7, so 57`."""
+    if question == WORK:
+        return f"{working(pair, rng, box)}. Hope that helps!"
+    if rng.random() < GUESS:
+        return f"Maybe {rng.randrange(20, 99)}"
+    dithering = ""
+    while rng.random() < DITHER:
+        dithering += "Hmm "
+    return dithering + working(pair, rng, box)
+
+
+def working(pair: Pair, rng: random.Random, box: bool) -> str:
+    """A mistake is carried forward, so the answer is right only if every line is."""
+
+    def carelessly(value: int, unit: int, highest: int) -> int:
+        nearby = [value + unit * miss for miss in (-2, -1, 1, 2)]
+        return rng.choice([near for near in nearby if 0 <= near <= highest]) if rng.random() < SLIP else value
+
+    (tens_a, ones_a), (tens_b, ones_b) = (divmod(number, 10) for number in pair)
+    tens = carelessly(10 * (tens_a + tens_b), 10, 80)
+    ones = carelessly(ones_a + ones_b, 1, 18)
+    total = carelessly(tens + ones, 1, 99)
+    answer = f"\\boxed{{ {total} }}" if box else total
+    return f"{10 * tens_a} + {10 * tens_b} = {tens}, {ones_a} + {ones_b} = {ones}, so {answer}"

@@ -1,0 +1,78 @@
+"""A case's runs on a terminal: the story, their curves side by side, and what the doctor made of them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from whyrl.lab.case import Case
+from whyrl.lab.results import HELDOUT, Result
+from whyrl.report import words
+from whyrl.report.curves import ends
+from whyrl.report.findings import render_causes
+from whyrl.report.sparkline import Axis, sparkline
+from whyrl.report.terminal import MAX_WIDTH
+from whyrl.report.text import COLOURS, Trimmed, badge, hanging, line
+from whyrl.runs import Signal
+
+MOST_SIGNALS = 7
+MOST_COLUMNS = 40  # of a sparkline
+LABEL_WIDTH, LEVEL_WIDTH = 20, 9
+
+
+def show_cases(console: Console, cases: Mapping[str, Case]) -> None:
+    table = Table("case", "symptom", "fix", box=None, pad_edge=False, header_style="dim")
+    for case in cases.values():
+        table.add_row(Text(case.name, "bold"), case.symptom, case.remedy)
+    console.print(Trimmed(table), width=min(console.width, MAX_WIDTH))
+    console.print(Text("\nRun one: whyrl lab NAME --out DIR", "dim"))
+
+
+def show_results(console: Console, case: Case, results: Mapping[str, Result]) -> None:
+    width = min(console.width, MAX_WIDTH)
+    story = hanging([(Text("Broken", "dim"), line(case.story)), (Text("Fixed", "dim"), line(case.remedy))])
+    curves = side_by_side(results, width, console.options.ascii_only)
+    view = Group(Text(case.name, "bold"), story, Text(), curves, Text(), *diagnosis(case, results["broken"]))
+    console.print(Trimmed(view), width=width)
+
+
+def side_by_side(results: Mapping[str, Result], width: int, ascii_only: bool) -> Table:
+    runs = [result.run for result in results.values()]
+    columns = max(4, min(MOST_COLUMNS, (width - LABEL_WIDTH) // len(runs) - LEVEL_WIDTH))
+    axis = Axis(0, max(int(run.signals["reward"].steps[-1]) for run in runs), columns)
+    table = Table("", *results, box=None, pad_edge=False, header_style="bold")
+    table.add_row("verdict", *(badge(result.diagnosis.verdict) for result in results.values()))
+    table.add_row("held-out", *(Text(f"{each.before:.0%} -> {each.after:.0%}", "bold") for each in results.values()))
+    names = [HELDOUT, *words.signals_to_show(runs, results["broken"].diagnosis.findings)]
+    shared = [name for name in dict.fromkeys(names) if all(name in run.signals for run in runs)]
+    for name in shared[:MOST_SIGNALS]:
+        signals = [run.signals[name] for run in runs]
+        courses = on_one_scale(name, signals, axis, ascii_only)
+        levels = [words.number(ends(name, signal)[1]) for signal in signals]
+        cells = zip(courses, levels, strict=True)
+        table.add_row(name, *(Text.assemble((course, "cyan"), " ", level) for course, level in cells))
+    return table
+
+
+def on_one_scale(name: str, signals: list[Signal], axis: Axis, ascii_only: bool) -> list[str]:
+    """Drawn end to end as one line, then cut apart, so that equal heights are equal values."""
+    span = axis.last + 1
+    steps = np.concatenate([signal.steps + place * span for place, signal in enumerate(signals)])
+    joined = replace(signals[0], steps=steps, values=np.concatenate([signal.values for signal in signals]))
+    whole = Axis(0, span * len(signals) - 1, axis.width * len(signals))
+    drawn = sparkline(name, joined, whole, ascii_only=ascii_only)
+    return [drawn[start : start + axis.width] for start in range(0, whole.width, axis.width)]
+
+
+def diagnosis(case: Case, broken: Result) -> Iterator[RenderableType]:
+    findings = words.serious(broken.diagnosis.findings)
+    yield Text("The doctor, on the broken run's metrics alone", "bold")
+    if not findings:
+        yield line(broken.diagnosis.summary)
+    yield hanging((Text(each.id, COLOURS[each.severity]), line(each.evidence)) for each in findings)
+    if suspects := words.suspects(findings)[:2]:
+        yield Group(Text(), render_causes([suspect.cause for suspect in suspects]))
+    yield Text.assemble("\nThe true cause: ", (case.cause, "bold"), (f" (whyrl explain {case.cause})", "dim"))
