@@ -43,7 +43,9 @@ def policy_loss(logprobs: Tensor, tokens: Tokens, algorithm: Algorithm) -> Tenso
 def importance_ratio(logprobs: Tensor, tokens: Tokens, level: str) -> Tensor:  # [tokens] -> [tokens]
     log_ratio = logprobs - tokens.old
     if level == "sequence":
-        log_ratio = episode_sum(log_ratio, tokens.episode) / episode_sum(torch.ones_like(log_ratio), tokens.episode)
+        # The episode's value with the token's own gradient, so that masking or weighing a token acts on that token.
+        mean = episode_sum(log_ratio, tokens.episode) / episode_sum(torch.ones_like(log_ratio), tokens.episode)
+        log_ratio = mean.detach() + (logprobs - logprobs.detach())
     return safe_exp(log_ratio)
 
 
