@@ -65,7 +65,8 @@ class Batch:
 
     @torch.no_grad()
     def logprobs(self, policy: Policy, subset: Sequence[int]) -> Tensor:  # -> [the subset's tokens]
-        pieces = [self.forward(policy, micro)[0].cpu() for micro in self.micro_batches(subset)]
+        written = [index for index in subset if self.spans[index]]
+        pieces = [self.forward(policy, micro)[0].cpu() for micro in self.micro_batches(written)]
         return torch.cat(pieces) if pieces else torch.zeros(0)
 
 

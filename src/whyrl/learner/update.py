@@ -43,7 +43,8 @@ def assign_credit(learner: Learner, episodes: list[Episode], recipe: Recipe) -> 
 def update(learner: Learner, batch: Batch, recipe: Recipe, step: int, lr: float) -> dict[str, float]:
     """All of a rollout's optimizer steps. Returns their metrics."""
     algorithm, tokens = recipe.algorithm, batch.tokens
-    shares = share_out(batch, algorithm)
+    # A share with nothing to teach is no update: on a zero gradient, Adam's momentum would still move the weights.
+    shares = [share for share in share_out(batch, algorithm) if teaching(batch, share, algorithm)]
     for share in shares:
         places = batch.places(share)
         tokens.weight[places] = reduction_weights(
@@ -55,7 +56,7 @@ def update(learner: Learner, batch: Batch, recipe: Recipe, step: int, lr: float)
     needed = [teaching(batch, share, algorithm) for share in shares]
     if algorithm.clip in ("clip-cov", "kl-cov"):
         needed = shares
-    for subset in needed[1:] if any(needed) else [range(min(len(batch.episodes), recipe.rollout.group_size))]:
+    for subset in needed[1:] if needed else [range(min(len(batch.episodes), recipe.rollout.group_size))]:
         tokens.old[batch.places(subset)] = batch.logprobs(learner.policy, subset)
 
     results = []
@@ -91,7 +92,7 @@ def accumulate_gradient(
 
     metrics = {"loss": total}
     if algorithm.updates * algorithm.epochs > 1:
-        metrics |= {"clip_fraction": clips / len(everywhere), "ratio_max": ratio_max or 1.0}
+        metrics |= {"clip_fraction": clips / len(everywhere), "ratio_max": ratio_max}
     if algorithm.clip in ("clip-cov", "kl-cov"):
         metrics["cov_tokens"] = tokens.chosen[everywhere].sum().item()
     return metrics
