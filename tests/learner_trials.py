@@ -1,0 +1,92 @@
+"""An awkward rollout, and a way to watch the learner train on it."""
+
+import random
+from dataclasses import dataclass, replace
+
+import tiny
+import torch
+
+from whyrl.learner.update import assign_credit, update
+from whyrl.rollout.episode import Segment
+
+REWARDS = {
+    11: [1.0, 0.0, 0.25],
+    3: [0.0, None, 1.0, 0.5],
+    8: [0.95, 0.95, 0.95],
+    5: [-1.0, 2.0],
+    20: [1.0, 1.0],
+    6: [None, 1.0],
+    1: [0.0, 1.0, 0.0],
+    2: [None, None],
+    9: [1.0, 0.0],
+}
+
+
+def awkward_rollout():
+    """Uneven, interleaved groups: tied, unscored and passed over; truncated episodes, tool output, two segments."""
+    draw, episodes = random.Random(0), []
+
+    def words(most):
+        return [draw.randrange(4, len(tiny.WORDS)) for _ in range(draw.randint(1, most))]
+
+    def segment(*turns):  # context and the policy's tokens, alternating
+        mask = [number % 2 == 1 for number, turn in enumerate(turns) for _ in turn]
+        logprobs = [draw.gauss(-4.0, 0.5) for _ in range(sum(mask))]
+        return Segment([id for turn in turns for id in turn], mask, logprobs)
+
+    for group, rewards in REWARDS.items():
+        prompt = [tiny.START, *words(4), tiny.EOS, *words(2)]  # the pad token is also the stop token
+        shapes = [
+            [segment(prompt, [*words(6), tiny.EOS])],
+            [segment(prompt, words(3), words(4), words(3))],
+            [segment(prompt, words(8))],
+            [segment(prompt, words(3)), segment(prompt + words(3), words(3))],
+        ]
+        for number, (reward, segments) in enumerate(zip(rewards, shapes, strict=False)):
+            blank = tiny.episode([], [], group, reward, stop="length" if number == 2 else "stop")
+            episodes.append((number, replace(blank, segments=segments, kept=group != 9)))
+    return [episode for _, episode in sorted(episodes, key=lambda pair: pair[0])]
+
+
+def weights_of(learner):
+    return {name: master.clone() for name, master in learner.masters.items()}
+
+
+def flat(weights):
+    return torch.cat([weight.detach().flatten() for weight in weights.values()])
+
+
+@torch.no_grad()
+def wander(learner, size=0.02):
+    """Move the policy, as earlier steps would have."""
+    generator = torch.Generator().manual_seed(1)
+    for master in learner.masters.values():
+        master += size * torch.randn(master.shape, generator=generator)
+    learner.round_masters()
+
+
+@dataclass
+class Step:
+    weights: dict  # before it
+    gradient: torch.Tensor  # before clipping, flat
+
+
+def train(learner, recipe, episodes, step=1):
+    """One rollout through the real calls. Returns its optimizer steps and its metrics."""
+    steps, apply = [], learner.step
+
+    def watched(lr):
+        gradients = {name: master.grad for name, master in learner.masters.items() if master.grad is not None}
+        if gradients:
+            steps.append(Step(weights_of(learner), flat(gradients)))
+        return apply(lr)
+
+    learner.step = watched
+    metrics = update(learner, assign_credit(learner, episodes, recipe), recipe, step, recipe.train.lr)
+    del learner.step
+    return steps, metrics
+
+
+def assert_same_gradient(actual, expected):
+    assert expected.norm() > 0
+    assert (actual - expected).norm() <= 1e-4 * expected.norm()

@@ -1,0 +1,128 @@
+"""The objective written the slow way, to hold the learner against.
+
+It pads, runs transformers' own forward pass on whole updates, skips nothing, and shares no code with whyrl's.
+"""
+
+from statistics import mean, stdev
+
+import torch
+from torch.func import functional_call
+from torch.nn.utils.rnn import pad_sequence
+
+
+class NaiveTrainer:
+    """Tensors are [episodes, longest episode]. Weights are dicts, by parameter name."""
+
+    def __init__(self, model, recipe, episodes, old_weights, reference_weights):
+        self.model, self.recipe, self.algorithm = model, recipe, recipe.algorithm
+        self.sft = recipe.algorithm.name == "sft"
+        self.episodes = [episode for episode in episodes if episode.kept]
+        self.mask = pad([torch.ones(episode.length) for episode in self.episodes])
+        self.sampler = pad([torch.tensor([p for s in e.segments for p in s.logprobs]) for e in self.episodes])
+        with torch.no_grad():
+            self.old, self.reference = self.forward(old_weights)[0], self.forward(reference_weights)[0]
+        self.advantage = torch.tensor([self.advantage_of(row) for row in range(len(self.episodes))])[:, None]
+
+    def forward(self, weights):
+        segments = [segment for episode in self.episodes for segment in episode.segments]
+        ids, own = pad([torch.tensor(s.ids) for s in segments]), pad([torch.tensor(s.mask) for s in segments])
+        attended = pad([torch.ones(len(segment.ids)) for segment in segments])
+        logits = functional_call(self.model, weights, (ids,), {"attention_mask": attended}).logits[:, :-1]
+        policy = torch.distributions.Categorical(logits=logits / (1 if self.sft else self.recipe.rollout.temperature))
+        lengths = [episode.length for episode in self.episodes]
+        return [pad(values[own[:, 1:]].split(lengths)) for values in (policy.log_prob(ids[:, 1:]), policy.entropy())]
+
+    def reward_of(self, row):
+        kl = self.kl(self.old, self.algorithm.kl_estimator)[row].sum().item()
+        return self.episodes[row].reward - (self.algorithm.kl_coef * kl if self.algorithm.kl_in == "reward" else 0)
+
+    def advantage_of(self, row):
+        group = self.episodes[row].group
+        rows = [other for other, e in enumerate(self.episodes) if e.group == group and e.reward is not None]
+        if row not in rows or len(rows) == 1:
+            return 0.0
+        rewards = [self.reward_of(other) for other in rows]
+        if self.algorithm.baseline == "leave-one-out":
+            return self.reward_of(row) - mean(self.reward_of(other) for other in rows if other != row)
+        scale = stdev(rewards) + 1e-6 if self.algorithm.baseline == "group-std" else 1
+        return (self.reward_of(row) - mean(rewards)) / scale
+
+    def kl(self, logprobs, estimator):
+        d = logprobs - self.reference
+        k3 = (-d).exp() - 1 + d
+        return {"k1": d, "k2": d**2 / 2, "k3": k3, "k3-corrected": (logprobs - self.old).exp() * k3}[estimator]
+
+    def updates(self):
+        """Each update's mask. Groups are dealt out in turn."""
+        trained = [
+            episode
+            for episode in self.episodes
+            if episode.length
+            and (self.sft or episode.reward is not None)
+            and not (self.algorithm.mask_truncated and episode.stop == "length")
+        ]
+        groups, count = list(dict.fromkeys(episode.group for episode in trained)), self.algorithm.updates
+        turns = torch.tensor([groups.index(e.group) % count if e in trained else -1 for e in self.episodes])
+        return [self.mask * (turns == turn)[:, None] for turn in range(count)] * self.algorithm.epochs
+
+    def correction(self):
+        """The raw ratios, and the weights made of them."""
+        level, _, kind = self.algorithm.correction.partition("-")
+        if level == "none":
+            return self.mask, self.mask
+        gap, cap, floor = self.old - self.sampler, self.algorithm.correction_cap, self.algorithm.correction_floor
+        raw = gap.exp() if level == "token" else gap.exp().prod(1, keepdim=True).expand_as(gap)
+        return raw, raw.clamp(max=cap) if kind == "truncate" else torch.where((raw < floor) | (raw > cap), 0, raw)
+
+    def policy_term(self, logprobs, mask):
+        """Each token's loss, and what is logged about them."""
+        algorithm, advantage, valid = self.algorithm, self.advantage.expand_as(mask), mask.bool()
+        ratio = (logprobs - self.old).exp()
+        if algorithm.ratio == "sequence":
+            ratio = (ratio.prod(1) ** (1 / self.mask.sum(1).clamp(min=1)))[:, None].expand_as(mask)
+        bounded = ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)
+        loss, cut = -advantage * ratio, torch.zeros_like(valid)
+        covariance = (advantage - advantage[valid].mean()) * (logprobs - logprobs[valid].mean())
+        count, logged = max(1, int(algorithm.cov_fraction * valid.sum().item())), {}
+
+        if algorithm.clip == "cispo":
+            loss, cut = -bounded.detach() * advantage * logprobs, (ratio != bounded) & (advantage != 0)
+        if algorithm.clip in ("ppo", "clip-cov"):
+            loss, cut = torch.maximum(loss, -advantage * bounded), -advantage * bounded > loss
+        if algorithm.clip == "clip-cov":
+            eligible = valid & ~cut & (algorithm.cov_low < covariance) & (covariance < algorithm.cov_high)
+            assert eligible.sum() <= count, "this trainer cannot repeat a random draw"
+            loss, logged["cov_tokens"] = loss * ~eligible, eligible.sum()
+        if algorithm.clip == "kl-cov":
+            top = covariance >= covariance[valid].sort().values[-count]
+            loss, logged["cov_tokens"] = loss + algorithm.cov_coef * (logprobs - self.old).abs() * top, count
+        if algorithm.updates * algorithm.epochs > 1:
+            logged["clip_fraction"] = cut[valid].float().mean()
+        return loss, logged
+
+    def gradient(self, weights, mask):
+        """Of one update's loss at these weights, with its metrics."""
+        algorithm = self.algorithm
+        weights = {name: weight.clone().requires_grad_() for name, weight in weights.items()}
+        logprobs, entropy = self.forward(weights)
+        losses, logged = -logprobs, {}
+        if not self.sft:
+            losses, logged = self.policy_term(logprobs, mask)
+            losses = losses * self.correction()[1] - algorithm.entropy_coef * entropy
+            if algorithm.kl_in == "loss":
+                losses = losses + algorithm.kl_coef * self.kl(logprobs, algorithm.kl_estimator)
+
+        rows = mask.any(1)
+        sums, lengths = (losses * mask).sum(1)[rows], mask.sum(1)[rows]
+        loss = {
+            "token-mean": sums.sum() / lengths.sum(),
+            "sequence-mean": (sums / lengths).mean(),
+            "constant": sums.mean() / self.recipe.rollout.max_tokens,
+        }[algorithm.reduction]
+        gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(weights.values()))])
+        logged |= {"loss": loss.item(), "grad_norm": gradient.norm()}
+        return gradient, {name: float(value) for name, value in logged.items()}
+
+
+def pad(rows):
+    return pad_sequence(rows, batch_first=True)
