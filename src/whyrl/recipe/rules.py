@@ -42,6 +42,8 @@ def impossible(recipe: Recipe) -> Iterator[str]:
         yield 'k1 in the loss would have no effect: its expected gradient is 0. Set `algorithm.kl_in = "reward"`.'
     if algorithm.kl_coef and (algorithm.kl_in, algorithm.kl_estimator) == ("reward", "k3-corrected"):
         yield 'k3-corrected corrects a gradient, and a reward has none. Set `algorithm.kl_estimator = "k1"`.'
+    if algorithm.name == "sft" and recipe.guard.mode in ("stop", "recover"):
+        yield f"`guard.mode` {recipe.guard.mode} would have no effect: the doctor judges only RL."
     if recipe.train.warmup_steps > recipe.train.steps:
         yield f"`train.warmup_steps` must be at most `train.steps` ({recipe.train.steps})."
     if recipe.eval.samples > 1 and recipe.eval.temperature == 0:
@@ -57,12 +59,16 @@ def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
     else:
         for names, reason in idle_algorithm_keys(recipe.algorithm):
             yield [f"algorithm.{name}" for name in names], reason
+    if recipe.guard.mode != "recover":
+        yield ["guard.max_recoveries"], "`guard.mode` is not recover"
     if not recipe.model.lora_rank:
         yield ["model.lora_alpha", "model.lora_targets"], "`model.lora_rank` is 0"
     if not recipe.reward.auxiliary:
         yield ["reward.weights", "reward.combine"], "`reward.auxiliary` is empty"
     if not recipe.warm_start.data:
         yield ["warm_start.steps", "warm_start.batch_size", "warm_start.lr"], "`warm_start.data` is not set"
+    if not recipe.algorithm.kl_coef:
+        yield ["promote.max_kl"], "KL is measured only when `algorithm.kl_coef` is above 0"
     if not recipe.task.eval:
         yield ["eval.every"], "`task.eval` is not set"
 

@@ -178,7 +178,31 @@ class Eval(Table):
 
 class Guard(Table):
     mode: Literal["off", "warn", "stop", "recover"] = "warn"
-    """What to do when the doctor finds the run broken."""
+    """`warn` only reports. When the run is broken, `stop` halts it, and `recover` rolls back and changes a setting."""
+    max_recoveries: int = Field(3, ge=1)
+    """After this many rollbacks, `recover` halts like `stop`."""
+
+
+Gate = Literal["items", "gain", "regression", "variance", "kl", "format", "truncation", "doctor"]
+
+
+class Promote(Table):
+    min_items: int = Field(500, ge=1)
+    """The fewest items of the target set that must be scored both before and after."""
+    min_gain: float = Field(0.0, ge=0)
+    """The least gain on the target set. Whatever this is, the gain's interval must lie above 0."""
+    max_regression: float = Field(0.02, ge=0)
+    """The most that any other eval set may fall."""
+    min_disagreement: float = Field(0.05, ge=0, le=1)
+    """The least share of groups whose rewards differ, over the last steps."""
+    max_kl: float = Field(0.5, gt=0)
+    """The most KL to the reference over the last steps, in nats a token. It needs `algorithm.kl_coef`."""
+    max_format_errors: float = Field(0.05, ge=0, le=1)
+    """The largest share of the target set's final samples that are unscored, or finish with no answer."""
+    max_truncated: float = Field(0.1, ge=0, le=1)
+    """The largest share of those samples that are cut off."""
+    skip: list[Gate] = []
+    """Gates that do not count."""
 
 
 class Recipe(Table):
@@ -193,6 +217,7 @@ class Recipe(Table):
     warm_start: WarmStart = WarmStart()
     eval: Eval = Eval()
     guard: Guard = Guard()
+    promote: Promote = Promote()
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key, such as `train.lr`."""

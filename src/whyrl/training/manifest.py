@@ -31,6 +31,8 @@ def describe(setup: Setup) -> dict[str, Any]:
         "algorithm": recipe.algorithm.model_dump(),
         "stop_ids": sorted(setup.chat.stop_ids),
         "eval_items": {name: len(problems) for name, problems in setup.eval_sets.items()},
+        "target_set": recipe.target_set,
+        "promote": recipe.promote.model_dump(),  # here, where no later edit of the recipe reaches
         "hashes": input_hashes(setup) | {"reward": digest(list(map(grader_name, reward_functions(setup))))},
         "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
         "hardware": {

@@ -1,0 +1,16 @@
+"""Whether a run can work, found out before it starts. `quick` needs no weights; `checkup.check` samples the model."""
+
+from pathlib import Path
+
+from whyrl.doctor.diagnosis import Finding
+from whyrl.training.preflight.findings import gravest_first
+from whyrl.training.preflight.inputs import check_inputs
+from whyrl.training.preflight.probes import probe_reward
+from whyrl.training.setup import Setup
+
+QUICK_REFERENCES = 100  # of each set; a formula takes milliseconds to parse
+
+
+def quick(setup: Setup, out: Path) -> list[Finding]:
+    """The reward, the data, the settings and the disk. It leaves the global generators and the scorer as they were."""
+    return gravest_first([*probe_reward(setup), *check_inputs(setup, out, QUICK_REFERENCES)])

@@ -1,0 +1,169 @@
+"""The data, the settings and the disk: what can be judged without a reward or a weight."""
+
+import shutil
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.wording import counted
+from whyrl.recipe.schema import Recipe
+from whyrl.rewards import check_math, check_text
+from whyrl.stats.budget import half_width
+from whyrl.training.preflight.findings import found, generators_restored, question, spread
+from whyrl.training.setup import Setup
+
+GRAVE_OVERLAP = 0.05  # of an eval set: as large as the gains that people report
+GRAVE_REFERENCES = 0.2
+FEW_ITEMS = 100
+TOY = 10**7  # weights; no experience with learning rates applies below it
+
+
+@dataclass(frozen=True)
+class Size:
+    total: int  # weights
+    trained: int
+
+
+def check_inputs(setup: Setup, out: Path, references: int) -> list[Finding]:
+    """`references` is how many reference answers of each set to read."""
+    size = model_size(setup)
+    return [
+        *overlap(setup),
+        *bad_references(setup, references),
+        *disk(setup.recipe, size, out),
+        *learning_rate(setup.recipe, size),
+        *risky_settings(setup),
+        *small_eval(setup),
+    ]
+
+
+def overlap(setup: Setup) -> Iterator[Finding]:
+    def key(text: str) -> str:
+        return "".join(text.casefold().split())
+
+    seen = {key(question(each.prompt)) for each in (*setup.problems, *(example.problem for example in setup.examples))}
+    for name, items in setup.eval_sets.items():
+        if shared := [item for item in items if key(question(item.prompt)) in seen]:
+            severity: Severity = "critical" if len(shared) >= GRAVE_OVERLAP * len(items) else "warning"
+            evidence = f"{len(shared):,} of the {counted(len(items), 'item')} of `{name}` are also trained on."
+            examples = [f"{item.place}: {question(item.prompt)}" for item in shared[:2]]
+            yield found("eval-overlap", severity, evidence, examples)
+
+
+def bad_references(setup: Setup, count: int) -> Iterator[Finding]:
+    """A reference that does not pass as its own answer can never be earned. Users' functions have their own forms."""
+    grader = {"math": check_math, "text": check_text}.get(setup.recipe.reward.correctness)
+    if grader is None:
+        return
+    for name, problems in (("task.train", setup.problems), *setup.eval_sets.items()):
+        read = spread(problems, count)
+        if bad := [each for each in read if not grader(f"\\boxed{{{each.answer}}}", each.answer)]:
+            severity: Severity = "critical" if len(bad) >= GRAVE_REFERENCES * len(read) else "warning"
+            evidence = f"Of {counted(len(read), 'reference')} read from `{name}`, the grader cannot use {len(bad):,}."
+            yield found("bad-reference", severity, evidence, [f"{each.place}: {each.answer}" for each in bad[:2]])
+
+
+def model_size(setup: Setup) -> Size:
+    with generators_restored(), torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(deepcopy(setup.source.config))
+    total, settings = sum(weight.numel() for weight in model.parameters()), setup.recipe.model
+    if not settings.lora_rank:
+        return Size(total, total)
+    widths = [
+        sum(layer.weight.shape)
+        for name, layer in model.base_model.named_modules()
+        if type(layer).__name__ in ("Linear", "Conv1D") and name.endswith(tuple(settings.lora_targets) or "")
+    ]
+    return Size(total, settings.lora_rank * sum(widths))
+
+
+def disk(recipe: Recipe, size: Size, out: Path) -> Iterator[Finding]:
+    # An fp32 weight, Adam's two moments, and the reference if there is one.
+    checkpoint = size.trained * (16 if recipe.algorithm.kl_coef else 12)
+    best = bool(recipe.eval.every)
+    saves = -(-recipe.train.steps // recipe.train.checkpoint_every) + bool(recipe.warm_start.data) + 2 * best
+    kept = recipe.train.keep_checkpoints + best
+    # An old checkpoint goes only once the new one is written; the export comes after that.
+    needed = max(min(saves, kept + 1) * checkpoint, min(saves, kept) * checkpoint + 4 * size.total)
+    written = sum(file.stat().st_size for part in ("checkpoints", "model") for file in out.glob(f"{part}/**/*.*"))
+    place = nearest_folder(out)
+    if needed - written > (free := shutil.disk_usage(place).free):
+        yield found(
+            "disk-full",
+            "critical",
+            f"Checkpoints of {checkpoint / 1e9:.3g} GB each and the export need {(needed - written) / 1e9:.3g} GB "
+            f"at their peak, and {place} has {free / 1e9:.3g} GB free.",
+        )
+
+
+def nearest_folder(path: Path) -> Path:
+    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.is_dir())
+
+
+def learning_rate(recipe: Recipe, size: Size) -> Iterator[Finding]:
+    if size.total < TOY or recipe.algorithm.name == "sft":
+        return
+    if recipe.model.lora_rank:
+        kind, usual, (low, high) = "a LoRA adapter", "1e-5", (1e-6, 5e-4)
+    elif size.total < 10**9:
+        kind, usual, (low, high) = "every weight of a small model", "1e-6 to 1e-5", (1e-7, 5e-5)
+    else:
+        kind, usual, (low, high) = "every weight", "5e-7 to 1e-6", (1e-7, 1e-5)
+    if not low <= recipe.train.lr <= high:
+        evidence = f"`train.lr` is {recipe.train.lr:g}. RL on {kind} usually takes about {usual}."
+        yield found("learning-rate", "warning", evidence, fix=f"Set `train.lr` between {low:g} and {high:g}.")
+
+
+def risky_settings(setup: Setup) -> Iterator[Finding]:
+    algorithm, rollout = setup.recipe.algorithm, setup.recipe.rollout
+    if algorithm.name == "sft":
+        return
+    updates, config = algorithm.updates * algorithm.epochs, setup.source.config.get_text_config()
+    risks = {
+        "entropy-bonus": (
+            algorithm.entropy_coef > 0,
+            f"`algorithm.entropy_coef` is {algorithm.entropy_coef:g}: a bonus can drive entropy up without limit.",
+        ),
+        "off-policy-drift": (
+            updates > 1 and algorithm.clip == "none",
+            f"Each rollout gets {updates} updates, and `algorithm.clip` is none.",
+        ),
+        "gspo-clip": (
+            algorithm.ratio == "sequence" and algorithm.clip == "ppo" and algorithm.clip_high >= 0.05,
+            f"A sequence's ratio stays very near 1, so a clip of {algorithm.clip_high:g} will never act.",
+        ),
+        "kl-estimator": (
+            algorithm.kl_coef > 0 and (algorithm.kl_in, algorithm.kl_estimator) == ("loss", "k3"),
+            "Plain k3 in the loss does not have the gradient of the KL that it measures.",
+        ),
+        "routing-flips": (
+            updates > 1 and algorithm.ratio == "token" and bool(getattr(config, "num_experts_per_tok", 0)),
+            f"This model routes tokens to experts, and takes {updates} updates a rollout on token-level ratios.",
+        ),
+        "binary-reward": (
+            rollout.group_size < 4,
+            f"Groups of {rollout.group_size} tie at least {2 ** (1 - rollout.group_size):.0%} of the time "
+            "under a pass-or-fail reward.",
+        ),
+    }
+    yield from (found(id, "warning", evidence) for id, (applies, evidence) in risks.items() if applies)
+
+
+def small_eval(setup: Setup) -> Iterator[Finding]:
+    recipe = setup.recipe
+    items = len(setup.eval_sets.get(recipe.target_set, []))
+    if not items:
+        evidence = "There is no held-out set, so nothing will show whether the run helped."
+        yield found("small-eval", "info", evidence, fix="Set `task.eval`.")
+    elif items < recipe.promote.min_items:
+        yield found(
+            "small-eval",
+            "warning" if items < FEW_ITEMS else "info",
+            f"`{recipe.target_set}` has {counted(items, 'item')}, which measure an accuracy to within "
+            f"{100 * half_width(items):.0f} points. `whyrl promote` will ask for {recipe.promote.min_items:,}.",
+        )
