@@ -100,7 +100,7 @@ class Screen:
         if self._verl(line) or self._boxes(line) or self._dict(line):
             return
         self.errors.see(line)
-        if FINISHED.search(line):
+        if ("raining" in line or "Final" in line) and FINISHED.search(line):
             self.errors.is_finished = True
         if self.is_framework or (len(line) < MAX_FREE_LINE and (self._grid(line) or self._free_text(line))):
             return

@@ -62,14 +62,14 @@ def _captured_output(document: Any) -> str | None:
         return "".join(str(entry.get("data", "")) for entry in _objects(document))
     if not isinstance(document, dict) or "nbformat" not in document:
         return None
-    pieces = []
+    pieces: list[str] = []
     for cell in _objects(document.get("cells")):
         # The code that made the config is the best record of it.
         code = _joined(cell.get("source"))
         if re.search(r"(GRPO|RLOO|PPO)Config\(", code):
             pieces.insert(0, re.sub("#.*", "", code) + "\n")
         for output in _objects(cell.get("outputs")):
-            shown = output.get("data") if isinstance(output.get("data"), dict) else {}
+            shown = data if isinstance(data := output.get("data"), dict) else {}
             pieces.append(_joined(output.get("text")) + _joined(shown.get("text/html")))
             if "ename" in output:
                 pieces.append(f"\nTraceback (most recent call last):\n{output['ename']}: {output.get('evalue')}\n")

@@ -73,14 +73,15 @@ class Log:
     # Rows with the same keys share two flat arrays: 8 bytes a value, where a dict a row would take 100.
     _blocks: dict[tuple[str, ...], tuple["array[int]", "array[float]"]] = field(default_factory=dict)
 
+    _plain: tuple[str, ...] = ()
+
     def add(self, record: Mapping[str, Any]) -> None:
         """One logged row: nested or flat, wide or long, with numbers as numbers or as text."""
-        try:
-            numbers, texts = dict(record), {}
-            array("d", record.values())
-        except (TypeError, OverflowError):
-            numbers, texts = {}, {}
-            self._flatten(record, "", numbers, texts, MAX_DEPTH)
+        if self._add_like_the_last(record):
+            return
+        numbers: dict[str, float] = {}
+        texts: dict[str, str] = {}
+        self._flatten(record, "", numbers, texts, MAX_DEPTH)
         roles = _roles((*numbers, *texts))
         kinds = [words(texts[key][:MAX_KEY_LENGTH]) for key in roles.kinds if key in texts]
         if roles.is_summary or SUMMARY_KINDS.intersection(kinds):
@@ -100,9 +101,11 @@ class Log:
             if name := texts.get(key) or (key in numbers and f"{key}={numbers.pop(key):g}"):
                 numbers[key] = self.codes[key].setdefault(name, len(self.codes[key]))
         self._append(numbers)
+        is_plain = not (texts or roles.runs or roles.long_form) and list(record) == list(numbers)
+        self._plain = tuple(numbers) if is_plain and not completion_key(tuple(record)) else self._plain
 
     def columns(self) -> dict[str, Column]:
-        pieces = defaultdict(list)
+        pieces: dict[str, list[Column]] = defaultdict(list)
         for keys, (rows, values) in self._blocks.items():
             numbers = np.frombuffer(rows, dtype=np.int64)
             table = np.frombuffer(values).reshape(len(rows), len(keys))
@@ -117,6 +120,19 @@ class Log:
             if key in keys:
                 column = np.frombuffer(values)[keys.index(key) :: len(keys)]
                 column[:] = np.asarray(numbers)[column.astype(np.int64)]
+
+    def _add_like_the_last(self, record: Mapping[str, Any]) -> bool:
+        """The quick way, for a row of mere numbers under keys that have been seen to need nothing more."""
+        if not record or tuple(record) != self._plain:
+            return False
+        rows, values = self._blocks[self._plain]
+        try:
+            values.fromlist(list(map(float, record.values())))
+        except (TypeError, ValueError, OverflowError):
+            return False
+        rows.append(self.size)
+        self.size += 1
+        return True
 
     def _append(self, numbers: Mapping[str, float]) -> None:
         if not numbers:

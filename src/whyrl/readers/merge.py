@@ -81,7 +81,7 @@ def _joined(first: Found, second: Found, *, is_only: bool) -> Run | None:
         return _combined(a, b) if (len(x.steps), len(a.signals)) >= (len(y.steps), len(b.signals)) else _combined(b, a)
     is_events = "tfevents" in first.path.name and first.path.parent == second.path.parent
     if _kind(first.path) == _kind(second.path) and (
-        y.steps[0] > x.steps[min(1, len(x.steps) - 1)] or is_events and _is_retry(x, y)
+        y.steps[0] > x.steps[min(1, len(x.steps) - 1)] or (is_events and _is_retry(x, y))
     ):
         return _continued(a, b, [int(y.steps[0])] if y.steps[0] <= x.steps[-1] else [])
     return None

@@ -11,12 +11,13 @@ from whyrl.readers.words import counts_updates, step_rank, words
 NUMBER = r"[-+]?(?:(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,3})?|[nN]a[nN]\b|[iI]nf(?:inity)?\b)"
 WRAPPER = r"(?:(?:np\.\w{1,10}|tensor|array)\(\[?)?"
 # The value must be followed by something, or the line may have been cut in the middle of it.
-DICT_ITEM = re.compile(rf"""['"]([^'"]{{1,200}})['"]: ?{WRAPPER}['"]?({NUMBER}|\d+/\d+)(?=['"]?[,}})\]])""")
+DICT_ITEM = re.compile(rf"""['"]([^'"]{{1,200}}+)['"]: ?{WRAPPER}['"]?({NUMBER}|\d{{1,12}}/\d{{1,12}})['"]?[,}})\]]""")
 DICT_TEXT = re.compile(r"""['"](type|phase|split|mode|event)['"]: ?['"](\w{1,40})['"]""")
-VERL_ROW = re.compile(r"(?<![\w/])step:(\d{1,12}) - ")
+VERL_ROW = re.compile(r"step:(?<![\w/]step:)(\d{1,12}) - ")
 VERL_WRAPPER = re.compile(r"np\.\w{1,10}\(|tensor\(")
 FREE_NUMBER = re.compile(
-    rf"(?<![\w.@/+-]){WRAPPER}({NUMBER})(%| ?/ ?\d{{1,12}}(?![.\d])|(?:s|ms|GB|GiB)\b|(?![\w@]|[.:-]\d))"
+    rf"(?=[-+.\dnNiIta])(?<![\w.@/+-]){WRAPPER}({NUMBER})"
+    rf"(%| ?/ ?\d{{1,12}}(?![.\d])|(?:s|ms|GB|GiB)\b|(?![\w@]|[.:-]\d))"
 )
 KEY_AT_END = re.compile(r"[A-Za-z][\w/@.%-]*(?:(?: |: ?)[A-Za-z(][\w/@.%()-]*){0,3}$")
 COUNT = "unnamed_count"
@@ -31,18 +32,25 @@ def dict_row(text: str) -> dict[str, Any]:
     if text.startswith('{"'):
         with suppress(ValueError, RecursionError):
             return json.JSONDecoder().raw_decode(text)[0]
+    if text.endswith("}"):
+        cells = text[1:-1].replace("'", "").replace(", ", ": ").split(": ")
+        with suppress(ValueError):  # the usual row, all numbers, needs no pattern
+            return dict(zip(cells[::2], map(float, cells[1::2]), strict=True))
     items = DICT_ITEM.findall(text)
     try:
         row: dict[str, Any] = {key: float(value) for key, value in items}
     except ValueError:  # a step such as 3/100
         row = dict(items)
-    return row | dict(DICT_TEXT.findall(text)) if row and "loss" not in row else row
+    return row | dict(DICT_TEXT.findall(text))
 
 
 def verl_row(line: str) -> dict[str, float] | None:
     """step:3 - actor/entropy:0.41 - critic/score/mean:np.float64(0.5)"""
     if not (match := VERL_ROW.search(line)):
         return None
+    cells = line[match.start() :].replace(":np.float64(", ":").replace(") - ", " - ").replace(" - ", ":").split(":")
+    with suppress(ValueError):
+        return dict(zip(cells[::2], map(float, [*cells[1:-1:2], cells[-1].rstrip(")")]), strict=True))
     row = {"step": float(match[1])}
     for item in line[match.end() :].split(" - "):
         key, _, value = item.partition(":")
@@ -63,9 +71,10 @@ def free_row(line: str) -> dict[str, float]:
     for gap, number, suffix in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
         key, value = _key(gap[-80:]), float(number)
         if key.lower() in STATISTICS or key == "±":
-            key = f"{subject} {'std' if key == '±' else key}" if subject else ""
+            said = [word for word in subject.split() if not set(words(word)) <= STATISTICS]
+            key = " ".join([*said, key.replace("±", "std")]) if said else ""
         else:
-            subject = " ".join(word for word in key.split() if not set(words(word)) <= STATISTICS)
+            subject = key
         if suffix == "%":
             value /= 100
         elif "/" in suffix and not step_rank(key):

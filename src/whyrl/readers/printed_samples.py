@@ -1,4 +1,4 @@
-"""Completions printed to the console: TRL's table, verl's tagged lines, and the GRPO notebooks' question and response."""
+"""Completions printed to the console: TRL's table, verl's tagged lines, and notebooks' question and response."""
 
 import re
 from dataclasses import dataclass, field

@@ -10,6 +10,11 @@ def fields(message: bytes) -> Iterator[tuple[int, Any]]:
     """Each field's number and value: an int for a varint, else bytes. Damage raises ValueError or IndexError."""
     position, end = 0, len(message)
     while position < end:
+        tag = message[position]
+        if tag & 0x87 == SIZED and (size := message[position + 1]) < 0x80:  # by far the commonest case
+            position += 2 + size
+            yield tag >> 3, message[position - size : position]
+            continue
         tag, position = varint(message, position)
         kind = tag & 7
         if kind == VARINT:

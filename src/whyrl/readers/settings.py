@@ -155,12 +155,12 @@ def _pickled_config(data: bytes) -> dict[str, Any]:
         members = [name for name in archive.namelist() if name.endswith("data.pkl")]
         pickled = archive.open(members[0]).read(MAX_CONFIG_BYTES) if members else b"."
     config: dict[str, Any] = {}
-    name = None
+    name = ""
     for opcode, argument, _ in pickletools.genops(pickled):
         if opcode.name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
             continue
-        value = {"NEWTRUE": True, "NEWFALSE": False}.get(opcode.name, argument)
+        value: Any = {"NEWTRUE": True, "NEWFALSE": False}.get(opcode.name, argument)
         if name and value is not None and "GET" not in opcode.name and opcode.name != "GLOBAL":
             config.setdefault(name, value)
-        name = value if "UNICODE" in opcode.name else None
+        name = value if "UNICODE" in opcode.name else ""
     return config

@@ -71,7 +71,7 @@ def _logs(source: Source, rows: Rows) -> list[Log]:
         # TensorBoard exports one tag a file, and names it only in the file's name.
         run, _, tag = source.path.stem.removeprefix("run-").rpartition("-tag-")
         return [_log(source, run, [{"step": row[names[1]], tag: row[names[2]]} for row in rows])]
-    runs = defaultdict(dict)
+    runs: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names[1:]:
         run, _, key = name.rpartition(" - ")
         if run and not key.endswith(WANDB_BOUNDS):

@@ -2,9 +2,9 @@
 
 import json
 import struct
-import zlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from whyrl.readers import console
@@ -23,6 +23,7 @@ WHOLE, FIRST, MIDDLE, LAST = 1, 2, 3, 4
 HISTORY, OUTPUT, CONFIG, OUTPUT_RAW, RUN = 2, 4, 5, 13, 17
 RUN_CONFIG, OUTPUT_LINE = 4, 3
 ITEM, KEY, NESTED_KEY, VALUE_JSON = 1, 1, 2, 16
+VALUE_TAG = b"\x82\x01"  # how VALUE_JSON starts on the wire
 
 
 def is_wandb(source: Source) -> bool:
@@ -53,10 +54,10 @@ def _records(data: bytes) -> Iterator[bytes]:
     for block in range(0, len(data), BLOCK):
         position, end = block or FILE_HEADER, min(block + BLOCK, len(data))
         while position + CHUNK.size <= end:
-            checksum, size, kind = CHUNK.unpack_from(data, position)
+            _, size, kind = CHUNK.unpack_from(data, position)
             chunk = data[position + CHUNK.size : position + CHUNK.size + size]
             position += CHUNK.size + size
-            if zlib.crc32(chunk, zlib.crc32(bytes([kind]))) != checksum and (position > end or kind > LAST or not size):
+            if position > end or not WHOLE <= kind <= LAST:  # torn, or padding
                 pieces = []
                 break
             pieces = [chunk] if kind in (WHOLE, FIRST) else [*pieces, chunk]
@@ -84,11 +85,18 @@ def _items(message: bytes) -> dict[str, Any]:
     for number, item in fields(message):
         if number != ITEM:
             continue
-        parts = list(fields(item))
-        key = "/".join(part.decode(errors="replace") for field, part in parts if field in (KEY, NESTED_KEY))
-        text = dict(parts).get(VALUE_JSON, b"null")
+        head, _, tail = item.rpartition(VALUE_TAG)
+        if head and tail and tail[0] == len(tail) - 1 < 0x80:  # a short value, last in the item
+            key, text = _key(head), tail[1:]
+        else:
+            key, text = _key.__wrapped__(item), dict(fields(item)).get(VALUE_JSON, b"null")
         try:
             items[key] = float(text)
         except ValueError:
             items[key] = json.loads(text)
     return items
+
+
+@lru_cache(maxsize=2**12)
+def _key(item: bytes) -> str:
+    return "/".join(part.decode(errors="replace") for number, part in fields(item) if number in (KEY, NESTED_KEY))
