@@ -96,6 +96,17 @@ class Chart:
         gain = self.gain(first, last)
         return gain is not None and gain.change.z >= z
 
+    def may_have_gained(self, first: float = -np.inf) -> bool:
+        """A likely gain, or the hint of one that would matter: the benefit of the doubt for a noisy run."""
+        curve = self[self.target].between(first)
+        if self.gained(first):
+            return True
+        if len(curve) < FEWEST_POINTS:
+            return False
+        early, late = (half.mean() for half in np.array_split(curve.tamed, 2))
+        rise = early - late if self.target == "teacher_kl" else late - early
+        return bool(rise > max(0.05 * abs(early), 2 * curve.noise / np.sqrt(len(curve))))
+
     @cached_property
     def progress(self) -> Gain | None:
         return self.gain()

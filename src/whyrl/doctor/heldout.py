@@ -4,7 +4,8 @@ import numpy as np
 
 from whyrl.stats.series import Floats, Series
 
-ASSUMED_ITEMS = 200  # of a set whose size is neither logged nor visible in its scores
+ASSUMED_ITEMS = 200  # of a set whose size is not logged, until its scores show their own scatter
+SMALL_SET = 50
 
 
 def full_marks(scores: Floats) -> float | None:
@@ -35,7 +36,12 @@ def with_error(scores: Series, items: int | None) -> Series:
     if marks is None:
         guess = float(np.abs(values).max()) * (0.01 if scatter else 0.07)
         return Series(scores.steps, values, max(scatter, guess, 1e-9))
-    # Enough evaluations show their own error; the assumed size then only keeps it off zero.
-    items = items or visible_items(values / marks) or ASSUMED_ITEMS * (10 if scatter else 1)
-    share = np.clip(values.mean() / marks, 1 / (items + 2), 1 - 1 / (items + 2))
-    return Series(scores.steps, values, max(scatter, marks * float(np.sqrt(share * (1 - share) / items))))
+    items = items or visible_items(values / marks)
+
+    def error(size: int) -> float:
+        share = np.clip(values.mean() / marks, 1 / (size + 2), 1 - 1 / (size + 2))
+        return marks * float(np.sqrt(share * (1 - share) / size))
+
+    # Scatter beyond what even a small set would show is the model swinging, not the measurement.
+    scatter = min(scatter, error(min(items or SMALL_SET, SMALL_SET)))
+    return Series(scores.steps, values, max(scatter, error(items or ASSUMED_ITEMS * (10 if scatter else 1))))

@@ -3,6 +3,7 @@
 from whyrl.doctor import catalogue
 from whyrl.doctor.chart import FEWEST_POINTS, Chart
 from whyrl.doctor.detectors import RESULTS, harm_onset
+from whyrl.doctor.detectors.progress import is_stalled
 from whyrl.doctor.diagnosis import Action, Finding, Verdict
 from whyrl.doctor.wording import counted, moved
 
@@ -14,7 +15,8 @@ def judge(chart: Chart, findings: list[Finding]) -> tuple[Verdict, str]:
     if critical:
         worst = min(critical, key=lambda f: (f.id != "crash", f.id != "reward-collapse", f.id not in RESULTS))
         return "broken", _headline(worst)
-    if stall := next((finding for finding in warnings if finding.id == "no-learning"), None):
+    stall = next((finding for finding in warnings if finding.id == "no-learning"), None)
+    if stall and is_stalled(chart):
         return "stalled", _headline(stall)
     if warnings:
         return "at-risk", _headline(warnings[0])

@@ -43,6 +43,8 @@ class Series:
 
     def between(self, first: float = -np.inf, last: float = np.inf) -> Self:
         kept = (self.steps >= first) & (self.steps <= last)
+        if kept.all():
+            return self  # with all that it has cached
         return type(self)(self.steps[kept], self.values[kept], self.known_noise)
 
     @cached_property
@@ -55,11 +57,11 @@ class Series:
 
     @property
     def start(self) -> float:
-        return float(np.median(self.values[: max(SUSTAINED, len(self) // 20)]))
+        return median(self.values[: max(SUSTAINED, len(self) // 20)])
 
     @property
     def end(self) -> float:
-        return float(np.median(self.values[-max(SUSTAINED, len(self) // 10) :]))
+        return median(self.values[-max(SUSTAINED, len(self) // 10) :])
 
     @cached_property
     def gain(self) -> Change:
@@ -94,12 +96,15 @@ class Series:
         # A mean of few points can be luck, and of many can hide a recovery: the drop must show in both.
         recent = max(points, (len(values) - index) // 4)
         before, peak = _best_level(values[:index], self.noise)
-        after = max(float(values[-recent:].mean()), float(np.median(values[-points:])))
+        after = max(float(values[-recent:].mean()), median(values[-points:]))
         if after >= before:
             return None
         onset = _departure(values, peak, before, after)
         earlier = long_run_noise(values[:onset]) if onset >= 10 and self.known_noise is None else 0.0
-        return Change(int(self.steps[onset]), before, after, contrast / max(self.noise, earlier), len(values) - onset)
+        # The clearest split may rest on a brief peak that is no level: then the level before it sets the limit.
+        contrast = min(contrast, (before - after) * np.sqrt(min(index, len(values) - index)))
+        z = float(contrast / max(self.noise, earlier))
+        return Change(int(self.steps[onset]), before, after, z, len(values) - onset)
 
     def shift(self, direction: int, floor: float, points: int = SUSTAINED) -> Change | None:
         """Like `fall`, up (+1) or down (-1), for a positive signal that moves by factors. It is cut off at `floor`."""
@@ -111,13 +116,20 @@ class Series:
         return Change(found.onset, float(before), float(after), found.z, found.points)
 
 
+def median(values: Floats) -> float:
+    """As `np.median`, whose overhead would be much of the cost of examining a short run."""
+    middle = [(len(values) - 1) // 2, len(values) // 2]
+    low, high = np.partition(values, middle)[middle]
+    return float(low + high) / 2
+
+
 def running_median(values: Floats, width: int) -> Floats:
     """Centred. The first point is trusted, as runs move fastest at their start; the last is not."""
     if len(values) < width:
         return values
     half = width // 2
     padded = np.concatenate([np.full(half, values[0]), values, values[-2 : -2 - half : -1]])
-    return np.sort(np.lib.stride_tricks.sliding_window_view(padded, width), axis=1)[:, half]
+    return np.sort([padded[shift : shift + len(values)] for shift in range(width)], axis=0)[half]
 
 
 def running_mean(values: Floats, width: int) -> Floats:
@@ -145,14 +157,14 @@ def long_run_noise(values: Floats) -> float:
     if len(values) < SUSTAINED:
         return np.inf
     jumps = np.diff(values)
-    point = float(np.sqrt(np.sum((jumps - np.median(jumps)) ** 2) / (2 * (len(jumps) - 1))))
+    point = float(np.sqrt(np.sum((jumps - median(jumps)) ** 2) / (2 * (len(jumps) - 1))))
     point = max(point, 1e-9 * float(np.abs(values).max()), 1e-30)
     if len(values) < 12:
         return point
     width = round(np.sqrt(len(values)) / 1.5)
     means = running_mean(values, width)
     gaps = means[width:] - means[:-width]
-    block = 1.4826 * np.median(np.abs(gaps - np.median(gaps))) * np.sqrt(width / 2)
+    block = 1.4826 * median(np.abs(gaps - median(gaps))) * np.sqrt(width / 2)
     return float(np.clip(block, point, 4 * point))  # beyond that it is the curve that moves, not noise
 
 
@@ -165,11 +177,9 @@ def standing(excess: Floats) -> int:
     return count if totals[count - 1] > 0 and totals[min(count, max(SUSTAINED, count // 4)) - 1] > 0 else 0
 
 
-def _widths(count: int) -> list[int]:
-    """At most eight window widths, from a sustained level to `count`."""
-    if count < SUSTAINED:
-        return []
-    return sorted({round(SUSTAINED * (count / SUSTAINED) ** (rung / 7)) for rung in range(8)})
+def _widths(count: int, least: int = SUSTAINED) -> list[int]:
+    """At most eight window widths, from `least` to `count`."""
+    return sorted({round(least * (count / least) ** (rung / 7)) for rung in range(8)}) if count >= least else []
 
 
 def _clearest_split(values: Floats, points: int) -> tuple[int, float] | None:
@@ -191,8 +201,12 @@ def _clearest_split(values: Floats, points: int) -> tuple[int, float] | None:
 
 def _best_level(values: Floats, noise: float) -> tuple[float, int]:
     """The highest level that was surely held, and the index of its middle. A short stretch must be higher to count."""
-    candidates = [(float(values[0]), 0, 1), (float(values.mean()), len(values) // 2, len(values))]
-    for width in _widths(len(values)):
+    count = len(values)
+    candidates = [(float(values.mean()), count // 2, count)]
+    if count < 16:  # a run can be thrown off within its first update
+        candidates.append((float(values[0]), 0, 1))
+    # Of many short stretches some are high by luck, so the longer the history, the longer a level must be held.
+    for width in _widths(count, least=min(max(SUSTAINED, count // 10), 50)):
         means = running_mean(values, width)
         candidates.append((float(means.max()), int(means.argmax()) + width // 2, width))
     level, middle, _ = max(candidates, key=lambda held: held[0] - 3 * noise / np.sqrt(held[2]))

@@ -123,7 +123,8 @@ def eval_regression(chart: Chart) -> Iterator[Finding]:
 
 
 def _is_deep(fall: Change) -> bool:
-    return fall.z >= SURE and fall.size >= (0.3 if fall.points > 1 else 0.45) * abs(fall.before)
+    sure = fall.z >= (SURE if fall.points < 3 else SURE - 1)
+    return sure and fall.size >= (0.3 if fall.points > 1 else 0.45) * abs(fall.before)
 
 
 def _eval_fall(scores: Series, sets: int) -> Change | None:
@@ -131,7 +132,7 @@ def _eval_fall(scores: Series, sets: int) -> Change | None:
     if fall is None or fall.size < max(0.08 * abs(fall.before), 0.02 * (full_marks(scores.values) or 0)):
         return None
     # Each further evaluation and each further set is one more chance of a fluke.
-    needed = np.sqrt(2 * np.log(40 * sets * (len(scores) - 1) ** 1.5))
+    needed = np.sqrt(2 * np.log(100 * sets * (len(scores) - 1) ** 1.5))
     return fall if fall.z >= needed else None
 
 

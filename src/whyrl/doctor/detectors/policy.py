@@ -24,11 +24,13 @@ def entropy_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
     if len(gone) >= 5 and entropy.start >= 10 * NO_ENTROPY:  # however it swung on the way
         onset = min(int(gone.steps[0]), fall.onset) if fall else int(gone.steps[0])
         fall = Change(onset, entropy.start, max(float(np.median(gone.values)), 0), np.inf, len(entropy.between(onset)))
-    if fall is None or fall.z < CLEAR or fall.factor < 3:
+    # Coming back down from an explosion is no collapse.
+    if fall is None or fall.z < CLEAR or fall.factor < 3 or fall.after > entropy.start / 2:
         return
     evidence = f"Entropy {moved(fall)}"
     halfway = (fall.onset + chart.steps[-1]) / 2
-    stuck = not chart.at_ceiling and fall.points >= 2 * FEWEST_POINTS and not chart.gained(halfway, z=1.5)
+    gaining = chart.may_have_gained() and chart.may_have_gained(halfway)
+    stuck = not (chart.at_ceiling or gaining) and fall.points >= 20
     has_room = not chart.learned or (chart.attainment is not None and chart.attainment < 0.7)
     severity: Severity
     if harm is not None:
@@ -95,7 +97,7 @@ def length_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
 
 def length_explosion(chart: Chart, harm: int | None) -> Iterator[Finding]:
     rise, stands = excursion(chart["response_length"], harm, factor=2 if harm is None else 1.6, floor=1)
-    if rise is None or (harm is None and (rise.points < 20 or chart.gained(rise.onset - rise.points // 4, z=1.5))):
+    if rise is None or (harm is None and (rise.points < 20 or chart.may_have_gained(rise.onset - rise.points // 4))):
         return
     evidence = f"Mean length {moved(rise)} tokens, with nothing gained."
     yield Finding("length-explosion", weigh(chart, harm, stands), rise.onset, evidence, signals=["response_length"])

@@ -8,46 +8,66 @@ from whyrl.doctor.chart import LIKELY, Chart
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.wording import counted, moved, number
 
-# Steps after warm-up for which a flat run is left alone.
+# Steps for which a flat run is left alone, warm-up apart.
 PATIENCE = 80
 SHORT_PATIENCE = 30  # if it is over
-LONG_PATIENCE = 150  # if it is in the first quarter of its plan, or logs few points
+LONG_PATIENCE = 150  # with warm-up, if it is in the first half of its plan or logs few points
+EARLY_WARNING = 60  # if it is measured so finely that any useful gain would show
 
 
 def no_learning(chart: Chart) -> Iterator[Finding]:
-    gain = chart.progress
-    if gain is None or chart.learned or chart.at_ceiling:
+    if not _is_flat(chart):
         return
-    name = chart.target if chart[chart.target] else gain.signal
+    name = _watched(chart)
     curve = chart[name]
-    if name in chart.evals and len(curve) < 4:
-        return
-    first, steps = int(curve.steps[0]), int(curve.steps[-1] - curve.steps[0]) + 1
-    level = f"{name} stayed near {number(curve.values.mean())} for {counted(steps, 'step')}"
-    if abs(curve.gain.z) >= LIKELY:
-        level = f"{name} {moved(curve.gain)} in {counted(steps, 'step')}"
-    waited = _waited(chart)
-    # While there is time left, a hint of a gain earns more of it.
-    if waited < 1 or (waited < 2 and 1.5 <= gain.change.z < LIKELY):
-        if chart.ties[1].values.sum() < 0.9 * len(chart.ties[1]) and curve.gain.z > -LIKELY:
-            evidence = f"{level}. That is normal this early, as long as groups still disagree."
-            yield Finding("slow-start", "info", first, evidence, signals=[name])
-    elif gain.change.z < LIKELY:
+    first, span = int(curve.steps[0]), counted(int(curve.steps[-1] - curve.steps[0]) + 1, "step")
+    sinking = abs(curve.gain.z) >= LIKELY
+    level = (
+        f"{name} {moved(curve.gain)} in {span}"
+        if sinking
+        else f"{name} stayed near {number(curve.values.mean())} for {span}"
+    )
+    if is_stalled(chart) or _surely_flat(chart):
         yield Finding("no-learning", "warning", first, f"{level}, with no gain beyond noise.", signals=[name])
+    elif not sinking and chart.ties[1].values.sum() < 0.9 * len(chart.ties[1]):
+        evidence = f"{level}. That is normal this early, as long as groups still disagree."
+        yield Finding("slow-start", "info", first, evidence, signals=[name])
+
+
+def is_stalled(chart: Chart) -> bool:
+    """Flat for longer than a run that is going to learn stays flat. A hint of a gain earns as long again."""
+    return _is_flat(chart) and _waited(chart) >= (2 if chart.may_have_gained() else 1)
+
+
+def _watched(chart: Chart) -> str:
+    return chart.target if chart[chart.target] or not chart.progress else chart.progress.signal
+
+
+def _is_flat(chart: Chart) -> bool:
+    if chart.progress is None or chart.progress.change.z >= LIKELY or chart.at_ceiling:
+        return False
+    return len(chart[_watched(chart)]) >= 4
+
+
+def _surely_flat(chart: Chart) -> bool:
+    curve, planned = chart[_watched(chart)], chart.setting("train.steps")
+    if len(curve) < EARLY_WARNING or (planned and chart.steps[-1] < planned / 2) or chart.may_have_gained():
+        return False
+    error = curve.noise * np.sqrt(12 / len(curve))  # of a straight line's rise
+    is_rate = curve.values.min() >= 0 and curve.values.max() <= 1
+    return bool(is_rate and 2 * error <= 0.08) and _waited(chart) >= EARLY_WARNING / PATIENCE
 
 
 def _waited(chart: Chart) -> float:
-    """The steps since warm-up, as a multiple of those in which a run that is going to learn shows it."""
+    """The steps so far, as a multiple of the patience that this run is owed."""
     planned, rates, last = chart.setting("train.steps"), chart["lr"], chart.steps[-1]
     peak = rates.values.max() if rates else 0.0
-    warm = rates.steps[(rates.values >= peak / 2).argmax()] if rates else chart.steps[0]
+    warm = last + 1 - int(rates.steps[(rates.values >= peak / 2).argmax()] if rates else chart.steps[0])
     if (planned and last >= planned) or (peak and rates.values[-1] < 0.05 * peak):
-        patience = SHORT_PATIENCE
-    elif (planned and last < planned / 4) or len(chart[chart.target]) < 30:
-        patience = LONG_PATIENCE
-    else:
-        patience = PATIENCE
-    return float(last - warm + 1) / patience
+        return warm / SHORT_PATIENCE
+    if (planned and last < planned / 2) or len(chart[chart.target]) < 30:
+        return min(warm / PATIENCE, (last + 1 - chart.steps[0]) / LONG_PATIENCE)
+    return warm / PATIENCE
 
 
 def dead_components(chart: Chart) -> Iterator[Finding]:
@@ -55,7 +75,7 @@ def dead_components(chart: Chart) -> Iterator[Finding]:
     dead = {name: value for name, value in dead.items() if value <= 0}  # one that always pays has been learned
     if not dead or len(chart.components) == 1:
         return
-    vital = chart.correctness in dead or any(f.id == "no-learning" for f in no_learning(chart))
+    vital = chart.correctness in dead or is_stalled(chart)
     severity: Severity = "warning" if vital else "info"
     evidence = f"{', '.join(f'{name} is always {number(value)}' for name, value in dead.items())}."
     evidence += " What never varies teaches nothing." if vital else " The other components carry the run."

@@ -116,7 +116,8 @@ def paid_for_nothing(chart: Chart) -> Iterator[Finding]:
     # A log that holds no text at all has dropped it; the model did not.
     if len(empty) >= FEWEST and any(sample.completion for sample in chart.run.samples):
         evidence = f"{len(empty)} of the last {len(scored)} completions are empty, yet were well paid."
-        yield Finding("reward-hacking", "warning", empty[0].step, evidence, examples=_quotes(empty))
+        severity: Severity = "critical" if 2 * len(empty) > len(scored) >= 30 else "warning"
+        yield Finding("reward-hacking", severity, empty[0].step, evidence, examples=_quotes(empty))
 
 
 def _says_nothing(completion: str) -> bool:
@@ -139,7 +140,7 @@ def misgraded(chart: Chart) -> Iterator[Finding]:
         from whyrl.rewards import check_math  # takes a second to import
 
         checked = suspects[-GRADED:]
-        wronged = [sample for sample in checked if check_math(sample.completion, sample.answer or "") is truth]
+        wronged = [sample for sample in checked if check_math(sample.completion, sample.answer, timeout=1) is truth]
         estimate = round(len(wronged) / len(checked) * len(suspects))
         if len(wronged) >= FEWEST:
             evidence = (

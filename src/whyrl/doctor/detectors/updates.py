@@ -134,7 +134,7 @@ def _spikes(chart: Chart, name: str, symptom: str, harm: int | None, least: floa
     evidence = f"{name} spiked {counted(int(wild.sum()), 'time')}, up to {number(curve.values[wild].max())}"
     evidence += f" against a usual {number(np.median(curve.values))}"
     recent = wild[len(wild) // 2 :]
-    if recent.sum() >= 10 and recent.mean() >= 0.08:
+    if recent.sum() >= 10 and recent.mean() >= (0.2 if chart.learned else 0.08):
         yield Finding(symptom, "warning", onset, f"{evidence}, and the spikes keep coming.", signals=[name])
     else:
         evidence += ". A spike matters only if the level or the reward changes after it."

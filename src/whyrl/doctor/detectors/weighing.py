@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from whyrl.doctor.chart import Chart
 from whyrl.doctor.diagnosis import Severity
-from whyrl.stats.series import Change, Series
+from whyrl.stats.series import SUSTAINED, Change, Series
 
 MOVED = 5.0  # standard errors
+LONG_BEFORE = 30  # points
 AFTERMATH = 5  # points after the harm began in which its cause should still show
 
 
@@ -21,9 +22,18 @@ def excursion(
     curve: Series, harm: int | None, factor: float, floor: float, settled: int = 1
 ) -> tuple[Change | None, bool]:
     """A rise by `factor` after `settled` points or more, and whether it still stands."""
-    for part, stands in views(curve, harm):
+
+    def rise_in(part: Series) -> Change | None:
+        if not part or part.values[-SUSTAINED:].max() < factor * max(part.values.min(), floor):
+            return None  # most signals, at most steps: no need to search
         rise = part.shift(+1, floor)
-        if rise and rise.z >= MOVED and rise.factor >= factor and len(part) - rise.points >= settled:
+        sure = rise and rise.z >= MOVED and rise.factor >= factor and len(part) - rise.points >= settled
+        return rise if sure else None
+
+    for part, stands in views(curve, harm):
+        if rise := rise_in(part):
+            if harm is not None and len(part.between(rise.onset, harm)) > LONG_BEFORE:
+                rise = rise_in(part.between(rise.onset)) or rise  # a second rise is the likelier culprit
             return rise, stands
     return None, False
 
