@@ -10,8 +10,8 @@ import pytest
 import view_fixtures as made
 
 from whyrl.cli import watch, webhook
-from whyrl.cli.alerts import Alerts
 from whyrl.cli.visit import Request
+from whyrl.report.alerts import Alerts
 
 LINES = made.log_lines(120, collapse_at=60)
 

@@ -37,5 +37,7 @@ def train(
         outcome = whyrl.train(recipe, out, overrides=overrides or (), resume=resume)
     if as_json:
         print_json(outcome)
+    if outcome.halted:
+        raise typer.Exit(1)
     if outcome.signal:
         raise typer.Exit(128 + outcome.signal)

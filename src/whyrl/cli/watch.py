@@ -9,7 +9,6 @@ from pathlib import Path
 from rich.console import Group
 from rich.text import Text
 
-from whyrl.cli.alerts import Alert, Alerts
 from whyrl.cli.output import console, print_json, tell
 from whyrl.cli.visit import (
     EXIT_STATUS,
@@ -25,6 +24,7 @@ from whyrl.cli.webhook import Webhook
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.errors import InputError
 from whyrl.report import words
+from whyrl.report.alerts import Alert, Alerts
 from whyrl.report.findings import render_findings
 from whyrl.report.terminal import title
 from whyrl.report.text import Trimmed, indented, line

@@ -6,11 +6,11 @@ from typing import Any
 
 import httpx
 
-from whyrl.cli.alerts import Alert
 from whyrl.cli.output import tell
 from whyrl.errors import InputError
 from whyrl.files.text import printable
 from whyrl.report import words
+from whyrl.report.alerts import Alert
 
 TIMEOUT = 5.0  # seconds
 ATTEMPTS = 3

@@ -47,7 +47,10 @@ class Learner:
     def new_optimizer(self) -> torch.optim.AdamW:
         matrices = [master for master in self.masters.values() if master.ndim > 1]
         vectors = [master for master in self.masters.values() if master.ndim <= 1]
-        groups = [{"params": matrices, "weight_decay": self.settings.weight_decay}, {"params": vectors}]
+        groups: list[dict[str, Any]] = [
+            {"params": matrices, "weight_decay": self.settings.weight_decay},
+            {"params": vectors},
+        ]
         return torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
 
     def step(self, lr: float) -> float:

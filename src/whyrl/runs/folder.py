@@ -44,6 +44,14 @@ class RunFolder:
     def crash(self) -> Path:
         return self.path / "crash.txt"
 
+    @property
+    def guard(self) -> Path:
+        return self.path / "guard.json"
+
+    def abandoned(self, number: int) -> "RunFolder":
+        """What the guard's `number`th rollback left behind, counting from 1."""
+        return RunFolder(self.path / "abandoned" / str(number))
+
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"{step_name(step)}.jsonl"
 
@@ -88,6 +96,8 @@ class RunFolder:
                 remove_folder(self.evals(later))
         if step is None:
             remove_folder(self.evals("before"))
+            remove_folder(self.path / "abandoned")
+            self.guard.unlink(missing_ok=True)
             self.warm_start.unlink(missing_ok=True)
         self.crash.unlink(missing_ok=True)
 

@@ -1,10 +1,13 @@
 """A training run as the doctor sees it, whichever framework logged it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from whyrl.runs.signals import is_signal
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,16 @@ class Run:
     unmapped: list[str] = field(default_factory=list)  # numeric keys that became no signal
     notes: list[str] = field(default_factory=list)  # what the reader assumed or skipped
     step_key: str = ""  # the key that counts steps, as the log spells it
+
+    @classmethod
+    def of_rows(cls, name: str, framework: str, rows: Sequence[Mapping[str, Any]]) -> "Run":
+        """From rows of metrics under our own names, each with a later `step` than the last."""
+        signals = {}
+        for key in filter(is_signal, dict.fromkeys(key for row in rows for key in row)):
+            logged = [row for row in rows if key in row]
+            steps, values = [row["step"] for row in logged], [float(row[key]) for row in logged]
+            signals[key] = Signal(key, np.array(steps, dtype=np.int64), np.array(values))
+        return cls(name, framework, signals, "rl")
 
     def family(self, name: str) -> dict[str, Signal]:
         """Every `<name>/...` signal, such as the reward components or the eval sets."""

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 from whyrl.envs.problems import Problem
-from whyrl.objectives.advantages import overlong_penalty
+from whyrl.objectives.advantages import TIE, overlong_penalty
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.episode import Episode, Segment, by_group
 from whyrl.rollout.sampler import Request, Sampler
@@ -102,4 +102,5 @@ def penalise_length(episodes: list[Episode], recipe: Recipe) -> None:
 
 def disagrees(group: list[Episode]) -> bool:
     """On correctness. A group that differs only in its length penalty would teach nothing but brevity."""
-    return len({episode.rewards["correct"] for episode in group if episode.reward is not None}) > 1
+    scores = [episode.rewards["correct"] or 0.0 for episode in group if episode.reward is not None]
+    return bool(scores) and max(scores) - min(scores) > TIE

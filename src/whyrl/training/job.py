@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -32,6 +31,7 @@ class Job:
     trackers: list[Tracker] = field(default_factory=list)
     step: int = -1  # the last step that is complete; 0 is the start of RL
     drawn: int = 0  # prompts so far
+    protected: set[int | None] = field(default_factory=set)  # checkpoints that the guard may need
     finished: bool = False
 
     def observe(self, step: int, episodes: list[Episode], metrics: dict[str, float]) -> None:
@@ -48,8 +48,9 @@ class Job:
         self.progress.step(step, metrics, episodes)
         self.step, self.drawn = step, self.drawn + len({episode.group for episode in episodes})
 
-        worth_keeping = bool(recipe.warm_start.data) if step == 0 else step % recipe.train.checkpoint_every == 0
-        if is_last or worth_keeping or (is_due and step == best_step(self.folder, recipe)):
+        keeps_start = bool(recipe.warm_start.data) or recipe.guard.mode == "recover"
+        is_scheduled = step % recipe.train.checkpoint_every == 0 and (step > 0 or keeps_start)
+        if is_last or is_scheduled or (is_due and step == best_step(self.folder, recipe)):
             self.save()
 
     def evaluate(self, step: int) -> dict[str, float]:
@@ -64,23 +65,34 @@ class Job:
         return metrics
 
     def save(self) -> None:
-        recipe, path = self.setup.recipe, self.folder.checkpoint(self.step)
+        path = self.folder.checkpoint(self.step)
         if not path.exists():
             with self.progress.working("Saving"), atomic_folder(path) as draft:
                 save_learner(self.learner, draft, self.setup.chat.stop_ids)
                 save_training_state(self.learner, draft)
                 (draft / "progress.json").write_text(json.dumps({"step": self.step, "drawn": self.drawn}))
-        self.folder.prune_checkpoints(recipe.train.keep_checkpoints, protected=[best_step(self.folder, recipe)])
 
-    def restore(self, checkpoint: Path) -> None:
+    def prune(self) -> None:
+        recipe = self.setup.recipe
+        if len(self.folder.steps("checkpoints")) > recipe.train.keep_checkpoints:
+            protected = self.protected | {best_step(self.folder, recipe)}
+            self.folder.prune_checkpoints(recipe.train.keep_checkpoints, protected)
+
+    def restore(self, step: int) -> None:
+        checkpoint = self.folder.checkpoint(step)
         restore(self.learner, checkpoint)
+        if self.setup.recipe.algorithm.kl_coef and not self.learner.reference:  # the guard has added a KL term
+            restore(self.learner, self.folder.checkpoint(0))
+            self.learner.set_reference()
+            reference = self.learner.reference
+            restore(self.learner, checkpoint)
+            self.learner.reference = reference
         progress: dict[str, Any] = json.loads((checkpoint / "progress.json").read_text())
         self.step, self.drawn = progress["step"], progress["drawn"]
         self.sampler.sync(self.step)
 
     def finish(self) -> None:
         """Each part is skipped if it is there, so a run that was killed in here can be resumed."""
-        self.save()
         if not all((self.folder.evals(self.step) / f"{name}.jsonl").exists() for name in self.setup.eval_sets):
             self.evaluate(self.step)  # the run was cut short to the step of its checkpoint
         for name in self.setup.eval_sets:

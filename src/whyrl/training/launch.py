@@ -4,21 +4,27 @@ import errno
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
 
+from whyrl.doctor import examine
 from whyrl.errors import InputError
 from whyrl.learner.learner import Learner
 from whyrl.models.hardware import keep_freed_memory
+from whyrl.readers import read
 from whyrl.recipe.schema import Recipe
+from whyrl.report import write_reports
 from whyrl.rollout.local import LocalSampler
 from whyrl.runs.folder import RunFolder
+from whyrl.runs.interventions import read_interventions
 from whyrl.training.interrupts import Interrupted, Interrupts
 from whyrl.training.job import Job
 from whyrl.training.loop import run
 from whyrl.training.outcome import Outcome, best_checkpoint, gains
 from whyrl.training.progress import Progress
+from whyrl.training.rollback import take_up_interventions
 from whyrl.training.setup import Setup, prepare
 from whyrl.training.start import check_folder, check_inputs, open_folder, resume_command
 from whyrl.training.trackers import open_trackers, require_trackers
@@ -42,16 +48,13 @@ def train(
             if fault:
                 fault(job)
             supervise(job)
+            outcome = conclude(job)
     except (OSError, SafetensorError) as error:
         if not is_disk_fault(error):
             raise
         saved = folder.steps("checkpoints")
         safe = f"The checkpoint of step {saved[-1]} is intact. " if saved else ""
         raise InputError(f"Cannot write to {out}: {error}. {safe}Once it is fixed, add --resume.") from None
-    if job.finished:
-        outcome = Outcome(out, job.step, None, gains(folder, recipe), best_checkpoint(folder, recipe))
-    else:
-        outcome = Outcome(out, job.step if job.step >= 0 else None, job.interrupts.received)
     progress.ended(outcome, resume_command(folder))
     return outcome
 
@@ -64,16 +67,18 @@ def start(setup: Setup, folder: RunFolder, progress: Progress) -> Job:
         sampler = LocalSampler(learner.policy, setup.chat.stop_ids, setup.recipe.rollout.concurrency)
         job = Job(setup, folder, learner, sampler, progress, Interrupts())
         if saved := folder.steps("checkpoints"):
-            restore(job, folder.checkpoint(saved[-1]))
+            restore(job, saved[-1])
     open_folder(folder, setup)
+    take_up_interventions(job)
     progress.started(learner, job.step)
     return job
 
 
-def restore(job: Job, checkpoint: Path) -> None:
+def restore(job: Job, step: int) -> None:
     try:
-        job.restore(checkpoint)
+        job.restore(step)
     except (OSError, ValueError, SafetensorError) as error:
+        checkpoint = job.folder.checkpoint(step)
         raise InputError(f"{checkpoint} is damaged: {error}\nMove it away to resume from the one before.") from None
 
 
@@ -84,10 +89,30 @@ def supervise(job: Job) -> None:
         except Interrupted:
             if job.step >= 0:
                 job.save()
+                job.prune()
         except Exception:
             with suppress(OSError):  # the disk may be what failed
-                job.folder.crash.write_text(traceback.format_exc())
+                job.folder.crash.write_text(traceback.format_exc(), encoding="utf-8")
+                report(job)
             raise
+
+
+def conclude(job: Job) -> Outcome:
+    folder, recipe = job.folder, job.setup.recipe
+    outcome = Outcome(folder.path, job.step if job.step >= 0 else None, interventions=read_interventions(folder))
+    if job.finished:
+        return replace(outcome, evals=gains(folder, recipe), best=best_checkpoint(folder, recipe), verdict=report(job))
+    return replace(outcome, verdict=report(job)) if outcome.halted else replace(outcome, signal=job.interrupts.received)
+
+
+def report(job: Job) -> str:
+    """Write the report, and the postmortem if one is due. Returns the doctor's verdict."""
+    with job.progress.working("Writing the report"):
+        (logged,) = read(job.folder.path)
+        diagnosis = examine(logged)
+        write_reports(job.folder.path, logged, diagnosis)
+    job.progress.diagnosed(diagnosis)
+    return diagnosis.verdict
 
 
 def is_disk_fault(error: Exception) -> bool:

@@ -8,17 +8,22 @@ from whyrl.recipe.schema import Algorithm, Recipe, Train
 from whyrl.rollout.episode import Episode
 from whyrl.runs.folder import append_line
 from whyrl.training.collect import collect
+from whyrl.training.guard import Guard
 from whyrl.training.job import Job
 from whyrl.training.metrics import rollout_metrics
 
 
 def run(job: Job) -> None:
-    recipe = job.setup.recipe
     if job.step < 0:
         begin(job)
-    while job.step < recipe.train.steps:
-        job.observe(job.step + 1, *take_step(job, recipe, job.step + 1, job.drawn))
-    job.finish()
+    guard = Guard(job)
+    while guard.review():  # which may take the job back to an earlier step, under another recipe
+        recipe, step = job.setup.recipe, job.step + 1
+        if step > recipe.train.steps:
+            job.finish()
+            return
+        episodes, metrics = take_step(job, recipe, step, job.drawn)
+        job.observe(step, episodes, metrics)
 
 
 def take_step(job: Job, recipe: Recipe, step: int, drawn: int) -> tuple[list[Episode], dict[str, float]]:

@@ -7,6 +7,7 @@ from statistics import fmean
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.seeds import derive_seed
 from whyrl.runs.folder import RunFolder
+from whyrl.runs.interventions import Intervention
 from whyrl.stats.intervals import Estimate, mean_interval
 from whyrl.stats.paired import Comparison, compare
 from whyrl.training.evaluate import stored_scores
@@ -36,12 +37,19 @@ class Outcome:
     evals: dict[str, Gain] = field(default_factory=dict)
     best: Best | None = None
     verdict: str | None = None  # the doctor's
+    interventions: list[Intervention] = field(default_factory=list)
+
+    @property
+    def halted(self) -> bool:
+        """By the guard."""
+        return any(intervention.action == "stop" for intervention in self.interventions)
 
 
 def gains(folder: RunFolder, recipe: Recipe) -> dict[str, Gain]:
     """Several sets share the 5% of false verdicts."""
+    comparisons = len(recipe.eval_sets) + (len(recipe.eval_sets) > 1)  # as `whyrl compare` counts: each, and all pooled
     found = {
-        name: gain(*(stored_scores(folder.evals(when), name) for when in ("before", "after")), len(recipe.eval_sets))
+        name: gain(stored_scores(folder.evals("before"), name), stored_scores(folder.evals("after"), name), comparisons)
         for name in recipe.eval_sets
     }
     return {name: result for name, result in found.items() if result}

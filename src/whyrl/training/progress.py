@@ -9,10 +9,14 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from whyrl.doctor.diagnosis import Diagnosis, Finding
 from whyrl.files.text import printable
 from whyrl.learner.learner import Learner
 from whyrl.recipe.schema import Recipe
+from whyrl.report.findings import render_findings
 from whyrl.rollout.episode import Episode
+from whyrl.runs.folder import RunFolder
+from whyrl.runs.interventions import Intervention
 from whyrl.stats.intervals import Estimate, mean_interval
 from whyrl.training.outcome import Gain, Outcome
 
@@ -120,18 +124,38 @@ class Progress:
         line, half = " ".join(text.split()), max(10, self.console.width // 2 - 8)
         return line if len(line) <= 2 * half + 5 else f"{line[:half]} ... {line[-half:]}"
 
+    def finding(self, finding: Finding) -> None:
+        self.say("")
+        self.console.print(render_findings([finding], causes=1), soft_wrap=False)
+        self.say("")
+
+    def intervened(self, record: Intervention) -> None:
+        if record.action == "rollback":
+            self.say(
+                f"Guard: back to step {record.back_to}, changing {record.change} for {record.cause}.", "bold yellow"
+            )
+        else:
+            self.say(f"Guard: stopped at step {record.step} for {record.symptom}. {record.reason}", "bold red")
+
+    def diagnosed(self, diagnosis: Diagnosis) -> None:
+        self.say("")
+        self.say(f"Doctor: {diagnosis.verdict}. {diagnosis.summary}")
+
     def ended(self, outcome: Outcome, resume: str) -> None:
         if outcome.signal:
             saved = "before training began" if outcome.step is None else f"and saved after step {outcome.step}"
             self.say(f"Stopped {saved}. To go on: {resume}", "yellow")
             return
-        self.say("")
         for name, gain in outcome.evals.items():
             self.say(f"{name}: {show_gain(gain)}", "bold")
         if best := outcome.best:
             self.say(f"Best checkpoint: {best.checkpoint}, chosen on half of {self.recipe.target_set}.")
             self.say(f"  On the other half: {show_gain(best.gain)}")
-        self.say(f"Model: {outcome.folder / 'model'}")
+        if outcome.halted and (good := outcome.interventions[-1].back_to) is not None:
+            self.say(f"Last good checkpoint: {RunFolder(outcome.folder).checkpoint(good)}")
+        for label, name in (("Model", "model"), ("Report", "report.html"), ("Postmortem", "postmortem.md")):
+            if (outcome.folder / name).exists():
+                self.say(f"{label}: {outcome.folder / name}")
 
 
 def show(estimate: Estimate) -> str:

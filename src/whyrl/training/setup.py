@@ -27,6 +27,13 @@ class Setup:
     examples: list[Episode]  # for SFT, as the algorithm or as a warm start
     eval_sets: dict[str, list[Problem]]
 
+    @property
+    def longest_reply(self) -> int | None:
+        """What the model's context leaves after the longest prompt."""
+        problems = [*self.problems, *(problem for items in self.eval_sets.values() for problem in items)]
+        longest = max(len(self.chat.prompt_ids(problem.prompt)) for problem in problems)
+        return self.source.context_length and self.source.context_length - longest
+
     def tell_rewards(self, steps_done: int, drawn: int) -> None:
         """Users' reward functions may follow a schedule, or use the global generators. Both must survive a resume."""
         self.scorer.state = TrainerState(steps_done, self.recipe.train.steps, drawn / max(1, len(self.problems)))

@@ -22,6 +22,7 @@ MAY_CHANGE = {
     "model.device",
     "model.gradient_checkpointing",
     "guard.mode",
+    "guard.max_recoveries",
 }
 
 

@@ -1,0 +1,102 @@
+"""The doctor, inside training: it warns, stops, or rolls back and changes one thing.
+
+A review depends only on the log and on `guard.json`, never on timings or on memory, so a run that is killed and
+resumed decides as the unbroken one would.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from whyrl.doctor import examine
+from whyrl.doctor.diagnosis import Diagnosis, Finding
+from whyrl.doctor.stopping import is_review_due, reason_to_stop
+from whyrl.report.alerts import Alerts
+from whyrl.runs import Run
+from whyrl.runs.folder import read_lines
+from whyrl.runs.interventions import Intervention, read_interventions, write_interventions
+from whyrl.training.job import Job
+from whyrl.training.remedies import Remedy, choose_remedy
+from whyrl.training.rollback import roll_back, set_aside
+
+
+@dataclass
+class Guard:
+    job: Job
+    alerts: Alerts = field(default_factory=Alerts)
+
+    def review(self) -> bool:
+        """Whether the run may go on, perhaps from an earlier step. Old checkpoints are cleared only after this."""
+        job, recipe = self.job, self.job.setup.recipe
+        if recipe.guard.mode == "off" or recipe.algorithm.name == "sft":
+            job.prune()
+            return True
+        if not (is_review_due(job.step) or self.is_scheduled(job.step) or job.step == recipe.train.steps):
+            return True
+        diagnosis = self.diagnose()
+        job.protected = self.worth_protecting(diagnosis)
+        finding = reason_to_stop(diagnosis) if recipe.guard.mode != "warn" else None
+        if finding and not self.intervene(diagnosis, finding):
+            return False
+        job.prune()
+        return True
+
+    def diagnose(self) -> Diagnosis:
+        setup, rows = self.job.setup, read_lines(self.job.folder.metrics)
+        run = Run.of_rows(self.job.folder.path.name, "whyrl", rows)
+        run.signals.pop("time/step", None)
+        sizes = {f"eval/{name}": len(problems) for name, problems in setup.eval_sets.items()}
+        diagnosis = examine(replace(run, settings=setup.recipe.flat(), eval_items=sizes))
+        for alert in self.alerts.new(run, diagnosis):
+            self.job.progress.finding(alert.finding)
+        return diagnosis
+
+    def intervene(self, diagnosis: Diagnosis, finding: Finding) -> bool:
+        job, recipe = self.job, self.job.setup.recipe
+        history, good = read_interventions(job.folder), self.checkpoint_until(diagnosis.last_good_step or 0)
+        remedy = choose_remedy(diagnosis, recipe, [past.cause for past in history], job.setup.longest_reply)
+        if refusal := self.refusal(len(history), good):
+            remedy = Remedy(remedy.cause, {}, refusal)
+        record = Intervention("stop", job.step, finding.id, finding.evidence, remedy.cause, good, reason=remedy.refusal)
+        if remedy.change:
+            before = {key: recipe.flat()[key] for key in remedy.change}
+            record = replace(record, action="rollback", before=before, after=remedy.change, done=False)
+            set_aside(job, job.folder.abandoned(len(history) + 1), good or 0)
+        elif job.step == recipe.train.steps:
+            return True  # there is nothing left to stop
+        else:
+            job.save()
+        write_interventions(job.folder, [*history, record])
+        job.progress.intervened(record)
+        if remedy.change:
+            roll_back(job)
+            job.protected = self.worth_protecting(self.diagnose())
+        return bool(remedy.change)
+
+    def refusal(self, recoveries: int, good: int | None) -> str:
+        guard = self.job.setup.recipe.guard
+        if guard.mode == "stop":
+            return "`guard.mode` is stop."
+        if recoveries >= guard.max_recoveries:
+            return f"It has used its {guard.max_recoveries} recoveries (`guard.max_recoveries`)."
+        if good is None or not self.job.folder.checkpoint(0).exists():
+            return "The checkpoints that a recovery needs are kept only if `guard.mode` is recover from the start."
+        return ""
+
+    def worth_protecting(self, diagnosis: Diagnosis) -> set[int | None]:
+        """The last checkpoint before each sign of trouble, since a warning today may be tomorrow's collapse."""
+        recipe = self.job.setup.recipe
+        onsets = [f.onset_step for f in diagnosis.findings if f.severity != "info" and f.onset_step is not None]
+        before_trouble = min(onsets, default=0) - 1, diagnosis.last_good_step or -1
+        protected = set(map(self.checkpoint_until, before_trouble))
+        if recipe.guard.mode == "recover":
+            protected |= {0, *self.scheduled_checkpoints()[-recipe.train.keep_checkpoints :]}
+        return protected
+
+    def checkpoint_until(self, step: int) -> int | None:
+        return max((saved for saved in self.scheduled_checkpoints() if saved <= step), default=None)
+
+    def scheduled_checkpoints(self) -> list[int]:
+        """Not those that a Ctrl-C left: an unbroken run would not have them to go back to."""
+        return [step for step in self.job.folder.steps("checkpoints") if self.is_scheduled(step)]
+
+    def is_scheduled(self, step: int) -> bool:
+        return step % self.job.setup.recipe.train.checkpoint_every == 0

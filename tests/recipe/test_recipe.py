@@ -1,0 +1,107 @@
+import pytest
+
+from whyrl.errors import InputError
+from whyrl.recipe.load import builtin_recipes, dump_recipe, load_recipe
+from whyrl.recipe.presets import PRESETS
+
+MINIMAL = '[model]\nname = "owner/model"\n[task]\ntrain = "data/train.jsonl"\n'
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "my.toml").write_text(MINIMAL)
+    return tmp_path / "my.toml"
+
+
+@pytest.mark.parametrize("name", builtin_recipes())
+def test_built_in_recipes_are_valid(name):
+    assert load_recipe(name).target_set in load_recipe(name).eval_sets
+
+
+@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("prompts", [1, 3, 8])
+def test_a_resolved_recipe_loads_as_itself(file, tmp_path, name, prompts):
+    recipe = load_recipe(file, [f"algorithm.name={name}", f"rollout.prompts={prompts}"])
+    (tmp_path / "resolved.toml").write_text(dump_recipe(recipe))
+    assert load_recipe(tmp_path / "resolved.toml").flat() == recipe.flat()
+
+
+def test_a_name_brings_its_settings_and_yours_win(file):
+    grpo = load_recipe(file).algorithm
+    assert (grpo.kl_coef, grpo.updates, grpo.epochs) == (0, 1, 1)
+    dapo = load_recipe(file, ["algorithm.name=dapo", "rollout.max_tokens=100", "algorithm.clip_low=0.1"]).algorithm
+    assert (dapo.clip_low, dapo.clip_high, dapo.overlong_buffer, dapo.sampling) == (0.1, 0.28, 20, "dynamic")
+
+
+def test_a_new_name_takes_effect_on_a_resolved_recipe(file):
+    expected = load_recipe(file, ["algorithm.name=gspo", "algorithm.kl_coef=0.1"])
+    file.write_text(dump_recipe(load_recipe(file, ["algorithm.name=dapo", "algorithm.kl_coef=0.1"])))
+    assert load_recipe(file, ["algorithm.name=gspo"]).flat() == expected.flat()
+
+
+def test_paths_are_relative_to_the_file_and_overrides_to_the_shell(file, tmp_path, monkeypatch):
+    (tmp_path / "shell").mkdir()
+    monkeypatch.chdir(tmp_path / "shell")
+    recipe = load_recipe("../my.toml", ["task.eval=test.csv", "reward.auxiliary=r.py:a,r.py:b"])
+    assert recipe.model.name == "owner/model"
+    assert recipe.task.train == str(tmp_path / "data/train.jsonl")
+    assert recipe.eval_sets == {"heldout": str(tmp_path / "shell/test.csv")}
+    assert recipe.reward.auxiliary == [f"{tmp_path}/shell/r.py:{name}" for name in "ab"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_saved_on_windows_reads_the_same(file, encoding):
+    expected = load_recipe(file)
+    file.write_bytes(MINIMAL.replace("\n", "\r\n").encode(encoding))
+    assert load_recipe(file) == expected
+
+
+@pytest.mark.parametrize(
+    ("overrides", "complaint"),
+    [
+        ("rollout.group_sise=4", "unknown key `rollout.group_sise`. Did you mean `group_size`"),
+        ("trian.lr=1", "Did you mean `train`"),
+        ("train.learning_rate=1", "Did you mean `train.lr`"),
+        ("train.max_tokens=1", "Did you mean `rollout.max_tokens`"),
+        ("algorithm.name=drgrpo", "Did you mean `dr-grpo`"),
+        ("rollout.top_p=0.8", "would bias every importance ratio"),
+        ("train.lr=fast", "`train.lr` is 'fast', but should be a valid number"),
+        ("train.lr=nan", "finite"),
+        ("train.steps=true", "valid integer"),
+        ("train=3", "must be a table"),
+        ("train.lr", "KEY=VALUE"),
+        ("rollout.temperature=0", "greater than 0"),
+        ("rollout.group_size=1", "2 or more"),
+        ("algorithm.updates=9", "at most `rollout.prompts`"),
+        ("algorithm.overlong_buffer=600", "at most `rollout.max_tokens`"),
+        ("task.eval.../up=x.csv", "will name a file"),
+        ("algorithm.clip_high=0.28", "no effect: with one update"),
+        ("algorithm.name=kl-cov algorithm.updates=1", "no effect: with one update"),
+        ("algorithm.name=kl-cov algorithm.clip_high=0.3", "no effect: `algorithm.clip` is kl-cov"),
+        ("algorithm.overlong_penalty=2", "no effect: `algorithm.overlong_buffer` is 0"),
+        ("algorithm.kl_estimator=k2", "no effect: `algorithm.kl_coef` is 0"),
+        ("algorithm.kl_coef=0.1 algorithm.kl_estimator=k1", "expected gradient is 0"),
+        ("algorithm.name=sft algorithm.entropy_coef=0.1", "no effect: SFT"),
+        ("model.lora_alpha=8", "no effect: `model.lora_rank` is 0"),
+        ("eval.samples=4", "greedy samples are all alike"),
+    ],
+)
+def test_mistakes_are_named(file, overrides, complaint):
+    with pytest.raises(InputError, match=complaint):
+        load_recipe(file, overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("", "`model.name` is missing"),
+        ("[model\n", "line 1"),
+        ("a = " + "[" * 9000, "nested"),
+        (" " * 200_000, "at most"),
+    ],
+    ids=["empty", "syntax", "deep", "huge"],
+)
+def test_a_bad_file_is_named(file, text, complaint):
+    file.write_text(text)
+    with pytest.raises(InputError, match=f"(?s)my.toml.*{complaint}"):
+        load_recipe(file)

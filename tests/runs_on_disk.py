@@ -1,0 +1,72 @@
+"""Run the trainer in a process that can be killed, and compare what runs leave behind."""
+
+import itertools
+import json
+import multiprocessing
+import os
+
+from safetensors.torch import load_file
+
+from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
+from whyrl.recipe.load import load_recipe
+from whyrl.training.guard import Guard
+from whyrl.training.launch import train
+
+# One server imports PyTorch, and each test's process is forked from it in milliseconds.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    ["runs_on_disk", "whyrl.report.page", "scipy.special", "peft", "transformers.models.llama.modeling_llama"]
+)
+
+
+def run(recipe, out, *overrides, resume=False, fault=None):
+    return train(load_recipe(recipe, overrides), out, resume, quiet=True, fault=fault)
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def log(folder):
+    rows = lines(folder / "metrics.jsonl")
+    return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in rows]
+
+
+def assert_same_run(folder, other):
+    assert log(folder) == log(other)
+    weights, expected = (load_file(run / "model/model.safetensors") for run in (folder, other))
+    assert weights.keys() == expected.keys()
+    assert all(weights[name].equal(expected[name]) for name in expected)
+    for part in ("rollouts", "evals/before", "evals/after"):
+        texts = [{file.name: file.read_text() for file in (run / part).glob("*")} for run in (folder, other)]
+        assert texts[0] == texts[1]
+    assert not list(folder.rglob(".*"))
+
+
+def train_until_killed(recipe, out, flushes, fault):
+    """SIGKILL just before the process's nth fsync: between any two writes that the trainer makes durable."""
+    count, fsync = itertools.count(1), os.fsync
+    os.fsync = lambda descriptor: os.kill(os.getpid(), 9) if next(count) == flushes else fsync(descriptor)
+    run(recipe, out, resume=True, fault=fault)
+
+
+def killed_at(recipe, out, flushes, fault=None):
+    """False if the run finished first."""
+    process = PROCESSES.Process(target=train_until_killed, args=(recipe, out, flushes, fault))
+    process.start()
+    process.join()
+    assert process.exitcode in (0, -9)
+    return process.exitcode == -9
+
+
+def scripted_doctor(job):
+    """Finds the run broken at step 3 until it has a KL term and then a longer cap: two rollbacks in a few steps."""
+
+    def diagnose(guard):
+        recipe = job.setup.recipe
+        causes = [Cause(cause, "", "", "") for cause in ("weak-kl-anchor", "length-cap")]
+        is_broken = job.step >= 3 and recipe.rollout.max_tokens == 8
+        found = [Finding("reward-collapse", "critical", 3, "", causes)] if is_broken else []
+        return Diagnosis("run", "whyrl", "broken", "rollback", 2, "", [], {}, found, [])
+
+    Guard.diagnose = diagnose

@@ -1,0 +1,161 @@
+"""The guard, on a tiny run whose weights are wrecked in mid-run for as long as its learning rate is high."""
+
+import itertools
+import json
+
+import pytest
+import tiny
+import torch
+from runs_on_disk import assert_same_run, killed_at, lines, log, run, scripted_doctor
+
+from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
+from whyrl.doctor.stopping import reason_to_stop
+from whyrl.recipe.load import build_recipe
+from whyrl.runs.folder import RunFolder
+from whyrl.runs.interventions import read_interventions
+from whyrl.training import guard as guard_module
+from whyrl.training.remedies import REMEDIES, choose_remedy, with_changes
+
+RATE, WRECKED_AT = 3e-3, 17
+A_SHORT_NUMBER = """
+def digits(completions, **kwargs):
+    return [sum(map(str.isdigit, text[:4])) / 8 + (len(text) < 10) / 2 for text in completions]
+"""
+
+
+def wreck(job):
+    """A real collapse on cue: one update with the gradient reversed and far too large a step."""
+    step = job.learner.step
+
+    def faulty(lr):
+        if job.step + 1 >= WRECKED_AT and lr == RATE:
+            for master in job.learner.masters.values():
+                master.grad = None if master.grad is None else -master.grad
+            job.learner.masters["lm_head.weight"][:14] = 0
+            job.learner.masters["lm_head.weight"][14:] *= 3
+        return step(lr)
+
+    job.learner.step = faulty
+
+
+def diagnosis_of(*findings):
+    return Diagnosis("run", "whyrl", "broken", "rollback", 5, "", [], {}, list(findings), [])
+
+
+def critical(symptom, *causes):
+    return Finding(symptom, "critical", 6, "", [Cause(cause, "", "", "") for cause in causes])
+
+
+@pytest.fixture
+def recipe(tiny_model, tmp_path):
+    settings = {"train__steps": 34, "train__lr": RATE, "train__checkpoint_every": 4, "rollout__group_size": 8}
+    path = tiny.write_recipe(tmp_path, tiny_model(), rollout__max_tokens=16, **settings)
+    (tmp_path / "reward.py").write_text(A_SHORT_NUMBER)
+    return path
+
+
+def test_warn_changes_nothing_but_keeps_the_last_good_checkpoint(recipe, tmp_path):
+    outcome = run(recipe, tmp_path / "warn", fault=wreck)
+    run(recipe, tmp_path / "off", "guard.mode=off", fault=wreck)
+    assert_same_run(tmp_path / "warn", tmp_path / "off")
+    assert RunFolder(tmp_path / "off").steps("checkpoints") == [32, 34]
+    assert RunFolder(tmp_path / "warn").steps("checkpoints")[-3:] == [16, 32, 34]
+    assert (outcome.verdict, outcome.halted) == ("broken", False)
+    assert "reward-collapse" in (tmp_path / "warn/postmortem.md").read_text()
+
+
+def test_stop_halts_and_the_user_can_overrule_it(recipe, tmp_path):
+    out = tmp_path / "run"
+    outcome = run(recipe, out, "guard.mode=stop", fault=wreck)
+    assert outcome.halted
+    assert WRECKED_AT < outcome.step < 30
+    assert outcome.interventions[-1].back_to == 16
+    assert {16, outcome.step} <= set(RunFolder(out).steps("checkpoints"))
+    assert (out / "postmortem.md").exists()
+    assert not (out / "model").exists()
+    assert run(recipe, out, "guard.mode=stop", resume=True, fault=wreck) == outcome
+    assert run(recipe, out, "guard.mode=warn", resume=True, fault=wreck).step == 34
+
+
+def test_recover_rolls_back_changes_one_thing_and_keeps_what_it_abandoned(recipe, tmp_path):
+    out = tmp_path / "run"
+    outcome = run(recipe, out, "guard.mode=recover", fault=wreck)
+    (rollback,) = outcome.interventions
+    assert (rollback.back_to, rollback.after) == (16, {"train.lr": 3e-4})
+    assert (outcome.verdict, outcome.evals["heldout"].change.delta > 0.3) == ("healthy", True)
+    assert [row["lr"] for row in log(out)[1:]] == [RATE] * 16 + [3e-4] * 18
+    assert log(out / "abandoned/1")[:17] == log(out)[:17]
+    assert log(out / "abandoned/1")[-1]["step"] == rollback.step
+    assert RunFolder(out / "abandoned/1").steps("rollouts") == list(range(17, rollback.step + 1))
+
+
+def test_a_healthy_run_is_left_alone(recipe, tmp_path):
+    assert run(recipe, tmp_path / "guarded", "guard.mode=recover", "train.steps=20").interventions == []
+    run(recipe, tmp_path / "off", "guard.mode=off", "train.steps=20")
+    assert_same_run(tmp_path / "guarded", tmp_path / "off")
+    assert not (tmp_path / "guarded/postmortem.md").exists()
+
+
+@pytest.fixture
+def short(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(guard_module.Guard, "diagnose", guard_module.Guard.diagnose)  # restored afterwards
+    return tiny.write_recipe(tmp_path, tiny_model(), train__steps=4, train__checkpoint_every=2, guard__mode="recover")
+
+
+def test_the_next_cause_is_tried_and_a_longer_cap_is_not_counted_as_gain(short, tmp_path):
+    outcome = run(short, tmp_path / "run", fault=scripted_doctor)
+    assert [each.cause for each in outcome.interventions] == ["weak-kl-anchor", "length-cap"]
+    assert log(tmp_path / "run")[3]["kl"] > 1e-4  # to the start, not to the checkpoint
+    before, after = (lines(tmp_path / "run/evals" / when / "heldout.jsonl")[0] for when in ("before", "after"))
+    assert before["method"] == after["method"]
+    assert after["method"]["max_tokens"] == 16
+
+
+def test_the_budget_ends_recoveries(short, tmp_path):
+    outcome = run(short, tmp_path / "run", "guard.max_recoveries=1", fault=scripted_doctor)
+    assert [each.action for each in outcome.interventions] == ["rollback", "stop"]
+    assert "max_recoveries" in outcome.interventions[-1].reason
+
+
+def test_kills_around_a_recovery_change_nothing(short, tmp_path):
+    run(short, tmp_path / "whole", fault=scripted_doctor)
+    interrupted = 0
+    for flushes in itertools.count(33, 3):
+        out = tmp_path / str(flushes)
+        if not killed_at(short, out, flushes, scripted_doctor):
+            break
+        interrupted += not all(each.done for each in read_interventions(RunFolder(out)))
+        run(short, out, resume=True, fault=scripted_doctor)
+        assert_same_run(out, tmp_path / "whole")
+        assert json.loads((out / "guard.json").read_text()) == json.loads((tmp_path / "whole/guard.json").read_text())
+        assert log(out / "abandoned/2") == log(tmp_path / "whole/abandoned/2")
+    assert interrupted >= 2
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights(recipe, tmp_path):
+    def fault(job):
+        job.learner.weights["model.norm.weight"].register_hook(lambda gradient: gradient * torch.nan)
+
+    outcome = run(recipe, tmp_path / "run", "guard.mode=stop", fault=fault)
+    assert outcome.interventions[-1].symptom == "non-finite"
+    assert all(row["grad_norm"] == "nan" and row["mismatch"] < 1e-4 for row in log(tmp_path / "run")[1:])
+
+
+def test_low_entropy_alone_never_stops_a_run():
+    entropy, ties = critical("entropy-collapse"), critical("no-reward-variance")
+    assert reason_to_stop(diagnosis_of(entropy)) is None
+    assert reason_to_stop(diagnosis_of(entropy, ties)) == entropy
+
+
+@pytest.mark.parametrize("cause", ["ungated-auxiliary", "reward-false-negative", "task-too-hard", "stale-weights"])
+def test_the_guard_stops_where_the_cause_is_the_users_to_fix(cause):
+    recipe = build_recipe(tiny.tables("model"), "test")
+    remedy = choose_remedy(diagnosis_of(critical("reward-collapse", cause, "learning-rate")), recipe, [], None)
+    assert (remedy.cause, remedy.change, bool(remedy.refusal)) == (cause, {}, True)
+
+
+def test_no_remedy_touches_the_reward_or_the_data():
+    recipe = build_recipe(tiny.tables("model", algorithm__epochs=4), "test")
+    for remedy in REMEDIES.values():
+        changed = with_changes(recipe, remedy(recipe))
+        assert (changed.task, changed.reward) == (recipe.task, recipe.reward)

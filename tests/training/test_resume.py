@@ -1,0 +1,165 @@
+"""However a run ends, resuming it gives the unbroken run, bit for bit."""
+
+import errno
+import itertools
+import os
+import resource
+import signal
+
+import pytest
+import tiny
+from runs_on_disk import assert_same_run, killed_at, lines, log, run
+
+from whyrl.errors import InputError
+from whyrl.runs.folder import RunFolder
+from whyrl.training import job as job_module
+
+RECIPES = {
+    "grpo": {},
+    "dapo-kl-bf16": {"algorithm__name": "dapo", "algorithm__kl_coef": 0.1, "model__precision": "bf16"},
+    "lora-clip-cov": {"algorithm__name": "clip-cov", "algorithm__cov_low": 0.1, "model__lora_rank": 2},
+    "warm-start": {"warm_start__data": "train.jsonl", "warm_start__steps": 2, "algorithm__kl_coef": 0.1},
+    "sft": {"algorithm__name": "sft", "train__schedule": "cosine"},
+}
+
+
+@pytest.fixture
+def recipe(tiny_model, tmp_path):
+    return tiny.write_recipe(tmp_path, tiny_model(), train__steps=4, train__checkpoint_every=2)
+
+
+def at_step(step, action):
+    """A fault that acts between the update of `step` and its record."""
+
+    def fault(job):
+        sync = job.sampler.sync
+        job.sampler.sync = lambda version: (sync(version), version == step and action())
+
+    return fault
+
+
+def test_a_kill_between_any_two_writes_changes_nothing(recipe, tmp_path):
+    recipe.write_text(recipe.read_text().replace("steps = 4", "steps = 3\nkeep_checkpoints = 1"))
+    run(recipe, tmp_path / "whole")
+    for flushes in itertools.count(1):
+        if not killed_at(recipe, tmp_path / str(flushes), flushes):
+            break
+        run(recipe, tmp_path / str(flushes), resume=True)
+        assert_same_run(tmp_path / str(flushes), tmp_path / "whole")
+        assert RunFolder(tmp_path / str(flushes)).steps("checkpoints") == [3]
+    assert flushes > 30
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_repeated_kills_change_nothing(tiny_model, tmp_path, name):
+    settings = {"train__steps": 6, "train__checkpoint_every": 2, "eval__every": 3} | RECIPES[name]
+    recipe = tiny.write_recipe(tmp_path, tiny_model(), **settings)
+    run(recipe, tmp_path / "whole")
+    kills = next(count for count in range(20) if not killed_at(recipe, tmp_path / "killed", 22 + count))
+    assert kills >= 2
+    assert_same_run(tmp_path / "killed", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe", "gpt2", "lfm2"])
+@pytest.mark.parametrize("first", [2, 5])  # 5 steps of 4 prompts end exactly with the second epoch
+def test_a_lengthened_run_is_the_long_run(tiny_model, tmp_path, architecture, first):
+    recipe = tiny.write_recipe(tmp_path, tiny_model(architecture), train__steps=7)
+    run(recipe, tmp_path / "whole")
+    run(recipe, tmp_path / "parts", f"train.steps={first}")
+    run(recipe, tmp_path / "parts", resume=True)
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_step_and_stops(recipe, tmp_path, number):
+    handler = signal.getsignal(number)
+    outcome = run(recipe, tmp_path / "run", fault=at_step(3, lambda: signal.raise_signal(number)))
+    assert (outcome.step, outcome.signal) == (3, number)
+    assert RunFolder(tmp_path / "run").steps("checkpoints") == [2, 3]
+    assert signal.getsignal(number) is handler
+    run(recipe, tmp_path / "run", resume=True)
+    run(recipe, tmp_path / "whole")
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_signal_during_sampling_does_not_wait_for_the_step(recipe, tmp_path):
+    def fault(job):
+        sample = job.sampler.sample
+        job.sampler.sample = lambda *args: (job.step == 1 and signal.raise_signal(signal.SIGTERM)) or sample(*args)
+
+    assert run(recipe, tmp_path / "run", fault=fault).step == 1
+    assert RunFolder(tmp_path / "run").steps("checkpoints") == [1]
+
+
+@pytest.mark.parametrize("failure", ["in the weights", "in the last file"])
+def test_a_full_disk_leaves_the_last_checkpoint_good(recipe, tmp_path, monkeypatch, failure):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def fill_disk():
+        if failure == "in the weights":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, limits[1]))
+        else:
+            monkeypatch.setattr(job_module, "save_training_state", no_space)
+
+    try:
+        with pytest.raises(InputError, match="checkpoint of step 2 is intact"):
+            run(recipe, tmp_path / "run", "train.keep_checkpoints=1", fault=at_step(4, fill_disk))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        monkeypatch.undo()
+    assert [entry.name for entry in (tmp_path / "run/checkpoints").iterdir()] == ["step-000002"]
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "rew')
+    run(recipe, tmp_path / "run", resume=True)
+    run(recipe, tmp_path / "whole")
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_no_prompt_is_lost_or_repeated_within_an_epoch(recipe, tmp_path):
+    run(recipe, tmp_path / "run", "train.steps=2")
+    run(recipe, tmp_path / "run", "train.steps=5", resume=True)
+    episodes = [episode for file in sorted((tmp_path / "run/rollouts").iterdir()) for episode in lines(file)]
+    prompts = list({episode["group"]: episode["prompt"] for episode in episodes}.values())
+    assert len(set(prompts[:10])) == len(set(prompts[10:])) == 10
+    assert prompts[:10] != prompts[10:]
+
+
+def test_another_run_is_never_overwritten(recipe, tmp_path):
+    out = tmp_path / "run"
+    run(recipe, out)
+    before = log(out)
+    for folder, overrides, resume, complaint in [
+        (out, [], False, "already holds a run"),
+        (tmp_path, [], True, "not a whyrl run"),
+        (recipe, [], False, "is a file"),
+        (out, ["train.lr=0.5"], True, "cannot change `train.lr` from 0.001 to 0.5"),
+        (out, ["train.steps=3"], True, "has reached step 4"),
+    ]:
+        with pytest.raises(InputError, match=complaint):
+            run(recipe, folder, *overrides, resume=resume)
+    with RunFolder(out).locked(), pytest.raises(InputError, match="Another process"):
+        run(recipe, out, resume=True)
+    (tmp_path / "train.jsonl").write_text('{"prompt": "1+1=?", "answer": 2}\n')
+    with pytest.raises(InputError, match="content of train has changed"):
+        run(recipe, out, "train.steps=9", resume=True)
+    assert log(out) == before
+    assert (out / "model/model.safetensors").exists()
+
+
+def test_a_moved_run_resumes_from_its_own_recipe(recipe, tmp_path):
+    run(recipe, tmp_path / "whole")
+    run(recipe, tmp_path / "first", "train.steps=2")
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    run(moved / "recipe.toml", moved, "train.steps=4", resume=True)
+    assert_same_run(moved, tmp_path / "whole")
+
+
+def test_a_damaged_checkpoint_is_named_and_nothing_is_deleted(recipe, tmp_path):
+    run(recipe, tmp_path / "run")
+    (tmp_path / "run/checkpoints/step-000004/training.state").write_bytes(b"torn")
+    with pytest.raises(InputError, match="step-000004 is damaged"):
+        run(recipe, tmp_path / "run", "train.steps=6", resume=True)
+    assert (tmp_path / "run/model").exists()
