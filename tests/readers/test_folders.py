@@ -182,3 +182,10 @@ def test_whyrls_own_run_folder(tmp_path):
         assert (sample.prompt, sample.reward, sample.components, sample.truncated) == ("1+1", None, {"math": 0}, True)
     bare = read_one(tmp_path, (folder / "metrics.jsonl").read_bytes())
     assert (bare.framework, bare.signals.keys()) == ("whyrl", run.signals.keys())
+
+
+def test_a_console_above_the_output_folder_is_the_same_run(tmp_path):
+    write(tmp_path / "job.out", (TRL_RUN / "console.log").read_bytes())
+    write(tmp_path / "sweep" / "a" / "trainer_state.json", STATE.read_bytes())
+    (run,) = read(tmp_path)
+    assert (run.name, run.settings["train.steps"], bool(run.samples)) == ("a", 6, True)

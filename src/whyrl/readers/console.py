@@ -78,6 +78,7 @@ class Screen:
         self.logs = {dialect: Log(path) for dialect in DIALECTS}
         self.errors, self.progress, self.grid, self.samples = Errors(), Progress(), grids.Grid(), PrintedSamples()
         self.preamble: list[str] = []
+        self.outline = pairs.Outline()
         self.box: dict[str, float] = {}
         self.heading: dict[str, float] = {}
         self.step: int | None = None  # the latest that training is known to have reached
@@ -209,6 +210,7 @@ class Screen:
         return bool(row)
 
     def _free_text(self, line: str) -> bool:
+        line = self.outline.spelt_out(line)
         lower = line.lower()
         if not (SIGNAL_WORD.search(lower) or STEP_WORD.search(lower)) or not (row := pairs.free_row(line)):
             return False

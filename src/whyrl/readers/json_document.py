@@ -17,7 +17,7 @@ OPENING = re.compile(r'\{\s*"|\[\s*[\[{]\s*["\d\[{-]')
 BETWEEN_ROWS = re.compile(r"[\s,\[\]]*")
 MAX_DEPTH = 4
 # Names under which one run keeps its rows. Any other name is taken to be a run's.
-SECTIONS = frozenset({"history", "log", "logs", "metrics", "train", "eval", "step", "episode", "rollout", "samples"})
+SECTIONS = frozenset(words("history log logs metrics train eval step episode rollout samples curve records"))
 
 
 def is_json(source: Source) -> bool:

@@ -1,5 +1,6 @@
 """What every format is read into: rows of numbers under the log's own keys, before any is given a meaning."""
 
+import math
 import re
 from array import array
 from collections import defaultdict
@@ -52,6 +53,7 @@ class Roles:
 
     is_summary: bool
     kinds: tuple[str, ...]
+    eval_flags: tuple[str, ...]
     runs: tuple[str, ...]
     eval_set: str | None
     long_form: tuple[str, str] | None
@@ -82,11 +84,14 @@ class Log:
         numbers: dict[str, float] = {}
         texts: dict[str, str] = {}
         self._flatten(record, "", numbers, texts, MAX_DEPTH)
+        if math.isnan(numbers.get("train_runtime", 0)):  # pandas has padded the Trainer's history with NaN
+            numbers = {key: value for key, value in numbers.items() if not math.isnan(value)}
         roles = _roles((*numbers, *texts))
         kinds = [words(texts[key][:MAX_KEY_LENGTH]) for key in roles.kinds if key in texts]
         if roles.is_summary or SUMMARY_KINDS.intersection(kinds):
             return
-        is_eval = any("eval" in kind or kind == ("held", "out") for kind in kinds)
+        is_flagged = any(numbers.pop(key) for key in roles.eval_flags if numbers.get(key) in (0, 1))
+        is_eval = is_flagged or any("eval" in kind or kind == ("held", "out") for kind in kinds)
         if completion_key(tuple(record)) and not is_eval:
             seen = self.samples.seen
             self.samples.add_record(record, numbers)
@@ -207,6 +212,7 @@ def _roles(keys: tuple[str, ...]) -> Roles:
         # The Hugging Face Trainer's closing row can repeat `reward`.
         is_summary=any(key.endswith("train_runtime") for key in keys),
         kinds=among(KIND_KEYS),
+        eval_flags=among(("eval", "is_eval", "is_val", "is_validation")),
         runs=among(RUN_KEYS),
         eval_set=find_column(keys, SET_KEYS),
         long_form=(name, value) if name and value else None,

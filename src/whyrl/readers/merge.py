@@ -13,6 +13,7 @@ from whyrl.readers.steps import by_step
 from whyrl.readers.words import is_eval
 from whyrl.runs import Run, Sample, Signal
 
+TELLING_SIGNALS = ("reward", "grad_norm", "entropy", "response_length", "loss")
 TRAINER_SIGNALS = frozenset({"loss", "lr", "grad_norm", "kl", "entropy"})
 
 
@@ -21,7 +22,31 @@ def merged(found: list[Found]) -> list[Found]:
     for entry in found:
         if entry.run.signals or entry.run.samples or entry.run.crash:
             by_home[home(entry.path)].append(entry)
-    return [entry for entries in by_home.values() for entry in _merged_at_home(entries)]
+    return _without_copies([entry for entries in by_home.values() for entry in _merged_at_home(entries)])
+
+
+def _without_copies(entries: list[Found]) -> list[Found]:
+    """A console log often lies a folder or two above the output folder that it describes."""
+    homes = [home(entry.path) for entry in entries]
+    kept = dict(enumerate(entries))
+    for above, console in enumerate(entries):
+        for below in kept:
+            run = kept[below].run
+            if homes[above] in homes[below].parents and _is_copy(console.run, run):
+                kept[below] = replace(kept[below], run=_fuller_first(run, kept.pop(above).run))
+                break
+    return list(kept.values())
+
+
+def _is_copy(a: Run, b: Run) -> bool:
+    """Every curve must agree: two dead runs have the same reward."""
+    shared = [name for name in TELLING_SIGNALS if name in a.signals and name in b.signals]
+    return bool(shared) and all(_agree(a.signals[name], b.signals[name]) for name in shared)
+
+
+def _fuller_first(a: Run, b: Run) -> Run:
+    size_a, size_b = (sum(len(signal.steps) for signal in run.signals.values()) for run in (a, b))
+    return _combined(a, b) if size_a >= size_b else _combined(b, a)
 
 
 def _merged_at_home(entries: list[Found]) -> list[Found]:
@@ -69,16 +94,14 @@ def _joined(first: Found, second: Found, *, is_only: bool) -> Run | None:
     a, b = first.run, second.run
     if a.name != b.name or (first.path == second.path):
         return None
-    shared = next(
-        (name for name in ("reward", "loss", "entropy", "grad_norm") if name in a.signals and name in b.signals), None
-    )
+    shared = next((name for name in TELLING_SIGNALS if name in a.signals and name in b.signals), None)
     if shared is None:
         is_named_alike = _kind(first.path) == _kind(second.path) and bool(a.name)
         fits = is_only or is_named_alike or first.path.stem == second.path.stem
         return _combined(a, b) if fits and not a.family("eval").keys() & b.signals.keys() else None
     x, y = a.signals[shared], b.signals[shared]
-    if _agree(x, y):
-        return _combined(a, b) if (len(x.steps), len(a.signals)) >= (len(y.steps), len(b.signals)) else _combined(b, a)
+    if _is_copy(a, b):
+        return _fuller_first(a, b)
     is_events = "tfevents" in first.path.name and first.path.parent == second.path.parent
     if _kind(first.path) == _kind(second.path) and (
         y.steps[0] > x.steps[min(1, len(x.steps) - 1)] or (is_events and _is_retry(x, y))
@@ -119,7 +142,7 @@ def _combined(main: Run, other: Run) -> Run:
         method=other.method if main.method == "unknown" or other.method == "rl" else main.method,
         settings=other.settings | main.settings,
         eval_items=other.eval_items | main.eval_items,
-        samples=main.samples or other.samples,
+        samples=max(main.samples, other.samples, key=len),
         crash=main.crash or (crash and replace(crash, step=int(last) if signals else None)),
         unmapped=list(dict.fromkeys(main.unmapped + other.unmapped)),
         notes=list(dict.fromkeys(main.notes + other.notes)),

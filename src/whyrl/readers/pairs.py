@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +22,7 @@ FREE_NUMBER = re.compile(
 )
 KEY_AT_END = re.compile(r"[A-Za-z][\w/@.%-]*(?:(?: |: ?)[A-Za-z(][\w/@.%()-]*){0,3}$")
 COUNT = "unnamed_count"
+YAML_LINE = re.compile(r"( {0,16})([a-z][\w@]{0,60}):( \S{1,40}|)")
 STATISTICS = frozenset({"mean", "std", "min", "max", "median"})
 QUALIFIERS = frozenset({"per", "best", "format", "max", "min", "total", "warmup", "every", "num", "eval"})
 LOG_LEVELS = re.compile(r".*\b(?:INFO|DEBUG|WARNING|SUCCESS)\b:?")
@@ -48,7 +50,10 @@ def verl_row(line: str) -> dict[str, float] | None:
     """step:3 - actor/entropy:0.41 - critic/score/mean:np.float64(0.5)"""
     if not (match := VERL_ROW.search(line)):
         return None
-    cells = line[match.start() :].replace(":np.float64(", ":").replace(") - ", " - ").replace(" - ", ":").split(":")
+    text = line[match.start() :]
+    if ":np." in text:
+        text = text.replace(":np.float64(", ":").replace(") - ", " - ")
+    cells = text.replace(" - ", ":").split(":")
     with suppress(ValueError):
         return dict(zip(cells[::2], map(float, [*cells[1:-1:2], cells[-1].rstrip(")")]), strict=True))
     row = {"step": float(match[1])}
@@ -86,6 +91,23 @@ def free_row(line: str) -> dict[str, float]:
         if not any(map(counts_updates, row)):
             row["step"] = count
     return row
+
+
+@dataclass
+class Outline:
+    """Metrics printed as YAML, where `mean: 0.5` is named by the less indented lines above it."""
+
+    parents: list[tuple[int, str]] = field(default_factory=list)
+
+    def spelt_out(self, line: str) -> str:
+        if not (match := YAML_LINE.fullmatch(line)):
+            self.parents = []
+            return line
+        indent, key, value = len(match[1]), match[2], match[3]
+        self.parents = [parent for parent in self.parents if parent[0] < indent]
+        if not value:
+            self.parents.append((indent, key))
+        return "/".join([*(name for _, name in self.parents), key]) + f":{value}" if value else line
 
 
 def _spelt_out(count: re.Match[str]) -> str:

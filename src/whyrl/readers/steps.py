@@ -26,7 +26,7 @@ def counter_of(columns: Mapping[str, Column], anchor: Column) -> str | None:
         if len(values) < len(anchor.rows) / 2 or np.any(values % 1):
             continue
         moves = np.diff(values)
-        if len(values) > 2 and not moves.any() and "step" not in words(key):
+        if len(values) > 2 and not moves.any() and not key.lower().endswith("step"):
             continue  # a setting, such as the size of a batch
         if "epoch" in words(key) and np.mean(moves == 0 if len(moves) else 0) > 0.5:
             continue

@@ -30,6 +30,8 @@ def read_parquet(source: Source) -> list[Log]:
 def is_csv(source: Source) -> bool:
     """Whether an early line is a row of names, and the lines under it have as many cells."""
     lines = [line for line in source.head().split("\n")[:200] if line.strip(" ,;\t")]
+    if len(lines) > 2 and NAME.fullmatch(lines[0]) and all(to_number(line) is not None for line in lines[1:-1]):
+        return True  # one column
     csv.field_size_limit(MAX_BYTES)
     for separator in ",;\t|":
         for index, line in enumerate(lines[:12]):

@@ -44,7 +44,8 @@ WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 # These say where or how a value was averaged, not what it is.
 FILLER = _set(
     "mean train step batch episode rollout iteration update epoch policy actor grpo ppo rl dapo rloo reinforce "
-    "metrics metric stats log logs data info all env per current value objective optim charts global sample s"
+    "metrics metric stats log logs data info all env per current value objective optim charts global sample s "
+    "history curve list"
 )
 # These make it another quantity: a spread, an extreme, a smoothed copy, a count or a setting.
 OTHER = _set(
@@ -194,7 +195,9 @@ def step_rank(key: str) -> tuple[int, ...] | None:
     ):
         return None
     is_last_resort = key == "_step" or bool(said & late and "global" not in said) or "eval" in said
-    return STEP_WORDS.index(counter) + 2 * is_last_resort, "global" not in said, key == "_step", len(said)
+    # Beside `episode`, `steps` is how many that episode took.
+    place = len(STEP_WORDS) - 2 if key.lower() == "steps" else STEP_WORDS.index(counter)
+    return place + 2 * is_last_resort, key.lower() == "steps", "global" not in said, key == "_step", len(said)
 
 
 def counts_updates(key: str) -> bool:
