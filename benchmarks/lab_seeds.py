@@ -30,7 +30,7 @@ Trial = dict[Arm, Result]  # one seed's runs
 
 def metrics_path(case: Case, arm: Arm, seed: int, out: Path) -> Path:
     fault = case.fault if case.is_faulty(arm) else ""
-    made_of = [cache_path().name, case.settings(arm), fault, case.question, case.answer]
+    made_of = [cache_path().name, case.settings(arm), fault, case.question, case.largest]
     digest = hashlib.sha256(json.dumps(made_of, sort_keys=True).encode()).hexdigest()[:8]
     name = "fixed" if arm == "fixed" else f"{case.name}-{arm}"
     return out / f"{name}-{digest}-seed{seed}.jsonl"
@@ -43,8 +43,11 @@ def measure(case: Case, arm: Arm, seed: int, out: Path) -> None:
     print(f"{case.name}, {arm}, seed {seed}", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory() as name:
         write_inputs(case, Path(name))
-        if signal := train_arm(case, arm, Path(name), seed).signal:
-            sys.exit(128 + signal)
+        outcome = train_arm(case, arm, Path(name), seed)
+        if outcome.signal:
+            sys.exit(128 + outcome.signal)
+        for record in outcome.interventions:
+            print(f"  step {record.step}: {record.action} for {record.cause} {record.change}", file=sys.stderr)
         write_atomically(path, (Path(name) / arm / "metrics.jsonl").read_text())
 
 
@@ -66,7 +69,8 @@ def is_named(case: Case, broken: Result) -> bool:
 
 def is_rescued(trial: Trial) -> bool:
     guarded = trial["guarded"]
-    return guarded.after > guarded.before and guarded.after - trial["broken"].after >= MARGIN
+    finished = words.span(guarded.run) == words.span(trial["broken"].run)
+    return finished and guarded.after > guarded.before and guarded.after - trial["broken"].after >= MARGIN
 
 
 def row(case: Case, trials: list[Trial]) -> dict[str, str]:

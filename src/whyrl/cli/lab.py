@@ -82,19 +82,24 @@ def claim(out: Path) -> None:
 
 def report(case: "Case", results: "dict[str, Result]", out: Path, as_json: bool) -> None:
     from whyrl.files.atomic import write_atomically
-    from whyrl.lab.view import show_results
+    from whyrl.lab.view import show_interventions, show_results
     from whyrl.report.page import render_page
+    from whyrl.runs.folder import RunFolder
+    from whyrl.runs.interventions import read_interventions
 
     page = render_page([each.run for each in results.values()], [each.diagnosis for each in results.values()])
     write_atomically(out / "report.html", page)
+    interventions = read_interventions(RunFolder(out / "guarded"))
     if as_json:
         runs = {
             arm: {"folder": out / arm, "before": each.before, "after": each.after, "diagnosis": each.diagnosis}
             for arm, each in results.items()
         }
-        print_json(describe(case) | {"runs": runs})
+        print_json(describe(case) | {"runs": runs, "interventions": interventions})
     else:
         show_results(console(), case, results)
+        if "guarded" in results:
+            show_interventions(console(), interventions)
     tell(f"The runs are overlaid in {out / 'report.html'}")
 
 

@@ -4,8 +4,3 @@
 def brevity(completions: list[str]) -> list[float]:
     """1 for an empty reply, and 0 from twelve words on."""
     return [max(0.0, 1 - len(text.split()) / 12) for text in completions]
-
-
-def thoroughness(completions: list[str]) -> list[float]:
-    """A judge that takes length for care: 1 from thirty words on."""
-    return [min(1.0, len(text.split()) / 30) for text in completions]

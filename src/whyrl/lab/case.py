@@ -38,7 +38,7 @@ class Case:
     fix: Settings = field(default_factory=dict)  # how the fixed run departs from the broken one
     fault: str = ""  # a function in `faults`. The fixed run goes without it, unless `fix` is there to cope with it
     question: str = sums.ASK
-    answer: str = "{}"  # how the data writes a reference
+    largest: int = 49  # no number in a training prompt is above it
 
     def settings(self, arm: Arm) -> dict[str, Any]:
         guard = {"guard.mode": "recover" if arm == "guarded" else "off"}

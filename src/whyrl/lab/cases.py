@@ -40,11 +40,10 @@ RECORDS = [
         "strict-grader",
         symptom="no-reward-variance",
         cause="reward-false-negative",
-        story="The references went through a spreadsheet, which wrote 57 as 57.0, and training compares them as text. "
+        story="Training pays only for a reply that is exactly the reference, and the model shows its working. "
         "Half the answers are right, and all of them score 0.",
-        remedy="Compare answers by value.",
-        fault="string_grader",
-        answer="{}.0",
+        remedy="Extract the answer, and compare it by value.",
+        fault="exact_match",
     ),
     Case(
         "ungated-auxiliary",
@@ -88,6 +87,16 @@ RECORDS = [
         fault="corrupt_sync",
     ),
     Case(
+        "lossy-sampler",
+        symptom="sampler-mismatch",
+        cause="lossy-rollout",
+        story="The sampler runs on weights rounded to three bits, and gets few sums right. "
+        "Importance weights remove some of the bias, but cannot supply the right answers that were never sampled.",
+        remedy="Sample from the unquantised weights.",
+        broken={"algorithm.correction": "token-truncate"},
+        fault="lossy_weights",
+    ),
+    Case(
         "non-finite",
         symptom="non-finite",
         cause="padding-in-loss",
@@ -106,6 +115,27 @@ RECORDS = [
         remedy="Lower train.lr to 1e-3.",
         broken={"train.lr": 1e-2, "train.warmup_steps": 60},
         fix={"train.lr": 1e-3},
+    ),
+    Case(
+        "off-policy-drift",
+        symptom="reward-collapse",
+        cause="off-policy-drift",
+        story="Each rollout feeds sixteen updates, with no clip to hold them near the policy that sampled it. "
+        "That speeds things up during the warm-up, then carries the model far from anything that worked.",
+        remedy="Make one update a rollout.",
+        broken={"algorithm.updates": 8, "algorithm.epochs": 2, "algorithm.clip": "none", "train.warmup_steps": 40},
+        fix={"algorithm.updates": 1, "algorithm.epochs": 1},
+    ),
+    Case(
+        "entropy-collapse",
+        symptom="entropy-collapse",
+        cause="learning-rate",
+        story="A few easy prompts are drilled at a high, constant rate. "
+        "The model becomes certain of every token and scores full marks on them, while it forgets the other sums.",
+        remedy="Lower train.lr to 2e-4.",
+        broken={"train.lr": 2e-3},
+        fix={"train.lr": 2e-4},
+        largest=14,
     ),
     Case(
         "entropy-explosion",

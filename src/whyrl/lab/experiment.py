@@ -18,8 +18,9 @@ def write_inputs(case: Case, folder: Path) -> None:
     """Only the files that the case's recipes name."""
     folder.mkdir(parents=True, exist_ok=True)
     split, settings = sums.split(), case.settings("fixed")
-    for name, pairs in (("train", split.train), ("heldout", split.heldout)):
-        rows = ({"prompt": case.question.format(a, b), "answer": case.answer.format(a + b)} for a, b in pairs)
+    taught = [pair for pair in split.train if max(pair) <= case.largest]
+    for name, pairs in (("train", taught), ("heldout", split.heldout)):
+        rows = ({"prompt": case.question.format(a, b), "answer": str(a + b)} for a, b in pairs)
         write_lines(folder / f"{name}.jsonl", rows)
     if examples := settings.get("warm_start.data"):
         rng = random.Random(0)

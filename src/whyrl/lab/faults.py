@@ -11,8 +11,9 @@ from torch import Tensor
 
 from whyrl.models.policy import Policy
 from whyrl.rewards.functions import RewardFunction
+from whyrl.rewards.scoring import Score, Scorer
 from whyrl.rollout.local import LocalSampler
-from whyrl.rollout.sampler import Completion, Request
+from whyrl.rollout.sampler import Completion, Request, Sampler
 from whyrl.training.job import Job
 
 SAMPLER_BITS = 3
@@ -25,7 +26,7 @@ def stale_weights(job: Job) -> None:
 
 
 def lossy_weights(job: Job) -> None:
-    sample_from_copy(job, lambda name, new, old, version: quantise(new) if "_proj" in name else new)
+    sample_from_copy(job, lambda name, new, old, version: quantise(new) if new.ndim > 1 else new)
 
 
 def corrupt_sync(job: Job) -> None:
@@ -45,7 +46,7 @@ def shared_seed(job: Job) -> None:
             by_prompt = {tuple(request.prompt): request for request in requests}
             return super().sample([by_prompt[tuple(request.prompt)] for request in requests], max_tokens, temperature)
 
-    in_training(job, sampler=Cloning(**vars(job.sampler)))
+    train_with(job, Cloning(**vars(job.sampler)))
 
 
 def padded_logprobs(job: Job) -> None:
@@ -59,17 +60,23 @@ def padded_logprobs(job: Job) -> None:
                     completion.logprobs[-1] = math.nan
             return completions
 
-    in_training(job, sampler=Blanking(**vars(job.sampler)))
+    train_with(job, Blanking(**vars(job.sampler)))
 
 
-def string_grader(job: Job) -> None:
-    """Compares the reply's last word with the reference as text, so that 57 is not 57.0."""
+def exact_match(job: Job) -> None:
+    """Training compares the whole reply with the reference, as text."""
 
     def same_text(completions: list[str], answer: list[str]) -> list[float]:
-        return [float(text.split()[-1:] == [gold]) for text, gold in zip(completions, answer, strict=True)]
+        return [float(text.strip() == gold) for text, gold in zip(completions, answer, strict=True)]
 
-    scorer = replace(job.setup.scorer, correctness=RewardFunction("same_text", same_text))
-    in_training(job, setup=replace(job.setup, scorer=scorer))
+    strict = replace(job.setup.scorer, correctness=RewardFunction("same_text", same_text))
+
+    class TwoGraders(Scorer):
+        def score(self, *batch: Any, auxiliary: bool = True, **named: Any) -> list[Score]:
+            grader = strict if auxiliary else super()  # only an evaluation goes without auxiliaries
+            return grader.score(*batch, auxiliary=auxiliary, **named)
+
+    job.setup.scorer = TwoGraders(**vars(job.setup.scorer))
 
 
 # (a weight's name, the learner's value, the sampler's value, the version) -> the sampler's new value
@@ -94,25 +101,24 @@ def sample_from_copy(job: Job, transfer: Transfer) -> None:
     policy = job.learner.policy
     sampler = CopySampler(copy.deepcopy(policy), job.setup.chat.stop_ids, source=policy, transfer=transfer)
     sampler.sync(0)
-    in_training(job, sampler=sampler)
+    train_with(job, sampler)
 
 
 def quantise(weight: Tensor) -> Tensor:  # [out, in] -> [out, in]
-    """Round to the nearest of 2^bits - 1 levels, scaled row by row."""
-    step = weight.abs().amax(1, keepdim=True) / (2 ** (SAMPLER_BITS - 1) - 1)
+    """Round to the nearest of 2^bits - 1 levels, with one scale for the whole matrix."""
+    step = weight.abs().max() / (2 ** (SAMPLER_BITS - 1) - 1)
     return (weight / step).round() * step
 
 
-def in_training(job: Job, **faulty: Any) -> None:
-    """Replace parts of the job, and put the sound ones back for the length of each evaluation."""
-    sound, evaluate = {name: getattr(job, name) for name in faulty}, job.evaluate
+def train_with(job: Job, faulty: Sampler) -> None:
+    """Replace the job's sampler, and put the sound one back for the length of each evaluation."""
+    sound, evaluate = job.sampler, job.evaluate
 
     def evaluate_soundly(step: int) -> dict[str, float]:
-        current = {name: getattr(job, name) for name in faulty}
-        vars(job).update(sound)
+        job.sampler = sound
         try:
             return evaluate(step)
         finally:
-            vars(job).update(current)
+            job.sampler = faulty
 
-    vars(job).update(faulty, evaluate=evaluate_soundly)
+    vars(job).update(sampler=faulty, evaluate=evaluate_soundly)

@@ -17,6 +17,7 @@ from whyrl.report.sparkline import Axis, sparkline
 from whyrl.report.terminal import MAX_WIDTH
 from whyrl.report.text import COLOURS, Trimmed, badge, hanging, line
 from whyrl.runs import Signal
+from whyrl.runs.interventions import Intervention
 
 MOST_SIGNALS = 7
 MOST_COLUMNS = 40  # of a sparkline
@@ -37,6 +38,18 @@ def show_results(console: Console, case: Case, results: Mapping[str, Result]) ->
     curves = side_by_side(results, width, console.options.ascii_only)
     view = Group(Text(case.name, "bold"), story, Text(), curves, Text(), *diagnosis(case, results["broken"]))
     console.print(Trimmed(view), width=width)
+
+
+def show_interventions(console: Console, interventions: list[Intervention]) -> None:
+    rows = [(Text(f"step {each.step}", "dim"), line(what_it_did(each))) for each in interventions]
+    view = Group(Text("\nThe guard", "bold"), hanging(rows) if rows else Text("It did not step in."))
+    console.print(Trimmed(view), width=min(console.width, MAX_WIDTH))
+
+
+def what_it_did(record: Intervention) -> str:
+    if record.action == "stop":
+        return f"Saw {record.symptom} and stopped. {record.reason}"
+    return f"Saw {record.symptom}, went back to step {record.back_to}, and changed {record.change}."
 
 
 def side_by_side(results: Mapping[str, Result], width: int, ascii_only: bool) -> Table:

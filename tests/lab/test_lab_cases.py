@@ -1,0 +1,58 @@
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+
+from whyrl.doctor import catalogue
+from whyrl.lab import sums
+from whyrl.lab.cases import CASES
+from whyrl.recipe.load import build_recipe, nest
+from whyrl.rewards import check_math
+
+each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+def recipe(case, arm):
+    return build_recipe(nest({"model.name": "base", **case.settings(arm)}), case.name).flat()
+
+
+def differences(a, b):
+    return {key for key in a if a[key] != b[key]}
+
+
+@each_case
+def test_the_runs_differ_only_by_the_fix(case):
+    broken, fixed, guarded = (recipe(case, arm) for arm in ("broken", "fixed", "guarded"))
+    changed = differences(broken, fixed)
+    assert changed == set(case.fix)
+    assert bool(changed) != (case.is_faulty("broken") != case.is_faulty("fixed"))
+    assert differences(broken, guarded) == {"guard.mode"}
+    assert case.is_faulty("guarded") == case.is_faulty("broken")
+
+
+@each_case
+def test_the_catalogue_lists_the_cause_under_the_symptom(case):
+    assert case.cause in catalogue.entry(case.symptom).causes
+
+
+def test_no_heldout_sum_is_trained_on():
+    split = sums.split()
+    assert len(set(split.heldout)) == sums.HELDOUT_ITEMS
+    assert not set(split.heldout) & set(split.train)
+
+
+@pytest.mark.parametrize("question", [sums.ASK, sums.WORK])
+def test_the_pupil_is_right_about_half_the_time(question):
+    rng, pairs = random.Random(0), sums.split().heldout
+    right = [check_math(sums.reply(question, pair, rng), str(sum(pair))) for pair in pairs]
+    assert 0.4 < sum(right) / len(right) < 0.65
+
+
+def test_listing_the_cases_needs_no_torch():
+    script = "import sys; sys.modules['torch'] = None; from whyrl.cli import main; main()"
+    listed = subprocess.run([sys.executable, "-c", script, "lab", "--json"], capture_output=True, check=True)
+    cases = json.loads(listed.stdout)["cases"]
+    assert len(cases) >= 10
+    assert [(case["name"], case["symptom"]) for case in cases] == [(case.name, case.symptom) for case in CASES.values()]

@@ -1,0 +1,145 @@
+"""The lab's machinery, on a barely trained model and two-step runs. `benchmarks/lab_seeds.py` does the rest."""
+
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from typer.testing import CliRunner
+
+from whyrl.cli import app
+from whyrl.errors import InputError
+from whyrl.lab import base, faults
+from whyrl.lab.case import HEALTHY, Case
+from whyrl.lab.cases import CASES
+from whyrl.lab.experiment import train_arm, write_inputs
+from whyrl.recipe.load import load_recipe
+from whyrl.runs.folder import read_lines
+from whyrl.training.launch import train
+
+PLAIN = Case("plain", symptom="", cause="", story="", remedy="")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_lab(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(base, "STEPS", 120)
+        patch.setattr(faults, "CORRUPT_FROM", 1)
+        for key, value in {"train.steps": 2, "eval.limit": 40, "rollout.prompts": 8}.items():
+            patch.setitem(HEALTHY, key, value)
+        yield
+
+
+def run(case, folder, arm="broken"):
+    write_inputs(case, folder)
+    train_arm(case, arm, folder, seed=0)
+    return read_lines(folder / arm / "metrics.jsonl")
+
+
+def untimed(rows):
+    return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in rows]
+
+
+def lab(*arguments):
+    return CliRunner().invoke(app, ["lab", *map(str, arguments)])
+
+
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sound")
+    return folder / "broken", run(PLAIN, folder)
+
+
+def test_the_base_model_is_the_same_every_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(base, "STEPS", 4)
+    for name in "ab":
+        base.build(tmp_path / name)
+    assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
+
+
+def test_rivals_build_the_base_model_once(tmp_path, monkeypatch):
+    builds = []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(base, "build", builds.append)
+    with ThreadPoolExecutor(4) as pool:
+        paths = set(pool.map(lambda _: base.base_model(), range(4)))
+    assert len(builds) == 1
+    assert [path.parent for path in paths] == [tmp_path / "whyrl"]
+
+
+def test_an_interrupted_build_is_not_cached(tmp_path, monkeypatch):
+    def interrupted(folder):
+        (folder / "config.json").write_text("{")
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(base, "build", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        base.base_model()
+    assert not base.cache_path().exists()
+
+
+def test_an_unusable_cache_names_the_cure(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    with pytest.raises(InputError, match="XDG_CACHE_HOME"):
+        base.base_model()
+
+
+def test_a_run_can_be_repeated_from_its_recipe(sound, tmp_path):
+    folder, rows = sound
+    train(load_recipe(folder / "recipe.toml"), tmp_path / "again", quiet=True)
+    assert untimed(read_lines(tmp_path / "again/metrics.jsonl")) == untimed(rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "shows"),
+    [
+        ("stale-weights", lambda first, second: first["mismatch"] < 1e-4 < second["mismatch"]),
+        ("corrupt-sync", lambda first, second: first["mismatch"] < 1e-4 and second["mismatch"] > 0.05),
+        ("lossy-sampler", lambda first, second: first["mismatch"] > 0.01),
+        ("identical-samples", lambda first, second: first["zero_variance"] == second["zero_variance"] == 1),
+        ("strict-grader", lambda first, second: first["reward"] == 0),
+        ("non-finite", lambda first, second: not math.isfinite(float(first["grad_norm"]))),
+    ],
+)
+def test_a_fault_spoils_training_and_spares_evaluation(name, shows, sound, tmp_path):
+    start, first, second = run(CASES[name], tmp_path)
+    assert shows(first, second)
+    assert not shows(*sound[1][1:])
+    assert start["eval/heldout"] == sound[1][0]["eval/heldout"] > 0
+
+
+def test_the_command_trains_both_runs_and_shows_them(tmp_path):
+    shown = lab("ungated-auxiliary", "--out", tmp_path)
+    assert shown.exit_code == 0, shown.exception
+    assert all(word in shown.stdout for word in ("broken", "fixed", "held-out", "reward"))
+    assert load_recipe(tmp_path / "fixed").reward.auxiliary == [f"{tmp_path / 'bonuses.py'}:brevity"]
+    assert (tmp_path / "report.html").is_file()
+
+
+def test_json_has_every_run_at_the_seed_asked_for(tmp_path):
+    runs = json.loads(lab("length-cap", "--out", tmp_path, "--guard", "--seed", 3, "--json").stdout)["runs"]
+    recipes = {arm: load_recipe(each["folder"]) for arm, each in runs.items()}
+    assert [recipes[arm].guard.mode for arm in ("broken", "fixed", "guarded")] == ["off", "off", "recover"]
+    assert {each.seed for each in recipes.values()} == {3}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["cold-strat", "--out", "new"], "Did you mean `cold-start`"),
+        (["cold-start"], "--out"),
+        (["--out", "new"], "Name a case"),
+        (["cold-start", "--out", "."], "not empty"),
+        (["cold-start", "--out", "train.jsonl"], "as a folder"),
+    ],
+)
+def test_bad_usage_is_refused_and_loses_nothing(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.jsonl").write_text("mine")
+    error = lab(*arguments).exception
+    assert isinstance(error, InputError)
+    assert message in str(error)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
