@@ -169,3 +169,9 @@ def test_the_size_limit_holds_after_unpacking(tmp_path, monkeypatch):
     monkeypatch.setattr(source, "MAX_BYTES", 10_000)
     with pytest.raises(InputError, match="limit"):
         read_one(tmp_path, gzip.compress(JSONL.encode() * 1000))
+
+
+def test_a_value_that_is_no_number_is_skipped_aloud(tmp_path):
+    run = read_one(tmp_path, LAYOUTS["csv"] + "20,#DIV/0!\n")
+    assert curve(run) == CURVE
+    assert run.notes == ["Skipped 1 of the values of `reward`, which are not numbers."]

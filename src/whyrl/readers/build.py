@@ -111,6 +111,8 @@ def _run(log: Log, name: str, columns: Columns, framework: str, mapping: Mapping
         traps.Draft(signals, Keys(columns.keys() - mapping.keys()), series, config, settings, notes), framework
     )
     signals |= forced
+    for key in (signal.key for signal in signals.values() if log.text_cells[signal.key]):
+        notes.append(f"Skipped {log.text_cells[key]:,} of the values of `{key}`, which are not numbers.")
     used = {counter, *(signal.key for signal in signals.values())}
     return replace(
         run,

@@ -3,7 +3,7 @@
 import math
 import re
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -70,6 +70,7 @@ class Log:
     notes: list[str] = field(default_factory=list)
     size: int = 0
     sample_rows: int = 0
+    text_cells: Counter[str] = field(default_factory=Counter)  # by key
     # A run's name is stored as a number, so that it is a column like any other.
     codes: dict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
     # Rows with the same keys share two flat arrays: 8 bytes a value, where a dict a row would take 100.
@@ -106,6 +107,7 @@ class Log:
             if name := texts.get(key) or (key in numbers and f"{key}={numbers.pop(key):g}"):
                 numbers[key] = self.codes[key].setdefault(name, len(self.codes[key]))
         self._append(numbers)
+        self.text_cells.update(texts.keys())
         is_plain = not (texts or roles.runs or roles.long_form) and list(record) == list(numbers)
         self._plain = tuple(numbers) if is_plain and not completion_key(tuple(record)) else self._plain
 
