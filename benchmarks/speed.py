@@ -1,0 +1,124 @@
+"""Seconds a step, peak memory and share of peak arithmetic: whyrl against TRL's GRPOTrainer, on the same work.
+
+    python benchmarks/speed.py [--shape quickstart|long] [--steps N] [--trl NAME|all]...
+
+Each trainer runs in a process of its own. Run it on a quiet machine.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from speed_trainers import MODEL, SHAPES, TRL_SETTINGS
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from whyrl.models.hardware import pick_device, pick_dtype
+from whyrl.models.packing import pack
+
+# Page faults can slow a step severalfold. whyrl sets these for itself; here TRL gets them too.
+MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shape", choices=SHAPES, action="append")
+    parser.add_argument("--steps", type=int, help="timed steps, after one to warm up")
+    parser.add_argument("--trl", choices=[*TRL_SETTINGS, "all", "none"], action="append")
+    args = parser.parse_args()
+    chosen = args.trl or ["best"]
+    trainers = ["whyrl", *(name for name in TRL_SETTINGS if name in chosen or "all" in chosen)]
+    peak = peak_flops()
+    print(f"{MODEL} on {pick_device('auto')}, {torch.get_num_threads()} threads, peak {peak / 1e9:,.0f} GFLOP/s")
+    for shape in args.shape or SHAPES:
+        print(f"\n{shape}: {SHAPES[shape].about}\n")
+        print("| trainer | s/step | times whyrl's | peak GB | share of peak | prompt | completion | tied groups |")
+        print("| --- | --- | --- | --- | --- | --- | --- | --- |")
+        ours = None
+        for trainer in trainers:
+            result = measure(trainer, shape, args.steps or SHAPES[shape].steps)
+            seconds, work = fmean(result["seconds"][1:]), necessary_work(result["steps"][1:])
+            ours = ours or seconds
+            cells = [
+                trainer if trainer == "whyrl" else f"TRL, {trainer}",
+                f"{seconds:.1f}",
+                f"{seconds / ours:.1f}",
+                f"{result['peak_gb']:.1f}",
+                f"{work['flops'] / seconds / peak:.0%}",
+                f"{work['prompt']:.0f}",
+                f"{work['completion']:.0f}",
+                f"{work['tied']:.0%}",
+            ]
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def measure(trainer: str, shape: str, steps: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(__file__).with_name("speed_trainers.py")
+        command = [sys.executable, str(script), trainer, shape, str(steps + 1), folder]
+        done = subprocess.run(command, env=os.environ | MALLOC, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{trainer} failed:\n{done.stderr[-3000:]}")
+        steps_seen = [json.loads(line) for line in Path(folder, "graded.jsonl").read_text().splitlines()]
+        return json.loads(Path(folder, "result.json").read_text()) | {"steps": steps_seen}
+
+
+def necessary_work(steps: list[list[dict[str, Any]]]) -> dict[str, float]:
+    """What a step has to compute: each distinct prefix once, and a backward pass only for groups that disagree.
+
+    Matrix products with the weights only, at 2 operations a weight forwards and 4 backwards.
+    """
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL))
+    trunk, head = model.num_parameters(exclude_embeddings=True), model.get_output_embeddings().weight.numel()
+
+    def forward(episodes: list[dict[str, Any]]) -> float:
+        if not episodes:
+            return 0.0
+        tree = pack([episode["prompt_ids"] + episode["ids"][:-1] for episode in episodes], torch.device("cpu"))
+        pairs = zip(tree.paths, episodes, strict=True)
+        predicting = {node for path, episode in pairs for node in path[-len(episode["ids"]) :]}
+        return 2.0 * (trunk * len(tree.ids) + head * len(predicting))
+
+    flops, tied = [], []
+    for episodes in steps:
+        rewards: dict[str, set[float]] = {}
+        for episode in episodes:
+            chat = tokenizer.apply_chat_template(episode["prompt"], add_generation_prompt=True, return_dict=False)
+            episode["prompt_ids"] = chat
+            rewards.setdefault(str(chat), set()).add(episode["reward"])
+        teaching = [episode for episode in episodes if len(rewards[str(episode["prompt_ids"])]) > 1]
+        flops.append(forward(episodes) + 3 * forward(teaching))
+        tied.append(1 - len(teaching) / len(episodes))
+    every = [episode for episodes in steps for episode in episodes]
+    return {
+        "flops": fmean(flops),
+        "tied": fmean(tied),
+        "prompt": fmean(len(episode["prompt_ids"]) for episode in every),
+        "completion": fmean(len(episode["ids"]) for episode in every),
+    }
+
+
+def peak_flops() -> float:
+    """The best of several large matrix products, in the precision that training uses."""
+    device = pick_device("auto")
+    size = 2048 if device.type == "cpu" else 8192
+    matrix = torch.randn(size, size, device=device).to(pick_dtype("auto", device))
+    times = []
+    for _ in range(30):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""One trainer on one shape of work, for speed.py. Both get the same rows, reward function and settings."""
+
+import json
+import os
+import random
+import resource
+import sys
+import time
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from whyrl.rewards import check_math
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP_SIZE, LR = 8, 1e-5
+
+
+@dataclass(frozen=True)
+class Shape:
+    about: str
+    prompts: int
+    max_tokens: int
+    steps: int
+
+
+SHAPES = {
+    "quickstart": Shape('8 x 8 completions of up to 32 tokens to "What is a + b?"', 8, 32, steps=5),
+    "long": Shape("2 x 8 completions of up to 160 tokens to long prompts; a coin-flip reward", 2, 160, steps=2),
+}
+
+# All keep fp32 weights under bf16 autocast, like whyrl's masters, except the last: it rounds small updates away.
+TRL_SETTINGS: dict[str, dict[str, Any]] = {
+    "best": {"per_device_train_batch_size": 8},
+    "micro-batch-16": {"per_device_train_batch_size": 16},
+    "static-cache": {"per_device_train_batch_size": 8, "cache_implementation": "static"},
+    "bf16-weights": {"per_device_train_batch_size": 8, "model_init_kwargs": {"dtype": "bfloat16"}},
+}
+
+
+def rows(shape: str) -> list[dict[str, Any]]:
+    rng, made = random.Random(0), []
+    for _ in range(500):
+        numbers = [rng.randint(2, 49) for _ in range(2 if shape == "quickstart" else 12)]
+        text = f"What is {numbers[0]} + {numbers[1]}?"
+        if shape == "long":
+            days = " ".join(f"On day {day} it sold {count} books." for day, count in enumerate(numbers, 1))
+            text = f"{days} How many books did the shop sell in all? Explain each step at length."
+        made.append({"prompt": [{"role": "user", "content": text}], "answer": str(sum(numbers)), "shape": shape})
+    return made
+
+
+def reward(
+    prompts: list[Any], completions: list[Any], completion_ids: list[Any], answer: list[str], shape: list[str], **_: Any
+) -> list[float]:
+    """The model cannot do the long problems, so a coin decides those: few groups tie, which is whyrl's worst case."""
+    texts = [completion[0]["content"] for completion in completions]
+    rewards = [
+        float(len(text) % 2 if shape[0] == "long" else bool(check_math(text, gold)))
+        for text, gold in zip(texts, answer, strict=True)
+    ]
+    graded = [{"prompt": p, "ids": i, "reward": r} for p, i, r in zip(prompts, completion_ids, rewards, strict=True)]
+    with Path("graded.jsonl").open("a") as file:
+        print(json.dumps(graded), file=file)
+    return rewards
+
+
+def run_whyrl(shape: str, steps: int) -> list[float]:
+    from whyrl.recipe.load import build_recipe
+    from whyrl.runs.folder import read_lines, write_lines
+    from whyrl.training.launch import train
+
+    write_lines(Path("train.jsonl"), rows(shape))
+    tables = {
+        "model": {"name": MODEL},
+        "task": {"train": str(Path("train.jsonl").absolute())},
+        "reward": {"correctness": f"{__file__}:reward"},
+        "rollout": {"prompts": SHAPES[shape].prompts, "group_size": GROUP_SIZE, "max_tokens": SHAPES[shape].max_tokens},
+        "train": {"steps": steps, "lr": LR},
+    }
+    train(build_recipe(tables, "benchmark"), Path("run"))
+    return [row["time/step"] for row in read_lines(Path("run/metrics.jsonl"))[1:]]
+
+
+def run_trl(settings: dict[str, Any], shape: str, steps: int) -> list[float]:
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    moments = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            moments.append(time.perf_counter())
+
+        on_train_begin = on_step_end
+
+    config = GRPOConfig(
+        output_dir="run",
+        use_cpu=not torch.cuda.is_available(),
+        bf16=True,
+        gradient_checkpointing=False,
+        gradient_accumulation_steps=SHAPES[shape].prompts * GROUP_SIZE // settings["per_device_train_batch_size"],
+        num_generations=GROUP_SIZE,
+        max_completion_length=SHAPES[shape].max_tokens,
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        max_steps=steps,
+        save_strategy="no",
+        report_to=[],
+        **settings,
+    )
+    GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows(shape)), callbacks=[Clock()]).train()
+    return [end - start for start, end in pairwise(moments)]
+
+
+def peak_gb() -> float:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+if __name__ == "__main__":
+    trainer, shape, steps, folder = sys.argv[1:]
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports its use otherwise
+    os.chdir(folder)
+    seconds = run_whyrl(shape, int(steps)) if trainer == "whyrl" else run_trl(TRL_SETTINGS[trainer], shape, int(steps))
+    Path("result.json").write_text(json.dumps({"seconds": seconds, "peak_gb": peak_gb()}))
