@@ -5,10 +5,13 @@ import sys
 import typer
 
 from whyrl.cli.budget import budget
+from whyrl.cli.check import check
 from whyrl.cli.compare import compare
 from whyrl.cli.doctor import doctor
+from whyrl.cli.eval import evaluate
 from whyrl.cli.explain import explain
 from whyrl.cli.lab import lab
+from whyrl.cli.promote import promote
 from whyrl.cli.recipes import recipes
 from whyrl.cli.train import train
 from whyrl.errors import InputError
@@ -27,11 +30,14 @@ def commands() -> None:
     """Typer would otherwise treat a lone command as the whole program."""
 
 
+app.command()(check)
 app.command()(train)
 app.command()(recipes)
 app.command()(doctor)
 app.command()(explain)
+app.command("eval")(evaluate)
 app.command()(compare)
+app.command()(promote)
 app.command()(budget)
 app.command()(lab)
 

@@ -4,6 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.envs.problems import Problem
+from whyrl.recipe.schema import Recipe
+from whyrl.rewards.extract import final_answer, final_text
+from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Sampler
 from whyrl.runs.folder import read_lines
 from whyrl.training.collect import grade, play
@@ -35,6 +38,7 @@ def evaluate(setup: Setup, sampler: Sampler, problems: list[Problem]) -> list[di
             "answer": episode.problem.answer,
             "completion": episode.completion,
             "truncated": episode.stop == "length",
+            "no_answer": lacks_answer(recipe, episode),
             "tokens": episode.length,
             "model": recipe.model.name,
             "seed": recipe.seed,
@@ -42,6 +46,15 @@ def evaluate(setup: Setup, sampler: Sampler, problems: list[Problem]) -> list[di
         }
         for index, episode in enumerate(episodes)
     ]
+
+
+def lacks_answer(recipe: Recipe, episode: Episode) -> bool | None:
+    """Whether it finished, and the grader finds no answer in it. None: only the user's function could say."""
+    if (grader := recipe.reward.correctness) not in ("math", "text"):
+        return None
+    text = episode.completion
+    answer = final_answer(text, recipe.task.extract) if grader == "math" else final_text(text)
+    return episode.stop == "stop" and answer is None
 
 
 def scores_by_item(records: list[dict[str, Any]]) -> dict[str, list[float]]:

@@ -1,0 +1,101 @@
+"""`whyrl check`: can this recipe learn?"""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from whyrl.cli.output import JsonFlag, console, print_json, tell
+from whyrl.cli.train import RecipeArgument, SetOption
+from whyrl.errors import InputError, require
+
+if TYPE_CHECKING:
+    from whyrl.training.preflight.checkup import Checkup
+    from whyrl.training.preflight.survey import Survey
+
+
+def check(
+    recipe: RecipeArgument,
+    overrides: SetOption = None,
+    prompts: Annotated[str, typer.Option(metavar="N|all", help="Prompts to sample. By default 32, or 64.")] = "",
+    teachable: Annotated[
+        Path | None, typer.Option("--write-teachable", metavar="FILE", help="Write the prompts whose groups disagree.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where the run will go, to check that disk.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find out whether a recipe can learn, before training by it. Exits 1 if something must be fixed first.
+
+    \b
+    Examples:
+      whyrl check quickstart
+      whyrl check my.toml --set rollout.max_tokens=256
+      whyrl check my.toml --prompts all --write-teachable teachable.jsonl
+    """
+    from whyrl.recipe.load import load_recipe
+
+    count, checked = _count(prompts), load_recipe(recipe, overrides or ())
+    require("train", "torch", "transformers", "peft")
+    from whyrl.training.preflight import checkup
+
+    with redirect_stdout(sys.stderr):  # a reward function may print
+        result = checkup.check(checked, out, count, teachable, tell)
+    if as_json:
+        print_json(result)
+    else:
+        _show(result, recipe, teachable)
+    if result.verdict != "go":
+        raise typer.Exit(1)
+
+
+def _count(prompts: str) -> int | None:
+    if prompts.lower() == "all":
+        return sys.maxsize
+    if prompts and not (prompts.isdecimal() and len(prompts) < 19 and int(prompts)):
+        raise InputError(f"--prompts {prompts}: give a number above 0, or `all`.")
+    return int(prompts) if prompts else None
+
+
+def _show(result: "Checkup", recipe: str, teachable: Path | None) -> None:
+    from rich.text import Text
+
+    from whyrl.report.findings import render_findings
+    from whyrl.report.terminal import MAX_WIDTH
+    from whyrl.report.text import Trimmed, hanging, line
+
+    rows = _measured(result.sampled) if result.sampled else []
+    rows.append(("Seams", ", ".join(f"{name} {'ok' if held else 'FAILED'}" for name, held in result.seams.items())))
+    if result.teachable is not None:
+        wrote = f"Wrote {result.teachable:,} prompts to {teachable}. Train on them with --set task.train={teachable}"
+        rows.append(("Teachable", wrote if result.teachable else "No group disagreed, so nothing was written."))
+    elif result.sampled and 0 < result.sampled.teaching.mean < 0.5:
+        rows.append(("More", "--prompts all --write-teachable FILE.jsonl keeps only the prompts that can teach."))
+    badge = Text(result.verdict.upper(), "bold green" if result.verdict == "go" else "bold red")
+    parts = [
+        Text(" ").join([badge, line(recipe, "bold")]),
+        Trimmed(hanging((Text(k, "dim"), line(v)) for k, v in rows)),
+    ]
+    out = console()
+    for part in [*parts, *([Text(), render_findings(result.findings)] if result.findings else [])]:
+        out.print(part, width=min(out.width, MAX_WIDTH))
+
+
+def _measured(survey: "Survey") -> list[tuple[str, str]]:
+    rate, teaching = survey.pass_rate, survey.teaching
+    no_answer = "" if survey.no_answer is None else f", {survey.no_answer:.0%} finished with no answer"
+    return [
+        ("Sampled", f"{survey.completions:,} completions in {survey.groups:,} groups; intervals are 95%"),
+        ("Pass rate", f"{rate.mean:.3f} ({rate.low:.3f} to {rate.high:.3f})" if rate.n else "nothing was scored"),
+        (
+            "Groups",
+            f"{teaching.mean:.0%} disagree ({teaching.low:.0%} to {teaching.high:.0%}), "
+            f"{survey.all_wrong:.0%} all wrong, {survey.all_right:.0%} all right",
+        ),
+        (
+            "Completions",
+            f"{survey.mean_tokens:.0f} tokens on average, {survey.truncated:.0%} cut off{no_answer}, "
+            f"{survey.unscored:.0%} unscored",
+        ),
+    ]

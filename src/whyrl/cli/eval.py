@@ -1,0 +1,125 @@
+"""`whyrl eval`: score a model on a set, in a way that can be compared."""
+
+import shlex
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from whyrl.cli.output import JsonFlag, console, plain, print_json, tell
+from whyrl.cli.train import SetOption
+from whyrl.errors import InputError, require
+
+if TYPE_CHECKING:
+    from whyrl.recipe.schema import Recipe
+    from whyrl.stats.intervals import Estimate
+    from whyrl.training.benchmark import Result
+
+
+def evaluate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, folder, adapter, checkpoint or run folder.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.jsonl", help="Gets a line a sample.")],
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A file, a hub data set, a name such as math500, or one of the run's sets."),
+    ] = None,
+    recipe: Annotated[
+        str | None,
+        typer.Option("--recipe", metavar="RECIPE", help="Measure as this recipe or run does. `none`: by the defaults."),
+    ] = None,
+    samples: Annotated[int | None, typer.Option(min=1, max=4096, metavar="N", help="Completions an item.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, metavar="T", help="0 decodes greedily.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="The longest completion.")] = None,
+    extract: Annotated[Literal["auto", "boxed"] | None, typer.Option(help="Where to find the answer.")] = None,
+    system_prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Put before every prompt.")] = None,
+    reward: Annotated[str | None, typer.Option(metavar="GRADER", help="math, text, or file.py:name.")] = None,
+    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the first N items. 0: all.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, metavar="N", help="Decides the samples.")] = None,
+    overrides: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score a model on a set, and write a file for `whyrl compare`.
+
+    A run, its model/ and its checkpoints are measured by the run's own settings; any other model by the defaults
+    (greedy, 512 tokens, the math grader). Flags win over both.
+
+    \b
+    Examples:
+      whyrl eval runs/first --data math500 --out tuned.jsonl
+      whyrl eval HuggingFaceTB/SmolLM2-135M-Instruct --recipe runs/first --data math500 --out base.jsonl
+      whyrl eval runs/first --data heldout --samples 16 --out pass.jsonl
+    """
+    from whyrl.recipe.evaluation import eval_recipe, run_of
+    from whyrl.recipe.load import load_recipe, parse_override
+
+    flags = {
+        "eval.samples": samples,
+        "eval.temperature": temperature,
+        "rollout.max_tokens": max_tokens,
+        "task.extract": extract,
+        "task.system_prompt": system_prompt,
+        "reward.correctness": reward,
+        "eval.limit": limit,
+        "seed": seed,
+    }
+    changes = dict(map(parse_override, overrides or ())) | {k: v for k, v in flags.items() if v is not None}
+    run = run_of(model)
+    origin = None if recipe == "none" else recipe or (str(run) if run else None)
+    settings = eval_recipe(model, data, load_recipe(origin) if origin else None, changes)
+    _refuse_to_harm(run, Path(settings.model.name), out)
+    require("train", "torch", "transformers", "peft")
+    from whyrl.training.benchmark import benchmark
+
+    tell(_settings(settings, origin, changes))
+    if origin and not recipe:
+        tell(f"To compare another model with this one, evaluate it with --recipe {shlex.quote(origin)}")
+    with redirect_stdout(sys.stderr):  # a reward function may print
+        result = benchmark(settings, out)
+    if as_json:
+        print_json({"model": settings.model.name, "out": out, "settings_from": origin, **plain(result)})
+    else:
+        _show(result, out)
+
+
+def _refuse_to_harm(run: Path | None, model: Path, out: Path) -> None:
+    if run and model.resolve() == run and not (run / "model").is_dir():
+        raise InputError(f"{run} has not finished, so it has no model/. Name a folder in {run / 'checkpoints'}.")
+    for folder in out.resolve().parents:
+        is_record = out.resolve().relative_to(folder).parts[0] in ("evals", "rollouts", "metrics.jsonl")
+        if is_record and (folder / "manifest.json").is_file() and out.exists():
+            raise InputError(f"{out} is part of a run's record, and would be overwritten. Name another file.")
+
+
+def _settings(recipe: "Recipe", origin: str | None, changes: dict[str, Any]) -> str:
+    decoding = (
+        f"{recipe.eval.samples} at temperature {recipe.eval.temperature:g}" if recipe.eval.temperature else "greedy"
+    )
+    system = "a system prompt" if recipe.task.system_prompt else "no system prompt"
+    source = (f"Settings from {origin}" if origin else "Default settings") + (", and your flags" if changes else "")
+    return (
+        f"{source}: {decoding}, up to {recipe.rollout.max_tokens} tokens, {system}, "
+        f"grader {recipe.reward.correctness}, extract {recipe.task.extract}, seed {recipe.seed}."
+    )
+
+
+def _show(result: "Result", out: Path) -> None:
+    from rich.text import Text
+
+    from whyrl.report.text import Trimmed, hanging, line
+
+    score = "accuracy" if result.pass_at_k else "mean score"
+    rows = {
+        score: f"{_interval(result.accuracy)} on {result.accuracy.n:,} items" if result.accuracy.n else "none",
+        **{f"pass@{k}": _interval(estimate) for k, estimate in result.pass_at_k.items() if k > 1},
+        "cut off": f"{result.truncated:.1%} of samples; the mean length is {result.mean_tokens:.0f} tokens",
+        **({} if result.no_answer is None else {"no answer": f"{result.no_answer:.1%}"}),
+        "unscored": f"{result.unscored:.1%}",
+        "samples": str(out),
+    }
+    console().print(Trimmed(hanging((Text(label, "dim"), line(text)) for label, text in rows.items())))
+
+
+def _interval(estimate: "Estimate") -> str:
+    return f"{estimate.mean:.3f} (95% interval {estimate.low:.3f} to {estimate.high:.3f})"

@@ -1,0 +1,202 @@
+"""The gates that a finished run must pass, as they were written before it began. It needs no PyTorch."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from whyrl.doctor import examine
+from whyrl.errors import InputError
+from whyrl.readers import read
+from whyrl.recipe.schema import Promote
+from whyrl.runs.folder import RunFolder, read_lines
+from whyrl.runs.scores import Choice, read_scores
+from whyrl.stats.paired import Comparison, compare
+
+LAST_STEPS = 10  # at least; a tenth of a longer run
+
+# "off": the recipe skips the gate, or gives it nothing to judge. "unmeasured": it applies, and its data is missing.
+Status = Literal["passed", "failed", "unmeasured", "off"]
+
+
+@dataclass(frozen=True)
+class Ruling:
+    status: Status
+    evidence: str
+    value: float | None = None
+    limit: float | None = None
+
+
+@dataclass(frozen=True)
+class Decision:
+    promoted: bool
+    failed: list[str]  # the unmeasured too
+    gates: dict[str, Ruling]
+
+
+class Unmeasured(Exception):
+    """A gate's data is missing."""
+
+
+@dataclass
+class Candidate:
+    folder: RunFolder
+    limits: Promote
+    algorithm: dict[str, Any]
+    target: str
+    sets: list[str]
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        return [row for row in read_lines(self.folder.metrics) if row.get("step")]
+
+    def lately(self, signal: str) -> list[float]:
+        rows = self.metrics[-max(LAST_STEPS, len(self.metrics) // 10) :]
+        values = [float(row[signal]) for row in rows if signal in row]
+        if not values or any(map(math.isnan, values)):
+            raise Unmeasured(f"The last steps of metrics.jsonl have no usable `{signal}`.")
+        return values
+
+    def file(self, when: str, name: str) -> Path:
+        if name not in self.sets:
+            raise Unmeasured("The run had no held-out set. Set `task.eval`, and train again.")
+        if not (path := self.folder.evals(when) / f"{name}.jsonl").is_file():
+            raise Unmeasured(f"{path} is missing.")
+        return path
+
+    def change(self, name: str) -> Comparison:
+        """The sets share the 5% of false verdicts, as in the summary that `train` prints."""
+        before, after = (read_scores(self.file(when, name), Choice(), [])[0] for when in ("before", "after"))
+        if before.method != after.method:
+            raise Unmeasured(f"`{name}` was measured differently before and after.")
+        return compare([before.scores], [after.scores], comparisons=len(self.sets))
+
+    def share(self, holds: Callable[[dict[str, Any]], bool]) -> float:
+        """Of the target set's final samples."""
+        path = self.file("after", self.target)
+        try:
+            return fmean(map(holds, read_lines(path)))
+        except (KeyError, ValueError, TypeError):
+            raise Unmeasured(f"{path} does not record it.") from None
+
+
+def decide(path: Path) -> Decision:
+    candidate = read_candidate(RunFolder(path))
+    rulings = {"finished": finished(candidate)}
+    if rulings["finished"].status == "passed":
+        rulings |= {name: apply(name, candidate) for name in GATES}
+    failed = [name for name, ruling in rulings.items() if ruling.status in ("failed", "unmeasured")]
+    return Decision(not failed, failed, rulings)
+
+
+def read_candidate(folder: RunFolder) -> Candidate:
+    manifest = folder.read_manifest()
+    try:
+        limits = Promote.model_validate(manifest["promote"])
+        return Candidate(folder, limits, manifest["algorithm"], manifest["target_set"], list(manifest["eval_items"]))
+    except (KeyError, TypeError, ValidationError):
+        raise InputError(
+            f"{folder.manifest} holds no readable gates, and gates count only if they were fixed before the run. "
+            "Use `whyrl compare` on this run instead."
+        ) from None
+
+
+def apply(name: str, run: Candidate) -> Ruling:
+    if name in run.limits.skip:
+        return Ruling("off", "It is in `promote.skip`.")
+    if run.algorithm["name"] == "sft" and name in ("variance", "kl"):
+        return Ruling("off", "It does not apply to SFT.")
+    try:
+        return GATES[name](run)
+    except (Unmeasured, InputError) as reason:
+        return Ruling("unmeasured", str(reason))
+
+
+def rule(passes: bool, evidence: str, value: float | None = None, limit: float | None = None) -> Ruling:
+    return Ruling("passed" if passes else "failed", evidence, value, limit)
+
+
+def finished(run: Candidate) -> Ruling:
+    step = run.metrics[-1]["step"] if run.metrics else 0
+    if run.folder.model.is_dir():
+        return rule(True, f"It ended at step {step}, and exported its model.")
+    return rule(False, f"It has reached step {step}, and has no model/ yet. Let it finish, or go on with --resume.")
+
+
+def items(run: Candidate) -> Ruling:
+    count, least = run.change(run.target).n, run.limits.min_items
+    return rule(count >= least, f"`{run.target}` has {count:,} scored items; it needs {least:,}.", count, least)
+
+
+def gain(run: Candidate) -> Ruling:
+    change, least = run.change(run.target), run.limits.min_gain
+    evidence = f"{moved(run.target, change)}; it needs an interval above 0" + (f", and {least:+g}." if least else ".")
+    return rule(change.verdict == "better" and change.delta >= least, evidence, change.delta, least)
+
+
+def regression(run: Candidate) -> Ruling:
+    changes = {name: run.change(name) for name in run.sets if name != run.target}
+    if not changes:
+        return Ruling("off", "`task.eval` names no other set, so nothing was watched for forgetting.")
+    fall, most = max(0.0, *(-change.delta for change in changes.values())), run.limits.max_regression
+    evidence = "; ".join(moved(name, change) for name, change in changes.items())
+    return rule(fall <= most, f"{evidence}; none may fall by more than {most:g}.", fall, most)
+
+
+def variance(run: Candidate) -> Ruling:
+    ties, least = run.lately("zero_variance"), run.limits.min_disagreement
+    share = round(1 - fmean(ties), 12)
+    evidence = f"{share:.1%} of groups disagree over the last {len(ties)} steps; it needs {least:.1%}."
+    return rule(share >= least, evidence, share, least)
+
+
+def kl(run: Candidate) -> Ruling:
+    if not run.algorithm["kl_coef"]:
+        return Ruling("off", "With `algorithm.kl_coef` at 0 there is no reference, so drift was not measured.")
+    values, most = run.lately("kl"), run.limits.max_kl
+    level = median(values)  # single values in the thousands occur in healthy runs
+    evidence = f"The median KL of the last {len(values)} steps is {level:.3g} nats a token; at most {most:g}."
+    return rule(level <= most, evidence, level, most)
+
+
+def format_errors(run: Candidate) -> Ruling:
+    share = run.share(lambda record: record["score"] is None or bool(record["no_answer"]))
+    most, is_opaque = run.limits.max_format_errors, run.share(lambda record: record["no_answer"] is None)
+    what = (
+        "are unscored (your own grader does not say which lack an answer)"
+        if is_opaque
+        else "are unscored or finish with no answer"
+    )
+    return rule(share <= most, f"{share:.1%} of the final samples {what}; at most {most:.1%}.", share, most)
+
+
+def truncation(run: Candidate) -> Ruling:
+    share, most = run.share(lambda record: record["truncated"]), run.limits.max_truncated
+    return rule(share <= most, f"{share:.1%} of the final samples are cut off; at most {most:.1%}.", share, most)
+
+
+def doctor(run: Candidate) -> Ruling:
+    diagnosis = examine(read(run.folder.path)[0])
+    return rule(diagnosis.verdict != "broken", f"The verdict is {diagnosis.verdict}. {diagnosis.summary}")
+
+
+def moved(name: str, change: Comparison) -> str:
+    (before, after), (low, high) = change.means, change.ci
+    return f"`{name}` went from {before:.3f} to {after:.3f}: {change.delta:+.3f} ({low:+.3f} to {high:+.3f})"
+
+
+GATES: dict[str, Callable[[Candidate], Ruling]] = {
+    "items": items,
+    "gain": gain,
+    "regression": regression,
+    "variance": variance,
+    "kl": kl,
+    "format": format_errors,
+    "truncation": truncation,
+    "doctor": doctor,
+}

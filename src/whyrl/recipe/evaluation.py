@@ -1,0 +1,55 @@
+"""The recipe by which `whyrl eval` measures a model: a run's own settings where there is a run, else the defaults."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from whyrl.errors import InputError
+from whyrl.recipe.load import build_recipe, merge, nest
+from whyrl.recipe.paths import anchor, file_or_name
+from whyrl.recipe.schema import Recipe
+
+# How a model is prompted, sampled and graded. `eval.limit` is not among them: it belongs to the run's own sets.
+METHOD = (
+    *("seed", "model.chat_template", "model.precision", "rollout.max_tokens", "rollout.concurrency"),
+    *("task.extract", "task.system_prompt", "task.prompt_column", "task.answer_column"),
+    *("reward.correctness", "reward.timeout", "eval.samples", "eval.temperature"),
+)
+SETTABLE = (*METHOD, "eval.limit", "model.device", "model.revision")
+
+
+def run_of(model: str) -> Path | None:
+    """The run folder that `model` is, or whose export or checkpoint it is."""
+    if not Path(path := file_or_name(model, Path.cwd())).is_absolute():
+        return None
+    folder = Path(path).resolve()
+    if folder.parent.name == "checkpoints":
+        folder = folder.parent.parent
+    elif folder.name == "model" and not (folder / "manifest.json").exists():
+        folder = folder.parent
+    return folder if (folder / "manifest.json").is_file() and (folder / "recipe.toml").is_file() else None
+
+
+def eval_recipe(model: str, data: str | None, source: Recipe | None, changes: Mapping[str, Any]) -> Recipe:
+    """`changes`, by dotted key, win over `source`. `data` may be the name of one of its sets; None is its target."""
+    if unknown := [key for key in changes if key not in SETTABLE]:
+        raise InputError(f"`{unknown[0]}` has no effect on an evaluation. These have: {', '.join(SETTABLE)}.")
+    sets = source.eval_sets if source else {}
+    if data is None and not (source and sets):
+        raise InputError("There is no eval set to take from a recipe. Give --data a file or a standard set's name.")
+    data = sets[source.target_set] if source and data is None else sets.get(data or "", data)
+    given = nest({**changes, "model.name": model, "task.train": data, "task.eval": data})
+    anchor(given, Path.cwd())
+
+    stored = source.flat() if source else {}
+    taken = {key: stored[key] for key in METHOD if stored}
+    if given["task"]["eval"] in sets.values():
+        taken["eval.limit"] = stored["eval.limit"]
+    if source and given["model"]["name"] == source.model.name:
+        taken["model.revision"] = source.model.revision
+    # Greedy samples are all alike, so each of these settings brings the other.
+    if changes.get("eval.temperature") == 0:
+        taken["eval.samples"] = 1
+    elif changes.get("eval.samples", 1) != 1 and not taken.get("eval.temperature"):
+        taken["eval.temperature"] = stored.get("rollout.temperature", 1.0)
+    return build_recipe(merge(nest(taken), given), "eval")

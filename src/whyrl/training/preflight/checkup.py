@@ -1,0 +1,141 @@
+"""`check`: the cheap checks, then the starting model's samples, then the seams."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from whyrl.doctor.diagnosis import Finding
+from whyrl.envs.problems import Problem
+from whyrl.errors import InputError
+from whyrl.files.targets import require_writable
+from whyrl.learner.learner import Learner
+from whyrl.learner.schedule import learning_rate
+from whyrl.learner.update import assign_credit, update
+from whyrl.recipe.schema import Recipe
+from whyrl.rollout.episode import Episode
+from whyrl.rollout.local import LocalSampler
+from whyrl.rollout.sampler import Sampler
+from whyrl.runs.folder import write_lines
+from whyrl.training.collect import collect, draw
+from whyrl.training.loop import as_sft
+from whyrl.training.preflight import seams
+from whyrl.training.preflight.findings import gravest_first, spread
+from whyrl.training.preflight.inputs import check_inputs, nearest_folder
+from whyrl.training.preflight.probes import probe_reward
+from whyrl.training.preflight.survey import Group, Survey, flatten, sample, summarise, teaches
+from whyrl.training.preflight.ties import ENOUGH, judge_signal
+from whyrl.training.setup import Setup, prepare
+
+GROUPS = 32
+REFERENCES = 2000  # of each set
+
+Tell = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Checkup:
+    verdict: Literal["go", "fix-first"]
+    findings: list[Finding]  # gravest first, and a cause before its symptom
+    sampled: Survey | None  # None in SFT
+    seams: dict[str, bool]  # whether each held
+    teachable: int | None  # prompts written out
+
+
+def check(
+    recipe: Recipe,
+    out: Path | None = None,
+    prompts: int | None = None,
+    teachable: Path | None = None,
+    tell: Tell = lambda _: None,
+) -> Checkup:
+    """`out` is where the run would go. `prompts` to sample: by default, as many as the verdict needs."""
+    is_sft = recipe.algorithm.name == "sft"
+    if is_sft and (teachable or prompts):
+        raise InputError(
+            "SFT samples nothing, so --prompts and --write-teachable would have no effect. Leave them out."
+        )
+    if teachable:
+        require_writable(teachable, [recipe.task.train, recipe.warm_start.data, *recipe.eval_sets.values()])
+    setup = prepare(recipe)
+    of_inputs = check_inputs(setup, out or Path("run"), REFERENCES)
+
+    tell("Loading the weights")
+    learner = Learner(setup.source, recipe)
+    sampler = LocalSampler(learner.policy, setup.chat.stop_ids, recipe.rollout.concurrency)
+    if recipe.warm_start.data:
+        tell(f"Running the warm start's {recipe.warm_start.steps} steps, since RL begins after them")
+        warm_start(setup, learner, sampler)
+    setup.tell_rewards(0, 0)
+
+    groups = [] if is_sft else explore(setup, sampler, prompts, tell)
+    survey = summarise(setup, groups) if groups else None
+    written = write_teachable(teachable, recipe, groups) if teachable else None
+    findings = probe_reward(setup, flatten(groups))
+    if survey:
+        is_sound = not any(each.id == "reward-false-positive" and each.severity == "critical" for each in findings)
+        findings += judge_signal(setup, sampler, groups, survey, is_sound)
+
+    tell("Trying the seams")
+    episodes = flatten(groups) or spread(setup.examples, seams.EXAMPLES)
+    tried = dict(try_seams(setup, learner, sampler, episodes, nearest_folder(out) if out else None))
+    # A broken seam comes first: it may be what spoils the samples.
+    findings = gravest_first([*(each for failures in tried.values() for each in failures), *findings, *of_inputs])
+    is_fit = all(finding.severity != "critical" for finding in findings)
+    held = {name: not failures for name, failures in tried.items()}
+    return Checkup("go" if is_fit else "fix-first", findings, survey, held, written)
+
+
+def warm_start(setup: Setup, learner: Learner, sampler: Sampler) -> None:
+    """All of it, as training would: a verdict on a model that is half warm would be about another run."""
+    sft = as_sft(setup.recipe)
+    for step in range(1, sft.train.steps + 1):
+        examples = collect(setup, sft, sampler, (step - 1) * sft.rollout.prompts)
+        update(learner, assign_credit(learner, examples, sft), sft, step, learning_rate(sft.train, step))
+    learner.optimizer = learner.new_optimizer()  # which frees the moments
+    sampler.sync(0)
+
+
+def explore(setup: Setup, sampler: Sampler, prompts: int | None, tell: Tell) -> list[Group]:
+    """The first prompts that training would draw. A low share that could still be enough gets a second look."""
+
+    def more(start: int, count: int) -> list[Group]:
+        tell(f"Sampling prompts {start + 1} to {start + count}, {setup.recipe.rollout.group_size} times each")
+        return sample(setup, sampler, draw(setup.problems, start, count, setup.recipe.seed))
+
+    if prompts:
+        count, batch = min(prompts, len(setup.problems)), 4 * GROUPS
+        return [group for start in range(0, count, batch) for group in more(start, min(batch, count - start))]
+    groups = more(0, GROUPS)
+    teaching = summarise(setup, groups).teaching
+    return groups + more(GROUPS, GROUPS) if teaching.mean < ENOUGH <= teaching.high else groups
+
+
+def try_seams(
+    setup: Setup, learner: Learner, sampler: Sampler, episodes: list[Episode], scratch: Path | None
+) -> Iterator[tuple[str, list[Finding]]]:
+    yield "template", list(seams.template(setup, episodes))
+    yield "round trip", list(seams.round_trip(setup, episodes))
+    badly_masked = list(seams.mask(setup, episodes + spread(setup.examples if setup.problems else [], seams.EXAMPLES)))
+    yield "mask", badly_masked
+    unsound = badly_masked or list(seams.forward_pass(setup, learner, episodes))
+    if not badly_masked:
+        yield "forward pass", unsound
+    if not unsound:  # the rest compare log-probs
+        if setup.problems:
+            yield "sync", list(seams.sync(learner, sampler, setup.chat.prompt_ids(episodes[0].problem.prompt)))
+        yield "checkpoint", list(seams.reload(setup, learner, max(episodes[:8], key=lambda e: e.length), scratch))
+
+
+def write_teachable(path: Path, recipe: Recipe, groups: list[Group]) -> int:
+    """With nothing to write, a file that is already there is left alone."""
+    problems = {group[0].problem.id: group[0].problem for group in groups if teaches(group)}
+    if problems:
+        write_lines(path, (as_row(problem, recipe) for problem in problems.values()))
+    return len(problems)
+
+
+def as_row(problem: Problem, recipe: Recipe) -> dict[str, Any]:
+    """It keeps every column, so the same recipe and the same reward functions read it."""
+    answer = {} if problem.answer is None else {"answer": problem.answer}
+    return {"id": problem.id, recipe.task.prompt_column or "prompt": problem.prompt} | answer | problem.columns

@@ -1,0 +1,161 @@
+"""The places where one part hands over to the next, each tried for real. A check yields findings only if it fails."""
+
+import tempfile
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from whyrl.doctor.diagnosis import Finding
+from whyrl.doctor.wording import counted
+from whyrl.errors import InputError
+from whyrl.learner.batch import Batch
+from whyrl.learner.learner import Learner
+from whyrl.learner.saving import save_learner
+from whyrl.models.loading import find_model, first_line, load_weights
+from whyrl.models.policy import Policy
+from whyrl.rollout.chat import Chat
+from whyrl.rollout.episode import Episode
+from whyrl.rollout.sampler import Request, Sampler
+from whyrl.training.preflight.findings import found, question, spread
+from whyrl.training.setup import Setup
+
+EXAMPLES = 64
+FORWARD_EPISODES = 8
+MISMATCH = 0.1  # nats a token; bf16 rounding alone gives about 0.01
+NUDGE = 0.1  # of a matrix's standard deviation: far above rounding, and the model still works
+
+
+def template(setup: Setup, episodes: list[Episode]) -> Iterator[Finding]:
+    """The question reaches the model, after one start token, and a reply ends where the sampler stops."""
+    chat, problem = setup.chat, episodes[0].problem
+    if chat.template is None:
+        return
+    messages = [{"role": "user", "content": problem.prompt}] if isinstance(problem.prompt, str) else problem.prompt
+    rendered, ids = chat.render(messages, True), chat.prompt_ids(messages)
+    if squeezed(messages[-1]["content"]) not in squeezed(rendered):
+        yield found("chat-template-mismatch", "critical", "The rendered prompt lacks the question.", [rendered])
+    elif ids[:2] == [chat.tokenizer.bos_token_id] * 2:
+        yield found("chat-template-mismatch", "warning", "The template writes the start token twice.", [rendered])
+    elif rendered == chat.render(messages, False) and ids[-1] in chat.stop_ids:
+        yield found("chat-template-mismatch", "warning", "The template never opens the assistant's turn.", [rendered])
+    finished = chat.render([*messages, {"role": "assistant", "content": "<reply>"}], False)
+    if not chat.stop_ids.intersection(chat.encode(finished.rpartition("<reply>")[2])):
+        evidence = "The template ends a reply with no token that stops the sampler."
+        yield found("eos-mismatch", "warning", evidence, [finished])
+
+
+def round_trip(setup: Setup, episodes: list[Episode]) -> Iterator[Finding]:
+    """Questions and answers survive tokenising. An answer that does not can never be written."""
+    problems = spread(setup.problems or [episode.problem for episode in episodes], EXAMPLES)
+    lost = []
+    for problem in problems:
+        for text in (question(problem.prompt), problem.answer or ""):
+            if squeezed(back := setup.chat.tokenizer.decode(setup.chat.encode(text))) != squeezed(text):
+                lost.append(f"{problem.place}: {text} comes back as {back}")
+                break
+    if lost:
+        evidence = f"The tokenizer loses text in {len(lost)} of {counted(len(problems), 'row')}."
+        fix = "Remove the characters that are lost, or choose a model whose tokenizer has them."
+        yield found(
+            "retokenization", "critical" if 2 * len(lost) >= len(problems) else "warning", evidence, lost, fix=fix
+        )
+
+
+def mask(setup: Setup, episodes: list[Episode]) -> Iterator[Finding]:
+    """The loss sees the reply, all of it, and nothing else."""
+    if wrong := [episode for episode in episodes if not is_masked_well(setup.chat, episode)]:
+        evidence = f"In {len(wrong)} of {counted(len(episodes), 'episode')}, the tokens in the loss are not the reply."
+        examples = [f"in the loss: {setup.chat.text(wrong[0].written)}", f"the reply: {wrong[0].completion}"]
+        yield found("chat-template-mismatch", "critical", evidence, examples)
+
+
+def is_masked_well(chat: Chat, episode: Episode) -> bool:
+    last = episode.segments[-1]
+    written = [id for id, own in zip(last.ids, last.mask, strict=True) if own]
+    if not written or last.mask[0]:
+        return False
+    if last.logprobs:
+        return len(last.logprobs) == len(written) and chat.text(written) == episode.completion
+    # A template may open a demonstration's reply with text of its own, such as an empty thought.
+    return squeezed(chat.text(written)).endswith(squeezed(chat.text(chat.encode(episode.completion))))
+
+
+def forward_pass(setup: Setup, learner: Learner, episodes: list[Episode]) -> Iterator[Finding]:
+    """The trainer finds the log-probs that the sampler drew from."""
+    batch = as_batch(setup, spread(episodes, FORWARD_EPISODES))
+    logprobs = all_logprobs(batch, learner.policy)
+    if not logprobs.isfinite().all():
+        evidence = (
+            f"{int((~logprobs.isfinite()).sum())} of {len(logprobs)} log-probs are not finite, before any update."
+        )
+        yield found("non-finite", "critical", evidence)
+    elif (gap := distance(logprobs, batch.tokens.sampler)) > MISMATCH:  # NaN in SFT, where nothing was sampled
+        evidence = f"On the same weights, the sampler's and the trainer's log-probs differ by {gap:.3g} nats a token."
+        yield found("numerics-mismatch", "critical", evidence)
+        yield found("sampler-mismatch", "critical", f"Rounding explains up to about {MISMATCH} nats a token.")
+
+
+def sync(learner: Learner, sampler: Sampler, prompt: list[int]) -> Iterator[Finding]:
+    """Changed weights reach the sampler. This spoils the learner."""
+    before = sampler.sample([Request(prompt, 0)], 4, 1.0)
+    nudge(learner)
+    sampler.sync(sampler.version + 1)
+    if sampler.sample([Request(prompt, 0)], 4, 1.0) == before:
+        evidence = "The weights were changed and synced, and the sampler gives the very same log-probs."
+        yield found("stale-weights", "critical", evidence)
+
+
+def reload(setup: Setup, learner: Learner, episode: Episode, scratch: Path | None) -> Iterator[Finding]:
+    """A checkpoint holds what was learnt, and not the model that it began as. This spoils the learner."""
+    batch = as_batch(setup, [episode])
+    old = all_logprobs(batch, learner.policy)
+    nudge(learner)
+    new = all_logprobs(batch, learner.policy)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".whyrl-check-", dir=scratch) as folder:
+            save_learner(learner, Path(folder), setup.chat.stop_ids)
+            source = find_model(folder, setup.source.revision)
+            # By the stock forward pass, and on the CPU: the device may have no room for a second copy.
+            loaded = all_logprobs(batch, Policy(load_weights(source, learner.policy.model.dtype)))
+    except (OSError, SafetensorError) as error:
+        yield found("disk-full", "critical", f"A trial checkpoint could not be written: {first_line(error)}.")
+    except InputError as error:
+        yield found("resume-state", "critical", f"A trial checkpoint does not load. {error}")
+    else:
+        if not distance(loaded, new) < distance(loaded, old):
+            evidence = (
+                f"After a change of weights, a reloaded checkpoint is {distance(loaded, new):.3g} nats a token from "
+                f"the model that was saved, and {distance(loaded, old):.3g} from the model before the change."
+            )
+            yield found("export-loses-adapter" if learner.adapter else "resume-state", "critical", evidence)
+
+
+def nudge(learner: Learner) -> None:
+    """Stands in for an update, which at a real learning rate would be lost in rounding."""
+    generator = torch.Generator(learner.policy.device).manual_seed(0)
+    for master in learner.masters.values():
+        if master.ndim > 1:
+            scale = master.std().item() or 0.2  # half of a new adapter is zeros
+            master.add_(torch.empty_like(master).uniform_(-1, 1, generator=generator), alpha=NUDGE * scale)
+    learner.round_masters()
+
+
+def as_batch(setup: Setup, episodes: list[Episode]) -> Batch:
+    return Batch.of(episodes, setup.recipe.rollout.temperature, setup.recipe.train.micro_batch_tokens)
+
+
+def all_logprobs(batch: Batch, policy: Policy) -> Tensor:  # -> [tokens]
+    return batch.logprobs(policy, range(len(batch.episodes)))
+
+
+def distance(a: Tensor, b: Tensor) -> float:
+    return (a - b).abs().mean().item()
+
+
+def squeezed(text: str) -> str:
+    """Templates and tokenizers may change spacing and Unicode forms without harm."""
+    return "".join(unicodedata.normalize("NFKC", text).split())

@@ -1,0 +1,160 @@
+"""Whether the samples would give a gradient and, if not, why."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean
+
+from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.wording import counted, number
+from whyrl.objectives.advantages import TIE
+from whyrl.rewards import check_math
+from whyrl.rollout.sampler import Sampler
+from whyrl.training.evaluate import lacks_answer
+from whyrl.training.preflight.findings import found
+from whyrl.training.preflight.survey import Group, Survey, correctness, cut_off, flatten, sample
+from whyrl.training.setup import Setup
+
+ENOUGH = 0.2  # of groups must disagree. Groups of 8 reach it at an even pass rate of 3%
+MANY_CUT, ALL_CUT = 0.25, 0.9
+RETRIED = 16  # groups that are sampled again under a longer cap
+LONGER, SHORTEST_RETRY = 4, 64  # times the cap; tokens
+
+
+@dataclass(frozen=True)
+class Retry:
+    """The same completions, allowed to go on."""
+
+    max_tokens: int
+    before: list[Group]
+    after: list[Group]
+
+    @property
+    def means(self) -> list[tuple[float, float]]:
+        pairs = zip(map(correctness, self.before), map(correctness, self.after), strict=True)
+        return [(fmean(before), fmean(after)) for before, after in pairs if before and after]
+
+    @property
+    def rescued(self) -> int:
+        return sum(after > before + TIE for before, after in self.means)
+
+    @property
+    def helps(self) -> bool:
+        """On enough groups not to be luck, and on many more than it harms."""
+        harmed = sum(after < before - TIE for before, after in self.means)
+        return self.rescued >= max(ENOUGH * len(self.before), 2 * harmed)
+
+
+def judge_signal(setup: Setup, sampler: Sampler, groups: list[Group], survey: Survey, sound: bool) -> list[Finding]:
+    """`sound` is false if the reward is known to pay wrongly: its ties then say nothing about the task."""
+    teaching = survey.teaching
+    is_starved = teaching.mean < ENOUGH
+    severity: Severity = "warning" if is_starved and teaching.high >= ENOUGH else "critical"
+    suspect_cap = survey.truncated >= (MANY_CUT if is_starved else ALL_CUT) and survey.all_right < 0.5
+    retry = try_longer(setup, sampler, groups) if sound and suspect_cap else None
+
+    findings = []
+    if retry and retry.helps:
+        findings.append(length_cap(setup, survey, retry, "critical" if survey.truncated >= ALL_CUT else severity))
+    elif is_starved and sound:
+        findings.append(why_tied(setup, retry.after if retry else groups, survey, retry, severity))
+    if is_starved:
+        evidence = (
+            f"{round(teaching.mean * teaching.n)} of {counted(teaching.n, 'group')} disagree (95% interval "
+            f"{teaching.low:.0%} to {teaching.high:.0%}), and only those give a gradient. It takes about {ENOUGH:.0%}."
+        )
+        findings.append(found("no-reward-variance", severity, evidence))
+    explained = {finding.id for finding in findings}
+    others = [*truncation(setup, survey, retry), *unanswered(groups, survey, setup), *unscored(groups, survey)]
+    return findings + [finding for finding in others if finding.id not in explained]
+
+
+def try_longer(setup: Setup, sampler: Sampler, groups: list[Group]) -> Retry | None:
+    cap, cut = setup.recipe.rollout.max_tokens, [group for group in groups if cut_off([group])][:RETRIED]
+    longer = max(LONGER * cap, SHORTEST_RETRY)
+    if context := setup.source.context_length:
+        longer = min(longer, context - max(len(group[0].segments[0].ids) - group[0].length for group in cut))
+    if longer <= cap:
+        return None
+    return Retry(longer, cut, sample(setup, sampler, {group[0].group: group[0].problem for group in cut}, longer))
+
+
+def length_cap(setup: Setup, survey: Survey, retry: Retry, severity: Severity) -> Finding:
+    before, after = map(fmean, zip(*retry.means, strict=True))
+    evidence = (
+        f"{survey.truncated:.0%} of completions are cut off at {setup.recipe.rollout.max_tokens} tokens. Allowed "
+        f"{retry.max_tokens}, {retry.rescued} of {counted(len(retry.before), 'group')} do better: their mean score goes "
+        f"from {number(before)} to {number(after)}, and {cut_off(retry.after):.0%} are still cut off."
+    )
+    examples = [episode.completion for episode in flatten(retry.before) if episode.stop == "length"][:1]
+    return found("length-cap", severity, evidence, examples, fix=f"Set `rollout.max_tokens = {retry.max_tokens}`.")
+
+
+def why_tied(setup: Setup, groups: list[Group], survey: Survey, retry: Retry | None, severity: Severity) -> Finding:
+    """The first explanation that the samples bear out."""
+    if survey.unscored >= 0.5:
+        return next(unscored(groups, survey))
+    if survey.all_right >= 1 - 2 * ENOUGH and survey.all_wrong < ENOUGH:
+        evidence = f"In {survey.all_right:.0%} of groups every completion is paid alike, {number(survey.pass_rate.mean)} on average."
+        return found("task-too-easy", severity, evidence)
+    if (alike := fmean(len({episode.completion for episode in group}) == 1 for group in groups)) >= 0.5:
+        evidence = f"In {alike:.0%} of groups all completions are the same text, at temperature {setup.recipe.rollout.temperature:g}."
+        return found("sampling-override", severity, evidence, fix="Raise `rollout.temperature`; 1.0 is usual.")
+    if refused := refused_answers(setup, groups):
+        is_format = setup.recipe.reward.correctness == "math"
+        evidence = f"In {len(refused)} of {counted(len(groups), 'group')} a completion reaches the right answer, and is not paid."
+        return found("extraction-failure" if is_format else "reward-false-negative", severity, evidence, refused)
+    if survey.all_right >= ENOUGH:
+        evidence = f"{survey.all_right:.0%} of groups are all right and {survey.all_wrong:.0%} all wrong."
+        return found("binary-reward", severity, evidence)
+    rate = survey.pass_rate
+    evidence = (
+        f"The mean score is {number(rate.mean)} (95% interval {number(rate.low)} to {number(rate.high)}), "
+        f"and in {survey.all_wrong:.0%} of groups nothing is right."
+    )
+    if retry:
+        evidence += f" Allowed {retry.max_tokens} tokens, {retry.rescued} of {len(retry.before)} groups do better."
+    example = min(flatten(groups), key=lambda episode: (episode.stop == "length", episode.reward or 0))
+    answer = f" (the answer is {example.problem.answer})" if example.problem.answer else ""
+    return found("task-too-hard", severity, evidence, [example.completion + answer])
+
+
+def refused_answers(setup: Setup, groups: list[Group]) -> list[str]:
+    """An unpaid completion that the most lenient reading finds right, from each group that has one, if many do."""
+    refused = []
+    for group in groups:
+        unpaid = (episode for episode in group if any(score <= 0 for score in correctness([episode])))
+        right = (e for e in unpaid if check_math(e.completion, e.problem.answer, timeout=setup.recipe.reward.timeout))
+        if episode := next(right, None):
+            refused.append(f"{episode.completion} (the answer is {episode.problem.answer})")
+    return refused if len(refused) >= ENOUGH * len(groups) else []
+
+
+def truncation(setup: Setup, survey: Survey, retry: Retry | None) -> Iterator[Finding]:
+    if survey.truncated < MANY_CUT:
+        return
+    evidence = f"{survey.truncated:.0%} of completions reach the cap of {setup.recipe.rollout.max_tokens} tokens."
+    if setup.recipe.algorithm.mask_truncated:
+        masked = f"{evidence} `algorithm.mask_truncated` leaves them out of the loss."
+        yield found("masked-truncation", "critical" if survey.truncated >= 1 - ENOUGH else "warning", masked)
+    if retry and not retry.helps and (still := cut_off(retry.after)) >= ALL_CUT:
+        evidence += f" At {retry.max_tokens}, {still:.0%} still do: the model may need far more, or may never stop."
+        yield found("truncation", "warning", evidence, causes=["eos-mismatch", "length-cap"])
+    elif survey.teaching.mean >= ENOUGH and not (retry and retry.helps):
+        yield found("truncation", "info", f"{evidence} Enough groups disagree all the same. Expect shorter answers.")
+    else:
+        yield found("truncation", "warning" if retry and retry.helps else "info", evidence)
+
+
+def unanswered(groups: list[Group], survey: Survey, setup: Setup) -> Iterator[Finding]:
+    if survey.no_answer and survey.no_answer >= MANY_CUT:
+        evidence = f"{survey.no_answer:.0%} of completions finish with no answer that the grader can find."
+        examples = [episode.completion for episode in flatten(groups) if lacks_answer(setup.recipe, episode)][:1]
+        yield found("extraction-failure", "warning", evidence, examples)
+        yield found("format-errors", "info", "Those completions score as wrong, whatever they say.")
+
+
+def unscored(groups: list[Group], survey: Survey) -> Iterator[Finding]:
+    if survey.unscored >= 0.05:
+        errors = list(dict.fromkeys(episode.error for episode in flatten(groups) if episode.error))
+        evidence = f"The reward gave no score for {survey.unscored:.0%} of the model's completions."
+        yield found("missing-reward", "critical" if survey.unscored >= 0.5 else "warning", evidence, errors[:2])
