@@ -5,6 +5,7 @@ import pytest
 
 # The suite runs on two workers, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports its use otherwise
 
 
 @pytest.fixture(scope="session")

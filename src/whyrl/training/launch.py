@@ -19,6 +19,7 @@ from whyrl.report import write_reports
 from whyrl.rollout.local import LocalSampler
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.interventions import read_interventions
+from whyrl.training import preflight
 from whyrl.training.interrupts import Interrupted, Interrupts
 from whyrl.training.job import Job
 from whyrl.training.loop import run
@@ -40,6 +41,9 @@ def train(
     with progress.working("Checking the data and the model"):
         setup = prepare(recipe)
     check_inputs(folder, setup)
+    if not folder.steps("checkpoints"):
+        for finding in preflight.quick(setup, out):
+            progress.finding(finding)
     try:
         out.mkdir(parents=True, exist_ok=True)
         with folder.locked():
