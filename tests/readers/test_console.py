@@ -118,3 +118,9 @@ def test_a_crash_has_its_last_step_and_its_root_error(tmp_path, text, step, erro
 )
 def test_an_error_that_did_not_end_training_is_no_crash(tmp_path, text):
     assert read_one(tmp_path, text).crash is None
+
+
+def test_settings_and_prose_before_the_first_step_are_no_metrics(tmp_path):
+    text = "Reward weights: accuracy=0.9, format=0.1\nOn the test set the reward is 3\n" * 3
+    run = read_one(tmp_path, text + "loss=0.1 reward=0.25\nloss=0.1 reward=0.5\n")
+    assert (set(run.signals), curve(run)) == ({"loss", "reward"}, {1: 0.25, 2: 0.5})

@@ -26,6 +26,7 @@ SIGNAL_WORD = re.compile(r"rew|loss|acc|score|entropy|kl|return|success|correct|
 STEP_WORD = re.compile(r"step|it|ep|upd|batch|round|rollout|/ ?\d{1,9}[\])]")
 EVAL_WORD = re.compile(r"(?<![a-z_/])(?:eval|evaluation|val|validation|test|held-?out)(?![a-z_/])")
 COUNTED_DICT = re.compile(r"(?:step|rollout|perf|eval|iter|iteration)[ :=]{1,2}(\d{1,12})\b.{0,20}$", re.IGNORECASE)
+ASSIGNMENT = re.compile(r"[:=] {0,20}-?\d")
 AREAL_STEP = re.compile(r"Train step (\d{1,12})/(\d{1,12}) done")
 FINISHED = re.compile(r"Final validation metrics|[Tt]raining (?:[Cc]omplete|[Ff]inished)")
 METRIC_WORDS = frozenset({"loss", "reward", "accuracy", "score", "rollout", "perf", "eval", "entropy"})
@@ -223,6 +224,8 @@ class Screen:
             if counters and len(others) >= 2 and re.search("[=|]", line):
                 self.logs["lines"].add(row)  # no name is known, but --map may name one
             return False
+        if not self.heading and (not ASSIGNMENT.search(line) or "weight" in lower):
+            return False  # prose, or the settings before the first step
         if EVAL_WORD.search(lower.partition(measured.lower())[0]):
             for dialect in ("lines", "blocks"):
                 self.logs[dialect].add({"phase": "eval"} | self.heading | row)
