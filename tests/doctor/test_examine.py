@@ -49,6 +49,7 @@ TROUBLE = [
     ("reward-collapse", "broken", 66, {"reward": COLLAPSING}),
     ("reward-collapse", "broken", 66, {"reward": 10 * COLLAPSING - 8}),
     ("reward-collapse", "broken", 2, {"reward": np.r_[0.3, np.zeros(20)]}),
+    ("reward-collapse", "broken", 2, {"reward": np.r_[0.4, flat(0.1, noise=0.7).clip(0)], "eval/a": {0: 0.4, 99: 0.1}}),
     ("reward-collapse", "at-risk", 60, {"reward": curve((1, 0.3), (30, 0.7), (59, 0.7), (62, 0.5), (100, 0.5))}),
     ("no-reward-variance", "broken", 1, {"reward": np.zeros(15)}),
     ("no-reward-variance", "broken", 1, {"reward": np.ones(40), "zero_variance": np.ones(40)}),

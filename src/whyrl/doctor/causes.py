@@ -12,7 +12,14 @@ MOST_CAUSES = 4
 NO_EVIDENCE = "A usual cause; nothing in this log speaks for it."
 STRONG, FAIR, WEAK, AGAINST, RULED_OUT = 4, 2, 1, -2, -100
 
-FALLS = ("reward-collapse", "eval-regression", "length-collapse", "entropy-explosion", "entropy-collapse")
+FALLS = (
+    "reward-collapse",
+    "eval-regression",
+    "length-collapse",
+    "length-explosion",
+    "entropy-explosion",
+    "entropy-collapse",
+)
 STALLS = ("no-learning", "no-reward-variance", "dead-reward-component")
 TIES = ("no-reward-variance",)
 
@@ -44,7 +51,7 @@ RULES = [
     Rule("reward-false-negative", FAIR, c.others_pay),
     Rule("reward-false-positive", STRONG + FAIR, c.quoted("wrong answer")),
     Rule("reward-false-positive", STRONG + FAIR, c.quoted("empty")),
-    Rule("ungated-auxiliary", STRONG, c.auxiliary_rose, ("reward-hacking", *FALLS, *STALLS, "length-explosion")),
+    Rule("ungated-auxiliary", STRONG, c.auxiliary_rose, ("reward-hacking", *FALLS, *STALLS)),
     Rule("extraction-failure", FAIR, c.found("format-errors"), STALLS),
     Rule("ungated-auxiliary", WEAK, c.chosen("reward.combine", "sum")),
     Rule("ungated-auxiliary", AGAINST, c.chosen("reward.combine", "gate")),
@@ -72,14 +79,18 @@ RULES = [
     Rule("corrupt-weight-sync", RULED_OUT, c.level("mismatch", lambda gap: abs(gap) < 1e-3)),
     Rule("numerics-mismatch", FAIR, c.gap_from_start(0.02)),
     Rule("lossy-rollout", STRONG + FAIR, c.gap_from_start(0.08), ("sampler-mismatch", "no-learning", *FALLS)),
-    Rule("importance-ratio-bias", FAIR, c.both(c.gap_from_start(0.02), c.setting("rollout.temperature", (1.0).__ne__))),
+    Rule(
+        "importance-ratio-bias",
+        FAIR,
+        c.both(c.gap_from_start(0.02), c.setting("rollout.temperature", lambda heat: heat != 1)),
+    ),
     Rule("eos-mismatch", FAIR, c.level("truncated", lambda share: share >= 0.99, at="start")),
     Rule("tool-tokens-in-loss", RULED_OUT, c.single_turn),
     Rule("chat-template-mismatch", FAIR, c.found("format-errors")),
     Rule("wrong-reference", STRONG, c.kl_starts_high, ("kl-blowup", "no-learning")),
     Rule("wrong-reference", RULED_OUT, c.level("kl", lambda kl: kl < 0.01, at="start")),
     Rule("resume-state", STRONG, c.after_restart, (*FALLS, "kl-blowup", "gradient-spike")),
-    Rule("advantage-computation", FAIR, c.found("length-collapse"), ("length-collapse", "eval-regression")),
+    Rule("advantage-computation", STRONG, c.no_baseline, FALLS),
     # Infrastructure
     Rule("out-of-memory", FAIR, c.found("memory-growth")),
     # Configuration
@@ -96,19 +107,19 @@ RULES = [
     Rule("masked-truncation", RULED_OUT, c.chosen("algorithm.mask_truncated", False)),
     Rule("learning-rate", WEAK, c.rate_high, (*FALLS, "gradient-spike", "kl-blowup", "non-finite", "ratio-explosion")),
     Rule("learning-rate", FAIR, c.rate_just_peaked, (*FALLS, "gradient-spike", "kl-blowup")),
-    Rule("learning-rate", STRONG, c.at_once, (*FALLS, *TIES, "truncation", "length-explosion")),
+    Rule("learning-rate", STRONG, c.at_once, (*FALLS, *TIES, "truncation")),
     Rule("learning-rate", WEAK, c.found("gradient-spike"), FALLS),
     Rule("learning-rate", FAIR, c.rate_low, ("no-learning",)),
     Rule("learning-rate", FAIR, c.policy_still, ("no-learning",)),
     Rule("learning-rate", WEAK, c.entropy_still, ("no-learning",)),
     Rule("unchecked-sharpening", FAIR, c.found("entropy-collapse"), ("entropy-collapse", "no-learning", *TIES)),
     Rule("unchecked-sharpening", AGAINST, c.chosen("algorithm.clip", "clip-cov", "kl-cov")),
-    Rule("entropy-bonus", FAIR, c.found("entropy-explosion"), (*FALLS, "length-explosion", "truncation")),
+    Rule("entropy-bonus", FAIR, c.found("entropy-explosion"), (*FALLS, "truncation")),
     Rule(
         "entropy-bonus",
         STRONG + FAIR,
         c.both(c.found("entropy-explosion"), c.setting("algorithm.entropy_coef", lambda weight: weight > 0)),
-        (*FALLS, *STALLS, "length-explosion", "truncation"),
+        (*FALLS, *STALLS, "truncation"),
     ),
     Rule("entropy-bonus", AGAINST, c.found("gradient-spike")),
     Rule("entropy-bonus", RULED_OUT, c.setting("algorithm.entropy_coef", lambda weight: weight == 0)),
@@ -120,7 +131,7 @@ RULES = [
     Rule(
         "off-policy-drift",
         RULED_OUT,
-        c.both(c.setting("algorithm.updates", (1.0).__eq__), c.setting("algorithm.epochs", (1.0).__eq__)),
+        c.both(c.chosen("algorithm.updates", 1), c.chosen("algorithm.epochs", 1)),
     ),
     Rule("length-bias", FAIR, c.found("length-explosion"), ("length-explosion", "truncation")),
     Rule("length-bias", WEAK, c.chosen("algorithm.reduction", "sequence-mean"), ("length-explosion",)),
@@ -175,8 +186,15 @@ def _inherited(case: Case, earlier: list[Finding]) -> list[tuple[str, int, str]]
     if case.finding.id in ("crash", "slowdown", "memory-growth"):
         return []
     for first in earlier:
-        if first.severity == "critical" and first.causes and first.causes[0].why != NO_EVIDENCE:
-            return [(first.causes[0].id, STRONG, f"{first.id} came no later, and points to it")]
+        explained = first.causes and first.causes[0].why != NO_EVIDENCE
+        if explained and first.severity == "critical" and first.id != "crash":
+            return [
+                (
+                    first.causes[0].id,
+                    STRONG,
+                    f"the {first.id} at step {first.onset_step} points to it too",
+                )
+            ]
     return []
 
 

@@ -25,12 +25,20 @@ def found(symptom: str, signal: str | None = None) -> Clue:
 
     def clue(case: Case) -> str | None:
         for other in case.findings:
-            if other.id == symptom and other.severity != "info" and (signal is None or signal in other.signals[:1]):
+            fits = other.id == symptom and other.severity != "info" and signal in (None, *other.signals[:1])
+            if fits and not _long_after(other, case.finding):
                 dated = other is not case.finding and other.onset_step is not None
                 return clause(other.evidence) + (f" (step {other.onset_step})" if dated else "")
         return None
 
     return clue
+
+
+def _long_after(other: Finding, finding: Finding) -> bool:
+    """Too late to say anything of the finding's cause. A stall has no moment, so nothing is too late for it."""
+    if other.onset_step is None or finding.onset_step is None or finding.id == "no-learning":
+        return False
+    return other.onset_step > finding.onset_step + max(25, finding.onset_step // 2)
 
 
 def quoted(words: str) -> Clue:
@@ -127,6 +135,14 @@ def reuses_rollouts(least: int) -> Clue:
     return clue
 
 
+def no_baseline(case: Case) -> str | None:
+    """A KL term also keeps the loss above 0, so this tells only where there is none."""
+    loss = case.chart["loss"].values
+    if len(loss) >= 20 and not case.chart["kl"].values.any() and loss.min() >= 0 and np.median(loss) > 1e-3:
+        return "the loss is never negative, as when advantages have no baseline"
+    return None
+
+
 def policy_still(case: Case) -> str | None:
     kl = case.chart["kl"]
     if len(kl) >= 30 and case.chart.in_usual_unit("kl") and 0 < kl.end < 0.005:
@@ -140,7 +156,8 @@ def at_once(case: Case) -> str | None:
         if finding.id in ("reward-collapse", "entropy-collapse", "entropy-explosion") and finding.severity != "info":
             curve = case.chart[finding.signals[0]]
             early = curve.between(last=curve.steps[0] + 10)
-            if len(early) >= 5 and early.values[0] > 0 and not 0.5 < early.end / early.values[0] < 2:
+            began = (finding.onset_step or 0) <= early.steps[-1]
+            if began and len(early) >= 5 and early.values[0] > 0 and not 0.5 < early.end / early.values[0] < 2:
                 return f"{finding.signals[0]} went from {number(early.values[0])} to {number(early.end)} in ten steps"
     return None
 

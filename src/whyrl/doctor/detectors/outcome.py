@@ -19,8 +19,8 @@ def reward_collapse(chart: Chart) -> Iterator[Finding]:
     curve = chart[name]
     if len(curve) < FEWEST_POINTS or name == "teacher_kl":
         return
-    fall = curve.fall()
-    if fall and fall.z >= SURE and (lost := _share_lost(chart, curve, fall)) >= 0.2:
+    fall = _reward_fall(chart, curve)
+    if fall and (lost := _share_lost(chart, curve, fall)) >= 0.2:
         evidence = f"Reward {moved(fall)} and has stayed down for {counted(fall.points, 'logged step')}."
         # Under a smaller drop that has not lasted, a run of hard prompts is the likelier story.
         severity: Severity = "critical" if lost >= (0.4 if fall.points >= 10 else 0.6) else "warning"
@@ -35,6 +35,21 @@ def reward_collapse(chart: Chart) -> Iterator[Finding]:
     if dip and dip.z >= SURE and _share_lost(chart, past, dip) >= 0.4 and curve.end > dip.before - dip.size / 2:
         evidence = f"Reward {moved(dip)}, and has since come back to {number(curve.end)}."
         yield Finding("reward-collapse", "info", dip.onset, evidence, signals=[name])
+
+
+def _reward_fall(chart: Chart, curve: Series) -> Change | None:
+    """A sure fall, or a merely clear one that a deep fall in held-out scores bears out."""
+    fall = curve.fall()
+    if fall and fall.z >= SURE:
+        return fall
+    if not any(finding.severity == "critical" for finding in eval_regression(chart)):
+        return None
+    # A run that its first update wrecks has one good point to show, which alone would prove little.
+    first, rest = float(curve.values[0]), float(curve.values[1:].mean())
+    at_once = Change(
+        int(curve.steps[1]), first, curve.end, (first - max(rest, curve.end)) / curve.noise, len(curve) - 1
+    )
+    return next((change for change in (at_once, fall) if change and change.z >= CLEAR), None)
 
 
 def _share_lost(chart: Chart, curve: Series, fall: Change) -> float:
