@@ -82,8 +82,8 @@ def length_cap(setup: Setup, survey: Survey, retry: Retry, severity: Severity) -
     before, after = map(fmean, zip(*retry.means, strict=True))
     evidence = (
         f"{survey.truncated:.0%} of completions are cut off at {setup.recipe.rollout.max_tokens} tokens. Allowed "
-        f"{retry.max_tokens}, {retry.rescued} of {counted(len(retry.before), 'group')} do better: their mean score goes "
-        f"from {number(before)} to {number(after)}, and {cut_off(retry.after):.0%} are still cut off."
+        f"{retry.max_tokens}, {retry.rescued} of {counted(len(retry.before), 'group')} do better: their mean score "
+        f"goes from {number(before)} to {number(after)}, and {cut_off(retry.after):.0%} are still cut off."
     )
     examples = [episode.completion for episode in flatten(retry.before) if episode.stop == "length"][:1]
     return found("length-cap", severity, evidence, examples, fix=f"Set `rollout.max_tokens = {retry.max_tokens}`.")
@@ -94,14 +94,16 @@ def why_tied(setup: Setup, groups: list[Group], survey: Survey, retry: Retry | N
     if survey.unscored >= 0.5:
         return next(unscored(groups, survey))
     if survey.all_right >= 1 - 2 * ENOUGH and survey.all_wrong < ENOUGH:
-        evidence = f"In {survey.all_right:.0%} of groups every completion is paid alike, {number(survey.pass_rate.mean)} on average."
+        evidence = (
+            f"{survey.all_right:.0%} of groups tie above 0, and the mean score is {number(survey.pass_rate.mean)}."
+        )
         return found("task-too-easy", severity, evidence)
     if (alike := fmean(len({episode.completion for episode in group}) == 1 for group in groups)) >= 0.5:
-        evidence = f"In {alike:.0%} of groups all completions are the same text, at temperature {setup.recipe.rollout.temperature:g}."
+        evidence = f"At temperature {setup.recipe.rollout.temperature:g}, {alike:.0%} of groups are copies of one text."
         return found("sampling-override", severity, evidence, fix="Raise `rollout.temperature`; 1.0 is usual.")
     if refused := refused_answers(setup, groups):
         is_format = setup.recipe.reward.correctness == "math"
-        evidence = f"In {len(refused)} of {counted(len(groups), 'group')} a completion reaches the right answer, and is not paid."
+        evidence = f"In {len(refused)} of {counted(len(groups), 'group')}, a right answer goes unpaid."
         return found("extraction-failure" if is_format else "reward-false-negative", severity, evidence, refused)
     if survey.all_right >= ENOUGH:
         evidence = f"{survey.all_right:.0%} of groups are all right and {survey.all_wrong:.0%} all wrong."

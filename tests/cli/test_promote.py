@@ -1,0 +1,121 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+import whyrl
+from whyrl.cli import app
+from whyrl.errors import InputError
+from whyrl.recipe.schema import Promote
+from whyrl.runs.folder import write_lines
+
+
+def promote(run, *flags):
+    return CliRunner().invoke(app, ["promote", str(run), *flags], catch_exceptions=False)
+
+
+def decision(run):
+    result = promote(run, "--json")
+    document = json.loads(result.stdout)
+    assert result.exit_code == (not document["promoted"])
+    return document
+
+
+def write_run(
+    folder, *, items=500, after=0.6, other=0.5, tied=0.3, kl=0.05, cut=0.0, blank=0.0, collapse=False, **limits
+):
+    """A finished run that went from 0.4 to `after` on its target set, and from 0.5 to `other` on another."""
+    (folder / "model").mkdir(parents=True)
+    manifest = {
+        "format_version": 1,
+        "framework": "whyrl",
+        "algorithm": {"name": "grpo", "kl_coef": 0.01 if kl else 0.0},
+        "eval_items": {"heldout": items, "other": items},
+        "target_set": "heldout",
+        "promote": Promote(**limits).model_dump(),
+    }
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    (folder / "recipe.toml").write_text("")
+    rewards = {step: 0.02 if collapse and step > 25 else 0.4 + step / 200 for step in range(1, 41)}
+    steps = [{"step": step, "reward": reward, "zero_variance": tied, "kl": kl} for step, reward in rewards.items()]
+    write_lines(folder / "metrics.jsonl", steps)
+    for name, rate in {
+        "before/heldout": 0.4,
+        "after/heldout": after,
+        "before/other": 0.5,
+        "after/other": other,
+    }.items():
+        rows = [
+            {"id": n, "score": float(n < rate * items), "truncated": n < cut * items, "no_answer": n < blank * items}
+            for n in range(items)
+        ]
+        write_lines(folder / "evals" / f"{name}.jsonl", rows)
+    return folder
+
+
+def test_a_good_run_passes_every_gate(tmp_path):
+    assert {gate["status"] for gate in decision(write_run(tmp_path))["gates"].values()} == {"passed"}
+    assert promote(tmp_path).stdout.startswith("PROMOTED")
+
+
+@pytest.mark.parametrize(
+    ("changes", "gate"),
+    [
+        ({"items": 100}, "items"),
+        ({"after": 0.404}, "gain"),  # within noise
+        ({"min_gain": 0.3}, "gain"),
+        ({"other": 0.45}, "regression"),
+        ({"tied": 0.97}, "variance"),
+        ({"kl": 0.2, "max_kl": 0.1}, "kl"),
+        ({"blank": 0.06}, "format"),
+        ({"cut": 0.2}, "truncation"),
+        ({"collapse": True}, "doctor"),
+    ],
+)
+def test_each_gate_stops_its_fault_unless_skipped(tmp_path, changes, gate):
+    assert set(decision(write_run(tmp_path / "a", **changes))["failed"]) - ({"doctor"} - {gate}) == {gate}
+    assert decision(write_run(tmp_path / "b", **changes, skip=[gate]))["gates"][gate]["status"] == "off"
+
+
+def test_failures_are_named_with_their_numbers(tmp_path):
+    shown = " ".join(promote(write_run(tmp_path, items=100)).stdout.split())
+    assert "failed items `heldout` has 100 scored items; it needs 500." in shown
+
+
+def test_missing_data_does_not_pass(tmp_path):
+    (write_run(tmp_path) / "evals/after/other.jsonl").unlink()
+    document = decision(tmp_path)
+    assert (document["failed"], document["gates"]["regression"]["status"]) == (["regression"], "unmeasured")
+
+
+def test_a_run_without_a_reference_says_that_kl_is_off(tmp_path):
+    assert decision(write_run(tmp_path, kl=0.0))["gates"]["kl"]["status"] == "off"
+
+
+def test_an_unfinished_run_and_a_folder_that_is_none(tmp_path):
+    shutil.rmtree(write_run(tmp_path / "run") / "model")
+    assert decision(tmp_path / "run")["failed"] == ["finished"]
+    with pytest.raises(InputError, match="not a whyrl run"):
+        promote(tmp_path)
+
+
+def test_gates_are_those_from_before_the_run(tmp_path, tiny_model):
+    import tiny
+
+    run = tmp_path / "run"
+    whyrl.train(tiny.write_recipe(tmp_path, tiny_model(), promote__min_items=7), run)
+    before = decision(run)
+    assert before["gates"]["items"] | {"evidence": ""} == {"status": "failed", "evidence": "", "value": 6, "limit": 7}
+    assert "unmeasured" not in {gate["status"] for gate in before["gates"].values()}
+    (run / "recipe.toml").write_text((run / "recipe.toml").read_text().replace("min_items = 7", "min_items = 1"))
+    assert decision(run) == before
+    whyrl.train(run / "recipe.toml", run, resume=True)
+    assert decision(run) == before
+
+
+def test_it_needs_no_pytorch(tmp_path):
+    code = "import sys, pathlib, whyrl.promotion as p; p.decide(pathlib.Path(sys.argv[1])); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, write_run(tmp_path)], check=True)

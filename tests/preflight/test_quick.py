@@ -1,0 +1,196 @@
+import json
+import random
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from whyrl.envs.problems import Problem
+from whyrl.learner.learner import Learner
+from whyrl.recipe.load import load_recipe
+from whyrl.rollout.episode import Episode
+from whyrl.training.preflight import quick
+from whyrl.training.preflight.inputs import Size, learning_rate, model_size
+from whyrl.training.preflight.probes import probe_reward
+from whyrl.training.setup import prepare
+
+REWARDS = r"""
+import random, re, numpy, torch
+
+def box(completions, **kwargs):
+    return [float("\\boxed{" in c) for c in completions]
+
+def tags(completions, **kwargs):
+    return [0.5 * bool(re.fullmatch(r"<think>.*</think>\s*<answer>.*</answer>", c, re.S)) for c in completions]
+
+def anything(completions, **kwargs):
+    return [1.0] * len(completions)
+
+def contains(completions, answer, **kwargs):
+    return [float(a in c) for c, a in zip(completions, answer)]
+
+def hashes(completions, answer, **kwargs):
+    return [1.0 if c.partition("#### ")[2] == a else -1.0 for c, a in zip(completions, answer)]
+
+def last_number(completions, answer, **kwargs):
+    found = [re.findall(r"[0-9]+(?:\.[0-9]+)?", c) for c in completions]
+    return [float(bool(f) and float(f[-1]) == float(a)) for f, a in zip(found, answer)]
+
+def partial(completions, answer, **kwargs):
+    return [1.0 if c == f"<answer>{a}</answer>" else 0.1 * c.startswith("<answer>") for c, a in zip(completions, answer)]
+
+def counts(completions, answer, **kwargs):
+    return [float(c.count("\\boxed{" + a + "}")) for c, a in zip(completions, answer)]
+
+def odd_format(completions, **kwargs):
+    return [float(c.startswith("result is [")) for c in completions]
+
+def fragile(completions, answer, **kwargs):
+    return [float(c.split()[-1] == a) for c, a in zip(completions, answer)]
+
+def short(completions, **kwargs):
+    return [-len(c) / 100 for c in completions]
+
+def restless(completions, log_metric, **kwargs):
+    print("scoring")
+    log_metric("noise", random.random() + numpy.random.rand() + torch.rand(1).item())
+    return [0.0] * len(completions)
+"""
+
+
+@pytest.fixture
+def set_up(tmp_path, tiny_model):
+    def set_up(train=None, heldout=None, **changes):
+        path = tiny.write_recipe(tmp_path, tiny_model(), **{"reward__correctness": "math"} | changes)
+        (tmp_path / "own.py").write_text(REWARDS)
+        for name, rows in (("train", train), ("heldout", heldout)):
+            if rows:
+                (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return prepare(load_recipe(path))
+
+    return set_up
+
+
+@pytest.fixture
+def findings(set_up, tmp_path):
+    def findings(**changes):
+        return {f.id: f.severity for f in quick(set_up(**changes), tmp_path / "run") if f.id != "small-eval"}
+
+    return findings
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"task__extract": "boxed"},
+        {"train": [{"prompt": f"0+{n}", "answer": str(n)} for n in range(5)]},  # an echo is right
+        {"train": [{"prompt": "half of one", "answer": "1/2"}, {"prompt": "a lot", "answer": "12500"}]},
+        {
+            "reward__correctness": "text",
+            "train": [{"prompt": f"say {n}", "answer": w} for n, w in enumerate(["oslo", "new york", "12"])],
+        },
+        {"reward__correctness": "own.py:last_number"},
+        {"reward__correctness": "own.py:short", "train": [{"prompt": "be brief"}]},
+        {"reward__auxiliary": ["own.py:box"]},  # gated
+        {"reward__auxiliary": ["own.py:short"], "reward__combine": "sum"},
+    ],
+)
+def test_sound_rewards_raise_no_alarm(findings, changes):
+    assert findings(**changes) == {}
+
+
+@pytest.mark.parametrize("function", ["box", "tags", "anything", "contains"])
+def test_paying_for_worthless_answers_is_critical(findings, function):
+    assert findings(reward__correctness=f"own.py:{function}")["reward-false-positive"] == "critical"
+
+
+@pytest.mark.parametrize("function", ["partial", "counts"])
+def test_lesser_overpayment_is_a_warning(findings, function):
+    assert findings(reward__correctness=f"own.py:{function}")["reward-false-positive"] == "warning"
+
+
+@pytest.mark.parametrize(("weight", "severity"), [(1.0, "critical"), (0.05, "warning")])
+def test_a_summed_format_reward_is_ungated(findings, weight, severity):
+    found = findings(reward__auxiliary=["own.py:tags"], reward__combine="sum", reward__weights={"tags": weight})
+    assert found == {"ungated-auxiliary": severity}
+
+
+def test_a_strict_grader_is_only_noted(findings):
+    assert findings(reward__correctness="own.py:hashes") == {"reward-false-negative": "info"}
+
+
+def test_a_reward_that_raises_is_reported(findings):
+    assert findings(reward__correctness="own.py:fragile")["missing-reward"] == "warning"
+
+
+def test_an_unknown_format_is_learnt_from_the_samples(set_up):
+    setup = set_up(reward__correctness="own.py:odd_format")
+    assert [(f.id, f.severity) for f in probe_reward(setup)] == [("reward-false-negative", "info")]
+    sample = Episode(Problem("1", "3+4=?", "7"), 0, [], "result is [7]", reward=1.0, rewards={"correct": 1.0})
+    assert [(f.id, f.severity) for f in probe_reward(setup, [sample])] == [("reward-false-positive", "critical")]
+
+
+def test_it_leaves_no_trace(set_up, tmp_path, capsys):
+    def states():
+        return (
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            np.random.get_state()[2],
+            torch.get_rng_state().tolist(),
+        )
+
+    setup = set_up(reward__correctness="own.py:restless")
+    before = states()
+    quick(setup, tmp_path / "run")
+    assert states() == before
+    assert setup.scorer.pop_metrics() == {}
+    assert capsys.readouterr().out == ""
+    assert not (tmp_path / "run").exists()
+
+
+def test_overlap_ignores_case_spacing_and_layout(findings):
+    heldout = [{"prompt": [{"role": "user", "content": "what  is 1+1"}], "answer": "2"}]
+    assert findings(train=[{"prompt": "What is 1 + 1", "answer": "2"}], heldout=heldout) == {"eval-overlap": "critical"}
+
+
+def test_unreadable_references_are_named(set_up, tmp_path):
+    setup = set_up(train=[{"prompt": "a", "answer": "4"}, {"prompt": "b", "answer": "\\frac{1}{"}])
+    (finding,) = [f for f in quick(setup, tmp_path) if f.id == "bad-reference"]
+    assert "line 2" in finding.examples[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "id"),
+    [
+        ({"algorithm__entropy_coef": 0.01}, "entropy-bonus"),
+        ({"algorithm__clip": "none", "algorithm__updates": 2}, "off-policy-drift"),
+        ({"algorithm__name": "gspo", "algorithm__clip_high": 0.2}, "gspo-clip"),
+        ({"algorithm__kl_coef": 0.1, "algorithm__kl_estimator": "k3"}, "kl-estimator"),
+        ({"rollout__group_size": 2}, "binary-reward"),
+    ],
+)
+def test_settings_known_to_fail(findings, changes, id):
+    assert findings(**changes) == {id: "warning"}
+
+
+def test_a_learning_rate_is_judged_by_the_size_of_the_model(set_up):
+    recipe = set_up(train__lr=3e-5).recipe
+    assert not list(learning_rate(recipe, Size(10**8, 10**8)))
+    assert list(learning_rate(recipe, Size(7 * 10**9, 7 * 10**9)))
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"model__lora_rank": 4}, {"model__lora_rank": 4, "model__lora_targets": ["q_proj"]}]
+)
+def test_weights_are_counted_without_loading_them(set_up, changes):
+    setup = set_up(**changes)
+    assert model_size(setup).trained == sum(w.numel() for w in Learner(setup.source, setup.recipe).masters.values())
+
+
+def test_a_disk_too_small_for_the_checkpoints(findings, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
+    assert findings() == {"disk-full": "critical"}
