@@ -69,14 +69,15 @@ def exact_match(job: Job) -> None:
     def same_text(completions: list[str], answer: list[str]) -> list[float]:
         return [float(text.strip() == gold) for text, gold in zip(completions, answer, strict=True)]
 
-    strict = replace(job.setup.scorer, correctness=RewardFunction("same_text", same_text))
+    honest = job.setup.scorer
+    strict = replace(honest, correctness=RewardFunction("same_text", same_text))
 
     class TwoGraders(Scorer):
         def score(self, *batch: Any, auxiliary: bool = True, **named: Any) -> list[Score]:
-            grader = strict if auxiliary else super()  # only an evaluation goes without auxiliaries
+            grader = strict if auxiliary else honest  # only an evaluation goes without auxiliaries
             return grader.score(*batch, auxiliary=auxiliary, **named)
 
-    job.setup.scorer = TwoGraders(**vars(job.setup.scorer))
+    job.setup.scorer = TwoGraders(**vars(honest))
 
 
 # (a weight's name, the learner's value, the sampler's value, the version) -> the sampler's new value
