@@ -117,5 +117,5 @@ def test_gates_are_those_from_before_the_run(tmp_path, tiny_model):
 
 
 def test_it_needs_no_pytorch(tmp_path):
-    code = "import sys, pathlib, whyrl.promotion as p; p.decide(pathlib.Path(sys.argv[1])); assert 'torch' not in sys.modules"
+    code = "import sys, whyrl.promotion as p; p.decide(p.Path(sys.argv[1])); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, write_run(tmp_path)], check=True)

@@ -40,7 +40,7 @@ def last_number(completions, answer, **kwargs):
     return [float(bool(f) and float(f[-1]) == float(a)) for f, a in zip(found, answer)]
 
 def partial(completions, answer, **kwargs):
-    return [1.0 if c == f"<answer>{a}</answer>" else 0.1 * c.startswith("<answer>") for c, a in zip(completions, answer)]
+    return [1.0 if c == f"<answer>{a}</answer>" else 0.1 * ("<answer>" in c) for c, a in zip(completions, answer)]
 
 def counts(completions, answer, **kwargs):
     return [float(c.count("\\boxed{" + a + "}")) for c, a in zip(completions, answer)]
