@@ -3,7 +3,7 @@
 import json
 import tomllib
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from whyrl.readers.log import Log, dotted
 from whyrl.readers.samples import Samples
 from whyrl.readers.source import load
 from whyrl.runs import Crash, Run, Sample
+from whyrl.runs.folder import RunFolder
+from whyrl.runs.interventions import Intervention, changed_settings, read_interventions
 
 FORMAT_VERSION = 1
 MAX_ROLLOUT_FILES = 100
@@ -26,6 +28,36 @@ def is_run_folder(folder: Path) -> bool:
 
 
 def read(folder: Path, mapping: Mapping[str, str]) -> Run:
+    """The path that survives, under the settings now in force. It carries what the guard did and abandoned."""
+    run = _read_log(folder, mapping)
+    interventions = _interventions(RunFolder(folder), run.notes)
+    abandoned = {}
+    for number, intervention in enumerate(interventions, start=1):
+        if intervention.action == "rollback":
+            try:
+                abandoned[number] = _read_log(RunFolder(folder).abandoned(number).path, mapping)
+            except (InputError, OSError):
+                run.notes.append(f"abandoned/{number} is missing or damaged, so that stretch is not shown.")
+    changed = changed_settings([each for each in interventions if each.done])
+    return replace(run, settings=run.settings | changed, interventions=interventions, abandoned=abandoned)
+
+
+def _interventions(folder: RunFolder, notes: list[str]) -> list[Intervention]:
+    if not folder.guard.exists():
+        return []
+    from pydantic import TypeAdapter
+
+    try:
+        recorded = TypeAdapter(list[Intervention]).validate_python(list(map(asdict, read_interventions(folder))))
+        if all(each.before.keys() == each.after.keys() for each in recorded):
+            return recorded
+    except (InputError, OSError, ValueError, RecursionError):
+        pass
+    notes.append("guard.json is damaged, so what the guard changed is unknown. The settings are those of recipe.toml.")
+    return []
+
+
+def _read_log(folder: Path, mapping: Mapping[str, str]) -> Run:
     manifest = _manifest(folder)
     if manifest.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{folder / 'manifest.json'}: format_version is not {FORMAT_VERSION}. Upgrade whyrl.")

@@ -1,5 +1,6 @@
 """Terminal, Markdown and HTML views of a diagnosis."""
 
+import hashlib
 import itertools
 import json
 from pathlib import Path
@@ -9,23 +10,40 @@ from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.files.atomic import write_atomically
 from whyrl.runs import Run
 
+# A postmortem's last line holds a digest of the rest, which tells whether anybody has edited it.
+SEAL = "\n<!-- whyrl replaces this file unless you edit it: "
+
 
 def write_reports(folder: Path, run: Run, diagnosis: Diagnosis) -> None:
-    """Write report.html into a run's folder, and postmortem.md if the run broke."""
+    """Write report.html into a run's folder, and postmortem.md if the run broke or the guard intervened."""
     from whyrl.report.page import render_page
-    from whyrl.report.postmortem import render_postmortem
+    from whyrl.report.postmortem import closed, render_postmortem
 
+    postmortem = folder / "postmortem.md"
+    if diagnosis.verdict == "broken" or run.interventions:
+        write_postmortem(postmortem, render_postmortem(run, diagnosis, manifest_in(folder)))
+    elif earlier := _unedited(postmortem):
+        write_postmortem(postmortem, closed(earlier, run, diagnosis))
     write_atomically(folder / "report.html", render_page([run], [diagnosis]))
-    if diagnosis.verdict == "broken":
-        write_postmortem(folder / "postmortem.md", render_postmortem(run, diagnosis, manifest_in(folder)))
 
 
 def write_postmortem(path: Path, text: str) -> None:
-    """An earlier, different postmortem may hold its owner's notes, so it is kept under a numbered name."""
-    if path.is_file() and path.read_bytes() not in (b"", text.encode()):
+    """An earlier postmortem that was edited holds its owner's notes, so it is kept under a numbered name."""
+    if path.is_file() and path.stat().st_size and _unedited(path) is None:
         numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
         path.rename(next(name for name in numbered if not name.exists()))
-    write_atomically(path, text)
+    write_atomically(path, _sealed(text))
+
+
+def _sealed(text: str) -> str:
+    return f"{text}{SEAL}{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]} -->\n"
+
+
+def _unedited(path: Path) -> str | None:
+    """The postmortem's text, if it is as whyrl wrote it."""
+    whole = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    text = whole.rpartition(SEAL)[0]
+    return text if _sealed(text) == whole else None
 
 
 def manifest_in(folder: Path) -> dict[str, Any] | None:

@@ -1,6 +1,6 @@
 """What the page's script draws. It is all numbers: titles and legends are HTML, so no log text reaches Plotly."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.report import words
 from whyrl.report.curves import SMOOTH_FROM, Floats, keep_extremes, smooth, suits_log_scale
-from whyrl.runs import Run
+from whyrl.runs import Run, Signal
 
 MAX_POINTS = 4000  # a curve; more than a screen has pixels, and few enough to zoom smoothly
 NEAR_ONSET = 100  # steps
@@ -30,7 +30,7 @@ def charts(runs: list[Run], diagnoses: list[Diagnosis]) -> list[Chart]:
     for name in words.signals_to_show(runs, findings):
         having = [index for index, run in enumerate(runs) if name in run.signals]
         curves = [_curve(index, name, runs[index], diagnoses[index]) for index in having]
-        values = np.concatenate([runs[index].signals[name].values for index in having])
+        values = np.concatenate([signal.values for index in having for signal in _paths(name, runs[index])])
         severity = next((finding.severity for finding in gravest_first if name in finding.signals[:1]), "")
         caption = _caption(name, [runs[index] for index in having], curves)
         made.append(Chart(name, severity, caption, suits_log_scale(name, values), curves))
@@ -58,6 +58,7 @@ def _curve(index: int, name: str, run: Run, diagnosis: Diagnosis) -> dict[str, A
         "steps": steps.tolist(),
         "values": _listed(values),
         "onsets": _onsets(name, diagnosis),
+        "abandoned": [_thinned(stretch) for stretch in _paths(name, run)[1:]],
     }
     items = run.eval_items.get(name)
     if items and np.all((values >= 0) & (values <= 1)):
@@ -66,6 +67,23 @@ def _curve(index: int, name: str, run: Run, diagnosis: Diagnosis) -> dict[str, A
         centres, levels = smooth(name, signal)
         curve["smooth"] = {"steps": centres.tolist(), "values": _listed(levels)}
     return curve
+
+
+def _paths(name: str, run: Run) -> list[Signal]:
+    """The signal, then each abandoned stretch of it, from its last point before the fork."""
+    paths = [run.signals[name]]
+    for number, abandoned in run.abandoned.items():
+        if signal := abandoned.signals.get(name):
+            fork = run.interventions[number - 1].back_to or 0
+            start = max(0, int(np.searchsorted(signal.steps, fork, side="right")) - 1)
+            if signal.steps[-1] > fork:
+                paths.append(replace(signal, steps=signal.steps[start:], values=signal.values[start:]))
+    return paths
+
+
+def _thinned(signal: Signal) -> dict[str, Any]:
+    kept = keep_extremes(signal.values, MAX_POINTS)
+    return {"steps": signal.steps[kept].tolist(), "values": _listed(signal.values[kept])}
 
 
 def _onsets(name: str, diagnosis: Diagnosis) -> list[dict[str, Any]]:

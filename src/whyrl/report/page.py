@@ -12,6 +12,7 @@ from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.files.text import printable
 from whyrl.report import overlay, words
 from whyrl.report.charts import Chart, charts
+from whyrl.report.recovery import accounts
 from whyrl.report.samples import exhibits
 from whyrl.runs import Run
 
@@ -27,7 +28,7 @@ def render_page(runs: list[Run], diagnoses: list[Diagnosis]) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": words.number, "abridge": words.abridge, "visible": _visible}
-    environment.globals |= {"words": words, "overlay": overlay, "exhibits": exhibits, "zip": zip}
+    environment.globals |= {"words": words, "overlay": overlay, "exhibits": exhibits, "accounts": accounts, "zip": zip}
     environment.policies["json.dumps_kwargs"] = {"allow_nan": False, "separators": (",", ":")}
     drawn = charts(runs, diagnoses)
     scripts = [get_plotlyjs(), (TEMPLATES / "charts.js").read_text(encoding="utf-8")] if drawn else []
@@ -47,11 +48,12 @@ def _visible(text: object) -> str:
 
 
 def _chart_data(runs: list[Run], diagnoses: list[Diagnosis], drawn: list[Chart]) -> dict[str, Any]:
-    steps = [step for run in runs for step in words.span(run) or ()]
+    steps = [step for run in runs for path in (run, *run.abandoned.values()) for step in words.span(path) or ()]
     return {
         "span": [min(steps, default=0), max(steps, default=0)],
         "lastGood": [None if each.verdict == "healthy" else each.last_good_step for each in diagnoses],
         "restarts": [[int(step) for step in run.restarts] for run in runs],
+        "rollbacks": [[each.back_to for each in run.interventions if each.action == "rollback"] for run in runs],
         "charts": [chart.curves for chart in drawn],
     }
 

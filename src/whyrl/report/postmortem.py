@@ -1,4 +1,4 @@
-"""A dead run's record, in Markdown. What a log cannot know is left blank for its owner, never guessed."""
+"""The record of a run that broke, in Markdown. What a log cannot know is left blank for its owner, never guessed."""
 
 import json
 import re
@@ -6,7 +6,8 @@ from typing import Any
 
 from whyrl.doctor.diagnosis import Diagnosis, Finding
 from whyrl.files.text import printable
-from whyrl.report import words
+from whyrl.report import recovery, words
+from whyrl.report.recovery import Account
 from whyrl.runs import Run
 
 BLANK = "_To fill in: {}_"
@@ -17,25 +18,61 @@ MARKDOWN = re.compile(r"(?P<code>`[^`<>\[\]]+`)|[\\`*<>\[\]|~&$@]|(?<![^\W_])_|_
 
 def render_postmortem(run: Run, diagnosis: Diagnosis, manifest: dict[str, Any] | None = None) -> str:
     verdict = f"**{diagnosis.verdict}** ({_text(diagnosis.framework)}, {words.extent(run)})."
+    told = recovery.accounts(run, diagnosis)
+    rollbacks = [account for account in told if account.changed]
+    # The postmortem of a rescued run is about the trouble that it was rescued from.
+    ill = diagnosis
+    if diagnosis.verdict != "broken":
+        ill = next((account.diagnosis for account in told if account.diagnosis), diagnosis)
     sections = {
+        "What the guard did": "\n\n".join(_account(number, each) for number, each in enumerate(told, start=1)),
         "What changed": BLANK.format("the one thing that differs from the last run that worked."),
-        "Symptom": _symptoms(diagnosis),
-        "First signal to move": _first_to_move(diagnosis),
-        "Hypotheses, ranked": _hypotheses(diagnosis),
+        "Symptom": _symptoms(ill),
+        "First signal to move": _first_to_move(ill),
+        "Hypotheses, ranked": _hypotheses(ill),
         "Root cause": BLANK.format("the hypothesis that its check confirmed."),
-        "Fix applied": BLANK.format("what you changed."),
-        "Outcome": BLANK.format("how the next run went."),
+        "Fix applied": _fixes(rollbacks) or BLANK.format("what you changed."),
+        "Outcome": _text(rollbacks[-1].outcome) if rollbacks else BLANK.format("how the next run went."),
         "Guard added": BLANK.format("the check that will catch this next time."),
-        "Status": "Open.",
+        "Status": recovery.status(run, diagnosis),
         "Not checked": "\n".join(f"- `{each.id}` needs {_text(each.needs)}" for each in diagnosis.unchecked),
         "Manifest": _manifest(run, manifest),
     }
+    advice = words.advice(diagnosis) if ill is diagnosis else "What follows is the trouble that came before."
     blocks = [
         f"# Postmortem: {_text(diagnosis.name)}",
-        f"{verdict} {_text(words.summary(diagnosis, diagnosis.story))} {words.advice(diagnosis)}".strip(),
+        f"{verdict} {_text(words.summary(diagnosis, diagnosis.story))} {advice}".strip(),
         *(f"## {heading}\n\n{body}" for heading, body in sections.items() if body),
     ]
     return "\n\n".join(blocks) + "\n"
+
+
+def closed(postmortem: str, run: Run, diagnosis: Diagnosis) -> str:
+    """An earlier postmortem, brought up to date now that the run has got past its trouble."""
+    status = f"Closed. Training has since reached step {words.last_step(run)}, and the run is {diagnosis.verdict}."
+    title, _, body = postmortem.partition("\n\n")
+    body = re.sub(r"\A> Closed\..*\n\n", "", body)
+    body = re.sub(r"(?<=\n## Status\n\n).*", status, body)
+    return f"{title}\n\n> {status} What follows was written when it broke.\n\n{body}"
+
+
+def _account(number: int, account: Account) -> str:
+    is_rollback = bool(account.changed)
+    story = account.diagnosis.story if account.diagnosis and is_rollback else []
+    rows = {
+        "What happened": "".join(f"\n    - {_text(sentence)}" for sentence in story) or f" {_text(account.happened)}",
+        "Changed": f" {_text(account.changed)}",
+        "Suspected cause": f" {_text(account.why)}",
+        "Outcome" if is_rollback else "Why it stopped": f" {_text(account.outcome)}",
+        "Its log and samples": f" `whyrl doctor abandoned/{number}`" if is_rollback and account.diagnosis else "",
+    }
+    items = "\n".join(f"- **{label}:**{text}" for label, text in rows.items() if text.strip())
+    return f"### {number}. {account.heading} ({_text(account.intervention.symptom)})\n\n{items}"
+
+
+def _fixes(rollbacks: list[Account]) -> str:
+    changes = "\n".join(f"- {_text(account.changed)}" for account in rollbacks)
+    return changes and f"By the guard. `recipe.toml` is as you wrote it, so carry these over yourself:\n\n{changes}"
 
 
 def _symptoms(diagnosis: Diagnosis) -> str:

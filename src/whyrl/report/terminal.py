@@ -12,6 +12,7 @@ from whyrl.doctor.diagnosis import Diagnosis, Finding
 from whyrl.report import words
 from whyrl.report.curves import ends
 from whyrl.report.findings import render_causes, render_examples, render_findings
+from whyrl.report.recovery import Account, accounts
 from whyrl.report.sparkline import Axis, signal_rows, sparkline
 from whyrl.report.text import COLOURS, Trimmed, badge, cut, hanging, indented, line
 from whyrl.runs import Run
@@ -50,15 +51,16 @@ ROOMS = (
 
 def show(console: Console, run: Run, diagnosis: Diagnosis, *, verbose: bool = False) -> None:
     options = console.options.update_width(min(console.width, MAX_WIDTH))
+    told = accounts(run, diagnosis)
 
     def one_screen(room: Room) -> Group:
-        return _stack(_one_screen(run, diagnosis, room, options), gaps=room.gaps)
+        return _stack(_one_screen(run, diagnosis, told, room, options), gaps=room.gaps)
 
     def fits(room: Room) -> bool:  # with a line to spare for the prompt
         return len(console.render_lines(one_screen(room), options)) < max(console.height, MIN_HEIGHT)
 
     if verbose:
-        view = _stack(_everything(run, diagnosis, options), gaps=True)
+        view = _stack(_everything(run, diagnosis, told, options), gaps=True)
     else:
         view = one_screen(ROOMS[bisect_left(ROOMS, True, hi=len(ROOMS) - 1, key=fits)])
     console.print(Trimmed(view), width=options.max_width)
@@ -69,10 +71,14 @@ def _stack(sections: Iterator[RenderableType], *, gaps: bool) -> Group:
     return Group(first, *(Group(Text(), section) if gaps else section for section in rest))
 
 
-def _one_screen(run: Run, diagnosis: Diagnosis, room: Room, options: ConsoleOptions) -> Iterator[RenderableType]:
+def _one_screen(
+    run: Run, diagnosis: Diagnosis, told: list[Account], room: Room, options: ConsoleOptions
+) -> Iterator[RenderableType]:
     story = diagnosis.story[: room.story]
     names = words.signals_to_show([run], diagnosis.findings)
     yield _verdict(run, diagnosis, story)
+    if told:
+        yield _guard(told, in_full=room.gaps)
     if names:
         yield signal_rows(run, diagnosis, names[: room.signals], options)
     if story:
@@ -85,9 +91,13 @@ def _one_screen(run: Run, diagnosis: Diagnosis, room: Room, options: ConsoleOpti
     yield _footer(run, diagnosis, names, room, options.max_width)
 
 
-def _everything(run: Run, diagnosis: Diagnosis, options: ConsoleOptions) -> Iterator[RenderableType]:
+def _everything(
+    run: Run, diagnosis: Diagnosis, told: list[Account], options: ConsoleOptions
+) -> Iterator[RenderableType]:
     names = words.signals_to_show([run], diagnosis.findings)
     yield _verdict(run, diagnosis, diagnosis.story)
+    if told:
+        yield _guard(told, in_full=True)
     if names:
         yield signal_rows(run, diagnosis, names, options)
     if diagnosis.story:
@@ -117,6 +127,19 @@ def _verdict(run: Run, diagnosis: Diagnosis, story: list[str]) -> Group:
 def title(run: Run, diagnosis: Diagnosis) -> Text:
     about = line(f"({diagnosis.framework}, {words.extent(run)})", "dim")
     return Text(" ", overflow="fold").join([badge(diagnosis.verdict), line(diagnosis.name, "bold"), about])
+
+
+def _guard(told: list[Account], *, in_full: bool) -> Table:
+    rows = []
+    for account in told:
+        changed = f" Changed {account.changed}" if account.changed else ""
+        rows.append((Text("Guard", "bold"), line(f"{account.heading} for {account.intervention.symptom}.{changed}")))
+        if in_full:
+            details = (("saw", account.happened), ("cause", account.why))
+            rows += [(Text(label, "dim"), line(text)) for label, text in details if text]
+        if in_full or account is told[-1]:
+            rows.append((Text("result" if changed else "why", "dim"), line(account.outcome, COLOURS[account.tone])))
+    return hanging(rows)
 
 
 def _story(story: list[str]) -> Table:

@@ -116,6 +116,10 @@ def span(run: Run) -> tuple[int, int] | None:
     return (min(known), max(known)) if known else None
 
 
+def last_step(run: Run) -> int:
+    return logged[1] if (logged := span(run)) else 0
+
+
 def steps(first: int, last: int) -> str:
     return f"step {first}" if first == last else f"steps {first}-{last}"
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from whyrl.runs.interventions import Intervention
 from whyrl.runs.signals import is_signal
 
 
@@ -58,6 +59,8 @@ class Run:
     unmapped: list[str] = field(default_factory=list)  # numeric keys that became no signal
     notes: list[str] = field(default_factory=list)  # what the reader assumed or skipped
     step_key: str = ""  # the key that counts steps, as the log spells it
+    interventions: list[Intervention] = field(default_factory=list)  # the guard's, in order
+    abandoned: dict[int, "Run"] = field(default_factory=dict)  # the log up to each rollback, counting from 1
 
     @classmethod
     def of_rows(cls, name: str, framework: str, rows: Sequence[Mapping[str, Any]]) -> "Run":
@@ -76,10 +79,22 @@ class Run:
     def until(self, step: int) -> "Run":
         """The run as it was known at `step`."""
         signals = {name: signal.until(step) for name, signal in self.signals.items()}
+        known = list(self.interventions)
+        undone: dict[str, Any] = {}
+        while known and _is_after(known[-1], step):
+            undone |= known.pop().before
         return replace(
             self,
+            settings=self.settings | undone,
+            interventions=known,
+            abandoned={number: run for number, run in self.abandoned.items() if number <= len(known)},
             signals={name: signal for name, signal in signals.items() if len(signal.steps)},
             samples=[sample for sample in self.samples if sample.step is None or sample.step <= step],
             crash=self.crash if self.crash and (self.crash.step or 0) <= step else None,
             restarts=[restart for restart in self.restarts if restart <= step],
         )
+
+
+def _is_after(intervention: Intervention, step: int) -> bool:
+    """On the path that survives, a rollback comes just after the step that it went back to."""
+    return intervention.step > step if intervention.action == "stop" else (intervention.back_to or 0) >= step

@@ -13,6 +13,21 @@ const runColour = (run) => colour(`run-${run % 8}`);
 const isPressed = (button) => button.getAttribute("aria-pressed") === "true";
 const curvesOf = (figure) => data.charts[figure.dataset.chart].filter((curve) => !hiddenRuns.has(curve.run));
 
+// A cross at the top of the chart for each value that is not finite.
+function crosses(path, color, opacity) {
+  const faults = path.steps.filter((_, i) => path.values[i] === null);
+  const marker = { symbol: "x-thin", size: 6, line: { width: 1.5, color } };
+  return { x: faults, y: faults.map(() => 0.97), yaxis: "y2", mode: "markers", marker, opacity };
+}
+
+function abandonedTraces(curve) {
+  const color = several ? runColour(curve.run) : colour("critical");
+  return curve.abandoned.flatMap((path) => [
+    { x: path.steps, y: path.values, mode: "lines", opacity: 0.45, line: { color, width: 1.4, dash: "3px,2px" } },
+    crosses(path, color, 0.45),
+  ]);
+}
+
 function traces(curve) {
   const color = runColour(curve.run);
   const raw = { x: curve.steps, y: curve.values, mode: "lines+markers", line: { color, width: 1.6 }, marker: { size: 5 } };
@@ -21,14 +36,12 @@ function traces(curve) {
     const array = curve.interval.map(([, high], i) => high - curve.values[i]);
     raw.error_y = { type: "data", symmetric: false, array, arrayminus, color, thickness: 1, width: 2 };
   }
-  const faults = curve.steps.filter((_, i) => curve.values[i] === null);
-  const marker = { symbol: "x-thin", size: 6, line: { width: 1.5, color: several ? color : colour("critical") } };
-  const crosses = { x: faults, y: faults.map(() => 0.97), yaxis: "y2", mode: "markers", marker };
-  if (!curve.smooth) return [raw, crosses];
+  const faults = crosses(curve, several ? color : colour("critical"), 1);
+  if (!curve.smooth) return [raw, faults];
   return [
     { ...raw, mode: "lines", opacity: several ? 0.22 : 0.35, line: { color, width: 1 } },
     { x: curve.smooth.steps, y: curve.smooth.values, mode: "lines", line: { color, width: 2 } },
-    crosses,
+    faults,
   ];
 }
 
@@ -40,6 +53,7 @@ function shapes(curve) {
   const lastGood = data.lastGood[curve.run];
   return [
     ...data.restarts[curve.run].map((step) => rule(step, "quiet", "4px,3px", 1)),
+    ...data.rollbacks[curve.run].map((step) => rule(step, "good", "solid", 1)),
     ...(lastGood === null ? [] : [rule(lastGood, "good", "2px,2px", 1.5)]),
     ...curve.onsets.map((onset) => rule(onset.step, onset.severity, "solid", 1.5)),
   ];
@@ -55,7 +69,7 @@ function stepRange() {
 function valueRange(curves, log) {
   const [first, last] = stepRange();
   const inView = (curve) => (curve.interval ?? curve.values).filter((_, i) => curve.steps[i] >= first && curve.steps[i] <= last);
-  const values = curves.flatMap(inView).flat().filter((value) => value !== null && (!log || value > 0));
+  const values = curves.flatMap((curve) => [curve, ...curve.abandoned]).flatMap(inView).flat().filter((value) => value !== null && (!log || value > 0));
   if (!values.length) return { autorange: true };
   const heights = log ? values.map(Math.log10) : values;
   const [low, high] = [Math.min, Math.max].map((pick) => heights.reduce((a, b) => pick(a, b)));
@@ -88,7 +102,7 @@ function draw(figure) {
   const isNew = !plot.data;
   const curves = curvesOf(figure);
   const config = { displayModeBar: false, responsive: true, doubleClick: false, showTips: false, showAxisDragHandles: false };
-  Plotly.react(plot, curves.flatMap(traces), layout(figure, curves), config);
+  Plotly.react(plot, [...curves.flatMap(abandonedTraces), ...curves.flatMap(traces)], layout(figure, curves), config);
   if (!isNew) return;
   plot.on("plotly_relayout", (change) => {
     if ("xaxis.range[0]" in change) zoomTo(change["xaxis.range[0]"], change["xaxis.range[1]"]);
