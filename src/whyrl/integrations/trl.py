@@ -1,0 +1,182 @@
+"""The doctor inside TRL: `GRPOTrainer(..., callbacks=[DoctorCallback()])`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from rich.console import Console, RenderableType
+from rich.text import Text
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from whyrl.doctor import examine
+from whyrl.doctor.diagnosis import Diagnosis, Finding
+from whyrl.doctor.stopping import is_review_due, reason_to_stop
+from whyrl.errors import InputError
+from whyrl.integrations.checkpoints import Checkpoints
+from whyrl.readers.build import build
+from whyrl.readers.log import Log, dotted
+from whyrl.report import words, write_reports
+from whyrl.report.alerts import Alerts
+from whyrl.report.findings import render_findings
+from whyrl.report.text import line
+from whyrl.runs import Run
+from whyrl.runs.interventions import Intervention
+
+__all__ = ["DoctorCallback"]
+
+
+class DoctorCallback(TrainerCallback):
+    """Prints each finding once, and writes report.html and postmortem.md into `output_dir`.
+
+    With `mode="stop"` it also saves and stops a run that has broken. A fault of its own never ends the training.
+    """
+
+    def __init__(self, mode: Literal["warn", "stop"] = "warn") -> None:
+        if mode not in ("warn", "stop"):
+            raise InputError(f'DoctorCallback: `mode` is {mode!r}. Use "warn" or "stop".')
+        self.mode = mode
+        self._watch: _Watch | None = None  # on the main process only
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Any = None, **_: Any
+    ) -> None:
+        self._watch = None
+        if state.is_world_process_zero:
+            with _shielded(set()):
+                self._watch = _Watch(args, state, model, may_stop=self.mode == "stop")
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Not `on_log`: every rank comes here once a step, and a script may log from one rank alone."""
+        if watch := self._watch:
+            with _shielded(watch.faults):
+                watch.step_ended(state)
+        if self.mode == "stop" and _on_any_rank(bool(watch and watch.stop), args.device):
+            control.should_log = control.should_save = control.should_training_stop = True
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._watch:
+            self._watch.checkpoints.saved.add(state.global_step)
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if watch := self._watch:
+            with _shielded(watch.faults):
+                watch.conclude(state)
+
+
+class _Watch:
+    """The doctor's watch over one call of `train`."""
+
+    def __init__(self, args: TrainingArguments, state: TrainerState, model: Any, *, may_stop: bool) -> None:
+        self.folder = Path(args.output_dir)
+        self.config = _config(args, state, model)
+        self.may_stop = may_stop
+        self.rotates = bool(args.save_total_limit)
+        self.checkpoints = Checkpoints.resumed(self.folder, state.global_step)
+        self.alerts = Alerts()
+        self.faults: set[str] = set()
+        self.rows_seen = 0
+        self.stop: Intervention | None = None
+
+    def step_ended(self, state: TrainerState) -> None:
+        step = state.global_step
+        may_rotate = step % max(state.save_steps, 1) == 0  # the last chance to keep a checkpoint
+        if len(state.log_history) == self.rows_seen or not (is_review_due(step) or may_rotate):
+            return
+        self.rows_seen = len(state.log_history)
+        run, diagnosis = self.diagnose(state)
+        if self.may_stop and step < state.max_steps and (finding := reason_to_stop(diagnosis)):
+            self.stop = self.stop_for(finding, diagnosis, step)
+        self.protect(diagnosis)
+        # Now, and not only at the end, which a broken run may never reach.
+        if any(finding.severity == "critical" for finding in self.announce(run, diagnosis)) and not self.stop:
+            _say(line(f"whyrl: {self.way_back(diagnosis)}"))
+            write_reports(self.folder, run, diagnosis)
+
+    def conclude(self, state: TrainerState) -> None:
+        run, diagnosis = self.diagnose(state)
+        write_reports(self.folder, run, diagnosis)
+        self.announce(run, diagnosis)
+        lines = [f"{diagnosis.verdict}. {diagnosis.summary}"]
+        if self.stop:
+            lines.append(f"Stopped at step {self.stop.step} for {self.stop.symptom}. {self.stop.reason}")
+        if self.stop or diagnosis.verdict == "broken":
+            lines += [self.way_back(diagnosis), f"Postmortem: {self.folder / 'postmortem.md'}"]
+        _say(*(line(f"whyrl: {text}") for text in [*lines, f"Report: {self.folder / 'report.html'}"]))
+
+    def diagnose(self, state: TrainerState) -> tuple[Run, Diagnosis]:
+        log = Log(self.folder, framework="trl", config=dict(self.config))
+        for row in state.log_history:
+            log.add(row)
+        run = replace(
+            build(log, {})[0], name=self.folder.resolve().name, interventions=[self.stop] if self.stop else []
+        )
+        return run, examine(run)
+
+    def announce(self, run: Run, diagnosis: Diagnosis) -> list[Finding]:
+        news = [alert.finding for alert in self.alerts.new(run, diagnosis)]
+        if news:
+            _say(line(f"whyrl, at step {words.last_step(run)}:", "bold"), render_findings(news, causes=1))
+        return news
+
+    def stop_for(self, finding: Finding, diagnosis: Diagnosis, step: int) -> Intervention:
+        cause = finding.causes[0].id if finding.causes else None
+        reason = 'The mode of `DoctorCallback` is "stop". To overrule it, resume with "warn".'
+        good = self.checkpoints.last_good(diagnosis)
+        return Intervention("stop", step, finding.id, finding.evidence, cause, good, reason=reason)
+
+    def protect(self, diagnosis: Diagnosis) -> None:
+        if self.rotates and (good := self.checkpoints.last_good(diagnosis)) is not None:
+            try:
+                self.checkpoints.keep(good)
+            except OSError:
+                risk = f"{self.checkpoints.path(good)} could not be kept from `save_total_limit`. Copy it elsewhere."
+                _say_once(risk, self.faults)
+
+    def way_back(self, diagnosis: Diagnosis) -> str:
+        good = self.stop.back_to if self.stop else self.checkpoints.last_good(diagnosis)
+        if good is not None and (path := self.checkpoints.path(good)):
+            return f"Last good checkpoint: {path}"
+        if any(step <= (diagnosis.last_good_step or 0) for step in self.checkpoints.saved):
+            return "`save_total_limit` has deleted every checkpoint from before the trouble. Raise it."
+        return "No checkpoint was saved before the trouble began."
+
+
+def _config(args: TrainingArguments, state: TrainerState, model: Any) -> dict[str, Any]:
+    """The settings as TRL spells them, with those that only the trainer and the model know."""
+    adapter = next(iter(getattr(model, "peft_config", {}).values()), None)
+    known = {"model_name": getattr(model, "name_or_path", None), "lora_rank": getattr(adapter, "r", None)}
+    return dict(dotted(args.to_dict())) | known | {"max_steps": state.max_steps, "save_steps": state.save_steps}
+
+
+def _on_any_rank(flag: bool, device: torch.device) -> bool:
+    """A rank that stopped alone would leave the others waiting for it."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return flag
+    votes = torch.tensor(int(flag), device=device)
+    torch.distributed.all_reduce(votes)
+    return bool(votes)
+
+
+@contextmanager
+def _shielded(told: set[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _say_once(f"the doctor failed, and training goes on. {type(error).__name__}: {error}", told)
+
+
+def _say_once(text: str, told: set[str]) -> None:
+    if text not in told:
+        told.add(text)
+        _say(line(f"whyrl: {text}", "yellow"))
+
+
+def _say(*parts: RenderableType) -> None:
+    with suppress(OSError, ValueError, SystemExit):  # Rich exits on a broken pipe
+        console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        console.print()  # off the progress bar's line
+        for part in parts:
+            console.print(part, soft_wrap=isinstance(part, Text))  # a path must stay in one piece
