@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from whyrl.doctor.chart import CLEAR, FEWEST_POINTS, Chart, held
+from whyrl.doctor.detectors.progress import is_stalled
 from whyrl.doctor.detectors.weighing import excursion, weigh
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.wording import counted, moved, number
@@ -96,7 +97,8 @@ def length_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
 
 
 def length_explosion(chart: Chart, harm: int | None) -> Iterator[Finding]:
-    rise, stands = excursion(chart["response_length"], harm, factor=2 if harm is None else 1.6, floor=1)
+    factor, settled = (2, 5) if harm is None else (1.6, 1)
+    rise, stands = excursion(chart["response_length"], harm, factor, floor=1, settled=settled)
     if rise is None or (harm is None and (rise.points < 20 or chart.may_have_gained(rise.onset - rise.points // 4))):
         return
     evidence = f"Mean length {moved(rise)} tokens, with nothing gained."
@@ -127,7 +129,7 @@ def truncation(chart: Chart, harm: int | None) -> Iterator[Finding]:
     elif chart.learned or chart.at_ceiling or easing:
         severity = "warning" if share >= 0.75 else "info"
     else:
-        severity = "warning" if share >= 0.5 or len(cut) >= 40 else "info"
+        severity = "warning" if share >= 0.5 or is_stalled(chart) else "info"
     evidence += f" over the last {counted(len(told), 'logged step')}."
     signals = list(dict.fromkeys([name, "response_length"]))
     yield Finding("truncation", severity, int(cut.steps[0]), evidence, signals=signals)

@@ -9,9 +9,11 @@ from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.wording import counted, moved, number
 
 # Steps for which a flat run is left alone, warm-up apart.
-PATIENCE = 80
+PATIENCE = 100
 SHORT_PATIENCE = 30  # if it is over
-LONG_PATIENCE = 150  # with warm-up, if it is in the first half of its plan or logs few points
+LONG_PATIENCE = (
+    150  # with warm-up, if it is in the first half of its plan or logs few points; twice in the first quarter
+)
 EARLY_WARNING = 60  # if it is measured so finely that any useful gain would show
 
 
@@ -29,7 +31,7 @@ def no_learning(chart: Chart) -> Iterator[Finding]:
     )
     if is_stalled(chart) or _surely_flat(chart):
         yield Finding("no-learning", "warning", first, f"{level}, with no gain beyond noise.", signals=[name])
-    elif not sinking and chart.ties[1].values.sum() < 0.9 * len(chart.ties[1]):
+    elif not sinking and _waited(chart) < 1 and chart.ties[1].values.sum() < 0.9 * len(chart.ties[1]):
         evidence = f"{level}. That is normal this early, as long as groups still disagree."
         yield Finding("slow-start", "info", first, evidence, signals=[name])
 
@@ -65,6 +67,8 @@ def _waited(chart: Chart) -> float:
     warm = last + 1 - int(rates.steps[(rates.values >= peak / 2).argmax()] if rates else chart.steps[0])
     if (planned and last >= planned) or (peak and rates.values[-1] < 0.05 * peak):
         return warm / SHORT_PATIENCE
+    if planned and last < planned / 4:
+        return (last + 1 - chart.steps[0]) / (2 * LONG_PATIENCE)
     if (planned and last < planned / 2) or len(chart[chart.target]) < 30:
         return min(warm / PATIENCE, (last + 1 - chart.steps[0]) / LONG_PATIENCE)
     return warm / PATIENCE

@@ -97,8 +97,8 @@ def gradient_spike(chart: Chart, harm: int | None) -> Iterator[Finding]:
     norms = _live_gradient(chart)
     rise, stands = excursion(norms, harm, factor=10 if harm is None else 5, floor=1e-12, settled=5)
     # A run that starts with tied groups starts with next to no gradient: finding one is no spike.
-    if rise and rise.after >= 5 * np.quantile(norms.between(last=rise.onset - 1).values, 0.75):
-        if harm is not None or rise.points >= 5:
+    if rise and rise.after >= 5 * np.quantile(norms.between(last=rise.onset - 1).values, 0.9):
+        if harm is not None or rise.points >= 10:
             evidence = f"The gradient norm {moved(rise)}."
             yield Finding("gradient-spike", weigh(chart, harm, stands), rise.onset, evidence, signals=["grad_norm"])
     else:
