@@ -1,0 +1,85 @@
+"""The callback, inside real TRL runs."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+import trl_runs
+from trl_runs import STEPS, WRECKED_AT, Wreck, trainer_for
+
+import whyrl
+from whyrl.integrations import trl as integration
+from whyrl.integrations.trl import DoctorCallback
+
+
+def test_a_broken_run_is_saved_and_stopped_and_its_last_good_checkpoint_outlives_rotation(tiny_model, tmp_path, capsys):
+    trainer = trainer_for(tiny_model(), tmp_path, Wreck(), DoctorCallback("stop"), save_total_limit=1)
+    trainer.train()
+    step, good = trainer.state.global_step, tmp_path / "_last_good_step-14"
+    assert WRECKED_AT < step < 28
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == [f"checkpoint-{step}"]
+    assert f"Last good checkpoint: {good}" in capsys.readouterr().err
+    assert f"Stopped at step {step}" in (tmp_path / "postmortem.md").read_text()
+    assert whyrl.diagnose(tmp_path, run=tmp_path.name).verdict == "broken"
+
+    resumed = trainer_for(tiny_model(), tmp_path / "again", DoctorCallback("stop"), max_steps=16, learning_rate=1e-4)
+    resumed.train(resume_from_checkpoint=str(good))
+    assert resumed.state.global_step == 16
+    assert resumed.state.log_history[-2]["reward"] > 0.25
+    assert resumed.state.log_history[-2]["learning_rate"] == 5e-3  # the checkpoint's, as the docs warn
+
+
+def test_warn_tells_once_and_lets_the_run_finish(tiny_model, tmp_path, capsys):
+    trainer = trainer_for(tiny_model(), tmp_path, Wreck(), DoctorCallback())
+    trainer.train()
+    said = capsys.readouterr().err
+    assert trainer.state.global_step == STEPS
+    assert said.count("critical reward-collapse") == 1
+    assert "In TRL:" in " ".join(said.split())
+    assert f"Last good checkpoint: {tmp_path / 'checkpoint-14'}" in said
+    assert [path.name for path in tmp_path.glob("postmortem*")] == ["postmortem.md"]
+
+
+def test_a_healthy_run_is_left_alone(tiny_model, tmp_path, capsys):
+    histories = []
+    for name, callbacks in (("watched", [DoctorCallback("stop")]), ("plain", [])):
+        trainer = trl_runs.with_math(tiny_model(), tmp_path / name, *callbacks)
+        trainer.train()
+        histories.append([(row["reward"], row["rewards/math_reward/mean"]) for row in trainer.state.log_history[:-1]])
+    assert histories[0] == histories[1]
+    assert any(math > 0 for _, math in histories[0])
+    assert "whyrl: healthy" in capsys.readouterr().err
+    assert (tmp_path / "watched/report.html").exists()
+    assert not (tmp_path / "watched/postmortem.md").exists()
+
+
+def test_a_fault_in_the_doctor_is_told_once_and_training_goes_on(tiny_model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(integration, "examine", lambda run: 1 / 0)
+    trainer = trainer_for(tiny_model(), tmp_path, DoctorCallback("stop"), max_steps=4)
+    trainer.train()
+    assert trainer.state.global_step == 4
+    assert capsys.readouterr().err.count("ZeroDivisionError") == 1
+
+
+def test_two_ranks_stop_together_and_one_speaks(tiny_model, tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*launch, f"--master-port={port}", trl_runs.__file__, tiny_model(), tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    first, second = (int((tmp_path / f"rank-{rank}").read_text()) for rank in (0, 1))
+    assert WRECKED_AT < first == second < STEPS
+    assert done.stderr.count("Stopped at step") == 1
+
+
+def test_a_misspelt_mode_is_refused_before_training():
+    with pytest.raises(whyrl.InputError, match='"warn" or "stop"'):
+        DoctorCallback("recover")
+
+
+def test_importing_whyrl_imports_no_transformers():
+    check = "import sys, whyrl, whyrl.integrations, whyrl.rewards; sys.exit('transformers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
