@@ -29,6 +29,7 @@ ARCHITECTURES = {
     "mistral": {"sliding_window": 5},
     "granite": {"logits_scaling": 4.0},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "phimoe": {"sliding_window": 12, "num_local_experts": 4},  # its window is longer than the start-up probe
     "gpt2": {},  # learnt positions, and dropout in its config
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }

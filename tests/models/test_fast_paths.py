@@ -17,7 +17,7 @@ from whyrl.models.policy import Policy
 from whyrl.rollout.episode import Segment
 
 CPU = torch.device("cpu")
-FALLS_BACK = {"gemma2": "soft-capping", "lfm2": "conv layers"}
+FALLS_BACK = {"gemma2": "soft-capping", "lfm2": "conv layers", "phimoe": "sliding window"}
 
 
 def stock_model(folder):

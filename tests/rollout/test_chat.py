@@ -72,7 +72,6 @@ def test_under_a_template_that_drops_earlier_reasoning_each_reply_keeps_its_own_
 @pytest.mark.parametrize(
     ("template", "reply", "complaint"),
     [
-        (tiny.TEMPLATE.replace("%}a:{%", "%}a:think{%"), "2", "cannot be told apart"),
         (tiny.TEMPLATE.replace("<end>", "."), "2", "never learn to stop"),
         (tiny.TEMPLATE, "2<end>or 3", "holds a stop token"),
     ],
@@ -80,3 +79,40 @@ def test_under_a_template_that_drops_earlier_reasoning_each_reply_keeps_its_own_
 def test_a_mask_that_would_be_wrong_is_refused(chat_with, template, reply, complaint):
     with pytest.raises(InputError, match=complaint):
         chat_with(template).demonstration([CONVERSATION[0], {"role": "assistant", "content": reply}])
+
+
+@pytest.fixture
+def thinker(chat_with):
+    """Its template opens the reasoning, and drops it from a finished reply."""
+    chat = chat_with(
+        tiny.TEMPLATE.replace("%}a:{%", "%}a:<think>{%").replace("content", "content.split('</think>')[-1]")
+    )
+    chat.tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    return chat
+
+
+def test_reasoning_that_the_prompt_opened_is_no_answer_until_it_closes(thinker):
+    prompt = thinker.prompt_ids("1+1")
+    assert thinker.text(thinker.encode("maybe 2"), prompt) == "<think>maybe 2"
+    assert thinker.text(thinker.encode("hm</think><s>2<end>"), prompt) == "hm</think>2"
+
+
+@pytest.mark.parametrize(
+    ("reply", "trained"), [("<think>hm</think>2", "hm</think>2<end>"), ("2", "</think>\n\n2<end>")]
+)
+def test_a_demonstration_continues_the_reasoning_that_the_prompt_opened(thinker, reply, trained):
+    (segment,) = thinker.demonstration([CONVERSATION[0], {"role": "assistant", "content": reply}])
+    assert split(thinker, segment) == ("<s>u:1+1<end>a:<think>", trained)
+
+
+def test_channels_reach_the_grader_as_think_tags(chat_with):
+    chat = chat_with()
+    chat.tokenizer.add_tokens(["<|channel|>", "<|message|>", "<|end|>", "<|start|>"], special_tokens=True)
+    written = "<|channel|>analysis<|message|>3?<|end|><|start|>assistant<|channel|>final<|message|>2<eos>"
+    assert chat.text(chat.encode(written)) == "<think>3?</think>2"
+
+
+def test_a_template_gets_its_options_and_a_date_that_never_changes(chat_with):
+    chat = chat_with("{{ strftime_now('%Y') }} {{ effort }}" + tiny.TEMPLATE)
+    chat.options = {"effort": "low"}
+    assert chat.tokenizer.decode(chat.prompt_ids("1")).startswith("2025 low<s>")

@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import resource
+import shutil
 import signal
 
 import pytest
@@ -163,3 +164,48 @@ def test_a_damaged_checkpoint_is_named_and_nothing_is_deleted(recipe, tmp_path):
     with pytest.raises(InputError, match="step-000004 is damaged"):
         run(recipe, tmp_path / "run", "train.steps=6", resume=True)
     assert (tmp_path / "run/model").exists()
+
+
+@pytest.mark.parametrize(
+    ("failing_call", "saved"), [(1, 0), (5, 3), (6, 4)], ids=["first eval", "sampling", "last eval"]
+)
+def test_a_crash_outside_the_update_loses_no_step(recipe, tmp_path, failing_call, saved):
+    def fault(job):
+        calls, sample = itertools.count(1), job.sampler.sample
+        job.sampler.sample = lambda *args: 1 / 0 if next(calls) == failing_call else sample(*args)
+
+    with pytest.raises(ZeroDivisionError):
+        run(recipe, tmp_path / "run", fault=fault)
+    assert RunFolder(tmp_path / "run").steps("checkpoints")[-1] == saved
+    assert "ZeroDivisionError" in (tmp_path / "run/crash.txt").read_text()
+    run(recipe, tmp_path / "run", resume=True)
+    run(recipe, tmp_path / "whole")
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_crash_inside_the_update_saves_no_half_step(recipe, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        run(recipe, tmp_path / "run", fault=at_step(4, lambda: 1 / 0))
+    assert RunFolder(tmp_path / "run").steps("checkpoints") == [2]
+
+
+def test_a_run_whose_checkpoints_were_deleted_is_not_started_over(recipe, tmp_path):
+    run(recipe, tmp_path / "run")
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    with pytest.raises(InputError, match="lost its checkpoints"):
+        run(recipe, tmp_path / "run", resume=True)
+    assert (tmp_path / "run/model/model.safetensors").exists()
+
+
+def test_an_edited_grader_is_not_passed_off_as_a_gain(recipe, tmp_path):
+    assert run(recipe, tmp_path / "run", "train.steps=2").evals
+    (tmp_path / "reward.py").write_text(tiny.REWARD.replace("/ 8", "/ 8 + 5"))
+    assert run(recipe, tmp_path / "run", resume=True).evals == {}
+
+
+def test_an_adapter_is_not_resumed_on_other_base_weights(tmp_path):
+    recipe = tiny.write_recipe(tmp_path, tiny.save_model(tmp_path / "base"), model__lora_rank=2)
+    run(recipe, tmp_path / "run", "train.steps=1")
+    tiny.save_model(tmp_path / "base", initializer_range=0.3)
+    with pytest.raises(InputError, match="content of model has changed"):
+        run(recipe, tmp_path / "run", resume=True)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 
 from whyrl.errors import InputError
 from whyrl.models.hardware import pick_device, pick_dtype
-from whyrl.models.loading import ModelSource, first_line, load_weights
+from whyrl.models.loading import ModelSource, gist, load_weights
 from whyrl.models.policy import Policy
 from whyrl.recipe.schema import Model, Recipe
 
@@ -97,16 +98,22 @@ def add_adapter(model: nn.Module, source: ModelSource, settings: Model, seed: in
     """Adds LoRA layers to `model` in place. They are never merged while training: in bf16 that would wear the base."""
     from peft import LoraConfig, get_peft_model
 
-    targets = settings.lora_targets or "all-linear"
+    targets = settings.lora_targets or linear_layers(model)
     config = LoraConfig(r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules=targets)
     torch.manual_seed(seed)
     try:
         adapter = get_peft_model(model, config)
     except ValueError as error:
-        raise InputError(f"`model.lora_targets`: {first_line(error)}") from None
+        raise InputError(f"`model.lora_targets`: {gist(error)}") from None
     config.task_type = "CAUSAL_LM"
     config.base_model_name_or_path = source.adapters[-1] if source.adapters else source.name
     return adapter
+
+
+def linear_layers(model: Any) -> list[str]:
+    """Those of the language model itself: no vision tower, no output head, and no router that subclasses Linear."""
+    plain = {layer for layer in model.get_decoder().modules() if type(layer) in (nn.Linear, Conv1D)}
+    return [name for name, layer in model.named_modules() if layer in plain - {model.get_output_embeddings()}]
 
 
 def recompute_layers(model: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """Find a model and read it: the small files first, so that mistakes surface before any weights load."""
 
 import json
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,12 @@ class ModelSource:
 
     @property
     def context_length(self) -> int | None:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this, it changes every token's frequencies, so log-probs would depend on the rest of the batch.
+            return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+        return getattr(config, "max_position_embeddings", None)
 
 
 def find_model(name: str, revision: str = "main") -> ModelSource:
@@ -44,11 +50,13 @@ def find_model(name: str, revision: str = "main") -> ModelSource:
         )
     except Exception as error:  # the hub and the tokenizers raise many kinds
         raise InputError(
-            f"Cannot open the model `{base}`: {first_line(error)}\n"
+            f"Cannot open the model `{base}`: {gist(error)}\n"
             "Give a folder that holds config.json and a tokenizer, or a hub id; a gated model needs `hf auth login`."
         ) from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise InputError(f"`{base}` is a {config.model_type} model, not a causal language model. Choose another.")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"`{base}` is quantised, and whyrl needs unquantised weights. Choose its bf16 release.")
     if not tokenizer.encode("What is 2 + 2?", add_special_tokens=False):
         raise InputError(f"`{base}` has no tokenizer files. Save the tokenizer beside the weights.")
     return ModelSource(base, revision, adapters, config, tokenizer, declared_stop_ids(base, revision, config))
@@ -89,7 +97,7 @@ def load_weights(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
             output_loading_info=True,
         )
     except Exception as error:
-        raise InputError(f"Cannot load the weights of `{source.name}`: {first_line(error)}") from None
+        raise InputError(f"Cannot load the weights of `{source.name}`: {gist(error)}") from None
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"`{source.name}` lacks {len(missing)} tensors, such as {missing[0]}. Is it fully saved?")
     for adapter in source.adapters:
@@ -103,5 +111,5 @@ def load_weights(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
     return model.eval().requires_grad_()
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def gist(error: Exception) -> str:
+    return textwrap.shorten(str(error), 300, placeholder=" ...") or type(error).__name__

@@ -52,12 +52,17 @@ class Policy:
         else:
             policy.splits = True
 
-        kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+        config = model.config.get_text_config()
+        kinds = set(getattr(config, "layer_types", None) or ())
         if other := kinds - {"full_attention", "sliding_attention"}:
             reason = f"it has {' and '.join(sorted(other))} layers"
         else:
             model.config._attn_implementation = "whyrl"
-            reason = cls(model, packs=True, splits=policy.splits).disagreement(sequences, expected)
+            fast = cls(model, packs=True, splits=policy.splits)
+            reason = fast.disagreement(sequences, expected)
+            slides = getattr(config, "sliding_window", None) and kinds != {"full_attention"}
+            if slides and not reason and not fast.hands_over_its_window():
+                reason = "it applies its sliding window through a mask"
         if reason:
             model.config._attn_implementation = stock
             policy.notes.append(f"Prompts cannot be shared for this model ({reason}): using the slower stock path.")
@@ -100,6 +105,17 @@ class Policy:
     def logits(self, sequences: Sequence[Sequence[int]]) -> Tensor:  # -> [tokens, vocabulary]
         features, rows = self.features(sequences)
         return self.head(features[[row for path in rows for row in path]]).float()
+
+    def hands_over_its_window(self) -> bool:
+        """A short probe cannot show that a long window is missing, so this looks at what attention is told."""
+        tree, windows = pack([[1, 2]], self.device), []
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+            windows.append(window)
+            return tree.attend(layer, q, k, v, scale, window)
+
+        self.trunk(tree.ids[None], position_ids=tree.positions[None], attend=attend)
+        return any(windows)
 
     def disagreement(self, sequences: Sequence[Sequence[int]], expected: Tensor) -> str:
         """Why this path does not give the model's own logits; empty if it does."""

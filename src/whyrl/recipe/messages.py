@@ -1,5 +1,7 @@
 """pydantic's complaints about a recipe, in the recipe's own terms."""
 
+from difflib import get_close_matches
+
 from pydantic import ValidationError
 
 from whyrl.errors import did_you_mean
@@ -56,8 +58,8 @@ def suggestion(key: str, keys: list[str]) -> str:
     table, _, name = key.lower().rpartition(".")
     if name in NOT_OFFERED:
         return NOT_OFFERED[name]
-    if name in OTHER_NAMES:
-        return f" Did you mean `{OTHER_NAMES[name]}`?"
+    if close := get_close_matches(name, OTHER_NAMES, n=1, cutoff=0.9):
+        return f" Did you mean `{OTHER_NAMES[close[0]]}`?"
     if elsewhere := [known for known in keys if known.endswith(f".{name}")]:
         return f" Did you mean {' or '.join(f'`{known}`' for known in elsewhere)}?"
     siblings = sorted({known.split(".")[bool(table)] for known in keys if not table or known.startswith(f"{table}.")})

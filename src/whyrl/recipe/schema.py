@@ -21,9 +21,11 @@ class Model(Table):
     lora_alpha: float = Field(32.0, gt=0)
     """The adapter's output is scaled by `lora_alpha / lora_rank`."""
     lora_targets: list[str] = []
-    """Module names to adapt. Empty: every linear layer but the output head."""
+    """Module names to adapt. Empty: every linear layer of the language model but the output head."""
     chat_template: str = ""
     """A Jinja file to use in place of the tokenizer's template, or `none` to give text prompts as they are."""
+    template_options: dict[str, bool | int | str] = {}
+    """Variables for the chat template, such as `{ enable_thinking = false }`."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` takes CUDA, then MPS, then the CPU."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"

@@ -62,6 +62,10 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / step_name(step)
 
+    def progress(self, step: int) -> dict[str, Any]:
+        """Where the checkpoint of `step` stands in the run."""
+        return json.loads((self.checkpoint(step) / "progress.json").read_bytes())
+
     def steps(self, subfolder: str) -> list[int]:
         """The steps that `checkpoints`, `rollouts` or `evals` holds, in order."""
         names = (entry.name.removesuffix(".jsonl")[5:] for entry in (self.path / subfolder).glob("step-*"))

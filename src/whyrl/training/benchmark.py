@@ -54,7 +54,7 @@ def prepare_eval(recipe: Recipe) -> Setup:
     problems = read_problems(recipe, recipe.eval_sets[recipe.target_set], "test")[: recipe.eval.limit or None]
     scorer.require_columns(["answer", *problems[0].columns])
     source = find_model(recipe.model.name, recipe.model.revision)
-    chat = Chat.of(source, recipe.model.chat_template, recipe.task.system_prompt)
+    chat = Chat.of(source, recipe.model.chat_template, recipe.task.system_prompt, recipe.model.template_options)
     for problem in problems:
         with blaming(problem.place):
             check_fit(len(chat.prompt_ids(problem.prompt)), recipe.rollout.max_tokens, source)

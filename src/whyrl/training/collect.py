@@ -67,7 +67,7 @@ def play(
             problem=problems[group],
             group=group,
             segments=[Segment.of(prompts[group], completion.ids, completion.logprobs, sampler.version)],
-            completion=setup.chat.text(completion.ids),
+            completion=setup.chat.text(completion.ids, prompts[group]),
             stop="stop" if completion.stopped else "length",
             entropy=completion.entropy,
         )

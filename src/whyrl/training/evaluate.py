@@ -10,7 +10,8 @@ from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Sampler
 from whyrl.runs.folder import read_lines
 from whyrl.training.collect import grade, play
-from whyrl.training.manifest import data_hash, grader_name, template_hash
+from whyrl.training.hashes import data_hash
+from whyrl.training.manifest import template_hash
 from whyrl.training.setup import Setup
 
 
@@ -27,7 +28,7 @@ def evaluate(setup: Setup, sampler: Sampler, problems: list[Problem]) -> list[di
         "max_tokens": recipe.rollout.max_tokens,
         "samples": recipe.eval.samples,
         "extract": recipe.task.extract,
-        "grader": grader_name(recipe.reward.correctness),
+        "grader": setup.graders[recipe.reward.correctness],
     }
     return [
         {

@@ -29,7 +29,7 @@ class Guard:
         if recipe.guard.mode == "off" or recipe.algorithm.name == "sft":
             job.prune()
             return True
-        if not (is_review_due(job.step) or self.is_scheduled(job.step) or job.step == recipe.train.steps):
+        if not (is_review_due(job.step) or job.is_scheduled() or job.step == recipe.train.steps):
             return True
         diagnosis = self.diagnose()
         job.protected = self.worth_protecting(diagnosis)
@@ -96,7 +96,5 @@ class Guard:
 
     def scheduled_checkpoints(self) -> list[int]:
         """Not those that a Ctrl-C left: an unbroken run would not have them to go back to."""
-        return [step for step in self.job.folder.steps("checkpoints") if self.is_scheduled(step)]
-
-    def is_scheduled(self, step: int) -> bool:
-        return step % self.job.setup.recipe.train.checkpoint_every == 0
+        folder = self.job.folder
+        return [step for step in folder.steps("checkpoints") if folder.progress(step)["scheduled"]]

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
 from whyrl.files.atomic import atomic_folder
 from whyrl.learner.learner import Learner
@@ -32,29 +31,54 @@ class Job:
     step: int = -1  # the last step that is complete; 0 is the start of RL
     drawn: int = 0  # prompts so far
     protected: set[int | None] = field(default_factory=set)  # checkpoints that the guard may need
+    updating: bool = False  # the weights are past `step`, and must not be saved as its checkpoint
     finished: bool = False
 
     def observe(self, step: int, episodes: list[Episode], metrics: dict[str, float]) -> None:
         """Evaluate, log and save, in that order: a checkpoint is never ahead of the logs."""
         recipe = self.setup.recipe
-        is_last, is_due = step == recipe.train.steps, recipe.eval.is_due(step)
-        if step == 0 or is_last or is_due:
-            metrics = metrics | self.evaluate(step)
-        if episodes and recipe.algorithm.name != "sft":
+        try:
+            if self.is_evaluated(step):
+                with self.interrupts.allowed():
+                    metrics = metrics | self.evaluate(step)
+        finally:  # the step is whole even if its evaluation is not; `catch_up` completes that on resuming
+            self.log(step, episodes, metrics)
+        is_best = recipe.eval.is_due(step) and step == best_step(self.folder, recipe)
+        if self.is_scheduled() or is_best or step == recipe.train.steps:
+            self.save()
+
+    def log(self, step: int, episodes: list[Episode], metrics: dict[str, float]) -> None:
+        if episodes and self.setup.recipe.algorithm.name != "sft":
             write_lines(self.folder.rollouts(step), (rollout_record(episode, step) for episode in episodes))
         append_line(self.folder.metrics, {"step": step} | metrics)
+        self.step, self.drawn = step, self.drawn + len({episode.group for episode in episodes})
+        self.updating = False
         for track in self.trackers:
             track(step, metrics)
         self.progress.step(step, metrics, episodes)
-        self.step, self.drawn = step, self.drawn + len({episode.group for episode in episodes})
 
-        keeps_start = bool(recipe.warm_start.data) or recipe.guard.mode == "recover"
-        is_scheduled = step % recipe.train.checkpoint_every == 0 and (step > 0 or keeps_start)
-        if is_last or is_scheduled or (is_due and step == best_step(self.folder, recipe)):
-            self.save()
+    def catch_up(self) -> None:
+        """Do the evaluation that the checkpoint's step is owed, if it was cut short or has only now become the last."""
+        rows = read_lines(self.folder.metrics)
+        if rows and self.is_evaluated(self.step) and not any(key.startswith("eval/") for key in rows[-1]):
+            with self.interrupts.allowed():
+                rows[-1] |= self.evaluate(self.step)
+            write_lines(self.folder.metrics, rows)
+
+    def is_evaluated(self, step: int) -> bool:
+        recipe = self.setup.recipe
+        return step in (0, recipe.train.steps) or recipe.eval.is_due(step)
+
+    def is_scheduled(self) -> bool:
+        """Whether the recipe asks for a checkpoint of this step. The start needs one only if it cannot be redone."""
+        recipe = self.setup.recipe
+        if self.step == 0:
+            return bool(recipe.warm_start.data) or recipe.guard.mode == "recover"
+        return self.step % recipe.train.checkpoint_every == 0
 
     def evaluate(self, step: int) -> dict[str, float]:
         metrics = {}
+        self.setup.tell_rewards(step, 0)
         for name, problems in self.setup.eval_sets.items():
             with self.progress.working(f"Evaluating {name}"):
                 records = evaluate(self.setup, self.sampler, problems)
@@ -70,7 +94,8 @@ class Job:
             with self.progress.working("Saving"), atomic_folder(path) as draft:
                 save_learner(self.learner, draft, self.setup.chat.stop_ids)
                 save_training_state(self.learner, draft)
-                (draft / "progress.json").write_text(json.dumps({"step": self.step, "drawn": self.drawn}))
+                progress = {"step": self.step, "drawn": self.drawn, "scheduled": self.is_scheduled()}
+                (draft / "progress.json").write_text(json.dumps(progress))
 
     def prune(self) -> None:
         recipe = self.setup.recipe
@@ -87,14 +112,12 @@ class Job:
             reference = self.learner.reference
             restore(self.learner, checkpoint)
             self.learner.reference = reference
-        progress: dict[str, Any] = json.loads((checkpoint / "progress.json").read_text())
+        progress = self.folder.progress(step)
         self.step, self.drawn = progress["step"], progress["drawn"]
         self.sampler.sync(self.step)
 
     def finish(self) -> None:
         """Each part is skipped if it is there, so a run that was killed in here can be resumed."""
-        if not all((self.folder.evals(self.step) / f"{name}.jsonl").exists() for name in self.setup.eval_sets):
-            self.evaluate(self.step)  # the run was cut short to the step of its checkpoint
         for name in self.setup.eval_sets:
             records = read_lines(self.folder.evals(self.step) / f"{name}.jsonl")
             write_lines(self.folder.evals("after") / f"{name}.jsonl", records)

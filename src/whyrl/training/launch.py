@@ -1,9 +1,10 @@
 """`train`: check, open the folder, run the loop, and end well however it ends."""
 
 import errno
+import os
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from whyrl.training import preflight
 from whyrl.training.interrupts import Interrupted, Interrupts
 from whyrl.training.job import Job
 from whyrl.training.loop import run
+from whyrl.training.manifest import reward_hash
 from whyrl.training.outcome import Outcome, best_checkpoint, gains
 from whyrl.training.progress import Progress
 from whyrl.training.rollback import take_up_interventions
@@ -30,13 +32,17 @@ from whyrl.training.setup import Setup, prepare
 from whyrl.training.start import check_folder, check_inputs, open_folder, resume_command
 from whyrl.training.trackers import open_trackers, require_trackers
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_FAULTS = (*NO_ROOM, errno.EIO, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
+
 
 def train(
     recipe: Recipe, out: Path, resume: bool = False, *, quiet: bool = False, fault: Callable[[Job], None] | None = None
 ) -> Outcome:
     """`fault` may tamper with the job before it runs: that is how the lab and the tests break things."""
     folder, progress = RunFolder(out), Progress(recipe, quiet)
-    check_folder(folder, recipe, resume)
+    with disk_faults_explained(folder):
+        check_folder(folder, recipe, resume)
     require_trackers(recipe)
     with progress.working("Checking the data and the model"):
         setup = prepare(recipe)
@@ -44,7 +50,9 @@ def train(
     if not folder.steps("checkpoints"):
         for finding in preflight.quick(setup, out):
             progress.finding(finding)
-    try:
+    elif folder.read_manifest()["hashes"]["reward"] != reward_hash(setup):
+        progress.say("Warning: a reward file has changed. Scores from before and after may not compare.", "yellow")
+    with disk_faults_explained(folder):
         out.mkdir(parents=True, exist_ok=True)
         with folder.locked():
             check_folder(folder, recipe, resume)  # again, now that nobody else can change it
@@ -53,12 +61,6 @@ def train(
                 fault(job)
             supervise(job)
             outcome = conclude(job)
-    except (OSError, SafetensorError) as error:
-        if not is_disk_fault(error):
-            raise
-        saved = folder.steps("checkpoints")
-        safe = f"The checkpoint of step {saved[-1]} is intact. " if saved else ""
-        raise InputError(f"Cannot write to {out}: {error}. {safe}Once it is fixed, add --resume.") from None
     progress.ended(outcome, resume_command(folder))
     return outcome
 
@@ -72,6 +74,7 @@ def start(setup: Setup, folder: RunFolder, progress: Progress) -> Job:
         job = Job(setup, folder, learner, sampler, progress, Interrupts())
         if saved := folder.steps("checkpoints"):
             restore(job, saved[-1])
+            job.protected = set(saved)  # until the guard has looked
     open_folder(folder, setup)
     take_up_interventions(job)
     progress.started(learner, job.step)
@@ -95,7 +98,11 @@ def supervise(job: Job) -> None:
                 job.save()
                 job.prune()
         except Exception:
-            with suppress(OSError):  # the disk may be what failed
+            # Save what can be saved, but let nothing here hide the error. The disk may be what failed.
+            with suppress(Exception):
+                if job.step >= 0 and not job.updating:
+                    job.save()
+            with suppress(Exception):
                 job.folder.crash.write_text(traceback.format_exc(), encoding="utf-8")
                 report(job)
             raise
@@ -119,6 +126,15 @@ def report(job: Job) -> str:
     return diagnosis.verdict
 
 
-def is_disk_fault(error: Exception) -> bool:
-    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EIO)
-    return isinstance(error, SafetensorError) or (isinstance(error, OSError) and error.errno in codes)
+@contextmanager
+def disk_faults_explained(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, OSError) and error.errno not in DISK_FAULTS:
+            raise
+        saved = folder.steps("checkpoints") if os.path.isdir(folder.path) else []  # noqa: PTH112 (never raises)
+        safe = f" The checkpoint of step {saved[-1]} is intact: once this is fixed, add --resume." if saved else ""
+        raise InputError(
+            f"Cannot write to {folder.path}: {error}.{safe or ' Fix that, or give another --out.'}"
+        ) from None

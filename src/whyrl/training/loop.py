@@ -16,6 +16,8 @@ from whyrl.training.metrics import rollout_metrics
 def run(job: Job) -> None:
     if job.step < 0:
         begin(job)
+    else:
+        job.catch_up()
     guard = Guard(job)
     while guard.review():  # which may take the job back to an earlier step, under another recipe
         recipe, step = job.setup.recipe, job.step + 1
@@ -33,6 +35,7 @@ def take_step(job: Job, recipe: Recipe, step: int, drawn: int) -> tuple[list[Epi
         episodes = collect(job.setup, recipe, job.sampler, drawn)
     collected = perf_counter()
 
+    job.updating = True
     batch = assign_credit(job.learner, episodes, recipe)
     metrics = update(job.learner, batch, recipe, step, learning_rate(recipe.train, step))
     job.sampler.sync(step)
@@ -54,11 +57,9 @@ def begin(job: Job) -> None:
             job.progress.warm_start(step, sft.train.steps, metrics["loss"])
         job.learner.optimizer = job.learner.new_optimizer()  # SFT's momentum has no business in RL
         job.sampler.sync(0)
-    job.setup.tell_rewards(0, 0)
     if recipe.algorithm.kl_coef:
         job.learner.set_reference()
-    with job.interrupts.allowed():
-        job.observe(0, [], {})
+    job.observe(0, [], {})
 
 
 def as_sft(recipe: Recipe) -> Recipe:

@@ -1,7 +1,5 @@
 """What a run was made of: enough to tell why two runs differ."""
 
-import hashlib
-import json
 import platform
 import uuid
 from datetime import UTC, datetime
@@ -11,9 +9,9 @@ from typing import Any
 
 import torch
 
-from whyrl.envs.problems import Problem
 from whyrl.models.hardware import pick_device, pick_dtype
 from whyrl.runs.folder import FORMAT_VERSION
+from whyrl.training.hashes import data_hash, digest
 from whyrl.training.setup import Setup
 
 LIBRARIES = ("whyrl", "torch", "transformers", "tokenizers", "peft", "math-verify")
@@ -33,7 +31,7 @@ def describe(setup: Setup) -> dict[str, Any]:
         "eval_items": {name: len(problems) for name, problems in setup.eval_sets.items()},
         "target_set": recipe.target_set,
         "promote": recipe.promote.model_dump(),  # here, where no later edit of the recipe reaches
-        "hashes": input_hashes(setup) | {"reward": digest(list(map(grader_name, reward_functions(setup))))},
+        "hashes": input_hashes(setup) | {"reward": reward_hash(setup)},
         "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
         "hardware": {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
@@ -48,6 +46,7 @@ def input_hashes(setup: Setup) -> dict[str, str]:
     return {
         "tokenizer": digest(sorted(setup.chat.tokenizer.get_vocab().items())),
         "template": template_hash(setup),
+        **({"model": base_hash(setup)} if setup.recipe.model.lora_rank else {}),
         "train": data_hash(setup.problems),
         "sft": digest([[segment.ids for segment in example.segments] for example in setup.examples]),
         **{f"eval/{name}": data_hash(problems) for name, problems in setup.eval_sets.items()},
@@ -55,22 +54,18 @@ def input_hashes(setup: Setup) -> dict[str, str]:
 
 
 def template_hash(setup: Setup) -> str:
-    return digest(setup.chat.template)
+    return digest([setup.chat.template, sorted(setup.chat.options.items())])
 
 
-def data_hash(problems: list[Problem]) -> str:
-    return digest([(problem.id, problem.prompt, problem.answer) for problem in problems])
+def reward_hash(setup: Setup) -> str:
+    return digest(list(setup.graders.values()))
 
 
-def reward_functions(setup: Setup) -> list[str]:
-    return [setup.recipe.reward.correctness, *setup.recipe.reward.auxiliary]
-
-
-def grader_name(function: str) -> str:
-    """A user's function goes by its name and its file's content, not by where the file lies."""
-    file, _, name = function.rpartition(":")
-    return f"{name}@{digest(Path(file).read_bytes().hex())}" if file.endswith(".py") else function
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+def base_hash(setup: Setup) -> str:
+    """Of the frozen weights under an adapter: a hub model's commit, or the last bytes of a folder's files."""
+    ends = []
+    for file in sorted(Path(setup.source.name).glob("*.safetensors")):
+        with file.open("rb") as weights:
+            weights.seek(max(0, file.stat().st_size - 2**20))
+            ends.append(weights.read().hex())
+    return digest(ends or getattr(setup.source.config, "_commit_hash", None))

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.seeds import derive_seed
-from whyrl.runs.folder import RunFolder
+from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.runs.interventions import Intervention
 from whyrl.stats.intervals import Estimate, mean_interval
 from whyrl.stats.paired import Comparison, compare
@@ -51,8 +51,15 @@ def gains(folder: RunFolder, recipe: Recipe) -> dict[str, Gain]:
     found = {
         name: gain(stored_scores(folder.evals("before"), name), stored_scores(folder.evals("after"), name), comparisons)
         for name in recipe.eval_sets
+        if measured_alike(folder, name, "after")
     }
     return {name: result for name, result in found.items() if result}
+
+
+def measured_alike(folder: RunFolder, name: str, when: int | str) -> bool:
+    """As before training. If the grader was edited in between, a difference is not the model's."""
+    before, later = (read_lines(folder.evals(time) / f"{name}.jsonl")[:1] for time in ("before", when))
+    return [record["method"] for record in before] == [record["method"] for record in later]
 
 
 def gain(before: Scores, after: Scores, comparisons: int = 1) -> Gain | None:
@@ -78,7 +85,7 @@ def best_step(folder: RunFolder, recipe: Recipe) -> int | None:
 
 def best_checkpoint(folder: RunFolder, recipe: Recipe) -> Best | None:
     step = best_step(folder, recipe)
-    if step is None or not folder.checkpoint(step).exists():
+    if step is None or not folder.checkpoint(step).exists() or not measured_alike(folder, recipe.target_set, step):
         return None
     measured = gain(half(folder, recipe, "before", choosing=False), half(folder, recipe, step, choosing=False))
     return Best(step, folder.checkpoint(step), measured) if measured else None

@@ -148,6 +148,10 @@ class Progress:
             return
         for name, gain in outcome.evals.items():
             self.say(f"{name}: {show_gain(gain)}", "bold")
+        if not outcome.halted and (missing := self.recipe.eval_sets.keys() - outcome.evals.keys()):
+            self.say(
+                f"{', '.join(sorted(missing))}: no gain can be given. The grader changed, or scored nothing.", "yellow"
+            )
         if best := outcome.best:
             self.say(f"Best checkpoint: {best.checkpoint}, chosen on half of {self.recipe.target_set}.")
             self.say(f"  On the other half: {show_gain(best.gain)}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from transformers import set_seed
 
@@ -15,6 +15,7 @@ from whyrl.rewards.scoring import Scorer, TrainerState, load_scorer
 from whyrl.rollout.chat import Chat
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.seeds import derive_seed
+from whyrl.training.hashes import grader_name
 
 
 @dataclass
@@ -26,6 +27,12 @@ class Setup:
     problems: list[Problem]  # empty in SFT
     examples: list[Episode]  # for SFT, as the algorithm or as a warm start
     eval_sets: dict[str, list[Problem]]
+    graders: dict[str, str] = field(init=False)  # each reward's fingerprint, taken as it was loaded
+
+    def __post_init__(self) -> None:
+        self.graders = {
+            spec: grader_name(spec) for spec in (self.recipe.reward.correctness, *self.recipe.reward.auxiliary)
+        }
 
     @property
     def longest_reply(self) -> int | None:
@@ -61,7 +68,7 @@ def prepare(recipe: Recipe) -> Setup:
     demonstrations = load_demonstrations(sft_data) if sft_data else []
 
     source = find_model(recipe.model.name, recipe.model.revision)
-    chat = Chat.of(source, recipe.model.chat_template, recipe.task.system_prompt)
+    chat = Chat.of(source, recipe.model.chat_template, recipe.task.system_prompt, recipe.model.template_options)
     for problem in [*problems, *(problem for items in eval_sets.values() for problem in items)]:
         with blaming(problem.place):
             check_fit(len(chat.prompt_ids(problem.prompt)), recipe.rollout.max_tokens, source)

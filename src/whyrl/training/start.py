@@ -30,24 +30,32 @@ def check_folder(folder: RunFolder, recipe: Recipe, resume: bool) -> None:
     """Reads only. `--resume` on a new folder starts the run, so that one command can be retried until it is done."""
     if folder.path.exists() and not folder.path.is_dir():
         raise InputError(f"{folder.path} is a file. Give --out a new folder.")
-    if not any(not entry.match(".*.tmp") for entry in folder.path.glob("*")):
+    if all(entry.match(".*.tmp") or entry.name == "lost+found" for entry in folder.path.glob("*")):
         return
     if not folder.manifest.exists():
         raise InputError(f"{folder.path} is not empty, and is not a whyrl run. Give --out a new folder.")
     if not resume:
         raise InputError(f"{folder.path} already holds a run. Add --resume to go on with it, or give another --out.")
     folder.read_manifest()
-    if not (saved := folder.steps("checkpoints")):
+    saved, logged = folder.steps("checkpoints"), max((row["step"] for row in read_lines(folder.metrics)), default=0)
+    if not saved and not logged and not folder.model.exists():
         return
-    stored, wanted = Recipe.model_validate(read_toml(folder.recipe)).flat(), recipe.flat()
+    earlier = Recipe.model_validate(read_toml(folder.recipe))
+    if not saved and (folder.model.exists() or logged > earlier.train.checkpoint_every):
+        raise InputError(
+            f"{folder.path} has lost its checkpoints, so it cannot be resumed. "
+            f"To train its export further, start a new run with --set model.name={folder.model}"
+        )
+    stored, wanted = earlier.flat(), recipe.flat()
     if changed := [key for key in wanted if key not in MAY_CHANGE and wanted[key] != stored[key]]:
         changes = ", ".join(f"`{key}` from {stored[key]!r} to {wanted[key]!r}" for key in changed)
+        weights = f" with --set model.name={folder.checkpoint(saved[-1])}" if saved else ""
         raise InputError(
             f"{folder.path}: resuming cannot change {changes}.\n"
             f"To go on as it was: {resume_command(folder)}\n"
-            f"To go on differently, start a new run with --set model.name={folder.checkpoint(saved[-1])}"
+            f"To go on differently, start a new run{weights}"
         )
-    if recipe.train.steps < saved[-1]:
+    if saved and recipe.train.steps < saved[-1]:
         raise InputError(f"{folder.path} has reached step {saved[-1]}. Set `train.steps` to at least that.")
 
 
@@ -61,8 +69,8 @@ def check_inputs(folder: RunFolder, setup: Setup) -> None:
             )
 
 
-def open_folder(folder: RunFolder, setup: Setup) -> int | None:
-    """Bring the folder back to its last checkpoint, and return that step. None: the run starts from the beginning."""
+def open_folder(folder: RunFolder, setup: Setup) -> None:
+    """Bring the folder back to its last checkpoint, or to the beginning if it has none."""
     step = max(folder.steps("checkpoints"), default=None)
     if step is None:  # the manifest comes first: it is what marks the folder as ours
         write_atomically(folder.manifest, json.dumps(describe(setup), indent=2) + "\n")
@@ -70,7 +78,6 @@ def open_folder(folder: RunFolder, setup: Setup) -> int | None:
     if step != setup.recipe.train.steps:
         unfinish(folder, setup.recipe, step)
     write_atomically(folder.recipe, dump_recipe(setup.recipe))
-    return step
 
 
 def unfinish(folder: RunFolder, recipe: Recipe, step: int | None) -> None:

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from whyrl.errors import InputError, require
-from whyrl.models.loading import first_line
+from whyrl.models.loading import gist
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import RunFolder
 
@@ -52,9 +52,7 @@ def weights_and_biases(recipe: Recipe, folder: RunFolder, first_step: int) -> It
             config=recipe.flat(),
         )
     except wandb.Error as error:
-        raise InputError(
-            f"W&B did not start: {first_line(error)} Run `wandb login`, or set WANDB_MODE=offline."
-        ) from None
+        raise InputError(f"W&B did not start: {gist(error)} Run `wandb login`, or set WANDB_MODE=offline.") from None
     with run:
         run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, and a resumed run does
         yield lambda step, metrics: run.log({"step": step, **metrics})

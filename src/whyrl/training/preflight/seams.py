@@ -15,7 +15,7 @@ from whyrl.errors import InputError
 from whyrl.learner.batch import Batch
 from whyrl.learner.learner import Learner
 from whyrl.learner.saving import save_learner
-from whyrl.models.loading import find_model, first_line, load_weights
+from whyrl.models.loading import find_model, gist, load_weights
 from whyrl.models.policy import Policy
 from whyrl.rollout.chat import Chat
 from whyrl.rollout.episode import Episode
@@ -79,7 +79,7 @@ def is_masked_well(chat: Chat, episode: Episode) -> bool:
     if not written or last.mask[0]:
         return False
     if last.logprobs:
-        return len(last.logprobs) == len(written) and chat.text(written) == episode.completion
+        return len(last.logprobs) == len(written) and episode.completion.endswith(chat.text(written))
     # A template may open a demonstration's reply with text of its own, such as an empty thought.
     return squeezed(chat.text(written)).endswith(squeezed(chat.text(chat.encode(episode.completion))))
 
@@ -122,7 +122,7 @@ def reload(setup: Setup, learner: Learner, episode: Episode, scratch: Path | Non
             # By the stock forward pass, and on the CPU: the device may have no room for a second copy.
             loaded = all_logprobs(batch, Policy(load_weights(source, learner.policy.model.dtype)))
     except (OSError, SafetensorError) as error:
-        yield found("disk-full", "critical", f"A trial checkpoint could not be written: {first_line(error)}.")
+        yield found("disk-full", "critical", f"A trial checkpoint could not be written: {gist(error)}.")
     except InputError as error:
         yield found("resume-state", "critical", f"A trial checkpoint does not load. {error}")
     else:
