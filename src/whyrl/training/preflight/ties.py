@@ -16,6 +16,7 @@ from whyrl.training.setup import Setup
 
 ENOUGH = 0.2  # of groups must disagree. Groups of 8 reach it at an even pass rate of 3%
 MANY_CUT, ALL_CUT = 0.25, 0.9
+MUCH_BETTER = 1.5  # times the score
 RETRIED = 16  # groups that are sampled again under a longer cap
 LONGER, SHORTEST_RETRY = 4, 64  # times the cap; tokens
 
@@ -48,13 +49,13 @@ def judge_signal(setup: Setup, sampler: Sampler, groups: list[Group], survey: Su
     """`sound` is false if the reward is known to pay wrongly: its ties then say nothing about the task."""
     teaching = survey.teaching
     is_starved = teaching.mean < ENOUGH
-    severity: Severity = "warning" if is_starved and teaching.high >= ENOUGH else "critical"
+    severity: Severity = "critical" if teaching.high < ENOUGH else "warning"
     suspect_cap = survey.truncated >= (MANY_CUT if is_starved else ALL_CUT) and survey.all_right < 0.5
     retry = try_longer(setup, sampler, groups) if sound and suspect_cap else None
 
     findings = []
     if retry and retry.helps:
-        findings.append(length_cap(setup, survey, retry, "critical" if survey.truncated >= ALL_CUT else severity))
+        findings.append(length_cap(setup, survey, retry, severity))
     elif is_starved and sound:
         findings.append(why_tied(setup, retry.after if retry else groups, survey, retry, severity))
     if is_starved:
@@ -80,13 +81,16 @@ def try_longer(setup: Setup, sampler: Sampler, groups: list[Group]) -> Retry | N
 
 def length_cap(setup: Setup, survey: Survey, retry: Retry, severity: Severity) -> Finding:
     before, after = map(fmean, zip(*retry.means, strict=True))
+    if survey.truncated >= ALL_CUT and after >= MUCH_BETTER * before:
+        severity = "critical"  # the groups that disagree do so by luck
     evidence = (
         f"{survey.truncated:.0%} of completions are cut off at {setup.recipe.rollout.max_tokens} tokens. Allowed "
         f"{retry.max_tokens}, {retry.rescued} of {counted(len(retry.before), 'group')} do better: their mean score "
         f"goes from {number(before)} to {number(after)}, and {cut_off(retry.after):.0%} are still cut off."
     )
     examples = [episode.completion for episode in flatten(retry.before) if episode.stop == "length"][:1]
-    return found("length-cap", severity, evidence, examples, fix=f"Set `rollout.max_tokens = {retry.max_tokens}`.")
+    fix = f"Raise `rollout.max_tokens` to {retry.max_tokens} or more."
+    return found("length-cap", severity, evidence, examples, fix=fix)
 
 
 def why_tied(setup: Setup, groups: list[Group], survey: Survey, retry: Retry | None, severity: Severity) -> Finding:
