@@ -73,7 +73,7 @@ RECORDS = [
         symptom="sampler-mismatch",
         cause="stale-weights",
         story="New weights never reach the sampler, so the reward stays where it began. "
-        "The trainer keeps pushing against mistakes that it no longer makes, until it ruins itself.",
+        "The trainer keeps pushing against mistakes that it no longer makes, and drifts ever further away.",
         remedy="Make every sync arrive.",
         fault="stale_weights",
     ),
