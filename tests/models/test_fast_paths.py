@@ -74,7 +74,7 @@ def test_a_head_that_we_do_not_know_is_noticed(tiny_model):
     model.register_forward_hook(halve)
     segment = uneven_segments()[0]
     expected = tiny.plain_logprobs(model, segment)[0]
-    policy = Policy.of(model)
+    policy = Policy.of(model, tiny.tokenizer())
     assert not policy.splits
     assert "chunks" in policy.notes[0]
     torch.testing.assert_close(token_logprobs(policy, [segment.ids], [segment.mask], 1.0)[0], expected)

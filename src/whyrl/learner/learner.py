@@ -36,7 +36,7 @@ class Learner:
         self.masters = {name: weight.data.to(device, torch.float32, copy=True) for name, weight in self.weights.items()}
         for name, weight in self.weights.items():
             weight.data = self.masters[name].to(dtype)
-        self.policy = Policy.of(model.to(device).eval())
+        self.policy = Policy.of(model.to(device).eval(), source.tokenizer)
         for name, weight in self.weights.items():
             weight.register_post_accumulate_grad_hook(partial(pass_gradient, self.masters[name]))
         if recipe.model.gradient_checkpointing:
@@ -52,7 +52,17 @@ class Learner:
             {"params": matrices, "weight_decay": self.settings.weight_decay},
             {"params": vectors},
         ]
-        return torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+        optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+        # Now, not in the first step: there it would land between the gradients, and leave memory full of holes.
+        for master in self.masters.values():
+            moments = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
+            optimizer.state[master] = {"step": master.new_zeros(()), **moments}
+        return optimizer
+
+    def reset_optimizer(self) -> None:
+        for state in self.optimizer.state.values():
+            for tensor in state.values():
+                tensor.zero_()
 
     def step(self, lr: float) -> float:
         """Apply the gradient that has accumulated, unless it is not finite. Returns its norm before clipping."""

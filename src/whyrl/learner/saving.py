@@ -24,7 +24,7 @@ def save_learner(learner: Learner, folder: Path, stop_ids: frozenset[int]) -> No
 def save_training_state(learner: Learner, folder: Path) -> None:
     state = {f"{name}/reference": weight for name, weight in learner.reference.items()}
     for name, master in learner.masters.items():
-        state |= {f"{name}/{key}": value for key, value in learner.optimizer.state.get(master, {}).items()}
+        state |= {f"{name}/{key}": value for key, value in learner.optimizer.state[master].items()}
     save_file({key: value.contiguous() for key, value in state.items()}, folder / "training.state")
 
 
@@ -39,14 +39,13 @@ def restore(learner: Learner, folder: Path) -> None:
             learner.policy.model.load_state_dict(saved.state_dict())
     learner.round_masters()
 
-    learner.optimizer, learner.reference = learner.new_optimizer(), {}
+    learner.reference = {}
     for key, stored in load_file(folder / "training.state").items():
         name, _, part = key.rpartition("/")
-        value = stored.to(learner.policy.device, copy=True)  # the file is mapped, and will be deleted in time
         if part == "reference":
-            learner.reference[name] = value.to(learner.weights[name].dtype)
+            learner.reference[name] = stored.to(learner.weights[name], copy=True)  # the file is mapped, and will go
         else:
-            learner.optimizer.state[learner.masters[name]][part] = value
+            learner.optimizer.state[learner.masters[name]][part].copy_(stored)
 
 
 def export(learner: Learner, checkpoint: Path, folder: Path, stop_ids: frozenset[int]) -> None:

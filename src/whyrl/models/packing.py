@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 MAX_PADDING = 2.0  # a bucket's padded attention may cost this many times its useful part
+SHORT = 512  # keys. Up to here a CPU does better with plain matrix products, and their scores take little memory
 
 
 class Branch(NamedTuple):
@@ -33,6 +34,10 @@ class Bucket:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         """[nodes, heads, dim] each -> [branches * Q, heads, dim]"""
         query, key, value = gather(query, self.queries), gather(key, self.keys), gather(value, self.keys)
+        if query.is_cpu and key.shape[2] <= SHORT:
+            return (
+                plain_attention(query, key, value, self.mask(window, query.dtype), scale).transpose(1, 2).flatten(0, 1)
+            )
         # With a query for every key the mask is the plain causal one, for which there are faster kernels.
         causal = self.queries is self.keys and (window is None or window >= self.keys.shape[1])
         mask = None if causal else self.mask(window, query.dtype)
@@ -120,6 +125,14 @@ def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:  # ->
 def gather(states: Tensor, nodes: Tensor) -> Tensor:  # [nodes, heads, dim], [rows, width] -> [rows, heads, width, dim]
     # index_select, because the backward pass of plain indexing adds in an order that varies from run to run.
     return states.index_select(0, nodes.flatten()).unflatten(0, nodes.shape).transpose(1, 2)
+
+
+def plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """[rows, heads, Q, dim], twice [rows, key heads, K, dim], [rows, 1, Q, K] -> [rows, heads, Q, dim]"""
+    rows, heads, length, dim = query.shape
+    scores = query.reshape(rows, key.shape[1], -1, dim) @ key.mT  # heads that share a key head go in one product
+    weights = mask.add(scores.view(rows, heads, length, -1), alpha=scale or dim**-0.5).softmax(-1)
+    return (weights.view_as(scores) @ value).view(rows, heads, length, -1)
 
 
 def share_heads(states: Tensor, query: Tensor) -> Tensor:

@@ -34,6 +34,12 @@ def attention_hook(
 AttentionInterface.register("whyrl", attention_hook)
 
 
+def probe(tokenizer: Any) -> list[list[int]]:
+    """A few sequences that share prefixes. Ordinary text, since on arbitrary tokens bf16 rounding alone is chaotic."""
+    ids = list(dict.fromkeys([*tokenizer.encode("what is the sum of two and five? it is 7."), *range(10)]))
+    return [ids[:10], ids[:3] + ids[7:10], ids[:1] + ids[4:8]]
+
+
 @dataclass
 class Policy:
     model: PreTrainedModel
@@ -43,9 +49,9 @@ class Policy:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, model: PreTrainedModel) -> "Policy":
+    def of(cls, model: PreTrainedModel, tokenizer: Any) -> "Policy":
         policy, stock = cls(model), model.config._attn_implementation
-        sequences = [[1, 2, 3, 4, 5, 6, 7, 8, 9], [1, 2, 3, 9, 7, 5], [8, 6, 4, 2]]
+        sequences = probe(tokenizer)
         expected = policy.logits(sequences)
         if reason := cls(model, splits=True).disagreement(sequences, expected):
             policy.notes.append(f"Logits cannot be formed in chunks for this model ({reason}): it needs more memory.")

@@ -66,7 +66,7 @@ class LocalSampler:
     def sync(self, version: int) -> None:
         self.version = version  # the weights are the learner's, so there is nothing to copy
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def sample(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Completion]:
         decode = self.decode_tree if self.policy.packs else self.decode_stock
         completions = []

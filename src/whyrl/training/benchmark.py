@@ -38,7 +38,9 @@ def benchmark(recipe: Recipe, out: Path) -> Result:
     setup = prepare_eval(recipe)
     device = pick_device(recipe.model.device)
     model = load_weights(setup.source, pick_dtype(recipe.model.precision, device)).requires_grad_(False)
-    sampler = LocalSampler(Policy.of(model.to(device)), setup.chat.stop_ids, recipe.rollout.concurrency)
+    sampler = LocalSampler(
+        Policy.of(model.to(device), setup.source.tokenizer), setup.chat.stop_ids, recipe.rollout.concurrency
+    )
     setup.tell_rewards(0, 0)
     records = evaluate(setup, sampler, setup.eval_sets[recipe.target_set])
     try:

@@ -55,7 +55,7 @@ def begin(job: Job) -> None:
             _, metrics = take_step(job, sft, step, (step - 1) * sft.rollout.prompts)
             append_line(job.folder.warm_start, {"step": step} | metrics)
             job.progress.warm_start(step, sft.train.steps, metrics["loss"])
-        job.learner.optimizer = job.learner.new_optimizer()  # SFT's momentum has no business in RL
+        job.learner.reset_optimizer()  # SFT's momentum has no business in RL
         job.sampler.sync(0)
     if recipe.algorithm.kl_coef:
         job.learner.set_reference()

@@ -92,7 +92,7 @@ def warm_start(setup: Setup, learner: Learner, sampler: Sampler) -> None:
     for step in range(1, sft.train.steps + 1):
         examples = collect(setup, sft, sampler, (step - 1) * sft.rollout.prompts)
         update(learner, assign_credit(learner, examples, sft), sft, step, learning_rate(sft.train, step))
-    learner.optimizer = learner.new_optimizer()  # which frees the moments
+    learner.reset_optimizer()
     sampler.sync(0)
 
 
