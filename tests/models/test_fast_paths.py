@@ -1,6 +1,7 @@
 """Every fast path gives what transformers' own forward pass gives, one sequence at a time."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from whyrl.models import logprobs as logprobs_module
+from whyrl.models import packing
 from whyrl.models.logprobs import token_logprobs
 from whyrl.models.packing import pack
 from whyrl.models.policy import Policy
@@ -39,8 +41,9 @@ def uneven_segments():
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_values_and_gradients_are_the_plain_ones(tiny_model, monkeypatch, architecture, checkpointing):
+@pytest.mark.parametrize(("checkpointing", "short"), [(False, 512), (True, 0)], ids=["short", "long-recomputed"])
+def test_values_and_gradients_are_the_plain_ones(tiny_model, monkeypatch, architecture, checkpointing, short):
+    monkeypatch.setattr(packing, "SHORT", short)  # 0: the kernels that long sequences and GPUs take
     monkeypatch.setattr(logprobs_module, "CHUNK_LOGITS", 7 * len(tiny.WORDS) + 3)
     learner, _ = tiny.learner_for(tiny_model(architecture), model__gradient_checkpointing=checkpointing)
     segments, stock = uneven_segments(), stock_model(tiny_model(architecture))
@@ -84,12 +87,14 @@ def test_a_head_that_we_do_not_know_is_noticed(tiny_model):
 @given(
     st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=8),
     st.sampled_from([None, 1, 3]),
+    st.sampled_from([0, 6]),
 )
-def test_attention_over_any_tree_is_each_sequences_own(sequences, window):
+def test_attention_over_any_tree_is_each_sequences_own(sequences, window, short):
     tree = pack(sequences, CPU)
     assert len(tree.ids) == len({tuple(s[: end + 1]) for s in sequences for end in range(len(s))})
     states = torch.randn(3, 1, 2, len(tree.ids), 4, generator=torch.Generator().manual_seed(0))
-    packed = tree.attend(0, *states, None, window)
+    with patch.object(packing, "SHORT", short):
+        packed = tree.attend(0, *states, None, window)
     for sequence, path in zip(sequences, tree.paths, strict=True):
         assert tree.ids[path].tolist() == sequence
         assert tree.positions[path].tolist() == list(range(len(path)))

@@ -150,6 +150,13 @@ def test_another_run_is_never_overwritten(recipe, tmp_path):
     assert (out / "model/model.safetensors").exists()
 
 
+@pytest.mark.parametrize("mode", ["off", "warn"])
+def test_the_retention_limit_holds_across_a_resume(recipe, tmp_path, mode):
+    run(recipe, tmp_path / "run", f"guard.mode={mode}")
+    run(recipe, tmp_path / "run", f"guard.mode={mode}", "train.steps=6", resume=True)
+    assert RunFolder(tmp_path / "run").steps("checkpoints") == [4, 6]
+
+
 def test_a_moved_run_resumes_from_its_own_recipe(recipe, tmp_path):
     run(recipe, tmp_path / "whole")
     run(recipe, tmp_path / "first", "train.steps=2")

@@ -25,11 +25,6 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def commands() -> None:
-    """Typer would otherwise treat a lone command as the whole program."""
-
-
 app.command()(check)
 app.command()(train)
 app.command()(recipes)

@@ -50,14 +50,7 @@ def update(learner: Learner, batch: Batch, recipe: Recipe, step: int, lr: float)
         tokens.weight[places] = reduction_weights(
             tokens.episode[places], algorithm.reduction, recipe.rollout.max_tokens
         )
-
-    # The first update finds its old log-probs in its own forward pass. The later ones need theirs before it moves.
-    # If nothing will be trained at all, a group goes through the model anyway, to be compared with the sampler.
-    needed = [teaching(batch, share, algorithm) for share in shares]
-    if algorithm.clip in ("clip-cov", "kl-cov"):
-        needed = shares
-    for subset in needed[1:] if needed else [range(min(len(batch.episodes), recipe.rollout.group_size))]:
-        tokens.old[batch.places(subset)] = batch.logprobs(learner.policy, subset)
+    record_old_logprobs(learner, batch, shares, recipe)
 
     results = []
     for number, share in enumerate(shares * algorithm.epochs):
@@ -65,6 +58,17 @@ def update(learner: Learner, batch: Batch, recipe: Recipe, step: int, lr: float)
         result = accumulate_gradient(learner, batch, share, algorithm, generator, first=number == 0)
         results.append(result | {"grad_norm": learner.step(lr)})
     return {"lr": lr} | summarise(results or [{"loss": 0.0, "grad_norm": 0.0}]) | drift(tokens, algorithm)
+
+
+def record_old_logprobs(learner: Learner, batch: Batch, shares: list[list[int]], recipe: Recipe) -> None:
+    """For every update but the first, which finds its own in its forward pass: so one update needs no extra pass."""
+    subsets = shares[1:]
+    if recipe.algorithm.clip not in ("clip-cov", "kl-cov"):  # those two rank every token, tied or not
+        subsets = [teaching(batch, share, recipe.algorithm) for share in subsets]
+    if not shares:  # nothing will be trained, but one group is still compared with the sampler
+        subsets = [list(range(min(len(batch.episodes), recipe.rollout.group_size)))]
+    for subset in subsets:
+        batch.tokens.old[batch.places(subset)] = batch.logprobs(learner.policy, subset)
 
 
 def accumulate_gradient(

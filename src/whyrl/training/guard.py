@@ -27,6 +27,7 @@ class Guard:
         """Whether the run may go on, perhaps from an earlier step. Old checkpoints are cleared only after this."""
         job, recipe = self.job, self.job.setup.recipe
         if recipe.guard.mode == "off" or recipe.algorithm.name == "sft":
+            job.protected = set()
             job.prune()
             return True
         if not (is_review_due(job.step) or job.is_scheduled() or job.step == recipe.train.steps):

@@ -17,6 +17,7 @@ from whyrl.models.hardware import keep_freed_memory
 from whyrl.readers import read
 from whyrl.recipe.schema import Recipe
 from whyrl.report import write_reports
+from whyrl.report.words import serious
 from whyrl.rollout.local import LocalSampler
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.interventions import read_interventions
@@ -48,7 +49,7 @@ def train(
         setup = prepare(recipe)
     check_inputs(folder, setup)
     if not folder.steps("checkpoints"):
-        for finding in preflight.quick(setup, out):
+        for finding in serious(preflight.quick(setup, out)):
             progress.finding(finding)
     elif folder.read_manifest()["hashes"]["reward"] != reward_hash(setup):
         progress.say("Warning: a reward file has changed. Scores from before and after may not compare.", "yellow")
@@ -113,7 +114,9 @@ def conclude(job: Job) -> Outcome:
     outcome = Outcome(folder.path, job.step if job.step >= 0 else None, interventions=read_interventions(folder))
     if job.finished:
         return replace(outcome, evals=gains(folder, recipe), best=best_checkpoint(folder, recipe), verdict=report(job))
-    return replace(outcome, verdict=report(job)) if outcome.halted else replace(outcome, signal=job.interrupts.received)
+    if outcome.halted:
+        return replace(outcome, verdict=report(job))
+    return replace(outcome, signal=job.interrupts.received)
 
 
 def report(job: Job) -> str:
