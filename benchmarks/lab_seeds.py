@@ -1,97 +1,106 @@
-"""Does each lab case break, get named, and get fixed, seed after seed?
+"""Does each lab case break, get named, and get fixed, seed after seed? And does the guard act when it should?
 
-    python benchmarks/lab_seeds.py --out lab-seeds [--seeds 10] [--guard] [CASE ...]
+    python benchmarks/lab_seeds.py --out lab-seeds [--seeds 10] [--guarded-seeds 5] [CASE ...]
 
-Each run's metrics file is kept, under a name that includes a hash of its settings and base model. A run that is there
-is not trained again, so the script can be stopped and resumed, and a changed doctor is measured in seconds. Cases whose
-fixed runs are the same run share it. Delete the folder after a change to the trainer, the guard or a fault.
+A run that is already in the folder is not trained again, so the script can be stopped and resumed, and a changed doctor
+is measured in a minute. It prints the tables of docs/lab.md.
 """
 
 import argparse
-import hashlib
-import json
-import sys
-import tempfile
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-from whyrl.files.atomic import write_atomically
-from whyrl.lab.base import cache_path
+from lab_runs import interventions_of, measure, metrics_only, metrics_path, resolved, seeds_of
+
+from whyrl.doctor import examine
+from whyrl.doctor.stopping import reason_to_stop
 from whyrl.lab.case import Arm, Case
 from whyrl.lab.cases import CASES
-from whyrl.lab.experiment import train_arm, write_inputs
 from whyrl.lab.results import Result, judge_blind
+from whyrl.lab.sums import HELDOUT_ITEMS
 from whyrl.report import words
+from whyrl.runs import Run
+from whyrl.runs.folder import read_lines
+from whyrl.training.remedies import REMEDIES
 
 MARGIN = 0.10 - 1e-9  # ten points, less a rounding error
-Trial = dict[Arm, Result]  # one seed's runs
+Row = dict[str, str]
 
 
-def metrics_path(case: Case, arm: Arm, seed: int, out: Path) -> Path:
-    fault = case.fault if case.is_faulty(arm) else ""
-    made_of = [cache_path().name, case.settings(arm), fault, case.question, case.largest]
-    digest = hashlib.sha256(json.dumps(made_of, sort_keys=True).encode()).hexdigest()[:8]
-    name = "fixed" if arm == "fixed" else f"{case.name}-{arm}"
-    return out / f"{name}-{digest}-seed{seed}.jsonl"
+def stored(case: Case, arms: list[Arm], seeds: int, out: Path) -> dict[int, list[Result]]:
+    """By seed, for the seeds that have all of these runs."""
+    paths = {seed: [metrics_path(case, arm, seed, out) for arm in arms] for seed in seeds_of(case, seeds)}
+    whole = {seed: files for seed, files in paths.items() if all(file.exists() for file in files)}
+    return {seed: [judge_blind(file, file.stem) for file in files] for seed, files in whole.items()}
 
 
-def measure(case: Case, arm: Arm, seed: int, out: Path) -> None:
-    path = metrics_path(case, arm, seed, out)
-    if path.exists():
-        return
-    print(f"{case.name}, {arm}, seed {seed}", file=sys.stderr, flush=True)
-    with tempfile.TemporaryDirectory() as name:
-        write_inputs(case, Path(name))
-        outcome = train_arm(case, arm, Path(name), seed)
-        if outcome.signal:
-            sys.exit(128 + outcome.signal)
-        for record in outcome.interventions:
-            print(f"  step {record.step}: {record.action} for {record.cause} {record.change}", file=sys.stderr)
-        write_atomically(path, (Path(name) / arm / "metrics.jsonl").read_text())
+def tally(outcomes: Iterable[bool]) -> str:
+    counts = Counter(outcomes)
+    return f"{counts[True]}/{counts.total()}"
 
 
-def stored_trials(case: Case, arms: list[Arm], seeds: int, out: Path) -> list[Trial]:
-    paths = [{arm: metrics_path(case, arm, seed, out) for arm in arms} for seed in range(seeds)]
-    complete = [trial for trial in paths if all(path.exists() for path in trial.values())]
-    return [{arm: judge_blind(path, arm) for arm, path in trial.items()} for trial in complete]
-
-
-def cause_rank(case: Case, broken: Result) -> str:
-    """The true cause's place among the suspects, in the order in which the doctor shows them."""
-    suspects = [suspect.cause.id for suspect in words.suspects(broken.diagnosis.findings)]
-    return str(suspects.index(case.cause) + 1) if case.cause in suspects else "-"
-
-
-def is_named(case: Case, broken: Result) -> bool:
-    return any(finding.id == case.symptom for finding in words.serious(broken.diagnosis.findings))
-
-
-def is_rescued(trial: Trial) -> bool:
-    guarded = trial["guarded"]
-    finished = words.span(guarded.run) == words.span(trial["broken"].run)
-    return finished and guarded.after > guarded.before and guarded.after - trial["broken"].after >= MARGIN
-
-
-def row(case: Case, trials: list[Trial]) -> dict[str, str]:
-    def count(outcomes: Iterable[bool]) -> str:
-        return f"{sum(outcomes)}/{len(trials)}"
-
+def case_row(case: Case, trials: dict[int, list[Result]]) -> Row:
+    broken, fixed = zip(*trials.values(), strict=True)
+    gaps = [mended.after - run.after for run, mended in trials.values()]
+    symptoms = [[finding.id for finding in words.serious(run.diagnosis.findings)] for run in broken]
+    suspects = [[suspect.cause.id for suspect in words.suspects(run.diagnosis.findings)] for run in broken]
     return {
-        "case": case.name,
-        "before": f"{fmean(trial['broken'].before for trial in trials):.0%}",
-        **{arm: f"{fmean(trial[arm].after for trial in trials):.0%}" for arm in trials[0]},
-        "fix gains 10 points": count(trial["fixed"].after - trial["broken"].after >= MARGIN for trial in trials),
-        "symptom named": count(is_named(case, trial["broken"]) for trial in trials),
-        "fixed not called broken": count(trial["fixed"].diagnosis.verdict != "broken" for trial in trials),
-        "rank of the cause": " ".join(cause_rank(case, trial["broken"]) for trial in trials),
-        **({"rescued": count(map(is_rescued, trials))} if "guarded" in trials[0] else {}),
+        "case": f"[{case.name}](#{case.name})",
+        "start": f"{fmean(run.before for run in broken):.0%}",
+        "broken": f"{fmean(run.after for run in broken):.0%}",
+        "fixed": f"{fmean(run.after for run in fixed):.0%}",
+        "fix gains 10 points": tally(gap >= MARGIN for gap in gaps),
+        "symptom named": tally(case.symptom in found for found in symptoms),
+        "cause first": tally(case.cause in found[:1] for found in suspects),
+        "cause in first three": tally(case.cause in found[:3] for found in suspects),
     }
 
 
-def markdown(rows: list[dict[str, str]]) -> str:
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(each.values()) for each in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+def recovery_row(case: Case, trials: dict[int, list[Result]], out: Path) -> Row:
+    broken, guarded = zip(*trials.values(), strict=True)
+    rollbacks = [len(interventions_of(metrics_path(case, "guarded", seed, out))) for seed in trials]
+    return {
+        "case": case.name,
+        "start": f"{fmean(run.before for run in guarded):.0%}",
+        "unguarded": f"{fmean(run.after for run in broken):.0%}",
+        "guarded": f"{fmean(run.after for run in guarded):.0%}",
+        "least gain on the start": f"{100 * min(run.after - run.before for run in guarded):+.0f}",
+        "interventions": " ".join(map(str, rollbacks)),
+        "rescued": tally(is_rescued(case, *trial) for trial in trials.values()),
+    }
+
+
+def is_rescued(case: Case, broken: Result, guarded: Result) -> bool:
+    finished = words.last_step(guarded.run) == case.steps
+    return finished and guarded.after > guarded.before and guarded.after - broken.after >= MARGIN
+
+
+def would_intervene(case: Case, metrics: Path) -> bool:
+    """The guard's review, replayed after every step. Until it acts, a guarded run is the unguarded one."""
+    rows, settings = read_lines(metrics), resolved({**case.settings("fixed"), "guard.mode": "recover"})
+    for end in range(1, len(rows) + 1):
+        run = Run.of_rows(metrics.stem, "whyrl", rows[:end])
+        run.signals.pop("time/step", None)
+        if reason_to_stop(examine(replace(run, settings=settings, eval_items={"eval/heldout": HELDOUT_ITEMS}))):
+            return True
+    return False
+
+
+def false_alarms(cases: list[Case], seeds: int, out: Path) -> str:
+    runs = {metrics_path(case, "fixed", seed, out): (case, seed) for case in cases for seed in seeds_of(case, seeds)}
+    found = {path: made for path, made in runs.items() if path.exists()}
+    alarms = [f"{case.name} (seed {seed})" for path, (case, seed) in found.items() if would_intervene(case, path)]
+    distinct = len({seed for _, seed in found.values()})
+    return f"The guard would act in {len(alarms)} of {len(found)} fixed runs, on {distinct} seeds. {', '.join(alarms)}"
+
+
+def markdown(rows: list[Row]) -> str:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(each.values()) for each in rows)] if rows else []
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def main() -> None:
@@ -99,22 +108,30 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help="default: every case")
     parser.add_argument("--out", type=Path, required=True, help="where the metrics files are kept")
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--guard", action="store_true", help="also train the broken run with the guard on")
+    parser.add_argument("--guarded-seeds", type=int, default=5, help="for the cases whose cause the guard can mend")
     parser.add_argument("--no-train", action="store_true", help="report on the runs that are there")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}. `whyrl lab` lists them")
-    cases = [CASES[name] for name in options.cases or CASES]
-    arms: list[Arm] = ["broken", "fixed", "guarded"] if options.guard else ["broken", "fixed"]
+    cases, out = [CASES[name] for name in options.cases or CASES], options.out
+    mendable = [case for case in cases if case.cause in REMEDIES]
+    plan: list[tuple[Arm, list[Case], int]] = [
+        ("broken", cases, options.seeds),
+        ("fixed", cases, options.seeds),
+        ("guarded", mendable, options.guarded_seeds),
+    ]
 
-    options.out.mkdir(parents=True, exist_ok=True)
-    for seed in range(0 if options.no_train else options.seeds):
-        for case in cases:
-            for arm in arms:
-                measure(case, arm, seed, options.out)
-    trials = [(case, stored_trials(case, arms, options.seeds, options.out)) for case in cases]
-    rows = [row(case, found) for case, found in trials if found]
-    print(markdown(rows) if rows else f"{options.out} holds no complete set of runs.")
+    out.mkdir(parents=True, exist_ok=True)
+    with metrics_only():
+        for arm, chosen, seeds in [] if options.no_train else plan:
+            for turn, case in product(range(seeds), chosen):
+                measure(case, arm, seeds_of(case, seeds)[turn], out)
+
+    pairs = [(case, stored(case, ["broken", "fixed"], options.seeds, out)) for case in cases]
+    print(markdown([case_row(case, trials) for case, trials in pairs if trials]))
+    pairs = [(case, stored(case, ["broken", "guarded"], options.guarded_seeds, out)) for case in mendable]
+    print(markdown([recovery_row(case, trials, out) for case, trials in pairs if trials]), flush=True)
+    print(false_alarms(cases, options.seeds, out))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
@@ -17,7 +18,7 @@ from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import read_lines
 from whyrl.training.launch import train
 
-PLAIN = Case("plain", symptom="", cause="", story="", remedy="")
+PLAIN = Case("plain", symptom="", cause="", story="", remedy="", steps=2)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -26,8 +27,9 @@ def small_lab(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(base, "STEPS", 120)
         patch.setattr(faults, "CORRUPT_FROM", 1)
-        for key, value in {"train.steps": 2, "eval.limit": 40, "rollout.prompts": 8}.items():
-            patch.setitem(HEALTHY, key, value)
+        patch.setitem(HEALTHY, "eval.limit", 40)
+        for name, case in CASES.items():
+            patch.setitem(CASES, name, replace(case, steps=2))
         yield
 
 
@@ -87,10 +89,14 @@ def test_an_unusable_cache_names_the_cure(tmp_path, monkeypatch):
         base.base_model()
 
 
-def test_a_run_can_be_repeated_from_its_recipe(sound, tmp_path):
-    folder, rows = sound
-    train(load_recipe(folder / "recipe.toml"), tmp_path / "again", quiet=True)
-    assert untimed(read_lines(tmp_path / "again/metrics.jsonl")) == untimed(rows)
+def test_a_fault_is_said_to_be_injected_and_its_recipe_gives_the_fixed_run(tmp_path):
+    shown = lab("stale-weights", "--out", tmp_path / "lab")
+    recipe = tmp_path / "lab/broken/recipe.toml"
+    assert all("inject" in text for text in (shown.stdout, recipe.read_text()))
+    assert "broken (fault injected)" in (tmp_path / "lab/report.html").read_text(encoding="utf-8")
+    train(load_recipe(recipe), tmp_path / "again", quiet=True)
+    again, fixed = (read_lines(tmp_path / run / "metrics.jsonl") for run in ("again", "lab/fixed"))
+    assert untimed(again) == untimed(fixed)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def train_arms(case: "Case", arms: "list[Arm]", out: Path, seed: int) -> "dict[s
     claim(out)
     from whyrl.lab.base import base_model, cache_path
     from whyrl.lab.experiment import train_arm, write_inputs
-    from whyrl.lab.results import judge_blind
+    from whyrl.lab.results import judge_arm
 
     if not cache_path().is_dir():
         tell(f"Training the lab's base model, once. It is kept in {cache_path()}")
@@ -67,7 +67,7 @@ def train_arms(case: "Case", arms: "list[Arm]", out: Path, seed: int) -> "dict[s
         tell(f"Training {out / arm}")
         if signal := train_arm(case, arm, out, seed).signal:
             raise typer.Exit(128 + signal)
-    return {arm: judge_blind(out / arm / "metrics.jsonl", arm) for arm in arms}
+    return {arm: judge_arm(case, arm, out) for arm in arms}
 
 
 def claim(out: Path) -> None:
@@ -84,12 +84,10 @@ def report(case: "Case", results: "dict[str, Result]", out: Path, as_json: bool)
     from whyrl.files.atomic import write_atomically
     from whyrl.lab.view import show_interventions, show_results
     from whyrl.report.page import render_page
-    from whyrl.runs.folder import RunFolder
-    from whyrl.runs.interventions import read_interventions
 
     page = render_page([each.run for each in results.values()], [each.diagnosis for each in results.values()])
     write_atomically(out / "report.html", page)
-    interventions = read_interventions(RunFolder(out / "guarded"))
+    interventions = results["guarded"].run.interventions if "guarded" in results else []
     if as_json:
         runs = {
             arm: {"folder": out / arm, "before": each.before, "after": each.after, "diagnosis": each.diagnosis}
@@ -104,4 +102,5 @@ def report(case: "Case", results: "dict[str, Result]", out: Path, as_json: bool)
 
 
 def describe(case: "Case") -> dict[str, Any]:
-    return {"name": case.name, "symptom": case.symptom, "cause": case.cause, "story": case.story, "fix": case.remedy}
+    told = {"name": case.name, "symptom": case.symptom, "cause": case.cause, "story": case.story, "fix": case.remedy}
+    return told | {"injected": bool(case.fault)}

@@ -9,6 +9,8 @@ from whyrl.lab import sums
 Arm = Literal["broken", "fixed", "guarded"]
 Settings = Mapping[str, Any]  # by dotted recipe key; paths are relative to the case's folder
 
+INJECTED = "`whyrl lab` injects this fault in code. The broken run's recipe.toml, run by itself, gives the fixed run."
+
 # A run that learns. Held-out answers are sampled, since the base model's likeliest answer is already right.
 HEALTHY: Settings = {
     "model.device": "cpu",
@@ -19,7 +21,6 @@ HEALTHY: Settings = {
     "rollout.group_size": 8,
     "rollout.max_tokens": 24,
     "rollout.concurrency": sums.HELDOUT_ITEMS,
-    "train.steps": 80,
     "train.lr": 1e-3,
     "train.checkpoint_every": 10,
     "eval.every": 10,
@@ -36,13 +37,14 @@ class Case:
     remedy: str  # the fix, in words
     broken: Settings = field(default_factory=dict)  # how the broken run departs from HEALTHY
     fix: Settings = field(default_factory=dict)  # how the fixed run departs from the broken one
-    fault: str = ""  # a function in `faults`. The fixed run goes without it, unless `fix` is there to cope with it
+    fault: str = ""  # a function in `faults`. The fixed run goes without it
     question: str = sums.ASK
-    largest: int = 49  # no number in a training prompt is above it
+    prompts: int | None = None  # train on only so many
+    steps: int = 30
 
     def settings(self, arm: Arm) -> dict[str, Any]:
         guard = {"guard.mode": "recover" if arm == "guarded" else "off"}
-        return {**HEALTHY, **self.broken, **(self.fix if arm == "fixed" else {}), **guard}
+        return {**HEALTHY, "train.steps": self.steps, **self.broken, **(self.fix if arm == "fixed" else {}), **guard}
 
     def is_faulty(self, arm: Arm) -> bool:
-        return bool(self.fault) and (arm != "fixed" or bool(self.fix))
+        return bool(self.fault) and arm != "fixed"

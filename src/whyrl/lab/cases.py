@@ -85,6 +85,7 @@ RECORDS = [
         "The sampler writes nonsense, and the trainer learns from it.",
         remedy="Make every sync arrive whole.",
         fault="corrupt_sync",
+        steps=70,
     ),
     Case(
         "lossy-sampler",
@@ -115,6 +116,7 @@ RECORDS = [
         remedy="Lower train.lr to 1e-3.",
         broken={"train.lr": 1e-2, "train.warmup_steps": 60},
         fix={"train.lr": 1e-3},
+        steps=50,
     ),
     Case(
         "off-policy-drift",
@@ -125,17 +127,19 @@ RECORDS = [
         remedy="Make one update a rollout.",
         broken={"algorithm.updates": 8, "algorithm.epochs": 2, "algorithm.clip": "none", "train.warmup_steps": 40},
         fix={"algorithm.updates": 1, "algorithm.epochs": 1},
+        steps=50,
     ),
     Case(
         "entropy-collapse",
         symptom="entropy-collapse",
         cause="learning-rate",
-        story="A few easy prompts are drilled at a high, constant rate. "
+        story="Sixteen prompts are drilled at a high, constant rate. "
         "The model becomes certain of every token and scores full marks on them, while it forgets the other sums.",
-        remedy="Lower train.lr to 2e-4.",
-        broken={"train.lr": 2e-3},
-        fix={"train.lr": 2e-4},
-        largest=14,
+        remedy="Lower train.lr to 3e-4.",
+        broken={"train.lr": 3e-3},
+        fix={"train.lr": 3e-4},
+        prompts=16,
+        steps=60,
     ),
     Case(
         "entropy-explosion",
@@ -146,6 +150,7 @@ RECORDS = [
         remedy="Set algorithm.entropy_coef to 0.",
         broken={"algorithm.entropy_coef": 0.25},
         fix={"algorithm.entropy_coef": 0.0},
+        steps=60,
     ),
 ]
 CASES = {case.name: case for case in RECORDS}

@@ -4,12 +4,13 @@ import random
 import shutil
 from pathlib import Path
 
+from whyrl.files.atomic import write_atomically
 from whyrl.lab import bonuses, faults, sums
 from whyrl.lab.base import base_model
-from whyrl.lab.case import Arm, Case
+from whyrl.lab.case import INJECTED, Arm, Case
 from whyrl.recipe.load import build_recipe, nest
 from whyrl.recipe.paths import anchor
-from whyrl.runs.folder import write_lines
+from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.training.launch import train
 from whyrl.training.outcome import Outcome
 
@@ -18,8 +19,7 @@ def write_inputs(case: Case, folder: Path) -> None:
     """Only the files that the case's recipes name."""
     folder.mkdir(parents=True, exist_ok=True)
     split, settings = sums.split(), case.settings("fixed")
-    taught = [pair for pair in split.train if max(pair) <= case.largest]
-    for name, pairs in (("train", taught), ("heldout", split.heldout)):
+    for name, pairs in (("train", split.train[: case.prompts]), ("heldout", split.heldout)):
         rows = ({"prompt": case.question.format(a, b), "answer": str(a + b)} for a, b in pairs)
         write_lines(folder / f"{name}.jsonl", rows)
     if examples := settings.get("warm_start.data"):
@@ -36,4 +36,8 @@ def train_arm(case: Case, arm: Arm, folder: Path, seed: int) -> Outcome:
     tables = nest({"seed": seed, "model.name": str(base_model()), **case.settings(arm)})
     anchor(tables, folder.absolute())
     fault = getattr(faults, case.fault) if case.is_faulty(arm) else None
-    return train(build_recipe(tables, f"lab case {case.name}"), folder / arm, quiet=True, fault=fault)
+    outcome = train(build_recipe(tables, f"lab case {case.name}"), folder / arm, quiet=True, fault=fault)
+    if fault:
+        recipe = RunFolder(folder / arm).recipe
+        write_atomically(recipe, f"# {INJECTED}\n{recipe.read_text(encoding='utf-8')}")
+    return outcome

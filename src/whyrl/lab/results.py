@@ -7,8 +7,10 @@ from pathlib import Path
 
 from whyrl.doctor import examine
 from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.lab.case import Arm, Case
 from whyrl.readers import read
 from whyrl.runs import Run
+from whyrl.runs.folder import RunFolder
 
 HELDOUT = "eval/heldout"
 
@@ -31,5 +33,18 @@ def judge_blind(metrics: Path, name: str) -> Result:
     """The doctor gets a copy of the metrics file alone: beside it, a recipe would give the cause away."""
     with tempfile.TemporaryDirectory() as folder:
         [run] = read(Path(shutil.copy(metrics, Path(folder) / "metrics.jsonl")))
+    return judge(run, name)
+
+
+def judge_arm(case: Case, arm: Arm, folder: Path) -> Result:
+    """The guarded run is read whole, for what the guard did and the stretch that it abandoned."""
+    name = f"{arm} (fault injected)" if case.is_faulty(arm) else arm
+    if arm != "guarded":
+        return judge_blind(RunFolder(folder / arm).metrics, name)
+    [run] = read(folder / arm)
+    return judge(run, name)
+
+
+def judge(run: Run, name: str) -> Result:
     run = replace(run, name=name)
     return Result(run, examine(run))

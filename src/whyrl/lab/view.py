@@ -8,7 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from whyrl.lab.case import Case
+from whyrl.lab.case import INJECTED, Case
 from whyrl.lab.results import HELDOUT, Result
 from whyrl.report import words
 from whyrl.report.curves import ends
@@ -34,7 +34,8 @@ def show_cases(console: Console, cases: Mapping[str, Case]) -> None:
 
 def show_results(console: Console, case: Case, results: Mapping[str, Result]) -> None:
     width = min(console.width, MAX_WIDTH)
-    story = hanging([(Text("Broken", "dim"), line(case.story)), (Text("Fixed", "dim"), line(case.remedy))])
+    told = {"Broken": case.story, "Fixed": case.remedy} | ({"Note": INJECTED} if case.fault else {})
+    story = hanging((Text(label, "dim"), line(text)) for label, text in told.items())
     curves = side_by_side(results, width, console.options.ascii_only)
     view = Group(Text(case.name, "bold"), story, Text(), curves, Text(), *diagnosis(case, results["broken"]))
     console.print(Trimmed(view), width=width)

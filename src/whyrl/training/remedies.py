@@ -12,11 +12,11 @@ from whyrl.recipe.schema import Recipe
 
 Change = dict[str, Any]
 
+# Left out, since they fail in the lab: Clip-Cov for `unchecked-sharpening`, importance weights for `lossy-rollout`.
 REMEDIES: dict[str, Callable[[Recipe], Change]] = {
     "learning-rate": lambda recipe: {"train.lr": float(f"{recipe.train.lr / 10:.3g}")},
     "entropy-bonus": lambda recipe: {"algorithm.entropy_coef": 0.0},
-    "off-policy-drift": lambda recipe: fewer_updates(recipe),
-    "unchecked-sharpening": lambda recipe: {"algorithm.clip": "clip-cov"},
+    "off-policy-drift": lambda recipe: {"algorithm.updates": 1, "algorithm.epochs": 1},
     "length-cap": lambda recipe: {"rollout.max_tokens": max(2 * recipe.rollout.max_tokens, 16)},
     "masked-truncation": lambda recipe: {"rollout.max_tokens": max(2 * recipe.rollout.max_tokens, 16)},
     "length-bias": lambda recipe: {"algorithm.overlong_buffer": max(1, recipe.rollout.max_tokens // 2)},
@@ -24,7 +24,6 @@ REMEDIES: dict[str, Callable[[Recipe], Change]] = {
     "weak-kl-anchor": lambda recipe: {"algorithm.kl_coef": max(10 * recipe.algorithm.kl_coef, 0.01)},
     "kl-estimator": lambda recipe: {"algorithm.kl_in": "reward", "algorithm.kl_estimator": "k1"},
     "gspo-clip": lambda recipe: {"algorithm.clip_low": 3e-4, "algorithm.clip_high": 4e-4},
-    "lossy-rollout": lambda recipe: {"algorithm.correction": "token-truncate"},
     "numerics-mismatch": lambda recipe: {"algorithm.correction": "token-truncate"},
     "importance-ratio-bias": lambda recipe: {"algorithm.correction": "token-truncate"},
 }
@@ -62,14 +61,6 @@ def suspects(diagnosis: Diagnosis) -> list[str]:
     critical = [finding for finding in diagnosis.findings if finding.severity == "critical"]
     ranked = [(rank, cause.id) for finding in critical for rank, cause in enumerate(finding.causes)]
     return list(dict.fromkeys(cause for _, cause in sorted(ranked, key=lambda pair: pair[0])))
-
-
-def fewer_updates(recipe: Recipe) -> Change:
-    return (
-        {"algorithm.epochs": 1}
-        if recipe.algorithm.epochs > 1
-        else {"algorithm.updates": max(1, recipe.algorithm.updates // 4)}
-    )
 
 
 def with_changes(recipe: Recipe, change: Change) -> Recipe:

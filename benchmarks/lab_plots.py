@@ -1,0 +1,86 @@
+"""Draw the plots of docs/lab.md, each from a case's first seed. Runs that the folder lacks are trained.
+
+python benchmarks/lab_plots.py --out lab-seeds
+"""
+
+import argparse
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+from lab_runs import interventions_of, measure, metrics_only, metrics_path, seeds_of
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+from PIL import Image
+
+from whyrl.lab.case import Arm, Case
+from whyrl.lab.cases import CASES
+from whyrl.lab.results import HELDOUT
+from whyrl.runs.folder import read_lines
+from whyrl.training.remedies import REMEDIES
+
+IMAGES = Path(__file__).parents[1] / "docs" / "images" / "lab"
+STYLES = {"broken": ("#d55e00", "-"), "fixed": ("#0072b2", "-"), "guarded": ("#009e73", "--")}
+TELLING = {
+    "cold-start": "zero_variance",
+    "length-cap": "truncated",
+    "masked-truncation": "grad_norm",
+    "strict-grader": "reward",
+    "ungated-auxiliary": "response_length",
+    "identical-samples": "zero_variance",
+    "stale-weights": "mismatch",
+    "corrupt-sync": "mismatch",
+    "lossy-sampler": "mismatch",
+    "non-finite": "grad_norm",
+    "high-learning-rate": "reward",
+    "off-policy-drift": "ratio_max",
+    "entropy-collapse": "entropy",
+    "entropy-explosion": "entropy",
+}
+LOGARITHMIC = ("entropy", "ratio_max")
+
+
+def draw(axes: Axes, metrics: Path, signal: str, arm: Arm) -> None:
+    rows = [row for row in read_lines(metrics) if signal in row]
+    steps, values = [row["step"] for row in rows], [float(row[signal]) for row in rows]
+    colour, dashes = STYLES[arm]
+    axes.plot(steps, values, dashes, color=colour, label=arm, marker="." if signal == HELDOUT else "")
+    if rows and all(row[signal] == "nan" for row in rows):
+        axes.text(0.5, 0.05, f"{arm}: NaN at every step", color=colour, ha="center", transform=axes.transAxes)
+    for acted in interventions_of(metrics):
+        axes.axvline(acted.step, color=colour, linestyle=":", linewidth=1, label="guard acts")
+
+
+def plot(case: Case, out: Path) -> None:
+    figure, (left, right) = plt.subplots(1, 2, figsize=(8, 2.3), layout="constrained")
+    signal, [seed] = TELLING[case.name], seeds_of(case, 1)
+    arms: list[Arm] = ["broken", "fixed", "guarded"] if case.cause in REMEDIES else ["broken", "fixed"]
+    for arm in arms:
+        measure(case, arm, seed, out)
+        draw(left, metrics_path(case, arm, seed, out), signal, arm)
+        draw(right, metrics_path(case, arm, seed, out), HELDOUT, arm)
+    left.set(title=signal, xlabel="step", yscale="log" if signal in LOGARITHMIC else "linear")
+    right.set(title="held-out score", xlabel="step", ylim=(-0.04, 1))
+    right.yaxis.set_major_formatter(PercentFormatter(1))
+    lines, labels = right.get_legend_handles_labels()
+    once = dict(zip(labels, lines, strict=True))
+    figure.legend(once.values(), once.keys(), loc="outside right center", frameon=False)
+    path = IMAGES / f"{case.name}.png"
+    figure.savefig(path, dpi=110)
+    plt.close(figure)
+    Image.open(path).convert("RGB").quantize(64, Image.Quantize.FASTOCTREE).save(path, optimize=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True, help="the folder of lab_seeds.py")
+    out = parser.parse_args().out
+    for folder in (out, IMAGES):
+        folder.mkdir(parents=True, exist_ok=True)
+    plt.rcParams.update({"font.size": 9, "axes.spines.top": False, "axes.spines.right": False})
+    with metrics_only():
+        for case in CASES.values():
+            plot(case, out)
+
+
+if __name__ == "__main__":
+    main()

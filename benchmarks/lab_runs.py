@@ -1,0 +1,94 @@
+"""The store of lab runs that `lab_seeds.py` fills, and that it and `lab_plots.py` read.
+
+A run's metrics file is kept under a name that includes a hash of its settings and base model, so cases whose fixed
+runs are the same run share it. Delete the folder after a change to the trainer, the guard or a fault.
+"""
+
+import gc
+import hashlib
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from whyrl.files.atomic import write_atomically
+from whyrl.lab.base import cache_path
+from whyrl.lab.case import Arm, Case
+from whyrl.lab.experiment import train_arm, write_inputs
+from whyrl.recipe.load import build_recipe, nest
+from whyrl.rewards import check_math
+from whyrl.rollout.chat import Chat
+from whyrl.runs.interventions import Intervention
+
+# Three cases have seeds of their own, so that ten seeds a case give healthy runs on forty.
+FIRST_SEED = {"ungated-auxiliary": 10, "off-policy-drift": 20, "masked-truncation": 30}
+
+
+def seeds_of(case: Case, count: int) -> range:
+    first = FIRST_SEED.get(case.name, 0)
+    return range(first, first + count)
+
+
+def resolved(settings: dict[str, Any]) -> dict[str, Any]:
+    return build_recipe(nest({"model.name": "base", **settings}), "the lab").flat()
+
+
+def metrics_path(case: Case, arm: Arm, seed: int, out: Path) -> Path:
+    defaults = resolved({"task.train": "train.jsonl"})
+    settings = {key: value for key, value in case.settings(arm).items() if value != defaults.get(key)}
+    made_of = [cache_path().name, settings, case.fault if case.is_faulty(arm) else "", case.question, case.prompts]
+    digest = hashlib.sha256(json.dumps(made_of, sort_keys=True).encode()).hexdigest()[:8]
+    name = "fixed" if arm == "fixed" else f"{case.name}-{arm}"
+    return out / f"{name}-{digest}-seed{seed}.jsonl"
+
+
+def interventions_path(metrics: Path) -> Path:
+    return metrics.with_suffix(".guard.json")
+
+
+def interventions_of(metrics: Path) -> list[Intervention]:
+    path = interventions_path(metrics)
+    return [Intervention(**each) for each in json.loads(path.read_text())["interventions"]] if path.exists() else []
+
+
+def measure(case: Case, arm: Arm, seed: int, out: Path) -> None:
+    path = metrics_path(case, arm, seed, out)
+    if path.exists():
+        return
+    print(f"{case.name}, {arm}, seed {seed}", file=sys.stderr, flush=True)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name) / arm
+        write_inputs(case, folder.parent)
+        outcome = train_arm(case, arm, folder.parent, seed)
+        if outcome.signal:
+            sys.exit(128 + outcome.signal)
+        if outcome.interventions:
+            write_atomically(interventions_path(path), (folder / "guard.json").read_text())
+        write_atomically(path, (folder / "metrics.jsonl").read_text())
+
+
+@contextmanager
+def metrics_only() -> Iterator[None]:
+    """Save time, and change no metric: write no report or rollout, and render and grade each text once."""
+    prompts: dict[str, list[int]] = {}
+    render = Chat.prompt_ids
+
+    def prompt_ids(chat: Chat, prompt: Any) -> list[int]:
+        if (key := str(prompt)) not in prompts:
+            prompts[key] = render(chat, prompt)
+        return prompts[key]
+
+    gc.freeze()  # or each collection walks all of torch and transformers
+    with (
+        patch("whyrl.training.launch.report", lambda job: ""),
+        patch("whyrl.training.job.rollout_record", lambda episode, step: {}),
+        patch("whyrl.training.evaluate.lacks_answer", lambda recipe, episode: None),
+        patch("whyrl.rewards.adapters.check_math", cache(check_math)),
+        patch.object(Chat, "prompt_ids", prompt_ids),
+    ):
+        yield
