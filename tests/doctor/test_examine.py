@@ -106,6 +106,7 @@ HARMLESS = [
     ("loss-near-zero", {"reward": RISING, "loss": flat(0), "grad_norm": flat(0.4)}),
     ("length-collapse", {"reward": TO_CEILING, "reward/accuracy": TO_CEILING, "response_length": jump(300, 8, at=20)}),
     (None, {"reward": RISING, "response_length": curve((1, 200), (100, 1500))}),
+    (None, {"reward": 4 * RISING, "reward/accuracy": curve((1, -0.4), (100, -0.05))}),
     (None, {"reward": flat(0.96, noise=0.01)}),
     (None, {"reward": flat(0), "teacher_kl": curve((1, 2), (100, 0.3))}),
     (None, {"eval/a": {0: 0.2, 50: 0.4, 100: 0.5}}),
@@ -189,6 +190,17 @@ CUT_OFF = {**DEAD, "truncated": flat(0.9, noise=0.01)}
         ({"reward": flat(0.3), "mismatch": curve((1, 0.001), (100, 0.4))}, {}, "no-learning", "stale-weights"),
         ({"reward": flat(0.3), "mismatch": flat(0.4)}, {}, "sampler-mismatch", "lossy-rollout"),
         ({"reward": flat(0.3), "kl": flat(0.8)}, {}, "kl-blowup", "wrong-reference"),
+        ({**DEAD, "reward": flat(0.5, noise=0.3)}, {}, "no-reward-variance", "sampling-override"),
+        ({**CUT_OFF, "zero_variance": flat(0.1), "grad_norm": flat(0)}, {}, "truncation", "masked-truncation"),
+        ({**CUT_OFF, "reward": flat(0.9, noise=0.01)}, {}, "no-reward-variance", "length-cap"),
+        ({**EXPLODING, "loss": -0.2 * EXPLODING["entropy"], "lr": flat(1e-3)}, {}, "reward-collapse", "entropy-bonus"),
+        (
+            {"reward": COLLAPSING, "ratio_max": flat(4), "clip_fraction": flat(0), "lr": flat(1e-3)},
+            {},
+            "reward-collapse",
+            "off-policy-drift",
+        ),
+        ({"reward": flat(0.5), "loss": flat(np.nan), "lr": flat(1e-3)}, {}, "non-finite", "padding-in-loss"),
         ({"teacher_kl": flat(2)}, {}, "no-learning", "tokenizer-mismatch"),
     ],
 )
@@ -225,7 +237,29 @@ def test_a_crash_is_mapped_to_its_cause(error, cause):
 def test_an_interruption_or_an_error_after_the_last_step_is_no_breakage():
     run = run_of({"reward": RISING}, crash=Crash(100, "KeyboardInterrupt"))
     assert examine(run).verdict == "healthy"
-    assert examine(replace(run, crash=Crash(100, "RuntimeError"), settings={"train.steps": 100})).verdict == "at-risk"
+    finished = replace(run, settings={"train.steps": 100})
+    assert examine(replace(finished, crash=Crash(100, "NameError: name 'model' is not defined"))).verdict == "healthy"
+    assert examine(replace(finished, crash=Crash(100, "OSError: No space left on device"))).verdict == "at-risk"
+
+
+def test_an_unknown_error_is_quoted_and_blamed_on_nothing():
+    crash = serious(examine(run_of({"reward": RISING}, crash=Crash(100, "ZeroDivisionError: oops"))))["crash"]
+    assert (crash.causes, crash.examples) == ([], ["ZeroDivisionError: oops"])
+
+
+def test_truncation_stops_a_run_only_where_it_stops_the_learning():
+    cut_off = {"truncated": flat(0.98, noise=0), "zero_variance": flat(0.1), "grad_norm": flat(0.5)}
+    learning = run_of({**cut_off, "reward": curve((1, 0.1), (15, 0.1), (100, 0.85))})
+    assert "broken" not in {examine(learning.until(step)).verdict for step in range(5, 101, 5)}
+    assert examine(run_of({**cut_off, "reward": flat(0.3)}).until(50)).verdict == "broken"
+    assert examine(run_of({**cut_off, "reward": flat(0.3), "grad_norm": flat(0)}).until(10)).verdict == "broken"
+
+
+def test_evidence_names_settings_in_words_that_fit_any_framework():
+    run = run_of(EXPLODING, "trl", settings={"algorithm.entropy_coef": 0.1})
+    why = serious(examine(run))["entropy-explosion"].causes[0].why
+    assert "the entropy coefficient is 0.1" in why
+    assert "algorithm." not in why
 
 
 def test_rules_and_checks_name_entries_of_the_catalogue():

@@ -144,7 +144,12 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(recipe, tmp_pat
 def test_low_entropy_alone_never_stops_a_run():
     entropy, ties = critical("entropy-collapse"), critical("no-reward-variance")
     assert reason_to_stop(diagnosis_of(entropy)) is None
-    assert reason_to_stop(diagnosis_of(entropy, ties)) == entropy
+    assert reason_to_stop(diagnosis_of(entropy, ties)) == ties
+
+
+def test_the_reason_to_stop_is_the_harm_and_not_what_led_to_it():
+    lengths, fall = critical("length-explosion"), critical("reward-collapse")
+    assert reason_to_stop(diagnosis_of(lengths, fall)) == fall
 
 
 @pytest.mark.parametrize("cause", ["ungated-auxiliary", "reward-false-negative", "task-too-hard", "stale-weights"])

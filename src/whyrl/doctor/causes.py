@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from whyrl.doctor import catalogue
 from whyrl.doctor import clues as c
 from whyrl.doctor.clues import Case, Clue
-from whyrl.doctor.diagnosis import Cause, Finding
+from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Finding
 
 MOST_CAUSES = 4
-NO_EVIDENCE = "A usual cause; nothing in this log speaks for it."
 STRONG, FAIR, WEAK, AGAINST, RULED_OUT = 4, 2, 1, -2, -100
 
 FALLS = (
@@ -42,6 +41,7 @@ RULES = [
     Rule("task-too-hard", RULED_OUT, c.earns(lambda share: share > 0.5)),
     Rule("task-too-easy", STRONG, c.earns(lambda share: share >= 0.85)),
     Rule("task-too-easy", RULED_OUT, c.earns(lambda share: share < 0.5)),
+    Rule("task-too-easy", AGAINST, c.found("truncation")),
     # Reward
     Rule("binary-reward", FAIR, c.earns(lambda share: 0.2 <= share < 0.85), TIES),
     Rule("binary-reward", AGAINST, c.earns(lambda share: not 0.1 < share < 0.9)),
@@ -49,12 +49,15 @@ RULES = [
     Rule("reward-false-negative", STRONG + FAIR, c.quoted("right answer"), (*STALLS, "reward-false-negative")),
     Rule("reward-false-negative", STRONG, c.eval_outscores_reward, STALLS),
     Rule("reward-false-negative", FAIR, c.others_pay),
+    Rule("reward-false-negative", WEAK, c.never_once_paid, STALLS),
     Rule("reward-false-positive", STRONG + FAIR, c.quoted("wrong answer")),
     Rule("reward-false-positive", STRONG + FAIR, c.quoted("empty")),
     Rule("ungated-auxiliary", STRONG, c.auxiliary_rose, ("reward-hacking", *FALLS, *STALLS)),
     Rule("extraction-failure", FAIR, c.found("format-errors"), STALLS),
     Rule("ungated-auxiliary", WEAK, c.chosen("reward.combine", "sum")),
     Rule("ungated-auxiliary", AGAINST, c.chosen("reward.combine", "gate")),
+    Rule("ungated-auxiliary", RULED_OUT, c.sole_component),
+    Rule("activity-shaping", -WEAK, c.no_turns_logged),
     Rule("activity-shaping", FAIR, c.grows("turns", 1.5)),
     Rule("activity-shaping", FAIR, c.found("tool-spam")),
     Rule("activity-shaping", RULED_OUT, c.single_turn),
@@ -68,6 +71,7 @@ RULES = [
     Rule("forgetting", AGAINST, c.was_paid),
     # Seams
     Rule("sampling-override", STRONG + FAIR, c.quoted("word for word")),
+    Rule("sampling-override", STRONG, c.siblings_alike, STALLS),
     Rule("sampling-override", STRONG, c.setting("rollout.temperature", lambda heat: heat < 0.3), STALLS),
     Rule("stale-weights", STRONG, c.both(c.grows("mismatch", 3), c.level("mismatch", lambda gap: gap >= 0.02))),
     Rule("stale-weights", FAIR, c.both(c.found("sampler-mismatch"), c.grows("mismatch", 3)), (*FALLS, *STALLS)),
@@ -85,6 +89,9 @@ RULES = [
         c.both(c.gap_from_start(0.02), c.setting("rollout.temperature", lambda heat: heat != 1)),
     ),
     Rule("eos-mismatch", FAIR, c.level("truncated", lambda share: share >= 0.99, at="start")),
+    Rule("padding-in-loss", FAIR, c.nan_before_any_update),
+    Rule("padding-in-loss", FAIR, c.sampler_nan),
+    Rule("retokenization", FAIR, c.sampler_nan, ("non-finite",)),
     Rule("tool-tokens-in-loss", RULED_OUT, c.single_turn),
     Rule("chat-template-mismatch", FAIR, c.found("format-errors")),
     Rule("wrong-reference", STRONG, c.kl_starts_high, ("kl-blowup", "no-learning")),
@@ -104,6 +111,7 @@ RULES = [
         c.both(c.found("truncation"), c.chosen("algorithm.mask_truncated", True)),
         ("truncation", *STALLS),
     ),
+    Rule("masked-truncation", STRONG + FAIR, c.both(c.found("truncation"), c.gradient_masked), ("truncation", *STALLS)),
     Rule("masked-truncation", RULED_OUT, c.chosen("algorithm.mask_truncated", False)),
     Rule("learning-rate", WEAK, c.rate_high, (*FALLS, "gradient-spike", "kl-blowup", "non-finite", "ratio-explosion")),
     Rule("learning-rate", FAIR, c.rate_just_peaked, (*FALLS, "gradient-spike", "kl-blowup")),
@@ -112,6 +120,7 @@ RULES = [
     Rule("learning-rate", FAIR, c.rate_low, ("no-learning",)),
     Rule("learning-rate", FAIR, c.policy_still, ("no-learning",)),
     Rule("learning-rate", WEAK, c.entropy_still, ("no-learning",)),
+    Rule("learning-rate", RULED_OUT, c.nan_before_any_update),
     Rule("unchecked-sharpening", FAIR, c.found("entropy-collapse"), ("entropy-collapse", "no-learning", *TIES)),
     Rule("unchecked-sharpening", AGAINST, c.chosen("algorithm.clip", "clip-cov", "kl-cov")),
     Rule("entropy-bonus", FAIR, c.found("entropy-explosion"), (*FALLS, "truncation")),
@@ -121,12 +130,20 @@ RULES = [
         c.both(c.found("entropy-explosion"), c.setting("algorithm.entropy_coef", lambda weight: weight > 0)),
         (*FALLS, *STALLS, "truncation"),
     ),
+    Rule("entropy-bonus", STRONG, c.both(c.bonus_in_loss, c.entropy_held_up), (*FALLS, "truncation")),
+    Rule(
+        "entropy-bonus",
+        STRONG,
+        c.both(c.setting("algorithm.entropy_coef", lambda weight: weight >= 0.01), c.entropy_held_up),
+        (*FALLS, "truncation"),
+    ),
     Rule("entropy-bonus", AGAINST, c.found("gradient-spike")),
     Rule("entropy-bonus", RULED_OUT, c.setting("algorithm.entropy_coef", lambda weight: weight == 0)),
     Rule("off-policy-drift", STRONG, c.found("ratio-explosion"), (*FALLS, "ratio-explosion", "gradient-spike")),
     Rule("off-policy-drift", FAIR, c.reuses_rollouts(2), (*FALLS, "ratio-explosion")),
     Rule("off-policy-drift", STRONG, c.reuses_rollouts(8), (*FALLS, "ratio-explosion")),
     Rule("off-policy-drift", FAIR, c.level("ratio_max", lambda ratio: ratio >= 5, at="start"), FALLS),
+    Rule("off-policy-drift", STRONG, c.unclipped, (*FALLS, "ratio-explosion", "gradient-spike")),
     Rule("off-policy-drift", FAIR, c.chosen("algorithm.clip", "none")),
     Rule(
         "off-policy-drift",
@@ -135,6 +152,7 @@ RULES = [
     ),
     Rule("length-bias", FAIR, c.found("length-explosion"), ("length-explosion", "truncation")),
     Rule("length-bias", WEAK, c.chosen("algorithm.reduction", "sequence-mean"), ("length-explosion",)),
+    Rule("length-bias", AGAINST, c.was_paid),  # it wastes tokens, but does not wreck the reward
     Rule("weak-kl-anchor", FAIR, c.both(c.found("kl-blowup"), c.found("eval-regression")), ("kl-blowup", *FALLS)),
     Rule("weak-kl-anchor", WEAK, c.setting("algorithm.kl_coef", lambda weight: weight < 1e-3)),
     Rule("weak-kl-anchor", AGAINST, c.setting("algorithm.kl_coef", lambda weight: weight >= 0.01)),
@@ -167,8 +185,8 @@ def rank(case: Case, earlier: list[Finding]) -> list[Cause]:
             reasons[cause].append(why)
     likely = [cause for cause in scores if scores[cause] > RULED_OUT / 2 and (cause in usual or reasons.get(cause))]
     likely.sort(key=lambda cause: -scores[cause])
-    if symptom == "crash":  # a guess at a crash's cause only misleads, once its error line has named one
-        likely = [cause for cause in likely if reasons.get(cause)] or likely
+    if symptom == "crash":  # a guess at a crash's cause only misleads: the error line says more
+        likely = [cause for cause in likely if reasons.get(cause)]
     return [_cause(cause, reasons.get(cause, []), case) for cause in likely[:MOST_CAUSES]]
 
 
@@ -188,13 +206,7 @@ def _inherited(case: Case, earlier: list[Finding]) -> list[tuple[str, int, str]]
     for first in earlier:
         explained = first.causes and first.causes[0].why != NO_EVIDENCE
         if explained and first.severity == "critical" and first.id != "crash":
-            return [
-                (
-                    first.causes[0].id,
-                    STRONG,
-                    f"the {first.id} at step {first.onset_step} points to it too",
-                )
-            ]
+            return [(first.causes[0].id, STRONG, f"the {first.id} at step {first.onset_step} points to it too")]
     return []
 
 

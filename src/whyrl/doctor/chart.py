@@ -29,7 +29,12 @@ class Gain:
 
 def is_correctness(name: str) -> bool:
     """Whether a reward component's name says that it pays for the right answer."""
-    return bool(_CORRECTNESS.search(name.lower())) and not _STYLE.search(name.lower())
+    return bool(_CORRECTNESS.search(name.lower())) and not is_style(name)
+
+
+def is_style(name: str) -> bool:
+    """Whether it says that it pays for the answer's form."""
+    return bool(_STYLE.search(name.lower()))
 
 
 class Chart:

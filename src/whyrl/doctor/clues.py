@@ -19,6 +19,22 @@ class Case:
 
 Clue = Callable[[Case], str | None]
 
+# Settings in words that hold for any framework.
+SETTINGS = {
+    "algorithm.clip": "the clip",
+    "algorithm.entropy_coef": "the entropy coefficient",
+    "algorithm.epochs": "the number of passes over a rollout",
+    "algorithm.kl_coef": "the KL coefficient",
+    "algorithm.mask_truncated": "masking of truncated answers",
+    "algorithm.ratio": "the level of the importance ratio",
+    "algorithm.reduction": "the loss's reduction",
+    "algorithm.updates": "the number of updates a rollout",
+    "reward.combine": "the rule that combines rewards",
+    "rollout.group_size": "the group size",
+    "rollout.max_tokens": "the token limit",
+    "rollout.temperature": "the temperature",
+}
+
 
 def found(symptom: str, signal: str | None = None) -> Clue:
     """A serious finding, or with `signal` one that rests on that signal."""
@@ -47,17 +63,21 @@ def quoted(words: str) -> Clue:
 
 
 def setting(key: str, test: Callable[[float], bool]) -> Clue:
+    name = SETTINGS[key]
+
     def clue(case: Case) -> str | None:
         value = case.chart.setting(key)
-        return f"{key} is {number(value)}" if value is not None and test(value) else None
+        return f"{name} is {number(value)}" if value is not None and test(value) else None
 
     return clue
 
 
 def chosen(key: str, *values: object) -> Clue:
+    name = SETTINGS[key]
+
     def clue(case: Case) -> str | None:
         value = case.chart.run.settings.get(key)
-        return f"{key} is {str(value).lower()}" if value in values else None
+        return f"{name} is {'on' if value is True else value}" if value in values else None
 
     return clue
 
@@ -81,7 +101,9 @@ def both(first: Clue, second: Clue) -> Clue:
 def earns(test: Callable[[float], bool]) -> Clue:
     def clue(case: Case) -> str | None:
         share = case.chart.attainment
-        return f"answers earn {max(share, 0):.0%} of full marks" if share is not None and test(share) else None
+        return (
+            f"the latest answers earn {max(share, 0):.0%} of full marks" if share is not None and test(share) else None
+        )
 
     return clue
 
@@ -91,6 +113,36 @@ def never_paid(case: Case) -> str | None:
     if curve and curve.values.min() >= 0 and curve.values.mean() <= 0.05 and curve.start <= 0.02:
         return f"almost no answer was right from the first step (mean {number(curve.values.mean())})"
     return None
+
+
+def never_once_paid(case: Case) -> str | None:
+    curve = case.chart[case.chart.correctness or "reward"]
+    return "not one answer was ever paid for, even by luck" if len(curve) >= 20 and not curve.values.any() else None
+
+
+def siblings_alike(case: Case) -> str | None:
+    """Samples drawn apart, from a model that is right only at times, would now and then disagree."""
+    chart = case.chart
+    (source, ties), reward, entropy = chart.ties, chart["reward"], chart["entropy"]
+    if source not in ("zero_variance", "reward_std") or ties.values.min() < 0.97 or not reward:
+        return None
+    is_mixed = 0.15 <= (chart.attainment or 0) < 0.85 and np.ptp(reward.values) > 0.1 * abs(reward.end)
+    if is_mixed and not (entropy and entropy.start < 0.02) and not found("truncation")(case):
+        return "no group has ever disagreed, though some prompts are paid and others are not"
+    return None
+
+
+def gradient_masked(case: Case) -> str | None:
+    norms, (source, ties) = case.chart["grad_norm"], case.chart.ties
+    split = norms.values[np.isin(norms.steps, ties.steps[ties.values < 1])][-20:]
+    if source != "grad_norm" and len(split) >= 5 and np.mean(split == 0) >= 0.5:
+        return "the gradient is exactly 0 even where groups disagree"
+    return None
+
+
+def sole_component(case: Case) -> str | None:
+    reward, parts = case.chart["reward"], list(case.chart.components.values())
+    return "reward has one part" if len(parts) == 1 and np.array_equal(parts[0].values, reward.values) else None
 
 
 def was_paid(case: Case) -> str | None:
@@ -133,6 +185,47 @@ def reuses_rollouts(least: int) -> Clue:
         return f"each rollout serves {updates:.0f} updates" if updates >= least else None
 
     return clue
+
+
+def unclipped(case: Case) -> str | None:
+    """Ratios far from 1 as the trouble began, and no clip to stop them."""
+    clipped, onset = case.chart["clip_fraction"], case.finding.onset_step or 0
+    ratios = case.chart["ratio_max"].between(last=onset + 5).values[-15:]
+    if clipped and not clipped.values.any() and np.sum(ratios >= 2) >= 3:
+        return f"ratios reached {number(ratios.max())} and no token was ever clipped"
+    return None
+
+
+def bonus_in_loss(case: Case) -> str | None:
+    """Centred advantages cancel, so that an entropy bonus is most of what is left of the loss."""
+    loss, entropy = case.chart["loss"], case.chart["entropy"]
+    if len(loss) < 10 or not np.array_equal(loss.steps, entropy.steps) or entropy.values.min() < 1e-3:
+        return None
+    low, middle, high = np.quantile(-loss.values / entropy.values, [0.1, 0.5, 0.9])
+    if middle >= 1e-3 and high - low <= middle / 2:
+        return f"the loss is about -{middle:.2g} times the entropy at every step, as with a bonus of that size"
+    return None
+
+
+def entropy_held_up(case: Case) -> str | None:
+    """A policy that learns grows surer, unless it is paid not to."""
+    entropy = case.chart["entropy"].between(last=case.finding.onset_step or 0)
+    return "entropy never fell" if len(entropy) >= 10 and entropy.end >= 0.75 * entropy.start else None
+
+
+def nan_before_any_update(case: Case) -> str | None:
+    first = case.chart.run.signals.get("loss")
+    if first is not None and len(first.steps) and first.steps[0] <= 1 and not np.isfinite(first.values[0]):
+        return "the loss was not finite before any update"
+    return None
+
+
+def sampler_nan(case: Case) -> str | None:
+    """The trainer's own entropy is finite, so the NaN in the gap between the two comes from the sampler."""
+    gap, entropy = (case.chart.run.signals.get(name) for name in ("mismatch", "entropy"))
+    if gap and entropy and not np.isfinite(gap.values).all() and np.isfinite(entropy.values).all():
+        return "the sampler's log-probs are not finite, while the trainer's are"
+    return None
 
 
 def no_baseline(case: Case) -> str | None:
@@ -276,4 +369,9 @@ def no_teacher(case: Case) -> str | None:
 
 def single_turn(case: Case) -> str | None:
     turns = case.chart["turns"]
-    return "episodes have one turn" if turns and turns.values.max() <= 1 else None
+    is_single = turns.values.max() <= 1 if turns else case.chart.run.framework == "whyrl"
+    return "episodes have one turn" if is_single else None
+
+
+def no_turns_logged(case: Case) -> str | None:
+    return None if case.chart["turns"] else "nothing shows that the model uses tools"

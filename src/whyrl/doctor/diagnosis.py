@@ -7,6 +7,8 @@ Verdict = Literal["healthy", "at-risk", "stalled", "broken", "inconclusive", "no
 Severity = Literal["info", "warning", "critical"]
 Action = Literal["continue", "watch", "change-settings", "rollback", "stop", "log-more", "none"]
 
+NO_EVIDENCE = "A usual cause; nothing in this log speaks for it."
+
 
 @dataclass(frozen=True)
 class Cause:

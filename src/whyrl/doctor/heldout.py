@@ -20,10 +20,12 @@ def full_marks(scores: Floats) -> float | None:
 def visible_items(shares: Floats) -> int | None:
     """The size of a small set, where every score is a whole number of items, as 0.233 and 0.267 are of 30."""
     distinct = np.unique(shares[(shares > 0) & (shares < 1)])
-    if len(distinct) < 2 or np.allclose(distinct, distinct.round(2), atol=1e-6):  # that may be mere rounding
+    if np.allclose(distinct, distinct.round(2), atol=1e-6):  # that may be mere rounding
         return None
-    sizes = np.arange(5, 65)[:, None]
-    fits = (np.abs(distinct - (distinct * sizes).round() / sizes) < 5.1e-4).all(axis=1)
+    # One score alone fits many sizes, so it must fit exactly, and the tiniest sets are not believed.
+    fewest, tolerance = (5, 5.1e-4) if len(distinct) > 1 else (25, 1e-6)
+    sizes = np.arange(fewest, 65)[:, None]
+    fits = (np.abs(distinct - (distinct * sizes).round() / sizes) < tolerance).all(axis=1)
     return int(sizes[fits.argmax(), 0]) if fits.any() else None
 
 

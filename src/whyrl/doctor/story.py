@@ -20,7 +20,7 @@ def tell(chart: Chart, findings: list[Finding]) -> list[str]:
 def _progress(chart: Chart, trouble: int | None) -> list[str]:
     if not chart.steps:
         return []
-    last = chart.steps[-1] if trouble is None else trouble - 1
+    last = max((step for step in chart.steps if trouble is None or step < trouble), default=chart.steps[0])
     gains = {name: chart[name].between(last=last).gain for name in [chart.target, *list(chart.evals)[:3]]}
     better = {name: gain for name, gain in gains.items() if (-gain.z if name == "teacher_kl" else gain.z) >= LIKELY}
     told = "; ".join(f"{name} {moved(gain)}" for name, gain in better.items())

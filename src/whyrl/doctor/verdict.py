@@ -30,7 +30,9 @@ def judge(chart: Chart, findings: list[Finding]) -> tuple[Verdict, str]:
 
 
 def _headline(finding: Finding) -> str:
-    since = "" if finding.onset_step is None or finding.id == "crash" else f" from step {finding.onset_step}"
+    if finding.id == "crash":
+        return finding.evidence
+    since = "" if finding.onset_step is None else f" (from step {finding.onset_step})"
     return f"{catalogue.entry(finding.id).title}{since}. {finding.evidence}"
 
 
@@ -54,12 +56,20 @@ def last_good_step(chart: Chart, findings: list[Finding]) -> int | None:
     if onset is None:
         onset = min(finding.onset_step or 0 for finding in critical)
     trained = chart[chart.target].steps.tolist() or chart.steps
+    if trained and any(_from_the_start(chart, finding, trained) for finding in critical):
+        return None
     # Go back before the first sign too, unless the run went on gaining after it. A warning that has stood since the
     # first step is no sign of this trouble.
     signs = [_earliest(chart, f) for f in findings if f.severity != "info" and f.onset_step is not None]
     signs = [step for step in signs if trained and step > trained[0]] + [_earliest(chart, f) for f in critical]
     first = min((step for step in signs if step < onset and not chart.gained(step, onset - 1)), default=onset)
     return max((step for step in trained if step < first), default=None)
+
+
+def _from_the_start(chart: Chart, finding: Finding, trained: list[int]) -> bool:
+    """Ties in a run that never learned are as good as there from the start, if only a few steps come before them."""
+    grace = 5 if finding.id == "no-reward-variance" and not chart.learned else 1
+    return (finding.onset_step or 0) <= trained[:grace][-1] and finding.id in ("no-reward-variance", "truncation")
 
 
 def _earliest(chart: Chart, finding: Finding) -> int:

@@ -3,6 +3,7 @@
 from whyrl.stats.series import Change
 
 QUOTE_LENGTH = 240
+SUBJECTS = {"teacher_kl": "Teacher KL", "grad_norm": "The gradient norm", "kl": "KL"}
 
 
 def number(value: float) -> str:
@@ -12,6 +13,11 @@ def number(value: float) -> str:
 def moved(change: Change) -> str:
     verb = "rose" if change.after > change.before else "fell"
     return f"{verb} from {number(change.before)} to {number(change.after)}"
+
+
+def subject(signal: str) -> str:
+    """A signal's name at the head of a sentence. One that is a key, such as eval/math, keeps its case."""
+    return SUBJECTS.get(signal) or (signal if "/" in signal else signal.capitalize())
 
 
 def clause(evidence: str) -> str:

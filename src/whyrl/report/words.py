@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from whyrl.doctor import catalogue
-from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
+from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Diagnosis, Finding
 from whyrl.runs import Run
 from whyrl.runs.signals import FAMILIES, SIGNALS
 
@@ -74,14 +74,14 @@ def first_onset(diagnosis: Diagnosis) -> Finding | None:
 
 
 def suspects(findings: list[Finding]) -> list[Suspect]:
-    """Each cause once: every serious finding's likeliest cause, then their second likeliest, and so on."""
+    """Each cause once: every serious finding's likeliest, then their second likeliest, and so on. Guesses last."""
     ranked = [
         (rank, cause, finding.id)
         for finding in gravest_first(serious(findings))
         for rank, cause in enumerate(finding.causes)
     ]
     by_id: dict[str, Suspect] = {}
-    for _, cause, symptom in sorted(ranked, key=lambda row: row[0]):
+    for _, cause, symptom in sorted(ranked, key=lambda row: (row[1].why == NO_EVIDENCE, row[0])):
         by_id.setdefault(cause.id, Suspect(cause, [])).explains.append(symptom)
     return list(by_id.values())
 

@@ -78,7 +78,9 @@ class Series:
         fits = shapes @ (self.tamed - mean) / norms
         # A clear early rise stays the answer even if a long, slow decline fits better.
         best = int(fits.argmax() if fits.max() >= 4 * self.noise else np.abs(fits).argmax())
-        before, after = mean + fits[best] / norms[best] * shapes[best, [0, -1]]
+        fitted = mean + fits[best] / norms[best] * shapes[best]
+        # The steepest shapes start at the first point, which alone is no level.
+        before, after = fitted[: min(max(count // 12, 1), 10)].mean(), fitted[-1]
         before, after = np.clip([before, after], self.values.min(), self.values.max())
         z = fits[best] / self.noise
         if self.known_noise is None:  # noise measured on few points is itself unsure: map Student's t to z

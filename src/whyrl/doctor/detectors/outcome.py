@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyrl.doctor.chart import CLEAR, FEWEST_POINTS, Chart
+from whyrl.doctor.chart import CLEAR, FEWEST_POINTS, LIKELY, Chart
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.heldout import full_marks
-from whyrl.doctor.wording import counted, moved, number
+from whyrl.doctor.wording import counted, moved, number, subject
 from whyrl.stats.series import Change, Series, running_mean, standing
 
 # A fall is the best of many splits, sought again at every step, so chance alone reaches 4 standard errors.
@@ -90,17 +90,19 @@ def no_reward_variance(chart: Chart) -> Iterator[Finding]:
         return
     onset, tied = int(ties.steps[-count]), float(ties.values[-count:].mean())
     reward = chart["reward"].between(onset)
+    stretch = f"the {'last ' if count < len(ties) else ''}{count} logged steps"
+    often = f"{'all' if tied == 1 else f'{tied:.0%}'} of {stretch}"
     evidence = {
-        "zero_variance": f"{tied:.0%} of groups tied over the last {count} logged steps",
-        "reward_std": f"Every group tied in {tied:.0%} of the last {count} logged steps",
-        "reward": f"Reward was the same in {tied:.0%} of the last {count} logged steps, as it is when groups tie",
-        "grad_norm": f"The gradient was exactly 0 in {tied:.0%} of the last {count} logged steps",
+        "zero_variance": f"{tied:.0%} of groups tied over {stretch}",
+        "reward_std": f"Every group tied in {often}",
+        "reward": f"Reward was the same in {often}, as it is when groups tie",
+        "grad_norm": f"The gradient was exactly 0 in {often}",
     }[source] + (f", at a mean reward of {number(reward.values.mean())}." if reward else ".")
     severity: Severity
     if chart.at_ceiling:
         idle = share > 0.9 and not chart.learned
         severity = "critical" if idle and count >= max(20, 0.9 * len(ties)) else "warning" if idle else "info"
-        evidence += " That is about full marks: these prompts have little left to teach."
+        evidence += " If that is full marks, these prompts have little left to teach."
     elif share < 0.9 or chart.gained(onset, z=CLEAR):
         stuck_low = chart.attainment is not None and chart.attainment < 0.5 and not chart.thriving
         severity = "warning" if len(ties) >= 40 and (stuck_low or not chart.learned) else "info"
@@ -109,6 +111,9 @@ def no_reward_variance(chart: Chart) -> Iterator[Finding]:
         settled = chart.learned and (chart.attainment is None or chart.attainment >= 0.5) and _varies(reward)
         severity = "warning" if settled else "critical"
         evidence += " Tied groups give no gradient."
+    if source == "zero_variance" and (mostly := standing(ties.values - 0.75)) >= count + 50:
+        onset = int(ties.steps[-mostly])
+        evidence += f" Most have tied since step {onset}."
     yield Finding("no-reward-variance", severity, onset, evidence, signals=list(dict.fromkeys([source, "reward"])))
 
 
@@ -159,7 +164,7 @@ def reward_hacking(chart: Chart) -> Iterator[Finding]:
     paid = next((name for name in ["reward", *auxiliaries] if _rose_much(chart[name])), None)
     if paid is None:
         return
-    rise = f"{paid} {moved(chart[paid].gain)}"
+    rise = f"{subject(paid)} {moved(chart[paid].gain)}"
     for name in [*([chart.correctness] if chart.correctness else []), *chart.evals]:
         truth = chart[name]
         fall = _eval_fall(truth, len(chart.evals)) if name in chart.evals else truth.fall()
@@ -193,7 +198,8 @@ def _unmoved_truth(chart: Chart) -> str | None:
     if chart.correctness:
         truth = chart[chart.correctness]
         # Learning the format first is normal. Being paid ever more for answers that are all wrong is not.
-        return chart.correctness if truth.values[len(truth) // 2 :].mean() <= 0.05 else None
+        climbs_from_below = truth.values.min() < 0 and truth.gain.z >= LIKELY  # 0 is not the floor of every scale
+        return chart.correctness if truth.values[len(truth) // 2 :].mean() <= 0.05 and not climbs_from_below else None
     for name, scores in chart.evals.items():
         marks = full_marks(scores.values) or abs(scores.end)
         at_most = scores.gain.after - scores.gain.before + 2 * scores.noise

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from whyrl.doctor.chart import CLEAR, FEWEST_POINTS, Chart, held
-from whyrl.doctor.detectors.progress import is_stalled
+from whyrl.doctor.detectors.progress import PATIENCE, SHORT_PATIENCE, is_stalled
 from whyrl.doctor.detectors.weighing import excursion, weigh
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.wording import counted, moved, number
-from whyrl.stats.series import Change, running_median
+from whyrl.stats.series import Change, Series, running_median
 
 NO_ENTROPY = 1e-3  # nats; how far under it makes no difference
 FEW_TOKENS = 50  # too few to reason in
@@ -101,8 +101,12 @@ def length_explosion(chart: Chart, harm: int | None) -> Iterator[Finding]:
     rise, stands = excursion(chart["response_length"], harm, factor, floor=1, settled=settled)
     if rise is None or (harm is None and (rise.points < 20 or chart.may_have_gained(rise.onset - rise.points // 4))):
         return
+    if harm is None and rise.points < 30 and chart.may_have_gained():
+        return  # the gain may have come with the start of the rise, which is dated late
     evidence = f"Mean length {moved(rise)} tokens, with nothing gained."
-    yield Finding("length-explosion", weigh(chart, harm, stands), rise.onset, evidence, signals=["response_length"])
+    runaway = stands and rise.factor >= 5 and rise.points >= 30 and not (chart.gained() or chart.at_ceiling)
+    severity = "critical" if runaway else weigh(chart, harm, stands)
+    yield Finding("length-explosion", severity, rise.onset, evidence, signals=["response_length"])
 
 
 def truncation(chart: Chart, harm: int | None) -> Iterator[Finding]:
@@ -122,17 +126,32 @@ def truncation(chart: Chart, harm: int | None) -> Iterator[Finding]:
         return
     easing = chart[name].between(cut.steps[0]).gain.z <= -CLEAR
     severity: Severity
-    if len(most) >= FEWEST_POINTS and not (easing or chart.thriving):
+    if len(most) >= FEWEST_POINTS and not (easing or chart.thriving) and _starves(chart, most):
         severity = "critical"
     elif harm is not None and not easing:
         severity = "critical" if share >= 0.5 else "warning"
     elif chart.learned or chart.at_ceiling or easing:
         severity = "warning" if share >= 0.75 else "info"
     else:
-        severity = "warning" if share >= 0.5 or is_stalled(chart) else "info"
+        severity = "warning" if share >= (0.5 if len(cut) >= 15 else 0.75) or is_stalled(chart) else "info"
     evidence += f" over the last {counted(len(told), 'logged step')}."
     signals = list(dict.fromkeys([name, "response_length"]))
     yield Finding("truncation", severity, int(cut.steps[0]), evidence, signals=signals)
+
+
+def _starves(chart: Chart, cut_off: Series) -> bool:
+    """Whether a stretch of truncation has stopped the learning. Answers cut off after their result teach as usual."""
+    first, last = int(cut_off.steps[0]), int(cut_off.steps[-1])
+    if last - first >= PATIENCE and not chart.vouched_for:
+        return True
+    if chart.gained(first) or chart.at_ceiling:
+        return False
+    source, ties, norms = chart.ties[0], chart.ties[1].between(first), chart["grad_norm"].between(first)
+    if (ties and ties.values.mean() >= 0.75) or (norms and np.mean(norms.values == 0) >= 0.75):
+        return True
+    if source != "zero_variance" and chart.attainment is not None and 0 <= chart.attainment < 0.15:
+        return True  # the log does not count ties, but so low a reward means many
+    return last - first >= SHORT_PATIENCE and not chart.may_have_gained(first)
 
 
 def _merely_equal_lengths(chart: Chart) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyrl.doctor.chart import LIKELY, Chart
+from whyrl.doctor.chart import CLEAR, LIKELY, Chart, is_style
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.wording import counted, moved, number
+from whyrl.doctor.wording import counted, moved, number, subject
 
 # Steps for which a flat run is left alone, warm-up apart.
 PATIENCE = 100
@@ -22,23 +22,28 @@ def no_learning(chart: Chart) -> Iterator[Finding]:
         return
     name = _watched(chart)
     curve = chart[name]
-    first, span = int(curve.steps[0]), counted(int(curve.steps[-1] - curve.steps[0]) + 1, "step")
+    first = int(curve.steps[0])
     sinking = abs(curve.gain.z) >= LIKELY
-    level = (
-        f"{name} {moved(curve.gain)} in {span}"
-        if sinking
-        else f"{name} stayed near {number(curve.values.mean())} for {span}"
-    )
+    course = moved(curve.gain) if sinking else f"stayed near {number(curve.values.mean())}"
+    level = f"{subject(name)} {course} over steps {first} to {curve.steps[-1]}"
     if is_stalled(chart) or _surely_flat(chart):
-        yield Finding("no-learning", "warning", first, f"{level}, with no gain beyond noise.", signals=[name])
+        evidence = f"{level}." if sinking else f"{level}, with no gain beyond noise."
+        yield Finding("no-learning", "warning", first, evidence, signals=[name])
     elif not sinking and _waited(chart) < 1 and chart.ties[1].values.sum() < 0.9 * len(chart.ties[1]):
         evidence = f"{level}. That is normal this early, as long as groups still disagree."
         yield Finding("slow-start", "info", first, evidence, signals=[name])
 
 
 def is_stalled(chart: Chart) -> bool:
-    """Flat for longer than a run that is going to learn stays flat. A hint of a gain earns as long again."""
-    return _is_flat(chart) and _waited(chart) >= (2 if chart.may_have_gained() else 1)
+    """Flat for longer than a run that is going to learn stays flat. Each sign of life earns as long again."""
+    return _is_flat(chart) and _waited(chart) >= 1 + chart.may_have_gained() + _stirs(chart)
+
+
+def _stirs(chart: Chart) -> bool:
+    """Reward leans upwards, and a curve with less noise, entropy or one part of the reward, says that it learns."""
+    entropy = chart["entropy"].gain
+    sharpens = entropy.z <= -CLEAR and entropy.after <= 0.75 * entropy.before
+    return chart["reward"].gain.z > 0 and (sharpens or any(part.gain.z >= CLEAR for part in chart.components.values()))
 
 
 def _watched(chart: Chart) -> str:
@@ -79,7 +84,8 @@ def dead_components(chart: Chart) -> Iterator[Finding]:
     dead = {name: value for name, value in dead.items() if value <= 0}  # one that always pays has been learned
     if not dead or len(chart.components) == 1:
         return
-    vital = chart.correctness in dead or is_stalled(chart)
+    only_style_lives = all(map(is_style, chart.components.keys() - dead.keys())) and not all(map(is_style, dead))
+    vital = chart.correctness in dead or only_style_lives or is_stalled(chart)
     severity: Severity = "warning" if vital else "info"
     evidence = f"{', '.join(f'{name} is always {number(value)}' for name, value in dead.items())}."
     evidence += " What never varies teaches nothing." if vital else " The other components carry the run."

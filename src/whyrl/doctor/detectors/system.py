@@ -1,5 +1,6 @@
 """The machine: crashes, step time and memory."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,6 +9,8 @@ from whyrl.doctor.chart import Chart
 from whyrl.doctor.detectors.weighing import excursion
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.wording import moved, number, quote
+
+SAVING = re.compile(r"sav(?:e|ing)|checkpoint|space left|quota", re.IGNORECASE)
 
 
 def crash(chart: Chart) -> Iterator[Finding]:
@@ -19,7 +22,8 @@ def crash(chart: Chart) -> Iterator[Finding]:
     if "KeyboardInterrupt" in end.error:
         severity, evidence = "info", f"The run was interrupted {when}."
     elif planned and end.step is not None and end.step >= planned:
-        severity, evidence = "warning", "The run raised an error after its last step: check that the model was saved."
+        severity = "warning" if SAVING.search(end.error + end.traceback) else "info"
+        evidence = "The run raised an error after its last step: check that the model was saved."
     else:
         evidence = f"The run died {when}."
     yield Finding("crash", severity, end.step, evidence, examples=[quote(end.error)])

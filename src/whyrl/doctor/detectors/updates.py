@@ -7,7 +7,7 @@ import numpy as np
 from whyrl.doctor.chart import FEWEST_POINTS, Chart, held
 from whyrl.doctor.detectors.weighing import excursion, views, weigh
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.wording import counted, moved, number
+from whyrl.doctor.wording import counted, moved, number, subject
 from whyrl.stats.series import SUSTAINED, Series, running_median, standing
 
 WILD = 30  # times its neighbours: a spike
@@ -27,7 +27,7 @@ def non_finite(chart: Chart, harm: int | None) -> Iterator[Finding]:
     name = max(bad, key=lambda name: (streaks[name], bad[name].sum()))
     steps, mask, streak = chart.run.signals[name].steps, bad[name], streaks[name]
     onset = int(steps[-streak] if streak >= SUSTAINED else steps[mask][0])
-    evidence = f"{name} was NaN or infinite in {mask.sum()} of {counted(len(mask), 'logged step')}"
+    evidence = f"{subject(name)} was NaN or infinite in {mask.sum()} of {counted(len(mask), 'logged step')}"
     # A loss scaler overflows for its first few steps, and now and then later; it skips those updates.
     scaling = list(bad) == ["grad_norm"] and len(mask) < FEWEST_POINTS
     severity: Severity
@@ -127,11 +127,13 @@ def _spikes(chart: Chart, name: str, symptom: str, harm: int | None, least: floa
         at = int(curve.steps.searchsorted(harm))
         if leading := [index for index in range(max(0, at - LEAD), min(at + 2, len(curve))) if wild[index]]:
             step, value, level = (array[leading[0]] for array in (curve.steps, curve.values, usual))
-            evidence = f"{name} leapt from about {number(level)} to {number(value)}, as results were about to fall."
+            evidence = (
+                f"{subject(name)} leapt from about {number(level)} to {number(value)}, as results were about to fall."
+            )
             yield Finding(symptom, "warning", int(step), evidence, signals=[name])
             return
     onset = int(curve.steps[wild][0])
-    evidence = f"{name} spiked {counted(int(wild.sum()), 'time')}, up to {number(curve.values[wild].max())}"
+    evidence = f"{subject(name)} spiked {counted(int(wild.sum()), 'time')}, up to {number(curve.values[wild].max())}"
     evidence += f" against a usual {number(np.median(curve.values))}"
     recent = wild[len(wild) // 2 :]
     if recent.sum() >= 10 and recent.mean() >= (0.2 if chart.learned else 0.08):
