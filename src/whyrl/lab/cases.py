@@ -125,20 +125,20 @@ RECORDS = [
         story="Each rollout feeds sixteen updates, with no clip to hold them near the policy that sampled it. "
         "That speeds things up during the warm-up, then carries the model far from anything that worked.",
         remedy="Make one update a rollout.",
-        broken={"algorithm.updates": 8, "algorithm.epochs": 2, "algorithm.clip": "none", "train.warmup_steps": 40},
+        broken={"algorithm.updates": 8, "algorithm.epochs": 2, "algorithm.clip": "none", "train.warmup_steps": 20},
         fix={"algorithm.updates": 1, "algorithm.epochs": 1},
-        steps=50,
+        steps=40,
     ),
     Case(
         "entropy-collapse",
         symptom="entropy-collapse",
         cause="learning-rate",
-        story="Sixteen prompts are drilled at a high, constant rate. "
+        story="Twelve prompts are drilled at a high, constant rate. "
         "The model becomes certain of every token and scores full marks on them, while it forgets the other sums.",
-        remedy="Lower train.lr to 3e-4.",
-        broken={"train.lr": 3e-3},
-        fix={"train.lr": 3e-4},
-        prompts=16,
+        remedy="Lower train.lr to 2e-4.",
+        broken={"train.lr": 2e-3},
+        fix={"train.lr": 2e-4},
+        prompts=12,
         steps=60,
     ),
     Case(
