@@ -13,6 +13,7 @@ from whyrl.stats.series import Change, Series, standing
 CLEAR = 3.0  # standard errors that make a gain clear
 LIKELY = 2.5  # and likely; the best of several fits to noise passes 2 too often
 FEWEST_POINTS = 8  # of a training curve, to tell its trend from its noise
+STILL_KL = 0.005  # nats a token, under which a policy has barely moved
 
 _CORRECTNESS = re.compile(r"correct|accura|math|solved|success|outcome|exact|(?<![a-z])(acc|em|f1|pass)(?![a-z])")
 _STYLE = re.compile(r"format|length|tag|xml|style|penalty|tool")

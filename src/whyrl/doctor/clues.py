@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whyrl.doctor.chart import CLEAR, Chart
+from whyrl.doctor.chart import CLEAR, STILL_KL, Chart
 from whyrl.doctor.diagnosis import Finding
 from whyrl.doctor.wording import clause, moved, number
 
@@ -238,7 +238,7 @@ def no_baseline(case: Case) -> str | None:
 
 def policy_still(case: Case) -> str | None:
     kl = case.chart["kl"]
-    if len(kl) >= 30 and case.chart.in_usual_unit("kl") and 0 < kl.end < 0.005:
+    if len(kl) >= 30 and case.chart.in_usual_unit("kl") and 0 < kl.end < STILL_KL:
         return f"the policy has barely moved (KL {number(kl.end)})"
     return None
 

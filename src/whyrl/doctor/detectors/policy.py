@@ -33,6 +33,7 @@ def entropy_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
     gaining = chart.may_have_gained() and chart.may_have_gained(halfway)
     stuck = not (chart.at_ceiling or gaining) and fall.points >= 20
     has_room = not chart.learned or (chart.attainment is not None and chart.attainment < 0.7)
+    is_poor = not chart.learned or (chart.attainment is not None and chart.attainment < 0.5)
     severity: Severity
     if harm is not None:
         # Healthy runs lose this much too, so it is a cause of the harm only if it went deep or took the variance.
@@ -40,7 +41,7 @@ def entropy_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
         evidence += ", and results are worse too."
     elif stuck and fall.factor >= 100 and (has_room or chart.attainment is None):
         severity, evidence = "critical", f"{evidence}: sampling is all but deterministic, and progress has stopped."
-    elif stuck and has_room and (_variance_went(chart, fall.onset) or (fall.factor >= 5 and not chart.gained())):
+    elif stuck and is_poor and (_variance_went(chart, fall.onset) or (fall.factor >= 5 and not chart.gained())):
         severity, evidence = "warning", f"{evidence}, and progress has stopped short of full marks."
     else:
         if chart.learned or chart.at_ceiling:
@@ -63,7 +64,7 @@ def entropy_explosion(chart: Chart, harm: int | None) -> Iterator[Finding]:
     rise, stands = excursion(chart["entropy"], harm, factor=2, floor=1e-3)
     if rise is None or rise.size < (0.3 if harm is not None else 0.5):
         return
-    if harm is None and rise.factor < 3 and rise.after < 2:
+    if harm is None and rise.factor < 3 and (rise.after < 2 or rise.points < FEWEST_POINTS):
         return
     severity = weigh(chart, harm, stands)
     if severity == "warning" and stands and rise.after >= 4 and rise.points >= FEWEST_POINTS:
@@ -101,8 +102,8 @@ def length_explosion(chart: Chart, harm: int | None) -> Iterator[Finding]:
     rise, stands = excursion(chart["response_length"], harm, factor, floor=1, settled=settled)
     if rise is None or (harm is None and (rise.points < 20 or chart.may_have_gained(rise.onset - rise.points // 4))):
         return
-    if harm is None and rise.points < 30 and chart.may_have_gained():
-        return  # the gain may have come with the start of the rise, which is dated late
+    if harm is None and rise.factor < 3 and chart.may_have_gained():
+        return  # runs that learn often come to think twice as long
     evidence = f"Mean length {moved(rise)} tokens, with nothing gained."
     runaway = stands and rise.factor >= 5 and rise.points >= 30 and not (chart.gained() or chart.at_ceiling)
     severity = "critical" if runaway else weigh(chart, harm, stands)

@@ -4,16 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyrl.doctor.chart import CLEAR, LIKELY, Chart, is_style
+from whyrl.doctor.chart import CLEAR, LIKELY, STILL_KL, Chart, is_style
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.wording import counted, moved, number, subject
 
 # Steps for which a flat run is left alone, warm-up apart.
 PATIENCE = 100
 SHORT_PATIENCE = 30  # if it is over
-LONG_PATIENCE = (
-    150  # with warm-up, if it is in the first half of its plan or logs few points; twice in the first quarter
-)
+LONG_PATIENCE = 150  # with warm-up, in the first half of its plan or with few points; twice in the first quarter
 EARLY_WARNING = 60  # if it is measured so finely that any useful gain would show
 
 
@@ -40,10 +38,19 @@ def is_stalled(chart: Chart) -> bool:
 
 
 def _stirs(chart: Chart) -> bool:
-    """Reward leans upwards, and a curve with less noise, entropy or one part of the reward, says that it learns."""
-    entropy = chart["entropy"].gain
-    sharpens = entropy.z <= -CLEAR and entropy.after <= 0.75 * entropy.before
-    return chart["reward"].gain.z > 0 and (sharpens or any(part.gain.z >= CLEAR for part in chart.components.values()))
+    """Curves with less noise than the reward show a policy on the move, in a run that may have far to go."""
+    planned, entropy, kl = chart.setting("train.steps"), chart["entropy"].gain, chart["kl"].gain
+    if _is_over(chart) or (planned and chart.steps[-1] >= planned / 2):
+        return False
+    sharpens = entropy.z <= -CLEAR and entropy.after <= 0.85 * entropy.before
+    departs = kl.z >= CLEAR and kl.after >= max(STILL_KL, 3 * kl.before)
+    return sharpens or departs or any(part.gain.z >= CLEAR for part in chart.components.values())
+
+
+def _is_over(chart: Chart) -> bool:
+    """It has reached its last planned step, or its learning rate has run down."""
+    planned, rates = chart.setting("train.steps"), chart["lr"].values
+    return bool((planned and chart.steps[-1] >= planned) or (len(rates) and rates[-1] < 0.05 * rates.max()))
 
 
 def _watched(chart: Chart) -> str:
@@ -62,7 +69,7 @@ def _surely_flat(chart: Chart) -> bool:
         return False
     error = curve.noise * np.sqrt(12 / len(curve))  # of a straight line's rise
     is_rate = curve.values.min() >= 0 and curve.values.max() <= 1
-    return bool(is_rate and 2 * error <= 0.08) and _waited(chart) >= EARLY_WARNING / PATIENCE
+    return bool(is_rate and 2 * error <= 0.08 and curve.gain.z < 1.5) and _waited(chart) >= EARLY_WARNING / PATIENCE
 
 
 def _waited(chart: Chart) -> float:
@@ -70,7 +77,7 @@ def _waited(chart: Chart) -> float:
     planned, rates, last = chart.setting("train.steps"), chart["lr"], chart.steps[-1]
     peak = rates.values.max() if rates else 0.0
     warm = last + 1 - int(rates.steps[(rates.values >= peak / 2).argmax()] if rates else chart.steps[0])
-    if (planned and last >= planned) or (peak and rates.values[-1] < 0.05 * peak):
+    if _is_over(chart):
         return warm / SHORT_PATIENCE
     if planned and last < planned / 4:
         return (last + 1 - chart.steps[0]) / (2 * LONG_PATIENCE)

@@ -26,6 +26,8 @@ def crash(chart: Chart) -> Iterator[Finding]:
         evidence = "The run raised an error after its last step: check that the model was saved."
     else:
         evidence = f"The run died {when}."
+        if chart.run.restarts and chart.steps and chart.steps[-1] > (end.step or 0):
+            evidence += " The log's later steps are from before a restart."
     yield Finding("crash", severity, end.step, evidence, examples=[quote(end.error)])
 
 
