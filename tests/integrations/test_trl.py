@@ -21,7 +21,7 @@ def test_a_broken_run_is_saved_and_stopped_and_its_last_good_checkpoint_outlives
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == [f"checkpoint-{step}"]
     assert f"Last good checkpoint: {good}" in capsys.readouterr().err
     assert f"Stopped at step {step}" in (tmp_path / "postmortem.md").read_text()
-    assert whyrl.diagnose(tmp_path, run=tmp_path.name).verdict == "broken"
+    assert whyrl.diagnose(tmp_path).verdict == "broken"
 
     resumed = trainer_for(tiny_model(), tmp_path / "again", DoctorCallback("stop"), max_steps=16, learning_rate=1e-4)
     resumed.train(resume_from_checkpoint=str(good))

@@ -124,3 +124,17 @@ def test_settings_and_prose_before_the_first_step_are_no_metrics(tmp_path):
     text = "Reward weights: accuracy=0.9, format=0.1\nOn the test set the reward is 3\n" * 3
     run = read_one(tmp_path, text + "loss=0.1 reward=0.25\nloss=0.1 reward=0.5\n")
     assert (set(run.signals), curve(run)) == ({"loss", "reward"}, {1: 0.25, 2: 0.5})
+
+
+@pytest.mark.parametrize(("planned", "crashed"), [(6, False), (9, True)])
+def test_a_traceback_under_a_notebooks_table_is_no_crash_if_its_bar_is_full(tmp_path, planned, crashed):
+    cells = "".join(f"<tr><td>{step}</td><td>0.1</td><td>0.{step}</td></tr>\n" for step in range(1, 7))
+    heading = "<tr><th>Step</th><th>Training Loss</th><th>reward</th></tr>\n"
+    table = f"<progress value='6' max='{planned}'></progress>\n<table>\n{heading}{cells}</table>\n"
+    run = read_one(tmp_path, f"{table}Traceback (most recent call last):\nValueError: the judge is away\n")
+    assert (run.crash is not None) == crashed
+
+
+def test_a_crash_after_an_evaluation_numbered_minus_one_has_no_step(tmp_path):
+    row = "step:-1 - val-core/sums/acc/mean@1:0.5"
+    assert read_one(tmp_path, f"Starting\n{row}\nTraceback (most recent call last):\nKeyError: 3\n").crash.step is None

@@ -12,8 +12,10 @@ import zipfile
 import pytest
 from log_files import TRL_RUN, curve, read_one, write
 
+from whyrl.doctor import examine
 from whyrl.readers import read
 from whyrl.readers.samples import MAX_SAMPLES
+from whyrl.report import write_reports
 
 STATE = TRL_RUN / "checkpoint-6" / "trainer_state.json"
 
@@ -189,3 +191,20 @@ def test_a_console_above_the_output_folder_is_the_same_run(tmp_path):
     write(tmp_path / "sweep" / "a" / "trainer_state.json", STATE.read_bytes())
     (run,) = read(tmp_path)
     assert (run.name, run.settings["train.steps"], bool(run.samples)) == ("a", 6, True)
+
+
+def test_our_own_report_beside_a_log_is_not_a_second_run(tmp_path):
+    (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows(range(1, 9))))
+    (run,) = read(tmp_path)
+    write_reports(tmp_path, run, examine(run))
+    assert len(read(tmp_path)) == 1
+
+
+def test_tensorboards_csv_exports_are_joined_and_named_by_their_files(tmp_path):
+    for tag, values in {"train_reward": [0.25, 0.5, 0.75], "train_entropy": [0.9, 0.8, 0.7]}.items():
+        lines = [f"{1.7e9 + step},{step},{value}" for step, value in enumerate(values, start=1)]
+        (tmp_path / f"run-grpo-tag-{tag}.csv").write_text("\n".join(["Wall time,Step,Value", *lines, ""]))
+    (run,) = read(tmp_path)
+    assert run.signals["reward"].steps.tolist() == [1, 2, 3]
+    assert run.signals["reward"].values.tolist() == [0.25, 0.5, 0.75]
+    assert run.signals["entropy"].values.tolist() == [0.9, 0.8, 0.7]

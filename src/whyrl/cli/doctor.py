@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from whyrl.cli.output import JsonFlag
-from whyrl.errors import InputError, did_you_mean
+from whyrl.errors import InputError
 
 
 def doctor(
@@ -59,16 +59,13 @@ def doctor(
 
 def _parse_mapping(pairs: list[str]) -> dict[str, str]:
     """Checked before any log is read: a watch would otherwise wait for ever on a misspelt signal."""
-    from whyrl.runs.signals import SIGNALS, is_signal
+    from whyrl.readers.reading import check_targets
 
     mapping = {}
     for pair in pairs:
         key, _, signal = map(str.strip, pair.rpartition("="))  # a key may itself hold an equals sign
         if not key:
             raise InputError(f"--map {pair}: write KEY=SIGNAL, such as --map avg_score=reward.")
-        if not is_signal(signal) and signal not in ("step", "ignore"):
-            known = [*SIGNALS, "reward/NAME", "eval/NAME", "step", "ignore"]
-            hint = did_you_mean(signal, known) or f" Choose from: {', '.join(known)}."
-            raise InputError(f"--map {pair}: `{signal}` is not a signal.{hint}")
         mapping[key] = signal
+    check_targets(mapping)
     return mapping

@@ -114,10 +114,11 @@ def _run(log: Log, name: str, columns: Columns, framework: str, mapping: Mapping
     for key in (signal.key for signal in signals.values() if log.text_cells[signal.key]):
         notes.append(f"Skipped {log.text_cells[key]:,} of the values of `{key}`, which are not numbers.")
     used = {counter, *(signal.key for signal in signals.values())}
+    last = int(at[anchor.rows[-1]])  # some loops number the evaluation before training -1
     return replace(
         run,
         signals=signals,
-        crash=log.crash and replace(log.crash, step=int(at[anchor.rows[-1]])),
+        crash=log.crash and replace(log.crash, step=last if last >= 0 else None),
         step_key=counter or "",
         eval_items=_eval_items(columns, signals),
         restarts=steps.restarts(at[anchor.rows]),

@@ -28,6 +28,7 @@ EVAL_WORD = re.compile(r"(?<![a-z_/])(?:eval|evaluation|val|validation|test|held
 COUNTED_DICT = re.compile(r"(?:step|rollout|perf|eval|iter|iteration)[ :=]{1,2}(\d{1,12})\b.{0,20}$", re.IGNORECASE)
 ASSIGNMENT = re.compile(r"[:=] {0,20}-?\d")
 AREAL_STEP = re.compile(r"Train step (\d{1,12})/(\d{1,12}) done")
+NOTEBOOK_BAR = re.compile(r"<progress value='(\d{1,12})' max='(\d{1,12})'")
 FINISHED = re.compile(r"Final validation metrics|[Tt]raining (?:[Cc]omplete|[Ff]inished)")
 METRIC_WORDS = frozenset({"loss", "reward", "accuracy", "score", "rollout", "perf", "eval", "entropy"})
 BANNERS = {
@@ -86,6 +87,7 @@ class Screen:
         self.is_framework = False  # once a framework's own row is seen, free text is not searched
         self.has_reward = False
         self.is_erased = False
+        self.is_bar_full = False  # of the Trainer's latest table in a notebook
 
     def see(self, line: str) -> None:
         if line:
@@ -97,6 +99,8 @@ class Screen:
     def _see(self, line: str) -> None:
         if "%|" in line:
             line, self.is_erased = self._bars(line), False
+        if "<progress" in line and (bar := NOTEBOOK_BAR.search(line)):
+            self.is_bar_full = bar[1] == bar[2]
         if self.samples.see(line, self.step) or not line.strip():
             return
         if self._verl(line) or self._boxes(line) or self._dict(line):
@@ -118,6 +122,9 @@ class Screen:
         log = max(self.logs.values(), key=_worth)
         for line in self.samples.unclosed():
             self.errors.see(line)
+        # A notebook's table grows in place, so what stands under it may have been printed at any step.
+        if self.is_bar_full and any("reward" in key.lower() for key in self.logs["grid"].columns()):
+            self.errors.is_finished = True
         crash, notes = self.errors.outcome()
         text = "\n".join(self.preamble)
         return replace(

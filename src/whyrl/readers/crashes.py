@@ -91,7 +91,7 @@ class Errors:
             errors, key=lambda entry: (bool(MESSENGER.search(entry[0])), not OUT_OF_MEMORY.search(entry[0]))
         )
         if self.is_finished:
-            return None, [f"After its last step, the run printed: {error}"]
+            return None, [f"The run reached its last step, though it printed: {error}"]
         return Crash(None, error, traceback), []
 
     def _note(self, error: str, traceback: str) -> None:

@@ -16,12 +16,12 @@ from whyrl.runs import Run
 
 MAX_FILES = 20_000
 SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages", "venv"})
-# Weights, code, pictures and a tokenizer's files are not worth opening.
+# Weights, code, pictures, a tokenizer's files and our own report are not worth opening.
 NOT_A_LOG = re.compile(
     r".*\.(?:safetensors|bin|pt|pth|ckpt|distcp|gguf|onnx|npy|npz|pkl|arrow|model|png|jpe?g|gif|svg|pdf|mp4|zip|tar|"
     r"py|pyc|sh|so|js|css|md|rst|tex|jinja|ya?ml|toml|lock|index\.json)|"
     r"(?:tokenizer|vocab|merges|special_tokens_map|added_tokens|requirements|wandb-summary|debug(?:-\w+)?|"
-    r"(?:all|train|eval)_results)\.(?:json|txt|log)",
+    r"(?:all|train|eval)_results)\.(?:json|txt|log)|report\.html",
     re.IGNORECASE,
 )
 CHECKPOINT = re.compile(r"(?:checkpoint|global_step|ckpt)[-_](\d{1,12})")

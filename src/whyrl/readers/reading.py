@@ -22,7 +22,7 @@ MAX_KEYS_SHOWN = 12
 def read(path: Path, mapping: Mapping[str, str] | None = None) -> list[Run]:
     """Every run in a file, a folder, or standard input (`-`). `mapping` sends keys to signals, `step` or `ignore`."""
     mapping = dict(mapping or {})
-    _check_targets(mapping)
+    check_targets(mapping)
     own: list[Run] = []
     found: list[Found] = []
     problems: list[str] = []
@@ -50,7 +50,8 @@ def _is_folder(path: Path) -> bool:
         return False
 
 
-def _check_targets(mapping: Mapping[str, str]) -> None:
+def check_targets(mapping: Mapping[str, str]) -> None:
+    """Refuse a mapping that no log could satisfy."""
     targets = [*SIGNALS, *(f"{family}/NAME" for family in FAMILIES), "step", "ignore"]
     for key, target in mapping.items():
         if not is_signal(target) and target not in ("step", "ignore"):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from whyrl.doctor.diagnosis import Cause, Finding
+from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Finding
 from whyrl.report import words
 from whyrl.report.text import COLOURS, Trimmed, hanging, indented, line
 
@@ -28,7 +28,8 @@ def render_causes(causes: Sequence[Cause]) -> RenderableType:
     rows = []
     for rank, cause in enumerate(causes, start=1):
         why = Text.assemble(line(cause.id, "bold"), ": " if cause.why else "", line(cause.why))
-        rows.append((Text(f"Cause {rank}" if len(causes) > 1 else "Cause", "bold"), why))
+        kind = "Guess" if cause.why == NO_EVIDENCE else "Cause"
+        rows.append((Text(f"{kind} {rank}" if len(causes) > 1 else kind, "bold"), why))
         for label, text in (("check", cause.check), ("fix", cause.fix)):
             advice = line(text)
             advice.highlight_regex("`[^`]+`", "cyan")

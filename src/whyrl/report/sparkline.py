@@ -18,6 +18,7 @@ BLOCKS = "▁▂▃▄▅▆▇"  # a full block would run into the line above
 ASCII_BLOCKS = "_.-=+*#"
 NON_FINITE = "!"
 MAX_COLUMNS = 64
+SHARES = ("truncated", "zero_variance", "unscored")
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,9 @@ def _levels(name: str, signal: Signal, axis: Axis) -> Floats:
 
 
 def _heights(name: str, levels: Floats) -> Floats:
-    """From 0 to 1. A constant lies on the floor if it is 0, and half-way up if not."""
+    """From 0 to 1. A steady share is drawn at its own height; any other constant half-way up, unless it is 0."""
+    if name in SHARES and np.ptp(levels) < 0.3:
+        return np.clip(levels, 0, 1)
     if suits_log_scale(name, levels):
         floor = levels[levels > 0].min()
         levels = np.log(np.maximum(levels, floor)) - np.log(floor)

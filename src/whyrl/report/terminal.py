@@ -81,10 +81,8 @@ def _one_screen(
         yield _guard(told, in_full=room.gaps)
     if names:
         yield signal_rows(run, diagnosis, names[: room.signals], options)
+    quotes = [example for each in words.gravest_first(words.serious(diagnosis.findings)) for example in each.examples]
     if story:
-        quotes = [
-            example for each in words.gravest_first(words.serious(diagnosis.findings)) for example in each.examples
-        ]
         yield Group(_story(story), render_examples(quotes[: room.examples], limit=options.max_width * 3 // 2))
     if suspects := words.suspects(diagnosis.findings)[: room.causes]:
         yield render_causes([suspect.cause for suspect in suspects])
@@ -151,7 +149,7 @@ def _footer(run: Run, diagnosis: Diagnosis, names: list[str], room: Room, width:
     keys = [f"{run.signals[name].key}={name}" for name in names if run.signals[name].key != name]
     rows = [
         ("Findings", Text(", ").join(map(_tag, words.serious(diagnosis.findings)))),
-        ("Also seen", _as_many_as_fit([each.id for each in diagnosis.findings if each.severity == "info"], width)),
+        ("Harmless", _as_many_as_fit([each.id for each in diagnosis.findings if each.severity == "info"], width)),
         ("Not checked", _as_many_as_fit([each.id for each in diagnosis.unchecked], width)),
         ("Keys", _as_many_as_fit(keys, width * 3 // 2 if room.gaps else width)),
         *(("Note", line(note)) for note in diagnosis.notes[: room.notes]),

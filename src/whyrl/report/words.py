@@ -11,9 +11,9 @@ from whyrl.runs.signals import FAMILIES, SIGNALS
 SEVERITY_RANK = {"info": 0, "warning": 1, "critical": 2}
 
 ACTIONS = {
-    "continue": "Keep going.",
-    "watch": "Keep going, and keep an eye on it.",
-    "change-settings": "Change the settings before spending more on this run.",
+    "continue": "Nothing needs changing.",
+    "watch": "This is worth a look, but not worth stopping for.",
+    "change-settings": "Fix the cause before spending more on this run.",
     "rollback": "Roll back, and fix the cause before you resume.",
     "stop": "Stop, and fix the cause before you start again.",
     "log-more": "Log more steps or more signals, then ask again.",
