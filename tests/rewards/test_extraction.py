@@ -230,3 +230,27 @@ def test_no_completion_is_paid_for_two_guesses(marks, join, outer):
     guesses = (17, 23, 31)
     completion = outer.replace("%d", join.join(mark % guess for mark, guess in zip(marks, guesses, strict=True)))
     assert sum(check_math(completion, guess) for guess in guesses) <= 1
+
+
+@pytest.mark.parametrize(
+    ("completion", "right", "wrong"),
+    [
+        ("The answer is negative 4.", "-4", "4"),
+        ("At dawn it is minus 4 degrees.", "-4", "4"),
+        ("So 10 minus 4 is 6.", "6", "-4"),
+        ("The answer is 2 and a half.", "2.5", "2"),
+        ("The side is the square root of 5.", r"\sqrt5", "5"),
+        ("Answer: the square root of 16 is 4.", "4", "16"),
+        (r"\boxed{\textbf{(D) } 40}", "40", "41"),
+        (r"\boxed{40}", r"\textbf{(D) } 40", r"\textbf{(D) } 41"),
+        (r"\boxed{{5 \over 8}}", "0.625", "5"),
+        (r"\boxed{\arcsin(3/7)}", "np.arcsin(3/7)", "np.arccos(3/7)"),
+        (r"\boxed{\text{no solution}}", r"\emptyset", "0"),
+    ],
+)
+def test_words_and_labels_around_a_value(completion, right, wrong):
+    assert (check_math(completion, right), check_math(completion, wrong)) == (True, False)
+
+
+def test_a_list_of_choices_is_still_a_hedge():
+    assert check_math(r"\boxed{(A) 40 (B) 41}", "40") is False

@@ -25,6 +25,8 @@ from whyrl.rewards import check_text
         ("<answer>Bombay</answer>", np.array(["Mumbai", "Bombay"])),
         ("<answer>(a)</answer>", "A"),
         ("<answer>B) Nairobi</answer>", "B"),
+        ("Answer: B. Nairobi", "B"),
+        ("The answer is Nairobi because it is the capital.", "Nairobi"),
         ("<answer>The The</answer>", "The The"),
         ("<answer>?</answer>", "?"),
     ],

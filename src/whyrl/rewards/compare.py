@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Protocol
 
-from whyrl.rewards.notation import normalize, read_choice
+from whyrl.rewards.notation import normalize, read_choice, without_choice
 from whyrl.rewards.numerals import Numeral, read_numeral, rounds_to
 from whyrl.rewards.structure import (
     EQUALS,
@@ -52,6 +52,7 @@ class Grader:
         answer, gold = normalize(answer), normalize(gold)
         if re.fullmatch(r"[A-J]|\( ?[A-Ja-j] ?\)", gold) or (re.match(r"\( ?[A-J] ?\) ", gold) and read_choice(answer)):
             return read_choice(answer) == read_choice(gold)
+        answer, gold = without_choice(answer), without_choice(gold)
         if "." in answer + gold and all(re.fullmatch(r"-?\d+[.,]\d+", text) for text in (answer, gold)):
             answer, gold = answer.replace(",", "."), gold.replace(",", ".")  # a decimal comma, not a list
         return not too_deep(answer) and self._same(answer, gold)

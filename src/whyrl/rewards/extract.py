@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from whyrl.errors import InputError
 from whyrl.rewards.formulas import are_candidates, find_formulas, with_candidates
-from whyrl.rewards.notation import FUNCTIONS
+from whyrl.rewards.notation import FUNCTIONS, words_to_symbols
 
 MAX_ANSWER_CHARS = 1000
 MAX_MARKS = 100  # boxes or labels that are read, from the end
@@ -45,7 +45,7 @@ def final_answer(completion: str, extract: str = "auto") -> str | None:
     """
     if extract not in ("auto", "boxed"):
         raise InputError(f"`extract` is {extract!r}. Use 'auto' or 'boxed'.")
-    text = _conclusion(completion)
+    text = words_to_symbols(_conclusion(completion))
     if extract == "boxed":
         box = _last_box(text)
         return _bounded(box and box.answer)
@@ -58,7 +58,7 @@ def final_answer(completion: str, extract: str = "auto") -> str | None:
 
 def reference_answer(reference: str) -> str | None:
     """The answer that a worked solution marks, else the whole reference. It never shrinks to one of its numbers."""
-    text = _tagged(reference) or reference
+    text = words_to_symbols(_tagged(reference) or reference)
     mark = _last_mark(text)
     return _bounded(mark.answer if mark else text)
 
@@ -74,7 +74,8 @@ def final_text(completion: str) -> str | None:
     if not labels:
         return _bounded(text)
     # The first sentence. The stops of "St. Louis" and "J. Smith" end none, and a second guess stays in.
-    return _bounded(re.split(r"(?<=[\w*)]{4})\. (?![Oo]r\b)", _line_after(text, labels[-1].end()))[0])
+    line = _line_after(text, labels[-1].end())
+    return _bounded(re.split(r"(?<=[\w*)]{4})\. (?![Oo]r\b)|,? because (?!.*\b[Oo]r\b)", line)[0])
 
 
 def _bounded(answer: str | None) -> str | None:

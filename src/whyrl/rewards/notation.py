@@ -30,6 +30,8 @@ _BEFORE_UNWRAPPING = [
     (r"\\[dtc]frac", r"\\frac"),
     (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\(?:text)?degree\b", "°"),
     (r"\\%", "%"),
+    (r"\b(?:np|numpy|math)\.(?=[a-z]{2})", ""),  # Minerva's references hold np.arcsin(10/13)
+    (r"^ ?\{?([\w. -]+?) ?\\over(?![a-z]) ?([\w. -]+)\}? ?$", r"\\frac{\1}{\2}"),
 ]
 _AFTER_UNWRAPPING = [
     (r"\\frac ?(\d|\{[^{}]*\}) ?(\d)", r"\\frac{\1}{\2}"),
@@ -43,7 +45,7 @@ _AFTER_UNWRAPPING = [
     (r"<=|\\leq(?:slant)?", r"\\le "),
     (r">=|\\geq(?:slant)?", r"\\ge "),
     (r"\\[lc]?dots|\.\.\.+", r"\\ldots "),
-    (r"\\varnothing|^ ?\\\{ ?\\\} ?$", r"\\emptyset"),
+    (r"\\varnothing|^ ?(?:\\\{ ?\\\}|(?i:no solutions?|(?:the )?empty set)\.?) ?$", r"\\emptyset"),
     (r"\\langle", "("),
     (r"\\rangle", ")"),
     (r"(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),
@@ -51,6 +53,12 @@ _AFTER_UNWRAPPING = [
     (r"(?i)^ ?(?:the )?(?:final )?answer(?: is|:)", ""),
     (r"(?i)^ ?(?:about|approximately|exactly|\\approx|=) ?", ""),
     (r" +", " "),
+]
+# Words that are part of a value. Without them, "negative 4" and "4 and a half" would be read as 4.
+_IN_WORDS = [
+    (r"(?i)\bnegative (?=\d)|(?:^|(?<=\bis )|(?<=[:=] ))minus (?=\d)", "-"),
+    (r"(?i)(?<=\d) and (?:a|one)[ -]half\b", " 1/2"),
+    (r"(?i)\b(?:the )?square root of (\d+)(?![.,/]?\d)", r"\\sqrt{\1}"),
 ]
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|([A-Ja-j])(?:$|[).:]))(.*)")
 _GROUPED = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+(?!/)|(?:,\d\d)+,\d{3})(?!,?\d)")
@@ -66,6 +74,18 @@ def normalize(text: str) -> str:
     for pattern, replacement in _AFTER_UNWRAPPING:
         text = re.sub(pattern, replacement, text)
     return _ungroup(_brace_arguments(text)).strip().rstrip(".,; ")
+
+
+def words_to_symbols(text: str) -> str:
+    for pattern, replacement in _IN_WORDS:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def without_choice(text: str) -> str:
+    """The 12 of `(B) 12`."""
+    match = re.fullmatch(r"\( ?[A-E] ?\) (.+)", text)
+    return match[1] if match and read_choice(text) else text
 
 
 def read_choice(text: str) -> str | None:

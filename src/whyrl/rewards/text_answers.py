@@ -24,7 +24,7 @@ def check_text(completion: str, gold: Any) -> bool | None:
     answer = final_text(completion)
     if answer is None:
         return False
-    choice = read_choice(answer) if re.match(r"\(?[A-J]\)", answer) else None  # "B) Nairobi" is the choice B
+    choice = read_choice(answer) if re.match(r"\(?[A-J][).:]", answer) else None  # "B) Nairobi" is the choice B
     return normalize_text(answer) in accepted or (choice is not None and choice.lower() in accepted)
 
 
