@@ -200,3 +200,31 @@ def test_names_stay_text():
     for arm in "ab":
         scores(f"{arm}/[red]\x1b[2J.jsonl", 10)
     assert "[red]\\x1b[2J" in shown("a", "b")
+
+
+def test_row_numbers_are_not_taken_for_items():
+    for name, right in (("a.jsonl", 1), ("b.jsonl", 3)):
+        write(name, [{"index": n, "question": f"q{n // 8}", "score": int(n // 8 < right)} for n in range(80)])
+    refused("may number samples", "a.jsonl", "b.jsonl")
+    result = compare("a.jsonl", "b.jsonl", "--id", "question")
+    assert (result["n"], result["verdict"]) == (10, "unresolved")
+    assert compare("a.jsonl", "b.jsonl", "--id", "index")["n"] == 80
+
+
+@pytest.mark.parametrize("column", ["dataset", "step"])
+def test_sets_or_checkpoints_in_one_file_are_not_averaged(column):
+    write("a.jsonl", [{"id": item, column: part, "score": part} for part in (0, 1) for item in range(9)])
+    refused(f"line 10: the id `0` comes again under another `{column}`", "a.jsonl", "a.jsonl")
+
+
+def test_a_run_column_holds_seeds():
+    write("a.jsonl", [{"id": item, "run": run, "score": item < run} for run in range(3) for item in range(9)])
+    assert compare("a.jsonl", "a.jsonl")["seeds"] == [3, 3]
+
+
+def test_an_object_from_ids_to_scores_and_a_table_without_a_header():
+    scores("a.jsonl", 10)
+    write("b.json", [{str(item): item < 30 for item in range(40)}])
+    assert compare("a.jsonl", "b.json")["delta"] == 0.5
+    write("b.csv", ["7,1", "8,0"])
+    refused("Put a header", "a.jsonl", "b.csv")

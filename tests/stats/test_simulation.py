@@ -4,7 +4,10 @@ import runpy
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from whyrl.stats.paired import compare
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "coverage.py"))
 World, mean_coverage, paired_rates = (BENCHMARK[name] for name in ("World", "mean_coverage", "paired_rates"))
@@ -39,3 +42,13 @@ def test_a_gain_is_covered_and_none_is_invented(world):
 def test_power_is_close_to_that_of_a_t_test(world):
     _, power, plain_power = paired_rates(world, TRIALS)
     assert power >= plain_power - 0.05 > 0.5
+
+
+@pytest.mark.parametrize(("items", "logit"), [(30, -3.0), (15, 2.5)])
+def test_one_sample_against_many_gives_few_false_verdicts(items, logit):
+    rng, verdicts = np.random.default_rng(0), []
+    for _ in range(600):
+        rates = 1 / (1 + np.exp(-rng.normal(logit, 1.5, (items, 1))))
+        arms = [[{str(i): row for i, row in enumerate((rng.random((items, k)) < rates) * 1.0)}] for k in (1, 24)]
+        verdicts.append(compare(*arms).verdict)
+    assert verdicts.count("unresolved") >= 0.95 * len(verdicts)

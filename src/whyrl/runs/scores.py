@@ -10,17 +10,21 @@ from whyrl.errors import InputError, did_you_mean
 from whyrl.files.numbers import MISSING
 from whyrl.files.tables import Row, find_column, read_rows, to_number
 
+PROMPT_COLUMNS = ("prompt", "question", "problem")
 ID_COLUMNS = (
     *("id", "doc_id", "item_id", "question_id", "problem_id", "task_id", "example_id", "prompt_id", "instance_id"),
-    *("unique_id", "uid", "qid", "item", "idx", "index", "sample_id", "prompt", "question", "problem"),
+    *("unique_id", "uid", "qid", "item", "idx", "index", "sample_id", *PROMPT_COLUMNS),
 )
 SCORE_COLUMNS = (
     *("score", "correct", "is_correct", "acc", "accuracy", "exact_match", "em", "passed", "pass", "success"),
     *("resolved", "reward", "scores", "result"),
 )
 # What shows that two rows with one id are the same question, and that two files were measured alike.
-CONTENT_COLUMNS = ("doc_hash", "prompt_hash", "target_hash", "prompt", "question", "problem")
+CONTENT_COLUMNS = ("doc_hash", "prompt_hash", "target_hash", *PROMPT_COLUMNS)
 METHOD_COLUMNS = ("temperature", "top_p", "max_tokens", "max_new_tokens", "system_prompt", "extract", "grader")
+SEED_COLUMNS = ("seed", "run", "run_id")
+# Rows that share an id and differ in one of these are not samples of one item.
+PART_COLUMNS = ("task", "dataset", "benchmark", "subject", "subset", "split", "step", "global_step", "checkpoint")
 WORDS = {
     **dict.fromkeys(("true", "yes", "y", "pass", "passed", "correct", "right", "wahr", "vrai", "verdadero"), 1.0),
     **dict.fromkeys(("false", "no", "n", "fail", "failed", "incorrect", "wrong", "falsch", "faux", "falso"), 0.0),
@@ -53,7 +57,7 @@ class Measurement:
 
 def read_scores(path: Path, choice: Choice, notes: list[str]) -> list[Measurement]:
     """One measurement, or one a seed if a `seed` column repeats the items. Choices made are added to `notes`."""
-    rows = read_rows(path)
+    rows = _unfold(read_rows(path))
     if not rows:
         raise InputError(f"{path}: there are no rows. Give a row for each sample, with `id` and `score`.")
     score_column = choice.score_column
@@ -65,8 +69,24 @@ def read_scores(path: Path, choice: Choice, notes: list[str]) -> list[Measuremen
     score_key = _column(path, names, score_column, SCORE_COLUMNS, "score")
     if str(rows[-1].values.get(id_key)).strip(" :").lower() in FOOTERS and len(rows) > 1:
         notes.append(f"{path}: left out the summary in {rows.pop().place}.")
-    seeds = _split_by_seed(path, rows, id_key, find_column(names, ["seed"]))
+    _refuse_mixed_parts(path, rows, names, id_key)
+    if not choice.id_column and not _tool(rows[0]):
+        _refuse_row_numbers(path, rows, names, id_key)
+    seeds = _split_by_seed(path, rows, id_key, find_column(names, SEED_COLUMNS))
     return [_measure(source, part, names, id_key, score_key) for source, part in seeds.items()]
+
+
+def _unfold(rows: list[Row]) -> list[Row]:
+    """A file that is one JSON object from ids to scores becomes a row an item."""
+    if len(rows) != 1 or find_column(cells := rows[0].values, (*ID_COLUMNS, *SCORE_COLUMNS)):
+        return rows
+    if not all(isinstance(cell, int | float | list | None) for cell in cells.values()):
+        return rows
+    return [Row(f"key `{item[:60]}`", {"id": item, "score": cell}) for item, cell in cells.items()]
+
+
+def _tool(row: Row) -> str:
+    return "lm-eval" if _is_lm_eval(row) else "whyrl" if isinstance(row.values.get("method"), dict) else ""
 
 
 def _is_lm_eval(row: Row) -> bool:
@@ -99,10 +119,35 @@ def _column(path: Path, names: list[str], chosen: str, usual: tuple[str, ...], f
     spellings = {PERCENT.sub("", name): name for name in names} | {name: name for name in names}
     if found := find_column(spellings, wanted):
         return spellings[found]
+    if names and to_number(names[-1]) is not None:
+        raise InputError(f"{path}: the first row holds data. Put a header above it, such as `id,score`.")
     raise InputError(
         f"{path}: no `{chosen or flag}` column among {', '.join(f'`{name[:40]}`' for name in names[:20])}."
         f"{did_you_mean(chosen or flag, names)} Choose one with --{flag} COLUMN."
     )
+
+
+def _refuse_mixed_parts(path: Path, rows: list[Row], names: list[str], id_key: str) -> None:
+    for key in filter(None, (find_column(names, [name]) for name in PART_COLUMNS)):
+        parts: dict[str, Any] = {}
+        for row in rows:
+            item, part = str(row.values.get(id_key)), row.values.get(key)
+            if parts.setdefault(item, part) != part:
+                raise InputError(
+                    f"{path}, {row.place}: the id `{item[:60]}` comes again under another `{key}`, and the two "
+                    f"would be averaged. Give each `{key}` its own file, or drop that column if they are samples."
+                )
+
+
+def _refuse_row_numbers(path: Path, rows: list[Row], names: list[str], id_key: str) -> None:
+    """Samples of one prompt, taken for so many items, would make the interval too narrow."""
+    prompt_key = find_column(names, PROMPT_COLUMNS) or id_key
+    ids, prompts = ({str(row.values.get(key)) for row in rows} for key in (id_key, prompt_key))
+    if 1 < len(prompts) <= len(ids) / 2:
+        raise InputError(
+            f"{path}: {len(ids):,} values of `{id_key}` share {len(prompts):,} of `{prompt_key}`, so it may number "
+            f"samples, not items. Say which column names an item: --id '{prompt_key}' or --id '{id_key}'."
+        )
 
 
 def _split_by_seed(path: Path, rows: list[Row], id_key: str, seed_key: str | None) -> dict[str, list[Row]]:
@@ -116,7 +161,7 @@ def _split_by_seed(path: Path, rows: list[Row], id_key: str, seed_key: str | Non
 
 
 def _measure(source: str, rows: list[Row], names: list[str], id_key: str, score_key: str) -> Measurement:
-    tool = "lm-eval" if _is_lm_eval(rows[0]) else "whyrl" if isinstance(rows[0].values.get("method"), dict) else ""
+    tool = _tool(rows[0])
     measurement = Measurement(source, method=_method(rows[0]), tool=tool)
     if tool == "lm-eval":
         measurement.method["metric"] = score_key

@@ -15,6 +15,7 @@ Scores = Mapping[str, Sequence[float]]  # one seed's: item id -> the scores of i
 Verdict = Literal["better", "worse", "unresolved"]
 
 SMALLEST_GAP = 0.01  # of the scores' range: planning for less gives sizes that nobody can afford
+LOPSIDED = 1.5  # one arm's samples over the other's; a few unscored ones stay under it
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def compare(a: Sequence[Scores], b: Sequence[Scores], *, comparisons: int = 1) -
 
     # The least by which one item's mean can move, if scores are pass or fail.
     grain = len(items) * 2 / sum(map(len, samples)) if levels <= {0, 1} else 0.0
-    item_variance = _item_variance(differences, grain, span)
+    item_variance = max(_item_variance(differences, grain, span), _lopsided_variance(a, b, items))
     noise = [_seed_noise(means) for means in (means_a, means_b) if len(means) > 1]
     half_width = _half_width(item_variance, len(items), noise, alpha)
     low, high = _widen(delta - half_width, delta + half_width, differences, alpha, pass_fail=grain > 0)
@@ -90,11 +91,15 @@ def compare_sets(
     a: Mapping[str, Sequence[Scores]], b: Mapping[str, Sequence[Scores]], *, comparisons: int = 1
 ) -> tuple[Comparison, dict[str, Comparison]]:
     """All the sets' items as one, and each set by its name. With several sets, each of those counts as a comparison."""
-    if len(a) > 1:
-        comparisons *= len(a) + 1
+    comparisons *= looks(len(a))
     sets = {name: compare(a[name], b[name], comparisons=comparisons) for name in a}
     pooled = compare(_pooled(a), _pooled(b), comparisons=comparisons) if len(sets) > 1 else next(iter(sets.values()))
     return pooled, sets
+
+
+def looks(sets: int) -> int:
+    """How many comparisons a look at these sets makes: each of them, and their pool."""
+    return sets + (sets > 1)
 
 
 def _pooled(arm: Mapping[str, Sequence[Scores]]) -> list[Scores]:
@@ -128,6 +133,19 @@ def _item_variance(differences: np.ndarray, grain: float, span: float) -> float:
         return variance_of_mean(differences)
     # Every item moved alike, or none did. That is not certainty: imagine two exceptions.
     return 2 * ((grain or abs(differences[0]) or span) / n) ** 2
+
+
+def _lopsided_variance(a: Sequence[Scores], b: Sequence[Scores], items: list[str]) -> float:
+    """A floor for arms with unlike numbers of samples: the variance if each item's samples were dealt out at random.
+
+    One sample an item can miss every rare success that sixteen find. The differences then look small and steady.
+    """
+    clusters = [[[score for seed in arm for score in seed[item]] for item in items] for arm in (a, b)]
+    per_seed = [sum(map(len, arm)) / len(seeds) for arm, seeds in zip(clusters, (a, b), strict=True)]
+    if max(per_seed) < LOPSIDED * min(per_seed):
+        return 0.0
+    variances = [np.var(x + y, ddof=1) * (1 / len(x) + 1 / len(y)) for x, y in zip(*clusters, strict=True)]
+    return float(np.sum(variances)) / len(items) ** 2
 
 
 def _seed_noise(means: np.ndarray) -> SeedNoise:
