@@ -15,8 +15,9 @@ from whyrl.errors import InputError
 from whyrl.readers import read
 from whyrl.recipe.schema import Promote
 from whyrl.runs.folder import RunFolder, read_lines
+from whyrl.runs.interventions import changed_settings, read_interventions
 from whyrl.runs.scores import Choice, read_scores
-from whyrl.stats.paired import Comparison, compare
+from whyrl.stats.paired import Comparison, compare, looks
 
 LAST_STEPS = 10  # at least; a tenth of a longer run
 
@@ -72,9 +73,12 @@ class Candidate:
     def change(self, name: str) -> Comparison:
         """The sets share the 5% of false verdicts, as in the summary that `train` prints."""
         before, after = (read_scores(self.file(when, name), Choice(), [])[0] for when in ("before", "after"))
-        if before.method != after.method:
-            raise Unmeasured(f"`{name}` was measured differently before and after.")
-        return compare([before.scores], [after.scores], comparisons=len(self.sets))
+        if changed := [key for key in before.method | after.method if before.method.get(key) != after.method.get(key)]:
+            raise Unmeasured(
+                f"`{name}` was measured with another {' and '.join(changed)} after training than before. "
+                "Measure both models alike with `whyrl eval --recipe RUN`, and use `whyrl compare`."
+            )
+        return compare([before.scores], [after.scores], comparisons=looks(len(self.sets)))
 
     def share(self, holds: Callable[[dict[str, Any]], bool]) -> float:
         """Of the target set's final samples."""
@@ -125,6 +129,8 @@ def finished(run: Candidate) -> Ruling:
     step = run.metrics[-1]["step"] if run.metrics else 0
     if run.folder.model.is_dir():
         return rule(True, f"It ended at step {step}, and exported its model.")
+    if stops := [each for each in read_interventions(run.folder) if each.action == "stop"]:
+        return rule(False, f"The guard stopped it at step {stops[-1].step} for {stops[-1].symptom}. See postmortem.md.")
     return rule(False, f"It has reached step {step}, and has no model/ yet. Let it finish, or go on with --resume.")
 
 
@@ -156,7 +162,8 @@ def variance(run: Candidate) -> Ruling:
 
 
 def kl(run: Candidate) -> Ruling:
-    if not run.algorithm["kl_coef"]:
+    # The guard may have added a KL term that the manifest does not know of.
+    if not run.algorithm["kl_coef"] and "algorithm.kl_coef" not in changed_settings(read_interventions(run.folder)):
         return Ruling("off", "With `algorithm.kl_coef` at 0 there is no reference, so drift was not measured.")
     values, most = run.lately("kl"), run.limits.max_kl
     level = median(values)  # single values in the thousands occur in healthy runs

@@ -6,8 +6,12 @@ from typer.testing import CliRunner
 
 import whyrl
 from whyrl.cli import app
+from whyrl.cli.eval import recipe_in_force
 from whyrl.errors import InputError
-from whyrl.runs.folder import read_lines
+from whyrl.recipe.evaluation import eval_recipe
+from whyrl.recipe.load import build_recipe
+from whyrl.runs.folder import RunFolder, read_lines
+from whyrl.runs.interventions import Intervention, write_interventions
 from whyrl.training.benchmark import pass_rates
 
 
@@ -92,3 +96,17 @@ def test_refusals(run, tiny_model, tmp_path):
         call("eval", tiny_model(), "--out", tmp_path / "a.jsonl")
     with pytest.raises(InputError, match="no effect"):
         call("eval", run, "--out", tmp_path / "a.jsonl", "--set", "train.lr=1")
+
+
+def test_a_runs_template_options_are_kept_and_can_be_set():
+    source = build_recipe(tiny.tables("m", model__template_options={"enable_thinking": False}), "test")
+    assert eval_recipe("m", "builtin:sums", source, {}).model.template_options == {"enable_thinking": False}
+    changed = eval_recipe("m", "builtin:sums", source, {"model.template_options.enable_thinking": True})
+    assert changed.model.template_options == {"enable_thinking": True}
+
+
+def test_a_cap_that_the_guard_raised_is_the_runs_cap(tmp_path):
+    tiny.write_recipe(tmp_path, "m")
+    change = ({"rollout.max_tokens": 8}, {"rollout.max_tokens": 16})
+    write_interventions(RunFolder(tmp_path), [Intervention("rollback", 9, "truncation", "", "length-cap", 0, *change)])
+    assert recipe_in_force(str(tmp_path)).rollout.max_tokens == 16

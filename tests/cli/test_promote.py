@@ -10,7 +10,8 @@ import whyrl
 from whyrl.cli import app
 from whyrl.errors import InputError
 from whyrl.recipe.schema import Promote
-from whyrl.runs.folder import write_lines
+from whyrl.runs.folder import RunFolder, read_lines, write_lines
+from whyrl.runs.interventions import Intervention, write_interventions
 
 
 def promote(run, *flags):
@@ -119,3 +120,35 @@ def test_gates_are_those_from_before_the_run(tmp_path, tiny_model):
 def test_it_needs_no_pytorch(tmp_path):
     code = "import sys, whyrl.promotion as p; p.decide(p.Path(sys.argv[1])); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, write_run(tmp_path)], check=True)
+
+
+def test_the_gain_has_the_interval_that_compare_gives(tmp_path):
+    evidence = decision(write_run(tmp_path))["gates"]["gain"]["evidence"]
+    low, high = json.loads(CliRunner().invoke(app, ["compare", str(tmp_path), "--json"]).stdout)["sets"]["heldout"][
+        "ci"
+    ]
+    assert f"({low:+.3f} to {high:+.3f})" in evidence
+
+
+def test_an_edited_grader_is_named_and_earns_no_gain(tmp_path):
+    write_run(tmp_path)
+    for when, grader in (("before", "strict"), ("after", "lenient")):
+        path = tmp_path / "evals" / when / "heldout.jsonl"
+        write_lines(path, [row | {"method": {"grader": grader}} for row in read_lines(path)])
+    gain = decision(tmp_path)["gates"]["gain"]
+    assert gain["status"] == "unmeasured"
+    assert "another grader" in gain["evidence"]
+
+
+def test_a_kl_term_that_the_guard_added_is_judged(tmp_path):
+    folder = RunFolder(write_run(tmp_path, kl=0.0))
+    write_lines(folder.metrics, [row | {"kl": 0.9} for row in read_lines(folder.metrics)])
+    change = ({"algorithm.kl_coef": 0.0}, {"algorithm.kl_coef": 0.01})
+    write_interventions(folder, [Intervention("rollback", 9, "reward-collapse", "", "weak-kl-anchor", 0, *change)])
+    assert decision(tmp_path)["gates"]["kl"]["status"] == "failed"
+
+
+def test_a_run_that_the_guard_stopped_is_not_told_to_go_on(tmp_path):
+    shutil.rmtree(write_run(tmp_path) / "model")
+    write_interventions(RunFolder(tmp_path), [Intervention("stop", 40, "reward-collapse", "", None, 20)])
+    assert "guard stopped it at step 40" in decision(tmp_path)["gates"]["finished"]["evidence"]

@@ -52,7 +52,7 @@ def evaluate(
       whyrl eval runs/first --data heldout --samples 16 --out pass.jsonl
     """
     from whyrl.recipe.evaluation import eval_recipe, run_of
-    from whyrl.recipe.load import load_recipe, parse_override
+    from whyrl.recipe.load import parse_override
 
     flags = {
         "eval.samples": samples,
@@ -67,7 +67,7 @@ def evaluate(
     changes = dict(map(parse_override, overrides or ())) | {k: v for k, v in flags.items() if v is not None}
     run = run_of(model)
     origin = None if recipe == "none" else recipe or (str(run) if run else None)
-    settings = eval_recipe(model, data, load_recipe(origin) if origin else None, changes)
+    settings = eval_recipe(model, data, recipe_in_force(origin) if origin else None, changes)
     _refuse_to_harm(run, Path(settings.model.name), out)
     require("train", "torch", "transformers", "peft")
     from whyrl.training.benchmark import benchmark
@@ -81,6 +81,17 @@ def evaluate(
         print_json({"model": settings.model.name, "out": out, "settings_from": origin, **plain(result)})
     else:
         _show(result, out)
+
+
+def recipe_in_force(origin: str) -> "Recipe":
+    """A run's recipe.toml stays as it was written, so a cap that the guard raised is put on top."""
+    from whyrl.recipe.evaluation import METHOD
+    from whyrl.recipe.load import load_recipe
+    from whyrl.runs.folder import RunFolder
+    from whyrl.runs.interventions import changed_settings, read_interventions
+
+    changed = changed_settings(read_interventions(RunFolder(Path(origin))))
+    return load_recipe(origin, [f"{key}={value}" for key, value in changed.items() if key in METHOD])
 
 
 def _refuse_to_harm(run: Path | None, model: Path, out: Path) -> None:

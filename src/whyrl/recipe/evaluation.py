@@ -11,7 +11,8 @@ from whyrl.recipe.schema import Recipe
 
 # How a model is prompted, sampled and graded. `eval.limit` is not among them: it belongs to the run's own sets.
 METHOD = (
-    *("seed", "model.chat_template", "model.precision", "rollout.max_tokens", "rollout.concurrency"),
+    *("seed", "model.chat_template", "model.template_options", "model.precision"),
+    *("rollout.max_tokens", "rollout.concurrency"),
     *("task.extract", "task.system_prompt", "task.prompt_column", "task.answer_column"),
     *("reward.correctness", "reward.timeout", "eval.samples", "eval.temperature"),
 )
@@ -32,7 +33,7 @@ def run_of(model: str) -> Path | None:
 
 def eval_recipe(model: str, data: str | None, source: Recipe | None, changes: Mapping[str, Any]) -> Recipe:
     """`changes`, by dotted key, win over `source`. `data` may be the name of one of its sets; None is its target."""
-    if unknown := [key for key in changes if key not in SETTABLE]:
+    if unknown := [key for key in changes if ".".join(key.split(".")[:2]) not in SETTABLE]:
         raise InputError(f"`{unknown[0]}` has no effect on an evaluation. These have: {', '.join(SETTABLE)}.")
     sets = source.eval_sets if source else {}
     if data is None and not (source and sets):
