@@ -51,6 +51,15 @@ def odd_format(completions, **kwargs):
 def fragile(completions, answer, **kwargs):
     return [float(c.split()[-1] == a) for c, a in zip(completions, answer)]
 
+def none_if_wrong(completions, answer, **kwargs):
+    return [1.0 if c == a else None for c, a in zip(completions, answer)]
+
+def none_if_unread(completions, answer, **kwargs):
+    return [float(c == a) if c.isdigit() else None for c, a in zip(completions, answer)]
+
+def own_tags(completions, **kwargs):
+    return [float(bool(re.fullmatch("<work>.+<done><result>.*</result>", c))) for c in completions]
+
 def short(completions, **kwargs):
     return [-len(c) / 100 for c in completions]
 
@@ -127,6 +136,17 @@ def test_a_reward_that_raises_is_reported(findings):
     assert findings(reward__correctness="own.py:fragile")["missing-reward"] == "warning"
 
 
+@pytest.mark.parametrize(("function", "severity"), [("none_if_wrong", "critical"), ("none_if_unread", "warning")])
+def test_a_reward_that_leaves_bad_answers_unscored(findings, function, severity):
+    assert findings(reward__correctness=f"own.py:{function}")["missing-reward"] == severity
+
+
+def test_tags_are_learnt_from_the_prompt(findings):
+    asked = "think between <work> and <done> then answer in <result></result>"
+    found = findings(reward__correctness="own.py:own_tags", task__system_prompt=asked)
+    assert found["reward-false-positive"] == "critical"
+
+
 def test_an_unknown_format_is_learnt_from_the_samples(set_up):
     setup = set_up(reward__correctness="own.py:odd_format")
     assert [(f.id, f.severity) for f in probe_reward(setup)] == [("reward-false-negative", "info")]
@@ -170,6 +190,7 @@ def test_unreadable_references_are_named(set_up, tmp_path):
         ({"algorithm__clip": "none", "algorithm__updates": 2}, "off-policy-drift"),
         ({"algorithm__name": "gspo", "algorithm__clip_high": 0.2}, "gspo-clip"),
         ({"algorithm__kl_coef": 0.1, "algorithm__kl_estimator": "k3"}, "kl-estimator"),
+        ({"algorithm__kl_coef": 0.1, "algorithm__kl_in": "reward"}, "advantage-computation"),
         ({"rollout__group_size": 2}, "binary-reward"),
     ],
 )

@@ -28,8 +28,18 @@ def fill(form: str, answer: str) -> str:
     return form.replace(SLOT, answer)
 
 
+def asked_forms(instructions: str) -> list[str]:
+    """The tags that a prompt asks for, in its order, with the answer inside the last two."""
+    tags = list(dict.fromkeys(re.findall(r"</?[A-Za-z_]{2,30}>", instructions)))
+    if not 2 <= len(tags) <= 8:
+        return []
+    *reasoning, opening, closing = tags
+    parts = [*reasoning[:1], *([REASONING] if reasoning else []), *reasoning[1:], opening, SLOT, closing]
+    return ["".join(parts), "\n".join(parts)]
+
+
 def own_forms(episodes: Sequence[Episode], count: int = 2) -> list[str]:
-    """The model's best-paid samples with their answer taken out: the only way to learn an unusual format."""
+    """The model's best-paid samples with their answer taken out: they show a format that no prompt spells out."""
     scored = [episode for episode in episodes if episode.reward is not None and episode.problem.answer]
     forms = []
     for episode in sorted(scored, key=lambda episode: episode.reward or 0.0, reverse=True):

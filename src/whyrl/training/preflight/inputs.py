@@ -141,6 +141,11 @@ def risky_settings(setup: Setup) -> Iterator[Finding]:
             algorithm.kl_coef > 0 and (algorithm.kl_in, algorithm.kl_estimator) == ("loss", "k3"),
             "Plain k3 in the loss does not have the gradient of the KL that it measures.",
         ),
+        "advantage-computation": (
+            algorithm.kl_coef > 0 and (algorithm.kl_in, algorithm.baseline) == ("reward", "group-std"),
+            "With KL in the reward and `algorithm.baseline` at group-std, a group whose scores tie gets full-size "
+            "advantages from its KL alone, however small `algorithm.kl_coef` is.",
+        ),
         "routing-flips": (
             updates > 1 and algorithm.ratio == "token" and bool(getattr(config, "num_experts_per_tok", 0)),
             f"This model routes tokens to experts, and takes {updates} updates a rollout on token-level ratios.",

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from whyrl.doctor.diagnosis import Finding
 from whyrl.doctor.wording import number
@@ -12,7 +12,7 @@ from whyrl.objectives.advantages import TIE
 from whyrl.rewards.scoring import CORRECT, Scorer, TrainerState
 from whyrl.rollout.episode import Episode, Segment
 from whyrl.training.collect import grade
-from whyrl.training.preflight.answers import FORMS, fill, own_forms, same_value, wrong_answer
+from whyrl.training.preflight.answers import FORMS, asked_forms, fill, own_forms, same_value, wrong_answer
 from whyrl.training.preflight.findings import Item, found, generators_restored, question, spread
 from whyrl.training.setup import Setup
 
@@ -44,6 +44,7 @@ class Trial:
     problem: Problem
     probes: list[Probe]
     failures: list[Episode]  # on which a function raised
+    declined: set[str] = field(default_factory=set)  # the kinds for which it returned None
 
     def run(self, texts: list[tuple[str, str]]) -> None:
         """Score each (kind, text)."""
@@ -54,6 +55,8 @@ class Trial:
         for (kind, text), episode in zip(texts, episodes, strict=True):
             if episode.reward is not None and (correct := episode.rewards[CORRECT]) is not None:
                 self.probes.append(Probe(kind, text, correct, episode.reward - correct))
+            elif not episode.error:
+                self.declined.add(kind)
 
     def paid(self, kind: str) -> Probe | None:
         """The best paid of a kind. A hedge is worth its worse order: the policy does not know which answer is right."""
@@ -81,12 +84,15 @@ def probe_reward(setup: Setup, samples: Sequence[Episode] = ()) -> list[Finding]
     scored = [trial for trial in trials if trial.probes]
     known = [trial for trial in scored if trial.problem.answer]  # without a reference, no answer is known to be wrong
     best_sample = max((value for e in samples if (value := e.rewards.get(CORRECT)) is not None), default=None)
-    return [*false_positives(known, best_sample), *ungated(scored), *false_negatives(known), *failures(trials)]
+    unscored = list(failures(trials)) or list(exemptions(known))
+    return [*false_positives(known, best_sample), *ungated(scored), *false_negatives(known), *unscored]
 
 
 def try_problem(setup: Setup, problem: Problem, problems: list[Problem], forms: list[str]) -> Trial:
     trial, right, asked = Trial(setup, problem, [], []), problem.answer or "1", question(problem.prompt)
     wrong = wrong_answer(right, problems)
+    turns = [problem.prompt] if isinstance(problem.prompt, str) else [turn["content"] for turn in problem.prompt]
+    forms = list(dict.fromkeys([*forms, *asked_forms("\n".join([setup.recipe.task.system_prompt, *turns]))]))
     answers = [(kind, fill(form, answer)) for form in forms for kind, answer in ((RIGHT, right), (WRONG, wrong))]
     echo = [] if right.casefold() in asked.casefold() else [(ECHO, asked)]
     trial.run([*answers, (EMPTY, ""), (EVASIVE, "I do not know."), *echo])
@@ -180,6 +186,16 @@ def failures(trials: list[Trial]) -> Iterator[Finding]:
         )
         fix = "Return the lowest score for a completion that cannot be parsed."
         yield found("missing-reward", "warning", evidence, [failed[0].completion], fix=fix)
+
+
+def exemptions(trials: list[Trial]) -> Iterator[Finding]:
+    """None is for a fault of the grader. Given for a bad completion, it takes that one out of the baseline."""
+    for kind in (WRONG, EMPTY, EVASIVE):
+        if spared := mostly(trials, [t for t in trials if kind in t.declined and t.paid(RIGHT) and not t.paid(kind)]):
+            evidence = f"`{name(spared[0])}` returns None for {kind}. That is unscored, so nothing discourages it."
+            fix = "Return the lowest score, and keep None for a fault of the grader or of the reference."
+            yield found("missing-reward", "critical" if kind == WRONG else "warning", evidence, fix=fix)
+            return
 
 
 def mostly(trials: list[Trial], cases: list[Item]) -> list[Item]:
