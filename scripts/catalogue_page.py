@@ -45,9 +45,9 @@ A match has `id`, `score` (relative to the best, not a probability), `kind` (`sy
 | 106 used in development | 88 | 106 |
 
 All were written and labelled by a model, most from public bug reports. The held-out ones are not in this repository,
-and were not read while the search was built; entries have gained some wording since they were scored. The development
-cases overstate accuracy. `python benchmarks/explain_recall.py [CASES.jsonl]` scores them, or cases of your own. The
-search does best with a metric's name and what it does, and worst with figures of speech.
+and were not read while the search was built. The development cases overstate accuracy.
+`python benchmarks/explain_recall.py [CASES.jsonl]` scores them, or cases of your own. The search does best with a
+metric's name and what it does, and worst with figures of speech.
 
 ## Reading an entry
 

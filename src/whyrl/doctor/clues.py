@@ -95,7 +95,7 @@ def level(name: str, test: Callable[[float], bool], at: str = "end") -> Clue:
 
 
 def both(first: Clue, second: Clue) -> Clue:
-    return lambda case: f"{one} and {two}" if (one := first(case)) and (two := second(case)) else None
+    return lambda case: f"{one}, and {two}" if (one := first(case)) and (two := second(case)) else None
 
 
 def earns(test: Callable[[float], bool]) -> Clue:
