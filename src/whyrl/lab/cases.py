@@ -116,7 +116,7 @@ RECORDS = [
         remedy="Lower train.lr to 1e-3.",
         broken={"train.lr": 1e-2, "train.warmup_steps": 60},
         fix={"train.lr": 1e-3},
-        steps=50,
+        steps=60,
     ),
     Case(
         "off-policy-drift",
