@@ -9,7 +9,7 @@ from whyrl.rollout.seeds import derive_seed
 from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.runs.interventions import Intervention
 from whyrl.stats.intervals import Estimate, mean_interval
-from whyrl.stats.paired import Comparison, compare
+from whyrl.stats.paired import Comparison, compare, looks
 from whyrl.training.evaluate import stored_scores
 
 Scores = dict[str, list[float]]
@@ -47,7 +47,7 @@ class Outcome:
 
 def gains(folder: RunFolder, recipe: Recipe) -> dict[str, Gain]:
     """Several sets share the 5% of false verdicts."""
-    comparisons = len(recipe.eval_sets) + (len(recipe.eval_sets) > 1)  # as `whyrl compare` counts: each, and all pooled
+    comparisons = looks(len(recipe.eval_sets))
     found = {
         name: gain(stored_scores(folder.evals("before"), name), stored_scores(folder.evals("after"), name), comparisons)
         for name in recipe.eval_sets
