@@ -189,6 +189,7 @@ CUT_OFF = {**DEAD, "truncated": flat(0.9, noise=0.01)}
         ({**DEAD, "reward": np.ones(100)}, {}, "no-reward-variance", "task-too-easy"),
         ({"reward": flat(0.3), "mismatch": curve((1, 0.001), (100, 0.4))}, {}, "no-learning", "stale-weights"),
         ({"reward": flat(0.3), "mismatch": flat(0.4)}, {}, "sampler-mismatch", "lossy-rollout"),
+        ({"reward": flat(0.3), "mismatch": curve((1, 0.5), (100, 3))}, {}, "sampler-mismatch", "lossy-rollout"),
         ({"reward": flat(0.3), "kl": flat(0.8)}, {}, "kl-blowup", "wrong-reference"),
         ({**DEAD, "reward": flat(0.5, noise=0.3)}, {}, "no-reward-variance", "sampling-override"),
         ({**CUT_OFF, "zero_variance": flat(0.1), "grad_norm": flat(0)}, {}, "truncation", "masked-truncation"),

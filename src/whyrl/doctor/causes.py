@@ -75,6 +75,7 @@ RULES = [
     Rule("sampling-override", STRONG, c.setting("rollout.temperature", lambda heat: heat < 0.3), STALLS),
     Rule("stale-weights", STRONG, c.both(c.grows("mismatch", 3), c.level("mismatch", lambda gap: gap >= 0.02))),
     Rule("stale-weights", FAIR, c.both(c.found("sampler-mismatch"), c.grows("mismatch", 3)), (*FALLS, *STALLS)),
+    Rule("stale-weights", AGAINST, c.gap_from_start(0.08)),  # before any update, no weights are stale
     Rule("stale-weights", RULED_OUT, c.level("mismatch", lambda gap: abs(gap) < 1e-3)),
     Rule("corrupt-weight-sync", FAIR, c.cliff, FALLS),
     Rule(

@@ -284,7 +284,7 @@ def grows(name: str, factor: float) -> Clue:
 def gap_from_start(least: float) -> Clue:
     def clue(case: Case) -> str | None:
         gap = case.chart["mismatch"]
-        if gap and min(gap.values[0], gap.start) >= max(least, gap.end / 3):
+        if gap and min(gap.values[0], gap.start) >= max(least, min(gap.end / 3, 2 * least)):
             return f"sampler and trainer differed by {number(gap.values[0])} from the first step"
         return None
 
