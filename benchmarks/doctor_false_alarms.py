@@ -22,7 +22,7 @@ ALARMS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=300)
-    parser.add_argument("--first-seed", type=int, default=1000, help="the rules were developed on seeds under 1000")
+    parser.add_argument("--first-seed", type=int, default=2000, help="the rules were developed on seeds under 2000")
     options = parser.parse_args()
 
     at_end, watched, symptoms = Counter(), Counter(), Counter()
