@@ -34,6 +34,7 @@ def small_lab(tmp_path_factory):
 
 
 def run(case, folder, arm="broken"):
+    case = replace(case, broken={**case.broken, "rollout.prompts": 64})  # enough for a few right answers a step
     write_inputs(case, folder)
     train_arm(case, arm, folder, seed=0)
     return read_lines(folder / arm / "metrics.jsonl")
@@ -50,7 +51,7 @@ def lab(*arguments):
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sound")
-    return folder / "broken", run(PLAIN, folder)
+    return run(PLAIN, folder)
 
 
 def test_the_base_model_is_the_same_every_time(tmp_path, monkeypatch):
@@ -113,8 +114,8 @@ def test_a_fault_is_said_to_be_injected_and_its_recipe_gives_the_fixed_run(tmp_p
 def test_a_fault_spoils_training_and_spares_evaluation(name, shows, sound, tmp_path):
     start, first, second = run(CASES[name], tmp_path)
     assert shows(first, second)
-    assert not shows(*sound[1][1:])
-    assert start["eval/heldout"] == sound[1][0]["eval/heldout"] > 0
+    assert not shows(*sound[1:])
+    assert start["eval/heldout"] == sound[0]["eval/heldout"] > 0
 
 
 def test_the_command_trains_both_runs_and_shows_them(tmp_path):

@@ -33,18 +33,14 @@ def judge_blind(metrics: Path, name: str) -> Result:
     """The doctor gets a copy of the metrics file alone: beside it, a recipe would give the cause away."""
     with tempfile.TemporaryDirectory() as folder:
         [run] = read(Path(shutil.copy(metrics, Path(folder) / "metrics.jsonl")))
-    return judge(run, name)
+    run = replace(run, name=name)
+    return Result(run, examine(run))
 
 
 def judge_arm(case: Case, arm: Arm, folder: Path) -> Result:
-    """The guarded run is read whole, for what the guard did and the stretch that it abandoned."""
-    name = f"{arm} (fault injected)" if case.is_faulty(arm) else arm
-    if arm != "guarded":
-        return judge_blind(RunFolder(folder / arm).metrics, name)
+    """The run is shown whole, with its settings and samples. Only the guarded one is judged with them, as it was."""
     [run] = read(folder / arm)
-    return judge(run, name)
-
-
-def judge(run: Run, name: str) -> Result:
-    run = replace(run, name=name)
-    return Result(run, examine(run))
+    run = replace(run, name=f"{arm} (fault injected)" if case.is_faulty(arm) else arm)
+    if arm == "guarded":
+        return Result(run, examine(run))
+    return Result(run, judge_blind(RunFolder(folder / arm).metrics, run.name).diagnosis)

@@ -48,9 +48,10 @@ def show_interventions(console: Console, interventions: list[Intervention]) -> N
 
 
 def what_it_did(record: Intervention) -> str:
+    seen = f"Saw {record.symptom}" + (f", suspected {record.cause}" if record.cause else "")
     if record.action == "stop":
-        return f"Saw {record.symptom} and stopped. {record.reason}"
-    return f"Saw {record.symptom}, went back to step {record.back_to}, and changed {record.change}."
+        return f"{seen}, and stopped. {record.reason}"
+    return f"{seen}, went back to step {record.back_to}, and changed {record.change}."
 
 
 def side_by_side(results: Mapping[str, Result], width: int, ascii_only: bool) -> Table:
@@ -87,6 +88,10 @@ def diagnosis(case: Case, broken: Result) -> Iterator[RenderableType]:
     if not findings:
         yield line(broken.diagnosis.summary)
     yield hanging((Text(each.id, COLOURS[each.severity]), line(each.evidence)) for each in findings)
-    if suspects := words.suspects(findings)[:2]:
-        yield Group(Text(), render_causes([suspect.cause for suspect in suspects]))
-    yield Text.assemble("\nThe true cause: ", (case.cause, "bold"), (f" (whyrl explain {case.cause})", "dim"))
+    causes = [suspect.cause for suspect in words.suspects(findings)]
+    if causes:
+        yield Group(Text(), render_causes(causes[:1]))
+    ids = [cause.id for cause in causes]
+    rank = f"ranks it {ids.index(case.cause) + 1} of {len(ids)}" if case.cause in ids else "does not suspect it"
+    yield Text.assemble("\nThe true cause is ", (case.cause, "bold"), f", and the doctor {rank}.")
+    yield Text(f"More: whyrl explain {case.cause}", "dim")
