@@ -23,12 +23,11 @@ STYLES = {"broken": ("#d55e00", "-"), "fixed": ("#0072b2", "-"), "guarded": ("#0
 TELLING = {
     "cold-start": "zero_variance",
     "length-cap": "truncated",
-    "masked-truncation": "grad_norm",
+    "masked-truncation": "truncated",
     "strict-grader": "reward",
     "ungated-auxiliary": "response_length",
     "identical-samples": "zero_variance",
     "stale-weights": "mismatch",
-    "corrupt-sync": "mismatch",
     "lossy-sampler": "mismatch",
     "non-finite": "grad_norm",
     "high-learning-rate": "reward",
@@ -45,7 +44,7 @@ def draw(axes: Axes, metrics: Path, signal: str, arm: Arm) -> None:
     colour, dashes = STYLES[arm]
     axes.plot(steps, values, dashes, color=colour, label=arm, marker="." if signal == HELDOUT else "")
     if rows and all(row[signal] == "nan" for row in rows):
-        axes.text(0.5, 0.05, f"{arm}: NaN at every step", color=colour, ha="center", transform=axes.transAxes)
+        axes.text(1, 0.9, f"{arm}: NaN at every step", color=colour, ha="right", transform=axes.transAxes)
     for acted in interventions_of(metrics):
         axes.axvline(acted.step, color=colour, linestyle=":", linewidth=1, label="guard acts")
 

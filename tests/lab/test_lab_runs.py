@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 from whyrl.cli import app
 from whyrl.errors import InputError
-from whyrl.lab import base, faults
-from whyrl.lab.case import HEALTHY, Case
+from whyrl.lab import base, sums
+from whyrl.lab.case import Case
 from whyrl.lab.cases import CASES
 from whyrl.lab.experiment import train_arm, write_inputs
 from whyrl.recipe.load import load_recipe
@@ -19,6 +19,7 @@ from whyrl.runs.folder import read_lines
 from whyrl.training.launch import train
 
 PLAIN = Case("plain", symptom="", cause="", story="", remedy="", steps=2)
+EQUAL_SUMS = [(a, 59 - a) for a in range(10, 50)]  # even a barely trained model gets many of these right
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -26,15 +27,13 @@ def small_lab(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(base, "STEPS", 120)
-        patch.setattr(faults, "CORRUPT_FROM", 1)
-        patch.setitem(HEALTHY, "eval.limit", 40)
+        patch.setattr(sums, "split", lambda: sums.Split(EQUAL_SUMS, EQUAL_SUMS))
         for name, case in CASES.items():
             patch.setitem(CASES, name, replace(case, steps=2))
         yield
 
 
 def run(case, folder, arm="broken"):
-    case = replace(case, broken={**case.broken, "rollout.prompts": 64})  # enough for a few right answers a step
     write_inputs(case, folder)
     train_arm(case, arm, folder, seed=0)
     return read_lines(folder / arm / "metrics.jsonl")
@@ -104,7 +103,6 @@ def test_a_fault_is_said_to_be_injected_and_its_recipe_gives_the_fixed_run(tmp_p
     ("name", "shows"),
     [
         ("stale-weights", lambda first, second: first["mismatch"] < 1e-4 < second["mismatch"]),
-        ("corrupt-sync", lambda first, second: first["mismatch"] < 1e-4 and second["mismatch"] > 0.05),
         ("lossy-sampler", lambda first, second: first["mismatch"] > 0.01),
         ("identical-samples", lambda first, second: first["zero_variance"] == second["zero_variance"] == 1),
         ("strict-grader", lambda first, second: first["reward"] == 0),

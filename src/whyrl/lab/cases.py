@@ -78,16 +78,6 @@ RECORDS = [
         fault="stale_weights",
     ),
     Case(
-        "corrupt-sync",
-        symptom="sampler-mismatch",
-        cause="corrupt-weight-sync",
-        story="The run learns for 30 steps; from then on, one layer's attention reaches the sampler as zeros. "
-        "The sampler writes nonsense, and the trainer learns from it.",
-        remedy="Make every sync arrive whole.",
-        fault="corrupt_sync",
-        steps=70,
-    ),
-    Case(
         "lossy-sampler",
         symptom="sampler-mismatch",
         cause="lossy-rollout",

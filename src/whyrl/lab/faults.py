@@ -17,25 +17,15 @@ from whyrl.rollout.sampler import Completion, Request, Sampler
 from whyrl.training.job import Job
 
 SAMPLER_BITS = 3
-CORRUPT_FROM = 30  # a step
 
 
 def stale_weights(job: Job) -> None:
     """Every sync is acknowledged, and none arrives."""
-    sample_from_copy(job, lambda name, new, old, version: old)
+    sample_from_copy(job, lambda new, old: old)
 
 
 def lossy_weights(job: Job) -> None:
-    sample_from_copy(job, lambda name, new, old, version: quantise(new) if new.ndim > 1 else new)
-
-
-def corrupt_sync(job: Job) -> None:
-    """From one sync on, the first layer's attention arrives as zeros."""
-
-    def transfer(name: str, new: Tensor, old: Tensor, version: int) -> Tensor:
-        return torch.zeros_like(new) if version >= CORRUPT_FROM and "layers.0.self_attn" in name else new
-
-    sample_from_copy(job, transfer)
+    sample_from_copy(job, lambda new, old: quantise(new) if new.ndim > 1 else new)
 
 
 def shared_seed(job: Job) -> None:
@@ -80,8 +70,8 @@ def exact_match(job: Job) -> None:
     job.setup.scorer = TwoGraders(**vars(honest))
 
 
-# (a weight's name, the learner's value, the sampler's value, the version) -> the sampler's new value
-Transfer = Callable[[str, Tensor, Tensor, int], Tensor]
+# (a weight in the learner, the same in the sampler) -> the sampler's new value
+Transfer = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(kw_only=True)
@@ -95,7 +85,7 @@ class CopySampler(LocalSampler):
     def sync(self, version: int) -> None:
         self.version = version
         for name, weight in self.policy.model.named_parameters():
-            weight.copy_(self.transfer(name, self.source.model.get_parameter(name), weight, version))
+            weight.copy_(self.transfer(self.source.model.get_parameter(name), weight))
 
 
 def sample_from_copy(job: Job, transfer: Transfer) -> None:
