@@ -38,9 +38,9 @@ def reward_collapse(chart: Chart) -> Iterator[Finding]:
 
 
 def _reward_fall(chart: Chart, curve: Series) -> Change | None:
-    """A sure fall, or a merely clear one that a deep fall in held-out scores bears out."""
+    """A sure fall, or a merely clear one that tied groups or a deep fall in held-out scores bear out."""
     fall = curve.fall()
-    if fall and fall.z >= SURE:
+    if fall and (fall.z >= SURE or (fall.z >= CLEAR and _ties_followed(chart, fall))):
         return fall
     if not any(finding.severity == "critical" for finding in eval_regression(chart)):
         return None
@@ -50,6 +50,15 @@ def _reward_fall(chart: Chart, curve: Series) -> Change | None:
         int(curve.steps[1]), first, curve.end, (first - max(rest, curve.end)) / curve.noise, len(curve) - 1
     )
     return next((change for change in (at_once, fall) if change and change.z >= CLEAR), None)
+
+
+def _ties_followed(chart: Chart, fall: Change) -> bool:
+    """Small batches leave a fall unsure. But groups that mostly disagreed, and now mostly fail alike, settle it."""
+    ties = chart["zero_variance"]
+    before, after = ties.between(last=fall.onset - 1).values[-20:], ties.between(fall.onset).values
+    if min(len(before), len(after)) < 10 or not 0 <= fall.after <= fall.before / 3:
+        return False
+    return bool(before.mean() <= 0.5 and after.mean() >= 0.8)
 
 
 def _share_lost(chart: Chart, curve: Series, fall: Change) -> float:

@@ -1,0 +1,21 @@
+"""A short run on few prompts, whose reward alone is too noisy to judge."""
+
+import numpy as np
+from simulated_runs import run_of
+
+from whyrl.doctor import examine
+
+REWARD = np.array([0.1, 0.2, 0.1, 0.15, 0.1, 0.6, 0.2, 0.5, 0.8, 0.4, 0.8, 0.5] + [0.25, 0.0, 0.1, 0.0, 0.2, 0.0] * 2)
+
+
+def critical(ties):
+    diagnosis = examine(run_of({"reward": REWARD, "zero_variance": np.array(ties)}))
+    return [finding.id for finding in diagnosis.findings if finding.severity == "critical"]
+
+
+def test_a_fall_counts_once_groups_have_come_to_fail_alike():
+    assert critical([0.25, 0.5] * 6 + [1.0, 0.75] * 6) == ["reward-collapse"]
+
+
+def test_the_same_fall_proves_nothing_while_groups_still_disagree():
+    assert critical([0.25, 0.5] * 12) == []
