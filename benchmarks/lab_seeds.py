@@ -1,6 +1,6 @@
 """Does each lab case break, get named, and get fixed, seed after seed? And does the guard act when it should?
 
-    python benchmarks/lab_seeds.py --out lab-seeds [--seeds 10] [--guarded-seeds 3] [CASE ...]
+    python benchmarks/lab_seeds.py --out lab-seeds [--seeds 10] [--guarded-seeds 5] [CASE ...]
 
 A run that is already in the folder is not trained again, so the script can be stopped and resumed, and a changed doctor
 is measured in a minute. It prints the tables of docs/lab.md.
@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help="default: every case")
     parser.add_argument("--out", type=Path, required=True, help="where the metrics files are kept")
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--guarded-seeds", type=int, default=3, help="for the cases whose cause the guard can mend")
+    parser.add_argument("--guarded-seeds", type=int, default=5, help="for the cases whose cause the guard can mend")
     parser.add_argument("--no-train", action="store_true", help="report on the runs that are there")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):

@@ -113,7 +113,7 @@ RECORDS = [
         symptom="reward-collapse",
         cause="off-policy-drift",
         story="Each rollout feeds sixteen updates, with no clip to hold them near the policy that sampled it. "
-        "That speeds things up during the warm-up, then carries the model far from anything that worked.",
+        "That speeds things up early in the warm-up, then carries the model far from anything that worked.",
         remedy="Make one update a rollout.",
         broken={"algorithm.updates": 8, "algorithm.epochs": 2, "algorithm.clip": "none", "train.warmup_steps": 20},
         fix={"algorithm.updates": 1, "algorithm.epochs": 1},
