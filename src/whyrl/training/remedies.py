@@ -22,7 +22,7 @@ REMEDIES: dict[str, Callable[[Recipe], Change]] = {
     "length-bias": lambda recipe: {"algorithm.overlong_buffer": max(1, recipe.rollout.max_tokens // 2)},
     "binary-reward": lambda recipe: {"algorithm.sampling": "dynamic"},
     "weak-kl-anchor": lambda recipe: {"algorithm.kl_coef": max(10 * recipe.algorithm.kl_coef, 0.01)},
-    "kl-estimator": lambda recipe: {"algorithm.kl_in": "reward", "algorithm.kl_estimator": "k1"},
+    "kl-estimator": lambda recipe: {"algorithm.kl_estimator": "k2"},
     "gspo-clip": lambda recipe: {"algorithm.clip_low": 3e-4, "algorithm.clip_high": 4e-4},
     "numerics-mismatch": lambda recipe: {"algorithm.correction": "token-truncate"},
     "importance-ratio-bias": lambda recipe: {"algorithm.correction": "token-truncate"},
