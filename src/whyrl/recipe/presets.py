@@ -20,7 +20,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def preset(algorithm: Algorithm, rollout: Rollout) -> Algorithm:
     """What `algorithm`'s name alone would give, at this size of rollout."""
-    settings = dict(PRESETS[algorithm.name], name=algorithm.name)
+    settings: dict[str, Any] = dict(PRESETS[algorithm.name], name=algorithm.name)
     if algorithm.name == "dapo":
         settings["overlong_buffer"] = rollout.max_tokens // 5  # published: 4,096 of 20,480
     if settings.get("updates", 1) > rollout.prompts:

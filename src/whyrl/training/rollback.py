@@ -45,7 +45,8 @@ def set_aside(job: Job, target: RunFolder, step: int) -> None:
         copy.rollouts(0).parent.mkdir()
         for later in (later for later in folder.steps("rollouts") if later > step):
             shutil.copy(folder.rollouts(later), copy.rollouts(later))
-        for when in ("before", *(later for later in folder.steps("evals") if later > step)):
+        evaluated: list[int | str] = ["before", *(later for later in folder.steps("evals") if later > step)]
+        for when in evaluated:
             if folder.evals(when).exists():
                 shutil.copytree(folder.evals(when), copy.evals(when))
 
