@@ -120,7 +120,7 @@ def test_the_budget_ends_recoveries(short, tmp_path):
 def test_kills_around_a_recovery_change_nothing(short, tmp_path):
     run(short, tmp_path / "whole", fault=scripted_doctor)
     interrupted = 0
-    for flushes in itertools.count(33, 3):
+    for flushes in itertools.count(33, 2):
         out = tmp_path / str(flushes)
         if not killed_at(short, out, flushes, scripted_doctor):
             break
