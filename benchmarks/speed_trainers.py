@@ -32,7 +32,7 @@ SHAPES = {
     "long": Shape("2 x 8 completions of up to 160 tokens to long prompts; a coin-flip reward", 2, 160, steps=2),
 }
 
-# All keep fp32 weights under bf16 autocast, like whyrl's masters, except the last: it rounds small updates away.
+# All keep fp32 weights, like whyrl's masters, except the last: it rounds small updates away.
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "best": {"per_device_train_batch_size": 8},
     "micro-batch-16": {"per_device_train_batch_size": 16},
@@ -90,6 +90,8 @@ def run_trl(settings: dict[str, Any], shape: str, steps: int) -> list[float]:
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
+    from whyrl.models.hardware import has_bf16, pick_device
+
     moments = []
 
     class Clock(TrainerCallback):
@@ -101,7 +103,7 @@ def run_trl(settings: dict[str, Any], shape: str, steps: int) -> list[float]:
     config = GRPOConfig(
         output_dir="run",
         use_cpu=not torch.cuda.is_available(),
-        bf16=True,
+        bf16=has_bf16(pick_device("auto")),  # emulated, it would slow TRL down
         gradient_checkpointing=False,
         gradient_accumulation_steps=SHAPES[shape].prompts * GROUP_SIZE // settings["per_device_train_batch_size"],
         num_generations=GROUP_SIZE,
