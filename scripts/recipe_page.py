@@ -8,7 +8,8 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from whyrl.recipe.load import MAX_BYTES
-from whyrl.recipe.schema import Recipe, Table
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.table import Table
 
 PAGE = Path(__file__).parent.parent / "docs/recipe.md"
 INTRODUCTION = f"""\

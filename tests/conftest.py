@@ -14,3 +14,11 @@ def tiny_model(tmp_path_factory):
     import tiny
 
     return functools.cache(lambda name="llama": tiny.save_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def byte_model(tmp_path_factory):
+    """The folder of a tiny model that can spell anything, with a ChatML template. Do not change it."""
+    import scripted
+
+    return scripted.save_byte_model(tmp_path_factory.mktemp("bytes"))

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from whyrl.recipe.presets import PRESETS
 
 WIDE_DRAW = {"cov_fraction": 1.0, "cov_low": 0.3}  # takes every eligible token, so nothing is left to chance
-CASES = {name: {"name": name} for name in PRESETS} | {
+CASES = {name: {"name": name} for name in PRESETS if name != "distill"} | {
     "clip-cov": {"name": "clip-cov", **WIDE_DRAW},
     "clip-cov-one-update": {"name": "clip-cov", "updates": 1, **WIDE_DRAW},
     "kl-cov-many-tokens": {"name": "kl-cov", "cov_fraction": 0.4, "cov_coef": 0.5, "updates": 2, "epochs": 2},

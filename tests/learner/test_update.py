@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from whyrl.learner.batch import Batch
 from whyrl.learner.update import assign_credit, update
+from whyrl.models.logprobs import entropy
 from whyrl.recipe.presets import PRESETS
 from whyrl.rollout.episode import Segment
 
@@ -61,7 +62,7 @@ def test_tied_groups_stay_in_the_denominator_but_never_reach_the_model(tiny_mode
     assert_same_gradient(step.gradient, gradient_on(tiny_model(), PAIR) * 2 / 8)
 
 
-@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"sft"}))
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"sft", "distill"}))
 def test_a_wholly_tied_rollout_takes_no_step_though_adam_has_momentum(tiny_model, name):
     learner, recipe = tiny.learner_for(tiny_model(), algorithm__name=name, train__weight_decay=0.1)
     train(learner, recipe, PAIR)
@@ -107,7 +108,7 @@ def test_log_probs_come_back_in_the_order_asked_for_and_as_each_segment_has_them
     episodes, model = awkward_rollout(), plain(tiny_model(), learner)
     subset = [17, 0, 9, 22, 3, 10]
     alone = [tiny.plain_logprobs(model, segment, 0.7) for index in subset for segment in episodes[index].segments]
-    together = Batch.of(episodes, 0.7, 4096).forward(learner.policy, subset, with_entropy=True)
+    together = Batch.of(episodes, 0.7, 4096).forward(learner.policy, subset, [entropy]).values()
     assert_close(list(together), [torch.cat(column) for column in zip(*alone, strict=True)])
 
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from whyrl.models import logprobs as logprobs_module
 from whyrl.models import packing
-from whyrl.models.logprobs import token_logprobs
+from whyrl.models.logprobs import entropy, score_tokens
 from whyrl.models.packing import pack
 from whyrl.models.policy import Policy
 from whyrl.rollout.episode import Segment
@@ -48,7 +48,8 @@ def test_values_and_gradients_are_the_plain_ones(tiny_model, monkeypatch, archit
     learner, _ = tiny.learner_for(tiny_model(architecture), model__gradient_checkpointing=checkpointing)
     segments, stock = uneven_segments(), stock_model(tiny_model(architecture))
 
-    fast = token_logprobs(learner.policy, [s.ids for s in segments], [s.mask for s in segments], 0.6, True)
+    fast = score_tokens(learner.policy, [s.ids for s in segments], [s.mask for s in segments], 0.6, [entropy])
+    fast = fast["logprobs"], fast["entropy"]
     plain = [torch.cat(parts) for parts in zip(*(tiny.plain_logprobs(stock, s, 0.6) for s in segments), strict=True)]
     weights = torch.randn(2, len(plain[0]), generator=torch.Generator().manual_seed(0)) / len(plain[0])
     for scores in (fast, plain):
@@ -80,7 +81,7 @@ def test_a_head_that_we_do_not_know_is_noticed(tiny_model):
     policy = Policy.of(model, tiny.tokenizer())
     assert not policy.splits
     assert "chunks" in policy.notes[0]
-    torch.testing.assert_close(token_logprobs(policy, [segment.ids], [segment.mask], 1.0)[0], expected)
+    torch.testing.assert_close(score_tokens(policy, [segment.ids], [segment.mask], 1.0)["logprobs"], expected)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
@@ -129,6 +130,8 @@ def test_no_tensor_holds_more_than_a_chunk_of_logits(tmp_path, monkeypatch):
         return tensor
 
     with Watch(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        token_logprobs(learner.policy, [s.ids for s in segments], [s.mask for s in segments], 1.0)[0].sum().backward()
+        score_tokens(learner.policy, [s.ids for s in segments], [s.mask for s in segments], 1.0)[
+            "logprobs"
+        ].sum().backward()
     assert max(sizes) == 40 * vocabulary
     assert sum(kept) <= 40 * vocabulary

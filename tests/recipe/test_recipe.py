@@ -21,7 +21,8 @@ def test_built_in_recipes_are_valid(name):
 @pytest.mark.parametrize("name", PRESETS)
 @pytest.mark.parametrize("prompts", [1, 3, 8])
 def test_a_resolved_recipe_loads_as_itself(file, tmp_path, name, prompts):
-    recipe = load_recipe(file, [f"algorithm.name={name}", f"rollout.prompts={prompts}"])
+    teacher = ["teacher.name=big/model"] * (name == "distill")
+    recipe = load_recipe(file, [f"algorithm.name={name}", f"rollout.prompts={prompts}", *teacher])
     (tmp_path / "resolved.toml").write_text(dump_recipe(recipe))
     assert load_recipe(tmp_path / "resolved.toml").flat() == recipe.flat()
 

@@ -53,10 +53,9 @@ def test_the_templates_end_of_turn_is_a_stop_though_the_model_does_not_declare_i
 
 def test_only_replies_are_trained_and_each_ends_at_its_stop_token(chat_with):
     chat = chat_with(tiny.TEMPLATE.replace("<end>", "<end> "))
-    assert [split(chat, segment) for segment in chat.demonstration(CONVERSATION)] == [
-        ("<s>u:1+1<end> a:", "hm.2<end>"),
-        ("<s>u:1+1<end> a:hm.2<end> u:and 2+2<end> a:", "so.4<end>"),
-    ]
+    (segment,) = chat.demonstration(CONVERSATION)
+    assert chat.decode(segment.ids) == "<s>u:1+1<end> a:hm.2<end> u:and 2+2<end> a:so.4<end>"
+    assert chat.decode([id for id, own in zip(segment.ids, segment.mask, strict=True) if own]) == "hm.2<end>so.4<end>"
 
 
 def test_under_a_template_that_drops_earlier_reasoning_each_reply_keeps_its_own_context(chat_with):

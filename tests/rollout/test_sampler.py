@@ -6,7 +6,7 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from whyrl.models.logprobs import token_logprobs
+from whyrl.models.logprobs import score_tokens
 from whyrl.models.policy import Policy
 from whyrl.rollout.episode import Segment
 from whyrl.rollout.local import Draws, LocalSampler
@@ -90,6 +90,6 @@ def test_in_bf16_the_sampler_follows_every_trained_tensor_and_changes_none(tiny_
         previous = completions
 
     segments = [Segment.of(r.prompt, c.ids, c.logprobs) for r, c in zip(REQUESTS, previous, strict=True)]
-    trainer, _ = token_logprobs(learner.policy, [s.ids for s in segments], [s.mask for s in segments], 1.0)
+    trainer = score_tokens(learner.policy, [s.ids for s in segments], [s.mask for s in segments], 1.0)["logprobs"]
     assert (trainer - torch.tensor([logprob for s in segments for logprob in s.logprobs])).abs().mean() < 0.03
     assert all(torch.equal(learner.policy.model.get_parameter(name), weight) for name, weight in frozen.items())

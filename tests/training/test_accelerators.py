@@ -5,7 +5,7 @@ import tiny
 import torch
 from runs_on_disk import log, run
 
-from whyrl.models.logprobs import token_logprobs
+from whyrl.models.logprobs import score_tokens
 
 PRESENT = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 pytestmark = pytest.mark.parametrize(
@@ -21,7 +21,7 @@ def test_the_gradient_is_the_cpus(tiny_model, device, architecture):
     gradients = []
     for where in ("cpu", device):
         learner, _ = tiny.learner_for(tiny_model(architecture), model__device=where)
-        token_logprobs(learner.policy, sequences, masks, 0.7)[0].mean().backward()
+        score_tokens(learner.policy, sequences, masks, 0.7)["logprobs"].mean().backward()
         gradients.append(torch.cat([master.grad.flatten().cpu() for master in learner.masters.values()]))
     assert learner.policy.packs
     assert (gradients[1] - gradients[0]).norm() < 1e-3 * gradients[0].norm()

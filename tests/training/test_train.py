@@ -46,7 +46,7 @@ def solve(prompt):
     return str(sum(map(int, prompt.partition("u:")[2].partition("=")[0].split("+"))))
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name != "sft"])
+@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ("sft", "distill")])
 def test_every_algorithm_learns(recipe, tmp_path, name):
     run(recipe, tmp_path / "run", f"algorithm.name={name}", "train.steps=12", "train.lr=5e-3", "rollout.group_size=8")
     rows = log(tmp_path / "run")[1:]

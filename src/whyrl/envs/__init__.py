@@ -1,1 +1,8 @@
-"""Tasks and their grading. They speak messages, never tokens."""
+"""Tasks, tools and sandboxes. They speak messages, never tokens."""
+
+from whyrl.envs.cells import Message
+from whyrl.envs.environment import Environment, Unscored
+from whyrl.envs.problems import Problem
+from whyrl.envs.transcript import Call, calls, final_reply
+
+__all__ = ["Call", "Environment", "Message", "Problem", "Unscored", "calls", "final_reply"]

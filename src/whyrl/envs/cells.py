@@ -9,7 +9,7 @@ from typing import Any
 
 from whyrl.errors import InputError
 
-Message = dict[str, str]
+Message = dict[str, Any]  # `role` and `content`; with tools, as in OpenAI's API
 
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"} | {
     role: role for role in ("system", "developer", "user", "assistant", "tool")
@@ -59,18 +59,54 @@ def _decode_chat(text: str) -> Any:
 
 
 def _message(turn: Any) -> Message:
+    if isinstance(turn, dict) and turn.get("tool_calls"):
+        turn = {"content": ""} | turn
     if not isinstance(turn, dict) or not ({"role", "content"} <= turn.keys() or {"from", "value"} <= turn.keys()):
         raise InputError('has an entry that is not a message. Write each as {"role": "user", "content": "..."}')
     role, content = str(turn.get("role", turn.get("from"))), turn.get("content", turn.get("value"))
     if role.lower() not in ROLES:
         raise InputError(f"has the role `{role[:40]}`. Use system, user, assistant or tool")
-    if turn.get("tool_calls"):
-        raise InputError("has `tool_calls`, which would be lost. Write the calls into `content`")
     if isinstance(content, list):
         if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
             raise InputError("has a message that is not all text. Remove images and other parts")
         content = "".join(as_text(part.get("text")) for part in content)
-    return {"role": ROLES[role.lower()], "content": as_text(content)}
+    message: Message = {"role": ROLES[role.lower()], "content": as_text(content)}
+    if turn.get("tool_calls"):
+        message["tool_calls"] = _tool_calls(turn["tool_calls"])
+    if message["role"] == "tool":
+        message |= {key: turn[key] for key in ("tool_call_id", "name", "error") if turn.get(key)}
+    return message
+
+
+def _tool_calls(cell: Any) -> list[dict[str, Any]]:
+    """OpenAI's API has the arguments as JSON text; chat templates want the object."""
+    calls: list[dict[str, Any]] = []
+    try:
+        for call in cell:
+            function = call.get("function", call)
+            arguments = function.get("arguments") or {}
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            named = {"name": str(function["name"]), "arguments": {**arguments}}
+            calls.append({"id": call.get("id") or f"call{len(calls):05d}", "type": "function", "function": named})
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+        raise InputError(
+            'has `tool_calls` that cannot be read. Write each as {"function": {"name": "...", "arguments": {...}}}'
+        ) from None
+    return calls
+
+
+def as_schemas(cell: Any) -> list[dict[str, Any]]:
+    """Tools, as chat templates take them."""
+    try:
+        tools = json.loads(cell) if cell and isinstance(cell, str) else cell or []
+        return [{"type": "function", "function": _function(tool.get("function", tool))} for tool in tools]
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+        raise InputError("is not a list of tools. Give each as a JSON schema with a `name`") from None
+
+
+def _function(tool: dict[str, Any]) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {}} | (tool.get("parameters") or {})
+    return {"name": tool["name"], "description": tool.get("description") or "", "parameters": parameters}
 
 
 def as_answer(cell: Any) -> str:

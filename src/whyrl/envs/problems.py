@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from whyrl.envs.cells import Message, as_answer, as_messages, as_prompt, as_text
+from whyrl.envs.cells import Message, as_answer, as_messages, as_prompt, as_schemas, as_text
 from whyrl.envs.sources import read_source
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.tables import Row, find_column
@@ -42,6 +42,7 @@ class Problem:
 class Demonstration:
     messages: list[Message]  # ends with an assistant message
     place: str = ""
+    tools: list[dict[str, Any]] = field(default_factory=list)  # their schemas, if the row has them
 
 
 def load_problems(
@@ -92,12 +93,17 @@ def load_demonstrations(source: str, *, split: str = "train") -> list[Demonstrat
 def _demonstration(row: Row, place: str, prompt_key: str, completion_key: str | None) -> Demonstration:
     with _blame(place, prompt_key):
         messages = as_messages(_prompt_cell(row, prompt_key), "user")
+    if _is_chat(prompt_key) and any(message["role"] == "assistant" for message in messages):
+        while messages[-1]["role"] != "assistant":  # an episode may end on the environment's answer
+            messages.pop()
     if messages[-1]["role"] != "assistant" and completion_key:
         with _blame(place, completion_key):
             messages += as_messages(_cell(row, completion_key), "assistant")
-    if messages[-1]["role"] != "assistant" or not messages[-1]["content"].strip() or len(messages) < 2:
+    last = messages[-1]
+    if last["role"] != "assistant" or not (last["content"].strip() or "tool_calls" in last) or len(messages) < 2:
         raise InputError(f"{place}: nothing to learn from. Give a prompt, and end with the assistant's reply.")
-    return Demonstration(messages, place)
+    with _blame(place, "tools"):
+        return Demonstration(messages, place, as_schemas(_cell(row, "tools")))
 
 
 def _prompt_and_reply(row: Row, key: str) -> tuple[str | list[Message], str]:

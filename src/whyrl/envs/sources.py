@@ -1,11 +1,11 @@
 """From the name of a data source to its rows: a file, a folder, a hub data set or a built-in one."""
 
+import importlib
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from whyrl.envs.sums import sums
 from whyrl.errors import InputError, did_you_mean, require
 from whyrl.files.tables import Row, read_rows
 
@@ -26,6 +26,12 @@ STANDARD_SETS = {
     "minerva": StandardSet("math-ai/minervamath", only_split="test"),
     "olympiadbench": StandardSet("math-ai/olympiadbench", only_split="test"),
 }
+# name: (the module whose `rows(split)` makes it, its splits)
+GENERATED = {
+    "sums": ("sums", ("train", "test")),
+    "facts": ("search.facts", ("train", "test", "demos")),
+    "bugs": ("swe.bugs", ("train", "test", "demos")),
+}
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|gz|xlsx?)$", re.IGNORECASE)
 SPLIT = re.compile(r"(train|test|val|dev$|eval).*|.*\[.*\]")
@@ -44,9 +50,7 @@ def _rows(source: str, split: str) -> list[Row]:
         return read_rows(Path(source))
     name, *options = re.split(r":(?![^\[]*\])", source)  # not inside a slice such as train[:100]
     if name == "builtin":
-        if options not in (["sums"], ["sums", "train"], ["sums", "test"]):
-            raise InputError(f"{source}: no such built-in set. Use builtin:sums or builtin:sums:test.")
-        return sums(held_out=(options[1] if options[1:] else split) == "test")
+        return _generated(source, options, split)
     if standard := STANDARD_SETS.get(name.lower()):
         return _load(source, standard.hub_id, standard.config, ":".join(options) or standard.only_split or split)
     is_hub_id = HUB_ID.fullmatch(name) and not FILE_SUFFIX.search(name)
@@ -57,6 +61,15 @@ def _rows(source: str, split: str) -> list[Row]:
         f"{source}: no such file.{did_you_mean(Path(name).name, STANDARD_SETS)} Give a file, a hub data set as "
         f"owner/name[:config][:split], or one of: {', '.join(STANDARD_SETS)}, builtin:sums."
     )
+
+
+def _generated(source: str, options: list[str], split: str) -> list[Row]:
+    name, split, *more = [*options, split, split][: max(2, len(options))]
+    module, splits = GENERATED.get(name, ("", ()))
+    if more or split not in splits:
+        known = ", ".join(f"builtin:{name}[:{'|'.join(splits)}]" for name, (_, splits) in GENERATED.items())
+        raise InputError(f"{source}: no such built-in set. There are: {known}.")
+    return importlib.import_module(f"whyrl.envs.{module}").rows(split)
 
 
 def _config_and_split(options: list[str]) -> tuple[str, str]:

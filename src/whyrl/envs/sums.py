@@ -9,10 +9,10 @@ OPERANDS = range(2, 50)
 HELD_OUT = 200
 
 
-def sums(*, held_out: bool) -> list[Row]:
+def rows(split: str) -> list[Row]:
     """If 3 + 7 is held out, training sees neither it nor 7 + 3."""
     unordered = sorted(combinations_with_replacement(OPERANDS, 2), key=_shuffled)
-    if held_out:
+    if split == "test":
         pairs = [(a, b) if index % 2 else (b, a) for index, (a, b) in enumerate(unordered[:HELD_OUT])]
     else:
         pairs = sorted({pair for a, b in unordered[HELD_OUT:] for pair in ((a, b), (b, a))}, key=_shuffled)

@@ -1,13 +1,14 @@
 """A rollout's episodes, as the objective's flat tokens and the model's micro-batches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from whyrl.models.logprobs import token_logprobs
+from whyrl.models.logprobs import Measure, score_tokens
+from whyrl.models.packing import shared_prefix
 from whyrl.models.policy import Policy
 from whyrl.objectives.tokens import Tokens
 from whyrl.rollout.episode import Episode
@@ -22,6 +23,7 @@ class Batch:
     spans: list[range]  # each episode's place in `tokens`
     temperature: float
     micro_batch_tokens: int
+    lesson: dict[str, Tensor] = field(default_factory=dict)  # what the teacher made of each token, if there is one
 
     @classmethod
     def of(cls, episodes: list[Episode], temperature: float, micro_batch_tokens: int) -> "Batch":
@@ -58,17 +60,19 @@ class Batch:
         if micro:
             yield micro
 
-    def forward(self, policy: Policy, micro: Sequence[int], with_entropy: bool = False) -> tuple[Tensor, Tensor | None]:
+    def forward(self, policy: Policy, micro: Sequence[int], measures: Sequence[Measure] = ()) -> dict[str, Tensor]:
         segments = [segment for index in micro for segment in self.episodes[index].segments]
         ids, masks = [segment.ids for segment in segments], [segment.mask for segment in segments]
-        return token_logprobs(policy, ids, masks, self.temperature, with_entropy)
+        return score_tokens(policy, ids, masks, self.temperature, measures)
 
     @torch.no_grad()
+    def measure(self, policy: Policy, subset: Sequence[int], measures: Sequence[Measure] = ()) -> dict[str, Tensor]:
+        """As `forward`, for a subset of any size, with no gradient, and on the CPU."""
+        pieces = [
+            {name: value.cpu() for name, value in self.forward(policy, micro, measures).items()}
+            for micro in self.micro_batches([index for index in subset if self.spans[index]])
+        ] or [{"logprobs": torch.zeros(0)}]
+        return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+
     def logprobs(self, policy: Policy, subset: Sequence[int]) -> Tensor:  # -> [the subset's tokens]
-        written = [index for index in subset if self.spans[index]]
-        pieces = [self.forward(policy, micro)[0].cpu() for micro in self.micro_batches(written)]
-        return torch.cat(pieces) if pieces else torch.zeros(0)
-
-
-def shared_prefix(a: list[int], b: list[int]) -> int:
-    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+        return self.measure(policy, subset)["logprobs"]

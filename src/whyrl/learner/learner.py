@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from whyrl.errors import InputError
+from whyrl.learner.teacher import Teacher
 from whyrl.models.hardware import pick_device, pick_dtype
 from whyrl.models.loading import ModelSource, gist, load_weights
 from whyrl.models.policy import Policy
@@ -25,7 +26,7 @@ class Learner:
     weights are the masters, rounded. In fp32 the two are the same memory.
     """
 
-    def __init__(self, source: ModelSource, recipe: Recipe) -> None:
+    def __init__(self, source: ModelSource, recipe: Recipe, teacher: ModelSource | None = None) -> None:
         self.source, self.settings = source, recipe.train
         device = pick_device(recipe.model.device)
         dtype = pick_dtype(recipe.model.precision, device)
@@ -43,6 +44,7 @@ class Learner:
             recompute_layers(model)
 
         self.optimizer = self.new_optimizer()
+        self.teacher = Teacher.of(teacher, recipe) if teacher else None
         self.reference: dict[str, Tensor] = {}  # the trained weights as RL started; empty if there is no KL term
 
     def new_optimizer(self) -> torch.optim.AdamW:

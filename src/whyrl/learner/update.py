@@ -7,10 +7,11 @@ from torch import Tensor
 
 from whyrl.learner.batch import Batch
 from whyrl.learner.learner import Learner
-from whyrl.objectives.advantages import group_advantages
+from whyrl.models.logprobs import Measure, entropy
+from whyrl.objectives.advantages import group_advantages, turn_advantages
 from whyrl.objectives.covariance import choose_tokens
 from whyrl.objectives.losses import clipped, importance_ratio, kl_estimate, mismatch_ratio, mismatch_weights, objective
-from whyrl.objectives.tokens import Tokens, reduction_weights
+from whyrl.objectives.tokens import reduction_weights
 from whyrl.recipe.schema import Algorithm, Recipe
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.seeds import derive_seed
@@ -35,9 +36,24 @@ def assign_credit(learner: Learner, episodes: list[Episode], recipe: Recipe) -> 
         tokens.old = batch.logprobs(learner.policy, everything)
         kl = kl_estimate(tokens.old, tokens.old, tokens.reference, algorithm.kl_estimator)
         rewards.index_add_(0, tokens.episode, kl.double(), alpha=-algorithm.kl_coef)
-    groups = torch.tensor([episode.group for episode in episodes])
-    tokens.advantage = group_advantages(rewards, groups, algorithm.baseline)[tokens.episode]
+    if algorithm.name != "distill":
+        tokens.advantage = token_advantages(batch, rewards, algorithm.baseline)
+    if learner.teacher:
+        learner.teacher.read(batch)
+        if recipe.teacher.kl == "sampled":
+            tokens.advantage -= recipe.teacher.coef * (tokens.sampler - batch.lesson["logprobs"])
     return batch
+
+
+def token_advantages(batch: Batch, rewards: Tensor, baseline: str) -> Tensor:  # [episodes] -> [tokens]
+    episodes, groups = batch.episodes, torch.tensor([episode.group for episode in batch.episodes])
+    if not any(any(episode.turn_rewards) for episode in episodes):
+        return group_advantages(rewards, groups, baseline)[batch.tokens.episode]
+    turns = max(len(episode.turns) for episode in episodes)
+    earned = [episode.turn_rewards + [0.0] * (turns - len(episode.turn_rewards)) for episode in episodes]
+    turn_of = [turn for episode in episodes for turn, length in enumerate(episode.turns) for _ in range(length)]
+    by_turn = turn_advantages(rewards, torch.tensor(earned, dtype=torch.float64), groups, baseline)
+    return by_turn[batch.tokens.episode, torch.tensor(turn_of)]
 
 
 def update(learner: Learner, batch: Batch, recipe: Recipe, step: int, lr: float) -> dict[str, float]:
@@ -55,9 +71,9 @@ def update(learner: Learner, batch: Batch, recipe: Recipe, step: int, lr: float)
     results = []
     for number, share in enumerate(shares * algorithm.epochs):
         generator = torch.Generator().manual_seed(derive_seed(recipe.seed, "covariance", step, number))
-        result = accumulate_gradient(learner, batch, share, algorithm, generator, first=number == 0)
+        result = accumulate_gradient(learner, batch, share, recipe, generator, first=number == 0)
         results.append(result | {"grad_norm": learner.step(lr)})
-    return {"lr": lr} | summarise(results or [{"loss": 0.0, "grad_norm": 0.0}]) | drift(tokens, algorithm)
+    return {"lr": lr} | summarise(results or [{"loss": 0.0, "grad_norm": 0.0}]) | drift(batch, algorithm)
 
 
 def record_old_logprobs(learner: Learner, batch: Batch, shares: list[list[int]], recipe: Recipe) -> None:
@@ -72,9 +88,9 @@ def record_old_logprobs(learner: Learner, batch: Batch, shares: list[list[int]],
 
 
 def accumulate_gradient(
-    learner: Learner, batch: Batch, share: list[int], algorithm: Algorithm, generator: torch.Generator, first: bool
+    learner: Learner, batch: Batch, share: list[int], recipe: Recipe, generator: torch.Generator, first: bool
 ) -> dict[str, float]:
-    tokens, everywhere = batch.tokens, batch.places(share)
+    algorithm, tokens, everywhere = recipe.algorithm, batch.tokens, batch.places(share)
     if algorithm.clip in ("clip-cov", "kl-cov"):
         current = batch.logprobs(learner.policy, share)
         if first:
@@ -84,11 +100,14 @@ def accumulate_gradient(
     total, clips, ratio_max = 0.0, 0, 0.0
     for micro in batch.micro_batches(teaching(batch, share, algorithm)):
         places = batch.places(micro)
-        logprobs, entropy = batch.forward(learner.policy, micro, with_entropy=algorithm.entropy_coef > 0)
+        scores = batch.forward(learner.policy, micro, measures(learner, batch, places, algorithm))
+        logprobs = scores["logprobs"]
         if first:
             tokens.old[places] = logprobs.detach().cpu()
         part = tokens[places].to(logprobs.device)
-        loss = objective(logprobs, entropy, part, algorithm)
+        loss = objective(logprobs, scores.get("entropy"), part, algorithm)
+        if "teacher_kl" in scores:
+            loss = loss + recipe.teacher.coef * (part.weight * scores["teacher_kl"]).sum()
         loss.backward()
         total += loss.item()
         clips += int(clipped(logprobs.detach(), part, algorithm).sum())
@@ -102,12 +121,20 @@ def accumulate_gradient(
     return metrics
 
 
+def measures(learner: Learner, batch: Batch, places: Tensor, algorithm: Algorithm) -> list[Measure]:
+    """What the loss needs of the whole distribution at the tokens `places`."""
+    needed: list[Measure] = [entropy] if algorithm.entropy_coef else []
+    if learner.teacher and learner.teacher.kl != "sampled":
+        needed.append(learner.teacher.divergence(batch, places))
+    return needed
+
+
 def share_out(batch: Batch, algorithm: Algorithm) -> list[list[int]]:
     """The episodes of each update, in whole groups. Those left out count in no denominator either."""
     groups: dict[int, list[int]] = {}
     for index, episode in enumerate(batch.episodes):
-        unscored = episode.reward is None and algorithm.name != "sft"
-        masked = algorithm.mask_truncated and episode.stop == "length"
+        unscored = episode.stop == "fault" if algorithm.name in ("sft", "distill") else episode.reward is None
+        masked = algorithm.mask_truncated and episode.truncated
         if episode.kept and episode.length and not unscored and not masked:
             groups.setdefault(episode.group, []).append(index)
     dealt = [list(groups.values())[start :: algorithm.updates] for start in range(algorithm.updates)]
@@ -116,7 +143,7 @@ def share_out(batch: Batch, algorithm: Algorithm) -> list[list[int]]:
 
 def teaching(batch: Batch, share: list[int], algorithm: Algorithm) -> list[int]:
     """The episodes that can have a gradient. The others, such as tied groups, never go through the model."""
-    if algorithm.entropy_coef or (algorithm.kl_coef and algorithm.kl_in == "loss"):
+    if batch.lesson or algorithm.entropy_coef or (algorithm.kl_coef and algorithm.kl_in == "loss"):
         return share
     matters = batch.tokens.advantage != 0
     if algorithm.clip == "kl-cov":
@@ -129,15 +156,17 @@ def summarise(results: list[dict[str, float]]) -> dict[str, float]:
     return {key: (max if key == "ratio_max" else fmean)([result[key] for result in results]) for key in results[0]}
 
 
-def drift(tokens: Tokens, algorithm: Algorithm) -> dict[str, float]:
-    """How far the trainer was from the sampler and the reference before the update, on the tokens that it saw."""
-    seen = tokens[~tokens.old.isnan()]
+def drift(batch: Batch, algorithm: Algorithm) -> dict[str, float]:
+    """How far the trainer was from sampler, reference and teacher before the update, on the tokens that it saw."""
+    seen = batch.tokens[~batch.tokens.old.isnan()]
     if algorithm.name == "sft" or not len(seen.old):
         return {}
     gap = (seen.old - seen.sampler).abs()
     metrics: dict[str, Tensor] = {"mismatch": gap.mean(), "mismatch_max": gap.max()}
     if algorithm.kl_coef:
         metrics["kl"] = kl_estimate(seen.old, seen.old, seen.reference, "k3").mean()
+    if batch.lesson:  # the same unbiased estimate, whichever KL is trained on
+        metrics["teacher_kl"] = (batch.tokens.sampler - batch.lesson["logprobs"]).mean()
     if algorithm.correction != "none":
         raw, weights = mismatch_ratio(seen, algorithm.correction), mismatch_weights(seen, algorithm)
         metrics |= {

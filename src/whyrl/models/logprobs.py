@@ -1,6 +1,7 @@
 """Log-probs of chosen tokens, without ever holding batch × length × vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,13 +12,35 @@ from whyrl.models.policy import Policy
 CHUNK_LOGITS = 2**24  # held at one time: 64 MB in fp32
 
 
-def token_logprobs(
+@dataclass(frozen=True)
+class Chunk:
+    """Some tokens, and the distributions that they were drawn from. Tokens after the same prefix share a row."""
+
+    features: Tensor  # [rows, width]
+    logprobs: Tensor  # [rows, vocabulary]
+    rows: Tensor  # [tokens]
+    tokens: Tensor  # [tokens], their places among all the scored tokens; on the CPU
+
+    def at(self, ids: Tensor) -> Tensor:  # [tokens, ids] -> [tokens, ids], log-probs
+        places = self.rows[:, None] * self.logprobs.shape[1] + ids
+        return self.logprobs.flatten().index_select(0, places.flatten()).view_as(ids)
+
+
+# Whatever needs the whole distribution: named tensors, each with an entry a token.
+Measure = Callable[[Chunk], dict[str, Tensor]]
+
+
+def entropy(chunk: Chunk) -> dict[str, Tensor]:
+    return {"entropy": -(chunk.logprobs.exp() * chunk.logprobs).sum(-1).index_select(0, chunk.rows)}
+
+
+def score_tokens(
     policy: Policy,
     sequences: Sequence[Sequence[int]],
     masks: Sequence[Sequence[bool]],  # the tokens to score; never a sequence's first
     temperature: float,
-    with_entropy: bool = False,
-) -> tuple[Tensor, Tensor | None]:  # log-probs and entropies, each [scored tokens], in the order given
+    measures: Sequence[Measure] = (),
+) -> dict[str, Tensor]:  # `logprobs` and what was measured, each [scored tokens, ...], in the order given
     # A sequence's last token predicts nothing, so it need not go through the model.
     features, paths = policy.features([sequence[:-1] for sequence in sequences])
     scored = [
@@ -27,28 +50,22 @@ def token_logprobs(
         if mask[position]
     ]
     rows, targets = torch.tensor(scored).unbind(1)
-    # Tokens that follow the same prefix share one row of logits.
     rows, row_of = rows.unique(return_inverse=True)
     size = max(1, CHUNK_LOGITS // policy.model.config.get_text_config().vocab_size)
+
+    def score(features: Tensor, inside: Tensor) -> dict[str, Tensor]:
+        logprobs = log_softmax(policy.head(features), temperature)
+        chunk = Chunk(features, logprobs, (row_of[inside] % size).to(policy.device), inside)
+        chosen = chunk.at(targets[inside, None].to(policy.device))[:, 0]
+        return {"logprobs": chosen} | {name: value for measure in measures for name, value in measure(chunk).items()}
+
     pieces, order = [], []
-    for index, chunk in enumerate(features.index_select(0, rows.to(policy.device)).split(size)):
-        inside = (row_of // size == index).nonzero().flatten()
-        wanted = (row_of[inside] % size).to(policy.device), targets[inside].to(policy.device)
+    for index, part in enumerate(features.index_select(0, rows.to(policy.device)).split(size)):
+        order.append((row_of // size == index).nonzero().flatten())
         # The backward pass forms the chunk's logits again, and so does not have to keep them.
-        pieces.append(checkpoint(score, policy, chunk, *wanted, temperature, with_entropy, use_reentrant=False))
-        order.append(inside)
-    scores = torch.cat(pieces, dim=1).index_select(1, torch.cat(order).argsort().to(policy.device))
-    return scores[0], scores[1] if with_entropy else None
-
-
-def score(
-    policy: Policy, features: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool
-) -> Tensor:  # [chunk, width], [tokens], [tokens] -> [1 or 2, tokens]
-    logprobs = log_softmax(policy.head(features), temperature)
-    scores = [logprobs.flatten().index_select(0, rows * logprobs.shape[1] + targets)]
-    if with_entropy:
-        scores.append(-(logprobs.exp() * logprobs).sum(-1).index_select(0, rows))
-    return torch.stack(scores)
+        pieces.append(checkpoint(score, part, order[-1], use_reentrant=False))
+    places = torch.cat(order).argsort().to(policy.device)
+    return {name: torch.cat([piece[name] for piece in pieces]).index_select(0, places) for name in pieces[0]}
 
 
 def log_softmax(logits: Tensor, temperature: float) -> Tensor:  # [rows, vocabulary], in fp32

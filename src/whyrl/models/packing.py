@@ -86,6 +86,10 @@ def pack(sequences: Sequence[Sequence[int]], device: torch.device) -> Pack:
     return Pack(ids, torch.tensor(positions, device=device), [branch.path for branch in branches], buckets, order)
 
 
+def shared_prefix(a: Sequence[object], b: Sequence[object]) -> int:
+    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
 def lay_out(branches: list[Branch], nodes: int, device: torch.device) -> tuple[list[Bucket], Tensor]:
     buckets, order, row = [], [0] * nodes, 0
     for members in similar_sizes(branches):

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from whyrl.models.hardware import pick_device, pick_dtype
+from whyrl.models.loading import ModelSource, load_weights
 from whyrl.models.packing import pack, padded
 
 # (layer, query, key, value, scale, sliding window) -> output
@@ -133,3 +135,10 @@ class Policy:
             return f"its forward pass raised {type(failure).__name__}"
         tolerance = 1e-3 if self.model.dtype == torch.float32 else 0.1
         return "" if error <= tolerance else "its own forward pass gives other logits"
+
+
+def load_policy(source: ModelSource, device_name: str = "auto", precision: str = "auto") -> Policy:
+    """A frozen model, to sample from or to score with."""
+    device = pick_device(device_name)
+    model = load_weights(source, pick_dtype(precision, device)).requires_grad_(False)
+    return Policy.of(model.to(device), source.tokenizer)

@@ -28,6 +28,17 @@ def group_advantages(
     return advantages.float()
 
 
+def turn_advantages(
+    rewards: Tensor,  # [episodes], in all, the turns' own included
+    turn_rewards: Tensor,  # [episodes, turns], 0 past an episode's end
+    groups: Tensor,
+    baseline: str,
+) -> Tensor:  # [episodes, turns]
+    """A turn is credited with what came from it onwards, against what came to its siblings from the same turn on."""
+    to_go = rewards[:, None] - (turn_rewards.cumsum(1) - turn_rewards)
+    return torch.stack([group_advantages(column, groups, baseline) for column in to_go.T], dim=1)
+
+
 def overlong_penalty(length: int, max_tokens: int, buffer: int, penalty: float) -> float:
     """DAPO's soft limit: 0 until the last `buffer` tokens, then linearly down to `-penalty`."""
     return min(0.0, penalty * (max_tokens - buffer - length) / buffer)

@@ -5,15 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.recipe.load import build_recipe, merge, nest
+from whyrl.recipe.load import DEFAULTS, build_recipe, merge, nest
 from whyrl.recipe.paths import anchor, file_or_name
 from whyrl.recipe.schema import Recipe
 
 # How a model is prompted, sampled and graded. `eval.limit` is not among them: it belongs to the run's own sets.
 METHOD = (
     *("seed", "model.chat_template", "model.template_options", "model.precision"),
-    *("rollout.max_tokens", "rollout.concurrency"),
-    *("task.extract", "task.system_prompt", "task.prompt_column", "task.answer_column"),
+    *("rollout.max_tokens", "rollout.concurrency", "rollout.max_turns", "rollout.max_context"),
+    *("rollout.tool_timeout", "rollout.max_tool_chars", "rollout.tool_workers"),
+    *(key for key in DEFAULTS if key.startswith(("search.", "swe."))),
+    *("task.env", "task.extract", "task.system_prompt", "task.prompt_column", "task.answer_column"),
     *("reward.correctness", "reward.timeout", "eval.samples", "eval.temperature"),
 )
 SETTABLE = (*METHOD, "eval.limit", "model.device", "model.revision")

@@ -4,6 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.table import Part
+
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz"}
 
 
@@ -11,11 +14,13 @@ def anchor(tables: dict[str, Any], base: Path) -> None:
     for table, key, resolve in (
         ("model", "name", file_or_name),
         ("model", "chat_template", template),
+        ("task", "env", function),
         ("task", "train", file_or_name),
         ("task", "eval", file_or_name),
         ("warm_start", "data", file_or_name),
         ("reward", "correctness", function),
         ("reward", "auxiliary", function),
+        *((name, key, file_or_name) for name, field in Recipe.model_fields.items() for key in paths_of(field.default)),
     ):
         values = tables.get(table)
         if not isinstance(values, dict):
@@ -27,6 +32,10 @@ def anchor(tables: dict[str, Any], base: Path) -> None:
                 values[key] = [resolve(item, base) if isinstance(item, str) else item for item in items]
             case dict(named):
                 values[key] = {k: resolve(item, base) if isinstance(item, str) else item for k, item in named.items()}
+
+
+def paths_of(table: object) -> tuple[str, ...]:
+    return table.paths if isinstance(table, Part) else ()
 
 
 def absolute(value: str, base: Path) -> str:

@@ -14,6 +14,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cispo": {"clip": "cispo", "reduction": "token-mean", "clip_low": 1.0, "clip_high": 4.0, "updates": 4},
     "clip-cov": {"clip": "clip-cov", "reduction": "token-mean", "clip_high": 0.28, "updates": 4},
     "kl-cov": {"clip": "kl-cov", "reduction": "token-mean", "cov_fraction": 2e-3, "updates": 4},
+    "distill": {"reduction": "token-mean"},
     "sft": {"reduction": "token-mean"},
 }
 

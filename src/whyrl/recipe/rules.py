@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from whyrl.errors import did_you_mean
 from whyrl.recipe.presets import preset
-from whyrl.recipe.schema import Algorithm, Model, Recipe, Task
+from whyrl.recipe.schema import ENVIRONMENTS, Algorithm, Model, Recipe, Task
 
 ONE_UPDATE = "with one update a rollout the importance ratio is always 1. Set `algorithm.updates` to 2 or more"
 
@@ -25,7 +26,14 @@ def objections(recipe: Recipe) -> Iterator[str]:
 
 def impossible(recipe: Recipe) -> Iterator[str]:
     algorithm, rollout = recipe.algorithm, recipe.rollout
-    if algorithm.name != "sft" and rollout.group_size < 2:
+    for part in recipe.parts.values():
+        yield from part.impossible(recipe)
+    if (env := recipe.task.env) not in ENVIRONMENTS and ":" not in env:
+        hint = did_you_mean(env, ENVIRONMENTS)
+        yield f"`task.env` is {env!r}, but should be {', '.join(ENVIRONMENTS)} or `file.py:Class`.{hint}"
+    if recipe.reward.correctness == "env" and not recipe.task.multi_turn:
+        yield "`reward.correctness` is env, but there is no environment. Set `task.env`, or choose a grader."
+    if algorithm.name not in ("sft", "distill") and rollout.group_size < 2:
         yield "`rollout.group_size` must be 2 or more: a completion is judged against the others of its group."
     if algorithm.updates > rollout.prompts:
         yield f"`algorithm.updates` must be at most `rollout.prompts` ({rollout.prompts}): updates take whole groups."
@@ -42,6 +50,8 @@ def impossible(recipe: Recipe) -> Iterator[str]:
         yield 'k1 in the loss would have no effect: its expected gradient is 0. Set `algorithm.kl_in = "reward"`.'
     if algorithm.kl_coef and (algorithm.kl_in, algorithm.kl_estimator) == ("reward", "k3-corrected"):
         yield 'k3-corrected corrects a gradient, and a reward has none. Set `algorithm.kl_estimator = "k1"`.'
+    if algorithm.name == "distill" and algorithm.kl_coef and algorithm.kl_in == "reward":
+        yield 'KL in the reward would have no effect: `distill` trains on no reward. Set `algorithm.kl_in = "loss"`.'
     if algorithm.name == "sft" and recipe.guard.mode in ("stop", "recover"):
         yield f"`guard.mode` {recipe.guard.mode} would have no effect: the doctor judges only RL."
     if recipe.train.warmup_steps > recipe.train.steps:
@@ -59,11 +69,19 @@ def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
     else:
         for names, reason in idle_algorithm_keys(recipe.algorithm):
             yield [f"algorithm.{name}" for name in names], reason
+    for name, part in recipe.parts.items():
+        yield from (([f"{name}.{key}" for key in keys], reason) for keys, reason in part.without_effect(recipe))
+    if recipe.algorithm.name == "distill":
+        keys = ["algorithm.baseline", "algorithm.sampling", "algorithm.overlong_buffer", "reward.weights"]
+        yield [*keys, "reward.auxiliary"], "`distill` trains on no reward. Choose grpo, and keep the `[teacher]`"
+    if not recipe.task.multi_turn:
+        limits = ("max_turns", "max_context", "tool_timeout", "max_tool_chars", "tool_workers")
+        yield [f"rollout.{key}" for key in limits], "`task.env` is math, which has one turn and no tools"
     if recipe.guard.mode != "recover":
         yield ["guard.max_recoveries"], "`guard.mode` is not recover"
     if not recipe.model.lora_rank:
         yield ["model.lora_alpha", "model.lora_targets"], "`model.lora_rank` is 0"
-    if not recipe.reward.auxiliary:
+    if not recipe.reward.auxiliary and not recipe.task.multi_turn:
         yield ["reward.weights", "reward.combine"], "`reward.auxiliary` is empty"
     if not recipe.warm_start.data:
         yield ["warm_start.steps", "warm_start.batch_size", "warm_start.lr"], "`warm_start.data` is not set"

@@ -2,13 +2,18 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-AlgorithmName = Literal["grpo", "dr-grpo", "dapo", "rloo", "gspo", "cispo", "clip-cov", "kl-cov", "sft"]
+from whyrl.recipe.parts.drift import Drift
+from whyrl.recipe.parts.moe import Moe
+from whyrl.recipe.parts.search import Search
+from whyrl.recipe.parts.swe import Swe
+from whyrl.recipe.parts.teacher import Teacher
+from whyrl.recipe.parts.verifier import Verifier
+from whyrl.recipe.table import Part, Table
 
-
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+AlgorithmName = Literal["grpo", "dr-grpo", "dapo", "rloo", "gspo", "cispo", "clip-cov", "kl-cov", "distill", "sft"]
+ENVIRONMENTS = ("math", "search", "swe")
 
 
 class Model(Table):
@@ -35,8 +40,8 @@ class Model(Table):
 
 
 class Task(Table):
-    env: Literal["math"] = "math"
-    """The kind of task."""
+    env: str = "math"
+    """`math`, which is any single-turn task; `search`; `swe`; or an environment of yours, as `file.py:Class`."""
     train: str = Field(min_length=1)
     """A JSONL, JSON, CSV or Parquet file, a hub data set as `owner/name[:config][:split]`, or `builtin:sums`."""
     eval: str | dict[str, str] = {}
@@ -50,14 +55,19 @@ class Task(Table):
     answer_column: str = ""
     """Empty: found among the usual names."""
 
+    @property
+    def multi_turn(self) -> bool:
+        return self.env != "math"
+
 
 class Reward(Table):
     correctness: str = "math"
-    """`math`, `text`, or a function in TRL's signature, as `file.py:name`. Evaluation scores with this alone."""
+    """`math`, `text`, a function in TRL's signature as `file.py:name`, or `env`: the environment's own reward, which
+    is the default wherever there is an environment. Evaluation scores with this alone."""
     auxiliary: list[str] = []
     """Further functions, each as `file.py:name`."""
     weights: dict[str, float] = {}
-    """By function name. An auxiliary that is not listed weighs 1."""
+    """By name. An auxiliary that is not listed weighs 1; an environment's behaviour, nothing."""
     combine: Literal["gate", "sum"] = "gate"
     """`gate` pays auxiliaries only as far as the answer is correct; `sum` always pays them."""
     timeout: float = Field(5.0, gt=0)
@@ -123,11 +133,21 @@ class Rollout(Table):
     group_size: int = Field(8, ge=1)
     """Completions a prompt."""
     max_tokens: int = Field(512, ge=1)
-    """The longest completion."""
+    """The most tokens that the model may write in an episode, over all its turns."""
     temperature: float = Field(1.0, gt=0)
     """Of sampling, and of the trainer's log-probs. The checkpoint's own generation settings are ignored."""
     concurrency: int = Field(128, ge=1)
-    """The most completions decoded at once. The sampler's cache grows with it."""
+    """The most episodes played at once. The sampler's cache grows with it."""
+    max_turns: int = Field(4, ge=1)
+    """The most turns of the model in an episode."""
+    max_context: int = Field(0, ge=0)
+    """The most tokens in an episode, prompt and tool output included. 0: the model's context."""
+    tool_timeout: float = Field(60.0, gt=0)
+    """Seconds after which the model is told that its call gave no result."""
+    max_tool_chars: int = Field(4000, ge=20)
+    """A longer result loses its middle."""
+    tool_workers: int = Field(16, ge=1)
+    """Environments that work at the same time."""
 
 
 class Train(Table):
@@ -220,6 +240,16 @@ class Recipe(Table):
     eval: Eval = Eval()
     guard: Guard = Guard()
     promote: Promote = Promote()
+    search: Search = Search()
+    swe: Swe = Swe()
+    verifier: Verifier = Verifier()
+    teacher: Teacher = Teacher()
+    moe: Moe = Moe()
+    drift: Drift = Drift()
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        return {name: table for name, table in self if isinstance(table, Part)}
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key, such as `train.lr`."""

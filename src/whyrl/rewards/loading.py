@@ -1,4 +1,4 @@
-"""Find a user's function from `file.py:name` or `package.module:name`."""
+"""Find a user's function or class from `file.py:name` or `package.module:name`."""
 
 import hashlib
 import importlib
@@ -14,7 +14,15 @@ from whyrl.errors import InputError, did_you_mean
 
 
 def load_function(spec: str, key: str) -> tuple[str, Callable[..., Any]]:
-    """The function's name and the function. `key` is the recipe key that holds `spec`, for messages."""
+    name, function = load_object(spec, key)
+    if inspect.isclass(function) or not callable(function):
+        source = spec.rpartition(":")[0]
+        raise InputError(f"{key}: `{name}` in {source} is not a function. Name a function or a callable instance.")
+    return name, function
+
+
+def load_object(spec: str, key: str) -> tuple[str, Any]:
+    """Its name, and the object. `key` is the recipe key that holds `spec`, for messages."""
     source, _, name = spec.rpartition(":")
     if not source or not name.isidentifier():
         raise InputError(f"{key}: `{spec}` names no function. Write it as `file.py:name` or `package.module:name`.")
@@ -32,9 +40,13 @@ def load_function(spec: str, key: str) -> tuple[str, Callable[..., Any]]:
         known = [known for known, value in vars(module).items() if callable(value) and not known.startswith("_")]
         hint = did_you_mean(name, known) or f" It has: {', '.join(known[:12]) or 'no functions'}."
         raise InputError(f"{key}: {source} has no `{name}`.{hint}")
-    if inspect.isclass(function) or not callable(function):
-        raise InputError(f"{key}: `{name}` in {source} is not a function. Name a function or a callable instance.")
     return name, function
+
+
+def fingerprint(spec: str) -> str:
+    """A user's code goes by its name and its file's content, not by where the file lies."""
+    file, _, name = spec.rpartition(":")
+    return f"{name}@{hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]}" if file.endswith(".py") else spec
 
 
 def describe(error: BaseException) -> str:
@@ -42,7 +54,7 @@ def describe(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename and not error.filename.startswith("<"):
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
     summary = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-    libraries = ("<", str(Path(__file__).parent), str(Path(inspect.__file__).parent))
+    libraries = ("<", str(Path(__file__).parent.parent), str(Path(inspect.__file__).parent))
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     return f"{summary} ({own[-1].filename}, line {own[-1].lineno})" if own else summary

@@ -39,7 +39,7 @@ class TrainerState:
 
 @dataclass
 class Scorer:
-    correctness: RewardFunction
+    correctness: RewardFunction | None  # None: the environment's
     auxiliaries: list[RewardFunction]
     settings: Reward
     state: TrainerState = field(default_factory=TrainerState)
@@ -58,8 +58,9 @@ class Scorer:
         columns: Mapping[str, Sequence[Any]],
         *,
         auxiliary: bool = True,
+        measured: Sequence[Mapping[str, float | None]] = (),
     ) -> list[Score]:
-        """Every argument, and every column, has one entry a completion."""
+        """Every argument, and every column, has one entry a completion. `measured` are the environment's components."""
         if not completions:
             return []
         outcomes = {}
@@ -69,7 +70,12 @@ class Scorer:
             rows["completions"] = [_like(prompt, text) for prompt, text in zip(prompts, completions, strict=True)]
             rows["completion_ids"] = [list(ids) for ids in completion_ids]
             outcomes[name] = function(rows, {"trainer_state": self.state, "log_metric": self._log_metric})
-        return [self._combine({name: row[i] for name, row in outcomes.items()}) for i in range(len(completions))]
+        return [
+            self._combine(
+                {name: Outcome(value) for name, value in given.items()} | {n: outcomes[n][i] for n in outcomes}
+            )
+            for i, given in enumerate(measured or [{}] * len(completions))
+        ]
 
     def pop_metrics(self) -> dict[str, float]:
         """The mean of what the functions passed to `log_metric` since the last call."""
@@ -81,7 +87,8 @@ class Scorer:
             self._logged.setdefault(name, []).append(float(value))
 
     def _functions(self, auxiliary: bool) -> dict[str, RewardFunction]:
-        return {CORRECT: self.correctness} | {function.name: function for function in self.auxiliaries if auxiliary}
+        grader = {CORRECT: self.correctness} if self.correctness else {}
+        return grader | {function.name: function for function in self.auxiliaries if auxiliary}
 
     def _combine(self, outcomes: dict[str, Outcome]) -> Score:
         components = {name: outcome.value for name, outcome in outcomes.items()}
@@ -99,25 +106,28 @@ class Scorer:
         return Score(reward, components, None, extra)
 
 
-def load_scorer(settings: Reward, extract: str) -> Scorer:
+def load_scorer(settings: Reward, extract: str, behaviours: Collection[str] = ()) -> Scorer:
     """Import and check every function now, so that no mistake waits for the first rollout."""
     auxiliaries = [RewardFunction(*load_function(spec, "reward.auxiliary")) for spec in settings.auxiliary]
-    names = [function.name for function in auxiliaries]
+    names = [*(function.name for function in auxiliaries), *behaviours]
     for name in names:
         if [CORRECT, *names].count(name) > 1:
             raise InputError(f"reward.auxiliary: two rewards would be logged as `reward/{name}`. Rename one function.")
     for name in settings.weights:
         if name not in names:
             hint = did_you_mean(name, names) or f" Only those take a weight: {', '.join(names) or 'there are none'}."
-            raise InputError(f"reward.weights: `{name}` is not a function in reward.auxiliary.{hint}")
+            kinds = "a function in reward.auxiliary" + " or a behaviour of the environment" * bool(behaviours)
+            raise InputError(f"reward.weights: `{name}` is not {kinds}.{hint}")
     return Scorer(_correctness(settings, extract), auxiliaries, settings)
 
 
-def _correctness(settings: Reward, extract: str) -> RewardFunction:
+def _correctness(settings: Reward, extract: str) -> RewardFunction | None:
     def math_check(completions: list[Any], answer: list[Any]) -> list[float | None]:
         return math_reward(completions, answer=answer, extract=extract, timeout=settings.timeout)
 
     spec = settings.correctness
+    if spec == "env":
+        return None
     built_in: dict[str, Any] = {"math": math_check, "text": text_reward}
     if spec in built_in:
         return RewardFunction(spec, built_in[spec])

@@ -1,11 +1,21 @@
 """A preallocated key-value cache whose rows can fork and finish."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from whyrl.models.packing import gather, pack
+from whyrl.models.packing import gather, pack, share_heads, shared_prefix
 from whyrl.models.policy import Policy
+
+
+@dataclass(frozen=True)
+class Past:
+    """What a finished turn leaves for the next."""
+
+    ids: list[int]
+    states: dict[int, tuple[Tensor, Tensor]]  # by layer: keys and values, [heads, tokens, dim]
 
 
 class Decoder:
@@ -28,7 +38,7 @@ class Decoder:
         nodes = torch.tensor([[0] * (self.filled - len(path)) + path for path in tree.paths], device=device)
 
         def store(states: Tensor) -> Tensor:  # [1, heads, nodes, dim] -> [slots, heads, columns, dim]
-            cache = states.new_empty(self.slots, states.shape[1], self.filled + self.max_tokens, states.shape[3])
+            cache = self.new_cache(states)
             cache[: len(prompts), :, : self.filled] = gather(states[0].transpose(0, 1), nodes)
             return cache
 
@@ -38,6 +48,47 @@ class Decoder:
 
         features = self.policy.trunk(tree.ids[None], position_ids=tree.positions[None], attend=attend)
         return self.policy.head(features[0, nodes[:, -1]])
+
+    def resume(self, prompts: list[list[int]], pasts: list[Past | None]) -> Tensor:  # -> [prompts, vocabulary]
+        """As `prefill`, but only the tokens that a prompt does not share with its past go through the model."""
+        device = self.policy.device
+        known = [shared_prefix(p[:-1], past.ids) if past else 0 for p, past in zip(prompts, pasts, strict=True)]
+        fresh = [range(start, len(prompt)) for start, prompt in zip(known, prompts, strict=True)]
+        counts = list(map(len, fresh))
+        self.filled = max(map(len, prompts))
+        self.starts = torch.tensor([self.filled - len(prompt) for prompt in prompts], device=device)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+            self.cache[layer] = self.new_cache(k), self.new_cache(v)
+            outputs = []
+            for row, (query, *new) in enumerate(zip(*(x.split(counts, dim=2) for x in (q, k, v)), strict=True)):
+                keys, values = (
+                    c[row : row + 1, :, self.filled - len(prompts[row]) : self.filled] for c in self.cache[layer]
+                )
+                keys[:, :, known[row] :], values[:, :, known[row] :] = new
+                if past := pasts[row]:
+                    keys[0, :, : known[row]], values[0, :, : known[row]] = (
+                        x[:, : known[row]] for x in past.states[layer]
+                    )
+                outputs.append(attend_at_end(query, keys, values, scale, window))
+            return torch.cat(outputs, dim=2).transpose(1, 2)
+
+        ids = torch.tensor([[id for prompt, start in zip(prompts, known, strict=True) for id in prompt[start:]]])
+        positions = torch.tensor([[position for span in fresh for position in span]])
+        features = self.policy.trunk(ids.to(device), position_ids=positions.to(device), attend=attend)
+        return self.policy.head(features[0, torch.tensor(counts).cumsum(0) - 1])
+
+    def new_cache(self, states: Tensor) -> Tensor:  # [1, heads, tokens, dim] -> [slots, heads, columns, dim]
+        cache = states.new_empty(self.slots, states.shape[1], self.filled + self.max_tokens, states.shape[3])
+        cache[:, :, : self.filled] = 0  # a mask hides the padding, but not a NaN in it
+        return cache
+
+    def past(self, row: int, ids: list[int]) -> Past:
+        """A copy of what the row holds, which is `ids`."""
+        columns = slice(self.filled - len(ids), self.filled)
+        return Past(
+            ids, {n: (k[row, :, columns].clone(), v[row, :, columns].clone()) for n, (k, v) in self.cache.items()}
+        )
 
     def step(self, parents: list[int], tokens: list[int]) -> Tensor:  # -> [rows, vocabulary]
         """Row `i` becomes row `parents[i]` followed by `tokens[i]`."""
@@ -70,3 +121,12 @@ class Decoder:
         query = query.reshape(rows, key.shape[1], -1, query.shape[3])
         out = F.scaled_dot_product_attention(query, keys, values, self.masks[window], scale=scale)
         return out.reshape(rows, 1, heads, -1)
+
+
+def attend_at_end(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    """The queries are the keys' last tokens. [1, heads, Q, dim], twice [1, key heads, K, dim] -> [1, heads, Q, dim]"""
+    columns = torch.arange(key.shape[2], device=key.device)
+    distance = columns[-query.shape[2] :, None] - columns
+    visible = (distance >= 0) & (distance < (window or key.shape[2]))
+    key, value = share_heads(key, query), share_heads(value, query)
+    return F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)

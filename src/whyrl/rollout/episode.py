@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from whyrl.envs.problems import Problem
+from whyrl.envs import Message, Problem
+
+# It ended by itself; it reached `max_tokens`, `max_context` or `max_turns`; the environment failed.
+Stop = Literal["stop", "length", "context", "turns", "fault"]
 
 
 @dataclass(frozen=True)
@@ -14,10 +17,15 @@ class Segment:
     mask: list[bool]  # the tokens that the policy wrote. The rest are attended to, and never trained on
     logprobs: list[float] = field(default_factory=list)  # the sampler's, one for each of those; none in SFT
     version: int = 0  # the training steps behind the policy that sampled
+    teacher: list[float] = field(default_factory=list)  # its log-probs of the same tokens, if there is one
 
     @classmethod
     def of(cls, prompt: list[int], reply: list[int], logprobs: list[float], version: int = 0) -> "Segment":
         return cls(prompt + reply, [False] * len(prompt) + [True] * len(reply), logprobs, version)
+
+    def extended_by(self, turn: "Segment") -> "Segment":
+        """`turn` begins with this segment's tokens, as its context."""
+        return Segment(turn.ids, self.mask + turn.mask[len(self.ids) :], self.logprobs + turn.logprobs, self.version)
 
 
 @dataclass
@@ -25,14 +33,24 @@ class Episode:
     problem: Problem
     group: int  # episodes of one group are each other's baseline
     segments: list[Segment]
-    completion: str = ""
-    stop: Literal["stop", "length"] = "stop"
+    completion: str = ""  # the text of the last turn
+    stop: Stop = "stop"
     entropy: float = 0.0  # of the sampling distribution, summed over the policy's tokens
     reward: float | None = None  # None: unscored
     rewards: dict[str, float | None] = field(default_factory=dict)  # its components
     error: str | None = None  # why it is unscored
     extra: dict[str, Any] = field(default_factory=dict)  # what the reward functions logged about it
     kept: bool = True  # False if dynamic sampling passed its group over
+    turns: list[int] = field(default_factory=list)  # the tokens written in each
+    turn_rewards: list[float] = field(default_factory=list)  # one a turn, or none. `reward` includes them
+    # Only where there is an environment:
+    messages: list[Message] = field(default_factory=list)
+    tools: list[dict[str, Any]] = field(default_factory=list)  # their schemas
+    behaviours: dict[str, float | None] = field(default_factory=dict)
+
+    @property
+    def truncated(self) -> bool:
+        return self.stop in ("length", "context")
 
     @property
     def length(self) -> int:
@@ -41,6 +59,13 @@ class Episode:
     @property
     def written(self) -> list[int]:
         return [id for segment in self.segments for id, own in zip(segment.ids, segment.mask, strict=True) if own]
+
+
+def add_turn(segments: list[Segment], turn: Segment) -> None:
+    """It extends the last segment, unless the template has rewritten what came before: then it opens another."""
+    if segments and turn.ids[: len(segments[-1].ids)] == segments[-1].ids:
+        turn = segments.pop().extended_by(turn)
+    segments.append(turn)
 
 
 def by_group(episodes: list[Episode]) -> list[list[Episode]]:

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from whyrl.models.hardware import prepacked
 from whyrl.models.logprobs import log_softmax
 from whyrl.models.policy import Policy
-from whyrl.rollout.cache import Decoder
+from whyrl.rollout.cache import Decoder, Past
 from whyrl.rollout.sampler import Completion, Request
 
 
@@ -31,8 +31,13 @@ class Draws:
     ) -> None:
         self.temperature, self.stop_ids = temperature, stop_ids
         self.completions = [Completion() for _ in requests]
+        self.limits = [min(max_tokens, request.room or max_tokens) for request in requests]
         generators = (torch.Generator().manual_seed(request.seed) for request in requests)
         self.uniforms = torch.stack([torch.rand(max_tokens, generator=generator) for generator in generators])
+
+    def is_open(self, member: int) -> bool:
+        completion = self.completions[member]
+        return not completion.stopped and len(completion.ids) < self.limits[member]
 
     def draw(self, logits: Tensor, rows: list[int], members: list[int]) -> list[int]:  # logits: [rows, vocabulary]
         """Give completion `members[i]` one more token, from `logits[rows[i]]`."""
@@ -74,37 +79,46 @@ class LocalSampler:
             for start in range(0, len(requests), self.concurrency):
                 batch = requests[start : start + self.concurrency]
                 draws = Draws(batch, max_tokens, temperature, self.stop_ids)
-                decode([request.prompt for request in batch], draws, max_tokens)
+                decode(batch, draws, max_tokens)
                 completions += draws.completions
         return completions
 
-    def decode_tree(self, prompts: list[list[int]], draws: Draws, max_tokens: int) -> None:
+    def decode_tree(self, requests: Sequence[Request], draws: Draws, max_tokens: int) -> None:
         """A group starts as one row, forks where its completions differ, and loses each one as it finishes."""
-        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-        rows, members = [distinct[tuple(prompt)] for prompt in prompts], list(range(len(prompts)))
-        decoder = Decoder(self.policy, len(prompts), max_tokens)
-        logits = decoder.prefill([list(prompt) for prompt in distinct])
-        for remaining in reversed(range(max_tokens)):
+        pasts = {tuple(request.prompt): request.cache for request in requests}
+        row_of, prompts = {prompt: row for row, prompt in enumerate(pasts)}, list(map(list, pasts))
+        rows, members = [row_of[tuple(request.prompt)] for request in requests], list(range(len(requests)))
+        decoder = Decoder(self.policy, len(requests), max_tokens)
+        logits = decoder.resume(prompts, list(pasts.values())) if any(pasts.values()) else decoder.prefill(prompts)
+        while True:
             forks: dict[tuple[int, int], list[int]] = {}
+            left: dict[int, Past] = {}  # by row
             for row, member, token in zip(rows, members, draws.draw(logits, rows, members), strict=True):
-                if token not in self.stop_ids:
+                request, completion = requests[member], draws.completions[member]
+                if draws.is_open(member):
                     forks.setdefault((row, token), []).append(member)
-            if not forks or not remaining:
+                elif completion.stopped and request.keep_cache:
+                    completion.cache = left[row] = left.get(row) or decoder.past(
+                        row, request.prompt + completion.ids[:-1]
+                    )
+            if not forks:
                 return
             live = seat([Row(parent, token, sharing) for (parent, token), sharing in forks.items()])
             rows = [slot for slot, row in enumerate(live) for _ in row.members]
             members = [member for row in live for member in row.members]
             logits = decoder.step([row.parent for row in live], [row.token for row in live])
 
-    def decode_stock(self, prompts: list[list[int]], draws: Draws, max_tokens: int) -> None:
+    def decode_stock(self, requests: Sequence[Request], draws: Draws, max_tokens: int) -> None:
         """For any architecture: transformers runs the model and its cache, and is handed our choice of token."""
+        prompts = [request.prompt for request in requests]
         model, width, stop_ids = self.policy.model, max(map(len, prompts)), sorted(self.stop_ids)
         ids = torch.tensor([[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             forced = torch.full_like(logits, -torch.inf)
-            if live := [row for row, completion in enumerate(draws.completions) if not completion.stopped]:
+            forced[:, stop_ids[0]] = -1  # what a row that is out of room ends with
+            if live := [row for row in range(len(prompts)) if draws.is_open(row)]:
                 forced[live, draws.draw(logits, live, live)] = 0
             return forced
 

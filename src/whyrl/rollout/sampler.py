@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
+
+from whyrl.rollout.episode import Segment
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
     seed: int  # its own, so that a completion does not depend on what shares its batch
+    room: int | None = None  # the most tokens, if that is under the batch's limit
+    cache: Any = None  # of an earlier turn, from its completion
+    keep_cache: bool = False  # another turn may follow
 
 
 @dataclass
@@ -17,6 +22,10 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)  # after temperature
     entropy: float = 0.0  # summed over the tokens
     stopped: bool = False  # by a stop token, and not by the limit
+    cache: Any = field(default=None, compare=False)  # the sampler's own business; good until its next sync
+
+    def after(self, prompt: list[int], version: int) -> Segment:
+        return Segment.of(prompt, self.ids, self.logprobs, version)
 
 
 class Sampler(Protocol):

@@ -7,17 +7,13 @@ from typing import Any
 
 from whyrl.errors import InputError
 from whyrl.files.targets import require_writable
-from whyrl.models.hardware import pick_device, pick_dtype
-from whyrl.models.loading import find_model, load_weights
-from whyrl.models.policy import Policy
+from whyrl.models.policy import load_policy
 from whyrl.recipe.schema import Recipe
-from whyrl.rewards.scoring import load_scorer
-from whyrl.rollout.chat import Chat
 from whyrl.rollout.local import LocalSampler
 from whyrl.runs.folder import write_lines
 from whyrl.stats.intervals import Estimate, mean_interval, pass_at_k
 from whyrl.training.evaluate import evaluate, scores_by_item
-from whyrl.training.setup import Setup, blaming, check_fit, read_problems
+from whyrl.training.setup import prepare
 
 
 @dataclass(frozen=True)
@@ -35,12 +31,9 @@ class Result:
 def benchmark(recipe: Recipe, out: Path) -> Result:
     """Evaluates the recipe's model on its target set, and writes a line a sample to `out`."""
     require_writable(out, recipe.eval_sets.values())
-    setup = prepare_eval(recipe)
-    device = pick_device(recipe.model.device)
-    model = load_weights(setup.source, pick_dtype(recipe.model.precision, device)).requires_grad_(False)
-    sampler = LocalSampler(
-        Policy.of(model.to(device), setup.source.tokenizer), setup.chat.stop_ids, recipe.rollout.concurrency
-    )
+    setup = prepare(recipe, training=False)
+    policy = load_policy(setup.source, recipe.model.device, recipe.model.precision)
+    sampler = LocalSampler(policy, setup.chat.stop_ids, recipe.rollout.concurrency)
     setup.tell_rewards(0, 0)
     records = evaluate(setup, sampler, setup.eval_sets[recipe.target_set])
     try:
@@ -48,19 +41,6 @@ def benchmark(recipe: Recipe, out: Path) -> Result:
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Make room, or name another file.") from None
     return summarise(records)
-
-
-def prepare_eval(recipe: Recipe) -> Setup:
-    """As `prepare`, with nothing to train on."""
-    scorer = load_scorer(recipe.reward, recipe.task.extract)
-    problems = read_problems(recipe, recipe.eval_sets[recipe.target_set], "test")[: recipe.eval.limit or None]
-    scorer.require_columns(["answer", *problems[0].columns])
-    source = find_model(recipe.model.name, recipe.model.revision)
-    chat = Chat.of(source, recipe.model.chat_template, recipe.task.system_prompt, recipe.model.template_options)
-    for problem in problems:
-        with blaming(problem.place):
-            check_fit(len(chat.prompt_ids(problem.prompt)), recipe.rollout.max_tokens, source)
-    return Setup(recipe, source, chat, scorer, [], [], {recipe.target_set: problems})
 
 
 def summarise(records: list[dict[str, Any]]) -> Result:

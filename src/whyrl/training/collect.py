@@ -6,12 +6,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
-from whyrl.envs.problems import Problem
+from whyrl.envs import Problem, final_reply
 from whyrl.objectives.advantages import TIE, overlong_penalty
 from whyrl.recipe.schema import Recipe
-from whyrl.rollout.episode import Episode, Segment, by_group
-from whyrl.rollout.sampler import Request, Sampler
+from whyrl.rollout.agent import Agent
+from whyrl.rollout.episode import Episode, by_group
+from whyrl.rollout.sampler import Sampler
 from whyrl.rollout.seeds import derive_seed
+from whyrl.rollout.turns import play_out
 from whyrl.training.setup import Setup
 
 Item = TypeVar("Item")
@@ -58,36 +60,44 @@ def play(
     setup: Setup, sampler: Sampler, problems: dict[int, Problem], samples: int, temperature: float, purpose: str
 ) -> list[Episode]:
     """`samples` episodes, not yet graded, for each group's problem."""
-    prompts = {group: setup.chat.prompt_ids(problem.prompt) for group, problem in problems.items()}
-    places = [(group, sample) for group in problems for sample in range(samples)]
-    requests = [Request(prompts[group], derive_seed(setup.recipe.seed, purpose, group, n)) for group, n in places]
-    completions = sampler.sample(requests, setup.recipe.rollout.max_tokens, temperature)
-    return [
-        Episode(
-            problem=problems[group],
-            group=group,
-            segments=[Segment.of(prompts[group], completion.ids, completion.logprobs, sampler.version)],
-            completion=setup.chat.text(completion.ids, prompts[group]),
-            stop="stop" if completion.stopped else "length",
-            entropy=completion.entropy,
-        )
-        for (group, _), completion in zip(places, completions, strict=True)
+    rules, seed = setup.rules, setup.recipe.seed
+    agents = [
+        Agent(rules, problems[group], group, (seed, purpose, group, n)) for group in problems for n in range(samples)
     ]
+    for start in range(0, len(agents), wave := rules.limits.concurrency):
+        play_out(agents[start : start + wave], rules, sampler, temperature)
+    return [agent.episode for agent in agents]
 
 
 def grade(setup: Setup, episodes: list[Episode], auxiliary: bool) -> None:
-    problems = [episode.problem for episode in episodes]
-    columns = {name: [problem.columns.get(name) for problem in problems] for name in problems[0].columns}
+    """An evaluation goes without `auxiliary`: its score is correctness alone."""
+    sound = [episode for episode in episodes if episode.stop != "fault"]
+    problems, weighted = [episode.problem for episode in sound], setup.recipe.reward.weights if auxiliary else {}
+    columns = {name: [problem.columns.get(name) for problem in problems] for name in episodes[0].problem.columns}
+    columns["answer"] = [problem.answer for problem in problems]
+    if setup.recipe.task.multi_turn:
+        columns["messages"] = [episode.messages for episode in sound]
     scores = setup.scorer.score(
         [problem.prompt for problem in problems],
-        [episode.completion for episode in episodes],
-        [episode.written for episode in episodes],
-        columns | {"answer": [problem.answer for problem in problems]},
+        [final_reply(episode.messages) if episode.messages else episode.completion for episode in sound],
+        [episode.written for episode in sound],
+        columns,
         auxiliary=auxiliary,
+        measured=[e.rewards | {name: e.behaviours[name] for name in weighted if name in e.behaviours} for e in sound],
     )
-    for episode, score in zip(episodes, scores, strict=True):
+    for episode, score in zip(sound, scores, strict=True):
         episode.reward, episode.rewards = score.reward, dict(score.components)
-        episode.error, episode.extra = score.error, score.extra
+        episode.error, episode.extra = score.error, episode.extra | score.extra
+    if auxiliary and any(any(episode.turn_rewards) for episode in sound):
+        add_turn_rewards(sound)
+
+
+def add_turn_rewards(episodes: list[Episode]) -> None:
+    """They are for progress that the environment has verified, so they do not pass through the gate."""
+    for episode in episodes:
+        episode.rewards["turns"] = earned = sum(episode.turn_rewards)
+        if episode.reward is not None:
+            episode.reward += earned
 
 
 def penalise_length(episodes: list[Episode], recipe: Recipe) -> None:

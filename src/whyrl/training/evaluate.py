@@ -12,6 +12,7 @@ from whyrl.runs.folder import read_lines
 from whyrl.training.collect import grade, play
 from whyrl.training.hashes import data_hash
 from whyrl.training.manifest import template_hash
+from whyrl.training.metrics import transcript_record
 from whyrl.training.setup import Setup
 
 
@@ -30,6 +31,9 @@ def evaluate(setup: Setup, sampler: Sampler, problems: list[Problem]) -> list[di
         "extract": recipe.task.extract,
         "grader": setup.graders[recipe.reward.correctness],
     }
+    if recipe.task.multi_turn:
+        limits = recipe.rollout.model_dump(include={"max_turns", "max_context", "max_tool_chars"})
+        method |= {"environment": setup.gym.identity, **limits}
     return [
         {
             "id": episode.problem.id,
@@ -38,12 +42,13 @@ def evaluate(setup: Setup, sampler: Sampler, problems: list[Problem]) -> list[di
             "prompt": episode.problem.prompt,
             "answer": episode.problem.answer,
             "completion": episode.completion,
-            "truncated": episode.stop == "length",
+            "truncated": episode.truncated,
             "no_answer": lacks_answer(recipe, episode),
             "tokens": episode.length,
             "model": recipe.model.name,
             "seed": recipe.seed,
             "method": method,
+            **transcript_record(episode),
         }
         for index, episode in enumerate(episodes)
     ]

@@ -68,7 +68,7 @@ def train(
 
 def start(setup: Setup, folder: RunFolder, progress: Progress) -> Job:
     with progress.working("Loading the weights"):
-        learner = Learner(setup.source, setup.recipe)
+        learner = Learner(setup.source, setup.recipe, setup.teacher)
         if learner.policy.device.type == "cpu":
             keep_freed_memory()
         sampler = LocalSampler(learner.policy, setup.chat.stop_ids, setup.recipe.rollout.concurrency)

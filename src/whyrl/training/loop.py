@@ -41,7 +41,11 @@ def take_step(job: Job, recipe: Recipe, step: int, drawn: int) -> tuple[list[Epi
     job.sampler.sync(step)
 
     if recipe.algorithm.name != "sft":
-        metrics = rollout_metrics(episodes) | job.setup.logged_by_rewards() | metrics
+        metrics = (
+            rollout_metrics(episodes, needs_reward=recipe.algorithm.name != "distill")
+            | job.setup.logged_by_rewards()
+            | metrics
+        )
     timings = {"time/step": perf_counter() - started, "time/sample": collected - started}
     return episodes, metrics | timings
 

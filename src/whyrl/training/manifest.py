@@ -58,7 +58,7 @@ def template_hash(setup: Setup) -> str:
 
 
 def reward_hash(setup: Setup) -> str:
-    return digest(list(setup.graders.values()))
+    return digest([*setup.graders.values(), setup.gym.identity])
 
 
 def base_hash(setup: Setup) -> str:

@@ -7,7 +7,7 @@ from whyrl.objectives.advantages import TIE
 from whyrl.rollout.episode import Episode, by_group
 
 
-def rollout_metrics(episodes: list[Episode]) -> dict[str, float]:
+def rollout_metrics(episodes: list[Episode], needs_reward: bool = True) -> dict[str, float]:
     groups = [[e.reward for e in group if e.reward is not None] for group in by_group(episodes)]
     comparable = [rewards for rewards in groups if len(rewards) > 1]
     names = dict.fromkeys(name for episode in episodes for name in episode.rewards)
@@ -16,12 +16,17 @@ def rollout_metrics(episodes: list[Episode]) -> dict[str, float]:
         **{f"reward/{name}": [episode.rewards.get(name) for episode in episodes] for name in names},
         "reward_std": [stdev(rewards) for rewards in comparable],
         "zero_variance": [max(rewards) - min(rewards) <= TIE for rewards in comparable],
-        "unscored": [episode.reward is None for episode in episodes],
+        "unscored": [episode.reward is None if needs_reward else bool(episode.error) for episode in episodes],
         "response_length": [episode.length for episode in episodes],
-        "truncated": [episode.stop == "length" for episode in episodes],
+        "truncated": [episode.truncated for episode in episodes],
     }
+    if played := [episode for episode in episodes if episode.messages]:
+        samples["turns"] = [len(episode.turns) for episode in played]
+        samples["out_of_turns"] = [episode.stop == "turns" for episode in played]
+        for name in dict.fromkeys(name for episode in played for name in episode.behaviours):
+            samples[f"behaviour/{name}"] = [episode.behaviours.get(name) for episode in played]
     known = {name: [value for value in values if value is not None] for name, values in samples.items()}
-    entropy = sum(episode.entropy for episode in episodes) / sum(known["response_length"])
+    entropy = sum(episode.entropy for episode in episodes) / max(1, sum(known["response_length"]))
     return {name: fmean(values) for name, values in known.items() if values} | {"entropy": entropy}
 
 
@@ -34,6 +39,7 @@ def rollout_record(episode: Episode, step: int) -> dict[str, Any]:
             "logprobs": [round(logprob, 6) for logprob in segment.logprobs],
             "version": segment.version,
         }
+        | ({"teacher": [round(logprob, 6) for logprob in segment.teacher]} if segment.teacher else {})
         for segment in episode.segments
     ]
     return {
@@ -49,5 +55,12 @@ def rollout_record(episode: Episode, step: int) -> dict[str, Any]:
         "stop": episode.stop,
         "kept": episode.kept,
         "extra": episode.extra,
+        **transcript_record(episode),
         "segments": segments,
     }
+
+
+def transcript_record(episode: Episode) -> dict[str, Any]:
+    """What an environment adds to a line. With `messages` and `tools`, the line is also an example for SFT."""
+    keys = ("messages", "tools", "turns", "turn_rewards", "behaviours", "stop", "error", "extra")
+    return {key: getattr(episode, key) for key in keys} if episode.messages else {}

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from whyrl.doctor.diagnosis import Diagnosis, Finding
+from whyrl.envs import calls
 from whyrl.files.text import printable
 from whyrl.learner.learner import Learner
 from whyrl.recipe.schema import Recipe
@@ -26,6 +27,8 @@ COLUMNS = {
     "zero_variance": ("tied", ".0%"),
     "entropy": ("entropy", ".3f"),
     "response_length": ("length", ".1f"),
+    "turns": ("turns", ".1f"),
+    "teacher_kl": ("to teacher", ".3f"),
     "truncated": ("cut off", ".0%"),
     "grad_norm": ("grad", ".3g"),
     "mismatch": ("mismatch", ".4f"),
@@ -36,11 +39,22 @@ SAMPLE_EVERY = 10  # steps
 MISMATCH_ALARM = 0.1  # nats a token; bf16 rounding alone gives about 0.01
 
 
+def columns_of(recipe: Recipe) -> dict[str, tuple[str, str]]:
+    if recipe.algorithm.name == "sft":
+        return SFT_COLUMNS
+    applies = {
+        "turns": recipe.task.multi_turn,
+        "teacher_kl": bool(recipe.teacher.name),
+        "zero_variance": recipe.algorithm.name != "distill",
+    }
+    return {name: column for name, column in COLUMNS.items() if applies.get(name, True)}
+
+
 class Progress:
     def __init__(self, recipe: Recipe, quiet: bool = False) -> None:
         self.recipe = recipe
         self.console = Console(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
-        self.columns = SFT_COLUMNS if recipe.algorithm.name == "sft" else COLUMNS
+        self.columns = columns_of(recipe)
         self.seconds: list[float] = []
         self.warned: set[str] = set()
         self.needs_heading = True
@@ -118,7 +132,7 @@ class Progress:
         self.say(f"  {self.excerpt(prompt if isinstance(prompt, str) else prompt[-1]['content'])}", "bold")
         for episode in (group[0], group[-1]):
             reward = "  n/a" if episode.reward is None else f"{episode.reward:5.2f}"
-            self.say(f"  {reward}  {self.excerpt(episode.completion)}", "green" if (episode.reward or 0) > 0 else "red")
+            self.say(f"  {reward}  {self.excerpt(deeds(episode))}", "green" if (episode.reward or 0) > 0 else "red")
 
     def excerpt(self, text: str) -> str:
         line, half = " ".join(text.split()), max(10, self.console.width // 2 - 8)
@@ -160,6 +174,11 @@ class Progress:
         for label, name in (("Model", "model"), ("Report", "report.html"), ("Postmortem", "postmortem.md")):
             if (outcome.folder / name).exists():
                 self.say(f"{label}: {outcome.folder / name}")
+
+
+def deeds(episode: Episode) -> str:
+    made = [f"{call.name or '?'}({', '.join(map(str, call.arguments.values()))})" for call in calls(episode.messages)]
+    return " > ".join([*made, episode.completion])
 
 
 def show(estimate: Estimate) -> str:

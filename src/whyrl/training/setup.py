@@ -1,21 +1,27 @@
 """Everything that a run needs but the weights. Whatever can be wrong with it is raised here, in seconds."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from transformers import set_seed
 
-from whyrl.envs.problems import Problem, load_demonstrations, load_problems
+from whyrl.envs.gym import Gym
+from whyrl.envs.problems import Demonstration, Problem, load_demonstrations, load_problems
+from whyrl.envs.registry import open_gym
+from whyrl.envs.rehearsal import Rehearsal, rehearse
 from whyrl.errors import InputError
 from whyrl.models.hardware import pick_device
 from whyrl.models.loading import ModelSource, find_model
 from whyrl.recipe.schema import Recipe
+from whyrl.rewards.loading import fingerprint
 from whyrl.rewards.scoring import Scorer, TrainerState, load_scorer
+from whyrl.rollout.agent import Rules
 from whyrl.rollout.chat import Chat
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.seeds import derive_seed
-from whyrl.training.hashes import grader_name
+from whyrl.training.teachers import find_teacher
 
 
 @dataclass
@@ -27,12 +33,23 @@ class Setup:
     problems: list[Problem]  # empty in SFT
     examples: list[Episode]  # for SFT, as the algorithm or as a warm start
     eval_sets: dict[str, list[Problem]]
+    gym: Gym
+    rehearsal: Rehearsal
+    teacher: ModelSource | None = None
     graders: dict[str, str] = field(init=False)  # each reward's fingerprint, taken as it was loaded
 
     def __post_init__(self) -> None:
         self.graders = {
-            spec: grader_name(spec) for spec in (self.recipe.reward.correctness, *self.recipe.reward.auxiliary)
+            spec: fingerprint(spec) for spec in (self.recipe.reward.correctness, *self.recipe.reward.auxiliary)
         }
+
+    @property
+    def rules(self) -> Rules:
+        recipe = self.recipe
+        context = min(recipe.rollout.max_context or math.inf, self.source.context_length or math.inf)
+        return Rules(
+            self.gym.new, self.chat, recipe.rollout, context, recipe.task.multi_turn, not self.scorer.correctness
+        )
 
     @property
     def longest_reply(self) -> int | None:
@@ -40,6 +57,13 @@ class Setup:
         problems = [*self.problems, *(problem for items in self.eval_sets.values() for problem in items)]
         longest = max(len(self.chat.prompt_ids(problem.prompt)) for problem in problems)
         return self.source.context_length and self.source.context_length - longest
+
+    @property
+    def longest_episode(self) -> int:
+        """In tokens; 0 if nothing limits it."""
+        if self.recipe.task.multi_turn:
+            return 0 if math.isinf(limit := self.rules.max_context) else int(limit)
+        return max(len(self.chat.prompt_ids(each.prompt)) for each in self.problems) + self.recipe.rollout.max_tokens
 
     def tell_rewards(self, steps_done: int, drawn: int) -> None:
         """Users' reward functions may follow a schedule, or use the global generators. Both must survive a resume."""
@@ -51,44 +75,66 @@ class Setup:
         return {f"custom/{name}": value for name, value in self.scorer.pop_metrics().items()}
 
 
-def prepare(recipe: Recipe) -> Setup:
+def prepare(recipe: Recipe, training: bool = True) -> Setup:
+    """Without `training`, there are only the eval sets."""
     is_sft = recipe.algorithm.name == "sft"
     pick_device(recipe.model.device)
-    scorer = load_scorer(recipe.reward, recipe.task.extract)
-    problems = [] if is_sft else read_problems(recipe, recipe.task.train, "train")
+    gym = open_gym(recipe)
+    problems = read_problems(recipe, gym, recipe.task.train, "train") if training and not is_sft else []
     eval_sets = {
-        name: read_problems(recipe, data, "test")[: recipe.eval.limit or None]
+        name: read_problems(recipe, gym, data, "test")[: recipe.eval.limit or None]
         for name, data in recipe.eval_sets.items()
     }
+    every = [*problems, *(problem for items in eval_sets.values() for problem in items)]
+    rehearsal = rehearse(recipe, gym, every[0]) if recipe.task.multi_turn and every else Rehearsal()
+    scorer = load_scorer(recipe.reward, recipe.task.extract, rehearsal.behaviours)
+    given = ["answer", "messages"] if recipe.task.multi_turn else ["answer"]
     if problems:
-        scorer.require_columns(["answer", *problems[0].columns])
+        scorer.require_columns([*given, *problems[0].columns])
     for items in eval_sets.values():
-        scorer.require_columns(["answer", *items[0].columns], auxiliary=False)
+        scorer.require_columns([*given, *items[0].columns], auxiliary=False)
     sft_data = recipe.task.train if is_sft else recipe.warm_start.data
-    demonstrations = load_demonstrations(sft_data) if sft_data else []
+    demonstrations = load_demonstrations(sft_data) if training and sft_data else []
 
     source = find_model(recipe.model.name, recipe.model.revision)
     chat = Chat.of(source, recipe.model.chat_template, recipe.task.system_prompt, recipe.model.template_options)
-    for problem in [*problems, *(problem for items in eval_sets.values() for problem in items)]:
+    if recipe.task.multi_turn and chat.template is None:
+        raise InputError(
+            f"`{source.name}` has no chat template, and an environment needs one. Set `model.chat_template`."
+        )
+    for problem in every:
         with blaming(problem.place):
-            check_fit(len(chat.prompt_ids(problem.prompt)), recipe.rollout.max_tokens, source)
-    examples = []
-    for number, demonstration in enumerate(demonstrations):
-        with blaming(demonstration.place):
-            segments = chat.demonstration(demonstration.messages)
-            check_fit(max(len(segment.ids) for segment in segments), 0, source)
-        *prompt, reply = demonstration.messages
-        problem = Problem(str(number), prompt, None, place=demonstration.place)
-        examples.append(Episode(problem, number, segments, reply["content"]))
-    return Setup(recipe, source, chat, scorer, problems, examples, eval_sets)
+            # In an environment, an episode that runs out of context simply ends there.
+            check_fit(
+                len(chat.prompt_ids(problem.prompt)), 1 if recipe.task.multi_turn else recipe.rollout.max_tokens, source
+            )
+    examples = [
+        as_example(each, number, chat.with_tools(each.tools or rehearsal.tools), source)
+        for number, each in enumerate(demonstrations)
+    ]
+    setup = Setup(recipe, source, chat, scorer, problems, examples, eval_sets, gym, rehearsal)
+    if training and recipe.teacher.name:
+        setup.teacher = find_teacher(recipe, "name", chat, setup.longest_episode)
+    return setup
 
 
-def read_problems(recipe: Recipe, data: str, split: str) -> list[Problem]:
+def as_example(demonstration: Demonstration, number: int, chat: Chat, source: ModelSource) -> Episode:
+    with blaming(demonstration.place):
+        segments = chat.demonstration(demonstration.messages)
+        check_fit(max(len(segment.ids) for segment in segments), 0, source)
+    *prompt, reply = demonstration.messages
+    return Episode(Problem(str(number), prompt, None, place=demonstration.place), number, segments, reply["content"])
+
+
+def read_problems(recipe: Recipe, gym: Gym, data: str, split: str) -> list[Problem]:
+    if gym.read:
+        return gym.read(data, split)
     return load_problems(
         data,
         prompt_column=recipe.task.prompt_column,
         answer_column=recipe.task.answer_column,
-        need_answer=recipe.reward.correctness in ("math", "text"),
+        need_answer=recipe.reward.correctness in ("math", "text")
+        and (recipe.algorithm.name, split) != ("distill", "train"),
         split=split,
     )
 

@@ -77,7 +77,9 @@ def check(
         findings += judge_signal(setup, sampler, groups, survey, is_sound)
 
     tell("Trying the seams")
-    episodes = flatten(groups) or spread(setup.examples, seams.EXAMPLES)
+    episodes = [each for each in flatten(groups) if each.segments] or spread(setup.examples, seams.EXAMPLES)
+    if not episodes:
+        raise InputError(f"No episode could start. {groups[0][0].error}")
     tried = dict(try_seams(setup, learner, sampler, episodes, nearest_folder(out) if out else None))
     # A broken seam comes first: it may be what spoils the samples.
     findings = gravest_first([*(each for failures in tried.values() for each in failures), *findings, *of_inputs])

@@ -46,7 +46,8 @@ def overlap(setup: Setup) -> Iterator[Finding]:
     def key(text: str) -> str:
         return "".join(text.casefold().split())
 
-    seen = {key(question(each.prompt)) for each in (*setup.problems, *(example.problem for example in setup.examples))}
+    trained = [*setup.problems, *(example.problem for example in setup.examples)]
+    seen = {key(question(each.prompt)) for each in trained}
     for name, items in setup.eval_sets.items():
         if shared := [item for item in items if key(question(item.prompt)) in seen]:
             severity: Severity = "critical" if len(shared) >= GRAVE_OVERLAP * len(items) else "warning"

@@ -74,6 +74,8 @@ class Trial:
 
 def probe_reward(setup: Setup, samples: Sequence[Episode] = ()) -> list[Finding]:
     """`samples` are the model's own graded episodes, if there are any yet."""
+    if setup.recipe.task.multi_turn:
+        return list(paid_for_nothing(setup))
     problems = setup.problems or setup.eval_sets.get(setup.recipe.target_set, [])
     chosen = spread([problem for problem in problems if problem.answer] or problems, PROBLEMS)
     own = setup.scorer
@@ -86,6 +88,13 @@ def probe_reward(setup: Setup, samples: Sequence[Episode] = ()) -> list[Finding]
     best_sample = max((value for e in samples if (value := e.rewards.get(CORRECT)) is not None), default=None)
     unscored = list(failures(trials)) or list(exemptions(known))
     return [*false_positives(known, best_sample), *ungated(scored), *false_negatives(known), *unscored]
+
+
+def paid_for_nothing(setup: Setup) -> Iterator[Finding]:
+    """A made-up answer means nothing to an environment. Doing nothing is the one probe that fits them all."""
+    if (paid := setup.rehearsal.idle_reward or 0) > TIE:
+        evidence = f"The environment pays {number(paid)} for an episode with no call and an empty reply."
+        yield found("reward-false-positive", "critical" if paid >= GRAVE_PAY else "warning", evidence)
 
 
 def try_problem(setup: Setup, problem: Problem, problems: list[Problem], forms: list[str]) -> Trial:
@@ -203,7 +212,7 @@ def mostly(trials: list[Trial], cases: list[Item]) -> list[Item]:
 
 
 def name(trial: Trial) -> str:
-    return trial.setup.scorer.correctness.name
+    return trial.setup.recipe.reward.correctness.rpartition(":")[2]
 
 
 def shown(probe: Probe, trial: Trial) -> str:

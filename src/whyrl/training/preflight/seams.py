@@ -3,6 +3,7 @@
 import tempfile
 import unicodedata
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -74,6 +75,8 @@ def mask(setup: Setup, episodes: list[Episode]) -> Iterator[Finding]:
 
 
 def is_masked_well(chat: Chat, episode: Episode) -> bool:
+    if episode.messages:
+        return holds_only_replies(chat, episode)
     last = episode.segments[-1]
     written = [id for id, own in zip(last.ids, last.mask, strict=True) if own]
     if not written or last.mask[0]:
@@ -81,7 +84,14 @@ def is_masked_well(chat: Chat, episode: Episode) -> bool:
     if last.logprobs:
         return len(last.logprobs) == len(written) and episode.completion.endswith(chat.text(written))
     # A template may open a demonstration's reply with text of its own, such as an empty thought.
-    return squeezed(chat.text(written)).endswith(squeezed(chat.text(chat.encode(episode.completion))))
+    return squeezed(chat.text(chat.encode(episode.completion))) in squeezed(chat.text(written))
+
+
+def holds_only_replies(chat: Chat, episode: Episode) -> bool:
+    """Each stretch of the loss is one turn, as long as it was sampled, and only the last may lack a stop token."""
+    marked = (pair for segment in episode.segments for pair in zip(segment.ids, segment.mask, strict=True))
+    turns = [[id for id, _ in run] for own, run in groupby(marked, key=lambda pair: pair[1]) if own]
+    return list(map(len, turns)) == episode.turns and all(turn[-1] in chat.stop_ids for turn in turns[:-1])
 
 
 def forward_pass(setup: Setup, learner: Learner, episodes: list[Episode]) -> Iterator[Finding]:

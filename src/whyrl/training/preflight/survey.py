@@ -68,7 +68,7 @@ def teaches(group: Group) -> bool:
 
 
 def cut_off(groups: list[Group]) -> float:
-    return fmean(episode.stop == "length" for episode in flatten(groups))
+    return fmean(episode.truncated for episode in flatten(groups))
 
 
 def flatten(groups: list[Group]) -> list[Episode]:

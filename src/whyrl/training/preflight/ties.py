@@ -73,7 +73,9 @@ def try_longer(setup: Setup, sampler: Sampler, groups: list[Group]) -> Retry | N
     cap, cut = setup.recipe.rollout.max_tokens, [group for group in groups if cut_off([group])][:RETRIED]
     longer = max(LONGER * cap, SHORTEST_RETRY)
     if context := setup.source.context_length:
-        longer = min(longer, context - max(len(group[0].segments[0].ids) - group[0].length for group in cut))
+        longer = min(
+            longer, context - max(len(group[0].segments[0].ids) - group[0].length for group in cut if group[0].segments)
+        )
     if longer <= cap:
         return None
     return Retry(longer, cut, sample(setup, sampler, {group[0].group: group[0].problem for group in cut}, longer))
@@ -126,7 +128,9 @@ def why_tied(setup: Setup, groups: list[Group], survey: Survey, retry: Retry | N
 
 def refused_answers(setup: Setup, groups: list[Group]) -> list[str]:
     """An unpaid completion that the most lenient reading finds right, from each group that has one, if many do."""
-    refused = []
+    refused: list[str] = []
+    if setup.recipe.reward.correctness == "env":
+        return refused
     for group in groups:
         unpaid = (episode for episode in group if any(score <= 0 for score in correctness([episode])))
         right = (e for e in unpaid if check_math(e.completion, e.problem.answer, timeout=setup.recipe.reward.timeout))

@@ -1,0 +1,21 @@
+"""From `task.env` to its gym."""
+
+import importlib
+
+from whyrl.envs.environment import Environment
+from whyrl.envs.gym import Gym
+from whyrl.errors import InputError
+from whyrl.recipe.schema import Recipe
+from whyrl.rewards.loading import fingerprint, load_object
+
+
+def open_gym(recipe: Recipe) -> Gym:
+    name = recipe.task.env
+    if name == "math":
+        return Gym(Environment)
+    if ":" not in name:
+        return importlib.import_module(f"whyrl.envs.{name}").open_gym(recipe)
+    _, environment = load_object(name, "task.env")
+    if not (isinstance(environment, type) and issubclass(environment, Environment)):
+        raise InputError(f"task.env: `{name}` is not a subclass of `whyrl.envs.Environment`. Name one that is.")
+    return Gym(environment, fingerprint(name))

@@ -1,0 +1,134 @@
+"""Plain functions as tools: what the model is told about them, and calls that never raise or hang."""
+
+import asyncio
+import inspect
+import json
+import re
+import threading
+import typing
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+
+from whyrl.envs.cells import as_text
+from whyrl.envs.environment import Unscored
+from whyrl.envs.transcript import Call
+from whyrl.errors import InputError
+
+Schema = dict[str, Any]  # as chat templates take it: {"type": "function", "function": {...}}
+
+SECTION = re.compile(r"^(?:Args|Arguments|Returns|Raises):\s*$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Signature:
+    schema: Schema
+    arguments: type[BaseModel]
+
+
+_signatures: dict[Any, Signature] = {}  # by code, since every episode brings its own bound methods and closures
+
+
+class Toolbox:
+    def __init__(self, functions: Sequence[Callable[..., Any]], timeout: float, max_chars: int) -> None:
+        self.timeout, self.max_chars = timeout, max_chars
+        self.functions = {name_of(function): function for function in functions}
+        if len(self.functions) < len(functions):
+            raise InputError("Two tools have the same name. Rename one.")
+        self.signatures = {name: signature(function) for name, function in self.functions.items()}
+
+    @property
+    def schemas(self) -> list[Schema]:
+        return [each.schema for each in self.signatures.values()]
+
+    def answer(self, call: Call) -> Call:
+        """The call with its result. Whatever the model got wrong, it is told; only `Unscored` gets out."""
+        answered = call if call.error else self.run(call)
+        return replace(answered, result=shortened(as_text(answered.result), self.max_chars))
+
+    def run(self, call: Call) -> Call:
+        if call.name not in self.functions:
+            return replace(call, result=f"Error: no such tool. Use {' or '.join(self.functions)}.", error="invalid")
+        try:
+            checked = self.signatures[call.name].arguments.model_validate(call.arguments)
+        except ValidationError as error:
+            wrong = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            return replace(call, result=f"Error: {wrong}.", error="invalid")
+        arguments = {field.alias: getattr(checked, key) for key, field in type(checked).model_fields.items()}
+        result = in_background(self.functions[call.name], arguments)
+        try:
+            failure = result.exception(self.timeout)
+        except TimeoutError:
+            return replace(call, result=f"Error: no result after {self.timeout:g} seconds.", error="timeout")
+        if isinstance(failure, Unscored):
+            raise failure
+        if failure:
+            kind: Any = "timeout" if isinstance(failure, TimeoutError) else "failed"
+            return replace(call, result=f"Error: {type(failure).__name__}: {failure}", error=kind)
+        return replace(call, result=result.result())
+
+
+def in_background(function: Callable[..., Any], arguments: dict[Any, Any]) -> Future[str]:
+    """Python cannot stop a thread. One that is given up on runs out by itself, and does not hold up the exit."""
+    result: Future[str] = Future()
+
+    def work() -> None:
+        try:
+            value = function(**arguments)
+            value = asyncio.run(value) if inspect.iscoroutine(value) else value
+            result.set_result(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work, name="whyrl-tool", daemon=True).start()
+    return result
+
+
+def shortened(text: str, limit: int) -> str:
+    """Both ends stay: a command's first lines say what ran, and its last how that went."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[{len(text) - limit:,} characters left out]\n{text[limit // 2 - limit :]}"
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    if not (name := getattr(function, "__name__", "")).isidentifier():
+        raise InputError(f"The tool {function!r:.60} has no name. Write it with `def`.")
+    return name
+
+
+def signature(function: Callable[..., Any]) -> Signature:
+    key = getattr(inspect.unwrap(function), "__code__", function), function.__name__, function.__doc__
+    if key not in _signatures:
+        try:
+            _signatures[key] = read_signature(function)
+        except (TypeError, ValueError, NameError, RuntimeError) as error:
+            raise InputError(
+                f"The tool `{function.__name__}` has arguments that JSON cannot carry: {str(error).splitlines()[0]}"
+            ) from None
+    return _signatures[key]
+
+
+def read_signature(function: Callable[..., Any]) -> Signature:
+    """An argument with no annotation is text. A Google-style `Args:` section describes the arguments."""
+    summary, *sections = SECTION.split(inspect.getdoc(function) or "")
+    described = dict(re.findall(r"^\s+(\w+)(?: \(.*?\))?: (.+)$", "".join(sections), re.MULTILINE))
+    hints = typing.get_type_hints(function, include_extras=True)
+    fields: dict[str, Any] = {}
+    for name, each in inspect.signature(function).parameters.items():
+        if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            raise TypeError(f"`{each}` cannot be passed by name.")
+        default = ... if each.default is each.empty else each.default
+        # Under an alias, since a tool's argument may be called `json` or `schema`, like pydantic's own methods.
+        fields[f"tool_{name}"] = hints.get(name, str), Field(default, alias=name, description=described.get(name))
+    config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    model = create_model(function.__name__, __config__=config, **fields)
+    parameters: Schema = {"type": "object", "properties": {}, "required": []} | model.model_json_schema()
+    for table in (parameters, *parameters["properties"].values()):
+        table.pop("title", None)
+    del parameters["additionalProperties"]
+    about = {"name": function.__name__, "description": " ".join(summary.split()), "parameters": parameters}
+    return Signature({"type": "function", "function": about}, model)

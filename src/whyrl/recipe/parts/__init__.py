@@ -1,0 +1,1 @@
+"""The tables of what a run can do without: a module each."""

@@ -1,0 +1,7 @@
+"""`[drift]`"""
+
+from whyrl.recipe.table import Part
+
+
+class Drift(Part):
+    pass

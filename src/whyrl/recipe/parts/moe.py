@@ -1,0 +1,7 @@
+"""`[moe]`"""
+
+from whyrl.recipe.table import Part
+
+
+class Moe(Part):
+    pass

@@ -1,0 +1,7 @@
+"""`[search]`"""
+
+from whyrl.recipe.table import Part
+
+
+class Search(Part):
+    pass

@@ -1,0 +1,7 @@
+"""`[swe]`"""
+
+from whyrl.recipe.table import Part
+
+
+class Swe(Part):
+    pass

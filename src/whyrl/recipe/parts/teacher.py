@@ -1,0 +1,42 @@
+"""`[teacher]`: on-policy distillation."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from whyrl.recipe.table import Part
+
+if TYPE_CHECKING:
+    from whyrl.recipe.schema import Recipe
+
+
+class Teacher(Part):
+    paths = ("name", "full")
+
+    name: str = ""
+    """A hub id or a folder. Under the algorithm `distill` it is the only signal; under others it joins the reward."""
+    revision: str = "main"
+    """The hub branch, tag or commit."""
+    kl: Literal["sampled", "top-k", "full"] = "full"
+    """Reverse KL from the sampled token alone, from the teacher's likeliest tokens, or over the whole vocabulary."""
+    top_k: int = Field(32, ge=1)
+    """Those likeliest tokens. All the others count as one more."""
+    coef: float = Field(1.0, gt=0)
+    """The weight of the KL beside the task's advantage."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """`auto`: as the student's."""
+    full: str = ""
+    """A larger teacher that `name` stands in for. `whyrl check` measures how well it does; training never loads it."""
+
+    def impossible(self, recipe: "Recipe") -> Iterator[str]:
+        if recipe.algorithm.name == "distill" and not self.name:
+            yield "`teacher.name` is missing: distillation needs a model to learn from."
+
+    def without_effect(self, recipe: "Recipe") -> Iterator[tuple[list[str], str]]:
+        if recipe.algorithm.name == "sft":
+            yield self.keys, "SFT learns from its examples alone"
+        elif not self.name:
+            yield self.keys, "`teacher.name` is not set"
+        elif self.kl != "top-k":
+            yield ["top_k"], "`teacher.kl` is not top-k"

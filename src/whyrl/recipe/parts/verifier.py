@@ -1,0 +1,7 @@
+"""`[verifier]`"""
+
+from whyrl.recipe.table import Part
+
+
+class Verifier(Part):
+    pass

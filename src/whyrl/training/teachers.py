@@ -1,0 +1,64 @@
+"""A teacher reads the student's own tokens, so both must mean the same by them. Nothing else would show it."""
+
+from whyrl.errors import InputError
+from whyrl.models.loading import ModelSource, find_model
+from whyrl.recipe.schema import Recipe
+from whyrl.rollout.chat import Chat
+
+EXCHANGE = [
+    {"role": "user", "content": "1+2"},
+    {"role": "assistant", "content": "3"},
+    {"role": "user", "content": "4+5"},
+]
+
+
+def find_teacher(recipe: Recipe, key: str, student: Chat, longest: int) -> ModelSource:
+    """`key` is `name` or `full`. `longest` is the most tokens that an episode can have."""
+    settings = recipe.teacher
+    source = find_model(getattr(settings, key), settings.revision if key == "name" else "main")
+    teacher = Chat.of(source, "", student.system_prompt, student.options)
+    problem = other_vocabulary(student, teacher) or other_template(student, teacher) or other_stop(student, teacher)
+    if not problem and source.context_length and source.context_length < longest:
+        problem = (
+            f"reads at most {source.context_length:,} tokens, and an episode can have {longest:,}. "
+            f"Lower `rollout.{'max_context' if recipe.task.multi_turn else 'max_tokens'}`."
+        )
+    if problem:
+        raise InputError(f"teacher.{key}: `{source.name}` {problem}")
+    return source
+
+
+def other_vocabulary(student: Chat, teacher: Chat) -> str:
+    ours, theirs = ({id: word for word, id in chat.tokenizer.get_vocab().items()} for chat in (student, teacher))
+    if not (differing := sorted(id for id in ours.keys() | theirs.keys() if ours.get(id) != theirs.get(id))):
+        return ""
+    first = differing[0]
+    return (
+        f"has another vocabulary: {len(differing):,} ids differ, such as {first}, which is {ours.get(first)!r} to the "
+        f"student and {theirs.get(first)!r} to the teacher. Choose a teacher of the student's family."
+    )
+
+
+def other_template(student: Chat, teacher: Chat) -> str:
+    messages = EXCHANGE if student.template and teacher.template else EXCHANGE[:1]
+    ours, theirs = (student.decode(chat.prompt_ids(messages)) for chat in (student, teacher))
+    if ours == theirs:
+        return ""
+    return (
+        "has another chat template, so it would judge prompts that it was never trained on.\n"
+        f"  student: {ours!r:.300}\n  teacher: {theirs!r:.300}\n"
+        "Set `model.chat_template` to the teacher's template, or `task.system_prompt` if only that differs."
+    )
+
+
+def other_stop(student: Chat, teacher: Chat) -> str:
+    """The teacher would punish every stop of the student's, or teach one that the sampler does not stop at."""
+    ours, theirs = (
+        chat.tokenizer.eos_token_id if (id := chat.end_of_turn()) is None else id for chat in (student, teacher)
+    )
+    if ours == theirs:
+        return ""
+    return (
+        f"ends a reply with {teacher.decode([theirs])!r}, and the student with {student.decode([ours])!r}. "
+        "Give the student's tokenizer the teacher's `eos_token`."
+    )
