@@ -12,8 +12,10 @@ from whyrl.cli.train import RecipeArgument, SetOption
 from whyrl.errors import InputError, require
 
 if TYPE_CHECKING:
+    from whyrl.stats.intervals import Estimate
     from whyrl.training.preflight.checkup import Checkup
     from whyrl.training.preflight.survey import Survey
+    from whyrl.training.preflight.teacher import TeacherSurvey
 
 
 def check(
@@ -21,7 +23,7 @@ def check(
     overrides: SetOption = None,
     prompts: Annotated[str, typer.Option(metavar="N|all", help="Prompts to sample. By default 32, or 64.")] = "",
     teachable: Annotated[
-        Path | None, typer.Option("--write-teachable", metavar="FILE", help="Write the prompts whose groups disagree.")
+        Path | None, typer.Option("--write-teachable", metavar="FILE", help="Write the prompts that can teach.")
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where the run will go, to check that disk.")] = None,
     as_json: JsonFlag = False,
@@ -66,10 +68,11 @@ def _show(result: "Checkup", recipe: str, teachable: Path | None) -> None:
     from whyrl.report.text import Trimmed, hanging, line
 
     rows = _measured(result.sampled) if result.sampled else []
+    rows += _taught(result.teacher) if result.teacher else []
     rows.append(("Seams", ", ".join(f"{name} {'ok' if held else 'FAILED'}" for name, held in result.seams.items())))
     if result.teachable is not None:
         wrote = f"Wrote {result.teachable:,} prompts to {teachable}. Train on them with --set task.train={teachable}"
-        rows.append(("Teachable", wrote if result.teachable else "No group disagreed, so nothing was written."))
+        rows.append(("Teachable", wrote if result.teachable else "No prompt can teach, so nothing was written."))
     elif result.sampled and 0 < result.sampled.teaching.mean < 0.5:
         rows.append(("More", "--prompts all --write-teachable FILE.jsonl keeps only the prompts that can teach."))
     badge = Text(result.verdict.upper(), "bold green" if result.verdict == "go" else "bold red")
@@ -99,3 +102,16 @@ def _measured(survey: "Survey") -> list[tuple[str, str]]:
             f"{survey.unscored:.0%} unscored",
         ),
     ]
+
+
+def _taught(survey: "TeacherSurvey") -> list[tuple[str, str]]:
+    def nats(estimate: "Estimate") -> str:
+        return f"{estimate.mean:.3f} nats a token ({estimate.low:.3f} to {estimate.high:.3f})"
+
+    rows = [("KL to teacher", nats(survey.kl))]
+    if contest := survey.contest:
+        wins = contest.teacher_only
+        share = f"{wins.mean:.0%} ({wins.low:.0%} to {wins.high:.0%})"
+        scores = f"it scores {contest.teacher:.3f}, and the student {contest.student:.3f}"
+        rows.append(("Teacher", f"alone solves {share} of {wins.n} tasks; {scores}"))
+    return rows + ([("Stand-in", f"{nats(survey.stand_in_kl)} from the full teacher")] if survey.stand_in_kl else [])

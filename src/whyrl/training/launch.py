@@ -78,7 +78,7 @@ def start(setup: Setup, folder: RunFolder, progress: Progress) -> Job:
             job.protected = set(saved)  # until the guard has looked
     open_folder(folder, setup)
     take_up_interventions(job)
-    progress.started(learner, job.step)
+    progress.started(setup, learner, job.step)
     return job
 
 

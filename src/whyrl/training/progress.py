@@ -20,6 +20,7 @@ from whyrl.runs.folder import RunFolder
 from whyrl.runs.interventions import Intervention
 from whyrl.stats.intervals import Estimate, mean_interval
 from whyrl.training.outcome import Gain, Outcome
+from whyrl.training.setup import Setup
 
 # metric: (heading, format)
 COLUMNS = {
@@ -71,15 +72,19 @@ class Progress:
     def working(self, what: str) -> AbstractContextManager[Any]:
         return self.console.status(Text(what)) if self.console.is_terminal else nullcontext()
 
-    def started(self, learner: Learner, step: int) -> None:
+    def started(self, setup: Setup, learner: Learner, step: int) -> None:
         recipe, algorithm, model = self.recipe, self.recipe.algorithm, learner.policy.model
         trained = sum(master.numel() for master in learner.masters.values())
         precision = str(model.dtype).removeprefix("torch.")
         self.say(f"{recipe.model.name}: training {trained:,} weights on {model.device} in {precision}", "bold")
         if algorithm.name != "sft":
             axes = f"{algorithm.baseline}, {algorithm.ratio} ratio, {algorithm.clip}, {algorithm.reduction}"
+            if algorithm.name == "distill":
+                axes = f"{recipe.teacher.kl} KL to {recipe.teacher.name}"
             shape = f"{recipe.rollout.prompts} prompts x {recipe.rollout.group_size} completions"
             self.say(f"{algorithm.name} ({axes}): {recipe.train.steps} steps of {shape}")
+        if (calls := setup.chat.with_tools(setup.rehearsal.tools).calls) and algorithm.name != "sft":
+            self.say(f"Tool calls: {calls.name}")
         for note in learner.policy.notes:
             self.say(note, "yellow")
         if step >= 0:
@@ -115,7 +120,7 @@ class Progress:
 
     def warnings(self, metrics: Mapping[str, float], episodes: list[Episode]) -> None:
         if error := next((episode.error for episode in episodes if episode.error), None):
-            self.warn_once("grader", f"{metrics['unscored']:.0%} of episodes are unscored. {error}")
+            self.warn_once("grader", f"{metrics.get('unscored', 0):.0%} of episodes are unscored. {error}")
         elif metrics.get("unscored") == 1:
             self.warn_once("grader", "no episode could be scored. Check the reference answers and the reward function.")
         if not metrics["grad_norm"] < float("inf"):
@@ -130,7 +135,7 @@ class Progress:
         group = sorted((e for e in episodes if e.group == episodes[0].group), key=lambda e: -(e.reward or 0))
         prompt = group[0].problem.prompt
         self.say(f"  {self.excerpt(prompt if isinstance(prompt, str) else prompt[-1]['content'])}", "bold")
-        for episode in (group[0], group[-1]):
+        for episode in group[:1] + group[1:][-1:]:
             reward = "  n/a" if episode.reward is None else f"{episode.reward:5.2f}"
             self.say(f"  {reward}  {self.excerpt(deeds(episode))}", "green" if (episode.reward or 0) > 0 else "red")
 

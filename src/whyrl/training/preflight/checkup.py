@@ -24,8 +24,10 @@ from whyrl.training.preflight.findings import gravest_first, spread
 from whyrl.training.preflight.inputs import check_inputs, nearest_folder
 from whyrl.training.preflight.probes import probe_reward
 from whyrl.training.preflight.survey import Group, Survey, flatten, sample, summarise, teaches
+from whyrl.training.preflight.teacher import TASKS, TeacherSurvey, judge_teacher, survey_teacher
 from whyrl.training.preflight.ties import ENOUGH, judge_signal
 from whyrl.training.setup import Setup, prepare
+from whyrl.training.teachers import find_teacher
 
 GROUPS = 32
 REFERENCES = 2000  # of each set
@@ -37,9 +39,10 @@ Tell = Callable[[str], None]
 class Checkup:
     verdict: Literal["go", "fix-first"]
     findings: list[Finding]  # gravest first, and a cause before its symptom
-    sampled: Survey | None  # None in SFT
+    sampled: Survey | None  # None in SFT and in distillation
     seams: dict[str, bool]  # whether each held
     teachable: int | None  # prompts written out
+    teacher: TeacherSurvey | None = None
 
 
 def check(
@@ -58,34 +61,46 @@ def check(
     if teachable:
         require_writable(teachable, [recipe.task.train, recipe.warm_start.data, *recipe.eval_sets.values()])
     setup = prepare(recipe)
+    if recipe.teacher.full:
+        find_teacher(recipe, "full", setup.chat, setup.longest_episode)
     of_inputs = check_inputs(setup, out or Path("run"), REFERENCES)
 
     tell("Loading the weights")
-    learner = Learner(setup.source, recipe)
+    learner = Learner(setup.source, recipe, setup.teacher)
     sampler = LocalSampler(learner.policy, setup.chat.stop_ids, recipe.rollout.concurrency)
     if recipe.warm_start.data:
         tell(f"Running the warm start's {recipe.warm_start.steps} steps, since RL begins after them")
         warm_start(setup, learner, sampler)
     setup.tell_rewards(0, 0)
 
-    groups = [] if is_sft else explore(setup, sampler, prompts, tell)
-    survey = summarise(setup, groups) if groups else None
-    written = write_teachable(teachable, recipe, groups) if teachable else None
+    is_rewarded = recipe.algorithm.name not in ("sft", "distill")
+    groups = [] if is_sft else explore(setup, sampler, prompts if is_rewarded else GROUPS, tell)
+    survey = summarise(setup, groups) if is_rewarded else None
+    instructive = [group[0].problem for group in groups if is_rewarded and teaches(group)]
     findings = probe_reward(setup, flatten(groups))
     if survey:
         is_sound = not any(each.id == "reward-false-positive" and each.severity == "critical" for each in findings)
-        findings += judge_signal(setup, sampler, groups, survey, is_sound)
-
-    tell("Trying the seams")
+        # Ties starve no run that has a teacher.
+        findings += [] if learner.teacher else judge_signal(setup, sampler, groups, survey, is_sound)
     episodes = [each for each in flatten(groups) if each.segments] or spread(setup.examples, seams.EXAMPLES)
     if not episodes:
         raise InputError(f"No episode could start. {groups[0][0].error}")
+    teacher = None
+    if learner.teacher:
+        tell("Comparing the teacher with the student")
+        problems = draw(setup.problems, 0, min(prompts or TASKS, len(setup.problems)), recipe.seed)
+        teacher, won = survey_teacher(setup, learner.teacher.policy, sampler, problems, spread(episodes, TASKS))
+        findings += judge_teacher(setup, teacher)
+        instructive += won
+    written = write_teachable(teachable, recipe, instructive) if teachable else None
+
+    tell("Trying the seams")
     tried = dict(try_seams(setup, learner, sampler, episodes, nearest_folder(out) if out else None))
     # A broken seam comes first: it may be what spoils the samples.
     findings = gravest_first([*(each for failures in tried.values() for each in failures), *findings, *of_inputs])
     is_fit = all(finding.severity != "critical" for finding in findings)
     held = {name: not failures for name, failures in tried.items()}
-    return Checkup("go" if is_fit else "fix-first", findings, survey, held, written)
+    return Checkup("go" if is_fit else "fix-first", findings, survey, held, written, teacher)
 
 
 def warm_start(setup: Setup, learner: Learner, sampler: Sampler) -> None:
@@ -129,9 +144,9 @@ def try_seams(
         yield "checkpoint", list(seams.reload(setup, learner, max(episodes[:8], key=lambda e: e.length), scratch))
 
 
-def write_teachable(path: Path, recipe: Recipe, groups: list[Group]) -> int:
+def write_teachable(path: Path, recipe: Recipe, instructive: list[Problem]) -> int:
     """With nothing to write, a file that is already there is left alone."""
-    problems = {group[0].problem.id: group[0].problem for group in groups if teaches(group)}
+    problems = {problem.id: problem for problem in instructive}
     if problems:
         write_lines(path, (as_row(problem, recipe) for problem in problems.values()))
     return len(problems)

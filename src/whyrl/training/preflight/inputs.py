@@ -62,7 +62,7 @@ def bad_references(setup: Setup, count: int) -> Iterator[Finding]:
     if grader is None:
         return
     for name, problems in (("task.train", setup.problems), *setup.eval_sets.items()):
-        read = spread(problems, count)
+        read = spread([each for each in problems if each.answer is not None], count)  # a teacher's prompts need none
         if bad := [each for each in read if not grader(f"\\boxed{{{each.answer}}}", each.answer)]:
             severity: Severity = "critical" if len(bad) >= GRAVE_REFERENCES * len(read) else "warning"
             evidence = f"Of {counted(len(read), 'reference')} read from `{name}`, the grader cannot use {len(bad):,}."
@@ -152,7 +152,7 @@ def risky_settings(setup: Setup) -> Iterator[Finding]:
             f"This model routes tokens to experts, and takes {updates} updates a rollout on token-level ratios.",
         ),
         "binary-reward": (
-            rollout.group_size < 4,
+            rollout.group_size < 4 and not setup.teacher,
             f"Groups of {rollout.group_size} tie at least {2 ** (1 - rollout.group_size):.0%} of the time "
             "under a pass-or-fail reward.",
         ),

@@ -74,6 +74,8 @@ class Trial:
 
 def probe_reward(setup: Setup, samples: Sequence[Episode] = ()) -> list[Finding]:
     """`samples` are the model's own graded episodes, if there are any yet."""
+    if setup.recipe.algorithm.name == "distill":  # which trains on no reward
+        return []
     if setup.recipe.task.multi_turn:
         return list(paid_for_nothing(setup))
     problems = setup.problems or setup.eval_sets.get(setup.recipe.target_set, [])

@@ -1,0 +1,128 @@
+"""Whether the teacher has anything to teach, and whether a cheaper one teaches what the full one would."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+
+from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.wording import counted, number
+from whyrl.envs import Problem
+from whyrl.learner.batch import Batch
+from whyrl.learner.teacher import Teacher
+from whyrl.models.policy import Policy, load_policy
+from whyrl.objectives.advantages import TIE
+from whyrl.objectives.distillation import top_k_kl
+from whyrl.rollout.episode import Episode
+from whyrl.rollout.local import LocalSampler
+from whyrl.rollout.sampler import Sampler
+from whyrl.stats.intervals import Estimate, wilson
+from whyrl.training.collect import grade, play
+from whyrl.training.preflight.findings import found
+from whyrl.training.preflight.seams import as_batch
+from whyrl.training.setup import Setup
+from whyrl.training.teachers import find_teacher
+
+TASKS = 64
+ENOUGH = 0.1  # of tasks must be the teacher's alone
+FAITHFUL = 0.05  # nats a token: the book's bound for any stand-in
+TOP_K = 32
+
+
+@dataclass(frozen=True)
+class Contest:
+    """One greedy attempt by each on the same tasks."""
+
+    student: float  # mean scores
+    teacher: float
+    teacher_only: Estimate  # the share of tasks on which the teacher does better
+    student_only: float
+    teacher_truncated: float
+
+
+@dataclass(frozen=True)
+class TeacherSurvey:
+    kl: Estimate  # from the student to the teacher, in nats a token
+    contest: Contest | None  # None if nothing could be scored
+    stand_in_kl: Estimate | None  # from `teacher.full` to the teacher
+
+
+def survey_teacher(
+    setup: Setup, teacher: Policy, student: Sampler, problems: dict[int, Problem], episodes: list[Episode]
+) -> tuple[TeacherSurvey, list[Problem]]:
+    """`episodes` are the student's own. Also returns the problems on which the teacher does better."""
+    batch = as_batch(setup, episodes)
+    kl = by_episode(batch, batch.tokens.sampler - batch.logprobs(teacher, range(len(episodes))))
+    ours = attempt(setup, student, problems)
+    theirs = attempt(setup, LocalSampler(teacher, setup.chat.stop_ids, setup.recipe.rollout.concurrency), problems)
+    scored = [(a.reward, b.reward, b) for a, b in zip(ours, theirs, strict=True)]
+    pairs = [(a, b, episode) for a, b, episode in scored if a is not None and b is not None]
+    won = [episode.problem for a, b, episode in pairs if b > a + TIE]
+    contest = None
+    if pairs:
+        contest = Contest(
+            student=fmean(a for a, _, _ in pairs),
+            teacher=fmean(b for _, b, _ in pairs),
+            teacher_only=Estimate(len(won) / len(pairs), *wilson(len(won), len(pairs)), len(pairs)),
+            student_only=fmean(a > b + TIE for a, b, _ in pairs),
+            teacher_truncated=fmean(episode.truncated for episode in theirs),
+        )
+    return TeacherSurvey(kl, contest, stand_in_kl(setup, teacher, batch) if setup.recipe.teacher.full else None), won
+
+
+def attempt(setup: Setup, sampler: Sampler, problems: dict[int, Problem]) -> list[Episode]:
+    episodes = play(setup, sampler, problems, 1, 0.0, "check")
+    grade(setup, episodes, auxiliary=False)
+    return episodes
+
+
+def stand_in_kl(setup: Setup, cheap: Policy, batch: Batch) -> Estimate:
+    """Over the full teacher's likeliest tokens, at the places that training would ask about."""
+    source = find_teacher(setup.recipe, "full", setup.chat, setup.longest_episode)
+    full = Teacher(load_policy(source, setup.recipe.model.device), "top-k", TOP_K, len(source.tokenizer))
+
+    def compare(micro: list[int]) -> torch.Tensor:  # -> [its tokens]
+        top = batch.measure(full.policy, micro, [full.notes])
+        read = batch.measure(
+            cheap, micro, [lambda chunk: {"top": chunk.at(top["top_ids"][chunk.tokens].to(cheap.device))}]
+        )
+        return top_k_kl(top["top_logprobs"], read["top"])
+
+    return by_episode(batch, torch.cat(list(map(compare, batch.micro_batches(range(len(batch.episodes)))))))
+
+
+def by_episode(batch: Batch, values: torch.Tensor) -> Estimate:  # [tokens]
+    """The mean over tokens. Those of an episode go together, so the interval is a ratio's, over episodes."""
+    sums = torch.stack([values[span.start : span.stop].sum() for span in batch.spans])
+    lengths = torch.tensor([float(len(span)) for span in batch.spans])
+    mean = sums.sum() / lengths.sum()
+    half = 1.96 * ((sums - mean * lengths) / lengths.mean()).std().nan_to_num() / len(sums) ** 0.5
+    return Estimate(mean.item(), max(0.0, (mean - half).item()), (mean + half).item(), len(sums))
+
+
+def judge_teacher(setup: Setup, survey: TeacherSurvey) -> Iterator[Finding]:
+    if (gap := survey.stand_in_kl) and gap.mean > FAITHFUL:
+        evidence = (
+            f"On the student's own tokens, the teacher is {number(gap.mean)} nats a token from `teacher.full` "
+            f"({number(gap.low)} to {number(gap.high)}). A faithful stand-in stays under {FAITHFUL}."
+        )
+        yield found("teacher-drift", "critical" if gap.low > FAITHFUL else "warning", evidence)
+    if not (contest := survey.contest):
+        return
+    wins = contest.teacher_only
+    if wins.mean >= ENOUGH and contest.teacher > contest.student:
+        return
+    severity: Severity = "critical" if wins.high < ENOUGH or contest.student_only > wins.high else "warning"
+    evidence = (
+        f"The teacher does better on {round(wins.mean * wins.n)} of {counted(wins.n, 'task')}, and worse on "
+        f"{round(contest.student_only * wins.n)}. It scores {number(contest.teacher)}, and the student "
+        f"{number(contest.student)}."
+    )
+    if contest.teacher_truncated >= 0.5:
+        cap = setup.recipe.rollout.max_tokens
+        yield found(
+            "length-cap", severity, f"{evidence} {contest.teacher_truncated:.0%} of its replies reach {cap} tokens."
+        )
+    else:
+        yield found("task-too-easy" if contest.student >= 1 - ENOUGH else "weak-teacher", severity, evidence)
