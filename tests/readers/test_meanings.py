@@ -149,3 +149,12 @@ def test_a_mapping_overrides_the_guess(tmp_path):
 def test_a_bad_or_missing_mapping_names_the_cure(tmp_path, mapping, message):
     with pytest.raises(InputError, match=message):
         steady(tmp_path, {"gain": 1}, mapping)
+
+
+@pytest.mark.parametrize("marks", [{}, {"unscored": 0, "time/step": 1, "time/sample": 1}], ids=["home-made", "whyrl"])
+def test_the_signals_of_agents_teachers_and_routers_are_only_themselves(marks, tmp_path):
+    names = ["teacher_kl", "turns", "out_of_turns", "verifier/score", "verifier/auc", "drift/kl", "router/entropy"]
+    names += ["behaviour/test_score", "behaviour/success", *(f"layer/{index}/router/entropy" for index in range(48))]
+    run = steady(tmp_path, dict.fromkeys(names, 0.5) | marks)
+    assert {name: key for name, key in keys_of(run).items() if name not in marks} == {name: name for name in names}
+    assert (run.method, run.framework) == ("distill", "whyrl" if marks else "custom")

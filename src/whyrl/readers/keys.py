@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.readers import words
-from whyrl.runs.signals import is_signal
+from whyrl.runs.signals import FAMILIES, is_signal
 
 TABLES: dict[str, dict[str, Any]] = tomllib.loads(Path(__file__).with_name("keys.toml").read_text(encoding="utf-8"))
 SEPARATORS = str.maketrans("/-. ", "____")
@@ -78,6 +78,11 @@ def _from_table(keys: Keys, table: Mapping[str, Any], misleading: set[str], chos
 
 
 def _from_words(keys: list[str], chosen: dict[str, Choice]) -> None:
+    # These mean what they say: `verifier/score` is no reward, and `behaviour/ran_test` no eval set.
+    exact = [key for key in keys if is_signal(key) and not key.startswith(("eval/", "reward/"))]
+    for key in (key for key in exact if "/" in key):
+        _offer(chosen, key, Choice(key))
+    keys = [key for key in keys if "/" not in key or key not in exact]
     for signal, (key, unit) in words.guess(keys).items():
         _offer(chosen, signal, Choice(key, unit))
     ranks = {key: rank for key in keys if (rank := words.reward_rank(key))}
@@ -90,15 +95,14 @@ def _from_words(keys: list[str], chosen: dict[str, Choice]) -> None:
     if not any(signal.startswith("eval/") for signal in chosen):
         for (name, _), key in sorted((found, key) for key in keys if (found := words.eval_set(key))):
             _offer(chosen, f"eval/{name}", Choice(key))
-    for key in keys:
-        if is_signal(key) and not key.startswith(("eval/", "reward/")):
-            _offer(chosen, key, Choice(key))
+    for key in exact:
+        _offer(chosen, key, Choice(key))
 
 
 def _offer(chosen: dict[str, Choice], signal: str, choice: Choice) -> None:
     """The first offer for a signal stands, and a key makes one signal."""
     family = signal.partition("/")[0] + "/"
-    is_full = sum(name.startswith(family) for name in chosen) >= MAX_FAMILY and "/" in signal
+    is_full = sum(name.startswith(family) for name in chosen) >= MAX_FAMILY and family[:-1] in FAMILIES
     if signal not in chosen and not is_full and all(other.key != choice.key for other in chosen.values()):
         chosen[signal] = choice
 
