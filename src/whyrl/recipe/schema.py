@@ -168,7 +168,7 @@ class Train(Table):
     checkpoint_every: int = Field(50, ge=1)
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: int = Field(2, ge=1)
-    """Older ones are deleted once a newer one is safely on disk."""
+    """Older ones are deleted once a newer one is safely on disk. A warm start's result is always kept."""
     log_to: list[Literal["tensorboard", "wandb"]] = []
     """Where metrics go besides `metrics.jsonl`."""
 

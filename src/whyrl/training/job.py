@@ -10,6 +10,7 @@ from whyrl.learner.saving import export, restore, save_learner, save_training_st
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Sampler
 from whyrl.runs.folder import RunFolder, append_line, read_lines, write_lines
+from whyrl.training.drift import watch_drift
 from whyrl.training.evaluate import evaluate, scores_by_item
 from whyrl.training.interrupts import Interrupts
 from whyrl.training.metrics import rollout_record
@@ -37,6 +38,7 @@ class Job:
     def observe(self, step: int, episodes: list[Episode], metrics: dict[str, float]) -> None:
         """Evaluate, log and save, in that order: a checkpoint is never ahead of the logs."""
         recipe = self.setup.recipe
+        metrics = metrics | watch_drift(self.setup, self.folder, self.learner.policy, step, self.progress)
         try:
             if self.is_evaluated(step):
                 with self.interrupts.allowed():
@@ -101,6 +103,8 @@ class Job:
         recipe = self.setup.recipe
         if len(self.folder.steps("checkpoints")) > recipe.train.keep_checkpoints:
             protected = self.protected | {best_step(self.folder, recipe)}
+            if recipe.warm_start.data:  # nothing else holds the policy as RL started, which `whyrl probe` needs
+                protected.add(0)
             self.folder.prune_checkpoints(recipe.train.keep_checkpoints, protected)
 
     def restore(self, step: int) -> None:

@@ -21,6 +21,7 @@ from whyrl.rollout.agent import Rules
 from whyrl.rollout.chat import Chat
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.seeds import derive_seed
+from whyrl.training.neutral import neutral_tokens
 from whyrl.training.teachers import find_teacher
 
 
@@ -36,6 +37,7 @@ class Setup:
     gym: Gym
     rehearsal: Rehearsal
     teacher: ModelSource | None = None
+    neutral: list[list[int]] = field(default_factory=list)  # the texts on which drift is measured
     graders: dict[str, str] = field(init=False)  # each reward's fingerprint, taken as it was loaded
 
     def __post_init__(self) -> None:
@@ -115,6 +117,8 @@ def prepare(recipe: Recipe, training: bool = True) -> Setup:
     setup = Setup(recipe, source, chat, scorer, problems, examples, eval_sets, gym, rehearsal)
     if training and recipe.teacher.name:
         setup.teacher = find_teacher(recipe, "name", chat, setup.longest_episode)
+    if training and recipe.drift.every:
+        setup.neutral = neutral_tokens(recipe.drift.text, source.tokenizer, recipe.drift.tokens, source.context_length)
     return setup
 
 
