@@ -1,6 +1,8 @@
 """From `task.env` to its gym."""
 
 import importlib
+from collections.abc import Callable
+from typing import Any
 
 from whyrl.envs.environment import Environment
 from whyrl.envs.gym import Gym
@@ -9,10 +11,13 @@ from whyrl.recipe.schema import Recipe
 from whyrl.rewards.loading import fingerprint, load_object
 
 
-def open_gym(recipe: Recipe) -> Gym:
+def open_gym(recipe: Recipe, load_encoder: Callable[[str, str], Any] | None = None) -> Gym:
+    """`load_encoder` is for dense retrieval, which needs PyTorch, as nothing else here does."""
     name = recipe.task.env
     if name == "math":
         return Gym(Environment)
+    if name == "search":
+        return importlib.import_module("whyrl.envs.search").open_gym(recipe, load_encoder)
     if ":" not in name:
         return importlib.import_module(f"whyrl.envs.{name}").open_gym(recipe)
     _, environment = load_object(name, "task.env")

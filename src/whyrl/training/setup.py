@@ -12,6 +12,7 @@ from whyrl.envs.problems import Demonstration, Problem, load_demonstrations, loa
 from whyrl.envs.registry import open_gym
 from whyrl.envs.rehearsal import Rehearsal, rehearse
 from whyrl.errors import InputError
+from whyrl.models.embedding import E5
 from whyrl.models.hardware import pick_device
 from whyrl.models.loading import ModelSource, find_model
 from whyrl.recipe.schema import Recipe
@@ -81,7 +82,7 @@ def prepare(recipe: Recipe, training: bool = True) -> Setup:
     """Without `training`, there are only the eval sets."""
     is_sft = recipe.algorithm.name == "sft"
     pick_device(recipe.model.device)
-    gym = open_gym(recipe)
+    gym = open_gym(recipe, E5)
     problems = read_problems(recipe, gym, recipe.task.train, "train") if training and not is_sft else []
     eval_sets = {
         name: read_problems(recipe, gym, data, "test")[: recipe.eval.limit or None]
