@@ -1,0 +1,53 @@
+"""Whether the verifier agrees with the true outcome on the starting model's own episodes."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+
+from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.wording import counted
+from whyrl.rollout.episode import Episode
+from whyrl.training.preflight.findings import found
+from whyrl.verifier.agreement import FEW_PROBLEMS, Agreement, agreement
+from whyrl.verifier.credit import verify
+from whyrl.verifier.judge import Judge
+
+SOME_UNSCORED, MOST_UNSCORED = 0.05, 0.5
+
+
+def try_verifier(judge: Judge, episodes: list[Episode]) -> tuple[Agreement, list[Finding]]:
+    """The graded `episodes` are left as they were."""
+    episodes = deepcopy(episodes)
+    verify(judge, episodes)
+    measured, pays = agreement(episodes), judge.recipe.verifier.weight > 0
+    return measured, [*faults(measured, episodes, pays), *disagreement(measured, pays)]
+
+
+def faults(measured: Agreement, episodes: list[Episode], pays: bool) -> Iterator[Finding]:
+    if measured.unscored >= SOME_UNSCORED:
+        errors = dict.fromkeys(error for episode in episodes if (error := episode.extra.get("verifier_error")))
+        evidence = f"The verifier gave no score for {measured.unscored:.0%} of the episodes."
+        severity: Severity = "critical" if pays and measured.unscored >= MOST_UNSCORED else "warning"
+        fix = "Mend what its error names. While `verifier.weight` is above 0, those episodes are not trained on."
+        yield found("missing-reward", severity, evidence, errors, fix=fix)
+
+
+def disagreement(measured: Agreement, pays: bool) -> Iterator[Finding]:
+    if measured.beats_chance or measured.unscored == 1:
+        return
+    within, fix = measured.within, ""
+    if within.n < FEW_PROBLEMS:
+        evidence = (
+            f"{counted(within.n, 'problem')} had both a better and a worse episode with a score. It takes "
+            f"{FEW_PROBLEMS} to tell whether the verifier ranks them rightly."
+        )
+        fix = "Sample more with `whyrl check --prompts 256`, or add easier problems. Until then, `verifier.weight = 0`."
+    else:
+        verdict = "worse than chance" if measured.is_backwards else "not shown to be better than chance"
+        evidence = (
+            f"Within a group, the verifier ranks the better episode higher {within.mean:.0%} of the time (95% interval "
+            f"{within.low:.0%} to {within.high:.0%}, on {counted(within.n, 'problem')}): {verdict}."
+        )
+        if measured.overall.low > 0.5:
+            evidence += f" Its overall AUC of {measured.overall.mean:.2f} includes telling easy problems from hard."
+    severity: Severity = "critical" if pays else "warning" if measured.is_backwards else "info"
+    yield found("weak-verifier", severity, evidence, fix=fix)

@@ -1,0 +1,55 @@
+"""Before a verifier is trained on, its agreement with the true outcome is measured, shown and stored."""
+
+import json
+from dataclasses import asdict, replace
+
+from whyrl.errors import InputError
+from whyrl.files.atomic import write_atomically
+from whyrl.runs.folder import FORMAT_VERSION
+from whyrl.training.collect import draw
+from whyrl.training.job import Job
+from whyrl.training.preflight.survey import Group, flatten, sample, teaches
+from whyrl.training.preflight.verifier import MOST_UNSCORED, try_verifier
+
+GROUPS = 32
+ENOUGH = 8  # groups that disagree. With fewer, as many groups again are sampled
+
+
+class Refusal(InputError):
+    """The run does not begin. Nothing has crashed."""
+
+
+def vet_verifier(job: Job) -> None:
+    """Of the policy as RL starts. A doubt is a warning; evidence that training would do harm is a refusal."""
+    setup, file = job.setup, job.folder.path / "verifier.json"
+    file.unlink(missing_ok=True)  # of a start that was refused
+    if not setup.verifier or not setup.recipe.verifier.weight:
+        return
+    setup.tell_rewards(0, 0)
+    with job.interrupts.allowed(), job.progress.working("Measuring the verifier against the true outcome"):
+        measured, findings = try_verifier(setup.verifier, flatten(first_groups(job)))
+    stored = {"format_version": FORMAT_VERSION, "beats_chance": measured.beats_chance} | asdict(measured)
+    stored |= {name: None for name in ("overall", "within") if not getattr(measured, name).n}
+    write_atomically(file, json.dumps(stored, indent=2) + "\n")
+
+    job.progress.say(f"Verifier: {measured.describe()}.", "cyan")
+    is_broken = measured.unscored >= MOST_UNSCORED
+    for finding in findings:
+        job.progress.finding(finding if is_broken or measured.is_backwards else replace(finding, severity="warning"))
+    if is_broken or measured.is_backwards:
+        reason = (
+            f"fails on {measured.unscored:.0%} of episodes" if is_broken else "prefers wrong episodes to right ones"
+        )
+        raise Refusal(
+            f"verifier.weight: the verifier {reason}, so training did not begin. See {file}.\n"
+            "Mend `[verifier]`, or only log its scores with --set verifier.weight=0. Add --resume to reuse the folder."
+        )
+
+
+def first_groups(job: Job) -> list[Group]:
+    """The prompts and seeds of `whyrl check`. How many never depends on the verifier's scores."""
+    setup = job.setup
+    groups = sample(setup, job.sampler, draw(setup.problems, 0, GROUPS, setup.recipe.seed))
+    if sum(map(teaches, groups)) < ENOUGH:
+        groups += sample(setup, job.sampler, draw(setup.problems, GROUPS, GROUPS, setup.recipe.seed))
+    return groups
