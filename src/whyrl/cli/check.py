@@ -69,6 +69,7 @@ def _show(result: "Checkup", recipe: str, teachable: Path | None) -> None:
 
     rows = _measured(result.sampled) if result.sampled else []
     rows += _taught(result.teacher) if result.teacher else []
+    rows += [("Verifier", result.verifier.describe())] if result.verifier else []
     rows.append(("Seams", ", ".join(f"{name} {'ok' if held else 'FAILED'}" for name, held in result.seams.items())))
     if result.teachable is not None:
         wrote = f"Wrote {result.teachable:,} prompts to {teachable}. Train on them with --set task.train={teachable}"

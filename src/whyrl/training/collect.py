@@ -15,6 +15,7 @@ from whyrl.rollout.sampler import Sampler
 from whyrl.rollout.seeds import derive_seed
 from whyrl.rollout.turns import play_out
 from whyrl.training.setup import Setup
+from whyrl.verifier.credit import verify
 
 Item = TypeVar("Item")
 
@@ -32,6 +33,8 @@ def collect(setup: Setup, recipe: Recipe, sampler: Sampler, drawn: int) -> list[
         problems = draw(setup.problems, drawn + attempt * rollout.prompts, rollout.prompts, recipe.seed)
         episodes = play(setup, sampler, problems, rollout.group_size, rollout.temperature, "train")
         grade(setup, episodes, auxiliary=True)
+        if setup.verifier:
+            verify(setup.verifier, episodes)
         if algorithm.overlong_buffer:
             penalise_length(episodes, recipe)
         sampled += episodes

@@ -32,6 +32,7 @@ from whyrl.training.rollback import take_up_interventions
 from whyrl.training.setup import Setup, prepare
 from whyrl.training.start import check_folder, check_inputs, open_folder, resume_command
 from whyrl.training.trackers import open_trackers, require_trackers
+from whyrl.training.vetting import Refusal
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 DISK_FAULTS = (*NO_ROOM, errno.EIO, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
@@ -69,6 +70,8 @@ def train(
 def start(setup: Setup, folder: RunFolder, progress: Progress) -> Job:
     with progress.working("Loading the weights"):
         learner = Learner(setup.source, setup.recipe, setup.teacher)
+        if setup.verifier:
+            setup.verifier.scorer.load()
         if learner.policy.device.type == "cpu":
             keep_freed_memory()
         sampler = LocalSampler(learner.policy, setup.chat.stop_ids, setup.recipe.rollout.concurrency)
@@ -98,6 +101,8 @@ def supervise(job: Job) -> None:
             if job.step >= 0:
                 job.save()
                 job.prune()
+        except Refusal:
+            raise
         except Exception:
             # Save what can be saved, but let nothing here hide the error. The disk may be what failed.
             with suppress(Exception):

@@ -11,6 +11,7 @@ from whyrl.training.collect import collect
 from whyrl.training.guard import Guard
 from whyrl.training.job import Job
 from whyrl.training.metrics import rollout_metrics
+from whyrl.training.vetting import vet_verifier
 
 
 def run(job: Job) -> None:
@@ -63,6 +64,7 @@ def begin(job: Job) -> None:
         job.sampler.sync(0)
     if recipe.algorithm.kl_coef:
         job.learner.set_reference()
+    vet_verifier(job)
     job.observe(0, [], {})
 
 

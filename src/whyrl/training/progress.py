@@ -123,6 +123,8 @@ class Progress:
             self.warn_once("grader", f"{metrics.get('unscored', 0):.0%} of episodes are unscored. {error}")
         elif metrics.get("unscored") == 1:
             self.warn_once("grader", "no episode could be scored. Check the reference answers and the reward function.")
+        if error := next((e.extra["verifier_error"] for e in episodes if "verifier_error" in e.extra), None):
+            self.warn_once("verifier", f"{error} `verifier/unscored` counts the episodes left without a score.")
         if not metrics["grad_norm"] < float("inf"):
             self.warn_once("finite", "a gradient was not finite, so its update was not applied.")
         if metrics.get("mismatch", 0) > MISMATCH_ALARM:

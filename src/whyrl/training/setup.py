@@ -24,6 +24,7 @@ from whyrl.rollout.episode import Episode
 from whyrl.rollout.seeds import derive_seed
 from whyrl.training.neutral import neutral_tokens
 from whyrl.training.teachers import find_teacher
+from whyrl.verifier.judge import Judge, open_judge
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Setup:
     gym: Gym
     rehearsal: Rehearsal
     teacher: ModelSource | None = None
+    verifier: Judge | None = None
     neutral: list[list[int]] = field(default_factory=list)  # the texts on which drift is measured
     graders: dict[str, str] = field(init=False)  # each reward's fingerprint, taken as it was loaded
 
@@ -120,6 +122,8 @@ def prepare(recipe: Recipe, training: bool = True) -> Setup:
         setup.teacher = find_teacher(recipe, "name", chat, setup.longest_episode)
     if training and recipe.drift.every:
         setup.neutral = neutral_tokens(recipe.drift.text, source.tokenizer, recipe.drift.tokens, source.context_length)
+    if training and recipe.verifier.name:
+        setup.verifier = open_judge(recipe, [*(each.name for each in scorer.auxiliaries), *recipe.reward.weights])
     return setup
 
 

@@ -21,6 +21,10 @@ MAY_CHANGE = {
     "rollout.concurrency",
     "model.device",
     "model.gradient_checkpointing",
+    "verifier.url",
+    "verifier.key_env",
+    "verifier.concurrency",
+    "verifier.timeout",
     "guard.mode",
     "guard.max_recoveries",
 }

@@ -26,8 +26,10 @@ from whyrl.training.preflight.probes import probe_reward
 from whyrl.training.preflight.survey import Group, Survey, flatten, sample, summarise, teaches
 from whyrl.training.preflight.teacher import TASKS, TeacherSurvey, judge_teacher, survey_teacher
 from whyrl.training.preflight.ties import ENOUGH, judge_signal
+from whyrl.training.preflight.verifier import try_verifier
 from whyrl.training.setup import Setup, prepare
 from whyrl.training.teachers import find_teacher
+from whyrl.verifier.agreement import Agreement
 
 GROUPS = 32
 REFERENCES = 2000  # of each set
@@ -43,6 +45,7 @@ class Checkup:
     seams: dict[str, bool]  # whether each held
     teachable: int | None  # prompts written out
     teacher: TeacherSurvey | None = None
+    verifier: Agreement | None = None
 
 
 def check(
@@ -92,6 +95,11 @@ def check(
         teacher, won = survey_teacher(setup, learner.teacher.policy, sampler, problems, spread(episodes, TASKS))
         findings += judge_teacher(setup, teacher)
         instructive += won
+    verifier = None
+    if setup.verifier:
+        tell("Comparing the verifier's scores with the true outcomes")
+        verifier, doubts = try_verifier(setup.verifier, flatten(groups))
+        findings += doubts
     written = write_teachable(teachable, recipe, instructive) if teachable else None
 
     tell("Trying the seams")
@@ -100,7 +108,7 @@ def check(
     findings = gravest_first([*(each for failures in tried.values() for each in failures), *findings, *of_inputs])
     is_fit = all(finding.severity != "critical" for finding in findings)
     held = {name: not failures for name, failures in tried.items()}
-    return Checkup("go" if is_fit else "fix-first", findings, survey, held, written, teacher)
+    return Checkup("go" if is_fit else "fix-first", findings, survey, held, written, teacher, verifier)
 
 
 def warm_start(setup: Setup, learner: Learner, sampler: Sampler) -> None:
