@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from whyrl.cli.audit import audit
 from whyrl.cli.budget import budget
 from whyrl.cli.check import check
 from whyrl.cli.compare import compare
@@ -30,6 +31,7 @@ app.command()(train)
 app.command()(recipes)
 app.command()(doctor)
 app.command()(explain)
+app.command()(audit)
 app.command("eval")(evaluate)
 app.command()(compare)
 app.command()(promote)

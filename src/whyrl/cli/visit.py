@@ -1,8 +1,6 @@
 """One visit of the doctor: read every path, examine every run, and hand out the results."""
 
-import os
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,7 @@ from whyrl.cli.output import console, print_json, tell
 from whyrl.doctor import examine
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.errors import InputError
-from whyrl.files.atomic import write_atomically
+from whyrl.files.targets import require_replaceable, write_output
 from whyrl.readers import read
 from whyrl.report import manifest_in, write_postmortem
 from whyrl.runs import Run
@@ -34,24 +32,10 @@ class Request:
     def check_outputs(self) -> None:
         outputs = (("--html", self.html, (".html", ".htm")), ("--postmortem", self.postmortem, (".md",)))
         for flag, target, suffixes in outputs:
-            if target and (objection := self._objection_to(target, suffixes)):
-                raise InputError(f"{flag} {target}: {objection}. Name another file.")
+            if target:
+                require_replaceable(flag, target, suffixes, self.paths)
         if self.html and self.html == self.postmortem:
             raise InputError(f"--html and --postmortem both name {self.html}. Give each its own file.")
-
-    def _objection_to(self, target: Path, suffixes: tuple[str, ...]) -> str:
-        """Only a file of the output's own kind is replaced: `--html a.log b.log` is a slip that would cost a log."""
-        real = Path(os.path.realpath(target))
-        try:
-            if any(os.path.realpath(path) == str(real) for path in self.paths):
-                return "that is the log being read"
-            if real.is_dir():
-                return "that is a folder"
-            if real.is_file() and real.stat().st_size and real.suffix.lower() not in suffixes:
-                return f"that file exists, and is not {suffixes[0]}"
-        except OSError as error:
-            return str(error.strerror)
-        return ""
 
 
 @dataclass(frozen=True)
@@ -131,9 +115,9 @@ def write_files(visit: Visit, request: Request) -> None:
     if request.html:
         from whyrl.report.page import render_page
 
-        _write(request.html, render_page(visit.runs, visit.diagnoses), write_atomically)
+        write_output(request.html, render_page(visit.runs, visit.diagnoses))
     if request.postmortem:
-        _write(request.postmortem, _postmortems(visit), write_postmortem)
+        write_output(request.postmortem, _postmortems(visit), write_postmortem)
 
 
 def _postmortems(visit: Visit) -> str:
@@ -146,11 +130,3 @@ def _postmortems(visit: Visit) -> str:
         manifest = manifest_in(source if source.is_dir() else source.parent) if is_own else None
         records.append(render_postmortem(run, diagnosis, manifest))
     return "\n".join(records)
-
-
-def _write(path: Path, text: str, write: Callable[[Path, str], None]) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write(path, text)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Name a file that can be written.") from None

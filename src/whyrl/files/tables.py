@@ -89,7 +89,7 @@ def _json_values(text: str, source: str) -> Iterator[tuple[str, Any]]:
         line, previous = line + text.count("\n", previous, start), start
         try:
             value, end = decoder.raw_decode(text, start)
-            too_deep = _is_too_deep(value)
+            too_deep = is_too_deep(value)
         except RecursionError:
             too_deep = True
         except json.JSONDecodeError as error:
@@ -103,11 +103,11 @@ def _json_values(text: str, source: str) -> Iterator[tuple[str, Any]]:
         yield f"line {line}", value
 
 
-def _is_too_deep(value: Any, room: int = MAX_NESTING) -> bool:
+def is_too_deep(value: Any, room: int = MAX_NESTING) -> bool:
     if not isinstance(value, dict | list):
         return False
     children = value.values() if isinstance(value, dict) else value
-    return room == 0 or any(_is_too_deep(child, room - 1) for child in children if isinstance(child, dict | list))
+    return room == 0 or any(is_too_deep(child, room - 1) for child in children if isinstance(child, dict | list))
 
 
 def _records_within(document: Any) -> list[Any] | None:

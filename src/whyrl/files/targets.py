@@ -1,10 +1,12 @@
 """Find out before long work that its result can be written."""
 
+import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from whyrl.errors import InputError
+from whyrl.files.atomic import write_atomically
 
 
 def require_writable(path: Path, inputs: Iterable[str], suffix: str = ".jsonl") -> None:
@@ -22,3 +24,27 @@ def require_writable(path: Path, inputs: Iterable[str], suffix: str = ".jsonl") 
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Name a file in a folder that you can write to."
         ) from None
+
+
+def require_replaceable(flag: str, target: Path, suffixes: tuple[str, ...], inputs: Iterable[Path]) -> None:
+    """Only a file of the output's own kind is replaced: `--html a.log b.log` is a slip that would cost a log."""
+    real, objection = Path(os.path.realpath(target)), ""
+    try:
+        if any(os.path.realpath(path) == str(real) for path in inputs):
+            objection = "that is the log being read"
+        elif real.is_dir():
+            objection = "that is a folder"
+        elif real.is_file() and real.stat().st_size and real.suffix.lower() not in suffixes:
+            objection = f"that file exists, and is not {suffixes[0]}"
+    except OSError as error:
+        objection = str(error.strerror)
+    if objection:
+        raise InputError(f"{flag} {target}: {objection}. Name another file.")
+
+
+def write_output(path: Path, text: str, write: Callable[[Path, str], None] = write_atomically) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(path, text)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Name a file that can be written.") from None

@@ -12,6 +12,7 @@ from whyrl.training.guard import Guard
 from whyrl.training.job import Job
 from whyrl.training.metrics import rollout_metrics
 from whyrl.training.vetting import vet_verifier
+from whyrl.verifier.agreement import verifier_metrics
 
 
 def run(job: Job) -> None:
@@ -42,11 +43,8 @@ def take_step(job: Job, recipe: Recipe, step: int, drawn: int) -> tuple[list[Epi
     job.sampler.sync(step)
 
     if recipe.algorithm.name != "sft":
-        metrics = (
-            rollout_metrics(episodes, needs_reward=recipe.algorithm.name != "distill")
-            | job.setup.logged_by_rewards()
-            | metrics
-        )
+        sampled = rollout_metrics(episodes, needs_reward=recipe.algorithm.name != "distill")
+        metrics = sampled | verifier_metrics(episodes) | job.setup.logged_by_rewards() | metrics
     timings = {"time/step": perf_counter() - started, "time/sample": collected - started}
     return episodes, metrics | timings
 
