@@ -33,6 +33,25 @@ ARCHITECTURES = {
     "gpt2": {},  # learnt positions, and dropout in its config
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
+FOUR_EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 16}
+FOUR_LOCAL_EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
+GROUPED = {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_group": 2, "topk_group": 1, "moe_intermediate_size": 16}
+MIXTURES = {  # with the routers that whyrl knows
+    "qwen3_moe": ARCHITECTURES["qwen3_moe"],
+    "mixtral": FOUR_LOCAL_EXPERTS,
+    "olmoe": FOUR_EXPERTS,
+    "granitemoe": FOUR_LOCAL_EXPERTS,
+    "granitemoeshared": FOUR_LOCAL_EXPERTS | {"shared_intermediate_size": 16},
+    "qwen2_moe": FOUR_EXPERTS | {"shared_expert_intermediate_size": 16, "norm_topk_prob": True},
+    "qwen3_next": FOUR_EXPERTS
+    | {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 16}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    "gpt_oss": FOUR_LOCAL_EXPERTS,  # its attention sinks keep it on the stock path
+    "glm4_moe": GROUPED | {"first_k_dense_replace": 1},
+    "deepseek_v3": GROUPED
+    | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8}
+    | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+}
 
 # A random model never solves a sum, so this pays for what it can do: groups disagree, and there is something to learn.
 REWARD = """
@@ -54,7 +73,14 @@ def save_model(folder, architecture="llama", **settings):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
     words = {"vocab_size": len(WORDS), "bos_token_id": START, "eos_token_id": EOS, "pad_token_id": EOS}
     # Weights large enough that attention, and so any mistake in it, shows in the logits.
-    settings = shape | heads | words | {"initializer_range": 0.15} | ARCHITECTURES.get(architecture, {}) | settings
+    settings = (
+        shape
+        | heads
+        | words
+        | {"initializer_range": 0.15}
+        | (ARCHITECTURES | MIXTURES).get(architecture, {})
+        | settings
+    )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)

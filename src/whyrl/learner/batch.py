@@ -1,6 +1,6 @@
 """A rollout's episodes, as the objective's flat tokens and the model's micro-batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -10,8 +10,9 @@ from torch import Tensor
 from whyrl.models.logprobs import Measure, score_tokens
 from whyrl.models.packing import shared_prefix
 from whyrl.models.policy import Policy
+from whyrl.models.steering import Steering
 from whyrl.objectives.tokens import Tokens
-from whyrl.rollout.episode import Episode
+from whyrl.rollout.episode import Episode, Segment
 
 
 @dataclass
@@ -24,6 +25,8 @@ class Batch:
     temperature: float
     micro_batch_tokens: int
     lesson: dict[str, Tensor] = field(default_factory=dict)  # what the teacher made of each token, if there is one
+    rollout: list[Episode] = field(default_factory=list)  # `episodes` and those that dynamic sampling passed over
+    steer: Callable[[list[Segment]], Steering] | None = None  # what the routers are to do in a pass over them
 
     @classmethod
     def of(cls, episodes: list[Episode], temperature: float, micro_batch_tokens: int) -> "Batch":
@@ -40,7 +43,7 @@ class Batch:
             reference=unknown.clone(),
             chosen=torch.zeros_like(unknown, dtype=torch.bool),
         )
-        return cls(episodes, tokens, spans, temperature, micro_batch_tokens)
+        return cls(episodes, tokens, spans, temperature, micro_batch_tokens, rollout=episodes)
 
     def places(self, subset: Sequence[int]) -> Tensor:  # -> [the subset's tokens]
         return torch.tensor([place for index in subset for place in self.spans[index]], dtype=torch.long)
@@ -63,7 +66,9 @@ class Batch:
     def forward(self, policy: Policy, micro: Sequence[int], measures: Sequence[Measure] = ()) -> dict[str, Tensor]:
         segments = [segment for index in micro for segment in self.episodes[index].segments]
         ids, masks = [segment.ids for segment in segments], [segment.mask for segment in segments]
-        return score_tokens(policy, ids, masks, self.temperature, measures)
+        return score_tokens(
+            policy, ids, masks, self.temperature, measures, self.steer(segments) if self.steer else None
+        )
 
     @torch.no_grad()
     def measure(self, policy: Policy, subset: Sequence[int], measures: Sequence[Measure] = ()) -> dict[str, Tensor]:

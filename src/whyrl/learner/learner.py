@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from whyrl.errors import InputError
+from whyrl.learner.experts import attach_routers, require_routers
 from whyrl.learner.teacher import Teacher
 from whyrl.models.hardware import pick_device, pick_dtype
 from whyrl.models.loading import ModelSource, gist, load_weights
@@ -28,6 +30,7 @@ class Learner:
 
     def __init__(self, source: ModelSource, recipe: Recipe, teacher: ModelSource | None = None) -> None:
         self.source, self.settings = source, recipe.train
+        require_routers(source, recipe.moe)
         device = pick_device(recipe.model.device)
         dtype = pick_dtype(recipe.model.precision, device)
         model = load_weights(source, dtype if recipe.model.lora_rank else torch.float32)
@@ -38,6 +41,7 @@ class Learner:
         for name, weight in self.weights.items():
             weight.data = self.masters[name].to(dtype)
         self.policy = Policy.of(model.to(device).eval(), source.tokenizer)
+        attach_routers(self.policy, source, recipe.moe)
         for name, weight in self.weights.items():
             weight.register_post_accumulate_grad_hook(partial(pass_gradient, self.masters[name]))
         if recipe.model.gradient_checkpointing:
@@ -140,4 +144,5 @@ def recompute_layers(model: nn.Module) -> None:
 def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    # In this context, so that routers are steered the second time as they were the first.
+    return checkpoint(partial(copy_context().run, forward, **kwargs), *args, use_reentrant=False)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from whyrl.learner.batch import Batch
 from whyrl.learner.learner import Learner
+from whyrl.learner.routing import Routing
 from whyrl.models.logprobs import Measure, entropy
 from whyrl.objectives.advantages import group_advantages, turn_advantages
 from whyrl.objectives.covariance import choose_tokens
@@ -17,12 +18,13 @@ from whyrl.rollout.episode import Episode
 from whyrl.rollout.seeds import derive_seed
 
 
-def assign_credit(learner: Learner, episodes: list[Episode], recipe: Recipe) -> Batch:
+def assign_credit(learner: Learner, rollout: list[Episode], recipe: Recipe) -> Batch:
     algorithm = recipe.algorithm
     temperature = 1.0 if algorithm.name == "sft" else recipe.rollout.temperature
     # With nothing kept, one group stays for the comparison with the sampler. It is not trained on.
-    episodes = [episode for episode in episodes if episode.kept] or episodes[: recipe.rollout.group_size]
+    episodes = [episode for episode in rollout if episode.kept] or rollout[: recipe.rollout.group_size]
     batch = Batch.of(episodes, temperature, recipe.train.micro_batch_tokens)
+    batch.rollout = rollout
     tokens, everything = batch.tokens, range(len(episodes))
     if algorithm.name == "sft":
         tokens.advantage.fill_(1.0)
@@ -60,27 +62,31 @@ def update(learner: Learner, batch: Batch, recipe: Recipe, step: int, lr: float)
     """All of a rollout's optimizer steps. Returns their metrics."""
     algorithm, tokens = recipe.algorithm, batch.tokens
     # A share with nothing to teach is no update: on a zero gradient, Adam's momentum would still move the weights.
-    shares = [share for share in share_out(batch, algorithm) if teaching(batch, share, algorithm)]
+    shares = [share for share in share_out(batch, algorithm) if teaching(batch, share, recipe)]
     for share in shares:
         places = batch.places(share)
         tokens.weight[places] = reduction_weights(
             tokens.episode[places], algorithm.reduction, recipe.rollout.max_tokens
         )
+    routing = Routing(learner.policy, batch, recipe, step) if learner.policy.routers else None
     record_old_logprobs(learner, batch, shares, recipe)
 
     results = []
     for number, share in enumerate(shares * algorithm.epochs):
+        if routing:
+            routing.before_update(share)
         generator = torch.Generator().manual_seed(derive_seed(recipe.seed, "covariance", step, number))
         result = accumulate_gradient(learner, batch, share, recipe, generator, first=number == 0)
         results.append(result | {"grad_norm": learner.step(lr)})
-    return {"lr": lr} | summarise(results or [{"loss": 0.0, "grad_norm": 0.0}]) | drift(batch, algorithm)
+    metrics = {"lr": lr} | summarise(results or [{"loss": 0.0, "grad_norm": 0.0}]) | drift(batch, algorithm)
+    return metrics | routing.finish() if routing else metrics
 
 
 def record_old_logprobs(learner: Learner, batch: Batch, shares: list[list[int]], recipe: Recipe) -> None:
     """For every update but the first, which finds its own in its forward pass: so one update needs no extra pass."""
     subsets = shares[1:]
     if recipe.algorithm.clip not in ("clip-cov", "kl-cov"):  # those two rank every token, tied or not
-        subsets = [teaching(batch, share, recipe.algorithm) for share in subsets]
+        subsets = [teaching(batch, share, recipe) for share in subsets]
     if not shares:  # nothing will be trained, but one group is still compared with the sampler
         subsets = [list(range(min(len(batch.episodes), recipe.rollout.group_size)))]
     for subset in subsets:
@@ -98,7 +104,7 @@ def accumulate_gradient(
         tokens.chosen[everywhere] = choose_tokens(current, tokens[everywhere], algorithm, generator)
 
     total, clips, ratio_max = 0.0, 0, 0.0
-    for micro in batch.micro_batches(teaching(batch, share, algorithm)):
+    for micro in batch.micro_batches(teaching(batch, share, recipe)):
         places = batch.places(micro)
         scores = batch.forward(learner.policy, micro, measures(learner, batch, places, algorithm))
         logprobs = scores["logprobs"]
@@ -108,6 +114,8 @@ def accumulate_gradient(
         loss = objective(logprobs, scores.get("entropy"), part, algorithm)
         if "teacher_kl" in scores:
             loss = loss + recipe.teacher.coef * (part.weight * scores["teacher_kl"]).sum()
+        if "balance" in scores:
+            loss = loss + scores["balance"].sum()
         loss.backward()
         total += loss.item()
         clips += int(clipped(logprobs.detach(), part, algorithm).sum())
@@ -141,9 +149,11 @@ def share_out(batch: Batch, algorithm: Algorithm) -> list[list[int]]:
     return [[index for group in share for index in group] for share in dealt if share]
 
 
-def teaching(batch: Batch, share: list[int], algorithm: Algorithm) -> list[int]:
+def teaching(batch: Batch, share: list[int], recipe: Recipe) -> list[int]:
     """The episodes that can have a gradient. The others, such as tied groups, never go through the model."""
-    if batch.lesson or algorithm.entropy_coef or (algorithm.kl_coef and algorithm.kl_in == "loss"):
+    algorithm = recipe.algorithm
+    regularised = algorithm.entropy_coef or recipe.moe.balance_coef or (algorithm.kl_coef and algorithm.kl_in == "loss")
+    if batch.lesson or regularised:
         return share
     matters = batch.tokens.advantage != 0
     if algorithm.clip == "kl-cov":

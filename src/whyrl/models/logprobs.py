@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from whyrl.models.policy import Policy
+from whyrl.models.steering import Steering
 
 CHUNK_LOGITS = 2**24  # held at one time: 64 MB in fp32
 
@@ -40,9 +41,10 @@ def score_tokens(
     masks: Sequence[Sequence[bool]],  # the tokens to score; never a sequence's first
     temperature: float,
     measures: Sequence[Measure] = (),
+    steering: Steering | None = None,
 ) -> dict[str, Tensor]:  # `logprobs` and what was measured, each [scored tokens, ...], in the order given
     # A sequence's last token predicts nothing, so it need not go through the model.
-    features, paths = policy.features([sequence[:-1] for sequence in sequences])
+    features, paths = policy.features([sequence[:-1] for sequence in sequences], steering)
     scored = [
         (path[position - 1], sequence[position])
         for sequence, mask, path in zip(sequences, masks, paths, strict=True)
@@ -50,6 +52,7 @@ def score_tokens(
         if mask[position]
     ]
     rows, targets = torch.tensor(scored).unbind(1)
+    routed = steering.read(rows.to(policy.device)) if steering else {}
     rows, row_of = rows.unique(return_inverse=True)
     size = max(1, CHUNK_LOGITS // policy.model.config.get_text_config().vocab_size)
 
@@ -65,7 +68,7 @@ def score_tokens(
         # The backward pass forms the chunk's logits again, and so does not have to keep them.
         pieces.append(checkpoint(score, part, order[-1], use_reentrant=False))
     places = torch.cat(order).argsort().to(policy.device)
-    return {name: torch.cat([piece[name] for piece in pieces]).index_select(0, places) for name in pieces[0]}
+    return {name: torch.cat([piece[name] for piece in pieces]).index_select(0, places) for name in pieces[0]} | routed
 
 
 def log_softmax(logits: Tensor, temperature: float) -> Tensor:  # [rows, vocabulary], in fp32

@@ -5,8 +5,9 @@ through the model as one row with no padding. Only attention needs to know that 
 (the nodes that one sequence added) attends to its own path from the root, so cost stays linear in the group's size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -70,19 +71,22 @@ class Pack:
         return torch.cat(outputs).index_select(0, self.order).unsqueeze(0)
 
 
-def pack(sequences: Sequence[Sequence[int]], device: torch.device) -> Pack:
-    children: dict[tuple[int, int], int] = {}  # (parent node, token) -> node
+def pack(
+    sequences: Sequence[Sequence[int]], device: torch.device, marks: Sequence[Sequence[Hashable]] | None = None
+) -> Pack:
+    """Where tokens have `marks`, only those with the same mark are shared."""
+    children: dict[tuple[int, int, Hashable], int] = {}  # (parent node, token, mark) -> node
     positions: list[int] = []
     branches = []
-    for sequence in sequences:
+    for number, sequence in enumerate(sequences):
         known, node, path = len(children), -1, []
-        for token in sequence:
-            node = children.setdefault((node, token), len(children))
+        for token, mark in zip(sequence, marks[number] if marks else repeat(None), strict=False):
+            node = children.setdefault((node, token, mark), len(children))
             path.append(node)
         branches.append(Branch(path, len(children) - known))
         positions += range(len(path) - branches[-1].new, len(path))
     buckets, order = lay_out([branch for branch in branches if branch.new], len(children), device)
-    ids = torch.tensor([token for _, token in children], device=device)
+    ids = torch.tensor([token for _, token, _ in children], device=device)
     return Pack(ids, torch.tensor(positions, device=device), [branch.path for branch in branches], buckets, order)
 
 

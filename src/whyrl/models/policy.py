@@ -5,6 +5,7 @@ tokens at a time. Neither is taken on trust: `Policy.of` compares each with the 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,8 @@ from transformers import AttentionInterface, PreTrainedModel
 from whyrl.models.hardware import pick_device, pick_dtype
 from whyrl.models.loading import ModelSource, load_weights
 from whyrl.models.packing import pack, padded
+from whyrl.models.routers import Routers
+from whyrl.models.steering import Steering
 
 # (layer, query, key, value, scale, sliding window) -> output
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
@@ -48,6 +51,7 @@ class Policy:
     packs: bool = False  # the trunk takes our attention: prefix trees in training, our cache in sampling
     splits: bool = False  # the head can run apart from the trunk; if not, the "features" are the logits themselves
     notes: list[str] = field(default_factory=list)  # the fast paths that are off, and why
+    routers: Routers | None = None  # of a mixture of experts, once the learner has hooked them
 
     @classmethod
     @torch.no_grad()
@@ -81,15 +85,23 @@ class Policy:
     def device(self) -> torch.device:
         return self.model.device
 
-    def features(self, sequences: Sequence[Sequence[int]]) -> tuple[Tensor, list[list[int]]]:
+    def features(
+        self, sequences: Sequence[Sequence[int]], steering: Steering | None = None
+    ) -> tuple[Tensor, list[list[int]]]:
         """The trunk's output, [rows, width], and for each sequence the row of each of its tokens."""
         if self.packs:
-            tree = pack(sequences, self.device)
-            return self.trunk(tree.ids[None], position_ids=tree.positions[None], attend=tree.attend)[0], tree.paths
-        ids = padded(sequences, self.device)  # on the right, where no real token looks
-        starts = range(0, ids.numel(), ids.shape[1])
-        rows = [list(range(start, start + len(sequence))) for start, sequence in zip(starts, sequences, strict=True)]
-        return self.trunk(ids).flatten(0, 1), rows
+            tree = pack(sequences, self.device, steering.marks() if steering else None)
+            ids, paths, layout = (
+                tree.ids[None],
+                tree.paths,
+                {"position_ids": tree.positions[None], "attend": tree.attend},
+            )
+        else:
+            ids, layout = padded(sequences, self.device), {}  # on the right, where no real token looks
+            starts = range(0, ids.numel(), ids.shape[1])
+            paths = [list(range(start, start + len(each))) for start, each in zip(starts, sequences, strict=True)]
+        with steering.over(sequences, paths, ids) if steering else nullcontext():
+            return self.trunk(ids, **layout).flatten(0, 1), paths
 
     def trunk(self, ids: Tensor, **kwargs: Any) -> Tensor:  # [batch, length] -> [batch, length, width]
         if self.splits:

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from whyrl.models.packing import gather, pack, share_heads, shared_prefix
-from whyrl.models.policy import Policy
+from whyrl.models.policy import Attend, Policy
+from whyrl.models.routers import Tap, tapped
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Past:
 
     ids: list[int]
     states: dict[int, tuple[Tensor, Tensor]]  # by layer: keys and values, [heads, tokens, dim]
+    routes: Tensor | None  # [tokens, layers, k]
 
 
 class Decoder:
@@ -30,6 +33,14 @@ class Decoder:
         self.starts = torch.empty(0)  # [rows], the column at which each row's prompt starts
         self.filled = 0  # columns
         self.masks: dict[int | None, Tensor | None] = {}  # by sliding window, for the current token
+        self.routes: Tensor | None = None  # [slots, columns, layers, k], in a mixture of experts
+
+    def run(self, ids: Tensor, positions: Tensor, attend: Attend) -> tuple[Tensor, Tensor | None]:
+        """The trunk's output, and the experts that it chose for the flattened `ids`, [tokens, layers, k]."""
+        if not self.policy.routers:
+            return self.policy.trunk(ids, position_ids=positions, attend=attend), None
+        with tapped(Tap()) as tap:
+            return self.policy.trunk(ids, position_ids=positions, attend=attend), tap.take()
 
     def prefill(self, prompts: list[list[int]]) -> Tensor:  # -> [prompts, vocabulary]
         device, tree = self.policy.device, pack(prompts, self.policy.device)
@@ -46,7 +57,9 @@ class Decoder:
             self.cache[layer] = store(k), store(v)
             return tree.attend(layer, q, k, v, scale, window)
 
-        features = self.policy.trunk(tree.ids[None], position_ids=tree.positions[None], attend=attend)
+        features, routes = self.run(tree.ids[None], tree.positions[None], attend)
+        if routes is not None:
+            self.store_routes([routes[path] for path in tree.paths])
         return self.policy.head(features[0, nodes[:, -1]])
 
     def resume(self, prompts: list[list[int]], pasts: list[Past | None]) -> Tensor:  # -> [prompts, vocabulary]
@@ -75,7 +88,11 @@ class Decoder:
 
         ids = torch.tensor([[id for prompt, start in zip(prompts, known, strict=True) for id in prompt[start:]]])
         positions = torch.tensor([[position for span in fresh for position in span]])
-        features = self.policy.trunk(ids.to(device), position_ids=positions.to(device), attend=attend)
+        features, routes = self.run(ids.to(device), positions.to(device), attend)
+        if routes is not None:
+            earlier = [past.routes if past and past.routes is not None else routes[:0] for past in pasts]
+            parts = zip(earlier, known, routes.split(counts), strict=True)
+            self.store_routes([torch.cat([old[:start], new]) for old, start, new in parts])
         return self.policy.head(features[0, torch.tensor(counts).cumsum(0) - 1])
 
     def new_cache(self, states: Tensor) -> Tensor:  # [1, heads, tokens, dim] -> [slots, heads, columns, dim]
@@ -83,12 +100,21 @@ class Decoder:
         cache[:, :, : self.filled] = 0  # a mask hides the padding, but not a NaN in it
         return cache
 
+    def store_routes(self, prompts: list[Tensor]) -> None:  # each [tokens, layers, k]
+        self.routes = prompts[0].new_empty(self.slots, self.filled + self.max_tokens, *prompts[0].shape[1:])
+        for row, routes in enumerate(prompts):
+            self.routes[row, self.filled - len(routes) : self.filled] = routes
+
+    def routes_of(self, row: int) -> np.ndarray | None:  # -> [the row's tokens, layers, k]
+        if self.routes is None:
+            return None
+        return self.routes[row, int(self.starts[row]) : self.filled].to("cpu", copy=True).numpy()
+
     def past(self, row: int, ids: list[int]) -> Past:
         """A copy of what the row holds, which is `ids`."""
         columns = slice(self.filled - len(ids), self.filled)
-        return Past(
-            ids, {n: (k[row, :, columns].clone(), v[row, :, columns].clone()) for n, (k, v) in self.cache.items()}
-        )
+        states = {n: (k[row, :, columns].clone(), v[row, :, columns].clone()) for n, (k, v) in self.cache.items()}
+        return Past(ids, states, None if self.routes is None else self.routes[row, columns].clone())
 
     def step(self, parents: list[int], tokens: list[int]) -> Tensor:  # -> [rows, vocabulary]
         """Row `i` becomes row `parents[i]` followed by `tokens[i]`."""
@@ -99,11 +125,15 @@ class Decoder:
                 for cache in pair:
                     written = cache[:, :, : self.filled]
                     written.index_copy_(0, to, written.index_select(0, source))
+            if self.routes is not None:
+                self.routes[to, : self.filled] = self.routes[source, : self.filled]
         self.starts = self.starts[parents]
         positions = self.filled - self.starts
         self.filled, self.masks = self.filled + 1, {}
         ids = torch.tensor(tokens, device=device)
-        features = self.policy.trunk(ids[:, None], position_ids=positions[:, None], attend=self.attend)
+        features, routes = self.run(ids[:, None], positions[:, None], self.attend)
+        if routes is not None and self.routes is not None:
+            self.routes[: len(tokens), self.filled - 1] = routes
         return self.policy.head(features[:, 0])
 
     def attend(

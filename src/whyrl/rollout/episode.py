@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from whyrl.envs import Message, Problem
 
 # It ended by itself; it reached `max_tokens`, `max_context` or `max_turns`; the environment failed.
@@ -18,6 +20,8 @@ class Segment:
     logprobs: list[float] = field(default_factory=list)  # the sampler's, one for each of those; none in SFT
     version: int = 0  # the training steps behind the policy that sampled
     teacher: list[float] = field(default_factory=list)  # its log-probs of the same tokens, if there is one
+    # The experts that the sampler chose, heaviest first: [tokens - 1, layers, k], as the last token is never an input.
+    routes: np.ndarray | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, prompt: list[int], reply: list[int], logprobs: list[float], version: int = 0) -> "Segment":
@@ -25,7 +29,10 @@ class Segment:
 
     def extended_by(self, turn: "Segment") -> "Segment":
         """`turn` begins with this segment's tokens, as its context."""
-        return Segment(turn.ids, self.mask + turn.mask[len(self.ids) :], self.logprobs + turn.logprobs, self.version)
+        mask, routes = self.mask + turn.mask[len(self.ids) :], None
+        if self.routes is not None and turn.routes is not None:  # a token keeps the route that it was sampled under
+            routes = np.concatenate([self.routes, turn.routes[len(self.routes) :]])
+        return Segment(turn.ids, mask, self.logprobs + turn.logprobs, self.version, routes=routes)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Sampling in the trainer's own process, from the learner's own weights."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from transformers import GenerationConfig
 from whyrl.models.hardware import prepacked
 from whyrl.models.logprobs import log_softmax
 from whyrl.models.policy import Policy
+from whyrl.models.routers import Tap, tapped
 from whyrl.rollout.cache import Decoder, Past
 from whyrl.rollout.sampler import Completion, Request
 
@@ -97,7 +99,9 @@ class LocalSampler:
                 request, completion = requests[member], draws.completions[member]
                 if draws.is_open(member):
                     forks.setdefault((row, token), []).append(member)
-                elif completion.stopped and request.keep_cache:
+                    continue
+                completion.routes = decoder.routes_of(row)
+                if completion.stopped and request.keep_cache:
                     completion.cache = left[row] = left.get(row) or decoder.past(
                         row, request.prompt + completion.ids[:-1]
                     )
@@ -115,7 +119,11 @@ class LocalSampler:
         ids = torch.tensor([[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
 
+        tap, routes = Tap(), list[Tensor]()  # of each forward pass: [rows, columns, layers, k]
+
         def choose(_: Tensor, logits: Tensor) -> Tensor:
+            if self.policy.routers:
+                routes.append(tap.take().unflatten(0, (len(prompts), -1)))
             forced = torch.full_like(logits, -torch.inf)
             forced[:, stop_ids[0]] = -1  # what a row that is out of room ends with
             if live := [row for row in range(len(prompts)) if draws.is_open(row)]:
@@ -128,9 +136,14 @@ class LocalSampler:
             max_new_tokens=max_tokens, do_sample=False, eos_token_id=stop_ids, pad_token_id=stop_ids[0], use_cache=True
         )
         try:
-            model.generate(input_ids=ids, attention_mask=mask, logits_processor=[choose])
+            with tapped(tap) if self.policy.routers else nullcontext():
+                model.generate(input_ids=ids, attention_mask=mask, logits_processor=[choose])
         finally:
             model.generation_config = shipped
+        if routes:
+            rows = torch.cat(routes, dim=1).cpu().numpy()
+            for row, prompt, completion in zip(rows, prompts, draws.completions, strict=True):
+                completion.routes = row[width - len(prompt) : width + len(completion.ids) - 1].copy()
 
 
 def seat(rows: list[Row]) -> list[Row]:

@@ -1,8 +1,10 @@
 """What the loop asks of a sampler: tokens in, tokens out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
+
+import numpy as np
 
 from whyrl.rollout.episode import Segment
 
@@ -23,9 +25,10 @@ class Completion:
     entropy: float = 0.0  # summed over the tokens
     stopped: bool = False  # by a stop token, and not by the limit
     cache: Any = field(default=None, compare=False)  # the sampler's own business; good until its next sync
+    routes: np.ndarray | None = field(default=None, compare=False, repr=False)  # as a segment's, the prompt included
 
     def after(self, prompt: list[int], version: int) -> Segment:
-        return Segment.of(prompt, self.ids, self.logprobs, version)
+        return replace(Segment.of(prompt, self.ids, self.logprobs, version), routes=self.routes)
 
 
 class Sampler(Protocol):

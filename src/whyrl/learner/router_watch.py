@@ -1,0 +1,92 @@
+"""What the routers do when left alone: in the sampler, and in the trainer before and after a step's updates.
+
+A token's route is that of the position which predicts it. Only the policy's own tokens count, once for each episode.
+"""
+
+from itertools import zip_longest
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from whyrl.learner.batch import Batch
+from whyrl.models.policy import Policy
+from whyrl.models.steering import Steering
+from whyrl.objectives.balance import expert_counts
+from whyrl.rollout.episode import Episode, by_group
+
+# The watch costs two forward passes over at most this much of a rollout, though never less than one episode.
+MAX_EPISODES = 16
+MAX_TOKENS = 4096  # prompts included
+
+
+class Watch:
+    def __init__(self, policy: Policy, batch: Batch) -> None:
+        routers = policy.routers
+        assert routers
+        self.policy, self.routers = policy, routers
+        self.rollout = [episode for episode in batch.rollout if episode.length]
+        self.sample = Batch.of(pick(self.rollout), batch.temperature, batch.micro_batch_tokens)
+        self.sample.steer = lambda segments: Steering(routers, reader=read)
+        self.before = self.look()
+
+    def look(self) -> dict[str, Tensor]:
+        return self.sample.measure(self.policy, range(len(self.sample.episodes)))
+
+    def mismatch(self) -> dict[str, float]:
+        gap = (self.before["logprobs"] - self.sample.tokens.sampler).abs()
+        return {"mismatch": gap.mean().item(), "mismatch_max": gap.max().item()} if len(gap) else {}
+
+    def metrics(self, has_updated: bool) -> dict[str, float]:
+        return router_metrics(self.sums(has_updated), list(self.routers.modules)) if self.rollout else {}
+
+    def sums(self, has_updated: bool) -> dict[str, Tensor]:
+        """Each is [layers, ...], and those of several ranks would simply be added."""
+        before, experts = self.before["routes"], self.routers.experts
+        flips, overlap = agreement(before, self.look()["routes"] if has_updated else before)
+        sums = {
+            "tokens": torch.full_like(flips, len(before)),
+            "entropy": self.before["entropy"].double().sum(0),
+            "flips": flips,
+            "overlap": overlap,
+        }
+        if any(segment.routes is None for episode in self.rollout for segment in episode.segments):
+            return sums | {"counts": expert_counts(before, experts)}
+        sampled = torch.cat([sampled_routes(episode) for episode in self.sample.episodes])
+        sums["sampler_flips"], sums["sampler_overlap"] = agreement(before, sampled)
+        # The sampler's routes cost nothing, and the more tokens there are, the fewer experts look dead by chance.
+        counts = [expert_counts(sampled_routes(episode), experts) for episode in self.rollout]
+        return sums | {"counts": torch.stack(counts).sum(0)}
+
+
+def pick(episodes: list[Episode]) -> list[Episode]:
+    """One episode from each group in turn, whatever its reward, until the budget is spent."""
+    dealt = [episode for turn in zip_longest(*by_group(episodes)) for episode in turn if episode][:MAX_EPISODES]
+    sizes = np.cumsum([sum(len(segment.ids) for segment in episode.segments) for episode in dealt])
+    return dealt[: max(1, int((sizes <= MAX_TOKENS).sum()))]
+
+
+def read(shares: Tensor, routes: Tensor) -> dict[str, Tensor]:
+    return {"entropy": -torch.xlogy(shares, shares).sum(-1), "routes": routes.short()}
+
+
+def sampled_routes(episode: Episode) -> Tensor:  # -> [the policy's tokens, layers, k]
+    routes = [segment.routes[segment.mask[1:]] for segment in episode.segments if segment.routes is not None]
+    return torch.from_numpy(np.concatenate(routes))
+
+
+def agreement(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:  # twice [tokens, layers, k] -> twice [layers]
+    """Summed over tokens: whether the top expert differs, and the share of the k experts that both have."""
+    shared = (a[..., None] == b[..., None, :]).any(-1)
+    return (a[..., 0] != b[..., 0]).sum(0).double(), shared.sum((0, 2)).double() / a.shape[2]
+
+
+def router_metrics(sums: dict[str, Tensor], layers: list[int]) -> dict[str, float]:
+    counts = sums["counts"].double()
+    by_layer = {name: total / sums["tokens"] for name, total in sums.items() if name not in ("tokens", "counts")}
+    by_layer |= {"load": counts.amax(1) / counts.mean(1), "dead": (counts == 0).double().mean(1)}
+    return {f"router/{name}": values.mean().item() for name, values in by_layer.items()} | {
+        f"layer/{layer}/router/{name}": round(value, 6)  # there can be hundreds to a line
+        for name, values in by_layer.items()
+        for layer, value in zip(layers, values.tolist(), strict=True)
+    }

@@ -1,0 +1,50 @@
+"""Rollouts from a tiny mixture of experts, and its routing as transformers alone computes it."""
+
+from dataclasses import replace
+
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+from whyrl.rollout.local import LocalSampler
+from whyrl.rollout.sampler import Request
+
+STOPS = frozenset({tiny.END, tiny.EOS})
+PROMPTS = [[0, 5, 6, 7, 8], [0, 5, 9], [0, 5, 6, 20, 21, 22], [0, 30]]
+
+
+def stock_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder).eval()
+
+
+def stock_routing(model, segment):
+    """Router logits, [tokens - 1, layers, experts], and routes, [tokens - 1, layers, k], for the segment alone."""
+    outputs = []
+    hooks = [
+        module.register_forward_hook(lambda module, inputs, output: outputs.append(output))
+        for module in model.modules()
+        if type(module).__name__.endswith("Router")
+    ]
+    model(torch.tensor([segment.ids[:-1]]), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    logits, weights, experts = (torch.stack(each, dim=1) for each in zip(*outputs, strict=True))
+    return logits, experts.gather(2, weights.argsort(descending=True))
+
+
+def rollout(learner, tied=False):
+    """Four groups of three, of uneven lengths. The third group ties in any case."""
+    requests = [Request(PROMPTS[seed // 3], seed, room=3 + seed % 5) for seed in range(12)]
+    completions = LocalSampler(learner.policy, STOPS).sample(requests, 8, 1.0)
+    return [
+        replace(
+            tiny.episode([], [], n // 3, reward=0.0 if tied or n // 3 == 2 else n % 3 / 2),
+            segments=[completion.after(request.prompt, 0)],
+        )
+        for n, (request, completion) in enumerate(zip(requests, completions, strict=True))
+    ]
+
+
+def diverted(episode, experts=4):
+    """As if the sampler had sent every token to other experts."""
+    return replace(episode, segments=[replace(s, routes=(s.routes + 1) % experts) for s in episode.segments])
