@@ -43,6 +43,10 @@ class Environment:
         """How right the finished episode is; None if that cannot be told. Left out, the recipe's grader is used."""
         raise NotImplementedError
 
+    def partial_credit(self, messages: list[Message]) -> float:
+        """For verified progress, asked after `reward`. It joins the last turn's reward, so evaluations leave it out."""
+        return 0.0
+
     def behaviours(self, messages: list[Message]) -> dict[str, float | None]:
         """What the agent did, for the audit, and as gated rewards if `reward.weights` names them.
 

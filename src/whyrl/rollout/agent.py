@@ -134,6 +134,7 @@ class Agent:
             with self.faults_recorded():
                 if self.rules.environment_scores:
                     episode.rewards["correct"] = as_number(self.environment.reward(self.transcript()))
+                episode.turn_rewards[-1] += as_number(self.environment.partial_credit(self.transcript())) or 0.0
                 shown = self.environment.behaviours(self.transcript())
                 episode.behaviours = {name: as_number(value) for name, value in shown.items()}
                 episode.extra |= getattr(self.environment, "notes", {})
