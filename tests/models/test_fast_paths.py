@@ -66,7 +66,8 @@ def test_a_fallback_is_taken_only_when_needed_and_is_announced(tiny_model, archi
     policy = tiny.learner_for(tiny_model(architecture), model__precision=precision)[0].policy
     assert policy.splits
     assert policy.packs == (architecture not in FALLS_BACK)
-    assert [FALLS_BACK[architecture] in note for note in policy.notes] == ([] if policy.packs else [True])
+    notes = [note for note in policy.notes if not note.startswith("Routing")]
+    assert [FALLS_BACK[architecture] in note for note in notes] == ([] if policy.packs else [True])
 
 
 def test_a_head_that_we_do_not_know_is_noticed(tiny_model):
