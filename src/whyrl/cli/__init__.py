@@ -12,6 +12,7 @@ from whyrl.cli.doctor import doctor
 from whyrl.cli.eval import evaluate
 from whyrl.cli.explain import explain
 from whyrl.cli.lab import lab
+from whyrl.cli.probe import probe
 from whyrl.cli.promote import promote
 from whyrl.cli.recipes import recipes
 from whyrl.cli.train import train
@@ -35,6 +36,7 @@ app.command()(audit)
 app.command("eval")(evaluate)
 app.command()(compare)
 app.command()(promote)
+app.command()(probe)
 app.command()(budget)
 app.command()(lab)
 
