@@ -1,0 +1,167 @@
+"""A user's corpus, read a passage at a time: a table, a text file, or a folder of them."""
+
+import gzip
+import hashlib
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+from whyrl.envs.search import facts
+from whyrl.envs.search.passages import Passage, as_passage
+from whyrl.errors import InputError
+from whyrl.files.tables import Row, find_column, read_rows
+from whyrl.files.text import GZIP_MAGIC, decode, printable, read_text
+
+BUILT_IN = "builtin:facts"
+TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+TEXTS = (".txt", ".md", ".rst")
+COLUMNS = {
+    "id": ("id", "docid", "pid", "passage_id"),  # BEIR's `_id` folds to `id`
+    "title": ("title",),
+    "text": ("text", "passage", "content", "body", "document"),
+    "contents": ("contents",),
+}
+STREAMED_FROM = 2**26  # bytes. A smaller file is read whole, which forgives more
+MAX_LINE = 2**24  # bytes
+MAX_PASSAGES = 50_000_000
+PASSAGE_WORDS, PASSAGE_CHARS = 100, 1000  # for text files. 100 words is how DPR cut Wikipedia
+
+
+def content_hash(source: str) -> str:
+    if source == BUILT_IN:
+        return hashlib.sha256(json.dumps(facts.passages()).encode()).hexdigest()
+    whole = hashlib.sha256()
+    for path, name in files_of(source):
+        try:
+            with path.open("rb") as file:
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}. Check `search.corpus`.") from None
+        if suffix(path) in TEXTS:  # its name is its passages' title
+            whole.update(os.fsencode(name))
+    return whole.hexdigest()
+
+
+def read_corpus(source: str) -> Iterator[Passage]:
+    if source == BUILT_IN:
+        yield from facts.passages()
+        return
+    count = 0
+    for path, name in files_of(source):
+        for passage in cut_text(path, name) if suffix(path) in TEXTS else read_table(path):
+            if count == MAX_PASSAGES:
+                raise InputError(f"{source}: more than the limit of {MAX_PASSAGES:,} passages. Use a part.")
+            yield passage if passage.id else passage._replace(id=str(count))
+            count += 1
+    if not count:
+        raise InputError(f"{source}: there are no passages. Give rows with `text` or `contents`, or text files.")
+
+
+def files_of(source: str) -> list[tuple[Path, str]]:
+    """Each with its name within the corpus."""
+    root = Path(source)
+    if os.path.isfile(source):  # noqa: PTH113 (Path's raises on a name that is too long)
+        return [(root, root.name)]
+    if not os.path.isdir(source):  # noqa: PTH112
+        raise InputError(f"{source}: no such file or folder. Set `search.corpus` to one, or to {BUILT_IN}.")
+    names = sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if suffix(path) in TABLES + TEXTS)
+    if files := [(root / name, name) for name in names if "/." not in f"/{name}" and (root / name).is_file()]:
+        return files
+    raise InputError(f"{source}: the folder has no file that ends in {', '.join(TABLES + TEXTS)}. Add the passages.")
+
+
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def cut_text(path: Path, name: str) -> Iterator[Passage]:
+    text, name = read_text(path), printable(name)
+    title = Path(name.removesuffix(".gz")).stem.replace("_", " ")
+    for number, words in enumerate(pieces(text), 1):
+        yield Passage(f"{name}#{number}", title, " ".join(words))
+
+
+def pieces(text: str) -> Iterator[list[str]]:
+    """A full piece is cut after its last sentence, if one ends in its second half."""
+    words: list[str] = []
+    size = 0
+    for word in re.finditer(rf"\S{{1,{PASSAGE_CHARS // 2}}}", text):  # some scripts have no spaces
+        words.append(word[0])
+        size += len(word[0])
+        if len(words) >= PASSAGE_WORDS or size >= PASSAGE_CHARS:
+            ends = [n + 1 for n in range(len(words) // 2, len(words)) if words[n][-1] in ".!?。"]
+            cut = max(ends, default=len(words))
+            yield words[:cut]
+            words = words[cut:]
+            size = sum(map(len, words))
+    if words:
+        yield words
+
+
+def read_table(path: Path) -> Iterator[Passage]:
+    """A row is a passage. One whose text is empty is left out."""
+    for row in table_rows(path):
+        columns = columns_among(tuple(row.values))
+        if not columns.keys() & {"text", "contents"}:
+            names = ", ".join(f"`{printable(name[:40])}`" for name in list(row.values)[:20]) or "its columns"
+            raise InputError(
+                f"{path}, {row.place}: no `text` or `contents` among {names}. Rename the passage's column."
+            )
+        try:
+            passage = as_passage({key: row.values[name] for key, name in columns.items()})
+        except InputError as error:
+            raise InputError(f"{path}, {row.place}: the passage's id, title or text {error}.") from None
+        if passage.text:
+            yield passage
+
+
+@lru_cache(maxsize=64)
+def columns_among(names: tuple[str, ...]) -> dict[str, str]:
+    return {key: name for key, usual in COLUMNS.items() if (name := find_column(names, usual))}
+
+
+def table_rows(path: Path) -> Iterator[Row]:
+    is_large = path.stat().st_size >= STREAMED_FROM
+    if is_large and suffix(path) in (".jsonl", ".ndjson"):
+        return stream_lines(path)
+    return stream_parquet(path) if is_large and suffix(path) == ".parquet" else iter(read_rows(path))
+
+
+def stream_lines(path: Path) -> Iterator[Row]:
+    with path.open("rb") as raw:
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == GZIP_MAGIC else raw
+        try:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), b""), 1):
+                if line.strip():
+                    yield Row(f"line {number}", parse_line(line, f"{path}, line {number}"))
+        except (gzip.BadGzipFile, EOFError, zlib.error):
+            raise InputError(f"{path}: the gzip data is damaged or cut short. Copy the file again.") from None
+
+
+def parse_line(line: bytes, place: str) -> dict[str, object]:
+    if len(line) == MAX_LINE:
+        raise InputError(f"{place}: longer than the limit of {MAX_LINE // 2**20} MiB. Put one passage on a line.")
+    try:
+        values = json.loads(decode(line), strict=False)
+    except (ValueError, RecursionError):
+        values = None
+    if not isinstance(values, dict):
+        raise InputError(f"{place}: not a JSON object. A file this large must have one on each line, in UTF-8.")
+    return values
+
+
+def stream_parquet(path: Path) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            wanted = list(columns_among(tuple(file.schema_arrow.names)).values())  # not embeddings, say
+            records = (each for batch in file.iter_batches(4096, columns=wanted or None) for each in batch.to_pylist())
+            yield from (Row(f"row {number}", record) for number, record in enumerate(records, 1))
+    except (pyarrow.ArrowException, OSError):
+        raise InputError(f"{path}: the Parquet data is damaged or cut short. Copy the file again.") from None

@@ -1,0 +1,75 @@
+"""The cache of corpora and their indexes. What is there is whole, and never changes."""
+
+import hashlib
+import json
+import mmap
+import os
+import sys
+from array import array
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from whyrl.envs.search.corpus import content_hash, read_corpus
+from whyrl.envs.search.passages import Passage
+from whyrl.errors import InputError
+from whyrl.files.atomic import atomic_folder
+from whyrl.files.text import printable
+
+VERSION = 1  # raise it when the same files and settings would give other passages, or another index
+
+
+def cached(kind: str, settings: list[str], build: Callable[[Path], None], about: str) -> Path:
+    """A folder that is built on first use. A second process waits for the first, and finds it there."""
+    digest = hashlib.sha256(json.dumps([VERSION, settings]).encode()).hexdigest()[:16]
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+    path = home / "whyrl" / "search" / f"{kind}-{digest}"
+    try:
+        if not path.is_dir():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.is_dir():
+                    print(printable(f"{about}, once, into {path}"), file=sys.stderr)
+                    with atomic_folder(path) as draft:
+                        build(draft)
+    except OSError as error:
+        raise InputError(f"Cannot cache the corpus in {path.parent}: {error}. Set XDG_CACHE_HOME.") from None
+    return path
+
+
+def damaged(folder: Path) -> InputError:
+    return InputError(f"{folder}: this cache is damaged. Delete the folder, and it will be built again.")
+
+
+class Store:
+    """A corpus's passages by number. They stay on disk, and processes share the pages that they read."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.folder = cached("passages", [content_hash(source)], self.write, f"Reading {source}")
+        try:
+            self.offsets = np.load(self.folder / "offsets.npy", mmap_mode="r")
+            with (self.folder / "passages.jsonl").open("rb") as file:
+                self.lines = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError, EOFError):
+            raise damaged(self.folder) from None
+        if len(self.lines) != self.offsets[-1]:
+            raise damaged(self.folder)
+
+    def write(self, folder: Path) -> None:
+        offsets = array("q", [0])
+        with (folder / "passages.jsonl").open("wb") as file:
+            for passage in read_corpus(self.source):
+                offsets.append(offsets[-1] + file.write(json.dumps(passage, ensure_ascii=False).encode() + b"\n"))
+        np.save(folder / "offsets.npy", offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, number: int) -> Passage:
+        return Passage(*json.loads(self.lines[self.offsets[number] : self.offsets[number + 1]]))
+
+    def __iter__(self) -> Iterator[Passage]:
+        return map(self.__getitem__, range(len(self)))
