@@ -23,7 +23,7 @@ def roll_back(job: Job) -> None:
     remove_folder(folder.model)
 
     job.setup.recipe = with_changes(job.setup.recipe, rollback.after)
-    if "rollout.max_tokens" in rollback.after:
+    if rollback.after.keys() & {"rollout.max_tokens", "rollout.max_turns"}:
         # Otherwise the longer cap would pass for a gain from training.
         job.restore(0)
         scores = job.evaluate(0)
