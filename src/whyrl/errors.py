@@ -9,6 +9,10 @@ class InputError(ValueError):
     """Bad input or usage. The message names the file, the place and the cure; the command line exits 2 with it."""
 
 
+class Refusal(InputError):
+    """A run that is set up, and measured unfit to begin. Nothing has crashed."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message about a misspelt `word`; empty if nothing is close."""
     spellings = {name.lower(): name for name in known}

@@ -49,7 +49,7 @@ def check_speaker(recipe, monkeypatch):
                 ids = [*TOKENIZER.encode(text, add_special_tokens=False), tiny.END][:max_tokens]
                 return Completion(ids, [-1.0] * len(ids), stopped=ids[-1] == tiny.END)
 
-        monkeypatch.setattr(checkup, "LocalSampler", Speaker)
+        monkeypatch.setattr("whyrl.learner.learner.LocalSampler", Speaker)
         monkeypatch.setattr(checkup, "try_seams", lambda *_: [])
         path = recipe(**{"rollout__group_size": 8, "rollout__max_tokens": 24} | changes)
         return checkup.check(load_recipe(path), teachable=teachable, prompts=prompts)
@@ -186,12 +186,14 @@ def test_a_sampler_at_another_temperature(recipe, monkeypatch):
         def sample(self, requests, max_tokens, temperature):
             return super().sample(requests, max_tokens, temperature / 2)
 
-    monkeypatch.setattr(checkup, "LocalSampler", Cold)
+    monkeypatch.setattr("whyrl.learner.learner.LocalSampler", Cold)
     assert broken(recipe()) == (["forward pass"], "numerics-mismatch")
 
 
 def test_a_sampler_that_keeps_its_own_weights(recipe, monkeypatch):
-    monkeypatch.setattr(checkup, "LocalSampler", lambda policy, *rest: LocalSampler(copy.deepcopy(policy), *rest))
+    monkeypatch.setattr(
+        "whyrl.learner.learner.LocalSampler", lambda policy, *rest: LocalSampler(copy.deepcopy(policy), *rest)
+    )
     assert broken(recipe()) == (["sync"], "stale-weights")
 
 

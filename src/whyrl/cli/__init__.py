@@ -16,6 +16,7 @@ from whyrl.cli.probe import probe
 from whyrl.cli.promote import promote
 from whyrl.cli.recipes import recipes
 from whyrl.cli.train import train
+from whyrl.cli.vet import vet
 from whyrl.errors import InputError
 
 app = typer.Typer(
@@ -37,6 +38,7 @@ app.command("eval")(evaluate)
 app.command()(compare)
 app.command()(promote)
 app.command()(probe)
+app.command()(vet)
 app.command()(budget)
 app.command()(lab)
 

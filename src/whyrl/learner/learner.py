@@ -19,6 +19,8 @@ from whyrl.models.hardware import pick_device, pick_dtype
 from whyrl.models.loading import ModelSource, gist, load_weights
 from whyrl.models.policy import Policy
 from whyrl.recipe.schema import Model, Recipe
+from whyrl.rollout.local import LocalSampler
+from whyrl.rollout.sampler import Sampler
 
 
 class Learner:
@@ -83,6 +85,14 @@ class Learner:
             self.round_masters()
         self.optimizer.zero_grad()
         return norm.item()
+
+    def sampler(self, stop_ids: frozenset[int], concurrency: int) -> Sampler:
+        """One that runs on these very weights."""
+        return LocalSampler(self.policy, stop_ids, concurrency)
+
+    def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each whole, as the model computes with it: what a sampler with weights of its own needs."""
+        return ((name, weight.data) for name, weight in self.weights.items())
 
     def round_masters(self) -> None:
         for name, weight in self.weights.items():

@@ -48,7 +48,10 @@ def prepacked(model: nn.Module, rows: int) -> Iterator[None]:
     layers = [
         layer
         for layer in model.modules()
-        if type(layer) is nn.Linear and layer.weight.dtype == torch.bfloat16 and layer.weight.is_cpu
+        if type(layer) is nn.Linear
+        and type(layer.weight) is nn.Parameter  # not one that is quantised or sharded
+        and layer.weight.dtype == torch.bfloat16
+        and layer.weight.is_cpu
     ]
     if not (torch.backends.mkldnn.is_available() and has_bf16(torch.device("cpu"))):
         layers = []

@@ -44,6 +44,8 @@ def build_recipe(tables: Mapping[str, Any], source: str) -> Recipe:
     except ValidationError as error:
         raise refusal(source, explain(error, list(DEFAULTS))) from None
     recipe.algorithm = apply_preset(recipe.algorithm, recipe.rollout)
+    if recipe.sampler.max_staleness and "correction" not in tables.get("algorithm", {}):
+        recipe.algorithm.correction = "token-truncate"
     if recipe.task.multi_turn and "correctness" not in recipe.reward.model_fields_set:
         recipe.reward = recipe.reward.model_copy(update={"correctness": "env"})
     if recipe.task.eval == "":

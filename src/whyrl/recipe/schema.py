@@ -6,10 +6,13 @@ from pydantic import Field
 
 from whyrl.recipe.parts.drift import Drift
 from whyrl.recipe.parts.moe import Moe
+from whyrl.recipe.parts.parallel import Parallel
+from whyrl.recipe.parts.sampler import Sampler
 from whyrl.recipe.parts.search import Search
 from whyrl.recipe.parts.swe import Swe
 from whyrl.recipe.parts.teacher import Teacher
 from whyrl.recipe.parts.verifier import Verifier
+from whyrl.recipe.parts.vllm import Vllm
 from whyrl.recipe.table import Part, Table
 
 AlgorithmName = Literal["grpo", "dr-grpo", "dapo", "rloo", "gspo", "cispo", "clip-cov", "kl-cov", "distill", "sft"]
@@ -18,7 +21,7 @@ ENVIRONMENTS = ("math", "search", "swe")
 
 class Model(Table):
     name: str = Field(min_length=1)
-    """A hub id or a folder. A folder that holds a LoRA adapter is merged into its base model."""
+    """A hub id, a folder, or `builtin:moe`. A folder that holds a LoRA adapter is merged into its base model."""
     revision: str = "main"
     """The hub branch, tag or commit."""
     lora_rank: int = Field(0, ge=0)
@@ -246,6 +249,9 @@ class Recipe(Table):
     teacher: Teacher = Teacher()
     moe: Moe = Moe()
     drift: Drift = Drift()
+    sampler: Sampler = Sampler()
+    vllm: Vllm = Vllm()
+    parallel: Parallel = Parallel()
 
     @property
     def parts(self) -> dict[str, Part]:

@@ -30,7 +30,7 @@ class Guard:
             job.protected = set()
             job.prune()
             return True
-        if not (is_review_due(job.step) or job.is_scheduled() or job.step == recipe.train.steps):
+        if not (is_review_due(job.step) or job.is_scheduled(job.step) or job.step == recipe.train.steps):
             return True
         diagnosis = self.diagnose()
         job.protected = self.worth_protecting(diagnosis)

@@ -15,6 +15,7 @@ from whyrl.training.evaluate import evaluate, scores_by_item
 from whyrl.training.interrupts import Interrupts
 from whyrl.training.metrics import rollout_record
 from whyrl.training.outcome import best_step
+from whyrl.training.pipeline import Pipeline
 from whyrl.training.progress import Progress
 from whyrl.training.setup import Setup
 from whyrl.training.trackers import Tracker
@@ -34,6 +35,10 @@ class Job:
     protected: set[int | None] = field(default_factory=set)  # checkpoints that the guard may need
     updating: bool = False  # the weights are past `step`, and must not be saved as its checkpoint
     finished: bool = False
+    pipeline: Pipeline = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.pipeline = Pipeline(self.setup, lambda step: self.is_evaluated(step) or self.is_scheduled(step))
 
     def observe(self, step: int, episodes: list[Episode], metrics: dict[str, float]) -> None:
         """Evaluate, log and save, in that order: a checkpoint is never ahead of the logs."""
@@ -46,7 +51,7 @@ class Job:
         finally:  # the step is whole even if its evaluation is not; `catch_up` completes that on resuming
             self.log(step, episodes, metrics)
         is_best = recipe.eval.is_due(step) and step == best_step(self.folder, recipe)
-        if self.is_scheduled() or is_best or step == recipe.train.steps:
+        if self.is_scheduled(step) or is_best or step == recipe.train.steps:
             self.save()
 
     def log(self, step: int, episodes: list[Episode], metrics: dict[str, float]) -> None:
@@ -71,19 +76,22 @@ class Job:
         recipe = self.setup.recipe
         return step in (0, recipe.train.steps) or recipe.eval.is_due(step)
 
-    def is_scheduled(self) -> bool:
-        """Whether the recipe asks for a checkpoint of this step. The start needs one only if it cannot be redone."""
+    def is_scheduled(self, step: int) -> bool:
+        """Whether the recipe asks for a checkpoint of it. The start needs one only if it cannot be redone."""
         recipe = self.setup.recipe
-        if self.step == 0:
+        if step == 0:
             return bool(recipe.warm_start.data) or recipe.guard.mode == "recover"
-        return self.step % recipe.train.checkpoint_every == 0
+        return step % recipe.train.checkpoint_every == 0
 
     def evaluate(self, step: int) -> dict[str, float]:
         metrics = {}
         self.setup.tell_rewards(step, 0)
+        recipe, sampler = self.setup.recipe, self.sampler
+        if recipe.sampler.quantization != "none":  # it is the trained model that is to be measured
+            sampler = self.learner.sampler(self.setup.chat.stop_ids, recipe.rollout.concurrency)
         for name, problems in self.setup.eval_sets.items():
             with self.progress.working(f"Evaluating {name}"):
-                records = evaluate(self.setup, self.sampler, problems)
+                records = evaluate(self.setup, sampler, problems)
             write_lines(self.folder.evals(step or "before") / f"{name}.jsonl", records)
             if scores := scores_by_item(records):
                 metrics[f"eval/{name}"] = fmean(map(fmean, scores.values()))
@@ -96,7 +104,7 @@ class Job:
             with self.progress.working("Saving"), atomic_folder(path) as draft:
                 save_learner(self.learner, draft, self.setup.chat.stop_ids)
                 save_training_state(self.learner, draft)
-                progress = {"step": self.step, "drawn": self.drawn, "scheduled": self.is_scheduled()}
+                progress = {"step": self.step, "drawn": self.drawn, "scheduled": self.is_scheduled(self.step)}
                 (draft / "progress.json").write_text(json.dumps(progress))
 
     def prune(self) -> None:
@@ -108,6 +116,7 @@ class Job:
             self.folder.prune_checkpoints(recipe.train.keep_checkpoints, protected)
 
     def restore(self, step: int) -> None:
+        self.pipeline.abandon()
         checkpoint = self.folder.checkpoint(step)
         restore(self.learner, checkpoint)
         if self.setup.recipe.algorithm.kl_coef and not self.learner.reference:  # the guard has added a KL term

@@ -4,21 +4,20 @@ import errno
 import os
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from whyrl.doctor import examine
-from whyrl.errors import InputError
+from whyrl.errors import InputError, Refusal
 from whyrl.learner.learner import Learner
 from whyrl.models.hardware import keep_freed_memory
 from whyrl.readers import read
 from whyrl.recipe.schema import Recipe
 from whyrl.report import write_reports
 from whyrl.report.words import serious
-from whyrl.rollout.local import LocalSampler
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.interventions import read_interventions
 from whyrl.training import preflight
@@ -29,10 +28,10 @@ from whyrl.training.manifest import reward_hash
 from whyrl.training.outcome import Outcome, best_checkpoint, gains
 from whyrl.training.progress import Progress
 from whyrl.training.rollback import take_up_interventions
+from whyrl.training.samplers import open_sampler
 from whyrl.training.setup import Setup, prepare
-from whyrl.training.start import check_folder, check_inputs, open_folder, resume_command
+from whyrl.training.start import SCRATCH, check_folder, check_inputs, open_folder, resume_command
 from whyrl.training.trackers import open_trackers, require_trackers
-from whyrl.training.vetting import Refusal
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 DISK_FAULTS = (*NO_ROOM, errno.EIO, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
@@ -56,9 +55,9 @@ def train(
         progress.say("Warning: a reward file has changed. Scores from before and after may not compare.", "yellow")
     with disk_faults_explained(folder):
         out.mkdir(parents=True, exist_ok=True)
-        with folder.locked():
+        with folder.locked(), ExitStack() as resources:
             check_folder(folder, recipe, resume)  # again, now that nobody else can change it
-            job = start(setup, folder, progress)
+            job = start(setup, folder, progress, resources)
             if fault:
                 fault(job)
             supervise(job)
@@ -67,15 +66,16 @@ def train(
     return outcome
 
 
-def start(setup: Setup, folder: RunFolder, progress: Progress) -> Job:
+def start(setup: Setup, folder: RunFolder, progress: Progress, resources: ExitStack) -> Job:
     with progress.working("Loading the weights"):
         learner = Learner(setup.source, setup.recipe, setup.teacher)
         if setup.verifier:
             setup.verifier.scorer.load()
         if learner.policy.device.type == "cpu":
             keep_freed_memory()
-        sampler = LocalSampler(learner.policy, setup.chat.stop_ids, setup.recipe.rollout.concurrency)
+        sampler = resources.enter_context(open_sampler(setup, learner, folder.path / SCRATCH))
         job = Job(setup, folder, learner, sampler, progress, Interrupts())
+        resources.callback(job.pipeline.abandon)
         if saved := folder.steps("checkpoints"):
             restore(job, saved[-1])
             job.protected = set(saved)  # until the guard has looked

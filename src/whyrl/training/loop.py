@@ -7,11 +7,11 @@ from whyrl.learner.update import assign_credit, update
 from whyrl.recipe.schema import Algorithm, Recipe, Train
 from whyrl.rollout.episode import Episode
 from whyrl.runs.folder import append_line
-from whyrl.training.collect import collect
+from whyrl.training.fidelity import require_fidelity
 from whyrl.training.guard import Guard
 from whyrl.training.job import Job
 from whyrl.training.metrics import rollout_metrics
-from whyrl.training.vetting import vet_verifier
+from whyrl.training.verifier_trial import measure_verifier
 from whyrl.verifier.agreement import verifier_metrics
 
 
@@ -32,19 +32,19 @@ def run(job: Job) -> None:
 
 def take_step(job: Job, recipe: Recipe, step: int, drawn: int) -> tuple[list[Episode], dict[str, float]]:
     started = perf_counter()
-    job.setup.tell_rewards(step - 1, drawn)
     with job.interrupts.allowed():
-        episodes = collect(job.setup, recipe, job.sampler, drawn)
-    collected = perf_counter()
+        rollout = job.pipeline.take(job.sampler, recipe, step, drawn)
+    episodes, collected = rollout.episodes, perf_counter()
 
     job.updating = True
     batch = assign_credit(job.learner, episodes, recipe)
     metrics = update(job.learner, batch, recipe, step, learning_rate(recipe.train, step))
-    job.sampler.sync(step)
+    if recipe.algorithm.name == job.setup.recipe.algorithm.name:  # a warm start syncs once, at its end
+        job.pipeline.trained(job.sampler, step)
 
     if recipe.algorithm.name != "sft":
         sampled = rollout_metrics(episodes, needs_reward=recipe.algorithm.name != "distill")
-        metrics = sampled | verifier_metrics(episodes) | job.setup.logged_by_rewards() | metrics
+        metrics = sampled | verifier_metrics(episodes) | rollout.logged | metrics
     timings = {"time/step": perf_counter() - started, "time/sample": collected - started}
     return episodes, metrics | timings
 
@@ -62,7 +62,8 @@ def begin(job: Job) -> None:
         job.sampler.sync(0)
     if recipe.algorithm.kl_coef:
         job.learner.set_reference()
-    vet_verifier(job)
+    require_fidelity(job)
+    measure_verifier(job)
     job.observe(0, [], {})
 
 

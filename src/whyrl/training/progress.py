@@ -127,7 +127,7 @@ class Progress:
             self.warn_once("verifier", f"{error} `verifier/unscored` counts the episodes left without a score.")
         if not metrics["grad_norm"] < float("inf"):
             self.warn_once("finite", "a gradient was not finite, so its update was not applied.")
-        if metrics.get("mismatch", 0) > MISMATCH_ALARM:
+        if metrics.get("mismatch", 0) > MISMATCH_ALARM and not metrics.get("staleness"):
             self.warn_once("mismatch", "sampler and trainer disagree. See `whyrl explain sampler-mismatch`.")
         if metrics.get("correction/weight", 1) < 0.5:
             self.warn_once("correction", "the correction removes most of the gradient. Try a token-level one.")

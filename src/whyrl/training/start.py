@@ -11,6 +11,7 @@ from whyrl.runs.folder import RunFolder, read_lines, write_lines
 from whyrl.training.manifest import describe, input_hashes
 from whyrl.training.setup import Setup
 
+SCRATCH = "servers"  # a sampler's logs, and its weights in transit
 # How long, how it is recorded, and how it fits the machine. Any other change makes it another run.
 MAY_CHANGE = {
     "train.steps",
@@ -25,6 +26,7 @@ MAY_CHANGE = {
     "verifier.key_env",
     "verifier.concurrency",
     "verifier.timeout",
+    "sampler.device",
     "guard.mode",
     "guard.max_recoveries",
 }
@@ -34,7 +36,7 @@ def check_folder(folder: RunFolder, recipe: Recipe, resume: bool) -> None:
     """Reads only. `--resume` on a new folder starts the run, so that one command can be retried until it is done."""
     if folder.path.exists() and not folder.path.is_dir():
         raise InputError(f"{folder.path} is a file. Give --out a new folder.")
-    if all(entry.match(".*.tmp") or entry.name == "lost+found" for entry in folder.path.glob("*")):
+    if all(entry.match(".*.tmp") or entry.name in ("lost+found", SCRATCH) for entry in folder.path.glob("*")):
         return
     if not folder.manifest.exists():
         raise InputError(f"{folder.path} is not empty, and is not a whyrl run. Give --out a new folder.")

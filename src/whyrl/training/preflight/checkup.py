@@ -1,5 +1,6 @@
 """`check`: the cheap checks, then the starting model's samples, then the seams."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,6 @@ from whyrl.learner.schedule import learning_rate
 from whyrl.learner.update import assign_credit, update
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.episode import Episode
-from whyrl.rollout.local import LocalSampler
 from whyrl.rollout.sampler import Sampler
 from whyrl.runs.folder import write_lines
 from whyrl.training.collect import collect, draw
@@ -27,6 +27,7 @@ from whyrl.training.preflight.survey import Group, Survey, flatten, sample, summ
 from whyrl.training.preflight.teacher import TASKS, TeacherSurvey, judge_teacher, survey_teacher
 from whyrl.training.preflight.ties import ENOUGH, judge_signal
 from whyrl.training.preflight.verifier import try_verifier
+from whyrl.training.samplers import open_sampler
 from whyrl.training.setup import Setup, prepare
 from whyrl.training.teachers import find_teacher
 from whyrl.verifier.agreement import Agreement
@@ -70,7 +71,25 @@ def check(
 
     tell("Loading the weights")
     learner = Learner(setup.source, recipe, setup.teacher)
-    sampler = LocalSampler(learner.policy, setup.chat.stop_ids, recipe.rollout.concurrency)
+    place = nearest_folder(out) if out else None
+    with (
+        tempfile.TemporaryDirectory(prefix=".whyrl-check-", dir=place) as scratch,
+        open_sampler(setup, learner, Path(scratch)) as sampler,
+    ):
+        return examine_start(setup, learner, sampler, of_inputs, place, prompts, teachable, tell)
+
+
+def examine_start(
+    setup: Setup,
+    learner: Learner,
+    sampler: Sampler,
+    of_inputs: list[Finding],
+    scratch: Path | None,
+    prompts: int | None,
+    teachable: Path | None,
+    tell: Tell,
+) -> Checkup:
+    recipe, is_sft = setup.recipe, setup.recipe.algorithm.name == "sft"
     if recipe.warm_start.data:
         tell(f"Running the warm start's {recipe.warm_start.steps} steps, since RL begins after them")
         warm_start(setup, learner, sampler)
@@ -103,7 +122,7 @@ def check(
     written = write_teachable(teachable, recipe, instructive) if teachable else None
 
     tell("Trying the seams")
-    tried = dict(try_seams(setup, learner, sampler, episodes, nearest_folder(out) if out else None))
+    tried = dict(try_seams(setup, learner, sampler, episodes, scratch))
     # A broken seam comes first: it may be what spoils the samples.
     findings = gravest_first([*(each for failures in tried.values() for each in failures), *findings, *of_inputs])
     is_fit = all(finding.severity != "critical" for finding in findings)

@@ -20,7 +20,7 @@ from whyrl.rollout.sampler import Sampler
 from whyrl.stats.intervals import Estimate, wilson
 from whyrl.training.collect import grade, play
 from whyrl.training.preflight.findings import found
-from whyrl.training.preflight.seams import as_batch
+from whyrl.training.preflight.seams import as_batch, by_episode
 from whyrl.training.setup import Setup
 from whyrl.training.teachers import find_teacher
 
@@ -90,15 +90,6 @@ def stand_in_kl(setup: Setup, cheap: Policy, batch: Batch) -> Estimate:
         return top_k_kl(top["top_logprobs"], read["top"])
 
     return by_episode(batch, torch.cat(list(map(compare, batch.micro_batches(range(len(batch.episodes)))))))
-
-
-def by_episode(batch: Batch, values: torch.Tensor) -> Estimate:  # [tokens]
-    """The mean over tokens. Those of an episode go together, so the interval is a ratio's, over episodes."""
-    sums = torch.stack([values[span.start : span.stop].sum() for span in batch.spans])
-    lengths = torch.tensor([float(len(span)) for span in batch.spans])
-    mean = sums.sum() / lengths.sum()
-    half = 1.96 * ((sums - mean * lengths) / lengths.mean()).std().nan_to_num() / len(sums) ** 0.5
-    return Estimate(mean.item(), max(0.0, (mean - half).item()), (mean + half).item(), len(sums))
 
 
 def judge_teacher(setup: Setup, survey: TeacherSurvey) -> Iterator[Finding]:

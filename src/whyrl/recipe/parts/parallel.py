@@ -1,0 +1,7 @@
+"""`[parallel]`"""
+
+from whyrl.recipe.table import Part
+
+
+class Parallel(Part):
+    pass

@@ -1,0 +1,7 @@
+"""`[vllm]`"""
+
+from whyrl.recipe.table import Part
+
+
+class Vllm(Part):
+    pass

@@ -1,0 +1,125 @@
+"""`whyrl vet`: the book's three gates for a change to the sampler."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Literal
+
+import numpy as np
+
+from whyrl.errors import InputError
+from whyrl.learner.learner import Learner
+from whyrl.recipe.evaluation import eval_recipe
+from whyrl.recipe.schema import Recipe
+from whyrl.runs.folder import RunFolder, read_lines
+from whyrl.stats.intervals import t_quantile
+from whyrl.stats.paired import Comparison, compare
+from whyrl.training import launch
+from whyrl.training.benchmark import benchmark
+from whyrl.training.evaluate import scores_by_item
+from whyrl.training.fidelity import Fidelity, measure_fidelity
+from whyrl.training.remedies import with_changes
+from whyrl.training.samplers import open_sampler
+from whyrl.training.setup import prepare
+
+Status = Literal["passed", "failed", "unresolved", "skipped"]
+SAMPLER_KEYS = ("sampler.", "vllm.", "rollout.concurrency", "algorithm.correction")
+
+
+@dataclass(frozen=True)
+class Speed:
+    seconds: tuple[float, float]  # a whole step's mean, without and with the change
+    saved: tuple[float, float]  # the 95% interval of their difference, paired by step
+
+
+@dataclass(frozen=True)
+class Vetting:
+    verdict: Literal["adopt", "reject", "unresolved"]
+    gates: dict[str, Status]  # fidelity, speed, heldout
+    fidelity: Fidelity
+    speed: Speed | None = None
+    heldout: Comparison | None = None  # with the change, minus without
+
+
+def vet(plain: Recipe, fast: Recipe, out: Path, steps: int, margin: float, tell: Callable[[str], None]) -> Vetting:
+    """Stops at a failed first gate: it takes seconds, and the others take two runs."""
+    check_request(plain, fast, out)
+    tell("Comparing the sampler with the trainer")
+    fidelity = first_gate(fast, out)
+    if not fidelity.passed:
+        return Vetting("reject", {"fidelity": "failed", "speed": "skipped", "heldout": "skipped"}, fidelity)
+
+    seconds, scores = [], []
+    for name, recipe in (("plain", plain), ("fast", fast)):
+        tell(f"Training for {steps} steps {'with' if recipe is fast else 'without'} the change, in {out / name}")
+        outcome = launch.train(short_run(recipe, steps), out / name, quiet=True)
+        if outcome.signal:
+            raise KeyboardInterrupt
+        # The first step warms caches up, and has nothing to overlap with.
+        seconds.append([row["time/step"] for row in read_lines(RunFolder(out / name).metrics)[2:]])
+        # Both by the same unquantised sampler: the question is what was learnt.
+        benchmark(eval_recipe(str(out / name / "model"), None, plain, {}), out / f"{name}.jsonl")
+        scores.append(scores_by_item(read_lines(out / f"{name}.jsonl")))
+    speed, heldout = time_saved(*seconds), compare(scores[:1], scores[1:])
+    gates = {"fidelity": status(True, False), "speed": speed_status(speed), "heldout": heldout_status(heldout, margin)}
+    found = set(gates.values())
+    return Vetting(
+        "reject" if "failed" in found else "adopt" if found == {"passed"} else "unresolved",
+        gates,
+        fidelity,
+        speed,
+        heldout,
+    )
+
+
+def check_request(plain: Recipe, fast: Recipe, out: Path) -> None:
+    changed = [key for key, value in fast.flat().items() if plain.flat()[key] != value]
+    if not changed:
+        raise InputError(
+            "--try changes nothing. Name a setting of the sampler, such as --try sampler.quantization=int8"
+        )
+    if other := [key for key in changed if not key.startswith(SAMPLER_KEYS)]:
+        raise InputError(f"--try {other[0]}: that is no setting of the sampler's. Use --set to change it in both runs.")
+    if plain.algorithm.name == "sft" or not plain.eval_sets:
+        raise InputError("vet needs a recipe that samples, and has a held-out set in `task.eval`.")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not empty. Give --out a new folder.")
+
+
+def first_gate(recipe: Recipe, out: Path) -> Fidelity:
+    setup = prepare(recipe)
+    learner = Learner(setup.source, recipe)
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out) as scratch, open_sampler(setup, learner, Path(scratch)) as sampler:
+        return measure_fidelity(setup, learner.policy, sampler)
+
+
+def short_run(recipe: Recipe, steps: int) -> Recipe:
+    quiet = {"guard.mode": "off", "eval.every": 0, "train.log_to": [], "train.keep_checkpoints": 1}
+    length = {
+        "train.steps": steps,
+        "train.checkpoint_every": steps,
+        "train.warmup_steps": min(steps, recipe.train.warmup_steps),
+    }
+    return with_changes(recipe, quiet | length | {"task.eval": {}})
+
+
+def time_saved(plain: list[float], fast: list[float]) -> Speed:
+    saved = np.subtract(plain, fast)
+    half = t_quantile(len(saved) - 1) * (saved.var(ddof=1) / len(saved)) ** 0.5
+    return Speed((fmean(plain), fmean(fast)), (float(saved.mean() - half), float(saved.mean() + half)))
+
+
+def speed_status(speed: Speed) -> Status:
+    return status(speed.saved[0] > 0, speed.saved[1] <= 0)
+
+
+def heldout_status(change: Comparison, margin: float) -> Status:
+    """It holds if a loss of `margin` is ruled out. Showing no difference is not enough: a small set shows none."""
+    return status(change.ci[0] > -margin, change.ci[1] < 0)
+
+
+def status(passed: bool, failed: bool) -> Status:
+    return "passed" if passed else "failed" if failed else "unresolved"
