@@ -64,7 +64,9 @@ def verifier_metrics(episodes: list[Episode]) -> dict[str, float]:
 
 
 def scores(episodes: list[Episode]) -> list[float | None]:
-    return [episode.extra["verifier"]["score"] for episode in episodes if "verifier" in episode.extra]
+    """Of the episodes that were verified. A user's reward may log a `verifier` of its own."""
+    records = (episode.extra.get("verifier") for episode in episodes)
+    return [record["score"] for record in records if isinstance(record, dict) and "wrong_turn" in record]
 
 
 def pairs(episodes: list[Episode]) -> list[Pair]:

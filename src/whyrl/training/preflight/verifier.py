@@ -1,7 +1,7 @@
 """Whether the verifier agrees with the true outcome on the starting model's own episodes."""
 
 from collections.abc import Iterator
-from copy import deepcopy
+from dataclasses import replace
 
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.wording import counted
@@ -16,7 +16,7 @@ SOME_UNSCORED, MOST_UNSCORED = 0.05, 0.5
 
 def try_verifier(judge: Judge, episodes: list[Episode]) -> tuple[Agreement, list[Finding]]:
     """The graded `episodes` are left as they were."""
-    episodes = deepcopy(episodes)
+    episodes = [replace(episode, extra=dict(episode.extra), rewards=dict(episode.rewards)) for episode in episodes]
     verify(judge, episodes)
     measured, pays = agreement(episodes), judge.recipe.verifier.weight > 0
     return measured, [*faults(measured, episodes, pays), *disagreement(measured, pays)]

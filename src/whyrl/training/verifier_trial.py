@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, replace
 
-from whyrl.errors import InputError
+from whyrl.errors import Refusal
 from whyrl.files.atomic import write_atomically
 from whyrl.runs.folder import FORMAT_VERSION
 from whyrl.training.collect import draw
@@ -15,11 +15,7 @@ GROUPS = 32
 ENOUGH = 8  # groups that disagree. With fewer, as many groups again are sampled
 
 
-class Refusal(InputError):
-    """The run does not begin. Nothing has crashed."""
-
-
-def vet_verifier(job: Job) -> None:
+def measure_verifier(job: Job) -> None:
     """Of the policy as RL starts. A doubt is a warning; evidence that training would do harm is a refusal."""
     setup, file = job.setup, job.folder.path / "verifier.json"
     file.unlink(missing_ok=True)  # of a start that was refused
