@@ -1,0 +1,136 @@
+"""`whyrl probe`: what training did to a model."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from whyrl.cli.eval import recipe_in_force
+from whyrl.cli.output import JsonFlag, console, plain, print_json, tell
+from whyrl.cli.train import SetOption
+from whyrl.errors import InputError, require
+
+FORMAT_VERSION = 1
+SIGNATURE = b'<meta name="generator" content="whyrl probe">'
+
+
+def probe(
+    base: Annotated[
+        str, typer.Argument(metavar="BASE", help="A hub id, folder, adapter or checkpoint. Or, alone, a run folder.")
+    ],
+    trained: Annotated[str | None, typer.Argument(metavar="[TRAINED]", help="What training made of it.")] = None,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A file, a hub data set, a name such as math500, or one of the run's sets."),
+    ] = None,
+    recipe: Annotated[
+        str | None,
+        typer.Option(
+            "--recipe", metavar="RECIPE", help="Prompt and grade as this recipe or run does. `none`: defaults."
+        ),
+    ] = None,
+    parts: Annotated[
+        str | None,
+        typer.Option(metavar="A,B", help="Of pass-at-k, forks, weights and drift. Default: all that can run."),
+    ] = None,
+    samples: Annotated[
+        int | None,
+        typer.Option(min=2, max=4096, metavar="N", help="Completions a problem: the largest k. Default: 16."),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Only the first N problems. Default: 64. 0: all.")
+    ] = None,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Neutral text for drift: paragraphs, or a `text` column.")
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The page with plots. Default: probe.html, in RUN or here.")
+    ] = None,
+    overrides: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show what training did to a model: pass@k, fork tokens, weight movement, and drift on neutral text.
+
+    A run folder alone is probed from the start of RL to its end, with its own prompts, environment and grader.
+    pass@k and fork tokens need problems; weights and drift do not.
+
+    \b
+    Examples:
+      whyrl probe runs/first
+      whyrl probe Qwen/Qwen3-1.7B ./tuned --data math500 --samples 64 --set rollout.max_tokens=2048
+      whyrl probe Qwen/Qwen3-1.7B ./adapter --parts weights,drift
+    """
+    from whyrl.files.atomic import write_atomically
+    from whyrl.probes.pair import NEED_DATA, choose_parts, pair_of, start_of
+    from whyrl.recipe.evaluation import run_of
+    from whyrl.recipe.load import parse_override
+    from whyrl.training.neutral import read_texts
+
+    run, home = run_of(trained or base), Path()
+    if trained is None:
+        if run is None:
+            raise InputError(f"{base} is not a whyrl run folder. Give one, or two models: whyrl probe BASE TRAINED")
+        base, trained, home = start_of(run, recipe_in_force(str(run))), base, run
+    run = run or run_of(base)
+    origin = None if recipe == "none" else recipe or (str(run) if run else None)
+    source = recipe_in_force(origin) if origin else None
+    chosen = choose_parts(parts, has_data=bool(data or (source and source.eval_sets)))
+    _refuse_idle_flags(chosen, {"--data": data, "--limit": limit, "--samples": samples, "--text": text})
+    flags = {key: value for key, value in {"eval.samples": samples, "eval.limit": limit}.items() if value is not None}
+    pair = pair_of(base, trained, data, source, dict(map(parse_override, overrides or ())) | flags)
+    if text:
+        read_texts(text)
+    page = _page_file(html, home, [*pair.base.eval_sets.values(), str(text)])
+    require("train", "torch", "transformers", "peft")
+    from whyrl.probes.page import render_page
+    from whyrl.probes.probe import probe as measure
+    from whyrl.probes.summary import caveats
+    from whyrl.probes.terminal import render
+
+    if set(chosen) & set(NEED_DATA):
+        tell(
+            f"Prompting and grading as {origin} does" if origin else "Prompting and grading by `whyrl eval`'s defaults"
+        )
+    with redirect_stdout(sys.stderr):  # a reward function may print
+        result = measure(pair, chosen, str(text or ""), tell)
+    if parts is None and not set(chosen) & set(NEED_DATA):
+        result.notes.append("pass@k and fork tokens need problems. Give --data a file or a standard set's name.")
+    document = {"format_version": FORMAT_VERSION, **plain(result), "notes": caveats(result)}
+    # The figures first: a full disk must not cost the sampling.
+    if as_json:
+        print_json(document | {"html": page})
+    else:
+        console().print(render(result))
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(page, render_page(result, document))
+    except OSError as error:
+        raise InputError(f"Cannot write {page}: {error.strerror}. Make room, or give --html another file.") from None
+    tell(f"The plots are in {page}")
+
+
+def _refuse_idle_flags(parts: list[str], given: dict[str, Any]) -> None:
+    readers = {"--samples": ["pass-at-k"], "--text": ["drift"]}
+    for flag, value in given.items():
+        needs = readers.get(flag, ["pass-at-k", "forks"])
+        if value is not None and not set(needs) & set(parts):
+            cure = "Add it to --parts" if flag in ("--data", "--text") else "Give --data, or add it to --parts"
+            raise InputError(f"{flag} would have no effect without {' or '.join(needs)}. {cure}.")
+
+
+def _page_file(asked: Path | None, home: Path, inputs: list[str]) -> Path:
+    """A file that nobody named is replaced only if it is an earlier probe's."""
+    from whyrl.files.targets import require_writable
+
+    page = asked or home / "probe.html"
+    try:
+        require_writable(page, inputs, ".html")
+        if not asked and page.is_file():
+            with page.open("rb") as file:
+                if SIGNATURE not in file.read(1024):
+                    raise InputError(f"{page} exists, and is not a probe's page. Name another file.")
+    except (InputError, OSError) as error:
+        raise InputError(f"--html: {error}") from None
+    return page

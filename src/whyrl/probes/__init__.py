@@ -1,0 +1,1 @@
+"""What RL did to a model: `whyrl probe`."""

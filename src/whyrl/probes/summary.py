@@ -1,0 +1,102 @@
+"""The result in words, for the terminal and the page alike."""
+
+import math
+from typing import TYPE_CHECKING
+
+from whyrl.doctor.wording import counted
+from whyrl.stats.intervals import Estimate
+
+if TYPE_CHECKING:
+    from whyrl.probes.drift import Drift
+    from whyrl.probes.forks import Forks
+    from whyrl.probes.probe import Result
+    from whyrl.probes.reach import Reach
+    from whyrl.probes.weights import Weights
+
+
+def figure(value: float, spec: str) -> str:
+    return format(value + 0.0, spec) if math.isfinite(value) else "-"
+
+
+def interval(estimate: Estimate, spec: str) -> str:
+    if not math.isfinite(estimate.low + estimate.high):
+        return figure(estimate.mean, spec)
+    return f"{figure(estimate.mean, spec)} ({figure(estimate.low, spec)} to {figure(estimate.high, spec)})"
+
+
+def of_reach(reach: "Reach") -> list[str]:
+    first, last = reach.curve[0], reach.curve[-1]
+    verdicts = {
+        "expanded": f"Within {last.k} tries it solves more problems than the base. With more, the base may catch up.",
+        "narrowed": f"Within {last.k} tries it solves fewer problems than the base, with no clear gain on the first.",
+        "unresolved": "These samples cannot tell sharpening from expansion. More problems (--limit) might.",
+        "sharpened": f"It is right more often on the first try, but within {last.k} tries "
+        + ("it solves fewer problems than the base." if last.delta.high < 0 else "the gain shrinks, and may be gone."),
+    }
+    worse = " It is right less often on the first try." if first.delta.high < 0 else ""
+    unsolved = sum(not each.base[0] and not each.trained[0] for each in reach.problems)
+    gained, lost = (
+        f"{len(side.ids)}" + (f" ({len(side.beyond_luck)} beyond luck)" if side.ids else "")
+        for side in (reach.gained, reach.lost)
+    )
+    return [
+        verdicts[reach.verdict] + worse,
+        f"Of {counted(len(reach.problems), 'problem')}, it gained {gained} and lost {lost}; neither solved {unsolved}.",
+    ]
+
+
+def of_forks(forks: "Forks") -> list[str]:
+    extent = f"{counted(forks.tokens, 'token')} of the base's greedy replies to {counted(forks.spearman.n, 'problem')}"
+    if not forks.mean_change.mean > 0:
+        return [f"{'No log-prob changed' if forks.mean_change.mean == 0 else 'Log-probs are not finite'} on {extent}."]
+    return [
+        f"The tenth of tokens where the base was least sure holds {interval(forks.top_tenth, '.0%')} of the change "
+        f"in log-prob, and the less sure half {interval(forks.top_half, '.0%')}.",
+        f"Spearman's correlation of entropy and change is {interval(forks.spearman, '.2f')}. A token moved by "
+        f"{interval(forks.mean_change, '.3g')} nats on average, over {extent}.",
+    ]
+
+
+def of_weights(weights: "Weights") -> list[str]:
+    total = weights.total
+    if not total.changed:
+        return ["The two models have the same weights."]
+    if math.isnan(total.relative_l2):
+        return ["Some weights are not finite."]
+    return [
+        f"The weights moved by {figure(total.relative_l2, '.2e')} of their norm, and {total.moved:.2%} of them by more "
+        "than 0.01 of their tensor's standard deviation."
+    ]
+
+
+def of_drift(drift: "Drift") -> list[str]:
+    extent = f"{counted(drift.tokens, 'token')} of {counted(drift.kl.n, 'neutral text')}"
+    if not math.isfinite(drift.kl.mean):
+        return [f"Log-probs are not finite on {extent}."]
+    lines = [f"KL from the base is {interval(drift.kl, '.3g')} nats a token, on {extent}."]
+    if drift.residual is None:
+        return [
+            *lines,
+            "The residual streams cannot be compared: they differ in shape, or the architecture hides them.",
+        ]
+    signed = [layer.signed for layer in drift.layers]
+    farthest = max(range(len(signed)), key=lambda index: abs(signed[index].mean))
+    return [
+        *lines,
+        f"Signed residual drift is {interval(drift.residual, '+.2%')} over {counted(len(signed), 'layer')}: outward in "
+        f"{sum(each.low > 0 for each in signed)}, inward in {sum(each.high < 0 for each in signed)}"
+        + (
+            f", and largest in layer {farthest}, {interval(signed[farthest], '+.2%')}."
+            if signed[farthest].mean
+            else "."
+        ),
+    ]
+
+
+def caveats(result: "Result") -> list[str]:
+    notes = list(result.notes)
+    if result.weights and result.weights.rounded:
+        notes.append("The trained weights are in 16 bits. Rounding hides small moves, and makes an update look sparse.")
+    if (result.forks or result.drift) and result.method["precision"] != "float32":
+        notes.append("The models ran in bf16, whose rounding can outweigh a small change: --set model.precision=fp32.")
+    return notes
