@@ -14,19 +14,18 @@ from whyrl.envs.tools import Schema
 from whyrl.errors import InputError
 from whyrl.files.text import read_text
 from whyrl.models.loading import ModelSource, gist
-from whyrl.models.packing import shared_prefix
+from whyrl.rollout import thoughts
 from whyrl.rollout.calls import call_format
 from whyrl.rollout.calls.format import CallFormat
-from whyrl.rollout.episode import Segment, add_turn
+from whyrl.rollout.calls.learn import learn
+from whyrl.rollout.calls.markup import markup, spaced_out
+from whyrl.rollout.calls.native import QUESTION, Native
+from whyrl.rollout.demonstrations import demonstration
+from whyrl.rollout.episode import Segment
 
 # Some templates tell the model the date. With the real one, a run's prompts would change at midnight.
 TODAY = date(2025, 1, 1)
-# gpt-oss's channels, as the tags that graders know.
-CHANNELS = {
-    "<|channel|>analysis<|message|>": "<think>",
-    "<|end|><|start|>assistant<|channel|>final<|message|>": "</think>",
-    "<|channel|>final<|message|>": "",
-}
+REPLY = {"role": "assistant", "content": "<reply>"}
 
 
 @dataclass
@@ -55,6 +54,8 @@ class Chat:
         chat.stop_ids |= {id for id in (tokenizer.eos_token_id, chat.end_of_turn()) if id is not None}
         if not chat.stop_ids:
             raise InputError(f"`{source.name}` declares no end-of-sequence token. Set its tokenizer's `eos_token`.")
+        if isinstance(chat.native, Native):  # one sampler serves every episode, whatever its tools
+            chat.stop_ids |= {chat.native.stop}
         return chat
 
     def with_tools(self, tools: list[Schema]) -> "Chat":
@@ -62,14 +63,40 @@ class Chat:
             self.equipped[key] = replace(self, calls=call_format(self, tools), equipped={})
         return self.equipped[key] if tools else self
 
+    @cached_property
+    def native(self) -> Native | str:
+        """The template's own format of calls, or why it has none that can be used."""
+        return learn(self)
+
     def end_of_turn(self) -> int | None:
         """The special token with which the template closes a reply. Base models often do not declare it as a stop."""
+        if (id := self.after_reply()) is not None:
+            return id if self.is_special(id) else None
+        return id if (id := self.after_reply(QUESTION)) in self.stop_ids else None  # GLM stops on `<|user|>`
+
+    def after_reply(self, *following: Message) -> int | None:
         if self.template is None:
             return None
-        text = self.render([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<reply>"}], False)
-        after = self.encode(text.rpartition("<reply>")[2].lstrip())
-        added = self.tokenizer.added_tokens_decoder
-        return after[0] if after and after[0] in added and added[after[0]].special else None
+        text = self.render([QUESTION, REPLY, *following], False)
+        return next(iter(self.encode(text.rpartition(REPLY["content"])[2].lstrip())), None)
+
+    @cached_property
+    def handovers(self) -> set[int | None]:
+        """Stops that also say who speaks next, so that no other stop can take their place."""
+        calling: set[int | None] = {self.calls.stop} if isinstance(self.calls, Native) else set()
+        closing = {self.after_reply(QUESTION)}
+        return closing | calling if self.after_reply() is None else calling - closing
+
+    @cached_property
+    def indent(self) -> str:
+        """White space that the model writes before a reply, and that the template would add a second time."""
+        if self.template is None:
+            return ""
+        whole = self.render([QUESTION, REPLY], False).rpartition(REPLY["content"])[0]
+        return lead if (lead := whole.removeprefix(self.render([QUESTION], True))).isspace() else ""
+
+    def is_special(self, id: int) -> bool:
+        return id in (added := self.tokenizer.added_tokens_decoder) and added[id].special
 
     def prompt_ids(self, prompt: str | list[Message]) -> list[int]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -81,63 +108,41 @@ class Chat:
 
     def next_prompt_ids(self, messages: list[Message], so_far: list[int]) -> list[int]:
         """`so_far` ends with a sampled turn. Its very ids are kept, wherever the template keeps their text."""
-        whole, kept = self.render(messages, True), self.decode(so_far[:-1])
-        rest = self.encode(whole[len(kept) :]) if whole.startswith(kept) else []
+        whole = self.render(messages, True)
+        rest = self.after(self.decode(so_far[:-1]), whole)
+        if not rest and isinstance(self.calls, Native):
+            # The template respells calls. If it changes nothing else, the model's own spelling stays.
+            turn = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+            context = self.render(messages[:turn], True)
+            rest = self.after(context + self.calls.spelt(messages[turn], context), whole)
+        if not rest:
+            return self.encode(whole)
         # The model's own stop token stands in for the template's, which may be another.
-        return so_far + rest[1:] if rest and rest[0] in self.stop_ids else self.encode(whole)
+        stands_in = so_far[-1] == rest[0] or not self.handovers & {so_far[-1], rest[0]}
+        return so_far + rest[1:] if stands_in else so_far[:-1] + rest
+
+    def after(self, kept: str, whole: str) -> list[int]:
+        """What follows `kept` in `whole`, if that begins with a stop token."""
+        rest = self.encode(whole[len(kept) :]) if whole.startswith(kept) else []
+        return rest if rest and rest[0] in self.stop_ids else []
 
     def demonstration(self, messages: list[Message]) -> list[Segment]:
-        """Each assistant turn up to its stop, in the context that the model would get."""
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index]
-        if not turns:
-            raise InputError("There is no assistant reply to learn from.")
-        if not self.calls and any("tool_calls" in message for message in messages):
-            raise InputError("It calls tools, and none are described. Add a `tools` column, or set `task.env`.")
-        segments: list[Segment] = []
-        for turn in turns:
-            add_turn(segments, Segment.of(self.prompt_ids(messages[:turn]), self.reply_ids(messages[: turn + 1]), []))
-        return segments
-
-    def reply_ids(self, messages: list[Message]) -> list[int]:
-        if self.template is None:
-            stop = self.tokenizer.eos_token_id
-            return [*self.encode(messages[-1]["content"]), min(self.stop_ids) if stop is None else stop]
-        context, whole = self.render(messages[:-1], True), self.render(messages, False)
-        if whole.startswith(context):
-            reply = self.encode(whole[len(context) :])
-        else:  # it rewrites a finished reply, so the reply is taken as the model would have to write it
-            reply = self.encode(continuation(context, self.spelt(messages, whole)))
-            reply += [] if (stop := self.end_of_turn()) is None else [stop]
-        end = next((index + 1 for index, id in enumerate(reply) if id in self.stop_ids), None)
-        if end is None:
-            raise InputError(
-                "The chat template ends a reply with no stop token, so the model would never learn to stop. "
-                "Set `model.chat_template` to one that writes it."
-            )
-        if any(id in self.stop_ids for id in self.encode(messages[-1]["content"])):
-            raise InputError("The reply holds a stop token. Remove it: the chat template adds its own.")
-        return reply[:end]
-
-    def spelt(self, messages: list[Message], rendered: str) -> str:
-        """The last message's text, with its calls as `rendered` has them."""
-        last = messages[-1]
-        if "tool_calls" not in last:
-            return last["content"]
-        plain = self.render([*messages[:-1], {"role": "assistant", "content": last["content"]}], False)
-        start = shared_prefix(plain, rendered)
-        start = len(re.sub(r"<\|?$", "", rendered[:start]))  # a call's marker may begin as the end of a turn does
-        end = rendered.rfind(self.decode([stop])) if (stop := self.end_of_turn()) is not None else -1
-        return last["content"] + rendered[start : end if end > start else None]
+        return demonstration(self, messages)
 
     def render(self, messages: list[Message], open_reply: bool) -> str:
         messages = self.with_system(messages)
+        if self.calls:
+            return self.apply(self.calls.present(messages), open_reply, self.calls.template_options)
+        return self.apply(list(map(as_written, messages)), open_reply, {})
+
+    def apply(self, shown: list[Message], open_reply: bool, options: Mapping[str, Any]) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                self.calls.present(messages) if self.calls else list(map(as_written, messages)),
+                shown,
                 chat_template=self.template,
                 add_generation_prompt=open_reply,
                 tokenize=False,
-                **{**self.options, **(self.calls.template_options if self.calls else {})},
+                **{**self.options, **options},
             )
         except Exception as error:  # a template can raise anything
             raise InputError(f"The chat template refuses these messages: {gist(error)}") from None
@@ -154,14 +159,31 @@ class Chat:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def read_turn(self, ids: list[int], prompt: list[int], make_calls: bool) -> tuple[Message, list[Call]]:
-        written, text = self.decode(self.without_stop(ids)), self.text(ids, prompt)
-        is_thinking = text.lstrip().startswith("<think>") and "</think>" not in text
-        rest, calls = self.calls.parse(written) if self.calls and make_calls and not is_thinking else ("", [])
-        return {"role": "assistant", "content": self.plain(rest, prompt) if calls else text, "written": written}, calls
+        """A turn that was cut off makes no calls, and the one that it began is no part of its answer."""
+        # With the thought's opening, or a template that keeps the turn would show only its closing tag.
+        written = thoughts.opened(self.decode(prompt[-32:])) + self.decode(self.without_stop(ids))
+        written = written.removeprefix(self.indent)
+        content = self.plain(written, None) if self.calls else self.text(ids, prompt)
+        calls: list[Call] = []
+        is_native = isinstance(self.calls, Native)
+        is_thinking = content.lstrip().startswith("<think>") and "</think>" not in content
+        if self.calls and (is_native or not is_thinking):
+            rest, calls = self.calls.parse(written, finished=make_calls)
+            content = self.plain(rest, None).strip() if calls or is_native else content
+        if "<|channel|>" in written:  # gpt-oss's template refuses to be handed its own channels
+            written = thoughts.split(self.plain(written, None))[1]
+        return {"role": "assistant", "content": content, "written": written}, calls if make_calls else []
 
     def defused(self, text: str) -> str:
-        """Text from outside stays text: a special token that it spells must not end a turn or open one."""
-        return self.special_tokens.sub(lambda token: f"{token[0][:1]} {token[0][1:]}" if token[0] else "", text)
+        """Text from outside stays text: markup that it spells must not end a turn or a result, or open one."""
+        return spaced_out(self.markup, text)
+
+    def disarmed(self, text: str) -> str:
+        return spaced_out(self.special_tokens, text)
+
+    @cached_property
+    def markup(self) -> re.Pattern[str]:
+        return markup(self)
 
     def without_stop(self, ids: list[int]) -> list[int]:
         return ids[:-1] if ids and ids[-1] in self.stop_ids else ids
@@ -171,17 +193,15 @@ class Chat:
         return self.plain(self.decode(self.without_stop(ids)), prompt)
 
     def plain(self, text: str, prompt: list[int] | None) -> str:
-        for marker, tag in CHANNELS.items():
-            text = text.replace(marker, tag)
-        text = self.special_tokens.sub("", text)
+        text = self.special_tokens.sub("", thoughts.with_think_tags(text))
         # Reasoning that the prompt opened and that never closed must not pass for an answer.
-        still_thinking = prompt and "</think>" not in text and opens_thought(self.tokenizer.decode(prompt[-8:]))
+        still_thinking = prompt and "</think>" not in text and opens_thought(self.decode(prompt[-32:]))
         return f"<think>{text}" if still_thinking else text
 
     @cached_property
     def special_tokens(self) -> re.Pattern[str]:
         special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
-        return re.compile("|".join(map(re.escape, sorted(special - {"<think>", "</think>"}))))
+        return re.compile("|".join(map(re.escape, sorted(special - {"<think>", "</think>"}))) or "(?!)")
 
 
 def as_written(message: Message) -> Message:
@@ -193,10 +213,4 @@ def with_fixed_date(template: str) -> str:
 
 
 def opens_thought(context: str) -> bool:
-    return context.rstrip().endswith("<think>")
-
-
-def continuation(context: str, reply: str) -> str:
-    if not opens_thought(context):
-        return reply
-    return reply.lstrip().removeprefix("<think>").lstrip() if "</think>" in reply else f"</think>\n\n{reply}"
+    return bool(thoughts.opened(context))

@@ -1,8 +1,10 @@
 """How a model spells its tool calls: in its template's own format where it has one, and in tags otherwise."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from whyrl.envs.tools import Schema
+from whyrl.errors import InputError
 from whyrl.rollout.calls.format import CallFormat
 from whyrl.rollout.calls.tags import Tags
 
@@ -12,4 +14,11 @@ if TYPE_CHECKING:
 
 def call_format(chat: "Chat", tools: list[Schema]) -> CallFormat:
     """`chat` has no tools yet."""
-    return Tags(tools)
+    if isinstance(chat.native, str):
+        return Tags(tools, f"tags, since {chat.native}")
+    native = replace(chat.native, tools=tools)
+    try:
+        native.render([], True)
+    except InputError as error:  # templates that retype a schema know only some of JSON Schema
+        return Tags(tools, f"tags, since the chat template cannot describe these tools ({error})")
+    return native

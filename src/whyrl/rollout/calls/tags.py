@@ -8,6 +8,9 @@ from typing import Any
 
 from whyrl.envs import Call, Message
 from whyrl.envs.tools import Schema
+from whyrl.rollout import thoughts
+from whyrl.rollout.calls.format import unreadable, with_manual
+from whyrl.rollout.calls.values import checked
 
 
 @dataclass
@@ -15,7 +18,7 @@ class Tags:
     """A tool that takes one text has it between the tags as it is. Any other has a JSON object there."""
 
     tools: list[Schema]
-    name = "tags"
+    name: str = "tags"
 
     @property
     def template_options(self) -> dict[str, Any]:
@@ -28,13 +31,7 @@ class Tags:
                 shown.append({"role": "user", "content": "\n".join(f"<result>{m['content']}</result>" for m in run)})
             else:
                 shown += [{"role": m["role"], "content": m.get("written") or self.write(m)} for m in run]
-        # In the first message, whoever's it is: some templates have no system role.
-        joint = (
-            [shown[0]["content"], self.manual()]
-            if shown[0]["role"] == "system"
-            else [self.manual(), shown[0]["content"]]
-        )
-        return [shown[0] | {"content": "\n\n".join(joint)}, *shown[1:]]
+        return with_manual(shown, self.manual())
 
     def manual(self) -> str:
         lines = ["To use a tool, write its tags and end your turn."]
@@ -54,21 +51,21 @@ class Tags:
             parts.append(f"<{name}>{next(iter(arguments.values())) if is_lone else json.dumps(arguments)}</{name}>")
         return "\n".join(parts)
 
-    def parse(self, written: str) -> tuple[str, list[Call]]:
-        thought, end, reply = written.rpartition("</think>")  # a call that is only thought about is not made
+    def parse(self, written: str, finished: bool = True) -> tuple[str, list[Call]]:
+        thought, reply = thoughts.set_apart(written)  # a call that is only thought about is not made
         names = "|".join(re.escape(schema["function"]["name"]) for schema in self.tools)
         calls: list[Call] = []
 
         def take(tag: re.Match[str]) -> str:
             calls.append(self.read(*tag.groups()))
-            return tag[0] if calls[-1].error else ""
+            return tag[0] if calls[-1].error and finished else ""
 
         reply = re.sub(rf"<({names})>(.*?)(</\1>|\Z)", take, reply, flags=re.DOTALL)
-        return (thought + end + reply).strip(), calls
+        return (thought + reply).strip(), calls
 
     def read(self, name: str, inside: str, closing: str) -> Call:
         if not closing:
-            return Call("", result=f"Error: close the call with </{name}>.", error="invalid")
+            return unreadable(f"close the call with </{name}>")
         if key := self.lone_text(name):
             return Call(name, {key: inside.strip()})
         try:
@@ -76,8 +73,11 @@ class Tags:
         except (ValueError, RecursionError):
             arguments = None
         if not isinstance(arguments, dict):
-            return Call("", result=f"Error: write a JSON object between the {name} tags.", error="invalid")
-        return Call(name, arguments)
+            return unreadable(f"write a JSON object between the {name} tags")
+        try:
+            return Call(name, checked(arguments))
+        except ValueError as error:
+            return unreadable(str(error))
 
     def lone_text(self, name: str) -> str | None:
         """The name of the tool's only argument, if that is text."""
