@@ -44,7 +44,7 @@ class LocalScorer:
         prompts = [self.prompt_ids(question.prompt) for question in questions]
         analyses = self.analyse(prompts, questions) if self.analysis_tokens else [""] * len(prompts)
         sequences = [(*ids, *self.up_to_score(ids, text)) for ids, text in zip(prompts, analyses, strict=True)]
-        scores = {}
+        scores: dict[tuple[int, ...], float | Fault] = {}
         for batch in self.batches(sorted(set(sequences))):  # sorted, so that those which begin alike are neighbours
             scores.update(zip(batch, self.read(batch), strict=True))
         return [scores[sequence] for sequence in sequences]

@@ -74,7 +74,8 @@ def views(episode: Episode, system_prompt: str = "") -> list[View]:
 
 
 def as_blocks(message: Message, is_own: bool) -> list[Block]:
-    tag = "agent" if is_own else {"tool": "result", "assistant": "example"}.get(message["role"], message["role"])
+    role: str = message["role"]
+    tag = "agent" if is_own else {"tool": "result", "assistant": "example"}.get(role, role)
     called = [call["function"] for call in message.get("tool_calls", ())]
     calls = [f"{call['name']} {json.dumps(call['arguments'], ensure_ascii=False, default=str)}" for call in called]
     said = [Block(tag, escaped(message["content"]))] if message["content"].strip() or not calls else []
