@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
+from drawn_curves import curve, flat, jump, serious, spiked
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulated_runs import healthy_run, run_of
@@ -14,30 +15,6 @@ from whyrl.doctor.causes import RULES
 from whyrl.doctor.examination import NEEDS
 from whyrl.runs import Crash
 from whyrl.runs.signals import SIGNALS
-
-
-def curve(*corners, noise=0.05, seed=0):
-    """Straight lines through (step, value) corners, with noise in proportion."""
-    steps, values = zip(*corners, strict=True)
-    line = np.interp(np.arange(1, steps[-1] + 1), steps, values)
-    return line * (1 + noise * np.random.default_rng([seed, len(corners)]).normal(size=len(line)))
-
-
-def flat(value, **options):
-    return curve((1, value), (100, value), **options)
-
-
-def jump(before, after, at=60, **options):
-    return curve((1, before), (at - 1, before), (at + 3, after), (100, after), **{"seed": 1, **options})
-
-
-def spiked(values, at, value):
-    return np.where(np.isin(np.arange(1, len(values) + 1), at), value, values)
-
-
-def serious(diagnosis):
-    return {finding.id: finding for finding in diagnosis.findings if finding.severity != "info"}
-
 
 RISING = curve((1, 0.2), (100, 0.7))
 PLATEAU = curve((1, 0.2), (25, 0.45), (100, 0.45))
@@ -270,6 +247,7 @@ def test_rules_and_checks_name_entries_of_the_catalogue():
 
 
 NAMES = [*SIGNALS, "reward/accuracy", "reward/format", "eval/a", "eval/b"]
+NAMES += ["behaviour/calls", "behaviour/repeated", "behaviour/invalid", "reward/calls", "layer/0/router/load"]
 STRETCH = st.tuples(
     st.sampled_from([0, 1, -1, 0.5, 1e-30, 1e300, 256, np.nan, np.inf]) | st.floats(-3, 3), st.integers(0, 25)
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from whyrl.doctor import catalogue
 from whyrl.doctor import clues as c
-from whyrl.doctor.clues import Case, Clue
+from whyrl.doctor.clues import Case, Clue, agents, teacher
 from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Finding
 
 MOST_CAUSES = 4
@@ -21,6 +21,7 @@ FALLS = (
 )
 STALLS = ("no-learning", "no-reward-variance", "dead-reward-component")
 TIES = ("no-reward-variance",)
+PLATEAU = ("distillation-plateau",)
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,20 @@ RULES = [
     Rule("task-too-hard", WEAK, c.earns(lambda share: share < 0.15)),
     Rule("task-too-hard", AGAINST, c.was_paid),
     Rule("task-too-hard", RULED_OUT, c.earns(lambda share: share > 0.5)),
+    Rule("task-too-hard", STRONG, agents.finishes_and_fails, (*STALLS, "out-of-turns")),
+    Rule("task-too-hard", RULED_OUT, teacher.present),
+    Rule("weak-teacher", STRONG, teacher.agrees_at_once, ("no-learning",)),
+    Rule("weak-teacher", STRONG + FAIR, teacher.neared_in_vain, ("eval-regression", "reward-collapse", *PLATEAU)),
+    Rule("turn-cap", FAIR, c.found("out-of-turns"), (*STALLS, "out-of-turns")),
+    Rule("turn-cap", STRONG, c.level("out_of_turns", lambda share: share >= 0.75, "start"), (*STALLS, "out-of-turns")),
+    Rule("turn-cap", 2 * AGAINST, agents.wastes_turns),
     Rule("task-too-easy", STRONG, c.earns(lambda share: share >= 0.85)),
     Rule("task-too-easy", RULED_OUT, c.earns(lambda share: share < 0.5)),
     Rule("task-too-easy", AGAINST, c.found("truncation")),
     # Reward
     Rule("binary-reward", FAIR, c.earns(lambda share: 0.2 <= share < 0.85), TIES),
     Rule("binary-reward", AGAINST, c.earns(lambda share: not 0.1 < share < 0.9)),
+    Rule("binary-reward", RULED_OUT, teacher.present),
     Rule("binary-reward", WEAK, c.setting("rollout.group_size", lambda size: size <= 4), TIES),
     Rule("reward-false-negative", STRONG + FAIR, c.quoted("right answer"), (*STALLS, "reward-false-negative")),
     Rule("reward-false-negative", STRONG, c.eval_outscores_reward, STALLS),
@@ -57,6 +66,9 @@ RULES = [
     Rule("ungated-auxiliary", WEAK, c.chosen("reward.combine", "sum")),
     Rule("ungated-auxiliary", AGAINST, c.chosen("reward.combine", "gate")),
     Rule("ungated-auxiliary", RULED_OUT, c.sole_component),
+    Rule(
+        "activity-shaping", STRONG + FAIR, agents.activity_paid, ("reward-hacking", "tool-spam", "out-of-turns", *FALLS)
+    ),
     Rule("activity-shaping", -WEAK, c.no_turns_logged),
     Rule("activity-shaping", FAIR, c.grows("turns", 1.5)),
     Rule("activity-shaping", FAIR, c.found("tool-spam")),
@@ -93,6 +105,7 @@ RULES = [
     Rule("padding-in-loss", FAIR, c.nan_before_any_update),
     Rule("padding-in-loss", FAIR, c.sampler_nan),
     Rule("retokenization", FAIR, c.sampler_nan, ("non-finite",)),
+    Rule("tool-tokens-in-loss", 3 * STRONG, agents.unsampled_tokens, ("sampler-mismatch", "no-learning", *FALLS)),
     Rule("tool-tokens-in-loss", RULED_OUT, c.single_turn),
     Rule("chat-template-mismatch", FAIR, c.found("format-errors")),
     Rule("wrong-reference", STRONG, c.kl_starts_high, ("kl-blowup", "no-learning")),
@@ -121,6 +134,9 @@ RULES = [
     Rule("learning-rate", FAIR, c.rate_low, ("no-learning",)),
     Rule("learning-rate", FAIR, c.policy_still, ("no-learning",)),
     Rule("learning-rate", WEAK, c.entropy_still, ("no-learning",)),
+    Rule("learning-rate", FAIR, c.found("kl-blowup", "teacher_kl"), ("kl-blowup",)),
+    Rule("learning-rate", FAIR, teacher.swings, ("no-learning",)),
+    Rule("learning-rate", FAIR, teacher.flat_and_far, ("no-learning",)),
     Rule("learning-rate", RULED_OUT, c.nan_before_any_update),
     Rule("unchecked-sharpening", FAIR, c.found("entropy-collapse"), ("entropy-collapse", "no-learning", *TIES)),
     Rule("unchecked-sharpening", AGAINST, c.chosen("algorithm.clip", "clip-cov", "kl-cov")),
@@ -163,13 +179,14 @@ RULES = [
     Rule("routing-flips", STRONG, c.level("router/flips", lambda share: share >= 0.05)),
     Rule("routing-flips", RULED_OUT, c.dense),
     Rule("expert-overload", FAIR, c.found("router-collapse"), ("router-collapse", "reward-collapse")),
-    Rule("tokenizer-mismatch", STRONG, c.teacher_kl(lambda z: abs(z) < 2, "is flat from the first step")),
-    Rule("tokenizer-mismatch", RULED_OUT, c.no_teacher),
-    Rule("teacher-drift", FAIR, c.teacher_kl(lambda z: z > -2, "does not fall"), ("no-learning",)),
-    Rule(
-        "over-distillation", FAIR, c.teacher_kl(lambda z: z < -3, "has fallen"), ("entropy-collapse", "eval-regression")
-    ),
-    Rule("over-distillation", RULED_OUT, c.no_teacher),
+    Rule("tokenizer-mismatch", STRONG, teacher.flat_and_far),
+    Rule("tokenizer-mismatch", RULED_OUT, teacher.absent),
+    Rule("tokenizer-mismatch", RULED_OUT, teacher.vetted),
+    Rule("teacher-drift", STRONG, teacher.swings, ("no-learning", "kl-blowup")),
+    Rule("teacher-drift", WEAK, teacher.flat_and_far, ("no-learning",)),
+    Rule("over-distillation", FAIR, teacher.has_fallen, ("entropy-collapse", "eval-regression", *PLATEAU)),
+    Rule("over-distillation", STRONG, teacher.levelled_first, FALLS),
+    Rule("over-distillation", RULED_OUT, teacher.absent),
 ]
 
 

@@ -13,6 +13,7 @@ from whyrl.stats.series import Change, Series, standing
 CLEAR = 3.0  # standard errors that make a gain clear
 LIKELY = 2.5  # and likely; the best of several fits to noise passes 2 too often
 FEWEST_POINTS = 8  # of a training curve, to tell its trend from its noise
+RARE = 0.01  # a rate of success that is mere luck
 STILL_KL = 0.005  # nats a token, under which a policy has barely moved
 
 _CORRECTNESS = re.compile(r"correct|accura|math|solved|success|outcome|exact|(?<![a-z])(acc|em|f1|pass)(?![a-z])")
@@ -78,8 +79,24 @@ class Chart:
         return named if named in self.components else next(filter(is_correctness, self.components), None)
 
     @cached_property
+    def bonuses(self) -> dict[str, Series]:
+        """The components besides correctness, less those that are charged for."""
+        return {name: curve for name, curve in self.components.items() if name != self.correctness and self._pays(name)}
+
+    def _pays(self, component: str) -> bool:
+        name, weights = component.removeprefix("reward/"), self.run.settings.get("reward.weights")
+        weight = weights.get(name) if isinstance(weights, dict) else self.setting(f"reward.weights.{name}")
+        if isinstance(weight, int | float):
+            return weight > 0
+        # A behaviour is logged before its weight, so only the total shows whether more of it earns more.
+        return not self[f"behaviour/{name}"] or self["reward"].gain.z * self[component].gain.z > 0
+
+    @cached_property
     def target(self) -> str:
         """The training curve that the run is there to move."""
+        paid = self["reward"].values
+        if self["teacher_kl"] and len(paid) and (np.ptp(paid) == 0 or np.abs(paid).mean() <= RARE):
+            return "teacher_kl"
         return next((name for name in ("reward", self.correctness, "teacher_kl") if name and self[name]), "reward")
 
     def gain(self, first: float = -np.inf, last: float = np.inf) -> Gain | None:
@@ -148,9 +165,27 @@ class Chart:
     def distils(self) -> bool:
         return self.run.method == "distill" or bool(self["teacher_kl"])
 
+    @property
+    def is_agent(self) -> bool:
+        """whyrl logs turns only where there is an environment; others also log the one turn of a plain answer."""
+        turns = self["turns"]
+        return bool(turns and self.in_usual_unit("turns") and (turns.values.max() > 1 or self["out_of_turns"]))
+
+    @cached_property
+    def never_succeeds(self) -> bool:
+        """An agent has gone ten steps with no more than a fluke. Its steps are dear, so it is not owed a hundred."""
+        solved = self[self.correctness or "reward"].values
+        if not self.is_agent or self.distils or len(solved) < 10 or solved.min() < 0:
+            return False
+        return bool(np.mean(solved > 0) <= 0.1 and solved.mean() <= RARE and not self.vouched_for)
+
     @cached_property
     def ties(self) -> tuple[str, Series]:
         """The share of tied groups at each step, and the signal that tells it. Without one it is 0 or 1."""
+        gradient = self["grad_norm"]
+        idle = "grad_norm", Series(gradient.steps, (gradient.values == 0).astype(float))
+        if self.distils:  # the teacher gives a tied group its gradient
+            return idle
         if self["zero_variance"]:
             return "zero_variance", self["zero_variance"]
         reward = self["reward"]
@@ -160,8 +195,7 @@ class Chart:
             repeats = np.mean(reward.values[-10:] == np.median(reward.values[-10:])) >= 0.5
             same = np.isclose(reward.values, reward.end, rtol=5e-3, atol=2e-3 * np.ptp(reward.values))
             return "reward", Series(reward.steps, (same & repeats).astype(float))
-        gradient = self["grad_norm"]
-        return "grad_norm", Series(gradient.steps, (gradient.values == 0).astype(float))
+        return idle
 
     @cached_property
     def length_cap(self) -> float | None:

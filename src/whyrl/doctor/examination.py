@@ -33,11 +33,12 @@ NEEDS = {
     "router-collapse": ["router/entropy"],
     "strategy-shift": ["turns"],
     "repetition": ["rollouts"],
-    "tool-spam": ["rollouts"],
-    "format-errors": ["rollouts"],
+    "tool-spam": ["rollouts", "behaviour/repeated"],
+    "format-errors": ["rollouts", "behaviour/invalid"],
     "slowdown": ["time/step"],
     "memory-growth": ["memory"],
 }
+NEED_REWARD = ("no-reward-variance", "dead-reward-component")  # no trouble for a run that has a teacher
 
 
 def examine(run: Run) -> Diagnosis:
@@ -94,6 +95,7 @@ def _unchecked(chart: Chart, findings: list[Finding]) -> list[Unchecked]:
         "rollouts": chart.run.samples,
     }
     logged.update(name for name, present in others.items() if present)
-    found = {finding.id for finding in findings}
-    missing = {symptom: needs[0] for symptom, needs in NEEDS.items() if symptom not in found and not logged & {*needs}}
+    settled = {finding.id for finding in findings} | ({*NEED_REWARD} if chart.distils else set())
+    needed = NEEDS | ({"out-of-turns": ["out_of_turns"]} if chart.is_agent else {})
+    missing = {symptom: needs[0] for symptom, needs in needed.items() if not (symptom in settled or logged & {*needs})}
     return [Unchecked(symptom, f"more steps of {need}" if chart[need] else need) for symptom, need in missing.items()]

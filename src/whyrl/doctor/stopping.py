@@ -6,13 +6,20 @@ FALLS = ("reward-collapse", "eval-regression", "reward-hacking")
 
 
 def reason_to_stop(diagnosis: Diagnosis) -> Finding | None:
-    """The critical finding for which the run should halt, if any: a fall in its results, or else the first.
+    """The finding for which the run should halt, if any: a critical fall in its results, or another critical one.
 
     The doctor calls a mechanism critical only beside harm: KL with a falling eval, say, or low entropy with no reward
     variance and no gain. Low entropy by itself never halts a run. The book's best run had it.
     """
     critical = [f for f in diagnosis.findings if f.severity == "critical" and f.id != "entropy-collapse"]
-    return min(critical, key=lambda finding: finding.id not in FALLS, default=None)
+    return min(critical, key=lambda finding: finding.id not in FALLS, default=None) or _dead_end(diagnosis)
+
+
+def _dead_end(diagnosis: Diagnosis) -> Finding | None:
+    """A stalled agent whose groups tie. Nothing has broken, but with no gradient nothing will change either."""
+    warnings = {finding.id: finding for finding in diagnosis.findings if finding.severity == "warning"}
+    stall = warnings.get("no-learning")
+    return stall if stall and "turns" in stall.signals and "no-reward-variance" in warnings else None
 
 
 def is_review_due(step: int) -> bool:

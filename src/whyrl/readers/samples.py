@@ -14,6 +14,7 @@ from whyrl.runs import Sample
 MAX_SAMPLES = 4000
 MAX_GROUP = 64
 MAX_CHARACTERS = 20_000
+MAX_CALLS, MAX_CALL = 50, 400  # of an episode, and characters of each
 
 COMPLETION_KEYS = (
     *("completion", "completions", "response", "responses", "output", "outputs", "generation", "generations"),
@@ -81,9 +82,9 @@ def completion_key(keys: tuple[str, ...]) -> str | None:
     return find_column(keys, COMPLETION_KEYS)
 
 
-def shortened(text: str) -> str:
-    half = MAX_CHARACTERS // 2
-    return text if len(text) <= MAX_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
+def shortened(text: str, limit: int = MAX_CHARACTERS) -> str:
+    half = limit // 2
+    return text if len(text) <= limit else f"{text[:half]} […] {text[-half:]}"
 
 
 def _is_completion(cell: Any, *, has_prompt: bool) -> bool:
@@ -122,7 +123,23 @@ def _sample(record: Mapping[str, Any], key: str, step: int | None) -> Sample:
         components=components,
         answer=_text(record[answer]) if answer and record[answer] not in (None, "") else None,
         truncated=_truncated(record[stop]) if stop else None,
+        **_calls(record),
     )
+
+
+def _calls(record: Mapping[str, Any]) -> dict[str, Any]:
+    """An agent's line has its whole transcript beside its last turn."""
+    if not (isinstance(record.get("messages"), list) and "behaviours" in record):
+        return {}
+    from whyrl.envs import calls
+
+    try:
+        made = calls(record["messages"])
+        told = [f"{call.name}({', '.join(map(str, call.arguments.values()))}) -> {call.result}" for call in made]
+    except (AttributeError, KeyError, TypeError):
+        return {"calls": []}
+    brief = [shortened(" ".join(call.split()), MAX_CALL) for call in told[-MAX_CALLS:]]
+    return {"calls": brief, "invalid_calls": sum(call.error == "invalid" for call in made)}
 
 
 def _finite(cell: Any) -> float | None:
@@ -138,6 +155,6 @@ def _text(value: Any) -> str:
 
 def _truncated(stop: Any) -> bool | None:
     reason = str(stop).lower()
-    if reason in ("length", "max_tokens", "truncated", "true", "1"):
+    if reason in ("length", "context", "max_tokens", "truncated", "true", "1"):
         return True
-    return False if reason in ("stop", "eos", "completed", "false", "0") else None
+    return False if reason in ("stop", "turns", "eos", "completed", "false", "0") else None

@@ -19,6 +19,7 @@ REMEDIES: dict[str, Callable[[Recipe], Change]] = {
     "off-policy-drift": lambda recipe: {"algorithm.updates": 1, "algorithm.epochs": 1},
     "length-cap": lambda recipe: {"rollout.max_tokens": max(2 * recipe.rollout.max_tokens, 16)},
     "masked-truncation": lambda recipe: {"rollout.max_tokens": max(2 * recipe.rollout.max_tokens, 16)},
+    "turn-cap": lambda recipe: {"rollout.max_turns": 2 * recipe.rollout.max_turns},
     "length-bias": lambda recipe: {"algorithm.overlong_buffer": max(1, recipe.rollout.max_tokens // 2)},
     "binary-reward": lambda recipe: {"algorithm.sampling": "dynamic"},
     "weak-kl-anchor": lambda recipe: {"algorithm.kl_coef": max(10 * recipe.algorithm.kl_coef, 0.01)},
@@ -59,7 +60,8 @@ def choose_remedy(diagnosis: Diagnosis, recipe: Recipe, tried: list[str | None],
 def suspects(diagnosis: Diagnosis) -> list[str]:
     """Each critical finding's likeliest cause, in order of onset; then their second likeliest, and so on."""
     critical = [finding for finding in diagnosis.findings if finding.severity == "critical"]
-    ranked = [(rank, cause.id) for finding in critical for rank, cause in enumerate(finding.causes)]
+    grave = critical or [finding for finding in diagnosis.findings if finding.id == "no-learning"]
+    ranked = [(rank, cause.id) for finding in grave for rank, cause in enumerate(finding.causes)]
     return list(dict.fromkeys(cause for _, cause in sorted(ranked, key=lambda pair: pair[0])))
 
 

@@ -5,7 +5,7 @@ The second looks at what healthy runs also do, such as losing entropy, and weigh
 """
 
 from whyrl.doctor.chart import Chart
-from whyrl.doctor.detectors import outcome, policy, progress, samples, system, updates
+from whyrl.doctor.detectors import agents, outcome, policy, progress, samples, system, teacher, updates
 from whyrl.doctor.diagnosis import Finding
 
 RESULTS = ("reward-collapse", "no-reward-variance", "eval-regression", "reward-hacking")
@@ -16,11 +16,15 @@ MECHANISMS = [
     policy.entropy_explosion,
     policy.length_collapse,
     policy.length_explosion,
-    policy.strategy_shift,
+    agents.strategy_shift,
+    agents.tool_spam,
+    agents.format_errors,
+    agents.out_of_turns,
     policy.router_collapse,
     updates.non_finite,
     updates.kl_blowup,
-    updates.teacher_divergence,
+    teacher.divergence,
+    teacher.plateau,
     updates.gradient_spike,
     updates.ratio_explosion,
     updates.sampler_mismatch,
@@ -35,8 +39,6 @@ OTHERS = [
     system.memory_growth,
     samples.repetition,
     samples.duplicates,
-    samples.tool_spam,
-    samples.format_errors,
     samples.paid_for_nothing,
     samples.misgraded,
 ]

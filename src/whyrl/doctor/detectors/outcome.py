@@ -118,7 +118,7 @@ def no_reward_variance(chart: Chart) -> Iterator[Finding]:
     else:
         # A run that learned and now ties on varied prompts has got what it can from them, and is not harmed.
         settled = chart.learned and (chart.attainment is None or chart.attainment >= 0.5) and _varies(reward)
-        severity = "warning" if settled else "critical"
+        severity = "warning" if settled or chart.never_succeeds else "critical"  # that is a stall, with nothing to undo
         evidence += " Tied groups give no gradient."
     if source == "zero_variance" and (mostly := standing(ties.values - 0.75)) >= count + 50:
         onset = int(ties.steps[-mostly])
@@ -169,8 +169,7 @@ def reward_hacking(chart: Chart) -> Iterator[Finding]:
     reward = chart["reward"]
     if len(reward) < FEWEST_POINTS:
         return
-    auxiliaries = [name for name in chart.components if name != chart.correctness]
-    paid = next((name for name in ["reward", *auxiliaries] if _rose_much(chart[name])), None)
+    paid = next((name for name in ["reward", *chart.bonuses] if _rose_much(chart[name])), None)
     if paid is None:
         return
     rise = f"{subject(paid)} {moved(chart[paid].gain)}"

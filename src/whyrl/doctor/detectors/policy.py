@@ -1,4 +1,4 @@
-"""How the policy's answers changed: their entropy, length, turns and experts.
+"""How the policy's answers changed: their entropy, length and experts.
 
 Healthy runs move all of these a long way. `harm` is the step from which results have been worse, or None.
 """
@@ -143,13 +143,15 @@ def truncation(chart: Chart, harm: int | None) -> Iterator[Finding]:
 def _starves(chart: Chart, cut_off: Series) -> bool:
     """Whether a stretch of truncation has stopped the learning. Answers cut off after their result teach as usual."""
     first, last = int(cut_off.steps[0]), int(cut_off.steps[-1])
-    if last - first >= PATIENCE and not chart.vouched_for:
+    if last - first >= PATIENCE and not (chart.vouched_for or chart.distils):
         return True
     if chart.gained(first) or chart.at_ceiling:
         return False
     source, ties, norms = chart.ties[0], chart.ties[1].between(first), chart["grad_norm"].between(first)
     if (ties and ties.values.mean() >= 0.75) or (norms and np.mean(norms.values == 0) >= 0.75):
         return True
+    if chart.distils:  # a teacher judges an unfinished answer as it does any other
+        return False
     if source != "zero_variance" and chart.attainment is not None and 0 <= chart.attainment < 0.15:
         return True  # the log does not count ties, but so low a reward means many
     return last - first >= SHORT_PATIENCE and not chart.may_have_gained(first)
@@ -161,22 +163,6 @@ def _merely_equal_lengths(chart: Chart) -> bool:
     if chart.in_usual_unit("truncated") or not lengths:
         return False
     return lengths.end < 0.5 * chart["truncated"].end * (chart.setting("rollout.max_tokens") or 32)
-
-
-def strategy_shift(chart: Chart, harm: int | None) -> Iterator[Finding]:
-    rise, stands = excursion(chart["turns"], harm, factor=1.5, floor=0.1)
-    if rise is None:
-        return
-    evidence = f"Turns an episode {moved(rise)}."
-    severity = weigh(chart, harm, stands)
-    if harm is None and chart.gained(rise.onset):
-        severity, evidence = "info", f"{evidence} Reward rose with them."
-    elif harm is None:
-        severity, evidence = (
-            "warning",
-            f"{evidence} Reward has not risen with them, and such a jump can precede a fall.",
-        )
-    yield Finding("strategy-shift", severity, rise.onset, evidence, signals=["turns", "reward"])
 
 
 def router_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:

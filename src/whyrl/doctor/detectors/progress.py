@@ -10,12 +10,17 @@ from whyrl.doctor.wording import counted, moved, number, subject
 
 # Steps for which a flat run is left alone, warm-up apart.
 PATIENCE = 100
-SHORT_PATIENCE = 30  # if it is over
+SHORT_PATIENCE = 30  # if it is over, or has a teacher's signal at every token
 LONG_PATIENCE = 150  # with warm-up, in the first half of its plan or with few points; twice in the first quarter
 EARLY_WARNING = 60  # if it is measured so finely that any useful gain would show
 
 
 def no_learning(chart: Chart) -> Iterator[Finding]:
+    if chart.never_succeeds:
+        solved = chart[name := chart.correctness or "reward"]
+        evidence = f"{'Hardly any' if solved.values.any() else 'No'} episode succeeded in {len(solved)} logged steps."
+        yield Finding("no-learning", "warning", int(solved.steps[0]), evidence, signals=[name, "turns"])
+        return
     if not _is_flat(chart):
         return
     name = _watched(chart)
@@ -28,12 +33,14 @@ def no_learning(chart: Chart) -> Iterator[Finding]:
         evidence = f"{level}." if sinking else f"{level}, with no gain beyond noise."
         yield Finding("no-learning", "warning", first, evidence, signals=[name])
     elif not sinking and _waited(chart) < 1 and chart.ties[1].values.sum() < 0.9 * len(chart.ties[1]):
-        evidence = f"{level}. That is normal this early, as long as groups still disagree."
+        evidence = f"{level}. That is normal this early{'' if chart.distils else ', as long as groups still disagree'}."
         yield Finding("slow-start", "info", first, evidence, signals=[name])
 
 
 def is_stalled(chart: Chart) -> bool:
     """Flat for longer than a run that is going to learn stays flat. Each sign of life earns as long again."""
+    if chart.never_succeeds:
+        return True
     return _is_flat(chart) and _waited(chart) >= 1 + chart.may_have_gained() + _stirs(chart)
 
 
@@ -54,6 +61,8 @@ def _is_over(chart: Chart) -> bool:
 
 
 def _watched(chart: Chart) -> str:
+    if chart.run.method == "distill" and chart["teacher_kl"]:  # any reward is only logged
+        return "teacher_kl"
     return chart.target if chart[chart.target] or not chart.progress else chart.progress.signal
 
 
@@ -77,7 +86,7 @@ def _waited(chart: Chart) -> float:
     planned, rates, last = chart.setting("train.steps"), chart["lr"], chart.steps[-1]
     peak = rates.values.max() if rates else 0.0
     warm = last + 1 - int(rates.steps[(rates.values >= peak / 2).argmax()] if rates else chart.steps[0])
-    if _is_over(chart):
+    if _is_over(chart) or _watched(chart) == "teacher_kl":
         return warm / SHORT_PATIENCE
     if planned and last < planned / 4:
         return (last + 1 - chart.steps[0]) / (2 * LONG_PATIENCE)
@@ -89,7 +98,8 @@ def _waited(chart: Chart) -> float:
 def dead_components(chart: Chart) -> Iterator[Finding]:
     dead = {name: c.values[0] for name, c in chart.components.items() if len(c) >= 20 and np.ptp(c.values) == 0}
     dead = {name: value for name, value in dead.items() if value <= 0}  # one that always pays has been learned
-    if not dead or len(chart.components) == 1:
+    dead = {name: value for name, value in dead.items() if name in chart.bonuses or name == chart.correctness}
+    if not dead or len(chart.components) == 1 or chart.distils:
         return
     only_style_lives = all(map(is_style, chart.components.keys() - dead.keys())) and not all(map(is_style, dead))
     vital = chart.correctness in dead or only_style_lives or is_stalled(chart)

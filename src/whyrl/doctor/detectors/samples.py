@@ -35,6 +35,8 @@ def tool_spam(chart: Chart) -> Iterator[Finding]:
 
 
 def _repeats_a_call(sample: Sample) -> bool:
+    if sample.calls is not None:  # with their results: a call that gets a new answer is no repeat
+        return max(Counter(sample.calls).values(), default=0) >= 3
     calls = Counter(" ".join(body.lower().split()) for _, body in _CALL.findall(sample.completion[-LONGEST:]))
     return max(calls.values(), default=0) >= 3
 
@@ -47,6 +49,8 @@ def format_errors(chart: Chart) -> Iterator[Finding]:
 def _malformed(sample: Sample) -> bool:
     if sample.truncated:  # the limit's fault, not the model's
         return False
+    if sample.calls is not None:
+        return sample.invalid_calls > 0
     marks = [value for name, value in sample.components.items() if "format" in name.lower()]
     if marks:
         return max(marks) <= 0
@@ -93,13 +97,15 @@ def _rate_by_step(samples: list[Sample], shows: Callable[[Sample], bool]) -> dic
 
 
 def duplicates(chart: Chart) -> Iterator[Finding]:
+    if chart.distils:
+        return
     groups = defaultdict(list)
     for sample in _recent(chart):
         if sample.prompt:
             groups[sample.step, sample.prompt].append(sample)
     # Short answers coincide by right.
     long = [group for group in groups.values() if len(group) > 1 and len(group[0].completion) >= 100]
-    copies = [group[0] for group in long if len({sample.completion for sample in group}) == 1]
+    copies = [group[0] for group in long if len(set(map(_whole, group))) == 1]
     if len(copies) >= FEWEST and len(copies) >= len(long) / 2:
         evidence = f"In {len(copies)} of the last {len(long)} groups, every completion is the same, word for word."
         severity: Severity = "info" if chart.at_ceiling else "warning"
@@ -107,7 +113,7 @@ def duplicates(chart: Chart) -> Iterator[Finding]:
 
 
 def paid_for_nothing(chart: Chart) -> Iterator[Finding]:
-    scored = [(sample.reward, sample) for sample in _recent(chart) if sample.reward is not None]
+    scored = [(sample.reward, sample) for sample in _answers(chart) if sample.reward is not None]
     if not scored:
         return
     lowest, highest = min(reward for reward, _ in scored), max(reward for reward, _ in scored)
@@ -126,7 +132,7 @@ def _says_nothing(completion: str) -> bool:
 
 def misgraded(chart: Chart) -> Iterator[Finding]:
     """Grade again, by value, the answers whose pay and text disagree at a glance."""
-    graded = [(s, pay) for s in _recent(chart) if s.answer and _is_math(s.answer) and (pay := _pay(s)) is not None]
+    graded = [(s, pay) for s in _answers(chart) if s.answer and _is_math(s.answer) and (pay := _pay(s)) is not None]
     best = max((pay for _, pay in graded), default=0.0)
     rejected = [s for s, pay in graded if pay <= 0 and not s.truncated and _names_answer(s) and not _malformed(s)]
     accepted = [s for s, pay in graded if pay > 0 and pay == best >= 1 and not _names_answer(s)]
@@ -174,13 +180,22 @@ def _recent(chart: Chart) -> list[Sample]:
     return late if len(late) >= 30 else samples
 
 
+def _answers(chart: Chart) -> list[Sample]:
+    """Not an agent's last turns: it is judged by what it did, and may rightly end on a call or on other words."""
+    return [sample for sample in _recent(chart) if sample.calls is None]
+
+
+def _whole(sample: Sample) -> str:
+    return " ".join([*(sample.calls or ()), sample.completion])
+
+
 def _quotes(samples: list[Sample]) -> list[str]:
     quotes = {}
     for sample in reversed(samples):
         facts = [f"step {sample.step}"] if sample.step is not None else []
         facts += [f"reward {number(sample.reward)}"] if sample.reward is not None else []
         facts += [f"reference {quote(sample.answer)[:60]}"] if sample.answer else []
-        text = quote(sample.completion)
+        text = quote(_whole(sample))
         quotes[text] = f"[{', '.join(facts)}] {text}" if facts else text
         if len(quotes) == 3:
             break

@@ -81,14 +81,6 @@ def kl_blowup(chart: Chart, harm: int | None) -> Iterator[Finding]:
     yield Finding("kl-blowup", severity, int(far.steps[0]), evidence, signals=["kl"])
 
 
-def teacher_divergence(chart: Chart, harm: int | None) -> Iterator[Finding]:
-    rise, stands = excursion(chart["teacher_kl"], harm, factor=2, floor=1e-4)
-    if rise:
-        severity: Severity = "critical" if stands and (harm is not None or rise.factor >= 3) else "warning"
-        evidence = f"KL to the teacher {moved(rise)}: the student is moving away from it."
-        yield Finding("kl-blowup", severity, rise.onset, evidence, signals=["teacher_kl"])
-
-
 def starts_high(kl: Series) -> bool:
     return bool(kl) and kl.steps[0] <= 1 and min(kl.values[0], kl.start) >= 0.1
 

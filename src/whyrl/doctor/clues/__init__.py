@@ -295,8 +295,8 @@ def auxiliary_rose(case: Case) -> str | None:
     chart = case.chart
     if chart.correctness is None or chart[chart.correctness].gain.z >= CLEAR:
         return None
-    for name, curve in chart.components.items():
-        if name != chart.correctness and curve.gain.z >= CLEAR:
+    for name, curve in chart.bonuses.items():
+        if curve.gain.z >= CLEAR:
             return f"{name} {moved(curve.gain)} while {chart.correctness} did not rise"
     return None
 
@@ -304,7 +304,7 @@ def auxiliary_rose(case: Case) -> str | None:
 def others_pay(case: Case) -> str | None:
     chart = case.chart
     if chart.correctness and not chart[chart.correctness].values.any():
-        live = [name for name, curve in chart.components.items() if curve.end > 0]
+        live = [name for name, curve in chart.bonuses.items() if curve.end > 0]
         return f"{chart.correctness} never pays though {live[0]} does" if live else None
     return None
 
@@ -352,19 +352,10 @@ def entropy_still(case: Case) -> str | None:
     return None
 
 
-def teacher_kl(test: Callable[[float], bool], what: str) -> Clue:
-    """`test` takes the trend of the teacher KL, in standard errors."""
-    return lambda case: f"teacher KL {what}" if (kl := case.chart["teacher_kl"]) and test(kl.gain.z) else None
-
-
 def dense(case: Case) -> str | None:
     """Only our own logs are sure to hold router signals for a mixture of experts."""
     run = case.chart.run
     return "the model has no routers" if run.framework == "whyrl" and not run.family("router") else None
-
-
-def no_teacher(case: Case) -> str | None:
-    return None if case.chart.distils else "there is no teacher"
 
 
 def single_turn(case: Case) -> str | None:

@@ -1,0 +1,64 @@
+"""Distillation: whether the student nears its teacher, and when it has got all that it will."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from whyrl.doctor.chart import CLEAR, LIKELY, Chart
+from whyrl.doctor.detectors.weighing import excursion
+from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.wording import counted, moved, number
+from whyrl.stats.series import Series
+
+SHORTEST_PLATEAU = 20  # points
+LONG_PLATEAU = 100  # steps, after which the book's student grew narrower and worse
+
+
+def divergence(chart: Chart, harm: int | None) -> Iterator[Finding]:
+    rise, stands = excursion(chart["teacher_kl"], harm, factor=2, floor=1e-4)
+    if rise is None:
+        return
+    evidence = f"KL to the teacher {moved(rise)}: the student is moving away from it."
+    severity: Severity = "critical" if stands and (harm is not None or rise.factor >= 3) else "warning"
+    if harm is None and chart.run.method != "distill" and chart["reward"].between(rise.onset).gain.z >= CLEAR:
+        severity, evidence = "info", f"{evidence} Reward rises meanwhile, so it may be outgrowing it."
+    yield Finding("kl-blowup", severity, rise.onset, evidence, signals=["teacher_kl"])
+
+
+def plateau(chart: Chart, harm: int | None) -> Iterator[Finding]:
+    kl = chart["teacher_kl"]
+    if not (level := _level_stretch(kl)) or chart.gained(level.steps[0]):
+        return
+    onset, steps = int(level.steps[0]), int(level.steps[-1] - level.steps[0]) + 1
+    evidence = f"KL to the teacher fell from {number(kl.start)} to {number(level.values.mean())}"
+    evidence += f", and has been level for {counted(steps, 'step')}."
+    severity: Severity = "warning"
+    if harm is not None:
+        evidence += " Results have got worse."
+    elif taught_nothing(chart):
+        evidence += " No held-out score has risen."
+    else:
+        severity = "warning" if steps >= LONG_PLATEAU else "info"
+        evidence += " More steps are unlikely to teach the student anything."
+    yield Finding("distillation-plateau", severity, onset, evidence, signals=["teacher_kl", *chart.evals][:2])
+
+
+def taught_nothing(chart: Chart) -> bool:
+    """The student has neared its teacher, and with room to improve is no better for it."""
+    scored = [scores for scores in chart.evals.values() if len(scores) >= 2]
+    stuck = bool(scored) and not chart.at_ceiling and all(scores.gain.z < 1 for scores in scored)
+    return stuck and chart["teacher_kl"].gain.z <= -CLEAR and chart["reward"].gain.z < LIKELY
+
+
+def _level_stretch(kl: Series) -> Series | None:
+    """The longest end of the curve, a third or more, that comes after a fall and neither falls nor rises."""
+    if len(kl) <= SHORTEST_PLATEAU or kl.gain.z > -CLEAR:
+        return None
+    latest = min(2 * len(kl) // 3, len(kl) - SHORTEST_PLATEAU)
+    for first in np.unique(np.linspace(1, latest, 12).astype(int)):
+        stretch = kl.between(kl.steps[first])
+        trend, level = stretch.gain, stretch.values.mean()
+        is_level = trend.size <= 0.1 * abs(level) or (abs(trend.z) < 2 and trend.size <= 0.3 * abs(level))
+        if is_level and level <= 0.8 * kl.start:
+            return stretch
+    return None
