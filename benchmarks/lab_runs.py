@@ -17,7 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 from whyrl.files.atomic import write_atomically
-from whyrl.lab.base import cache_path
+from whyrl.lab.base import cache_name
 from whyrl.lab.case import Arm, Case
 from whyrl.lab.experiment import train_arm, write_inputs
 from whyrl.recipe.load import build_recipe, nest
@@ -41,7 +41,8 @@ def resolved(settings: dict[str, Any]) -> dict[str, Any]:
 def metrics_path(case: Case, arm: Arm, seed: int, out: Path) -> Path:
     defaults = resolved({"task.train": "train.jsonl"})
     settings = {key: value for key, value in case.settings(arm).items() if value != defaults.get(key)}
-    made_of = [cache_path().name, settings, case.fault if case.is_faulty(arm) else "", case.question, case.prompts]
+    models = [cache_name(model) for model in case.models]
+    made_of = [models, settings, case.fault if case.is_faulty(arm) else "", case.question, case.prompts]
     digest = hashlib.sha256(json.dumps(made_of, sort_keys=True).encode()).hexdigest()[:8]
     name = "fixed" if arm == "fixed" else f"{case.name}-{arm}"
     return out / f"{name}-{digest}-seed{seed}.jsonl"
@@ -75,11 +76,11 @@ def measure(case: Case, arm: Arm, seed: int, out: Path) -> None:
 @contextmanager
 def metrics_only() -> Iterator[None]:
     """Save time, and change no metric: write no report or rollout, and render and grade each text once."""
-    prompts: dict[str, list[int]] = {}
+    prompts: dict[tuple[str, str], list[int]] = {}
     render = Chat.prompt_ids
 
     def prompt_ids(chat: Chat, prompt: Any) -> list[int]:
-        if (key := str(prompt)) not in prompts:
+        if (key := (chat.tokenizer.name_or_path, str(prompt))) not in prompts:
             prompts[key] = render(chat, prompt)
         return prompts[key]
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from whyrl.doctor import catalogue
-from whyrl.lab import sums
+from whyrl.lab import doubling, sums
 from whyrl.lab.cases import CASES
 from whyrl.recipe.load import build_recipe, nest
 from whyrl.rewards import check_math
@@ -48,6 +48,13 @@ def test_the_pupil_is_right_about_half_the_time(question):
     rng, pairs = random.Random(0), sums.split().heldout
     right = [check_math(sums.reply(question, pair, rng), str(sum(pair))) for pair in pairs]
     assert 0.4 < sum(right) / len(right) < 0.65
+
+
+def test_no_heldout_digits_are_trained_on_and_the_student_all_but_never_doubles_them_all():
+    train, heldout = ({row["prompt"] for row in rows} for rows in doubling.rows(""))
+    assert (len(heldout), train & heldout) == (sums.HELDOUT_ITEMS, set())
+    replies = [doubling.problem(random.Random(seed), doubling.FORGETS) for seed in range(1000)]
+    assert sum(reply == doubling.problem(random.Random(seed)) for seed, reply in enumerate(replies)) <= 1
 
 
 def test_listing_the_cases_needs_no_torch():

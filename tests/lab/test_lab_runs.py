@@ -4,21 +4,33 @@ import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import compress
 
 import pytest
 from typer.testing import CliRunner
 
 from whyrl.cli import app
 from whyrl.errors import InputError
+from whyrl.files.cache import cache_path
 from whyrl.lab import base, sums
 from whyrl.lab.case import Case
 from whyrl.lab.cases import CASES
 from whyrl.lab.experiment import train_arm, write_inputs
 from whyrl.recipe.load import load_recipe
-from whyrl.runs.folder import read_lines
+from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.training.launch import train
 
-PLAIN = Case("plain", symptom="", cause="", story="", remedy="", steps=2)
+
+def shortened(case):
+    model, *teacher = (replace(each, steps=120 if each.name in ("base", "agent") else 4) for each in case.models)
+
+    def rows(question):
+        return [each[:40] for each in case.rows(question)]
+
+    return replace(case, steps=2, model=model, teacher=next(iter(teacher), None), rows=rows)
+
+
+PLAIN = shortened(Case("plain", symptom="", cause="", story="", remedy=""))
 EQUAL_SUMS = [(a, 59 - a) for a in range(10, 50)]  # even a barely trained model gets many of these right
 
 
@@ -26,10 +38,9 @@ EQUAL_SUMS = [(a, 59 - a) for a in range(10, 50)]  # even a barely trained model
 def small_lab(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(base, "STEPS", 120)
         patch.setattr(sums, "split", lambda: sums.Split(EQUAL_SUMS, EQUAL_SUMS))
         for name, case in CASES.items():
-            patch.setitem(CASES, name, replace(case, steps=2))
+            patch.setitem(CASES, name, shortened(case))
         yield
 
 
@@ -53,40 +64,39 @@ def sound(tmp_path_factory):
     return run(PLAIN, folder)
 
 
-def test_the_base_model_is_the_same_every_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(base, "STEPS", 4)
+def test_the_base_model_is_the_same_every_time(tmp_path):
     for name in "ab":
-        base.build(tmp_path / name)
+        base.build(replace(sums.BASE, steps=4), tmp_path / name)
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
 
 
 def test_rivals_build_the_base_model_once(tmp_path, monkeypatch):
     builds = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(base, "build", builds.append)
+    monkeypatch.setattr(base, "build", lambda blueprint, folder: builds.append(folder))
     with ThreadPoolExecutor(4) as pool:
-        paths = set(pool.map(lambda _: base.base_model(), range(4)))
+        paths = set(pool.map(lambda _: base.base_model(sums.BASE), range(4)))
     assert len(builds) == 1
     assert [path.parent for path in paths] == [tmp_path / "whyrl"]
 
 
 def test_an_interrupted_build_is_not_cached(tmp_path, monkeypatch):
-    def interrupted(folder):
+    def interrupted(blueprint, folder):
         (folder / "config.json").write_text("{")
         raise KeyboardInterrupt
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(base, "build", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        base.base_model()
-    assert not base.cache_path().exists()
+        base.base_model(sums.BASE)
+    assert not cache_path(base.cache_name(sums.BASE)).exists()
 
 
 def test_an_unusable_cache_names_the_cure(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     with pytest.raises(InputError, match="XDG_CACHE_HOME"):
-        base.base_model()
+        base.base_model(sums.BASE)
 
 
 def test_a_fault_is_said_to_be_injected_and_its_recipe_gives_the_fixed_run(tmp_path):
@@ -114,6 +124,33 @@ def test_a_fault_spoils_training_and_spares_evaluation(name, shows, sound, tmp_p
     assert shows(first, second)
     assert not shows(*sound[1:])
     assert start["eval/heldout"] == sound[0]["eval/heldout"] > 0
+
+
+def test_the_unmasked_tokens_are_the_tools_and_nothing_else_changes(tmp_path):
+    case = CASES["tool-tokens-in-loss"]
+    broken, fixed = (run(case, tmp_path, arm) for arm in ("broken", "fixed"))
+    assert fixed[1]["mismatch"] < 1e-4 < 0.5 < broken[1]["mismatch"]
+    assert (broken[0], broken[1]["reward"]) == (fixed[0], fixed[1]["reward"])
+    tokenizer = base.new_tokenizer(case.model)
+    for arm in ("broken", "fixed"):
+        segments = [each for line in read_lines(RunFolder(tmp_path / arm).rollouts(1)) for each in line["segments"]]
+        trained = tokenizer.decode([id for each in segments for id in compress(each["ids"], each["mask"])])
+        assert ("</result><assistant>" in trained) == (arm == "broken")
+
+
+def test_calls_earn_nothing_behind_the_gate_unless_the_answer_is_right(tmp_path):
+    for arm in ("broken", "fixed"):
+        run(CASES["tool-spam"], tmp_path, arm)
+        wrong = [line for line in read_lines(RunFolder(tmp_path / arm).rollouts(1)) if not line["rewards"]["correct"]]
+        assert any(line["reward"] for line in wrong) == (arm == "broken")
+
+
+def test_the_pivot_has_a_gradient_only_with_its_teacher(tmp_path):
+    runs = json.loads(lab("pivot", "--out", tmp_path, "--json").stdout)["runs"]
+    broken, fixed = (runs[arm]["diagnosis"]["signals"] for arm in ("broken", "fixed"))
+    assert broken["reward"]["mean"] == fixed["reward"]["mean"] == broken["grad_norm"]["mean"] == 0
+    assert fixed["grad_norm"]["mean"] > 0
+    assert load_recipe(tmp_path / "fixed").teacher.name == str(tmp_path / "teacher")
 
 
 def test_the_command_trains_both_runs_and_shows_them(tmp_path):

@@ -55,13 +55,15 @@ def list_cases(cases: "dict[str, Case]", as_json: bool) -> None:
 def train_arms(case: "Case", arms: "list[Arm]", out: Path, seed: int) -> "dict[str, Result]":
     require("train", "torch", "transformers")
     claim(out)
-    from whyrl.lab.base import base_model, cache_path
+    from whyrl.files.cache import cache_path
+    from whyrl.lab.base import base_model, cache_name
     from whyrl.lab.experiment import train_arm, write_inputs
     from whyrl.lab.results import judge_arm
 
-    if not cache_path().is_dir():
-        tell(f"Training the lab's base model, once. It is kept in {cache_path()}")
-    base_model()
+    for model in case.models:
+        if not (path := cache_path(cache_name(model))).is_dir():
+            tell(f"Training the lab's {model.name} model, once. It is kept in {path}")
+        base_model(model)
     write_inputs(case, out)
     for arm in arms:
         tell(f"Training {out / arm}")

@@ -1,110 +1,101 @@
-"""The model that every case starts from: a two-layer Llama that gets half its sums right."""
+"""The models that the cases start from: two layers, trained to imitate a pupil, and cached."""
 
 import hashlib
-import os
+import inspect
 import random
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
-from filelock import FileLock
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    MixtralConfig,
+    MixtralForCausalLM,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
 
-from whyrl.errors import InputError
-from whyrl.files.atomic import atomic_folder
+from whyrl.files.cache import cached
 from whyrl.lab import sums
+from whyrl.lab.blueprint import Blueprint
 
 SPECIAL = ["<end>", "<user>", "<assistant>", "<unknown>"]
-WORDS = [" What", " is", " Work", " out", " Maybe", " Hmm", " so", " Hope", " that", " helps", " \\boxed{", " }"]
-SIGNS = [" +", " =", ",", ".", "?", "!"]
-TEMPLATE = (
-    "{% for message in messages %}<{{ message.role }}> {{ message.content }}"
-    "{% if message.role == 'assistant' %}<end>{% endif %}{% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
-)
-STEPS, BATCH, PEAK_LR = 1200, 32, 5e-3
+BATCH, PEAK_LR = 32, 5e-3
 IGNORED = -100  # transformers' label for "no loss here"
 
 
-def cache_path() -> Path:
-    """Named by the code that builds the model, so a change to that code never meets an old one."""
-    digest = hashlib.sha256(Path(__file__).read_bytes() + Path(sums.__file__).read_bytes()).hexdigest()[:12]
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "whyrl" / f"lab-{digest}"
+def cache_name(blueprint: Blueprint) -> str:
+    """After the code that builds the model, so a change to that code never meets an old one."""
+    sources = (Path(inspect.getfile(each)) for each in (imitate, Blueprint, sums.Split, blueprint.examples))
+    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:12]
+    return f"lab-{blueprint.name}-{digest}"
 
 
-def base_model() -> Path:
-    """Built on first use. A second process waits for the first, and finds the model there."""
-    path = cache_path()
-    if path.is_dir():
-        return path
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if not path.is_dir():
-                with atomic_folder(path) as draft:
-                    build(draft)
-    except OSError as error:
-        raise InputError(f"Cannot cache the lab's model in {path.parent}: {error}. Set XDG_CACHE_HOME.") from None
-    return path
+def base_model(blueprint: Blueprint) -> Path:
+    return cached(cache_name(blueprint), lambda folder: build(blueprint, folder))
 
 
-def build(folder: Path) -> None:
+def build(blueprint: Blueprint, folder: Path) -> None:
     transformers.logging.disable_progress_bar()
-    tokenizer = new_tokenizer()
-    config = LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=64,
-        intermediate_size=192,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        max_position_embeddings=256,
-        bos_token_id=None,
-        eos_token_id=tokenizer.eos_token_id,
-    )
+    tokenizer = new_tokenizer(blueprint)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # the order of a sum, and so its last bits, depends on the number of threads
     try:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            model = LlamaForCausalLM(config)
-        imitate(model, tokenizer)
+            model = new_model(blueprint, tokenizer)
+        imitate(model, tokenizer, blueprint)
     finally:
         torch.set_num_threads(threads)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
-def new_tokenizer() -> PreTrainedTokenizerFast:
+def new_model(blueprint: Blueprint, tokenizer: PreTrainedTokenizerFast) -> PreTrainedModel:
+    shape: dict[str, Any] = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 256,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    if not blueprint.experts:
+        return LlamaForCausalLM(LlamaConfig(intermediate_size=192, **shape))
+    routing: dict[str, Any] = {"num_local_experts": blueprint.experts, "router_aux_loss_coef": 0.02}
+    return MixtralForCausalLM(MixtralConfig(intermediate_size=48, num_experts_per_tok=2, **routing, **shape))
+
+
+def new_tokenizer(blueprint: Blueprint) -> PreTrainedTokenizerFast:
     """A token for each word, and for each number under 100."""
-    tokens = [*SPECIAL, *WORDS, *SIGNS, *(f" {number}" for number in range(100))]
+    tokens = [*SPECIAL, *blueprint.words, *blueprint.tags, *(f" {number}" for number in range(100))]
     core = Tokenizer(models.WordLevel({token: id for id, token in enumerate(tokens)}, unk_token="<unknown>"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex(r" ?(\\boxed\{|\w+|\S)"), "isolated")
     core.decoder = decoders.Fuse()
     core.add_special_tokens(SPECIAL)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<end>", pad_token="<end>", unk_token="<unknown>", chat_template=TEMPLATE
-    )
+    core.add_tokens(list(blueprint.tags))
+    named = {"eos_token": "<end>", "pad_token": "<end>", "unk_token": "<unknown>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=blueprint.template, **named)
 
 
-def imitate(model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast) -> None:
+def imitate(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, blueprint: Blueprint) -> None:
     """SFT on fresh answers from the pupil, mistakes and all."""
-    rng, pairs = random.Random(0), sums.split().train
+    rng = random.Random(0)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, PEAK_LR, total_steps=STEPS, pct_start=0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, PEAK_LR, total_steps=blueprint.steps, pct_start=0.1)
     opening = tokenizer.convert_tokens_to_ids("<assistant>")
-    for _ in range(STEPS):
-        texts = [example(pair, rng) for pair in rng.sample(pairs, BATCH)]
-        batch = tokenizer(texts, padding=True, return_tensors="pt")
-        ids = batch.input_ids  # [batch, length]
-        in_reply = ((ids == opening).cumsum(1) > 0) & (ids != opening) & batch.attention_mask.bool()
-        model(input_ids=ids, labels=ids.where(in_reply, IGNORED), use_cache=False).loss.backward()
+    balanced = {"output_router_logits": True} if blueprint.experts else {}  # which adds the balance loss
+    for _ in range(blueprint.steps):
+        ids = tokenizer(blueprint.examples(rng, BATCH), padding=True, return_tensors="pt").input_ids  # [batch, length]
+        unclosed = (ids == opening).cumsum(1) - (ids == tokenizer.eos_token_id).cumsum(1)
+        in_reply = (unclosed > 0).roll(1, dims=1)  # from after `<assistant>` to the `<end>` that closes it
+        model(input_ids=ids, labels=ids.where(in_reply, IGNORED), use_cache=False, **balanced).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-
-
-def example(pair: sums.Pair, rng: random.Random) -> str:
-    question = rng.choice([sums.ASK, sums.ASK, sums.WORK])
-    return f"<user> {question.format(*pair)}<assistant> {sums.reply(question, pair, rng)}<end>"

@@ -1,10 +1,11 @@
 """What a case is."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from whyrl.lab import sums
+from whyrl.lab.blueprint import Blueprint
 
 Arm = Literal["broken", "fixed", "guarded"]
 Settings = Mapping[str, Any]  # by dotted recipe key; paths are relative to the case's folder
@@ -38,6 +39,9 @@ class Case:
     broken: Settings = field(default_factory=dict)  # how the broken run departs from HEALTHY
     fix: Settings = field(default_factory=dict)  # how the fixed run departs from the broken one
     fault: str = ""  # a function in `faults`. The fixed run goes without it
+    model: Blueprint = sums.BASE
+    teacher: Blueprint | None = None  # copied to `teacher` in the case's folder
+    rows: Callable[[str], tuple[list[sums.Row], list[sums.Row]]] = sums.rows
     question: str = sums.ASK
     prompts: int | None = None  # train on only so many
     steps: int = 30
@@ -45,6 +49,10 @@ class Case:
     def settings(self, arm: Arm) -> dict[str, Any]:
         guard = {"guard.mode": "recover" if arm == "guarded" else "off"}
         return {**HEALTHY, "train.steps": self.steps, **self.broken, **(self.fix if arm == "fixed" else {}), **guard}
+
+    @property
+    def models(self) -> list[Blueprint]:
+        return [self.model, self.teacher] if self.teacher else [self.model]
 
     def is_faulty(self, arm: Arm) -> bool:
         return bool(self.fault) and arm != "fixed"

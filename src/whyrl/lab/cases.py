@@ -1,7 +1,10 @@
 """The cases, in the order in which to look for a cause: data, reward, seams, configuration."""
 
+from whyrl.lab import calling, doubling
 from whyrl.lab.case import Case
 from whyrl.lab.sums import WORK
+
+CALCULATOR = {"task.env": "calculator.py:Calculator", "rollout.max_turns": 4, "rollout.max_tokens": 32}
 
 RECORDS = [
     Case(
@@ -13,6 +16,19 @@ RECORDS = [
         remedy="Warm-start with SFT on examples that use the box.",
         broken={"task.extract": "boxed"},
         fix={"warm_start.data": "examples.jsonl", "warm_start.steps": 40, "warm_start.lr": 1e-3},
+    ),
+    Case(
+        "pivot",
+        symptom="no-reward-variance",
+        cause="task-too-hard",
+        story="A reply is right only if all twelve digits are doubled, and the model doubles fewer than half. "
+        "No attempt succeeds, so the outcome says nothing about which tokens were right.",
+        remedy="Distil from a teacher, which judges every token.",
+        broken={"reward.correctness": "text", "algorithm.reduction": "token-mean"},
+        fix={"algorithm.name": "distill", "teacher.name": "teacher"},
+        model=doubling.STUDENT,
+        teacher=doubling.TEACHER,
+        rows=doubling.rows,
     ),
     Case(
         "length-cap",
@@ -58,6 +74,27 @@ RECORDS = [
             "reward.combine": "sum",
         },
         fix={"reward.combine": "gate"},
+    ),
+    Case(
+        "tool-spam",
+        symptom="tool-spam",
+        cause="activity-shaping",
+        story="Each call of the calculator earns a bonus, whether or not an answer follows. "
+        "The agent learns to make the same call until its turns run out, and never answers.",
+        remedy="Gate the bonus on correctness.",
+        broken={**CALCULATOR, "reward.weights": {"calls": 1.0}, "reward.combine": "sum"},
+        fix={"reward.combine": "gate"},
+        model=calling.AGENT,
+    ),
+    Case(
+        "tool-tokens-in-loss",
+        symptom="sampler-mismatch",
+        cause="tool-tokens-in-loss",
+        story="The loss mask covers the calculator's output, which the model never wrote.",
+        remedy="Mask the tools' output out of the loss.",
+        broken=CALCULATOR,
+        fault="unmasked_results",
+        model=calling.AGENT,
     ),
     Case(
         "identical-samples",

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from whyrl.files.atomic import write_atomically
-from whyrl.lab import bonuses, faults, sums
+from whyrl.lab import bonuses, calculator, faults, sums
 from whyrl.lab.base import base_model
 from whyrl.lab.case import INJECTED, Arm, Case
 from whyrl.recipe.load import build_recipe, nest
@@ -18,22 +18,25 @@ from whyrl.training.outcome import Outcome
 def write_inputs(case: Case, folder: Path) -> None:
     """Only the files that the case's recipes name."""
     folder.mkdir(parents=True, exist_ok=True)
-    split, settings = sums.split(), case.settings("fixed")
-    for name, pairs in (("train", split.train[: case.prompts]), ("heldout", split.heldout)):
-        rows = ({"prompt": case.question.format(a, b), "answer": str(a + b)} for a, b in pairs)
-        write_lines(folder / f"{name}.jsonl", rows)
+    (train_rows, heldout_rows), settings = case.rows(case.question), case.settings("fixed")
+    write_lines(folder / "train.jsonl", train_rows[: case.prompts])
+    write_lines(folder / "heldout.jsonl", heldout_rows)
     if examples := settings.get("warm_start.data"):
         rng = random.Random(0)
-        replies = {pair: sums.reply(case.question, pair, rng, box=True) for pair in split.train}
+        replies = {pair: sums.reply(case.question, pair, rng, box=True) for pair in sums.split().train}
         rows = ({"prompt": case.question.format(*pair), "completion": reply} for pair, reply in replies.items())
         write_lines(folder / examples, rows)
     if settings.get("reward.auxiliary"):
         shutil.copyfile(bonuses.__file__, folder / "bonuses.py")
+    if settings.get("task.env"):
+        shutil.copyfile(calculator.__file__, folder / "calculator.py")
+    if case.teacher:
+        shutil.copytree(base_model(case.teacher), folder / settings["teacher.name"], dirs_exist_ok=True)
 
 
 def train_arm(case: Case, arm: Arm, folder: Path, seed: int) -> Outcome:
     """An ordinary run in `folder / arm`, on the files from `write_inputs`."""
-    tables = nest({"seed": seed, "model.name": str(base_model()), **case.settings(arm)})
+    tables = nest({"seed": seed, "model.name": str(base_model(case.model)), **case.settings(arm)})
     anchor(tables, folder.absolute())
     fault = getattr(faults, case.fault) if case.is_faulty(arm) else None
     outcome = train(build_recipe(tables, f"lab case {case.name}"), folder / arm, quiet=True, fault=fault)

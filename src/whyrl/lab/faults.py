@@ -12,6 +12,7 @@ from torch import Tensor
 from whyrl.models.policy import Policy
 from whyrl.rewards.functions import RewardFunction
 from whyrl.rewards.scoring import Score, Scorer
+from whyrl.rollout.episode import Segment
 from whyrl.rollout.local import LocalSampler
 from whyrl.rollout.sampler import Completion, Request, Sampler
 from whyrl.training.job import Job
@@ -51,6 +52,26 @@ def padded_logprobs(job: Job) -> None:
             return completions
 
     train_with(job, Blanking(**vars(job.sampler)))
+
+
+def unmasked_results(job: Job) -> None:
+    """The loss mask runs from the model's first token to its last, over the tools' output between its turns.
+
+    The sampler has no log-probs for that output, so they are filled in with 0.
+    """
+    stops = job.setup.chat.stop_ids
+
+    class Unmasked(Completion):
+        def after(self, prompt: list[int], version: int) -> Segment:
+            start = max((index + 1 for index, id in enumerate(prompt) if id in stops), default=len(prompt))
+            output = prompt[start:]  # all that came since the model's last turn
+            return Segment.of(prompt[:start], output + self.ids, [0.0] * len(output) + self.logprobs, version)
+
+    class Unmasking(LocalSampler):
+        def sample(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Completion]:
+            return [Unmasked(**vars(completion)) for completion in super().sample(requests, max_tokens, temperature)]
+
+    train_with(job, Unmasking(**vars(job.sampler)))
 
 
 def exact_match(job: Job) -> None:

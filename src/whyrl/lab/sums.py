@@ -2,8 +2,12 @@
 
 import random
 from dataclasses import dataclass
+from functools import cache
+
+from whyrl.lab.blueprint import Blueprint
 
 Pair = tuple[int, int]
+Row = dict[str, str]
 
 ASK = "What is {} + {}?"  # the pupil sometimes guesses
 WORK = "Work out {} + {}."  # the pupil always shows the working, and signs off
@@ -11,6 +15,8 @@ SLIP = 0.18  # the chance of a mistake in each of the working's three sums
 GUESS = 0.12
 DITHER = 0.25  # the chance of one more "Hmm"
 HELDOUT_ITEMS = 300
+WORDS = [" What", " is", " Work", " out", " Maybe", " Hmm", " so", " Hope", " that", " helps", " \\boxed{", " }"]
+SIGNS = [" +", " =", ",", ".", "?", "!"]
 
 
 @dataclass(frozen=True)
@@ -19,10 +25,20 @@ class Split:
     heldout: list[Pair]  # seen neither by the base model nor in RL
 
 
+@cache
 def split() -> Split:
     pairs = [(a, b) for a in range(10, 50) for b in range(10, 50)]
     random.Random(0).shuffle(pairs)
     return Split(pairs[HELDOUT_ITEMS:], pairs[:HELDOUT_ITEMS])
+
+
+def rows(question: str) -> tuple[list[Row], list[Row]]:
+    """To train on, and held out."""
+    train, heldout = (
+        [{"prompt": question.format(a, b), "answer": str(a + b)} for a, b in pairs]
+        for pairs in (split().train, split().heldout)
+    )
+    return train, heldout
 
 
 def reply(question: str, pair: Pair, rng: random.Random, box: bool = False) -> str:
@@ -50,3 +66,15 @@ def working(pair: Pair, rng: random.Random, box: bool) -> str:
     total = carelessly(tens + ones, 1, 99)
     answer = f"\\boxed{{ {total} }}" if box else total
     return f"{10 * tens_a} + {10 * tens_b} = {tens}, {ones_a} + {ones_b} = {ones}, so {answer}"
+
+
+def examples(rng: random.Random, count: int) -> list[str]:
+    def example(pair: Pair) -> str:
+        question = rng.choice([ASK, ASK, WORK])
+        return f"<user> {question.format(*pair)}<assistant> {reply(question, pair, rng)}<end>"
+
+    return [example(pair) for pair in rng.sample(split().train, count)]
+
+
+BASE = Blueprint("base", examples, [*WORDS, *SIGNS], steps=1200)
+MIXTURE = Blueprint("mixture", examples, BASE.words, steps=1000, experts=8)
