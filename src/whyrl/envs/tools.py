@@ -57,7 +57,8 @@ class Toolbox:
         except ValidationError as error:
             wrong = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             return replace(call, result=f"Error: {wrong}.", error="invalid")
-        arguments = {field.alias: getattr(checked, key) for key, field in type(checked).model_fields.items()}
+        fields = type(checked).model_fields  # what the model left out takes the function's own default, not a copy
+        arguments = {fields[key].alias: getattr(checked, key) for key in checked.model_fields_set}
         result = in_background(self.functions[call.name], arguments)
         try:
             failure = result.exception(self.timeout)
@@ -101,7 +102,8 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def signature(function: Callable[..., Any]) -> Signature:
-    key = getattr(inspect.unwrap(function), "__code__", function), function.__name__, function.__doc__
+    code = getattr(inspect.unwrap(function), "__code__", function)
+    key = code, function.__name__, function.__doc__, str(inspect.signature(function))  # a closure's defaults vary
     if key not in _signatures:
         try:
             _signatures[key] = read_signature(function)
@@ -124,7 +126,7 @@ def read_signature(function: Callable[..., Any]) -> Signature:
         default = ... if each.default is each.empty else each.default
         # Under an alias, since a tool's argument may be called `json` or `schema`, like pydantic's own methods.
         fields[f"tool_{name}"] = hints.get(name, str), Field(default, alias=name, description=described.get(name))
-    config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
     model = create_model(function.__name__, __config__=config, **fields)
     parameters: Schema = {"type": "object", "properties": {}, "required": []} | model.model_json_schema()
     for table in (parameters, *parameters["properties"].values()):

@@ -24,8 +24,12 @@ class Call:
 
 def calls(messages: list[Message]) -> list[Call]:
     """Every call that got an answer, in order."""
-    asked = {call["id"]: call["function"] for message in messages for call in message.get("tool_calls", ())}
-    answers = [(asked.get(m.get("tool_call_id"), {}), m) for m in messages if m["role"] == "tool"]
+    asked: dict[Any, Any] = {}
+    answers = []
+    for message in messages:  # in order, since a data set may use an id again in a later turn
+        asked |= {call["id"]: call["function"] for call in message.get("tool_calls", ())}
+        if message["role"] == "tool":
+            answers.append((asked.get(message.get("tool_call_id"), {}), message))
     return [Call(call.get("name", ""), call.get("arguments", {}), m["content"], m.get("error")) for call, m in answers]
 
 

@@ -141,7 +141,7 @@ class Agent:
         self.close()
 
     def close(self) -> None:
-        if environment := vars(self).pop("environment", None):
+        if (environment := vars(self).pop("environment", None)) is not None:
             with self.faults_recorded():
                 environment.close()
 
