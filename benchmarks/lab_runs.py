@@ -17,9 +17,9 @@ from typing import Any
 from unittest.mock import patch
 
 from whyrl.files.atomic import write_atomically
-from whyrl.lab.base import cache_name
 from whyrl.lab.case import Arm, Case
 from whyrl.lab.experiment import train_arm, write_inputs
+from whyrl.models.imitation import cache_name
 from whyrl.recipe.load import build_recipe, nest
 from whyrl.rewards import check_math
 from whyrl.rollout.chat import Chat

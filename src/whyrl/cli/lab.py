@@ -56,9 +56,9 @@ def train_arms(case: "Case", arms: "list[Arm]", out: Path, seed: int) -> "dict[s
     require("train", "torch", "transformers")
     claim(out)
     from whyrl.files.cache import cache_path
-    from whyrl.lab.base import base_model, cache_name
     from whyrl.lab.experiment import train_arm, write_inputs
     from whyrl.lab.results import judge_arm
+    from whyrl.models.imitation import base_model, cache_name
 
     for model in case.models:
         if not (path := cache_path(cache_name(model))).is_dir():

@@ -3,8 +3,8 @@
 import random
 
 from whyrl.lab import sums
-from whyrl.lab.blueprint import Blueprint
 from whyrl.lab.calculator import add
+from whyrl.models.blueprint import Blueprint
 
 SLIP = 0.15  # the chance of a mistake in each number that it copies
 AGAIN = 0.12  # the chance of making the same call once more

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from whyrl.lab import sums
-from whyrl.lab.blueprint import Blueprint
+from whyrl.models.blueprint import Blueprint
 
 Arm = Literal["broken", "fixed", "guarded"]
 Settings = Mapping[str, Any]  # by dotted recipe key; paths are relative to the case's folder

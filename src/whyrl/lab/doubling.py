@@ -2,8 +2,8 @@
 
 import random
 
-from whyrl.lab.blueprint import Blueprint
 from whyrl.lab.sums import HELDOUT_ITEMS, Row
+from whyrl.models.blueprint import Blueprint
 
 DIGITS = 12
 FORGETS = 0.55  # at each digit, so that one reply in 14,000 is right

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from whyrl.files.atomic import write_atomically
 from whyrl.lab import bonuses, calculator, faults, sums
-from whyrl.lab.base import base_model
 from whyrl.lab.case import INJECTED, Arm, Case
+from whyrl.models.imitation import base_model
 from whyrl.recipe.load import build_recipe, nest
 from whyrl.recipe.paths import anchor
 from whyrl.runs.folder import RunFolder, write_lines

@@ -4,14 +4,14 @@ import random
 from dataclasses import dataclass
 from functools import cache
 
-from whyrl.lab.blueprint import Blueprint
+from whyrl.envs.sums import working
+from whyrl.models.blueprint import Blueprint
 
 Pair = tuple[int, int]
 Row = dict[str, str]
 
 ASK = "What is {} + {}?"  # the pupil sometimes guesses
 WORK = "Work out {} + {}."  # the pupil always shows the working, and signs off
-SLIP = 0.18  # the chance of a mistake in each of the working's three sums
 GUESS = 0.12
 DITHER = 0.25  # the chance of one more "Hmm"
 HELDOUT_ITEMS = 300
@@ -53,21 +53,6 @@ def reply(question: str, pair: Pair, rng: random.Random, box: bool = False) -> s
     return dithering + working(pair, rng, box)
 
 
-def working(pair: Pair, rng: random.Random, box: bool) -> str:
-    """A mistake is carried forward, so the answer is right only if every line is."""
-
-    def carelessly(value: int, unit: int, highest: int) -> int:
-        nearby = [value + unit * miss for miss in (-2, -1, 1, 2)]
-        return rng.choice([near for near in nearby if 0 <= near <= highest]) if rng.random() < SLIP else value
-
-    (tens_a, ones_a), (tens_b, ones_b) = (divmod(number, 10) for number in pair)
-    tens = carelessly(10 * (tens_a + tens_b), 10, 80)
-    ones = carelessly(ones_a + ones_b, 1, 18)
-    total = carelessly(tens + ones, 1, 99)
-    answer = f"\\boxed{{ {total} }}" if box else total
-    return f"{10 * tens_a} + {10 * tens_b} = {tens}, {ones_a} + {ones_b} = {ones}, so {answer}"
-
-
 def examples(rng: random.Random, count: int) -> list[str]:
     def example(pair: Pair) -> str:
         question = rng.choice([ASK, ASK, WORK])
@@ -77,4 +62,3 @@ def examples(rng: random.Random, count: int) -> list[str]:
 
 
 BASE = Blueprint("base", examples, [*WORDS, *SIGNS], steps=1200)
-MIXTURE = Blueprint("mixture", examples, BASE.words, steps=1000, experts=8)

@@ -11,6 +11,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from whyrl.errors import InputError
+from whyrl.models.builtin import builtin_model
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class ModelSource:
 def find_model(name: str, revision: str = "main") -> ModelSource:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if name.startswith("builtin:"):
+        name = str(builtin_model(name))
     if (Path(name) / "manifest.json").is_file() and (Path(name) / "model").is_dir():
         name = str(Path(name) / "model")  # a run folder stands for its export
     base, adapters = unstack_adapters(name)

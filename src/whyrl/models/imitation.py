@@ -1,7 +1,6 @@
-"""The models that the cases start from: two layers, trained to imitate a pupil, and cached."""
+"""The lab's models and the built-in ones: two layers, trained to imitate a pupil, and cached."""
 
 import hashlib
-import inspect
 import random
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,7 @@ from transformers import (
 )
 
 from whyrl.files.cache import cached
-from whyrl.lab import sums
-from whyrl.lab.blueprint import Blueprint
+from whyrl.models.blueprint import Blueprint
 
 SPECIAL = ["<end>", "<user>", "<assistant>", "<unknown>"]
 BATCH, PEAK_LR = 32, 5e-3
@@ -28,10 +26,10 @@ IGNORED = -100  # transformers' label for "no loss here"
 
 
 def cache_name(blueprint: Blueprint) -> str:
-    """After the code that builds the model, so a change to that code never meets an old one."""
-    sources = (Path(inspect.getfile(each)) for each in (imitate, Blueprint, sums.Split, blueprint.examples))
-    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:12]
-    return f"lab-{blueprint.name}-{digest}"
+    """After this code, the blueprint and what its pupil writes, so a change to them never meets an old model."""
+    made_of = vars(blueprint) | {"examples": blueprint.examples(random.Random(0), 8 * BATCH)}
+    digest = hashlib.sha256(Path(__file__).read_bytes() + repr(made_of).encode()).hexdigest()[:12]
+    return f"tiny-{blueprint.name}-{digest}"
 
 
 def base_model(blueprint: Blueprint) -> Path:

@@ -1,4 +1,4 @@
-"""What one of the lab's tiny models is made from."""
+"""What a tiny model, of the lab or built in, is made from."""
 
 import random
 from collections.abc import Callable, Sequence
