@@ -188,6 +188,18 @@ def test_the_evidence_decides_the_first_cause(curves, recipe, symptom, cause):
     assert first.why.startswith("Here ")
 
 
+def test_a_gap_that_only_stale_steps_show_is_put_down_to_the_lag():
+    def findings(gap):
+        lagging = {"reward": PLATEAU, "staleness": np.r_[0, np.full(99, 2)], "mismatch": np.r_[1e-6, gap[1:]]}
+        return serious(examine(run_of(lagging, settings={"algorithm.updates": 1, "algorithm.epochs": 1})))
+
+    assert findings(flat(0.08)) == {}
+    causes = [cause.id for cause in findings(flat(0.4))["sampler-mismatch"].causes]
+    assert causes[0] == "off-policy-drift"
+    assert not {"stale-weights", "numerics-mismatch"} & set(causes)
+    assert findings(curve((1, 0.02), (100, 1)))["sampler-mismatch"].causes[0].id == "stale-weights"
+
+
 def test_a_setting_rules_a_cause_out():
     finding = serious(examine(run_of(EXPLODING, settings={"algorithm.entropy_coef": 0.0})))["entropy-explosion"]
     assert "entropy-bonus" not in [cause.id for cause in finding.causes]

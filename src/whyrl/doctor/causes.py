@@ -89,6 +89,11 @@ RULES = [
     Rule("stale-weights", FAIR, c.both(c.found("sampler-mismatch"), c.grows("mismatch", 3)), (*FALLS, *STALLS)),
     Rule("stale-weights", AGAINST, c.gap_from_start(0.08)),  # before any update, no weights are stale
     Rule("stale-weights", RULED_OUT, c.level("mismatch", lambda gap: abs(gap) < 1e-3)),
+    *(
+        Rule(cause, RULED_OUT, c.lag_explains_gap)
+        for cause in ("stale-weights", "corrupt-weight-sync", "stale-prefix-cache")
+    ),
+    *(Rule(cause, RULED_OUT, c.only_when_stale) for cause in ("numerics-mismatch", "lossy-rollout")),
     Rule("corrupt-weight-sync", FAIR, c.cliff, FALLS),
     Rule(
         "corrupt-weight-sync", STRONG + FAIR, c.both(c.cliff, c.found("sampler-mismatch")), ("sampler-mismatch", *FALLS)
@@ -164,9 +169,11 @@ RULES = [
     Rule("off-policy-drift", FAIR, c.chosen("algorithm.clip", "none")),
     Rule(
         "off-policy-drift",
-        RULED_OUT,
-        c.both(c.chosen("algorithm.updates", 1), c.chosen("algorithm.epochs", 1)),
+        STRONG,
+        c.both(c.found("sampler-mismatch"), c.lag_explains_gap),
+        ("sampler-mismatch", *FALLS),
     ),
+    Rule("off-policy-drift", RULED_OUT, c.on_policy),
     Rule("length-bias", FAIR, c.found("length-explosion"), ("length-explosion", "truncation")),
     Rule("length-bias", WEAK, c.chosen("algorithm.reduction", "sequence-mean"), ("length-explosion",)),
     Rule("length-bias", AGAINST, c.was_paid),  # it wastes tokens, but does not wreck the reward

@@ -165,6 +165,15 @@ class Chart:
     def distils(self) -> bool:
         return self.run.method == "distill" or bool(self["teacher_kl"])
 
+    @cached_property
+    def stale_gap(self) -> Series:
+        """The gap between sampler and trainer on the steps at which the sampler lagged, if it shows on no others."""
+        gap, lag = self["mismatch"], self["staleness"]
+        stale = np.isin(gap.steps, lag.steps[lag.values > 0])
+        if not stale.any() or np.abs(gap.values[~stale]).max(initial=0) >= 0.05:
+            return _EMPTY
+        return Series(gap.steps[stale], np.abs(gap.values[stale]))
+
     @property
     def is_agent(self) -> bool:
         """whyrl logs turns only where there is an environment; others also log the one turn of a plain answer."""

@@ -10,6 +10,7 @@ SIGNALS = {
     "entropy": "mean entropy of the sampling distribution, in nats a token",
     "kl": "KL from the policy to the reference, in nats a token",
     "mismatch": "mean absolute gap between sampler and trainer log-probs, in nats a token",
+    "staleness": "steps by which the sampler's weights were behind the trainer's; `mismatch` includes their effect",
     "clip_fraction": "share of tokens whose gradient the clip removed or limited",
     "ratio_max": "largest importance ratio of the current to the pre-update policy",
     "loss": "the objective's value; centred advantages keep it near 0",

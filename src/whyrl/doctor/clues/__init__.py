@@ -291,6 +291,24 @@ def gap_from_start(least: float) -> Clue:
     return clue
 
 
+def only_when_stale(case: Case) -> str | None:
+    if gap := case.chart.stale_gap:
+        lag = case.chart["staleness"].values.max()
+        return f"sampler and trainer differ, by {number(gap.end)}, only while samples lag, by up to {lag:.0f} steps"
+    return None
+
+
+def lag_explains_gap(case: Case) -> str | None:
+    """A bounded lag makes a bounded gap. One that goes on growing means that weights do not arrive."""
+    rise = case.chart.stale_gap.shift(+1, floor=1e-4)
+    return None if rise and rise.z >= CLEAR and rise.factor >= 3 else only_when_stale(case)
+
+
+def on_policy(case: Case) -> str | None:
+    once = both(chosen("algorithm.updates", 1), chosen("algorithm.epochs", 1))
+    return None if case.chart["staleness"].values.any() else once(case)
+
+
 def auxiliary_rose(case: Case) -> str | None:
     chart = case.chart
     if chart.correctness is None or chart[chart.correctness].gain.z >= CLEAR:

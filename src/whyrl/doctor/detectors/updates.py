@@ -161,9 +161,12 @@ def _over(curve: Series, limit: float, harm: int | None) -> tuple[Series | None,
 def sampler_mismatch(chart: Chart, harm: int | None) -> Iterator[Finding]:
     signed = chart["mismatch"]
     gap = Series(signed.steps, np.abs(signed.values))
+    if stale := chart.stale_gap:  # the lag opens a gap by design, so the fresh steps are no level to have risen from
+        gap = stale
     rise, stands = excursion(gap, harm, factor=3, floor=1e-4)
     # Kernels in bf16 differ by 0.01 to 0.03 nats. Other units (probabilities, k3) give smaller numbers for one gap.
     notable = 0.05 if chart.in_usual_unit("mismatch") else 0.02
+    notable *= 2 if stale else 1
     if rise and rise.after >= notable:
         onset, level, evidence = rise.onset, rise.after, f"The gap between sampler and trainer {moved(rise)}."
     elif len(high := held(gap, gap.values >= (2 * notable if chart.learned else notable))) >= 5:
