@@ -40,8 +40,9 @@ class Fidelity:
         flips = "" if self.router_flips is None else f"; {self.router_flips:.1%} of tokens change their top expert"
         return (
             f"KL {number(self.kl.mean)} ({number(self.kl.low)} to {number(self.kl.high)}) and "
-            f"{number(self.reverse_kl.mean)} in reverse, against a bound of {self.max_kl:g}; {self.outside_clip:.1%} of "
-            f"{self.tokens:,} ratios are outside the clip; the worst gap is {number(self.worst_gap)} nats{flips}"
+            f"{number(self.reverse_kl.mean)} in reverse, against a bound of {self.max_kl:g}; "
+            f"{self.outside_clip:.1%} of {self.tokens:,} ratios are outside the clip; "
+            f"the worst gap is {number(self.worst_gap)} nats{flips}"
         )
 
 
