@@ -4,8 +4,13 @@ import shutil
 
 import pytest
 import view_fixtures as made
+from agent_logs import episode, learning_run, moe_run, write_run
 
-from whyrl.report.page import render_page
+from whyrl.audit.analysis import audit
+from whyrl.audit.episodes import Logbook
+from whyrl.doctor import examine
+from whyrl.readers import read
+from whyrl.report.page import render_audit, render_page
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no chromium on PATH")
@@ -26,8 +31,8 @@ def open_page(browser, tmp_path):
     context.set_default_timeout(120_000)
     file, troubles = tmp_path / "report.html", []
 
-    def open_page(*cases, width=1280, scheme="light"):
-        file.write_text(render_page(*map(list, zip(*cases, strict=True))), encoding="utf-8")
+    def open_page(*cases, width=1280, scheme="light", html=None):
+        file.write_text(html or render_page(*map(list, zip(*cases, strict=True))), encoding="utf-8")
         page = context.new_page()
         page.set_viewport_size({"width": width, "height": 1000})
         page.emulate_media(color_scheme=scheme)
@@ -103,3 +108,53 @@ def test_runs_are_overlaid_with_their_differences_and_can_be_hidden(open_page):
 
 def test_a_run_with_no_signals_still_gets_its_verdict(open_page):
     assert open_page(made.empty()).locator(".badge").text_content() == "inconclusive"
+
+
+def case(folder):
+    (run,) = read(folder)
+    return run, examine(run)
+
+
+def test_an_agents_report_has_its_audit_and_whole_episodes(open_page, tmp_path):
+    page = open_page(case(learning_run(tmp_path / "run")))
+    searched = page.locator(".measures tr", has=page.get_by_role("img", name="searched over training", exact=True))
+    assert "rose" in searched.inner_text() and searched.locator("polyline").bounding_box()["height"] > 15
+    assert page.locator(".stack > div").count() == 12
+    assert page.locator(".examples[open] .went-wrong meter").first.get_attribute("value") == "0.15"
+    assert page.locator(".exhibit .transcript").count() == 6 and page.locator(".sample").count() == 0
+    assert "born in Lima" in page.locator(".exhibit .result").first.inner_text()
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_markup_in_an_episode_stays_text(open_page, tmp_path, alone):
+    text = '">' + made.MARKUP
+    calls = [(text, text, text), ("search", {text: text}, text, text)]
+    extra = {"failure": text, "patch": f"@@ 1 @@\n-{text}\n+{text}\n", "verifier": {"turns": [0.5], "wrong_turn": 1}}
+    odd = {"extra": extra, "behaviours": {text: 1}, "answer": text, "stop": text, "tools": []}
+    steps = {at: [episode(at, 0, 0.0, calls, text, **odd), episode(at, 1, None, error=text)] for at in (1, 2)}
+    folder = write_run(tmp_path / "<img src=x>", steps)
+    page = open_page(case(folder), width=360, scheme="dark", html=alone and render_audit(audit(Logbook.at(folder))))
+    page.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
+    assert page.evaluate("window.ran") is None and page.locator("img, main script").count() == 0
+    shown = text.replace("\x1b", "\\x1b")
+    for kind in ("call", "result", "error", "model", "patch"):
+        assert shown in page.locator(f".entry.{kind} pre").first.text_content()
+    assert page.locator(".patch .added").first.text_content() == f"+{shown}\n"
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_the_heat_map_changes_metric_reads_out_a_cell_and_zooms_with_the_charts(open_page, tmp_path):
+    page = open_page(case(moe_run(tmp_path / "run", [1, 3, 5], 40)))
+    heat = page.get_by_role("img", name="Routing by layer and step")
+    assert heat.evaluate("p => p.layout.yaxis.ticktext") == [1, 3, 5]
+    assert heat.evaluate("p => p.data[0].z[0][0]") == pytest.approx(2, rel=0.1)
+    page.get_by_label("flips", exact=True).check()
+    assert heat.evaluate("p => p.data[0].z[2].at(-1)") == pytest.approx(0.02, rel=0.1)
+    assert "top expert changes" in page.locator(".meaning").inner_text()
+    page.locator("#from").fill("30")
+    page.keyboard.press("Enter")
+    assert heat.evaluate("p => p.layout.xaxis.range") == [30, 40]
+    heat.scroll_into_view_if_needed()
+    area = heat.locator(".nsewdrag").bounding_box()
+    page.mouse.move(area["x"] + area["width"] / 2, area["y"] + 5)
+    playwright.expect(page.locator(".layers .readout")).to_contain_text("layer 5, step 35: 0.0")

@@ -64,13 +64,14 @@ def _read_log(folder: Path, mapping: Mapping[str, str]) -> Run:
     metrics = folder / "metrics.jsonl"
     (log,) = jsonl.read(load(metrics)) if metrics.exists() else [Log(metrics)]
     (run,) = build(replace(log, framework="whyrl", codes={}), mapping)
-    settings = _recipe(folder / "recipe.toml", run.notes)
+    settings = settings_in(folder, run.notes)
     algorithm = settings.get("algorithm.name")
     sizes = manifest.get("eval_items")
     last = max((int(signal.steps[-1]) for signal in run.signals.values()), default=None)
     return replace(
         run,
         name=folder.resolve().name,
+        folder=folder,
         method=algorithm if algorithm in ("sft", "distill") else "rl",
         settings=settings,
         eval_items={f"eval/{name}": size for name, size in sizes.items()} if isinstance(sizes, dict) else {},
@@ -88,9 +89,10 @@ def _manifest(folder: Path) -> dict[str, Any]:
     return manifest if isinstance(manifest, dict) else {}
 
 
-def _recipe(path: Path, notes: list[str]) -> dict[str, Any]:
+def settings_in(folder: Path, notes: list[str]) -> dict[str, Any]:
+    """The run's recipe, under dotted keys."""
     try:
-        return dict(dotted(tomllib.loads(read_text(path))))
+        return dict(dotted(tomllib.loads(read_text(folder / "recipe.toml"))))
     except (ValueError, RecursionError):
         notes.append("recipe.toml is missing or damaged, so the run's settings are unknown.")
         return {}

@@ -8,18 +8,53 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from whyrl.audit.analysis import Audit, audit
+from whyrl.audit.episodes import Logbook
 from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.errors import InputError
 from whyrl.files.text import printable
-from whyrl.report import overlay, words
+from whyrl.report import audit_charts, audit_words, dialogue, overlay, words
 from whyrl.report.charts import Chart, charts
+from whyrl.report.heat_map import heat_map
 from whyrl.report.recovery import accounts
 from whyrl.report.samples import exhibits
 from whyrl.runs import Run
 
 TEMPLATES = Path(__file__).with_name("templates")
+MAX_AUDITED_STEPS = 200  # a watch rewrites the page again and again
 
 
 def render_page(runs: list[Run], diagnoses: list[Diagnosis]) -> str:
+    drawn, maps = charts(runs, diagnoses), [heat_map(run) for run in runs]
+    ours = [(TEMPLATES / name).read_text(encoding="utf-8") for name in ("charts.js", "layers.js")]
+    scripts = [get_plotlyjs(), *ours] if drawn or any(maps) else []
+    logbooks = [Logbook.at(run.folder) if run.folder and "turns" in run.signals else None for run in runs]
+    page = templates().get_template("page.html")
+    return page.render(
+        runs=runs,
+        diagnoses=diagnoses,
+        charts=drawn,
+        heat_maps=maps,
+        logbooks=logbooks,
+        audits=[_audit(logbook, run) for logbook, run in zip(logbooks, runs, strict=True)],
+        data=_chart_data(runs, diagnoses, drawn) | {"heatMaps": [each and each.grids for each in maps]},
+        scripts=scripts,
+        policy=_policy(scripts),
+    )
+
+
+def render_audit(audited: Audit) -> str:
+    return templates().get_template("audit_page.html").render(audit=audited, policy=_policy([]))
+
+
+def _audit(logbook: Logbook | None, run: Run) -> Audit | None:
+    try:
+        return audit(logbook.thinned(words.last_step(run), MAX_AUDITED_STEPS)) if logbook else None
+    except InputError:  # the rollouts have been deleted, and the rest of the page is still worth having
+        return None
+
+
+def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         autoescape=True,
@@ -29,17 +64,9 @@ def render_page(runs: list[Run], diagnoses: list[Diagnosis]) -> str:
     )
     environment.filters |= {"number": words.number, "abridge": words.abridge, "visible": _visible}
     environment.globals |= {"words": words, "overlay": overlay, "exhibits": exhibits, "accounts": accounts, "zip": zip}
+    environment.globals |= {"audit_words": audit_words, "audit_charts": audit_charts, "dialogue": dialogue}
     environment.policies["json.dumps_kwargs"] = {"allow_nan": False, "separators": (",", ":")}
-    drawn = charts(runs, diagnoses)
-    scripts = [get_plotlyjs(), (TEMPLATES / "charts.js").read_text(encoding="utf-8")] if drawn else []
-    return environment.get_template("page.html").render(
-        runs=runs,
-        diagnoses=diagnoses,
-        charts=drawn,
-        data=_chart_data(runs, diagnoses, drawn),
-        scripts=scripts,
-        policy=_policy(scripts),
-    )
+    return environment
 
 
 def _visible(text: object) -> str:

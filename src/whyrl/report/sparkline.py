@@ -18,7 +18,7 @@ BLOCKS = "▁▂▃▄▅▆▇"  # a full block would run into the line above
 ASCII_BLOCKS = "_.-=+*#"
 NON_FINITE = "!"
 MAX_COLUMNS = 64
-SHARES = ("truncated", "zero_variance", "unscored")
+SHARES = ("truncated", "zero_variance", "unscored", "out_of_turns", "router/dead")
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,13 @@ def _ruler(axis: Axis, diagnosis: Diagnosis) -> Text:
     return Text(ruler, "dim")
 
 
-def sparkline(name: str, signal: Signal, axis: Axis, *, ascii_only: bool = False) -> str:
+def sparkline(name: str, signal: Signal, axis: Axis, *, ascii_only: bool = False, top: float = 0) -> str:
+    """With a `top`, heights run from zero to it."""
     levels = _levels(name, signal, axis)
     drawn = np.isfinite(levels)
     heights = np.zeros(axis.width)
     if drawn.any():
-        heights[drawn] = _heights(name, levels[drawn])
+        heights[drawn] = np.clip(levels[drawn] / top, 0, 1) if top else _heights(name, levels[drawn])
     blocks = ASCII_BLOCKS if ascii_only else BLOCKS
     marks = np.array(list(blocks))[(heights * (len(blocks) - 1)).round().astype(np.int64)]
     marks[np.isnan(levels)] = " "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Diagnosis, Finding
 from whyrl.runs import Run
-from whyrl.runs.signals import FAMILIES, SIGNALS
+from whyrl.runs.signals import FAMILIES, LAYER, SIGNALS
 
 SEVERITY_RANK = {"info": 0, "warning": 1, "critical": 2}
 
@@ -21,7 +21,10 @@ ACTIONS = {
 }
 
 # The order in which a reader wants signals: what the run is for, then what gives the earliest warning.
-READING_ORDER = ("reward", "eval", "entropy", "response_length", "kl", "teacher_kl", "grad_norm", "zero_variance")
+READING_ORDER = (
+    *("reward", "eval", "teacher_kl", "entropy", "response_length", "turns", "kl", "router/flips", "router/entropy"),
+    *("grad_norm", "zero_variance", "verifier/auc", "drift/kl"),
+)
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,10 @@ def suspects(findings: list[Finding]) -> list[Suspect]:
 
 
 def signals_to_show(runs: list[Run], findings: list[Finding]) -> list[str]:
-    """Every signal of the runs: the reward, the first to move, those of the other serious findings, the rest."""
+    """Every signal of the runs: the reward, the first to move, those of the other serious findings, the rest.
+
+    But a single layer's only if a finding rests on it: a model has hundreds, and they have the heat map.
+    """
     troubles = serious(findings)
     telling = [name for finding in (*troubles[:1], *gravest_first(troubles)) for name in finding.signals[:1]]
     order = list(dict.fromkeys(["reward", *telling, *READING_ORDER, "reward/", *SIGNALS]))
@@ -96,10 +102,17 @@ def signals_to_show(runs: list[Run], findings: list[Finding]) -> list[str]:
         family = name.partition("/")[0]
         return next((order.index(key) for key in (name, f"{family}/", family) if key in order), len(order))
 
-    return sorted(dict.fromkeys(name for run in runs for name in run.signals), key=place)
+    names = dict.fromkeys(name for run in runs for name in run.signals)
+    return sorted((name for name in names if name in telling or not is_per_layer(name)), key=place)
+
+
+def is_per_layer(name: str) -> bool:
+    return LAYER.fullmatch(name) is not None
 
 
 def meaning(signal: str) -> str:
+    if layer := LAYER.fullmatch(signal):
+        signal = layer["signal"]
     return SIGNALS.get(signal) or FAMILIES.get(signal.partition("/")[0], "")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -34,6 +35,8 @@ class Sample:
     components: dict[str, float] = field(default_factory=dict)
     answer: str | None = None  # the reference, where the log holds it
     truncated: bool | None = None
+    calls: list[str] | None = None  # an agent's, each with its result. Its `completion` is then only its last turn
+    invalid_calls: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Run:
     step_key: str = ""  # the key that counts steps, as the log spells it
     interventions: list[Intervention] = field(default_factory=list)  # the guard's, in order
     abandoned: dict[int, "Run"] = field(default_factory=dict)  # the log up to each rollback, counting from 1
+    folder: Path | None = None  # of a run of whyrl's own, whose whole episodes lie there
 
     @classmethod
     def of_rows(cls, name: str, framework: str, rows: Sequence[Mapping[str, Any]]) -> "Run":

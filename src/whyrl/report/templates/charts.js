@@ -5,6 +5,7 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const figures = [...document.querySelectorAll("figure[data-chart]")];
 const [fromInput, toInput] = ["from", "to"].map((id) => document.getElementById(id));
 const several = data.lastGood.length > 1;
+const config = { displayModeBar: false, responsive: true, doubleClick: false, showTips: false, showAxisDragHandles: false };
 const hiddenRuns = new Set();
 let zoom = null; // [first step, last step], or null for all of them
 
@@ -77,9 +78,10 @@ function valueRange(curves, log) {
   return { range: [low - margin, high + margin] };
 }
 
-function layout(figure, curves) {
-  const log = isPressed(figure.querySelector(".log"));
-  const axis = { gridcolor: colour("line"), zeroline: false, exponentformat: "e", minexponent: 4 };
+const plainAxis = () => ({ gridcolor: colour("line"), zeroline: false, exponentformat: "e", minexponent: 4 });
+
+// What every chart shares, the heat maps too.
+function frame(figure) {
   const [first, last] = stepRange();
   return {
     margin: { l: 46, r: 8, t: 10, b: 22 },
@@ -89,8 +91,15 @@ function layout(figure, curves) {
     showlegend: false,
     hovermode: false,
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger must still scroll the page
-    xaxis: { ...axis, range: [first, last], showgrid: false, tickformat: ",d", ...(last - first < 7 ? { dtick: 1 } : { nticks: 7 }) },
-    yaxis: { ...axis, ...valueRange(curves, log), type: log ? "log" : "linear", fixedrange: true, nticks: 5, ticklabelstandoff: 4, automargin: true },
+    xaxis: { ...plainAxis(), range: [first, last], showgrid: false, tickformat: ",d", ...(last - first < 7 ? { dtick: 1 } : { nticks: 7 }) },
+  };
+}
+
+function layout(figure, curves) {
+  const log = isPressed(figure.querySelector(".log"));
+  return {
+    ...frame(figure),
+    yaxis: { ...plainAxis(), ...valueRange(curves, log), type: log ? "log" : "linear", fixedrange: true, nticks: 5, ticklabelstandoff: 4, automargin: true },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     shapes: curves.flatMap(shapes),
   };
@@ -101,9 +110,11 @@ function draw(figure) {
   const plot = figure.querySelector(".plot");
   const isNew = !plot.data;
   const curves = curvesOf(figure);
-  const config = { displayModeBar: false, responsive: true, doubleClick: false, showTips: false, showAxisDragHandles: false };
   Plotly.react(plot, [...curves.flatMap(abandonedTraces), ...curves.flatMap(traces)], layout(figure, curves), config);
-  if (!isNew) return;
+  if (isNew) link(plot);
+}
+
+function link(plot) {
   plot.on("plotly_relayout", (change) => {
     if ("xaxis.range[0]" in change) zoomTo(change["xaxis.range[0]"], change["xaxis.range[1]"]);
   });
@@ -116,6 +127,7 @@ function zoomTo(first, last) {
   zoom = first < last ? [Math.floor(first), Math.ceil(last)] : null;
   [fromInput.value, toInput.value] = zoom ?? data.span;
   figures.forEach(draw);
+  dispatchEvent(new Event("zoom"));
 }
 
 function stepUnder(plot, event) {

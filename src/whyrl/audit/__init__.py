@@ -1,0 +1,1 @@
+"""What an agent does over training, read from the episodes that its run logged."""
