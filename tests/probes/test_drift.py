@@ -83,7 +83,7 @@ def test_kills_and_rollbacks_leave_the_same_drift(tiny_model, tmp_path, rank, mo
     monkeypatch.setattr(Guard, "diagnose", Guard.diagnose)  # the scripted doctor replaces it
     recipe = recipe_for(tmp_path, tiny_model(), model__lora_rank=rank, guard__mode="recover")
     assert len(run(recipe, tmp_path / "whole", fault=scripted_doctor).interventions) == 2
-    for flushes in (7, 45):  # while the start is being recorded, and after a checkpoint
+    for flushes in (5 + rank, 45):  # while the start is being recorded, or just after; then past a checkpoint
         assert killed_at(recipe, tmp_path / "killed", flushes, scripted_doctor)
     assert len(log(tmp_path / "killed")) > 2
     run(recipe, tmp_path / "killed", resume=True, fault=scripted_doctor)
@@ -117,7 +117,7 @@ def test_a_bad_table_is_refused_before_anything_is_written(tiny_model, tmp_path,
     [
         ("lines.txt", b"one two\nthree\n"),
         ("paragraphs.md", "\r\none two\r\n \r\n\r\nthree".encode("utf-16")),
-        ("rows.jsonl", b'{"text": "one two"}\n{"text": null}\n{"text": "three"}'),
+        ("rows.jsonl", b'{"id": 1}\n{"text": "one two"}\n{"text": null}\n{"text": "three"}'),
         ("sheet.csv", b"id;Text\n1;one two\n2;three\n"),
     ],
 )
@@ -128,7 +128,11 @@ def test_neutral_text_as_people_save_it(tmp_path, name, content):
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
-    [("a.txt", b" \n", "no text"), ("a.jsonl", b'{"body": "x"}', "no `text` column"), ("a.bin", b"\0\0\1\2", "binary")],
+    [
+        ("a.txt", b" \n", "no text"),
+        ("a.jsonl", b'{"body": "x"}', "no `text` column"),
+        ("a.bin", b"\0\0\0\0\1\2", "binary"),
+    ],
 )
 def test_a_file_without_text_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

@@ -29,6 +29,7 @@ def reach_of(base, trained, seed=0):
         ([0.4] * 40 + [0.0] * 20, [0.95] * 40 + [0.0] * 20, "sharpened"),  # they meet
         ([0.5] * 30 + [0.0] * 30, [0.5] * 60, "expanded"),
         ([0.5] * 60, [0.5] * 30 + [0.0] * 30, "narrowed"),
+        ([0.05] * 200, [0.1] * 200, "unresolved"),  # ahead at every k, but the base only needs twice the tries
         ([0.3] * 3, [1.0, 1.0, 0.0], "unresolved"),
         ([0.0] * 60, [0.0] * 60, "unresolved"),
     ],

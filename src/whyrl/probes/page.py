@@ -8,7 +8,6 @@ from plotly.offline import get_plotlyjs
 
 from whyrl.probes import summary
 from whyrl.report import page as report
-from whyrl.report.words import abridge
 
 if TYPE_CHECKING:
     from whyrl.probes.probe import Result
@@ -18,16 +17,9 @@ TEMPLATES = Path(__file__).with_name("templates")
 
 def render_page(result: "Result", document: dict[str, Any]) -> str:
     """`document` is `result` as JSON, from which the charts are drawn."""
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([TEMPLATES, report.TEMPLATES]),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"abridge": abridge, "visible": report._visible}
+    environment = report.templates()
+    environment.loader = jinja2.FileSystemLoader([TEMPLATES, report.TEMPLATES])
     environment.filters |= {"figure": summary.figure, "interval": summary.interval}
-    environment.policies["json.dumps_kwargs"] = {"allow_nan": False}  # in order: a key's place gives its colour
     scripts = [get_plotlyjs(), (TEMPLATES / "probe.js").read_text(encoding="utf-8")]
     return environment.get_template("probe.html").render(
         result=result, summary=summary, data=document, scripts=scripts, policy=report._policy(scripts)

@@ -71,7 +71,7 @@ def pair_of(base: str, trained: str, data: str | None, source: Recipe | None, ch
     }
     if data is None and not (source and source.eval_sets):
         data = "none"  # never read: the parts that need data have been ruled out
-    recipes = []
+    recipes: list[Recipe] = []
     for model in (base, trained):
         own = {key: value for key, value in changes.items() if key != "model.revision" or not recipes}
         recipe = eval_recipe(

@@ -61,7 +61,9 @@ def reach(
     curve = [point(tallies, k) for k in sorted({2**power for power in range(most.bit_length())} | {most})]
     gained = crossing([each for each in tallies if each.trained[0] and not each.base[0]], len(tallies))
     lost = crossing([each for each in tallies if each.base[0] and not each.trained[0]], len(tallies))
-    return Reach(judge(curve[0].delta, curve[-1].delta), curve, gained, lost, tallies)
+    # The base's curve ends with a slope of (this share) / k, and only flattens. So k more tries add at most this.
+    solved_once = sum(each.base[0] == 1 for each in tallies) / len(tallies)
+    return Reach(judge(curve[0].delta, curve[-1].delta, solved_once), curve, gained, lost, tallies)
 
 
 def count(scores: Sequence[float]) -> tuple[int, int]:
@@ -76,9 +78,9 @@ def point(tallies: list[Tally], k: int) -> Point:
     return Point(k, mean_interval(list(base.values())), mean_interval(list(trained.values())), delta)
 
 
-def judge(first: Estimate, last: Estimate) -> Verdict:
-    """From the differences at k = 1 and at the largest k."""
-    if last.low > 0:
+def judge(first: Estimate, last: Estimate, headroom: float) -> Verdict:
+    """From the differences at k = 1 and at the largest k, and the most that twice the tries would add to the base."""
+    if last.low > headroom:
         return "expanded"
     if first.low > 0 and last.high < first.low:  # a gain, which more tries let the base make up
         return "sharpened"

@@ -24,23 +24,31 @@ def interval(estimate: Estimate, spec: str) -> str:
     return f"{figure(estimate.mean, spec)} ({figure(estimate.low, spec)} to {figure(estimate.high, spec)})"
 
 
+def meaning(reach: "Reach") -> str:
+    k, delta = reach.curve[-1].k, reach.curve[-1].delta
+    match reach.verdict:
+        case "expanded":
+            return f"Within {k} tries it solves more problems than the base would within {2 * k}."
+        case "narrowed":
+            return f"Within {k} tries it solves fewer problems than the base, with no clear gain on the first."
+        case "sharpened" if delta.high < 0:
+            return f"It is right more often on the first try, but within {k} tries it solves fewer problems."
+        case "sharpened":
+            return f"It is right more often on the first try, but {k} tries let the base make up ground."
+    if delta.low > 0:
+        return f"It solves more problems within {k} tries, but the base's curve is still rising. Raise --samples."
+    return "These samples cannot tell sharpening from expansion. More problems (--limit) might."
+
+
 def of_reach(reach: "Reach") -> list[str]:
-    first, last = reach.curve[0], reach.curve[-1]
-    verdicts = {
-        "expanded": f"Within {last.k} tries it solves more problems than the base. With more, the base may catch up.",
-        "narrowed": f"Within {last.k} tries it solves fewer problems than the base, with no clear gain on the first.",
-        "unresolved": "These samples cannot tell sharpening from expansion. More problems (--limit) might.",
-        "sharpened": f"It is right more often on the first try, but within {last.k} tries "
-        + ("it solves fewer problems than the base." if last.delta.high < 0 else "the gain shrinks, and may be gone."),
-    }
-    worse = " It is right less often on the first try." if first.delta.high < 0 else ""
+    worse = " It is right less often on the first try." if reach.curve[0].delta.high < 0 else ""
     unsolved = sum(not each.base[0] and not each.trained[0] for each in reach.problems)
     gained, lost = (
         f"{len(side.ids)}" + (f" ({len(side.beyond_luck)} beyond luck)" if side.ids else "")
         for side in (reach.gained, reach.lost)
     )
     return [
-        verdicts[reach.verdict] + worse,
+        meaning(reach) + worse,
         f"Of {counted(len(reach.problems), 'problem')}, it gained {gained} and lost {lost}; neither solved {unsolved}.",
     ]
 

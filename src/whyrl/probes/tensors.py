@@ -45,7 +45,7 @@ def stored(source: ModelSource) -> dict[str, Path]:
             index = Path(cached_file(source.name, "model.safetensors.index.json", revision=source.revision))
             shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             files = [cached_file(source.name, shard, revision=source.revision) for shard in shards]
-        places = {}
+        places: dict[str, Path] = {}
         for file in files:
             with safe_open(file, "pt") as tensors:
                 places |= dict.fromkeys(tensors.keys(), Path(file))

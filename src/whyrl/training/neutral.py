@@ -30,13 +30,13 @@ def read_texts(path: Path) -> list[str]:
     """A table's `text` column; or paragraphs; or, in a file without blank lines, lines."""
     if TABLES & {suffix.lower() for suffix in path.suffixes[-2:]}:
         rows = read_rows(path)
-        column = find_column(rows[0].values if rows else (), ["text"])
+        column = find_column(dict.fromkeys(name for row in rows for name in row.values), ["text"])
         if rows and not column:
             raise InputError(f"{path}: there is no `text` column. Rename one, or give plain text in a .txt file.")
         texts = [text for row in rows if isinstance(text := row.values.get(column or ""), str)]
     else:
         whole = read_text(path).strip()
-        if "\0" in whole[:4096]:
+        if whole.count("\0", 0, 4096) > 2:
             raise InputError(f"{path}: this is a binary file. Give plain text, or rows with a `text` column.")
         paragraphs = re.split(r"\n\s*\n", whole, maxsplit=MOST_TEXTS)
         texts = paragraphs if len(paragraphs) > 1 else whole.split("\n", MOST_TEXTS)
