@@ -1,0 +1,65 @@
+"""What sampling in the background saves, with a delay standing in for rollouts on another machine.
+
+    python benchmarks/overlap.py
+
+The `moe` recipe's small model trains for real. Each rollout then waits for a random time, whose mean is a multiple of an update's.
+"""
+
+import random
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from whyrl.recipe.load import load_recipe
+from whyrl.runs.folder import RunFolder, read_lines
+from whyrl.training.job import Job
+from whyrl.training.launch import train
+
+STEPS = 24
+# Many passes over a small rollout, so that an update outweighs the real sampling, which shares the CPU with it.
+SETTINGS = [
+    "rollout.prompts=4",
+    "algorithm.updates=1",
+    "algorithm.epochs=8",
+    "algorithm.entropy_coef=1e-6",
+    "train.lr=1e-5",
+]
+
+
+def run(staleness: int, delay: float, steps: int) -> list[dict[str, float]]:
+    def slow_down(job: Job) -> None:
+        sample, rng = job.sampler.sample, random.Random(0)
+
+        def delayed(*request: object) -> object:
+            done = time.perf_counter() + delay * rng.uniform(0.25, 1.75)
+            completions = sample(*request)
+            time.sleep(max(0.0, done - time.perf_counter()))
+            return completions
+
+        job.sampler.sample = delayed
+
+    length = [f"train.steps={steps}", f"train.checkpoint_every={steps}", "task.eval={}", "guard.mode=off"]
+    recipe = load_recipe("moe", [*SETTINGS, *length, f"sampler.max_staleness={staleness}"])
+    with tempfile.TemporaryDirectory() as folder:
+        train(recipe, Path(folder), quiet=True, fault=slow_down)
+        return read_lines(RunFolder(Path(folder)).metrics)[1:]
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    update = fmean(row["time/step"] - row["time/sample"] for row in run(0, 0, 6)[1:])
+    print(f"An update takes {update:.2f} s.\n")
+    print(
+        "| rollout, in updates | in turn, s/step | staleness 1 | staleness 3 | at best |\n| --- | --- | --- | --- | --- |"
+    )
+    for share in (0.5, 1, 2):
+        plain, *overlapped = (fmean(row["time/step"] for row in run(age, share * update, STEPS)) for age in (0, 1, 3))
+        gains = " | ".join(f"{plain / seconds:.2f}×" for seconds in overlapped)
+        print(f"| {share} | {plain:.2f} | {gains} | {(1 + share) / max(1, share):.2f}× |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
