@@ -2,7 +2,7 @@
 
     python benchmarks/overlap.py
 
-The `moe` recipe's small model trains for real. Each rollout then waits for a random time, whose mean is a multiple of an update's.
+The `moe` recipe's model trains for real. Each rollout takes a random time, whose mean is a multiple of an update's.
 """
 
 import random
@@ -52,9 +52,8 @@ def main() -> None:
     torch.set_num_threads(1)
     update = fmean(row["time/step"] - row["time/sample"] for row in run(0, 0, 6)[1:])
     print(f"An update takes {update:.2f} s.\n")
-    print(
-        "| rollout, in updates | in turn, s/step | staleness 1 | staleness 3 | at best |\n| --- | --- | --- | --- | --- |"
-    )
+    print("| rollout, in updates | in turn, s/step | staleness 1 | staleness 3 | at best |")
+    print("| --- | --- | --- | --- | --- |")
     for share in (0.5, 1, 2):
         plain, *overlapped = (fmean(row["time/step"] for row in run(age, share * update, STEPS)) for age in (0, 1, 3))
         gains = " | ".join(f"{plain / seconds:.2f}×" for seconds in overlapped)
