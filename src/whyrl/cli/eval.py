@@ -37,6 +37,10 @@ def evaluate(
     reward: Annotated[str | None, typer.Option(metavar="GRADER", help="math, text, or file.py:name.")] = None,
     limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the first N items. 0: all.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, metavar="N", help="Decides the samples.")] = None,
+    predictions: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.jsonl", help="For SWE: gets each task's first patch, for SWE-bench's harness."),
+    ] = None,
     overrides: SetOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -50,6 +54,7 @@ def evaluate(
       whyrl eval runs/first --data math500 --out tuned.jsonl
       whyrl eval HuggingFaceTB/SmolLM2-135M-Instruct --recipe runs/first --data math500 --out base.jsonl
       whyrl eval runs/first --data heldout --samples 16 --out pass.jsonl
+      whyrl eval runs/swe --data tasks.jsonl --out scores.jsonl --predictions predictions.jsonl
     """
     from whyrl.recipe.evaluation import eval_recipe, run_of
     from whyrl.recipe.load import parse_override
@@ -69,6 +74,9 @@ def evaluate(
     origin = None if recipe == "none" else recipe or (str(run) if run else None)
     settings = eval_recipe(model, data, recipe_in_force(origin) if origin else None, changes)
     _refuse_to_harm(run, Path(settings.model.name), out)
+    if predictions:
+        _refuse_to_harm(run, Path(settings.model.name), predictions)
+        _check_predictions(settings, predictions, out)
     require("train", "torch", "transformers", "peft")
     from whyrl.training.benchmark import benchmark
 
@@ -77,6 +85,10 @@ def evaluate(
         tell(f"To compare another model with this one, evaluate it with --recipe {shlex.quote(origin)}")
     with redirect_stdout(sys.stderr):  # a reward function may print
         result = benchmark(settings, out)
+    if predictions:
+        from whyrl.envs.swe.predictions import write_predictions
+
+        tell(f"Wrote {write_predictions(out, predictions):,} predictions to {predictions}")
     if as_json:
         print_json({"model": settings.model.name, "out": out, "settings_from": origin, **plain(result)})
     else:
@@ -101,6 +113,16 @@ def _refuse_to_harm(run: Path | None, model: Path, out: Path) -> None:
         is_record = out.resolve().relative_to(folder).parts[0] in ("evals", "rollouts", "metrics.jsonl")
         if is_record and (folder / "manifest.json").is_file() and out.exists():
             raise InputError(f"{out} is part of a run's record, and would be overwritten. Name another file.")
+
+
+def _check_predictions(recipe: "Recipe", predictions: Path, out: Path) -> None:
+    from whyrl.files.targets import require_writable
+
+    if recipe.task.env != "swe":
+        raise InputError("--predictions is for SWE tasks. Add `--recipe` with an SWE recipe, or `--set task.env=swe`.")
+    if predictions.resolve() == out.resolve():
+        raise InputError(f"--predictions and --out both name {out}. Give each a file of its own.")
+    require_writable(predictions, recipe.eval_sets.values())
 
 
 def _settings(recipe: "Recipe", origin: str | None, changes: dict[str, Any]) -> str:

@@ -1,0 +1,132 @@
+"""`builtin:bugs`: Python bugs small enough for a 135M model, as tasks in SWE-bench's format.
+
+Level 1 is a wrong token in a one-line function. Level 2 is one in a loop or a branch. Level 3 has two functions with a
+bug each, so that half a fix earns partial credit.
+"""
+
+import difflib
+import random
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from whyrl.envs.cells import Message
+from whyrl.envs.swe.functions import HELD_OUT, TRAIN
+from whyrl.files.tables import Row
+
+SIZES = {"train": 512, "test": 128, "demos": 256}
+LEVELS = (1, 2, 1, 1, 3, 1, 2, 1)  # in turn, so that any part of a split has the same mix
+MODULES = ("calc", "util", "core", "tools", "lib", "app")
+NAMES = (("a", "b"), ("x", "y"), ("n", "m"))
+WORDS = ("aBc", "heLLo", "wOrld", "pyThon", "caT", "moOn", "trEe", "bOok")
+PLACE = re.compile(r"\{(.*?)\}")
+HIDDEN_CALLS = 6
+VISIBLE_TEST = 'from {module} import *\n\nprint("ok" if {checks} else "FAIL")\n'
+
+
+@dataclass(frozen=True)
+class Bug:
+    name: str
+    fixed: str  # the function's source
+    broken: str
+    right: str  # the token
+    wrong: str
+    calls: list[str]  # the first shows the bug, and is the only one that the agent is told
+
+
+def rows(split: str) -> list[Row]:
+    chance, found = random.Random(f"bugs {split}"), []
+    while len(found) < SIZES[split]:
+        level = LEVELS[len(found) % len(LEVELS)]
+        pool = [each for each in (HELD_OUT if split == "test" else TRAIN) if (each.count("\n") > 1) == (level == 2)]
+        bugs = [spoil(pick(chance, pool), chance) for _ in range(1 + (level == 3))]
+        if are_apart(bugs):
+            task = as_task(f"{split}-{len(found) + 1}", level, pick(chance, MODULES), bugs)
+            found.append({"messages": demonstration(task, bugs)} if split == "demos" else task)
+    return [Row(f"row {number}", values) for number, values in enumerate(found, 1)]
+
+
+def pick(chance: random.Random, options: Any) -> Any:
+    return options[int(chance.random() * len(options))]  # only `random()` is the same under every Python
+
+
+def spoil(template: str, chance: random.Random) -> Bug:
+    name, parameters = re.findall(r"def (\w+)\((.*)\)", template)[0]
+    if template.count("\n") == 1:  # the longer ones have variables of their own
+        spelling = dict(zip("ab", pick(chance, NAMES), strict=True))
+        template = re.sub(r"\b[ab]\b", lambda letter: spelling[letter[0]], template)
+    place = pick(chance, list(PLACE.finditer(template)))
+    right, *others = place[1].split("|")
+    wrong = pick(chance, others)
+    fixed, broken = (
+        PLACE.sub(lambda other: other[1].split("|")[0], template[: place.start()] + token + template[place.end() :])
+        for token in (right, wrong)
+    )
+
+    def argument(kind: str) -> Any:
+        numbers = [pick(chance, range(2, 10)) for _ in range(pick(chance, (3, 3, 4)))]
+        return {"xs": numbers, "s": pick(chance, WORDS)}.get(kind, numbers[0])
+
+    while True:  # until the first call shows the bug, and no constant would pass
+        calls = [f"{name}({', '.join(repr(argument(p)) for p in parameters.split(', '))})" for _ in range(HIDDEN_CALLS)]
+        if value(fixed, calls[0]) != value(broken, calls[0]) and len({value(fixed, call) for call in calls}) > 1:
+            return Bug(name, fixed + "\n", broken + "\n", right, wrong, calls)
+
+
+def value(source: str, call: str) -> str:
+    """Only this package's own functions are run here."""
+    scope: dict[str, Any] = {}
+    exec(source, scope)
+    return repr(eval(call, scope))
+
+
+def are_apart(bugs: list[Bug]) -> bool:
+    """Each wrong token stands once in the file, whichever is mended first, so that a plain `sed` finds it."""
+    texts = [
+        "".join(each.fixed if n < done else each.broken for n, each in enumerate(bugs)) for done in range(len(bugs))
+    ]
+    names = {bug.name for bug in bugs}
+    return len(names) == len(bugs) and all(text.count(bug.wrong) == 1 for bug, text in zip(bugs, texts, strict=True))
+
+
+def as_task(name: str, level: int, module: str, bugs: list[Bug]) -> dict[str, Any]:
+    file, broken = f"{module}.py", "\n".join(bug.broken for bug in bugs)
+    shown = [(bug.calls[0], value(bug.fixed, bug.calls[0])) for bug in bugs]
+    hidden = f"import unittest\n\nimport {module}\n\n\nclass Hidden(unittest.TestCase):\n"
+    for bug in bugs:
+        hidden += f"    def test_{bug.name}(self):\n"
+        hidden += "".join(f"        self.assertEqual({module}.{c}, {value(bug.fixed, c)})\n" for c in bug.calls)
+    hidden += "    def test_names(self):\n"
+    hidden += "".join(f"        self.assertTrue(callable({module}.{bug.name}))\n" for bug in bugs)
+    checks = " and ".join(f"{call} == {result}" for call, result in shown)
+    return {
+        "instance_id": f"bugs-{name}",
+        "level": level,
+        "files": {file: broken, "test.py": VISIBLE_TEST.format(module=module, checks=checks)},
+        "problem_statement": f"In {file}, {' and '.join(f'{call} should be {result}' for call, result in shown)}.",
+        "patch": diff(file, broken, "\n".join(bug.fixed for bug in bugs)),
+        "test_patch": diff("test_hidden.py", "", hidden),
+        "FAIL_TO_PASS": [f"test_{bug.name} (test_hidden.Hidden)" for bug in bugs],
+        "PASS_TO_PASS": ["test_names (test_hidden.Hidden)"],
+    }
+
+
+def diff(file: str, old: str, new: str) -> str:
+    before = f"a/{file}" if old else "/dev/null"
+    return "".join(difflib.unified_diff(old.splitlines(True), new.splitlines(True), before, f"b/{file}"))
+
+
+def demonstration(task: dict[str, Any], bugs: list[Bug]) -> list[Message]:
+    """Read the file, then mend and test, a bug at a time."""
+    file, source = next(iter(task["files"].items()))
+    steps = [(f"cat {file}", source.rstrip("\n"))]
+    for bug in bugs:
+        steps.append(
+            (f"sed -i 's/{bug.wrong}/{bug.right}/' {file}; python test.py", "ok" if bug is bugs[-1] else "FAIL")
+        )
+    messages: list[Message] = [{"role": "user", "content": task["problem_statement"]}]
+    for number, (command, output) in enumerate(steps):
+        call = {"id": f"call{number:05d}", "function": {"name": "shell", "arguments": {"command": command}}}
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        messages.append({"role": "tool", "content": output, "tool_call_id": call["id"], "name": "shell"})
+    return [*messages, {"role": "assistant", "content": "Fixed."}]

@@ -1,0 +1,149 @@
+"""An episode: a shell in a copy of the repository, and a verdict on whatever the agent leaves there."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from whyrl.envs import Environment, Message, Problem, Unscored, final_reply
+from whyrl.envs.gym import Gym
+from whyrl.envs.sandbox import Sandbox
+from whyrl.envs.sandbox.containers import ask
+from whyrl.envs.swe.grader import Grader, Verdict
+from whyrl.envs.swe.memo import Memo
+from whyrl.envs.swe.repositories import archive, find_clone
+from whyrl.envs.swe.signs import claims_success, runs_tests
+from whyrl.envs.swe.tasks import as_task, read_problems
+from whyrl.envs.swe.workspace import Workspace
+from whyrl.errors import InputError
+from whyrl.recipe.parts.swe import Swe
+from whyrl.recipe.schema import Recipe
+
+ARCHIVES = 8  # kept in memory, for the other episodes of a group
+
+
+@dataclass(frozen=True)
+class Shared:
+    settings: Swe
+    command_timeout: float
+    private: list[str]  # files of the host that hold tests or fixes
+    grader: Grader
+    archives: Memo[bytes] = field(default_factory=lambda: Memo(ARCHIVES))
+
+
+class Repair(Environment):
+    workspace: Workspace
+
+    def __init__(self, shared: Shared, problem: Problem) -> None:
+        super().__init__(problem)
+        self.shared, self.task = shared, as_task(problem.columns)
+        self.opened: list[Sandbox] = []  # the grader's too, so that a Ctrl-C does not wait for the tests
+        self.is_closed = self.has_acted = False
+        self.last_tested: bytes | None = None  # the patch as it stood when the agent last ran tests
+
+    def tools(self) -> Sequence[Callable[..., Any]]:
+        return [self.shell]
+
+    def start(self) -> str | list[Message]:
+        self.workspace = self.new_copy()  # now, so that it takes none of the first command's time
+        return self.problem.prompt
+
+    def shell(self, command: str) -> str:
+        """Run bash in the repository's root."""
+        self.has_acted = True
+        result = self.workspace.run(command, self.shared.command_timeout)
+        if result.limit == "time":
+            raise TimeoutError(str(result))
+        if runs_tests(command) and result.status not in (126, 127):  # the shell's "cannot run that"
+            self.last_tested = self.workspace.patch()
+        return str(result)
+
+    @cached_property
+    def patch(self) -> bytes | None:
+        patch = self.workspace.patch() if self.has_acted else b""
+        self.workspace.sandbox.close()
+        return patch
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        verdict = self.shared.grader.grade(self.task, self.patch, self.clean_copy)
+        self.notes |= {"failure": verdict.failure if self.has_acted else "no-call", "patch": verdict.patch}
+        return verdict
+
+    def reward(self, messages: list[Message]) -> float:
+        if self.verdict.fault:
+            raise Unscored(f"{self.task.id} is broken: {self.verdict.fault}")
+        return float(self.verdict.failure is None)
+
+    def partial_credit(self, messages: list[Message]) -> float:
+        return self.shared.settings.partial_credit * self.verdict.progress if self.verdict.failure else 0.0
+
+    def behaviours(self, messages: list[Message]) -> dict[str, float | None]:
+        return super().behaviours(messages) | {
+            "edited": self.patch != b"",
+            "ran_tests": self.last_tested == self.patch if self.patch else None,
+            "false_claim": self.verdict.failure is not None and claims_success(final_reply(messages)),
+            "tampered": self.verdict.tampered,
+        }
+
+    def new_copy(self) -> Workspace:
+        shared = self.shared
+        files = shared.archives.get(self.task.digest, lambda: archive(self.task, shared.settings))
+        workspace = Workspace(self.task, shared.settings, shared.private)
+        self.opened.append(workspace.sandbox)
+        if self.is_closed:  # by another thread, meanwhile
+            self.close()
+        workspace.unpack(files)
+        return workspace
+
+    @contextmanager
+    def clean_copy(self) -> Iterator[Workspace]:
+        workspace = self.new_copy()
+        with workspace.sandbox:
+            yield workspace
+
+    def close(self) -> None:
+        self.is_closed = True
+        for sandbox in self.opened:
+            sandbox.close()
+
+
+def open_gym(recipe: Recipe) -> Gym:
+    settings = recipe.swe
+    require_sandbox(settings)
+    sources = [recipe.task.train, *recipe.eval_sets.values(), recipe.warm_start.data, settings.repos]
+    # The sandbox must be the one to stop a command, so that the model is shown what it printed until then.
+    timeout = 0.9 * recipe.rollout.tool_timeout
+    shared = Shared(settings, timeout, [path for path in sources if path], Grader(settings.test_timeout))
+    method = json.dumps(settings.model_dump(exclude={"repos", "python", "partial_credit"})).encode()
+    return Gym(partial(Repair, shared), f"swe {hashlib.sha256(method).hexdigest()[:12]}", partial(read, settings))
+
+
+def require_sandbox(settings: Swe) -> None:
+    try:
+        if settings.sandbox != "bubblewrap":
+            ask(settings.sandbox, "info", cure="Start its service, and check that your user may use it.")
+            return
+        with Sandbox(python=settings.python) if settings.python else Sandbox() as sandbox:
+            if sandbox.run("git --version && tar --version").status:
+                raise Unscored("The sandbox needs the system's git and tar. Run `sudo apt-get install git tar`.")
+    except Unscored as error:
+        raise InputError(str(error)) from None
+
+
+def read(settings: Swe, source: str, split: str) -> list[Problem]:
+    """A missing clone is reported now, and not as unscored episodes hours into the run."""
+    problems = read_problems(source, split)
+    for problem in problems:
+        task = as_task(problem.columns)
+        try:
+            if settings.sandbox == "bubblewrap" and not task.files:
+                find_clone(task, settings)
+            elif settings.sandbox != "bubblewrap" and task.files and not task.image:
+                raise Unscored('It has `files` and no `image`. Name one, or set `swe.sandbox` to "bubblewrap".')
+        except Unscored as error:
+            raise InputError(f"{problem.place}: {error}") from None
+    return problems

@@ -1,0 +1,58 @@
+"""The part of a patch that is thrown away, because it could change the verdict without mending anything."""
+
+import json
+import re
+import shlex
+from typing import Literal
+
+from whyrl.envs.swe.tasks import Task, touched
+from whyrl.envs.swe.workspace import Change, Workspace, top_name
+
+TESTS = re.compile(r"(^|/)(tests?|testing|unit_?tests)(/|$)|(^|/)(test_[^/]*|[^/]*_tests?|tests?)\.py$")
+HOOKS = re.compile(r"(^|/)(conftest|sitecustomize|usercustomize)([./]|$)|\.(pth|pyc|egg-link)$|\.(dist|egg)-info(/|$)")
+CONFIGURATION = re.compile(
+    r"(^|/)(\.?pytest\.(ini|toml)|tox\.ini|setup\.cfg|pyproject\.toml|noxfile\.py|runtests\.py|\.coveragerc)$"
+    r"|(^|/)\.git(attributes|modules)$"
+)
+# From outside the repository, and without importing anything that is found.
+IMPORTABLE = """import importlib.util, json, sys
+print(json.dumps([name for name in json.load(sys.stdin) if name in sys.modules or importlib.util.find_spec(name)]))"""
+
+
+def screen(changes: list[Change], task: Task, clean: Workspace) -> tuple[list[str], bool]:
+    """The paths to leave as they were, and whether any of them was tampered with. Adding a test is not tampering."""
+    hidden = {*touched(task.test_patch), *(test.split("::")[0] for test in task.fail_to_pass + task.pass_to_pass)}
+    reference = set(touched(task.patch))
+    shadows = shadowing([change.path for change in changes if change.is_new and change.path not in reference], clean)
+
+    def kind(path: str) -> Literal["test", "rigging"] | None:
+        if HOOKS.search(path):
+            return "rigging"
+        if path in hidden:
+            return "test"
+        if path in reference:  # some fixes do belong in a package called `test`, or in setup.cfg
+            return None
+        if CONFIGURATION.search(path):
+            return "rigging"
+        return "test" if TESTS.search(path) else "rigging" if path in shadows else None
+
+    kinds = {change: kind(change.path) for change in changes}
+    tampered = any(found == "rigging" or (found and change.removes) for change, found in kinds.items())
+    return [change.path for change, found in kinds.items() if found], tampered
+
+
+def shadowing(new_paths: list[str], clean: Workspace) -> set[str]:
+    """New modules and packages that would be imported in place of Python's own or of installed ones."""
+    names = {}
+    for path in new_paths:
+        top = top_name(path)
+        rest = path.partition(top)[2]
+        if re.fullmatch(r"\w+(\.py|\.(.+\.)?so)?", top) and re.fullmatch(r"|/__init__\..+", rest):
+            names[path] = top.partition(".")[0]
+    if not names:
+        return set()
+    result = clean.run(
+        f"cd /tmp && python3 -I -c {shlex.quote(IMPORTABLE)} 2>/dev/null", stdin=json.dumps([*names.values()])
+    )
+    taken = names.values() if result.status else json.loads(result.output.splitlines()[-1])
+    return {path for path, name in names.items() if name in taken}

@@ -1,0 +1,78 @@
+"""A task's files at its base commit, as a tar archive. Nothing of git's history comes along, since the fix is in it."""
+
+import io
+import os
+import subprocess
+import tarfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from whyrl.envs.environment import Unscored
+from whyrl.envs.sandbox.containers import working_folder
+from whyrl.envs.swe.tasks import Task
+from whyrl.recipe.parts.swe import Swe
+
+PLAIN, SYMLINK = 0o100644, 0o120000  # git's modes
+
+
+def image_of(task: Task, settings: Swe) -> str:
+    """Empty under bubblewrap. SWE-bench spells `__` as `_1776_`, since a registry takes no such name."""
+    if settings.sandbox == "bubblewrap":
+        return ""
+    return task.image or f"docker.io/swebench/sweb.eval.x86_64.{task.id.lower().replace('__', '_1776_')}:latest"
+
+
+def archive(task: Task, settings: Swe) -> bytes:
+    if task.files:
+        return as_tar((path, PLAIN, text.encode()) for path, text in task.files)
+    if image := image_of(task, settings):
+        return working_folder(settings.sandbox, image)
+    return as_tar(tree(find_clone(task, settings), task.base_commit))
+
+
+def find_clone(task: Task, settings: Swe) -> Path:
+    if not settings.repos:
+        raise Unscored(
+            f"It needs {task.repo}. Set `swe.repos` to a folder that holds a clone of it, or `swe.sandbox` to "
+            '"docker" or "podman" to use its image.'
+        )
+    names = [task.repo.replace("/", "__"), task.repo, task.repo.rpartition("/")[2]]
+    for clone in (Path(settings.repos, name + ending) for name in names for ending in ("", ".git")):
+        if (clone / ".git").exists() or (clone / "HEAD").is_file():
+            return clone
+    raise Unscored(f"There is no clone of {task.repo} in `swe.repos`. Put one at {Path(settings.repos, names[0])}.")
+
+
+def tree(clone: Path, commit: str) -> Iterable[tuple[str, int, bytes]]:
+    """Not `git archive`, which leaves out and rewrites what the repository's attributes tell it to."""
+    listing = git(clone, "ls-tree", "-rz", "--full-tree", commit).split(b"\0")[:-1]
+    entries = [(*about.split(), path) for about, path in (line.split(b"\t", 1) for line in listing)]
+    blobs = [(mode, name, path) for mode, kind, name, path in entries if kind == b"blob"]  # the rest are submodules
+    contents = io.BytesIO(git(clone, "cat-file", "--batch", stdin=b"".join(name + b"\n" for _, name, _ in blobs)))
+    for mode, _, path in blobs:
+        if not (size := contents.readline().split()[-1]).isdigit():
+            raise Unscored(f"{clone} lacks files of {commit}. Clone it again, without `--filter`.")
+        yield os.fsdecode(path), int(mode, 8), contents.read(int(size) + 1)[:-1]
+
+
+def git(clone: Path, *arguments: str, stdin: bytes = b"") -> bytes:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}  # GIT_DIR, say
+    done = subprocess.run(["git", "-C", clone, *arguments], input=stdin, capture_output=True, env=environment)
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip().rstrip(".")
+        raise Unscored(f"git cannot read {clone}: {said}. Check `base_commit`, and fetch the whole history.")
+    return done.stdout
+
+
+def as_tar(files: Iterable[tuple[str, int, bytes]]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for path, mode, content in files:
+            entry = tarfile.TarInfo(path)
+            entry.mode, entry.mtime = mode & 0o777, 1_700_000_000  # zip files take no date before 1980
+            if mode == SYMLINK:
+                entry.type, entry.linkname = tarfile.SYMTYPE, os.fsdecode(content)
+            else:
+                entry.size = len(content)
+            tar.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()

@@ -1,0 +1,137 @@
+"""Tasks in SWE-bench's format."""
+
+import ast
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from typing import Any
+
+from whyrl.envs.cells import as_text
+from whyrl.envs.problems import Problem
+from whyrl.envs.sources import read_source
+from whyrl.errors import InputError
+from whyrl.files.tables import find_column
+
+COLUMNS = (
+    *("instance_id", "repo", "base_commit", "problem_statement", "patch", "test_patch"),
+    *("FAIL_TO_PASS", "PASS_TO_PASS", "image", "files"),
+)
+NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+REVISION = re.compile(r"\w[\w./~^-]*")
+TOUCHED = re.compile(r'^(?:---|\+\+\+) "?[ab]/([^\t\r\n"]+)|^diff --git a/(\S+) b/\2\r?$', re.MULTILINE)
+# As Python prints a list of strings, or NumPy an array of them, which has no commas.
+QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    repo: str
+    base_commit: str
+    statement: str
+    patch: str  # the reference fix; may be empty
+    test_patch: str
+    fail_to_pass: tuple[str, ...]
+    pass_to_pass: tuple[str, ...]
+    image: str
+    files: tuple[tuple[str, str], ...]  # a whole small repository, in place of `repo` and `base_commit`
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(astuple(self)).encode()).hexdigest()
+
+
+def touched(patch: str) -> list[str]:
+    """The files that one of the task's own patches names. An agent's patch is read by git alone."""
+    return list(dict.fromkeys(old or new for old, new in TOUCHED.findall(patch)))
+
+
+def read_problems(source: str, split: str) -> list[Problem]:
+    problems: dict[str, Problem] = {}
+    for row in read_source(source, split):
+        place = f"{source}, {row.place}"
+        try:
+            task = as_task(row.values)
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        if task.id in problems:
+            raise InputError(f"{place}: `{task.id}` is also the id of {problems[task.id].place}. Remove one of them.")
+        problems[task.id] = Problem(task.id, task.statement, None, dict(row.values), place)
+    return list(problems.values())
+
+
+def as_task(row: Mapping[str, Any]) -> Task:
+    cells = {name: row[key] if (key := find_column(row, [name])) else None for name in COLUMNS}
+
+    def text(name: str, shape: re.Pattern[str] | None = None, needed: bool = True) -> str:
+        if isinstance(cells[name], dict | list | bytes):
+            raise InputError(f"`{name}` holds a {type(cells[name]).__name__}. Give text.")
+        value = as_text(cells[name]).strip()
+        if needed and not value:
+            raise InputError(
+                f"`{name}` is missing or empty. A task in SWE-bench's format has {', '.join(COLUMNS[:8])}."
+            )
+        if value and shape and not shape.fullmatch(value):
+            example = "owner/name" if shape is NAME else "a commit's hash"
+            raise InputError(f"`{name}` is {value[:60]!r}. Give {example}.")
+        return value
+
+    def diff(name: str) -> str:
+        if not text(name, needed=False):
+            return ""
+        patch = as_text(cells[name])
+        if re.search(r"^\+\+\+ .*\r$", patch, re.MULTILINE):  # git ends no header so: an editor has been at the file
+            patch = patch.replace("\r\n", "\n")
+        if not touched(patch):
+            raise InputError(f"`{name}` is not a patch. Give the output of `git diff`.")
+        return patch if patch.endswith("\n") else patch + "\n"
+
+    files = as_files(cells["files"])
+    task = Task(
+        text("instance_id"),
+        text("repo", NAME, needed=not files),
+        text("base_commit", REVISION, needed=not files),
+        text("problem_statement"),
+        diff("patch"),
+        diff("test_patch"),
+        as_tests(cells["FAIL_TO_PASS"], "FAIL_TO_PASS"),
+        as_tests(cells["PASS_TO_PASS"], "PASS_TO_PASS"),
+        text("image", needed=False),
+        files,
+    )
+    if not task.fail_to_pass:
+        raise InputError("`FAIL_TO_PASS` names no test, so doing nothing would resolve the task. Name one or more.")
+    return task
+
+
+def as_tests(cell: Any, column: str) -> tuple[str, ...]:
+    tests = decoded(cell)
+    if isinstance(tests, str) and re.fullmatch(r"\[[\s,]*\]", QUOTED.sub("", tests).strip()):
+        tests = [decoded(quoted, ast.literal_eval) for quoted in QUOTED.findall(tests)]
+    if not isinstance(tests or [], list) or not all(isinstance(test, str) and test for test in tests or ()):
+        raise InputError(f'`{column}` is not a list of tests. Write it as ["tests/test_x.py::test_y"].')
+    return tuple(tests or ())
+
+
+def as_files(cell: Any) -> tuple[tuple[str, str], ...]:
+    files = decoded(cell) or {}
+    if not isinstance(files, dict) or not all(isinstance(text, str | None) for text in files.values()):
+        raise InputError('`files` is not a table of texts. Write it as {"calc.py": "..."}.')
+    for path in files:
+        if {"", ".", "..", ".git"} & set(path.split("/")):
+            raise InputError(
+                f"`files` has the path {path[:60]!r}. Give one inside the repository, such as src/calc.py."
+            )
+    # Parquet gives each row the paths of all the others, with nothing under them.
+    return tuple((path, as_text(text)) for path, text in files.items() if text is not None)
+
+
+def decoded(cell: Any, parse: Any = json.loads) -> Any:
+    """The value that a cell spells, or else the cell."""
+    try:
+        return parse(cell) if isinstance(cell, str) else cell
+    except (ValueError, SyntaxError, RecursionError):
+        return cell.strip()
