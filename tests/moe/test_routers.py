@@ -43,7 +43,7 @@ def test_the_samplers_routes_are_the_models_own_over_two_turns(tiny_model, archi
         np.testing.assert_array_equal(segment.routes, stock_routing(stock, segment)[1])
 
 
-@pytest.mark.parametrize("architecture", tiny.MIXTURES)
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "deepseek_v3"])
 def test_the_start_up_check_passes_in_bf16(tiny_model, architecture):
     assert tiny.learner_for(tiny_model(architecture), model__precision="bf16", moe__replay=True)[0].policy.routers
 

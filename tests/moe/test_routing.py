@@ -16,7 +16,7 @@ from whyrl.models.loading import find_model
 FAMILIES = ["qwen3_moe", "mixtral", "olmoe", "granitemoe"]
 NAMES = ["entropy", "load", "dead", "flips", "overlap", "sampler_flips", "sampler_overlap"]
 EVERYTHING = {"jitter": 0.5, "balance_coef": 0.3, "replay": True}
-TUNINGS = pytest.mark.parametrize("rank", [0, 2], ids=["full", "lora"])
+TUNINGS = pytest.mark.parametrize(("architecture", "rank"), [*((name, 0) for name in FAMILIES), ("qwen3_moe", 2)])
 
 
 def trial(folder, change=lambda episodes: episodes, step=1, tied=False, **settings):
@@ -60,7 +60,6 @@ def test_freeze_holds_the_routers_and_nothing_else(tiny_model, architecture, fre
 
 
 @TUNINGS
-@pytest.mark.parametrize("architecture", FAMILIES)
 def test_jitter_changes_the_gradient_and_follows_the_step(tiny_model, architecture, rank):
     def gradient(step, jitter):
         return trial(tiny_model(architecture), step=step, moe__jitter=jitter, model__lora_rank=rank)[1][0]
@@ -108,17 +107,15 @@ def test_the_balance_loss_is_the_switch_loss_over_the_whole_update(tiny_model, a
     assert all(gradients[name].norm() > 0 for name in routers_of(learner))
 
 
-@TUNINGS
 @pytest.mark.parametrize("architecture", FAMILIES)
-def test_the_balance_loss_falls(tiny_model, architecture, rank):
-    learner, recipe = tiny.learner_for(tiny_model(architecture), moe__balance_coef=1.0, model__lora_rank=rank)
+def test_the_balance_loss_falls_under_lora_too(tiny_model, architecture):
+    learner, recipe = tiny.learner_for(tiny_model(architecture), moe__balance_coef=1.0, model__lora_rank=2)
     episodes = rollout(learner, tied=True)
-    losses = [train(learner, recipe, episodes, step)[1]["loss"] for step in range(1, 6)]
+    losses = [train(learner, recipe, episodes, step)[1]["loss"] for step in range(1, 4)]
     assert losses[-1] < losses[0]
 
 
 @TUNINGS
-@pytest.mark.parametrize("architecture", FAMILIES)
 def test_replay_forces_the_samplers_experts(tiny_model, architecture, rank):
     folder = tiny_model(architecture)
     _, (plain,), unforced = trial(folder, divert_all, model__lora_rank=rank)

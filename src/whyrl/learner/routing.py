@@ -35,6 +35,10 @@ class Routing:
         self.watch = Watch(policy, batch)
         self.has_updated = False
         batch.steer = self.steering
+        # On several CPU threads the experts' backward pass adds in a varying order, and a resumed run would differ.
+        self.determinism = torch.get_deterministic_debug_mode()
+        if policy.device.type == "cpu" and not self.determinism:
+            torch.set_deterministic_debug_mode("warn")
 
     def draw_noise(self, seed: int) -> Tensor:  # -> [draws, width]
         """One draw serves all of a step's passes. Fresh noise in each would show up in the importance ratio."""
@@ -68,6 +72,7 @@ class Routing:
     def finish(self) -> dict[str, float]:
         """The step's routing metrics."""
         self.batch.steer = None
+        torch.set_deterministic_debug_mode(self.determinism)
         # The old log-probs hold the jitter, which is no fault of the sampler's.
         mismatch = self.watch.mismatch() if self.settings.jitter and self.is_sampled else {}
         return self.watch.metrics(self.has_updated) | mismatch

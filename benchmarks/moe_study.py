@@ -1,0 +1,94 @@
+"""Do freeze, jitter, the balance loss, replay or GSPO do better than plain GRPO on `builtin:moe`?
+
+    python benchmarks/moe_study.py --out moe-study [--seeds 6] [--rates 3e-4 1e-3]
+
+A run that is already in the folder is not trained again. It prints the tables of docs/moe.md.
+"""
+
+import argparse
+import json
+import tempfile
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from lab_runs import metrics_only
+from lab_seeds import markdown
+
+from whyrl.files.atomic import write_atomically
+from whyrl.recipe.load import load_recipe
+from whyrl.runs.folder import RunFolder, read_lines
+from whyrl.stats.paired import compare
+from whyrl.training.evaluate import stored_scores
+from whyrl.training.launch import train
+
+GRPO = ["algorithm.name=grpo", "algorithm.updates=4"]  # as many as GSPO's preset takes
+ARMS = {
+    "GRPO": GRPO,
+    "GRPO, freeze": [*GRPO, "moe.freeze=true"],
+    "GRPO, jitter": [*GRPO, "moe.jitter=0.2"],
+    "GRPO, balance": [*GRPO, "moe.balance_coef=0.01"],
+    "GRPO, replay": [*GRPO, "moe.replay=true"],
+    "GSPO": [],
+    "GSPO, jitter": ["moe.jitter=0.2"],
+}
+COMMON = ["moe.replay=false", "rollout.prompts=8", "train.steps=25", "train.checkpoint_every=25", "guard.mode=off"]
+COMMON += ["eval.every=0", "eval.samples=2"]
+Result = dict[str, Any]
+
+
+def measure(arm: str, rate: float, seed: int, out: Path) -> Result:
+    path = out / f"{arm.lower().replace(', ', '-')}-{rate:g}-{seed}.json"
+    if not path.exists():
+        recipe = load_recipe("moe", [*COMMON, *ARMS[arm], f"train.lr={rate}", f"seed={seed}"])
+        with tempfile.TemporaryDirectory(dir=out) as scratch:
+            train(recipe, Path(scratch), quiet=True)
+            folder = RunFolder(Path(scratch))
+            scores = {stage: stored_scores(folder.evals(stage), "heldout") for stage in ("before", "after")}
+            write_atomically(path, json.dumps(scores | {"metrics": read_lines(folder.metrics)[1:]}))
+    return json.loads(path.read_text())
+
+
+def mean(results: list[Result], name: str, steps: slice = slice(None)) -> float:
+    return fmean(row[name] for result in results for row in result["metrics"][steps] if name in row)
+
+
+def table_row(arm: str, results: list[Result], plain: list[Result]) -> dict[str, str]:
+    finals = [result["metrics"][-1]["eval/heldout"] for result in results]
+    gap = compare([each["after"] for each in plain], [each["after"] for each in results], comparisons=len(ARMS) - 1)
+    interval = f"{100 * gap.delta:+.1f} ({100 * gap.ci[0]:+.1f} to {100 * gap.ci[1]:+.1f}), {gap.verdict}"
+    return {
+        "arm": arm,
+        "held-out": f"{fmean(finals):.1%}",
+        "worst seed": f"{min(finals):.1%}",
+        "points against GRPO": "" if results is plain else interval,
+        "flips": f"{mean(results, 'router/flips'):.1%}",
+        "clipped": f"{mean(results, 'clip_fraction'):.1%}",
+        "final load": f"{mean(results, 'router/load', slice(-5, None)):.2f}",
+        "final entropy": f"{mean(results, 'router/entropy', slice(-5, None)):.2f}",
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True, help="where each run's scores and metrics are kept")
+    parser.add_argument("--seeds", type=int, default=6)
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3], help="learning rates")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    results: dict[float, dict[str, list[Result]]] = {rate: {arm: [] for arm in ARMS} for rate in options.rates}
+    with metrics_only():
+        for seed, rate, arm in product(range(1, options.seeds + 1), options.rates, ARMS):  # seed 0 chose the settings
+            results[rate][arm].append(measure(arm, rate, seed, options.out))
+
+    for rate, arms in results.items():
+        plain = arms["GRPO"]
+        start = fmean(fmean(scores) for result in plain for scores in result["before"].values())
+        load, entropy = (mean(plain, f"router/{name}", slice(1)) for name in ("load", "entropy"))
+        print(f"lr {rate:g}. At the start: held-out {start:.1%}, load {load:.2f}, entropy {entropy:.2f}.\n")
+        print(markdown([table_row(arm, each, plain) for arm, each in arms.items()]))
+
+
+if __name__ == "__main__":
+    main()
