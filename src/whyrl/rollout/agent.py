@@ -137,7 +137,7 @@ class Agent:
                 episode.turn_rewards[-1] += as_number(self.environment.partial_credit(self.transcript())) or 0.0
                 shown = self.environment.behaviours(self.transcript())
                 episode.behaviours = {name: as_number(value) for name, value in shown.items()}
-                episode.extra |= getattr(self.environment, "notes", {})
+        episode.extra |= getattr(getattr(self, "environment", None), "notes", {})
         self.close()
 
     def close(self) -> None:
