@@ -12,7 +12,7 @@ import snowballstemmer
 from bm25s.stopwords import STOPWORDS_EN
 
 from whyrl.envs.search.passages import Passage
-from whyrl.envs.search.store import Store, cached, damaged
+from whyrl.envs.search.store import Store, built_once, damaged
 from whyrl.errors import InputError
 
 K1, B = 0.9, 0.4  # Pyserini's defaults, which Search-R1's BM25 server runs with
@@ -25,7 +25,7 @@ ACCENT = re.compile(r"[\u0300-\u036f]")
 class Bm25:
     def __init__(self, store: Store) -> None:
         self.store = store
-        folder = cached("bm25", [store.folder.name], self.build, f"Indexing {len(store):,} passages")
+        folder = built_once("bm25", [store.folder.name], self.build, f"Indexing {len(store):,} passages")
         self.identity = folder.name
         try:
             self.index = bm25s.BM25.load(folder, mmap=True, show_progress=False)

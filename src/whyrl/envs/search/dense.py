@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import track
 
 from whyrl.envs.search.passages import Encoder, Passage
-from whyrl.envs.search.store import Store, cached, damaged
+from whyrl.envs.search.store import Store, built_once, damaged
 
 CHUNK = 2048  # passages handed to the encoder at once
 
@@ -16,7 +16,9 @@ CHUNK = 2048  # passages handed to the encoder at once
 class Dense:
     def __init__(self, store: Store, encoder: Encoder) -> None:
         self.store, self.encoder = store, encoder
-        folder = cached("dense", [store.folder.name, encoder.identity], self.build, f"Encoding {len(store):,} passages")
+        folder = built_once(
+            "dense", [store.folder.name, encoder.identity], self.build, f"Encoding {len(store):,} passages"
+        )
         self.identity = folder.name
         try:  # mapped, where FAISS can, so that processes share it
             self.index = faiss.read_index(str(folder / "index.faiss"), getattr(faiss, "IO_FLAG_MMAP_IFC", 0))
@@ -32,7 +34,7 @@ class Dense:
         for _ in track(chunks, "Encoding", console=console, transient=True, disable=not console.is_terminal):
             index.add(self.encoder.passages([passage.line for passage in islice(passages, CHUNK)]))
         with (folder / "index.faiss").open("wb") as file:  # through Python, so that a full disk is an OSError
-            faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
+            faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
 
     def search(self, query: str, count: int) -> list[Passage]:
         _, numbers = self.index.search(self.encoder.query(query), count)

@@ -56,16 +56,15 @@ def in_our_format(prompt: str) -> str:
 
 def cell_at(cell: Any, path: str) -> Any:
     """A dot looks inside an object, unless the column's own name has it."""
-    if not isinstance(cell := decoded(cell), dict):
+    if not isinstance(cell, dict):
         return None
     if name := find_column(cell, [path]):
-        return cell[name]
+        return decoded(cell[name])
     outer, _, inner = path.partition(".")
     return cell_at(cell_at(cell, outer), inner) if inner else None
 
 
 def answers_in(cell: Any) -> list[str]:
-    cell = decoded(cell)
     if isinstance(cell, dict):
         cell = [cell.get(key) for key in INNER_KEYS]
     if isinstance(cell, list):

@@ -3,40 +3,31 @@
 import hashlib
 import json
 import mmap
-import os
 import sys
 from array import array
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from whyrl.envs.search.corpus import content_hash, read_corpus
 from whyrl.envs.search.passages import Passage
 from whyrl.errors import InputError
-from whyrl.files.atomic import atomic_folder
+from whyrl.files.cache import cache_path, cached
 from whyrl.files.text import printable
 
 VERSION = 1  # raise it when the same files and settings would give other passages, or another index
 
 
-def cached(kind: str, settings: list[str], build: Callable[[Path], None], about: str) -> Path:
-    """A folder that is built on first use. A second process waits for the first, and finds it there."""
+def built_once(kind: str, settings: list[str], build: Callable[[Path], None], about: str) -> Path:
     digest = hashlib.sha256(json.dumps([VERSION, settings]).encode()).hexdigest()[:16]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    path = home / "whyrl" / "search" / f"{kind}-{digest}"
-    try:
-        if not path.is_dir():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                if not path.is_dir():
-                    print(printable(f"{about}, once, into {path}"), file=sys.stderr)
-                    with atomic_folder(path) as draft:
-                        build(draft)
-    except OSError as error:
-        raise InputError(f"Cannot cache the corpus in {path.parent}: {error}. Set XDG_CACHE_HOME.") from None
-    return path
+    name = f"search/{kind}-{digest}"
+
+    def announced(draft: Path) -> None:
+        print(printable(f"{about}, once, into {cache_path(name)}"), file=sys.stderr)
+        build(draft)
+
+    return cached(name, announced)
 
 
 def damaged(folder: Path) -> InputError:
@@ -48,7 +39,7 @@ class Store:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self.folder = cached("passages", [content_hash(source)], self.write, f"Reading {source}")
+        self.folder = built_once("passages", [content_hash(source)], self.write, f"Reading {source}")
         try:
             self.offsets = np.load(self.folder / "offsets.npy", mmap_mode="r")
             with (self.folder / "passages.jsonl").open("rb") as file:
