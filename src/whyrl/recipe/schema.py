@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from whyrl.recipe.parts.drift import Drift
+from whyrl.recipe.parts.learner import Learner
 from whyrl.recipe.parts.moe import Moe
 from whyrl.recipe.parts.parallel import Parallel
 from whyrl.recipe.parts.sampler import Sampler
@@ -251,6 +252,7 @@ class Recipe(Table):
     drift: Drift = Drift()
     sampler: Sampler = Sampler()
     vllm: Vllm = Vllm()
+    learner: Learner = Learner()
     parallel: Parallel = Parallel()
 
     @property

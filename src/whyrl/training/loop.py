@@ -2,6 +2,7 @@
 
 from time import perf_counter
 
+from whyrl.learner.learner import Learner
 from whyrl.learner.schedule import learning_rate
 from whyrl.learner.update import assign_credit, update
 from whyrl.recipe.schema import Algorithm, Recipe, Train
@@ -37,8 +38,7 @@ def take_step(job: Job, recipe: Recipe, step: int, drawn: int) -> tuple[list[Epi
     episodes, collected = rollout.episodes, perf_counter()
 
     job.updating = True
-    batch = assign_credit(job.learner, episodes, recipe)
-    metrics = update(job.learner, batch, recipe, step, learning_rate(recipe.train, step))
+    metrics = job.learner.together(learn, episodes, recipe, step)
     if recipe.algorithm.name == job.setup.recipe.algorithm.name:  # a warm start syncs once, at its end
         job.pipeline.trained(job.sampler, step)
 
@@ -47,6 +47,11 @@ def take_step(job: Job, recipe: Recipe, step: int, drawn: int) -> tuple[list[Epi
         metrics = sampled | verifier_metrics(episodes) | rollout.logged | metrics
     timings = {"time/step": perf_counter() - started, "time/sample": collected - started}
     return episodes, metrics | timings
+
+
+def learn(learner: Learner, episodes: list[Episode], recipe: Recipe, step: int) -> dict[str, float]:
+    batch = assign_credit(learner, episodes, recipe)
+    return update(learner, batch, recipe, step, learning_rate(recipe.train, step))
 
 
 def begin(job: Job) -> None:

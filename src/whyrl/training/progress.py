@@ -74,7 +74,7 @@ class Progress:
 
     def started(self, setup: Setup, learner: Learner, step: int) -> None:
         recipe, algorithm, model = self.recipe, self.recipe.algorithm, learner.policy.model
-        trained = sum(master.numel() for master in learner.masters.values())
+        trained = sum(weight.numel() for weight in learner.weights.values())
         precision = str(model.dtype).removeprefix("torch.")
         self.say(f"{recipe.model.name}: training {trained:,} weights on {model.device} in {precision}", "bold")
         if algorithm.name != "sft":

@@ -27,6 +27,9 @@ MAY_CHANGE = {
     "verifier.concurrency",
     "verifier.timeout",
     "sampler.device",
+    "learner.offload",
+    "parallel.devices",
+    "parallel.timeout",
     "guard.mode",
     "guard.max_recoveries",
 }
