@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from whyrl.doctor import catalogue
 from whyrl.doctor import clues as c
-from whyrl.doctor.clues import Case, Clue, agents, teacher
+from whyrl.doctor.clues import Case, Clue, agents, routers, teacher
 from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Finding
 
 MOST_CAUSES = 4
@@ -21,6 +21,7 @@ FALLS = (
 )
 STALLS = ("no-learning", "no-reward-variance", "dead-reward-component")
 TIES = ("no-reward-variance",)
+UNSTABLE = (*FALLS, "router-collapse", "ratio-explosion", "gradient-spike")
 PLATEAU = ("distillation-plateau",)
 
 
@@ -140,6 +141,7 @@ RULES = [
     Rule("learning-rate", FAIR, c.policy_still, ("no-learning",)),
     Rule("learning-rate", WEAK, c.entropy_still, ("no-learning",)),
     Rule("learning-rate", FAIR, c.found("kl-blowup", "teacher_kl"), ("kl-blowup",)),
+    Rule("learning-rate", FAIR, routers.flips("router/flips", 0.1, "in a single step"), UNSTABLE),
     Rule("learning-rate", FAIR, teacher.swings, ("no-learning",)),
     Rule("learning-rate", FAIR, teacher.flat_and_far, ("no-learning",)),
     Rule("learning-rate", RULED_OUT, c.nan_before_any_update),
@@ -183,9 +185,16 @@ RULES = [
     Rule("kl-estimator", STRONG, c.kl_spiky, ("kl-blowup", "gradient-spike", "non-finite")),
     Rule("kl-estimator", RULED_OUT, c.setting("algorithm.kl_coef", lambda weight: weight == 0)),
     Rule("gspo-clip", FAIR, c.chosen("algorithm.ratio", "sequence"), ("ratio-explosion",)),
-    Rule("routing-flips", STRONG, c.level("router/flips", lambda share: share >= 0.05)),
-    Rule("routing-flips", RULED_OUT, c.dense),
-    Rule("expert-overload", FAIR, c.found("router-collapse"), ("router-collapse", "reward-collapse")),
+    Rule("routing-flips", STRONG, routers.flips_between_updates, UNSTABLE),
+    Rule(
+        "routing-flips",
+        STRONG,
+        routers.flips("router/sampler_flips", 0.05, "between sampler and trainer"),
+        ("sampler-mismatch", *UNSTABLE),
+    ),
+    Rule("routing-flips", RULED_OUT, routers.absent),
+    Rule("routing-flips", RULED_OUT, routers.replayed),
+    Rule("expert-overload", STRONG + FAIR, routers.collapsed_first, ("router-collapse", *FALLS)),
     Rule("tokenizer-mismatch", STRONG, teacher.flat_and_far),
     Rule("tokenizer-mismatch", RULED_OUT, teacher.absent),
     Rule("tokenizer-mismatch", RULED_OUT, teacher.vetted),

@@ -30,7 +30,7 @@ NEEDS = {
     "non-finite": ["grad_norm", "loss"],
     "ratio-explosion": ["clip_fraction", "ratio_max"],
     "sampler-mismatch": ["mismatch"],
-    "router-collapse": ["router/entropy"],
+    "router-collapse": ["router/entropy", "router/load", "router/dead"],
     "strategy-shift": ["turns"],
     "repetition": ["rollouts"],
     "tool-spam": ["rollouts", "behaviour/repeated"],

@@ -229,9 +229,11 @@ def sampler_nan(case: Case) -> str | None:
 
 
 def no_baseline(case: Case) -> str | None:
-    """A KL term also keeps the loss above 0, so this tells only where there is none."""
-    loss = case.chart["loss"].values
-    if len(loss) >= 20 and not case.chart["kl"].values.any() and loss.min() >= 0 and np.median(loss) > 1e-3:
+    """A KL term, a teacher or a balance loss also keeps the loss above 0, so this tells only where there is none."""
+    chart, loss = case.chart, case.chart["loss"].values
+    if chart["kl"].values.any() or chart.distils or chart.run.family("router"):
+        return None
+    if len(loss) >= 20 and loss.min() >= 0 and np.median(loss) > 1e-3:
         return "the loss is never negative, as when advantages have no baseline"
     return None
 
@@ -368,12 +370,6 @@ def entropy_still(case: Case) -> str | None:
     if len(entropy) >= 30 and abs(entropy.gain.z) < CLEAR and entropy.gain.size < 0.03 * entropy.end:
         return f"entropy has not moved from {number(entropy.end)}"
     return None
-
-
-def dense(case: Case) -> str | None:
-    """Only our own logs are sure to hold router signals for a mixture of experts."""
-    run = case.chart.run
-    return "the model has no routers" if run.framework == "whyrl" and not run.family("router") else None
 
 
 def single_turn(case: Case) -> str | None:

@@ -5,7 +5,7 @@ The second looks at what healthy runs also do, such as losing entropy, and weigh
 """
 
 from whyrl.doctor.chart import Chart
-from whyrl.doctor.detectors import agents, outcome, policy, progress, samples, system, teacher, updates
+from whyrl.doctor.detectors import agents, outcome, policy, progress, routers, samples, system, teacher, updates
 from whyrl.doctor.diagnosis import Finding
 
 RESULTS = ("reward-collapse", "no-reward-variance", "eval-regression", "reward-hacking")
@@ -20,7 +20,7 @@ MECHANISMS = [
     agents.tool_spam,
     agents.format_errors,
     agents.out_of_turns,
-    policy.router_collapse,
+    routers.collapse,
     updates.non_finite,
     updates.kl_blowup,
     teacher.divergence,

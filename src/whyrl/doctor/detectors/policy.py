@@ -1,4 +1,4 @@
-"""How the policy's answers changed: their entropy, length and experts.
+"""How the policy's answers changed: their entropy and length.
 
 Healthy runs move all of these a long way. `harm` is the step from which results have been worse, or None.
 """
@@ -163,13 +163,3 @@ def _merely_equal_lengths(chart: Chart) -> bool:
     if chart.in_usual_unit("truncated") or not lengths:
         return False
     return lengths.end < 0.5 * chart["truncated"].end * (chart.setting("rollout.max_tokens") or 32)
-
-
-def router_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
-    fall = chart["router/entropy"].fall()
-    if fall is None or fall.z < 2 * CLEAR or fall.size < 0.25 * fall.before:
-        return
-    # Entropy is the log of the number of experts that are in effect in use.
-    evidence = f"Routing entropy {moved(fall)}: {np.exp(-fall.size):.0%} as many experts share the load."
-    severity: Severity = "critical" if harm is not None else "warning"
-    yield Finding("router-collapse", severity, fall.onset, evidence, signals=["router/entropy", "router/flips"])

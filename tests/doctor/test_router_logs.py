@@ -1,0 +1,61 @@
+"""Routers that collapse, beside routers that only move."""
+
+import numpy as np
+import pytest
+from drawn_curves import curve, flat, jump, serious
+from simulated_runs import run_of
+
+from whyrl.doctor import examine
+
+RISING = curve((1, 0.2), (100, 0.7))
+COLLAPSING = curve((1, 0.2), (64, 0.6), (70, 0.03), (100, 0.03))
+USUAL = {"entropy": (3, 0.02), "load": (2, 0.15), "dead": (0.05, 0.4)}  # level and noise
+
+
+def routers(layers=24, **in_layer_7):
+    """Each layer's signals, and their means."""
+    curves = {}
+    for name, (level, noise) in USUAL.items():
+        each = [flat(level, noise=noise, seed=index) for index in range(layers)]
+        each[7] = in_layer_7.get(name, each[7])
+        curves |= {f"layer/{index}/router/{name}": values for index, values in enumerate(each)}
+        curves[f"router/{name}"] = np.mean(each, axis=0)
+    return curves
+
+
+@pytest.mark.parametrize(("name", "values"), [("load", jump(2, 6, noise=0.1)), ("dead", jump(0.05, 0.5))])
+def test_a_collapse_in_one_layer_is_seen_through_the_mean(name, values):
+    finding = serious(examine(run_of({"reward": RISING} | routers(**{name: values}))))["router-collapse"]
+    assert (finding.severity, finding.onset_step) == ("warning", pytest.approx(60, abs=3))
+    assert (finding.signals[0], finding.causes[0].id) == (f"layer/7/router/{name}", "expert-overload")
+    assert "1 of 24 layers" in finding.evidence
+
+
+@pytest.mark.parametrize(
+    "curves",
+    [
+        routers(layers=94),
+        routers(entropy=jump(3, 1.5)),
+        routers(dead=jump(0.05, 0.5)) | {"response_length": jump(400, 150)},
+    ],
+    ids=["noise in many layers", "surer routers", "fewer tokens"],
+)
+def test_routers_that_only_move_are_left_in_peace(curves):
+    assert examine(run_of({"reward": RISING} | curves)).verdict == "healthy"
+
+
+@pytest.mark.parametrize(
+    ("curves", "settings", "cause"),
+    [
+        (routers(load=jump(2, 6, at=50)), {}, "expert-overload"),
+        (routers(load=jump(2, 6, at=85)), {}, "learning-rate"),
+        ({"router/sampler_flips": flat(0.15)}, {}, "routing-flips"),
+        ({"router/sampler_flips": flat(0.15)}, {"moe.replay": True}, "learning-rate"),
+        ({"router/flips": flat(0.15), "ratio_max": flat(3)}, {}, "routing-flips"),
+        ({"router/flips": flat(0.15)}, {}, "learning-rate"),
+    ],
+    ids=["overload first", "overload after", "sampler", "replayed", "between updates", "one update"],
+)
+def test_the_routers_say_whether_they_caused_a_collapse(curves, settings, cause):
+    run = run_of({"reward": COLLAPSING} | curves, settings=settings)
+    assert serious(examine(run))["reward-collapse"].causes[0].id == cause
