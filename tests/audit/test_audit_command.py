@@ -92,6 +92,7 @@ def test_a_single_turn_run_gets_its_rewards_parts_and_failures(audit, tmp_path):
         (".", "holds no episodes"),
         ("waiting", "whyrl audit waiting/evals/before/heldout.jsonl"),
         ("RUN/metrics.jsonl", "use `whyrl doctor`"),
+        ("mine.jsonl --show 1", "no line is an episode"),
         ("RUN --show 99:1", "a step from 1 to 30"),
         ("RUN --show misred", "Did you mean `misread`"),
         ("RUN --show 1:1 --html a.html", "Leave out"),

@@ -149,3 +149,9 @@ def test_a_tools_own_key_named_segments_is_not_taken_for_the_tokens(tmp_path):
     (tmp_path / "lines.jsonl").write_text(json.dumps(line | {"turns": [4]}))
     (read,) = Logbook.at(tmp_path / "lines.jsonl")
     assert read.line.extra == line["extra"]
+
+
+@pytest.mark.parametrize(("steps", "early", "late"), [(1, None, None), (5, (1, 2), (4, 5)), (16, (1, 6), (11, 16))])
+def test_a_short_run_compares_more_of_itself(tmp_path, steps, early, late):
+    found = audited(learning_run(tmp_path / "run", steps, groups=8, size=1))
+    assert (found.early_steps, found.late_steps) == (early, late)

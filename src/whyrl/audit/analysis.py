@@ -1,5 +1,6 @@
 """From the ledger to the audit: each measure over training, early against late."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -14,7 +15,8 @@ from whyrl.stats.intervals import ALPHA, Estimate
 
 # A curve has a point for each stretch of steps. It has fewer where each would rest on too few groups to tell much.
 FEWEST_STRETCHES, MOST_STRETCHES, GROUPS_A_STRETCH = 12, 60, 24
-WINDOW = 5  # early and late are each a fifth of the steps
+# Early and late are each a fifth of the steps. In a short run they grow, up to a half, to hold this many groups.
+WINDOW, GROUPS_A_WINDOW = 5, 48
 
 Trend = Literal["rose", "fell", "unresolved"]
 TRENDS: dict[int, Trend] = {1: "rose", -1: "fell", 0: "unresolved"}
@@ -78,6 +80,11 @@ class Audit:
     notes: list[str]
 
     @property
+    def is_evaluation(self) -> bool:
+        """Then there are no steps, and no reward but correctness."""
+        return not self.stretches
+
+    @property
     def success(self) -> Measure | None:
         return next((measure for measure in self.overall if measure.name == "success"), None)
 
@@ -92,8 +99,9 @@ class Gauge:
     windows: list[list[int]] = field(init=False)  # early and late, or none
 
     def __post_init__(self) -> None:
-        steps, size = self.steps, max(1, round(len(self.steps) / WINDOW))
-        count = min(len(steps), MOST_STRETCHES, max(FEWEST_STRETCHES, self.tally(EVERYONE).groups // GROUPS_A_STRETCH))
+        steps, groups = self.steps, self.tally(EVERYONE).groups
+        size = min(len(steps) // 2, max(round(len(steps) / WINDOW), math.ceil(len(steps) * GROUPS_A_WINDOW / groups)))
+        count = min(len(steps), MOST_STRETCHES, max(FEWEST_STRETCHES, groups // GROUPS_A_STRETCH))
         self.stretches = [part.tolist() for part in np.array_split(steps, count)] if steps else []
         self.windows = [steps[:size], steps[-size:]] if len(steps) > 1 else []
 
@@ -155,7 +163,7 @@ class Gauge:
 def audit(logbook: Logbook) -> Audit:
     ledger = Ledger.of(logbook)
     if not ledger.tallies:
-        raise InputError(_nothing_in(logbook))
+        raise InputError(nothing_in(logbook))
     if not ledger.has_partial_scores:  # it would repeat `success`
         ledger.tallies.pop(("overall", "score"), None)
     gauge = Gauge(ledger, sorted(step for step in ledger.tallies[EVERYONE] if step is not None))
@@ -199,7 +207,7 @@ def _notes(audited: Audit, logbook: Logbook, ledger: Ledger) -> list[str]:
     return notes
 
 
-def _nothing_in(logbook: Logbook) -> str:
+def nothing_in(logbook: Logbook) -> str:
     path = logbook.path
     if logbook.damaged:
         return (

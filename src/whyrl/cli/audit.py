@@ -54,7 +54,8 @@ def audit(
         episode = _find(logbook, show)
         return print_json(_transcript(episode)) if as_json else audit_terminal.show_episode(console(), episode)
     _check_outputs(run, html, write_sft)
-    audited = analysis.audit(logbook)
+    with console(stderr=True).status("Reading the episodes", spinner="line"):
+        audited = analysis.audit(logbook)
     try:
         print_json(_document(audited)) if as_json else audit_terminal.show(console(), audited, verbose=verbose)
     finally:  # `| head` may have closed standard output
@@ -63,7 +64,7 @@ def audit(
 
             write_output(html, render_audit(audited))
         if write_sft:
-            _write_successes(logbook, write_sft, is_evaluation=not audited.stretches)
+            _write_successes(logbook, write_sft, is_evaluation=audited.is_evaluation)
     return None
 
 
@@ -79,8 +80,12 @@ def _check_outputs(run: Path, html: Path | None, sft: Path | None) -> None:
 
 
 def _find(logbook: "Logbook", wanted: str) -> "Logged":
+    from whyrl.audit.analysis import nothing_in
+
     if episode := logbook.find(wanted):
         return episode
+    if not any(logbook):
+        raise InputError(nothing_in(logbook))
     outcomes: dict[str, None] = {}
     for step in reversed(logbook.files) if not wanted.replace(":", "").isdecimal() else ():
         latest = {episode.outcome: episode for episode in logbook.read(step)}

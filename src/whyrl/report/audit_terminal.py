@@ -41,9 +41,10 @@ def _view(
 ) -> Iterator[RenderableType]:
     yield Text.assemble(line(audit.name, "bold"), (f" ({say.extent(audit)})", "dim"))
     yield line(say.summary(audit))
+    pay = ("", "") if audit.is_evaluation else ("paid", "adv.")
     sections: list[tuple[str, str, Sequence[Measure], int | None]] = [
         ("Overall", "", audit.overall, others),
-        ("Behaviour", PAYOFF.format("with", "w/o", "paid", "adv."), audit.behaviours, behaviours),
+        ("Behaviour", PAYOFF.format("with", "w/o", *pay), audit.behaviours, behaviours),
         ("Tool calls", "errors", audit.tools, others),
         ("Stop", "", [each for each in audit.stops if each.name != "stop" or verbose], others),
         ("Failure", "latest (--show)", audit.failures, others and others + 1),
@@ -65,7 +66,8 @@ def _view(
             ("Error", f"{tool.name}: {words.abridge(tool.last_error, 200)}") for tool in audit.tools if tool.last_error
         ]
     if gaps and audit.behaviours:
-        footer.append(("Key", "with, w/o: success with and without it. adv.: its extra reward within a group."))
+        advantage = "" if audit.is_evaluation else " adv.: its extra reward within a group."
+        footer.append(("Key", f"with, w/o: success with and without it.{advantage}"))
     footer.append(("More", f"--show EPISODE, --html FILE{', -v' * (not verbose)}. {say.windows(audit)}"))
     yield hanging((Text(label, "dim"), line(text, "" if label == "Note" else "dim")) for label, text in footer)
 

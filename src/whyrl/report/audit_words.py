@@ -52,7 +52,7 @@ def figure(value: float, sign: str = "") -> str:
     """Two decimals, which is as fine as an interval here gets; fewer for a large count."""
     if abs(value) >= 1e5:
         return f"{value:{sign}.2g}"
-    return f"{value:{sign}z,.{2 if abs(value) < 9.995 else 1 if abs(value) < 99.95 else 0}f}"
+    return f"{value:{sign},.{2 if abs(value) < 9.995 else 1 if abs(value) < 99.95 else 0}f}"
 
 
 def mean(estimate: Estimate | None) -> str:
