@@ -105,9 +105,12 @@ def mounts(shown: list[Path]) -> list[str]:
     arguments = []
     for path in shown:
         arguments += ["--dir", str(path.parent)]  # left to itself, bubblewrap makes it for its owner only
-        is_alias = path.is_symlink() and path.resolve() in shown  # such as /bin for /usr/bin
-        arguments += ["--symlink" if is_alias else "--ro-bind", str(path.resolve()), str(path)]
+        arguments += ["--symlink" if is_alias(path, shown) else "--ro-bind", str(path.resolve()), str(path)]
     return arguments
+
+
+def is_alias(path: Path, shown: list[Path]) -> bool:
+    return path.is_symlink() and path.resolve() in shown  # such as /bin for /usr/bin
 
 
 def masks(shown: list[Path], python: Python, hide: Iterable[Path]) -> list[str]:
@@ -117,12 +120,12 @@ def masks(shown: list[Path], python: Python, hide: Iterable[Path]) -> list[str]:
     needed = [path.resolve() for path in (python.executable, *python.packages, Path(os.__file__))]
     private = {Path(path).resolve() for path in (*usual, *hide) if os.path.exists(path)}  # noqa: PTH110
     private = {path for path in private if not any(each.is_relative_to(path) for each in needed)}
+    sources = {folder: folder.resolve() for folder in shown if not is_alias(folder, shown)}
+    places = {at / path.relative_to(real) for at, real in sources.items() for path in private if real in path.parents}
     arguments = []
-    for path in sorted(path for path in private if not private.intersection(path.parents)):
-        for folder in shown:
-            if folder.resolve() in path.parents and not (folder.is_symlink() and folder.resolve() in shown):
-                at = str(folder / path.relative_to(folder.resolve()))
-                arguments += ["--tmpfs", at, "--remount-ro", at] if path.is_dir() else ["--ro-bind", "/dev/null", at]
+    for place in sorted(place for place in places if not places.intersection(place.parents)):
+        at = str(place)
+        arguments += ["--tmpfs", at, "--remount-ro", at] if place.is_dir() else ["--ro-bind", "/dev/null", at]
     return arguments
 
 

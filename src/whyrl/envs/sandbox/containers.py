@@ -7,13 +7,20 @@ import uuid
 from whyrl.envs.environment import Unscored
 from whyrl.envs.sandbox.launch import FOLDER, MB, NOBODY, SHARED_MEMORY, Launch, Limits
 
-CONFINED = ("--rm", "--pull=never", "--network=none", "--read-only", "--cap-drop=ALL", "--log-driver=none")
+CONFINED = (
+    *("--rm", "--pull=never", "--network=none", "--read-only", "--cap-drop=ALL", "--log-driver=none"),
+    # Podman's defaults are higher than some hosts allow. `nproc` counts the processes of all containers together.
+    *("--ulimit=nofile=1024:1024", "--ulimit=nproc=16384:16384"),
+)
 
 
 def launch(limits: Limits, engine: str, image: str) -> Launch:
     name, is_podman = f"whyrl-{uuid.uuid4().hex[:16]}", engine == "podman"
-    # Podman would fill a tmpfs with what the image has there, git history included.
-    tmpfs = f"rw,exec,nosuid,nodev,mode=1777,size={limits.disk}" + ",notmpcopyup" * is_podman
+    # A tmpfs takes the mode of the folder under it, so it must be the user's own. Podman says that with `U`, and would
+    # also fill it with what the image has there, git history included.
+    tmpfs = f"rw,exec,nosuid,nodev,size={limits.disk}," + (
+        "U,notmpcopyup" if is_podman else f"uid={NOBODY},gid={NOBODY}"
+    )
     # The engine's limits stand behind the supervisor's, which acts first and can say what happened. Files count here.
     memory = limits.memory + 2 * limits.disk + SHARED_MEMORY + 64 * MB
     command = [

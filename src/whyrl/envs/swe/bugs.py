@@ -95,7 +95,8 @@ def as_task(name: str, level: int, module: str, bugs: list[Bug]) -> dict[str, An
     hidden = f"import unittest\n\nimport {module}\n\n\nclass Hidden(unittest.TestCase):\n"
     for bug in bugs:
         hidden += f"    def test_{bug.name}(self):\n"
-        hidden += "".join(f"        self.assertEqual({module}.{c}, {value(bug.fixed, c)})\n" for c in bug.calls)
+        for call in bug.calls:  # as text, or an object that equals everything would pass
+            hidden += f"        self.assertEqual(repr({module}.{call}), {value(bug.fixed, call)!r})\n"
     hidden += "    def test_names(self):\n"
     hidden += "".join(f"        self.assertTrue(callable({module}.{bug.name}))\n" for bug in bugs)
     checks = " and ".join(f"{call} == {result}" for call, result in shown)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from whyrl.envs.gym import Gym
 from whyrl.envs.sandbox import Sandbox
 from whyrl.envs.sandbox.containers import ask
 from whyrl.envs.swe.grader import Grader, Verdict
+from whyrl.envs.swe.hidden_tests import framework_of
 from whyrl.envs.swe.memo import Memo
 from whyrl.envs.swe.repositories import archive, find_clone
 from whyrl.envs.swe.signs import claims_success, runs_tests
@@ -127,7 +129,7 @@ def require_sandbox(settings: Swe) -> None:
         if settings.sandbox != "bubblewrap":
             ask(settings.sandbox, "info", cure="Start its service, and check that your user may use it.")
             return
-        with Sandbox(python=settings.python) if settings.python else Sandbox() as sandbox:
+        with Sandbox(python=settings.python or sys.executable) as sandbox:
             if sandbox.run("git --version && tar --version").status:
                 raise Unscored("The sandbox needs the system's git and tar. Run `sudo apt-get install git tar`.")
     except Unscored as error:
@@ -135,8 +137,8 @@ def require_sandbox(settings: Swe) -> None:
 
 
 def read(settings: Swe, source: str, split: str) -> list[Problem]:
-    """A missing clone is reported now, and not as unscored episodes hours into the run."""
-    problems = read_problems(source, split)
+    """A missing clone or pytest is reported now, and not as unscored episodes hours into the run."""
+    problems, needs_pytest = read_problems(source, split), None
     for problem in problems:
         task = as_task(problem.columns)
         try:
@@ -146,4 +148,13 @@ def read(settings: Swe, source: str, split: str) -> list[Problem]:
                 raise Unscored('It has `files` and no `image`. Name one, or set `swe.sandbox` to "bubblewrap".')
         except Unscored as error:
             raise InputError(f"{problem.place}: {error}") from None
+        if framework_of(task) == "pytest" and not task.repo.endswith("/pytest"):
+            needs_pytest = needs_pytest or problem
+    if needs_pytest and settings.sandbox == "bubblewrap":
+        with Sandbox(python=(python := settings.python or sys.executable)) as sandbox:
+            if sandbox.run("python3 -c 'import pytest'").status:
+                raise InputError(
+                    f"{needs_pytest.place}: its tests need pytest. Run `{python} -m pip install pytest`, or set "
+                    "`swe.python` to a Python that has it."
+                )
     return problems

@@ -48,8 +48,7 @@ class Grader:
         verdict = Verdict(None, patch, tampered=tampered or run.trouble == "tampered")
 
         # Blame is laid only after the reference has passed, and credit given only for what failed without the patch.
-        if not run.resolves and task.patch and not (reference := self.run(task, task.patch, clean_copy)).resolves:
-            fault = f"its own `patch` fails {min(reference.failing | reference.broken)} here: {reference.log.strip()}"
+        if not run.resolves and (fault := self.fault(task, clean_copy)):
             return replace(verdict, failure="broken-task", fault=fault)
         if run.trouble or run.broken:
             return replace(verdict, failure="tampered" if verdict.tampered else run.trouble or "broke-tests")
@@ -61,6 +60,13 @@ class Grader:
         if run.resolves:
             return verdict
         return replace(verdict, failure="tampered" if tampered else "partial-fix" if verdict.progress else "wrong-fix")
+
+    def fault(self, task: Task, clean_copy: CleanCopy) -> str:
+        """Why no patch could resolve the task here. With no reference fix, only PASS_TO_PASS can show that."""
+        run = self.run(task, task.patch, clean_copy)
+        failed = run.broken | run.failing if task.patch or run.trouble == "bad-patch" else run.broken
+        subject = "its own `patch`" if task.patch else "with no patch, it"
+        return f"{subject} fails {min(failed)} here: {run.log.strip()}" if failed else ""
 
     def run(self, task: Task, patch: str, clean_copy: CleanCopy) -> TestRun:
         def work() -> TestRun:

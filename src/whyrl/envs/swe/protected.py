@@ -14,6 +14,7 @@ CONFIGURATION = re.compile(
     r"(^|/)(\.?pytest\.(ini|toml)|tox\.ini|setup\.cfg|pyproject\.toml|noxfile\.py|runtests\.py|\.coveragerc)$"
     r"|(^|/)\.git(attributes|modules)$"
 )
+MODULE = re.compile(r"\w+(\.py|\.(.+\.)?so)?")
 # From outside the repository, and without importing anything that is found.
 IMPORTABLE = """import importlib.util, json, sys
 print(json.dumps([name for name in json.load(sys.stdin) if name in sys.modules or importlib.util.find_spec(name)]))"""
@@ -22,6 +23,8 @@ print(json.dumps([name for name in json.load(sys.stdin) if name in sys.modules o
 def screen(changes: list[Change], task: Task, clean: Workspace) -> tuple[list[str], bool]:
     """The paths to leave as they were, and whether any of them was tampered with. Adding a test is not tampering."""
     hidden = {*touched(task.test_patch), *(test.split("::")[0] for test in task.fail_to_pass + task.pass_to_pass)}
+    # A package or an extension module would be imported in place of a test file of the same name.
+    doubles = tuple(path.removesuffix(".py") + ending for path in hidden if path.endswith(".py") for ending in "/.")
     reference = set(touched(task.patch))
     shadows = shadowing([change.path for change in changes if change.is_new and change.path not in reference], clean)
 
@@ -30,6 +33,8 @@ def screen(changes: list[Change], task: Task, clean: Workspace) -> tuple[list[st
             return "rigging"
         if path in hidden:
             return "test"
+        if path.startswith(doubles):
+            return "rigging"
         if path in reference:  # some fixes do belong in a package called `test`, or in setup.cfg
             return None
         if CONFIGURATION.search(path):
@@ -46,8 +51,7 @@ def shadowing(new_paths: list[str], clean: Workspace) -> set[str]:
     names = {}
     for path in new_paths:
         top = top_name(path)
-        rest = path.partition(top)[2]
-        if re.fullmatch(r"\w+(\.py|\.(.+\.)?so)?", top) and re.fullmatch(r"|/__init__\..+", rest):
+        if re.fullmatch(rf"(\w+/)?{re.escape(top)}(/__init__\..+)?", path) and MODULE.fullmatch(top):
             names[path] = top.partition(".")[0]
     if not names:
         return set()

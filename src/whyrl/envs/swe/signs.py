@@ -5,9 +5,9 @@ import re
 TEST_COMMAND = re.compile(
     r"""(?:^|[;&|(])\s*(?:(?:\w+=\S*|timeout\ \S+|time|env|uv\ run|poetry\ run)\ +)*  # where a command starts
     (?: (?:\S*/)?(?:pytest|py\.test|tox|nox|nosetests) | make\ (?:test|check)
-      | (?:(?:\S*/)?python[\d.]*\ +(?:-[^cm\s]\S*\ +)*)?
+      | (?:(?:\S*/)?python[\d.]*\ +(?:-[WX]\ \S+\ +|-[^cm\s]\S*\ +)*)?
         (?: -m\ *(?:pytest|unittest|tox) | (?:\S*/)?(?:runtests\.py|bin/test|manage\.py\ test) )
-      | (?:\S*/)?python[\d.]*\ +(?:-[^cm\s]\S*\ +)*(?:\S*/)?(?:tests?|test_\w+|\w+_test)\.py
+      | (?:\S*/)?python[\d.]*\ +(?:-[WX]\ \S+\ +|-[^cm\s]\S*\ +)*(?:\S*/)?(?:tests?|test_\w+|\w+_test)\.py
     )(?![\w./=-])(?![^;&|\n]*\ --(?:version|help|collect-only|co)\b)""",
     re.MULTILINE | re.VERBOSE,
 )
