@@ -75,6 +75,11 @@ def test_an_evaluation_is_clustered_by_problem_and_has_no_early_or_late(audit, t
     assert "come from an evaluation" in audit("heldout.jsonl", "--write-sft", "sft.jsonl")[2]
 
 
+def test_a_run_that_never_succeeds_says_so(audit, tmp_path):
+    run = write_run(tmp_path / "run", {step: [episode(step, 0, 0.0)] for step in (1, 2)})
+    assert "No episode succeeded. Commonest failure of late: wrong." in audit(run, "--html", "page.html")[1]
+
+
 def test_a_single_turn_run_gets_its_rewards_parts_and_failures(audit, tmp_path):
     def line(step, group):
         rewards = {"correct": float(step > 2), "boxed": float(group % 2)}

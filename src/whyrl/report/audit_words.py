@@ -35,6 +35,8 @@ def summary(audit: Audit) -> str:
 def _success(success: Measure | None) -> str:
     if success is None:
         return "No episode was scored."
+    if success.overall.mean in (0, 1):
+        return f"{'Every scored' if success.overall.mean else 'No'} episode succeeded."
     if success.change is None:
         return f"Success is {mean(success.overall)} ({interval(success.overall)})."
     if success.trend == "unresolved":
