@@ -1,5 +1,6 @@
 """What the page holds for an agent and for a mixture of experts. test_browser.py looks at it in a browser."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -40,12 +41,12 @@ def test_a_long_episode_keeps_its_ends_and_the_turn_that_went_wrong(tmp_path):
     assert [-each if isinstance(each, int) else each.number for each in shown] == [0, 1, 2, -7, 10, -8, 19, 20]
 
 
-def test_layers_stay_out_of_the_terminal_and_the_charts(tmp_path):
+def test_only_the_layer_that_collapsed_reaches_the_terminal_and_the_charts(tmp_path):
     (run,) = read(moe_run(tmp_path / "run", range(6), 12))
     console = Console(record=True, width=120)
     terminal.show(console, run, examine(run), verbose=True)
-    text = console.export_text()
-    assert "router/flips" in text and "layer/" not in text and "layer/3" not in rendered(run)
+    for text in (console.export_text(), rendered(run)):
+        assert "router/flips" in text and set(re.findall(r"layer/\d+/router/\w+", text)) == {"layer/5/router/entropy"}
 
 
 def test_a_heat_map_of_a_large_run_is_small_and_keeps_its_levels():
