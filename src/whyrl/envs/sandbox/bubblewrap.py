@@ -115,10 +115,10 @@ def is_alias(path: Path, shown: list[Path]) -> bool:
 
 def masks(shown: list[Path], python: Python, hide: Iterable[Path]) -> list[str]:
     """Covers what is private, wherever it lies inside something that is shown."""
-    whyrl = Path(__file__).parents[2]  # it can generate the built-in tasks, fixes and all
-    usual = [whyrl, os.path.expanduser("~"), os.environ.get("HF_HOME", "/"), Path.cwd()]  # noqa: PTH111 (never raises)
+    whyrl = str(Path(__file__).parents[2])  # it can generate the built-in tasks, fixes and all
+    usual = [whyrl, os.path.expanduser("~"), os.environ.get("HF_HOME", "/"), "."]  # noqa: PTH111 (never raises)
     needed = [path.resolve() for path in (python.executable, *python.packages, Path(os.__file__))]
-    private = {Path(path).resolve() for path in (*usual, *hide) if os.path.exists(path)}  # noqa: PTH110
+    private = {Path(path).resolve() for path in (*usual, *map(str, hide)) if os.path.exists(path)}  # noqa: PTH110
     private = {path for path in private if not any(each.is_relative_to(path) for each in needed)}
     sources = {folder: folder.resolve() for folder in shown if not is_alias(folder, shown)}
     places = {at / path.relative_to(real) for at, real in sources.items() for path in private if real in path.parents}

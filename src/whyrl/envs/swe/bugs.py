@@ -35,7 +35,8 @@ class Bug:
 
 
 def rows(split: str) -> list[Row]:
-    chance, found = random.Random(f"bugs {split}"), []
+    chance = random.Random(f"bugs {split}")
+    found: list[dict[str, Any]] = []
     while len(found) < SIZES[split]:
         level = LEVELS[len(found) % len(LEVELS)]
         pool = [each for each in (HELD_OUT if split == "test" else TRAIN) if (each.count("\n") > 1) == (level == 2)]

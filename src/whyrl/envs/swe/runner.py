@@ -72,7 +72,7 @@ def watch_unittest() -> None:
     for method in (*meanings, "addFailure", "addError", "addUnexpectedSuccess"):
         outcome = meanings.get(method, "failed")
         watch(unittest.TestResult, method, lambda _, test, *rest, outcome=outcome: note(test, outcome))
-    watch(unittest.TestResult, "addSubTest", lambda _, test, part, error: error and note(test, "failed"))
+    watch(unittest.TestResult, "addSubTest", lambda _, test, part, error: note(test, "failed") if error else None)
 
 
 def modules(files: list) -> list:
