@@ -35,7 +35,8 @@ class ModelSource:
         return getattr(config, "max_position_embeddings", None)
 
 
-def find_model(name: str, revision: str = "main") -> ModelSource:
+def find_config(name: str, revision: str = "main") -> tuple[str, tuple[str, ...], Any]:
+    """The base model's name, the adapters on top of it, and its config. A folder needs only config.json."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if name.startswith("builtin:"):
@@ -47,19 +48,31 @@ def find_model(name: str, revision: str = "main") -> ModelSource:
         raise InputError(f"{base}: no such model folder. Give a folder that holds config.json, or a hub id.")
     try:
         config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
-        has_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
-        tokenizer = AutoTokenizer.from_pretrained(
-            name if has_tokenizer else base, revision=revision, trust_remote_code=False
-        )
-    except Exception as error:  # the hub and the tokenizers raise many kinds
-        raise InputError(
-            f"Cannot open the model `{base}`: {gist(error)}\n"
-            "Give a folder that holds config.json and a tokenizer, or a hub id; a gated model needs `hf auth login`."
-        ) from None
+    except Exception as error:  # the hub raises many kinds
+        raise unopenable(base, error) from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise InputError(f"`{base}` is a {config.model_type} model, not a causal language model. Choose another.")
     if getattr(config, "quantization_config", None):
         raise InputError(f"`{base}` is quantised, and whyrl needs unquantised weights. Choose its bf16 release.")
+    return base, adapters, config
+
+
+def unopenable(name: str, error: Exception) -> InputError:
+    return InputError(
+        f"Cannot open the model `{name}`: {gist(error)}\n"
+        "Give a folder that holds config.json and a tokenizer, or a hub id; a gated model needs `hf auth login`."
+    )
+
+
+def find_model(name: str, revision: str = "main") -> ModelSource:
+    base, adapters, config = find_config(name, revision)
+    has_tokenizer = adapters and (Path(adapters[-1]) / "tokenizer_config.json").is_file()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            adapters[-1] if has_tokenizer else base, revision=revision, trust_remote_code=False
+        )
+    except Exception as error:
+        raise unopenable(base, error) from None
     if not tokenizer.encode("What is 2 + 2?", add_special_tokens=False):
         raise InputError(f"`{base}` has no tokenizer files. Save the tokenizer beside the weights.")
     return ModelSource(base, revision, adapters, config, tokenizer, declared_stop_ids(base, revision, config))
