@@ -8,7 +8,7 @@ from swe_tasks import FIX, FIX_ADD, git, make_clone, open_task, play
 
 from whyrl import InputError
 from whyrl.envs import Unscored
-from whyrl.envs.swe import grader
+from whyrl.envs.swe import bugs, grader
 from whyrl.envs.swe.hidden_tests import with_other_spellings
 
 RUN_TESTS = "python -m unittest tests.test_maths"
@@ -188,3 +188,30 @@ def test_names_that_swe_bench_cut_short_are_found_and_a_failure_among_them_count
     ran = {"t.py::a[x y]": "passed", "t.py::a[x z]": "failed", "t.py::b[/tmp/1/f.txt]": "passed"}
     found = with_other_spellings(ran)
     assert [found[name] for name in ("t.py::a[x", "t.py::a[x y]", "t.py::b[/f.txt]")] == ["failed", "passed", "passed"]
+
+
+RUNTESTS = """import sys, unittest
+assert sys.argv[1:4] == ["--settings=test_sqlite", "--parallel", "1"]
+unittest.main(None, argv=["runtests", *sys.argv[4:]])
+"""
+DJANGO_TESTS = '''import unittest, flag
+class Tests(unittest.TestCase):
+    def test_flag(self):
+        """The flag is up."""
+        for _ in range(2):
+            with self.subTest():
+                self.assertTrue(flag.up)
+'''
+
+
+def test_djangos_tests_go_through_its_own_script_and_may_be_named_by_their_docstrings(tmp_path):
+    row = {
+        "instance_id": "django__django-1",
+        "repo": "django/django",
+        "problem_statement": "Raise the flag.",
+        "files": {"flag.py": "up = 0\n", "tests/runtests.py": RUNTESTS},
+        "test_patch": bugs.diff("tests/flags/tests.py", "", DJANGO_TESTS),
+        "FAIL_TO_PASS": ["The flag is up.", "test_flag (flags.tests.Tests)"],
+    }
+    task = open_task(row, tmp_path)
+    assert [play(task, append(f"up = {up}", "flag.py")).failure for up in (1, None)] == [None, "wrong-fix"]
