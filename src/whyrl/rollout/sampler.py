@@ -1,6 +1,7 @@
 """What the loop asks of a sampler: tokens in, tokens out."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -41,3 +42,8 @@ class Sampler(Protocol):
     def sync(self, version: int) -> None:
         """Take up the learner's weights."""
         ...
+
+
+def awake(sampler: Sampler) -> AbstractContextManager[None]:
+    """Around several calls of `sample`. A sampler that takes turns with the trainer on a card then wakes only once."""
+    return getattr(sampler, "awake", nullcontext)()

@@ -11,7 +11,7 @@ from whyrl.objectives.advantages import TIE, overlong_penalty
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.agent import Agent
 from whyrl.rollout.episode import Episode, by_group
-from whyrl.rollout.sampler import Sampler
+from whyrl.rollout.sampler import Sampler, awake
 from whyrl.rollout.seeds import derive_seed
 from whyrl.rollout.turns import play_out
 from whyrl.training.setup import Setup
@@ -67,8 +67,9 @@ def play(
     agents = [
         Agent(rules, problems[group], group, (seed, purpose, group, n)) for group in problems for n in range(samples)
     ]
-    for start in range(0, len(agents), wave := rules.limits.concurrency):
-        play_out(agents[start : start + wave], rules, sampler, temperature)
+    with awake(sampler):
+        for start in range(0, len(agents), wave := rules.limits.concurrency):
+            play_out(agents[start : start + wave], rules, sampler, temperature)
     return [agent.episode for agent in agents]
 
 

@@ -25,6 +25,7 @@ from whyrl.rollout.seeds import derive_seed
 from whyrl.training.neutral import neutral_tokens
 from whyrl.training.teachers import find_teacher
 from whyrl.verifier.judge import Judge, open_judge
+from whyrl.vllm.teacher import ServedTeacher
 
 
 @dataclass
@@ -38,9 +39,10 @@ class Setup:
     eval_sets: dict[str, list[Problem]]
     gym: Gym
     rehearsal: Rehearsal
-    teacher: ModelSource | None = None
+    teacher: ModelSource | None = None  # to be loaded beside the student
     verifier: Judge | None = None
     neutral: list[list[int]] = field(default_factory=list)  # the texts on which drift is measured
+    served_teacher: ServedTeacher | None = None
     graders: dict[str, str] = field(init=False)  # each reward's fingerprint, taken as it was loaded
 
     def __post_init__(self) -> None:
@@ -119,7 +121,11 @@ def prepare(recipe: Recipe, training: bool = True) -> Setup:
     ]
     setup = Setup(recipe, source, chat, scorer, problems, examples, eval_sets, gym, rehearsal)
     if training and recipe.teacher.name:
-        setup.teacher = find_teacher(recipe, "name", chat, setup.longest_episode)
+        teacher = find_teacher(recipe, "name", chat, setup.longest_episode)
+        if recipe.teacher.url:
+            setup.served_teacher = ServedTeacher(teacher, recipe, setup.longest_episode)
+        else:
+            setup.teacher = teacher
     if training and recipe.drift.every:
         setup.neutral = neutral_tokens(recipe.drift.text, source.tokenizer, recipe.drift.tokens, source.context_length)
     if training and recipe.verifier.name:

@@ -6,6 +6,7 @@ import shlex
 from whyrl.errors import InputError
 from whyrl.files.atomic import remove_folder, write_atomically
 from whyrl.recipe.load import dump_recipe, read_toml
+from whyrl.recipe.parts.vllm import Vllm
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import RunFolder, read_lines, write_lines
 from whyrl.training.manifest import describe, input_hashes
@@ -27,6 +28,8 @@ MAY_CHANGE = {
     "verifier.concurrency",
     "verifier.timeout",
     "sampler.device",
+    *(f"vllm.{key}" for key in Vllm.model_fields),
+    "teacher.url",
     "learner.offload",
     "parallel.devices",
     "parallel.timeout",

@@ -23,6 +23,7 @@ from whyrl.training.preflight.findings import found
 from whyrl.training.preflight.seams import as_batch, by_episode
 from whyrl.training.setup import Setup
 from whyrl.training.teachers import find_teacher
+from whyrl.vllm.fleet import Fleet
 
 TASKS = 64
 ENOUGH = 0.1  # of tasks must be the teacher's alone
@@ -49,13 +50,19 @@ class TeacherSurvey:
 
 
 def survey_teacher(
-    setup: Setup, teacher: Policy, student: Sampler, problems: dict[int, Problem], episodes: list[Episode]
+    setup: Setup, teacher: Teacher, student: Sampler, problems: dict[int, Problem], episodes: list[Episode]
 ) -> tuple[TeacherSurvey, list[Problem]]:
     """`episodes` are the student's own. Also returns the problems on which the teacher does better."""
     batch = as_batch(setup, episodes)
-    kl = by_episode(batch, batch.tokens.sampler - batch.logprobs(teacher, range(len(episodes))))
+    writer: Sampler
+    if served := setup.served_teacher:
+        logprobs, writer = served.logprobs(batch), Fleet([served.server], setup.chat.stop_ids)
+    else:
+        logprobs = batch.logprobs(teacher.policy, range(len(episodes)))
+        writer = LocalSampler(teacher.policy, setup.chat.stop_ids, setup.recipe.rollout.concurrency)
+    kl = by_episode(batch, batch.tokens.sampler - logprobs)
     ours = attempt(setup, student, problems)
-    theirs = attempt(setup, LocalSampler(teacher, setup.chat.stop_ids, setup.recipe.rollout.concurrency), problems)
+    theirs = attempt(setup, writer, problems)
     scored = [(a.reward, b.reward, b) for a, b in zip(ours, theirs, strict=True)]
     pairs = [(a, b, episode) for a, b, episode in scored if a is not None and b is not None]
     won = [episode.problem for a, b, episode in pairs if b > a + TIE]
@@ -68,7 +75,8 @@ def survey_teacher(
             student_only=fmean(a > b + TIE for a, b, _ in pairs),
             teacher_truncated=fmean(episode.truncated for episode in theirs),
         )
-    return TeacherSurvey(kl, contest, stand_in_kl(setup, teacher, batch) if setup.recipe.teacher.full else None), won
+    gap = stand_in_kl(setup, teacher.policy, batch) if setup.recipe.teacher.full else None
+    return TeacherSurvey(kl, contest, gap), won
 
 
 def attempt(setup: Setup, sampler: Sampler, problems: dict[int, Problem]) -> list[Episode]:
