@@ -6,15 +6,46 @@ from pathlib import Path
 
 from whyrl.learner.learner import Learner
 from whyrl.learner.replica import Replica
+from whyrl.learner.teacher import Teacher
 from whyrl.rollout.sampler import Sampler
+from whyrl.training.neutral import neutral_tokens
 from whyrl.training.setup import Setup
+from whyrl.vllm.sampler import open_vllm
+
+PROBE_TEXTS, PROBE_TOKENS = 4, 64  # on which a sync to a server is verified
 
 
 @contextmanager
 def open_sampler(setup: Setup, learner: Learner, scratch: Path) -> Iterator[Sampler]:
-    """`scratch` is a folder for weights in transit and servers' logs."""
+    """`scratch` is a folder for weights in transit and servers' logs. A served teacher joins the learner here too."""
     recipe = setup.recipe
-    if recipe.sampler.has_own_weights:
+    if setup.served_teacher:
+        learner.together(appoint, setup.served_teacher)
+    if recipe.sampler.engine == "vllm":
+        longest = longest_sequence(setup)
+        with open_vllm(recipe, learner, setup.chat.stop_ids, probe(setup, longest), longest, scratch) as sampler:
+            yield sampler
+    elif recipe.sampler.has_own_weights:
         yield Replica.of(learner, recipe, setup.chat.stop_ids)
     else:
         yield learner.sampler(setup.chat.stop_ids, recipe.rollout.concurrency)
+
+
+def appoint(learner: Learner, teacher: Teacher) -> None:
+    learner.teacher = teacher
+
+
+def longest_sequence(setup: Setup) -> int:
+    """In training or in an evaluation; 0 if nothing limits it."""
+    if setup.recipe.task.multi_turn:
+        return setup.longest_episode
+    problems = [*setup.problems, *(problem for items in setup.eval_sets.values() for problem in items)]
+    prompt = max((len(setup.chat.prompt_ids(problem.prompt)) for problem in problems), default=2)
+    return prompt + setup.recipe.rollout.max_tokens
+
+
+def probe(setup: Setup, longest: int) -> list[list[int]]:
+    """Ordinary text: on a chat template's tokens, every model agrees."""
+    texts = neutral_tokens("", setup.source.tokenizer, PROBE_TEXTS * PROBE_TOKENS, None)
+    tokens, length = [id for text in texts for id in text], max(2, min(PROBE_TOKENS, (longest or PROBE_TOKENS) - 1))
+    return [tokens[start : start + length] for start in range(0, len(tokens) - length + 1, length)][:16]

@@ -18,6 +18,8 @@ class Teacher(Part):
     """A hub id or a folder. Under the algorithm `distill` it is the only signal; under others it joins the reward."""
     revision: str = "main"
     """The hub branch, tag or commit."""
+    url: str = ""
+    """A vLLM server that serves `name`, on loopback or a private network. Empty: it is loaded beside the student."""
     kl: Literal["sampled", "top-k", "full"] = "full"
     """Reverse KL from the sampled token alone, from the teacher's likeliest tokens, or over the whole vocabulary."""
     top_k: int = Field(32, ge=1)
@@ -32,11 +34,22 @@ class Teacher(Part):
     def impossible(self, recipe: "Recipe") -> Iterator[str]:
         if recipe.algorithm.name == "distill" and not self.name:
             yield "`teacher.name` is missing: distillation needs a model to learn from."
+        if not self.url or not self.name:
+            return
+        if self.kl == "full":
+            yield 'A served teacher cannot give its whole vocabulary. Set `teacher.kl` to "top-k" or "sampled".'
+        if recipe.rollout.temperature != 1:
+            yield "`rollout.temperature` must be 1 with `teacher.url`: vLLM gives a prompt's log-probs at no other."
+        if self.full:
+            yield "`teacher.full` can be compared only with a teacher that is loaded here. Remove it, or `teacher.url`."
 
     def without_effect(self, recipe: "Recipe") -> Iterator[tuple[list[str], str]]:
         if recipe.algorithm.name == "sft":
             yield self.keys, "SFT learns from its examples alone"
         elif not self.name:
             yield self.keys, "`teacher.name` is not set"
-        elif self.kl != "top-k":
-            yield ["top_k"], "`teacher.kl` is not top-k"
+        else:
+            if self.kl != "top-k":
+                yield ["top_k"], "`teacher.kl` is not top-k"
+            if self.url:
+                yield ["precision"], "the server at `teacher.url` has its own"

@@ -1,0 +1,85 @@
+"""Whether a server that answers is one that this run can use."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from whyrl.recipe.schema import Recipe
+from whyrl.vllm.server import Fault, Server
+
+WORDS = 256  # of the vocabulary are compared, and the special tokens
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that `--max-lora-rank` takes
+
+
+def meet(server: Server, tokenizer: Any, longest: int, name: str = "") -> None:
+    """Learn what it serves. It must read `longest` tokens, and mean by them what `tokenizer` does."""
+    with strangers_refused():
+        cards = [card for card in server.get("/v1/models")["data"] if not card.get("parent")]
+        server.base, server.context = cards[0]["id"], int(cards[0]["max_model_len"])
+        if name and last_part(name) not in {last_part(card[key]) for card in cards for key in ("id", "root")}:
+            raise Fault(f"serves `{server.base}`. If that is `{name}`, start it with --served-model-name {name}")
+        if server.context < longest:
+            raise Fault(
+                f"reads at most {server.context:,} tokens, and needs {longest:,}. Raise its --max-model-len, "
+                "or lower `rollout.max_tokens` or `rollout.max_context`"
+            )
+        ids = sorted({*range(0, len(tokenizer), -(-len(tokenizer) // WORDS)), *tokenizer.all_special_ids})
+        try:
+            theirs = server.post("/detokenize", {"model": server.base, "tokens": ids})["prompt"]
+        except Fault as fault:
+            if fault.status != 400:  # which is its answer to an id that it does not have
+                raise
+            theirs = ""
+        if theirs.replace(" ", "") != tokenizer.decode(ids).replace(" ", ""):  # versions differ on spacing
+            raise Fault(f"serves `{server.base}`, which has another vocabulary. Start it with the recipe's model")
+
+
+def last_part(name: str) -> str:
+    return name.rstrip("/").rpartition("/")[2].lower()
+
+
+def check_settings(server: Server, recipe: Recipe) -> bool:
+    """Returns whether it is quantised."""
+    with strangers_refused():
+        try:
+            info = server.get("/server_info?config_format=json", server.timeout)
+        except Fault as fault:
+            if fault.status != 404:
+                raise
+            raise Fault("has no routes for new weights. Start it with VLLM_SERVER_DEV_MODE=1") from None
+        config = info["vllm_config"]
+        if lacking := list(lacks(config, info["vllm_env"], recipe, is_ours=bool(server.explain))):
+            raise Fault(f"must be started with {', and with '.join(lacking)}")
+        return bool(config["model_config"]["quantization"]) or "8" in config["cache_config"]["cache_dtype"]
+
+
+def lacks(config: dict[str, Any], environment: dict[str, Any], recipe: Recipe, is_ours: bool) -> Iterator[str]:
+    mode, settings = config["model_config"]["logprobs_mode"], recipe.vllm
+    if mode != "processed_logprobs" and (mode, recipe.rollout.temperature) != ("raw_logprobs", 1):
+        yield "--logprobs-mode processed_logprobs, for the log-probs that it sampled from"
+    if rank := recipe.model.lora_rank:
+        if (config["lora_config"] or {}).get("max_lora_rank", 0) < rank:
+            yield f"--enable-lora --max-lora-rank {lora_room(rank)}"
+        if not environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]:
+            yield "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+    if settings.transfer == "nccl" and (config["weight_transfer_config"] or {}).get("backend") != "nccl":
+        yield """--weight-transfer-config '{"backend": "nccl"}'"""
+    if recipe.moe.replay and not config["aux_output_config"]["enable_return_routed_experts"]:
+        yield "--enable-return-routed-experts, for `moe.replay`"
+    connector = (config["kv_transfer_config"] or {}).get("kv_connector")
+    if settings.prefill_urls and not connector:
+        yield "a --kv-transfer-config, to hand a KV cache from one server to another"
+    if connector == "ExampleConnector" and not (is_ours and settings.prefill_replicas):
+        yield "another KV connector: ExampleConnector's files outlive a sync, unless `vllm.connector` names it"
+
+
+def lora_room(rank: int) -> int:
+    return next((room for room in LORA_RANKS if room >= rank), rank)
+
+
+@contextmanager
+def strangers_refused() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise Fault("does not answer as vLLM 0.32 does. Check the port, and the server's version") from None
