@@ -113,7 +113,7 @@ def forward_pass(setup: Setup, learner: Learner, episodes: list[Episode]) -> Ite
 def sync(learner: Learner, sampler: Sampler, prompt: list[int]) -> Iterator[Finding]:
     """Changed weights reach the sampler. This spoils the learner."""
     before = sampler.sample([Request(prompt, 0)], 4, 1.0)
-    nudge(learner)
+    learner.together(nudge)
     sampler.sync(sampler.version + 1)
     if sampler.sample([Request(prompt, 0)], 4, 1.0) == before:
         evidence = "The weights were changed and synced, and the sampler gives the very same log-probs."
@@ -124,7 +124,7 @@ def reload(setup: Setup, learner: Learner, episode: Episode, scratch: Path | Non
     """A checkpoint holds what was learnt, and not the model that it began as. This spoils the learner."""
     batch = as_batch(setup, [episode])
     old = all_logprobs(batch, learner.policy)
-    nudge(learner)
+    learner.together(nudge)
     new = all_logprobs(batch, learner.policy)
     try:
         with tempfile.TemporaryDirectory(prefix=".whyrl-check-", dir=scratch) as folder:
@@ -147,9 +147,9 @@ def reload(setup: Setup, learner: Learner, episode: Episode, scratch: Path | Non
 
 def nudge(learner: Learner) -> None:
     """Stands in for an update, which at a real learning rate would be lost in rounding."""
-    generator = torch.Generator(learner.policy.device).manual_seed(0)
+    generator = torch.Generator(next(iter(learner.masters.values())).device).manual_seed(0)
     for master in learner.masters.values():
-        if master.ndim > 1:
+        if master.ndim > 1 and master.numel() > 1:  # a rank may have no rows of it
             scale = master.std().item() or 0.2  # half of a new adapter is zeros
             master.add_(torch.empty_like(master).uniform_(-1, 1, generator=generator), alpha=NUDGE * scale)
     learner.round_masters()
