@@ -31,9 +31,17 @@ def diagnose(path: str | PathLike[str], *, run: str | None = None) -> "Diagnosis
 def train(
     recipe: str | PathLike[str], out: str | PathLike[str], *, overrides: Sequence[str] = (), resume: bool = False
 ) -> "Outcome":
-    """Train by a recipe file or a built-in recipe's name, into the run folder `out`. `overrides` are `KEY=VALUE`."""
+    """Train by a recipe file or a built-in recipe's name, into the run folder `out`. `overrides` are `KEY=VALUE`.
+
+    Under torchrun, only rank 0 returns. The other processes end when it is done.
+    """
+    from whyrl.parallel import torchrun_rank
     from whyrl.recipe.load import load_recipe
 
+    if torchrun_rank():
+        from whyrl.parallel.world import follow
+
+        follow()
     checked = load_recipe(str(recipe), overrides)  # first, since importing PyTorch takes seconds
     require("train", "torch", "transformers", "peft")
     from whyrl.training import launch

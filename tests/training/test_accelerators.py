@@ -10,7 +10,10 @@ from whyrl.models.logprobs import score_tokens
 PRESENT = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 pytestmark = pytest.mark.parametrize(
     "device",
-    [pytest.param(name, marks=pytest.mark.skipif(not here, reason=f"no {name}")) for name, here in PRESENT.items()],
+    [
+        pytest.param(name, marks=[pytest.mark.gpu, pytest.mark.skipif(not here, reason=f"no {name}")])
+        for name, here in PRESENT.items()
+    ],
 )
 
 

@@ -27,6 +27,7 @@ def train(
       whyrl train quickstart --out runs/first
       whyrl train my.toml --out runs/dapo --set algorithm.name=dapo
       whyrl train my.toml --out runs/first --resume --set train.steps=60
+      whyrl train my.toml --out runs/big --set parallel.devices=8
     """
     import sys
     from contextlib import redirect_stdout

@@ -7,9 +7,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from whyrl.learner.dealing import Size, deal
 from whyrl.models.logprobs import Measure, score_tokens
 from whyrl.models.packing import shared_prefix
-from whyrl.models.policy import Policy
+from whyrl.models.policy import FILLER, Policy
 from whyrl.models.steering import Steering
 from whyrl.objectives.tokens import Tokens
 from whyrl.rollout.episode import Episode, Segment
@@ -48,20 +49,24 @@ class Batch:
     def places(self, subset: Sequence[int]) -> Tensor:  # -> [the subset's tokens]
         return torch.tensor([place for index in subset for place in self.spans[index]], dtype=torch.long)
 
-    def micro_batches(self, subset: Sequence[int]) -> Iterator[list[int]]:
-        """Whole episodes, up to the token budget. What an episode shares with the one before it is free."""
-        micro: list[int] = []
-        used, previous = 0, list[int]()
+    def micro_batches(self, subset: Sequence[int], rank: int = 0, ranks: int = 1) -> list[list[int]]:
+        """A rank has as many as any other. Those that are empty only keep it in step."""
+        sizes, previous = [], list[int]()
         for index in subset:
             sequences = [segment.ids for segment in self.episodes[index].segments]
-            length, shared = sum(map(len, sequences)), shared_prefix(previous, sequences[0])
-            if micro and used + length - shared > self.micro_batch_tokens:
+            sizes.append(Size(sum(map(len, sequences)), shared_prefix(previous, sequences[0])))
+            previous = sequences[0]
+        return [[subset[n] for n in run] for run in deal(sizes, self.micro_batch_tokens, ranks)[rank]]
+
+    def passes(self, policy: Policy, subset: Sequence[int]) -> Iterator[list[int]]:
+        """This rank's micro-batches. Where another rank has one more, this makes a pass that counts for nothing."""
+        for micro in self.micro_batches(subset, *policy.place()):
+            if micro:
                 yield micro
-                micro, used, shared = [], 0, 0
-            micro.append(index)
-            used, previous = used + length - shared, sequences[0]
-        if micro:
-            yield micro
+                continue
+            logprobs = score_tokens(policy, [FILLER], [[False, True, True]], 1.0)["logprobs"]
+            if logprobs.requires_grad:
+                (0 * logprobs.sum()).backward()
 
     def forward(self, policy: Policy, micro: Sequence[int], measures: Sequence[Measure] = ()) -> dict[str, Tensor]:
         segments = [segment for index in micro for segment in self.episodes[index].segments]
@@ -73,10 +78,13 @@ class Batch:
     @torch.no_grad()
     def measure(self, policy: Policy, subset: Sequence[int], measures: Sequence[Measure] = ()) -> dict[str, Tensor]:
         """As `forward`, for a subset of any size, with no gradient, and on the CPU."""
-        pieces = [
-            {name: value.cpu() for name, value in self.forward(policy, micro, measures).items()}
-            for micro in self.micro_batches([index for index in subset if self.spans[index]])
-        ] or [{"logprobs": torch.zeros(0)}]
+        order = {index: place for place, index in enumerate(subset) if self.spans[index]}
+        own = {
+            order[micro[0]]: {name: value.cpu() for name, value in self.forward(policy, micro, measures).items()}
+            for micro in self.passes(policy, list(order))
+        }
+        by_place = {place: piece for each in policy.from_all(own) for place, piece in each.items()}
+        pieces = [by_place[place] for place in sorted(by_place)] or [{"logprobs": torch.zeros(0)}]
         return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
 
     def logprobs(self, policy: Policy, subset: Sequence[int]) -> Tensor:  # -> [the subset's tokens]

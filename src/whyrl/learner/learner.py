@@ -1,26 +1,29 @@
 """The model that is trained, with its master weights and its optimizer."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import copy_context
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 
-from whyrl.errors import InputError
 from whyrl.learner.experts import attach_routers, require_routers
+from whyrl.learner.formats import multiply_in_fp8, store_in_nf4
+from whyrl.learner.layers import adapt, linear_layers, recompute_layers  # noqa: F401
+from whyrl.learner.optimizer import moments, new_optimizer
+from whyrl.learner.state import read_state, stored_keys, write_state
 from whyrl.learner.teacher import Teacher
 from whyrl.models.hardware import pick_device, pick_dtype
-from whyrl.models.loading import ModelSource, gist, load_weights
+from whyrl.models.loading import ModelSource, load_weights
 from whyrl.models.policy import Policy
-from whyrl.recipe.schema import Model, Recipe
+from whyrl.models.routers import has_experts
+from whyrl.recipe.schema import Recipe
 from whyrl.rollout.local import LocalSampler
 from whyrl.rollout.sampler import Sampler
+
+Result = TypeVar("Result")
 
 
 class Learner:
@@ -31,54 +34,64 @@ class Learner:
     """
 
     def __init__(self, source: ModelSource, recipe: Recipe, teacher: ModelSource | None = None) -> None:
-        self.source, self.settings = source, recipe.train
+        self.source, self.recipe = source, recipe
         require_routers(source, recipe.moe)
-        device = pick_device(recipe.model.device)
-        dtype = pick_dtype(recipe.model.precision, device)
+        device = self.device = pick_device(recipe.model.device)
+        dtype = self.dtype = pick_dtype(recipe.model.precision, device)
         model = load_weights(source, dtype if recipe.model.lora_rank else torch.float32)
-        self.adapter = add_adapter(model, source, recipe.model, recipe.seed) if recipe.model.lora_rank else None
+        self.stock: Any = model  # what is saved and loaded, if there is no adapter
+        self.adapter, linears = adapt(model, source, recipe)
+        if recipe.learner.quantization == "nf4":
+            store_in_nf4(model, linears, device)
 
+        home = "cpu" if recipe.learner.offload else device
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.masters = {name: weight.data.to(device, torch.float32, copy=True) for name, weight in self.weights.items()}
+        self.masters = {name: weight.data.to(home, torch.float32, copy=True) for name, weight in self.weights.items()}
         for name, weight in self.weights.items():
-            weight.data = self.masters[name].to(dtype)
+            weight.data = self.masters[name].to(device, dtype, copy=recipe.learner.offload)
         self.policy = Policy.of(model.to(device).eval(), source.tokenizer)
-        attach_routers(self.policy, source, recipe.moe)
         for name, weight in self.weights.items():
             weight.register_post_accumulate_grad_hook(partial(pass_gradient, self.masters[name]))
-        if recipe.model.gradient_checkpointing:
-            recompute_layers(model)
-
-        self.optimizer = self.new_optimizer()
+        self.equip(linears)
         self.teacher = Teacher.of(teacher, recipe) if teacher else None
+
+    def equip(self, linears: list[nn.Module]) -> None:
+        """The rest of the set-up, once the weights are in place."""
+        recipe, policy = self.recipe, self.policy
+        attach_routers(policy, self.source, recipe.moe)
+        if recipe.model.gradient_checkpointing:
+            recompute_layers(policy.model)
+        # After the probes of the fast paths, whose tolerance FP8's rounding would exceed.
+        if recipe.learner.fp8 and (left := len(linears) - multiply_in_fp8(linears, self.device, self.dtype)):
+            policy.notes.append(f"{left} linear layers are not in FP8: their sides are not multiples of 16.")
+        if (recipe.learner.fp8 or recipe.learner.quantization != "none") and has_experts(policy.model):
+            policy.notes.append("The experts are not linear layers, so they keep the model's own precision.")
+        tables = [f"{name}.weight" for name, layer in policy.model.named_modules() if isinstance(layer, nn.Embedding)]
+        embeddings = [self.masters[name] for name in tables if name in self.masters]
+        self.optimizer = new_optimizer(self.masters.values(), embeddings, recipe)
         self.reference: dict[str, Tensor] = {}  # the trained weights as RL started; empty if there is no KL term
 
-    def new_optimizer(self) -> torch.optim.AdamW:
-        matrices = [master for master in self.masters.values() if master.ndim > 1]
-        vectors = [master for master in self.masters.values() if master.ndim <= 1]
-        groups: list[dict[str, Any]] = [
-            {"params": matrices, "weight_decay": self.settings.weight_decay},
-            {"params": vectors},
-        ]
-        optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
-        # Now, not in the first step: there it would land between the gradients, and leave memory full of holes.
-        for master in self.masters.values():
-            moments = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
-            optimizer.state[master] = {"step": master.new_zeros(()), **moments}
-        return optimizer
+    def together(self, work: Callable[..., Result], *args: Any) -> Result:
+        """`work(learner, *args)`. A sharded learner has every rank do it."""
+        return work(self, *args)
+
+    def roll_call(self) -> None:
+        """Raises if a rank has been lost."""
 
     def reset_optimizer(self) -> None:
-        for state in self.optimizer.state.values():
-            for tensor in state.values():
+        for master in self.masters.values():
+            for tensor in moments(self.optimizer, master).values():
                 tensor.zero_()
+
+    def gradient_norm(self) -> Tensor:
+        return nn.utils.get_total_norm([master.grad for master in self.masters.values() if master.grad is not None])
 
     def step(self, lr: float) -> float:
         """Apply the gradient that has accumulated, unless it is not finite. Returns its norm before clipping."""
-        gradients = [master.grad for master in self.masters.values() if master.grad is not None]
-        norm = nn.utils.get_total_norm(gradients)
-        if gradients and norm.isfinite():
-            if norm > self.settings.max_grad_norm:
-                nn.utils.clip_grads_with_norm_(self.masters.values(), self.settings.max_grad_norm, norm)
+        norm, most = self.gradient_norm(), self.recipe.train.max_grad_norm
+        if norm.isfinite():
+            if norm > most:
+                nn.utils.clip_grads_with_norm_(self.masters.values(), most, norm)
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
             self.optimizer.step()
@@ -92,18 +105,32 @@ class Learner:
 
     def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each whole, as the model computes with it: what a sampler with weights of its own needs."""
-        return ((name, weight.data) for name, weight in self.weights.items())
+        return ((name, weight.data.to(self.dtype)) for name, weight in self.weights.items())
 
     def round_masters(self) -> None:
         for name, weight in self.weights.items():
             weight.data.copy_(self.masters[name])
 
     def set_reference(self) -> None:
-        self.reference = {name: weight.data.clone() for name, weight in self.weights.items()}
+        self.reference = {name: each.to(self.masters[name].device, copy=True) for name, each in self.trained_weights()}
+
+    def using(self, weights: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+        """Run the model with other values of its trained weights, such as the reference's."""
+        return self.holding({name: weight.to(self.device) for name, weight in weights.items()})
+
+    def saving(self) -> AbstractContextManager[None]:
+        """Meanwhile `stock` and `adapter` hold the whole masters."""
+        return self.holding(self.masters)
 
     @contextmanager
-    def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
-        """Run the model with other values of its trained weights, such as the reference's. Nothing is copied."""
+    def loading(self) -> Iterator[None]:
+        """What is meanwhile copied into `stock` or `adapter` becomes the masters."""
+        with self.holding(self.masters):
+            yield
+        self.round_masters()
+
+    @contextmanager
+    def holding(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         own = {name: weight.data for name, weight in self.weights.items()}
         try:
             for name, weight in self.weights.items():
@@ -113,46 +140,40 @@ class Learner:
             for name, weight in self.weights.items():
                 weight.data = own[name]
 
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """Leave the card to a sampler. The model cannot run meanwhile, but its weights can be read and saved."""
+        moved = dict(self.stock.named_parameters() if self.recipe.learner.offload else ())
+        kinds = {name: weight.dtype for name, weight in moved.items()}
+        for name, weight in moved.items():
+            weight.data = self.masters[name] if name in self.masters else weight.data.cpu()
+        torch.cuda.empty_cache()  # another process cannot use what PyTorch has merely freed
+        try:
+            yield
+        finally:
+            for name, weight in moved.items():
+                weight.data = weight.data.to(self.device, kinds[name], copy=True)
+
+    def training_state(self) -> dict[str, Tensor]:
+        """All that a checkpoint holds besides the weights: the tensors themselves, not copies."""
+        state = {f"{name}/reference": weight for name, weight in self.reference.items()}
+        for name, master in self.masters.items():
+            state |= {f"{name}/{key}": value for key, value in moments(self.optimizer, master).items()}
+        return state
+
+    def save_state(self, folder: Path) -> None:
+        write_state(self.training_state(), folder)
+
+    def load_state(self, folder: Path) -> None:
+        """A checkpoint from before the guard added a KL term has no reference, and leaves the learner's as it is."""
+        has_reference = any(key.endswith("/reference") for key in stored_keys(folder))
+        if has_reference and not self.reference:
+            self.set_reference()
+        state = self.training_state()
+        read_state({key: state[key] for key in state if has_reference or not key.endswith("/reference")}, folder)
+
 
 def pass_gradient(master: Tensor, weight: Tensor) -> None:
     assert weight.grad is not None
-    master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
-    weight.grad = None
-
-
-def add_adapter(model: nn.Module, source: ModelSource, settings: Model, seed: int) -> Any:
-    """Adds LoRA layers to `model` in place. They are never merged while training: in bf16 that would wear the base."""
-    from peft import LoraConfig, get_peft_model
-
-    targets = settings.lora_targets or linear_layers(model)
-    config = LoraConfig(r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules=targets)
-    torch.manual_seed(seed)
-    try:
-        adapter = get_peft_model(model, config)
-    except ValueError as error:
-        raise InputError(f"`model.lora_targets`: {gist(error)}") from None
-    config.task_type = "CAUSAL_LM"
-    config.base_model_name_or_path = source.adapters[-1] if source.adapters else source.name
-    return adapter
-
-
-def linear_layers(model: Any) -> list[str]:
-    """Those of the language model itself: no vision tower, no output head, and no router that subclasses Linear."""
-    plain = {layer for layer in model.get_decoder().modules() if type(layer) in (nn.Linear, Conv1D)}
-    return [name for name, layer in model.named_modules() if layer in plain - {model.get_output_embeddings()}]
-
-
-def recompute_layers(model: nn.Module) -> None:
-    """Gradient checkpointing. transformers' own switch works only in training mode, which would turn dropout on."""
-    layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    if not layers:
-        raise InputError("`model.gradient_checkpointing` would have no effect: this architecture does not support it.")
-    for layer in layers:
-        layer.forward = partial(recomputed, layer.forward)
-
-
-def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    # In this context, so that routers are steered the second time as they were the first.
-    return checkpoint(partial(copy_context().run, forward, **kwargs), *args, use_reentrant=False)
+    gradient, weight.grad = weight.grad.to(master.device), None
+    master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)

@@ -8,7 +8,9 @@ from torch import nn
 
 from whyrl.errors import InputError, require
 from whyrl.learner.experts import attach_routers
-from whyrl.learner.learner import Learner, add_adapter, linear_layers
+from whyrl.learner.formats import store_in_nf4
+from whyrl.learner.layers import adapt
+from whyrl.learner.learner import Learner
 from whyrl.models.loading import gist, load_weights
 from whyrl.models.policy import Policy
 from whyrl.recipe.schema import Recipe
@@ -25,17 +27,19 @@ class Replica(LocalSampler):
     def of(cls, learner: Learner, recipe: Recipe, stop_ids: frozenset[int]) -> "Replica":
         """An adapter stays an adapter: merged into bf16 weights, a small one would be rounded away."""
         source, settings = learner.source, recipe.sampler
-        model = load_weights(source, learner.policy.model.dtype)
-        linears = [] if settings.quantization == "none" else list(map(model.get_submodule, linear_layers(model)))
-        if recipe.model.lora_rank:
-            add_adapter(model, source, recipe.model, recipe.seed)
+        model = load_weights(source, learner.dtype)
+        _, linears = adapt(model, source, recipe)
+        device = torch.device(settings.device or learner.policy.device)
         try:
-            model = model.requires_grad_(False).eval().to(settings.device or learner.policy.device)
+            if recipe.learner.quantization == "nf4":
+                store_in_nf4(model, linears, device)
+            model = model.requires_grad_(False).eval().to(device)
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"`sampler.device` is {settings.device}: {gist(error)}") from None
         policy = Policy.of(model, source.tokenizer)
         attach_routers(policy, source, recipe.moe)
-        quantised = {f"{name}.weight": layer for name, layer in model.named_modules() if layer in set(linears)}
+        chosen = set() if settings.quantization == "none" else set(linears)
+        quantised = {f"{name}.weight": layer for name, layer in model.named_modules() if layer in chosen}
         for layer in quantised.values():
             quantise(layer, settings.quantization)
         concurrency = recipe.rollout.concurrency

@@ -67,6 +67,7 @@ class Routing:
             return {"balance": self.settings.balance_coef * balance_loss(shares, counts, self.routers.top_k)}
 
         replace(self.batch, steer=lambda segments: self.steering(segments, count)).measure(self.policy, share)
+        counts.copy_(torch.stack(self.policy.from_all(counts.cpu())).sum(0))
         self.batch.steer = lambda segments: self.steering(segments, penalise)
 
     def finish(self) -> dict[str, float]:

@@ -4,48 +4,38 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import GenerationConfig, PreTrainedModel
 
+from whyrl.learner.formats import take_nf4_values
 from whyrl.learner.learner import Learner
-from whyrl.models.loading import load_weights
+from whyrl.models.loading import load_weights, merge_adapter
 
 
 def save_learner(learner: Learner, folder: Path, stop_ids: frozenset[int]) -> None:
-    with learner.using(learner.masters):
+    with learner.saving():
         if learner.adapter:
             learner.adapter.save_pretrained(folder, save_embedding_layers=False)
             (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
         else:
-            save_model(learner.policy.model, folder, stop_ids)
+            save_model(learner.stock, folder, stop_ids)
     learner.source.tokenizer.save_pretrained(folder)
 
 
 def save_training_state(learner: Learner, folder: Path) -> None:
-    state = {f"{name}/reference": weight for name, weight in learner.reference.items()}
-    for name, master in learner.masters.items():
-        state |= {f"{name}/{key}": value for key, value in learner.optimizer.state[master].items()}
-    save_file({key: value.contiguous() for key, value in state.items()}, folder / "training.state")
+    learner.save_state(folder)
 
 
 def restore(learner: Learner, folder: Path) -> None:
-    with learner.using(learner.masters), torch.no_grad():
+    with learner.loading(), torch.no_grad():
         if learner.adapter:
             from peft import set_peft_model_state_dict
 
             set_peft_model_state_dict(learner.adapter, load_file(folder / "adapter_model.safetensors"))
         else:
             saved = load_weights(replace(learner.source, name=str(folder), adapters=()), torch.float32)
-            learner.policy.model.load_state_dict(saved.state_dict())
-    learner.round_masters()
-
-    learner.reference = {}
-    for key, stored in load_file(folder / "training.state").items():
-        name, _, part = key.rpartition("/")
-        if part == "reference":
-            learner.reference[name] = stored.to(learner.weights[name], copy=True)  # the file is mapped, and will go
-        else:
-            learner.optimizer.state[learner.masters[name]][part].copy_(stored)
+            learner.stock.load_state_dict(saved.state_dict())
+    learner.load_state(folder)
 
 
 def export(learner: Learner, checkpoint: Path, folder: Path, stop_ids: frozenset[int]) -> None:
@@ -53,9 +43,16 @@ def export(learner: Learner, checkpoint: Path, folder: Path, stop_ids: frozenset
     if not learner.adapter:
         save_learner(learner, folder, stop_ids)
         return
-    source = replace(learner.source, adapters=(*learner.source.adapters, str(checkpoint)))
-    save_model(load_weights(source, torch.float32), folder, stop_ids)
-    source.tokenizer.save_pretrained(folder)
+    save_model(merged(learner, checkpoint), folder, stop_ids)
+    learner.source.tokenizer.save_pretrained(folder)
+
+
+def merged(learner: Learner, adapter: Path) -> PreTrainedModel:
+    """The adapter in the base that it was trained on. Under QLoRA that is the rounded one."""
+    model = load_weights(learner.source, torch.float32)
+    if learner.recipe.learner.quantization == "nf4":
+        take_nf4_values(model, learner.stock)
+    return merge_adapter(model, str(adapter))
 
 
 def save_model(model: PreTrainedModel, folder: Path, stop_ids: frozenset[int]) -> None:

@@ -23,10 +23,8 @@ class Teacher:
     words: int  # the tokenizer's; any logits past these are padding
 
     @classmethod
-    def of(cls, source: ModelSource, recipe: Recipe) -> "Teacher":
-        settings = recipe.teacher
-        precision = recipe.model.precision if settings.precision == "auto" else settings.precision
-        policy = load_policy(source, recipe.model.device, precision)
+    def of(cls, source: ModelSource, recipe: Recipe, policy: Policy | None = None) -> "Teacher":
+        settings, policy = recipe.teacher, policy or load_policy(source, recipe.model.device, teacher_precision(recipe))
         if settings.kl == "full" and not policy.splits:
             raise InputError(f'`{source.name}` cannot form its logits in chunks. Set `teacher.kl = "top-k"`.')
         return cls(policy, settings.kl, settings.top_k, len(source.tokenizer))
@@ -59,3 +57,7 @@ class Teacher:
             return {"teacher_kl": kl.index_select(0, chunk.rows)}
 
         return measure
+
+
+def teacher_precision(recipe: Recipe) -> str:
+    return recipe.model.precision if recipe.teacher.precision == "auto" else recipe.teacher.precision

@@ -103,9 +103,9 @@ def accumulate_gradient(
             tokens.old[everywhere] = current
         tokens.chosen[everywhere] = choose_tokens(current, tokens[everywhere], algorithm, generator)
 
-    total, clips, ratio_max = 0.0, 0, 0.0
-    for micro in batch.micro_batches(teaching(batch, share, recipe)):
-        places = batch.places(micro)
+    total, clips, ratio_max, mine = 0.0, 0, 0.0, list[int]()
+    for micro in batch.passes(learner.policy, teaching(batch, share, recipe)):
+        places, mine = batch.places(micro), mine + micro
         scores = batch.forward(learner.policy, micro, measures(learner, batch, places, algorithm))
         logprobs = scores["logprobs"]
         if first:
@@ -121,9 +121,13 @@ def accumulate_gradient(
         clips += int(clipped(logprobs.detach(), part, algorithm).sum())
         ratio_max = max(ratio_max, importance_ratio(logprobs.detach(), part, algorithm.ratio).max().item())
 
-    metrics = {"loss": total}
+    # Every rank ends with the same batch and the same metrics, and so takes the same branches.
+    reports = learner.policy.from_all((total, clips, ratio_max, mine, tokens.old[batch.places(mine)]))
+    totals, counts, ratios, subsets, olds = zip(*reports, strict=True)
+    tokens.old[torch.cat([batch.places(subset) for subset in subsets])] = torch.cat(olds)
+    metrics = {"loss": sum(totals)}
     if algorithm.updates * algorithm.epochs > 1:
-        metrics |= {"clip_fraction": clips / len(everywhere), "ratio_max": ratio_max}
+        metrics |= {"clip_fraction": sum(counts) / len(everywhere), "ratio_max": max(ratios)}
     if algorithm.clip in ("clip-cov", "kl-cov"):
         metrics["cov_tokens"] = tokens.chosen[everywhere].sum().item()
     return metrics

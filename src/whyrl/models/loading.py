@@ -117,14 +117,19 @@ def load_weights(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"`{source.name}` lacks {len(missing)} tensors, such as {missing[0]}. Is it fully saved?")
     for adapter in source.adapters:
-        from peft import PeftModel
-
-        model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
-        vars(model).pop("peft_config", None)
+        model = merge_adapter(model, adapter)
     if source.adapters:
         for parameter in model.parameters():  # not model.to(), which would round the rotary frequencies too
             parameter.data = parameter.data.to(dtype)
     return model.eval().requires_grad_()
+
+
+def merge_adapter(model: PreTrainedModel, folder: str) -> PreTrainedModel:
+    from peft import PeftModel
+
+    model = PeftModel.from_pretrained(model, folder).merge_and_unload()
+    vars(model).pop("peft_config", None)
+    return model
 
 
 def gist(error: Exception) -> str:

@@ -7,7 +7,7 @@ tokens at a time. Neither is taken on trust: `Policy.of` compares each with the 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from whyrl.models.steering import Steering
 
 # (layer, query, key, value, scale, sliding window) -> output
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
+FILLER = [1, 2, 3]  # for a pass that a rank makes only to stay in step with the others
 
 
 class UnsupportedError(Exception):
@@ -55,7 +56,7 @@ class Policy:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, model: PreTrainedModel, tokenizer: Any) -> "Policy":
+    def of(cls, model: PreTrainedModel, tokenizer: Any) -> Self:
         policy, stock = cls(model), model.config._attn_implementation
         sequences = probe(tokenizer)
         expected = policy.logits(sequences)
@@ -84,6 +85,14 @@ class Policy:
     @property
     def device(self) -> torch.device:
         return self.model.device
+
+    def place(self) -> tuple[int, int]:
+        """This process's rank, and the number of ranks that share the work at hand."""
+        return 0, 1
+
+    def from_all(self, value: Any) -> list[Any]:
+        """The `value` of each of those ranks."""
+        return [value]
 
     def features(
         self, sequences: Sequence[Sequence[int]], steering: Steering | None = None

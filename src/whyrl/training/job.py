@@ -122,9 +122,7 @@ class Job:
         if self.setup.recipe.algorithm.kl_coef and not self.learner.reference:  # the guard has added a KL term
             restore(self.learner, self.folder.checkpoint(0))
             self.learner.set_reference()
-            reference = self.learner.reference
             restore(self.learner, checkpoint)
-            self.learner.reference = reference
         progress = self.folder.progress(step)
         self.step, self.drawn = progress["step"], progress["drawn"]
         self.sampler.sync(self.step)

@@ -14,6 +14,7 @@ from whyrl.doctor import examine
 from whyrl.errors import InputError, Refusal
 from whyrl.learner.learner import Learner
 from whyrl.models.hardware import keep_freed_memory
+from whyrl.parallel.world import count_ranks, lead
 from whyrl.readers import read
 from whyrl.recipe.schema import Recipe
 from whyrl.report import write_reports
@@ -45,6 +46,7 @@ def train(
     with disk_faults_explained(folder):
         check_folder(folder, recipe, resume)
     require_trackers(recipe)
+    count_ranks(recipe)
     with progress.working("Checking the data and the model"):
         setup = prepare(recipe)
     check_inputs(folder, setup)
@@ -68,7 +70,7 @@ def train(
 
 def start(setup: Setup, folder: RunFolder, progress: Progress, resources: ExitStack) -> Job:
     with progress.working("Loading the weights"):
-        learner = Learner(setup.source, setup.recipe, setup.teacher)
+        learner = open_learner(setup, folder, resources)
         if setup.verifier:
             setup.verifier.scorer.load()
         if learner.policy.device.type == "cpu":
@@ -85,6 +87,18 @@ def start(setup: Setup, folder: RunFolder, progress: Progress, resources: ExitSt
     return job
 
 
+def open_learner(setup: Setup, folder: RunFolder, resources: ExitStack) -> Learner:
+    if (size := count_ranks(setup.recipe)) == 1:
+        return Learner(setup.source, setup.recipe, setup.teacher)
+    from whyrl.parallel.learner import ShardedLearner
+
+    ranks = resources.enter_context(lead(setup.recipe, size))
+    learner = ShardedLearner.of(ranks, setup.source, setup.recipe, setup.teacher)
+    learner.share(folder.path, folder.crash)
+    learner.policy.notes.append(f"Sharded over {size} ranks.")
+    return learner
+
+
 def restore(job: Job, step: int) -> None:
     try:
         job.restore(step)
@@ -96,11 +110,7 @@ def restore(job: Job, step: int) -> None:
 def supervise(job: Job) -> None:
     with job.interrupts.caught(), open_trackers(job.setup.recipe, job.folder, job.step + 1) as job.trackers:
         try:
-            run(job)
-        except Interrupted:
-            if job.step >= 0:
-                job.save()
-                job.prune()
+            run_until_interrupted(job)
         except Refusal:
             raise
         except Exception:
@@ -112,6 +122,16 @@ def supervise(job: Job) -> None:
                 job.folder.crash.write_text(traceback.format_exc(), encoding="utf-8")
                 report(job)
             raise
+
+
+def run_until_interrupted(job: Job) -> None:
+    try:
+        run(job)
+    except Interrupted:
+        job.learner.roll_call()  # SIGTERM is also how torchrun tells of a dead rank
+        if job.step >= 0:
+            job.save()
+            job.prune()
 
 
 def conclude(job: Job) -> Outcome:

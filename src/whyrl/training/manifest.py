@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from whyrl.models.hardware import pick_device, pick_dtype
+from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import FORMAT_VERSION
 from whyrl.training.hashes import data_hash, digest
 from whyrl.training.setup import Setup
@@ -32,13 +34,22 @@ def describe(setup: Setup) -> dict[str, Any]:
         "target_set": recipe.target_set,
         "promote": recipe.promote.model_dump(),  # here, where no later edit of the recipe reaches
         "hashes": input_hashes(setup) | {"reward": reward_hash(setup)},
-        "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in libraries(recipe)},
         "hardware": {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "precision": str(pick_dtype(recipe.model.precision, device)).removeprefix("torch."),
+            "ranks": dist.get_world_size() if dist.is_initialized() else 1,
             "threads": torch.get_num_threads(),
         },
     }
+
+
+def libraries(recipe: Recipe) -> list[str]:
+    used = {
+        "bitsandbytes": recipe.learner.quantization != "none" or recipe.learner.optimizer != "adamw",
+        "torchao": recipe.learner.fp8 or recipe.sampler.quantization != "none",
+    }
+    return [*LIBRARIES, *(name for name in used if used[name])]
 
 
 def input_hashes(setup: Setup) -> dict[str, str]:

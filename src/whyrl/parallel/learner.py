@@ -1,0 +1,247 @@
+"""The learner on several ranks. Rank 0 uses it as it would any other, and each call becomes an order to all."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
+
+from whyrl.errors import InputError
+from whyrl.learner.experts import require_routers
+from whyrl.learner.layers import adapt
+from whyrl.learner.learner import Learner, Result
+from whyrl.learner.state import own_rows, write_shards
+from whyrl.learner.teacher import Teacher, teacher_precision
+from whyrl.models.hardware import pick_dtype
+from whyrl.models.loading import ModelSource, load_weights
+from whyrl.models.policy import FILLER
+from whyrl.parallel.policy import ShardedPolicy, mesh_on, shard, skeleton
+from whyrl.parallel.ranks import Ranks
+from whyrl.parallel.sampler import ShardedSampler
+from whyrl.recipe.schema import Recipe
+from whyrl.rollout.cache import Past
+from whyrl.rollout.sampler import Sampler
+
+
+def on_every_rank(method: Callable[..., Any]) -> Any:
+    @wraps(method)
+    def call(self: "ShardedLearner", *args: Any) -> Any:
+        return method(self, *args) if self.ranks.busy else self.together(call, *args)
+
+    return call
+
+
+class ShardedLearner(Learner):
+    """`weights` are FSDP's fp32 DTensors, and `masters` are this rank's rows of them, as plain tensors.
+
+    On rank 0, `stock` and `adapter` are the model as it was loaded, with its weights emptied. They are filled for the
+    length of a save or a restore, so the folder is the one that a single process writes and reads.
+    """
+
+    policy: ShardedPolicy
+
+    def __init__(
+        self, ranks: Ranks, source: ModelSource, recipe: Recipe, teacher: ModelSource | None, loaded: Mapping[str, Any]
+    ) -> None:
+        transformers.logging.set_verbosity_error()
+        self.ranks, self.source, self.recipe, self.device = ranks, source, recipe, ranks.device
+        self.dtype, offload = pick_dtype(recipe.model.precision, ranks.device), recipe.learner.offload
+        self.stock = loaded.get("student")
+        model = skeleton(self.stock)
+        self.adapter = adapt(self.stock, source, recipe)[0] if self.stock else None
+        with torch.device("meta"):
+            _, linears = adapt(model, source, recipe)
+        self.policy = shard(model.eval(), self.stock, source.tokenizer, ranks, self.dtype, offload)
+        self.policy.escort = lambda own: self.together(escort, own=own)
+
+        model.reshard()
+        self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.masters = {name: weight.to_local().detach() for name, weight in self.weights.items()}
+        self.pasts: dict[int, Past] = {}  # the sampler's, by ticket
+        self.equip(linears)
+        self.teacher = None
+        if teacher:
+            dtype, stock = pick_dtype(teacher_precision(recipe), ranks.device), loaded.get("teacher")
+            self.teacher = Teacher.of(
+                teacher, recipe, shard(skeleton(stock), stock, teacher.tokenizer, ranks, dtype, offload)
+            )
+        model.unshard()
+
+    @classmethod
+    def of(cls, ranks: Ranks, source: ModelSource, recipe: Recipe, teacher: ModelSource | None) -> "ShardedLearner":
+        """Only rank 0 reads the weights, and before any order is given: a download may outlast `parallel.timeout`."""
+        require_routers(source, recipe.moe)
+        dtype = pick_dtype(recipe.model.precision, ranks.device) if recipe.model.lora_rank else torch.float32
+        loaded = {"student": load_weights(source, dtype)}
+        if teacher:
+            dtype = pick_dtype(teacher_precision(recipe), ranks.device)
+            loaded["teacher"] = load_weights(teacher, dtype).requires_grad_(False)
+        ranks.order(build, source, recipe, teacher, loaded=loaded)
+        return ranks.learner
+
+    def together(self, work: Callable[..., Result], *args: Any, **private: Any) -> Result:
+        return self.ranks.order(carry_out, work, *args, **private)[0]
+
+    def share(self, folder: Path, crash_file: Path) -> None:
+        """Each rank writes its own shards, so all must see the run's folder."""
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=".tmp") as mark:
+            seen = self.ranks.order(look_for, Path(mark.name).absolute(), crash_file.absolute())
+        if not all(seen):
+            raise InputError(f"Rank {seen.index(False)} cannot see {folder}. Put --out on a disk that all nodes share.")
+
+    @on_every_rank
+    def roll_call(self) -> None:
+        """The order itself fails if a rank is gone."""
+
+    @on_every_rank
+    def reset_optimizer(self) -> None:
+        super().reset_optimizer()
+
+    def gradient_norm(self) -> Tensor:
+        for name, weight in self.weights.items():
+            if weight.grad is not None and self.masters[name].numel():
+                self.masters[name].grad = weight.grad.to_local()
+            weight.grad = None
+        square = super().gradient_norm().square().cpu()
+        dist.all_reduce(square)
+        return square.sqrt()
+
+    def round_masters(self) -> None:
+        self.policy.model.reshard()  # the next pass gathers them afresh, and rounds them as it does
+
+    @on_every_rank
+    def set_reference(self) -> None:
+        self.reference = {name: master.clone() for name, master in self.masters.items()}
+
+    @contextmanager
+    def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """FSDP holds on to the masters' memory, so the values change places, and change back."""
+        try:
+            self.exchange(weights)
+            yield
+        finally:
+            self.exchange(weights)
+
+    def exchange(self, weights: Mapping[str, Tensor]) -> None:
+        for name, master in self.masters.items():
+            kept = master.clone()
+            master.copy_(weights[name])
+            weights[name].copy_(kept)
+        self.round_masters()
+
+    def sampler(self, stop_ids: frozenset[int], concurrency: int) -> Sampler:
+        return ShardedSampler(self.ranks, stop_ids, concurrency)
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        self.free_memory()  # offloaded shards are off the card already
+        yield
+
+    @on_every_rank
+    def free_memory(self) -> None:
+        torch.cuda.empty_cache()
+
+    def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self.whole(name, self.dtype)) for name in self.weights)
+
+    @on_every_rank
+    def whole(self, name: str, dtype: torch.dtype) -> Tensor | None:
+        """On rank 0's device."""
+        master, (rows, *rest), ranks = self.masters[name], self.weights[name].shape, self.ranks
+        own = torch.zeros(-(-rows // ranks.size), *rest, dtype=dtype, device=ranks.device)
+        own[: len(master)] = master
+        if ranks.rank:
+            dist.gather(own)
+            return None
+        parts = own.new_empty(ranks.size, *own.shape)
+        dist.gather(own, list(parts))
+        return parts.flatten(0, 1)[:rows]
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        with self.filled(lambda name: self.whole(name, torch.float32).to("cpu", copy=True)):
+            yield
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        with self.filled(lambda name: torch.empty(self.weights[name].shape)):
+            yield
+            for name in self.weights:
+                self.deal(name)
+
+    @contextmanager
+    def filled(self, value: Callable[[str], Tensor]) -> Iterator[None]:
+        weights = {name: self.stock.get_parameter(name) for name in self.weights}
+        try:
+            for name, weight in weights.items():
+                weight.data = value(name)
+            yield
+        finally:
+            for weight in weights.values():
+                weight.data = torch.empty(0)
+
+    @on_every_rank
+    def deal(self, name: str) -> None:
+        """Take this rank's rows of the weight that rank 0 has just loaded."""
+        whole = torch.empty(self.weights[name].shape, device=self.ranks.device)
+        if self.stock:
+            whole.copy_(self.stock.get_parameter(name).data)
+        dist.broadcast(whole, 0)
+        self.masters[name].copy_(own_rows(whole, self.ranks.rank, self.ranks.size))
+        if name == next(reversed(self.weights)):
+            self.round_masters()
+
+    def training_state(self) -> dict[str, Tensor]:
+        meshes = {device.type: mesh_on(device) for device in (torch.device("cpu"), self.ranks.device)}
+
+        def spread(key: str, rows: Tensor) -> Tensor:
+            weight, mesh = self.weights[key.rpartition("/")[0]], meshes[rows.device.type]
+            return DTensor.from_local(rows, mesh, [Shard(0)], shape=weight.shape, stride=weight.stride())
+
+        return {key: spread(key, value) if value.ndim else value for key, value in super().training_state().items()}
+
+    def save_state(self, folder: Path) -> None:
+        self.together(save_shards, folder.absolute())
+
+    def load_state(self, folder: Path) -> None:
+        self.together(Learner.load_state, folder.absolute())
+
+
+def build(ranks: Ranks, *args: Any, loaded: Mapping[str, Any] | None = None) -> None:
+    ranks.learner = ShardedLearner(ranks, *args, loaded=loaded or {})
+
+
+def carry_out(ranks: Ranks, work: Callable[..., Result], *args: Any, **private: Any) -> Result:
+    """Any order but sampling: the layers are sharded during it, and the head is ready after it."""
+    learner = ranks.learner
+    learner.policy.keep_gathered(False)
+    learner.pasts.clear()
+    result = work(learner, *args, **private)
+    learner.policy.model.unshard()
+    return result
+
+
+@torch.no_grad()
+def escort(learner: ShardedLearner, own: Callable[[], Tensor] | None = None) -> Tensor | None:
+    if own:
+        return own()
+    learner.policy.features([FILLER])
+    return None
+
+
+def look_for(ranks: Ranks, mark: Path, crash_file: Path) -> bool:
+    ranks.crash_file = crash_file
+    return mark.exists()
+
+
+def save_shards(learner: ShardedLearner, folder: Path) -> None:
+    # The count of steps is rank 0's: a rank with no rows of a weight never counts.
+    state = {key: value for key, value in learner.training_state().items() if value.ndim or not learner.ranks.rank}
+    write_shards(state, folder)
