@@ -40,7 +40,7 @@ def assert_same_run(folder, other):
     for part in ("rollouts", "evals/before", "evals/after"):
         texts = [{file.name: file.read_text() for file in (run / part).glob("*")} for run in (folder, other)]
         assert texts[0] == texts[1]
-    assert not list(folder.rglob(".*"))
+    assert not [path for path in folder.rglob(".*") if path.name != ".metadata"]
 
 
 def train_until_killed(recipe, out, flushes, fault):

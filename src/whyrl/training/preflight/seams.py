@@ -15,7 +15,7 @@ from whyrl.doctor.wording import counted
 from whyrl.errors import InputError
 from whyrl.learner.batch import Batch
 from whyrl.learner.learner import Learner
-from whyrl.learner.saving import save_learner
+from whyrl.learner.saving import merged, save_learner
 from whyrl.models.loading import find_model, gist, load_weights
 from whyrl.models.policy import Policy
 from whyrl.rollout.chat import Chat
@@ -130,8 +130,10 @@ def reload(setup: Setup, learner: Learner, episode: Episode, scratch: Path | Non
         with tempfile.TemporaryDirectory(prefix=".whyrl-check-", dir=scratch) as folder:
             save_learner(learner, Path(folder), setup.chat.stop_ids)
             source = find_model(folder, setup.source.revision)
+            is_rounded = setup.recipe.learner.quantization != "none"
+            model = merged(learner, Path(folder)) if is_rounded else load_weights(source, learner.dtype)
             # By the stock forward pass, and on the CPU: the device may have no room for a second copy.
-            loaded = all_logprobs(batch, Policy(load_weights(source, learner.policy.model.dtype)))
+            loaded = all_logprobs(batch, Policy(model))
     except (OSError, SafetensorError) as error:
         yield found("disk-full", "critical", f"A trial checkpoint could not be written: {gist(error)}.")
     except InputError as error:
