@@ -38,8 +38,10 @@ def activity_paid(case: Case) -> str | None:
 
 
 def unsampled_tokens(case: Case) -> str | None:
-    """Kernels and quantisation make a gap of hundredths or tenths. Tokens that were never sampled make one of nats."""
+    """Tokens that were never sampled make a gap of nats. So does a very lossy sampler, but few run one unawares."""
     gap = case.chart["mismatch"]
+    if case.chart.run.settings.get("sampler.quantization", "none") != "none":
+        return None
     if case.chart.is_agent and gap and case.chart.in_usual_unit("mismatch") and min(gap.values[0], gap.start) >= 0.5:
         return (
             f"episodes hold tool output, and sampler and trainer differed by {number(gap.values[0])} nats a token "
