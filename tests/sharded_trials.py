@@ -3,12 +3,16 @@
 import os
 import signal
 import time
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import torch
 from learner_trials import flat
+from runs_on_disk import run
 
 from whyrl.learner.state import own_rows
 from whyrl.learner.update import assign_credit, update
+from whyrl.parallel import world
 
 
 def whole(learner, tensors):
@@ -76,3 +80,18 @@ def mishap(learner, kind):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
     if kind != "stuck":
         learner.policy.from_all(None)
+
+
+def lead_until_killed(recipe, folder, pipe):
+    """Rank 1 is forked, and so holds the `pipe` too."""
+
+    def child(*args):
+        if not os.fork():
+            world.follow(*args)
+        return nullcontext(SimpleNamespace(poll=lambda: None))
+
+    def fault(job):
+        job.progress.step = lambda step, *_: step == 1 and os.kill(os.getpid(), signal.SIGKILL)
+
+    world.child = child
+    run(recipe, folder, "parallel.devices=2", fault=fault)

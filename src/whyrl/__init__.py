@@ -1,5 +1,6 @@
 """RL post-training for language models that tells you what broke and why."""
 
+import logging
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -12,6 +13,10 @@ if TYPE_CHECKING:
     from whyrl.training.outcome import Outcome
 
 __all__ = ["InputError", "diagnose", "train"]
+
+# transformers imports torchao wherever it is installed, which then warns of kernels for other hardware, and of enums.
+logging.getLogger("torchao").addFilter(lambda record: not str(record.msg).startswith("Failed to load"))
+logging.getLogger("torch.utils._pytree").addFilter(lambda record: "is an Enum subclass" not in str(record.msg))
 
 
 def diagnose(path: str | PathLike[str], *, run: str | None = None) -> "Diagnosis":

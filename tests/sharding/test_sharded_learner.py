@@ -20,6 +20,7 @@ from whyrl.parallel.learner import ShardedLearner
 from whyrl.parallel.world import lead
 from whyrl.recipe.load import build_recipe
 from whyrl.recipe.presets import PRESETS
+from whyrl.rollout.local import LocalSampler
 from whyrl.rollout.sampler import Request
 from whyrl.training import drift
 
@@ -94,8 +95,8 @@ def test_so_have_other_models(ranks, tiny_model, architecture, settings):
     assert (sharded.policy.packs, sharded.policy.splits) == (one.policy.packs, one.policy.splits)
     assert compare(one, sharded, recipe, awkward_rollout())[0]
     assert sharded.together(trials.held) == pytest.approx([0.5, 0.5], abs=0.02)
-    requests = [Request([0, 5, 6 + seed // 2], seed) for seed in range(4)]
-    ours, theirs = (each.sampler(STOPS, 8).sample(requests, 4, 1.0) for each in (sharded, one))
+    requests = [Request([0, 5, 6 + seed // 2], seed) for seed in range(3)]  # one rank samples twice, the other once
+    ours, theirs = (each.sampler(STOPS, 1).sample(requests, 4, 1.0) for each in (sharded, one))
     assert [each.ids for each in ours] == [each.ids for each in theirs]
 
 
@@ -187,6 +188,13 @@ def test_a_signal_cuts_sampling_short_and_leaves_the_ranks_in_step(ranks, tiny_m
         sharded.sampler(frozenset(), 8).sample([Request([0, 5], seed) for seed in range(4)], 200, 1.0)
     assert len(passes) == 1
     assert compare(one, sharded, recipe, awkward_rollout()[:14])[0]
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "lfm2"])
+def test_rank_0_can_sample_from_the_teacher_by_itself(ranks, tiny_model, architecture):
+    *both, _ = learners(ranks, tiny_model(), teacher__name=str(tiny_model(architecture)))
+    theirs, ours = (LocalSampler(each.teacher.policy, STOPS).sample([Request([0, 5], 1)], 4, 1.0) for each in both)
+    assert ours[0].ids == theirs[0].ids
 
 
 def test_rank_0_can_use_the_model_by_itself(ranks, tiny_model):

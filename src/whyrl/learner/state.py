@@ -67,6 +67,6 @@ def distributed_checkpoints() -> Iterator[Any]:
             yield dcp
     except dcp.CheckpointException as failure:
         error, _ = next(iter(failure.failures.values()))
-        raise error if isinstance(error, OSError) else ValueError(f"{SHARDS}: {error}") from None
+        raise error if isinstance(error, OSError) else ValueError(f"{SHARDS}: {error!r}") from None
     except (UnpicklingError, EOFError) as error:
         raise ValueError(f"{SHARDS}: {error}") from None

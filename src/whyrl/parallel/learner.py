@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
@@ -59,7 +60,7 @@ class ShardedLearner(Learner):
         with torch.device("meta"):
             _, linears = adapt(model, source, recipe)
         self.policy = shard(model.eval(), self.stock, source.tokenizer, ranks, self.dtype, offload)
-        self.policy.escort = lambda own: self.together(escort, own=own)
+        self.policy.escort = lambda own: self.together(escort, False, own=own)
 
         model.reshard()
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -69,9 +70,9 @@ class ShardedLearner(Learner):
         self.teacher = None
         if teacher:
             dtype, stock = pick_dtype(teacher_precision(recipe), ranks.device), loaded.get("teacher")
-            self.teacher = Teacher.of(
-                teacher, recipe, shard(skeleton(stock), stock, teacher.tokenizer, ranks, dtype, offload)
-            )
+            policy = shard(skeleton(stock), stock, teacher.tokenizer, ranks, dtype, offload)
+            policy.escort = lambda own: self.together(escort, True, own=own)
+            self.teacher = Teacher.of(teacher, recipe, policy)
         model.unshard()
 
     @classmethod
@@ -113,6 +114,7 @@ class ShardedLearner(Learner):
         dist.all_reduce(square)
         return square.sqrt()
 
+    @on_every_rank
     def round_masters(self) -> None:
         self.policy.model.reshard()  # the next pass gathers them afresh, and rounds them as it does
 
@@ -211,7 +213,8 @@ class ShardedLearner(Learner):
         self.together(save_shards, folder.absolute())
 
     def load_state(self, folder: Path) -> None:
-        self.together(Learner.load_state, folder.absolute())
+        for damage in filter(None, self.ranks.order(carry_out, load_shards, folder.absolute())):
+            raise ValueError(damage)
 
 
 def build(ranks: Ranks, *args: Any, loaded: Mapping[str, Any] | None = None) -> None:
@@ -229,16 +232,25 @@ def carry_out(ranks: Ranks, work: Callable[..., Result], *args: Any, **private: 
 
 
 @torch.no_grad()
-def escort(learner: ShardedLearner, own: Callable[[], Tensor] | None = None) -> Tensor | None:
+def escort(learner: ShardedLearner, of_teacher: bool, own: Callable[[], Any] | None = None) -> Any:
     if own:
         return own()
-    learner.policy.features([FILLER])
+    (learner.teacher if of_teacher and learner.teacher else learner).policy.features([FILLER])
     return None
 
 
 def look_for(ranks: Ranks, mark: Path, crash_file: Path) -> bool:
     ranks.crash_file = crash_file
     return mark.exists()
+
+
+def load_shards(learner: ShardedLearner, folder: Path) -> str:
+    """What is wrong with this rank's part of the checkpoint. A damaged file is not a lost rank."""
+    try:
+        Learner.load_state(learner, folder)
+    except (OSError, ValueError, SafetensorError) as error:
+        return str(error)
+    return ""
 
 
 def save_shards(learner: ShardedLearner, folder: Path) -> None:

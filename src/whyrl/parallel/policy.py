@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ from whyrl.parallel.ranks import Ranks
 class ShardedPolicy(Policy):
     ranks: Ranks | None = None  # None while it is being probed
     # Runs a pass that rank 0 wants for itself, such as a probe's, while the other ranks make an empty one.
-    escort: Callable[[Callable[[], Tensor]], Tensor] | None = None
+    escort: Callable[[Callable[[], Any]], Any] | None = None
     layers: list[FSDPModule] = field(default_factory=list)
     is_gathered: bool = False  # every rank holds all the layers, and can make passes of its own
 
@@ -53,16 +54,16 @@ class ShardedPolicy(Policy):
         return values
 
     def trunk(self, ids: Tensor, **kwargs: Any) -> Tensor:
+        return self.enter(self.model.trunk, ids, **kwargs) if self.splits else super().trunk(ids, **kwargs)
+
+    def enter(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Every pass through the layers begins here, before any of FSDP's hooks."""
         if self.ranks and not self.ranks.busy:
             assert self.escort
-            return self.escort(lambda: self.trunk(ids, **kwargs))
-        self.give_up_if_hurried()
-        return self.model.trunk(ids, **kwargs) if self.splits else super().trunk(ids, **kwargs)
-
-    def give_up_if_hurried(self, *_: object) -> None:
-        """Only while gathered, when no other rank waits for this one's passes."""
-        if self.is_gathered and self.ranks and self.ranks.hurried:
+            return self.escort(partial(forward, *args, **kwargs))
+        if self.ranks and self.ranks.hurried and self.is_gathered:  # when no other rank waits for this one's passes
             raise CancelledError
+        return forward(*args, **kwargs)
 
     def keep_gathered(self, wanted: bool) -> None:
         if wanted != self.is_gathered:
@@ -115,7 +116,8 @@ def shard(
     with torch.no_grad():
         policy.features([FILLER])  # a probe that raised has left FSDP in mid-pass, and a whole pass puts that right
     policy.ranks, policy.layers = ranks, layers
-    model.register_forward_pre_hook(policy.give_up_if_hurried, prepend=True)
+    model._call_impl = partial(policy.enter, model._call_impl)
+    model.generate = partial(model.generate, synced_gpus=False)  # or it would wait for ranks that have no share
     return policy
 
 

@@ -74,6 +74,7 @@ def lead(recipe: Recipe, size: int) -> Iterator[Ranks]:
             if ranks.device.type == "cuda":
                 abort_collectives()  # an orderly end would wait for ranks that have left
             dist.destroy_process_group()
+            ranks.learner = None
 
 
 def follow(file: str = "", rank: int = 0, size: int = 0) -> NoReturn:
