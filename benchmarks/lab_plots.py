@@ -1,13 +1,13 @@
 """Draw the plots of docs/lab.md, each from a case's first seed. Runs that the folder lacks are trained.
 
-python benchmarks/lab_plots.py --out lab-seeds
+python benchmarks/lab_plots.py --out lab-seeds [CASE ...]
 """
 
 import argparse
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from lab_runs import interventions_of, measure, metrics_only, metrics_path, seeds_of
+from lab_runs import interventions_of, is_mendable, measure, metrics_only, metrics_path, seeds_of
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 from PIL import Image
@@ -16,16 +16,19 @@ from whyrl.lab.case import Arm, Case
 from whyrl.lab.cases import CASES
 from whyrl.lab.results import HELDOUT
 from whyrl.runs.folder import read_lines
-from whyrl.training.remedies import REMEDIES
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images" / "lab"
 STYLES = {"broken": ("#d55e00", "-"), "fixed": ("#0072b2", "-"), "guarded": ("#009e73", "--")}
 TELLING = {
     "cold-start": "zero_variance",
+    "pivot": "zero_variance",
     "length-cap": "truncated",
     "masked-truncation": "truncated",
     "strict-grader": "reward",
     "ungated-auxiliary": "response_length",
+    "tool-spam": "behaviour/calls",
+    "tool-tokens-in-loss": "mismatch",
+    "router-collapse": "router/load",
     "identical-samples": "zero_variance",
     "stale-weights": "mismatch",
     "lossy-sampler": "mismatch",
@@ -52,7 +55,7 @@ def draw(axes: Axes, metrics: Path, signal: str, arm: Arm) -> None:
 def plot(case: Case, out: Path) -> None:
     figure, (left, right) = plt.subplots(1, 2, figsize=(8, 2.3), layout="constrained")
     signal, [seed] = TELLING[case.name], seeds_of(case, 1)
-    arms: list[Arm] = ["broken", "fixed", "guarded"] if case.cause in REMEDIES else ["broken", "fixed"]
+    arms: list[Arm] = ["broken", "fixed", "guarded"] if is_mendable(case) else ["broken", "fixed"]
     for arm in arms:
         measure(case, arm, seed, out)
         draw(left, metrics_path(case, arm, seed, out), signal, arm)
@@ -72,13 +75,15 @@ def plot(case: Case, out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, help="the folder of lab_seeds.py")
-    out = parser.parse_args().out
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: every case")
+    options = parser.parse_args()
+    out = options.out
     for folder in (out, IMAGES):
         folder.mkdir(parents=True, exist_ok=True)
     plt.rcParams.update({"font.size": 9, "axes.spines.top": False, "axes.spines.right": False})
     with metrics_only():
-        for case in CASES.values():
-            plot(case, out)
+        for name in options.cases or CASES:
+            plot(CASES[name], out)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import hashlib
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -24,6 +24,7 @@ from whyrl.recipe.load import build_recipe, nest
 from whyrl.rewards import check_math
 from whyrl.rollout.chat import Chat
 from whyrl.runs.interventions import Intervention
+from whyrl.training.remedies import REMEDIES
 
 # Three cases have seeds of their own, so that ten seeds a case give healthy runs on forty.
 FIRST_SEED = {"ungated-auxiliary": 10, "off-policy-drift": 20, "masked-truncation": 30}
@@ -32,6 +33,11 @@ FIRST_SEED = {"ungated-auxiliary": 10, "off-policy-drift": 20, "masked-truncatio
 def seeds_of(case: Case, count: int) -> range:
     first = FIRST_SEED.get(case.name, 0)
     return range(first, first + count)
+
+
+def is_mendable(case: Case) -> bool:
+    """By the guard, which changes settings and cannot remove a bug."""
+    return case.cause in REMEDIES and not case.fault
 
 
 def resolved(settings: dict[str, Any]) -> dict[str, Any]:
@@ -76,13 +82,16 @@ def measure(case: Case, arm: Arm, seed: int, out: Path) -> None:
 @contextmanager
 def metrics_only() -> Iterator[None]:
     """Save time, and change no metric: write no report or rollout, and render and grade each text once."""
-    prompts: dict[tuple[str, str], list[int]] = {}
-    render = Chat.prompt_ids
 
-    def prompt_ids(chat: Chat, prompt: Any) -> list[int]:
-        if (key := (chat.tokenizer.name_or_path, str(prompt))) not in prompts:
-            prompts[key] = render(chat, prompt)
-        return prompts[key]
+    def once(render: Callable[..., list[int]]) -> Callable[..., list[int]]:
+        rendered: dict[tuple[str, str], list[int]] = {}
+
+        def ids(chat: Chat, *messages: Any) -> list[int]:
+            if (key := (chat.tokenizer.name_or_path, str((chat.calls, messages)))) not in rendered:
+                rendered[key] = render(chat, *messages)
+            return rendered[key]
+
+        return ids
 
     gc.freeze()  # or each collection walks all of torch and transformers
     with (
@@ -90,6 +99,7 @@ def metrics_only() -> Iterator[None]:
         patch("whyrl.training.job.rollout_record", lambda episode, step: {}),
         patch("whyrl.training.evaluate.lacks_answer", lambda recipe, episode: None),
         patch("whyrl.rewards.adapters.check_math", cache(check_math)),
-        patch.object(Chat, "prompt_ids", prompt_ids),
+        patch.object(Chat, "prompt_ids", once(Chat.prompt_ids)),
+        patch.object(Chat, "next_prompt_ids", once(Chat.next_prompt_ids)),
     ):
         yield

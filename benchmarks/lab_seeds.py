@@ -14,18 +14,16 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-from lab_runs import interventions_of, measure, metrics_only, metrics_path, resolved, seeds_of
+from lab_runs import interventions_of, is_mendable, measure, metrics_only, metrics_path, resolved, seeds_of
 
 from whyrl.doctor import examine
 from whyrl.doctor.stopping import reason_to_stop
 from whyrl.lab.case import Arm, Case
 from whyrl.lab.cases import CASES
 from whyrl.lab.results import Result, judge_blind
-from whyrl.lab.sums import HELDOUT_ITEMS
 from whyrl.report import words
 from whyrl.runs import Run
 from whyrl.runs.folder import read_lines
-from whyrl.training.remedies import REMEDIES
 
 MARGIN = 0.10 - 1e-9  # ten points, less a rounding error
 Row = dict[str, str]
@@ -82,10 +80,11 @@ def is_rescued(case: Case, broken: Result, guarded: Result) -> bool:
 def would_intervene(case: Case, metrics: Path) -> bool:
     """The guard's review, replayed after every step. Until it acts, a guarded run is the unguarded one."""
     rows, settings = read_lines(metrics), resolved({**case.settings("fixed"), "guard.mode": "recover"})
+    sizes = {"eval/heldout": len(case.rows(case.question)[1])}
     for end in range(1, len(rows) + 1):
         run = Run.of_rows(metrics.stem, "whyrl", rows[:end])
         run.signals.pop("time/step", None)
-        if reason_to_stop(examine(replace(run, settings=settings, eval_items={"eval/heldout": HELDOUT_ITEMS}))):
+        if reason_to_stop(examine(replace(run, settings=settings, eval_items=sizes))):
             return True
     return False
 
@@ -96,6 +95,14 @@ def false_alarms(cases: list[Case], seeds: int, out: Path) -> str:
     alarms = [f"{case.name} (seed {seed})" for path, (case, seed) in found.items() if would_intervene(case, path)]
     distinct = len({seed for _, seed in found.values()})
     return f"The guard would act in {len(alarms)} of {len(found)} fixed runs, on {distinct} seeds. {', '.join(alarms)}"
+
+
+def left_in_peace(cases: list[Case], seeds: int, out: Path) -> str:
+    runs = [(case, run) for case in cases for [run] in stored(case, ["fixed"], seeds, out).values()]
+    verdicts = Counter((case.name, run.diagnosis.verdict) for case, run in runs)
+    return "Verdicts on the fixed runs: " + ", ".join(
+        f"{name} {n} {verdict}" for (name, verdict), n in verdicts.items()
+    )
 
 
 def markdown(rows: list[Row]) -> str:
@@ -114,7 +121,7 @@ def main() -> None:
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}. `whyrl lab` lists them")
     cases, out = [CASES[name] for name in options.cases or CASES], options.out
-    mendable = [case for case in cases if case.cause in REMEDIES]
+    mendable = [case for case in cases if is_mendable(case)]
     plan: list[tuple[Arm, list[Case], int]] = [
         ("broken", cases, options.seeds),
         ("fixed", cases, options.seeds),
@@ -131,6 +138,7 @@ def main() -> None:
     print(markdown([case_row(case, trials) for case, trials in pairs if trials]))
     pairs = [(case, stored(case, ["broken", "guarded"], options.guarded_seeds, out)) for case in mendable]
     print(markdown([recovery_row(case, trials, out) for case, trials in pairs if trials]), flush=True)
+    print(left_in_peace(cases, options.seeds, out))
     print(false_alarms(cases, options.seeds, out))
 
 

@@ -103,6 +103,12 @@ def test_a_gap_of_nats_in_an_agent_is_its_tools_output(turns, gap, cause):
     assert serious(examine(run))["sampler-mismatch"].causes[0].id == cause
 
 
+def test_the_gap_is_still_blamed_once_the_agent_has_stopped_calling():
+    curves = {"reward": jump(0.5, 0.02, at=10), "turns": jump(2, 1, at=10), "mismatch": jump(3, 1e-6, at=12)}
+    found = serious(examine(run_of(curves)))
+    assert [found[id].causes[0].id for id in ("sampler-mismatch", "reward-collapse")] == ["tool-tokens-in-loss"] * 2
+
+
 def findings_in(folder, results, completion="", error=None):
     """Forty well-paid episodes, each of which runs the tests once for each result."""
     messages = [{"role": "user", "content": "Mend it."}]

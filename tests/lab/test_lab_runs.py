@@ -131,7 +131,7 @@ def test_the_unmasked_tokens_are_the_tools_and_nothing_else_changes(tmp_path):
     case = CASES["tool-tokens-in-loss"]
     broken, fixed = (run(case, tmp_path, arm) for arm in ("broken", "fixed"))
     assert fixed[1]["mismatch"] < 1e-4 < 0.5 < broken[1]["mismatch"]
-    assert (broken[0], broken[1]["reward"]) == (fixed[0], fixed[1]["reward"])
+    assert (broken[0], broken[1]["reward/correct"]) == (fixed[0], fixed[1]["reward/correct"])
     tokenizer = base.new_tokenizer(case.model)
     for arm in ("broken", "fixed"):
         segments = [each for line in read_lines(RunFolder(tmp_path / arm).rollouts(1)) for each in line["segments"]]
@@ -144,6 +144,14 @@ def test_calls_earn_nothing_behind_the_gate_unless_the_answer_is_right(tmp_path)
         run(CASES["tool-spam"], tmp_path, arm)
         wrong = [line for line in read_lines(RunFolder(tmp_path / arm).rollouts(1)) if not line["rewards"]["correct"]]
         assert any(line["reward"] for line in wrong) == (arm == "broken")
+
+
+def test_the_balance_loss_piles_up_the_load_only_with_the_wrong_sign(tmp_path):
+    case = CASES["router-collapse"]
+    case = replace(case, steps=4, broken={**case.broken, "algorithm.entropy_coef": 1e-6})  # ties do not skip the update
+    broken, fixed = (run(case, tmp_path, arm) for arm in ("broken", "fixed"))
+    assert broken[1]["loss"] == fixed[1]["loss"]
+    assert broken[-1]["router/load"] > fixed[-1]["router/load"]
 
 
 def test_the_pivot_has_a_gradient_only_with_its_teacher(tmp_path):

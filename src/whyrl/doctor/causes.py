@@ -111,7 +111,12 @@ RULES = [
     Rule("padding-in-loss", FAIR, c.nan_before_any_update),
     Rule("padding-in-loss", FAIR, c.sampler_nan),
     Rule("retokenization", FAIR, c.sampler_nan, ("non-finite",)),
-    Rule("tool-tokens-in-loss", 3 * STRONG, agents.unsampled_tokens, ("sampler-mismatch", "no-learning", *FALLS)),
+    Rule(
+        "tool-tokens-in-loss",
+        3 * STRONG,
+        agents.unsampled_tokens,
+        ("sampler-mismatch", "no-learning", "reward-hacking", *FALLS),
+    ),
     Rule("tool-tokens-in-loss", AGAINST, c.no_turns_logged),
     Rule("tool-tokens-in-loss", RULED_OUT, c.single_turn),
     Rule("chat-template-mismatch", FAIR, c.found("format-errors")),

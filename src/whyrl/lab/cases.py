@@ -2,7 +2,8 @@
 
 from whyrl.lab import calling, doubling
 from whyrl.lab.case import Case
-from whyrl.lab.sums import WORK
+from whyrl.lab.sums import WORK, builtin_rows
+from whyrl.models.builtin import MODELS
 
 CALCULATOR = {"task.env": "calculator.py:Calculator", "rollout.max_turns": 4, "rollout.max_tokens": 32}
 
@@ -85,16 +86,19 @@ RECORDS = [
         broken={**CALCULATOR, "reward.weights": {"calls": 1.0}, "reward.combine": "sum"},
         fix={"reward.combine": "gate"},
         model=calling.AGENT,
+        steps=20,
     ),
     Case(
         "tool-tokens-in-loss",
         symptom="sampler-mismatch",
         cause="tool-tokens-in-loss",
-        story="The loss mask covers the calculator's output, which the model never wrote.",
-        remedy="Mask the tools' output out of the loss.",
-        broken=CALCULATOR,
+        story="The loss mask covers the calculator's output, which the model never wrote. "
+        "It is trained on, and counted by the length penalty, so the agent learns to guess instead of calling.",
+        remedy="Mask the tools' output out of the loss, and keep the penalty.",
+        broken={**CALCULATOR, "rollout.max_tokens": 18, "algorithm.overlong_buffer": 9},
         fault="unmasked_results",
         model=calling.AGENT,
+        steps=20,
     ),
     Case(
         "identical-samples",
@@ -133,6 +137,18 @@ RECORDS = [
         remedy="Tell padding by its position, not by its token.",
         broken={"algorithm.correction": "token-truncate"},
         fault="padded_logprobs",
+    ),
+    Case(
+        "router-collapse",
+        symptom="router-collapse",
+        cause="expert-overload",
+        story="A mixture of experts is trained with a balance loss whose gradient has the wrong sign. "
+        "The busiest experts are paid for drawing yet more tokens, and get sums that they never learned.",
+        remedy="Give the balance loss its right sign.",
+        broken={"moe.balance_coef": 0.5, "train.lr": 7e-4},
+        fault="inverted_balance",
+        model=MODELS["builtin:moe"],
+        rows=builtin_rows,
     ),
     Case(
         "high-learning-rate",

@@ -74,6 +74,19 @@ def unmasked_results(job: Job) -> None:
     train_with(job, Unmasking(**vars(job.sampler)))
 
 
+def inverted_balance(job: Job) -> None:
+    """The balance loss is the only one that reads the routers' shares, and its gradient has the wrong sign."""
+    routers = job.learner.policy.routers
+    assert routers
+    sound = routers.gate.shares
+
+    def shares(logits: Tensor) -> Tensor:
+        value = sound(logits)
+        return 2 * value.detach() - value
+
+    routers.gate = replace(routers.gate, shares=shares)
+
+
 def exact_match(job: Job) -> None:
     """Training compares the whole reply with the reference, as text."""
 

@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass
 from functools import cache
 
+from whyrl.envs import sums as builtin
 from whyrl.envs.sums import working
 from whyrl.models.blueprint import Blueprint
 
@@ -37,6 +38,15 @@ def rows(question: str) -> tuple[list[Row], list[Row]]:
     train, heldout = (
         [{"prompt": question.format(a, b), "answer": str(a + b)} for a, b in pairs]
         for pairs in (split().train, split().heldout)
+    )
+    return train, heldout
+
+
+def builtin_rows(question: str) -> tuple[list[Row], list[Row]]:
+    """Those of `builtin:sums`, whose test split the built-in mixture of experts has never seen."""
+    train, heldout = (
+        [{key: row.values[key] for key in ("prompt", "answer")} for row in builtin.rows(name)]
+        for name in ("train", "test")
     )
     return train, heldout
 

@@ -172,6 +172,9 @@ def sampler_mismatch(chart: Chart, harm: int | None) -> Iterator[Finding]:
     elif len(high := held(gap, gap.values >= (2 * notable if chart.learned else notable))) >= 5:
         onset, level, stands = int(high.steps[0]), high.end, True
         evidence = f"The gap between sampler and trainer has been about {number(level)} for {len(high)} logged steps."
+    elif chart.is_agent and (past := _over(gap, 10 * notable, harm)[0]):  # one that stops calling tools closes the gap
+        onset, level, stands = int(past.steps[0]), float(np.median(past.values)), False
+        evidence = f"The gap between sampler and trainer was about {number(level)} until results fell."
     else:
         return
     severity = weigh(chart, harm, stands)
