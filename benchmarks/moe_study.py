@@ -13,12 +13,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 from lab_runs import metrics_only
 from lab_seeds import markdown
 
 from whyrl.files.atomic import write_atomically
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder, read_lines
+from whyrl.stats.intervals import t_quantile, variance_of_mean
 from whyrl.stats.paired import compare
 from whyrl.training.evaluate import stored_scores
 from whyrl.training.launch import train
@@ -54,6 +56,13 @@ def mean(results: list[Result], name: str, steps: slice = slice(None)) -> float:
     return fmean(row[name] for result in results for row in result["metrics"][steps] if name in row)
 
 
+def over_seeds(results: list[Result], name: str, steps: slice = slice(None)) -> str:
+    """The mean, and the half-width of its 95% interval."""
+    means = np.array([mean([result], name, steps) for result in results])
+    half_width = t_quantile(len(means) - 1) * variance_of_mean(means) ** 0.5 if len(means) > 1 else np.inf
+    return f"{means.mean():.2f} ± {half_width:.2f}"
+
+
 def table_row(arm: str, results: list[Result], plain: list[Result]) -> dict[str, str]:
     finals = [result["metrics"][-1]["eval/heldout"] for result in results]
     gap = compare([each["after"] for each in plain], [each["after"] for each in results], comparisons=len(ARMS) - 1)
@@ -65,7 +74,8 @@ def table_row(arm: str, results: list[Result], plain: list[Result]) -> dict[str,
         "points against GRPO": "" if results is plain else interval,
         "flips": f"{mean(results, 'router/flips'):.1%}",
         "clipped": f"{mean(results, 'clip_fraction'):.1%}",
-        "final load": f"{mean(results, 'router/load', slice(-5, None)):.2f}",
+        "largest ratio": over_seeds(results, "ratio_max"),
+        "final load": over_seeds(results, "router/load", slice(-5, None)),
         "final entropy": f"{mean(results, 'router/entropy', slice(-5, None)):.2f}",
     }
 
