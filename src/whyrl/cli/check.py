@@ -1,4 +1,4 @@
-"""`whyrl check`: can this recipe learn?"""
+"""`whyrl check`: can this recipe learn, and will it fit?"""
 
 import sys
 from contextlib import redirect_stdout
@@ -26,24 +26,47 @@ def check(
         Path | None, typer.Option("--write-teachable", metavar="FILE", help="Write the prompts that can teach.")
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where the run will go, to check that disk.")] = None,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only estimate memory, on this card: h100, rtx-4090, 48GB, ...")
+    ] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=4096, help="With --gpu. By default, as many as the recipe needs."),
+    ] = None,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=10**7, help="With --gpu: the longest prompt. By default 512.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Find out whether a recipe can learn, before training by it. Exits 1 if something must be fixed first.
+    """Find out whether a recipe can learn and will fit, before the run. Exits 1 if something must be fixed first.
 
     \b
     Examples:
       whyrl check quickstart
       whyrl check my.toml --set rollout.max_tokens=256
       whyrl check my.toml --prompts all --write-teachable teachable.jsonl
+      whyrl check my.toml --gpu h100 --gpus 8
     """
+    from whyrl.fit.gpus import Machine, find_gpu
     from whyrl.recipe.load import load_recipe
 
+    if gpu is None and (gpus or prompt_tokens):
+        raise InputError(
+            "--gpus and --prompt-tokens are for an estimate of memory. Name the card too, as in --gpu h100."
+        )
+    if gpu is not None and (prompts or teachable or out):
+        raise InputError("--gpu only estimates memory, so --prompts, --write-teachable and --out would have no effect.")
+    card = None if gpu is None else find_gpu(gpu)
     count, checked = _count(prompts), load_recipe(recipe, overrides or ())
     require("train", "torch", "transformers", "peft")
+    from whyrl.fit.walls import cards_needed
     from whyrl.training.preflight import checkup
 
     with redirect_stdout(sys.stderr):  # a reward function may print
-        result = checkup.check(checked, out, count, teachable, tell)
+        if card:
+            result = checkup.check_fit(checked, Machine(card, gpus or cards_needed(checked)), prompt_tokens)
+        else:
+            result = checkup.check(checked, out, count, teachable, tell)
     if as_json:
         print_json(result)
     else:
@@ -61,8 +84,10 @@ def _count(prompts: str) -> int | None:
 
 
 def _show(result: "Checkup", recipe: str, teachable: Path | None) -> None:
+    from rich.console import RenderableType
     from rich.text import Text
 
+    from whyrl.fit.view import render_estimate
     from whyrl.report.findings import render_findings
     from whyrl.report.terminal import MAX_WIDTH
     from whyrl.report.text import Trimmed, hanging, line
@@ -70,17 +95,19 @@ def _show(result: "Checkup", recipe: str, teachable: Path | None) -> None:
     rows = _measured(result.sampled) if result.sampled else []
     rows += _taught(result.teacher) if result.teacher else []
     rows += [("Verifier", result.verifier.describe())] if result.verifier else []
-    rows.append(("Seams", ", ".join(f"{name} {'ok' if held else 'FAILED'}" for name, held in result.seams.items())))
+    seams = ", ".join(f"{name} {'ok' if held else 'FAILED'}" for name, held in result.seams.items())
+    rows.append(("Seams", seams) if seams else ("Skipped", "the samples, the reward and the seams"))
     if result.teachable is not None:
         wrote = f"Wrote {result.teachable:,} prompts to {teachable}. Train on them with --set task.train={teachable}"
         rows.append(("Teachable", wrote if result.teachable else "No prompt can teach, so nothing was written."))
     elif result.sampled and 0 < result.sampled.teaching.mean < 0.5:
         rows.append(("More", "--prompts all --write-teachable FILE.jsonl keeps only the prompts that can teach."))
     badge = Text(result.verdict.upper(), "bold green" if result.verdict == "go" else "bold red")
-    parts = [
+    parts: list[RenderableType] = [
         Text(" ").join([badge, line(recipe, "bold")]),
         Trimmed(hanging((Text(k, "dim"), line(v)) for k, v in rows)),
     ]
+    parts += [Text(), render_estimate(result.memory)] if result.memory else []
     out = console()
     for part in [*parts, *([Text(), render_findings(result.findings)] if result.findings else [])]:
         out.print(part, width=min(out.width, MAX_WIDTH))

@@ -1,8 +1,9 @@
-"""`check`: the cheap checks, then the starting model's samples, then the seams."""
+"""`check`: the cheap checks and the memory, then the starting model's samples, then the seams."""
 
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,18 +11,21 @@ from whyrl.doctor.diagnosis import Finding
 from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
 from whyrl.files.targets import require_writable
+from whyrl.fit.estimate import PROMPT, Estimate, gigabytes
+from whyrl.fit.gpus import Machine, this_machine
+from whyrl.fit.proposal import Layout
 from whyrl.learner.learner import Learner
-from whyrl.learner.schedule import learning_rate
-from whyrl.learner.update import assign_credit, update
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Sampler
-from whyrl.runs.folder import write_lines
+from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.training.collect import collect, draw
-from whyrl.training.loop import as_sft
+from whyrl.training.launch import open_learner
+from whyrl.training.loop import as_sft, learn
 from whyrl.training.preflight import seams
 from whyrl.training.preflight.findings import gravest_first, spread
 from whyrl.training.preflight.inputs import check_inputs, nearest_folder
+from whyrl.training.preflight.memory import Fit, check_memory
 from whyrl.training.preflight.probes import probe_reward
 from whyrl.training.preflight.survey import Group, Survey, flatten, sample, summarise, teaches
 from whyrl.training.preflight.teacher import TASKS, TeacherSurvey, judge_teacher, survey_teacher
@@ -47,6 +51,23 @@ class Checkup:
     teachable: int | None  # prompts written out
     teacher: TeacherSurvey | None = None
     verifier: Agreement | None = None
+    memory: Estimate | None = None  # None without a GPU
+    layouts: list[Layout] = field(default_factory=list)  # that would fit, if the recipe's does not
+
+
+def verdict(findings: list[Finding]) -> Literal["go", "fix-first"]:
+    return "fix-first" if any(finding.severity == "critical" for finding in findings) else "go"
+
+
+def check_fit(recipe: Recipe, machine: Machine, prompt: int | None = None) -> Checkup:
+    """Memory alone, on any machine. It reads nothing but the models' configs."""
+    return with_memory(Checkup("go", [], None, {}, None), check_memory(recipe, machine, prompt or PROMPT))
+
+
+def with_memory(checkup: Checkup, fit: Fit | None) -> Checkup:
+    findings = gravest_first([*(fit.findings if fit else []), *checkup.findings])
+    estimated = replace(checkup, memory=fit.memory, layouts=fit.layouts) if fit else checkup
+    return replace(estimated, verdict=verdict(findings), findings=findings)
 
 
 def check(
@@ -68,15 +89,35 @@ def check(
     if recipe.teacher.full:
         find_teacher(recipe, "full", setup.chat, setup.longest_episode)
     of_inputs = check_inputs(setup, out or Path("run"), REFERENCES)
+    fit = fit_here(setup, tell)
+    if fit and fit.memory.cannot_start:
+        return with_memory(Checkup("fix-first", of_inputs, None, {}, None), fit)
 
     tell("Loading the weights")
-    learner = Learner(setup.source, recipe, setup.teacher)
     place = nearest_folder(out) if out else None
-    with (
-        tempfile.TemporaryDirectory(prefix=".whyrl-check-", dir=place) as scratch,
-        open_sampler(setup, learner, Path(scratch)) as sampler,
-    ):
-        return examine_start(setup, learner, sampler, of_inputs, place, prompts, teachable, tell)
+    with ExitStack() as resources:
+        scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix=".whyrl-check-", dir=place)))
+        learner = open_learner(setup, RunFolder(scratch), resources)
+        sampler = resources.enter_context(open_sampler(setup, learner, scratch))
+        return with_memory(examine_start(setup, learner, sampler, of_inputs, place, prompts, teachable, tell), fit)
+
+
+def fit_here(setup: Setup, tell: Tell) -> Fit | None:
+    """With the data's own lengths. It is told at once, in case the check itself runs out of memory."""
+    if setup.recipe.model.device not in ("auto", "cuda") or not (machine := this_machine()):
+        return None
+    problems = [*setup.problems, *(problem for items in setup.eval_sets.values() for problem in items)]
+    prompts = [len(setup.chat.prompt_ids(problem.prompt)) for problem in problems]
+    examples = [len(segment.ids) for example in setup.examples for segment in example.segments]
+    # An example that is longer than any episode counts as one with a longer prompt.
+    fit = check_memory(
+        setup.recipe, machine, max(1, *prompts, max(examples, default=0) - setup.recipe.rollout.max_tokens)
+    )
+    peak = max(card.peak for card in fit.memory.cards)
+    tell(f"Memory is estimated at {gigabytes(peak)} a card, of {gigabytes(machine.gpu.memory)}")
+    for finding in fit.findings:
+        tell(f"{finding.evidence} {finding.causes[0].fix}")
+    return fit
 
 
 def examine_start(
@@ -111,7 +152,7 @@ def examine_start(
     if learner.teacher:
         tell("Comparing the teacher with the student")
         problems = draw(setup.problems, 0, min(prompts or TASKS, len(setup.problems)), recipe.seed)
-        teacher, won = survey_teacher(setup, learner.teacher.policy, sampler, problems, spread(episodes, TASKS))
+        teacher, won = survey_teacher(setup, learner.teacher, sampler, problems, spread(episodes, TASKS))
         findings += judge_teacher(setup, teacher)
         instructive += won
     verifier = None
@@ -125,9 +166,8 @@ def examine_start(
     tried = dict(try_seams(setup, learner, sampler, episodes, scratch))
     # A broken seam comes first: it may be what spoils the samples.
     findings = gravest_first([*(each for failures in tried.values() for each in failures), *findings, *of_inputs])
-    is_fit = all(finding.severity != "critical" for finding in findings)
     held = {name: not failures for name, failures in tried.items()}
-    return Checkup("go" if is_fit else "fix-first", findings, survey, held, written, teacher, verifier)
+    return Checkup(verdict(findings), findings, survey, held, written, teacher, verifier)
 
 
 def warm_start(setup: Setup, learner: Learner, sampler: Sampler) -> None:
@@ -135,7 +175,7 @@ def warm_start(setup: Setup, learner: Learner, sampler: Sampler) -> None:
     sft = as_sft(setup.recipe)
     for step in range(1, sft.train.steps + 1):
         examples = collect(setup, sft, sampler, (step - 1) * sft.rollout.prompts)
-        update(learner, assign_credit(learner, examples, sft), sft, step, learning_rate(sft.train, step))
+        learner.together(learn, examples, sft, step)
     learner.reset_optimizer()
     sampler.sync(0)
 

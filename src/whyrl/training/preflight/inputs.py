@@ -2,19 +2,16 @@
 
 import shutil
 from collections.abc import Iterator
-from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from transformers import AutoModelForCausalLM
-
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.wording import counted
+from whyrl.fit.shape import shape_of
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards import check_math, check_text
 from whyrl.stats.budget import half_width
-from whyrl.training.preflight.findings import found, generators_restored, question, spread
+from whyrl.training.preflight.findings import found, question, spread
 from whyrl.training.setup import Setup
 
 GRAVE_OVERLAP = 0.05  # of an eval set: as large as the gains that people report
@@ -70,17 +67,8 @@ def bad_references(setup: Setup, count: int) -> Iterator[Finding]:
 
 
 def model_size(setup: Setup) -> Size:
-    with generators_restored(), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(deepcopy(setup.source.config))
-    total, settings = sum(weight.numel() for weight in model.parameters()), setup.recipe.model
-    if not settings.lora_rank:
-        return Size(total, total)
-    widths = [
-        sum(layer.weight.shape)
-        for name, layer in model.base_model.named_modules()
-        if type(layer).__name__ in ("Linear", "Conv1D") and name.endswith(tuple(settings.lora_targets) or "")
-    ]
-    return Size(total, settings.lora_rank * sum(widths))
+    shape = shape_of(setup.source.config, setup.source.name)
+    return Size(shape.weights, shape.trained(setup.recipe.model))
 
 
 def disk(recipe: Recipe, size: Size, out: Path) -> Iterator[Finding]:
@@ -152,7 +140,7 @@ def risky_settings(setup: Setup) -> Iterator[Finding]:
             f"This model routes tokens to experts, and takes {updates} updates a rollout on token-level ratios.",
         ),
         "binary-reward": (
-            rollout.group_size < 4 and not setup.teacher,
+            rollout.group_size < 4 and not setup.recipe.teacher.name,
             f"Groups of {rollout.group_size} tie at least {2 ** (1 - rollout.group_size):.0%} of the time "
             "under a pass-or-fail reward.",
         ),
