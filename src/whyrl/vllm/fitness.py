@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from whyrl.recipe.schema import Recipe
-from whyrl.vllm.server import Fault, Server
+from whyrl.vllm.fleet import PLAIN
+from whyrl.vllm.server import Fault, Server, warn
 
 WORDS = 256  # of the vocabulary are compared, and the special tokens
+EXACT_CACHES = ("auto", "bfloat16", "float16")
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that `--max-lora-rank` takes
 
 
@@ -38,25 +40,41 @@ def last_part(name: str) -> str:
     return name.rstrip("/").rpartition("/")[2].lower()
 
 
-def check_settings(server: Server, recipe: Recipe) -> bool:
-    """Returns whether it is quantised."""
+def check_settings(server: Server, recipe: Recipe, prompt: list[int]) -> bool:
+    """Returns whether it may be quantised."""
     with strangers_refused():
         try:
-            info = server.get("/server_info?config_format=json", server.timeout)
+            server.post("/resume")  # a run that was killed in mid-sync has left it paused
         except Fault as fault:
             if fault.status != 404:
                 raise
             raise Fault("has no routes for new weights. Start it with VLLM_SERVER_DEV_MODE=1") from None
+        if spread(server, prompt, 0.5) < 1.5 * spread(server, prompt, 1.0):
+            raise Fault("gives log-probs from before the temperature. Start it with --logprobs-mode processed_logprobs")
+        try:
+            info = server.call("GET", "/server_info?config_format=json", None, server.timeout)
+        except Fault as fault:
+            if fault.status != 500:  # which is its answer in an environment without pip
+                raise
+            if not server.process:
+                warn(f"{server.url} {fault}. So its settings are not checked.")
+            return True
         config = info["vllm_config"]
-        if lacking := list(lacks(config, info["vllm_env"], recipe, is_ours=bool(server.explain))):
+        if lacking := list(lacks(config, info["vllm_env"], recipe, is_ours=bool(server.process))):
             raise Fault(f"must be started with {', and with '.join(lacking)}")
-        return bool(config["model_config"]["quantization"]) or "8" in config["cache_config"]["cache_dtype"]
+        return bool(config["model_config"]["quantization"]) or config["cache_config"]["cache_dtype"] not in EXACT_CACHES
+
+
+def spread(server: Server, prompt: list[int], temperature: float) -> float:
+    """Between the likeliest next token and the fifth, in nats. Half the temperature doubles it."""
+    body = PLAIN | {"model": server.base, "prompt": prompt, "max_tokens": 1, "temperature": temperature, "seed": 0}
+    (choice,) = server.complete(body | {"logprobs": 5, "return_tokens_as_token_ids": True})["choices"]
+    likeliest = sorted(choice["logprobs"]["top_logprobs"][0].values(), reverse=True)[:5]
+    return float(likeliest[0] - likeliest[-1])
 
 
 def lacks(config: dict[str, Any], environment: dict[str, Any], recipe: Recipe, is_ours: bool) -> Iterator[str]:
-    mode, settings = config["model_config"]["logprobs_mode"], recipe.vllm
-    if mode != "processed_logprobs" and (mode, recipe.rollout.temperature) != ("raw_logprobs", 1):
-        yield "--logprobs-mode processed_logprobs, for the log-probs that it sampled from"
+    settings = recipe.vllm
     if rank := recipe.model.lora_rank:
         if (config["lora_config"] or {}).get("max_lora_rank", 0) < rank:
             yield f"--enable-lora --max-lora-rank {lora_room(rank)}"

@@ -16,6 +16,7 @@ import torch
 
 from whyrl.errors import InputError
 from whyrl.models.loading import ModelSource
+from whyrl.recipe.parts.vllm import COLOCATED_SHARE
 from whyrl.recipe.schema import Recipe
 from whyrl.vllm import keeper
 from whyrl.vllm.fitness import lora_room
@@ -70,7 +71,7 @@ def started(
                     start_new_session=True,  # Ctrl-C is for the trainer, which may still need it
                 )
             process, prefills = Process(kept, log, begins), number < recipe.vllm.prefill_replicas
-            servers[Server(f"http://127.0.0.1:{port}", recipe.vllm.timeout, prefills, process.explain)] = process
+            servers[Server(f"http://127.0.0.1:{port}", recipe.vllm.timeout, prefills, process)] = process
         await_all(servers, recipe.vllm.timeout)
         yield list(servers)
     finally:
@@ -134,7 +135,7 @@ def arguments(recipe: Recipe, source: ModelSource, dtype: torch.dtype, scratch: 
     if recipe.moe.replay:
         flags += ["--enable-return-routed-experts"]
     if settings.colocate:  # the trainer keeps its CUDA context and its communicators
-        flags += ["--enable-sleep-mode", "--gpu-memory-utilization", "0.75"]
+        flags += ["--enable-sleep-mode", "--gpu-memory-utilization", str(COLOCATED_SHARE)]
     if settings.transfer == "nccl":
         flags += ["--weight-transfer-config", json.dumps({"backend": "nccl"})]
     if settings.prefill_replicas:

@@ -84,8 +84,8 @@ class Source:
         return self.described
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        for layer in as_checkpoint(self.learner.policy.model, self.learner.trained_weights()):
-            yield from ((name, tensor.to(self.learner.policy.device)) for name, tensor in layer.items())
+        for layer in as_checkpoint(self.learner.stock, self.learner.trained_weights()):
+            yield from ((name, tensor.to(self.learner.device)) for name, tensor in layer.items())
 
 
 @dataclass

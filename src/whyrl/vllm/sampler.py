@@ -91,6 +91,10 @@ class VllmSampler:
     def sleep(self) -> None:
         """Level 1 keeps the weights in the host's memory. Level 2 would drop an adapter's base with the rest."""
         on_each(self.servers, lambda server: server.post("/sleep?level=1"))
+        for server in self.servers:
+            if server.lost and server.process:  # it may be awake, and the trainer needs the card
+                server.process.keeper.terminate()
+                server.process.keeper.wait()
         self.is_asleep = True
 
     def deliver(self) -> None:
@@ -119,7 +123,7 @@ class VllmSampler:
 
     def admit(self, server: Server) -> None:
         meet(server, self.learner.source.tokenizer, self.longest)
-        self.quantised[server] = check_settings(server, self.recipe)
+        self.quantised[server] = check_settings(server, self.recipe, self.probe[0][:8])
 
     def verify(self, server: Server) -> None:
         """A text at a time, and never from a cache: the same weights then give the same bits."""
@@ -179,7 +183,7 @@ def open_vllm(
         ]
         with learner.resting() if settings.colocate else ExitStack():
             servers = servers or stack.enter_context(
-                started(recipe, learner.source, policy.device, policy.model.dtype, scratch)
+                started(recipe, learner.source, learner.device, learner.dtype, scratch)
             )
             fleet = Fleet(servers, stop_ids, list(policy.routers.modules) if policy.routers else [])
             sampler = VllmSampler(fleet, learner, recipe, transfer, probe, longest, scratch)

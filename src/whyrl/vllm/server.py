@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from functools import cache
 from ipaddress import ip_address, ip_network
 from multiprocessing.pool import ThreadPool
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import httpx
 
 from whyrl.errors import InputError
+
+if TYPE_CHECKING:
+    from whyrl.vllm.launch import Process
 
 PRIVATE = ("127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "::1/128", "fc00::/7")
 PAUSES = (0.5, 2.0)  # seconds, between the attempts at one request
@@ -37,7 +40,7 @@ class Server:
     url: str
     timeout: float
     prefills: bool = False  # it only reads prompts
-    explain: Callable[[], str] | None = None  # how its process ended. Only a server that whyrl started has this
+    process: "Process | None" = None  # if whyrl started it
     base: str = ""  # the name under which it offers its model
     context: int = 0  # the most tokens of a prompt and its completion
     lost: str = ""  # why it is not used. Only a sync can clear this
@@ -91,7 +94,7 @@ class Server:
         self.lost = self.lost or reason
 
     def account(self) -> str:
-        return f"{self.url} {self.lost.rstrip('.')}.{self.explain() if self.explain else ''}"
+        return f"{self.url} {self.lost.rstrip('.')}.{self.process.explain() if self.process else ''}"
 
 
 @cache

@@ -44,7 +44,7 @@ class Disk:
 
     def stage(self, label: str) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
-        write(self.learner.policy.model, self.learner.trained_weights(), self.folder / label)
+        write(self.learner.stock, self.learner.trained_weights(), self.folder / label)
 
     def send(self, servers: Sequence[Server], label: str) -> None:
         on_each(servers, lambda server: reload(server, self.folder / label))
@@ -71,7 +71,7 @@ class Adapter:
 
     def send(self, servers: Sequence[Server], label: str) -> None:
         if baseless := [server for server, held in labels(servers).items() if not self.has_base(server, held)]:
-            model = load_weights(self.learner.source, self.learner.policy.model.dtype)
+            model = load_weights(self.learner.source, self.learner.dtype)
             write(model, model.named_parameters(), self.folder / "base")
             on_each(baseless, lambda server: reload(server, self.folder / "base"))
         on_each(servers, lambda server: self.swap(server, label))
@@ -111,7 +111,7 @@ def load(server: Server, route: str, body: dict[str, Any]) -> None:
     try:
         server.post(route, body)
     except Fault as fault:
-        if not fault.status or server.explain:
+        if not fault.status or server.process:
             raise
         raise Fault(
             f"{fault}. It must serve the recipe's model, and see the run's folder under the same path"

@@ -27,7 +27,7 @@ class Reading:
 class Witness:
     """Of one server."""
 
-    anchor: Reading | None = None  # the last that was clearly apart from the anchor before it, and so known to be fresh
+    anchor: Reading | None = None  # the last at which the server was seen to follow a change well above the noise
     last_change: Reading | None = None  # the last at which the server's log-probs changed at all
 
     def objection(self, now: Reading, quantised: bool) -> str:
@@ -54,7 +54,8 @@ class Witness:
         # Above the noise: it must move as the trainer does. Steps add up against the anchor until they can be told.
         noise, change = max(self.anchor.gap, LEAST_NOISE), now.trainer - self.anchor.trainer
         missed = size(now.server - self.anchor.server - change)
-        if not missed <= max(BEYOND_NOISE * noise, size(change) / 4):
+        # A large change may bring more noise with it: up to a quarter of itself in bf16, and a hundredth in fp32.
+        if not missed <= max(BEYOND_NOISE * noise, size(change) * min(0.25, 1000 * noise)):
             return (
                 f"has not followed the trainer, whose log-probs have moved by {size(change):.2g} nats: "
                 f"it is {missed:.2g} nats off, where it was {self.anchor.gap:.2g}"

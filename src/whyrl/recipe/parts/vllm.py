@@ -21,6 +21,7 @@ OURS = {  # vLLM's flags that `args` cannot set, and why
     "--data-parallel-size": "set `vllm.replicas`",
     "-dp": "set `vllm.replicas`",
 }
+COLOCATED_SHARE = 0.75  # of each card, for a server beside the trainer
 COLDEST = 0.01  # vLLM raises a lower temperature to this
 
 

@@ -1,0 +1,24 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def briefly(monkeypatch):
+    monkeypatch.setattr("whyrl.training.fidelity.PROMPTS", 8)
+    monkeypatch.setattr("whyrl.vllm.server.PAUSES", (0.0, 0.0))
+
+
+@pytest.fixture
+def serve(tiny_model):
+    """`serve()` starts a stand-in, of the tiny model unless it is given another folder."""
+    from vllm_stand_in import StandIn
+
+    servers = []
+
+    def start(folder=None, **settings):
+        servers.append(StandIn(folder or tiny_model(), **settings))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()

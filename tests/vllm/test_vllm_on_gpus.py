@@ -1,0 +1,34 @@
+"""What only cards can show: `make test-gpu`, with vLLM installed beside whyrl."""
+
+from importlib.metadata import packages_distributions
+
+import pytest
+import tiny
+import torch
+from vllm_trials import logged, recipe_on
+
+import whyrl
+
+pytestmark = pytest.mark.gpu
+SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
+EXPERTS = {"moe_intermediate_size": 128, "num_experts": 8}
+
+
+@pytest.mark.parametrize(
+    ("cards", "architecture", "changes"),
+    [
+        (1, "llama", {"vllm__colocate": True}),
+        (1, "llama", {"vllm__colocate": True, "model__lora_rank": 8}),
+        (1, "qwen3_moe", {"vllm__colocate": True, "moe__replay": True}),
+        (2, "llama", {"vllm__transfer": "nccl"}),
+        (3, "llama", {"vllm__transfer": "nccl", "vllm__tensor_parallel": 2}),
+        (3, "llama", {"vllm__prefill_replicas": 1, "vllm__replicas": 1}),
+    ],
+)
+def test_training_keeps_the_servers_in_step(tmp_path, cards, architecture, changes):
+    if torch.cuda.device_count() < cards or "vllm" not in packages_distributions():
+        pytest.skip(f"needs vLLM and {cards} CUDA devices")
+    model = tiny.save_model(tmp_path / "model", architecture, **SHAPE | (EXPERTS if "moe" in architecture else {}))
+    on_card = {"model__device": "cuda", "model__precision": "bf16", "vllm__args": ["--enforce-eager"]}
+    whyrl.train(recipe_on(tmp_path, model, train__lr=1e-2, **on_card | changes), tmp_path / "run")
+    assert max(logged(tmp_path / "run", "mismatch")) < 0.05

@@ -1,0 +1,66 @@
+"""What the tests on the stand-in and those on real vLLM share."""
+
+from contextlib import contextmanager
+
+import tiny
+import torch
+
+from whyrl.learner.learner import Learner
+from whyrl.recipe.load import load_recipe
+from whyrl.rollout.sampler import Request
+from whyrl.runs.folder import read_lines
+from whyrl.training.samplers import open_sampler
+from whyrl.training.setup import prepare
+
+REQUESTS = [Request([0, 20 + seed // 4, 21, 22], seed) for seed in range(8)]  # two groups of four
+ENVIRONMENT = """
+from whyrl.envs import Environment
+
+class Digits(Environment):
+    def respond(self, messages):
+        return f"more {len(messages[-1]['content'])}"
+    def reward(self, messages):
+        return sum(letter.isdigit() for m in messages if m["role"] == "assistant" for letter in m["content"]) / 40
+"""
+
+
+def recipe_on(folder, model, *servers, **changes):
+    urls = {"vllm__urls": [server.url for server in servers]} if servers else {}
+    return tiny.write_recipe(folder, model, sampler__engine="vllm", **urls | changes)
+
+
+def multi_turn(folder):
+    (folder / "env.py").write_text(ENVIRONMENT)
+    return {"task__env": "env.py:Digits", "reward__correctness": "env", "rollout__max_tokens": 40}
+
+
+@contextmanager
+def sampling(folder, model, *servers, **changes):
+    setup = prepare(load_recipe(recipe_on(folder, model, *servers, **changes)))
+    learner = Learner(setup.source, setup.recipe)
+    with open_sampler(setup, learner, folder / "servers") as sampler:
+        yield learner, sampler
+
+
+def move(learner, by, seed=0):
+    """As a first step of Adam's would, at the learning rate `by`."""
+    generator = torch.Generator().manual_seed(seed)
+    for master in learner.masters.values():
+        master += by * torch.randn(master.shape, generator=generator).sign()
+    learner.round_masters()
+
+
+@torch.no_grad()
+def worst_gap(learner, sampler, requests=REQUESTS, temperature=1.0):
+    """Between the log-probs that come with the samples, and those of transformers' own forward pass."""
+    gaps = []
+    for request, completion in zip(requests, sampler.sample(requests, 6, temperature), strict=True):
+        ids = request.prompt + completion.ids
+        logits = learner.policy.logits([ids])[len(request.prompt) - 1 : -1] / temperature
+        own = logits.log_softmax(-1)[range(len(completion.ids)), completion.ids]
+        gaps.append((own - torch.tensor(completion.logprobs)).abs().max().item())
+    return max(gaps)
+
+
+def logged(run, key):
+    return [row[key] for row in read_lines(run / "metrics.jsonl")[1:]]
