@@ -57,11 +57,9 @@ CASES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "sliding window": ("mistral", SMALL | {"sliding_window": 32}, {}),
     "stock path": ("gemma2", SMALL | {"layer_types": ["sliding_attention", "full_attention"] * 2}, {}),
     "wide, KL": ("llama", WIDE, FEW | KL),
-    "wide, bf16, KL": ("qwen3", WIDE | {"num_hidden_layers": 2, "vocab_size": 4096}, FEW | KL | BF16),
     "wide, 8-bit state": ("llama", WIDE, FEW | {"learner__optimizer": "adamw-8bit"}),
     "wide, NF4": ("llama", WIDE, FEW | LORA | {"learner__quantization": "nf4"}),
     "wide, two ranks": ("llama", WIDE, FEW | KL | {"parallel__devices": 2, "rollout__prompts": 4}),
-    "wide, two ranks, LoRA": ("llama", WIDE, FEW | LORA | {"parallel__devices": 2, "rollout__prompts": 4}),
 }
 USUAL = {"prompt": 32, "uneven": False, "rollout__max_tokens": 64, "train__micro_batch_tokens": 576}
 
