@@ -155,7 +155,7 @@ class Trainer:
             parts["export"] = 4 * weights
         if self.offload:
             parts["offload"] = sum(self.state.values()) + 4 * self.trained
-        if teacher and recipe.teacher.kl == "full":  # in pieces, and joined
+        if teacher and recipe.teacher.kl == "full":  # on every rank, in pieces and joined
             tokens = recipe.rollout.prompts * recipe.rollout.group_size * self.lengths.written
-            parts["teacher"] = 2 * tokens * teacher.width * self.teacher_size
+            parts["teacher"] = 2 * self.ranks * tokens * teacher.width * self.teacher_size
         return parts
