@@ -125,6 +125,14 @@ def test_fp8_is_near_the_exact_gradient_and_does_not_depend_on_micro_batches(mod
     assert torch.cosine_similarity(whole, split, 0) > torch.cosine_similarity(whole, exact, 0)
 
 
+def test_a_replica_multiplies_in_fp8_too(model):
+    learner, recipe = tiny.learner_for(model, learner__fp8=True)
+    learner.together(trials.wander)
+    replica = Replica.of(learner, recipe, frozenset({2}))
+    replica.sync(1)
+    assert logprobs(replica.policy).equal(logprobs(learner.policy))
+
+
 def test_no_fp8_product_has_a_side_that_the_hardware_would_refuse(model):
     """Emulation takes any shape. A GPU needs the second matrix's sides to be multiples of 16."""
     from torchao.float8.float8_training_tensor import Float8TrainingTensor

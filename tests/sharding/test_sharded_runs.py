@@ -22,6 +22,15 @@ from whyrl.parallel.ranks import RankLostError
 from whyrl.training.guard import Guard
 
 TWO = "parallel.devices=2"
+ENVIRONMENT = """
+from whyrl.envs import Environment
+
+class Digits(Environment):
+    def respond(self, messages):
+        return "more"
+    def reward(self, messages):
+        return sum(letter.isdigit() for message in messages for letter in message["content"]) / 100
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +101,16 @@ def test_warm_start_drift_overlap_and_rollbacks_go_as_in_one_process(tiny_model,
         outcome = run(recipe, tmp_path / name, f"parallel.devices={devices}", fault=scripted_doctor)
         assert [each.action for each in outcome.interventions] == ["rollback", "rollback"]
     assert {"kl", "drift/kl", "staleness"} <= log(tmp_path / "two")[-1].keys()
+    assert_close_runs(tmp_path / "two", tmp_path / "one")
+
+
+def test_episodes_of_several_turns_go_as_in_one_process(tiny_model, tmp_path):
+    (tmp_path / "env.py").write_text(ENVIRONMENT)
+    settings = {"task__env": "env.py:Digits", "reward__correctness": "env", "rollout__max_tokens": 60}
+    recipe = tiny.write_recipe(tmp_path, tiny_model(), train__steps=1, train__lr=1e-4, **settings)
+    for name, devices in (("one", 1), ("two", 2)):
+        run(recipe, tmp_path / name, f"parallel.devices={devices}")
+    assert log(tmp_path / "two")[-1]["turns"] > 1
     assert_close_runs(tmp_path / "two", tmp_path / "one")
 
 

@@ -25,7 +25,8 @@ def nf4_layer(layer: nn.Linear, device: torch.device) -> Any:
     from bitsandbytes.nn import Linear4bit, Params4bit
 
     small = Linear4bit(layer.in_features, layer.out_features, False, layer.weight.dtype, True, "nf4", device="meta")
-    small.weight = Params4bit(layer.weight.data, requires_grad=False, quant_type="nf4", module=small).to(device)
+    weight: Any = Params4bit(layer.weight.data, requires_grad=False, quant_type="nf4", module=small)
+    small.weight = weight.to(device)  # which is what quantises it
     small.bias = layer.bias
     small.support_avx512bf16_for_cpu = False  # in eval mode it would repack the weight for a kernel with no backward
     return small

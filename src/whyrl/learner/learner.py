@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from whyrl.learner.experts import attach_routers, require_routers
 from whyrl.learner.formats import multiply_in_fp8, store_in_nf4
-from whyrl.learner.layers import adapt, linear_layers, recompute_layers  # noqa: F401
+from whyrl.learner.layers import adapt, recompute_layers
 from whyrl.learner.optimizer import moments, new_optimizer
 from whyrl.learner.state import read_state, stored_keys, write_state
 from whyrl.learner.teacher import Teacher

@@ -31,7 +31,7 @@ def eight_bit_adamw(groups: list[dict[str, Any]], embeddings: set[Tensor]) -> Op
     require("quant", "bitsandbytes")
     from bitsandbytes.optim import AdamW8bit
 
-    optimizer = AdamW8bit(groups, weight_decay=0.0)
+    optimizer: Any = AdamW8bit(groups, weight_decay=0.0)
     for number, group in enumerate(optimizer.param_groups):
         for place, master in enumerate(group["params"]):
             optimizer.args.optim_bits = 32 if master in embeddings else 8  # read only here

@@ -8,7 +8,7 @@ from torch import nn
 
 from whyrl.errors import InputError, require
 from whyrl.learner.experts import attach_routers
-from whyrl.learner.formats import store_in_nf4
+from whyrl.learner.formats import multiply_in_fp8, store_in_nf4
 from whyrl.learner.layers import adapt
 from whyrl.learner.learner import Learner
 from whyrl.models.loading import gist, load_weights
@@ -38,6 +38,8 @@ class Replica(LocalSampler):
             raise InputError(f"`sampler.device` is {settings.device}: {gist(error)}") from None
         policy = Policy.of(model, source.tokenizer)
         attach_routers(policy, source, recipe.moe)
+        if recipe.learner.fp8 and settings.quantization == "none":
+            multiply_in_fp8(linears, device, learner.dtype)
         chosen = set() if settings.quantization == "none" else set(linears)
         quantised = {f"{name}.weight": layer for name, layer in model.named_modules() if layer in chosen}
         for layer in quantised.values():
@@ -68,6 +70,6 @@ def quantise(layer: nn.Module, kind: str) -> None:
     configs: dict[str, Any] = {
         "fp8": lambda: ao.Float8WeightOnlyConfig(set_inductor_config=False),
         "int8": lambda: ao.Int8WeightOnlyConfig(set_inductor_config=False),
-        "int4": lambda: ao.IntxWeightOnlyConfig(weight_dtype=torch.int4),
+        "int4": lambda: ao.IntxWeightOnlyConfig(weight_dtype=torch.int4),  # type: ignore[attr-defined]
     }
     ao.quantize_(layer, configs[kind]())

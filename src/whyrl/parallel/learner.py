@@ -13,6 +13,7 @@ import transformers
 from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
+from transformers import PreTrainedModel
 
 from whyrl.errors import InputError
 from whyrl.learner.experts import require_routers
@@ -54,7 +55,7 @@ class ShardedLearner(Learner):
         transformers.logging.set_verbosity_error()
         self.ranks, self.source, self.recipe, self.device = ranks, source, recipe, ranks.device
         self.dtype, offload = pick_dtype(recipe.model.precision, ranks.device), recipe.learner.offload
-        self.stock = loaded.get("student")
+        self.stock = loaded.get("trained")
         model = skeleton(self.stock)
         self.adapter = adapt(self.stock, source, recipe)[0] if self.stock else None
         with torch.device("meta"):
@@ -69,7 +70,7 @@ class ShardedLearner(Learner):
         self.equip(linears)
         self.teacher = None
         if teacher:
-            dtype, stock = pick_dtype(teacher_precision(recipe), ranks.device), loaded.get("teacher")
+            dtype, stock = pick_dtype(teacher_precision(recipe), ranks.device), loaded.get("frozen")
             policy = shard(skeleton(stock), stock, teacher.tokenizer, ranks, dtype, offload)
             policy.escort = lambda own: self.together(escort, True, own=own)
             self.teacher = Teacher.of(teacher, recipe, policy)
@@ -80,11 +81,11 @@ class ShardedLearner(Learner):
         """Only rank 0 reads the weights, and before any order is given: a download may outlast `parallel.timeout`."""
         require_routers(source, recipe.moe)
         dtype = pick_dtype(recipe.model.precision, ranks.device) if recipe.model.lora_rank else torch.float32
-        loaded = {"student": load_weights(source, dtype)}
+        loaded = {"trained": load_weights(source, dtype)}
         if teacher:
             dtype = pick_dtype(teacher_precision(recipe), ranks.device)
-            loaded["teacher"] = load_weights(teacher, dtype).requires_grad_(False)
-        ranks.order(build, source, recipe, teacher, loaded=loaded)
+            loaded["frozen"] = load_weights(teacher, dtype).requires_grad_(False)
+        ranks.order(build, source, recipe, teacher, **loaded)
         return ranks.learner
 
     def together(self, work: Callable[..., Result], *args: Any, **private: Any) -> Result:
@@ -217,8 +218,10 @@ class ShardedLearner(Learner):
             raise ValueError(damage)
 
 
-def build(ranks: Ranks, *args: Any, loaded: Mapping[str, Any] | None = None) -> None:
-    ranks.learner = ShardedLearner(ranks, *args, loaded=loaded or {})
+def build(
+    ranks: Ranks, source: ModelSource, recipe: Recipe, teacher: ModelSource | None, **loaded: PreTrainedModel
+) -> None:
+    ranks.learner = ShardedLearner(ranks, source, recipe, teacher, loaded)
 
 
 def carry_out(ranks: Ranks, work: Callable[..., Result], *args: Any, **private: Any) -> Result:

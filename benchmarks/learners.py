@@ -1,0 +1,90 @@
+"""One update of SmolLM2-135M-Instruct on the same rollout: in one process, on two ranks, and in fewer bits.
+
+python benchmarks/learners.py
+"""
+
+import gc
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whyrl.envs import Problem
+from whyrl.learner.learner import Learner
+from whyrl.learner.update import assign_credit, update
+from whyrl.models.loading import ModelSource, find_model
+from whyrl.parallel.learner import ShardedLearner
+from whyrl.parallel.world import lead
+from whyrl.recipe.load import build_recipe, nest
+from whyrl.recipe.schema import Recipe
+from whyrl.rollout.chat import Chat
+from whyrl.rollout.episode import Episode
+from whyrl.rollout.sampler import Request
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASE = {"model.name": MODEL, "model.device": "cpu", "model.precision": "fp32", "task.train": "builtin:sums"}
+LORA = {"model.lora_rank": 16}
+SETTINGS = {  # each is compared with the last before it that has no `learner` or `parallel` key
+    "one process": {},
+    "two ranks": {"parallel.devices": 2},
+    "8-bit moments": {"learner.optimizer": "adamw-8bit"},
+    "FP8, emulated": {"learner.fp8": True},
+    "LoRA": LORA,
+    "QLoRA": LORA | {"learner.quantization": "nf4"},
+}
+
+
+def rollout(learner: Learner, source: ModelSource) -> list[Episode]:
+    """Two groups of four, with rewards of 0 and 1 in turn."""
+    chat = Chat.of(source, "", "", {})
+    prompts = [chat.prompt_ids([{"role": "user", "content": f"Why is the {what} blue?"}]) for what in ("sky", "sea")]
+    requests = [Request(prompts[seed // 4], seed) for seed in range(8)]
+    completions = learner.sampler(chat.stop_ids, 8).sample(requests, 16, 1.0)
+    return [
+        Episode(Problem("", "", None), n // 4, [completion.after(requests[n].prompt, 0)], reward=float(n % 2))
+        for n, completion in enumerate(completions)
+    ]
+
+
+def measure(learner: Any, episodes: list[Episode], recipe: Recipe) -> tuple[Tensor, float, float]:
+    """Every seventh entry of the gradient, the mean gap to the sampler's log-probs, and this rank's megabytes."""
+    parts: list[Tensor] = []
+
+    def keep_gradient(lr: float) -> float:
+        learner.gradient_norm()
+        for master in learner.masters.values():
+            parts.append(torch.cat(learner.policy.from_all(master.grad)).flatten()[::7].clone())  # to spare memory
+        return 0.0
+
+    learner.step = keep_gradient
+    gap = update(learner, assign_credit(learner, episodes, recipe), recipe, 1, 0.0)["mismatch"]
+    frozen = [weight for weight in learner.policy.model.parameters() if not weight.requires_grad]
+    scales = [weight.quant_state.absmax for weight in frozen if hasattr(weight, "quant_state")]
+    held = [*frozen, *scales, *learner.masters.values(), *Learner.training_state(learner).values()]
+    return torch.cat(parts), gap, sum(tensor.nbytes for tensor in held) / 1e6
+
+
+def main() -> None:
+    source, episodes, exact = find_model(MODEL), [], torch.zeros(0)
+    print("| learner | weights and moments, MB a rank | gap, nats a token | gradient's error | its cosine |")
+    for name, settings in SETTINGS.items():
+        recipe = build_recipe(nest(BASE | settings), name)
+        with ExitStack() as stack:
+            if recipe.parallel.devices > 1:
+                learner: Learner = ShardedLearner.of(stack.enter_context(lead(recipe, 2)), source, recipe, None)
+            else:
+                learner = Learner(source, recipe)
+            episodes = episodes or rollout(learner, source)
+            gradient, gap, megabytes = learner.together(measure, episodes, recipe)
+        del learner
+        gc.collect()
+        exact = gradient.double() if settings in ({}, LORA) else exact
+        error, cosine = (gradient - exact).norm() / exact.norm(), torch.cosine_similarity(gradient.double(), exact, 0)
+        print(f"| {name} | {megabytes:,.0f} | {gap:.1e} | {error:.1e} | {cosine:.4f} |", flush=True)
+
+
+if __name__ == "__main__":
+    import learners  # by name, as the other rank will have to find `measure`
+
+    learners.main()
