@@ -71,7 +71,7 @@ def test_the_log_measures_from_the_end_of_the_warm_start_and_training_is_untouch
     assert [row["step"] for row in rows if "drift/kl" in row] == [2, 4]
     assert [{k: v for k, v in row.items() if not k.startswith("drift/")} for row in rows] == log(tmp_path / "off")
 
-    texts = neutral_tokens("", tiny.tokenizer(), 128, 256)
+    texts = neutral_tokens("", tiny.tokenizer(), 64, 256)
     start = drift.read(policy_of(tmp_path / "on/checkpoints/step-000000"), texts)
     moved = drift.shift(policy_of(tmp_path / "on/model"), start)
     assert rows[-1]["drift/kl"] == pytest.approx(moved.kl.mean().item(), rel=0.01)
@@ -89,7 +89,7 @@ def test_kills_and_rollbacks_leave_the_same_drift(tiny_model, tmp_path, rank, mo
     run(recipe, tmp_path / "killed", resume=True, fault=scripted_doctor)
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
 
-    start = drift.read(policy_of(tiny_model()), neutral_tokens("", tiny.tokenizer(), 128, 256))
+    start = drift.read(policy_of(tiny_model()), neutral_tokens("", tiny.tokenizer(), 64, 256))
     expected = drift.shift(policy_of(tmp_path / "whole/model"), start).kl.mean().item()
     assert log(tmp_path / "killed")[-1]["drift/kl"] == pytest.approx(expected, rel=0.01)
 
@@ -104,7 +104,7 @@ def test_a_run_outlives_the_loss_of_its_start(tiny_model, tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"drift__text": "absent.txt"}, "absent.txt"), ({"drift__every": 0, "drift__tokens": 64}, "no effect")],
+    [({"drift__text": "absent.txt"}, "absent.txt"), ({"drift__every": 0, "drift__tokens": 32}, "no effect")],
 )
 def test_a_bad_table_is_refused_before_anything_is_written(tiny_model, tmp_path, changes, message):
     with pytest.raises(InputError, match=message):

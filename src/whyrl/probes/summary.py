@@ -18,6 +18,11 @@ def figure(value: float, spec: str) -> str:
     return format(value + 0.0, spec) if math.isfinite(value) else "-"
 
 
+def share(value: float) -> str:
+    """Of millions of weights, a few are not none."""
+    return "none" if value == 0 else "under 0.01%" if value < 1e-4 else f"{value:.2%}"
+
+
 def interval(estimate: Estimate, spec: str) -> str:
     if not math.isfinite(estimate.low + estimate.high):
         return figure(estimate.mean, spec)
@@ -62,6 +67,7 @@ def of_forks(forks: "Forks") -> list[str]:
         f"in log-prob, and the less sure half {interval(forks.top_half, '.0%')}.",
         f"Spearman's correlation of entropy and change is {interval(forks.spearman, '.2f')}. A token moved by "
         f"{interval(forks.mean_change, '.3g')} nats on average, over {extent}.",
+        "A sure token has little room to move, so random changes to the weights also gather at the unsure ones.",
     ]
 
 
@@ -72,8 +78,8 @@ def of_weights(weights: "Weights") -> list[str]:
     if math.isnan(total.relative_l2):
         return ["Some weights are not finite."]
     return [
-        f"The weights moved by {figure(total.relative_l2, '.2e')} of their norm, and {total.moved:.2%} of them by more "
-        "than 0.01 of their tensor's standard deviation."
+        f"The weights moved by {figure(total.relative_l2, '.2e')} of their norm, and {share(total.moved)} of them "
+        "by more than 0.01 of their tensor's standard deviation."
     ]
 
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from whyrl.probes import summary
-from whyrl.probes.summary import figure, interval
+from whyrl.probes.summary import figure, interval, share
 from whyrl.report.text import Trimmed, hanging, indented, line
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def blocks(result: "Result") -> Iterator[RenderableType]:
         yield table(
             ["group", "weights", "relative L2", "moved", "differ"],
             (
-                [name, f"{of.parameters:,}", figure(of.relative_l2, ".2e"), f"{of.moved:.2%}", f"{of.changed:.1%}"]
+                [name, f"{of.parameters:,}", figure(of.relative_l2, ".2e"), share(of.moved), share(of.changed)]
                 for name, of in result.weights.groups.items()
             ),
         )

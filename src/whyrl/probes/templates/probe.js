@@ -35,6 +35,8 @@ function weightsByLayer(measure, y) {
 function driftByLayer(names) {
   const layers = data.drift.layers.map((_, index) => index);
   const traces = names.flatMap((name, index) => banded(layers, data.drift.layers.map((layer) => layer[name]), series(index)));
+  // For a small shift the two curves coincide, and the second must not hide the first.
+  if (names.length > 1) Object.assign(traces.at(-1), { mode: "lines", line: { color: series(1), width: 2, dash: "2px,3px" } });
   return { traces, x: layerAxis(layers), y: { tickformat: ".2~%", rangemode: "tozero" }, shapes: [level(0)] };
 }
 
