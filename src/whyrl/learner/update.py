@@ -136,7 +136,7 @@ def accumulate_gradient(
 def measures(learner: Learner, batch: Batch, places: Tensor, algorithm: Algorithm) -> list[Measure]:
     """What the loss needs of the whole distribution at the tokens `places`."""
     needed: list[Measure] = [entropy] if algorithm.entropy_coef else []
-    if learner.teacher and learner.teacher.kl != "sampled":
+    if learner.teacher and learner.teacher.kl != "sampled" and algorithm.name != "sft":  # as a warm start is
         needed.append(learner.teacher.divergence(batch, places))
     return needed
 

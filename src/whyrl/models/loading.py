@@ -1,5 +1,6 @@
 """Find a model and read it: the small files first, so that mistakes surface before any weights load."""
 
+import gc
 import json
 import textwrap
 from dataclasses import dataclass
@@ -102,6 +103,8 @@ def declared_stop_ids(name: str, revision: str, config: Any) -> frozenset[int]:
 
 def load_weights(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
     """On the CPU, and in eval mode for good: with dropout on, the same weights would give different log-probs."""
+    if torch.cuda.is_initialized():
+        gc.collect()  # an earlier model may lie in a reference cycle, and still hold the card
     # The fused attention kernels leave out Gemma 2's soft cap.
     soft_capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
     try:

@@ -17,6 +17,9 @@ from torch import Tensor
 MAX_PADDING = 2.0  # a bucket's padded attention may cost this many times its useful part
 SHORT = 512  # keys. Up to here a CPU does better with plain matrix products, and their scores take little memory
 
+# cuDNN's attention builds a plan for each new shape, and here nearly every pass and every sampled token has one.
+torch.backends.cuda.enable_cudnn_sdp(False)
+
 
 class Branch(NamedTuple):
     path: list[int]  # nodes, from the root
