@@ -100,6 +100,16 @@ def stand_in_kl(setup: Setup, cheap: Policy, batch: Batch) -> Estimate:
     return by_episode(batch, torch.cat(list(map(compare, batch.micro_batches(range(len(batch.episodes)))))))
 
 
+def judge_losses(setup: Setup, episodes: list[Episode]) -> Iterator[Finding]:
+    """An episode that is left out of the update learns nothing from the teacher either."""
+    needs_reward = setup.recipe.algorithm.name != "distill"
+    lost = [each for each in episodes if (each.reward is None if needs_reward else each.stop == "fault")]
+    if (share := len(lost) / len(episodes)) >= 0.05:
+        errors = list(dict.fromkeys(episode.error for episode in lost if episode.error))
+        evidence = f"{share:.0%} of the model's episodes are unscored, so the teacher's KL is not trained on them."
+        yield found("missing-reward", "critical" if share >= 0.5 else "warning", evidence, errors[:2])
+
+
 def judge_teacher(setup: Setup, survey: TeacherSurvey) -> Iterator[Finding]:
     if (gap := survey.stand_in_kl) and gap.mean > FAITHFUL:
         evidence = (
