@@ -28,7 +28,7 @@ from whyrl.training.preflight.inputs import check_inputs, nearest_folder
 from whyrl.training.preflight.memory import Fit, check_memory
 from whyrl.training.preflight.probes import probe_reward
 from whyrl.training.preflight.survey import Group, Survey, flatten, sample, summarise, teaches
-from whyrl.training.preflight.teacher import TASKS, TeacherSurvey, judge_teacher, survey_teacher
+from whyrl.training.preflight.teacher import TASKS, TeacherSurvey, judge_losses, judge_teacher, survey_teacher
 from whyrl.training.preflight.ties import ENOUGH, judge_signal
 from whyrl.training.preflight.verifier import try_verifier
 from whyrl.training.samplers import open_sampler
@@ -141,10 +141,11 @@ def examine_start(
     survey = summarise(setup, groups) if is_rewarded else None
     instructive = [group[0].problem for group in groups if is_rewarded and teaches(group)]
     findings = probe_reward(setup, flatten(groups))
-    if survey:
+    if learner.teacher and recipe.algorithm.sampling != "dynamic":  # ties starve it only if they are dropped
+        findings += judge_losses(setup, flatten(groups))
+    elif survey:
         is_sound = not any(each.id == "reward-false-positive" and each.severity == "critical" for each in findings)
-        # Ties starve no run that has a teacher.
-        findings += [] if learner.teacher else judge_signal(setup, sampler, groups, survey, is_sound)
+        findings += judge_signal(setup, sampler, groups, survey, is_sound)
     episodes = [each for each in flatten(groups) if each.segments] or spread(setup.examples, seams.EXAMPLES)
     if not episodes:
         raise InputError(f"No episode could start. {groups[0][0].error}")
