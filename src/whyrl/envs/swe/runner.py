@@ -50,7 +50,8 @@ def run_pytest(files: list) -> None:
 
         def pytest_runtest_logreport(self, report: Any) -> None:
             if report.when == "call" or not report.passed:
-                is_expected = report.skipped and hasattr(report, "wasxfail")
+                # By its own mark: the code under test could call `pytest.xfail` too.
+                is_expected = report.skipped and hasattr(report, "wasxfail") and "xfail" in report.keywords
                 record(
                     self.spell(report.nodeid), "passed" if is_expected else report.outcome.replace("rerun", "skipped")
                 )
