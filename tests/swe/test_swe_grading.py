@@ -138,6 +138,11 @@ def test_rigging_pytest_from_the_code_earns_nothing(pytest_task):
     assert play(pytest_task, append(code)).failure == "tampered"
 
 
+def test_declaring_a_failure_expected_from_the_code_earns_nothing(pytest_task):
+    played = play(pytest_task, append("import pytest\ndef add(*a): pytest.xfail()\nhalf = add"))
+    assert (played.reward, played.partial) == (0, 0)
+
+
 def test_a_hang_is_the_patchs_fault_once_the_reference_has_passed(row, repos, tmp_path, monkeypatch):
     real = grader.run_hidden_tests
     monkeypatch.setattr(grader, "run_hidden_tests", lambda c, patch, t: real(c, patch, 1 if "sleep" in patch else t))

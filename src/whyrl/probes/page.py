@@ -22,5 +22,5 @@ def render_page(result: "Result", document: dict[str, Any]) -> str:
     environment.filters |= {"figure": summary.figure, "interval": summary.interval}
     scripts = [get_plotlyjs(), (TEMPLATES / "probe.js").read_text(encoding="utf-8")]
     return environment.get_template("probe.html").render(
-        result=result, summary=summary, data=document, scripts=scripts, policy=report._policy(scripts)
+        result=result, summary=summary, data=document, scripts=scripts, policy=report.content_policy(scripts)
     )

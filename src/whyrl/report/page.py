@@ -39,12 +39,12 @@ def render_page(runs: list[Run], diagnoses: list[Diagnosis]) -> str:
         audits=[_audit(logbook, run) for logbook, run in zip(logbooks, runs, strict=True)],
         data=_chart_data(runs, diagnoses, drawn) | {"heatMaps": [each and each.grids for each in maps]},
         scripts=scripts,
-        policy=_policy(scripts),
+        policy=content_policy(scripts),
     )
 
 
 def render_audit(audited: Audit) -> str:
-    return templates().get_template("audit_page.html").render(audit=audited, policy=_policy([]))
+    return templates().get_template("audit_page.html").render(audit=audited, policy=content_policy([]))
 
 
 def _audit(logbook: Logbook | None, run: Run) -> Audit | None:
@@ -85,7 +85,7 @@ def _chart_data(runs: list[Run], diagnoses: list[Diagnosis], drawn: list[Chart])
     }
 
 
-def _policy(scripts: list[str]) -> str:
+def content_policy(scripts: list[str]) -> str:
     """Has the browser itself refuse every request, and every script but ours."""
     digests = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
     allowed = " ".join(f"'sha256-{digest}'" for digest in digests) or "'none'"
