@@ -39,7 +39,7 @@ EQUAL_SUMS = [(a, 59 - a) for a in range(10, 50)]  # even a barely trained model
 def small_lab(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(sums, "split", lambda: sums.Split(EQUAL_SUMS, EQUAL_SUMS))
+        patch.setattr(sums, "split", lambda: sums.Split(8 * EQUAL_SUMS, EQUAL_SUMS))
         for name, case in CASES.items():
             patch.setitem(CASES, name, shortened(case))
         yield

@@ -17,7 +17,7 @@ def finishes_and_fails(case: Case) -> str | None:
     if not chart.never_succeeds or eval_outscores_reward(case):
         return None
     finished = 1 - share(chart, "truncated") - share(chart, "out_of_turns")
-    if finished >= 0.1:
+    if finished >= 0.1 and share(chart, "out_of_turns") < 0.75:  # else those that finish are those that give up
         return f"{finished:.0%} of episodes end within the limits, and fail all the same"
     return wastes_turns(case)
 

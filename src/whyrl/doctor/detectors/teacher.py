@@ -56,7 +56,7 @@ def _level_stretch(kl: Series) -> Series | None:
         return None
     latest = min(2 * len(kl) // 3, len(kl) - SHORTEST_PLATEAU)
     for first in np.unique(np.linspace(1, latest, 12).astype(int)):
-        stretch = kl.between(kl.steps[first])
+        stretch = kl.between(int(kl.steps[first]))
         trend, level = stretch.gain, stretch.values.mean()
         is_level = trend.size <= 0.1 * abs(level) or (abs(trend.z) < 2 and trend.size <= 0.3 * abs(level))
         if is_level and level <= 0.8 * kl.start:
