@@ -1,5 +1,8 @@
 """A teacher reads the student's own tokens, so both must mean the same by them. Nothing else would show it."""
 
+from collections.abc import Sequence
+
+from whyrl.envs.tools import Schema
 from whyrl.errors import InputError
 from whyrl.models.loading import ModelSource, find_model
 from whyrl.recipe.schema import Recipe
@@ -12,12 +15,14 @@ EXCHANGE = [
 ]
 
 
-def find_teacher(recipe: Recipe, key: str, student: Chat, longest: int) -> ModelSource:
+def find_teacher(recipe: Recipe, key: str, student: Chat, longest: int, tools: Sequence[Schema] = ()) -> ModelSource:
     """`key` is `name` or `full`. `longest` is the most tokens that an episode can have."""
     settings = recipe.teacher
     source = find_model(getattr(settings, key), settings.revision if key == "name" else "main")
     teacher = Chat.of(source, "", student.system_prompt, student.options)
     problem = other_vocabulary(student, teacher) or other_template(student, teacher) or other_stop(student, teacher)
+    if not problem and tools:
+        problem = other_template(student.with_tools([*tools]), teacher.with_tools([*tools]))
     if not problem and source.context_length and source.context_length < longest:
         problem = (
             f"reads at most {source.context_length:,} tokens, and an episode can have {longest:,}. "
