@@ -79,7 +79,8 @@ def on_one_scale(name: str, signals: list[Signal], axis: Axis, ascii_only: bool)
     joined = replace(signals[0], steps=steps, values=np.concatenate([signal.values for signal in signals]))
     whole = Axis(0, span * len(signals) - 1, axis.width * len(signals))
     drawn = sparkline(name, joined, whole, ascii_only=ascii_only)
-    return [drawn[start : start + axis.width] for start in range(0, whole.width, axis.width)]
+    lead = len(drawn) - len(drawn.lstrip())  # before a run's first point, the line still holds the last run's level
+    return [drawn[start + lead : start + axis.width].rjust(axis.width) for start in range(0, whole.width, axis.width)]
 
 
 def diagnosis(case: Case, broken: Result) -> Iterator[RenderableType]:
