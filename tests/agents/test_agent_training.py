@@ -110,3 +110,27 @@ def test_check_stops_an_environment_that_pays_for_nothing(tmp_path, recipe):
     (tmp_path / "env.py").write_text(ENVIRONMENT.replace("return sum(", "return 1 - sum("))
     result = checkup.check(load_recipe(recipe), prompts=2)
     assert result.verdict == "fix-first" and "reward-false-positive" in [finding.id for finding in result.findings]
+
+
+@pytest.mark.parametrize(("sampling", "verdict"), [("plain", "go"), ("dynamic", "fix-first")])
+def test_check_counts_turn_rewards_as_a_signal_unless_their_groups_are_dropped(tmp_path, recipe, sampling, verdict):
+    source = ENVIRONMENT.replace("return sum(", "return 0 * sum(").replace("0.1 * any(", "0.1 * sum(")
+    (tmp_path / "env.py").write_text(source.replace("messages[-2]", "messages[1]"))
+    result = checkup.check(load_recipe(recipe, [f"algorithm.sampling={sampling}", "rollout.max_turns=1"]))
+    assert result.verdict == verdict and "no-reward-variance" in [finding.id for finding in result.findings]
+
+
+@pytest.mark.parametrize(
+    ("reward", "algorithm", "finding"),
+    [
+        ("1 / (not messages[1]['content']) *", "distill", "missing-reward"),
+        ("0 *", "dapo", "no-reward-variance"),
+    ],
+)
+def test_check_sees_episodes_that_the_teacher_would_never_teach(
+    tmp_path, recipe, tiny_model, reward, algorithm, finding
+):
+    (tmp_path / "env.py").write_text(ENVIRONMENT.replace("return sum(", f"return {reward} sum("))
+    changes = [f"teacher.name={tiny_model()}", f"algorithm.name={algorithm}", "rollout.max_turns=1"]
+    result = checkup.check(load_recipe(recipe, changes))
+    assert (finding, "critical") in [(each.id, each.severity) for each in result.findings]

@@ -88,7 +88,7 @@ def test_logging_shows_the_wrong_turn_and_changes_no_reward(play):
     episode = play([8, 9, 3])
     turns = pytest.approx([0.8, 0.9, 0.3, 0.1])
     assert episode.extra["verifier"] == {"score": pytest.approx(0.1), "turns": turns, "wrong_turn": 3}
-    assert (episode.reward, episode.turn_rewards, episode.rewards) == (0, [0] * 4, {"correct": 0})
+    assert (episode.reward, episode.turn_rewards, episode.rewards) == (0, [0] * 4, {"correct": 0, "turns": 0})
     assert play([8, 3], per="episode").extra["verifier"] == {
         "score": pytest.approx(0.1),
         "turns": [],

@@ -1,15 +1,21 @@
 """Try an environment once, with no model, so that its mistakes surface before any weights load."""
 
+import inspect
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 
-from whyrl.envs.cells import as_messages
 from whyrl.envs.environment import Environment, Unscored
 from whyrl.envs.gym import Gym
 from whyrl.envs.problems import Problem
+from whyrl.envs.returns import as_behaviours, as_notes, as_opening, as_response, as_score
 from whyrl.envs.tools import Schema, Toolbox
 from whyrl.errors import InputError
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards.loading import describe
+
+METHODS = [name for name in vars(Environment) if not name.startswith("_")]
+INIT = "Write `def __init__(self, problem):`, and begin it with `super().__init__(problem)`."
 
 
 @dataclass(frozen=True)
@@ -17,32 +23,63 @@ class Rehearsal:
     tools: list[Schema] = field(default_factory=list)
     behaviours: list[str] = field(default_factory=list)
     idle_reward: float | None = None  # for an agent that does nothing and says nothing
+    pays_turns: bool = False
 
 
 def rehearse(recipe: Recipe, gym: Gym, problem: Problem) -> Rehearsal:
     try:
-        environment = gym.new(problem)
+        environment = new_environment(gym, problem)
         try:
             return idle_episode(recipe, environment)
         finally:
             environment.close()
+    except (InputError, Unscored) as error:
+        raise InputError(f"task.env fails on {problem.place}: {error}") from error
     except (Exception, SystemExit) as error:
-        reason = str(error) if isinstance(error, InputError | Unscored) else describe(error)
-        raise InputError(f"task.env fails on {problem.place}: {reason}") from error
+        raise InputError(
+            f"task.env fails on {problem.place}: {describe(error)}. "
+            "It was tried with an empty reply and no call, which a model may give too."
+        ) from error
+
+
+def new_environment(gym: Gym, problem: Problem) -> Environment:
+    try:
+        inspect.signature(gym.new).bind(problem)
+    except TypeError:
+        raise InputError(f"Its `__init__` must take the problem, and nothing else. {INIT}") from None
+    environment = gym.new(problem)
+    if not hasattr(environment, "problem"):
+        raise InputError(f"It has no `self.problem`. {INIT}")
+    for name in METHODS:
+        if not callable(method := getattr(environment, name)):
+            raise InputError(
+                f"Its `{name}` is {method!r:.60}, and must be a method. Return the value from `def {name}`, "
+                "or give your attribute another name."
+            )
+        if inspect.iscoroutinefunction(method):
+            raise InputError(f"Its `{name}` is async, as only tools may be. Remove `async`, and use `asyncio.run`.")
+    if callable(getattr(environment, "behaviors", None)) and type(environment).behaviours is Environment.behaviours:
+        raise InputError("Its `behaviors` would never be called. Spell it `behaviours`.")
+    return environment
 
 
 def idle_episode(recipe: Recipe, environment: Environment) -> Rehearsal:
+    """Every method is called, in an episode's order."""
     scores, is_asked = type(environment).reward is not Environment.reward, recipe.reward.correctness == "env"
     if is_asked and not scores:
         raise InputError("It has no `reward` method. Add one, or name a grader in `reward.correctness`.")
     if scores and not is_asked:
         raise InputError('It has a `reward` method, which would have no effect. Set `reward.correctness = "env"`.')
     toolbox = Toolbox(environment.tools(), recipe.rollout.tool_timeout, recipe.rollout.max_tool_chars)
-    messages = [*as_messages(environment.start(), "user"), {"role": "assistant", "content": ""}]
-    try:
-        reward = environment.reward(messages) if scores else None
-    except Unscored:  # that is this problem's fault; the others may be fine
-        return Rehearsal(toolbox.schemas, list(environment.behaviours(messages)))
-    if reward is not None and not hasattr(reward, "__float__"):
-        raise InputError(f"Its `reward` returned {reward!r:.60}. Return a number, or None.")
-    return Rehearsal(toolbox.schemas, list(environment.behaviours(messages)), reward)
+    messages, reward = [*as_opening(environment.start()), {"role": "assistant", "content": ""}], None
+    with suppress(Unscored):  # that is this problem's fault; the others may be fine
+        messages += (answers := as_response(environment.respond(deepcopy(messages))))
+        as_score("turn_reward", environment.turn_reward(deepcopy(messages)))
+        if answers:
+            environment.is_done(deepcopy(messages))
+        reward = as_score("reward", environment.reward(deepcopy(messages))) if scores else None
+        as_score("partial_credit", environment.partial_credit(deepcopy(messages)))
+    behaviours = as_behaviours(environment.behaviours(messages))
+    as_notes(getattr(environment, "notes", {}))
+    pays_turns = type(environment).turn_reward is not Environment.turn_reward
+    return Rehearsal(toolbox.schemas, list(behaviours), reward, pays_turns)

@@ -6,7 +6,7 @@ import json
 import re
 import threading
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,6 +34,8 @@ _signatures: dict[Any, Signature] = {}  # by code, since every episode brings it
 
 class Toolbox:
     def __init__(self, functions: Sequence[Callable[..., Any]], timeout: float, max_chars: int) -> None:
+        if not isinstance(functions, Collection) or not all(map(callable, functions)):
+            raise InputError(f"Its `tools` returned {functions!r:.60}. Return a list of functions.")
         self.timeout, self.max_chars = timeout, max_chars
         self.functions = {name_of(function): function for function in functions}
         if len(self.functions) < len(functions):

@@ -1,6 +1,5 @@
 """One episode in progress: the model's turns go to the environment, and its answers come back."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from whyrl.envs import Call, Environment, Message, Problem, Unscored
-from whyrl.envs.cells import as_messages
+from whyrl.envs.returns import as_behaviours, as_notes, as_opening, as_response, as_score
 from whyrl.envs.tools import Toolbox
 from whyrl.errors import InputError
 from whyrl.recipe.schema import Rollout
@@ -54,7 +53,7 @@ class Agent:
             self.environment = self.rules.new_environment(self.episode.problem)
             limits = self.rules.limits
             self.toolbox = Toolbox(self.environment.tools(), limits.tool_timeout, limits.max_tool_chars)
-            self.messages = as_messages(self.environment.start(), "user")
+            self.messages = as_opening(self.environment.start())
 
     def request(self) -> Request | None:
         """For the next turn; None once the episode is over. This tokenises, so it stays on the main thread."""
@@ -103,7 +102,8 @@ class Agent:
             answers = [] if self.is_cut_off else self.results() or self.response()
             self.messages += answers
             if self.rules.multi_turn:
-                self.episode.turn_rewards.append(as_number(environment.turn_reward(self.transcript()) or 0.0) or 0.0)
+                earned = as_score("turn_reward", environment.turn_reward(self.transcript()))
+                self.episode.turn_rewards.append(earned or 0.0)
             if self.is_cut_off:
                 self.end(self.limit_reached())
             elif not answers or environment.is_done(self.transcript()):
@@ -122,8 +122,7 @@ class Agent:
         ]
 
     def response(self) -> list[Message]:
-        said = self.environment.respond(self.transcript())
-        messages = as_messages(said, "user") if said else []
+        messages = as_response(self.environment.respond(self.transcript()))
         return [message | {"content": self.chat.defused(message["content"])} for message in messages]
 
     def conclude(self) -> None:
@@ -133,11 +132,12 @@ class Agent:
         if self.rules.multi_turn and episode.stop != "fault":
             with self.faults_recorded():
                 if self.rules.environment_scores:
-                    episode.rewards["correct"] = as_number(self.environment.reward(self.transcript()))
-                episode.turn_rewards[-1] += as_number(self.environment.partial_credit(self.transcript())) or 0.0
-                shown = self.environment.behaviours(self.transcript())
-                episode.behaviours = {name: as_number(value) for name, value in shown.items()}
-        episode.extra |= getattr(getattr(self, "environment", None), "notes", {})
+                    episode.rewards["correct"] = as_score("reward", self.environment.reward(self.transcript()))
+                credit = as_score("partial_credit", self.environment.partial_credit(self.transcript()))
+                episode.turn_rewards[-1] += credit or 0.0
+                episode.behaviours = as_behaviours(self.environment.behaviours(self.transcript()))
+        with self.faults_recorded():
+            episode.extra |= as_notes(getattr(getattr(self, "environment", None), "notes", {}))
         self.close()
 
     def close(self) -> None:
@@ -165,9 +165,3 @@ class Agent:
 def as_tool_call(call: Call, number: int) -> dict[str, Any]:
     # Mistral's templates insist on an id of nine characters.
     return {"id": f"call{number:05d}", "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
-
-def as_number(value: Any) -> float | None:
-    if value is not None and (not hasattr(value, "__float__") or math.isinf(value)):
-        raise Unscored(f"it gave {value!r:.60} as a score. Return a number, or None")
-    return None if value is None or math.isnan(value) else float(value)

@@ -92,7 +92,7 @@ def grade(setup: Setup, episodes: list[Episode], auxiliary: bool) -> None:
     for episode, score in zip(sound, scores, strict=True):
         episode.reward, episode.rewards = score.reward, dict(score.components)
         episode.error, episode.extra = score.error, episode.extra | score.extra
-    if auxiliary and any(any(episode.turn_rewards) for episode in sound):
+    if auxiliary and (setup.rehearsal.pays_turns or any(any(episode.turn_rewards) for episode in sound)):
         add_turn_rewards(sound)
 
 

@@ -121,7 +121,7 @@ def prepare(recipe: Recipe, training: bool = True) -> Setup:
     ]
     setup = Setup(recipe, source, chat, scorer, problems, examples, eval_sets, gym, rehearsal)
     if training and recipe.teacher.name:
-        teacher = find_teacher(recipe, "name", chat, setup.longest_episode)
+        teacher = find_teacher(recipe, "name", chat, setup.longest_episode, rehearsal.tools)
         if recipe.teacher.url:
             setup.served_teacher = ServedTeacher(teacher, recipe, setup.longest_episode)
         else:

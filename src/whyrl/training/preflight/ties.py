@@ -49,7 +49,8 @@ def judge_signal(setup: Setup, sampler: Sampler, groups: list[Group], survey: Su
     """`sound` is false if the reward is known to pay wrongly: its ties then say nothing about the task."""
     teaching = survey.teaching
     is_starved = teaching.mean < ENOUGH
-    severity: Severity = "critical" if teaching.high < ENOUGH else "warning"
+    stepwise = share_with_turn_signal(groups) if setup.recipe.algorithm.sampling == "plain" else 0.0
+    severity: Severity = "critical" if teaching.high < ENOUGH and stepwise < ENOUGH else "warning"
     suspect_cap = survey.truncated >= (MANY_CUT if is_starved else ALL_CUT) and survey.all_right < 0.5
     retry = try_longer(setup, sampler, groups) if sound and suspect_cap else None
 
@@ -59,14 +60,22 @@ def judge_signal(setup: Setup, sampler: Sampler, groups: list[Group], survey: Su
     elif is_starved and sound:
         findings.append(why_tied(setup, retry.after if retry else groups, survey, retry, severity))
     if is_starved:
+        rest = f"and only those give a gradient. It takes about {ENOUGH:.0%}."
+        if stepwise:
+            rest = f"where it takes about {ENOUGH:.0%}. Turn rewards differ in {stepwise:.0%}, and give a gradient too."
         evidence = (
             f"{round(teaching.mean * teaching.n)} of {counted(teaching.n, 'group')} disagree (95% interval "
-            f"{teaching.low:.0%} to {teaching.high:.0%}), and only those give a gradient. It takes about {ENOUGH:.0%}."
+            f"{teaching.low:.0%} to {teaching.high:.0%}), {rest}"
         )
         findings.append(found("no-reward-variance", severity, evidence))
     explained = {finding.id for finding in findings}
     others = [*truncation(setup, survey, retry), *unanswered(groups, survey, setup), *unscored(groups, survey)]
     return findings + [finding for finding in others if finding.id not in explained]
+
+
+def share_with_turn_signal(groups: list[Group]) -> float:
+    earned = ([sum(each.turn_rewards) for each in group if each.reward is not None] for group in groups)
+    return fmean(bool(sums) and max(sums) - min(sums) > TIE for sums in earned)
 
 
 def try_longer(setup: Setup, sampler: Sampler, groups: list[Group]) -> Retry | None:
