@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import functools
 import io
 import json
 import threading
@@ -17,6 +18,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 HANDED_OVER = {}  # what prefill servers hold for others to fetch, by ticket
 COMPUTING = threading.RLock()  # transformers changes global state while it loads a model
+
+
+@functools.cache
+def stock_model(folder, dtype):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
 
 class Refused(Exception):
@@ -64,7 +70,7 @@ class StandIn(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def restart(self):
-        self.model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=self.dtype)
+        self.model = copy.deepcopy(stock_model(self.folder, self.dtype))
         self.adapters, self.label, self.cache = {}, "default", {}
         self.is_dead = self.is_paused = self.is_asleep = False
 
@@ -149,7 +155,10 @@ class StandIn(ThreadingHTTPServer):
         """vLLM passes over names that it does not know. Here they are an error."""
         if weights.keys() != load_file(Path(self.folder) / "model.safetensors").keys():
             raise Refused(500, "these are not the checkpoint's tensors")
-        self.model = type(self.model).from_pretrained(
+        if weights.keys() == self.model.state_dict().keys():
+            self.model.load_state_dict(weights)
+            return
+        self.model = type(self.model).from_pretrained(  # which fuses the experts
             None, config=self.model.config, state_dict=weights, dtype=self.dtype
         )
 

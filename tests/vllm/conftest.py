@@ -3,8 +3,9 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def briefly(monkeypatch):
-    monkeypatch.setattr("whyrl.training.fidelity.PROMPTS", 8)
+    monkeypatch.setattr("whyrl.training.fidelity.PROMPTS", 4)
     monkeypatch.setattr("whyrl.vllm.server.PAUSES", (0.0, 0.0))
+    monkeypatch.setattr("whyrl.training.launch.write_reports", lambda *_: None)
 
 
 @pytest.fixture

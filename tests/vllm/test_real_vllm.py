@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import ExitStack
 
 import pytest
 import tiny
@@ -15,7 +16,7 @@ from whyrl.models.loading import find_model
 from whyrl.recipe.load import build_recipe
 from whyrl.rollout.sampler import Request
 from whyrl.vllm.launch import started
-from whyrl.vllm.server import Server
+from whyrl.vllm.server import Server, together
 
 PYTHON = os.environ.get("WHYRL_VLLM_PYTHON", "")
 pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not PYTHON, reason="`make test-vllm` runs it")]
@@ -49,13 +50,17 @@ def quick_to_start():
 
 @pytest.fixture(scope="module")
 def servers(model, tmp_path_factory):
-    """Two, which the tests name in `vllm.urls`. The last test of these kills the second."""
-    changes = OWN | {"vllm__args": [*SMALL, "--generation-config", "auto"], "vllm__replicas": 2, "model__lora_rank": 4}
-    recipe = build_recipe(tiny.tables(model, sampler__engine="vllm", **changes), "test")
-    with started(
-        recipe, find_model(str(model)), torch.device("cpu"), torch.float32, tmp_path_factory.mktemp("logs")
-    ) as up:
-        yield up
+    """Two, which the tests name in `vllm.urls`. Only the first takes adapters, and the second is killed in the end."""
+    changes, source = OWN | {"vllm__args": [*SMALL, "--generation-config", "auto"]}, find_model(str(model))
+    recipes = [tiny.tables(model, sampler__engine="vllm", model__lora_rank=rank, **changes) for rank in (4, 0)]
+    starts = [
+        started(
+            build_recipe(recipe, "test"), source, torch.device("cpu"), torch.float32, tmp_path_factory.mktemp("logs")
+        )
+        for recipe in recipes
+    ]
+    with ExitStack() as stack:
+        yield [server for (server,) in together(stack.enter_context, starts)]
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
@@ -80,6 +85,17 @@ def test_seeds_limits_and_stops_hold_and_no_cache_outlives_a_sync(tmp_path, mode
         assert worst_gap(learner, sampler, LONG) < CLOSE
 
 
+def test_weights_reach_a_server_that_sleeps_between_rollouts(tmp_path, model, servers):
+    """Its routes only: without --enable-sleep-mode it stops scheduling, and frees nothing."""
+    with sampling(tmp_path, model, servers[0]) as (learner, sampler):
+        sampler.sleep()
+        move(learner, 0.03)
+        sampler.sync(1)
+        assert worst_gap(learner, sampler) < CLOSE and servers[0].get("/is_sleeping")["is_sleeping"]
+        assert worst_gap(learner, sampler) < CLOSE
+        servers[0].post("/wake_up")
+
+
 def test_a_stale_sync_is_caught_at_a_small_learning_rate(tmp_path, model, servers, monkeypatch):
     post = Server.post
 
@@ -93,20 +109,31 @@ def test_a_stale_sync_is_caught_at_a_small_learning_rate(tmp_path, model, server
 
 
 def test_episodes_of_several_turns_are_sampled_while_training(tmp_path, model, servers):
-    changes = multi_turn(tmp_path) | {"rollout__prompts": 2, "eval__limit": 1, "sampler__max_staleness": 1}
+    changes = multi_turn(tmp_path) | {"sampler__max_staleness": 1}
     whyrl.train(recipe_on(tmp_path, model, *servers, train__lr=1e-2, **changes), tmp_path / "run")
     assert logged(tmp_path / "run", "staleness") == [0, 1, 1] and max(logged(tmp_path / "run", "turns")) > 1
     assert [gap > CLOSE / 4 for gap in logged(tmp_path / "run", "mismatch")] == [False, True, True]
 
 
 def test_a_served_teacher_teaches_as_a_loaded_one(tmp_path, model, servers):
-    with sampling(tmp_path, model, servers[0]):  # which puts the model's own weights back
+    with sampling(tmp_path, model, servers[1]):  # which puts the model's own weights back
         student = tiny.save_model(tmp_path / "student", "qwen3")
     taught = {"algorithm__name": "distill", "teacher__name": str(model), "teacher__kl": "top-k", "teacher__top_k": 5}
-    for name, url in (("loaded", ""), ("served", servers[0].url)):
+    for name, url in (("loaded", ""), ("served", servers[1].url)):
         whyrl.train(tiny.write_recipe(tmp_path, student, teacher__url=url, train__steps=1, **taught), tmp_path / name)
     for key in ("teacher_kl", "grad_norm"):
         assert_close(logged(tmp_path / "served", key), logged(tmp_path / "loaded", key), rtol=0.02, atol=0)
+
+
+def test_two_ranks_train_through_a_server_and_share_a_served_teacher_as_one_does(tmp_path, model, servers, serve):
+    teacher = tiny.save_model(tmp_path / "teacher", "qwen3")
+    taught = {"teacher__name": str(teacher), "teacher__url": serve(teacher).url, "teacher__kl": "top-k"}
+    for ranks in (1, 2):
+        changes = taught | {"teacher__top_k": 5, "train__steps": 2, "parallel__devices": ranks}
+        whyrl.train(recipe_on(tmp_path, model, servers[0], **changes), tmp_path / str(ranks))
+    for key in ("teacher_kl", "grad_norm"):
+        assert_close(logged(tmp_path / "2", key)[0], logged(tmp_path / "1", key)[0], rtol=0.02, atol=0)
+    assert max(logged(tmp_path / "2", "mismatch")) < CLOSE / 4
 
 
 def test_a_server_that_is_killed_in_mid_step_costs_nothing(tmp_path, model, servers, monkeypatch, caplog):

@@ -72,7 +72,7 @@ def test_a_server_on_the_trainers_card_takes_turns_with_it_and_ends_with_the_run
     monkeypatch.setattr(Learner, "step", lambda *args: turns.append(server.is_asleep) or step(*args))
     monkeypatch.setenv("MASTER_PORT", "1")
     python = as_python(tmp_path, RELAY.replace("PORT", str(server.server_port)))
-    changes = multi_turn(tmp_path) | {"rollout__prompts": 2, "eval__limit": 1, "train__steps": 2}
+    changes = multi_turn(tmp_path) | {"train__steps": 2}
     changes |= {"vllm__colocate": True, "vllm__python": python, "vllm__args": ["--gpu-memory-utilization", "0.5"]}
     whyrl.train(recipe_on(tmp_path, tiny_model(), **changes), tmp_path / "run")
     assert max(logged(tmp_path / "run", "mismatch")) < 1e-4 and all(turns)

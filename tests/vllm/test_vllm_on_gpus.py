@@ -1,5 +1,6 @@
-"""What only cards can show: `make test-gpu`, with vLLM installed beside whyrl."""
+"""What only cards can show: `make test-gpu`, with vLLM beside whyrl or, but for NCCL, in WHYRL_VLLM_PYTHON."""
 
+import os
 from importlib.metadata import packages_distributions
 
 import pytest
@@ -20,15 +21,19 @@ EXPERTS = {"moe_intermediate_size": 128, "num_experts": 8}
         (1, "llama", {"vllm__colocate": True}),
         (1, "llama", {"vllm__colocate": True, "model__lora_rank": 8}),
         (1, "qwen3_moe", {"vllm__colocate": True, "moe__replay": True}),
+        (2, "llama", {"vllm__colocate": True, "parallel__devices": 2}),
+        (2, "llama", {"vllm__colocate": True, "parallel__devices": 2, "model__lora_rank": 8}),
         (2, "llama", {"vllm__transfer": "nccl"}),
+        (3, "llama", {"vllm__transfer": "nccl", "parallel__devices": 2}),
         (3, "llama", {"vllm__transfer": "nccl", "vllm__tensor_parallel": 2}),
         (3, "llama", {"vllm__prefill_replicas": 1, "vllm__replicas": 1}),
     ],
 )
 def test_training_keeps_the_servers_in_step(tmp_path, cards, architecture, changes):
-    if torch.cuda.device_count() < cards or "vllm" not in packages_distributions():
+    python = "" if "vllm__transfer" in changes else os.environ.get("WHYRL_VLLM_PYTHON", "")
+    if torch.cuda.device_count() < cards or not (python or "vllm" in packages_distributions()):
         pytest.skip(f"needs vLLM and {cards} CUDA devices")
     model = tiny.save_model(tmp_path / "model", architecture, **SHAPE | (EXPERTS if "moe" in architecture else {}))
     on_card = {"model__device": "cuda", "model__precision": "bf16", "vllm__args": ["--enforce-eager"]}
-    whyrl.train(recipe_on(tmp_path, model, train__lr=1e-2, **on_card | changes), tmp_path / "run")
+    whyrl.train(recipe_on(tmp_path, model, train__lr=1e-2, vllm__python=python, **on_card | changes), tmp_path / "run")
     assert max(logged(tmp_path / "run", "mismatch")) < 0.05

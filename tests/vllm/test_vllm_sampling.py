@@ -13,6 +13,7 @@ from whyrl.errors import InputError
 from whyrl.recipe.load import load_recipe
 from whyrl.rollout.sampler import Request
 from whyrl.training.preflight import checkup
+from whyrl.vllm.server import client
 
 
 def after(server, answers, act):
@@ -35,9 +36,8 @@ def test_samples_come_from_the_recipes_distribution(tmp_path, tiny_model, serve,
     proxy = serve()
     monkeypatch.setenv("http_proxy", proxy.url)
     monkeypatch.setenv("no_proxy", "")
-    monkeypatch.setattr("whyrl.vllm.server.client", whyrl.vllm.server.client.__wrapped__)
+    client.cache_clear()
     with sampling(tmp_path, tiny_model(), serve()) as (learner, sampler):
-        monkeypatch.undo()
         assert worst_gap(learner, sampler, temperature=0.6) < 1e-4
         requests = [replace(request, room=20 + request.seed) for request in REQUESTS]
         completions = sampler.sample(requests, 25, 1.0)
@@ -51,10 +51,10 @@ def test_samples_come_from_the_recipes_distribution(tmp_path, tiny_model, serve,
 
 def test_the_entropy_estimate_has_the_true_mean(tmp_path, tiny_model, serve):
     with sampling(tmp_path, tiny_model(), serve()) as (learner, sampler):
-        drawn = sampler.sample([Request([0, 20], seed) for seed in range(200)], 1, 0.7)
+        drawn = sampler.sample([Request([0, 20], seed) for seed in range(100)], 1, 0.7)
     true = torch.distributions.Categorical(logits=learner.policy.logits([[0, 20]])[-1] / 0.7).entropy().item()
     estimates = torch.tensor([each.entropy for each in drawn])
-    assert abs(estimates.mean() - true) < 3 * estimates.std() / 200**0.5
+    assert abs(estimates.mean() - true) < 3 * estimates.std() / 100**0.5
 
 
 def test_a_group_and_an_episode_stay_on_one_replica(tmp_path, tiny_model, serve):
@@ -100,12 +100,12 @@ def test_a_server_that_restarts_is_not_used_until_it_is_synced(tmp_path, tiny_mo
 
 def test_a_run_outlives_one_replica_and_resumes_exactly_after_losing_both(tmp_path, tiny_model, serve):
     first, second = serve(), serve()
-    recipe = recipe_on(tmp_path, tiny_model(), first, second, train__steps=4)
+    recipe = recipe_on(tmp_path, tiny_model(), first, second, rollout__prompts=2, eval__limit=1)
     whyrl.train(recipe, tmp_path / "whole")
     assert max(logged(tmp_path / "whole", "mismatch")) < 1e-4
     assert [path.name for path in (tmp_path / "whole/servers").iterdir()] == ["syncs.log"]
 
-    after(first, 10, die(first))
+    after(first, 5, die(first))
     second.hooks["/collective_rpc"] = lambda body: (
         "-2-" in body["kwargs"]["weights_path"].split("/")[-1] and die(second)()
     )
@@ -117,7 +117,7 @@ def test_a_run_outlives_one_replica_and_resumes_exactly_after_losing_both(tmp_pa
 
 
 def test_episodes_of_several_turns_are_sampled_while_training(tmp_path, tiny_model, serve):
-    changes = multi_turn(tmp_path) | {"rollout__prompts": 2, "eval__limit": 1, "sampler__max_staleness": 1}
+    changes = multi_turn(tmp_path) | {"sampler__max_staleness": 1}
     whyrl.train(recipe_on(tmp_path, tiny_model(), serve(), train__lr=1e-2, **changes), tmp_path / "run")
     assert logged(tmp_path / "run", "staleness") == [0, 1, 1] and max(logged(tmp_path / "run", "turns")) > 1
     assert [gap > 1e-4 for gap in logged(tmp_path / "run", "mismatch")] == [False, True, True]

@@ -59,7 +59,7 @@ def test_small_steps_raise_no_alarm_and_one_that_is_dropped_does(
 
 def test_a_sync_that_loses_one_tensor_is_caught(tmp_path, tiny_model, serve):
     server, name = serve(), "model.layers.1.mlp.down_proj.weight"
-    take, old = server.take, server.model.state_dict()[name]
+    take, old = server.take, server.model.state_dict()[name].clone()
     server.take = lambda weights: take(weights | {name: old})
     with sampling(tmp_path, tiny_model(), server) as (learner, sampler):
         move(learner, 1e-3)

@@ -44,6 +44,8 @@ class Nccl:
         held = labels(servers)
         if not (live := [server for server in servers if not server.lost]):
             return
+        if self.learner.device.type == "cuda":
+            torch.cuda.set_device(self.learner.device.index or 0)  # the engine sends from the current one
         try:
             # A broadcast to a rank that has gone would never return, so any change of members means a new group.
             if not self.engine or live != self.members or set(held.values()) != {self.label}:

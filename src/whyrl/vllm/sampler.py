@@ -3,9 +3,11 @@
 import json
 import secrets
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 
 import torch
@@ -27,6 +29,7 @@ from whyrl.vllm.transfer import Adapter, Disk, Transfer
 from whyrl.vllm.witness import Reading, Witness
 
 WEIGHTS = "weights"  # in the scratch folder
+CHANCES = 3  # for a lost server that answers but takes no sync: each may cost a whole `vllm.timeout`
 
 
 @dataclass
@@ -43,6 +46,7 @@ class VllmSampler:
     expected: Tensor = field(default_factory=lambda: torch.zeros(0))  # the trainer's log-probs of the probe
     witnesses: dict[Server, Witness] = field(default_factory=dict)
     quantised: dict[Server, bool] = field(default_factory=dict)  # of those that have been checked
+    failed_returns: Counter[Server] = field(default_factory=Counter)
     stale: str = ""  # why nothing more may be sampled
     is_asleep: bool = False
 
@@ -99,12 +103,7 @@ class VllmSampler:
 
     def deliver(self) -> None:
         label, self.due = self.due, ""
-        lost = [server for server in self.servers if server.lost]
-        for server, is_back in zip(lost, together(lambda server: is_up(server, 2.0), lost), strict=True):
-            if is_back:
-                server.lost = ""
-                self.quantised.pop(server, None)
-        on_each([server for server in self.servers if server not in self.quantised], self.admit)
+        back = self.recall()
         on_each(self.servers, lambda server: server.post("/pause?mode=wait"))
         paused = [server for server in self.servers if not server.lost]
         try:
@@ -117,9 +116,19 @@ class VllmSampler:
             together(resume, paused)
         self.fleet.label, self.fleet.adapter = label, label if self.recipe.model.lora_rank else ""
         on_each(self.servers, self.verify)
-        for server in lost:
+        for server in back:
+            self.failed_returns[server] += bool(server.lost)
             if not server.lost:
                 warn(f"{server.url} is back, and has the weights of step {self.version}.")
+
+    def recall(self) -> list[Server]:
+        """The lost servers that answer again. Nothing is sampled from them before this sync is over."""
+        lost = [server for server in self.servers if server.lost and self.failed_returns[server] < CHANCES]
+        back = list(compress(lost, together(lambda server: is_up(server, 2.0), lost)))
+        for server in back:
+            server.lost = ""
+        on_each(back, self.admit)
+        return back
 
     def admit(self, server: Server) -> None:
         meet(server, self.learner.source.tokenizer, self.longest)

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import sys
 import textwrap
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 PRIVATE = ("127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "::1/128", "fc00::/7")
 PAUSES = (0.5, 2.0)  # seconds, between the attempts at one request
+CONNECTIONS = 4096  # at one time
 PROMPTLY = 30.0  # seconds, to connect, and to answer what takes no work
 
 Item = TypeVar("Item")
@@ -78,7 +80,7 @@ class Server:
 
     def call(self, method: str, route: str, body: dict[str, Any] | None, timeout: float) -> Any:
         name, key = route.partition("?")[0], os.environ.get("VLLM_API_KEY")  # as vLLM reads it
-        headers = {"Authorization": f"Bearer {key}".strip().encode()} if key else {}
+        headers = {b"Authorization": f"Bearer {key}".strip().encode()} if key else {}
         try:
             limit = httpx.Timeout(timeout, connect=min(timeout, PROMPTLY))
             response = client().request(method, self.url + route, json=body, headers=headers, timeout=limit)
@@ -100,7 +102,18 @@ class Server:
 @cache
 def client() -> httpx.Client:
     """No proxy may see these routes. No connection is kept, since the server drops idle ones unannounced."""
+    allow_open_files(2 * CONNECTIONS)
     return httpx.Client(trust_env=False, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0))
+
+
+def allow_open_files(count: int) -> None:
+    """The limit is often 1,024, and a connection that cannot open would pass for a dead server."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(hard, count), hard))
 
 
 def patiently(attempt: Callable[[], Result]) -> Result:
@@ -122,7 +135,7 @@ def complaint(response: httpx.Response) -> str:
     return textwrap.shorten(str(said), 400, placeholder=" ...")
 
 
-def together(work: Callable[[Item], Result], items: Sequence[Item], at_once: int = 1024) -> list[Result]:
+def together(work: Callable[[Item], Result], items: Sequence[Item], at_once: int = CONNECTIONS) -> list[Result]:
     """Its threads are daemons, unlike an executor's, so Ctrl-C does not wait for the replies."""
     if len(items) < 2:
         return list(map(work, items))
