@@ -19,6 +19,7 @@ METHOD = (
     *("reward.correctness", "reward.timeout", "eval.samples", "eval.temperature"),
 )
 SETTABLE = (*METHOD, "eval.limit", "model.device", "model.revision")
+CACHED_TOKENS = 2**16  # about 10 GB for a model of 4B to 14B
 
 
 def run_of(model: str) -> Path | None:
@@ -46,6 +47,9 @@ def eval_recipe(model: str, data: str | None, source: Recipe | None, changes: Ma
 
     stored = source.flat() if source else {}
     taken = {key: stored[key] for key in METHOD if stored}
+    if source and source.sampler.engine == "vllm":  # which pages its cache. The local sampler's is allocated whole
+        longest = source.rollout.max_context or source.rollout.max_tokens
+        taken["rollout.concurrency"] = min(source.rollout.concurrency, max(1, CACHED_TOKENS // longest))
     if given["task"]["eval"] in sets.values():
         taken["eval.limit"] = stored["eval.limit"]
     if source and given["model"]["name"] == source.model.name:

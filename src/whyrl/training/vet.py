@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -10,7 +11,6 @@ from typing import Literal
 import numpy as np
 
 from whyrl.errors import InputError
-from whyrl.learner.learner import Learner
 from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import RunFolder, read_lines
@@ -90,9 +90,12 @@ def check_request(plain: Recipe, fast: Recipe, out: Path) -> None:
 
 def first_gate(recipe: Recipe, out: Path) -> Fidelity:
     setup = prepare(recipe)
-    learner = Learner(setup.source, recipe)
+    setup.teacher = None  # it has no part in sampling
     out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out) as scratch, open_sampler(setup, learner, Path(scratch)) as sampler:
+    with ExitStack() as resources:
+        scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(dir=out)))
+        learner = launch.open_learner(setup, RunFolder(scratch), resources)
+        sampler = resources.enter_context(open_sampler(setup, learner, scratch))
         return measure_fidelity(setup, learner.policy, sampler)
 
 
