@@ -288,3 +288,8 @@ def test_simulated_healthy_runs_are_seldom_stopped_when_watched_at_every_step():
     runs = [healthy_run(seed, steps=40) for seed in range(25)]
     stopped = [any(examine(run.until(step)).verdict in ("broken", "stalled") for step in range(1, 41)) for run in runs]
     assert np.mean(stopped) < 0.05
+
+
+def test_full_marks_for_the_few_episodes_that_were_scored_are_not_health():
+    assert examine(run_of({"reward": np.ones(2), "unscored": np.full(2, 0.75)})).verdict == "inconclusive"
+    assert examine(run_of({"reward": RISING, "unscored": jump(0, 1)})).summary.startswith("Rewards are missing")

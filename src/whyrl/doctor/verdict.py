@@ -24,7 +24,7 @@ def judge(chart: Chart, findings: list[Finding]) -> tuple[Verdict, str]:
     if gain and (chart.learned or (chart.gained() and gain.change.points >= 20)):
         hedge = "It learned" if chart.learned else "It probably learned, though the gain is small against the noise"
         return "healthy", f"{hedge}: {gain.signal} {moved(gain.change)}."
-    if gain and chart.at_ceiling:
+    if gain and chart.at_ceiling and not (chart["unscored"].values[-1:] >= 0.5).any():  # full marks of a few say little
         return "healthy", f"It earns {chart.attainment:.0%} of full marks, which leaves little to learn."
     return "inconclusive", _why_unsure(chart)
 
@@ -33,7 +33,8 @@ def _headline(finding: Finding) -> str:
     if finding.id == "crash":
         return finding.evidence
     since = "" if finding.onset_step is None else f" (from step {finding.onset_step})"
-    return f"{catalogue.entry(finding.id).title}{since}. {finding.evidence}"
+    title = "Rewards are missing" if finding.signals == ["unscored"] else catalogue.entry(finding.id).title
+    return f"{title}{since}. {finding.evidence}"
 
 
 def _why_unsure(chart: Chart) -> str:

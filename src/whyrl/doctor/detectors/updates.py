@@ -44,7 +44,7 @@ def _unscored(chart: Chart) -> Iterator[Finding]:
     lost = held(chart["unscored"], chart["unscored"].values >= 0.2)
     if len(lost) >= 5:
         share = lost.values.mean()
-        evidence = f"The grader gave no score to {share:.0%} of episodes over the last {len(lost)} logged steps."
+        evidence = f"The grader or the environment left {share:.0%} of episodes unscored in the last {len(lost)} steps."
         severity: Severity = "critical" if share >= 0.9 else "warning"
         yield Finding("non-finite", severity, int(lost.steps[0]), evidence, signals=["unscored"])
 
