@@ -41,7 +41,13 @@ def run(staleness: int, delay: float, steps: int) -> list[dict[str, float]]:
 
         job.sampler.sample = delayed
 
-    length = [f"train.steps={steps}", f"train.checkpoint_every={steps}", "task.eval={}", "guard.mode=off"]
+    length = [
+        f"train.steps={steps}",
+        f"train.checkpoint_every={steps}",
+        "task.eval={}",
+        "eval.every=0",
+        "guard.mode=off",
+    ]
     recipe = load_recipe("moe", [*SETTINGS, *length, f"sampler.max_staleness={staleness}"])
     with tempfile.TemporaryDirectory() as folder:
         train(recipe, Path(folder), quiet=True, fault=slow_down)
