@@ -188,6 +188,7 @@ def test_unreadable_references_are_named(set_up, tmp_path):
     [
         ({"algorithm__entropy_coef": 0.01}, "entropy-bonus"),
         ({"algorithm__clip": "none", "algorithm__updates": 2}, "off-policy-drift"),
+        ({"sampler__max_staleness": 1, "algorithm__correction": "none"}, "off-policy-drift"),
         ({"algorithm__name": "gspo", "algorithm__clip_high": 0.2}, "gspo-clip"),
         ({"algorithm__kl_coef": 0.1, "algorithm__kl_estimator": "k3"}, "kl-estimator"),
         ({"algorithm__kl_coef": 0.1, "algorithm__kl_in": "reward"}, "advantage-computation"),

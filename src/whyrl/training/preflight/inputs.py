@@ -113,14 +113,17 @@ def risky_settings(setup: Setup) -> Iterator[Finding]:
     if algorithm.name == "sft":
         return
     updates, config = algorithm.updates * algorithm.epochs, setup.source.config.get_text_config()
+    is_stale = setup.recipe.sampler.max_staleness > 0 and algorithm.correction == "none"
     risks = {
         "entropy-bonus": (
             algorithm.entropy_coef > 0,
             f"`algorithm.entropy_coef` is {algorithm.entropy_coef:g}: a bonus can drive entropy up without limit.",
         ),
         "off-policy-drift": (
-            updates > 1 and algorithm.clip == "none",
-            f"Each rollout gets {updates} updates, and `algorithm.clip` is none.",
+            is_stale or (updates > 1 and algorithm.clip == "none"),
+            "`sampler.max_staleness` lets the sampler lag, and `algorithm.correction` is none."
+            if is_stale
+            else f"Each rollout gets {updates} updates, and `algorithm.clip` is none.",
         ),
         "gspo-clip": (
             algorithm.ratio == "sequence" and algorithm.clip == "ppo" and algorithm.clip_high >= 0.05,
