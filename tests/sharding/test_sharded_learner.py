@@ -176,7 +176,10 @@ def test_later_turns_go_to_the_rank_that_has_their_cache(ranks, tiny_model):
     assert ranks.order(trials.cached_turns)[1] == 0
 
 
-def test_a_signal_cuts_sampling_short_and_leaves_the_ranks_in_step(ranks, tiny_model):
+def test_a_signal_cuts_sampling_short_and_leaves_the_ranks_in_step(ranks, tiny_model, request):
+    # A suite that a shell started in the background ignores SIGINT, and would sample again for ever.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     one, sharded, recipe = learners(ranks, tiny_model())
     passes = []
 
