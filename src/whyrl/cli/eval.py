@@ -17,14 +17,16 @@ if TYPE_CHECKING:
     from whyrl.stats.intervals import Estimate
     from whyrl.training.benchmark import Result
 
+DataOption = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="A file, a hub data set, a name such as math500, or one of the run's sets."),
+]
+
 
 def evaluate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, folder, adapter, checkpoint or run folder.")],
     out: Annotated[Path, typer.Option(metavar="FILE.jsonl", help="Gets a line a sample.")],
-    data: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="A file, a hub data set, a name such as math500, or one of the run's sets."),
-    ] = None,
+    data: DataOption = None,
     recipe: Annotated[
         str | None,
         typer.Option("--recipe", metavar="RECIPE", help="Measure as this recipe or run does. `none`: by the defaults."),

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from whyrl.cli.eval import recipe_in_force
+from whyrl.cli.eval import DataOption, recipe_in_force
 from whyrl.cli.output import JsonFlag, console, plain, print_json, tell
 from whyrl.cli.train import SetOption
 from whyrl.errors import InputError, require
@@ -21,10 +21,7 @@ def probe(
         str, typer.Argument(metavar="BASE", help="A hub id, folder, adapter or checkpoint. Or, alone, a run folder.")
     ],
     trained: Annotated[str | None, typer.Argument(metavar="[TRAINED]", help="What training made of it.")] = None,
-    data: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="A file, a hub data set, a name such as math500, or one of the run's sets."),
-    ] = None,
+    data: DataOption = None,
     recipe: Annotated[
         str | None,
         typer.Option(
