@@ -39,9 +39,7 @@ def longest_sequence(setup: Setup) -> int:
     """In training or in an evaluation; 0 if nothing limits it."""
     if setup.recipe.task.multi_turn:
         return setup.longest_episode
-    problems = [*setup.problems, *(problem for items in setup.eval_sets.values() for problem in items)]
-    prompt = max((len(setup.chat.prompt_ids(problem.prompt)) for problem in problems), default=2)
-    return prompt + setup.recipe.rollout.max_tokens
+    return setup.longest_prompt + setup.recipe.rollout.max_tokens
 
 
 def probe(setup: Setup, longest: int) -> list[list[int]]:

@@ -59,11 +59,15 @@ class Setup:
         )
 
     @property
+    def longest_prompt(self) -> int:
+        """In tokens, in training or in an evaluation. SFT with no eval set has none, and a server still needs room."""
+        problems = [*self.problems, *(problem for items in self.eval_sets.values() for problem in items)]
+        return max((len(self.chat.prompt_ids(problem.prompt)) for problem in problems), default=2)
+
+    @property
     def longest_reply(self) -> int | None:
         """What the model's context leaves after the longest prompt."""
-        problems = [*self.problems, *(problem for items in self.eval_sets.values() for problem in items)]
-        longest = max(len(self.chat.prompt_ids(problem.prompt)) for problem in problems)
-        return self.source.context_length and self.source.context_length - longest
+        return self.source.context_length and self.source.context_length - self.longest_prompt
 
     @property
     def longest_episode(self) -> int:

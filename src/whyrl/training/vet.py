@@ -63,7 +63,11 @@ def vet(plain: Recipe, fast: Recipe, out: Path, steps: int, margin: float, tell:
         benchmark(eval_recipe(str(out / name / "model"), None, plain, {}), out / f"{name}.jsonl")
         scores.append(scores_by_item(read_lines(out / f"{name}.jsonl")))
     speed, heldout = time_saved(*seconds), compare(scores[:1], scores[1:])
-    gates = {"fidelity": status(True, False), "speed": speed_status(speed), "heldout": heldout_status(heldout, margin)}
+    gates: dict[str, Status] = {
+        "fidelity": "passed",
+        "speed": speed_status(speed),
+        "heldout": heldout_status(heldout, margin),
+    }
     found = set(gates.values())
     return Vetting(
         "reject" if "failed" in found else "adopt" if found == {"passed"} else "unresolved",
@@ -75,7 +79,8 @@ def vet(plain: Recipe, fast: Recipe, out: Path, steps: int, margin: float, tell:
 
 
 def check_request(plain: Recipe, fast: Recipe, out: Path) -> None:
-    changed = [key for key, value in fast.flat().items() if plain.flat()[key] != value]
+    before = plain.flat()
+    changed = [key for key, value in fast.flat().items() if before[key] != value]
     if not changed:
         raise InputError(
             "--try changes nothing. Name a setting of the sampler, such as --try sampler.quantization=int8"

@@ -18,7 +18,7 @@ from whyrl.recipe.parts.swe import Swe
 MAX_PATCH = MB
 CHORE_TIMEOUT = 300.0  # seconds, for unpacking and for git
 SOURCE_ROOTS = ("src", "lib")  # where packages lie, if not at the top
-CONDA = "/opt/miniconda3"  # in SWE-bench's images, with the environment `testbed`
+CONDA = "/opt/miniconda3"  # inside SWE-bench's images, never on the host; it has the environment `testbed`
 # The base commit is kept outside the repository, so the agent may commit, stash or delete .git and lose nothing.
 GIT = f"git --git-dir=/tmp/.base --work-tree={FOLDER} --literal-pathspecs"
 DIFF = f"{GIT} diff --cached --binary --no-renames HEAD 2>/dev/null"
