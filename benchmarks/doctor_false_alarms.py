@@ -10,7 +10,7 @@ from pathlib import Path
 
 from whyrl.doctor import examine
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from simulated_runs import healthy_run
 
 ALARMS = {

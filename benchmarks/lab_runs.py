@@ -24,7 +24,7 @@ from whyrl.recipe.load import build_recipe, nest
 from whyrl.rewards import check_math
 from whyrl.rollout.chat import Chat
 from whyrl.runs.interventions import Intervention
-from whyrl.training.remedies import REMEDIES
+from whyrl.training.guard.remedies import REMEDIES
 
 # Three cases have seeds of their own, so that ten seeds a case give healthy runs on forty.
 FIRST_SEED = {"ungated-auxiliary": 10, "off-policy-drift": 20, "masked-truncation": 30}
@@ -97,7 +97,7 @@ def metrics_only() -> Iterator[None]:
     with (
         patch("whyrl.training.launch.report", lambda job: ""),
         patch("whyrl.training.job.rollout_record", lambda episode, step: {}),
-        patch("whyrl.training.evaluate.lacks_answer", lambda recipe, episode: None),
+        patch("whyrl.training.evaluation.evaluate.lacks_answer", lambda recipe, episode: None),
         patch("whyrl.rewards.adapters.check_math", cache(check_math)),
         patch.object(Chat, "prompt_ids", once(Chat.prompt_ids)),
         patch.object(Chat, "next_prompt_ids", once(Chat.next_prompt_ids)),

@@ -19,7 +19,7 @@ from unittest import mock
 import torch
 from torch.profiler import profile, record_function
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 import tiny
 
 from whyrl.envs import Problem

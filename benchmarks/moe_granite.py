@@ -16,8 +16,8 @@ from whyrl.recipe.load import build_recipe
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.local import LocalSampler
-from whyrl.training.collect import collect
-from whyrl.training.metrics import rollout_metrics
+from whyrl.training.record.metrics import rollout_metrics
+from whyrl.training.sampling.collect import collect
 from whyrl.training.setup import prepare
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -22,7 +22,7 @@ from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.stats.intervals import t_quantile, variance_of_mean
 from whyrl.stats.paired import compare
-from whyrl.training.evaluate import stored_scores
+from whyrl.training.evaluation.evaluate import stored_scores
 from whyrl.training.launch import train
 
 GRPO = ["algorithm.name=grpo", "algorithm.updates=4"]  # as many as GSPO's preset takes

@@ -10,7 +10,7 @@ from whyrl.errors import InputError, require
 
 if TYPE_CHECKING:
     from whyrl.doctor.diagnosis import Diagnosis
-    from whyrl.training.outcome import Outcome
+    from whyrl.training.record.outcome import Outcome
 
 __all__ = ["InputError", "diagnose", "train"]
 

@@ -17,7 +17,7 @@ from whyrl.rollout.episode import Episode, Segment
 from whyrl.rollout.local import LocalSampler
 from whyrl.rollout.sampler import Request
 from whyrl.runs.folder import read_lines
-from whyrl.training.benchmark import benchmark
+from whyrl.training.evaluation.standalone import benchmark
 from whyrl.training.preflight import checkup
 
 STOPS = frozenset(range(1, 9))  # many, so that a random model ends its turns

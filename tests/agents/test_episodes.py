@@ -7,7 +7,7 @@ from scripted import act_out, setup_for
 
 from whyrl import InputError
 from whyrl.envs import calls
-from whyrl.training.metrics import rollout_metrics, rollout_record
+from whyrl.training.record.metrics import rollout_metrics, rollout_record
 
 CALCULATOR = f"{Path(__file__).parents[2]}/examples/calculator/env.py:Calculator"
 CALL = '<multiply>{"a": 6, "b": 7}</multiply>'

@@ -131,7 +131,7 @@ def test_sft_data_is_each_finished_success_once_and_the_latest_if_room_is_short(
 def test_a_warm_start_trains_on_the_very_tokens_of_the_successes(audit, tmp_path, byte_model, env):
     from scripted import act_out, setup_for
 
-    from whyrl.training.metrics import rollout_record
+    from whyrl.training.record.metrics import rollout_record
 
     write_lines(tmp_path / "train.jsonl", [{"prompt": "What is 6 x 7?", "answer": "42"}])
     task = {"task__env": env, "task__train": str(tmp_path / "train.jsonl"), "task__system_prompt": "Be brief."}

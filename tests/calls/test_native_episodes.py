@@ -9,7 +9,7 @@ from scripted import setup_for
 from whyrl.envs import calls
 from whyrl.envs.cells import as_messages
 from whyrl.rollout.sampler import Completion
-from whyrl.training.collect import play
+from whyrl.training.sampling.collect import play
 
 ENVIRONMENT = '''
 from whyrl.envs import Environment

@@ -12,7 +12,7 @@ from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.load import build_recipe
 from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.runs.interventions import Intervention, write_interventions
-from whyrl.training.benchmark import pass_rates
+from whyrl.training.evaluation.standalone import pass_rates
 
 
 def call(*arguments):

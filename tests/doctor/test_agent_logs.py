@@ -9,7 +9,7 @@ from simulated_runs import run_of
 from whyrl.doctor import examine
 from whyrl.doctor.stopping import reason_to_stop
 from whyrl.recipe.load import build_recipe
-from whyrl.training.remedies import choose_remedy
+from whyrl.training.guard.remedies import choose_remedy
 
 RISING = curve((1, 0.2), (100, 0.7))
 LEVEL = flat(0.4)

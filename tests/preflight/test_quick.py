@@ -14,7 +14,7 @@ from whyrl.recipe.load import load_recipe
 from whyrl.rollout.episode import Episode
 from whyrl.training.preflight import quick
 from whyrl.training.preflight.inputs import Size, learning_rate, model_size
-from whyrl.training.preflight.probes import probe_reward
+from whyrl.training.preflight.rewards import probe_reward
 from whyrl.training.setup import prepare
 
 REWARDS = r"""

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 from whyrl.errors import InputError
 from whyrl.models.loading import find_model
 from whyrl.models.policy import load_policy
-from whyrl.training import drift
-from whyrl.training.guard import Guard
-from whyrl.training.neutral import neutral_tokens, read_texts
+from whyrl.training.evaluation import drift
+from whyrl.training.evaluation.neutral import neutral_tokens, read_texts
+from whyrl.training.guard.review import Guard
 
 TEXTS = [[0, 20, 21, 22, 23, 24, 25, 26, 27], [0, 20, 30, 31], [0, 9, 8, 7, 6, 5]]
 

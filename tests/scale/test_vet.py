@@ -11,7 +11,7 @@ from whyrl.learner.learner import Learner
 from whyrl.learner.replica import Replica
 from whyrl.recipe.load import load_recipe
 from whyrl.stats.paired import compare
-from whyrl.training import fidelity, vet
+from whyrl.training.sampling import fidelity, vet
 from whyrl.training.setup import prepare
 
 

@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def briefly(monkeypatch):
-    monkeypatch.setattr("whyrl.training.fidelity.PROMPTS", 4)
+    monkeypatch.setattr("whyrl.training.sampling.fidelity.PROMPTS", 4)
     monkeypatch.setattr("whyrl.vllm.server.PAUSES", (0.0, 0.0))
     monkeypatch.setattr("whyrl.training.launch.write_reports", lambda *_: None)
 

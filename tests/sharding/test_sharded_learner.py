@@ -22,7 +22,7 @@ from whyrl.recipe.load import build_recipe
 from whyrl.recipe.presets import PRESETS
 from whyrl.rollout.local import LocalSampler
 from whyrl.rollout.sampler import Request
-from whyrl.training import drift
+from whyrl.training.evaluation import drift
 
 STOPS = moe_trials.STOPS
 TERMS = {name: {"name": name} for name in PRESETS if name != "distill"} | {

@@ -19,7 +19,7 @@ import whyrl
 from whyrl.errors import InputError
 from whyrl.parallel import world
 from whyrl.parallel.ranks import RankLostError
-from whyrl.training.guard import Guard
+from whyrl.training.guard.review import Guard
 
 TWO = "parallel.devices=2"
 ENVIRONMENT = """

@@ -15,8 +15,8 @@ from whyrl.envs.swe import bugs
 from whyrl.envs.swe.signs import claims_success, runs_tests
 from whyrl.envs.swe.tasks import as_task, read_problems
 from whyrl.recipe.load import load_recipe
-from whyrl.training import benchmark
-from whyrl.training.evaluate import evaluate
+from whyrl.training.evaluation import standalone
+from whyrl.training.evaluation.evaluate import evaluate
 
 TASKS = [row.values for row in bugs.rows("test")]
 TWO_BUGS = next(task for task in TASKS if task["level"] == 3)
@@ -62,7 +62,7 @@ def test_eval_writes_predictions_even_for_a_task_that_cannot_be_scored_here(byte
     (tmp_path / "tasks.jsonl").write_text(f"{json.dumps(TASKS[0])}\n{json.dumps(broken)}\n")
     turns = [f"<shell>git apply <<'END'\n{TASKS[0]['patch']}END</shell>", "Done."]
     chat = setup_for(byte_model, task__env="swe", task__train="builtin:bugs:test").chat
-    monkeypatch.setattr(benchmark, "LocalSampler", lambda *a, **k: scripted.ScriptedSampler(chat, turns))
+    monkeypatch.setattr(standalone, "LocalSampler", lambda *a, **k: scripted.ScriptedSampler(chat, turns))
     monkeypatch.chdir(tmp_path)
     command = ["eval", str(byte_model), "--data", "tasks.jsonl", "--out", "out.jsonl", "--predictions", "p.jsonl"]
     assert CliRunner().invoke(app, command).exit_code  # not an SWE evaluation

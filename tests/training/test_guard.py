@@ -13,8 +13,8 @@ from whyrl.doctor.stopping import reason_to_stop
 from whyrl.recipe.load import build_recipe
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.interventions import read_interventions
-from whyrl.training import guard as guard_module
-from whyrl.training.remedies import REMEDIES, choose_remedy, with_changes
+from whyrl.training.guard import review as guard_module
+from whyrl.training.guard.remedies import REMEDIES, choose_remedy, with_changes
 
 RATE, WRECKED_AT = 3e-3, 17
 A_SHORT_NUMBER = """

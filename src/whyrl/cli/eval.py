@@ -15,7 +15,7 @@ from whyrl.errors import InputError, require
 if TYPE_CHECKING:
     from whyrl.recipe.schema import Recipe
     from whyrl.stats.intervals import Estimate
-    from whyrl.training.benchmark import Result
+    from whyrl.training.evaluation.standalone import Result
 
 DataOption = Annotated[
     str | None,
@@ -80,7 +80,7 @@ def evaluate(
         _refuse_to_harm(run, Path(settings.model.name), predictions)
         _check_predictions(settings, predictions, out)
     require("train", "torch", "transformers", "peft")
-    from whyrl.training.benchmark import benchmark
+    from whyrl.training.evaluation.standalone import benchmark
 
     tell(_settings(settings, origin, changes))
     if origin and not recipe:

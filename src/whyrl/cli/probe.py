@@ -63,7 +63,7 @@ def probe(
     from whyrl.probes.pair import NEED_DATA, choose_parts, pair_of, start_of
     from whyrl.recipe.evaluation import run_of
     from whyrl.recipe.load import parse_override
-    from whyrl.training.neutral import read_texts
+    from whyrl.training.evaluation.neutral import read_texts
 
     run, home = run_of(trained or base), Path()
     if trained is None:

@@ -12,7 +12,7 @@ from whyrl.cli.train import RecipeArgument, SetOption
 from whyrl.errors import require
 
 if TYPE_CHECKING:
-    from whyrl.training.vet import Vetting
+    from whyrl.training.sampling.vet import Vetting
 
 GOOD, BAD = ("adopt", "passed"), ("reject", "failed")
 
@@ -37,7 +37,7 @@ def vet(
 
     plain, fast = load_recipe(recipe, overrides or ()), load_recipe(recipe, [*(overrides or ()), *changes])
     require("train", "torch", "transformers", "peft")
-    from whyrl.training import vet
+    from whyrl.training.sampling import vet
 
     with redirect_stdout(sys.stderr):  # a reward function may print
         result = vet.vet(plain, fast, out, steps, margin, tell)

@@ -12,7 +12,7 @@ from whyrl.recipe.load import build_recipe, nest
 from whyrl.recipe.paths import anchor
 from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.training.launch import train
-from whyrl.training.outcome import Outcome
+from whyrl.training.record.outcome import Outcome
 
 
 def write_inputs(case: Case, folder: Path) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from whyrl.stats.intervals import Estimate, t_quantile
-from whyrl.training.drift import Shift
+from whyrl.training.evaluation.drift import Shift
 
 
 @dataclass(frozen=True)

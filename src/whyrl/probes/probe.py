@@ -24,10 +24,10 @@ from whyrl.probes.weights import Weights, weights
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.local import LocalSampler
 from whyrl.rollout.seeds import derive_seed
-from whyrl.training.collect import play
-from whyrl.training.drift import read, shift
-from whyrl.training.evaluate import evaluate, scores_by_item
-from whyrl.training.neutral import neutral_tokens
+from whyrl.training.evaluation.drift import read, shift
+from whyrl.training.evaluation.evaluate import evaluate, scores_by_item
+from whyrl.training.evaluation.neutral import neutral_tokens
+from whyrl.training.sampling.collect import play
 from whyrl.training.setup import Setup, prepare
 
 NEUTRAL_TOKENS = 2048  # the base's log-probs of these wait in memory: 1.2 GB with a vocabulary of 150,000

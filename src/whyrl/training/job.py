@@ -10,15 +10,15 @@ from whyrl.learner.saving import export, restore, save_learner, save_training_st
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Sampler
 from whyrl.runs.folder import RunFolder, append_line, read_lines, write_lines
-from whyrl.training.drift import watch_drift
-from whyrl.training.evaluate import evaluate, scores_by_item
+from whyrl.training.evaluation.drift import watch_drift
+from whyrl.training.evaluation.evaluate import evaluate, scores_by_item
 from whyrl.training.interrupts import Interrupts
-from whyrl.training.metrics import rollout_record
-from whyrl.training.outcome import best_step
-from whyrl.training.pipeline import Pipeline
-from whyrl.training.progress import Progress
+from whyrl.training.record.metrics import rollout_record
+from whyrl.training.record.outcome import best_step
+from whyrl.training.record.progress import Progress
+from whyrl.training.record.trackers import Tracker
+from whyrl.training.sampling.pipeline import Pipeline
 from whyrl.training.setup import Setup
-from whyrl.training.trackers import Tracker
 
 
 @dataclass

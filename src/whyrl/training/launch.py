@@ -22,17 +22,17 @@ from whyrl.report.words import serious
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.interventions import read_interventions
 from whyrl.training import preflight
+from whyrl.training.guard.rollback import take_up_interventions
 from whyrl.training.interrupts import Interrupted, Interrupts
 from whyrl.training.job import Job
 from whyrl.training.loop import run
-from whyrl.training.manifest import reward_hash
-from whyrl.training.outcome import Outcome, best_checkpoint, gains
-from whyrl.training.progress import Progress
-from whyrl.training.rollback import take_up_interventions
-from whyrl.training.samplers import open_sampler
+from whyrl.training.record.manifest import reward_hash
+from whyrl.training.record.outcome import Outcome, best_checkpoint, gains
+from whyrl.training.record.progress import Progress
+from whyrl.training.record.trackers import open_trackers, require_trackers
+from whyrl.training.sampling.samplers import open_sampler
 from whyrl.training.setup import Setup, prepare
 from whyrl.training.start import SCRATCH, check_folder, check_inputs, open_folder, resume_command
-from whyrl.training.trackers import open_trackers, require_trackers
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 DISK_FAULTS = (*NO_ROOM, errno.EIO, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)

@@ -8,10 +8,10 @@ from whyrl.learner.update import assign_credit, update
 from whyrl.recipe.schema import Algorithm, Recipe, Train
 from whyrl.rollout.episode import Episode
 from whyrl.runs.folder import append_line
-from whyrl.training.fidelity import require_fidelity
-from whyrl.training.guard import Guard
+from whyrl.training.guard.review import Guard
 from whyrl.training.job import Job
-from whyrl.training.metrics import rollout_metrics
+from whyrl.training.record.metrics import rollout_metrics
+from whyrl.training.sampling.fidelity import require_fidelity
 from whyrl.training.verifier_trial import measure_verifier
 from whyrl.verifier.agreement import verifier_metrics
 

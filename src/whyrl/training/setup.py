@@ -22,7 +22,7 @@ from whyrl.rollout.agent import Rules
 from whyrl.rollout.chat import Chat
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.seeds import derive_seed
-from whyrl.training.neutral import neutral_tokens
+from whyrl.training.evaluation.neutral import neutral_tokens
 from whyrl.training.teachers import find_teacher
 from whyrl.verifier.judge import Judge, open_judge
 from whyrl.vllm.teacher import ServedTeacher

@@ -9,7 +9,7 @@ from whyrl.recipe.load import dump_recipe, read_toml
 from whyrl.recipe.parts.vllm import Vllm
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import RunFolder, read_lines, write_lines
-from whyrl.training.manifest import describe, input_hashes
+from whyrl.training.record.manifest import describe, input_hashes
 from whyrl.training.setup import Setup
 
 SCRATCH = "servers"  # a sampler's logs, and its weights in transit

@@ -6,10 +6,10 @@ from dataclasses import asdict, replace
 from whyrl.errors import Refusal
 from whyrl.files.atomic import write_atomically
 from whyrl.runs.folder import FORMAT_VERSION
-from whyrl.training.collect import draw
 from whyrl.training.job import Job
 from whyrl.training.preflight.survey import Group, flatten, sample, teaches
 from whyrl.training.preflight.verifier import MOST_UNSCORED, try_verifier
+from whyrl.training.sampling.collect import draw
 
 GROUPS = 32
 ENOUGH = 8  # groups that disagree. With fewer, as many groups again are sampled

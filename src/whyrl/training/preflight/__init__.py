@@ -5,7 +5,7 @@ from pathlib import Path
 from whyrl.doctor.diagnosis import Finding
 from whyrl.training.preflight.findings import gravest_first
 from whyrl.training.preflight.inputs import check_inputs
-from whyrl.training.preflight.probes import probe_reward
+from whyrl.training.preflight.rewards import probe_reward
 from whyrl.training.setup import Setup
 
 QUICK_REFERENCES = 100  # of each set; a formula takes milliseconds to parse

@@ -19,19 +19,19 @@ from whyrl.recipe.schema import Recipe
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Sampler
 from whyrl.runs.folder import RunFolder, write_lines
-from whyrl.training.collect import collect, draw
 from whyrl.training.launch import open_learner
 from whyrl.training.loop import as_sft, learn
 from whyrl.training.preflight import seams
 from whyrl.training.preflight.findings import gravest_first, spread
 from whyrl.training.preflight.inputs import check_inputs, nearest_folder
 from whyrl.training.preflight.memory import Fit, check_memory
-from whyrl.training.preflight.probes import probe_reward
+from whyrl.training.preflight.rewards import probe_reward
 from whyrl.training.preflight.survey import Group, Survey, flatten, sample, summarise, teaches
 from whyrl.training.preflight.teacher import TASKS, TeacherSurvey, judge_losses, judge_teacher, survey_teacher
 from whyrl.training.preflight.ties import ENOUGH, judge_signal
 from whyrl.training.preflight.verifier import try_verifier
-from whyrl.training.samplers import open_sampler
+from whyrl.training.sampling.collect import collect, draw
+from whyrl.training.sampling.samplers import open_sampler
 from whyrl.training.setup import Setup, prepare
 from whyrl.training.teachers import find_teacher
 from whyrl.verifier.agreement import Agreement

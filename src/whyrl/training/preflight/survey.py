@@ -9,8 +9,8 @@ from whyrl.rewards.scoring import CORRECT
 from whyrl.rollout.episode import Episode, by_group
 from whyrl.rollout.sampler import Sampler
 from whyrl.stats.intervals import Estimate, mean_interval, wilson
-from whyrl.training.collect import grade, play
-from whyrl.training.evaluate import lacks_answer
+from whyrl.training.evaluation.evaluate import lacks_answer
+from whyrl.training.sampling.collect import grade, play
 from whyrl.training.setup import Setup
 
 Group = list[Episode]

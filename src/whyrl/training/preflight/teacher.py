@@ -18,9 +18,9 @@ from whyrl.rollout.episode import Episode
 from whyrl.rollout.local import LocalSampler
 from whyrl.rollout.sampler import Sampler
 from whyrl.stats.intervals import Estimate, wilson
-from whyrl.training.collect import grade, play
 from whyrl.training.preflight.findings import found
 from whyrl.training.preflight.seams import as_batch, by_episode
+from whyrl.training.sampling.collect import grade, play
 from whyrl.training.setup import Setup
 from whyrl.training.teachers import find_teacher
 from whyrl.vllm.fleet import Fleet

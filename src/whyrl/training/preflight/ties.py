@@ -9,7 +9,7 @@ from whyrl.doctor.wording import counted, number
 from whyrl.objectives.advantages import TIE
 from whyrl.rewards import check_math
 from whyrl.rollout.sampler import Sampler
-from whyrl.training.evaluate import lacks_answer
+from whyrl.training.evaluation.evaluate import lacks_answer
 from whyrl.training.preflight.findings import found
 from whyrl.training.preflight.survey import Group, Survey, correctness, cut_off, flatten, sample
 from whyrl.training.setup import Setup

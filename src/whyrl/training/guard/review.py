@@ -13,9 +13,9 @@ from whyrl.report.alerts import Alerts
 from whyrl.runs import Run
 from whyrl.runs.folder import read_lines
 from whyrl.runs.interventions import Intervention, read_interventions, write_interventions
+from whyrl.training.guard.remedies import Remedy, choose_remedy
+from whyrl.training.guard.rollback import roll_back, set_aside
 from whyrl.training.job import Job
-from whyrl.training.remedies import Remedy, choose_remedy
-from whyrl.training.rollback import roll_back, set_aside
 
 
 @dataclass

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
 from whyrl.recipe.load import load_recipe
-from whyrl.training.guard import Guard
+from whyrl.training.guard.review import Guard
 from whyrl.training.launch import train
 
 # One server imports PyTorch, and each test's process is forked from it in milliseconds.

@@ -17,7 +17,7 @@ from whyrl.models.logprobs import CHUNK_LOGITS, log_softmax
 from whyrl.models.policy import Policy
 from whyrl.objectives.distillation import full_kl
 from whyrl.runs.folder import RunFolder
-from whyrl.training.progress import Progress
+from whyrl.training.record.progress import Progress
 from whyrl.training.setup import Setup
 
 

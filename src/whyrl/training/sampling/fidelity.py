@@ -15,9 +15,9 @@ from whyrl.objectives.losses import safe_exp
 from whyrl.rollout.sampler import Sampler
 from whyrl.runs.folder import FORMAT_VERSION
 from whyrl.stats.intervals import Estimate
-from whyrl.training.collect import draw, play
 from whyrl.training.job import Job
 from whyrl.training.preflight.seams import as_batch, by_episode
+from whyrl.training.sampling.collect import draw, play
 from whyrl.training.setup import Setup
 
 PROMPTS = 100

@@ -9,7 +9,7 @@ from whyrl.learner.learner import Learner
 from whyrl.recipe.load import load_recipe
 from whyrl.rollout.sampler import Request
 from whyrl.runs.folder import read_lines
-from whyrl.training.samplers import open_sampler
+from whyrl.training.sampling.samplers import open_sampler
 from whyrl.training.setup import prepare
 
 REQUESTS = [Request([0, 20 + seed // 4, 21, 22], seed) for seed in range(8)]  # two groups of four

@@ -7,8 +7,8 @@ from whyrl.files.atomic import atomic_folder, remove_folder
 from whyrl.recipe.load import dump_recipe
 from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.runs.interventions import changed_settings, read_interventions, write_interventions
+from whyrl.training.guard.remedies import with_changes
 from whyrl.training.job import Job
-from whyrl.training.remedies import with_changes
 
 
 def roll_back(job: Job) -> None:

@@ -12,7 +12,7 @@ from whyrl.recipe.schema import Recipe
 from whyrl.rollout.local import LocalSampler
 from whyrl.runs.folder import write_lines
 from whyrl.stats.intervals import Estimate, mean_interval, pass_at_k
-from whyrl.training.evaluate import evaluate, scores_by_item
+from whyrl.training.evaluation.evaluate import evaluate, scores_by_item
 from whyrl.training.setup import prepare
 
 

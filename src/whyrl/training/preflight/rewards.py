@@ -11,9 +11,9 @@ from whyrl.envs.problems import Problem
 from whyrl.objectives.advantages import TIE
 from whyrl.rewards.scoring import CORRECT, Scorer, TrainerState
 from whyrl.rollout.episode import Episode, Segment
-from whyrl.training.collect import grade
 from whyrl.training.preflight.answers import FORMS, asked_forms, fill, own_forms, same_value, wrong_answer
 from whyrl.training.preflight.findings import Item, found, generators_restored, question, spread
+from whyrl.training.sampling.collect import grade
 from whyrl.training.setup import Setup
 
 PROBLEMS = 3  # a fault must show on most of them: on one, it can be a coincidence

@@ -19,7 +19,7 @@ from whyrl.rollout.episode import Episode
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.interventions import Intervention
 from whyrl.stats.intervals import Estimate, mean_interval
-from whyrl.training.outcome import Gain, Outcome
+from whyrl.training.record.outcome import Gain, Outcome
 from whyrl.training.setup import Setup
 
 # metric: (heading, format)

@@ -8,7 +8,7 @@ from whyrl.learner.learner import Learner
 from whyrl.learner.replica import Replica
 from whyrl.learner.teacher import Teacher
 from whyrl.rollout.sampler import Sampler
-from whyrl.training.neutral import neutral_tokens
+from whyrl.training.evaluation.neutral import neutral_tokens
 from whyrl.training.setup import Setup
 from whyrl.vllm.sampler import open_vllm
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from whyrl.readers import read
 
-TRL_RUN = Path(__file__).parent / "fixtures" / "logs" / "trl"
+TRL_RUN = Path(__file__).parents[1] / "fixtures" / "logs" / "trl"
 
 
 def write(path, content):

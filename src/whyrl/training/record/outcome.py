@@ -10,7 +10,7 @@ from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.runs.interventions import Intervention
 from whyrl.stats.intervals import Estimate, mean_interval
 from whyrl.stats.paired import Comparison, compare, looks
-from whyrl.training.evaluate import stored_scores
+from whyrl.training.evaluation.evaluate import stored_scores
 
 Scores = dict[str, list[float]]
 

@@ -17,11 +17,11 @@ from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.stats.intervals import t_quantile
 from whyrl.stats.paired import Comparison, compare
 from whyrl.training import launch
-from whyrl.training.benchmark import benchmark
-from whyrl.training.evaluate import scores_by_item
-from whyrl.training.fidelity import Fidelity, measure_fidelity
-from whyrl.training.remedies import with_changes
-from whyrl.training.samplers import open_sampler
+from whyrl.training.evaluation.evaluate import scores_by_item
+from whyrl.training.evaluation.standalone import benchmark
+from whyrl.training.guard.remedies import with_changes
+from whyrl.training.sampling.fidelity import Fidelity, measure_fidelity
+from whyrl.training.sampling.samplers import open_sampler
 from whyrl.training.setup import prepare
 
 Status = Literal["passed", "failed", "unresolved", "skipped"]

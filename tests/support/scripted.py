@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from whyrl.recipe.load import build_recipe
 from whyrl.rollout.chat import Chat
 from whyrl.rollout.sampler import Completion
-from whyrl.training.collect import grade, play
+from whyrl.training.sampling.collect import grade, play
 from whyrl.training.setup import prepare
 
 CHATML = (

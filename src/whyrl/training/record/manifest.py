@@ -13,7 +13,7 @@ import torch.distributed as dist
 from whyrl.models.hardware import pick_device, pick_dtype
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import FORMAT_VERSION
-from whyrl.training.hashes import data_hash, digest
+from whyrl.training.record.hashes import data_hash, digest
 from whyrl.training.setup import Setup
 
 LIBRARIES = ("whyrl", "torch", "transformers", "tokenizers", "peft", "math-verify")

@@ -14,7 +14,7 @@ from threading import Event
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Completion, Request, Sampler
-from whyrl.training.collect import collect
+from whyrl.training.sampling.collect import collect
 from whyrl.training.setup import Setup
 
 

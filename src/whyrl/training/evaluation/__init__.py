@@ -1,0 +1,1 @@
+"""Measuring the policy on what it is not trained on."""
