@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import json
 from collections.abc import Iterable
 
 
@@ -24,4 +25,17 @@ def require(extra: str, *modules: str) -> None:
     """Name the install command if one of an extra's modules is missing."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
-            raise InputError(f'This needs {module}. In the whyrl checkout, run: pip install ".[{extra}]"')
+            raise InputError(f"This needs {module}. {how_to_install(extra)}")
+
+
+def how_to_install(extra: str) -> str:
+    """From wherever this copy came, as the installer recorded it. The bare name could fetch a stranger's package."""
+    from importlib.metadata import distributions
+
+    records = (found.read_text("direct_url.json") for found in distributions(name="whyrl"))
+    origin = json.loads(next(records, None) or "{}")
+    if vcs := origin.get("vcs_info"):
+        return f'Run: pip install "whyrl[{extra}] @ {vcs["vcs"]}+{origin["url"]}@{vcs["commit_id"]}"'
+    if "archive_info" in origin:
+        return f'Run: pip install "whyrl[{extra}] @ {origin["url"]}"'
+    return f'In the whyrl checkout, run: pip install ".[{extra}]"'
