@@ -28,7 +28,7 @@ from whyrl.training.launch import train
 GRPO = ["algorithm.name=grpo", "algorithm.updates=4"]  # as many as GSPO's preset takes
 ARMS = {
     "GRPO": GRPO,
-    "GRPO, freeze": [*GRPO, "moe.freeze=true"],
+    "GRPO, freeze": [*GRPO, "moe.freeze_router=true"],
     "GRPO, jitter": [*GRPO, "moe.jitter=0.2"],
     "GRPO, balance": [*GRPO, "moe.balance_coef=0.01"],
     "GRPO, replay": [*GRPO, "moe.replay=true"],

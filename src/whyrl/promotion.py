@@ -155,10 +155,10 @@ def regression(run: Candidate) -> Ruling:
 
 
 def variance(run: Candidate) -> Ruling:
-    ties, least = run.lately("zero_variance"), run.limits.min_disagreement
-    share = round(1 - fmean(ties), 12)
-    evidence = f"{share:.1%} of groups disagree over the last {len(ties)} steps; it needs {least:.1%}."
-    return rule(share >= least, evidence, share, least)
+    ties, most = run.lately("zero_variance"), run.limits.max_zero_variance
+    share = round(fmean(ties), 12)
+    evidence = f"{share:.1%} of groups are tied over the last {len(ties)} steps; the limit is {most:.1%}."
+    return rule(share <= most, evidence, share, most)
 
 
 def kl(run: Candidate) -> Ruling:

@@ -98,11 +98,11 @@ def test_refusals(run, tiny_model, tmp_path):
         call("eval", run, "--out", tmp_path / "a.jsonl", "--set", "train.lr=1")
 
 
-def test_a_runs_template_options_are_kept_and_can_be_set():
-    source = build_recipe(tiny.tables("m", model__template_options={"enable_thinking": False}), "test")
-    assert eval_recipe("m", "builtin:sums", source, {}).model.template_options == {"enable_thinking": False}
-    changed = eval_recipe("m", "builtin:sums", source, {"model.template_options.enable_thinking": True})
-    assert changed.model.template_options == {"enable_thinking": True}
+def test_a_runs_chat_template_kwargs_are_kept_and_can_be_set():
+    source = build_recipe(tiny.tables("m", model__chat_template_kwargs={"enable_thinking": False}), "test")
+    assert eval_recipe("m", "builtin:sums", source, {}).model.chat_template_kwargs == {"enable_thinking": False}
+    changed = eval_recipe("m", "builtin:sums", source, {"model.chat_template_kwargs.enable_thinking": True})
+    assert changed.model.chat_template_kwargs == {"enable_thinking": True}
 
 
 def test_a_cap_that_the_guard_raised_is_the_runs_cap(tmp_path):

@@ -196,7 +196,9 @@ def test_check_holds_a_cheaper_teacher_to_the_full_one(tmp_path, tiny_model, tea
         step = weight.abs().max() / 2 ** (bits - 1)
         weight.copy_((weight / step).round() * step)
     model.save_pretrained(cheap)
-    result = checkup.check(load_recipe(distillation(tmp_path, tiny_model(), cheap, teacher__full=str(teacher))))
+    result = checkup.check(
+        load_recipe(distillation(tmp_path, tiny_model(), cheap, teacher__stands_in_for=str(teacher)))
+    )
     assert (result.teacher.stand_in_kl.mean < 0.05) == passes
     assert any(f.id == "teacher-drift" and f.severity == "critical" for f in result.findings) != passes
 

@@ -18,7 +18,7 @@ from whyrl.models.loading import find_model
 from whyrl.readers import read
 
 
-@pytest.mark.parametrize("tuning", [{"moe__freeze": True}, {"model__lora_rank": 2}], ids=["frozen", "lora"])
+@pytest.mark.parametrize("tuning", [{"moe__freeze_router": True}, {"model__lora_rank": 2}], ids=["frozen", "lora"])
 def test_a_resumed_run_is_exact_with_every_option_on(tiny_model, tmp_path, tuning):
     settings = {"moe__jitter": 0.3, "moe__balance_coef": 0.1, "moe__replay": True, "algorithm__name": "gspo"}
     warm = {"warm_start__data": "builtin:sums", "warm_start__steps": 1, "warm_start__batch_size": 2}

@@ -57,7 +57,7 @@ def test_a_dense_model_has_no_hooks_and_no_routes(tiny_model):
 @pytest.mark.parametrize(
     ("architecture", "reason"), [("llama", "dense model"), ("phimoe", "know the router of Phimoe")]
 )
-@pytest.mark.parametrize("asked", [{"freeze": True}, {"jitter": 0.1}, {"balance_coef": 0.1}, {"replay": True}])
+@pytest.mark.parametrize("asked", [{"freeze_router": True}, {"jitter": 0.1}, {"balance_coef": 0.1}, {"replay": True}])
 def test_what_cannot_apply_is_refused_before_the_weights_load(tiny_model, monkeypatch, architecture, reason, asked):
     monkeypatch.setattr(learner_module, "load_weights", None)
     with pytest.raises(InputError, match=reason):
@@ -78,7 +78,7 @@ def test_a_router_that_chooses_everything_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"moe__freeze": True, "model__lora_rank": 2}, "`moe.freeze` would have no effect"),
+        ({"moe__freeze_router": True, "model__lora_rank": 2}, "`moe.freeze_router` would have no effect"),
         ({"moe__replay": True, "algorithm__name": "sft"}, "`moe.replay` would have no effect"),
     ],
 )

@@ -50,7 +50,7 @@ def written(model, episodes):
 @pytest.mark.parametrize("architecture", FAMILIES)
 @pytest.mark.parametrize("freeze", [False, True])
 def test_freeze_holds_the_routers_and_nothing_else(tiny_model, architecture, freeze):
-    settings = {"moe__freeze": freeze, "train__weight_decay": 0.1, "model__precision": "bf16"}
+    settings = {"moe__freeze_router": freeze, "train__weight_decay": 0.1, "model__precision": "bf16"}
     learner, recipe = tiny.learner_for(tiny_model(architecture), algorithm__name="gspo", **settings)
     before = weights_of(learner)
     train(learner, recipe, rollout(learner))

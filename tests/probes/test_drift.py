@@ -104,7 +104,7 @@ def test_a_run_outlives_the_loss_of_its_start(tiny_model, tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"drift__text": "absent.txt"}, "absent.txt"), ({"drift__every": 0, "drift__tokens": 32}, "no effect")],
+    [({"drift__data": "absent.txt"}, "absent.txt"), ({"drift__every": 0, "drift__tokens": 32}, "no effect")],
 )
 def test_a_bad_table_is_refused_before_anything_is_written(tiny_model, tmp_path, changes, message):
     with pytest.raises(InputError, match=message):

@@ -104,7 +104,7 @@ def test_so_have_other_models(ranks, tiny_model, architecture, settings):
     "settings",
     [
         {"moe__balance_coef": 0.5, "moe__jitter": 0.1, "model__gradient_checkpointing": True},
-        {"moe__replay": True, "moe__freeze": True, "algorithm__updates": 2},
+        {"moe__replay": True, "moe__freeze_router": True, "algorithm__updates": 2},
     ],
 )
 def test_so_has_a_mixture_of_experts(ranks, tiny_model, settings):

@@ -126,11 +126,11 @@ def test_repeats_have_seeds_of_their_own(server):
 
 def test_the_key_is_sent_and_never_repeated(server, monkeypatch):
     with pytest.raises(InputError, match="`JUDGE_KEY` is not set"):
-        judge_of(server, verifier__key_env="JUDGE_KEY")
+        judge_of(server, verifier__api_key_env="JUDGE_KEY")
     monkeypatch.setenv("JUDGE_KEY", "hunter2\n")
     server.answer = lambda _: (401, "hunter2 is no key")
     with pytest.raises(InputError, match=r"HTTP 401: \[key\] is no key"):
-        judge_of(server, verifier__key_env="JUDGE_KEY")
+        judge_of(server, verifier__api_key_env="JUDGE_KEY")
     assert [request["key"] for request in server.requests] == ["Bearer hunter2"]
 
 

@@ -138,7 +138,7 @@ def test_a_run_that_only_logs_is_the_same_run(tmp_path, recipe, tiny_model, byte
 
 def test_a_paying_verifier_is_measured_first_and_resumes_exactly(tmp_path, recipe, server, monkeypatch, capsys):
     monkeypatch.setenv("JUDGE_KEY", "hunter2")
-    path, run = recipe(verifier__weight=0.5, verifier__key_env="JUDGE_KEY"), tmp_path / "run"
+    path, run = recipe(verifier__weight=0.5, verifier__api_key_env="JUDGE_KEY"), tmp_path / "run"
     train(load_recipe(path), run)
     assert "Verifier: AUC 1.00" in capsys.readouterr().err
     stored = json.loads((run / "verifier.json").read_text())

@@ -28,7 +28,7 @@ class Routing:
         self.replays = self.settings.replay and self.is_sampled
         if self.replays and any(each.routes is None for episode in batch.episodes for each in episode.segments):
             raise InputError("`moe.replay` needs the sampler's routes, and this sampler gave none. Turn it off.")
-        if self.settings.freeze:
+        if self.settings.freeze_router:
             for router in self.routers.modules.values():
                 router.requires_grad_(False)  # AdamW passes over a weight with no gradient, decay and all
         self.noise = self.draw_noise(derive_seed(recipe.seed, "jitter", step)) if self.settings.jitter else None

@@ -11,9 +11,9 @@ from whyrl.recipe.schema import Recipe
 
 # How a model is prompted, sampled and graded. `eval.limit` is not among them: it belongs to the run's own sets.
 METHOD = (
-    *("seed", "model.chat_template", "model.template_options", "model.precision"),
+    *("seed", "model.chat_template", "model.chat_template_kwargs", "model.precision"),
     *("rollout.max_tokens", "rollout.concurrency", "rollout.max_turns", "rollout.max_context"),
-    *("rollout.tool_timeout", "rollout.max_tool_chars", "rollout.tool_workers"),
+    *("rollout.tool_timeout", "rollout.max_tool_chars", "rollout.tool_concurrency"),
     *(key for key in DEFAULTS if key.startswith(("search.", "swe."))),
     *("task.env", "task.extract", "task.system_prompt", "task.prompt_column", "task.answer_column"),
     *("reward.correctness", "reward.timeout", "eval.samples", "eval.temperature"),

@@ -75,7 +75,7 @@ def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
         keys = ["algorithm.baseline", "algorithm.sampling", "algorithm.overlong_buffer", "reward.weights"]
         yield [*keys, "reward.auxiliary"], "`distill` trains on no reward. Choose grpo, and keep the `[teacher]`"
     if not recipe.task.multi_turn:
-        limits = ("max_turns", "max_context", "tool_timeout", "max_tool_chars", "tool_workers")
+        limits = ("max_turns", "max_context", "tool_timeout", "max_tool_chars", "tool_concurrency")
         yield [f"rollout.{key}" for key in limits], "`task.env` is math, which has one turn and no tools"
     if recipe.guard.mode != "recover":
         yield ["guard.max_recoveries"], "`guard.mode` is not recover"

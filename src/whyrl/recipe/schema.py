@@ -33,7 +33,7 @@ class Model(Table):
     """Module names to adapt. Empty: every linear layer of the language model but the output head."""
     chat_template: str = ""
     """A Jinja file to use in place of the tokenizer's template, or `none` to give text prompts as they are."""
-    template_options: dict[str, bool | int | str] = {}
+    chat_template_kwargs: dict[str, bool | int | str] = {}
     """Variables for the chat template, such as `{ enable_thinking = false }`."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` takes CUDA, then MPS, then the CPU."""
@@ -150,7 +150,7 @@ class Rollout(Table):
     """Seconds after which the model is told that its call gave no result."""
     max_tool_chars: int = Field(4000, ge=20)
     """A longer result loses its middle."""
-    tool_workers: int = Field(16, ge=1)
+    tool_concurrency: int = Field(16, ge=1)
     """Environments that work at the same time."""
 
 
@@ -219,8 +219,8 @@ class Promote(Table):
     """The least gain on the target set. Whatever this is, the gain's interval must lie above 0."""
     max_regression: float = Field(0.02, ge=0)
     """The most that any other eval set may fall."""
-    min_disagreement: float = Field(0.05, ge=0, le=1)
-    """The least share of groups whose rewards differ, over the last steps."""
+    max_zero_variance: float = Field(0.95, ge=0, le=1)
+    """The largest share of groups whose rewards are all alike, over the last steps."""
     max_kl: float = Field(0.5, gt=0)
     """The most KL to the reference over the last steps, in nats a token. It needs `algorithm.kl_coef`."""
     max_format_errors: float = Field(0.05, ge=0, le=1)

@@ -8,7 +8,7 @@ from whyrl.rollout.sampler import Sampler
 
 
 def play_out(agents: Sequence[Agent], rules: Rules, sampler: Sampler, temperature: float) -> None:
-    pool = ThreadPoolExecutor(rules.limits.tool_workers, "whyrl-environment")
+    pool = ThreadPoolExecutor(rules.limits.tool_concurrency, "whyrl-environment")
 
     def each(work: Callable[[Agent], None], among: Sequence[Agent]) -> None:
         list((pool.map if rules.multi_turn else map)(work, among))

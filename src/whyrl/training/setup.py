@@ -108,7 +108,7 @@ def prepare(recipe: Recipe, training: bool = True) -> Setup:
     demonstrations = load_demonstrations(sft_data) if training and sft_data else []
 
     source = find_model(recipe.model.name, recipe.model.revision)
-    chat = Chat.of(source, recipe.model.chat_template, recipe.task.system_prompt, recipe.model.template_options)
+    chat = Chat.of(source, recipe.model.chat_template, recipe.task.system_prompt, recipe.model.chat_template_kwargs)
     if recipe.task.multi_turn and chat.template is None:
         raise InputError(
             f"`{source.name}` has no chat template, and an environment needs one. Set `model.chat_template`."
@@ -131,7 +131,7 @@ def prepare(recipe: Recipe, training: bool = True) -> Setup:
         else:
             setup.teacher = teacher
     if training and recipe.drift.every:
-        setup.neutral = neutral_tokens(recipe.drift.text, source.tokenizer, recipe.drift.tokens, source.context_length)
+        setup.neutral = neutral_tokens(recipe.drift.data, source.tokenizer, recipe.drift.tokens, source.context_length)
     if training and recipe.verifier.name:
         setup.verifier = open_judge(recipe, [*(each.name for each in scorer.auxiliaries), *recipe.reward.weights])
     return setup

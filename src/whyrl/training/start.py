@@ -24,7 +24,7 @@ MAY_CHANGE = {
     "model.device",
     "model.gradient_checkpointing",
     "verifier.url",
-    "verifier.key_env",
+    "verifier.api_key_env",
     "verifier.concurrency",
     "verifier.timeout",
     "sampler.device",

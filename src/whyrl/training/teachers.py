@@ -16,7 +16,7 @@ EXCHANGE = [
 
 
 def find_teacher(recipe: Recipe, key: str, student: Chat, longest: int, tools: Sequence[Schema] = ()) -> ModelSource:
-    """`key` is `name` or `full`. `longest` is the most tokens that an episode can have."""
+    """`key` is `name` or `stands_in_for`. `longest` is the most tokens that an episode can have."""
     settings = recipe.teacher
     source = find_model(getattr(settings, key), settings.revision if key == "name" else "main")
     teacher = Chat.of(source, "", student.system_prompt, student.options)

@@ -35,7 +35,7 @@ class Transient(Exception):
 
 class ServerScorer:
     def __init__(self, settings: Verifier) -> None:
-        self.settings, self.key = settings, read_key(settings.key_env)
+        self.settings, self.key = settings, read_key(settings.api_key_env)
         self.url = settings.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self.failures = 0  # in a row
 
@@ -120,7 +120,9 @@ def read_key(variable: str) -> str:
     if variable and not (key and key.isascii() and key.isprintable()):
         name = f"`{variable}`" if variable.isupper() else "that it names"  # anything else may be the key itself
         trouble = "holds characters that no key has" if key else "is not set"
-        raise InputError(f"verifier.key_env: the environment variable {name} {trouble}. Export the server's key in it.")
+        raise InputError(
+            f"verifier.api_key_env: the environment variable {name} {trouble}. Export the server's key in it."
+        )
     return key
 
 

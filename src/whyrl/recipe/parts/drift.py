@@ -12,15 +12,15 @@ if TYPE_CHECKING:
 
 
 class Drift(Part):
-    paths = ("text",)
+    paths = ("data",)
 
     every: int = Field(0, ge=0)
     """Steps between measurements of `drift/kl` and `drift/residual`, against the policy as RL starts. 0: never."""
-    text: str = ""
+    data: str = ""
     """A file of neutral text: paragraphs, or rows with a `text` column. Empty: the built-in text."""
     tokens: int = Field(64, ge=16, le=4096)
     """How much of it to read. A measurement is one forward pass over these; on a GPU, raise it."""
 
     def without_effect(self, recipe: "Recipe") -> Iterator[tuple[list[str], str]]:
         if not self.every:
-            yield ["text", "tokens"], "`drift.every` is 0"
+            yield ["data", "tokens"], "`drift.every` is 0"

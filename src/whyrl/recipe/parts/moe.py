@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Moe(Part):
-    freeze: bool = False
+    freeze_router: bool = False
     """Keep the routers' weights as they are. Routes can still change, since the routers' inputs do."""
     jitter: float = Field(0.0, ge=0, le=1)
     """In the trainer, multiply each router's input by noise between `1 - jitter` and `1 + jitter`."""
@@ -23,6 +23,6 @@ class Moe(Part):
 
     def without_effect(self, recipe: "Recipe") -> Iterator[tuple[list[str], str]]:
         if recipe.model.lora_rank:
-            yield ["freeze"], "under LoRA a router is frozen unless `model.lora_targets` names it"
+            yield ["freeze_router"], "under LoRA a router is frozen unless `model.lora_targets` names it"
         if recipe.algorithm.name == "sft":
             yield ["replay"], "SFT samples nothing, so there are no routes to replay"

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Teacher(Part):
-    paths = ("name", "full")
+    paths = ("name", "stands_in_for")
 
     name: str = ""
     """A hub id or a folder. Under the algorithm `distill` it is the only signal; under others it joins the reward."""
@@ -28,7 +28,7 @@ class Teacher(Part):
     """The weight of the KL beside the task's advantage."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto`: as the student's."""
-    full: str = ""
+    stands_in_for: str = ""
     """A larger teacher that `name` stands in for. `whyrl check` measures how well it does; training never loads it."""
 
     def impossible(self, recipe: "Recipe") -> Iterator[str]:
@@ -40,8 +40,8 @@ class Teacher(Part):
             yield 'A served teacher cannot give its whole vocabulary. Set `teacher.kl` to "top-k" or "sampled".'
         if recipe.rollout.temperature != 1:
             yield "`rollout.temperature` must be 1 with `teacher.url`: vLLM gives a prompt's log-probs at no other."
-        if self.full:
-            yield "`teacher.full` can be compared only with a teacher that is loaded here. Remove it, or `teacher.url`."
+        if self.stands_in_for:
+            yield "`teacher.stands_in_for` needs a teacher that is loaded here. Remove it, or `teacher.url`."
 
     def without_effect(self, recipe: "Recipe") -> Iterator[tuple[list[str], str]]:
         if recipe.algorithm.name == "sft":

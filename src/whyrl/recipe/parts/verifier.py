@@ -21,7 +21,7 @@ class Verifier(Part):
     """The hub branch, tag or commit."""
     url: str = ""
     """An OpenAI-compatible server, such as `http://localhost:8000/v1`. Empty: the model is loaded beside the policy."""
-    key_env: str = ""
+    api_key_env: str = ""
     """The name of the environment variable that holds the server's key. Empty: no key is sent."""
     criteria: list[str] = Field(["The agent solves the task correctly."], min_length=1, max_length=20)
     """Statements that hold of a good episode. Each is scored apart, and the scores are averaged."""
@@ -44,10 +44,10 @@ class Verifier(Part):
         if self.url and not is_plain_url(self.url):
             yield (
                 "`verifier.url` should be like http://localhost:8000/v1, with no password and no query: the recipe is "
-                "stored with the run. Put a key in an environment variable, and name that in `verifier.key_env`."
+                "stored with the run. Put a key in an environment variable, and name that in `verifier.api_key_env`."
             )
-        if self.key_env and not self.key_env.isidentifier():
-            yield "`verifier.key_env` should be the name of an environment variable, never the key itself."
+        if self.api_key_env and not self.api_key_env.isidentifier():
+            yield "`verifier.api_key_env` should be the name of an environment variable, never the key itself."
         if len({criterion.strip() for criterion in self.criteria} - {""}) < len(self.criteria):
             yield "`verifier.criteria` has an empty or a repeated entry. Remove it."
 
@@ -61,7 +61,7 @@ class Verifier(Part):
         if self.url:
             yield ["revision"], "the server chooses its own weights"
         else:
-            yield ["key_env", "concurrency", "timeout"], "`verifier.url` is not set"
+            yield ["api_key_env", "concurrency", "timeout"], "`verifier.url` is not set"
         if not self.analysis_tokens:
             yield ["repeats"], "without an analysis, every repeat has the same score. Set `verifier.analysis_tokens`"
         if not recipe.task.multi_turn:

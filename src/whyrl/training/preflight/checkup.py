@@ -86,8 +86,8 @@ def check(
     if teachable:
         require_writable(teachable, [recipe.task.train, recipe.warm_start.data, *recipe.eval_sets.values()])
     setup = prepare(recipe)
-    if recipe.teacher.full:
-        find_teacher(recipe, "full", setup.chat, setup.longest_episode)
+    if recipe.teacher.stands_in_for:
+        find_teacher(recipe, "stands_in_for", setup.chat, setup.longest_episode)
     of_inputs = check_inputs(setup, out or Path("run"), REFERENCES)
     fit = fit_here(setup, tell)
     if fit and fit.memory.cannot_start:

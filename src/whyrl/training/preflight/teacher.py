@@ -46,7 +46,7 @@ class Contest:
 class TeacherSurvey:
     kl: Estimate  # from the student to the teacher, in nats a token
     contest: Contest | None  # None if nothing could be scored
-    stand_in_kl: Estimate | None  # from `teacher.full` to the teacher
+    stand_in_kl: Estimate | None  # from `teacher.stands_in_for` to the teacher
 
 
 def survey_teacher(
@@ -75,7 +75,7 @@ def survey_teacher(
             student_only=fmean(a > b + TIE for a, b, _ in pairs),
             teacher_truncated=fmean(episode.truncated for episode in theirs),
         )
-    gap = stand_in_kl(setup, teacher.policy, batch) if setup.recipe.teacher.full else None
+    gap = stand_in_kl(setup, teacher.policy, batch) if setup.recipe.teacher.stands_in_for else None
     return TeacherSurvey(kl, contest, gap), won
 
 
@@ -87,7 +87,7 @@ def attempt(setup: Setup, sampler: Sampler, problems: dict[int, Problem]) -> lis
 
 def stand_in_kl(setup: Setup, cheap: Policy, batch: Batch) -> Estimate:
     """Over the full teacher's likeliest tokens, at the places that training would ask about."""
-    source = find_teacher(setup.recipe, "full", setup.chat, setup.longest_episode)
+    source = find_teacher(setup.recipe, "stands_in_for", setup.chat, setup.longest_episode)
     full = Teacher(load_policy(source, setup.recipe.model.device), "top-k", TOP_K, len(source.tokenizer))
 
     def compare(micro: list[int]) -> torch.Tensor:  # -> [its tokens]
@@ -113,7 +113,7 @@ def judge_losses(setup: Setup, episodes: list[Episode]) -> Iterator[Finding]:
 def judge_teacher(setup: Setup, survey: TeacherSurvey) -> Iterator[Finding]:
     if (gap := survey.stand_in_kl) and gap.mean > FAITHFUL:
         evidence = (
-            f"On the student's own tokens, the teacher is {number(gap.mean)} nats a token from `teacher.full` "
+            f"On the student's own tokens, the teacher is {number(gap.mean)} nats a token from `teacher.stands_in_for` "
             f"({number(gap.low)} to {number(gap.high)}). A faithful stand-in stays under {FAITHFUL}."
         )
         yield found("teacher-drift", "critical" if gap.low > FAITHFUL else "warning", evidence)
