@@ -35,7 +35,7 @@ class Ruling:
 
 @dataclass(frozen=True)
 class Decision:
-    promoted: bool
+    verdict: Literal["promote", "reject"]
     failed: list[str]  # the unmeasured too
     gates: dict[str, Ruling]
 
@@ -95,7 +95,7 @@ def decide(path: Path) -> Decision:
     if rulings["finished"].status == "passed":
         rulings |= {name: apply(name, candidate) for name in GATES}
     failed = [name for name, ruling in rulings.items() if ruling.status in ("failed", "unmeasured")]
-    return Decision(not failed, failed, rulings)
+    return Decision("reject" if failed else "promote", failed, rulings)
 
 
 def read_candidate(folder: RunFolder) -> Candidate:

@@ -59,7 +59,7 @@ def test_flags_and_the_summary(tiny_model, tmp_path):
     assert (len(rows), summary["items"], summary["settings_from"]) == (42, 7, None)
     assert summary["method"]["temperature"] == 1.0  # greedy samples would all be alike
     assert list(summary["pass_at_k"]) == ["1", "2", "4", "6"]
-    assert summary["accuracy"]["mean"] == 0 < summary["accuracy"]["high"]
+    assert summary["score"]["mean"] == 0 < summary["score"]["high"]
     assert summary["truncated"] == pytest.approx(sum(row["truncated"] for row in rows) / 42)
     assert summary["no_answer"] == pytest.approx(1 - summary["truncated"])
     assert "pass@6" in call("eval", tiny_model(), *flags, "--out", out).stdout

@@ -21,7 +21,7 @@ def promote(run, *flags):
 def decision(run):
     result = promote(run, "--json")
     document = json.loads(result.stdout)
-    assert result.exit_code == (not document["promoted"])
+    assert result.exit_code == {"promote": 0, "reject": 1}[document["verdict"]]
     return document
 
 
@@ -59,7 +59,7 @@ def write_run(
 
 def test_a_good_run_passes_every_gate(tmp_path):
     assert {gate["status"] for gate in decision(write_run(tmp_path))["gates"].values()} == {"passed"}
-    assert promote(tmp_path).stdout.startswith("PROMOTED")
+    assert promote(tmp_path).stdout.startswith("PROMOTE ")
 
 
 @pytest.mark.parametrize(

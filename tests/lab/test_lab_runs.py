@@ -155,7 +155,7 @@ def test_the_balance_loss_piles_up_the_load_only_with_the_wrong_sign(tmp_path):
 
 
 def test_the_pivot_has_a_gradient_only_with_its_teacher(tmp_path):
-    runs = json.loads(lab("pivot", "--out", tmp_path, "--json").stdout)["runs"]
+    runs = json.loads(lab("pivot", "--out", tmp_path, "--json").stdout)["arms"]
     broken, fixed = (runs[arm]["diagnosis"]["signals"] for arm in ("broken", "fixed"))
     assert broken["reward"]["mean"] == fixed["reward"]["mean"] == broken["grad_norm"]["mean"] == 0
     assert fixed["grad_norm"]["mean"] > 0
@@ -171,7 +171,7 @@ def test_the_command_trains_both_runs_and_shows_them(tmp_path):
 
 
 def test_json_has_every_run_at_the_seed_asked_for(tmp_path):
-    runs = json.loads(lab("length-cap", "--out", tmp_path, "--guard", "--seed", 3, "--json").stdout)["runs"]
+    runs = json.loads(lab("length-cap", "--out", tmp_path, "--guard", "--seed", 3, "--json").stdout)["arms"]
     recipes = {arm: load_recipe(each["folder"]) for arm, each in runs.items()}
     assert [recipes[arm].guard.mode for arm in ("broken", "fixed", "guarded")] == ["off", "off", "recover"]
     assert {each.seed for each in recipes.values()} == {3}

@@ -50,8 +50,8 @@ def test_pass_at_k_is_unbiased_and_paired():
     found = reach_of([0.1] * 1500, [0.2] * 1500)
     for at in found.curve:
         assert at.base.mean == pytest.approx(1 - 0.9**at.k, abs=0.02)
-        assert at.delta.mean == pytest.approx(at.trained.mean - at.base.mean)
-        assert at.delta.low < 0.9**at.k - 0.8**at.k < at.delta.high
+        assert at.change.mean == pytest.approx(at.trained.mean - at.base.mean)
+        assert at.change.low < 0.9**at.k - 0.8**at.k < at.change.high
 
 
 def test_gained_and_lost_and_unscored():
@@ -60,7 +60,7 @@ def test_gained_and_lost_and_unscored():
     both = {str(id): [1] * 8 for id in range(10)}
     found = reach(base | both, trained | both, dict.fromkeys(base | both, ""))
     assert (found.gained.ids, found.gained.beyond_luck, found.lost.ids) == (["gained", "lucky"], ["gained"], ["lost"])
-    assert [(at.k, at.delta.n) for at in found.curve] == [(1, 13), (2, 13), (4, 13), (8, 13)]
+    assert [(at.k, at.change.n) for at in found.curve] == [(1, 13), (2, 13), (4, 13), (8, 13)]
     assert reach({"a": [1]}, {"a": [1, 0]}, {"a": ""}) is None
 
 

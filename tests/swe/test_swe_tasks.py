@@ -64,7 +64,7 @@ def test_eval_writes_predictions_even_for_a_task_that_cannot_be_scored_here(byte
     chat = setup_for(byte_model, task__env="swe", task__train="builtin:bugs:test").chat
     monkeypatch.setattr(standalone, "LocalSampler", lambda *a, **k: scripted.ScriptedSampler(chat, turns))
     monkeypatch.chdir(tmp_path)
-    command = ["eval", str(byte_model), "--data", "tasks.jsonl", "--out", "out.jsonl", "--predictions", "p.jsonl"]
+    command = ["eval", str(byte_model), "--data", "tasks.jsonl", "--out", "out.jsonl", "--write-predictions", "p.jsonl"]
     assert CliRunner().invoke(app, command).exit_code  # not an SWE evaluation
     assert not (tmp_path / "out.jsonl").exists()
     assert CliRunner().invoke(app, [*command, "--set", "task.env=swe"], catch_exceptions=False).exit_code == 0

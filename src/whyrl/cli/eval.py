@@ -25,23 +25,23 @@ DataOption = Annotated[
 
 def evaluate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, folder, adapter, checkpoint or run folder.")],
-    out: Annotated[Path, typer.Option(metavar="FILE.jsonl", help="Gets a line a sample.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.jsonl", help="Write a line for each sample here.")],
     data: DataOption = None,
     recipe: Annotated[
         str | None,
         typer.Option("--recipe", metavar="RECIPE", help="Measure as this recipe or run does. `none`: by the defaults."),
     ] = None,
-    samples: Annotated[int | None, typer.Option(min=1, max=4096, metavar="N", help="Completions an item.")] = None,
+    samples: Annotated[int | None, typer.Option(min=1, max=4096, metavar="N", help="Completions a problem.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, metavar="T", help="0 decodes greedily.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="The longest completion.")] = None,
     extract: Annotated[Literal["auto", "boxed"] | None, typer.Option(help="Where to find the answer.")] = None,
     system_prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Put before every prompt.")] = None,
-    reward: Annotated[str | None, typer.Option(metavar="GRADER", help="math, text, or file.py:name.")] = None,
-    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the first N items. 0: all.")] = None,
+    grader: Annotated[str | None, typer.Option(metavar="NAME", help="math, text, or file.py:name.")] = None,
+    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the first N problems. 0: all.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, metavar="N", help="Decides the samples.")] = None,
     predictions: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.jsonl", help="For SWE: gets each task's first patch, for SWE-bench's harness."),
+        typer.Option("--write-predictions", metavar="FILE.jsonl", help="Write each SWE task's patch, for SWE-bench."),
     ] = None,
     overrides: SetOption = None,
     as_json: JsonFlag = False,
@@ -56,7 +56,7 @@ def evaluate(
       whyrl eval runs/first --data math500 --out tuned.jsonl
       whyrl eval HuggingFaceTB/SmolLM2-135M-Instruct --recipe runs/first --data math500 --out base.jsonl
       whyrl eval runs/first --data heldout --samples 16 --out pass.jsonl
-      whyrl eval runs/swe --data tasks.jsonl --out scores.jsonl --predictions predictions.jsonl
+      whyrl eval runs/swe --data tasks.jsonl --out scores.jsonl --write-predictions patches.jsonl
     """
     from whyrl.recipe.evaluation import eval_recipe, run_of
     from whyrl.recipe.load import parse_override
@@ -67,7 +67,7 @@ def evaluate(
         "rollout.max_tokens": max_tokens,
         "task.extract": extract,
         "task.system_prompt": system_prompt,
-        "reward.correctness": reward,
+        "reward.correctness": grader,
         "eval.limit": limit,
         "seed": seed,
     }
@@ -121,9 +121,9 @@ def _check_predictions(recipe: "Recipe", predictions: Path, out: Path) -> None:
     from whyrl.files.targets import require_writable
 
     if recipe.task.env != "swe":
-        raise InputError("--predictions is for SWE tasks. Add `--recipe` with an SWE recipe, or `--set task.env=swe`.")
+        raise InputError("--write-predictions is for SWE tasks. Give --recipe an SWE recipe, or --set task.env=swe.")
     if predictions.resolve() == out.resolve():
-        raise InputError(f"--predictions and --out both name {out}. Give each a file of its own.")
+        raise InputError(f"--write-predictions and --out both name {out}. Give each a file of its own.")
     require_writable(predictions, recipe.eval_sets.values())
 
 
@@ -146,9 +146,9 @@ def _show(result: "Result", out: Path) -> None:
 
     score = "accuracy" if result.pass_at_k else "mean score"
     rows = {
-        score: f"{_interval(result.accuracy)} on {result.accuracy.n:,} items" if result.accuracy.n else "none",
+        score: f"{_interval(result.score)} on {result.score.n:,} items" if result.score.n else "none",
         **{f"pass@{k}": _interval(estimate) for k, estimate in result.pass_at_k.items() if k > 1},
-        "cut off": f"{result.truncated:.1%} of samples; the mean length is {result.mean_tokens:.0f} tokens",
+        "cut off": f"{result.truncated:.1%} of samples; the mean length is {result.response_length:.0f} tokens",
         **({} if result.no_answer is None else {"no answer": f"{result.no_answer:.1%}"}),
         "unscored": f"{result.unscored:.1%}",
         "samples": str(out),

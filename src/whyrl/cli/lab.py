@@ -91,11 +91,11 @@ def report(case: "Case", results: "dict[str, Result]", out: Path, as_json: bool)
     write_atomically(out / "report.html", page)
     interventions = results["guarded"].run.interventions if "guarded" in results else []
     if as_json:
-        runs = {
+        arms = {
             arm: {"folder": out / arm, "before": each.before, "after": each.after, "diagnosis": each.diagnosis}
             for arm, each in results.items()
         }
-        print_json(describe(case) | {"runs": runs, "interventions": interventions})
+        print_json(describe(case) | {"arms": arms, "interventions": interventions})
     else:
         show_results(console(), case, results)
         if "guarded" in results:
@@ -104,5 +104,5 @@ def report(case: "Case", results: "dict[str, Result]", out: Path, as_json: bool)
 
 
 def describe(case: "Case") -> dict[str, Any]:
-    told = {"name": case.name, "symptom": case.symptom, "cause": case.cause, "story": case.story, "fix": case.remedy}
-    return told | {"injected": bool(case.fault)}
+    told = {"name": case.name, "symptom": case.symptom, "cause": case.cause, "summary": case.story}
+    return told | {"fix": case.remedy, "injected": bool(case.fault)}

@@ -10,7 +10,7 @@ from whyrl.cli.output import JsonFlag, console, print_json
 if TYPE_CHECKING:
     from whyrl.promotion import Decision
 
-STYLES = {"passed": "green", "failed": "bold red", "unmeasured": "bold red", "off": "yellow"}
+GOOD, BAD = ("promote", "adopt", "passed"), ("reject", "failed", "unmeasured")
 
 
 def promote(
@@ -30,21 +30,28 @@ def promote(
         print_json(decision)
     else:
         _show(decision, run)
-    if not decision.promoted:
+    if decision.verdict != "promote":
         raise typer.Exit(1)
 
 
 def _show(decision: "Decision", run: Path) -> None:
+    subject = f"{run}: {', '.join(decision.failed)}" if decision.failed else str(run / "model")
+    show_gates(decision.verdict, subject, {name: (gate.status, gate.evidence) for name, gate in decision.gates.items()})
+
+
+def show_gates(verdict: str, subject: str, gates: dict[str, tuple[str, str]]) -> None:
+    """A headline, then each gate's status and evidence."""
     from rich.text import Text
 
     from whyrl.report.text import Trimmed, hanging, line
 
-    if decision.promoted:
-        headline = Text.assemble(("PROMOTED ", "bold green"), line(str(run / "model")))
-    else:
-        headline = Text.assemble(("NOT PROMOTED ", "bold red"), line(f"{run}: {', '.join(decision.failed)}"))
+    headline = Text.assemble((f"{verdict.upper()} ", _style(verdict)), line(subject))
     rows = [
-        (Text.assemble((f"{ruling.status:<11}", STYLES[ruling.status]), (name, "bold")), line(ruling.evidence))
-        for name, ruling in decision.gates.items()
+        (Text.assemble((f"{status:<11}", _style(status)), (name, "bold")), line(evidence))
+        for name, (status, evidence) in gates.items()
     ]
     console().print(headline, Text(), Trimmed(hanging(rows)), sep="\n")
+
+
+def _style(word: str) -> str:
+    return "bold green" if word in GOOD else "bold red" if word in BAD else "bold yellow"

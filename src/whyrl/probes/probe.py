@@ -88,7 +88,9 @@ def probe(pair: Pair, parts: list[str], text: str, say: Callable[[str], None]) -
 
 def method(recipe: Recipe, parts: list[str], text: str) -> dict[str, Any]:
     dtype = pick_dtype(recipe.model.precision, pick_device(recipe.model.device))
-    settings: dict[str, Any] = {"precision": str(dtype).removeprefix("torch.")} if parts != ["weights"] else {}
+    settings: dict[str, Any] = (
+        {"precision": "fp32" if dtype == torch.float32 else "bf16"} if parts != ["weights"] else {}
+    )
     if set(parts) & set(NEED_DATA):
         settings |= {"data": recipe.eval_sets[recipe.target_set], "max_tokens": recipe.rollout.max_tokens}
     if "pass-at-k" in parts:

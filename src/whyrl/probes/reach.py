@@ -6,7 +6,7 @@ from typing import Literal
 
 from scipy.stats import fisher_exact
 
-from whyrl.stats.intervals import ALPHA, Estimate, mean_interval, pass_at_k
+from whyrl.stats.intervals import ALPHA, Estimate, mean_interval, pass_at_k, tries_up_to
 from whyrl.stats.paired import compare
 
 Verdict = Literal["sharpened", "expanded", "narrowed", "unresolved"]
@@ -17,7 +17,7 @@ class Point:
     k: int
     base: Estimate
     trained: Estimate
-    delta: Estimate  # trained minus base, paired by problem
+    change: Estimate  # trained minus base, paired by problem
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,12 @@ def reach(
     if not scored or (most := sorted(scored)[len(scored) // 10]) < 2:
         return None
     tallies = [each for each, samples in zip(tallies, scored, strict=True) if samples >= most]
-    curve = [point(tallies, k) for k in sorted({2**power for power in range(most.bit_length())} | {most})]
+    curve = [point(tallies, k) for k in tries_up_to(most)]
     gained = crossing([each for each in tallies if each.trained[0] and not each.base[0]], len(tallies))
     lost = crossing([each for each in tallies if each.base[0] and not each.trained[0]], len(tallies))
     # The base's curve ends with a slope of (this share) / k, and only flattens. So k more tries add at most this.
     solved_once = sum(each.base[0] == 1 for each in tallies) / len(tallies)
-    return Reach(judge(curve[0].delta, curve[-1].delta, solved_once), curve, gained, lost, tallies)
+    return Reach(judge(curve[0].change, curve[-1].change, solved_once), curve, gained, lost, tallies)
 
 
 def count(scores: Sequence[float]) -> tuple[int, int]:
@@ -74,8 +74,8 @@ def point(tallies: list[Tally], k: int) -> Point:
     base = {each.id: [pass_at_k(each.base[1], each.base[0], k)] for each in tallies}
     trained = {each.id: [pass_at_k(each.trained[1], each.trained[0], k)] for each in tallies}
     paired = compare([base], [trained])
-    delta = Estimate(paired.delta, *paired.ci, paired.n)
-    return Point(k, mean_interval(list(base.values())), mean_interval(list(trained.values())), delta)
+    change = Estimate(paired.delta, *paired.ci, paired.n)
+    return Point(k, mean_interval(list(base.values())), mean_interval(list(trained.values())), change)
 
 
 def judge(first: Estimate, last: Estimate, headroom: float) -> Verdict:

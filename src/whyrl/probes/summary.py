@@ -30,23 +30,23 @@ def interval(estimate: Estimate, spec: str) -> str:
 
 
 def meaning(reach: "Reach") -> str:
-    k, delta = reach.curve[-1].k, reach.curve[-1].delta
+    k, change = reach.curve[-1].k, reach.curve[-1].change
     match reach.verdict:
         case "expanded":
             return f"Within {k} tries it solves more problems than the base would within {2 * k}."
         case "narrowed":
             return f"Within {k} tries it solves fewer problems than the base, with no clear gain on the first."
-        case "sharpened" if delta.high < 0:
+        case "sharpened" if change.high < 0:
             return f"It is right more often on the first try, but within {k} tries it solves fewer problems."
         case "sharpened":
             return f"It is right more often on the first try, but {k} tries let the base make up ground."
-    if delta.low > 0:
+    if change.low > 0:
         return f"It solves more problems within {k} tries, but the base's curve is still rising. Raise --samples."
     return "These samples cannot tell sharpening from expansion. More problems (--limit) might."
 
 
 def of_reach(reach: "Reach") -> list[str]:
-    worse = " It is right less often on the first try." if reach.curve[0].delta.high < 0 else ""
+    worse = " It is right less often on the first try." if reach.curve[0].change.high < 0 else ""
     unsolved = sum(not each.base[0] and not each.trained[0] for each in reach.problems)
     gained, lost = (
         f"{len(side.ids)}" + (f" ({len(side.beyond_luck)} beyond luck)" if side.ids else "")
@@ -111,6 +111,6 @@ def caveats(result: "Result") -> list[str]:
     notes = list(result.notes)
     if result.weights and result.weights.rounded:
         notes.append("The trained weights are in 16 bits. Rounding hides small moves, and makes an update look sparse.")
-    if (result.forks or result.drift) and result.method["precision"] != "float32":
+    if (result.forks or result.drift) and result.method["precision"] != "fp32":
         notes.append("The models ran in bf16, whose rounding can outweigh a small change: --set model.precision=fp32.")
     return notes

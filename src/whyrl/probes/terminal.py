@@ -26,7 +26,7 @@ def blocks(result: "Result") -> Iterator[RenderableType]:
         yield table(
             ["k", "base", "trained", "difference"],
             (
-                [str(at.k), interval(at.base, ".2f"), interval(at.trained, ".2f"), interval(at.delta, "+.2f")]
+                [str(at.k), interval(at.base, ".2f"), interval(at.trained, ".2f"), interval(at.change, "+.2f")]
                 for at in reach.curve
             ),
         )

@@ -93,3 +93,8 @@ def pass_at_k(n: int, c: int, k: int) -> float:
     if not (0 <= c <= n and 1 <= k <= n):
         raise ValueError(f"pass@{k} cannot be estimated from {c} right among {n} samples")
     return 1 - math.comb(n - c, k) / math.comb(n, k)
+
+
+def tries_up_to(samples: int) -> list[int]:
+    """The values of k at which pass@k is reported: the powers of two, and the number of samples."""
+    return sorted({2**power for power in range(samples.bit_length())} | {samples})

@@ -42,7 +42,7 @@ function driftByLayer(names) {
 
 const charts = {
   curves: () => byTries(["base", "trained"], [series(0), series(1)], { y: { range: [-0.03, 1.03] } }),
-  difference: () => byTries(["delta"], [series(2)], { y: { rangemode: "tozero" }, shapes: [level(0)] }),
+  difference: () => byTries(["change"], [series(2)], { y: { rangemode: "tozero" }, shapes: [level(0)] }),
   problems: () => {
     const shares = (side) => data.pass_at_k.problems.map((each) => each[side][0] / each[side][1]);
     const marker = { color: series(2), size: 8, opacity: 0.45 };

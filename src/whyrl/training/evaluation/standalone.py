@@ -11,7 +11,7 @@ from whyrl.models.policy import load_policy
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.local import LocalSampler
 from whyrl.runs.folder import write_lines
-from whyrl.stats.intervals import Estimate, mean_interval, pass_at_k
+from whyrl.stats.intervals import Estimate, mean_interval, pass_at_k, tries_up_to
 from whyrl.training.evaluation.evaluate import evaluate, scores_by_item
 from whyrl.training.setup import prepare
 
@@ -19,12 +19,12 @@ from whyrl.training.setup import prepare
 @dataclass(frozen=True)
 class Result:
     items: int
-    accuracy: Estimate  # the mean score
+    score: Estimate
     pass_at_k: dict[int, Estimate]  # empty unless every score is 0 or 1
     truncated: float  # shares of the samples
     no_answer: float | None  # finished without one. None: a user's function does its own extraction
     unscored: float
-    mean_tokens: float
+    response_length: float
     method: dict[str, Any]
 
 
@@ -47,12 +47,12 @@ def summarise(records: list[dict[str, Any]]) -> Result:
     scores, lacking = list(scores_by_item(records).values()), [record["no_answer"] for record in records]
     return Result(
         items=len({record["id"] for record in records}),
-        accuracy=mean_interval(scores),
+        score=mean_interval(scores),
         pass_at_k=pass_rates(scores),
         truncated=fmean(record["truncated"] for record in records),
         no_answer=None if None in lacking else fmean(lacking),
         unscored=fmean(record["score"] is None for record in records),
-        mean_tokens=fmean(record["tokens"] for record in records),
+        response_length=fmean(record["tokens"] for record in records),
         method=records[0]["method"],
     )
 
@@ -64,5 +64,5 @@ def pass_rates(scores: list[list[float]]) -> dict[int, Estimate]:
     most = max(map(len, scores))
     return {
         k: mean_interval([[pass_at_k(len(item), int(sum(item)), k)] for item in scores if len(item) >= k])
-        for k in sorted({2**power for power in range(most.bit_length())} | {most})
+        for k in tries_up_to(most)
     }
