@@ -16,7 +16,7 @@ from whyrl.readers import read
 from whyrl.recipe.schema import Promote
 from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.runs.interventions import changed_settings, read_interventions
-from whyrl.runs.scores import Choice, read_scores
+from whyrl.runs.scores import Choice, changed_keys, read_scores
 from whyrl.stats.paired import Comparison, compare, looks
 
 LAST_STEPS = 10  # at least; a tenth of a longer run
@@ -73,7 +73,7 @@ class Candidate:
     def change(self, name: str) -> Comparison:
         """The sets share the 5% of false verdicts, as in the summary that `train` prints."""
         before, after = (read_scores(self.file(when, name), Choice(), [])[0] for when in ("before", "after"))
-        if changed := [key for key in before.method | after.method if before.method.get(key) != after.method.get(key)]:
+        if changed := changed_keys(before.method, after.method):
             raise Unmeasured(
                 f"`{name}` was measured with another {' and '.join(changed)} after training than before. "
                 "Measure both models alike with `whyrl eval --recipe RUN`, and use `whyrl compare`."

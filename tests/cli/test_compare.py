@@ -1,4 +1,5 @@
 import json
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -84,7 +85,40 @@ def test_arms_measured_differently_are_refused():
 def test_one_id_must_be_one_question():
     scores("a.jsonl", 10, prompt="2 + 2?")
     scores("b.jsonl", 10, prompt="3 + 3?")
-    refused("prompt differs for the item `0`", "a.jsonl", "b.jsonl")
+    refused(r'prompt differs for the item `0`: "2 \+ 2\?" against "3', "a.jsonl", "b.jsonl")
+
+
+def test_a_table_that_went_through_a_spreadsheet_gives_the_same_result():
+    ids = [f"{item:03}" for item in range(20)] + [f"Algèbre-{item}" for item in range(20)]
+    write("a.jsonl", [{"id": id, "prompt": f"Où est\n{id}?", "score": 0.25, "extract": "auto"} for id in ids])
+    rows = [f'{id.lstrip("0").upper() or 0};"Où\xa0est\n{id}?";0,75; auto' for id in ids]
+    lines = ["Scores of the tuned model", "", "ID;Prompt;Score;Extract", *rows, ";;;", "Mean;;0,75;", "Std dev;;0;"]
+    Path("b.csv").write_text(unicodedata.normalize("NFD", "\n".join(lines)), encoding="utf-16", newline="\r\n")
+    result = compare("a.jsonl", "b.csv")
+    assert (result["n"], result["delta"]) == (40, 0.5)
+    assert any("leading zeros" in note for note in result["notes"])
+
+
+def test_ids_that_cannot_be_paired_for_sure_are_not():
+    write("a.csv", ["id,score", "1.9,1", "1.10,1", "07,1", "7,0"])
+    write("b.csv", ["id,score", "1.9,1", "1.1,1", "007,1", "7,0"])
+    refused(r"lacks 2 of 6 items \(`07`, `1.10`\).*a spreadsheet may have rewritten", "a.csv", "b.csv")
+
+
+def test_settings_are_checked_however_the_header_spells_them():
+    scores("a.jsonl", 1, n=2, max_tokens=32)
+    write("b.csv", ["ID,Score,Max Tokens", "0,1,64", "1,1,64"])
+    refused("max_tokens is 32.* against 64", "a.jsonl", "b.csv")
+
+
+def test_a_prompt_that_is_given_only_once_names_all_its_samples():
+    write("a.csv", ["id,prompt,score", "x,2 + 2?,1", "x,,0", "y,3 + 3?,1", "y,,1"])
+    assert compare("a.csv", "a.csv")["means"] == [0.75, 0.75]
+
+
+def test_an_item_of_our_own_is_never_taken_for_a_total():
+    write("a.jsonl", [{"id": id, "score": 1, "method": METHOD} for id in ("clamp", "mean")])
+    assert compare("a.jsonl", "a.jsonl")["n"] == 2
 
 
 def test_missing_items_are_named_and_never_dropped_unasked():
@@ -113,6 +147,7 @@ def test_unscored_is_not_zero():
         (["id,score", "0,", "1,"], "No item has a score"),
         (["id,score", "7,1"], "No item is in every file"),
         (["id,model,score", "0,m,1", "0,n,1"], "line 3: a second model"),
+        (["id,top_p,score", "0,1,1", "1,0.9,1"], "line 3: `top_p` is not as in line 2"),
     ],
 )
 def test_bad_files(rows, message):
@@ -154,6 +189,9 @@ def test_run_folders():
     refused("lacks the sets `other`", "runs/one/evals/before/heldout.jsonl", "runs/two")
     refused("not a run folder", "runs/one/evals/before/heldout.jsonl")
     refused("no such file", "runs/three")
+    write("runs/two/recipe.toml", [])
+    write("runs/two/manifest.json", [{"format_version": 2}])
+    refused("from a newer whyrl", "runs/two")
 
 
 def test_a_picked_checkpoint_pays_for_the_picking():

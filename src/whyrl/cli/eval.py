@@ -104,7 +104,9 @@ def recipe_in_force(origin: str) -> "Recipe":
     from whyrl.runs.folder import RunFolder
     from whyrl.runs.interventions import changed_settings, read_interventions
 
-    changed = changed_settings(read_interventions(RunFolder(Path(origin))))
+    if (folder := RunFolder(Path(origin))).manifest.is_file():
+        folder.read_manifest()  # which refuses a newer format
+    changed = changed_settings(read_interventions(folder))
     return load_recipe(origin, [f"{key}={value}" for key, value in changed.items() if key in METHOD])
 
 

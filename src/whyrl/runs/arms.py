@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from whyrl.errors import InputError
+from whyrl.runs.folder import RunFolder
 from whyrl.runs.scores import Choice, Measurement, read_scores
 
 Arm = dict[str, list[Measurement]]  # set name -> a measurement a seed
@@ -38,6 +39,8 @@ def _matches(pattern: str) -> list[Path]:
 
 def _files_in(path: Path, stage: str) -> list[Path]:
     if _is_run(path):
+        if (run := RunFolder(path)).manifest.is_file() and run.recipe.is_file():
+            run.read_manifest()  # which refuses a newer format
         if files := _score_files(path / "evals" / stage):
             return files
         raise InputError(f"{path}: nothing in evals/{stage}. The run has no `task.eval`, or has not finished.")

@@ -1,32 +1,38 @@
 """Two arms can be compared only if they answered the same items and were measured in the same way."""
 
 import json
+import re
 import shlex
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from whyrl.errors import InputError
 from whyrl.runs.arms import Arm
-from whyrl.runs.scores import Measurement
+from whyrl.runs.scores import Measurement, changed_keys
 
 PairedArm = dict[str, list[dict[str, list[float]]]]  # set name -> for each seed, item id -> scores
 
 INTERSECT = "or pass --intersect to compare only what both have"
+REWRITTEN = (
+    "If they are the same items, a spreadsheet may have rewritten the ids (1.10 as 1.1, 3-4 as a date): "
+    "import that column as text, or pair by another with --id."
+)
 
 
 def pair(a: Arm, b: Arm, notes: list[str], *, intersect: bool, allow: Collection[str]) -> tuple[PairedArm, PairedArm]:
     """The scores of both arms on the same sets and items. Whatever is left out or overlooked is added to `notes`."""
     paired_a, paired_b = {}, {}
     for name in _shared_sets(a, b, intersect, notes):
-        first, *others = measurements = [*a[name], *b[name]]
+        first, *others = measurements = _spelt_alike([*a[name], *b[name]], notes)
         for other in others:
             # Part of a set has another hash than the whole; its prompts are still checked one by one.
             _check_alike(first, other, {*allow, "data_hash"} if intersect else set(allow), notes)
         items = _shared_items(measurements, intersect, notes)
         _check_scale(measurements, notes)
         _note_unscored(name, measurements, items, notes)
-        paired_a[name] = [{item: seed.scores[item] for item in items} for seed in a[name]]
-        paired_b[name] = [{item: seed.scores[item] for item in items} for seed in b[name]]
+        seeds = [{item: seed.scores[item] for item in items} for seed in measurements]
+        paired_a[name], paired_b[name] = seeds[: len(a[name])], seeds[len(a[name]) :]
     return paired_a, paired_b
 
 
@@ -41,6 +47,26 @@ def _shared_sets(a: Arm, b: Arm, intersect: bool, notes: list[str]) -> list[str]
             counts = ", ".join(f"{len(arm[name])} of {name}" for name in shared)
             raise InputError(f"Arm {label} has unequal numbers of seeds: {counts}. Evaluate each seed on every set.")
     return shared
+
+
+def _spelt_alike(measurements: list[Measurement], notes: list[str]) -> list[Measurement]:
+    """A spreadsheet saves 007 as 7. Ids are matched loosely only where that pairs more, and merges none in a file."""
+    loose = [
+        replace(each, scores=_by_loose_id(each.scores), content=_by_loose_id(each.content)) for each in measurements
+    ]
+    merges = any(len(new.scores) < len(old.scores) for new, old in zip(loose, measurements, strict=True))
+    if merges or len(_common(loose)) == len(_common(measurements)):
+        return measurements
+    notes.append("Paired ids that differ only in leading zeros or letter case.")
+    return loose
+
+
+def _by_loose_id(items: dict[str, Any]) -> dict[str, Any]:
+    return {re.sub(r"\A0+(?=\d+\Z)", "", item.casefold()): value for item, value in items.items()}
+
+
+def _common(measurements: list[Measurement]) -> set[str]:
+    return set.intersection(*(set(measurement.scores) for measurement in measurements))
 
 
 def _check_alike(first: Measurement, other: Measurement, allowed: set[str], notes: list[str]) -> None:
@@ -58,22 +84,26 @@ def _check_alike(first: Measurement, other: Measurement, allowed: set[str], note
 
 
 def _differences(first: Measurement, other: Measurement) -> dict[str, str]:
-    keys = first.method.keys() | other.method.keys() if first.tool == other.tool != "" else set()
     differences = {
         key: f"is {_shown(first.method.get(key))} against {_shown(other.method.get(key))}"
-        for key in sorted(keys | (first.method.keys() & other.method.keys()))
-        if first.method.get(key) != other.method.get(key)
+        for key in sorted(changed_keys(first.method, other.method))
+        if first.tool == other.tool != "" or (key in first.method and key in other.method)
     }
     for item, content in first.content.items():
         for key, text in content.items():
-            if other.content.get(item, {}).get(key, text) != text:
-                differences.setdefault(key, f"differs for the item `{item[:60]}`")
+            if key not in differences and (theirs := other.content.get(item, {}).get(key, text)) != text:
+                differences[key] = f"differs for the item `{item[:60]}`: {_where_they_part(text, theirs)}"
     return differences
 
 
+def _where_they_part(one: str, other: str) -> str:
+    alike = next((index for index, (x, y) in enumerate(zip(one, other, strict=False)) if x != y), None)
+    start = max(0, (min(len(one), len(other)) if alike is None else alike) - 20)
+    return " against ".join(_shown("..." * bool(start) + text[start:]) for text in (one, other))
+
+
 def _shared_items(measurements: list[Measurement], intersect: bool, notes: list[str]) -> set[str]:
-    ids = [set(measurement.scores) for measurement in measurements]
-    shared, everything = set.intersection(*ids), set.union(*ids)
+    shared, everything = _common(measurements), {item for each in measurements for item in each.scores}
     if shared == everything:
         return shared
     gaps = "; ".join(
@@ -82,9 +112,12 @@ def _shared_items(measurements: list[Measurement], intersect: bool, notes: list[
         if (missing := everything - measurement.scores.keys())
     )
     if not shared:
-        raise InputError(f"No item is in every file: {gaps}. Score the same items, or choose the ids with --id.")
+        raise InputError(f"No item is in every file: {gaps}. Score the same items. {REWRITTEN}")
     if not intersect:
-        raise InputError(f"The arms hold different items: {gaps}. Score those too, {INTERSECT}.")
+        none_is_whole = all(len(each.scores) < len(everything) for each in measurements)
+        raise InputError(
+            f"The arms hold different items: {gaps}. Score those too, {INTERSECT}." + f" {REWRITTEN}" * none_is_whole
+        )
     notes.append(f"Compared only the {len(shared)} items in every file: {gaps}.")
     return shared
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ WORDS = {
     **dict.fromkeys(("true", "yes", "y", "pass", "passed", "correct", "right", "wahr", "vrai", "verdadero"), 1.0),
     **dict.fromkeys(("false", "no", "n", "fail", "failed", "incorrect", "wrong", "falsch", "faux", "falso"), 0.0),
 }
-FOOTERS = frozenset({"total", "totals", "grand total", "sum", "mean", "average", "overall"})
+FOOTER = re.compile(r"(grand )?totals?|sum|count|mean|average|avg|median|overall|st(d|d? ?dev)", re.IGNORECASE)
 PERCENT = re.compile(r"[\s_(\[]*(%|percent|pct)[)\]]?\s*$", re.IGNORECASE)
 LARGEST_SCORE = 1e15
 
@@ -67,7 +68,7 @@ def read_scores(path: Path, choice: Choice, notes: list[str]) -> list[Measuremen
     names = list(dict.fromkeys(name for row in rows for name in row.values))
     id_key = _column(path, names, choice.id_column, ID_COLUMNS, "id")
     score_key = _column(path, names, score_column, SCORE_COLUMNS, "score")
-    if str(rows[-1].values.get(id_key)).strip(" :").lower() in FOOTERS and len(rows) > 1:
+    while len(rows) > 1 and not _tool(rows[0]) and FOOTER.fullmatch(_text(rows[-1].values.get(id_key)).strip(" :")):
         notes.append(f"{path}: left out the summary in {rows.pop().place}.")
     _refuse_mixed_parts(path, rows, names, id_key)
     if not choice.id_column and not _tool(rows[0]):
@@ -162,21 +163,22 @@ def _split_by_seed(path: Path, rows: list[Row], id_key: str, seed_key: str | Non
 
 def _measure(source: str, rows: list[Row], names: list[str], id_key: str, score_key: str) -> Measurement:
     tool = _tool(rows[0])
-    measurement = Measurement(source, method=_method(rows[0]), tool=tool)
+    content_keys, method_keys = _columns(names, CONTENT_COLUMNS), _columns(names, METHOD_COLUMNS)
+    measurement = Measurement(source, method=_method(rows[0], method_keys), tool=tool)
     if tool == "lm-eval":
         measurement.method["metric"] = score_key
-    content_keys = {name: key for name in CONTENT_COLUMNS if (key := find_column(names, [name]))}
     model_key = find_column(names, ["model"]) or "model"
     for row in rows:
         place = f"{source}, {row.place}"
         item = _item_id(row.values.get(id_key), f"{place}: `{id_key}`")
-        content = {name: str(row.values.get(key)).strip() for name, key in content_keys.items()}
-        if measurement.content.setdefault(item, content) != content:
+        content = {name: text for name, key in content_keys.items() if (text := _text(row.values.get(key)))}
+        known = measurement.content.setdefault(item, {})
+        if any(known.setdefault(name, text) != text for name, text in content.items()):
             raise InputError(f"{place}: the id `{item[:60]}` names two prompts. Give each its own id, or use --id.")
         if row.values.get(model_key) != rows[0].values.get(model_key):
             raise InputError(f"{place}: a second model starts here. Give each model its own file.")
-        if tool != "lm-eval" and _method(row) != measurement.method:
-            raise InputError(f"{place}: measured differently from {rows[0].place}. Give each method its own file.")
+        if tool != "lm-eval" and (changed := changed_keys(measurement.method, _method(row, method_keys))):
+            raise InputError(f"{place}: `{changed[0]}` is not as in {rows[0].place}. Give each method its own file.")
         samples = [_score(cell, score_key, place) for cell in _samples(row, score_key)]
         measurement.scores.setdefault(item, []).extend(score for score in samples if score is not None)
         measurement.unscored += samples.count(None)
@@ -185,7 +187,17 @@ def _measure(source: str, rows: list[Row], names: list[str], id_key: str, score_
     return measurement
 
 
-def _method(row: Row) -> dict[str, Any]:
+def changed_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """The settings in which two methods differ."""
+    return [key for key in one | other if one.get(key) != other.get(key)]
+
+
+def _columns(names: list[str], wanted: tuple[str, ...]) -> dict[str, str]:
+    """Those of `wanted` that the file has, each with the file's spelling."""
+    return {name: key for name in wanted if (key := find_column(names, [name]))}
+
+
+def _method(row: Row, columns: dict[str, str]) -> dict[str, Any]:
     values = row.values
     if isinstance(method := values.get("method"), dict):
         return {key: value for key, value in method.items() if key != "samples"}
@@ -195,14 +207,18 @@ def _method(row: Row) -> dict[str, Any]:
             settings = settings.get(key) if isinstance(settings, dict) else None
         # For a multiple-choice task the second argument is a continuation, not settings.
         return {"filter": values.get("filter"), **(settings if isinstance(settings, dict) else {})}
-    cells = {name: values[name] for name in METHOD_COLUMNS if name in values}
-    return {name: cell if (number := to_number(cell)) is None else number for name, cell in cells.items()}
+    cells = {name: values[key] for name, key in columns.items() if key in values}
+    return {name: _text(cell) if (number := to_number(cell)) is None else number for name, cell in cells.items()}
+
+
+def _text(cell: Any) -> str:
+    """Without what saving or pasting changes unseen: the form of an accent, and the kind of space or line break."""
+    return "" if cell is None else " ".join(unicodedata.normalize("NFC", str(cell)).split())
 
 
 def _item_id(cell: Any, place: str) -> str:
-    item = "" if cell is None else str(cell).strip()
-    if not item:
-        raise InputError(f"{place} is empty. Every row needs the id of its item.")
+    if not (item := _text(cell)):
+        raise InputError(f"{place} is empty. Give the row the id of its item, or remove it if it is a note or a total.")
     return re.sub(r"\A(\d+)\.0\Z", r"\1", item)  # 7, "7" and a spreadsheet's 7.0 are one item
 
 
