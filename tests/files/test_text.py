@@ -2,22 +2,21 @@ import os
 
 import pytest
 
+from whyrl.errors import InputError
 from whyrl.files.atomic import write_atomically
-from whyrl.files.text import decode, printable
+from whyrl.files.text import decode, printable, read_text
 
 
-def test_a_damaged_byte_costs_one_character():
-    assert decode("naïve █".encode()[:-1]) == "naïve "
-    assert decode("50% █".encode()[:-1]) == "50% "
+def test_a_damaged_byte_costs_a_log_one_character():
+    assert decode("naïve █".encode()[:-1]) == "naïve \ufffd"
     assert decode("é ".encode() + b"\xff" + " ü".encode()) == "é \ufffd ü"
 
 
-def test_windows_text():
-    assert decode("Größe – 5 €\n".encode("cp1252")) == "Größe – 5 €\n"
-
-
-def test_a_run_of_zero_bytes_is_not_utf16():
-    assert decode(b"\0" * 99 + b"step 1").endswith("step 1")
+@pytest.mark.parametrize(("word", "encoding"), [("Größe", "cp1252"), ("размер", "cp1251"), ("大小", "gbk")])
+def test_a_code_page_is_refused_and_never_guessed(tmp_path, word, encoding):
+    (tmp_path / "f").write_bytes(f"prompt\r\n{word}\r\n".encode(encoding))
+    with pytest.raises(InputError, match=r"f, line 2: not UTF-8 text. Save"):
+        read_text(tmp_path / "f")
 
 
 def test_escape_codes_are_spelt_out():

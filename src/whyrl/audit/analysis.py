@@ -10,7 +10,7 @@ from whyrl.audit.episodes import SOLVED, UNSCORED, Logbook, Logged
 from whyrl.audit.ledger import BASES, EVERYONE, MAX_NAMES, OTHER, SUCCESS, Key, Ledger
 from whyrl.audit.tally import Tally, difference, direction, total
 from whyrl.errors import InputError
-from whyrl.readers.run_folder import settings_in
+from whyrl.readers import settings_in
 from whyrl.stats.intervals import ALPHA, Estimate
 
 # A curve has a point for each stretch of steps. It has fewer where each would rest on too few groups to tell much.

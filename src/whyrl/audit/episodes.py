@@ -14,7 +14,7 @@ from whyrl.envs import Call, Message, calls
 from whyrl.envs.cells import as_messages, as_schemas
 from whyrl.errors import InputError
 from whyrl.files.tables import is_too_deep
-from whyrl.readers.source import load
+from whyrl.readers import read_lines
 from whyrl.runs.folder import RunFolder
 
 SOLVED, UNSCORED = "solved", "unscored"
@@ -169,7 +169,7 @@ class Logbook:
     def read(self, step: int | None) -> Iterator[Logged]:
         path, first = self.files[step], ""
         try:
-            lines = load(path).as_utf8().lines()
+            lines = read_lines(path)
         except InputError:
             if step is None:
                 raise

@@ -59,7 +59,7 @@ def doctor(
 
 def _parse_mapping(pairs: list[str]) -> dict[str, str]:
     """Checked before any log is read: a watch would otherwise wait for ever on a misspelt signal."""
-    from whyrl.readers.reading import check_targets
+    from whyrl.readers import check_mapping
 
     mapping = {}
     for pair in pairs:
@@ -67,5 +67,5 @@ def _parse_mapping(pairs: list[str]) -> dict[str, str]:
         if not key:
             raise InputError(f"--map {pair}: write KEY=SIGNAL, such as --map avg_score=reward.")
         mapping[key] = signal
-    check_targets(mapping)
+    check_mapping(mapping)
     return mapping

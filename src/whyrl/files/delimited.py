@@ -5,7 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import compress, islice
 
 from whyrl.errors import InputError
 from whyrl.files.numbers import decimal_marks, to_number, with_decimal_points
@@ -15,7 +15,7 @@ SEPARATORS = "\t;,|"  # on a tie, the earlier wins
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[^\w\n]*(?=\n)', re.IGNORECASE)
 SAMPLE_ROWS = 60
 SAMPLE_CHARACTERS = 2**20
-MAX_CELLS = 50_000_000
+MAX_CELLS = 20_000_000
 
 Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
 
@@ -28,19 +28,25 @@ def parse_table(text: str, source: str) -> tuple[list[str], list[Record]]:
         separator, text = declared[1], text[declared.end() :]
     else:
         separator = max(SEPARATORS, key=lambda candidate: _regularity(text[:SAMPLE_CHARACTERS], candidate))
+    # Counted first: a cell takes some fifty times the memory of its separator.
+    _refuse_too_many(text.count(separator) + text.count("\n"), source)
     records = list(_records(text, separator))
     if not records:
         return [], []
     _refuse_open_quote(text, separator, records[-1][0], source)
     start = _header_index([cells for _, cells in records[:SAMPLE_ROWS]])
     header = [name.removeprefix("# ").strip() for name in records[start][1]]
-    if len(header) * len(records) > MAX_CELLS:
-        raise InputError(f"{source}: more than the limit of {MAX_CELLS:,} cells. Split it, or drop some columns.")
+    _refuse_too_many(len(header) * len(records), source)
     body = [record for record in records[start + 1 :] if not _repeats(header, record[1])]
     _square(body, len(header), separator, source)
     _drop_empty_columns(header, body)
     _settle_decimal_marks(body, separator)
     return _unique(header), body
+
+
+def _refuse_too_many(cells: int, source: str) -> None:
+    if cells > MAX_CELLS:
+        raise InputError(f"{source}: more than the limit of {MAX_CELLS:,} cells. Split it, or drop some columns.")
 
 
 def _records(text: str, separator: str) -> Iterator[Record]:
@@ -110,11 +116,10 @@ def _square(body: list[Record], width: int, separator: str, source: str) -> None
 
 
 def _drop_empty_columns(header: list[str], body: list[Record]) -> None:
-    for column in reversed(range(len(header))):
-        if not header[column] and not any(cells[column].strip() for _, cells in body):
-            del header[column]
-            for _, cells in body:
-                del cells[column]
+    kept = [bool(name) or any(cells[column].strip() for _, cells in body) for column, name in enumerate(header)]
+    if not all(kept):
+        for cells in (header, *(cells for _, cells in body)):
+            cells[:] = compress(cells, kept)
 
 
 def _settle_decimal_marks(body: list[Record], separator: str) -> None:

@@ -10,21 +10,12 @@ from typing import Any
 from whyrl.errors import InputError
 from whyrl.files.delimited import MAX_CELLS, parse_table
 from whyrl.files.numbers import to_number
-from whyrl.files.text import MAX_BYTES, read_bytes, to_text
+from whyrl.files.text import MAX_BYTES, exact_text, read_bytes, refuse_unreadable, to_text
 
 __all__ = ["Row", "find_column", "parse_csv", "read_rows", "to_number"]
 
 MAX_NESTING = 64
-UNREADABLE = {
-    b"PK\x03\x04": "an Excel workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    b"\xff\xff\xff\xff": "an Arrow file. Export it with `Dataset.to_parquet`",
-    b"ARROW1": "an Arrow file. Export it as Parquet",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
-    b"\xfd7zXZ": "compressed with xz. Unpack it first",
-    b"%PDF-": "a PDF. Give JSONL, JSON, CSV or Parquet",
-    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
-}
+PARQUET_MAGIC = b"PAR1"
 BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]|(?:#|//).*)*+")  # comment lines too
 JSON_START = re.compile(BETWEEN_VALUES.pattern + r'(\{|\[\s*[\[\]{"\d])')
 CODE_FENCE = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
@@ -38,14 +29,12 @@ class Row:
 
 def read_rows(path: Path) -> list[Row]:
     data = read_bytes(path)
-    if data.startswith(b"PAR1"):
-        return _parse_parquet(data, str(path))
-    for magic, what in UNREADABLE.items():
-        if data.startswith(magic):
-            raise InputError(f"{path}: this is {what}.")
-    text = to_text(data)
-    if len(re.findall("[\x00-\x06]", text[:1024])) > 2:
+    if data.startswith(PARQUET_MAGIC):
+        return parse_parquet(data, str(path))
+    refuse_unreadable(data, str(path))
+    if len(re.findall("[\x00-\x06]", to_text(data[:1024]))) > 2:
         raise InputError(f"{path}: this is a binary file. Give JSONL, JSON, CSV or Parquet.")
+    text = exact_text(data, str(path))
     if fenced := CODE_FENCE.fullmatch(text):  # pasted from a chat
         text = fenced[1]
     return _parse_json(text, str(path)) if JSON_START.match(text) else parse_csv(text, str(path))
@@ -120,20 +109,28 @@ def _records_within(document: Any) -> list[Any] | None:
     return None
 
 
-def _parse_parquet(data: bytes, source: str) -> list[Row]:
+def parse_parquet(data: bytes, source: str) -> list[Row]:
     import pyarrow
     import pyarrow.parquet
 
+    too_large = InputError(
+        f"{source}: unpacks to more than the limit of {MAX_BYTES / 2**30:g} GiB or {MAX_CELLS:,} cells. "
+        "Split it, or use a part."
+    )
+    records: list[dict[str, Any]] = []
     try:
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
         layout = file.metadata
-        size = sum(layout.row_group(group).total_byte_size for group in range(layout.num_row_groups))
-        if size > MAX_BYTES or layout.num_rows * layout.num_columns > MAX_CELLS:
-            raise InputError(
-                f"{source}: unpacks to more than the limit of {MAX_BYTES / 2**30:g} GiB or {MAX_CELLS:,} cells. "
-                "Split it, or use a part."
-            )
-        records = file.read().to_pylist()
-    except (pyarrow.ArrowException, OSError):
+        stated = sum(layout.row_group(group).total_byte_size for group in range(layout.num_row_groups))
+        if stated > MAX_BYTES or layout.num_rows * layout.num_columns > MAX_CELLS:
+            raise too_large
+        size = 0  # the stated size counts a repeated text only once
+        for batch in file.iter_batches(batch_size=256):
+            if (size := size + batch.nbytes) > MAX_BYTES:
+                raise too_large
+            records += batch.to_pylist()
+    except InputError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError):
         raise InputError(f"{source}: the Parquet data is damaged or cut short. Copy the file again.") from None
     return [Row(f"row {number}", record) for number, record in enumerate(records, 1)]

@@ -1,7 +1,7 @@
 """Bytes to text, and text that is safe to show."""
 
-import codecs
 import gzip
+import json
 import re
 import zlib
 from pathlib import Path
@@ -10,47 +10,52 @@ from whyrl.errors import InputError
 
 MAX_BYTES = 2**30
 GZIP_MAGIC = b"\x1f\x8b"
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+UNREADABLE = {
+    rb"PK\x03\x04": "an Excel workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    rb"\xff\xff\xff\xff": "an Arrow file. Export it with `Dataset.to_parquet`",
+    rb"ARROW1": "an Arrow file. Export it as Parquet",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
+    rb"\xfd7zXZ": "compressed with xz. Unpack it first",
+    rb"BZh\d1AY&SY": "compressed with bzip2. Unpack it first",
+    rb"(?s).{257}ustar[\0 ][0 ][0\0]": "a tar archive. Unpack it first",
+    rb"%PDF-": "a PDF. Give the file that it was made from",
+    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def decode(data: bytes) -> str:
-    """Text from UTF-8, UTF-16, UTF-32 or Windows-1252. A damaged byte costs one character, never the file."""
-    if encoding := _wide_or_marked_encoding(data):
-        return data.decode(encoding, errors="replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        pass
-    # A writer that was killed may have left half a character at the end, which an unfinished decoder holds back.
-    text = codecs.getincrementaldecoder("utf-8")(errors="replace").decode(data)
-    damaged = text.count("\ufffd")
-    intact = len(text) - len(text.encode("ascii", errors="ignore")) - damaged
-    # Windows-1252 almost never spells a valid UTF-8 sequence by chance.
-    return text if intact >= damaged / 4 else data.decode("cp1252", errors="replace")
+def decode(data: bytes, errors: str = "replace") -> str:
+    """Text from UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    return data.decode(json.detect_encoding(data), errors)
 
 
-def _wide_or_marked_encoding(data: bytes) -> str | None:
-    for mark, encoding in BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in its ASCII characters: a zero byte each, always on the same side.
-    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
-    if max(even, odd) > max(min(len(data), 4096) / 10, 4 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def to_text(data: bytes) -> str:
+def to_text(data: bytes, errors: str = "replace") -> str:
     """`decode`, with every kind of line ending turned into a newline."""
-    return decode(data).replace("\r\n", "\n").replace("\r", "\n")
+    return decode(data, errors).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def to_utf8(data: bytes) -> bytes:
+    """`decode`, for text that is too long to copy without need."""
+    return data if json.detect_encoding(data) == "utf-8" else decode(data).encode()
+
+
+def exact_text(data: bytes, source: str) -> str:
+    """`to_text` for what a model will see: there, a character that was guessed or replaced would go unnoticed."""
+    try:
+        return to_text(data, "strict")
+    except UnicodeDecodeError as error:
+        line = to_text(error.object[: error.start]).count("\n") + 1
+        raise InputError(
+            f'{source}, line {line}: not UTF-8 text. Save the file as UTF-8 (in Excel, as "CSV UTF-8").'
+        ) from None
+
+
+def refuse_unreadable(data: bytes, source: str) -> None:
+    """Name the kinds of file that people give by mistake."""
+    for magic, what in UNREADABLE.items():
+        if re.match(magic, data):
+            raise InputError(f"{source}: this is {what}.")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -72,7 +77,7 @@ def read_bytes(path: Path) -> bytes:
 
 def read_text(path: Path) -> str:
     """The file's text, with every kind of line ending turned into a newline."""
-    return to_text(read_bytes(path))
+    return exact_text(read_bytes(path), str(path))
 
 
 def printable(text: str) -> str:

@@ -16,8 +16,7 @@ from whyrl.doctor.diagnosis import Diagnosis, Finding
 from whyrl.doctor.stopping import is_review_due, reason_to_stop
 from whyrl.errors import InputError
 from whyrl.integrations.checkpoints import Checkpoints
-from whyrl.readers.build import build
-from whyrl.readers.log import Log, dotted
+from whyrl.readers import read_history
 from whyrl.report import words, write_reports
 from whyrl.report.alerts import Alerts
 from whyrl.report.findings import render_findings
@@ -107,12 +106,8 @@ class _Watch:
         _say(*(line(f"whyrl: {text}") for text in [*lines, f"Report: {self.folder / 'report.html'}"]))
 
     def diagnose(self, state: TrainerState) -> tuple[Run, Diagnosis]:
-        log = Log(self.folder, framework="trl", config=dict(self.config))
-        for row in state.log_history:
-            log.add(row)
-        run = replace(
-            build(log, {})[0], name=self.folder.resolve().name, interventions=[self.stop] if self.stop else []
-        )
+        run = read_history(state.log_history, "trl", self.config)
+        run = replace(run, name=self.folder.resolve().name, interventions=[self.stop] if self.stop else [])
         return run, examine(run)
 
     def announce(self, run: Run, diagnosis: Diagnosis) -> list[Finding]:
@@ -148,7 +143,7 @@ def _config(args: TrainingArguments, state: TrainerState, model: Any) -> dict[st
     """The settings as TRL spells them, with those that only the trainer and the model know."""
     adapter = next(iter(getattr(model, "peft_config", {}).values()), None)
     known = {"model_name": getattr(model, "name_or_path", None), "lora_rank": getattr(adapter, "r", None)}
-    return dict(dotted(args.to_dict())) | known | {"max_steps": state.max_steps, "save_steps": state.save_steps}
+    return args.to_dict() | known | {"max_steps": state.max_steps, "save_steps": state.save_steps}
 
 
 def _on_any_rank(flag: bool, device: torch.device) -> bool:

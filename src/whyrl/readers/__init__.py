@@ -3,6 +3,8 @@
 source -> formats (a module each) -> Log -> build (keys, steps, traps, settings) -> Run -> merge
 """
 
-from whyrl.readers.reading import read
+from whyrl.readers.reading import check_mapping, read, read_history
+from whyrl.readers.run_folder import settings_in
+from whyrl.readers.source import read_lines
 
-__all__ = ["read"]
+__all__ = ["check_mapping", "read", "read_history", "read_lines", "settings_in"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from whyrl.readers import steps, traps
 from whyrl.readers.keys import Choice, Keys, choose, framework_of
-from whyrl.readers.log import Column, Log
+from whyrl.readers.log import MAX_RUNS, Column, Log
 from whyrl.readers.settings import recipe_keys
 from whyrl.readers.words import counts_steps_of_samples, is_eval, step_rank, words
 from whyrl.runs import Run, Signal
@@ -16,7 +16,7 @@ from whyrl.runs import Run, Signal
 Columns = dict[str, Column]
 Method = Literal["rl", "distill", "sft", "dpo", "unknown"]
 
-MAX_RUNS = 200
+NOT_NUMBERS = "holds no plain numbers"
 RL_FRAMEWORKS = ("verl", "slime", "areal", "prime-rl", "openrlhf")
 RL_SIGNALS = frozenset({"reward_std", "zero_variance", "kl", "mismatch", "clip_fraction", "response_length"})
 RL_WORDS = frozenset({"reward", "advantage", "advantages", "rollout", "grpo", "ppo", "pg", "policy", "actor"})
@@ -67,8 +67,8 @@ def _split(
 
 
 def _run(log: Log, name: str, columns: Columns, framework: str, mapping: Mapping[str, str]) -> Run:
-    notes = list(log.notes)
     chosen = choose(columns, framework, mapping)
+    notes = log.notes + _unread_columns(log, columns, framework, mapping)
     method = _method(columns, chosen, mapping)
     if method == "unknown" and framework in RL_FRAMEWORKS:
         method = "rl"
@@ -124,6 +124,17 @@ def _run(log: Log, name: str, columns: Columns, framework: str, mapping: Mapping
         restarts=steps.restarts(at[anchor.rows]),
         unmapped=[key for key in columns if key not in used],
     )
+
+
+def _unread_columns(log: Log, columns: Columns, framework: str, mapping: Mapping[str, str]) -> list[str]:
+    """A signal whose every value is spelt like `(0.5)`, or `1,234` with nothing to tell what the comma means."""
+    cells = {key: cell for key, cell in log.misspelt.items() if key not in columns}
+    lost = [choice.key for choice in choose([*columns, *cells], framework, mapping).values()] if cells else []
+    return [
+        f"`{key}` {NOT_NUMBERS}, but values such as {cells[key]!r}. Write them as -1234.5, with no unit or grouping."
+        for key in lost
+        if key in cells
+    ]
 
 
 def _anchor(columns: Columns, chosen: Mapping[str, Choice]) -> Column:

@@ -14,10 +14,9 @@ from whyrl.readers.log import Log
 from whyrl.readers.printed_samples import PrintedSamples
 from whyrl.readers.progress import BAR, Progress
 from whyrl.readers.settings import printed_config
-from whyrl.readers.source import Source
+from whyrl.readers.source import Source, plain, without_cut_line
 from whyrl.readers.words import counts_updates, step_rank, words
 
-ESCAPES = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 # What Docker, Ray and torchrun put before a line.
 PREFIX = re.compile(
     r"(?:\d{4}-\d\d-\d\dT[\d:.]{8,20}Z ?|\(\w{1,60} pid=\d{1,12}[^)]{0,60}\) ?|\[(?:rank|default)\d{1,6}\]: ?){1,4}"
@@ -53,18 +52,19 @@ DIALECTS = ("verl", "trainer", "dicts", "boxes", "grid", "lines", "blocks", "bar
 def read(source: Source) -> list[Log]:
     if b"</table>" in source.data:
         source = Source(source.path, grids.html_as_lines(source.text()).encode())
+    source, notes = without_cut_line(source)
     screen = Screen(source.path)
     for line in _clean_lines(source):
         screen.see(line)
-    return [screen.log()]
+    log = screen.log()
+    return [replace(log, notes=log.notes + notes)]
 
 
 def _clean_lines(source: Source) -> Iterator[str]:
     for line in source.lines():
         is_torn = not line.endswith("\n")
         line = ERASER if line.startswith(ERASER) and line.isspace() else line[:MAX_LINE].rstrip()
-        if "\x1b" in line:
-            line = ESCAPES.sub("", line)
+        line = plain(line).replace("\u00a0", " ").lstrip("\ufeff")
         if prefix := PREFIX.match(line):
             line = line[prefix.end() :]
         if is_torn and pairs.VERL_ROW.search(line):

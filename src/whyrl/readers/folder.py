@@ -9,7 +9,6 @@ from pathlib import Path
 from whyrl.errors import InputError
 from whyrl.readers import formats, run_folder
 from whyrl.readers.build import build
-from whyrl.readers.log import Log
 from whyrl.readers.settings import CONFIG_NAME, saved_config
 from whyrl.readers.source import STDIN, load
 from whyrl.runs import Run
@@ -43,16 +42,9 @@ class Found:
 
 def read_file(path: Path, mapping: Mapping[str, str]) -> list[Found]:
     logs = formats.parse(load(path))
-    beside = (
-        {}
-        if path == STDIN or not any(log.size > log.sample_rows or log.crash for log in logs)
-        else _config_beside(path)
-    )
-    return [Found(path, run) for log in logs for run in build(_prepared(log, beside), mapping)]
-
-
-def _prepared(log: Log, beside: Mapping[str, object]) -> Log:
-    return replace(log, config={**beside, **log.config})
+    has_metrics = any(log.size > log.sample_rows or log.crash for log in logs)
+    beside = _config_beside(path) if has_metrics and path != STDIN else {}
+    return [Found(path, run) for log in logs for run in build(replace(log, config=beside | log.config), mapping)]
 
 
 def read_tree(top: Path, mapping: Mapping[str, str]) -> tuple[list[Run], list[Found], list[str]]:
@@ -94,10 +86,8 @@ def _walk(top: Path) -> Iterator[Path]:
             raise InputError(f"{top}: holds more than the limit of {MAX_FILES:,} files. Give one run's folder.")
         for name in files:
             path = Path(parent, name)
-            if (
-                not (name.startswith(".") or NOT_A_LOG.fullmatch(name) or CONFIG_NAME.fullmatch(name))
-                and path.is_file()
-            ):
+            is_skipped = name.startswith(".") or NOT_A_LOG.fullmatch(name) or CONFIG_NAME.fullmatch(name)
+            if not is_skipped and path.is_file():
                 yield path
 
 

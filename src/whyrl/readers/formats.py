@@ -1,10 +1,10 @@
 """Tell a file's format from its content."""
 
 from whyrl.errors import InputError
-from whyrl.files.tables import UNREADABLE
+from whyrl.files.text import refuse_unreadable
 from whyrl.readers import console, json_document, jsonl, table, tensorboard, wandb
 from whyrl.readers.log import Log
-from whyrl.readers.source import Source
+from whyrl.readers.source import Source, as_text
 
 BINARY_FORMATS = (
     (tensorboard.is_events, tensorboard.read),
@@ -22,13 +22,11 @@ def parse(source: Source) -> list[Log]:
     for fits, read in BINARY_FORMATS:
         if fits(source):
             return read(source)
-    for magic, what in UNREADABLE.items():
-        if source.data.startswith(magic):
-            raise InputError(f"{source.path}: this is {what}.")
+    refuse_unreadable(source.data, str(source.path))
+    source = as_text(source)
     head = source.head()[:1024]
     if sum(character in "\x01\x02\x03\x04\x05\x06" for character in head) > 4:
         raise InputError(f"{source.path}: this is a binary file, and not from TensorBoard or W&B. Give the run's log.")
-    source = source.as_utf8()
     for fits, read in TEXT_FORMATS:
         logs = read(source) if fits(source) else []
         if any(log.size or log.crash or log.samples.seen for log in logs):

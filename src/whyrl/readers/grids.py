@@ -33,7 +33,7 @@ class Grid:
         elif (
             len(cells) == len(self.names)
             and bool(BORDER.search(line)) == self.has_borders
-            and (step := cells[0].partition("/")[0].strip()).isdecimal()
+            and (step := cells[0].partition("/")[0].strip().replace(",", "")).isdecimal()
         ):
             numbers = zip(self.names, map(to_number, [step, *cells[1:]]), strict=True)
             return {name: number for name, number in numbers if number is not None}

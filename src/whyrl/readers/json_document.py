@@ -1,19 +1,22 @@
 """One JSON document: trainer_state.json, rows in an array, columns under their names, a W&B table, a notebook."""
 
-import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from whyrl.errors import InputError
+from whyrl.files.delimited import MAX_CELLS
 from whyrl.readers import console
 from whyrl.readers.jsonl import DECODER, add_row
-from whyrl.readers.log import CONFIG_KEYS, WRAPPERS, Log, dotted
+from whyrl.readers.log import CONFIG_KEYS, WRAPPERS, Log, dotted, limit_runs
 from whyrl.readers.source import Source
 from whyrl.readers.words import is_eval, reward_rank, step_rank, words
 
 Rows = list[dict[str, Any]]
 
-OPENING = re.compile(r'\{\s*"|\[\s*[\[{]\s*["\d\[{-]')
+# A comment, or the fence that comes along from a chat, may stand first.
+OPENING = re.compile(r'(?:\s*(?://|#|```).*)*+\s*(\{\s*"|\[\s*[\[{]\s*["\d\[{-])')
 BETWEEN_ROWS = re.compile(r"[\s,\[\]]*")
 MAX_DEPTH = 4
 # Names under which one run keeps its rows. Any other name is taken to be a run's.
@@ -25,29 +28,39 @@ def is_json(source: Source) -> bool:
 
 
 def read(source: Source) -> list[Log]:
-    text = source.text()
-    notes = []
-    try:
-        document = json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        document = list(_whole_rows(text))
-        notes.append(f"{source.path.name} is not one whole JSON document, so its whole rows were read.")
+    if source.data.count(b",") > MAX_CELLS:
+        raise InputError(f"{source.path}: more than the limit of {MAX_CELLS:,} values. Save it as JSON Lines.")
+    document, is_whole = _document(source.text())
+    notes = [] if is_whole else [f"{source.path.name} is not one whole JSON document, so its whole rows were read."]
     if (printed := _captured_output(document)) is not None:
         return console.read(Source(source.path, printed.encode(errors="replace")))
     config = _config(document)
     logs: dict[str, Log] = {}
     for place, rows in _tables(document, (), MAX_DEPTH):
         label = " ".join(name for name in place if not SECTIONS & set(words(name)) and name not in WRAPPERS)
-        log = logs.setdefault(label, Log(source.path, label, config=dict(config), notes=list(notes)))
+        if label not in logs:
+            limit_runs(len(logs) + 1, source.path)
+            logs[label] = Log(source.path, label, config=dict(config), notes=list(notes))
+        phase = {"phase": "eval"} if any(map(is_eval, place)) else {}
         for row in rows:
-            add_row(log, {"phase": "eval"} | row if any(map(is_eval, place)) else row)
+            add_row(logs[label], phase | row)
     return list(logs.values())
 
 
-def _whole_rows(text: str) -> Iterator[Any]:
+def _document(text: str) -> tuple[Any, bool]:
+    """The document, and whether it is whole. If it is not, its whole rows stand for it."""
+    start = opening.start(1) if (opening := OPENING.match(text)) else 0
+    with suppress(ValueError, RecursionError):
+        document, end = DECODER.raw_decode(text, start)
+        if not text[end:].strip("`\0 \t\n"):
+            return document, True
+    return list(_whole_rows(text, start)), False
+
+
+def _whole_rows(text: str, start: int) -> Iterator[Any]:
     """The objects of a file that was cut short, or that holds one after another."""
     history = re.search(r'"log_history"\s*:', text)
-    position = history.end() if history else 0
+    position = history.end() if history else start
     while gap := BETWEEN_ROWS.match(text, position):
         try:
             row, position = DECODER.raw_decode(text, gap.end())
@@ -143,10 +156,11 @@ def _rows_of_columns(node: dict[str, Any]) -> Rows:
     main = {key: values for key, values in columns.items() if len(values) == size}
     rows = [dict(zip(main, cells, strict=True)) for cells in zip(*main.values(), strict=True)]
     counter = next((key for key in main if step_rank(key)), None)
+    counters = {len(steps): steps for name, steps in reversed(columns.items()) if step_rank(name)}
     for key, values in columns.items():
         if key in main or step_rank(key):
             continue
-        own = next((steps for name, steps in columns.items() if step_rank(name) and len(steps) == len(values)), None)
+        own = counters.get(len(values))
         for index, value in enumerate(values):
             if own and counter:
                 rows.append({counter: own[index], key: value})

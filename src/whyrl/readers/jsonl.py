@@ -2,9 +2,12 @@
 
 import json
 import re
+from typing import Any
 
+from whyrl.errors import InputError
+from whyrl.files.delimited import MAX_CELLS
 from whyrl.readers.log import Log
-from whyrl.readers.source import Source
+from whyrl.readers.source import Source, plain
 
 DECODER = json.JSONDecoder(strict=False)
 STEP_IN_PATH = re.compile(r"(?:step|iter(?:ation)?|completions|rollouts?)[_-]?(\d{1,9})(?!\d)", re.IGNORECASE)
@@ -12,7 +15,7 @@ STEP_IN_PATH = re.compile(r"(?:step|iter(?:ation)?|completions|rollouts?)[_-]?(\
 
 def is_jsonl(source: Source) -> bool:
     """Whether nearly every line opens an object. The first may be torn, and any may be too long to see whole."""
-    lines = [line.strip() for line in source.head().split("\n")[:200] if line.strip()]
+    lines = [line.strip() for line in plain(source.head()).split("\n")[:200] if line.strip()]
     objects = [line for line in lines if re.match(r'\{\s*"', line)]
     return len(lines) > 1 and len(objects) >= max(0.9 * len(lines) - 1, 1) and "stream_name" not in objects[0][:20]
 
@@ -21,8 +24,10 @@ def read(source: Source) -> list[Log]:
     log = Log(source.path)
     damaged = []
     for number, line in enumerate(source.lines(), 1):
-        if not (text := line.strip(" \t\n\0\ufeff")):
+        if not (text := (plain(line) if "\x1b" in line else line).strip(" \t\n\0\ufeff")):
             continue
+        if len(text) > MAX_CELLS and text.count(",") > MAX_CELLS:
+            raise InputError(f"{source.path}, line {number}: more than the limit of {MAX_CELLS:,} values. Remove it.")
         try:
             record, end = DECODER.raw_decode(text)
         except (ValueError, RecursionError):
@@ -39,7 +44,7 @@ def read(source: Source) -> list[Log]:
     return [log]
 
 
-def add_row(log: Log, record: dict) -> None:
+def add_row(log: Log, record: dict[str, Any]) -> None:
     """A dump of completions often has its step only in its path. verl names the file by the bare number."""
     if log.size == 0 and log.samples.step is None:
         if match := STEP_IN_PATH.search("/".join(log.path.parts[-2:])):
@@ -49,7 +54,7 @@ def add_row(log: Log, record: dict) -> None:
     log.add(record)
 
 
-def _after_tear(text: str) -> dict | None:
+def _after_tear(text: str) -> dict[str, Any] | None:
     start = text.rfind('{"', 1)
     try:
         # An object that follows a colon, or lies in a list, is part of the torn row.

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from whyrl.errors import InputError
 from whyrl.files.numbers import to_number
 from whyrl.files.tables import find_column
 from whyrl.readers.samples import Samples, completion_key
@@ -23,6 +24,7 @@ from whyrl.runs import Crash
 MAX_KEYS = 5000
 MAX_KEY_LENGTH = 200
 MAX_DEPTH = 8
+MAX_RUNS = 200
 
 KIND_KEYS = ("type", "phase", "split", "mode", "event", "kind", "stage", "record_type", "event_type", "log_type")
 RUN_KEYS = (
@@ -35,6 +37,7 @@ VALUE_KEYS = ("value", "metric_value", "scalar")
 WRAPPERS = frozenset({"data", "metrics", "logs", "log", "stats", "scalars", "values", "payload"})
 CONFIG_KEYS = frozenset({"config", "args", "cfg", "hparams", "hyperparameters", "settings"})
 SUMMARY_KINDS = frozenset({("summary",), ("final",), ("final", "summary"), ("train", "end"), ("run", "summary")})
+ALMOST_A_NUMBER = re.compile(r"[^\w]{0,3}\d[\d.,' ]{0,30}\D{0,8}")
 STEP_OF_TOTAL = re.compile(r"\s*(\d{1,12})\s*/\s*\d+\s*")
 
 
@@ -71,12 +74,13 @@ class Log:
     size: int = 0
     sample_rows: int = 0
     text_cells: Counter[str] = field(default_factory=Counter)  # by key
+    misspelt: dict[str, str] = field(default_factory=dict)  # by key, a text that was meant as a number
     # A run's name is stored as a number, so that it is a column like any other.
     codes: dict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
     # Rows with the same keys share two flat arrays: 8 bytes a value, where a dict a row would take 100.
     _blocks: dict[tuple[str, ...], tuple["array[int]", "array[float]"]] = field(default_factory=dict)
-
-    _plain: tuple[str, ...] = ()
+    _plain: tuple[str, ...] = ()  # the keys of the latest row that held mere numbers
+    _spellings: dict[str, str] = field(default_factory=dict)  # of a long table's names, by their lower case
 
     def add(self, record: Mapping[str, Any]) -> None:
         """One logged row: nested or flat, wide or long, with numbers as numbers or as text."""
@@ -99,15 +103,18 @@ class Log:
             self.sample_rows += self.samples.seen > seen
             if self.samples.step is not None and self.samples.seen > seen:
                 numbers.setdefault("step", self.samples.step)
-        if roles.long_form and roles.long_form[0] in texts and roles.long_form[1] in numbers:
-            numbers[texts.pop(roles.long_form[0])] = numbers.pop(roles.long_form[1])
+        if roles.long_form:
+            self._widen(*roles.long_form, numbers, texts)
         if is_eval:
-            numbers = as_eval(numbers, texts.get(roles.eval_set or "", ""))
+            numbers = _as_eval(numbers, texts.get(roles.eval_set or "", ""))
         for key in roles.runs:
             if name := texts.get(key) or (key in numbers and f"{key}={numbers.pop(key):g}"):
                 numbers[key] = self.codes[key].setdefault(name, len(self.codes[key]))
         self._append(numbers)
         self.text_cells.update(texts.keys())
+        for key, text in texts.items():
+            if self.text_cells[key] == 1 and ALMOST_A_NUMBER.fullmatch(text) and len(self.misspelt) < MAX_KEYS:
+                self.misspelt[key[:MAX_KEY_LENGTH]] = text
         is_plain = not (texts or roles.runs or roles.long_form) and list(record) == list(numbers)
         self._plain = tuple(numbers) if is_plain and not completion_key(tuple(record)) else self._plain
 
@@ -119,7 +126,7 @@ class Log:
             for index, key in enumerate(keys):
                 if len(key) <= MAX_KEY_LENGTH and (key in pieces or len(pieces) < MAX_KEYS):
                     pieces[key].append(Column(numbers, table[:, index]))
-        return {key: joined(columns) for key, columns in pieces.items()}
+        return {key: _joined(columns) for key, columns in pieces.items()}
 
     def renumber(self, key: str, numbers: list[int]) -> None:
         """Replace each value of `key`, an index, with that entry of `numbers`."""
@@ -127,6 +134,16 @@ class Log:
             if key in keys:
                 column = np.frombuffer(values)[keys.index(key) :: len(keys)]
                 column[:] = np.asarray(numbers)[column.astype(np.int64)]
+
+    def _widen(self, name_key: str, value_key: str, numbers: dict[str, float], texts: dict[str, str]) -> None:
+        """{"metric": "reward", "value": 1} becomes {"reward": 1}."""
+        if name_key in texts and (value_key in numbers or value_key in texts):
+            name = texts.pop(name_key)
+            name = self._spellings.setdefault(name.lower(), name)
+            if value_key in numbers:
+                numbers[name] = numbers.pop(value_key)
+            else:
+                texts[name] = texts.pop(value_key)
 
     def _add_like_the_last(self, record: Mapping[str, Any]) -> bool:
         """The quick way, for a row of mere numbers under keys that have been seen to need nothing more."""
@@ -164,11 +181,11 @@ class Log:
                     self._flatten(value, prefix if key in WRAPPERS else f"{name}/", numbers, texts, room - 1)
             elif (number := _number(name, value)) is not None:
                 numbers[name] = number
-            elif isinstance(value, str) and value:
-                texts[name] = value
+            elif isinstance(value, str) and (text := value.strip()):
+                texts[name] = text
 
 
-def joined(columns: list[Column]) -> Column:
+def _joined(columns: list[Column]) -> Column:
     if len(columns) == 1:
         return columns[0]
     rows = np.concatenate([column.rows for column in columns])
@@ -176,11 +193,16 @@ def joined(columns: list[Column]) -> Column:
     return Column(rows[order], np.concatenate([column.values for column in columns])[order])
 
 
-def as_eval(numbers: Mapping[str, float], name: str = "") -> dict[str, float]:
+def _as_eval(numbers: Mapping[str, float], name: str = "") -> dict[str, float]:
     """An eval row's keys, set apart from the same keys in training rows."""
     prefix = f"eval/{name}/" if name else "eval/"
     keep = [step_rank(key) or key in RUN_KEYS or (not name and words(key)[:1] == ("eval",)) for key in numbers]
     return {key if kept else prefix + key: value for kept, (key, value) in zip(keep, numbers.items(), strict=True)}
+
+
+def limit_runs(count: int, path: Path) -> None:
+    if count > MAX_RUNS:
+        raise InputError(f"{path}: holds more than the limit of {MAX_RUNS} runs. Export fewer at a time.")
 
 
 def dotted(tree: Mapping[str, Any], prefix: str = "", room: int = MAX_DEPTH) -> Iterator[tuple[str, Any]]:

@@ -20,6 +20,9 @@ FREE_NUMBER = re.compile(
     rf"(?=[-+.\dnNiIta])(?<![\w.@/+-]){WRAPPER}({NUMBER})"
     rf"(%| ?/ ?\d{{1,12}}(?![.\d])|(?:s|ms|GB|GiB)\b|(?![\w@]|[.:-]\d))"
 )
+# A comma between digits. Python's format `{:,}` groups thousands; elsewhere it is a decimal mark, or part of a list.
+GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3}){1,5}(?!,?\d)")
+DECIMAL_COMMA = re.compile(r"(?<![\d.,])(\d{1,30}),(\d{1,30})(?![.,]?\d)")
 KEY_AT_END = re.compile(r"[A-Za-z][\w/@.%-]*(?:(?: |: ?)[A-Za-z(][\w/@.%()-]*){0,3}$")
 COUNT = "unnamed_count"
 YAML_LINE = re.compile(r"( {0,16})([a-z][\w@]{0,60}):( \S{1,40}|)")
@@ -72,6 +75,7 @@ def free_row(line: str) -> dict[str, float]:
     """Step 3/100 | mean reward: 0.5 (std=0.1) | acc 40%. Each number is named by the words just before it."""
     row: dict[str, float] = {}
     subject = ""
+    line = _with_plain_numbers(line)
     pieces = FREE_NUMBER.split(BRACKETED_COUNT.sub(_spelt_out, line) if "/" in line else line)
     for gap, number, suffix in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
         key, value = _key(gap[-80:]), float(number)
@@ -110,6 +114,13 @@ class Outline:
         return "/".join([*(name for _, name in self.parents), key]) + f":{value}" if value else line
 
 
+def _with_plain_numbers(line: str) -> str:
+    line = line.replace("\u2212", "-")
+    if re.search(r",\d", line):
+        line = DECIMAL_COMMA.sub(r"\1.\2", GROUPED.sub(lambda number: number[0].replace(",", ""), line))
+    return line
+
+
 def _spelt_out(count: re.Match[str]) -> str:
     """`Epoch [1/3](40/500)` counts an epoch, and then something with no name, which may be the step."""
     is_named = count[1] and step_rank(count[1])
@@ -120,7 +131,7 @@ def _spelt_out(count: re.Match[str]) -> str:
 def _key(gap: str) -> str:
     if gap.strip() in ("±", "+/-"):
         return "±"
-    text = LOG_LEVELS.sub("", gap).rstrip(" :=#\t'\"")
+    text = LOG_LEVELS.sub("", gap).rpartition(".py ")[2].rstrip(" :=#\t'\"")
     if not (match := KEY_AT_END.search(text)) or ".py" in match[0]:
         return ""
     said = match[0].replace(":", " ").split()

@@ -1,13 +1,16 @@
 """Read a path, check the user's mapping against it, and name the runs."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from whyrl.errors import InputError, did_you_mean
 from whyrl.readers import run_folder
+from whyrl.readers.build import NOT_NUMBERS, build
 from whyrl.readers.folder import Found, home, read_file, read_tree
+from whyrl.readers.log import Log, dotted
 from whyrl.readers.merge import merged
 from whyrl.readers.source import STDIN
 from whyrl.readers.words import words
@@ -22,7 +25,7 @@ MAX_KEYS_SHOWN = 12
 def read(path: Path, mapping: Mapping[str, str] | None = None) -> list[Run]:
     """Every run in a file, a folder, or standard input (`-`). `mapping` sends keys to signals, `step` or `ignore`."""
     mapping = dict(mapping or {})
-    check_targets(mapping)
+    check_mapping(mapping)
     own: list[Run] = []
     found: list[Found] = []
     problems: list[str] = []
@@ -43,6 +46,14 @@ def read(path: Path, mapping: Mapping[str, str] | None = None) -> list[Run]:
     return [replace(run, notes=[*run.notes, *(f"Skipped {problem}" for problem in problems[:5])]) for run in runs]
 
 
+def read_history(rows: Iterable[Mapping[str, Any]], framework: str, config: Mapping[str, Any]) -> Run:
+    """An unnamed run from the rows that a live trainer holds, and its settings in its own words."""
+    log = Log(Path(), framework=framework, config=dict(dotted(config)))
+    for row in rows:
+        log.add(row)
+    return build(log, {})[0]
+
+
 def _is_folder(path: Path) -> bool:
     try:
         return path.is_dir()
@@ -50,7 +61,7 @@ def _is_folder(path: Path) -> bool:
         return False
 
 
-def check_targets(mapping: Mapping[str, str]) -> None:
+def check_mapping(mapping: Mapping[str, str]) -> None:
     """Refuse a mapping that no log could satisfy."""
     targets = [*SIGNALS, *(f"{family}/NAME" for family in FAMILIES), "step", "ignore"]
     for key, target in mapping.items():
@@ -82,11 +93,13 @@ def _listed(keys: list[str]) -> str:
 
 
 def _nothing_found(path: Path, found: list[Found]) -> str:
+    if unread := [note for entry in found for note in entry.run.notes if NOT_NUMBERS in note]:
+        return f"{path}: {unread[0]}"
     if keys := _keys([entry.run for entry in found]):
         return f"{path}: no key is a known signal ({_listed(keys)}). Say which is the reward: --map KEY=reward"
     return (
         f"{path}: found no training metrics. Give a run folder, trainer_state.json, console output, "
-        "a TensorBoard or W&B file, or JSONL or CSV with a row a step."
+        "a TensorBoard or W&B file, or JSONL or CSV with a row a step under named columns."
     )
 
 

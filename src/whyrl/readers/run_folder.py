@@ -8,23 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.files.text import read_text
+from whyrl.files.text import read_bytes, read_text, to_text
 from whyrl.readers import jsonl
 from whyrl.readers.build import build
 from whyrl.readers.crashes import EXCEPTION
 from whyrl.readers.log import Log, dotted
 from whyrl.readers.samples import Samples
-from whyrl.readers.source import load
+from whyrl.readers.source import as_text, load
 from whyrl.runs import Crash, Run, Sample
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.interventions import Intervention, changed_settings, read_interventions
 
-FORMAT_VERSION = 1
 MAX_ROLLOUT_FILES = 100
 
 
 def is_run_folder(folder: Path) -> bool:
-    return _manifest(folder).get("framework") == "whyrl"
+    path = RunFolder(folder).manifest
+    try:
+        manifest = json.loads(read_text(path)) if path.is_file() else None
+    except (OSError, ValueError, RecursionError):
+        return False
+    return isinstance(manifest, dict) and manifest.get("framework") == "whyrl"
 
 
 def read(folder: Path, mapping: Mapping[str, str]) -> Run:
@@ -58,15 +62,12 @@ def _interventions(folder: RunFolder, notes: list[str]) -> list[Intervention]:
 
 
 def _read_log(folder: Path, mapping: Mapping[str, str]) -> Run:
-    manifest = _manifest(folder)
-    if manifest.get("format_version") != FORMAT_VERSION:
-        raise InputError(f"{folder / 'manifest.json'}: format_version is not {FORMAT_VERSION}. Upgrade whyrl.")
-    metrics = folder / "metrics.jsonl"
-    (log,) = jsonl.read(load(metrics)) if metrics.exists() else [Log(metrics)]
+    manifest = RunFolder(folder).read_manifest()
+    metrics = RunFolder(folder).metrics
+    (log,) = jsonl.read(as_text(load(metrics))) if metrics.exists() else [Log(metrics)]
     (run,) = build(replace(log, framework="whyrl", codes={}), mapping)
     settings = settings_in(folder, run.notes)
     algorithm = settings.get("algorithm.name")
-    sizes = manifest.get("eval_items")
     last = max((int(signal.steps[-1]) for signal in run.signals.values()), default=None)
     return replace(
         run,
@@ -74,25 +75,21 @@ def _read_log(folder: Path, mapping: Mapping[str, str]) -> Run:
         folder=folder,
         method=algorithm if algorithm in ("sft", "distill") else "rl",
         settings=settings,
-        eval_items={f"eval/{name}": size for name, size in sizes.items()} if isinstance(sizes, dict) else {},
+        eval_items=_eval_items(manifest.get("eval_items")),
         samples=_samples(folder / "rollouts"),
-        crash=_crash(folder / "crash.txt", last),
+        crash=_crash(RunFolder(folder).crash, last),
     )
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
-    path = folder / "manifest.json"
-    try:
-        manifest = json.loads(read_text(path)) if path.is_file() else {}
-    except (ValueError, RecursionError):
-        return {}
-    return manifest if isinstance(manifest, dict) else {}
+def _eval_items(sizes: Any) -> dict[str, int]:
+    named = sizes.items() if isinstance(sizes, dict) else ()
+    return {f"eval/{name}": size for name, size in named if isinstance(size, int) and 0 < size < 1e9}
 
 
 def settings_in(folder: Path, notes: list[str]) -> dict[str, Any]:
     """The run's recipe, under dotted keys."""
     try:
-        return dict(dotted(tomllib.loads(read_text(folder / "recipe.toml"))))
+        return dict(dotted(tomllib.loads(read_text(RunFolder(folder).recipe))))
     except (ValueError, RecursionError):
         notes.append("recipe.toml is missing or damaged, so the run's settings are unknown.")
         return {}
@@ -104,13 +101,13 @@ def _samples(folder: Path) -> list[Sample]:
     stride = len(paths) // MAX_ROLLOUT_FILES + 1
     samples = Samples()
     for path in paths[::-stride][::-1]:
-        for sample in jsonl.read(load(path))[0].samples.kept():
+        for sample in jsonl.read(as_text(load(path)))[0].samples.kept():
             samples.add(sample)
     return samples.kept()
 
 
 def _crash(path: Path, step: int | None) -> Crash | None:
-    if not path.is_file() or not (traceback := read_text(path).strip()):
+    if not path.is_file() or not (traceback := to_text(read_bytes(path)).strip()):
         return None
     lines = traceback.splitlines()
     return Crash(step, next((line for line in reversed(lines) if EXCEPTION.match(line)), lines[-1]), traceback)

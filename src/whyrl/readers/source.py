@@ -1,8 +1,8 @@
 """A log's bytes, from a file or standard input, unpacked and ready to be read line by line."""
 
-import codecs
 import gzip
 import io
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -10,10 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from whyrl.errors import InputError
-from whyrl.files.text import GZIP_MAGIC, MAX_BYTES, decode, to_text
+from whyrl.files.text import GZIP_MAGIC, MAX_BYTES, to_text, to_utf8
 
 STDIN = Path("-")
 HEAD_BYTES = 2**16
+MAX_LINES = 10_000_000
+NUMBER = re.compile(rb"[-+]?[\d.]+(?:e[-+]?\d*)?")
+CURE = "Keep only the metric lines, as in: grep -a reward LOG | whyrl doctor -"
+# Colours, cursor moves and links. Copying from a pager or a web page keeps a colour's code and loses its escape.
+ESCAPES = re.compile(
+    r"\x1b(?:\[[0-9;:?]{0,40}[A-Za-z]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|\(B)|(?:\^\[|#033)?\[[0-9;]{1,20}m"
+)
 
 
 @dataclass(frozen=True)
@@ -29,19 +36,16 @@ class Source:
 
     def lines(self) -> Iterator[str]:
         """Decoded as they are asked for, so a long log is in memory once. A carriage return ends a line too."""
-        return io.TextIOWrapper(io.BytesIO(self.data), encoding="utf-8-sig", errors="replace")
+        return io.TextIOWrapper(io.BytesIO(self.data), encoding="utf-8", errors="replace")
 
-    def as_utf8(self) -> "Source":
-        """PowerShell redirects output as UTF-16."""
-        is_wide = b"\0" in self.data[:4] or self.data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return Source(self.path, decode(self.data).encode()) if is_wide else self
+
+def plain(text: str) -> str:
+    """Without the codes that steer a terminal."""
+    return ESCAPES.sub("", text) if "\x1b" in text or "[0m" in text else text
 
 
 def load(path: Path) -> Source:
-    too_large = InputError(
-        f"{path}: larger than the limit of {MAX_BYTES / 2**30:g} GiB. "
-        "Keep only the metric lines, as in: grep -a reward LOG | whyrl doctor -"
-    )
+    too_large = InputError(f"{path}: larger than the limit of {MAX_BYTES / 2**30:g} GiB. {CURE}")
     try:
         if path != STDIN and path.stat().st_size > MAX_BYTES:
             raise too_large
@@ -57,6 +61,34 @@ def load(path: Path) -> Source:
     if len(data) > MAX_BYTES:
         raise too_large
     return Source(path, data)
+
+
+def as_text(source: Source) -> Source:
+    """In UTF-8, so that a format can search the bytes. A log that was rotated while open starts with zeros."""
+    source = Source(source.path, to_utf8(source.data.lstrip(b"\0")))
+    if max(source.data.count(b"\n"), source.data.count(b"\r")) > MAX_LINES:
+        raise InputError(f"{source.path}: longer than the limit of {MAX_LINES:,} lines. {CURE}")
+    return source
+
+
+def without_cut_line(source: Source) -> tuple[Source, list[str]]:
+    """A kill can cut a number short, and 3.2e-05 must not become 3.2. But an editor, too, may leave the last line
+    open, so it is dropped only if it stops short of every line of its kind above it."""
+    *above, last = source.data[-HEAD_BYTES:].splitlines() or [b""]
+    numbers, shape = NUMBER.findall(last), NUMBER.sub(b"#", last)
+    if source.data.endswith((b"\n", b"\r")) or not numbers or not shape.endswith((b"#", b"#,")):
+        return source, []
+    alike = [(line, its) for line in above if (its := NUMBER.sub(b"#", line)).startswith(shape)]
+    if len(alike) < 3 or any(
+        its == shape and len(b"".join(NUMBER.findall(line)[-1:])) <= len(numbers[-1]) for line, its in alike
+    ):
+        return source, []
+    note = f"Skipped the last line of {source.path.name}, which seems to be cut short."
+    return Source(source.path, source.data[: -len(last)]), [note]
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    return as_text(load(path)).lines()
 
 
 def _unpack(packed: bytes, path: Path) -> bytes:

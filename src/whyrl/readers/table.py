@@ -3,37 +3,41 @@
 import csv
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from whyrl.files.tables import parse_csv, read_rows, to_number
+from whyrl.errors import InputError
+from whyrl.files.delimited import SEPARATORS, Record, parse_table
+from whyrl.files.numbers import to_number
+from whyrl.files.tables import PARQUET_MAGIC, parse_parquet
 from whyrl.files.text import MAX_BYTES
 from whyrl.readers.jsonl import add_row
-from whyrl.readers.log import Log
+from whyrl.readers.log import Log, limit_runs
 from whyrl.readers.samples import completion_key
-from whyrl.readers.source import Source
+from whyrl.readers.source import Source, plain, without_cut_line
 from whyrl.readers.words import step_rank
-
-Rows = list[dict[str, Any]]
 
 NAME = re.compile(r"[^\W\d][^:={}\[\]]{0,199}|")
 WANDB_BOUNDS = ("__MIN", "__MAX")
+SUMMARY = re.compile(r"(?:(?:grand )?totals?|sum|average|avg|mean|median|std|min|max):?", re.IGNORECASE)
 
 
 def is_parquet(source: Source) -> bool:
-    return source.data.startswith(b"PAR1")
+    return source.data.startswith(PARQUET_MAGIC)
 
 
 def read_parquet(source: Source) -> list[Log]:
-    return _logs(source, [row.values for row in read_rows(source.path)])
+    rows = [row.values for row in parse_parquet(source.data, str(source.path))]
+    return _logs(source, list(rows[0]) if rows else [], [list(row.values()) for row in rows])
 
 
 def is_csv(source: Source) -> bool:
     """Whether an early line is a row of names, and the lines under it have as many cells."""
-    lines = [line for line in source.head().split("\n")[:200] if line.strip(" ,;\t")]
+    lines = [line for line in plain(source.head()).split("\n")[:200] if line.strip(" ,;\t")]
     if len(lines) > 2 and NAME.fullmatch(lines[0]) and all(to_number(line) is not None for line in lines[1:-1]):
         return True  # one column
     csv.field_size_limit(MAX_BYTES)
-    for separator in ",;\t|":
+    for separator in SEPARATORS:
         for index, line in enumerate(lines[:12]):
             names = next(csv.reader([line[:50_000].replace("\0", "")], delimiter=separator))
             if len(names) < 2 or line.startswith("|") or not all(_is_name(name) for name in names):
@@ -54,40 +58,73 @@ def _is_name(cell: str) -> bool:
 
 
 def read_csv(source: Source) -> list[Log]:
-    text = source.text().rstrip()
-    header, body, last = text.partition("\n")[0], *text.rpartition("\n")[::2]
-    # A torn row, or a summary written without regard to the header, would put values under the wrong names.
-    separator = max(",;\t|", key=header.count)
-    is_short = '"' not in last and 0 < last.count(separator) < header.count(separator) == body.rpartition("\n")[
-        2
-    ].count(separator)
-    logs = _logs(source, [row.values for row in parse_csv(body if is_short else text, str(source.path))])
-    for log in logs if is_short else ():
-        log.notes.append("Skipped the last row, which has fewer cells than the header.")
+    source, notes = without_cut_line(source)
+    text = plain(source.text()).rstrip()
+    if _ends_short(text):
+        text = text.rpartition("\n")[0]
+        notes.append("Skipped the last row, which has fewer cells than the header.")
+    names, records = parse_table(text, str(source.path))
+    _refuse_second_header(names, records, source)
+    if summary := _summary_rows(records):
+        notes.append(f"Skipped the summary from line {records[-summary][0]} on.")
+        del records[-summary:]
+    logs = _logs(source, names, [cells for _, cells in records])
+    for log in logs:
+        log.notes += notes
     return logs
 
 
-def _logs(source: Source, rows: Rows) -> list[Log]:
-    names = list(rows[0]) if rows else []
+def _ends_short(text: str) -> bool:
+    """A torn row, or a summary written without regard to the header, would put values under the wrong names."""
+    header, (*_, above, last) = text.partition("\n")[0], ["", *text.rsplit("\n", 2)]
+    separator = max(SEPARATORS, key=header.count)
+    return '"' not in last and 0 < last.count(separator) < header.count(separator) == above.count(separator)
+
+
+def _refuse_second_header(names: list[str], records: list[Record], source: Source) -> None:
+    """A resumed run may write its columns in another order. A mere copy of the header is already gone."""
+    header = {name for name in names if to_number(name) is None}
+    for line, cells in records:
+        if len(header.intersection(cells)) > max(len(names) / 2, 1):
+            raise InputError(f"{source.path}, line {line}: a second header, with other columns. Split the file there.")
+
+
+def _summary_rows(records: list[Record]) -> int:
+    """How many of the last rows are a spreadsheet's totals. A label that also stands higher up is data."""
+    labels = [next((cell.strip() for cell in cells if cell.strip()), "") for _, cells in records]
+    count = next((count for count, label in enumerate(reversed(labels)) if not SUMMARY.fullmatch(label)), 0)
+    return count if count and len(set(labels[-count:]) - set(labels[:-count])) == count else 0
+
+
+def _logs(source: Source, names: list[str], rows: Sequence[Sequence[Any]]) -> list[Log]:
     if [name.lower() for name in names] == ["wall time", "step", "value"]:
         # TensorBoard exports one tag a file, and names it only in the file's name.
-        run, _, tag = source.path.stem.removeprefix("run-").rpartition("-tag-")
-        return [_log(source, run, [{"step": row[names[1]], tag: row[names[2]]} for row in rows])]
-    runs: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in names[1:]:
-        run, _, key = name.rpartition(" - ")
-        if run and not key.endswith(WANDB_BOUNDS):
-            runs[run][name] = key
-    if not runs or not step_rank(names[0]):
-        return [_log(source, "", rows)]
-    # A W&B chart exports a column "run - key" for each line, after its x axis.
+        run, _, tag = source.path.name.removesuffix(".gz").removeprefix("run-").rpartition("-tag-")
+        return [_log(source, run, ({"step": step, tag.removesuffix(".csv"): value} for _, step, value in rows))]
+    if not (runs := _charted_runs(names)):
+        return [_log(source, "", (dict(zip(names, row, strict=True)) for row in rows))]
+    limit_runs(len(runs), source.path)
     return [
-        _log(source, run, [{"step": row[names[0]]} | {key: row[name] for name, key in keys.items()} for row in rows])
-        for run, keys in runs.items()
+        _log(source, run, ({key: row[column] for key, column in columns.items()} for row in rows))
+        for run, columns in runs.items()
     ]
 
 
-def _log(source: Source, label: str, rows: Rows) -> Log:
+def _charted_runs(names: list[str]) -> dict[str, dict[str, int]]:
+    """A W&B chart exports its x axis, and a column "run - key" for each line. Each run's keys, with their columns."""
+    axes = [column for column, name in enumerate(names) if " - " not in name]
+    if not axes or (len(axes) > 1 and not step_rank(names[0])):
+        return {}
+    steps = {"step": axes[0]} if step_rank(names[axes[0]]) else {}  # the axis may be the time
+    runs: dict[str, dict[str, int]] = defaultdict(steps.copy)
+    for column, name in enumerate(names):
+        run, _, key = name.rpartition(" - ")
+        if run and not key.upper().endswith(WANDB_BOUNDS):
+            runs[run][key] = column
+    return runs
+
+
+def _log(source: Source, label: str, rows: Iterable[dict[str, Any]]) -> Log:
     log = Log(source.path, label)
     for row in rows:
         add_row(log, row)

@@ -60,9 +60,12 @@ def _records(data: bytes) -> Iterator[bytes]:
             if position > end or not WHOLE <= kind <= LAST:  # torn, or padding
                 pieces = []
                 break
-            pieces = [chunk] if kind in (WHOLE, FIRST) else [*pieces, chunk]
+            if kind in (WHOLE, FIRST):
+                pieces = []
+            pieces.append(chunk)
             if kind in (WHOLE, LAST):
                 yield b"".join(pieces)
+                pieces = []
 
 
 def _take(record: bytes, log: Log, printed: list[bytes]) -> None:
