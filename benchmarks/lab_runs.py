@@ -72,9 +72,9 @@ def measure(case: Case, arm: Arm, seed: int, out: Path) -> None:
         folder = Path(name) / arm
         write_inputs(case, folder.parent)
         outcome = train_arm(case, arm, folder.parent, seed)
-        if outcome.signal:
-            sys.exit(128 + outcome.signal)
-        if outcome.interventions:
+        if outcome.interrupted_by:
+            sys.exit(128 + outcome.interrupted_by)
+        if outcome.rollbacks or outcome.halted:
             write_atomically(interventions_path(path), (folder / "guard.json").read_text())
         write_atomically(path, (folder / "metrics.jsonl").read_text())
 

@@ -143,7 +143,7 @@ def edited(teacher, folder, file, old, new):
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("tokenizer.json", '"z"', '"Z"', "another vocabulary: 1 ids differ.*'z' to the student and 'Z'"),
+        ("tokenizer.json", '"z"', '"Z"', "another vocabulary .1 id differs: 39 is 'z' in one and 'Z'"),
         ("chat_template.jinja", "a:", "b:", "another chat template"),
         ("config.json", '"max_position_embeddings": 256', '"max_position_embeddings": 12', "reads at most 12 tokens"),
     ],

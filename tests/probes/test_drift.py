@@ -82,7 +82,7 @@ def test_the_log_measures_from_the_end_of_the_warm_start_and_training_is_untouch
 def test_kills_and_rollbacks_leave_the_same_drift(tiny_model, tmp_path, rank, monkeypatch):
     monkeypatch.setattr(Guard, "diagnose", Guard.diagnose)  # the scripted doctor replaces it
     recipe = recipe_for(tmp_path, tiny_model(), model__lora_rank=rank, guard__mode="recover")
-    assert len(run(recipe, tmp_path / "whole", fault=scripted_doctor).interventions) == 2
+    assert run(recipe, tmp_path / "whole", fault=scripted_doctor).rollbacks == 2
     for flushes in (5 + rank, 45):  # while the start is being recorded, or just after; then past a checkpoint
         assert killed_at(recipe, tmp_path / "killed", flushes, scripted_doctor)
     assert len(log(tmp_path / "killed")) > 2

@@ -10,7 +10,7 @@ from whyrl.cli import app
 from whyrl.learner.learner import Learner
 from whyrl.learner.replica import Replica
 from whyrl.recipe.load import load_recipe
-from whyrl.stats.paired import compare
+from whyrl.training.record.outcome import gain
 from whyrl.training.sampling import fidelity, vet
 from whyrl.training.setup import prepare
 
@@ -52,8 +52,8 @@ def test_a_failed_first_gate_spares_the_runs(tmp_path, tiny_model):
 @pytest.mark.parametrize("change", ["sampler.quantization=int8", "sampler.quantization=fp8"])
 def test_a_faithful_change_goes_through_all_three_gates(tmp_path, tiny_model, change):
     result = json.loads(run_vet(tiny.write_recipe(tmp_path, tiny_model()), "--try", change, "--json").stdout)
-    assert result["gates"]["fidelity"] == "passed" and 0 < result["fidelity"]["kl"]["mean"] < 0.05
-    assert result["heldout"]["n"] == 6 and result["speed"]["saved"][0] < result["speed"]["saved"][1]
+    assert result["gates"]["fidelity"]["status"] == "passed" and 0 < result["fidelity"]["kl"]["mean"] < 0.05
+    assert result["heldout"]["n"] == 6 and result["speed"]["ci"][0] < result["speed"]["ci"][1]
     assert (tmp_path / "out/plain/model").is_dir() and (tmp_path / "out/fast/sampler.json").is_file()
 
 
@@ -61,7 +61,7 @@ def test_a_faithful_change_goes_through_all_three_gates(tmp_path, tiny_model, ch
     ("fast", "expected"), [([5, 6, 5, 6], "passed"), ([12, 13, 12, 14], "failed"), ([7, 13, 8, 11], "unresolved")]
 )
 def test_speed_must_be_gained_beyond_the_steps_noise(fast, expected):
-    assert vet.speed_status(vet.time_saved([10, 11, 10, 10], fast)) == expected
+    assert vet.speed_gate(vet.time_change([10, 11, 10, 10], fast)).status == expected
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_speed_must_be_gained_beyond_the_steps_noise(fast, expected):
 )
 def test_no_difference_on_a_small_set_is_no_pass(items, lost, expected):
     plain, fast = ({str(item): [float(item >= gone)] for item in range(items)} for gone in (0, lost))
-    assert vet.heldout_status(compare([plain], [fast]), 0.05) == expected
+    assert vet.heldout_gate(gain(plain, fast), 0.05).status == expected
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_a_run_stops_on_sigterm_and_resumes_exactly_or_on_another_number_of_rank
 
     if lora_rank:
         stopped = run(recipe, tmp_path / "parts", TWO, fault=stop_after(2))
-        assert (stopped.step, stopped.signal) == (2, signal.SIGTERM)
+        assert (stopped.step, stopped.interrupted_by) == (2, signal.SIGTERM)
         run(recipe, tmp_path / "parts", TWO, resume=True)
         assert_same_run(tmp_path / "parts", tmp_path / "whole")
     else:
@@ -99,7 +99,7 @@ def test_warm_start_drift_overlap_and_rollbacks_go_as_in_one_process(tiny_model,
     )
     for name, devices in (("one", 1), ("two", 2)):
         outcome = run(recipe, tmp_path / name, f"parallel.devices={devices}", fault=scripted_doctor)
-        assert [each.action for each in outcome.interventions] == ["rollback", "rollback"]
+        assert (outcome.rollbacks, outcome.halted) == (2, False)
     assert {"kl", "drift/kl", "staleness"} <= log(tmp_path / "two")[-1].keys()
     assert_close_runs(tmp_path / "two", tmp_path / "one")
 
@@ -152,7 +152,7 @@ def test_if_rank_0_is_killed_the_other_says_so_and_leaves(tiny_model, tmp_path):
 def test_damaged_shards_are_named(tiny_model, tmp_path):
     recipe = tiny.write_recipe(tmp_path, tiny_model(), train__steps=1)
     run(recipe, tmp_path / "run", TWO)
-    (tmp_path / "run/checkpoints/step-000001/training.shards/__1_0.distcp").write_bytes(b"torn")
+    (tmp_path / "run/checkpoints/step-000001/training.shards/rank-00001.state").write_bytes(b"torn")
     for devices in (1, 2):
         with pytest.raises(InputError, match="step-000001 is damaged"):
             run(recipe, tmp_path / "run", f"parallel.devices={devices}", "train.steps=2", resume=True)

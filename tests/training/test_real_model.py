@@ -1,11 +1,14 @@
 """The quickstart's model through the command line, briefly."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 from runs_on_disk import lines
+
+from whyrl.runs.folder import RunFolder
 
 
 @pytest.mark.real_model
@@ -13,7 +16,8 @@ def test_a_quickstart_step_takes_the_fast_path_and_agrees_with_its_sampler(tmp_p
     sizes = ["train.steps=1", "rollout.prompts=2", "eval.limit=4", "model.lora_rank=4"]
     command = [sys.executable, "-m", "whyrl", "train", "quickstart", "--out", tmp_path / "run", "--json"]
     done = subprocess.run([*command, *(f"--set={size}" for size in sizes)], capture_output=True, text=True, check=True)
-    assert json.loads(done.stdout)["evals"]["heldout"]["before"]["n"] == 4
+    assert json.loads(done.stdout)["evals"]["heldout"]["n"] == 4
+    assert re.fullmatch(r"[0-9a-f]{40}", RunFolder(tmp_path / "run").read_manifest()["model"]["revision"])
     assert "stock path" not in done.stderr
     step = lines(tmp_path / "run/metrics.jsonl")[1]
     assert step["mismatch"] < 0.05

@@ -75,7 +75,7 @@ def test_a_lengthened_run_is_the_long_run(tiny_model, tmp_path, architecture, fi
 def test_a_signal_saves_the_step_and_stops(recipe, tmp_path, number):
     handler = signal.getsignal(number)
     outcome = run(recipe, tmp_path / "run", fault=at_step(3, lambda: signal.raise_signal(number)))
-    assert (outcome.step, outcome.signal) == (3, number)
+    assert (outcome.step, outcome.interrupted_by) == (3, number)
     assert RunFolder(tmp_path / "run").steps("checkpoints") == [2, 3]
     assert signal.getsignal(number) is handler
     run(recipe, tmp_path / "run", resume=True)

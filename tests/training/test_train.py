@@ -68,7 +68,7 @@ def test_the_folder_holds_what_happened(recipe, tmp_path):
     for row, when in ((rows[0], "before"), (rows[-1], "after")):
         scores = [record["score"] for record in lines(out / "evals" / when / "heldout.jsonl")]
         assert row["eval/heldout"] == pytest.approx(fmean(scores))
-        assert getattr(outcome.evals["heldout"], when).mean == pytest.approx(fmean(scores))
+        assert getattr(outcome.evals["heldout"], when) == pytest.approx(fmean(scores))
     for row in rows[1:]:
         episodes = rollouts(out, row["step"])
         groups = [[episode["reward"] for episode in episodes[start : start + 4]] for start in range(0, 16, 4)]
@@ -178,8 +178,8 @@ def test_the_best_checkpoint_is_kept_and_measured_on_items_that_did_not_choose_i
     ]
     outcome = run(recipe, tmp_path / "run", *settings, f"task.eval.other={tmp_path / 'train.jsonl'}", fault=fault)
     assert RunFolder(tmp_path / "run").steps("checkpoints") == [2, 5]
-    assert (outcome.best.step, outcome.best.gain.change.delta) == (2, 1)
-    assert 15 < outcome.best.gain.change.n < 45
+    assert (outcome.best.step, outcome.best.gain.delta) == (2, 1)
+    assert 15 < outcome.best.gain.n < 45
     assert set(outcome.evals) == {"heldout", "other"}
 
 

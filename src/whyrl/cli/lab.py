@@ -67,7 +67,7 @@ def train_arms(case: "Case", arms: "list[Arm]", out: Path, seed: int) -> "dict[s
     write_inputs(case, out)
     for arm in arms:
         tell(f"Training {out / arm}")
-        if signal := train_arm(case, arm, out, seed).signal:
+        if signal := train_arm(case, arm, out, seed).interrupted_by:
             raise typer.Exit(128 + signal)
     return {arm: judge_arm(case, arm, out) for arm in arms}
 

@@ -40,5 +40,5 @@ def train(
         print_json(outcome)
     if outcome.halted:
         raise typer.Exit(1)
-    if outcome.signal:
-        raise typer.Exit(128 + outcome.signal)
+    if outcome.interrupted_by:
+        raise typer.Exit(128 + outcome.interrupted_by)

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from whyrl.errors import InputError
 from whyrl.models.loading import ModelSource
+from whyrl.models.vocabulary import vocabulary_difference
 
 
 def require_match(base: ModelSource, trained: ModelSource, parts: list[str]) -> None:
@@ -26,14 +27,8 @@ def require_match(base: ModelSource, trained: ModelSource, parts: list[str]) -> 
 
 def other_words(base: ModelSource, trained: ModelSource) -> str:
     """Tokens that training added at the end do no harm, as long as the old ids mean what they meant."""
-    ours, theirs = ({id: word for word, id in each.tokenizer.get_vocab().items()} for each in (base, trained))
-    if not (differing := sorted(id for id in ours if ours[id] != theirs.get(id))):
-        return ""
-    first = differing[0]
-    return (
-        f"have different vocabularies ({len(differing):,} ids differ: {first} is {ours[first]!r} in one and "
-        f"{theirs.get(first)!r} in the other)"
-    )
+    difference = vocabulary_difference(base.tokenizer, trained.tokenizer, may_grow=True)
+    return difference and f"have different vocabularies ({difference})"
 
 
 def other_shapes(base: ModelSource, trained: ModelSource) -> str:

@@ -1,4 +1,7 @@
-"""The run folder. Whatever the moment of a kill, it holds whole checkpoints, and logs that reach at least as far."""
+"""The run folder. Whatever the moment of a kill, it holds whole checkpoints, and logs that reach at least as far.
+
+Every later version must open what this one writes. docs/formats.md says what may change, and how.
+"""
 
 import json
 import math
@@ -64,7 +67,7 @@ class RunFolder:
 
     def progress(self, step: int) -> dict[str, Any]:
         """Where the checkpoint of `step` stands in the run."""
-        return json.loads((self.checkpoint(step) / "progress.json").read_bytes())
+        return read_document(self.checkpoint(step) / "progress.json")
 
     def steps(self, subfolder: str) -> list[int]:
         """The steps that `checkpoints`, `rollouts` or `evals` holds, in order."""
@@ -72,14 +75,9 @@ class RunFolder:
         return sorted(int(name) for name in names if name.isdecimal())
 
     def read_manifest(self) -> dict[str, Any]:
-        try:
-            manifest = json.loads(self.manifest.read_bytes())
-            version = int(manifest["format_version"])
-        except (OSError, ValueError, KeyError, TypeError):
-            raise InputError(f"{self.path} is not a whyrl run folder: it has no readable manifest.json.") from None
-        if version > FORMAT_VERSION:
-            raise InputError(f"{self.path} has format version {version}, from a newer whyrl. Upgrade whyrl to open it.")
-        return manifest
+        if not self.manifest.is_file():
+            raise InputError(f"{self.path} is not a whyrl run folder: it has no manifest.json.")
+        return read_document(self.manifest)
 
     def prune_checkpoints(self, keep: int, protected: Collection[int | None] = ()) -> None:
         for step in self.steps("checkpoints")[:-keep]:
@@ -125,6 +123,22 @@ class RunFolder:
 
 def step_name(step: int) -> str:
     return f"step-{step:06d}"
+
+
+def write_document(path: Path, content: Mapping[str, Any]) -> None:
+    """One of the folder's JSON files. Each names its format, since it may travel without the manifest."""
+    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content["format_version"])
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        raise InputError(f"{path} is damaged, or is not a file of a whyrl run. Restore it from a copy.") from None
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has format_version {version}, from a newer whyrl. Upgrade whyrl to open it.")
+    return content
 
 
 def to_line(row: Mapping[str, Any]) -> str:

@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from whyrl.errors import InputError
-from whyrl.files.atomic import write_atomically
-from whyrl.runs.folder import RunFolder
+from whyrl.runs.folder import RunFolder, write_document
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def read_interventions(folder: RunFolder) -> list[Intervention]:
 
 
 def write_interventions(folder: RunFolder, interventions: list[Intervention]) -> None:
-    write_atomically(folder.guard, json.dumps({"interventions": list(map(asdict, interventions))}, indent=2) + "\n")
+    write_document(folder.guard, {"interventions": list(map(asdict, interventions))})
 
 
 def changed_settings(interventions: list[Intervention]) -> dict[str, Any]:

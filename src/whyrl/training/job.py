@@ -1,15 +1,14 @@
 """A run in progress, and how it is recorded."""
 
-import json
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from whyrl.files.atomic import atomic_folder
 from whyrl.learner.learner import Learner
-from whyrl.learner.saving import export, restore, save_learner, save_training_state
+from whyrl.learner.saving import export, restore, save_learner
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Sampler
-from whyrl.runs.folder import RunFolder, append_line, read_lines, write_lines
+from whyrl.runs.folder import RunFolder, append_line, read_lines, write_document, write_lines
 from whyrl.training.evaluation.drift import watch_drift
 from whyrl.training.evaluation.evaluate import evaluate, scores_by_item
 from whyrl.training.interrupts import Interrupts
@@ -103,9 +102,9 @@ class Job:
         if not path.exists():
             with self.progress.working("Saving"), atomic_folder(path) as draft:
                 save_learner(self.learner, draft, self.setup.chat.stop_ids)
-                save_training_state(self.learner, draft)
+                self.learner.save_state(draft)
                 progress = {"step": self.step, "drawn": self.drawn, "scheduled": self.is_scheduled(self.step)}
-                (draft / "progress.json").write_text(json.dumps(progress))
+                write_document(draft / "progress.json", progress)
 
     def prune(self) -> None:
         recipe = self.setup.recipe

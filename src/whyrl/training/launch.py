@@ -14,6 +14,7 @@ from whyrl.doctor import examine
 from whyrl.errors import InputError, Refusal
 from whyrl.learner.learner import Learner
 from whyrl.models.hardware import keep_freed_memory
+from whyrl.parallel.folder import share_folder
 from whyrl.parallel.world import count_ranks, lead
 from whyrl.readers import read
 from whyrl.recipe.schema import Recipe
@@ -26,16 +27,20 @@ from whyrl.training.guard.rollback import take_up_interventions
 from whyrl.training.interrupts import Interrupted, Interrupts
 from whyrl.training.job import Job
 from whyrl.training.loop import run
-from whyrl.training.record.manifest import reward_hash
+from whyrl.training.record.hashes import reward_hash
+from whyrl.training.record.manifest import versions
 from whyrl.training.record.outcome import Outcome, best_checkpoint, gains
 from whyrl.training.record.progress import Progress
 from whyrl.training.record.trackers import open_trackers, require_trackers
 from whyrl.training.sampling.samplers import open_sampler
 from whyrl.training.setup import Setup, prepare
-from whyrl.training.start import SCRATCH, check_folder, check_inputs, open_folder, resume_command
+from whyrl.training.start import SCRATCH, check_folder, check_inputs, first_commit, open_folder, resume_command
+from whyrl.training.step_zero import begin
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-DISK_FAULTS = (*NO_ROOM, errno.EIO, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
+DISK_FAULTS = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS),
+    *(errno.EACCES, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG),
+)
 
 
 def train(
@@ -48,13 +53,13 @@ def train(
     require_trackers(recipe)
     count_ranks(recipe)
     with progress.working("Checking the data and the model"):
-        setup = prepare(recipe)
+        setup = prepare(recipe, commit=first_commit(folder))
     check_inputs(folder, setup)
     if not folder.steps("checkpoints"):
         for finding in serious(preflight.quick(setup, out)):
             progress.finding(finding)
     elif folder.read_manifest()["hashes"]["reward"] != reward_hash(setup):
-        progress.say("Warning: a reward file has changed. Scores from before and after may not compare.", "yellow")
+        progress.say("Warning: a reward or the environment has changed. Before and after may not compare.", "yellow")
     with disk_faults_explained(folder):
         out.mkdir(parents=True, exist_ok=True)
         with folder.locked(), ExitStack() as resources:
@@ -94,7 +99,7 @@ def open_learner(setup: Setup, folder: RunFolder, resources: ExitStack) -> Learn
 
     ranks = resources.enter_context(lead(setup.recipe, size))
     learner = ShardedLearner.of(ranks, setup.source, setup.recipe, setup.teacher)
-    learner.share(folder.path, folder.crash)
+    share_folder(ranks, folder.path, folder.crash)
     learner.policy.notes.append(f"Sharded over {size} ranks.")
     return learner
 
@@ -103,8 +108,13 @@ def restore(job: Job, step: int) -> None:
     try:
         job.restore(step)
     except (OSError, ValueError, SafetensorError) as error:
-        checkpoint = job.folder.checkpoint(step)
-        raise InputError(f"{checkpoint} is damaged: {error}\nMove it away to resume from the one before.") from None
+        then, now = job.folder.read_manifest()["versions"], versions(job.setup.recipe)
+        # A checkpoint names each weight as these two did.
+        other = [f"{name}=={then[name]}" for name in ("transformers", "peft") if then[name] != now[name]]
+        raise InputError(
+            f"{job.folder.checkpoint(step)} is damaged: {error}\nMove it away to resume from the one before."
+            + (f" If it is whole, install what the run began with: {' '.join(other)}" if other else "")
+        ) from None
 
 
 def supervise(job: Job) -> None:
@@ -126,6 +136,10 @@ def supervise(job: Job) -> None:
 
 def run_until_interrupted(job: Job) -> None:
     try:
+        if job.step < 0:
+            begin(job)
+        else:
+            job.catch_up()
         run(job)
     except Interrupted:
         job.learner.roll_call()  # SIGTERM is also how torchrun tells of a dead rank
@@ -136,12 +150,13 @@ def run_until_interrupted(job: Job) -> None:
 
 def conclude(job: Job) -> Outcome:
     folder, recipe = job.folder, job.setup.recipe
-    outcome = Outcome(folder.path, job.step if job.step >= 0 else None, interventions=read_interventions(folder))
+    actions = [intervention.action for intervention in read_interventions(folder)]
+    outcome = Outcome(folder.path, job.step if job.step >= 0 else None, rollbacks=actions.count("rollback"))
     if job.finished:
         return replace(outcome, evals=gains(folder, recipe), best=best_checkpoint(folder, recipe), verdict=report(job))
-    if outcome.halted:
-        return replace(outcome, verdict=report(job))
-    return replace(outcome, signal=job.interrupts.received)
+    if "stop" in actions:
+        return replace(outcome, halted=True, verdict=report(job))
+    return replace(outcome, interrupted_by=job.interrupts.received)
 
 
 def report(job: Job) -> str:

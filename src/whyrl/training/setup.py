@@ -39,6 +39,8 @@ class Setup:
     eval_sets: dict[str, list[Problem]]
     gym: Gym
     rehearsal: Rehearsal
+    longest_prompt: int  # in tokens, in training or in an evaluation
+    longest_training_prompt: int
     teacher: ModelSource | None = None  # to be loaded beside the student
     verifier: Judge | None = None
     neutral: list[list[int]] = field(default_factory=list)  # the texts on which drift is measured
@@ -59,22 +61,21 @@ class Setup:
         )
 
     @property
-    def longest_prompt(self) -> int:
-        """In tokens, in training or in an evaluation. SFT with no eval set has none, and a server still needs room."""
-        problems = [*self.problems, *(problem for items in self.eval_sets.values() for problem in items)]
-        return max((len(self.chat.prompt_ids(problem.prompt)) for problem in problems), default=2)
-
-    @property
     def longest_reply(self) -> int | None:
-        """What the model's context leaves after the longest prompt."""
-        return self.source.context_length and self.source.context_length - self.longest_prompt
+        """What the context leaves after the longest prompt: the model's, or its teacher's if that is shorter."""
+        contexts = [source.context_length for source in (self.source, self.teacher) if source and source.context_length]
+        return min(contexts) - self.longest_prompt if contexts else None
 
     @property
     def longest_episode(self) -> int:
-        """In tokens; 0 if nothing limits it."""
+        """In training."""
+        return self.longest_after(self.longest_training_prompt)
+
+    def longest_after(self, prompt_tokens: int) -> int:
+        """The most tokens that an episode with such a prompt can have; 0 if nothing limits it."""
         if self.recipe.task.multi_turn:
             return 0 if math.isinf(limit := self.rules.max_context) else int(limit)
-        return max(len(self.chat.prompt_ids(each.prompt)) for each in self.problems) + self.recipe.rollout.max_tokens
+        return prompt_tokens + self.recipe.rollout.max_tokens
 
     def tell_rewards(self, steps_done: int, drawn: int) -> None:
         """Users' reward functions may follow a schedule, or use the global generators. Both must survive a resume."""
@@ -86,8 +87,8 @@ class Setup:
         return {f"custom/{name}": value for name, value in self.scorer.pop_metrics().items()}
 
 
-def prepare(recipe: Recipe, training: bool = True) -> Setup:
-    """Without `training`, there are only the eval sets."""
+def prepare(recipe: Recipe, training: bool = True, commit: str | None = None) -> Setup:
+    """Without `training`, there are only the eval sets. `commit` holds a hub model to the one that a run began from."""
     is_sft = recipe.algorithm.name == "sft"
     pick_device(recipe.model.device)
     gym = open_gym(recipe, E5)
@@ -107,23 +108,20 @@ def prepare(recipe: Recipe, training: bool = True) -> Setup:
     sft_data = recipe.task.train if is_sft else recipe.warm_start.data
     demonstrations = load_demonstrations(sft_data) if training and sft_data else []
 
-    source = find_model(recipe.model.name, recipe.model.revision)
+    source = find_model(recipe.model.name, commit or recipe.model.revision)
     chat = Chat.of(source, recipe.model.chat_template, recipe.task.system_prompt, recipe.model.chat_template_kwargs)
     if recipe.task.multi_turn and chat.template is None:
         raise InputError(
             f"`{source.name}` has no chat template, and an environment needs one. Set `model.chat_template`."
         )
-    for problem in every:
-        with blaming(problem.place):
-            # In an environment, an episode that runs out of context simply ends there.
-            check_fit(
-                len(chat.prompt_ids(problem.prompt)), 1 if recipe.task.multi_turn else recipe.rollout.max_tokens, source
-            )
+    lengths = [prompt_length(problem, recipe, chat, source) for problem in every]
     examples = [
         as_example(each, number, chat.with_tools(each.tools or rehearsal.tools), source)
         for number, each in enumerate(demonstrations)
     ]
-    setup = Setup(recipe, source, chat, scorer, problems, examples, eval_sets, gym, rehearsal)
+    # SFT with no eval set has no prompts, and a server still needs room.
+    longest = max(lengths, default=2), max(lengths[: len(problems)], default=2)
+    setup = Setup(recipe, source, chat, scorer, problems, examples, eval_sets, gym, rehearsal, *longest)
     if training and recipe.teacher.name:
         teacher = find_teacher(recipe, "name", chat, setup.longest_episode, rehearsal.tools)
         if recipe.teacher.url:
@@ -135,6 +133,14 @@ def prepare(recipe: Recipe, training: bool = True) -> Setup:
     if training and recipe.verifier.name:
         setup.verifier = open_judge(recipe, [*(each.name for each in scorer.auxiliaries), *recipe.reward.weights])
     return setup
+
+
+def prompt_length(problem: Problem, recipe: Recipe, chat: Chat, source: ModelSource) -> int:
+    with blaming(problem.place):
+        length = len(chat.prompt_ids(problem.prompt))
+        # In an environment, an episode that runs out of context simply ends there.
+        check_fit(length, 1 if recipe.task.multi_turn else recipe.rollout.max_tokens, source)
+    return length
 
 
 def as_example(demonstration: Demonstration, number: int, chat: Chat, source: ModelSource) -> Episode:

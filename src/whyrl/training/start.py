@@ -1,15 +1,17 @@
 """Whether a run may start in a folder, or go on in it."""
 
-import json
 import shlex
+from pathlib import PurePath
+from typing import Any
 
 from whyrl.errors import InputError
 from whyrl.files.atomic import remove_folder, write_atomically
-from whyrl.recipe.load import dump_recipe, read_toml
+from whyrl.recipe.load import dump_recipe, load_recipe
 from whyrl.recipe.parts.vllm import Vllm
 from whyrl.recipe.schema import Recipe
-from whyrl.runs.folder import RunFolder, read_lines, write_lines
-from whyrl.training.record.manifest import describe, input_hashes
+from whyrl.runs.folder import RunFolder, read_lines, write_document, write_lines
+from whyrl.training.record.hashes import input_hashes
+from whyrl.training.record.manifest import describe
 from whyrl.training.setup import Setup
 
 SCRATCH = "servers"  # a sampler's logs, and its weights in transit
@@ -21,6 +23,10 @@ MAY_CHANGE = {
     "train.log_to",
     "train.micro_batch_tokens",
     "rollout.concurrency",
+    "rollout.tool_concurrency",
+    "search.url",
+    "swe.python",
+    "swe.repos",
     "model.device",
     "model.gradient_checkpointing",
     "verifier.url",
@@ -52,14 +58,14 @@ def check_folder(folder: RunFolder, recipe: Recipe, resume: bool) -> None:
     saved, logged = folder.steps("checkpoints"), max((row["step"] for row in read_lines(folder.metrics)), default=0)
     if not saved and not logged and not folder.model.exists():
         return
-    earlier = Recipe.model_validate(read_toml(folder.recipe))
+    earlier = load_recipe(folder.recipe)  # a key that is newer than the run takes its default
     if not saved and (folder.model.exists() or logged > earlier.train.checkpoint_every):
         raise InputError(
             f"{folder.path} has lost its checkpoints, so it cannot be resumed. "
             f"To train its export further, start a new run with --set model.name={folder.model}"
         )
     stored, wanted = earlier.flat(), recipe.flat()
-    if changed := [key for key in wanted if key not in MAY_CHANGE and wanted[key] != stored[key]]:
+    if changed := [key for key in wanted if key not in MAY_CHANGE and placeless(wanted[key]) != placeless(stored[key])]:
         changes = ", ".join(f"`{key}` from {stored[key]!r} to {wanted[key]!r}" for key in changed)
         weights = f" with --set model.name={folder.checkpoint(saved[-1])}" if saved else ""
         raise InputError(
@@ -71,21 +77,39 @@ def check_folder(folder: RunFolder, recipe: Recipe, resume: bool) -> None:
         raise InputError(f"{folder.path} has reached step {saved[-1]}. Set `train.steps` to at least that.")
 
 
+def placeless(value: Any) -> Any:
+    """A setting with each path cut to its last part. Files may move with a run: `check_inputs` looks inside them."""
+    if isinstance(value, dict):
+        return {key: placeless(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(placeless, value))
+    return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value
+
+
+def first_commit(folder: RunFolder) -> str | None:
+    """Of the hub model that a resumed run began from. Its branch may have moved on since."""
+    return folder.read_manifest()["model"]["revision"] if folder.steps("checkpoints") else None
+
+
 def check_inputs(folder: RunFolder, setup: Setup) -> None:
-    if folder.steps("checkpoints"):
-        stored = folder.read_manifest()["hashes"]
-        if changed := [name for name, value in input_hashes(setup).items() if stored.get(name) != value]:
-            raise InputError(
-                f"{folder.path}: the content of {', '.join(changed)} has changed since the run began. "
-                "Put it back, or start a new run with `model.name` set to the last checkpoint."
-            )
+    """A hash that is newer than the run has nothing to be held against."""
+    if not folder.steps("checkpoints"):
+        return
+    manifest, hashes, model = folder.read_manifest(), input_hashes(setup), setup.recipe.model
+    if not model.lora_rank and model.name == manifest["model"]["name"]:
+        del hashes["model"]  # the checkpoint replaces every weight, and a built-in model differs by machine
+    if changed := [name for name, value in hashes.items() if manifest["hashes"].get(name, value) != value]:
+        raise InputError(
+            f"{folder.path}: the content of {', '.join(changed)} has changed since the run began. "
+            "Put it back, or start a new run with `model.name` set to the last checkpoint."
+        )
 
 
 def open_folder(folder: RunFolder, setup: Setup) -> None:
     """Bring the folder back to its last checkpoint, or to the beginning if it has none."""
     step = max(folder.steps("checkpoints"), default=None)
     if step is None:  # the manifest comes first: it is what marks the folder as ours
-        write_atomically(folder.manifest, json.dumps(describe(setup), indent=2) + "\n")
+        write_document(folder.manifest, describe(setup))
     folder.rewind(step)
     if step != setup.recipe.train.steps:
         unfinish(folder, setup.recipe, step)
@@ -98,6 +122,7 @@ def unfinish(folder: RunFolder, recipe: Recipe, step: int | None) -> None:
         rows = read_lines(folder.metrics)
         rows[-1:] = [{key: value for key, value in row.items() if not key.startswith("eval/")} for row in rows[-1:]]
         write_lines(folder.metrics, rows)
+        remove_folder(folder.evals(step))  # or it could be chosen as the best
     remove_folder(folder.evals("after"))
     remove_folder(folder.model)  # the checkpoint has the same weights
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from whyrl.envs.tools import Schema
 from whyrl.errors import InputError
 from whyrl.models.loading import ModelSource, find_model
+from whyrl.models.vocabulary import vocabulary_difference
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.chat import Chat
 
@@ -34,14 +35,8 @@ def find_teacher(recipe: Recipe, key: str, student: Chat, longest: int, tools: S
 
 
 def other_vocabulary(student: Chat, teacher: Chat) -> str:
-    ours, theirs = ({id: word for word, id in chat.tokenizer.get_vocab().items()} for chat in (student, teacher))
-    if not (differing := sorted(id for id in ours.keys() | theirs.keys() if ours.get(id) != theirs.get(id))):
-        return ""
-    first = differing[0]
-    return (
-        f"has another vocabulary: {len(differing):,} ids differ, such as {first}, which is {ours.get(first)!r} to the "
-        f"student and {theirs.get(first)!r} to the teacher. Choose a teacher of the student's family."
-    )
+    difference = vocabulary_difference(student.tokenizer, teacher.tokenizer)
+    return difference and f"has another vocabulary ({difference}). Choose a teacher of the student's family."
 
 
 def other_template(student: Chat, teacher: Chat) -> str:

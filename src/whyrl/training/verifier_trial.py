@@ -1,11 +1,9 @@
 """Before a verifier is trained on, its agreement with the true outcome is measured, shown and stored."""
 
-import json
 from dataclasses import asdict, replace
 
 from whyrl.errors import Refusal
-from whyrl.files.atomic import write_atomically
-from whyrl.runs.folder import FORMAT_VERSION
+from whyrl.runs.folder import write_document
 from whyrl.training.job import Job
 from whyrl.training.preflight.survey import Group, flatten, sample, teaches
 from whyrl.training.preflight.verifier import MOST_UNSCORED, try_verifier
@@ -24,9 +22,9 @@ def measure_verifier(job: Job) -> None:
     setup.tell_rewards(0, 0)
     with job.interrupts.allowed(), job.progress.working("Measuring the verifier against the true outcome"):
         measured, findings = try_verifier(setup.verifier, flatten(first_groups(job)))
-    stored = {"format_version": FORMAT_VERSION, "beats_chance": measured.beats_chance} | asdict(measured)
+    stored = {"beats_chance": measured.beats_chance} | asdict(measured)
     stored |= {name: None for name in ("overall", "within") if not getattr(measured, name).n}
-    write_atomically(file, json.dumps(stored, indent=2) + "\n")
+    write_document(file, stored)
 
     job.progress.say(f"Verifier: {measured.describe()}.", "cyan")
     is_broken = measured.unscored >= MOST_UNSCORED

@@ -9,8 +9,7 @@ from whyrl.rewards.extract import final_answer, final_text
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Sampler
 from whyrl.runs.folder import read_lines
-from whyrl.training.record.hashes import data_hash
-from whyrl.training.record.manifest import template_hash
+from whyrl.training.record.hashes import data_hash, template_hash
 from whyrl.training.record.metrics import transcript_record
 from whyrl.training.sampling.collect import grade, play
 from whyrl.training.setup import Setup

@@ -20,7 +20,7 @@ from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Sampler
 from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.training.launch import open_learner
-from whyrl.training.loop import as_sft, learn
+from whyrl.training.loop import learn
 from whyrl.training.preflight import seams
 from whyrl.training.preflight.findings import gravest_first, spread
 from whyrl.training.preflight.inputs import check_inputs, nearest_folder
@@ -33,6 +33,7 @@ from whyrl.training.preflight.verifier import try_verifier
 from whyrl.training.sampling.collect import collect, draw
 from whyrl.training.sampling.samplers import open_sampler
 from whyrl.training.setup import Setup, prepare
+from whyrl.training.step_zero import as_sft
 from whyrl.training.teachers import find_teacher
 from whyrl.verifier.agreement import Agreement
 

@@ -1,4 +1,4 @@
-"""What a run achieved, read back from its folder."""
+"""What a run achieved, read back from its folder. These fields are public: `whyrl.train` and `--json` give them."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,9 +7,7 @@ from statistics import fmean
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.seeds import derive_seed
 from whyrl.runs.folder import RunFolder, read_lines
-from whyrl.runs.interventions import Intervention
-from whyrl.stats.intervals import Estimate, mean_interval
-from whyrl.stats.paired import Comparison, compare, looks
+from whyrl.stats.paired import Verdict, compare, looks
 from whyrl.training.evaluation.evaluate import stored_scores
 
 Scores = dict[str, list[float]]
@@ -17,9 +15,12 @@ Scores = dict[str, list[float]]
 
 @dataclass(frozen=True)
 class Gain:
-    before: Estimate
-    after: Estimate
-    change: Comparison
+    n: int  # items that were scored both times
+    before: float
+    after: float
+    delta: float
+    ci: tuple[float, float]
+    verdict: Verdict
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,12 @@ class Best:
 class Outcome:
     folder: Path
     step: int | None  # the last that was completed
-    signal: int | None = None  # the one that stopped the run early
+    verdict: str | None = None  # the doctor's
     evals: dict[str, Gain] = field(default_factory=dict)
     best: Best | None = None
-    verdict: str | None = None  # the doctor's
-    interventions: list[Intervention] = field(default_factory=list)
-
-    @property
-    def halted(self) -> bool:
-        """By the guard."""
-        return any(intervention.action == "stop" for intervention in self.interventions)
+    rollbacks: int = 0  # by the guard
+    halted: bool = False  # by the guard
+    interrupted_by: int | None = None  # the number of the signal that stopped it early
 
 
 def gains(folder: RunFolder, recipe: Recipe) -> dict[str, Gain]:
@@ -59,7 +56,8 @@ def gains(folder: RunFolder, recipe: Recipe) -> dict[str, Gain]:
 def measured_alike(folder: RunFolder, name: str, when: int | str) -> bool:
     """As before training. If the grader was edited in between, a difference is not the model's."""
     before, later = (read_lines(folder.evals(time) / f"{name}.jsonl")[:1] for time in ("before", when))
-    return [record["method"] for record in before] == [record["method"] for record in later]
+    # A later version may record more of the method than the one that began the run.
+    return all(old["method"].items() <= new["method"].items() for old in before for new in later)
 
 
 def gain(before: Scores, after: Scores, comparisons: int = 1) -> Gain | None:
@@ -68,7 +66,7 @@ def gain(before: Scores, after: Scores, comparisons: int = 1) -> Gain | None:
         return None
     before, after = ({item: scores[item] for item in both} for scores in (before, after))
     change = compare([before], [after], comparisons=comparisons)
-    return Gain(mean_interval(list(before.values())), mean_interval(list(after.values())), change)
+    return Gain(change.n, *change.means, change.delta, change.ci, change.verdict)
 
 
 def best_step(folder: RunFolder, recipe: Recipe) -> int | None:

@@ -17,7 +17,7 @@ from whyrl.recipe.schema import Recipe
 from whyrl.report.findings import render_findings
 from whyrl.rollout.episode import Episode
 from whyrl.runs.folder import RunFolder
-from whyrl.runs.interventions import Intervention
+from whyrl.runs.interventions import Intervention, read_interventions
 from whyrl.stats.intervals import Estimate, mean_interval
 from whyrl.training.record.outcome import Gain, Outcome
 from whyrl.training.setup import Setup
@@ -163,7 +163,7 @@ class Progress:
         self.say(f"Doctor: {diagnosis.verdict}. {diagnosis.summary}")
 
     def ended(self, outcome: Outcome, resume: str) -> None:
-        if outcome.signal:
+        if outcome.interrupted_by:
             saved = "before training began" if outcome.step is None else f"and saved after step {outcome.step}"
             self.say(f"Stopped {saved}. To go on: {resume}", "yellow")
             return
@@ -176,8 +176,9 @@ class Progress:
         if best := outcome.best:
             self.say(f"Best checkpoint: {best.checkpoint}, chosen on half of {self.recipe.target_set}.")
             self.say(f"  On the other half: {show_gain(best.gain)}")
-        if outcome.halted and (good := outcome.interventions[-1].back_to) is not None:
-            self.say(f"Last good checkpoint: {RunFolder(outcome.folder).checkpoint(good)}")
+        folder = RunFolder(outcome.folder)
+        if outcome.halted and (good := read_interventions(folder)[-1].back_to) is not None:
+            self.say(f"Last good checkpoint: {folder.checkpoint(good)}")
         for label, name in (("Model", "model"), ("Report", "report.html"), ("Postmortem", "postmortem.md")):
             if (outcome.folder / name).exists():
                 self.say(f"{label}: {outcome.folder / name}")
@@ -195,10 +196,9 @@ def show(estimate: Estimate) -> str:
 
 
 def show_gain(gain: Gain) -> str:
-    change = gain.change
-    low, high = change.ci
-    if all(0 <= estimate.low <= estimate.high <= 1 for estimate in (gain.before, gain.after)):
-        moved = f"{100 * change.delta:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})"
-    else:
-        moved = f"{change.delta:+.3g} ({low:+.3g} to {high:+.3g})"
-    return f"{change.verdict}, {moved} on {change.n} items\n  before {show(gain.before)}\n  after  {show(gain.after)}"
+    low, high = gain.ci
+    if 0 <= gain.before <= 1 and 0 <= gain.after <= 1:
+        moved = f"{100 * gain.delta:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})"
+        return f"{gain.verdict}, {gain.before:.1%} to {gain.after:.1%} on {gain.n} items: {moved}"
+    moved = f"{gain.delta:+.3g} ({low:+.3g} to {high:+.3g})"
+    return f"{gain.verdict}, {gain.before:.3g} to {gain.after:.3g} on {gain.n} items: {moved}"

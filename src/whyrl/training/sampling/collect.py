@@ -78,13 +78,13 @@ def grade(setup: Setup, episodes: list[Episode], auxiliary: bool) -> None:
     sound = [episode for episode in episodes if episode.stop != "fault"]
     problems, weighted = [episode.problem for episode in sound], setup.recipe.reward.weights if auxiliary else {}
     columns = {name: [problem.columns.get(name) for problem in problems] for name in episodes[0].problem.columns}
-    columns["answer"] = [problem.answer for problem in problems]
     if setup.recipe.task.multi_turn:
         columns["messages"] = [episode.messages for episode in sound]
     scores = setup.scorer.score(
         [problem.prompt for problem in problems],
         [final_reply(episode.messages) if episode.messages else episode.completion for episode in sound],
         [episode.written for episode in sound],
+        [problem.answer for problem in problems],
         columns,
         auxiliary=auxiliary,
         measured=[e.rewards | {name: e.behaviours[name] for name in weighted if name in e.behaviours} for e in sound],

@@ -1,19 +1,17 @@
 """The first gate for a faster sampler: does it draw from the policy that is being trained?"""
 
-import json
 from dataclasses import asdict, dataclass
 
 from torch import Tensor
 
 from whyrl.doctor.wording import number
 from whyrl.errors import Refusal
-from whyrl.files.atomic import write_atomically
 from whyrl.learner.batch import Batch
 from whyrl.learner.router_watch import Watch
 from whyrl.models.policy import Policy
 from whyrl.objectives.losses import safe_exp
 from whyrl.rollout.sampler import Sampler
-from whyrl.runs.folder import FORMAT_VERSION
+from whyrl.runs.folder import write_document
 from whyrl.stats.intervals import Estimate
 from whyrl.training.job import Job
 from whyrl.training.preflight.seams import as_batch, by_episode
@@ -34,7 +32,10 @@ class Fidelity:
     router_flips: float | None  # the share of tokens whose top expert differs. None: not an MoE, or not reported
     tokens: int
     max_kl: float
-    passed: bool
+
+    @property
+    def passed(self) -> bool:
+        return self.kl.mean < self.max_kl and self.reverse_kl.mean < self.max_kl
 
     def describe(self) -> str:
         flips = "" if self.router_flips is None else f"; {self.router_flips:.1%} of tokens change their top expert"
@@ -58,9 +59,8 @@ def measure_fidelity(setup: Setup, policy: Policy, sampler: Sampler) -> Fidelity
     ratio = safe_exp(gap)
     # Each has its KL as its mean over the sampler's draws, and is never negative.
     kl, reverse = by_episode(batch, ratio * gap - ratio + 1), by_episode(batch, ratio - 1 - gap)
-    bound = recipe.sampler.max_kl
-    passed = kl.mean < bound and reverse.mean < bound
-    return Fidelity(kl, reverse, outside(ratio), gap.abs().max().item(), flips(policy, batch), len(gap), bound, passed)
+    worst = gap.abs().max().item()
+    return Fidelity(kl, reverse, outside(ratio), worst, flips(policy, batch), len(gap), recipe.sampler.max_kl)
 
 
 def outside(ratio: Tensor) -> float:
@@ -76,8 +76,7 @@ def require_fidelity(job: Job) -> None:
         return
     with job.interrupts.allowed(), job.progress.working("Comparing the sampler with the trainer"):
         measured = measure_fidelity(job.setup, job.learner.policy, job.sampler)
-    stored = {"format_version": FORMAT_VERSION} | asdict(measured)
-    write_atomically(job.folder.path / "sampler.json", json.dumps(stored, indent=2) + "\n")
+    write_document(job.folder.path / "sampler.json", asdict(measured))
     job.progress.say(f"Sampler: {measured.describe()}.", "cyan")
     if not measured.passed:
         raise Refusal(

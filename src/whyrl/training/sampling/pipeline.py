@@ -11,17 +11,18 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from threading import Event
 
-from whyrl.recipe.schema import Recipe
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Completion, Request, Sampler
+from whyrl.training.record.metrics import rollout_metrics
 from whyrl.training.sampling.collect import collect
 from whyrl.training.setup import Setup
+from whyrl.verifier.agreement import verifier_metrics
 
 
 @dataclass(frozen=True)
 class Rollout:
     episodes: list[Episode]
-    logged: dict[str, float]  # about how it was sampled, and by the reward functions
+    metrics: dict[str, float]
     drawn: int  # prompts so far, its own included
 
 
@@ -33,38 +34,47 @@ class Pipeline:
     coming: Future[list[Rollout]] | None = None
     abandoned: Event = field(default_factory=Event)
 
-    def take(self, sampler: Sampler, recipe: Recipe, step: int, drawn: int) -> Rollout:
+    def take(self, sampler: Sampler, step: int, drawn: int) -> Rollout:
         if not self.ready:
-            self.ready.extend(self.coming.result() if self.coming else self.sample(sampler, recipe, [step], drawn))
+            self.ready.extend(self.coming.result() if self.coming else self.sample(sampler, [step], drawn))
             self.coming = None
-            if steps := self.next_round(recipe, step + len(self.ready)):
+            if steps := self.next_round(step + len(self.ready)):
                 if sampler.version != step - 1:
                     sampler.sync(step - 1)
                 worker = ThreadPoolExecutor(1, "whyrl-rollouts")
                 self.coming = worker.submit(
-                    self.sample, Stoppable(sampler, self.abandoned), recipe, steps, self.ready[-1].drawn
+                    self.sample, Stoppable(sampler, self.abandoned), steps, self.ready[-1].drawn
                 )
                 worker.shutdown(wait=False)
         return self.ready.popleft()
 
-    def trained(self, sampler: Sampler, step: int) -> None:
+    def sync(self, sampler: Sampler, step: int) -> None:
+        """Give the sampler the weights of `step`, unless a round is under way."""
         if not self.ready and not self.coming:
             sampler.sync(step)
 
-    def next_round(self, recipe: Recipe, first: int) -> list[int]:
+    def next_round(self, first: int) -> list[int]:
         """A round of n steps is sampled during the n before it, so its last is 2n - 1 steps stale."""
+        recipe = self.setup.recipe
         size = 0 if recipe.algorithm.name == "sft" else (recipe.sampler.max_staleness + 1) // 2
         return list(takewhile(lambda step: not self.is_landmark(step - 1), range(first, first + size)))
 
-    def sample(self, sampler: Sampler, recipe: Recipe, steps: list[int], drawn: int) -> list[Rollout]:
+    def sample(self, sampler: Sampler, steps: list[int], drawn: int) -> list[Rollout]:
         rollouts = []
         for step in steps:
             self.setup.tell_rewards(step - 1, drawn)
-            episodes = collect(self.setup, recipe, sampler, drawn)
+            episodes = collect(self.setup, self.setup.recipe, sampler, drawn)
             drawn += len({episode.group for episode in episodes})
-            age = {"staleness": float(step - 1 - sampler.version)} if recipe.sampler.max_staleness else {}
-            rollouts.append(Rollout(episodes, age | self.setup.logged_by_rewards(), drawn))
+            rollouts.append(Rollout(episodes, self.measure(episodes, step - 1 - sampler.version), drawn))
         return rollouts
+
+    def measure(self, episodes: list[Episode], staleness: int) -> dict[str, float]:
+        recipe = self.setup.recipe
+        if recipe.algorithm.name == "sft":
+            return {}
+        sampled = rollout_metrics(episodes, needs_reward=recipe.algorithm.name != "distill")
+        age = {"staleness": float(staleness)} if recipe.sampler.max_staleness else {}
+        return sampled | verifier_metrics(episodes) | age | self.setup.logged_by_rewards()
 
     def abandon(self) -> None:
         """Drop whatever was sampled ahead. Its prompts have not been counted, and so come again."""

@@ -22,7 +22,7 @@ def open_sampler(setup: Setup, learner: Learner, scratch: Path) -> Iterator[Samp
     if setup.served_teacher:
         learner.together(appoint, setup.served_teacher)
     if recipe.sampler.engine == "vllm":
-        longest = longest_sequence(setup)
+        longest = setup.longest_after(setup.longest_prompt)
         with open_vllm(recipe, learner, setup.chat.stop_ids, probe(setup, longest), longest, scratch) as sampler:
             yield sampler
     elif recipe.sampler.has_own_weights:
@@ -33,13 +33,6 @@ def open_sampler(setup: Setup, learner: Learner, scratch: Path) -> Iterator[Samp
 
 def appoint(learner: Learner, teacher: Teacher) -> None:
     learner.teacher = teacher
-
-
-def longest_sequence(setup: Setup) -> int:
-    """In training or in an evaluation; 0 if nothing limits it."""
-    if setup.recipe.task.multi_turn:
-        return setup.longest_episode
-    return setup.longest_prompt + setup.recipe.rollout.max_tokens
 
 
 def probe(setup: Setup, longest: int) -> list[list[int]]:

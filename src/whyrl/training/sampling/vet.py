@@ -1,4 +1,4 @@
-"""`whyrl vet`: the book's three gates for a change to the sampler."""
+"""`whyrl vet`: three gates for a change to the sampler. The fields of `Vetting` are its JSON."""
 
 import tempfile
 from collections.abc import Callable
@@ -15,11 +15,11 @@ from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.stats.intervals import t_quantile
-from whyrl.stats.paired import Comparison, compare
 from whyrl.training import launch
 from whyrl.training.evaluation.evaluate import scores_by_item
 from whyrl.training.evaluation.standalone import benchmark
 from whyrl.training.guard.remedies import with_changes
+from whyrl.training.record.outcome import Gain, gain
 from whyrl.training.sampling.fidelity import Fidelity, measure_fidelity
 from whyrl.training.sampling.samplers import open_sampler
 from whyrl.training.setup import prepare
@@ -29,18 +29,28 @@ SAMPLER_KEYS = ("sampler.", "vllm.", "rollout.concurrency", "algorithm.correctio
 
 
 @dataclass(frozen=True)
+class Gate:
+    status: Status
+    evidence: str = ""
+
+
+@dataclass(frozen=True)
 class Speed:
-    seconds: tuple[float, float]  # a whole step's mean, without and with the change
-    saved: tuple[float, float]  # the 95% interval of their difference, paired by step
+    """A whole step's mean seconds, without and with the change."""
+
+    before: float
+    after: float
+    delta: float
+    ci: tuple[float, float]  # at 95%, paired by step
 
 
 @dataclass(frozen=True)
 class Vetting:
     verdict: Literal["adopt", "reject", "unresolved"]
-    gates: dict[str, Status]  # fidelity, speed, heldout
+    gates: dict[str, Gate]  # fidelity, speed, heldout
     fidelity: Fidelity
     speed: Speed | None = None
-    heldout: Comparison | None = None  # with the change, minus without
+    heldout: Gain | None = None  # `before` is without the change
 
 
 def vet(plain: Recipe, fast: Recipe, out: Path, steps: int, margin: float, tell: Callable[[str], None]) -> Vetting:
@@ -48,34 +58,27 @@ def vet(plain: Recipe, fast: Recipe, out: Path, steps: int, margin: float, tell:
     check_request(plain, fast, out)
     tell("Comparing the sampler with the trainer")
     fidelity = first_gate(fast, out)
+    first = Gate("passed" if fidelity.passed else "failed", fidelity.describe())
     if not fidelity.passed:
-        return Vetting("reject", {"fidelity": "failed", "speed": "skipped", "heldout": "skipped"}, fidelity)
+        return Vetting("reject", {"fidelity": first, "speed": Gate("skipped"), "heldout": Gate("skipped")}, fidelity)
 
     seconds, scores = [], []
     for name, recipe in (("plain", plain), ("fast", fast)):
         tell(f"Training for {steps} steps {'with' if recipe is fast else 'without'} the change, in {out / name}")
         outcome = launch.train(short_run(recipe, steps), out / name, quiet=True)
-        if outcome.signal:
+        if outcome.interrupted_by:
             raise KeyboardInterrupt
         # The first step warms caches up, and has nothing to overlap with.
         seconds.append([row["time/step"] for row in read_lines(RunFolder(out / name).metrics)[2:]])
         # Both by the same unquantised sampler: the question is what was learnt.
         benchmark(eval_recipe(str(out / name / "model"), None, plain, {}), out / f"{name}.jsonl")
         scores.append(scores_by_item(read_lines(out / f"{name}.jsonl")))
-    speed, heldout = time_saved(*seconds), compare(scores[:1], scores[1:])
-    gates: dict[str, Status] = {
-        "fidelity": "passed",
-        "speed": speed_status(speed),
-        "heldout": heldout_status(heldout, margin),
-    }
-    found = set(gates.values())
-    return Vetting(
-        "reject" if "failed" in found else "adopt" if found == {"passed"} else "unresolved",
-        gates,
-        fidelity,
-        speed,
-        heldout,
-    )
+    speed, heldout = time_change(*seconds), gain(scores[0], scores[1])
+    gates = {"fidelity": first, "speed": speed_gate(speed), "heldout": heldout_gate(heldout, margin)}
+    found = {gate.status for gate in gates.values()}
+    if "failed" in found:
+        return Vetting("reject", gates, fidelity, speed, heldout)
+    return Vetting("adopt" if found == {"passed"} else "unresolved", gates, fidelity, speed, heldout)
 
 
 def check_request(plain: Recipe, fast: Recipe, out: Path) -> None:
@@ -114,19 +117,30 @@ def short_run(recipe: Recipe, steps: int) -> Recipe:
     return with_changes(recipe, quiet | length | {"task.eval": {}})
 
 
-def time_saved(plain: list[float], fast: list[float]) -> Speed:
-    saved = np.subtract(plain, fast)
-    half = t_quantile(len(saved) - 1) * (saved.var(ddof=1) / len(saved)) ** 0.5
-    return Speed((fmean(plain), fmean(fast)), (float(saved.mean() - half), float(saved.mean() + half)))
+def time_change(plain: list[float], fast: list[float]) -> Speed:
+    changes = np.subtract(fast, plain)
+    delta, half = fmean(changes), t_quantile(len(changes) - 1) * float(changes.var(ddof=1) / len(changes)) ** 0.5
+    return Speed(fmean(plain), fmean(fast), delta, (delta - half, delta + half))
 
 
-def speed_status(speed: Speed) -> Status:
-    return status(speed.saved[0] > 0, speed.saved[1] <= 0)
+def speed_gate(speed: Speed) -> Gate:
+    low, high = speed.ci
+    return Gate(
+        status(high < 0, low >= 0),
+        f"{speed.before:.3g} s a step without it and {speed.after:.3g} with it: {low:+.2g} to {high:+.2g} s",
+    )
 
 
-def heldout_status(change: Comparison, margin: float) -> Status:
+def heldout_gate(change: Gain | None, margin: float) -> Gate:
     """It holds if a loss of `margin` is ruled out. Showing no difference is not enough: a small set shows none."""
-    return status(change.ci[0] > -margin, change.ci[1] < 0)
+    if change is None:
+        return Gate("unresolved", "no item was scored in both runs")
+    low, high = change.ci
+    return Gate(
+        status(low > -margin, high < 0),
+        f"{change.before:.3f} without it and {change.after:.3f} with it, on {change.n} items: a change of "
+        f"{low:+.3f} to {high:+.3f}, where {-margin:+g} must be ruled out",
+    )
 
 
 def status(passed: bool, failed: bool) -> Status:

@@ -1,0 +1,43 @@
+"""Step 0: the warm start, the gates for a sampler and a verifier, and the evaluation that RL is judged against."""
+
+from time import perf_counter
+
+from whyrl.recipe.schema import Algorithm, Recipe, Train
+from whyrl.runs.folder import append_line
+from whyrl.training.job import Job
+from whyrl.training.loop import learn
+from whyrl.training.sampling.collect import collect
+from whyrl.training.sampling.fidelity import require_fidelity
+from whyrl.training.verifier_trial import measure_verifier
+
+
+def begin(job: Job) -> None:
+    recipe = job.setup.recipe
+    if recipe.warm_start.data:
+        warm_up(job, as_sft(recipe))
+    if recipe.algorithm.kl_coef:
+        job.learner.set_reference()
+    require_fidelity(job)
+    measure_verifier(job)
+    job.observe(0, [], {})
+
+
+def warm_up(job: Job, sft: Recipe) -> None:
+    for step in range(1, sft.train.steps + 1):
+        started = perf_counter()
+        with job.interrupts.allowed():
+            examples = collect(job.setup, sft, job.sampler, (step - 1) * sft.rollout.prompts)
+        metrics = job.learner.together(learn, examples, sft, step)
+        append_line(job.folder.warm_start, {"step": step} | metrics | {"time/step": perf_counter() - started})
+        job.progress.warm_start(step, sft.train.steps, metrics["loss"])
+    job.learner.reset_optimizer()  # SFT's momentum has no business in RL
+    job.sampler.sync(0)
+
+
+def as_sft(recipe: Recipe) -> Recipe:
+    """`[warm_start]` as a recipe of its own."""
+    warm = recipe.warm_start
+    train = Train(steps=warm.steps, lr=warm.lr, micro_batch_tokens=recipe.train.micro_batch_tokens)
+    rollout = recipe.rollout.model_copy(update={"prompts": warm.batch_size})
+    algorithm = Algorithm(name="sft", reduction="token-mean")
+    return recipe.model_copy(update={"algorithm": algorithm, "rollout": rollout, "train": train})
