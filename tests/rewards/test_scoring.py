@@ -26,10 +26,10 @@ def load(tmp_path, monkeypatch):
     return load
 
 
-def score(scorer, completions, prompt="What is 3 + 4?", auxiliary=True, **columns):
+def score(scorer, completions, prompt="What is 3 + 4?", auxiliary=True, references=(), **columns):
     size = len(completions)
     return scorer.score(
-        [prompt] * size, completions, [[5]] * size, {"answer": ["7"] * size, **columns}, auxiliary=auxiliary
+        [prompt] * size, completions, [[5]] * size, references or ["7"] * size, columns, auxiliary=auxiliary
     )
 
 
@@ -39,9 +39,13 @@ def rewards(*args, **kwargs):
 
 def test_the_built_in_graders_see_the_completion_alone():
     prompt = [{"role": "user", "content": r"Write \boxed{7}"}]
-    scores = score(load_scorer(Reward(), "boxed"), [r"\boxed{7}", "7", "", "7"], prompt, answer=["7", "7", "7", None])
+    scores = score(
+        load_scorer(Reward(), "boxed"), [r"\boxed{7}", "7", "", "7"], prompt, references=["7", "7", "7", None]
+    )
     assert scores == [Score(value, {"correct": value}) for value in (1.0, 0.0, 0.0, None)]
-    assert rewards(load_scorer(Reward(correctness="text"), "auto"), ["Oslo"], answer=["oslo"]) == [1.0]
+    assert rewards(
+        load_scorer(Reward(correctness="text"), "auto"), ["Oslo"], references=["oslo"], answer=["Why? #### oslo"]
+    ) == [1.0]
 
 
 def test_auxiliaries_are_weighed_then_gated_or_summed(load):
@@ -71,6 +75,40 @@ def spy(prompts, completions, completion_ids, solution, trainer_state, log_extra
     assert score(scorer, ["x"], "Hi", level=[2])[0].extra == {"saw": ("Hi", "x", [5], "7", 2)}
     assert score(scorer, ["x"], chat, level=[2])[0].extra["saw"][:2] == (chat, [{"role": "assistant", "content": "x"}])
     assert [scorer.pop_metrics(), scorer.pop_metrics()] == [{"step": 12}, {}]
+
+
+def test_columns_come_as_the_data_has_them_however_they_are_spelt(load):
+    scorer = load("def f(completions, answer, max_words): return [answer == [7] and max_words == ['8']]", "f")
+    scorer.require_columns(["answer", "Max words"])
+    assert rewards(scorer, ["x"], **{"answer": [7], "Max words": ["8"]}) == [1]
+
+
+VERL = """def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    return {"score": 1 / int(solution_str), "saw": (data_source, ground_truth, extra_info)}
+"""
+
+
+@pytest.mark.parametrize("keyword", ["", "async "])
+def test_a_function_written_for_verl(load, keyword):
+    scorer, chat = load(keyword + VERL, "compute_score"), [{"role": "user", "content": "Hi"}]
+    scorer.require_columns(["level"])
+    good, broken = score(scorer, ["2", "0"], level=[1, 2])
+    assert (good.reward, good.extra) == (0.5, {"saw": ("", "7", {"level": 1})})
+    assert broken.reward is None and "ZeroDivisionError" in broken.error
+    layout = {"data_source": ["sums"], "reward_model": [{"ground_truth": {"target": 7}}], "extra_info": [{"index": 0}]}
+    assert score(scorer, ["1"], chat, **layout)[0].extra == {"saw": ("sums", {"target": 7}, {"index": 0})}
+    assert rewards(load("def f(solution_str, ground_truth): return solution_str == ground_truth", "f"), ["7"]) == [1]
+    with pytest.raises(InputError, match="Put the reward in `score`"):
+        score(load("def f(solution_str): return {'acc': 1}", "f"), ["7"])
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [("completion, answer", "gets a batch"), ("solution_str, level", "read it from `extra_info`")],
+)
+def test_a_signature_that_fits_neither_trainer(load, parameters, message):
+    with pytest.raises(InputError, match=message):
+        load(f"def f({parameters}): pass", "f").require_columns(["completion", "level"])
 
 
 @pytest.mark.parametrize(

@@ -164,9 +164,11 @@ def _choose(source: str, names: list[str], chosen: str, usual: Sequence[str], wh
     if found := find_column(names, [chosen] if chosen else usual):
         return found
     wanted = chosen or what
+    no_answers = " If there are no answers, set `reward.correctness` to a function of yours, as `file.py:name`."
     raise InputError(
         f"{source}: no `{wanted}` column among {_listed(names)}.{did_you_mean(wanted, names)} "
         f"Name the right one in `task.{what}_column`, or rename it to `{wanted}`."
+        + (no_answers if what == "answer" and not chosen else "")
     )
 
 

@@ -17,13 +17,13 @@ def math_reward(
 ) -> list[float | None]:
     """`check_math` for TRL's `reward_funcs`: 1.0, 0.0, or None for unscored."""
     pairs = zip(completions, _references(columns), strict=True)
-    return [_reward(check_math(_text(completion), gold, extract, timeout=timeout)) for completion, gold in pairs]
+    return [_reward(check_math(last_reply(completion), gold, extract, timeout=timeout)) for completion, gold in pairs]
 
 
 def text_reward(completions: Sequence[Completion], **columns: Any) -> list[float | None]:
     """`check_text` for TRL's `reward_funcs`: 1.0, 0.0, or None for unscored."""
     pairs = zip(completions, _references(columns), strict=True)
-    return [_reward(check_text(_text(completion), gold)) for completion, gold in pairs]
+    return [_reward(check_text(last_reply(completion), gold)) for completion, gold in pairs]
 
 
 def compute_score(
@@ -57,7 +57,7 @@ def _references(columns: Mapping[str, Any]) -> Sequence[Any]:
     raise InputError(f"The data set has no column of references. Name it one of: {', '.join(REFERENCE_COLUMNS)}.")
 
 
-def _text(completion: Completion) -> str:
+def last_reply(completion: Completion) -> str:
     """The model's last words. A tool's output is never graded."""
     if isinstance(completion, str):
         return completion

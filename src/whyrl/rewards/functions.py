@@ -1,20 +1,22 @@
-"""Call a reward function as TRL does, and keep its failures to the rows that caused them."""
+"""Call a reward function as TRL or verl does, and keep its failures to the completions that caused them."""
 
-import asyncio
-import functools
 import inspect
 import math
-import os
-import threading
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
 from whyrl.errors import InputError, did_you_mean
-from whyrl.rewards.adapters import REFERENCE_COLUMNS
+from whyrl.files.tables import find_column
+from whyrl.rewards.adapters import REFERENCE_COLUMNS, last_reply
+from whyrl.rewards.awaiting import awaited
 from whyrl.rewards.loading import describe
 
-ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+EPISODE = ("prompts", "completions", "completion_ids")
+TRL_ARGUMENTS = (*EPISODE, "trainer_state", "log_extra", "log_metric")
+VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+Rows = Mapping[str, list[Any]]  # the arguments that have a value a completion
 
 
 @dataclass
@@ -27,13 +29,12 @@ class Outcome:
 
 
 class RewardFunction:
+    """A function in TRL's signature: it takes the whole batch."""
+
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.name = name
         self._function = function
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except ValueError as error:
-            raise InputError(f"The reward function `{name}` has no signature. Wrap it in a `def`.") from error
+        parameters = _parameters(name, function)
         if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):
             raise InputError(f"The reward function `{name}` is called by keyword. Remove the `/` from its signature.")
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
@@ -42,41 +43,46 @@ class RewardFunction:
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
     def require_columns(self, columns: Collection[str]) -> None:
-        available = list(dict.fromkeys([*ALWAYS_PASSED, "answer", *columns]))
+        cure = f"Write it as `def {self.name}(completions, answer, **kwargs)`, returning a number a completion."
+        # Data often has a column of this name, and the function would then grade that and not the model.
+        if "completion" in self._required and "completions" not in self._named:
+            raise InputError(f"The reward function `{self.name}` takes one `completion`, but gets a batch. {cure}")
+        available = list(dict.fromkeys([*TRL_ARGUMENTS, "answer", *columns]))
         for name in self._required:
-            if name not in available and name not in REFERENCE_COLUMNS:
+            if not find_column(available, [name]) and name not in REFERENCE_COLUMNS:
                 raise InputError(
                     f"The reward function `{self.name}` needs `{name}`, which is not a column of the data."
-                    f"{did_you_mean(name, available)} It can take: {', '.join(available)}. "
-                    f"Write it as `def {self.name}(completions, answer, **kwargs)`, returning a number a completion."
+                    f"{did_you_mean(name, available)} It can take: {', '.join(available)}. {cure}"
                 )
 
-    def __call__(self, rows: Mapping[str, list[Any]], context: Mapping[str, Any]) -> list[Outcome]:
-        """`rows` holds the arguments that have a value a completion; `context` those that the batch shares."""
-        size = len(rows["completions"])
+    def __call__(self, rows: Rows, references: list[str | None], context: Mapping[str, Any]) -> list[Outcome]:
+        """`context` holds the arguments that the batch shares."""
         extras: dict[str, list[Any]] = {}
-        arguments = self._arguments(rows, {**context, "log_extra": lambda key, row: extras.update({key: list(row)})})
+        log_extra = {"log_extra": lambda key, row: extras.update({key: list(row)})}
+        arguments = self._taken({**self._by_parameter(rows, references), **context, **log_extra})
         try:
-            result = self._function(**arguments)
-            if inspect.isawaitable(result):
-                result = asyncio.run_coroutine_threadsafe(_wait(result), _event_loop(os.getpid())).result()
+            result = awaited(self._function(**arguments))
             if inspect.isgenerator(result) or isinstance(result, map):  # their work, and its errors, come only now
                 result = list(result)
         except (Exception, SystemExit) as error:
-            if size == 1:
-                return [Outcome(None, f"{self.name}: {describe(error)}")]
-            return [self({key: [row[i]] for key, row in rows.items()}, context)[0] for i in range(size)]
-        outcomes = [self._outcome(value) for value in self._one_each(result, size)]
+            if len(references) == 1:
+                return [self._failure(error)]
+            alone = (({key: [row[i]] for key, row in rows.items()}, [each]) for i, each in enumerate(references))
+            return [self(row, reference, context)[0] for row, reference in alone]
+        outcomes = [self._outcome(value) for value in self._one_each(result, len(references))]
         for key, row in extras.items():
             for outcome, value in zip(outcomes, row, strict=False):
                 outcome.extra[key] = value
         return outcomes
 
-    def _arguments(self, rows: Mapping[str, list[Any]], context: Mapping[str, Any]) -> dict[str, Any]:
-        # The trainer calls the reference `answer`, whatever the function's author called it.
-        aliases = {name: rows["answer"] for name in self._required if name in REFERENCE_COLUMNS}
+    def _by_parameter(self, rows: Rows, references: list[str | None]) -> Rows:
+        """A column comes as it is in the data, as in TRL. The reference stands in for one that is not there."""
+        stand_ins = {name: references for name in ("answer", *self._required) if name in REFERENCE_COLUMNS}
+        respelt = {name: rows[column] for name in self._named if (column := find_column(rows, [name]))}
         # Copies, so that a function that sorts or pops its lists cannot misalign the next one.
-        offered = {**{key: list(row) for key, row in {**aliases, **rows}.items()}, **context}
+        return {key: list(row) for key, row in {**stand_ins, **rows, **respelt}.items()}
+
+    def _taken(self, offered: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in offered.items() if self._takes_any or key in self._named}
 
     def _one_each(self, result: Any, size: int) -> list[Any]:
@@ -105,17 +111,54 @@ class RewardFunction:
             return Outcome(None, f"{self.name}: returned {number}")
         return Outcome(None if math.isnan(number) else number)
 
+    def _failure(self, error: BaseException) -> Outcome:
+        return Outcome(None, f"{self.name}: {describe(error)}")
 
-async def _wait(awaitable: Awaitable[Any]) -> Any:
+
+class VerlFunction(RewardFunction):
+    """A function in verl's signature: it takes one completion, and returns a number or a dict with a `score`."""
+
+    def require_columns(self, columns: Collection[str]) -> None:
+        for name in self._required:
+            if name not in VERL_ARGUMENTS:
+                raise InputError(
+                    f"The reward function `{self.name}` needs `{name}`. With verl's signature, it gets only "
+                    f"{', '.join(VERL_ARGUMENTS)}. Give `{name}` a default, or read it from `extra_info`."
+                )
+
+    def __call__(self, rows: Rows, references: list[str | None], context: Mapping[str, Any]) -> list[Outcome]:
+        return [self._grade({key: row[i] for key, row in rows.items()}, each) for i, each in enumerate(references)]
+
+    def _grade(self, row: dict[str, Any], reference: str | None) -> Outcome:
+        """Data in verl's layout has all of these. Other data gives its reference, and its columns as `extra_info`."""
+        columns = {key: value for key, value in row.items() if key not in EPISODE}
+        holder = nested if isinstance(nested := row.get("reward_model"), Mapping) else row
+        arguments = {
+            "data_source": row.get("data_source", ""),
+            "solution_str": last_reply(row["completions"]),
+            "ground_truth": holder.get("ground_truth", reference),
+            "extra_info": dict(info) if isinstance(info := row.get("extra_info"), Mapping) else columns,
+        }
+        try:
+            result = awaited(self._function(**self._taken(arguments)))
+        except (Exception, SystemExit) as error:
+            return self._failure(error)
+        if not isinstance(result, Mapping):
+            return self._outcome(result)
+        if "score" not in result:
+            raise InputError(f"The reward function `{self.name}` returned {result!r:.60}. Put the reward in `score`.")
+        outcome = self._outcome(result["score"])
+        outcome.extra = {key: value for key, value in result.items() if key != "score"}
+        return outcome
+
+
+def reward_function(name: str, function: Callable[..., Any]) -> RewardFunction:
+    is_verl = any(parameter.name == "solution_str" for parameter in _parameters(name, function))
+    return (VerlFunction if is_verl else RewardFunction)(name, function)
+
+
+def _parameters(name: str, function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        return await awaitable
-    except SystemExit as error:  # it would stop the loop, and the trainer would wait for ever
-        raise RuntimeError(f"exit({error.code!r})") from error
-
-
-@functools.cache
-def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
-    """One loop a process, as async clients bind to the first they meet; on a thread, as a notebook runs its own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=f"whyrl-rewards-{pid}", daemon=True).start()
-    return loop
+        return list(inspect.signature(function).parameters.values())
+    except ValueError as error:
+        raise InputError(f"The reward function `{name}` has no signature. Wrap it in a `def`.") from error

@@ -9,11 +9,12 @@ from typing import Any
 from whyrl.errors import InputError, did_you_mean
 from whyrl.recipe.schema import Reward
 from whyrl.rewards.adapters import math_reward, text_reward
-from whyrl.rewards.functions import Outcome, RewardFunction
+from whyrl.rewards.functions import Outcome, RewardFunction, reward_function
 from whyrl.rewards.gate import gated
 from whyrl.rewards.loading import load_function
 
 CORRECT = "correct"
+BUILT_IN = ("math", "text")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Scorer:
         prompts: Sequence[Any],
         completions: Sequence[str],
         completion_ids: Sequence[Sequence[int]],
+        references: Sequence[str | None],
         columns: Mapping[str, Sequence[Any]],
         *,
         auxiliary: bool = True,
@@ -63,13 +65,15 @@ class Scorer:
         """Every argument, and every column, has one entry a completion. `measured` are the environment's components."""
         if not completions:
             return []
-        outcomes = {}
+        outcomes, context = {}, {"trainer_state": self.state, "log_metric": self._log_metric}
         for name, function in self._functions(auxiliary).items():
-            rows = {key: list(column) for key, column in columns.items()}
+            # A built-in grader wants the reference as it was read, not the cell that it was read from.
+            is_built_in = name == CORRECT and self.settings.correctness in BUILT_IN
+            rows = {} if is_built_in else {key: list(column) for key, column in columns.items()}
             rows["prompts"] = [p if isinstance(p, str) else [dict(message) for message in p] for p in prompts]
             rows["completions"] = [_like(prompt, text) for prompt, text in zip(prompts, completions, strict=True)]
             rows["completion_ids"] = [list(ids) for ids in completion_ids]
-            outcomes[name] = function(rows, {"trainer_state": self.state, "log_metric": self._log_metric})
+            outcomes[name] = function(rows, list(references), context)
         return [
             self._combine(
                 {name: Outcome(value) for name, value in given.items()} | {n: outcomes[n][i] for n in outcomes}
@@ -108,7 +112,7 @@ class Scorer:
 
 def load_scorer(settings: Reward, extract: str, behaviours: Collection[str] = ()) -> Scorer:
     """Import and check every function now, so that no mistake waits for the first rollout."""
-    auxiliaries = [RewardFunction(*load_function(spec, "reward.auxiliary")) for spec in settings.auxiliary]
+    auxiliaries = [reward_function(*load_function(spec, "reward.auxiliary")) for spec in settings.auxiliary]
     names = [*(function.name for function in auxiliaries), *behaviours]
     for name in names:
         if [CORRECT, *names].count(name) > 1:
@@ -128,13 +132,12 @@ def _correctness(settings: Reward, extract: str) -> RewardFunction | None:
     spec = settings.correctness
     if spec == "env":
         return None
-    built_in: dict[str, Any] = {"math": math_check, "text": text_reward}
-    if spec in built_in:
-        return RewardFunction(spec, built_in[spec])
+    if spec in BUILT_IN:
+        return RewardFunction(spec, math_check if spec == "math" else text_reward)
     if ":" not in spec:
-        hint = did_you_mean(spec, built_in)
+        hint = did_you_mean(spec, BUILT_IN)
         raise InputError(f"reward.correctness: `{spec}` is not `math`, `text` or a function as `file.py:name`.{hint}")
-    return RewardFunction(*load_function(spec, "reward.correctness"))
+    return reward_function(*load_function(spec, "reward.correctness"))
 
 
 def _like(prompt: Any, completion: str) -> str | list[dict[str, str]]:
