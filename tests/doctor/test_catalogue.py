@@ -77,7 +77,7 @@ def test_the_fix_is_in_the_frameworks_own_settings():
 
 def test_whyrl_accepts_the_settings_that_are_advised():
     task = {"env": "env.py:Task", "train": "t", "eval": "e"}
-    base = {"model": {"name": "m"}, "task": task, "algorithm": {"kl_coef": 0.001}}
+    base = {"model": {"name": "m"}, "task": task, "reward": {"correctness": "math"}, "algorithm": {"kl_coef": 0.001}}
     for id, quoted in quoted_settings("whyrl"):
         assert {code.partition(" =")[0] for code in quoted} <= DEFAULTS.keys(), id
         advised = tomllib.loads("\n".join(code for code in quoted if "=" in code))

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from whyrl.errors import InputError
@@ -40,6 +42,62 @@ def test_a_new_name_takes_effect_on_a_resolved_recipe(file):
     assert load_recipe(file, ["algorithm.name=gspo"]).flat() == expected.flat()
 
 
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("quickstart", "task.env=env.py:Mine"),
+        ("quickstart", "sampler.max_staleness=1"),
+        ("search", "task.env=math"),
+        ("moe", "rollout.prompts=2 algorithm.kl_coef=0.1 algorithm.kl_in=reward"),
+    ],
+)
+def test_a_runs_recipe_takes_overrides_as_its_source_did(file, name, overrides):
+    file.write_text(dump_recipe(load_recipe(name)))
+    assert load_recipe(file, overrides.split()) == load_recipe(name, overrides.split())
+
+
+def test_what_an_override_switches_off_is_set_aside_with_a_warning(file, caplog):
+    local = load_recipe("math-1gpu", ["sampler.engine=local"])
+    assert not local.vllm.colocate and "`vllm.colocate`: `sampler.engine` is not vllm" in caplog.text
+    assert load_recipe("search", ["algorithm.name=sft"]).warm_start == load_recipe(file).warm_start
+    with pytest.raises(InputError, match="no effect"):
+        load_recipe("math-1gpu", ["sampler.engine=local", "vllm.colocate=true"])
+    file.write_text(MINIMAL + "[vllm]\ncolocate = true\n")
+    with pytest.raises(InputError, match="no effect"):
+        load_recipe(file, ["train.steps=3"])
+
+
+def test_a_recipe_as_people_type_it_reads_like_a_clean_one(file, tmp_path):
+    clean = "algorithm.name=dr-grpo train.lr=1e-5 rollout.group_size=4 train.log_to=['wandb'] learner.fp8=true"
+    expected = load_recipe(file, [*clean.split(), "task.eval.Hard=sets/h.csv"])
+    file.write_text(
+        rf"""
+        [Model]
+        Name = "owner/model"
+        [TASK]
+        env = "Math"
+        train = 'data\train.jsonl'
+        eval.Hard = '{Path.cwd()}\sets\h.csv'
+        [algorithm]
+        name = "Dr. GRPO"
+        [rollout]
+        group-size = "4"
+        [train]
+        LR = "1e-5"
+        log_to = "WandB"
+        [learner]
+        fp8 = "True"
+        """
+    )
+    assert load_recipe(file) == expected == load_recipe(file, ["Algorithm.Name=DR_GRPO", "train.lr='1e-5'"])
+
+
+def test_text_becomes_a_list_as_its_key_needs(file):
+    given = ["verifier.name=j", "verifier.criteria=Right, and short.", "sampler.engine=vllm", "vllm.args=-a 1,2"]
+    recipe = load_recipe(file, given)
+    assert (recipe.verifier.criteria, recipe.vllm.args) == (["Right, and short."], ["-a", "1,2"])
+
+
 def test_paths_are_relative_to_the_file_and_overrides_to_the_shell(file, tmp_path, monkeypatch):
     (tmp_path / "shell").mkdir()
     monkeypatch.chdir(tmp_path / "shell")
@@ -64,7 +122,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(file, encoding):
         ("trian.lr=1", "Did you mean `train`"),
         ("train.learning_rate=1", "Did you mean `train.lr`"),
         ("train.max_tokens=1", "Did you mean `rollout.max_tokens`"),
-        ("algorithm.name=drgrpo", "Did you mean `dr-grpo`"),
+        ("algorithm.name=dr-gpro", "Did you mean `dr-grpo`"),
         ("rollout.top_p=0.8", "would bias every importance ratio"),
         ("train.lr=fast", "`train.lr` is 'fast', but should be a valid number"),
         ("train.lr=nan", "finite"),
@@ -85,6 +143,8 @@ def test_a_recipe_saved_on_windows_reads_the_same(file, encoding):
         ("algorithm.name=sft algorithm.entropy_coef=0.1", "no effect: SFT"),
         ("model.lora_alpha=8", "no effect: `model.lora_rank` is 0"),
         ("eval.samples=4", "greedy samples are all alike"),
+        ("reward.correctness=text task.extract=boxed", "no effect: it is the math grader's"),
+        ("algorithm.name=distill teacher.name=t algorithm.correction=token-mask", "no effect: under `distill`"),
     ],
 )
 def test_mistakes_are_named(file, overrides, complaint):
@@ -99,8 +159,20 @@ def test_mistakes_are_named(file, overrides, complaint):
         ("[model\n", "line 1"),
         ("a = " + "[" * 9000, "nested"),
         (" " * 200_000, "at most"),
+        ("[model]\nname = “owner/model”", "name = “owner.*curly"),
+        ("seed =\xa00", "no-break"),
+        (r'train = "C:\Users\me\train.csv"', "backslash"),
+        (MINIMAL.replace("/train", r"\train"), r"`task.train` has `\\t`"),
+        (MINIMAL + r'system_prompt = "Answer in \boxed{}."', r"`task.system_prompt` has `\\b`"),
+        ("```toml\nseed = 0", "fence"),
+        ("model:\n  name: m", "YAML"),
+        ("fp8 = True", "small letters"),
+        ("lr = 0,001", "number"),
+        ("name = grpo", "in quotes"),
+        (MINIMAL + "[task]", "twice"),
+        (MINIMAL + "[train]\nlr = 0.1\nLR = 0.2", "unknown key `train.LR`"),
     ],
-    ids=["empty", "syntax", "deep", "huge"],
+    ids=lambda text: ascii(text[-20:]),
 )
 def test_a_bad_file_is_named(file, text, complaint):
     file.write_text(text)

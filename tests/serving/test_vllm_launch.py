@@ -18,6 +18,7 @@ from whyrl.recipe.load import build_recipe
 from whyrl.vllm import keeper
 from whyrl.vllm.launch import share_out
 
+URL = "http://127.0.0.1:8000"  # only ever parsed
 # In vLLM's place: it notes how it was started, and passes its port on to a stand-in.
 RELAY = """
 import json, os, socket, sys, threading
@@ -150,12 +151,13 @@ def test_a_public_address_is_refused(tmp_path, tiny_model, serve, monkeypatch, a
     [
         ({"sampler__engine": "local", "vllm__replicas": 2}, "`sampler.engine` is not vllm"),
         ({"vllm__args": ["--host=x"]}, "loopback only"),
-        ({"vllm__urls": ["a"], "vllm__replicas": 2}, "yours to start"),
-        ({"vllm__urls": ["a"], "vllm__prefill_urls": ["a/"]}, "twice"),
+        ({"vllm__urls": [URL], "vllm__replicas": 2}, "yours to start"),
+        ({"vllm__urls": [URL], "vllm__prefill_urls": [f"{URL}/v1"]}, "twice"),
+        ({"vllm__urls": ["127.0.0.1:8000"]}, "should be like http://"),
         ({"vllm__colocate": True, "sampler__max_staleness": 1}, "take turns"),
         ({"vllm__transfer": "nccl", "model__lora_rank": 4}, "always goes by disk"),
-        ({"teacher__name": "t", "teacher__url": "a"}, "whole vocabulary"),
-        ({"teacher__name": "t", "teacher__url": "a", "teacher__kl": "sampled", "rollout__temperature": 0.7}, "be 1"),
+        ({"teacher__name": "t", "teacher__url": URL}, "whole vocabulary"),
+        ({"teacher__name": "t", "teacher__url": URL, "teacher__kl": "sampled", "rollout__temperature": 0.7}, "be 1"),
     ],
 )
 def test_settings_that_cannot_be_honoured_are_refused(changes, message):

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.recipe.load import DEFAULTS, build_recipe, merge, nest
+from whyrl.recipe.load import nest, revise
 from whyrl.recipe.paths import anchor, file_or_name
-from whyrl.recipe.schema import Recipe
+from whyrl.recipe.presets import asked_for
+from whyrl.recipe.schema import DEFAULTS, Recipe
 
 # How a model is prompted, sampled and graded. `eval.limit` is not among them: it belongs to the run's own sets.
 METHOD = (
@@ -46,7 +47,7 @@ def eval_recipe(model: str, data: str | None, source: Recipe | None, changes: Ma
     anchor(given, Path.cwd())
 
     stored = source.flat() if source else {}
-    taken = {key: stored[key] for key in METHOD if stored}
+    taken = {key: value for key, value in (asked_for(source) if source else {}).items() if key in METHOD}
     if source and source.sampler.engine == "vllm":  # which pages its cache. The local sampler's is allocated whole
         longest = source.rollout.max_context or source.rollout.max_tokens
         taken["rollout.concurrency"] = min(source.rollout.concurrency, max(1, CACHED_TOKENS // longest))
@@ -59,4 +60,4 @@ def eval_recipe(model: str, data: str | None, source: Recipe | None, changes: Ma
         taken["eval.samples"] = 1
     elif changes.get("eval.samples", 1) != 1 and not taken.get("eval.temperature"):
         taken["eval.temperature"] = stored.get("rollout.temperature", 1.0)
-    return build_recipe(merge(nest(taken), given), "eval")
+    return revise(nest({"model.name": model, "task.train": data} | taken), given, "eval")

@@ -1,6 +1,6 @@
 """From a TOML file or a built-in name, and `--set` overrides, to a checked `Recipe`."""
 
-import re
+import logging
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,15 +11,15 @@ from pydantic import ValidationError
 
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.text import read_text
-from whyrl.recipe.messages import explain
+from whyrl.recipe.messages import explain, explain_syntax, swallowed_backslashes
 from whyrl.recipe.paths import anchor
-from whyrl.recipe.presets import apply_preset, preset
-from whyrl.recipe.rules import objections
-from whyrl.recipe.schema import Model, Recipe, Task
+from whyrl.recipe.presets import asked_for, implied
+from whyrl.recipe.rules import idle, objections
+from whyrl.recipe.schema import DEFAULTS, Algorithm, Recipe
+from whyrl.recipe.spelling import as_meant, known_key, toml_value, value_for
 
 BUILTIN = Path(__file__).parent / "builtin"
 MAX_BYTES = 100_000
-DEFAULTS = Recipe(model=Model(name="?"), task=Task(train="?")).flat()
 
 
 def builtin_recipes() -> dict[str, Path]:
@@ -29,34 +29,46 @@ def builtin_recipes() -> dict[str, Path]:
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Paths in the file are relative to the file; paths in `overrides` to the working directory."""
     path = find_recipe(source)
-    tables = read_toml(path)
+    tables, changes = as_meant(read_toml(path)), nest(dict(map(parse_override, overrides)))
     anchor(tables, path.parent)
-    changes = nest(dict(map(parse_override, overrides)))
     anchor(changes, Path.cwd())
-    if isinstance(changes.get("algorithm"), dict) and "name" in changes["algorithm"]:
-        forget_preset(tables)
-    return build_recipe(merge(tables, changes), str(source))
+    return revise(tables, changes, str(source))
+
+
+def revise(tables: dict[str, Any], changes: dict[str, Any], source: str) -> Recipe:
+    """The recipe of `tables` with `changes`. What only those leave without effect is set aside, with a warning."""
+    try:
+        before = resolve(tables, source)
+    except InputError:  # the changes may complete it
+        return build_recipe(merge(tables, changes), source)
+    if tables.get("algorithm", {}).keys() == Algorithm.model_fields.keys():
+        tables = nest(asked_for(before))  # a run's: there a new algorithm's name, say, would change nothing
+    recipe, changed = resolve(merge(tables, changes), source), flatten(changes)
+    while unused := {key: why for key, why in idle(recipe).items() if key not in changed and key not in idle(before)}:
+        for why in dict.fromkeys(unused.values()):
+            keys = ", ".join(f"`{key}`" for key in unused if unused[key] == why)
+            logging.getLogger("whyrl").warning("Warning: going without the recipe's %s: %s.", keys, why)
+        tables = nest({key: value for key, value in flatten(tables).items() if key not in unused})
+        recipe = resolve(merge(tables, changes), source)
+    return build_recipe(merge(tables, changes), source)
 
 
 def build_recipe(tables: Mapping[str, Any], source: str) -> Recipe:
-    try:
-        recipe = Recipe.model_validate(tables)
-    except ValidationError as error:
-        raise refusal(source, explain(error, list(DEFAULTS))) from None
-    recipe.algorithm = apply_preset(recipe.algorithm, recipe.rollout)
-    if recipe.sampler.max_staleness and "correction" not in tables.get("algorithm", {}):
-        recipe.algorithm.correction = "token-truncate"
-    if recipe.task.multi_turn and "correctness" not in recipe.reward.model_fields_set:
-        recipe.reward = recipe.reward.model_copy(update={"correctness": "env"})
-    if recipe.task.eval == "":
-        recipe.task.eval = {}
-    problems = list(objections(recipe))
-    for name in recipe.eval_sets:
-        if not re.fullmatch(r"\w[\w.-]{0,63}", name):
-            problems.append(f"`task.eval`: {name!r} will name a file. Use letters, digits, `.`, `_` and `-`.")
-    if problems:
+    """`source` names it in messages."""
+    recipe = resolve(tables, source)
+    if problems := list(swallowed_backslashes(recipe.flat())) or objections(recipe):
         raise refusal(source, problems)
     return recipe
+
+
+def resolve(tables: Mapping[str, Any], source: str) -> Recipe:
+    """With the values that others imply. Each is checked, but not how they go together."""
+    try:
+        given = Recipe.model_validate(tables)
+    except ValidationError as error:
+        raise refusal(source, explain(error, list(DEFAULTS))) from None
+    given.task.eval = given.task.eval or {}
+    return Recipe.model_validate(nest(implied(given) | flatten(given.model_dump(exclude_unset=True))))
 
 
 def dump_recipe(recipe: Recipe) -> str:
@@ -86,10 +98,11 @@ def find_recipe(source: str | Path) -> Path:
 def read_toml(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path}: a recipe is at most {MAX_BYTES:,} bytes. Is this the data file?")
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: not valid TOML: {error}. `whyrl recipes quickstart` prints an example.") from None
+        raise InputError(f"{path}: not valid TOML: {explain_syntax(error, text)}") from None
     except RecursionError:
         raise InputError(f"{path}: values are nested too deeply. A recipe has tables of plain values.") from None
 
@@ -98,16 +111,10 @@ def parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not key or not equals:
         raise InputError(f"--set {override}: write KEY=VALUE, as in --set train.lr=1e-6")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        value = {"true": True, "false": False}.get(text.lower(), text)
-    default = DEFAULTS.get(key)
-    if isinstance(default, str) and not isinstance(value, str):
-        return key, text  # a revision such as 1234 is still text
-    if isinstance(default, list) and isinstance(value, str):
-        return key, [item.strip(" '\"") for item in value.strip("[]").split(",") if item]
-    return key, value
+    key, value = known_key(key), toml_value(text)
+    if isinstance(DEFAULTS.get(key), str) and not isinstance(value, str):
+        value = text  # a revision such as 1234 is still text
+    return key, value_for(key, value)
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,6 +126,12 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     return tables
 
 
+def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key, as in `Recipe.flat`."""
+    flat = {name: value for name, value in tables.items() if not isinstance(value, dict)}
+    return flat | {f"{name}.{key}": tables[name][key] for name in tables if name not in flat for key in tables[name]}
+
+
 def merge(tables: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     merged = dict(tables)
     for key, value in changes.items():
@@ -127,14 +140,3 @@ def merge(tables: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
             old = {"heldout": old}  # a second eval set joins the lone one
         merged[key] = merge(old, value) if isinstance(old, dict) and isinstance(value, dict) and value else value
     return merged
-
-
-def forget_preset(tables: dict[str, Any]) -> None:
-    """Drop what a resolved recipe holds only because of its algorithm's name, or a new name would change nothing."""
-    try:
-        recipe = Recipe.model_validate(tables)
-    except ValidationError:
-        return  # reported once the overrides are in
-    implied = preset(recipe.algorithm, recipe.rollout).model_dump()
-    if tables.get("algorithm", {}).keys() == implied.keys():
-        tables["algorithm"] = {key: value for key, value in tables["algorithm"].items() if value != implied[key]}

@@ -1,6 +1,10 @@
-"""pydantic's complaints about a recipe, in the recipe's own terms."""
+"""What tomllib and pydantic find wrong with a recipe, in the recipe's own terms."""
 
+import re
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
+from tomllib import TOMLDecodeError
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -25,6 +29,9 @@ OTHER_NAMES = {
     "epsilon_high": "algorithm.clip_high",
     "num_iterations": "algorithm.epochs",
     "dtype": "model.precision",
+    "model_name_or_path": "model.name",
+    "lora_r": "model.lora_rank",
+    "target_modules": "model.lora_targets",
     "reward_funcs": "reward.correctness",
     "reward": "reward.correctness",
 }
@@ -32,6 +39,38 @@ NOT_OFFERED = dict.fromkeys(
     ("top_p", "top_k", "min_p", "repetition_penalty"),
     " whyrl samples from the whole distribution, since cutting it would bias every importance ratio.",
 )
+BACKSLASH = "Between double quotes, a backslash begins an escape. Use 'single quotes', or double the backslash."
+SLIPS = {  # in a line that is not TOML, the first that matches
+    r"=[\s\[]*[“”„‘’«»]|[“”‘’«»]\]?\s*(#.*)?$": "Its quotes are curly. Retype them as \" or '.",
+    r"[\xa0\u2000-\u200f\u202f\u3000\ufeff]": "It has a no-break or invisible space. Retype its spaces.",
+    r'".*\\': BACKSLASH,
+    r"^\s*```": "Remove the Markdown fence.",
+    r"^\s*[\w.-]+\s*:": "This looks like YAML. Write `key = value` under a `[table]`.",
+    r"=\s*(?!true|false)(?i:true|false)\b": "Write `true` or `false` in small letters.",
+    r"=\s*-?(\d+,\d|\.\d|\d+\.(?!\d))": "Write a number as 0.5, 1e-5 or 1000.",
+    r"=\s*(?!true|false)[A-Za-z./~]": 'Put text in quotes, as in name = "grpo".',
+}
+PROSE = ("task.system_prompt", "verifier.criteria", "model.chat_template_kwargs")  # where a line break can be meant
+
+
+def explain_syntax(error: TOMLDecodeError, text: str) -> str:
+    lines = text.rstrip().split("\n")
+    number = int(place[1]) if (place := re.search(r"at line (\d+)", str(error))) else len(lines)
+    line = lines[min(number, len(lines)) - 1]
+    if re.search("twice|overwrite|redefine", str(error)):
+        cure = "It is given twice. Keep one."
+    else:
+        cure = next((cure for slip, cure in SLIPS.items() if re.search(slip, line[:1000])), "")
+    return f"{error}.\n  {line.strip()[:200]}\n{cure or '`whyrl recipes quickstart` prints an example.'}"
+
+
+def swallowed_backslashes(values: Mapping[str, Any]) -> Iterator[str]:
+    r"""In TOML, "\boxed{}" begins with a backspace, and "data\train.jsonl" has a tab."""
+    for key, value in values.items():
+        texts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        if found := re.search("[\b\f]" if key in PROSE else "[\0-\x1f]", "".join(map(str, texts))):
+            escape = {"\b": r"\b", "\f": r"\f"}.get(found[0], repr(found[0]).strip("'"))
+            yield f"`{key}` has `{escape}`, which is a control character. {BACKSLASH}"
 
 
 def explain(error: ValidationError, keys: list[str]) -> list[str]:

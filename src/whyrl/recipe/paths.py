@@ -39,17 +39,19 @@ def paths_of(table: object) -> tuple[str, ...]:
 
 
 def absolute(value: str, base: Path) -> str:
+    if not os.path.exists(base / value):  # noqa: PTH110 (never raises)
+        value = value.replace("\\", "/")  # as written on Windows
     return os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (Path's raises on an unknown user)
 
 
 def file_or_name(value: str, base: Path) -> str:
     """A path if it exists or can only be one; otherwise a hub id or a built-in name."""
-    is_path = value.startswith((".", "~", "/")) or Path(value).suffix.lower() in DATA_SUFFIXES
+    is_path = value.startswith((".", "~", "/")) or "\\" in value or Path(value).suffix.lower() in DATA_SUFFIXES
     return absolute(value, base) if is_path or os.path.exists(base / value) else value  # noqa: PTH110 (never raises)
 
 
 def template(value: str, base: Path) -> str:
-    return value if value == "none" else absolute(value, base)
+    return "none" if value.lower() == "none" else absolute(value, base)
 
 
 def function(value: str, base: Path) -> str:

@@ -1,8 +1,8 @@
-"""An algorithm's name, as settings on the five axes: baseline, ratio level, clip, reduction and sampling."""
+"""Defaults that follow from other keys: above all, an algorithm's name as settings on its five axes."""
 
 from typing import Any
 
-from whyrl.recipe.schema import Algorithm, Rollout
+from whyrl.recipe.schema import DEFAULTS, Algorithm, Recipe, Rollout
 
 # Each lists only what sets it apart from GRPO, which is the schema's defaults.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -32,5 +32,19 @@ def preset(algorithm: Algorithm, rollout: Rollout) -> Algorithm:
     return Algorithm(**settings)
 
 
-def apply_preset(algorithm: Algorithm, rollout: Rollout) -> Algorithm:
-    return preset(algorithm, rollout).model_copy(update=algorithm.model_dump(exclude_unset=True))
+def implied(recipe: Recipe) -> dict[str, Any]:
+    """By dotted key, the value that each has in `recipe` unless it is given."""
+    values = DEFAULTS | {
+        f"algorithm.{key}": value for key, value in preset(recipe.algorithm, recipe.rollout) if key != "name"
+    }
+    if recipe.sampler.max_staleness and recipe.has_advantages:
+        values["algorithm.correction"] = "token-truncate"
+    if recipe.task.multi_turn:
+        values["reward.correctness"] = "env"
+    return values
+
+
+def asked_for(recipe: Recipe) -> dict[str, Any]:
+    """The values that differ from the implied ones. They alone give the same recipe again."""
+    unasked = implied(recipe)
+    return {key: value for key, value in recipe.flat().items() if value != unasked[key]}

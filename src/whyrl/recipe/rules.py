@@ -1,33 +1,35 @@
 """Settings that are valid one by one, but impossible together, or without effect."""
 
+import re
 from collections.abc import Iterator
 
 from whyrl.errors import did_you_mean
-from whyrl.recipe.presets import preset
-from whyrl.recipe.schema import ENVIRONMENTS, Algorithm, Model, Recipe, Task
+from whyrl.recipe.presets import asked_for
+from whyrl.recipe.schema import DEFAULTS, ENVIRONMENTS, Algorithm, Recipe
 
 ONE_UPDATE = "with one update a rollout the importance ratio is always 1. Set `algorithm.updates` to 2 or more"
 
 
-def objections(recipe: Recipe) -> Iterator[str]:
-    yield from impossible(recipe)
-    # A value counts as asked for if it differs from the preset's, so a run's resolved recipe can be run again.
-    plain = Recipe(
-        model=Model(name=recipe.model.name),
-        task=Task(train=recipe.task.train),
-        algorithm=preset(recipe.algorithm, recipe.rollout),
-    ).flat()
-    values = recipe.flat()
+def objections(recipe: Recipe) -> list[str]:
+    """What is impossible comes alone: a misspelt `task.env` would also leave all of its table without effect."""
+    return list(impossible(recipe)) or [f"`{key}` would have no effect: {why}." for key, why in idle(recipe).items()]
+
+
+def idle(recipe: Recipe) -> dict[str, str]:
+    """The keys that were asked for and that nothing reads, each with the reason."""
+    asked, reasons = asked_for(recipe), dict[str, str]()
     for keys, reason in without_effect(recipe):
-        for key in keys:
-            if values[key] != plain[key]:
-                yield f"`{key}` would have no effect: {reason}."
+        reasons |= {key: reason for key in keys if key in asked and key not in reasons}
+    return reasons
 
 
 def impossible(recipe: Recipe) -> Iterator[str]:
     algorithm, rollout = recipe.algorithm, recipe.rollout
     for part in recipe.parts.values():
         yield from part.impossible(recipe)
+    for name in recipe.eval_sets:
+        if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+            yield f"`task.eval`: {name!r} will name a file. Use letters, digits, `.`, `_` and `-`."
     if (env := recipe.task.env) not in ENVIRONMENTS and ":" not in env:
         hint = did_you_mean(env, ENVIRONMENTS)
         yield f"`task.env` is {env!r}, but should be {', '.join(ENVIRONMENTS)} or `file.py:Class`.{hint}"
@@ -67,6 +69,11 @@ def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
         yield [*keys, "reward.auxiliary"], "SFT has no rewards and no importance ratio"
         yield ["warm_start.data"], "the run itself is SFT. Put the examples in `task.train`"
     else:
+        if not recipe.has_advantages:
+            yield (
+                [key for key in DEFAULTS if re.match(r"algorithm\.(ratio|clip|cov_|correction)", key)],
+                'under `distill`, only `teacher.kl = "sampled"` goes through the importance ratio',
+            )
         for names, reason in idle_algorithm_keys(recipe.algorithm):
             yield [f"algorithm.{name}" for name in names], reason
     for name, part in recipe.parts.items():
@@ -77,6 +84,8 @@ def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
     if not recipe.task.multi_turn:
         limits = ("max_turns", "max_context", "tool_timeout", "max_tool_chars", "tool_concurrency")
         yield [f"rollout.{key}" for key in limits], "`task.env` is math, which has one turn and no tools"
+    if recipe.reward.correctness != "math":
+        yield ["task.extract", "reward.timeout"], "it is the math grader's, and `reward.correctness` is not math"
     if recipe.guard.mode != "recover":
         yield ["guard.max_recoveries"], "`guard.mode` is not recover"
     if not recipe.model.lora_rank:

@@ -18,6 +18,7 @@ from whyrl.recipe.table import Part, Table
 
 AlgorithmName = Literal["grpo", "dr-grpo", "dapo", "rloo", "gspo", "cispo", "clip-cov", "kl-cov", "distill", "sft"]
 ENVIRONMENTS = ("math", "search", "swe")
+GRADERS = ("math", "text", "env")
 
 
 class Model(Table):
@@ -38,7 +39,7 @@ class Model(Table):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` takes CUDA, then MPS, then the CPU."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of the arithmetic; trained weights always have an fp32 master. `auto`: bf16 where the hardware has it."""
+    """The dtype of the arithmetic. Trained weights always have an fp32 master. `auto`: bf16 where it is native."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory, a third more arithmetic."""
 
@@ -51,7 +52,7 @@ class Task(Table):
     eval: str | dict[str, str] = {}
     """One held-out set, named `heldout`, or a table of named sets."""
     extract: Literal["auto", "boxed"] = "auto"
-    """`boxed`: a box or nothing. `auto`: a marked answer, else the last number."""
+    """For the math grader. `boxed`: a box or nothing. `auto`: a marked answer, else the last number."""
     system_prompt: str = ""
     """Put before every prompt that has no system message of its own."""
     prompt_column: str = ""
@@ -133,9 +134,9 @@ class Algorithm(Table):
 
 class Rollout(Table):
     prompts: int = Field(8, ge=1)
-    """Prompts a step."""
+    """Prompts a step; for `sft`, examples."""
     group_size: int = Field(8, ge=1)
-    """Completions a prompt."""
+    """Completions a prompt. SFT samples none."""
     max_tokens: int = Field(512, ge=1)
     """The most tokens that the model may write in an episode, over all its turns."""
     temperature: float = Field(1.0, gt=0)
@@ -259,6 +260,12 @@ class Recipe(Table):
     def parts(self) -> dict[str, Part]:
         return {name: table for name, table in self if isinstance(table, Part)}
 
+    @property
+    def has_advantages(self) -> bool:
+        """Whether tokens are pushed up or down through the importance ratio. A teacher's other KLs go around it."""
+        name = self.algorithm.name
+        return name != "sft" and (name != "distill" or self.teacher.kl == "sampled")
+
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key, such as `train.lr`."""
         tables = self.model_dump(exclude={"seed"})
@@ -272,3 +279,6 @@ class Recipe(Table):
     def target_set(self) -> str:
         """The eval set that training is meant to improve. Any others watch for regressions."""
         return "heldout" if "heldout" in self.eval_sets else next(iter(self.eval_sets), "heldout")
+
+
+DEFAULTS = Recipe(model=Model(name="?"), task=Task(train="?")).flat()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, ClassVar
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict
 
@@ -28,3 +29,13 @@ class Part(Table):
     @property
     def keys(self) -> list[str]:
         return list(type(self).model_fields)
+
+
+def is_plain_url(text: str) -> bool:
+    """With no password and no query: a recipe is stored with its run."""
+    try:
+        url = urlsplit(text)
+        is_whole = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
+    return is_whole and "@" not in url.netloc and not (url.query or url.fragment) and text.isprintable()

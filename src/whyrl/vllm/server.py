@@ -162,15 +162,9 @@ def warn(message: str) -> None:
 def private_url(key: str, url: str) -> str:
     """`url` as a prefix for routes. `key` is the recipe's."""
     try:
-        parsed = httpx.URL(url)
-    except httpx.InvalidURL:
-        parsed = httpx.URL("")
-    if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query or parsed.fragment or parsed.userinfo:
-        raise InputError(f"`{key}`: {url!r:.200} is not a server's address. Write it as http://127.0.0.1:8000")
-    try:
-        addresses = addresses_of(parsed.host)
-    except (OSError, UnicodeError):
-        raise InputError(f"`{key}`: the host `{parsed.host}` is not known. Check its spelling.") from None
+        addresses = addresses_of(httpx.URL(url).host)  # as the client will read it
+    except (httpx.InvalidURL, OSError, UnicodeError):
+        raise InputError(f"`{key}`: the host of {url} is not known. Check its spelling.") from None
     for address in addresses:
         if not any(ip_address(address) in ip_network(network) for network in PRIVATE):
             raise InputError(

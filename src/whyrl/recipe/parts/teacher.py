@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from whyrl.recipe.table import Part
+from whyrl.recipe.table import Part, is_plain_url
 
 if TYPE_CHECKING:
     from whyrl.recipe.schema import Recipe
@@ -36,6 +36,8 @@ class Teacher(Part):
             yield "`teacher.name` is missing: distillation needs a model to learn from."
         if not self.url or not self.name:
             return
+        if not is_plain_url(self.url):
+            yield "`teacher.url` should be like http://127.0.0.1:8001, with no password and no query."
         if self.kl == "full":
             yield 'A served teacher cannot give its whole vocabulary. Set `teacher.kl` to "top-k" or "sampled".'
         if recipe.rollout.temperature != 1:

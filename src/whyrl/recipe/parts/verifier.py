@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
-from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from whyrl.recipe.table import Part
+from whyrl.recipe.table import Part, is_plain_url
 
 if TYPE_CHECKING:
     from whyrl.recipe.schema import Recipe
@@ -68,12 +67,3 @@ class Verifier(Part):
             yield ["per"], "`task.env` is math, whose one turn is the episode"
         if recipe.algorithm.name == "distill":
             yield ["weight"], "`distill` trains on no reward. Choose grpo, and keep the `[teacher]`"
-
-
-def is_plain_url(text: str) -> bool:
-    try:
-        url = urlsplit(text)
-        is_whole = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
-    except ValueError:
-        return False
-    return is_whole and "@" not in url.netloc and not (url.query or url.fragment) and text.isprintable()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from whyrl.recipe.table import Part
+from whyrl.recipe.table import Part, is_plain_url
 
 if TYPE_CHECKING:
     from whyrl.recipe.schema import Recipe
@@ -57,6 +57,9 @@ class Vllm(Part):
         for flag in (arg.partition("=")[0].replace("_", "-") for arg in self.args):
             if flag in OURS:
                 yield f"`vllm.args` cannot have {flag}: {OURS[flag]}."
+        for key in ("urls", "prefill_urls"):
+            if not all(map(is_plain_url, getattr(self, key))):
+                yield f"`vllm.{key}` should be like http://127.0.0.1:8000, with no password and no query."
         urls = [url.rstrip("/").removesuffix("/v1") for url in (*self.urls, *self.prefill_urls)]
         if len(set(urls)) < len(urls):
             yield "`vllm.urls` and `vllm.prefill_urls` name one server twice. Name each once."
