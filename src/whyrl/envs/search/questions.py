@@ -1,12 +1,11 @@
 """Questions with their accepted answers, from Search-R1's files and the usual QA data sets."""
 
-import ast
-import json
 import re
 from dataclasses import replace
 from typing import Any
 
 from whyrl.envs.cells import as_text
+from whyrl.envs.literals import decoded
 from whyrl.envs.problems import ANSWER_COLUMNS, Problem, load_problems
 from whyrl.errors import InputError
 from whyrl.files.tables import find_column
@@ -20,7 +19,6 @@ INNER_KEYS = ("target", "text", "value", "aliases")  # Search-R1's, SQuAD's, and
 OWN_FORMAT = re.compile(
     r"a search engine by <search> query </search>,? and it will [^.<]*<information> and </information>"
 )
-QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 
 
 def read_questions(task: Task, source: str, split: str) -> list[Problem]:
@@ -71,19 +69,3 @@ def answers_in(cell: Any) -> list[str]:
         return [answer for item in cell for answer in answers_in(item)]
     text = as_text(cell).strip()
     return [text] if normalize_text(text) else []
-
-
-def decoded(cell: Any) -> Any:
-    """CSV holds a list as JSON, or as Python or NumPy print it: the last without commas."""
-    if not isinstance(cell, str) or not re.match(r"""\s*(?:[\[{]\s*["']|\[\s*\]\s*$)""", cell):
-        return cell
-    try:
-        return json.loads(cell)
-    except (ValueError, RecursionError):
-        pass
-    try:
-        if re.fullmatch(r"\[[\s,]*\]", QUOTED.sub("", cell).strip()):
-            return [ast.literal_eval(item) for item in QUOTED.findall(cell)]
-        return ast.literal_eval(re.sub(r"array\((\[.*?\]),\s*dtype=object\)", r"\1", cell.strip(), flags=re.DOTALL))
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        raise InputError('starts like a list, but cannot be read. Write it as JSON: ["one", "another"]') from None

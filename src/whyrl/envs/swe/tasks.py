@@ -1,15 +1,16 @@
 """Tasks in SWE-bench's format."""
 
-import ast
 import hashlib
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any
 
 from whyrl.envs.cells import as_text
+from whyrl.envs.literals import decoded
 from whyrl.envs.problems import Problem
 from whyrl.envs.sources import read_source
 from whyrl.errors import InputError
@@ -22,8 +23,6 @@ COLUMNS = (
 NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 REVISION = re.compile(r"\w[\w./~^-]*")
 TOUCHED = re.compile(r'^(?:---|\+\+\+) "?[ab]/([^\t\r\n"]+)|^diff --git a/(\S+) b/\2\r?$', re.MULTILINE)
-# As Python prints a list of strings, or NumPy an array of them, which has no commas.
-QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
 
 
 @dataclass(frozen=True)
@@ -108,16 +107,14 @@ def as_task(row: Mapping[str, Any]) -> Task:
 
 
 def as_tests(cell: Any, column: str) -> tuple[str, ...]:
-    tests = decoded(cell)
-    if isinstance(tests, str) and re.fullmatch(r"\[[\s,]*\]", QUOTED.sub("", tests).strip()):
-        tests = [decoded(quoted, ast.literal_eval) for quoted in QUOTED.findall(tests)]
+    tests = value_of(cell)
     if not isinstance(tests or [], list) or not all(isinstance(test, str) and test for test in tests or ()):
         raise InputError(f'`{column}` is not a list of tests. Write it as ["tests/test_x.py::test_y"].')
     return tuple(tests or ())
 
 
 def as_files(cell: Any) -> tuple[tuple[str, str], ...]:
-    files = decoded(cell) or {}
+    files = value_of(cell) or {}
     if not isinstance(files, dict) or not all(isinstance(text, str | None) for text in files.values()):
         raise InputError('`files` is not a table of texts. Write it as {"calc.py": "..."}.')
     for path in files:
@@ -129,9 +126,8 @@ def as_files(cell: Any) -> tuple[tuple[str, str], ...]:
     return tuple((path, as_text(text)) for path, text in files.items() if text is not None)
 
 
-def decoded(cell: Any, parse: Any = json.loads) -> Any:
-    """The value that a cell spells, or else the cell."""
-    try:
-        return parse(cell) if isinstance(cell, str) else cell
-    except (ValueError, SyntaxError, RecursionError):
-        return cell.strip()
+def value_of(cell: Any) -> Any:
+    """A cell that cannot be read stays text, for the caller to refuse by its column's name."""
+    with suppress(InputError):
+        cell = decoded(cell)
+    return cell.strip() if isinstance(cell, str) else cell
