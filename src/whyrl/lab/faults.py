@@ -1,15 +1,14 @@
 """Bugs that no recipe can ask for. Each tampers with a job's training; evaluation always stays honest."""
 
-import copy
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from whyrl.models.policy import Policy
+from whyrl.learner.replica import Replica
 from whyrl.rewards.functions import RewardFunction
 from whyrl.rewards.scoring import Score, Scorer
 from whyrl.rollout.episode import Segment
@@ -22,11 +21,26 @@ SAMPLER_BITS = 3
 
 def stale_weights(job: Job) -> None:
     """Every sync is acknowledged, and none arrives."""
-    sample_from_copy(job, lambda new, old: old)
+
+    class Deaf(Replica):
+        def sync(self, version: int) -> None:
+            self.version = version
+
+    sample_from_copy(job, Deaf)
 
 
 def lossy_weights(job: Job) -> None:
-    sample_from_copy(job, lambda new, old: quantise(new) if new.ndim > 1 else new)
+    """Every sync arrives, and is rounded."""
+
+    class Rounding(Replica):
+        @torch.no_grad()
+        def sync(self, version: int) -> None:
+            super().sync(version)
+            for weight in self.policy.model.parameters():
+                if weight.ndim > 1:
+                    weight.copy_(quantise(weight))
+
+    sample_from_copy(job, Rounding)
 
 
 def shared_seed(job: Job) -> None:
@@ -104,27 +118,8 @@ def exact_match(job: Job) -> None:
     job.setup.scorer = TwoGraders(**vars(honest))
 
 
-# (a weight in the learner, the same in the sampler) -> the sampler's new value
-Transfer = Callable[[Tensor, Tensor], Tensor]
-
-
-@dataclass(kw_only=True)
-class CopySampler(LocalSampler):
-    """Has weights of its own, as an inference server does."""
-
-    source: Policy
-    transfer: Transfer
-
-    @torch.no_grad()
-    def sync(self, version: int) -> None:
-        self.version = version
-        for name, weight in self.policy.model.named_parameters():
-            weight.copy_(self.transfer(self.source.model.get_parameter(name), weight))
-
-
-def sample_from_copy(job: Job, transfer: Transfer) -> None:
-    policy = job.learner.policy
-    sampler = CopySampler(copy.deepcopy(policy), job.setup.chat.stop_ids, source=policy, transfer=transfer)
+def sample_from_copy(job: Job, kind: type[Replica]) -> None:
+    sampler = kind.of(job.learner, job.setup.recipe, job.setup.chat.stop_ids)
     sampler.sync(0)
     train_with(job, sampler)
 
