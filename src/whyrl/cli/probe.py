@@ -12,7 +12,6 @@ from whyrl.cli.output import JsonFlag, console, plain, print_json, tell
 from whyrl.cli.train import SetOption
 from whyrl.errors import InputError, require
 
-FORMAT_VERSION = 1
 SIGNATURE = b'<meta name="generator" content="whyrl probe">'
 
 
@@ -94,7 +93,7 @@ def probe(
         result = measure(pair, chosen, str(text or ""), tell)
     if parts is None and not set(chosen) & set(NEED_DATA):
         result.notes.append("pass@k and fork tokens need problems. Give --data a file or a standard set's name.")
-    document = {"format_version": FORMAT_VERSION, **plain(result), "notes": caveats(result)}
+    document = {**plain(result), "notes": caveats(result)}
     # The figures first: a full disk must not cost the sampling.
     if as_json:
         print_json(document | {"html": page})
