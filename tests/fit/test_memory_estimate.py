@@ -176,7 +176,7 @@ def test_a_proposal_loads_and_fits_and_owns_up_to_what_it_changes(offline, name,
         result = estimate(*offline(name, *overrides, *layout.set), machine)
         assert (result.verdict, result.walls, result.cards[0].peak <= layout.peak) == (layout.verdict, [], True)
         is_harmless = all(each.startswith((*harmless, "model.gradient_checkpointing")) for each in layout.set)
-        assert is_harmless == (not layout.caveats)
+        assert is_harmless == (not layout.notes)
 
 
 def test_the_least_change_comes_first(offline):
@@ -231,7 +231,7 @@ def test_the_command_needs_only_a_config_and_its_advice_can_be_pasted(qwen):
     assert (mended.exit_code, json.loads(mended.stdout)["findings"]) == (0, [])
 
 
-@pytest.mark.parametrize("flags", [["--gpus", "2"], ["--gpu", "h100", "--prompts", "4"], ["--gpu", "h101"]])
+@pytest.mark.parametrize("flags", [["--gpus", "2"], ["--gpu", "h100", "--limit", "4"], ["--gpu", "h101"]])
 def test_flags_that_make_no_sense(flags):
     assert isinstance(check("quickstart", *flags).exception, InputError)
 

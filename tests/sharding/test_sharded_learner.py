@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from whyrl.learner.batch import Batch
 from whyrl.learner.learner import Learner
 from whyrl.learner.replica import Replica
-from whyrl.learner.saving import restore, save_learner, save_training_state
+from whyrl.learner.saving import restore, save_learner
 from whyrl.models.loading import find_model
 from whyrl.parallel.learner import ShardedLearner
 from whyrl.parallel.world import lead
@@ -139,7 +139,7 @@ def test_a_checkpoint_passes_between_one_process_and_two(ranks, tiny_model, tmp_
         (tmp_path / name).mkdir()
         learner.together(trials.gradients, recipe, awkward_rollout()[:14])
         save_learner(learner, tmp_path / name, STOPS)
-        save_training_state(learner, tmp_path / name)
+        learner.save_state(tmp_path / name)
         return learner.together(trials.state), learner.together(trials.steps_counted)
 
     for writer, name in ((sharded, "two"), (one, "one")):

@@ -27,7 +27,7 @@ def wander(learner):
     generator = torch.Generator().manual_seed(1)
     for name, master in learner.masters.items():
         move = 0.02 * torch.randn(learner.weights[name].shape, generator=generator)
-        master += own_rows(move, *learner.policy.place()).to(master)
+        master += own_rows([move], *learner.policy.place()).to(master)
     learner.round_masters()
 
 

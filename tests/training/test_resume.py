@@ -103,7 +103,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(recipe, tmp_path, monkeypat
         if failure == "in the weights":
             resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, limits[1]))
         else:
-            monkeypatch.setattr(job_module, "save_training_state", no_space)
+            monkeypatch.setattr(job_module.Learner, "save_state", no_space)
 
     try:
         with pytest.raises(InputError, match="checkpoint of step 2 is intact"):

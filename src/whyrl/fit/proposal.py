@@ -32,7 +32,7 @@ class Move:
 @dataclass(frozen=True)
 class Layout:
     set: list[str]  # as `--set` takes them
-    caveats: list[str]  # how the result would differ; none if only the speed does
+    notes: list[str]  # how the result would differ; none if only the speed does
     verdict: Verdict
     peak: int  # bytes, on the fullest card
     host_peak: int

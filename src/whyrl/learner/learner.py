@@ -13,7 +13,7 @@ from whyrl.learner.experts import attach_routers, require_routers
 from whyrl.learner.formats import multiply_in_fp8, store_in_nf4
 from whyrl.learner.layers import adapt, recompute_layers
 from whyrl.learner.optimizer import moments, new_optimizer
-from whyrl.learner.state import read_state, stored_keys, write_state
+from whyrl.learner.state import fill_state, open_state, write_state
 from whyrl.learner.teacher import Teacher
 from whyrl.models.hardware import pick_device, pick_dtype
 from whyrl.models.loading import ModelSource, load_weights
@@ -122,11 +122,10 @@ class Learner:
         """Meanwhile `stock` and `adapter` hold the whole masters."""
         return self.holding(self.masters)
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        """What is meanwhile copied into `stock` or `adapter` becomes the masters."""
-        with self.holding(self.masters):
-            yield
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """These, each whole, become the masters."""
+        for name, master in self.masters.items():
+            master.copy_(weights[name])
         self.round_masters()
 
     @contextmanager
@@ -162,15 +161,16 @@ class Learner:
         return state
 
     def save_state(self, folder: Path) -> None:
-        write_state(self.training_state(), folder)
+        write_state(self.training_state(), folder, *self.policy.place())
 
     def load_state(self, folder: Path) -> None:
         """A checkpoint from before the guard added a KL term has no reference, and leaves the learner's as it is."""
-        has_reference = any(key.endswith("/reference") for key in stored_keys(folder))
+        shards = open_state(folder)
+        has_reference = any(key.endswith("/reference") for key in shards[0])
         if has_reference and not self.reference:
             self.set_reference()
-        state = self.training_state()
-        read_state({key: state[key] for key in state if has_reference or not key.endswith("/reference")}, folder)
+        state = {key: each for key, each in self.training_state().items() if has_reference or "/reference" not in key}
+        fill_state(state, shards, *self.policy.place())
 
 
 def pass_gradient(master: Tensor, weight: Tensor) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from whyrl.learner.formats import take_nf4_values
@@ -22,20 +23,20 @@ def save_learner(learner: Learner, folder: Path, stop_ids: frozenset[int]) -> No
     learner.source.tokenizer.save_pretrained(folder)
 
 
-def save_training_state(learner: Learner, folder: Path) -> None:
-    learner.save_state(folder)
-
-
 def restore(learner: Learner, folder: Path) -> None:
-    with learner.loading(), torch.no_grad():
-        if learner.adapter:
-            from peft import set_peft_model_state_dict
-
-            set_peft_model_state_dict(learner.adapter, load_file(folder / "adapter_model.safetensors"))
-        else:
-            saved = load_weights(replace(learner.source, name=str(folder), adapters=()), torch.float32)
-            learner.stock.load_state_dict(saved.state_dict())
+    learner.load(saved_weights(learner, folder))
     learner.load_state(folder)
+
+
+def saved_weights(learner: Learner, folder: Path) -> dict[str, Tensor]:
+    """By the model's own names. transformers and peft each write others, and only they know the way back."""
+    if not learner.adapter:
+        return load_weights(replace(learner.source, name=str(folder), adapters=()), torch.float32).state_dict()
+    from peft import set_peft_model_state_dict
+
+    with learner.saving():
+        set_peft_model_state_dict(learner.adapter, load_file(folder / "adapter_model.safetensors"))
+        return {name: learner.stock.get_parameter(name).data for name in learner.weights}
 
 
 def export(learner: Learner, checkpoint: Path, folder: Path, stop_ids: frozenset[int]) -> None:

@@ -1,72 +1,46 @@
-"""The optimizer's state and the reference on disk: one file from one process, or a folder of shards from several.
+"""The optimizer's state and the reference on disk, as safetensors: one file, or one for each rank with its rows.
 
-Either is read by any number of processes, each of which takes only its own rows.
+Either is read by any number of ranks.
 """
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
-from pickle import UnpicklingError
-from typing import Any
 
-from safetensors import safe_open
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 FILE, SHARDS = "training.state", "training.shards"
 
-
-def write_state(state: dict[str, Tensor], folder: Path) -> None:
-    save_file({key: value.contiguous() for key, value in state.items()}, folder / FILE)
+Shards = Sequence[Mapping[str, Tensor]]
 
 
-def write_shards(state: dict[str, Tensor], folder: Path) -> None:
-    with distributed_checkpoints() as dcp:
-        dcp.save(state, checkpoint_id=folder / SHARDS)
+def write_state(state: Mapping[str, Tensor], folder: Path, rank: int, ranks: int) -> None:
+    file = folder / FILE if ranks == 1 else folder / SHARDS / f"rank-{rank:05}.state"
+    file.parent.mkdir(exist_ok=True)
+    save_file({key: value.contiguous() for key, value in state.items()}, file)
 
 
-def stored_keys(folder: Path) -> list[str]:
-    if (folder / SHARDS).is_dir():
-        with distributed_checkpoints() as dcp:
-            return list(dcp.FileSystemReader(folder / SHARDS).read_metadata().state_dict_metadata)
-    with safe_open(folder / FILE, "pt") as tensors:
-        return list(tensors.keys())
+def open_state(folder: Path) -> Shards:
+    """Mapped, so only what is copied is read."""
+    return [load_file(file) for file in sorted((folder / SHARDS).glob("rank-*.state")) or [folder / FILE]]
 
 
-def read_state(state: dict[str, Any], folder: Path) -> None:
-    """Fills the tensors of `state`, which are whole or are DTensors."""
-    if missing := state.keys() - stored_keys(folder):
-        raise ValueError(f"its training state lacks {min(missing)}")
-    if (folder / SHARDS).is_dir():
-        with distributed_checkpoints() as dcp:
-            dcp.load(state, checkpoint_id=folder / SHARDS, no_dist=True)
-        return
-    stored = load_file(folder / FILE)  # mapped, so only what is copied is read
+def fill_state(state: Mapping[str, Tensor], shards: Shards, rank: int, ranks: int) -> None:
     for key, target in state.items():
-        if mesh := getattr(target, "device_mesh", None):
-            target.to_local().copy_(own_rows(stored[key], mesh.get_rank(), mesh.size()))
-        else:
-            target.copy_(stored[key])
+        if not all(key in shard for shard in shards):
+            raise ValueError(f"its training state lacks {key}")
+        # The count of steps is rank 0's: a rank with no rows of a weight never counts.
+        stored = own_rows([shard[key] for shard in shards], rank, ranks) if target.ndim else shards[0][key]
+        if stored.shape != target.shape:
+            raise ValueError(f"its training state lacks part of {key}")
+        target.copy_(stored)
 
 
-def own_rows(whole: Tensor, rank: int, size: int) -> Tensor:
-    """As FSDP cuts it. The last ranks may have fewer rows, or none."""
-    rows = -(-len(whole) // size)
-    return whole[rank * rows : (rank + 1) * rows]
-
-
-@contextmanager
-def distributed_checkpoints() -> Iterator[Any]:
-    """`torch.distributed.checkpoint`, with ordinary errors: its own is not even an Exception."""
-    import torch.distributed.checkpoint as dcp
-
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield dcp
-    except dcp.CheckpointException as failure:
-        error, _ = next(iter(failure.failures.values()))
-        raise error if isinstance(error, OSError) else ValueError(f"{SHARDS}: {error!r}") from None
-    except (UnpicklingError, EOFError) as error:
-        raise ValueError(f"{SHARDS}: {error}") from None
+def own_rows(pieces: Sequence[Tensor], rank: int, ranks: int) -> Tensor:
+    """Of the tensor that `pieces` make up, as FSDP cuts it. The last ranks may have fewer rows, or none."""
+    *starts, total = accumulate(map(len, pieces), initial=0)
+    rows = -(-total // ranks)
+    first, end = rank * rows, (rank + 1) * rows
+    return torch.cat([piece[max(0, first - at) : max(0, end - at)] for piece, at in zip(pieces, starts, strict=True)])

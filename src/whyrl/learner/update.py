@@ -42,6 +42,9 @@ def assign_credit(learner: Learner, rollout: list[Episode], recipe: Recipe) -> B
         tokens.advantage = token_advantages(batch, rewards, algorithm.baseline)
     if learner.teacher:
         learner.teacher.read(batch)
+        trained = set(map(id, episodes))
+        if rest := [each for each in rollout if each.length and id(each) not in trained]:  # for `teacher_kl`
+            learner.teacher.read(Batch.of(rest, temperature, recipe.train.micro_batch_tokens))
         if recipe.teacher.kl == "sampled":
             tokens.advantage -= recipe.teacher.coef * (tokens.sampler - batch.lesson["logprobs"])
     return batch
@@ -180,7 +183,10 @@ def drift(batch: Batch, algorithm: Algorithm) -> dict[str, float]:
     if algorithm.kl_coef:
         metrics["kl"] = kl_estimate(seen.old, seen.old, seen.reference, "k3").mean()
     if batch.lesson:  # the same unbiased estimate, whichever KL is trained on
-        metrics["teacher_kl"] = (batch.tokens.sampler - batch.lesson["logprobs"]).mean()
+        segments = [segment for episode in batch.rollout for segment in episode.segments]
+        pairs = [pair for segment in segments for pair in zip(segment.logprobs, segment.teacher, strict=True)]
+        own, taught = torch.tensor(pairs).unbind(1)
+        metrics["teacher_kl"] = (own - taught).mean()
     if algorithm.correction != "none":
         raw, weights = mismatch_ratio(seen, algorithm.correction), mismatch_weights(seen, algorithm)
         metrics |= {

@@ -1,6 +1,5 @@
 """The learner on several ranks. Rank 0 uses it as it would any other, and each call becomes an order to all."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
@@ -12,21 +11,20 @@ import torch.distributed as dist
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
 
-from whyrl.errors import InputError
 from whyrl.learner.experts import require_routers
 from whyrl.learner.layers import adapt
 from whyrl.learner.learner import Learner, Result
-from whyrl.learner.state import own_rows, write_shards
 from whyrl.learner.teacher import Teacher, teacher_precision
 from whyrl.models.hardware import pick_dtype
 from whyrl.models.loading import ModelSource, load_weights
 from whyrl.models.policy import FILLER
-from whyrl.parallel.policy import ShardedPolicy, mesh_on, shard, skeleton
+from whyrl.parallel.policy import ShardedPolicy
 from whyrl.parallel.ranks import Ranks
+from whyrl.parallel.rows import deal_rows, gather_rows
 from whyrl.parallel.sampler import ShardedSampler
+from whyrl.parallel.sharding import shard, skeleton
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.cache import Past
 from whyrl.rollout.sampler import Sampler
@@ -44,7 +42,7 @@ class ShardedLearner(Learner):
     """`weights` are FSDP's fp32 DTensors, and `masters` are this rank's rows of them, as plain tensors.
 
     On rank 0, `stock` and `adapter` are the model as it was loaded, with its weights emptied. They are filled for the
-    length of a save or a restore, so the folder is the one that a single process writes and reads.
+    length of a save, so the folder is the one that a single process writes.
     """
 
     policy: ShardedPolicy
@@ -90,13 +88,6 @@ class ShardedLearner(Learner):
 
     def together(self, work: Callable[..., Result], *args: Any, **private: Any) -> Result:
         return self.ranks.order(carry_out, work, *args, **private)[0]
-
-    def share(self, folder: Path, crash_file: Path) -> None:
-        """Each rank writes its own shards, so all must see the run's folder."""
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=".tmp") as mark:
-            seen = self.ranks.order(look_for, Path(mark.name).absolute(), crash_file.absolute())
-        if not all(seen):
-            raise InputError(f"Rank {seen.index(False)} cannot see {folder}. Put --out on a disk that all nodes share.")
 
     @on_every_rank
     def roll_call(self) -> None:
@@ -156,62 +147,26 @@ class ShardedLearner(Learner):
 
     @on_every_rank
     def whole(self, name: str, dtype: torch.dtype) -> Tensor | None:
-        """On rank 0's device."""
-        master, (rows, *rest), ranks = self.masters[name], self.weights[name].shape, self.ranks
-        own = torch.zeros(-(-rows // ranks.size), *rest, dtype=dtype, device=ranks.device)
-        own[: len(master)] = master
-        if ranks.rank:
-            dist.gather(own)
-            return None
-        parts = own.new_empty(ranks.size, *own.shape)
-        dist.gather(own, list(parts))
-        return parts.flatten(0, 1)[:rows]
+        return gather_rows(self.ranks, self.masters[name], self.weights[name].shape, dtype)
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        with self.filled(lambda name: self.whole(name, torch.float32).to("cpu", copy=True)):
-            yield
-
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        with self.filled(lambda name: torch.empty(self.weights[name].shape)):
-            yield
-            for name in self.weights:
-                self.deal(name)
-
-    @contextmanager
-    def filled(self, value: Callable[[str], Tensor]) -> Iterator[None]:
         weights = {name: self.stock.get_parameter(name) for name in self.weights}
         try:
             for name, weight in weights.items():
-                weight.data = value(name)
+                weight.data = self.whole(name, torch.float32).to("cpu", copy=True)
             yield
         finally:
             for weight in weights.values():
                 weight.data = torch.empty(0)
 
-    @on_every_rank
-    def deal(self, name: str) -> None:
-        """Take this rank's rows of the weight that rank 0 has just loaded."""
-        whole = torch.empty(self.weights[name].shape, device=self.ranks.device)
-        if self.stock:
-            whole.copy_(self.stock.get_parameter(name).data)
-        dist.broadcast(whole, 0)
-        self.masters[name].copy_(own_rows(whole, self.ranks.rank, self.ranks.size))
-        if name == next(reversed(self.weights)):
-            self.round_masters()
-
-    def training_state(self) -> dict[str, Tensor]:
-        meshes = {device.type: mesh_on(device) for device in (torch.device("cpu"), self.ranks.device)}
-
-        def spread(key: str, rows: Tensor) -> Tensor:
-            weight, mesh = self.weights[key.rpartition("/")[0]], meshes[rows.device.type]
-            return DTensor.from_local(rows, mesh, [Shard(0)], shape=weight.shape, stride=weight.stride())
-
-        return {key: spread(key, value) if value.ndim else value for key, value in super().training_state().items()}
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for name in self.weights:  # an order each, so that a slow disk does not count against `parallel.timeout`
+            self.together(take_rows, name, weight=weights[name])
+        self.round_masters()
 
     def save_state(self, folder: Path) -> None:
-        self.together(save_shards, folder.absolute())
+        self.together(Learner.save_state, folder.absolute())
 
     def load_state(self, folder: Path) -> None:
         for damage in filter(None, self.ranks.order(carry_out, load_shards, folder.absolute())):
@@ -242,9 +197,8 @@ def escort(learner: ShardedLearner, of_teacher: bool, own: Callable[[], Any] | N
     return None
 
 
-def look_for(ranks: Ranks, mark: Path, crash_file: Path) -> bool:
-    ranks.crash_file = crash_file
-    return mark.exists()
+def take_rows(learner: ShardedLearner, name: str, weight: Tensor | None = None) -> None:
+    learner.masters[name].copy_(deal_rows(learner.ranks, weight, learner.weights[name].shape))
 
 
 def load_shards(learner: ShardedLearner, folder: Path) -> str:
@@ -254,9 +208,3 @@ def load_shards(learner: ShardedLearner, folder: Path) -> str:
     except (OSError, ValueError, SafetensorError) as error:
         return str(error)
     return ""
-
-
-def save_shards(learner: ShardedLearner, folder: Path) -> None:
-    # The count of steps is rank 0's: a rank with no rows of a weight never counts.
-    state = {key: value for key, value in learner.training_state().items() if value.ndim or not learner.ranks.rank}
-    write_shards(state, folder)

@@ -43,4 +43,4 @@ def advice(layout: Layout) -> str:
     arguments = shlex.join(word for override in layout.set for word in ("--set", override))
     needs = f"takes {gigabytes(layout.peak)} of a card and {gigabytes(layout.host_peak)} of the host"
     tight = ", which is tight" if layout.verdict == "tight" else ""
-    return f"`{arguments}` {needs}{tight}. {' '.join(layout.caveats) or 'It trains the same.'}"
+    return f"`{arguments}` {needs}{tight}. {' '.join(layout.notes) or 'It trains the same.'}"
