@@ -4,10 +4,12 @@ import itertools
 import json
 import multiprocessing
 import os
+from contextlib import contextmanager
 
 from safetensors.torch import load_file
 
 from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
+from whyrl.parallel import world
 from whyrl.recipe.load import load_recipe
 from whyrl.training.guard.review import Guard
 from whyrl.training.launch import train
@@ -17,6 +19,19 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     ["runs_on_disk", "whyrl.report.page", "scipy.special", "peft", "transformers.models.llama.modeling_llama"]
 )
+
+
+@contextmanager
+def forked_rank(*args):
+    """For `world.child`: a rank from the fork server need not import PyTorch again."""
+    process = PROCESSES.Process(target=world.follow, args=args)
+    process.start()
+    process.poll = lambda: process.exitcode
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
 
 
 def run(recipe, out, *overrides, resume=False, fault=None):
