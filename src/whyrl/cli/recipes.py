@@ -32,17 +32,17 @@ def recipes(
 
     texts = {name: path.read_text(encoding="utf-8") for name, path in builtin_recipes().items()}
     about = {name: text.partition("\n")[0].lstrip("# ") for name, text in texts.items()}
+    listed = {name: {"name": name, "summary": about[name], "gpus": _gpus(name)} for name in sorted(about, key=_place)}
     if name is None and as_json:
-        listed = [{"name": name, "description": about[name], "gpus": _gpus(name)} for name in sorted(about, key=_place)]
-        print_json({"recipes": listed})
+        print_json({"recipes": list(listed.values())})
     elif name is None:
         print(_listing(about))
     elif name not in texts:
         raise InputError(
-            f"No built-in recipe is called `{name}`.{did_you_mean(name, texts)} There are: {', '.join(texts)}."
+            f"No built-in recipe is called `{name}`.{did_you_mean(name, texts)} There are: {', '.join(listed)}."
         )
     elif as_json:
-        print_json(tomllib.loads(texts[name]))
+        print_json(listed[name] | {"recipe": tomllib.loads(texts[name])})
     else:
         print(texts[name], end="")
 
