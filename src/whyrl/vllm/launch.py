@@ -156,8 +156,8 @@ def environment(recipe: Recipe, cards: list[str]) -> dict[str, str]:
         ours["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if recipe.vllm.prefill_replicas:
         ours |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
-    if recipe.vllm.python:  # it compiles kernels with its own environment's tools
-        ours["PATH"] = os.pathsep.join([str(Path(recipe.vllm.python).parent), os.environ.get("PATH", os.defpath)])
+    if (python := Path(recipe.vllm.python)).is_absolute():  # it compiles kernels with its own environment's tools
+        ours["PATH"] = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
     if cards:
         ours["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
     return {name: value for name, value in os.environ.items() if not NOT_INHERITED.match(name)} | ours
