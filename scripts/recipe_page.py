@@ -1,5 +1,7 @@
 """Write docs/recipe.md from the recipe's schema: `python scripts/recipe_page.py`."""
 
+# ruff: noqa: E501 (the rows of a table)
+
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,10 +19,38 @@ INTRODUCTION = f"""\
 
 <!-- Written by scripts/recipe_page.py from src/whyrl/recipe/schema.py. -->
 
-A recipe is a TOML file of at most {MAX_BYTES:,} bytes. Only `model.name` and `task.train` are required. Paths in the
-file are relative to the file; paths given with `--set` are relative to your shell. An unknown key, an impossible
-value, or a value that could have no effect is refused with the reason. The defaults under `[algorithm]` are GRPO's;
-[algorithms.md](algorithms.md) lists what each name changes.
+A recipe is a TOML file of at most {MAX_BYTES:,} bytes. Only `model.name` and `task.train` are required.
+
+    whyrl recipes                         # list the built-in ones
+    whyrl recipes quickstart > my.toml    # print one to start from
+
+With `--json`, the list is `recipes`, each with its `name`, `summary` and `gpus`. A single one also has its `recipe`.
+
+- **Paths** in the file are relative to the file; those given with `--set KEY=VALUE`, to your shell.
+- **Mistakes** are refused with the reason: an unknown key, an impossible value, or a value that could have no effect.
+  If it is a `--set` that leaves keys of the file without effect, they are set aside with a warning.
+- **A run's `recipe.toml`** takes `--set` as its source would: another `algorithm.name` brings its own settings.
+- **Spelling.** Letter case, `-` for `_`, numbers in quotes and Windows paths are understood. Put text that has a
+  backslash between single quotes, as in `'Answer in \\boxed{{}}.'`.
+- **The defaults under `[algorithm]`** are GRPO's; [algorithms.md](algorithms.md) lists what each name changes.
+
+## What does not combine
+
+These are refused before the run. Other features combine: `tests/combinations` trains mixes of them, and resumes each.
+
+| this | not with | since |
+| --- | --- | --- |
+| `sft` | a teacher, a verifier, a warm start, KL, `moe.replay`, overlap, a quantised sampler, a guard that acts | it samples nothing |
+| `distill` | dynamic sampling, KL in the reward, auxiliary rewards, `verifier.weight` | it trains on no reward |
+| `distill`, unless `teacher.kl` is `sampled` | a ratio, a clip or a correction | its loss has no importance ratio |
+| several devices | QLoRA, 8-bit Adam, MPS | they cannot be sharded |
+| QLoRA | `learner.fp8`, `sampler.quantization` | each rounds the same layers |
+| LoRA | `moe.freeze_router`, NCCL transfer | routers are frozen already, and an adapter goes by disk |
+| vLLM | `sampler.device`, `sampler.quantization` | those are the local sampler's |
+| `vllm.colocate` | overlap, NCCL transfer, prefill servers | trainer and server take turns on a card |
+| `teacher.url` | the full KL, a temperature other than 1, `teacher.stands_in_for` | vLLM gives only the top tokens, at temperature 1 |
+
+## Keys
 """
 
 
@@ -28,7 +58,7 @@ def page() -> str:
     blocks = [INTRODUCTION, table({"seed": Recipe.model_fields["seed"]})]
     for name, field in Recipe.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Table):
-            blocks += [f"## `[{name}]`\n", table(field.annotation.model_fields)]
+            blocks += [f"### `[{name}]`\n", table(field.annotation.model_fields)]
     return "\n".join(blocks)
 
 
@@ -43,6 +73,8 @@ def rows(fields: dict[str, FieldInfo]) -> Iterator[list[str]]:
         meaning = " ".join((field.description or "").split())
         if get_origin(field.annotation) is Literal and len(choices := get_args(field.annotation)) > 1:
             meaning = f"One of {', '.join(f'`{choice}`' for choice in choices)}. {meaning}"
+        elif get_origin(field.annotation) is list and (choices := get_args(get_args(field.annotation)[0])):
+            meaning = f"Any of {', '.join(f'`{choice}`' for choice in choices)}. {meaning}"
         yield [f"`{name}`", "required" if field.is_required() else f"`{json.dumps(field.default)}`", meaning]
 
 
