@@ -10,7 +10,8 @@ from whyrl.models.logprobs import log_softmax
 from whyrl.models.packing import shared_prefix
 from whyrl.models.policy import Policy, load_policy
 from whyrl.recipe.schema import Recipe
-from whyrl.rollout.chat import Chat, opens_thought
+from whyrl.rollout import thoughts
+from whyrl.rollout.chat import Chat
 from whyrl.rollout.local import LocalSampler
 from whyrl.rollout.sampler import Request
 from whyrl.verifier.scale import TAG, TOP, Fault, Question, expected_score
@@ -57,7 +58,7 @@ class LocalScorer:
     def up_to_score(self, prompt: list[int], analysis: str) -> list[int]:
         """The reply as far as the tag. A letter that it had drawn is dropped: we want the whole distribution."""
         text = analysis.rpartition(TAG)[0] if TAG in analysis else analysis
-        is_thinking = "<think>" in text or opens_thought(self.chat.decode(prompt[-8:]))
+        is_thinking = "<think>" in text or thoughts.opened(self.chat.decode(prompt[-8:]))
         closing = "</think>\n\n" if is_thinking and "</think>" not in text else ""
         return self.chat.encode((f"{text.rstrip()}\n" if text.strip() else "") + closing + TAG)
 
