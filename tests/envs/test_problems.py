@@ -60,6 +60,13 @@ def test_usual_layouts(save, row, prompt):
     assert (problem.prompt, problem.answer) == (prompt, "7")
 
 
+@pytest.mark.parametrize("cell", [["Nile", "Nile River"], "['Nile', 'Nile River']"])
+def test_a_list_can_be_a_choice_of_answers(save, cell):
+    listed, plain = load_problems(save({"prompt": "a", "answers": cell}, {"prompt": "b", "answers": 7}), any_of=True)
+    assert (listed.answer, listed.columns["golden_answers"]) == ("Nile", ["Nile", "Nile River"])
+    assert (plain.answer, plain.columns["golden_answers"]) == ("7", ["7"])
+
+
 def test_verl_parquet(tmp_path):
     rest = {"data_source": "sums", "reward_model": {"ground_truth": "7"}, "extra_info": {"answer": "long", "index": 0}}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"prompt": [ASK], **rest}]), tmp_path / "t.parquet")

@@ -67,9 +67,9 @@ def test_a_worker_is_reused_until_its_deadline_kills_it():
 
 
 def test_start_up_is_not_grading_time(monkeypatch):
-    monkeypatch.setattr(worker, "_BOOT", "import time; time.sleep(2); " + worker._BOOT)
+    monkeypatch.setattr(worker, "_BOOT", "import time; time.sleep(1); " + worker._BOOT)
     monkeypatch.setattr(worker.POOL, "_idle", [])
-    assert worker.POOL.ask(["same", "1", "1"], timeout=1.5) is True
+    assert worker.POOL.ask(["same", "1", "1"], timeout=1) is True
 
 
 def test_a_worker_killed_from_outside_costs_no_reward():

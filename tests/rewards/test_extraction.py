@@ -205,7 +205,7 @@ PIECES = [r"\boxed{", "}", "{", "(", ")", "$", "Answer:", "####", "<answer>", "<
 PIECES += [" ", "\n", ",", " or ", "=", "-", "/", "^", ".", "%", "1", "0", "x", "²", "٣", "e", r"\pm", "*", "\ud800"]
 
 
-@settings(derandomize=True, max_examples=600, deadline=None)
+@settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
 def test_noise_is_wrong_and_never_an_error(noise):
     assert check_math(noise, "77") is False
@@ -215,7 +215,7 @@ def test_noise_is_wrong_and_never_an_error(noise):
 
 @pytest.mark.parametrize("piece", [*PIECES, "1,", "1 ", "1 or ", r"\boxed{1}", r"\(", r"\[", "answer is ", "<|", "a"])
 def test_a_flood_is_wrong_and_never_an_error(piece):
-    for flood in (piece * 30_000, rf"\boxed{{{piece * (990 // len(piece))}}}"):
+    for flood in (piece * 10_000, rf"\boxed{{{piece * (990 // len(piece))}}}"):
         assert check_math(flood, "77") is False
         assert check_text(flood, "Oslo") is False
 

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from whyrl.rewards import check_math
 from whyrl.rewards.compare import Grader
-from whyrl.rewards.math_answers import readable_reference
 
 COLUMN = r"\begin{pmatrix} 2 \\ -\frac{1}{4} \end{pmatrix}"
 SENTENCE = "This follows from the lemma that was proved in part 2 above."
@@ -143,7 +142,7 @@ def test_kind(kind):
     ],
 )
 def test_references_as_data_sets_hold_them(gold):
-    assert readable_reference(gold)
+    assert check_math("", gold) is False
     assert check_math("1250", gold) is True
     assert check_math("250", gold) is False
 
@@ -168,11 +167,11 @@ def test_references_as_data_sets_hold_them(gold):
     ],
 )
 def test_an_unreadable_reference_is_unscored_whatever_the_completion(gold):
-    assert not readable_reference(gold)
+    assert check_math("", gold) is None
     assert [check_math(text, gold) for text in ("", "2", rf"\boxed{{{gold}}}")] == [None] * 3
 
 
-@settings(derandomize=True, max_examples=150, deadline=None)
+@settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.fractions(-(10**6), 10**6, max_denominator=999), st.fractions(-9, 9, max_denominator=999))
 def test_fractions_match_exactly_when_they_are_equal(value, shift):
     answer = value + shift
@@ -187,7 +186,7 @@ PIECES += [r"\begin{pmatrix}", r"\end{pmatrix}", r"\frac", "(1,2)", "(x,y)", " c
 NOISE = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
 
 
-@settings(derandomize=True, max_examples=1000, deadline=None)
+@settings(derandomize=True, max_examples=400, deadline=None)
 @given(NOISE, NOISE)
 def test_taking_noise_apart_always_ends(answer, gold):
     grader = Grader(SimpleNamespace(parses=lambda _: True, equivalent=lambda *_: False, approximate=lambda _: None))

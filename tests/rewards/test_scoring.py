@@ -46,6 +46,7 @@ def test_the_built_in_graders_see_the_completion_alone():
     assert rewards(
         load_scorer(Reward(correctness="text"), "auto"), ["Oslo"], references=["oslo"], answer=["Why? #### oslo"]
     ) == [1.0]
+    assert rewards(load_scorer(Reward(correctness="text"), "auto"), ["Seven"], golden_answers=[["7", "seven"]]) == [1]
 
 
 def test_auxiliaries_are_weighed_then_gated_or_summed(load):

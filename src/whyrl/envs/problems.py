@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from whyrl.envs.cells import Message, as_answer, as_messages, as_prompt, as_schemas, as_text
+from whyrl.envs.literals import decoded
 from whyrl.envs.sources import read_source
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.tables import Row, find_column
+from whyrl.rewards.references import ACCEPTED
 
 __all__ = ["Demonstration", "Message", "Problem", "load_demonstrations", "load_problems"]
 
@@ -21,7 +23,8 @@ CHAT_COLUMNS = ("messages", "conversations", "conversation")
 QUESTION_COLUMNS = ("prompt", "question", "problem", "instruction", "query", "input")
 ANSWER_COLUMNS = (
     *("reward_model.ground_truth", "answer", "final_answer", "ground_truth", "expected_answer", "gold_answer"),
-    *("correct_answer", "reference_answer", "gold", "target", "label", "reference", "answers", "extra_info.answer"),
+    *("correct_answer", "reference_answer", "gold", "target", "label", "reference", "answers", ACCEPTED),
+    "extra_info.answer",
 )
 SOLUTION_COLUMNS = ("solution", "completion", "response", "output")
 COMPLETION_COLUMNS = ("completion", "response", "output", "solution", "extra_info.answer", "answer")
@@ -46,9 +49,18 @@ class Demonstration:
 
 
 def load_problems(
-    source: str, *, prompt_column: str = "", answer_column: str = "", need_answer: bool = True, split: str = "train"
+    source: str,
+    *,
+    prompt_column: str = "",
+    answer_column: str = "",
+    need_answer: bool = True,
+    any_of: bool = False,
+    split: str = "train",
 ) -> list[Problem]:
-    """`need_answer=False` is for reward functions that read the columns themselves: an answer may then be None."""
+    """`need_answer=False` is for reward functions that read the columns themselves: an answer may then be None.
+
+    With `any_of`, a list is a choice of answers, and not one answer in several parts.
+    """
     rows = read_source(source, split)
     names = _column_names(rows)
     prompt_key = _choose(source, names, prompt_column, (*QUESTION_COLUMNS, *CHAT_COLUMNS, "text"), "prompt")
@@ -67,11 +79,15 @@ def load_problems(
         place = f"{source}, {row.place}"
         with _blame(place, prompt_key):
             prompt, reply = _prompt_and_reply(row, prompt_key)
+        columns = {key: row.values.get(key) for key in other_keys}
         with _blame(place, answer_key or prompt_key):
-            answer = _answer(_cell(row, answer_key) if answer_key else reply, is_solution, need_answer)
+            cell = _cell(row, answer_key) if answer_key else reply
+            choices = listed if any_of and isinstance(listed := decoded(cell), list) else [cell]
+            answer, *others_accepted = (_answer(each, is_solution, need_answer) for each in choices or [None])
+        if any_of:
+            columns[ACCEPTED] = [answer, *others_accepted]
         with _blame(place, id_key or "id"):
             name = (id_key and as_text(_cell(row, id_key)).strip()) or _digest(prompt)
-        columns = {key: row.values.get(key) for key in other_keys}
         problems.append(Problem(_unused(name, taken), prompt, answer, columns, place))
     return problems
 

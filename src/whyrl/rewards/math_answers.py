@@ -37,11 +37,6 @@ def check_math(completion: str, gold: Any, extract: str = "auto", *, timeout: fl
         return None
 
 
-def readable_reference(gold: Any) -> bool:
-    """Whether `check_math` can score against `gold`."""
-    return check_math("", gold) is not None
-
-
 class _NeedsWorker(Exception):
     pass
 

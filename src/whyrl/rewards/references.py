@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+ACCEPTED = "golden_answers"  # the column under which a problem lists every right answer, as in FlashRAG's files
+
 
 def accepted_answers(gold: Any) -> list[str]:
     """A string, a number, or a list or array of them, as the strings that count as right. Missing values give none."""

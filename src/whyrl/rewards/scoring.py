@@ -12,6 +12,7 @@ from whyrl.rewards.adapters import math_reward, text_reward
 from whyrl.rewards.functions import Outcome, RewardFunction, reward_function
 from whyrl.rewards.gate import gated
 from whyrl.rewards.loading import load_function
+from whyrl.rewards.references import ACCEPTED
 
 CORRECT = "correct"
 BUILT_IN = ("math", "text")
@@ -67,9 +68,10 @@ class Scorer:
             return []
         outcomes, context = {}, {"trainer_state": self.state, "log_metric": self._log_metric}
         for name, function in self._functions(auxiliary).items():
-            # A built-in grader wants the reference as it was read, not the cell that it was read from.
-            is_built_in = name == CORRECT and self.settings.correctness in BUILT_IN
-            rows = {} if is_built_in else {key: list(column) for key, column in columns.items()}
+            rows = {key: list(column) for key, column in columns.items()}
+            if name == CORRECT and self.settings.correctness in BUILT_IN:
+                # It wants the reference as it was read, not the cell that it was read from.
+                rows = {ACCEPTED: rows[ACCEPTED]} if ACCEPTED in rows else {}
             rows["prompts"] = [p if isinstance(p, str) else [dict(message) for message in p] for p in prompts]
             rows["completions"] = [_like(prompt, text) for prompt, text in zip(prompts, completions, strict=True)]
             rows["completion_ids"] = [list(ids) for ids in completion_ids]
@@ -129,11 +131,14 @@ def _correctness(settings: Reward, extract: str) -> RewardFunction | None:
     def math_check(completions: list[Any], answer: list[Any]) -> list[float | None]:
         return math_reward(completions, answer=answer, extract=extract, timeout=settings.timeout)
 
+    def text_check(completions: list[Any], answer: list[Any], **columns: Any) -> list[float | None]:
+        return text_reward(completions, answer=columns.get(ACCEPTED, answer))
+
     spec = settings.correctness
     if spec == "env":
         return None
     if spec in BUILT_IN:
-        return RewardFunction(spec, math_check if spec == "math" else text_reward)
+        return RewardFunction(spec, math_check if spec == "math" else text_check)
     if ":" not in spec:
         hint = did_you_mean(spec, BUILT_IN)
         raise InputError(f"reward.correctness: `{spec}` is not `math`, `text` or a function as `file.py:name`.{hint}")

@@ -160,6 +160,7 @@ def read_problems(recipe: Recipe, gym: Gym, data: str, split: str) -> list[Probl
         answer_column=recipe.task.answer_column,
         need_answer=recipe.reward.correctness in ("math", "text")
         and (recipe.algorithm.name, split) != ("distill", "train"),
+        any_of=recipe.reward.correctness == "text",
         split=split,
     )
 
