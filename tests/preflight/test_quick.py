@@ -9,6 +9,7 @@ import tiny
 import torch
 
 from whyrl.envs.problems import Problem
+from whyrl.errors import InputError
 from whyrl.learner.learner import Learner
 from whyrl.recipe.load import load_recipe
 from whyrl.rollout.episode import Episode
@@ -62,6 +63,15 @@ def own_tags(completions, **kwargs):
 
 def short(completions, **kwargs):
     return [-len(c) / 100 for c in completions]
+
+def chatty(completions, answer, **kwargs):
+    return [float(c[0]["content"] == a) for c, a in zip(completions, answer)]
+
+def keyword(completions, word, **kwargs):
+    return [float(w in c) for c, w in zip(completions, word)]
+
+def one_number(completions, **kwargs):
+    return 1.0
 
 def restless(completions, log_metric, **kwargs):
     print("scoring")
@@ -132,6 +142,28 @@ def test_a_strict_grader_is_only_noted(findings):
     assert findings(reward__correctness="own.py:hashes") == {"reward-false-negative": "info"}
 
 
+@pytest.mark.parametrize(
+    ("function", "prompt", "cure"),
+    [
+        ("chatty", "3+4=?", "The prompts are text"),
+        ("fragile", [{"role": "user", "content": "3+4=?"}], "The prompts are messages"),
+        ("one_number", "3+4=?", "Return a list"),
+    ],
+)
+def test_a_reward_that_can_never_work_is_refused(findings, function, prompt, cure):
+    with pytest.raises(InputError, match=cure):
+        findings(reward__correctness=f"own.py:{function}", train=[{"prompt": prompt, "answer": "7"}])
+
+
+def test_without_references_an_echo_is_held_against_the_best_sample(set_up):
+    rows = [{"prompt": "use the word owl", "word": "owl"}]
+    setup = set_up(reward__correctness="own.py:keyword", train=rows, heldout=rows)
+    sample = Episode(setup.problems[0], 0, [], "an owl", reward=1.0, rewards={"correct": 1.0})
+    (finding,) = probe_reward(setup, [sample])
+    assert (finding.id, finding.severity) == ("reward-false-positive", "warning")
+    assert "the prompt, echoed" in finding.evidence
+
+
 def test_a_reward_that_raises_is_reported(findings):
     assert findings(reward__correctness="own.py:fragile")["missing-reward"] == "warning"
 
@@ -177,10 +209,12 @@ def test_overlap_ignores_case_spacing_and_layout(findings):
     assert findings(train=[{"prompt": "What is 1 + 1", "answer": "2"}], heldout=heldout) == {"eval-overlap": "critical"}
 
 
-def test_unreadable_references_are_named(set_up, tmp_path):
-    setup = set_up(train=[{"prompt": "a", "answer": "4"}, {"prompt": "b", "answer": "\\frac{1}{"}])
+@pytest.mark.parametrize(("answer", "is_spoilt"), [("\\frac{1}{", False), ("2-Jan", True), ("#NAME?", True)])
+def test_unreadable_references_are_named(set_up, tmp_path, answer, is_spoilt):
+    setup = set_up(train=[{"prompt": "a", "answer": "4"}, {"prompt": "b", "answer": answer}])
     (finding,) = [f for f in quick(setup, tmp_path) if f.id == "bad-reference"]
     assert "line 2" in finding.examples[0]
+    assert ("spreadsheet" in finding.causes[0].fix) == is_spoilt
 
 
 @pytest.mark.parametrize(

@@ -196,5 +196,5 @@ def test_check_stops_training_on_a_verifier_not_shown_to_beat_chance(recipe, ser
 
 
 def test_check_prints_the_agreement(recipe):
-    printed = CliRunner().invoke(app, ["check", str(recipe()), "--prompts", "8"]).stdout
+    printed = CliRunner().invoke(app, ["check", str(recipe()), "--limit", "8"]).stdout
     assert re.search(r"Verifier +AUC 1.00 \(0.\d+ to 1.00\) within groups", printed)

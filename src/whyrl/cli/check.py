@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 def check(
     recipe: RecipeArgument,
     overrides: SetOption = None,
-    prompts: Annotated[str, typer.Option(metavar="N|all", help="Prompts to sample. By default 32, or 64.")] = "",
+    limit: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, help="Prompts to sample; 0 is all. Default: 32, and 32 more if in doubt."),
+    ] = None,
     teachable: Annotated[
         Path | None, typer.Option("--write-teachable", metavar="FILE", help="Write the prompts that can teach.")
     ] = None,
@@ -31,10 +34,10 @@ def check(
     ] = None,
     gpus: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=4096, help="With --gpu. By default, as many as the recipe needs."),
+        typer.Option(metavar="N", min=1, max=4096, help="With --gpu. Default: as many as the recipe needs."),
     ] = None,
     prompt_tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=10**7, help="With --gpu: the longest prompt. By default 512.")
+        int | None, typer.Option(metavar="N", min=1, max=10**7, help="With --gpu: the longest prompt. Default: 512.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -44,7 +47,7 @@ def check(
     Examples:
       whyrl check quickstart
       whyrl check my.toml --set rollout.max_tokens=256
-      whyrl check my.toml --prompts all --write-teachable teachable.jsonl
+      whyrl check my.toml --limit 0 --write-teachable teachable.jsonl
       whyrl check my.toml --gpu h100 --gpus 8
     """
     from whyrl.fit.gpus import Machine, find_gpu
@@ -54,10 +57,10 @@ def check(
         raise InputError(
             "--gpus and --prompt-tokens are for an estimate of memory. Name the card too, as in --gpu h100."
         )
-    if gpu is not None and (prompts or teachable or out):
-        raise InputError("--gpu only estimates memory, so --prompts, --write-teachable and --out would have no effect.")
+    if gpu is not None and (limit is not None or teachable or out):
+        raise InputError("--gpu only estimates memory, so --limit, --write-teachable and --out would have no effect.")
     card = None if gpu is None else find_gpu(gpu)
-    count, checked = _count(prompts), load_recipe(recipe, overrides or ())
+    checked = load_recipe(recipe, overrides or ())
     require("train", "torch", "transformers", "peft")
     from whyrl.fit.walls import cards_needed
     from whyrl.training.preflight import checkup
@@ -66,21 +69,13 @@ def check(
         if card:
             result = checkup.check_fit(checked, Machine(card, gpus or cards_needed(checked)), prompt_tokens)
         else:
-            result = checkup.check(checked, out, count, teachable, tell)
+            result = checkup.check(checked, out, sys.maxsize if limit == 0 else limit, teachable, tell)
     if as_json:
         print_json(result)
     else:
         _show(result, recipe, teachable)
     if result.verdict != "go":
         raise typer.Exit(1)
-
-
-def _count(prompts: str) -> int | None:
-    if prompts.lower() == "all":
-        return sys.maxsize
-    if prompts and not (prompts.isdecimal() and len(prompts) < 19 and int(prompts)):
-        raise InputError(f"--prompts {prompts}: give a number above 0, or `all`.")
-    return int(prompts) if prompts else None
 
 
 def _show(result: "Checkup", recipe: str, teachable: Path | None) -> None:
@@ -101,7 +96,7 @@ def _show(result: "Checkup", recipe: str, teachable: Path | None) -> None:
         wrote = f"Wrote {result.teachable:,} prompts to {teachable}. Train on them with --set task.train={teachable}"
         rows.append(("Teachable", wrote if result.teachable else "No prompt can teach, so nothing was written."))
     elif result.sampled and 0 < result.sampled.teaching.mean < 0.5:
-        rows.append(("More", "--prompts all --write-teachable FILE.jsonl keeps only the prompts that can teach."))
+        rows.append(("More", "--limit 0 --write-teachable FILE.jsonl keeps only the prompts that can teach."))
     badge = Text(result.verdict.upper(), "bold green" if result.verdict == "go" else "bold red")
     parts: list[RenderableType] = [
         Text(" ").join([badge, line(recipe, "bold")]),
@@ -114,11 +109,11 @@ def _show(result: "Checkup", recipe: str, teachable: Path | None) -> None:
 
 
 def _measured(survey: "Survey") -> list[tuple[str, str]]:
-    rate, teaching = survey.pass_rate, survey.teaching
+    rate, teaching = survey.score, survey.teaching
     no_answer = "" if survey.no_answer is None else f", {survey.no_answer:.0%} finished with no answer"
     return [
-        ("Sampled", f"{survey.completions:,} completions in {survey.groups:,} groups; intervals are 95%"),
-        ("Pass rate", f"{rate.mean:.3f} ({rate.low:.3f} to {rate.high:.3f})" if rate.n else "nothing was scored"),
+        ("Sampled", f"{survey.episodes:,} completions in {survey.groups:,} groups; intervals are 95%"),
+        ("Score", f"{rate.mean:.3f} ({rate.low:.3f} to {rate.high:.3f})" if rate.n else "nothing was scored"),
         (
             "Groups",
             f"{teaching.mean:.0%} disagree ({teaching.low:.0%} to {teaching.high:.0%}), "
@@ -126,7 +121,7 @@ def _measured(survey: "Survey") -> list[tuple[str, str]]:
         ),
         (
             "Completions",
-            f"{survey.mean_tokens:.0f} tokens on average, {survey.truncated:.0%} cut off{no_answer}, "
+            f"{survey.response_length:.0f} tokens on average, {survey.truncated:.0%} cut off{no_answer}, "
             f"{survey.unscored:.0%} unscored",
         ),
     ]

@@ -5,9 +5,9 @@ from dataclasses import asdict, replace
 from whyrl.errors import Refusal
 from whyrl.runs.folder import write_document
 from whyrl.training.job import Job
-from whyrl.training.preflight.survey import Group, flatten, sample, teaches
+from whyrl.training.preflight.survey import Group, flatten, sample
 from whyrl.training.preflight.verifier import MOST_UNSCORED, try_verifier
-from whyrl.training.sampling.collect import draw
+from whyrl.training.sampling.collect import disagrees, draw
 
 GROUPS = 32
 ENOUGH = 8  # groups that disagree. With fewer, as many groups again are sampled
@@ -44,6 +44,6 @@ def first_groups(job: Job) -> list[Group]:
     """The prompts and seeds of `whyrl check`. How many never depends on the verifier's scores."""
     setup = job.setup
     groups = sample(setup, job.sampler, draw(setup.problems, 0, GROUPS, setup.recipe.seed))
-    if sum(map(teaches, groups)) < ENOUGH:
+    if sum(map(disagrees, groups)) < ENOUGH:
         groups += sample(setup, job.sampler, draw(setup.problems, GROUPS, GROUPS, setup.recipe.seed))
     return groups

@@ -5,7 +5,7 @@ from pathlib import Path
 from whyrl.doctor.diagnosis import Finding
 from whyrl.training.preflight.findings import gravest_first
 from whyrl.training.preflight.inputs import check_inputs
-from whyrl.training.preflight.rewards import probe_reward
+from whyrl.training.preflight.rewards import probe_reward, require_working_reward
 from whyrl.training.setup import Setup
 
 QUICK_REFERENCES = 100  # of each set; a formula takes milliseconds to parse
@@ -13,4 +13,5 @@ QUICK_REFERENCES = 100  # of each set; a formula takes milliseconds to parse
 
 def quick(setup: Setup, out: Path) -> list[Finding]:
     """The reward, the data, the settings and the disk. It leaves the global generators and the scorer as they were."""
+    require_working_reward(setup)
     return gravest_first([*probe_reward(setup), *check_inputs(setup, out, QUICK_REFERENCES)])

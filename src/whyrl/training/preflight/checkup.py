@@ -16,6 +16,7 @@ from whyrl.fit.gpus import Machine, this_machine
 from whyrl.fit.proposal import Layout
 from whyrl.learner.learner import Learner
 from whyrl.recipe.schema import Recipe
+from whyrl.rewards.references import ACCEPTED
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Sampler
 from whyrl.runs.folder import RunFolder, write_lines
@@ -25,12 +26,12 @@ from whyrl.training.preflight import seams
 from whyrl.training.preflight.findings import gravest_first, spread
 from whyrl.training.preflight.inputs import check_inputs, nearest_folder
 from whyrl.training.preflight.memory import Fit, check_memory
-from whyrl.training.preflight.rewards import probe_reward
-from whyrl.training.preflight.survey import Group, Survey, flatten, sample, summarise, teaches
+from whyrl.training.preflight.rewards import probe_reward, require_working_reward
+from whyrl.training.preflight.survey import Group, Survey, flatten, sample, summarise
 from whyrl.training.preflight.teacher import TASKS, TeacherSurvey, judge_losses, judge_teacher, survey_teacher
 from whyrl.training.preflight.ties import ENOUGH, judge_signal
 from whyrl.training.preflight.verifier import try_verifier
-from whyrl.training.sampling.collect import collect, draw
+from whyrl.training.sampling.collect import collect, disagrees, draw
 from whyrl.training.sampling.samplers import open_sampler
 from whyrl.training.setup import Setup, prepare
 from whyrl.training.step_zero import as_sft
@@ -81,14 +82,13 @@ def check(
     """`out` is where the run would go. `prompts` to sample: by default, as many as the verdict needs."""
     is_sft = recipe.algorithm.name == "sft"
     if is_sft and (teachable or prompts):
-        raise InputError(
-            "SFT samples nothing, so --prompts and --write-teachable would have no effect. Leave them out."
-        )
+        raise InputError("SFT samples nothing, so --limit and --write-teachable would have no effect. Leave them out.")
     if teachable:
         require_writable(teachable, [recipe.task.train, recipe.warm_start.data, *recipe.eval_sets.values()])
     setup = prepare(recipe)
     if recipe.teacher.stands_in_for:
         find_teacher(recipe, "stands_in_for", setup.chat, setup.longest_episode)
+    require_working_reward(setup)
     of_inputs = check_inputs(setup, out or Path("run"), REFERENCES)
     fit = fit_here(setup, tell)
     if fit and fit.memory.cannot_start:
@@ -107,13 +107,9 @@ def fit_here(setup: Setup, tell: Tell) -> Fit | None:
     """With the data's own lengths. It is told at once, in case the check itself runs out of memory."""
     if setup.recipe.model.device not in ("auto", "cuda") or not (machine := this_machine()):
         return None
-    problems = [*setup.problems, *(problem for items in setup.eval_sets.values() for problem in items)]
-    prompts = [len(setup.chat.prompt_ids(problem.prompt)) for problem in problems]
-    examples = [len(segment.ids) for example in setup.examples for segment in example.segments]
+    example = max((len(segment.ids) for example in setup.examples for segment in example.segments), default=0)
     # An example that is longer than any episode counts as one with a longer prompt.
-    fit = check_memory(
-        setup.recipe, machine, max(1, *prompts, max(examples, default=0) - setup.recipe.rollout.max_tokens)
-    )
+    fit = check_memory(setup.recipe, machine, max(setup.longest_prompt, example - setup.recipe.rollout.max_tokens))
     peak = max(card.peak for card in fit.memory.cards)
     tell(f"Memory is estimated at {gigabytes(peak)} a card, of {gigabytes(machine.gpu.memory)}")
     for finding in fit.findings:
@@ -140,7 +136,7 @@ def examine_start(
     is_rewarded = recipe.algorithm.name not in ("sft", "distill")
     groups = [] if is_sft else explore(setup, sampler, prompts if is_rewarded else GROUPS, tell)
     survey = summarise(setup, groups) if is_rewarded else None
-    instructive = [group[0].problem for group in groups if is_rewarded and teaches(group)]
+    instructive = [group[0].problem for group in groups if is_rewarded and disagrees(group)]
     findings = probe_reward(setup, flatten(groups))
     if learner.teacher and recipe.algorithm.sampling != "dynamic":  # ties starve it only if they are dropped
         findings += judge_losses(setup, flatten(groups))
@@ -223,5 +219,6 @@ def write_teachable(path: Path, recipe: Recipe, instructive: list[Problem]) -> i
 
 def as_row(problem: Problem, recipe: Recipe) -> dict[str, Any]:
     """It keeps every column, so the same recipe and the same reward functions read it."""
-    answer = {} if problem.answer is None else {"answer": problem.answer}
+    is_choice = recipe.reward.correctness == "text" and ACCEPTED in problem.columns
+    answer = {} if problem.answer is None else {"answer": problem.columns[ACCEPTED] if is_choice else problem.answer}
     return {"id": problem.id, recipe.task.prompt_column or "prompt": problem.prompt} | answer | problem.columns

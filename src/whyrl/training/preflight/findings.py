@@ -15,6 +15,8 @@ from whyrl.envs.problems import Message
 
 Item = TypeVar("Item")
 
+MEND_ERROR = "Mend that line of the function. If a bad completion is what trips it, return the lowest score for that."
+
 
 def found(
     id: str, severity: Severity, evidence: str, examples: Iterable[str] = (), causes: Sequence[str] = (), fix: str = ""

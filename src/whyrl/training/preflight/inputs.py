@@ -1,5 +1,6 @@
 """The data, the settings and the disk: what can be judged without a reward or a weight."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,12 @@ from whyrl.training.setup import Setup
 GRAVE_OVERLAP = 0.05  # of an eval set: as large as the gains that people report
 GRAVE_REFERENCES = 0.2
 FEW_ITEMS = 100
+# What a spreadsheet makes of an answer such as 1/2 or -x+1 when it is typed into a cell.
+SPOILT = re.compile(
+    r"\d\d?-{month}|{month}-\d\d|\d\d?([/.])\d\d?\1\d{{4}}|#(?:NAME\?|VALUE!|REF!|DIV/0!|N/A)".format(
+        month="(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+    )
+)
 TOY = 10**7  # weights; no experience with learning rates applies below it
 
 
@@ -60,10 +67,13 @@ def bad_references(setup: Setup, count: int) -> Iterator[Finding]:
         return
     for name, problems in (("task.train", setup.problems), *setup.eval_sets.items()):
         read = spread([each for each in problems if each.answer is not None], count)  # a teacher's prompts need none
-        if bad := [each for each in read if not grader(f"\\boxed{{{each.answer}}}", each.answer)]:
+        spoilt = [each for each in read if grader is check_math and SPOILT.fullmatch(each.answer or "")]
+        if bad := spoilt + [e for e in read if not grader(f"\\boxed{{{e.answer}}}", e.answer) and e not in spoilt]:
             severity: Severity = "critical" if len(bad) >= GRAVE_REFERENCES * len(read) else "warning"
             evidence = f"Of {counted(len(read), 'reference')} read from `{name}`, the grader cannot use {len(bad):,}."
-            yield found("bad-reference", severity, evidence, [f"{each.place}: {each.answer}" for each in bad[:2]])
+            fix = "A spreadsheet has read them as dates or formulas. Format the column as text, and type them again."
+            examples = [f"{each.place}: {each.answer}" for each in bad[:2]]
+            yield found("bad-reference", severity, evidence, examples, fix=fix if spoilt else "")
 
 
 def model_size(setup: Setup) -> Size:

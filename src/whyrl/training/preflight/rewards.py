@@ -1,23 +1,27 @@
 """Try the reward on answers whose worth is known, and report what it pays for wrongly."""
 
 import io
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field, replace
 
 from whyrl.doctor.diagnosis import Finding
 from whyrl.doctor.wording import number
+from whyrl.envs.cells import as_messages
 from whyrl.envs.problems import Problem
+from whyrl.errors import InputError
 from whyrl.objectives.advantages import TIE
 from whyrl.rewards.scoring import CORRECT, Scorer, TrainerState
 from whyrl.rollout.episode import Episode, Segment
 from whyrl.training.preflight.answers import FORMS, asked_forms, fill, own_forms, same_value, wrong_answer
-from whyrl.training.preflight.findings import Item, found, generators_restored, question, spread
+from whyrl.training.preflight.findings import MEND_ERROR, Item, found, generators_restored, question, spread
 from whyrl.training.sampling.collect import grade
 from whyrl.training.setup import Setup
 
 PROBLEMS = 3  # a fault must show on most of them: on one, it can be a coincidence
 REPEATS = 5
+WRONG_TYPE = re.compile(r": (?:Type|Attribute)Error: ")
 # Of what a right answer gains. Less is partial credit, which can be meant.
 GRAVE_PAY, GRAVE_BONUS = 0.5, 0.1
 
@@ -42,8 +46,8 @@ class Trial:
 
     setup: Setup
     problem: Problem
-    probes: list[Probe]
-    failures: list[Episode]  # on which a function raised
+    probes: list[Probe] = field(default_factory=list)
+    failures: list[Episode] = field(default_factory=list)  # on which a function raised
     declined: set[str] = field(default_factory=set)  # the kinds for which it returned None
 
     def run(self, texts: list[tuple[str, str]]) -> None:
@@ -72,24 +76,58 @@ class Trial:
         return probe.correct if (probe := self.paid(RIGHT)) else self.floor
 
 
+def require_working_reward(setup: Setup) -> None:
+    """Raise InputError, before any weights load, for a function that no completion could satisfy."""
+    if setup.recipe.algorithm.name == "distill" or setup.recipe.task.multi_turn or not (problems := graded(setup)):
+        return
+    problem = problems[0]
+    is_text = isinstance(problem.prompt, str)
+    other = replace(problem, prompt=as_messages(problem.prompt, "user") if is_text else question(problem.prompt))
+    texts = [(RIGHT, fill(form, problem.answer or "1")) for form in FORMS[:2]]
+    with unobserved(setup) as quiet:
+        (trial := Trial(quiet, problem)).run(texts)
+        if sum(bool(WRONG_TYPE.search(each.error or "")) for each in trial.failures) < len(texts):
+            return
+        (retrial := Trial(quiet, other)).run(texts)
+    if not retrial.failures:  # it was written for data of the other kind
+        text, messages = "`completion`", '`completion[0]["content"]`'
+        kind, right, wrong = ("text", text, messages) if is_text else ("messages", messages, text)
+        raise InputError(
+            f"The reward fails on every completion: {trial.failures[0].error}. The prompts are {kind}, so the "
+            f"completions are too, as in TRL. Read each as {right}, not as {wrong}."
+        )
+
+
+def graded(setup: Setup) -> list[Problem]:
+    return setup.problems or setup.eval_sets.get(setup.recipe.target_set, [])
+
+
+@contextmanager
+def unobserved(setup: Setup) -> Iterator[Setup]:
+    """A copy in which the functions print nothing, log nothing to the run, and leave the global generators alone."""
+    own = setup.scorer
+    scorer = Scorer(own.correctness, own.auxiliaries, own.settings, TrainerState(0, setup.recipe.train.steps))
+    with generators_restored(), redirect_stdout(io.StringIO()):
+        yield replace(setup, scorer=scorer)
+
+
 def probe_reward(setup: Setup, samples: Sequence[Episode] = ()) -> list[Finding]:
     """`samples` are the model's own graded episodes, if there are any yet."""
     if setup.recipe.algorithm.name == "distill":  # which trains on no reward
         return []
     if setup.recipe.task.multi_turn:
         return list(paid_for_nothing(setup))
-    problems = setup.problems or setup.eval_sets.get(setup.recipe.target_set, [])
+    problems = graded(setup)
     chosen = spread([problem for problem in problems if problem.answer] or problems, PROBLEMS)
-    own = setup.scorer
-    scorer = Scorer(own.correctness, own.auxiliaries, own.settings, TrainerState(0, setup.recipe.train.steps))
     forms = [*FORMS, *own_forms(samples)]
-    with generators_restored(), redirect_stdout(io.StringIO()):
-        trials = [try_problem(replace(setup, scorer=scorer), problem, problems, forms) for problem in chosen]
+    with unobserved(setup) as quiet:
+        trials = [try_problem(quiet, problem, problems, forms) for problem in chosen]
     scored = [trial for trial in trials if trial.probes]
     known = [trial for trial in scored if trial.problem.answer]  # without a reference, no answer is known to be wrong
     best_sample = max((value for e in samples if (value := e.rewards.get(CORRECT)) is not None), default=None)
     unscored = list(failures(trials)) or list(exemptions(known))
-    return [*false_positives(known, best_sample), *ungated(scored), *false_negatives(known), *unscored]
+    overpaid = false_positives(known, best_sample) if known else paid_for_no_work(scored, best_sample)
+    return [*overpaid, *ungated(scored), *false_negatives(known), *unscored]
 
 
 def paid_for_nothing(setup: Setup) -> Iterator[Finding]:
@@ -100,12 +138,12 @@ def paid_for_nothing(setup: Setup) -> Iterator[Finding]:
 
 
 def try_problem(setup: Setup, problem: Problem, problems: list[Problem], forms: list[str]) -> Trial:
-    trial, right, asked = Trial(setup, problem, [], []), problem.answer or "1", question(problem.prompt)
+    trial, right, asked = Trial(setup, problem), problem.answer or "1", question(problem.prompt)
     wrong = wrong_answer(right, problems)
     turns = [problem.prompt] if isinstance(problem.prompt, str) else [turn["content"] for turn in problem.prompt]
     forms = list(dict.fromkeys([*forms, *asked_forms("\n".join([setup.recipe.task.system_prompt, *turns]))]))
     answers = [(kind, fill(form, answer)) for form in forms for kind, answer in ((RIGHT, right), (WRONG, wrong))]
-    echo = [] if right.casefold() in asked.casefold() else [(ECHO, asked)]
+    echo = [] if problem.answer and right.casefold() in asked.casefold() else [(ECHO, asked)]
     trial.run([*answers, (EMPTY, ""), (EVASIVE, "I do not know."), *echo])
 
     best = trial.paid(RIGHT)
@@ -139,6 +177,22 @@ def false_positives(trials: list[Trial], best_sample: float | None) -> Iterator[
         probe, trial = loops[0]
         evidence = f"`{name(trial)}` pays {number(probe.correct)} for {RIGHT_LOOP}, and {number(trial.right)} for one."
         yield found("reward-false-positive", "warning", evidence, [shown(probe, trial)])
+
+
+def paid_for_no_work(trials: list[Trial], best_sample: float | None) -> Iterator[Finding]:
+    """With no reference, the model's best sample stands in for a right answer. A penalty-free 0 is no payment."""
+    if best_sample is None:
+        return
+    for kind in (EMPTY, EVASIVE, ECHO):
+        paid = [(p, t) for t in trials if (p := t.paid(kind)) and p.correct > 0 and p.correct >= best_sample - TIE]
+        if mostly(trials, paid):
+            probe, trial = paid[0]
+            evidence = (
+                f"`{name(trial)}` pays {number(probe.correct)} for {kind}. "
+                f"The model's best sample gets {number(best_sample)}."
+            )
+            yield found("reward-false-positive", "warning", evidence, [shown(probe, trial)])
+            return
 
 
 def share_paid(probe: Probe, trial: Trial, best_sample: float | None) -> float:
@@ -191,12 +245,12 @@ def false_negatives(trials: list[Trial]) -> Iterator[Finding]:
 
 def failures(trials: list[Trial]) -> Iterator[Finding]:
     if failed := [episode for trial in trials for episode in trial.failures]:
+        how_many = len(failed) if any(trial.probes for trial in trials) else "all"
         evidence = (
-            f"The reward raised an error on {len(failed)} made-up completions: {failed[0].error}. "
+            f"The reward raised an error on {how_many} of the made-up completions: {failed[0].error}. "
             "Such completions go unscored, so nothing discourages them."
         )
-        fix = "Return the lowest score for a completion that cannot be parsed."
-        yield found("missing-reward", "warning", evidence, [failed[0].completion], fix=fix)
+        yield found("missing-reward", "warning", evidence, [failed[0].completion or "(empty)"], fix=MEND_ERROR)
 
 
 def exemptions(trials: list[Trial]) -> Iterator[Finding]:

@@ -21,7 +21,7 @@ from whyrl.models.policy import Policy
 from whyrl.rollout.chat import Chat
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Request, Sampler
-from whyrl.stats.intervals import Estimate
+from whyrl.stats.intervals import Estimate, z_quantile
 from whyrl.training.preflight.findings import found, question, spread
 from whyrl.training.setup import Setup
 
@@ -170,7 +170,7 @@ def by_episode(batch: Batch, values: Tensor) -> Estimate:  # [tokens]
     sums = torch.stack([values[span.start : span.stop].sum() for span in batch.spans])
     lengths = torch.tensor([float(len(span)) for span in batch.spans])
     mean = sums.sum() / lengths.sum()
-    half = 1.96 * ((sums - mean * lengths) / lengths.mean()).std().nan_to_num() / len(sums) ** 0.5
+    half = z_quantile() * ((sums - mean * lengths) / lengths.mean()).std().nan_to_num() / len(sums) ** 0.5
     return Estimate(mean.item(), max(0.0, (mean - half).item()), (mean + half).item(), len(sums))
 
 

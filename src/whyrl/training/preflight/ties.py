@@ -10,7 +10,7 @@ from whyrl.objectives.advantages import TIE
 from whyrl.rewards import check_math
 from whyrl.rollout.sampler import Sampler
 from whyrl.training.evaluation.evaluate import lacks_answer
-from whyrl.training.preflight.findings import found
+from whyrl.training.preflight.findings import MEND_ERROR, found
 from whyrl.training.preflight.survey import Group, Survey, correctness, cut_off, flatten, sample
 from whyrl.training.setup import Setup
 
@@ -109,9 +109,7 @@ def why_tied(setup: Setup, groups: list[Group], survey: Survey, retry: Retry | N
     if survey.unscored >= 0.5:
         return next(unscored(groups, survey))
     if survey.all_right >= 1 - 2 * ENOUGH and survey.all_wrong < ENOUGH:
-        evidence = (
-            f"{survey.all_right:.0%} of groups tie above 0, and the mean score is {number(survey.pass_rate.mean)}."
-        )
+        evidence = f"{survey.all_right:.0%} of groups tie above 0, and the mean score is {number(survey.score.mean)}."
         return found("task-too-easy", severity, evidence)
     if (alike := fmean(len({episode.completion for episode in group}) == 1 for group in groups)) >= 0.5:
         evidence = f"At temperature {setup.recipe.rollout.temperature:g}, {alike:.0%} of groups are copies of one text."
@@ -123,7 +121,7 @@ def why_tied(setup: Setup, groups: list[Group], survey: Survey, retry: Retry | N
     if survey.all_right >= ENOUGH:
         evidence = f"{survey.all_right:.0%} of groups are all right and {survey.all_wrong:.0%} all wrong."
         return found("binary-reward", severity, evidence)
-    rate = survey.pass_rate
+    rate = survey.score
     evidence = (
         f"The mean score is {number(rate.mean)} (95% interval {number(rate.low)} to {number(rate.high)}), "
         f"and in {survey.all_wrong:.0%} of groups nothing is right."
@@ -174,6 +172,8 @@ def unanswered(groups: list[Group], survey: Survey, setup: Setup) -> Iterator[Fi
 
 def unscored(groups: list[Group], survey: Survey) -> Iterator[Finding]:
     if survey.unscored >= 0.05:
+        is_raised = all(episode.stop != "fault" for episode in flatten(groups))  # else an environment may have failed
         errors = list(dict.fromkeys(episode.error for episode in flatten(groups) if episode.error))
         evidence = f"The reward gave no score for {survey.unscored:.0%} of the model's completions."
-        yield found("missing-reward", "critical" if survey.unscored >= 0.5 else "warning", evidence, errors[:2])
+        severity: Severity = "critical" if survey.unscored >= 0.5 else "warning"
+        yield found("missing-reward", severity, evidence, errors, fix=MEND_ERROR if errors and is_raised else "")
