@@ -22,7 +22,7 @@ def main() -> None:
     cases = [json.loads(line) for line in arguments.cases.read_text(encoding="utf-8").splitlines() if line.strip()]
     first = top_five = 0
     for case in cases:
-        found = [match.entry.id for match in explain(case["symptom"])]
+        found = [match.id for match in explain(case["symptom"])]
         right = [id in case["answers"] for id in found]
         first += any(right[:1])
         top_five += any(right[:5])

@@ -3,10 +3,10 @@
 python scripts/catalogue_page.py
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from whyrl.doctor.catalogue import AREAS, EVIDENCE, FRAMEWORKS, Entry, entries
+from whyrl.doctor.catalogue import AREAS, EVIDENCE, FRAMEWORKS, PLACES, Entry, entries
 
 PAGE = Path(__file__).parents[1] / "docs" / "catalogue.md"
 
@@ -34,8 +34,9 @@ characters is refused. The search is lexical, and uses no network and no model.
 | `--framework NAME` | show the settings of `whyrl`, `trl`, `unsloth` (the same as TRL's) or `verl` only |
 | `--json` | print `{"matches": [...]}`, best first |
 
-A match has `id`, `score` (relative to the best, not a probability), `kind` (`symptom`, `cause` or `normal`), `title`,
-`summary`, `mechanism`, `check`, `abnormal`, `fix`, `settings`, `causes`, `evidence` and `sources`.
+A match has `id`, `kind` (`symptom`, `cause` or `normal`), `title`, `summary`, `mechanism`, `check`, `worry_if` (of a
+normal thing, else `null`), `fix`, `settings` (the fix under `whyrl`, `trl` and `verl`), `causes` (likeliest first),
+`basis` ([its grade of evidence](#reading-an-entry)) and `sources`.
 
 ### How often it is right
 
@@ -45,8 +46,9 @@ A match has `id`, `score` (relative to the best, not a probability), `kind` (`sy
 | 106 used in development | 88 | 106 |
 
 All were written and labelled by a model, most from public bug reports. The held-out ones are not in this repository,
-and were not read while the search was built. The development cases overstate accuracy.
-`python benchmarks/explain_recall.py [CASES.jsonl]` scores them, or cases of your own. The search does best with a
+and were not read while the search was built; a few phrases have been added since they were scored.
+The development cases overstate accuracy.
+`python benchmarks/explain_recall.py` scores them, or a file of your own cases. The search does best with a
 metric's name and what it does, and worst with figures of speech.
 
 ## Reading an entry
@@ -67,10 +69,9 @@ def _blocks() -> Iterator[str]:
     normal = [entry for entry in entries() if entry.kind == "normal"]
     yield HEAD
     yield "## What do you see?"
-    yield _table(("symptom", "usual causes"), [(_link(e.id, e.title), _links(e.causes)) for e in symptoms])
-    yield _table(("usually normal", "worry if"), [(_link(e.id, e.title), e.abnormal) for e in normal])
+    yield _table(("in", "you see", "id"), _index([*symptoms, *normal]))
     yield GUIDE
-    yield _table(("evidence", "means"), list(EVIDENCE.items()))
+    yield _table(("evidence", "means"), EVIDENCE.items())
     causes = {f"Causes: {area}": [entry for entry in entries() if entry.area == area] for area in AREAS}
     for heading, members in {"Symptoms": symptoms, **causes, "Not failures": normal}.items():
         yield f"## {heading}"
@@ -79,6 +80,13 @@ def _blocks() -> Iterator[str]:
             yield f"**{entry.title}.** {entry.summary}"
             yield entry.mechanism
             yield "\n".join(_facts(entry))
+
+
+def _index(seen: list[Entry]) -> Iterator[tuple[str, ...]]:
+    for place in PLACES:
+        for row, entry in enumerate(entry for entry in seen if entry.seen_in == place):
+            comfort = " *(usually normal)*" if entry.kind == "normal" else ""
+            yield "" if row else f"**{place}**", entry.title + comfort, _links([entry.id])
 
 
 def _facts(entry: Entry) -> Iterator[str]:
@@ -92,21 +100,17 @@ def _facts(entry: Entry) -> Iterator[str]:
     yield f"- **Fix:** {entry.fix}"
     yield from (f"  - {FRAMEWORKS[name]}: {settings}" for name, settings in entry.settings.items())
     if entry.lab:
-        yield f"- **Reproduce it:** `whyrl lab {entry.lab} --out DIR`"
+        yield f"- **Reproduce it:** `whyrl lab {entry.lab} --out runs/{entry.lab}`"
     links = [f"[{url.removeprefix('https://').removeprefix('github.com/')}]({url})" for url in entry.links]
-    yield f"- **Evidence:** {entry.evidence}. {'; '.join(filter(None, [entry.chapters, *links]))}"
+    yield f"- **Evidence:** {entry.evidence}. {'; '.join(filter(None, [entry.chapters, *links]))}".rstrip()
 
 
-def _table(header: tuple[str, str], rows: list[tuple[str, str]]) -> str:
-    return "\n".join(f"| {left} | {right} |" for left, right in [header, ("---", "---"), *rows])
-
-
-def _link(id: str, text: str) -> str:
-    return f"[{text}](#{id})"
+def _table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ("---",) * len(header), *rows])
 
 
 def _links(ids: list[str]) -> str:
-    return ", ".join(_link(id, id) for id in ids)
+    return ", ".join(f"[{id}](#{id})" for id in ids)
 
 
 if __name__ == "__main__":

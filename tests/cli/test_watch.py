@@ -108,7 +108,7 @@ def test_a_posted_alert_mentions_nobody_and_fits_discord(server):
 
 @pytest.mark.parametrize("status", [500, None], ids=["refuses", "hangs"])
 def test_a_failing_webhook_is_tried_three_times_and_its_url_is_never_shown(server, status, monkeypatch, capsys):
-    monkeypatch.setattr(webhook, "TIMEOUT", 0.3)
+    monkeypatch.setattr(webhook, "TIMEOUT", 0.1 if status is None else 60)
     server.status = status
     hook = webhook.Webhook(server.url)
     hook.outbox.append(Alerts().new(*made.broken())[0])
@@ -120,8 +120,7 @@ def test_a_failing_webhook_is_tried_three_times_and_its_url_is_never_shown(serve
     assert not hook.outbox
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_the_command_follows_a_log_posts_and_ends_with_the_verdict(tmp_path, server, stop):
+def test_the_command_follows_a_log_posts_and_ends_with_the_verdict(tmp_path, server):
     log = tmp_path / "train.jsonl"
     log.write_text("".join(LINES[:50]))
     command = [sys.executable, "-m", "whyrl", "doctor", log, "--watch", "--json", "--webhook", server.url]
@@ -131,7 +130,7 @@ def test_the_command_follows_a_log_posts_and_ends_with_the_verdict(tmp_path, ser
             with log.open("a") as file:
                 file.write("".join(LINES[50:]))
             alerted = alerts_in(process.stdout.readline())
-            process.send_signal(stop)
+            process.send_signal(signal.SIGTERM)  # which the watch turns into Ctrl-C
             out, err = process.communicate(timeout=60)
         finally:
             process.kill()

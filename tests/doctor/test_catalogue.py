@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 
 def quoted_settings(framework):
     """What stands in backticks in each entry's settings, leaving out flags and calls."""
-    for each in entries():
+    for each in [*entries(), *(each.given("reward-collapse") for each in entries() if each.when_unstable)]:
         quoted = re.findall(r"`([^`]+)`", each.settings.get(framework, ""))
         yield each.id, [code for code in quoted if re.fullmatch(r"[a-z][\w.]*( ?=.+)?", code)]
 
@@ -36,9 +36,10 @@ def test_every_entry_is_complete():
     for each in entries():
         assert re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", each.id)
         assert all(text.endswith(".") for text in (each.summary, each.mechanism, each.check, each.fix)), each.id
-        assert each.title and each.described_as and each.sources, each.id
+        assert each.title and each.described_as and (each.sources or each.evidence == "derived"), each.id
         assert each.settings.keys() <= catalogue.FRAMEWORKS.keys(), each.id
         assert bool(each.causes) == (each.kind == "symptom"), each.id
+        assert (each.seen_in in catalogue.PLACES) == (each.kind != "cause"), each.id
         assert bool(each.abnormal) == (each.kind == "normal"), each.id
         assert all(re.fullmatch(r"Ch \d+|https://\S+", source) for source in each.sources), each.id
 
@@ -73,6 +74,12 @@ def test_the_fix_is_in_the_frameworks_own_settings():
     assert "max_completion_length" not in cap.fix_for("verl")
     assert cap.fix_for("Unsloth") == cap.fix_for("trl")
     assert cap.fix_for("home-made") == cap.fix
+
+
+def test_a_rate_is_called_too_low_only_in_a_run_that_stands_still():
+    rate = entry("learning-rate")
+    assert "raise it" in rate.given("no-learning").fix
+    assert "raise it" not in rate.given("reward-collapse").fix_for("trl")
 
 
 def test_whyrl_accepts_the_settings_that_are_advised():

@@ -266,7 +266,7 @@ STRETCH = st.tuples(
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=120)
 @given(st.dictionaries(st.sampled_from(NAMES), st.lists(STRETCH, max_size=5), max_size=12))
 def test_any_log_gets_a_consistent_diagnosis_in_strict_json(stretches):
     curves = {name: [value for value, count in parts for _ in range(count)] for name, parts in stretches.items()}

@@ -5,6 +5,7 @@ import pytest
 import view_fixtures as made
 from rich.console import Console
 
+from whyrl.doctor.diagnosis import NO_EVIDENCE
 from whyrl.report import terminal, words
 from whyrl.report.findings import render_findings
 
@@ -67,6 +68,7 @@ def test_many_runs_take_a_row_each():
     rows = printed(terminal.show_table, runs, diagnoses).splitlines()[1:4]
     assert [row.split()[:2] for row in rows] == [["BROKEN", "run-a"], ["HEALTHY", "run-b"], ["INCONCLUSIVE", "empty"]]
     assert "entropy-explosion@60 +1" in rows[0]
+    assert printed(terminal.show_table, runs, diagnoses, width=100).splitlines()[1].endswith("learning-rate")
 
 
 def test_findings_render_without_a_run():
@@ -74,6 +76,29 @@ def test_findings_render_without_a_run():
     assert text.splitlines()[0] == "critical reward-collapse"
     assert "Check for learning-rate" in text
     assert "off-policy-drift" not in text
+
+
+def test_a_fix_is_given_once_however_many_findings_share_it():
+    text = printed(Console.print, render_findings(made.broken()[1].findings, causes=1))
+    assert (text.count("Cause learning-rate"), text.count("Fix for learning-rate")) == (2, 1)
+
+
+def test_beside_a_cause_with_evidence_a_guess_is_only_named():
+    run, diagnosis = made.broken()
+    finding = made.finding()
+    causes = [finding.causes[0], replace(finding.causes[1], why=NO_EVIDENCE)]
+    text = printed(terminal.show, run, replace(diagnosis, findings=[replace(finding, causes=causes)]), width=100)
+    assert "Less likely off-policy-drift" in text
+    assert "Fix for off-policy-drift" not in text
+    assert text.endswith("whyrl explain learning-rate\n")
+
+
+def test_a_suspected_schedule_comes_early_and_signals_that_add_nothing_last():
+    run, diagnosis = made.broken()
+    more = {"reward/only": run.signals["reward"], "truncated": made.signal([0] * 9), "lr": made.signal(range(9))}
+    names = words.signals_to_show([replace(run, signals=run.signals | more)], diagnosis.findings)
+    assert names[:3] == ["reward", "entropy", "lr"]
+    assert set(names[-2:]) == {"reward/only", "truncated"}
 
 
 def test_a_cause_is_listed_once_and_critical_findings_lead():

@@ -21,7 +21,7 @@ def doctor(
         int | None, typer.Option(metavar="STEP", min=0, help="Judge from what was known at this step.")
     ] = None,
     maps: Annotated[
-        list[str] | None, typer.Option("--map", metavar="KEY=SIGNAL", help="Read a key as a signal. Repeatable.")
+        list[str] | None, typer.Option("--map", metavar="KEY=SIGNAL", help="Read a key as a signal. May be repeated.")
     ] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Follow the logs, and alert once for each finding.")] = False,
     webhook: Annotated[

@@ -93,7 +93,8 @@ class Watch:
         if not news:
             return
         if self.request.as_json:
-            print_json({**visit.document(), "alerts": alerts}, one_line=True)
+            told = [{"run": alert.run, "step": alert.step, "finding": alert.finding} for alert in alerts]
+            print_json({**visit.document(), "alerts": told}, one_line=True)
         else:
             for run, diagnosis in news:
                 _print_news(run, diagnosis, [alert for alert in alerts if alert.run == run.name])

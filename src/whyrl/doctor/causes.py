@@ -267,6 +267,6 @@ def _signatures(case: Case) -> list[tuple[str, int, str]]:
 
 
 def _cause(cause: str, reasons: list[str], case: Case) -> Cause:
-    entry = catalogue.entry(cause)
+    entry = catalogue.entry(cause).given(case.finding.id)
     why = f"Here {'; '.join(reasons)}." if reasons else NO_EVIDENCE
     return Cause(cause, why, entry.check, entry.fix_for(case.chart.run.framework))

@@ -5,7 +5,6 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass
 from functools import cache
 
 from whyrl.doctor import catalogue
@@ -26,13 +25,7 @@ CAUSE_PRIOR = 0.9  # words that fit a symptom and one of its causes equally do n
 WEAKEST = 0.2  # of the best score
 
 
-@dataclass(frozen=True)
-class Match:
-    entry: Entry
-    score: float  # relative to the best match, which has 1
-
-
-def explain(query: str) -> list[Match]:
+def explain(query: str) -> list[Entry]:
     """The likeliest entries, best first. Empty if the query is about nothing in the catalogue."""
     if not query.strip():
         raise InputError('Nothing to explain. Say what you see, as in: whyrl explain "reward is flat"')
@@ -77,9 +70,9 @@ def _spread(scores: dict[str, float]) -> dict[str, float]:
     return lifted
 
 
-def _best(scores: dict[str, float], weakest: float) -> list[Match]:
+def _best(scores: dict[str, float], weakest: float) -> list[Entry]:
     ranked = sorted(_relative(scores).items(), key=lambda pair: -pair[1])[:MATCHES]
-    return [Match(catalogue.entry(id), score) for id, score in ranked if score > weakest]
+    return [catalogue.entry(id) for id, score in ranked if score > weakest]
 
 
 def _relative(scores: dict[str, float]) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 from whyrl.doctor.chart import LIKELY, Chart
 from whyrl.doctor.diagnosis import Finding
-from whyrl.doctor.wording import counted, moved
+from whyrl.doctor.wording import moved
 
 
 def tell(chart: Chart, findings: list[Finding]) -> list[str]:
@@ -30,6 +30,4 @@ def _progress(chart: Chart, trouble: int | None) -> list[str]:
 def _when(step: int | None, previous: int | None) -> str:
     if step is None:
         return ""
-    if previous is None:
-        return f"Step {step}: "
-    return "With it: " if step == previous else f"Step {step}, {counted(step - previous, 'step')} later: "
+    return "With it: " if step == previous else f"Step {step}: "

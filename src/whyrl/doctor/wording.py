@@ -1,13 +1,22 @@
 """Numbers and quotations as findings print them."""
 
+import math
+
 from whyrl.stats.series import Change
 
 QUOTE_LENGTH = 240
 SUBJECTS = {"teacher_kl": "Teacher KL", "grad_norm": "The gradient norm", "kl": "KL"}
 
 
-def number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value + 0.0:.3g}"
+def number(value: float | None) -> str:
+    """Three significant digits, in at most nine characters."""
+    if value is None:
+        return "-"
+    if math.isnan(value):
+        return "NaN"
+    if 999.5 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    return f"{value + 0.0:.3g}"  # adding 0 turns -0 into 0
 
 
 def moved(change: Change) -> str:

@@ -1,20 +1,28 @@
 """Findings and their causes on a terminal."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Finding
 from whyrl.report import words
-from whyrl.report.text import COLOURS, Trimmed, hanging, indented, line
+from whyrl.report.text import COLOURS, Trimmed, hanging, indented, line, with_code
 
 
 def render_findings(findings: Sequence[Finding], *, causes: int | None = None) -> RenderableType:
-    """Each finding with its evidence, its examples and its likeliest `causes` (by default, all)."""
+    """Each finding with its evidence, its examples and its likeliest `causes` (by default, all).
+
+    One fault makes many findings, so a cause's check and fix are given only where it first comes up.
+    """
     blocks: list[RenderableType] = []
+    advised: set[tuple[str, str]] = set()
     for finding in findings:
-        body = Group(line(finding.evidence), render_examples(finding.examples), render_causes(finding.causes[:causes]))
+        likeliest = finding.causes[:causes]
+        shown = [replace(each, check="", fix="") if (each.id, each.fix) in advised else each for each in likeliest]
+        advised.update((each.id, each.fix) for each in likeliest)
+        body = Group(line(finding.evidence), render_examples(finding.examples), render_causes(shown))
         blocks += [Text(), _headline(finding), indented(body)]
     return Trimmed(Group(*blocks[1:]))
 
@@ -31,10 +39,8 @@ def render_causes(causes: Sequence[Cause]) -> RenderableType:
         kind = "Guess" if cause.why == NO_EVIDENCE else "Cause"
         rows.append((Text(f"{kind} {rank}" if len(causes) > 1 else kind, "bold"), why))
         for label, text in (("check", cause.check), ("fix", cause.fix)):
-            advice = line(text)
-            advice.highlight_regex("`[^`]+`", "cyan")
-            if advice:
-                rows.append((Text(label, "dim"), advice))
+            if text:
+                rows.append((Text(label, "dim"), with_code(line(text))))
     return hanging(rows)
 
 

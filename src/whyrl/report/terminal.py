@@ -8,7 +8,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from whyrl.doctor.diagnosis import Diagnosis, Finding
+from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Diagnosis, Finding
 from whyrl.report import words
 from whyrl.report.curves import ends
 from whyrl.report.findings import render_causes, render_examples, render_findings
@@ -35,7 +35,7 @@ class Room:
 
 # From most to least. The likeliest cause, with its check and fix, is never left out.
 ROOMS = (
-    Room(signals=12, story=8, causes=3, examples=2, notes=4),
+    Room(signals=8, story=8, causes=3, examples=2, notes=4),
     Room(signals=8, story=6, causes=3, examples=1, notes=2),
     Room(signals=8, story=6, causes=2, examples=1, notes=2),
     Room(signals=6, story=4, causes=2, examples=1, notes=1),
@@ -84,9 +84,12 @@ def _one_screen(
     quotes = [example for each in words.gravest_first(words.serious(diagnosis.findings)) for example in each.examples]
     if story:
         yield Group(_story(story), render_examples(quotes[: room.examples], limit=options.max_width * 3 // 2))
-    if suspects := words.suspects(diagnosis.findings)[: room.causes]:
-        yield render_causes([suspect.cause for suspect in suspects])
-    yield _footer(run, diagnosis, names, room, options.max_width)
+    causes = [suspect.cause for suspect in words.suspects(diagnosis.findings)]
+    # Beside a cause with evidence, a guess is worth its name and no more.
+    likeliest = ([cause for cause in causes if cause.why != NO_EVIDENCE] or causes)[: room.causes]
+    if likeliest:
+        yield render_causes(likeliest)
+    yield _footer(run, diagnosis, names, causes, len(likeliest), room, options.max_width)
 
 
 def _everything(
@@ -144,16 +147,19 @@ def _story(story: list[str]) -> Table:
     return hanging((Text("-", "dim"), line(sentence)) for sentence in story)
 
 
-def _footer(run: Run, diagnosis: Diagnosis, names: list[str], room: Room, width: int) -> Table:
+def _footer(
+    run: Run, diagnosis: Diagnosis, names: list[str], causes: list[Cause], shown: int, room: Room, width: int
+) -> Table:
     width -= len("Not checked ")
     keys = [f"{run.signals[name].key}={name}" for name in names if run.signals[name].key != name]
     rows = [
         ("Findings", Text(", ").join(map(_tag, words.serious(diagnosis.findings)))),
+        ("Less likely", _as_many_as_fit([cause.id for cause in causes[shown:]] if room.gaps else [], width)),
         ("Harmless", _as_many_as_fit([each.id for each in diagnosis.findings if each.severity == "info"], width)),
         ("Not checked", _as_many_as_fit([each.id for each in diagnosis.unchecked], width)),
         ("Keys", _as_many_as_fit(keys, width * 3 // 2 if room.gaps else width)),
         *(("Note", line(note)) for note in diagnosis.notes[: room.notes]),
-        ("More", Text("--verbose, --html FILE, whyrl explain ID", "dim")),
+        ("More", Text(f"--verbose, --html FILE, whyrl explain {causes[0].id if causes else 'ID'}", "dim")),
     ]
     return hanging((Text(label, "dim"), text) for label, text in rows if text)
 
@@ -176,7 +182,8 @@ def show_table(console: Console, runs: list[Run], diagnoses: list[Diagnosis]) ->
     """Several runs, a row each."""
     width = min(console.width, MAX_WIDTH)
     table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
-    for heading in ("verdict", "run", "score", "", "finding@step"):
+    has_causes = width >= 100
+    for heading in ("verdict", "run", "score", "", "finding@step", *["likeliest cause"] * has_causes):
         table.add_column(heading, no_wrap=True, overflow="crop")
     for run, diagnosis in zip(runs, diagnoses, strict=True):
         course, levels = Text(), Text()
@@ -187,6 +194,8 @@ def show_table(console: Console, runs: list[Run], diagnoses: list[Diagnosis]) ->
         findings = words.gravest_first(words.serious(diagnosis.findings))
         others = Text(f" +{len(findings) - 1}" if len(findings) > 1 else "", "dim")
         gravest = _tag(findings[0]) + others if findings else Text()
-        table.add_row(badge(diagnosis.verdict), cut(diagnosis.name, max(12, width - 62)), course, levels, gravest)
+        name = cut(diagnosis.name, max(12, width - (84 if has_causes else 62)))
+        causes = [Text(each.cause.id) for each in words.suspects(findings)[:1] if each.cause.why != NO_EVIDENCE]
+        table.add_row(badge(diagnosis.verdict), name, course, levels, gravest, *causes * has_causes)
     console.print(Trimmed(table), width=width)
     console.print(Text("\nMore: --verbose for each run in full, --html FILE to overlay them", "dim"))

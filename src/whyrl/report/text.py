@@ -42,6 +42,12 @@ def line(text: str, style: str = "") -> Text:
     return Text(printable(" ".join(text.split())), style=style, overflow="fold")
 
 
+def with_code(text: Text) -> Text:
+    """Colours what stands in backticks, which is how advice names a setting."""
+    text.highlight_regex("`[^`]+`", "cyan")
+    return text
+
+
 def cut(text: str, width: int) -> Text:
     """Cuts the middle, as names differ at either end."""
     shown = line(text).plain

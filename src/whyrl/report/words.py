@@ -1,10 +1,12 @@
 """What the terminal, the page and the postmortem all say, so that they say it alike."""
 
-import math
 from dataclasses import dataclass
+
+import numpy as np
 
 from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Diagnosis, Finding
+from whyrl.doctor.wording import number as number
 from whyrl.runs import Run
 from whyrl.runs.signals import FAMILIES, LAYER, SIGNALS
 
@@ -39,7 +41,7 @@ def advice(diagnosis: Diagnosis) -> str:
     if diagnosis.last_good_step is None or diagnosis.verdict == "healthy":
         return action
     if diagnosis.action == "rollback":
-        return f"Roll back to step {diagnosis.last_good_step}, the last good one, and fix the cause."
+        return f"Roll back to step {diagnosis.last_good_step} or earlier, and fix the cause."
     return f"{action} Last good step: {diagnosis.last_good_step}.".strip()
 
 
@@ -96,14 +98,30 @@ def signals_to_show(runs: list[Run], findings: list[Finding]) -> list[str]:
     """
     troubles = serious(findings)
     telling = [name for finding in (*troubles[:1], *gravest_first(troubles)) for name in finding.signals[:1]]
-    order = list(dict.fromkeys(["reward", *telling, *READING_ORDER, "reward/", *SIGNALS]))
+    blamed = ["lr"] if _schedule_is_suspect(runs, findings) else []
+    order = list(dict.fromkeys(["reward", *telling[:2], *blamed, *telling, *READING_ORDER, "reward/", *SIGNALS]))
 
     def place(name: str) -> int:
+        if name not in (*telling, "reward") and all(_says_nothing_new(run, name) for run in runs):
+            return len(order) + 1
         family = name.partition("/")[0]
         return next((order.index(key) for key in (name, f"{family}/", family) if key in order), len(order))
 
     names = dict.fromkeys(name for run in runs for name in run.signals)
     return sorted((name for name in names if name in telling or not is_per_layer(name)), key=place)
+
+
+def _says_nothing_new(run: Run, name: str) -> bool:
+    """It is missing, always 0, or the reward's only component."""
+    signal, reward = run.signals.get(name), run.signals.get("reward")
+    if signal is None or not signal.values.any():
+        return True
+    return reward is not None and np.array_equal(signal.values, reward.values)
+
+
+def _schedule_is_suspect(runs: list[Run], findings: list[Finding]) -> bool:
+    varies = any("lr" in run.signals and np.ptp(run.signals["lr"].values) > 0 for run in runs)
+    return varies and any(each.cause.id == "learning-rate" for each in suspects(findings)[:1])
 
 
 def is_per_layer(name: str) -> bool:
@@ -140,17 +158,6 @@ def steps(first: int, last: int) -> str:
 def extent(run: Run) -> str:
     logged = span(run)
     return steps(*logged) if logged else "no steps"
-
-
-def number(value: float | None) -> str:
-    """Three significant digits, in at most nine characters."""
-    if value is None:
-        return "-"
-    if math.isnan(value):
-        return "NaN"
-    if 999.5 <= abs(value) < 1e6:
-        return f"{value:,.0f}"
-    return f"{value + 0.0:.3g}"  # adding 0 turns -0 into 0
 
 
 def abridge(text: str, limit: int) -> str:

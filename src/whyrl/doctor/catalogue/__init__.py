@@ -4,16 +4,28 @@ The entries are the TOML files in this folder, a table for each id. A file's nam
 """
 
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 Kind = Literal["symptom", "cause", "normal"]
 Evidence = Literal["derived", "replicated", "reported", "single-study"]
 
 # Where causes lie, in the order in which to check them: the cheap and common ones first.
 AREAS = ("data", "reward", "evaluation", "seams", "infrastructure", "configuration")
+
+# Where symptoms show, in the order of the page's index.
+PLACES = (
+    "reward",
+    "held-out score",
+    "entropy",
+    "answers",
+    "loss, KL, gradient",
+    "agents",
+    "experts, teachers",
+    "the job",
+)
 
 BOOK = "What Broke & Why (Verma, 2026)"
 
@@ -44,8 +56,11 @@ class Entry:
     settings: dict[str, str] = field(default_factory=dict)  # the fix, by key of FRAMEWORKS
     causes: list[str] = field(default_factory=list)  # of a symptom, likeliest first
     signatures: list[str] = field(default_factory=list)  # regexes for error lines; case matters
+    seen_in: str = ""  # of a symptom or a normal thing: one of PLACES
     abnormal: str = ""  # of a normal thing: when to worry after all
     lab: str = ""  # the `whyrl lab` case that reproduces it
+    # Of a cause that can err either way: the check, fix and settings for a run that moved too much, not too little.
+    when_unstable: dict[str, Any] = field(default_factory=dict)
 
     @property
     def chapters(self) -> str:
@@ -56,6 +71,10 @@ class Entry:
     @property
     def links(self) -> list[str]:
         return [source for source in self.sources if source.startswith("https://")]
+
+    def given(self, symptom: str) -> "Entry":
+        """The cause, with its advice narrowed to a run that shows this symptom."""
+        return self if symptom == "no-learning" else replace(self, **self.when_unstable)
 
     def fix_for(self, framework: str) -> str:
         """The general fix, then the framework's own settings where the entry has them."""

@@ -145,7 +145,7 @@ def eval_regression(chart: Chart) -> Iterator[Finding]:
     deep = [fall for fall in falls.values() if _is_deep(fall)]
     # One set among several that hold is forgetting, which is worth a look but not a rollback.
     severity: Severity = "critical" if 2 * len(deep) > len(chart.evals) else "warning"
-    told = [f"{name} {moved(fall)}, {fall.z:.0f} times its error" for name, fall in list(falls.items())[:3]]
+    told = [f"{name} {moved(fall)}, by {fall.z:.0f} standard errors" for name, fall in list(falls.items())[:3]]
     more = f", and {len(falls) - 3} more sets fell" if len(falls) > 3 else ""
     onset = min(fall.onset for fall in falls.values())
     yield Finding("eval-regression", severity, onset, f"{'; '.join(told)}{more}.", signals=list(falls))
