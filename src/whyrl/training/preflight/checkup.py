@@ -30,6 +30,7 @@ from whyrl.training.preflight.rewards import probe_reward, require_working_rewar
 from whyrl.training.preflight.survey import Group, Survey, flatten, sample, summarise
 from whyrl.training.preflight.teacher import TASKS, TeacherSurvey, judge_losses, judge_teacher, survey_teacher
 from whyrl.training.preflight.ties import ENOUGH, judge_signal
+from whyrl.training.preflight.tools import broken_tools
 from whyrl.training.preflight.verifier import try_verifier
 from whyrl.training.sampling.collect import collect, disagrees, draw
 from whyrl.training.sampling.samplers import open_sampler
@@ -137,7 +138,7 @@ def examine_start(
     groups = [] if is_sft else explore(setup, sampler, prompts if is_rewarded else GROUPS, tell)
     survey = summarise(setup, groups) if is_rewarded else None
     instructive = [group[0].problem for group in groups if is_rewarded and disagrees(group)]
-    findings = probe_reward(setup, flatten(groups))
+    findings = [*probe_reward(setup, flatten(groups)), *broken_tools(flatten(groups))]
     if learner.teacher and recipe.algorithm.sampling != "dynamic":  # ties starve it only if they are dropped
         findings += judge_losses(setup, flatten(groups))
     elif survey:

@@ -12,6 +12,7 @@ from whyrl.rollout.sampler import Sampler
 from whyrl.training.evaluation.evaluate import lacks_answer
 from whyrl.training.preflight.findings import MEND_ERROR, found
 from whyrl.training.preflight.survey import Group, Survey, correctness, cut_off, flatten, sample
+from whyrl.training.preflight.tools import tool_use
 from whyrl.training.setup import Setup
 
 ENOUGH = 0.2  # of groups must disagree. Groups of 8 reach it at an even pass rate of 3%
@@ -130,7 +131,7 @@ def why_tied(setup: Setup, groups: list[Group], survey: Survey, retry: Retry | N
         evidence += f" Allowed {retry.max_tokens} tokens, {retry.rescued} of {len(retry.before)} groups do better."
     example = min(flatten(groups), key=lambda episode: (episode.stop == "length", episode.reward or 0))
     answer = f" (the answer is {example.problem.answer})" if example.problem.answer else ""
-    return found("task-too-hard", severity, evidence, [example.completion + answer])
+    return found("task-too-hard", severity, evidence + tool_use(flatten(groups)), [example.completion + answer])
 
 
 def refused_answers(setup: Setup, groups: list[Group]) -> list[str]:
