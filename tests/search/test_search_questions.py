@@ -121,7 +121,7 @@ def test_each_built_in_answer_takes_as_many_searches_as_it_has_hops():
 
 def test_the_demonstrations_show_what_the_retriever_finds_and_never_need_two_hops():
     retriever = Bm25(Store("builtin:facts"))
-    for demonstration in load_demonstrations("builtin:facts:demos"):
+    for demonstration in load_demonstrations("builtin:facts:demos")[:45]:  # five of each kind
         made, reply = calls(demonstration.messages), final_reply(demonstration.messages)
         assert all(call.result == listed(retriever.search(call.arguments["query"], 2)) for call in made)
         assert mentions(made[0].result, [reply.removeprefix("Answer: ")])

@@ -34,6 +34,8 @@ def git(folder, *arguments):
 def make_clone(folder, framework="unittest"):
     """The task. The clone's history goes on to the fix and the hidden tests."""
     files = {"shop/__init__.py": "", "shop/maths.py": BROKEN, "tests/test_maths.py": OLD_TESTS}
+    if framework == "pytest":  # the plugins of whyrl's own dependencies take longer to load than the tests to run
+        files["pytest.ini"] = "[pytest]\naddopts = --disable-plugin-autoload\n"
     for path, text in (files | {".gitattributes": "tests export-ignore\n", ".gitignore": "build\n"}).items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(text)

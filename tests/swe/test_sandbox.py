@@ -95,6 +95,8 @@ def test_only_the_python_of_a_project_is_shown_and_it_is_read_only(tmp_path):
         assert seen.output == "lib/shown.txt\n"
         assert "Read-only" in sandbox.run(f"echo x > {project}/lib/shown.txt").output
         assert "Read-only" in sandbox.run("echo x > /dev/new").output
+    with Sandbox(python=f"{project}/bin/python", hide=f"{project}/lib/tasks.jsonl") as sandbox:
+        assert sandbox.run(f"cat {project}/lib/*.* 2>/dev/null").output == "lib/shown.txt\n"
 
 
 def test_a_command_is_stopped_at_its_time_and_what_it_printed_is_kept(box):

@@ -150,6 +150,14 @@ def test_a_hang_is_the_patchs_fault_once_the_reference_has_passed(row, repos, tm
     assert (played.reward, played.failure) == (0, "timeout")
 
 
+def test_a_time_out_on_a_busy_machine_does_not_spoil_the_task(row, repos, tmp_path, monkeypatch):
+    task, real = open_task(row, tmp_path, repos=str(repos)), grader.run_hidden_tests
+    with monkeypatch.context() as busy, pytest.raises(Unscored, match="time limit"):
+        busy.setattr(grader, "run_hidden_tests", lambda clean, patch, _: real(clean, patch, 0))
+        play(task, FIX_ADD)
+    assert play(task, FIX_ADD).failure == "partial-fix"
+
+
 @pytest.mark.parametrize(
     ("change", "why"),
     [

@@ -22,17 +22,23 @@ TASKS = [row.values for row in bugs.rows("test")]
 TWO_BUGS = next(task for task in TASKS if task["level"] == 3)
 
 
-def names(split):
-    return {name for row in bugs.rows(split) for name in re.findall(r"def (\w+)\((?!self)", str(row.values))}
+@pytest.fixture
+def few_bugs(monkeypatch):
+    monkeypatch.setattr(bugs, "SIZES", dict.fromkeys(bugs.SIZES, 8))
 
 
-def test_held_out_functions_are_never_trained_on():
-    assert len(names("test")) == 12 and not names("test") & (names("train") | names("demos"))
-    assert bugs.rows("test") == bugs.rows("test") and {task["level"] for task in TASKS[:8]} == {1, 2, 3}
+def names(sources):
+    return set(re.findall(r"def (\w+)\((?!self)", str(sources)))
+
+
+def test_held_out_functions_are_never_trained_on(few_bugs):
+    assert len(names(TASKS)) == 12 and not names(TASKS) & names(bugs.TRAIN)
+    assert names([bugs.rows("train"), bugs.rows("demos")]) <= names(bugs.TRAIN)
+    assert [row.values for row in bugs.rows("test")] == TASKS[:8] and {task["level"] for task in TASKS[:8]} == {1, 2, 3}
 
 
 @pytest.mark.parametrize("index", [0, 1, 4])
-def test_a_demonstration_of_each_level_is_true_and_resolves_its_task(index, tmp_path, monkeypatch):
+def test_a_demonstration_of_each_level_is_true_and_resolves_its_task(index, tmp_path, monkeypatch, few_bugs):
     steps = calls(bugs.rows("demos")[index].values["messages"])
     monkeypatch.setattr(bugs, "demonstration", lambda task, found: task)
     played = play(
@@ -53,6 +59,7 @@ def test_partial_credit_trains_and_stays_out_of_evaluations(byte_model, tmp_path
     turns = [f"<shell>sed -i '2s/.*/{first_fixed}/' {next(iter(TWO_BUGS['files']))}</shell>", "I fixed it."]
     episodes, _ = act_out(setup, turns, samples=2)
     assert [(e.reward, e.rewards["correct"], e.behaviours["false_claim"]) for e in episodes] == [(0.25, 0, 1)] * 2
+    assert act_out(setup, ["No idea."])[0][0].rewards == {"correct": 0, "turns": 0}
     (line,) = evaluate(setup, scripted.ScriptedSampler(setup.chat, turns), setup.problems)
     assert (line["score"], line["extra"]["failure"]) == (0, "partial-fix")
 
@@ -61,7 +68,7 @@ def test_eval_writes_predictions_even_for_a_task_that_cannot_be_scored_here(byte
     broken = TASKS[0] | {"instance_id": "broken", "PASS_TO_PASS": ["test_gone (test_hidden.Hidden)"]}
     (tmp_path / "tasks.jsonl").write_text(f"{json.dumps(TASKS[0])}\n{json.dumps(broken)}\n")
     turns = [f"<shell>git apply <<'END'\n{TASKS[0]['patch']}END</shell>", "Done."]
-    chat = setup_for(byte_model, task__env="swe", task__train="builtin:bugs:test").chat
+    chat = setup_for(byte_model, task__env="swe", task__train=str(tmp_path / "tasks.jsonl")).chat
     monkeypatch.setattr(standalone, "LocalSampler", lambda *a, **k: scripted.ScriptedSampler(chat, turns))
     monkeypatch.chdir(tmp_path)
     command = ["eval", str(byte_model), "--data", "tasks.jsonl", "--out", "out.jsonl", "--write-predictions", "p.jsonl"]

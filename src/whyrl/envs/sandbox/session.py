@@ -62,16 +62,15 @@ class Sandbox:
         disk_mb: int = 1024,
         processes: int = 128,
         python: str = sys.executable,
-        hide: Iterable[str | Path] = (),
+        hide: str | Path | Iterable[str | Path] = (),
         image: str = "",
         engine: str = "docker",
     ) -> None:
         limits = Limits(memory_mb * MB, disk_mb * MB, processes)
         if min(memory_mb, disk_mb, processes) < 1:  # to a tmpfs, a size of 0 means no limit
             raise ValueError("A sandbox's limits must be 1 or more.")
-        launch = (
-            containers.launch(limits, engine, image) if image else bubblewrap.launch(limits, python, map(Path, hide))
-        )
+        hidden = map(Path, [hide] if isinstance(hide, str | Path) else hide)
+        launch = containers.launch(limits, engine, image) if image else bubblewrap.launch(limits, python, hidden)
         settings = vars(limits) | {
             "folder": FOLDER,
             "writable": [FOLDER, "/tmp", "/dev/shm"],

@@ -27,8 +27,9 @@ class Verdict:
 class Grader:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self.verdicts: Memo[Verdict] = Memo(REMEMBERED)
-        self.runs: Memo[TestRun] = Memo(REMEMBERED)
+        # A time-out may be the doing of a busy machine. Kept, it would spoil the task for the rest of the run.
+        self.verdicts: Memo[Verdict] = Memo(REMEMBERED, lambda each: each.failure not in ("timeout", "broken-task"))
+        self.runs: Memo[TestRun] = Memo(REMEMBERED, lambda run: run.trouble != "timeout")
 
     def grade(self, task: Task, patch: bytes | None, clean_copy: CleanCopy) -> Verdict:
         if not patch:

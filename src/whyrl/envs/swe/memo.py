@@ -9,10 +9,13 @@ Value = TypeVar("Value")
 
 
 class Memo(Generic[Value]):
-    """Keeps the latest `size` values. The first to ask does the work while the others wait; a failure is not kept."""
+    """Keeps the latest `size` values. The first to ask does the work while the others wait; a failure is not kept.
 
-    def __init__(self, size: int) -> None:
-        self.size, self.lock = size, threading.Lock()
+    A value that is not `final` goes to those who waited for it, and the next to ask does the work again.
+    """
+
+    def __init__(self, size: int, final: Callable[[Value], bool] = lambda _: True) -> None:
+        self.size, self.final, self.lock = size, final, threading.Lock()
         self.slots: OrderedDict[Hashable, tuple[threading.Lock, list[Value]]] = OrderedDict()
 
     def get(self, key: Hashable, work: Callable[[], Value]) -> Value:
@@ -24,4 +27,7 @@ class Memo(Generic[Value]):
         with turn:
             if not values:
                 values.append(work())
+                if not self.final(values[0]):
+                    with self.lock:
+                        self.slots.pop(key, None)
             return values[0]
