@@ -49,7 +49,8 @@ class Draws:
             tokens = logprobs.argmax(-1)[row]
         else:
             # Inverse CDF: one random number a token, where torch.multinomial draws one for each word in the vocabulary.
-            cdf = probs.cumsum(-1).index_select(0, row)
+            # CUDA's parallel scan in fp32 is not monotone, so the search could land on a token of no probability.
+            cdf = probs.cumsum(-1, dtype=torch.float64 if probs.is_cuda else None).float().index_select(0, row)
             uniform = self.uniforms[members, len(self.completions[members[0]].ids), None].to(logits.device)
             tokens = torch.searchsorted(cdf, uniform * cdf[:, -1:], right=True)[:, 0].clamp(max=cdf.shape[1] - 1)
         entropies = -probs.mul_(logprobs).nansum(-1)  # 0 * -inf is 0 here
@@ -116,7 +117,8 @@ class LocalSampler:
         """For any architecture: transformers runs the model and its cache, and is handed our choice of token."""
         prompts = [request.prompt for request in requests]
         model, width, stop_ids = self.policy.model, max(map(len, prompts)), sorted(self.stop_ids)
-        ids = torch.tensor([[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+        padded = [[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts]
+        ids = torch.tensor(padded, device=self.policy.device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
 
         tap, routes = Tap(), list[Tensor]()  # of each forward pass: [rows, columns, layers, k]
