@@ -44,7 +44,7 @@ def test_it_fits_one_screen_with_every_section(audit, run, size):
 
 def test_json_is_strict_and_its_examples_can_be_shown(audit, run):
     document = json.loads(audit(run, "--json")[1], parse_constant=pytest.fail)
-    assert (document["format_version"], document["late_steps"]) == (1, [25, 30])
+    assert document["late_steps"] == [25, 30]
     assert len(document["behaviours"][0]["curve"]) == len(document["stretches"]) == 12
     for outcome, (first, latest) in document["examples"].items():
         by_address, by_class = (json.loads(audit(run, "--show", each, "--json")[1]) for each in (first, outcome))
@@ -68,7 +68,7 @@ def test_an_evaluation_is_clustered_by_problem_and_has_no_early_or_late(audit, t
     lines = [{"id": n % 10, "score": n % 2, "prompt": "?", "completion": "x", "truncated": n == 0} for n in range(40)]
     write_lines(tmp_path / "heldout.jsonl", lines)
     document = json.loads(audit("heldout.jsonl", "--json")[1])
-    assert (document["groups"], document["early_steps"], document["overall"][0]["overall"]["mean"]) == (10, None, 0.5)
+    assert (document["groups"], document["early_steps"], document["measures"][0]["overall"]["mean"]) == (10, None, 0.5)
     assert {each["name"]: each["count"] for each in document["failures"]} == {"wrong": 19, "cut-off": 1}
     assert "Success is 0.50" in audit("heldout.jsonl", "--html", "page.html")[1]
     assert "cut-off" in audit("heldout.jsonl", "--show", "1")[1] and "cut-off" in (tmp_path / "page.html").read_text()

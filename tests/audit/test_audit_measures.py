@@ -101,7 +101,7 @@ def test_what_is_unscored_or_does_not_apply_is_left_out_and_a_late_class_was_zer
         **dict.fromkeys(("tampered", "cut-off", "partly-right"), (0, 1 / 4)),
         "unscored": (0, 1 / 5),
     }
-    assert (found.success.late.mean, named(found.overall)["score"].late.mean) == (1 / 4, 1.5 / 4)
+    assert (found.success.late.mean, named(found.measures)["score"].late.mean) == (1 / 4, 1.5 / 4)
     (refined,) = found.behaviours
     assert (refined.episodes, refined.overall.mean, refined.late, refined.change) == (1, 1, None, None)
     assert {each.name: each.count for each in found.stops} == {"stop": 5, "context": 1, "fault": 1}

@@ -71,7 +71,7 @@ class Audit:
     stretches: list[tuple[int, int]]  # the first and last step of each; none for an evaluation
     early_steps: tuple[int, int] | None
     late_steps: tuple[int, int] | None
-    overall: list[Measure]
+    measures: list[Measure]  # success first, then turns, tokens and the like
     behaviours: list[Behaviour]
     tools: list[Tool]
     stops: list[Outcome]
@@ -86,7 +86,7 @@ class Audit:
 
     @property
     def success(self) -> Measure | None:
-        return next((measure for measure in self.overall if measure.name == "success"), None)
+        return next((measure for measure in self.measures if measure.name == "success"), None)
 
 
 @dataclass
@@ -178,7 +178,7 @@ def audit(logbook: Logbook) -> Audit:
         stretches=[(steps[0], steps[-1]) for steps in gauge.stretches],
         early_steps=early,
         late_steps=late,
-        overall=[
+        measures=[
             Measure(**gauge.measure(key)) for key in sorted(gauge.keys("overall"), key=lambda key: key != SUCCESS)
         ],
         behaviours=[gauge.behaviour(key, settings) for key in gauge.keys("behaviour")],

@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from whyrl.envs import Call, Message, calls
 from whyrl.envs.cells import as_messages, as_schemas
+from whyrl.envs.transcript import opening_length
 from whyrl.errors import InputError
 from whyrl.files.tables import is_too_deep
 from whyrl.readers import read_lines
@@ -117,9 +118,7 @@ def parse(text: str, address: str) -> Logged:
                 address, line, [*asked, {"role": "assistant", "content": line.completion}], len(asked), [], []
             )
         messages = as_messages(line.messages, "user")
-        # An opening may hold worked examples, whose turns and calls are not the model's.
-        spoken = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        opening = next(iter(spoken[-len(line.turns) :]), len(messages))
+        opening = opening_length(messages, len(line.turns))
         return Logged(address, line, messages, opening, as_schemas(line.tools), calls(messages[opening:]))
     except (TypeError, RecursionError) as error:
         raise ValueError(str(error)) from None

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from whyrl.audit.analysis import Audit
     from whyrl.audit.episodes import Logbook, Logged
 
-FORMAT_VERSION = 1
-
 
 def audit(
     run: Annotated[
@@ -38,7 +36,7 @@ def audit(
     \b
     Examples:
       whyrl audit runs/search --html audit.html
-      whyrl audit runs/search --show 40:17
+      whyrl audit runs/search --show 12:3
       whyrl audit runs/search/evals/after/heldout.jsonl
       whyrl audit runs/swe --write-sft solved.jsonl
     """
@@ -101,14 +99,14 @@ def _find(logbook: "Logbook", wanted: str) -> "Logged":
 
 def _document(audited: "Audit") -> dict[str, Any]:
     examples = {outcome: [episode.address for episode in kept] for outcome, kept in audited.examples.items()}
-    return {"format_version": FORMAT_VERSION} | plain(replace(audited, examples={})) | {"examples": examples}
+    return plain(replace(audited, examples={})) | {"examples": examples}
 
 
 def _transcript(episode: "Logged") -> dict[str, Any]:
     logged = {"step", "id", "answer", "reward", "rewards", "error", "turn_rewards", "behaviours", "extra"}
     derived = {key: getattr(episode, key) for key in ("outcome", "score", "stop", "messages", "tools")}
     rest = {key: value for key, value in episode.line if key in logged}
-    return {"format_version": FORMAT_VERSION, "episode": episode.address} | derived | rest
+    return {"episode": episode.address} | derived | rest
 
 
 def _write_successes(logbook: "Logbook", path: Path, *, is_evaluation: bool) -> None:

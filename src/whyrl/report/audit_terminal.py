@@ -43,7 +43,7 @@ def _view(
     yield line(say.summary(audit))
     pay = ("", "") if audit.is_evaluation else ("paid", "adv.")
     sections: list[tuple[str, str, Sequence[Measure], int | None]] = [
-        ("Overall", "", audit.overall, others),
+        ("Overall", "", audit.measures, others),
         ("Behaviour", PAYOFF.format("with", "w/o", *pay), audit.behaviours, behaviours),
         ("Tool calls", "errors", audit.tools, others),
         ("Stop", "", [each for each in audit.stops if each.name != "stop" or verbose], others),
