@@ -7,6 +7,7 @@ from whyrl.errors import did_you_mean
 from whyrl.recipe.presets import asked_for
 from whyrl.recipe.schema import DEFAULTS, ENVIRONMENTS, Algorithm, Recipe
 
+SHAPING = ("reward.auxiliary", "reward.weights", "reward.combine")  # evaluation reads none of these
 ONE_UPDATE = "with one update a rollout the importance ratio is always 1. Set `algorithm.updates` to 2 or more"
 
 
@@ -66,7 +67,7 @@ def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
     """Keys that nothing reads in this recipe, and why."""
     if recipe.algorithm.name == "sft":
         keys = [f"algorithm.{key}" for key in Algorithm.model_fields if key not in ("name", "reduction")]
-        yield [*keys, "reward.auxiliary"], "SFT has no rewards and no importance ratio"
+        yield [*keys, *SHAPING], "SFT has no rewards and no importance ratio"
         yield ["warm_start.data"], "the run itself is SFT. Put the examples in `task.train`"
     else:
         if not recipe.has_advantages:
@@ -79,8 +80,8 @@ def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
     for name, part in recipe.parts.items():
         yield from (([f"{name}.{key}" for key in keys], reason) for keys, reason in part.without_effect(recipe))
     if recipe.algorithm.name == "distill":
-        keys = ["algorithm.baseline", "algorithm.sampling", "algorithm.overlong_buffer", "reward.weights"]
-        yield [*keys, "reward.auxiliary"], "`distill` trains on no reward. Choose grpo, and keep the `[teacher]`"
+        keys = ["algorithm.baseline", "algorithm.sampling", "algorithm.overlong_buffer"]
+        yield [*keys, *SHAPING], "`distill` trains on no reward. Choose grpo, and keep the `[teacher]`"
     if not recipe.task.multi_turn:
         limits = ("max_turns", "max_context", "tool_timeout", "max_tool_chars", "tool_concurrency")
         yield [f"rollout.{key}" for key in limits], "`task.env` is math, which has one turn and no tools"
