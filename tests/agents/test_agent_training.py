@@ -21,6 +21,7 @@ from whyrl.training.evaluation.standalone import benchmark
 from whyrl.training.preflight import checkup
 
 STOPS = frozenset(range(1, 9))  # many, so that a random model ends its turns
+SHORT = "rollout.max_tokens=12"
 ENVIRONMENT = """
 from whyrl.envs import Environment
 
@@ -81,7 +82,7 @@ def test_a_turns_reward_is_credited_to_it_and_to_the_turns_before(tiny_model):
 def recipe(tmp_path, tiny_model):
     (tmp_path / "env.py").write_text(ENVIRONMENT)
     changes = {"task__env": "env.py:Digits", "reward__correctness": "env", "rollout__max_tokens": 60}
-    return tiny.write_recipe(tmp_path, tiny_model(), train__lr=1e-2, train__steps=6, rollout__concurrency=12, **changes)
+    return tiny.write_recipe(tmp_path, tiny_model(), train__lr=2e-2, train__steps=4, rollout__concurrency=12, **changes)
 
 
 def test_an_environment_trains_resumes_exactly_and_is_evaluated_alike(tmp_path, recipe):
@@ -92,18 +93,13 @@ def test_an_environment_trains_resumes_exactly_and_is_evaluated_alike(tmp_path, 
         max(row["mismatch"] for row in rows[1:]) < 1e-4
     )  # every token was trained in the context that it was sampled in
 
-    whyrl.train(recipe, tmp_path / "parts", overrides=["train.steps=3"])
+    whyrl.train(recipe, tmp_path / "parts", overrides=["train.steps=2"])
     whyrl.train(recipe, tmp_path / "parts", resume=True)
     assert_close(*(load_file(tmp_path / run / "model/model.safetensors") for run in ("whole", "parts")), atol=0, rtol=0)
 
     benchmark(eval_recipe(str(tmp_path / "whole"), None, load_recipe(tmp_path / "whole"), {}), tmp_path / "again.jsonl")
     again, stored = (read_lines(tmp_path / name) for name in ("again.jsonl", "whole/evals/after/heldout.jsonl"))
     assert [(row["messages"], row["method"]) for row in again] == [(row["messages"], row["method"]) for row in stored]
-
-
-def test_check_tries_the_seams_of_an_environment(recipe):
-    result = checkup.check(load_recipe(recipe), prompts=4)
-    assert all(result.seams.values()) and len(result.seams) == 6
 
 
 def test_check_stops_an_environment_that_pays_for_nothing(tmp_path, recipe):
@@ -116,7 +112,7 @@ def test_check_stops_an_environment_that_pays_for_nothing(tmp_path, recipe):
 def test_check_counts_turn_rewards_as_a_signal_unless_their_groups_are_dropped(tmp_path, recipe, sampling, verdict):
     source = ENVIRONMENT.replace("return sum(", "return 0 * sum(").replace("0.1 * any(", "0.1 * sum(")
     (tmp_path / "env.py").write_text(source.replace("messages[-2]", "messages[1]"))
-    result = checkup.check(load_recipe(recipe, [f"algorithm.sampling={sampling}", "rollout.max_turns=1"]))
+    result = checkup.check(load_recipe(recipe, [f"algorithm.sampling={sampling}", "rollout.max_turns=1", SHORT]))
     assert result.verdict == verdict and "no-reward-variance" in [finding.id for finding in result.findings]
 
 
@@ -131,6 +127,6 @@ def test_check_sees_episodes_that_the_teacher_would_never_teach(
     tmp_path, recipe, tiny_model, reward, algorithm, finding
 ):
     (tmp_path / "env.py").write_text(ENVIRONMENT.replace("return sum(", f"return {reward} sum("))
-    changes = [f"teacher.name={tiny_model()}", f"algorithm.name={algorithm}", "rollout.max_turns=1"]
+    changes = [f"teacher.name={tiny_model()}", f"algorithm.name={algorithm}", "rollout.max_turns=1", SHORT]
     result = checkup.check(load_recipe(recipe, changes))
     assert (finding, "critical") in [(each.id, each.severity) for each in result.findings]

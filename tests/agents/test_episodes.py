@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from scripted import act_out, setup_for
 
 from whyrl import InputError
 from whyrl.envs import calls
+from whyrl.training.preflight.tools import broken_tools, tool_use
 from whyrl.training.record.metrics import rollout_metrics, rollout_record
 
 CALCULATOR = f"{Path(__file__).parents[2]}/examples/calculator/env.py:Calculator"
@@ -17,7 +19,7 @@ from whyrl.envs import Environment, Unscored, calls
 
 closed, together = [], threading.Barrier(4)
 
-def echo(text):
+def echo(text: str):
     """Says it back."""
     return text
 
@@ -55,6 +57,10 @@ class Stepwise(Tools):
         return 0.25 * (messages[-1]["content"] == "good")
     def is_done(self, messages):
         return messages[-1]["content"] == "done"
+
+class Nagging(Tools):
+    def respond(self, messages):
+        return None if calls(messages) else "Use a tool."
 
 class Graded(Environment):
     def tools(self):
@@ -115,6 +121,31 @@ class Parrot(Tools):
         said = messages[-1]["content"]
         return {"role": "user", "content": "one"} if said == "dict" else said
 
+class Unannotated(Tools):
+    def tools(self):
+        def add(a: int, b=1): ...
+        return [add]
+
+class Unbound(Tools):
+    def look(self): ...
+    def tools(self):
+        return [Unbound.look]
+
+class Eager(Tools):
+    def tools(self):
+        return [echo("said")]
+
+class Door(Tools):
+    def tools(self):
+        return [self.close]
+
+class Terse(Tools):
+    def reward(self): ...
+
+class Larder(Tools):
+    def reward(self, messages):
+        return self.problem.columns["jars"].pop()
+
 class Opaque(Tools):
     def tools(self):
         def take(lock: threading.Thread): ...
@@ -125,7 +156,7 @@ class Opaque(Tools):
 @pytest.fixture
 def open_env(byte_model, tmp_path):
     (tmp_path / "envs.py").write_text(ENVIRONMENTS)
-    (tmp_path / "train.jsonl").write_text('{"prompt": "What is 6 * 7?", "answer": "42"}\n')
+    (tmp_path / "train.jsonl").write_text('{"prompt": "What is 6 * 7?", "answer": "42", "jars": [1, 2, 3]}\n')
 
     def opened(name="Tools", model=byte_model, **changes):
         env = name if ":" in name else f"{tmp_path}/envs.py:{name}"
@@ -152,16 +183,21 @@ def test_a_tool_is_called_and_its_result_is_attended_to_but_not_trained_on(open_
 
 
 def test_the_environment_may_answer_a_turn_that_called_nothing(open_env):
-    (episode,), _ = act_out(open_env(CALCULATOR), ["41", CALL, "42"])
-    assert [message["role"] for message in episode.messages] == [
-        "user",
-        "assistant",
-        "user",
-        "assistant",
-        "tool",
-        "assistant",
-    ]
-    assert episode.behaviours == {"calls": 1, "repeated": 0, "invalid": 0, "computed": 1}
+    (episode,), _ = act_out(open_env("Nagging"), ["41", "<echo>42</echo>", "42"])
+    assert " ".join(message["role"] for message in episode.messages) == "user assistant user assistant tool assistant"
+    assert episode.behaviours == {"calls": 1, "repeated": 0, "invalid": 0}
+
+
+def test_the_manuals_environment_plays_its_demonstration(byte_model, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/environments.md").read_text()
+    source, row, demonstration = re.findall(r"```(?:python|json)\n(.*?)```", page, re.DOTALL)
+    for name, text in {"shop.py": source, "train.jsonl": row, "demos.jsonl": demonstration.replace("\n", "")}.items():
+        (tmp_path / name).write_text(text)
+    files = {"task__train": f"{tmp_path}/train.jsonl", "warm_start__data": f"{tmp_path}/demos.jsonl"}
+    setup = setup_for(byte_model, task__env=f"{tmp_path}/shop.py:Shop", **files)
+    add = '<add>{"item": "pear", "count": 2}</add>'
+    (right,), (wrong,) = (act_out(setup, [*turns, "<pay>{}</pay>"])[0] for turns in ([add], [add, add]))
+    assert (right.reward, wrong.reward) == (1, 0) and setup.examples[0].segments[0].ids == right.segments[0].ids
 
 
 def test_an_unusual_split_reaches_the_next_turn_and_the_trainer_unchanged(open_env):
@@ -203,6 +239,15 @@ def test_what_goes_wrong_in_a_call_is_an_observation(open_env, turn, error, show
     (call,) = calls(episode.messages)
     assert call.error == error and shown in call.result
     assert (episode.stop, episode.reward, episode.behaviours["invalid"]) == ("stop", 1.0, error == "invalid")
+
+
+def test_check_shows_the_error_of_a_tool_that_always_fails_and_counts_the_episodes_that_call(open_env):
+    setup = open_env()
+    turns = ("<crash></crash><echo>a</echo>", "<later>[]</later>", "no call")
+    episodes = [act_out(setup, [turn, "ok"])[0][0] for turn in turns]
+    (finding,) = broken_tools(episodes)
+    assert finding.id == "broken-tool" and "`crash`" in finding.evidence and "boom" in finding.examples[0]
+    assert "1 of 3 episodes made a valid tool call" in tool_use(episodes)
 
 
 def test_a_result_cannot_forge_a_turn(open_env):
@@ -250,6 +295,11 @@ def test_a_fault_of_the_environment_is_unscored_and_still_closes_it(open_env, na
     assert len(closed) == before + 3
 
 
+def test_an_episode_that_changes_its_problem_changes_no_other(open_env):
+    episodes, _ = act_out(open_env("Larder"), ["ok"], samples=3)
+    assert [episode.reward for episode in episodes] == [3, 3, 3]
+
+
 def test_episodes_use_their_tools_at_the_same_time(open_env):
     episodes, _ = act_out(open_env(), ["<meet></meet>", "ok"], samples=4)
     assert sorted(calls(episode.messages)[0].result for episode in episodes) == ["0", "1", "2", "3"]
@@ -289,6 +339,11 @@ def test_an_environment_without_a_reward_takes_the_recipes_grader(open_env):
         ("Wordy", {}, "returned 'good'"),
         ("Unstartable", {}, r"train.jsonl, line 1: KeyError: 'nothing' \(.*envs.py, line"),
         ("Opaque", {}, "`take` has arguments that JSON cannot carry"),
+        ("Unannotated", {}, "`add` has an argument `b` with no annotation"),
+        ("Unbound", {}, "List it as `self.look`"),
+        ("Eager", {}, "has 'said' in its list"),
+        ("Door", {}, "`close` has the name of a method"),
+        ("Terse", {}, r"Write `def reward\(self, messages\):`"),
         ("Orphan", {}, r"super\(\).__init__\(problem\)"),
         ("Solitary", {}, "must take the problem"),
         ("Listed", {}, "`tools` is .* must be a method"),

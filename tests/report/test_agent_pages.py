@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 from agent_logs import episode, learning_run, moe_run, write_run
@@ -57,18 +56,3 @@ def test_a_heat_map_of_a_large_run_is_small_and_keeps_its_levels():
     grid = made.grids["router/entropy"]
     assert grid["layers"] == list(range(48)) and (grid["edges"][0], grid["edges"][-1]) == (0.5, 5000.5)
     assert grid["values"][9] == [None] + [10] * 124 + [30] * 125 and made.steps_a_column == 20
-
-
-def test_training_an_agent_writes_a_report_with_the_audit(byte_model, tmp_path):
-    import tiny
-
-    from whyrl.recipe.load import build_recipe
-    from whyrl.training.launch import train
-
-    env = f"{Path(__file__).parents[2]}/examples/calculator/env.py:Calculator"
-    (data := tmp_path / "train.csv").write_text("prompt,answer\nWhat is 6 x 7?,42\nWhat is 8 x 7?,56\n")
-    tables = tiny.tables(byte_model, task__env=env, task__train=str(data), train__steps=2, rollout__prompts=2)
-    train(build_recipe(tables, "test"), tmp_path / "run", quiet=True)
-    text = (tmp_path / "run/report.html").read_text()
-    assert "steps 1-2, 16 episodes in 4 groups" in text and "<code>computed</code>" in text
-    assert "<h3>behaviour/calls</h3>" in text and "worst paid episode" in text

@@ -22,5 +22,5 @@ def open_gym(recipe: Recipe, load_encoder: Callable[[str, str], Any] | None = No
         return importlib.import_module(f"whyrl.envs.{name}").open_gym(recipe)
     _, environment = load_object(name, "task.env")
     if not (isinstance(environment, type) and issubclass(environment, Environment)):
-        raise InputError(f"task.env: `{name}` is not a subclass of `whyrl.envs.Environment`. Name one that is.")
+        raise InputError(f"task.env: `{name}` is not a subclass of `whyrl.envs.Environment`. Derive it from that.")
     return Gym(environment, fingerprint(name))

@@ -1,6 +1,7 @@
 """Try an environment once, with no model, so that its mistakes surface before any weights load."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ class Rehearsal:
     tools: list[Schema] = field(default_factory=list)
     behaviours: list[str] = field(default_factory=list)
     idle_reward: float | None = None  # for an agent that does nothing and says nothing
-    pays_turns: bool = False
+    pays_turns: bool = False  # then a step in which no turn earns anything logs 0, and not a gap
 
 
 def rehearse(recipe: Recipe, gym: Gym, problem: Problem) -> Rehearsal:
@@ -43,29 +44,45 @@ def rehearse(recipe: Recipe, gym: Gym, problem: Problem) -> Rehearsal:
 
 
 def new_environment(gym: Gym, problem: Problem) -> Environment:
-    try:
-        inspect.signature(gym.new).bind(problem)
-    except TypeError:
-        raise InputError(f"Its `__init__` must take the problem, and nothing else. {INIT}") from None
-    environment = gym.new(problem)
+    if not takes(gym.new, problem):
+        raise InputError(f"Its `__init__` must take the problem, and nothing else. {INIT}")
+    environment = gym.new(deepcopy(problem))
     if not hasattr(environment, "problem"):
         raise InputError(f"It has no `self.problem`. {INIT}")
     for name in METHODS:
         if not callable(method := getattr(environment, name)):
             raise InputError(
-                f"Its `{name}` is {method!r:.60}, and must be a method. Return the value from `def {name}`, "
-                "or give your attribute another name."
+                f"Its `{name}` is of type {type(method).__name__}, and must be a method. "
+                f"Return the value from `def {name}`, or give your attribute another name."
             )
         if inspect.iscoroutinefunction(method):
             raise InputError(f"Its `{name}` is async, as only tools may be. Remove `async`, and use `asyncio.run`.")
-    if callable(getattr(environment, "behaviors", None)) and type(environment).behaviours is Environment.behaviours:
+        arguments = list(inspect.signature(getattr(Environment, name)).parameters)
+        if not takes(method, *arguments[1:]):
+            raise InputError(
+                f"Its `{name}` has other arguments than whyrl gives it. Write `def {name}({', '.join(arguments)}):`, "
+                "or give your method another name."
+            )
+    if callable(getattr(environment, "behaviors", None)) and not overrides(environment, "behaviours"):
         raise InputError("Its `behaviors` would never be called. Spell it `behaviours`.")
     return environment
 
 
+def takes(function: Callable[..., object], *arguments: object) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def overrides(environment: Environment, method: str) -> bool:
+    return getattr(type(environment), method) is not getattr(Environment, method)
+
+
 def idle_episode(recipe: Recipe, environment: Environment) -> Rehearsal:
     """Every method is called, in an episode's order."""
-    scores, is_asked = type(environment).reward is not Environment.reward, recipe.reward.correctness == "env"
+    scores, is_asked = overrides(environment, "reward"), recipe.reward.correctness == "env"
     if is_asked and not scores:
         raise InputError("It has no `reward` method. Add one, or name a grader in `reward.correctness`.")
     if scores and not is_asked:
@@ -81,5 +98,5 @@ def idle_episode(recipe: Recipe, environment: Environment) -> Rehearsal:
         as_score("partial_credit", environment.partial_credit(deepcopy(messages)))
     behaviours = as_behaviours(environment.behaviours(messages))
     as_notes(getattr(environment, "notes", {}))
-    pays_turns = type(environment).turn_reward is not Environment.turn_reward
+    pays_turns = overrides(environment, "turn_reward") or overrides(environment, "partial_credit")
     return Rehearsal(toolbox.schemas, list(behaviours), reward, pays_turns)

@@ -6,7 +6,7 @@ import json
 import re
 import threading
 import typing
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,13 +14,14 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from whyrl.envs.cells import as_text
-from whyrl.envs.environment import Unscored
+from whyrl.envs.environment import Environment, Unscored
 from whyrl.envs.transcript import Call
 from whyrl.errors import InputError
 
 Schema = dict[str, Any]  # as chat templates take it: {"type": "function", "function": {...}}
 
 SECTION = re.compile(r"^(?:Args|Arguments|Returns|Raises):\s*$", re.MULTILINE)
+LIST = "Return a list of functions, without calling them: `[self.add, self.pay]`."
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ _signatures: dict[Any, Signature] = {}  # by code, since every episode brings it
 
 class Toolbox:
     def __init__(self, functions: Sequence[Callable[..., Any]], timeout: float, max_chars: int) -> None:
-        if not isinstance(functions, Collection) or not all(map(callable, functions)):
-            raise InputError(f"Its `tools` returned {functions!r:.60}. Return a list of functions.")
+        if not isinstance(functions, Collection) or isinstance(functions, str | Mapping):
+            raise InputError(f"Its `tools` returned a {type(functions).__name__}. {LIST}")
         self.timeout, self.max_chars = timeout, max_chars
         self.functions = {name_of(function): function for function in functions}
         if len(self.functions) < len(functions):
@@ -98,8 +99,12 @@ def shortened(text: str, limit: int) -> str:
 
 
 def name_of(function: Callable[..., Any]) -> str:
+    if not callable(function):
+        raise InputError(f"Its `tools` has {function!r:.60} in its list. {LIST}")
     if not (name := getattr(function, "__name__", "")).isidentifier():
         raise InputError(f"The tool {function!r:.60} has no name. Write it with `def`.")
+    if inspect.ismethod(function) and isinstance(function.__self__, Environment) and name in vars(Environment):
+        raise InputError(f"The tool `{name}` has the name of a method that whyrl itself calls. Rename it.")
     return name
 
 
@@ -109,25 +114,32 @@ def signature(function: Callable[..., Any]) -> Signature:
     if key not in _signatures:
         try:
             _signatures[key] = read_signature(function)
+        except InputError:
+            raise
         except (TypeError, ValueError, NameError, RuntimeError) as error:
+            reason = re.split(r"\.\s|\n", str(error))[0]  # pydantic goes on with advice that does not apply here
             raise InputError(
-                f"The tool `{function.__name__}` has arguments that JSON cannot carry: {str(error).splitlines()[0]}"
+                f"The tool `{function.__name__}` has arguments that JSON cannot carry: {reason}. "
+                "Use text, numbers, lists, dicts or data classes."
             ) from None
     return _signatures[key]
 
 
 def read_signature(function: Callable[..., Any]) -> Signature:
-    """An argument with no annotation is text. A Google-style `Args:` section describes the arguments."""
+    """A Google-style `Args:` section describes the arguments."""
     summary, *sections = SECTION.split(inspect.getdoc(function) or "")
     described = dict(re.findall(r"^\s+(\w+)(?: \(.*?\))?: (.+)$", "".join(sections), re.MULTILINE))
     hints = typing.get_type_hints(function, include_extras=True)
     fields: dict[str, Any] = {}
     for name, each in inspect.signature(function).parameters.items():
         if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
-            raise TypeError(f"`{each}` cannot be passed by name.")
+            raise TypeError(f"`{each}` cannot be passed by name")
+        if name not in hints:  # taken for text, 3 + 4 would be "34"
+            cure = f"List it as `self.{function.__name__}`" if name == "self" else f"Write `{name}: str`, or its type"
+            raise InputError(f"The tool `{function.__name__}` has an argument `{name}` with no annotation. {cure}.")
         default = ... if each.default is each.empty else each.default
         # Under an alias, since a tool's argument may be called `json` or `schema`, like pydantic's own methods.
-        fields[f"tool_{name}"] = hints.get(name, str), Field(default, alias=name, description=described.get(name))
+        fields[f"tool_{name}"] = hints[name], Field(default, alias=name, description=described.get(name))
     config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
     model = create_model(function.__name__, __config__=config, **fields)
     parameters: Schema = {"type": "object", "properties": {}, "required": []} | model.model_json_schema()

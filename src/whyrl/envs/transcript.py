@@ -39,3 +39,9 @@ def final_reply(messages: list[Message]) -> str:
         if message["role"] in ("assistant", "tool"):
             return message["content"] if message["role"] == "assistant" else ""
     return ""
+
+
+def opening_length(messages: list[Message], turns: int) -> int:
+    """How many messages came before the model's `turns`. They may hold worked examples, which are not its own."""
+    spoken = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return next(iter(spoken[-turns:]), len(messages))

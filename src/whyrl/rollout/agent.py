@@ -50,7 +50,9 @@ class Agent:
 
     def begin(self) -> None:
         with self.faults_recorded():
-            self.environment = self.rules.new_environment(self.episode.problem)
+            # Its own copy: an environment that keeps its state in a column must not hand it to the next episode.
+            problem = deepcopy(self.episode.problem) if self.rules.multi_turn else self.episode.problem
+            self.environment = self.rules.new_environment(problem)
             limits = self.rules.limits
             self.toolbox = Toolbox(self.environment.tools(), limits.tool_timeout, limits.max_tool_chars)
             self.messages = as_opening(self.environment.start())

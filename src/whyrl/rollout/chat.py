@@ -195,7 +195,7 @@ class Chat:
     def plain(self, text: str, prompt: list[int] | None) -> str:
         text = self.special_tokens.sub("", thoughts.with_think_tags(text))
         # Reasoning that the prompt opened and that never closed must not pass for an answer.
-        still_thinking = prompt and "</think>" not in text and opens_thought(self.decode(prompt[-32:]))
+        still_thinking = prompt and "</think>" not in text and thoughts.opened(self.decode(prompt[-32:]))
         return f"<think>{text}" if still_thinking else text
 
     @cached_property
@@ -210,7 +210,3 @@ def as_written(message: Message) -> Message:
 
 def with_fixed_date(template: str) -> str:
     return re.sub(r"""strftime_now\((['"])(.*?)\1\)""", lambda call: repr(TODAY.strftime(call[2])), template)
-
-
-def opens_thought(context: str) -> bool:
-    return bool(thoughts.opened(context))

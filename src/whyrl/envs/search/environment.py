@@ -7,9 +7,9 @@ from whyrl.envs import Call, Environment, Message, Problem, Unscored, calls, fin
 from whyrl.envs.cells import as_messages
 from whyrl.envs.search.answers import mentions, token_f1
 from whyrl.envs.search.passages import NOTHING_FOUND, Retriever, listed
-from whyrl.envs.search.questions import ACCEPTED
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards.extract import final_text
+from whyrl.rewards.references import ACCEPTED
 from whyrl.rewards.text_answers import check_text, normalize_text
 
 INSTRUCTION = "Answer the question. Search for what you need, then give a short answer between <answer> and </answer>."

@@ -10,9 +10,9 @@ from whyrl.envs.problems import ANSWER_COLUMNS, Problem, load_problems
 from whyrl.errors import InputError
 from whyrl.files.tables import find_column
 from whyrl.recipe.schema import Task
+from whyrl.rewards.references import ACCEPTED
 from whyrl.rewards.text_answers import normalize_text
 
-ACCEPTED = "golden_answers"  # the column under which every problem has its list, as in FlashRAG's files
 USUAL_COLUMNS = ("reward_model.ground_truth", ACCEPTED, "possible_answers", *ANSWER_COLUMNS)
 INNER_KEYS = ("target", "text", "value", "aliases")  # Search-R1's, SQuAD's, and TriviaQA's two
 # Search-R1's prompt spells out its own call format. The model is told the one that it is really to use.
