@@ -7,7 +7,7 @@ from typing import Any
 from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.recipe.load import merge, nest
-from whyrl.recipe.rules import impossible
+from whyrl.recipe.rules import idle, impossible
 from whyrl.recipe.schema import Recipe
 
 Change = dict[str, Any]
@@ -52,7 +52,7 @@ def choose_remedy(diagnosis: Diagnosis, recipe: Recipe, tried: list[str | None],
         change = {key: value for key, value in REMEDIES[cause](recipe).items() if value != settings[key]}
         changed = with_changes(recipe, change)
         fits = longest_reply is None or changed.rollout.max_tokens <= longest_reply
-        if change and fits and not any(impossible(changed)):
+        if change.keys() - idle(changed).keys() and fits and not any(impossible(changed)):
             return Remedy(cause, change)
     return Remedy(next(iter(ranked), None), {}, "No setting is left that would address its causes.")
 
