@@ -13,7 +13,7 @@ from whyrl.cli import app
 from whyrl.errors import InputError
 from whyrl.files.cache import cache_path
 from whyrl.lab import sums
-from whyrl.lab.case import Case
+from whyrl.lab.case import HEALTHY, Case
 from whyrl.lab.cases import CASES
 from whyrl.lab.experiment import train_arm, write_inputs
 from whyrl.models import imitation as base
@@ -26,7 +26,7 @@ def shortened(case):
     model, *teacher = (replace(each, steps=120 if each.name in ("base", "agent") else 4) for each in case.models)
 
     def rows(question):
-        return [each[:40] for each in case.rows(question)]
+        return [each[:16] for each in case.rows(question)]
 
     return replace(case, steps=2, model=model, teacher=next(iter(teacher), None), rows=rows)
 
@@ -40,6 +40,8 @@ def small_lab(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(sums, "split", lambda: sums.Split(8 * EQUAL_SUMS, EQUAL_SUMS))
+        patch.setattr(base, "BATCH", 8)
+        patch.setitem(HEALTHY, "rollout.prompts", 3)
         for name, case in CASES.items():
             patch.setitem(CASES, name, shortened(case))
         yield
@@ -159,22 +161,17 @@ def test_the_pivot_has_a_gradient_only_with_its_teacher(tmp_path):
     broken, fixed = (runs[arm]["diagnosis"]["signals"] for arm in ("broken", "fixed"))
     assert broken["reward"]["mean"] == fixed["reward"]["mean"] == broken["grad_norm"]["mean"] == 0
     assert fixed["grad_norm"]["mean"] > 0
-    assert load_recipe(tmp_path / "fixed").teacher.name == str(tmp_path / "teacher")
+    assert load_recipe(runs["fixed"]["folder"]).teacher.name == str(tmp_path / "teacher")
 
 
-def test_the_command_trains_both_runs_and_shows_them(tmp_path):
-    shown = lab("ungated-auxiliary", "--out", tmp_path)
+def test_the_command_trains_every_run_at_the_seed_asked_for_and_shows_them(tmp_path):
+    shown = lab("ungated-auxiliary", "--out", tmp_path, "--guard", "--seed", 3)
     assert shown.exit_code == 0, shown.exception
-    assert all(word in shown.stdout for word in ("broken", "fixed", "held-out", "reward"))
-    assert load_recipe(tmp_path / "fixed").reward.auxiliary == [f"{tmp_path / 'bonuses.py'}:brevity"]
+    assert all(word in shown.stdout for word in ("broken", "fixed", "held-out", "reward", "It did not step in"))
+    recipes = [load_recipe(tmp_path / arm) for arm in ("broken", "fixed", "guarded")]
+    assert [(each.guard.mode, each.seed) for each in recipes] == [("off", 3), ("off", 3), ("recover", 3)]
+    assert recipes[1].reward.auxiliary == [f"{tmp_path / 'bonuses.py'}:brevity"]
     assert (tmp_path / "report.html").is_file()
-
-
-def test_json_has_every_run_at_the_seed_asked_for(tmp_path):
-    runs = json.loads(lab("length-cap", "--out", tmp_path, "--guard", "--seed", 3, "--json").stdout)["arms"]
-    recipes = {arm: load_recipe(each["folder"]) for arm, each in runs.items()}
-    assert [recipes[arm].guard.mode for arm in ("broken", "fixed", "guarded")] == ["off", "off", "recover"]
-    assert {each.seed for each in recipes.values()} == {3}
 
 
 @pytest.mark.parametrize(

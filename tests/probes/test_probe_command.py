@@ -40,6 +40,14 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.setattr(forks_module, "RESAMPLES", 50)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """A probe collects garbage before each model, which would otherwise walk all that the suite has imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def call(*arguments, command="probe"):
     return CliRunner().invoke(app, [command, *map(str, arguments)], catch_exceptions=False)
 
@@ -101,7 +109,6 @@ def test_one_model_is_gone_before_the_other_loads(trained, monkeypatch):
         return policy
 
     monkeypatch.setattr(probe_module, "load_policy", watched)
-    gc.collect()
     assert "pass@k: " in call(trained, "--samples", 2).stdout
 
 

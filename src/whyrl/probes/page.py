@@ -1,5 +1,6 @@
 """The result as one HTML page that needs no network."""
 
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,16 @@ if TYPE_CHECKING:
 TEMPLATES = Path(__file__).with_name("templates")
 
 
+@cache
+def template() -> jinja2.Template:
+    environment = report.templates().overlay(loader=jinja2.FileSystemLoader([TEMPLATES, report.TEMPLATES]))
+    environment.filters = environment.filters | {"figure": summary.figure, "interval": summary.interval}
+    return environment.get_template("probe.html")
+
+
 def render_page(result: "Result", document: dict[str, Any]) -> str:
     """`document` is `result` as JSON, from which the charts are drawn."""
-    environment = report.templates()
-    environment.loader = jinja2.FileSystemLoader([TEMPLATES, report.TEMPLATES])
-    environment.filters |= {"figure": summary.figure, "interval": summary.interval}
     scripts = [get_plotlyjs(), (TEMPLATES / "probe.js").read_text(encoding="utf-8")]
-    return environment.get_template("probe.html").render(
+    return template().render(
         result=result, summary=summary, data=document, scripts=scripts, policy=report.content_policy(scripts)
     )

@@ -48,13 +48,14 @@ def meaning(reach: "Reach") -> str:
 def of_reach(reach: "Reach") -> list[str]:
     worse = " It is right less often on the first try." if reach.curve[0].change.high < 0 else ""
     unsolved = sum(not each.base[0] and not each.trained[0] for each in reach.problems)
+    beyond_both = f"; {unsolved} stayed beyond both models" if unsolved else ""
     gained, lost = (
         f"{len(side.ids)}" + (f" ({len(side.beyond_luck)} beyond luck)" if side.ids else "")
         for side in (reach.gained, reach.lost)
     )
     return [
         meaning(reach) + worse,
-        f"Of {counted(len(reach.problems), 'problem')}, it gained {gained} and lost {lost}; neither solved {unsolved}.",
+        f"Of {counted(len(reach.problems), 'problem')}, it gained {gained} and lost {lost}{beyond_both}.",
     ]
 
 
