@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from whyrl.errors import InputError
-from whyrl.files import text
+from whyrl.files import tables, text
 from whyrl.files.tables import find_column, parse_csv, read_rows, to_number
 
 CLEAN = [{"step": "1", "reward": "0.5"}, {"step": "2", "reward": "0.125"}]
@@ -50,6 +50,11 @@ def test_an_untidy_table_reads_like_a_clean_one(table):
     assert values(parse_csv(table, "t.csv")) == CLEAN
 
 
+@pytest.mark.parametrize("cells", [["Write a poem; short", "Name a dog"], ["a", "b, c", "d", "e, f"], ["a", "b, c"]])
+def test_a_lone_column_may_hold_a_separator(cells):
+    assert [row.values["Prompt"] for row in parse_csv("\n".join(["Prompt", *cells]), "t.csv")] == cells
+
+
 def test_places_count_the_lines_of_the_file():
     rows = parse_csv('sep=,\nTitle\na,b\n"two\nlines",1\n\nx,2\n', "t.csv")
     assert [(row.place, row.values["a"]) for row in rows] == [("line 4", "two\nlines"), ("line 7", "x")]
@@ -76,6 +81,7 @@ def test_long_fields_and_separators_inside_them():
         ('a,b\n"1,234",x\n999,x\n', ["1234", "999"]),
         ("a;b\n1,234;x\n2,345;x\n", ["1,234", "2,345"]),
         ('a,b\n"2,3",x\n5,x\n7,x\n', ["2,3", "5", "7"]),
+        ("a\n0,5\n1,25\n", ["0.5", "1.25"]),
         ("a;b\n1,2;x\nx + 1;x\n", ["1,2", "x + 1"]),
     ],
 )
@@ -140,6 +146,17 @@ def test_the_size_limit_holds_after_unpacking(read, monkeypatch):
     monkeypatch.setattr(text, "MAX_BYTES", 1000)
     with pytest.raises(InputError, match="limit"):
         read(gzip.compress(b"a\n" * 1000))
+
+
+@pytest.mark.parametrize("as_category", [False, True])
+def test_the_size_limit_counts_every_copy_of_a_text_in_parquet(tmp_path, monkeypatch, as_category):
+    monkeypatch.setattr(tables, "MAX_BYTES", 100_000)
+    column = pyarrow.array(["x" * 1000] * 1000)
+    pyarrow.parquet.write_table(
+        pyarrow.table({"a": column.dictionary_encode() if as_category else column}), tmp_path / "t"
+    )
+    with pytest.raises(InputError, match="limit"):
+        read_rows(tmp_path / "t")
 
 
 def test_columns_are_found_in_any_spelling_by_order_of_preference():

@@ -1,16 +1,16 @@
 """Real files from TRL, TensorBoard and W&B; folders; and whyrl's own runs."""
 
 import argparse
+import gzip
 import io
 import json
-import os
 import pickle
 import subprocess
 import sys
 import zipfile
 
 import pytest
-from log_files import TRL_RUN, curve, read_one, write
+from log_files import TRL_RUN, WANDB_RUN, curve, read_one, write
 
 from whyrl.doctor import examine
 from whyrl.readers import read
@@ -65,29 +65,23 @@ def test_tensorboard_tensors_and_a_torn_end(tmp_path):
     assert curve(read_one(tmp_path, events.read_bytes()[:-10])) == {step: step / 4 for step in range(199)}
 
 
-WANDB_RUN = """
-import wandb
-settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, disable_git=True, console="wrap")
-with wandb.init(mode="offline", config={"optim": {"lr": 3e-6}}, settings=settings) as run:
-    for step in range(600):
-        run.log({"global_step": 2 * step, "train": {"reward": step / 4}, "kl": float("nan"), "note": "x" * 90})
-    run.log({"table": wandb.Table(columns=["prompt", "completion", "reward"], data=[["1+1", "2", 1.0]])})
-    print("Traceback (most recent call last):\\nValueError: the end")
-"""
-
-
 def test_a_wandb_run_that_spans_blocks(tmp_path):
-    places = {f"WANDB_{name}DIR": str(tmp_path / ".home") for name in ("CACHE_", "CONFIG_", "DATA_")}
-    environment = os.environ | places | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    subprocess.run([sys.executable, "-c", WANDB_RUN], cwd=tmp_path, env=environment, capture_output=True, check=True)
+    data = gzip.decompress(WANDB_RUN.read_bytes())
+    write(tmp_path / "wandb/run-20260102_030405-a1/run-a1.wandb", data)
+    table = {"columns": ["prompt", "completion", "reward"], "data": [["1+1", "2", 1.0]]}
+    write(tmp_path / "wandb/run-20260102_030405-a1/files/media/table/table_300_f0.table.json", json.dumps(table))
     (run,) = read(tmp_path)
-    assert curve(run) == {2 * step: step / 4 for step in range(600)}
+    assert curve(run) == {2 * step: step / 4 for step in range(300)}
     assert (run.settings["train.lr"], run.crash.error) == (3e-6, "ValueError: the end")
     assert [sample.completion for sample in run.samples] == ["2"]
-    data = next(tmp_path.glob("wandb/offline-*/*.wandb")).read_bytes()
     torn = curve(read_one(tmp_path, data[: len(data) // 2]))
-    assert 100 < len(torn) < 600
+    assert 100 < len(torn) < 300
     assert torn.items() <= curve(run).items()
+
+
+def test_parquet_may_be_gzipped(tmp_path):
+    table = min((TRL_RUN / "completions").iterdir()).read_bytes()
+    assert read_one(tmp_path, gzip.compress(table)).samples == read_one(tmp_path, table).samples != []
 
 
 def test_checkpoints_are_one_run_and_sibling_folders_are_two(tmp_path):

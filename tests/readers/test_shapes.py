@@ -4,74 +4,120 @@ import gzip
 import io
 import json
 import math
+import random
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 from log_files import curve, read_one, write
 
 from whyrl.errors import InputError
-from whyrl.readers import read, source
+from whyrl.files import delimited
+from whyrl.readers import json_document, jsonl, read, source
 
 CURVE = {5: 0.25, 10: 0.5, 15: 0.75}
-ROWS = [{"step": step, "reward": reward} for step, reward in CURVE.items()]
-JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
 
 
-def each(template):
-    return "".join(template.format(s=step, r=reward) + "\n" for step, reward in CURVE.items())
+def rows_of(points):
+    return [{"step": step, "reward": reward} for step, reward in points.items()]
 
 
-LAYOUTS = {
-    "jsonl": JSONL,
-    "nested": each('{{"global_step": {s}, "train": {{"reward": {{"mean": {r}, "std": 1}}}}}}'),
-    "step of total": each('{{"global_step/max_steps": "{s}/15", "reward": "{r}"}}'),
-    "list of rewards": each('{{"step": {s}, "rewards": [{r}, {r}]}}'),
-    "array": json.dumps(ROWS, indent=1),
-    "array of a row a line": "[\n" + ",\n".join(map(json.dumps, ROWS)) + "\n]",
-    "one after another": "\n".join(json.dumps(row, indent=1) for row in ROWS),
-    "history": json.dumps({"config": {"lr": 1e-6}, "history": ROWS}),
-    "columns": json.dumps({"steps": list(CURVE), "rewards": list(CURVE.values())}),
-    "by step": json.dumps({step: {"reward": reward} for step, reward in CURVE.items()}),
-    "points": json.dumps({"reward": list(CURVE.items())}),
-    "torn trainer state": json.dumps({"log_history": [*ROWS, {"step": 20, "reward": 1}]})[:-9],
-    "csv": "step,reward\n" + each("{s},{r}"),
-    "csv with a torn row": "step,reward,kl\n" + each("{s},{r},1") + "20,0.",
-    "semicolons": "My run\n\nStep;Reward\n" + each("{s};{r}").replace(".", ","),
-    "long": "step,metric,value\n" + each("{s},reward,{r}\n{s},kl,1"),
-    "wandb export": '"Step","a - train/reward","a - train/reward__MIN"\n' + each('"{s}","{r}","0"'),
-    "equals": each("2026-01-02 03:04:05,678 INFO loop.py:12 step={s} reward={r} kl=1e-3"),
-    "colons": each("Step {s}/15 | Avg Reward: {r} ± 0.1 | Time: 3.2s"),
-    "spaces": each("iter {s}, reward {r}, loss 0.1"),
-    "statistics": each("[step {s}] Reward: mean={r} std=0.1"),
-    "bare count": each("Epoch [1/1]({s}/15), reward: {r}"),
-    "blocks": each("=== Step {s} ===\n  loss: 0.1\n  mean reward: {r}"),
-    "yaml": each("Step {s}\ncritic:\n  score:\n    max: 1.0\n    mean: {r}\nval:\n  reward_score: 0.1"),
-    "padded with NaN": json.dumps([row | {"train_runtime": math.nan} for row in ROWS]),
-    "eval flag": json.dumps([row | {"is_eval": False} for row in ROWS] + [{"step": 15, "reward": 9, "is_eval": True}]),
-    "dicts": each("INFO Global step {s}: {{'reward': np.float64({r}), 'kl': tensor(0.1)}}"),
-    "json among text": "starting\nloading\n" + each('INFO {{"step": {s}, "reward": {r}}}'),
-    "markdown": "| Step | Training Loss | reward |\n|---|---|---|\n" + each("| {s} | No log | {r} |"),
-    "aligned": "step   reward   kl\n" + each("{s}   {r}   0.1"),
-    "html": "<table><tr><th>Step</th><th>reward</th></tr>" + each("<tr><td>{s}</td><td>{r}</td></tr>") + "</table>",
-    "boxes": each("-------\n| step | {s} |\n| ep_rew_mean | {r} |"),
-    "postfix": each("train:  50%|██   | {s}/15 [00:01<00:01, 2.0it/s, loss=0.1, reward={r}]"),
-    "notebook": json.dumps({"nbformat": 4, "cells": [{"outputs": [{"text": [each("step={s} reward={r}")]}]}]}),
-    "kaggle": json.dumps([{"stream_name": "stdout", "data": each("step={s} reward={r}")}]),
-}
-SAVINGS = {
-    "plain": str.encode,
-    "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "gzip": lambda text: gzip.compress(text.encode()),
-    "gzip still open": lambda text: gzip.compress(text.encode())[:-8],
-}
+def each(template, points=CURVE):
+    return "".join(template.format(s=step, r=reward) + "\n" for step, reward in points.items())
 
 
-@pytest.mark.parametrize("saving", SAVINGS)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_the_same_curve(tmp_path, layout, saving):
-    assert curve(read_one(tmp_path, SAVINGS[saving](LAYOUTS[layout]))) == CURVE
+ROWS = rows_of(CURVE)
+JSONL = each('{{"step": {s}, "reward": {r}}}')
+
+
+def layouts(points):
+    rows, lines = rows_of(points), partial(each, points=points)
+    return {
+        "jsonl": lines('{{"step": {s}, "reward": {r}}}'),
+        "nested": lines('{{"global_step": {s}, "train": {{"reward": {{"mean": {r}, "std": 1}}}}}}'),
+        "step of total": lines('{{"global_step/max_steps": "{s}/3000", "reward": "{r}"}}'),
+        "list of rewards": lines('{{"step": {s}, "rewards": [{r}, {r}]}}'),
+        "array": json.dumps(rows, indent=1),
+        "array of a row a line": "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]",
+        "one after another": "\n".join(json.dumps(row, indent=1) for row in rows),
+        "history": json.dumps({"config": {"lr": 1e-6}, "history": rows}),
+        "columns": json.dumps({"steps": list(points), "rewards": list(points.values())}),
+        "by step": json.dumps({step: {"reward": reward} for step, reward in points.items()}),
+        "points": json.dumps({"reward": list(points.items())}),
+        "torn trainer state": json.dumps({"log_history": [*rows, {"step": 9000, "reward": 1}]})[:-9],
+        "csv": "step,reward\n" + lines("{s},{r}"),
+        "csv with a torn row": "step,reward,kl\n" + lines("{s},{r},1") + "9000,0.",
+        "semicolons": "My run\n\nStep;Reward\n" + lines("{s};{r}").replace(".", ","),
+        "long": "step,metric,value\n" + lines("{s},reward,{r}\n{s},kl,1"),
+        "wandb export": '"Step","a - train/reward","a - train/reward__MIN"\n' + lines('"{s}","{r}","0"'),
+        "equals": lines("2026-01-02 03:04:05,678 INFO loop.py:12 step={s} reward={r} kl=1e-3"),
+        "colons": lines("Step {s}/3000 | Avg Reward: {r} ± 0.1 | Time: 3.2s"),
+        "spaces": lines("iter {s}, reward {r}, loss 0.1"),
+        "statistics": lines("[step {s}] Reward: mean={r} std=0.1"),
+        "bare count": lines("Epoch [1/1]({s}/3000), reward: {r}"),
+        "blocks": lines("=== Step {s} ===\n  loss: 0.1\n  mean reward: {r}"),
+        "yaml": lines("Step {s}\ncritic:\n  score:\n    max: 1.0\n    mean: {r}\nval:\n  reward_score: 0.1"),
+        "padded with NaN": json.dumps([row | {"train_runtime": math.nan} for row in rows]),
+        "eval flag": json.dumps(
+            [row | {"is_eval": False} for row in rows] + [{"step": 9000, "reward": 9, "is_eval": True}]
+        ),
+        "dicts": lines("INFO Global step {s}: {{'reward': np.float64({r}), 'kl': tensor(0.1)}}"),
+        "json among text": "starting\nloading\n" + lines('INFO {{"step": {s}, "reward": {r}}}'),
+        "markdown": "| Step | Training Loss | reward |\n|---|---|---|\n" + lines("| {s} | No log | {r} |"),
+        "aligned": "step   reward   kl\n" + lines("{s}   {r}   0.1"),
+        "html": "<table><tr><th>Step</th><th>reward</th></tr>"
+        + lines("<tr><td>{s}</td><td>{r}</td></tr>")
+        + "</table>",
+        "boxes": lines("-------\n| step | {s} |\n| ep_rew_mean | {r} |"),
+        "postfix": lines("train:  50%|██   | {s}/3000 [00:01<00:01, 2.0it/s, loss=0.1, reward={r}]"),
+        "notebook": json.dumps({"nbformat": 4, "cells": [{"outputs": [{"text": [lines("step={s} reward={r}")]}]}]}),
+        "kaggle": json.dumps([{"stream_name": "stdout", "data": lines("step={s} reward={r}")}]),
+        "fenced": f"```json\n// from a chat\n{json.dumps({'log_history': rows}, indent=1)}\n```\n",
+        "totals": "step,reward\n" + lines("{s},{r}") + "Total,9\nAverage,3\n",
+        "grouped digits": lines("Step {s:,} | reward: {r}"),
+        "decimal commas": lines("Step {s} | reward: {r}").replace(".", ","),
+        "from a web page": lines("[32mstep[0m\u00a0{s} |\u00a0reward:\u00a0[1;36m{r}[0m").replace("-", "\u2212"),
+        "colours and links": lines(
+            "\x1b]8;;file:a\x1b\\a.py\x1b]8;;\x1b\\ step=\x1b[1m{s}\x1b(B reward=\x1b[38:5:1m{r}"
+        ),
+        "coloured csv": "step,reward\n" + lines("{s},\x1b[32m{r}\x1b[0m"),
+        "verl": lines("(Task pid=7) step:{s} - critic/score/mean:{r} - actor/entropy:0.5"),
+    }
+
+
+DRESSES = [
+    lambda text: text.replace("\n", "\r\n"),
+    lambda text: text.replace("\n", "\r"),
+    lambda text: text.replace("\n", "\n\n"),
+    lambda text: f"\n \n{text}\n\n",
+    lambda text: text.replace("reward", "Reward"),
+]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+PACKINGS = [bytes, gzip.compress, lambda data: gzip.compress(data)[:-8]]  # the last is still being written
+
+
+def test_any_curve_reads_back_from_any_layout_however_it_was_saved(tmp_path):
+    rng = random.Random(0)
+    for encoding in ENCODINGS:
+        steps = sorted(rng.sample(range(1, 3000), rng.randint(3, 12)))
+        points = {step: round(rng.uniform(-1, 1) * 10 ** rng.randint(-2, 2), 6) for step in steps}
+        for layout, text in layouts(points).items():
+            saved = rng.choice(PACKINGS)(rng.choice(DRESSES)(text).encode(encoding))
+            assert curve(read_one(tmp_path, saved)) == points, (layout, encoding)
+
+
+@pytest.mark.parametrize("template", ["step={s} reward={r}e-05", "{s},1,{r}e-05", '"{s}","1","{r}e-05"'])
+def test_a_last_line_that_is_cut_anywhere_gives_no_wrong_value(tmp_path, template):
+    text = "step,kl,reward\n" + each(template, CURVE | {20: 3.25})
+    whole = curve(read_one(tmp_path, text))
+    assert curve(read_one(tmp_path, text.rstrip())) == whole
+    for end in range(text.rindex("20"), len(text)):
+        assert curve(read_one(tmp_path, text[:end])).items() <= whole.items(), text[:end]
+
+
+def test_a_log_that_was_rotated_while_open_starts_with_zeros(tmp_path):
+    assert curve(read_one(tmp_path, bytes(5000) + JSONL.encode())) == CURVE
 
 
 def test_standard_input(monkeypatch):
@@ -138,6 +184,11 @@ def test_the_steps_of_an_episode_are_not_the_counter(tmp_path):
             ["a seed=1", "a seed=2", "b seed=1"],
         ),
         (json.dumps({"a": ROWS, "b": {"history": ROWS}}), ["a", "b"]),
+        (
+            "run,step,metric,value\n" + each("a,{s},reward,{r}\nb ,{s},reward,{r}").replace("b ,5,r", "b,5,R"),
+            ["a", "b"],
+        ),
+        ("a - reward,b - reward,Step\n" + each("{r},{r},{s}"), ["a", "b"]),
         ("Step,a - reward,b - reward\n" + each("{s},{r},{r}"), ["a", "b"]),
         ("run_id,step,reward\nfirst,5,0.25\nfirst,10,0.5\nresumed,15,0.75\n", ["log-7"]),
     ],
@@ -153,25 +204,46 @@ def test_several_runs_in_a_file(tmp_path, content, names):
     [
         (b"", "no training metrics"),
         (b"Dear diary, nothing happened.\n", "no training metrics"),
-        (bytes(range(256)) * 4, "binary file"),
+        (bytes(range(1, 256)) * 4, "binary file"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"step;reward\n1;1,234\n2;2,345\n", "`reward` holds no plain numbers, but values such as '1,234'"),
+        (b"step,reward,kl\n1,0.1,5\n2,0.2,5\nstep,kl,reward\n3,5,0.3\n", "line 4: a second header"),
+        (b"a.log".ljust(257, b"\0") + b"ustar\x0000", "tar archive"),
+        (json.dumps({f"a{n}": ROWS for n in range(201)}), "limit of 200 runs"),
         (b"\x1f\x8bnot really gzip at all", "gzip data is damaged"),
         (b'{"a":' * 50_000, "no training metrics"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_what_is_no_log_is_refused_by_name(tmp_path, content, message):
-    with pytest.raises(InputError, match=f"unnamed: .*{message}"):
+    with pytest.raises(InputError, match=f"unnamed.*{message}"):
         read_one(tmp_path, content)
 
 
-def test_the_size_limit_holds_after_unpacking(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "MAX_BYTES", 10_000)
+@pytest.mark.parametrize(
+    ("module", "limit", "text"),
+    [
+        (source, "MAX_BYTES", JSONL * 100),
+        (source, "MAX_LINES", JSONL * 100),
+        (json_document, "MAX_CELLS", json.dumps(ROWS * 100)),
+        (jsonl, "MAX_CELLS", JSONL + json.dumps({"reward": [1] * 300})),
+        (delimited, "MAX_CELLS", "step,reward\n" + each("{s},{r}") * 100),
+    ],
+    ids=range(5),
+)
+def test_limits_hold_after_unpacking(tmp_path, monkeypatch, module, limit, text):
+    monkeypatch.setattr(module, limit, 200)
     with pytest.raises(InputError, match="limit"):
-        read_one(tmp_path, gzip.compress(JSONL.encode() * 1000))
+        read_one(tmp_path, gzip.compress(text.encode()))
+
+
+def test_a_column_that_cannot_be_read_is_not_passed_over_in_silence(tmp_path):
+    run = read_one(tmp_path, "step,reward,accuracy\n" + each("{s},({r}),{r}"))
+    assert run.signals["reward"].key == "accuracy"
+    assert run.notes[0].startswith("`reward` holds no plain numbers, but values such as '(0.25)'")
 
 
 def test_a_value_that_is_no_number_is_skipped_aloud(tmp_path):
-    run = read_one(tmp_path, LAYOUTS["csv"] + "20,#DIV/0!\n")
+    run = read_one(tmp_path, layouts(CURVE)["csv"] + "20,#DIV/0!\n")
     assert curve(run) == CURVE
     assert run.notes == ["Skipped 1 of the values of `reward`, which are not numbers."]

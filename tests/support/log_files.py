@@ -6,6 +6,7 @@ from pathlib import Path
 from whyrl.readers import read
 
 TRL_RUN = Path(__file__).parents[1] / "fixtures" / "logs" / "trl"
+WANDB_RUN = TRL_RUN.with_name("run.wandb.gz")
 
 
 def write(path, content):

@@ -5,13 +5,14 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import compress, islice
+from itertools import compress, dropwhile, islice
 
 from whyrl.errors import InputError
 from whyrl.files.numbers import decimal_marks, to_number, with_decimal_points
 from whyrl.files.text import MAX_BYTES
 
 SEPARATORS = "\t;,|"  # on a tie, the earlier wins
+NO_SEPARATOR = "\x1f"  # for a table of one column
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[^\w\n]*(?=\n)', re.IGNORECASE)
 SAMPLE_ROWS = 60
 SAMPLE_CHARACTERS = 2**20
@@ -27,7 +28,7 @@ def parse_table(text: str, source: str) -> tuple[list[str], list[Record]]:
     if declared := SEPARATOR_LINE.match(text):
         separator, text = declared[1], text[declared.end() :]
     else:
-        separator = max(SEPARATORS, key=lambda candidate: _regularity(text[:SAMPLE_CHARACTERS], candidate))
+        separator = _separator(text[:SAMPLE_CHARACTERS])
     # Counted first: a cell takes some fifty times the memory of its separator.
     _refuse_too_many(text.count(separator) + text.count("\n"), source)
     records = list(_records(text, separator))
@@ -57,6 +58,20 @@ def _records(text: str, separator: str) -> Iterator[Record]:
         if any(map(str.strip, cells)):
             yield line, cells
         line = reader.line_num + 1
+
+
+def _separator(sample: str) -> str:
+    """A spreadsheet quotes only its own separator, so a lone column may hold any other. A title, too, is one cell,
+    but a table stands under it."""
+    best = max(SEPARATORS, key=lambda candidate: _regularity(sample, candidate))
+    rows = [cells for _, cells in islice(_records(sample, best), SAMPLE_ROWS)]
+    table = list(dropwhile(lambda cells: len(cells) == 1, rows))
+    if not table or len(table) == len(rows):
+        return best
+    uncut = sum(len(cells) == 1 for cells in table)
+    is_ragged = uncut >= len(table) / 3 or (uncut > 0 and sample.count(best) == sample.count(f"{best} "))
+    is_decimal = best == "," and all(cell.lstrip("-").isdecimal() for cell in table[0])
+    return NO_SEPARATOR if len(table) == 1 or is_ragged or is_decimal else best
 
 
 def _regularity(sample: str, separator: str) -> tuple[float, int]:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,7 @@ def find_column(names: Iterable[str], wanted: Iterable[str]) -> str | None:
     return None
 
 
+@lru_cache(maxsize=2**12)
 def _folded(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
@@ -126,7 +128,9 @@ def parse_parquet(data: bytes, source: str) -> list[Row]:
             raise too_large
         size = 0  # the stated size counts a repeated text only once
         for batch in file.iter_batches(batch_size=256):
-            if (size := size + batch.nbytes) > MAX_BYTES:
+            for column in batch.columns:
+                size += (column.dictionary_decode() if pyarrow.types.is_dictionary(column.type) else column).nbytes
+            if size > MAX_BYTES:
                 raise too_large
             records += batch.to_pylist()
     except InputError:

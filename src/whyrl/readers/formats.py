@@ -19,6 +19,13 @@ TEXT_FORMATS = (
 
 
 def parse(source: Source) -> list[Log]:
+    try:
+        return _parse(source)
+    except RecursionError:  # JSON that could just be decoded, but not be shown
+        raise InputError(f"{source.path}: a value is nested hundreds deep. Remove it.") from None
+
+
+def _parse(source: Source) -> list[Log]:
     for fits, read in BINARY_FORMATS:
         if fits(source):
             return read(source)

@@ -101,8 +101,8 @@ def _from_words(keys: list[str], chosen: dict[str, Choice]) -> None:
 
 def _offer(chosen: dict[str, Choice], signal: str, choice: Choice) -> None:
     """The first offer for a signal stands, and a key makes one signal."""
-    family = signal.partition("/")[0] + "/"
-    is_full = sum(name.startswith(family) for name in chosen) >= MAX_FAMILY and family[:-1] in FAMILIES
+    family = signal.partition("/")[0]
+    is_full = family in FAMILIES and sum(name.startswith(f"{family}/") for name in chosen) >= MAX_FAMILY
     if signal not in chosen and not is_full and all(other.key != choice.key for other in chosen.values()):
         chosen[signal] = choice
 

@@ -106,7 +106,7 @@ class Log:
         if roles.long_form:
             self._widen(*roles.long_form, numbers, texts)
         if is_eval:
-            numbers = _as_eval(numbers, texts.get(roles.eval_set or "", ""))
+            numbers = _as_eval(numbers, texts.get(roles.eval_set or "", "")[:MAX_KEY_LENGTH])
         for key in roles.runs:
             if name := texts.get(key) or (key in numbers and f"{key}={numbers.pop(key):g}"):
                 numbers[key] = self.codes[key].setdefault(name, len(self.codes[key]))
@@ -114,7 +114,7 @@ class Log:
         self.text_cells.update(texts.keys())
         for key, text in texts.items():
             if self.text_cells[key] == 1 and ALMOST_A_NUMBER.fullmatch(text) and len(self.misspelt) < MAX_KEYS:
-                self.misspelt[key[:MAX_KEY_LENGTH]] = text
+                self.misspelt[key] = text
         is_plain = not (texts or roles.runs or roles.long_form) and list(record) == list(numbers)
         self._plain = tuple(numbers) if is_plain and not completion_key(tuple(record)) else self._plain
 
@@ -138,7 +138,7 @@ class Log:
     def _widen(self, name_key: str, value_key: str, numbers: dict[str, float], texts: dict[str, str]) -> None:
         """{"metric": "reward", "value": 1} becomes {"reward": 1}."""
         if name_key in texts and (value_key in numbers or value_key in texts):
-            name = texts.pop(name_key)
+            name = texts.pop(name_key)[: MAX_KEY_LENGTH + 1]
             name = self._spellings.setdefault(name.lower(), name)
             if value_key in numbers:
                 numbers[name] = numbers.pop(value_key)
@@ -172,6 +172,8 @@ class Log:
     ) -> None:
         for key, value in record.items():
             name = prefix + key
+            if len(name) > MAX_KEY_LENGTH:
+                continue
             if type(value) is float:
                 numbers[name] = value
             elif isinstance(value, dict):
@@ -209,7 +211,7 @@ def dotted(tree: Mapping[str, Any], prefix: str = "", room: int = MAX_DEPTH) -> 
     for key, value in tree.items():
         if not isinstance(value, dict):
             yield f"{prefix}{key}", value
-        elif room:
+        elif room and len(f"{prefix}{key}") <= MAX_KEY_LENGTH:
             yield from dotted(value, f"{prefix}{key}.", room - 1)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from whyrl.files.numbers import to_number
@@ -13,6 +14,7 @@ from whyrl.runs import Sample
 
 MAX_SAMPLES = 4000
 MAX_GROUP = 64
+MAX_FIELDS = 100  # of a row that holds a list of completions: each of them gets a copy
 MAX_CHARACTERS = 20_000
 MAX_CALLS, MAX_CALL = 50, 400  # of an episode, and characters of each
 
@@ -61,8 +63,9 @@ class Samples:
         step = int(numbers[counter]) if counter and abs(numbers[counter]) < 2**53 else self.step
         texts = record[key]
         if isinstance(texts, list) and texts and isinstance(texts[0], str):
+            fields = dict(islice(record.items(), MAX_FIELDS)) | {key: texts}
             for index in range(len(texts)):
-                row = {name: _nth(value, index, len(texts)) for name, value in record.items()}
+                row = {name: _nth(value, index, len(texts)) for name, value in fields.items()}
                 self.add(_sample(row, key, step))
         elif _is_completion(texts, has_prompt=find_column(record, PROMPT_KEYS) is not None):
             self.add(_sample(record, key, step))

@@ -16,6 +16,7 @@ STDIN = Path("-")
 HEAD_BYTES = 2**16
 MAX_LINES = 10_000_000
 NUMBER = re.compile(rb"[-+]?[\d.]+(?:e[-+]?\d*)?")
+CUT_EXPONENT = re.compile(rb"e[-+]?\d?$")  # Python and C print two digits
 CURE = "Keep only the metric lines, as in: grep -a reward LOG | whyrl doctor -"
 # Colours, cursor moves and links. Copying from a pager or a web page keeps a colour's code and loses its escape.
 ESCAPES = re.compile(
@@ -65,7 +66,8 @@ def load(path: Path) -> Source:
 
 def as_text(source: Source) -> Source:
     """In UTF-8, so that a format can search the bytes. A log that was rotated while open starts with zeros."""
-    source = Source(source.path, to_utf8(source.data.lstrip(b"\0")))
+    data = source.data.lstrip(b"\0") if source.data.startswith(bytes(4)) else source.data
+    source = Source(source.path, to_utf8(data))
     if max(source.data.count(b"\n"), source.data.count(b"\r")) > MAX_LINES:
         raise InputError(f"{source.path}: longer than the limit of {MAX_LINES:,} lines. {CURE}")
     return source
@@ -75,13 +77,12 @@ def without_cut_line(source: Source) -> tuple[Source, list[str]]:
     """A kill can cut a number short, and 3.2e-05 must not become 3.2. But an editor, too, may leave the last line
     open, so it is dropped only if it stops short of every line of its kind above it."""
     *above, last = source.data[-HEAD_BYTES:].splitlines() or [b""]
-    numbers, shape = NUMBER.findall(last), NUMBER.sub(b"#", last)
-    if source.data.endswith((b"\n", b"\r")) or not numbers or not shape.endswith((b"#", b"#,")):
+    numbers, shape = NUMBER.findall(last), NUMBER.sub(b"0", last)
+    if source.data.endswith((b"\n", b"\r")) or not numbers or not shape.endswith((b"0", b"0,")):
         return source, []
-    alike = [(line, its) for line in above if (its := NUMBER.sub(b"#", line)).startswith(shape)]
-    if len(alike) < 3 or any(
-        its == shape and len(b"".join(NUMBER.findall(line)[-1:])) <= len(numbers[-1]) for line, its in alike
-    ):
+    alike = [(line, its) for line in above if (its := NUMBER.sub(b"0", line)).startswith(shape)]
+    is_as_long = any(its == shape and len(NUMBER.findall(line)[-1]) <= len(numbers[-1]) for line, its in alike)
+    if len(alike) < 3 or (is_as_long and not CUT_EXPONENT.search(numbers[-1])):
         return source, []
     note = f"Skipped the last line of {source.path.name}, which seems to be cut short."
     return Source(source.path, source.data[: -len(last)]), [note]

@@ -76,7 +76,8 @@ def read_csv(source: Source) -> list[Log]:
 
 def _ends_short(text: str) -> bool:
     """A torn row, or a summary written without regard to the header, would put values under the wrong names."""
-    header, (*_, above, last) = text.partition("\n")[0], ["", *text.rsplit("\n", 2)]
+    rest, _, last = text.rpartition("\n")
+    header, above = text.lstrip().partition("\n")[0], rest.rstrip().rpartition("\n")[2]
     separator = max(SEPARATORS, key=header.count)
     return '"' not in last and 0 < last.count(separator) < header.count(separator) == above.count(separator)
 

@@ -138,6 +138,7 @@ def guess(keys: Iterable[str]) -> dict[str, tuple[str, str]]:
     return found
 
 
+@lru_cache(maxsize=2**14)
 def reward_rank(key: str) -> tuple[int, ...] | None:
     """How surely `key` is the mean total training reward: lower is surer, None is never."""
     said = set(words(key)) - FILLER
@@ -158,6 +159,7 @@ def reward_rank(key: str) -> tuple[int, ...] | None:
     return grade, bool(said & SMOOTHED), len(own), is_part and not is_outcome, len(said - WHOLE), not is_total, len(key)
 
 
+@lru_cache(maxsize=2**14)
 def component_name(key: str) -> str | None:
     """`format` for `mean_format_reward`; None if `key` is not the mean of one part of the reward."""
     said = set(words(key))
