@@ -125,7 +125,7 @@ def started(tmp_path, models, monkeypatch):
         "gspo turns sharded lora steering recover kl-in-reward verifier",
         "distill teacher turns warm-start replay overlap recover recompute bf16",
         "dapo sampled-teacher qlora 8-bit-adam replay kl drift recover verifier overlap",
-        "cispo served-teacher vllm lora dynamic warm-start recover turns",
+        "cispo served-teacher vllm lora dynamic warm-start recover",
     ],
 )
 def test_features_work_together(started, tmp_path, features):

@@ -9,6 +9,13 @@ def briefly(monkeypatch):
 
 
 @pytest.fixture
+def short_probe(monkeypatch):
+    """For tests that are not about how a sync is verified."""
+    monkeypatch.setattr("whyrl.training.sampling.samplers.PROBE_TEXTS", 1)
+    monkeypatch.setattr("whyrl.training.sampling.samplers.PROBE_TOKENS", 32)
+
+
+@pytest.fixture
 def serve(tiny_model):
     """`serve()` starts a stand-in, of the tiny model unless it is given another folder."""
     from vllm_stand_in import StandIn

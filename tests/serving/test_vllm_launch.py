@@ -18,6 +18,7 @@ from whyrl.recipe.load import build_recipe
 from whyrl.vllm import keeper
 from whyrl.vllm.launch import share_out
 
+pytestmark = pytest.mark.usefixtures("short_probe")
 URL = "http://127.0.0.1:8000"  # only ever parsed
 # In vLLM's place: it notes how it was started, and passes its port on to a stand-in.
 RELAY = """

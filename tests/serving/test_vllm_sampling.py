@@ -15,6 +15,8 @@ from whyrl.rollout.sampler import Request
 from whyrl.training.preflight import checkup
 from whyrl.vllm.server import client
 
+pytestmark = pytest.mark.usefixtures("short_probe")
+
 
 def after(server, answers, act):
     """`act` once, when the server has sampled that many more completions."""
@@ -100,7 +102,7 @@ def test_a_server_that_restarts_is_not_used_until_it_is_synced(tmp_path, tiny_mo
 
 def test_a_run_outlives_one_replica_and_resumes_exactly_after_losing_both(tmp_path, tiny_model, serve):
     first, second = serve(), serve()
-    recipe = recipe_on(tmp_path, tiny_model(), first, second, rollout__prompts=2, eval__limit=1)
+    recipe = recipe_on(tmp_path, tiny_model(), first, second, rollout__prompts=2, rollout__max_tokens=4, eval__limit=1)
     whyrl.train(recipe, tmp_path / "whole")
     assert max(logged(tmp_path / "whole", "mismatch")) < 1e-4
     assert [path.name for path in (tmp_path / "whole/servers").iterdir()] == ["syncs.log"]

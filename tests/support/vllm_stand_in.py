@@ -25,6 +25,9 @@ def stock_model(folder, dtype):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
 
+stock_tokenizer = functools.cache(AutoTokenizer.from_pretrained)
+
+
 class Refused(Exception):
     """(status, message)"""
 
@@ -65,7 +68,7 @@ class StandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.folder, self.dtype, self.mode, self.connector, self.context = folder, dtype, mode, connector, context
-        self.tokenizer, self.calls, self.hooks, self.fetched = AutoTokenizer.from_pretrained(folder), [], {}, 0
+        self.tokenizer, self.calls, self.hooks, self.fetched = stock_tokenizer(folder), [], {}, 0
         self.restart()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 

@@ -31,7 +31,7 @@ def recipe_on(folder, model, *servers, **changes):
 
 def multi_turn(folder):
     (folder / "env.py").write_text(ENVIRONMENT)
-    few = {"rollout__prompts": 2, "rollout__group_size": 2, "rollout__max_tokens": 30, "eval__limit": 1}
+    few = {"rollout__prompts": 2, "rollout__group_size": 2, "rollout__max_tokens": 20, "eval__limit": 1}
     return {"task__env": "env.py:Digits", "reward__correctness": "env"} | few
 
 

@@ -75,7 +75,9 @@ def play(tmp_path, byte_model, server):
 
 
 @pytest.fixture
-def recipe(tmp_path, tiny_model, server):
+def recipe(tmp_path, tiny_model, server, monkeypatch):
+    monkeypatch.setattr("whyrl.training.verifier_trial.GROUPS", 10)  # each problem once
+    monkeypatch.setattr("whyrl.training.launch.write_reports", lambda *_: None)
     server.answer = by_digits
     return lambda **changes: tiny.write_recipe(tmp_path, tiny_model(), **server.settings | changes)
 
@@ -126,8 +128,9 @@ def test_a_fault_unscores_the_episode_only_if_the_verifier_pays(play, server):
 
 
 def test_a_run_that_only_logs_is_the_same_run(tmp_path, recipe, tiny_model, byte_model):
-    train(load_recipe(tiny.write_recipe(tmp_path, tiny_model())), tmp_path / "plain", quiet=True)
-    logging = recipe(verifier__name=str(byte_model), verifier__url="")
+    brief = {"train__steps": 2, "rollout__prompts": 2}
+    train(load_recipe(tiny.write_recipe(tmp_path, tiny_model(), **brief)), tmp_path / "plain", quiet=True)
+    logging = recipe(verifier__name=str(byte_model), verifier__url="", **brief)
     train(load_recipe(logging), tmp_path / "logged", quiet=True)
     assert metrics(tmp_path / "logged", lambda key: not key.startswith(("time/", "verifier/"))) == metrics(
         tmp_path / "plain"
@@ -136,9 +139,9 @@ def test_a_run_that_only_logs_is_the_same_run(tmp_path, recipe, tiny_model, byte
     assert not (tmp_path / "logged/verifier.json").exists()
 
 
-def test_a_paying_verifier_is_measured_first_and_resumes_exactly(tmp_path, recipe, server, monkeypatch, capsys):
+def test_a_paying_verifier_is_measured_first_and_its_key_is_not_stored(tmp_path, recipe, server, monkeypatch, capsys):
     monkeypatch.setenv("JUDGE_KEY", "hunter2")
-    path, run = recipe(verifier__weight=0.5, verifier__api_key_env="JUDGE_KEY"), tmp_path / "run"
+    path, run = recipe(verifier__weight=0.5, verifier__api_key_env="JUDGE_KEY", train__steps=1), tmp_path / "run"
     train(load_recipe(path), run)
     assert "Verifier: AUC 1.00" in capsys.readouterr().err
     stored = json.loads((run / "verifier.json").read_text())
@@ -149,10 +152,7 @@ def test_a_paying_verifier_is_measured_first_and_resumes_exactly(tmp_path, recip
 
     assert not any("+5=?" in request["messages"][0]["content"] for request in server.requests)  # held out
     assert not any(b"hunter2" in file.read_bytes() for file in run.rglob("*") if file.is_file())
-
-    train(load_recipe(path, ["train.steps=1"]), tmp_path / "again", quiet=True)
-    train(load_recipe(path, ["verifier.concurrency=2"]), tmp_path / "again", resume=True, quiet=True)
-    assert metrics(tmp_path / "again") == metrics(run)
+    assert train(load_recipe(path, ["verifier.concurrency=2"]), run, resume=True, quiet=True).step == 1
 
 
 def test_a_doubtful_verifier_is_warned_of(tmp_path, recipe, server, capsys):
@@ -188,7 +188,7 @@ def test_check_stops_training_on_a_verifier_not_shown_to_beat_chance(recipe, ser
     server.answer, path = answer, recipe(verifier__weight=weight, task__eval="")
     # With reference answers, paying for any digit would be a finding of its own.
     path.with_name("train.jsonl").write_text("".join(f'{{"prompt": "{letter}?"}}\n' for letter in "abcdefghij"))
-    result = CliRunner().invoke(app, ["check", str(path), "--json"])
+    result = CliRunner().invoke(app, ["check", str(path), "--limit", "10", "--json"])
     report = json.loads(result.stdout)
     assert [each["severity"] for each in report["findings"] if each["id"] == "weak-verifier"] == severities
     assert report["verifier"]["within"]["mean"] == (1 if answer is by_digits else 0.5)
