@@ -165,6 +165,7 @@ def test_mistakes_are_named(file, overrides, complaint):
         (r'train = "C:\Users\me\train.csv"', "backslash"),
         (MINIMAL.replace("/train", r"\train"), r"`task.train` has `\\t`"),
         (MINIMAL + r'system_prompt = "Answer in \boxed{}."', r"`task.system_prompt` has `\\b`"),
+        ("seed = " + "9" * 5000, "not valid TOML"),
         ("```toml\nseed = 0", "fence"),
         ("model:\n  name: m", "YAML"),
         ("fp8 = True", "small letters"),

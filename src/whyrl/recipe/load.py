@@ -101,7 +101,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise InputError(f"{path}: not valid TOML: {explain_syntax(error, text)}") from None
     except RecursionError:
         raise InputError(f"{path}: values are nested too deeply. A recipe has tables of plain values.") from None

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
-from tomllib import TOMLDecodeError
 from typing import Any
 
 from pydantic import ValidationError
@@ -50,10 +49,10 @@ SLIPS = {  # in a line that is not TOML, the first that matches
     r"=\s*-?(\d+,\d|\.\d|\d+\.(?!\d))": "Write a number as 0.5, 1e-5 or 1000.",
     r"=\s*(?!true|false)[A-Za-z./~]": 'Put text in quotes, as in name = "grpo".',
 }
-PROSE = ("task.system_prompt", "verifier.criteria", "model.chat_template_kwargs")  # where a line break can be meant
+PROSE = ("task.system_prompt", "verifier.criteria", "model.chat_template_kwargs", "vllm.args")  # may have line breaks
 
 
-def explain_syntax(error: TOMLDecodeError, text: str) -> str:
+def explain_syntax(error: ValueError, text: str) -> str:
     lines = text.rstrip().split("\n")
     number = int(place[1]) if (place := re.search(r"at line (\d+)", str(error))) else len(lines)
     line = lines[min(number, len(lines)) - 1]
@@ -68,7 +67,7 @@ def swallowed_backslashes(values: Mapping[str, Any]) -> Iterator[str]:
     r"""In TOML, "\boxed{}" begins with a backspace, and "data\train.jsonl" has a tab."""
     for key, value in values.items():
         texts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-        if found := re.search("[\b\f]" if key in PROSE else "[\0-\x1f]", "".join(map(str, texts))):
+        if found := re.search("[\b\f]" if key in PROSE else "[\b\f\n\r\t]", "".join(map(str, texts))):
             escape = {"\b": r"\b", "\f": r"\f"}.get(found[0], repr(found[0]).strip("'"))
             yield f"`{key}` has `{escape}`, which is a control character. {BACKSLASH}"
 

@@ -49,7 +49,7 @@ def toml_value(text: str) -> Any:
     """The text itself if it is no TOML value: a shell has usually taken the quotes."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
+    except (ValueError, RecursionError):
         return {"true": True, "false": False}.get(text.lower(), text)
 
 
