@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def lab(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A case. Without one, list them all.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="A case. Without one, list them all.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder for the runs.")] = None,
     seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**32 - 1, help="The seed of every run.")] = 0,
     guard: Annotated[bool, typer.Option("--guard", help="Also train the broken run with the guard on.")] = False,

@@ -19,7 +19,7 @@ def probe(
     base: Annotated[
         str, typer.Argument(metavar="BASE", help="A hub id, folder, adapter or checkpoint. Or, alone, a run folder.")
     ],
-    trained: Annotated[str | None, typer.Argument(metavar="[TRAINED]", help="What training made of it.")] = None,
+    trained: Annotated[str | None, typer.Argument(metavar="TRAINED", help="What training made of it.")] = None,
     data: DataOption = None,
     recipe: Annotated[
         str | None,
@@ -29,7 +29,7 @@ def probe(
     ] = None,
     parts: Annotated[
         str | None,
-        typer.Option(metavar="A,B", help="Of pass-at-k, forks, weights and drift. Default: all that can run."),
+        typer.Option(metavar="PART,PART", help="Of pass-at-k, forks, weights and drift. Default: all that can run."),
     ] = None,
     samples: Annotated[
         int | None,
