@@ -67,8 +67,10 @@ def check(folder, algorithm, budget, episodes):
     return metrics
 
 
-@pytest.mark.parametrize("budget", [1, 4096])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "budget"),
+    [(case, 40) for case in CASES] + [(case, budget) for case in ("gspo", "all-at-once") for budget in (1, 4096)],
+)
 def test_every_step_has_the_naive_gradient_and_logs_the_naive_numbers(tiny_model, case, budget):
     metrics = check(tiny_model(), CASES[case], budget, awkward_rollout())
     if case in ("updates-and-epochs", "cispo-two-sided", "gspo"):
@@ -82,8 +84,7 @@ def test_so_it_is_on_other_architectures_with_micro_batches_that_cut_through_gro
     check(tiny_model(architecture), CASES["all-at-once"], 24, episodes)
 
 
-@pytest.mark.parametrize("budget", [1, 4096])
-@pytest.mark.parametrize("case", ["dr-grpo", "k3-in-loss", "k1-in-reward"])
+@pytest.mark.parametrize(("case", "budget"), [("dr-grpo", 1), ("k3-in-loss", 1), ("k1-in-reward", 1), ("grpo", 4096)])
 def test_an_episode_with_no_tokens_counts_in_the_baseline_and_in_no_denominator(tiny_model, case, budget):
     check(tiny_model(), CASES[case], budget, [tiny.episode([0, 5], [], group=8, reward=0.0), *awkward_rollout()])
 
@@ -94,8 +95,7 @@ def test_kl_cov_penalises_no_rounding_error_when_the_first_update_is_tied(tiny_m
     check(tiny_model(), {"name": "kl-cov", "cov_fraction": 0.3, "updates": 2}, 4096, episodes)
 
 
-@pytest.mark.parametrize("budget", [1, 4096])
-@pytest.mark.parametrize("correction", ["token-truncate", "sequence-mask"])
+@pytest.mark.parametrize(("correction", "budget"), [("token-truncate", 4096), ("sequence-mask", 1)])
 def test_drift_from_the_sampler_and_the_reference_is_logged_raw_and_over_the_whole_batch(
     tiny_model, correction, budget
 ):

@@ -113,6 +113,12 @@ def test_attention_cost_is_linear_in_group_size():
     assert cost(32) <= 8.01 * cost(4)
 
 
+def test_a_masks_rows_are_aligned_so_that_cuda_does_not_copy_it_for_every_layer():
+    (bucket,) = pack([list(range(11))], CPU).buckets
+    mask = bucket.mask(3, torch.bfloat16)
+    assert mask.shape == (1, 1, 11, 11) and not any(stride % 8 for stride in mask.stride()[:-1])
+
+
 def test_no_tensor_holds_more_than_a_chunk_of_logits(tmp_path, monkeypatch):
     vocabulary, sizes, kept = 1000, [], []
     monkeypatch.setattr(logprobs_module, "CHUNK_LOGITS", 40 * vocabulary)

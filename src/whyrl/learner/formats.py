@@ -62,13 +62,22 @@ def multiply_in_fp8(layers: Sequence[nn.Module], device: torch.device, dtype: to
         raise InputError("`learner.fp8` would have no effect: no linear layer has sides that are multiples of 16.")
     config = replace(Float8LinearConfig.from_recipe_name("rowwise_with_gw_hp"), emulate=not is_real)
     settings = vars(Float8Linear(16, 16, device="meta", config=config))
-    # The casts cost more than FP8 saves, unless they are fused.
-    forward = torch.compile(Float8Linear.forward, dynamic=True) if is_real else Float8Linear.forward
+    forward = compiled(Float8Linear.forward) if is_real else Float8Linear.forward
     for layer in fitting:  # not swapped for new ones: FSDP and the adapter hold on to these
         layer.__class__ = Float8Linear
         vars(layer).update({key: value for key, value in settings.items() if key not in vars(layer)})
         vars(layer)["forward"] = partial(outside_inference_mode, forward, layer)
     return len(fitting)
+
+
+def compiled(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The casts cost more than FP8 saves, unless they are fused.
+
+    Each shape of weight is compiled for prompts, for decoding and for training. Sampling comes first, and alone would
+    use up the default limit of 8, past which nothing is compiled.
+    """
+    torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
+    return torch.compile(forward, dynamic=True)
 
 
 def outside_inference_mode(forward: Callable[[nn.Module, Tensor], Tensor], layer: nn.Module, x: Tensor) -> Tensor:

@@ -29,6 +29,8 @@ class Replica(LocalSampler):
         source, settings = learner.source, recipe.sampler
         model = load_weights(source, learner.dtype)
         _, linears = adapt(model, source, recipe)
+        for weight in map(model.get_parameter, learner.weights):  # peft makes an adapter in fp32
+            weight.data = weight.data.to(learner.dtype)
         device = torch.device(settings.device or learner.policy.device)
         try:
             if recipe.learner.quantization == "nf4":

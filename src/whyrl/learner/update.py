@@ -17,6 +17,8 @@ from whyrl.recipe.schema import Algorithm, Recipe
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.seeds import derive_seed
 
+BY_COVARIANCE = ("clip-cov", "kl-cov")  # the clips that choose tokens over a whole update
+
 
 def assign_credit(learner: Learner, rollout: list[Episode], recipe: Recipe) -> Batch:
     algorithm = recipe.algorithm
@@ -88,7 +90,7 @@ def update(learner: Learner, batch: Batch, recipe: Recipe, step: int, lr: float)
 def record_old_logprobs(learner: Learner, batch: Batch, shares: list[list[int]], recipe: Recipe) -> None:
     """For every update but the first, which finds its own in its forward pass: so one update needs no extra pass."""
     subsets = shares[1:]
-    if recipe.algorithm.clip not in ("clip-cov", "kl-cov"):  # those two rank every token, tied or not
+    if recipe.algorithm.clip not in BY_COVARIANCE:  # those two rank every token, tied or not
         subsets = [teaching(batch, share, recipe) for share in subsets]
     if not shares:  # nothing will be trained, but one group is still compared with the sampler
         subsets = [list(range(min(len(batch.episodes), recipe.rollout.group_size)))]
@@ -100,7 +102,7 @@ def accumulate_gradient(
     learner: Learner, batch: Batch, share: list[int], recipe: Recipe, generator: torch.Generator, first: bool
 ) -> dict[str, float]:
     algorithm, tokens, everywhere = recipe.algorithm, batch.tokens, batch.places(share)
-    if algorithm.clip in ("clip-cov", "kl-cov"):
+    if algorithm.clip in BY_COVARIANCE:
         current = batch.logprobs(learner.policy, share)
         if first:
             tokens.old[everywhere] = current
@@ -131,7 +133,7 @@ def accumulate_gradient(
     metrics = {"loss": sum(totals)}
     if algorithm.updates * algorithm.epochs > 1:
         metrics |= {"clip_fraction": sum(counts) / len(everywhere), "ratio_max": max(ratios)}
-    if algorithm.clip in ("clip-cov", "kl-cov"):
+    if algorithm.clip in BY_COVARIANCE:
         metrics["cov_tokens"] = tokens.chosen[everywhere].sum().item()
     return metrics
 

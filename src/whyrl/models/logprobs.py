@@ -56,18 +56,19 @@ def score_tokens(
     rows, row_of = rows.unique(return_inverse=True)
     size = max(1, CHUNK_LOGITS // policy.model.config.get_text_config().vocab_size)
 
-    def score(features: Tensor, inside: Tensor) -> dict[str, Tensor]:
-        logprobs = log_softmax(policy.head(features), temperature)
-        chunk = Chunk(features, logprobs, (row_of[inside] % size).to(policy.device), inside)
-        chosen = chunk.at(targets[inside, None].to(policy.device))[:, 0]
+    def score(features: Tensor, rows: Tensor, targets: Tensor, tokens: Tensor) -> dict[str, Tensor]:
+        chunk = Chunk(features, log_softmax(policy.head(features), temperature), rows, tokens)
+        chosen = chunk.at(targets[:, None])[:, 0]
         return {"logprobs": chosen} | {name: value for measure in measures for name, value in measure(chunk).items()}
 
-    pieces, order = [], []
-    for index, part in enumerate(features.index_select(0, rows.to(policy.device)).split(size)):
-        order.append((row_of // size == index).nonzero().flatten())
-        # The backward pass forms the chunk's logits again, and so does not have to keep them.
-        pieces.append(checkpoint(score, part, order[-1], use_reentrant=False))
-    places = torch.cat(order).argsort().to(policy.device)
+    # Indices cross to the device once, in the order of the chunks: each crossing makes the host wait for a GPU.
+    order, counts = (row_of // size).argsort(stable=True), (row_of // size).bincount().tolist()
+    indices = torch.stack([row_of[order] % size, targets[order], order.argsort()])
+    inner_rows, targets, places = indices.to(policy.device)
+    parts = features.index_select(0, rows.to(policy.device)).split(size)
+    chunks = zip(parts, inner_rows.split(counts), targets.split(counts), order.split(counts), strict=True)
+    # The backward pass forms a chunk's logits again, and so does not have to keep them.
+    pieces = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
     return {name: torch.cat([piece[name] for piece in pieces]).index_select(0, places) for name in pieces[0]} | routed
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 MAX_PADDING = 2.0  # a bucket's padded attention may cost this many times its useful part
 SHORT = 512  # keys. Up to here a CPU does better with plain matrix products, and their scores take little memory
+MASK_ALIGNMENT = 8  # of its rows. CUDA pads any other mask, and each layer keeps its own copy for the backward pass
 
 # cuDNN's attention builds a plan for each new shape, and here nearly every pass and every sampled token has one.
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -51,9 +52,11 @@ class Bucket:
 
     def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:  # -> [branches, 1, Q, K]
         if window not in self.masks:
-            distance = self.positions[:, None, :, None] - torch.arange(self.keys.shape[1], device=self.keys.device)
+            keys = self.keys.shape[1]
+            columns = torch.arange(keys + -keys % MASK_ALIGNMENT, device=self.keys.device)
+            distance = self.positions[:, None, :, None] - columns
             hidden = (distance < 0) | (distance >= window) if window else distance < 0
-            self.masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self.masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[..., :keys]
         return self.masks[window]
 
 

@@ -36,7 +36,7 @@ def policy_loss(logprobs: Tensor, tokens: Tokens, algorithm: Algorithm) -> Tenso
             return -advantage * bounded.detach() * logprobs
         case "kl-cov":
             return -advantage * ratio + algorithm.cov_coef * (logprobs - tokens.old).abs() * tokens.chosen
-        case _:  # PPO; Clip-Cov is PPO without the chosen tokens
+        case "ppo" | "clip-cov":  # the latter is PPO without the chosen tokens
             return torch.maximum(-advantage * ratio, -advantage * bounded) * ~tokens.chosen
 
 
@@ -58,7 +58,7 @@ def clipped(logprobs: Tensor, tokens: Tokens, algorithm: Algorithm) -> Tensor:  
             return torch.zeros_like(low)
         case "cispo":
             return (low | high) & (tokens.advantage != 0)
-        case _:
+        case "ppo" | "clip-cov":
             return low & (tokens.advantage < 0) | high & (tokens.advantage > 0)
 
 
