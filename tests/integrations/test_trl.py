@@ -1,11 +1,13 @@
 """The callback, inside real TRL runs."""
 
+import json
 import socket
 import subprocess
 import sys
 
 import pytest
 import trl_runs
+from runs_on_disk import PROCESSES
 from trl_runs import STEPS, WRECKED_AT, Wreck, trainer_for
 
 import whyrl
@@ -62,17 +64,19 @@ def test_a_fault_in_the_doctor_is_told_once_and_training_goes_on(tiny_model, tmp
     assert capsys.readouterr().err.count("ZeroDivisionError") == 1
 
 
-def test_two_ranks_stop_together_and_one_speaks(tiny_model, tmp_path):
+def test_two_ranks_stop_together_and_one_speaks(tiny_model, tmp_path, request):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [*launch, f"--master-port={port}", trl_runs.__file__, tiny_model(), tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    first, second = (int((tmp_path / f"rank-{rank}").read_text()) for rank in (0, 1))
+    ranks = [PROCESSES.Process(target=trl_runs.be_a_rank, args=(n, port, tiny_model(), tmp_path)) for n in (0, 1)]
+    for process in ranks:
+        process.start()
+        request.addfinalizer(process.kill)
+    for process in ranks:
+        process.join(600)
+    (first, said), (second, unsaid) = (json.loads((tmp_path / f"rank-{rank}").read_text()) for rank in (0, 1))
     assert WRECKED_AT < first == second < STEPS
-    assert done.stderr.count("Stopped at step") == 1
+    assert said.count("Stopped at step") == 1 and "whyrl" not in unsaid
 
 
 def test_a_misspelt_mode_is_refused_before_training():

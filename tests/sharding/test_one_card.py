@@ -1,5 +1,8 @@
 """QLoRA, 8-bit moments, offload and FP8: each learns, resumes exactly, and exports what it trained."""
 
+import shutil
+from functools import partial
+
 import pytest
 import sharded_trials as trials
 import tiny
@@ -10,19 +13,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from whyrl.errors import InputError
 from whyrl.learner.batch import Batch
+from whyrl.learner.formats import compiled
 from whyrl.learner.replica import Replica
 from whyrl.learner.saving import export, save_learner
 from whyrl.models.loading import find_model
 from whyrl.models.policy import load_policy
 from whyrl.recipe.load import build_recipe
+from whyrl.runs.folder import RunFolder
 
 QLORA = {"learner__quantization": "nf4", "model__lora_rank": 4}
+EIGHT_BIT = {"learner__optimizer": "adamw-8bit"}
 OPTIONS = {
-    "qlora": QLORA,
-    "8-bit": {"learner__optimizer": "adamw-8bit"},
     "offload": {"learner__offload": True, "model__precision": "bf16"},
-    "fp8": {"learner__fp8": True, "model__precision": "bf16"},
-    "all-that-saves-memory": QLORA | {"learner__optimizer": "adamw-8bit", "learner__offload": True},
+    "fp8-and-8-bit": EIGHT_BIT | {"learner__fp8": True, "model__precision": "bf16"},
+    "all-that-saves-memory": QLORA | EIGHT_BIT | {"learner__offload": True},
 }
 a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -51,10 +55,13 @@ def logprobs(policy):
 
 @pytest.mark.parametrize("option", OPTIONS)
 def test_a_run_resumes_exactly(model, tmp_path, device, option):
-    recipe = tiny.write_recipe(tmp_path, model, model__device=device, algorithm__kl_coef=0.1, **OPTIONS[option])
+    settings = trials.SMALL | {"algorithm__kl_coef": 0.1, "train__steps": 2, "train__checkpoint_every": 1}
+    recipe = tiny.write_recipe(tmp_path, model, model__device=device, **settings | OPTIONS[option])
     run(recipe, tmp_path / "whole")
-    run(recipe, tmp_path / "parts", "train.steps=2")
-    run(recipe, tmp_path / "parts", resume=True)
+    parts = RunFolder(shutil.copytree(tmp_path / "whole", tmp_path / "parts"))
+    for lost in (parts.checkpoint(2), parts.model):
+        shutil.rmtree(lost)
+    run(recipe, parts.path, resume=True)
     last = log(tmp_path / "parts")[-1]
     assert last["kl"] > 0 and last["mismatch"] < 0.1
     if device == "cuda":  # whose backward pass adds in a varying order
@@ -90,7 +97,7 @@ def moved(model, device, **settings):
 
 
 def test_8_bit_moments_take_a_byte_each_and_follow_adamw(model, device):
-    (_, expected), (learner, found) = moved(model, device), moved(model, device, **OPTIONS["8-bit"])
+    (_, expected), (learner, found) = moved(model, device), moved(model, device, **EIGHT_BIT)
     state = learner.training_state()
     assert state["model.layers.0.mlp.up_proj.weight/state1"].dtype == torch.uint8
     assert state["model.embed_tokens.weight/state1"].dtype == torch.float32
@@ -125,12 +132,23 @@ def test_fp8_is_near_the_exact_gradient_and_does_not_depend_on_micro_batches(mod
     assert torch.cosine_similarity(whole, split, 0) > torch.cosine_similarity(whole, exact, 0)
 
 
-def test_a_replica_multiplies_in_fp8_too(model):
-    learner, recipe = tiny.learner_for(model, learner__fp8=True)
+@pytest.mark.parametrize("settings", [{"learner__fp8": True}, {"model__lora_rank": 4, "model__precision": "bf16"}])
+def test_a_replica_rounds_as_the_learner_does(model, settings):
+    learner, recipe = tiny.learner_for(model, **settings)
     learner.together(trials.wander)
     replica = Replica.of(learner, recipe, frozenset({2}))
     replica.sync(1)
     assert logprobs(replica.policy).equal(logprobs(learner.policy))
+
+
+def test_sampling_does_not_use_up_the_compilations_that_training_needs(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph))
+    with torch._dynamo.config.patch(recompile_limit=8):
+        forward = compiled(lambda x: x + 1)
+        for dimensions in range(10):
+            forward(torch.zeros([1] * dimensions))
+    assert len(graphs) == 10
 
 
 def test_no_fp8_product_has_a_side_that_the_hardware_would_refuse(model):

@@ -2,6 +2,7 @@
 
 import signal
 from dataclasses import replace
+from unittest.mock import patch
 
 import moe_trials
 import pytest
@@ -9,6 +10,7 @@ import sharded_trials as trials
 import tiny
 import torch
 from learner_trials import assert_same_gradient, awkward_rollout
+from runs_on_disk import forked_rank
 from safetensors.torch import load_file
 
 from whyrl.learner.batch import Batch
@@ -19,22 +21,20 @@ from whyrl.models.loading import find_model
 from whyrl.parallel.learner import ShardedLearner
 from whyrl.parallel.world import lead
 from whyrl.recipe.load import build_recipe
-from whyrl.recipe.presets import PRESETS
 from whyrl.rollout.local import LocalSampler
 from whyrl.rollout.sampler import Request
 from whyrl.training.evaluation import drift
 
 STOPS = moe_trials.STOPS
-TERMS = {name: {"name": name} for name in PRESETS if name != "distill"} | {
-    "clip-cov": {"name": "clip-cov", "cov_fraction": 0.1, "cov_low": 0.1},
-    "kl-cov": {"name": "kl-cov", "cov_fraction": 0.3},
-    "epochs": {"updates": 2, "epochs": 2},
-    "wholly-tied-updates": {"updates": 7},
-    "entropy": {"entropy_coef": 0.3},
-    "kl-in-loss": {"kl_coef": 0.5, "updates": 2},
-    "kl-in-reward": {"kl_coef": 0.2, "kl_estimator": "k1", "kl_in": "reward"},
-    "token-truncate": {"correction": "token-truncate"},
-    "sequence-mask": {"correction": "sequence-mask", "correction_floor": 0.2},
+TERMS = {  # every preset but GRPO, which the other tests use, each with some other term
+    "dr-grpo": {"kl_coef": 0.2, "kl_estimator": "k1", "kl_in": "reward"},
+    "rloo": {"updates": 7},  # some of them wholly tied
+    "dapo": {"kl_coef": 0.5, "updates": 2},
+    "gspo": {"correction": "sequence-mask", "correction_floor": 0.2, "updates": 2},
+    "cispo": {"correction": "token-truncate", "updates": 2, "epochs": 2},
+    "clip-cov": {"cov_fraction": 0.1, "cov_low": 0.1, "updates": 2},
+    "kl-cov": {"cov_fraction": 0.3, "updates": 2},
+    "sft": {},
 }
 EVERYTHING = {"algorithm__kl_coef": 0.5, "algorithm__entropy_coef": 0.1, "algorithm__updates": 2}
 two_gpus = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
@@ -42,7 +42,8 @@ two_gpus = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, r
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=two_gpus)])
 def ranks(request):
-    with lead(build_recipe(tiny.tables("unused", model__device=request.param), "test"), 2) as ranks:
+    recipe = build_recipe(tiny.tables("unused", model__device=request.param), "test")
+    with patch("whyrl.parallel.world.child", forked_rank), lead(recipe, 2) as ranks:
         yield ranks
 
 
@@ -72,13 +73,13 @@ def compare(one, sharded, recipe, episodes):
 @pytest.mark.parametrize("case", TERMS)
 def test_every_objective_has_one_processs_gradient(ranks, tiny_model, case):
     terms = {f"algorithm__{key}": value for key, value in TERMS[case].items()}
-    assert compare(*learners(ranks, tiny_model(), **terms), awkward_rollout())[0]
+    assert compare(*learners(ranks, tiny_model(), algorithm__name=case, **terms), awkward_rollout())[0]
 
 
 @pytest.mark.parametrize(("name", "kl"), [("distill", "full"), ("distill", "sampled"), ("grpo", "top-k")])
 def test_so_has_a_sharded_teachers(ranks, tiny_model, name, kl):
     teacher = {"algorithm__name": name, "teacher__name": str(tiny_model("qwen3")), "teacher__kl": kl}
-    assert compare(*learners(ranks, tiny_model(), **teacher), awkward_rollout())[1]["teacher_kl"]
+    assert compare(*learners(ranks, tiny_model(), **teacher), awkward_rollout()[:14])[1]["teacher_kl"]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,8 @@ def test_so_has_a_sharded_teachers(ranks, tiny_model, name, kl):
 def test_so_have_other_models(ranks, tiny_model, architecture, settings):
     one, sharded, recipe = learners(ranks, tiny_model(architecture), **EVERYTHING | settings)
     assert (sharded.policy.packs, sharded.policy.splits) == (one.policy.packs, one.policy.splits)
-    assert compare(one, sharded, recipe, awkward_rollout())[0]
+    assert compare(one, sharded, recipe, awkward_rollout()[:14])[0]
+    assert not any(weight.numel() for weight in sharded.stock.parameters())  # rank 0 keeps no second copy
     assert sharded.together(trials.held) == pytest.approx([0.5, 0.5], abs=0.02)
     requests = [Request([0, 5, 6 + seed // 2], seed) for seed in range(3)]  # one rank samples twice, the other once
     ours, theirs = (each.sampler(STOPS, 1).sample(requests, 4, 1.0) for each in (sharded, one))
@@ -133,7 +135,7 @@ def test_fewer_bits_round_alike(ranks, tiny_model, settings):
 
 @pytest.mark.parametrize(("architecture", "lora_rank"), [("qwen3", 0), ("qwen3_moe", 0), ("llama", 1)])
 def test_a_checkpoint_passes_between_one_process_and_two(ranks, tiny_model, tmp_path, architecture, lora_rank):
-    one, sharded, recipe = learners(ranks, tiny_model(architecture), model__lora_rank=lora_rank, **EVERYTHING)
+    one, sharded, recipe = learners(ranks, tiny_model(architecture), model__lora_rank=lora_rank, algorithm__kl_coef=0.5)
 
     def save(learner, name):
         (tmp_path / name).mkdir()

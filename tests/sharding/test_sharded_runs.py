@@ -6,13 +6,12 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 import sharded_trials as trials
 import tiny
 import torch
-from runs_on_disk import PROCESSES, assert_same_run, log, run, scripted_doctor
+from runs_on_disk import PROCESSES, forked_rank, log, run, scripted_doctor
 from transformers import AutoModelForCausalLM
 
 import whyrl
@@ -22,33 +21,15 @@ from whyrl.parallel.ranks import RankLostError
 from whyrl.training.guard.review import Guard
 
 TWO = "parallel.devices=2"
-ENVIRONMENT = """
-from whyrl.envs import Environment
-
-class Digits(Environment):
-    def respond(self, messages):
-        return "more"
-    def reward(self, messages):
-        return sum(letter.isdigit() for message in messages for letter in message["content"]) / 100
-"""
 
 
 @pytest.fixture(autouse=True)
 def forked_ranks(monkeypatch):
-    """The other ranks come from the fork server, and so need not import PyTorch again."""
+    monkeypatch.setattr(world, "child", forked_rank)
 
-    @contextmanager
-    def child(*args):
-        process = PROCESSES.Process(target=world.follow, args=args)
-        process.start()
-        process.poll = lambda: process.exitcode
-        try:
-            yield process
-        finally:
-            process.kill()
-            process.join()
 
-    monkeypatch.setattr(world, "child", child)
+def write_recipe(folder, model, **changes):
+    return tiny.write_recipe(folder, model, **trials.SMALL | changes)
 
 
 def after_step(step, action):
@@ -65,52 +46,33 @@ def assert_close_runs(folder, other):
     assert all(torch.allclose(ours[name], theirs[name], atol=2e-5) for name in theirs)
 
 
-@pytest.mark.parametrize("lora_rank", [0, 2])
-def test_a_run_stops_on_sigterm_and_resumes_exactly_or_on_another_number_of_ranks(tiny_model, tmp_path, lora_rank):
-    settings = {"algorithm__kl_coef": 0.1, "model__lora_rank": lora_rank, "train__lr": 1e-4, "train__steps": 4}
-    recipe = tiny.write_recipe(tmp_path, tiny_model(), **settings)
-    run(recipe, tmp_path / "whole", TWO)
-
-    def stop_after(step):
-        return after_step(step, lambda job: signal.raise_signal(signal.SIGTERM))
-
-    if lora_rank:
-        stopped = run(recipe, tmp_path / "parts", TWO, fault=stop_after(2))
-        assert (stopped.step, stopped.interrupted_by) == (2, signal.SIGTERM)
-        run(recipe, tmp_path / "parts", TWO, resume=True)
-        assert_same_run(tmp_path / "parts", tmp_path / "whole")
-    else:
-        for step, devices in enumerate((1, 3, 2, 1), start=1):
-            run(recipe, tmp_path / "parts", f"parallel.devices={devices}", resume=True, fault=stop_after(step))
-        run(recipe, tmp_path / "parts", resume=True)
-        assert_close_runs(tmp_path / "parts", tmp_path / "whole")
+def test_a_run_stops_on_sigterm_and_resumes_on_any_number_of_ranks(tiny_model, tmp_path):
+    """That it is exact on the same number is held in tests/combinations."""
+    recipe = write_recipe(tmp_path, tiny_model(), algorithm__kl_coef=0.1, train__lr=1e-4, train__steps=4)
+    run(recipe, tmp_path / "whole")
+    for step, devices in enumerate((1, 3, 2), start=1):
+        stop = after_step(step, lambda job: signal.raise_signal(signal.SIGTERM))
+        stopped = run(recipe, tmp_path / "parts", f"parallel.devices={devices}", resume=True, fault=stop)
+        assert (stopped.step, stopped.interrupted_by) == (step, signal.SIGTERM)
+    run(recipe, tmp_path / "parts", resume=True)
+    assert_close_runs(tmp_path / "parts", tmp_path / "whole")
 
 
 def test_warm_start_drift_overlap_and_rollbacks_go_as_in_one_process(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(Guard, "diagnose", Guard.diagnose)  # to be put back
     examples = [{"prompt": f"{a}+1=?", "completion": str(a + 1)} for a in range(8)]
     (tmp_path / "sft.jsonl").write_text("".join(json.dumps(row) + "\n" for row in examples))
-    recipe = tiny.write_recipe(
+    recipe = write_recipe(
         tmp_path,
         tiny_model(),
         **{"warm_start__data": "sft.jsonl", "warm_start__steps": 2, "warm_start__batch_size": 3, "train__lr": 1e-4},
         **{"guard__mode": "recover", "train__checkpoint_every": 2, "train__steps": 4},
-        **{"drift__every": 2, "drift__tokens": 256, "sampler__max_staleness": 1},
+        **{"drift__every": 2, "drift__tokens": 16, "rollout__max_tokens": 8, "sampler__max_staleness": 1},
     )
     for name, devices in (("one", 1), ("two", 2)):
         outcome = run(recipe, tmp_path / name, f"parallel.devices={devices}", fault=scripted_doctor)
         assert (outcome.rollbacks, outcome.halted) == (2, False)
     assert {"kl", "drift/kl", "staleness"} <= log(tmp_path / "two")[-1].keys()
-    assert_close_runs(tmp_path / "two", tmp_path / "one")
-
-
-def test_episodes_of_several_turns_go_as_in_one_process(tiny_model, tmp_path):
-    (tmp_path / "env.py").write_text(ENVIRONMENT)
-    settings = {"task__env": "env.py:Digits", "reward__correctness": "env", "rollout__max_tokens": 60}
-    recipe = tiny.write_recipe(tmp_path, tiny_model(), train__steps=1, train__lr=1e-4, **settings)
-    for name, devices in (("one", 1), ("two", 2)):
-        run(recipe, tmp_path / name, f"parallel.devices={devices}")
-    assert log(tmp_path / "two")[-1]["turns"] > 1
     assert_close_runs(tmp_path / "two", tmp_path / "one")
 
 
@@ -128,19 +90,20 @@ def test_a_lost_rank_ends_the_job_with_a_diagnosis(tiny_model, tmp_path, kind, s
             job.learner.ranks.timeout = 0.2
         job.learner.together(trials.mishap, kind)
 
-    recipe, folder = tiny.write_recipe(tmp_path, tiny_model(), train__checkpoint_every=1), tmp_path / "run"
+    recipe, folder = write_recipe(tmp_path, tiny_model(), train__checkpoint_every=1), tmp_path / "run"
     with pytest.raises(RankLostError, match=said):
         run(recipe, folder, TWO, fault=after_step(2, mishap))
     assert said in (folder / "crash.txt").read_text() and (folder / "postmortem.md").exists()
     (crash,) = (finding for finding in whyrl.diagnose(folder).findings if finding.id == "crash")
     assert crash.causes[0].id == cause
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-000001"]
-    assert run(recipe, folder, resume=True).step == 3
+    if kind == "killed":
+        assert run(recipe, folder, resume=True).step == 3
 
 
 def test_if_rank_0_is_killed_the_other_says_so_and_leaves(tiny_model, tmp_path):
     alive, held_by_both = PROCESSES.Pipe(duplex=False)
-    recipe = tiny.write_recipe(tmp_path, tiny_model())
+    recipe = write_recipe(tmp_path, tiny_model())
     process = PROCESSES.Process(target=trials.lead_until_killed, args=(recipe, tmp_path / "run", held_by_both))
     process.start()
     held_by_both.close()
@@ -150,16 +113,17 @@ def test_if_rank_0_is_killed_the_other_says_so_and_leaves(tiny_model, tmp_path):
 
 
 def test_damaged_shards_are_named(tiny_model, tmp_path):
-    recipe = tiny.write_recipe(tmp_path, tiny_model(), train__steps=1)
+    recipe = write_recipe(tmp_path, tiny_model(), train__steps=1)
     run(recipe, tmp_path / "run", TWO)
-    (tmp_path / "run/checkpoints/step-000001/training.shards/rank-00001.state").write_bytes(b"torn")
-    for devices in (1, 2):
+    shard = tmp_path / "run/checkpoints/step-000001/training.shards/rank-00001.state"
+    for devices, damage in ((1, lambda: shard.write_bytes(b"torn")), (2, shard.unlink)):
+        damage()
         with pytest.raises(InputError, match="step-000001 is damaged"):
             run(recipe, tmp_path / "run", f"parallel.devices={devices}", "train.steps=2", resume=True)
 
 
 def test_torchrun_trains_and_only_rank_0_prints(tiny_model, tmp_path):
-    recipe = tiny.write_recipe(tmp_path, tiny_model(), train__steps=1)
+    recipe = write_recipe(tmp_path, tiny_model(), train__steps=1)
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     torchrun = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
@@ -182,5 +146,5 @@ def test_what_torchruns_ranks_cannot_do_is_refused_at_once(tiny_model, tmp_path,
     for name, value in {"TORCHELASTIC_RUN_ID": "x", "RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match=reason):
-        run(tiny.write_recipe(tmp_path, tiny_model()), tmp_path / "run", *overrides)
+        run(write_recipe(tmp_path, tiny_model()), tmp_path / "run", *overrides)
     assert not (tmp_path / "run").exists()

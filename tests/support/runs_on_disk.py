@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from safetensors.torch import load_file
 
 from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
+from whyrl.files import atomic
 from whyrl.parallel import world
 from whyrl.recipe.load import load_recipe
 from whyrl.training.guard.review import Guard
@@ -17,7 +18,15 @@ from whyrl.training.launch import train
 # One server imports PyTorch, and each test's process is forked from it in milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["runs_on_disk", "whyrl.report.page", "scipy.special", "peft", "transformers.models.llama.modeling_llama"]
+    [
+        "runs_on_disk",
+        "whyrl.parallel.learner",
+        "peft.tuners.lora.bnb",
+        "whyrl.report.page",
+        "scipy.special",
+        "peft",
+        "transformers.models.llama.modeling_llama",
+    ]
 )
 
 
@@ -55,12 +64,13 @@ def assert_same_run(folder, other):
     for part in ("rollouts", "evals/before", "evals/after"):
         texts = [{file.name: file.read_text() for file in (run / part).glob("*")} for run in (folder, other)]
         assert texts[0] == texts[1]
-    assert not [path for path in folder.rglob(".*") if path.name != ".metadata"]
+    assert not list(folder.rglob(".*"))
 
 
 def train_until_killed(recipe, out, flushes, fault):
     """SIGKILL just before the process's nth fsync: between any two writes that the trainer makes durable."""
-    count, fsync = itertools.count(1), os.fsync
+    count, fsync, flush = itertools.count(1), os.fsync, atomic.flush
+    atomic.flush = lambda path: path.is_dir() and flush(path)  # a kill at any file of one draft leaves the same
     os.fsync = lambda descriptor: os.kill(os.getpid(), 9) if next(count) == flushes else fsync(descriptor)
     run(recipe, out, resume=True, fault=fault)
 

@@ -14,6 +14,8 @@ from whyrl.learner.state import own_rows
 from whyrl.learner.update import assign_credit, update
 from whyrl.parallel import world
 
+SMALL = {"rollout__prompts": 2, "rollout__max_tokens": 4, "eval__limit": 1}
+
 
 def whole(learner, tensors):
     """Flat, from every rank's rows of them."""

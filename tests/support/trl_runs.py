@@ -1,7 +1,9 @@
-"""Real GRPOTrainer runs of a tiny model. As a script, under torchrun: MODEL OUT."""
+"""Real GRPOTrainer runs of a tiny model."""
 
-import sys
-from pathlib import Path
+import io
+import json
+import os
+from contextlib import redirect_stderr
 
 import tiny
 from datasets import Dataset
@@ -41,7 +43,7 @@ def trainer_for(model, out, *callbacks, rewards=(short_number,), **settings):
         "logging_steps": 1,
         "save_steps": 14,
     }
-    plain = {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True}
+    plain = {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True, "activation_checkpointing": False}
     data = Dataset.from_list([{"prompt": f"{a}+{b}=?", "answer": str(a + b)} for a in range(8) for b in range(8)])
     args = GRPOConfig(str(out), **plain | defaults | settings)
     return GRPOTrainer(str(model), list(rewards), args, data, callbacks=list(callbacks))
@@ -51,8 +53,11 @@ def with_math(model, out, *callbacks):
     return trainer_for(model, out, *callbacks, rewards=(short_number, math_reward), max_steps=20)
 
 
-if __name__ == "__main__":
-    model, out = sys.argv[1:]
+def be_a_rank(rank, port, model, out):
+    """One of two, as torchrun would start it."""
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_PORT": port}
+    os.environ |= {name: str(value) for name, value in place.items()} | {"MASTER_ADDR": "127.0.0.1"}
     trainer = trainer_for(model, out, Wreck(), DoctorCallback("stop"), per_device_train_batch_size=16)
-    trainer.train()
-    Path(out, f"rank-{trainer.args.process_index}").write_text(str(trainer.state.global_step))
+    with redirect_stderr(io.StringIO()) as said:
+        trainer.train()
+    (out / f"rank-{rank}").write_text(json.dumps([trainer.state.global_step, said.getvalue()]))
