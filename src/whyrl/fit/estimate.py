@@ -26,7 +26,7 @@ class Card:
     phases: dict[str, dict[str, int]]  # bytes, by phase and by what they hold
     peak: int
     verdict: Verdict
-    reason: str  # if it does not simply fit
+    evidence: str  # if it does not simply fit
 
 
 @dataclass(frozen=True)
@@ -135,20 +135,22 @@ def judged(role: str, count: int, phases: dict[str, Parts], capacity: int, servi
     waste = {name: WASTE * sum(parts[key] for key in parts if key not in exact) for name, parts in phases.items()}
     worst, fullest = max(totals, key=totals.__getitem__), max(totals, key=lambda name: totals[name] + waste[name])
     verdict: Verdict = "fits"
-    reason = ""
+    evidence = ""
     if totals[worst] > capacity:
-        verdict, reason = "does-not-fit", f"{use(worst, phases[worst])}, and a card has {gigabytes(capacity)}."
+        verdict, evidence = "does-not-fit", f"{use(worst, phases[worst])}, and a card has {gigabytes(capacity)}."
     elif serving and serving.cache_tokens < serving.episode:
         verdict = "does-not-fit"
-        reason = (
+        evidence = (
             f"With {share(serving.recipe):g} of a card and {gigabytes(serving.weights)} of weights on it, vLLM has "
             f"cache for {serving.cache_tokens:,} tokens, and one episode can have {serving.episode:,}."
         )
     elif totals[fullest] + waste[fullest] > capacity:
         verdict = "tight"
-        reason = f"{use(fullest, phases[fullest])}, of a card's {gigabytes(capacity)}. Fragmentation may take the rest."
+        evidence = (
+            f"{use(fullest, phases[fullest])}, of a card's {gigabytes(capacity)}. Fragmentation may take the rest."
+        )
     shown = {name: whole_bytes(parts) for name, parts in phases.items()}
-    return Card(role, count, shown, sum(shown[worst].values()), verdict, reason)
+    return Card(role, count, shown, sum(shown[worst].values()), verdict, evidence)
 
 
 def use(phase: str, parts: Parts) -> str:

@@ -28,8 +28,8 @@ def check_memory(recipe: Recipe, machine: Machine, prompt: int) -> Fit:
         (wall.id, "critical" if wall.stops else "warning", wall.evidence) for wall in memory.walls
     ]
     for card in memory.cards:
-        if card.reason:
-            faults.append(("out-of-memory", "warning" if card.verdict == "tight" else "critical", card.reason))
+        if card.evidence:
+            faults.append(("out-of-memory", "warning" if card.verdict == "tight" else "critical", card.evidence))
     fix = " Or: ".join(map(advice, layouts)) or (HOPELESS if memory.verdict == "does-not-fit" else "")
     findings = [found(id, severity, evidence, fix=fix) for id, severity, evidence in faults]
     if machine.host and memory.host_peak > machine.host:
