@@ -16,7 +16,7 @@ HEADINGS = {
 
 
 def recipes(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The recipe to print.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="The recipe to print.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List the built-in recipes, or print one to start from.
