@@ -1,6 +1,7 @@
 """One module a command: parse, call, print. Each imports its work inside the function, so `--help` is instant."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -22,7 +23,7 @@ from whyrl.cli.vet import vet
 from whyrl.errors import InputError
 
 # Each command, with its line in `whyrl --help`, in the order in which a user meets them.
-COMMANDS = {
+COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "doctor": (doctor, "Say what broke in a run, when and why, from any trainer's log."),
     "explain": (explain, "Look up a symptom or an error in the failure catalogue."),
     "recipes": (recipes, "List the built-in recipes, or print one to start from."),
