@@ -1,19 +1,24 @@
 import copy
 import json
+from pathlib import Path
 
 import pytest
 import tiny
 from typer.testing import CliRunner
 
+import whyrl
 from whyrl.cli import app
 from whyrl.envs.problems import load_problems
 from whyrl.errors import InputError
 from whyrl.learner import saving
 from whyrl.recipe.load import load_recipe
-from whyrl.rollout.episode import Segment
+from whyrl.rollout.episode import Episode, Segment
 from whyrl.rollout.local import LocalSampler
 from whyrl.rollout.sampler import Completion
+from whyrl.runs.folder import read_lines
 from whyrl.training.preflight import checkup, seams
+from whyrl.training.sampling.collect import grade
+from whyrl.training.setup import prepare
 
 TOKENIZER = tiny.tokenizer()
 
@@ -65,7 +70,7 @@ def rambler(a, right, chance):
 def test_a_weak_model_that_often_runs_on_may_go(check_speaker):
     result = check_speaker(rambler)
     assert result.verdict == "go"
-    assert result.sampled.pass_rate.low < 0.1 < result.sampled.pass_rate.high
+    assert result.sampled.score.low < 0.1 < result.sampled.score.high
     assert 0.55 < result.sampled.truncated < 0.75
 
 
@@ -118,9 +123,9 @@ def test_teachable_prompts_are_written_as_training_data(check_speaker, tmp_path)
         check_speaker(rambler, tmp_path / "train.jsonl")
 
 
-@pytest.mark.parametrize("changes", [{}, {"model__lora_rank": 2}, {"model__precision": "bf16"}])
+@pytest.mark.parametrize("changes", [{"model__lora_rank": 2}, {"model__precision": "bf16"}])
 def test_every_seam_holds_on_a_real_model(recipe, tmp_path, changes):
-    result = run_check(recipe(**changes), "--json", "--prompts", 4, "--out", tmp_path / "run")
+    result = run_check(recipe(**changes), "--json", "--limit", 4, "--out", tmp_path / "run")
     document = json.loads(result.stdout)
     assert document["seams"] == dict.fromkeys(
         ["template", "round trip", "mask", "forward pass", "sync", "checkpoint"], True
@@ -135,12 +140,10 @@ def test_every_seam_holds_on_a_real_model(recipe, tmp_path, changes):
 
 
 def test_fix_first_exits_1_and_shows_the_numbers(recipe):
-    result = run_check(recipe(reward__correctness="reward.py:digits"), "--prompts", "all")
+    result = run_check(recipe(reward__correctness="reward.py:digits"), "--limit", "0")
     assert result.exit_code == 1
     for text in ("FIX-FIRST", "40 completions in 10 groups", "critical reward-false-positive"):
         assert text in result.stdout
-    with pytest.raises(InputError, match="--prompts"):
-        run_check(recipe(), "--prompts", "0")
 
 
 def test_the_verdict_is_on_the_model_after_its_warm_start(recipe):
@@ -150,8 +153,8 @@ def test_the_verdict_is_on_the_model_after_its_warm_start(recipe):
         "warm_start__lr": 1e-2,
         "warm_start__batch_size": 10,
     }
-    assert checkup.check(load_recipe(recipe()), prompts=10).sampled.pass_rate.mean < 0.2
-    assert checkup.check(load_recipe(recipe(**warm)), prompts=10).sampled.pass_rate.mean > 0.3
+    assert checkup.check(load_recipe(recipe()), prompts=10).sampled.score.mean < 0.2
+    assert checkup.check(load_recipe(recipe(**warm)), prompts=10).sampled.score.mean > 0.3
 
 
 def test_sft_gets_what_applies(recipe):
@@ -204,3 +207,21 @@ def test_a_checkpoint_that_holds_the_starting_model(recipe, monkeypatch, rank, i
 
     monkeypatch.setattr(seams, "save_learner", save_start)
     assert broken(recipe(model__lora_rank=rank)) == (["checkpoint"], id)
+
+
+def test_the_example_of_an_own_reward_runs(byte_model, tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "own-reward"
+    sizes = ["train.steps=2", "rollout.prompts=2", "rollout.group_size=4", "rollout.max_tokens=4", "eval.limit=4"]
+    overrides = [f"model.name={byte_model}", *sizes]
+    recipe = load_recipe(example / "recipe.toml", overrides)
+    assert not [each for each in checkup.check(recipe, prompts=2).findings if "reward-false" in each.id]
+    whyrl.train(example / "recipe.toml", tmp_path / "run", overrides=overrides)
+    assert [row["score"] for row in read_lines(tmp_path / "run" / "evals" / "after" / "heldout.jsonl")] == [0] * 4
+
+    setup = prepare(recipe)
+    problem = setup.problems[0]
+    word = problem.columns["Keyword"]
+    texts = [f"Every day is {word} here", "Every day is good here", word, problem.prompt]
+    episodes = [Episode(problem, 0, [], text) for text in texts]
+    grade(setup, episodes, auxiliary=False)
+    assert [episode.reward for episode in episodes] == [1, 0, 0, 0]

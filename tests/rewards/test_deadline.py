@@ -66,17 +66,12 @@ def test_a_worker_is_reused_until_its_deadline_kills_it():
         os.kill(killed, 0)
 
 
-def test_start_up_is_not_grading_time(monkeypatch):
-    monkeypatch.setattr(worker, "_BOOT", "import time; time.sleep(1); " + worker._BOOT)
-    monkeypatch.setattr(worker.POOL, "_idle", [])
-    assert worker.POOL.ask(["same", "1", "1"], timeout=1) is True
-
-
-def test_a_worker_killed_from_outside_costs_no_reward():
+def test_a_worker_killed_from_outside_is_replaced_and_start_up_is_not_grading_time(monkeypatch):
     assert check_math(RIGHT, GOLD, timeout=60)
+    monkeypatch.setattr(worker, "_BOOT", "import time; time.sleep(1); " + worker._BOOT)
     for pid in workers():
         os.kill(pid, signal.SIGKILL)
-    assert check_math(RIGHT, GOLD, timeout=60) is True
+    assert worker.POOL.ask(["same", "1", "1"], timeout=1) is True
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
