@@ -4,6 +4,7 @@ from dataclasses import replace
 import view_fixtures as made
 from markdown_it import MarkdownIt
 
+from whyrl.doctor.diagnosis import NO_EVIDENCE
 from whyrl.report import overlay, write_reports
 from whyrl.report.charts import charts
 from whyrl.report.page import render_page
@@ -36,6 +37,14 @@ def test_notes_in_an_earlier_postmortem_survive_as_does_a_torn_manifest(tmp_path
     write_reports(tmp_path, *made.broken())
     assert (tmp_path / "postmortem-1.md").read_text() == "my notes"
     assert len(list(tmp_path.glob("*.md"))) == 2
+
+
+def test_the_page_does_not_call_a_guess_the_likeliest_cause():
+    run, diagnosis = made.empty()
+    finding = made.finding()
+    guessed = replace(finding, causes=[replace(finding.causes[0], why=NO_EVIDENCE)])
+    assert "Likeliest cause:" in render_page([run], [replace(diagnosis, findings=[finding])])
+    assert "Likeliest cause:" not in render_page([run], [replace(diagnosis, findings=[guessed])])
 
 
 def test_markup_stays_text_in_a_postmortem():

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,9 @@ def _audit(logbook: Logbook | None, run: Run) -> Audit | None:
         return None
 
 
+@cache
 def templates() -> jinja2.Environment:
+    """Shared, so not to be changed: compiling takes longer than rendering, and a watch renders many times."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         autoescape=True,

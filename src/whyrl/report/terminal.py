@@ -195,7 +195,7 @@ def show_table(console: Console, runs: list[Run], diagnoses: list[Diagnosis]) ->
         others = Text(f" +{len(findings) - 1}" if len(findings) > 1 else "", "dim")
         gravest = _tag(findings[0]) + others if findings else Text()
         name = cut(diagnosis.name, max(12, width - (84 if has_causes else 62)))
-        causes = [Text(each.cause.id) for each in words.suspects(findings)[:1] if each.cause.why != NO_EVIDENCE]
+        causes = [Text(each.cause.id) for each in words.suspects(findings)[:1] if not each.is_guess]
         table.add_row(badge(diagnosis.verdict), name, course, levels, gravest, *causes * has_causes)
     console.print(Trimmed(table), width=width)
     console.print(Text("\nMore: --verbose for each run in full, --html FILE to overlay them", "dim"))

@@ -34,6 +34,10 @@ class Suspect:
     cause: Cause
     explains: list[str]  # the ids of the findings that list it
 
+    @property
+    def is_guess(self) -> bool:
+        return self.cause.why == NO_EVIDENCE
+
 
 def advice(diagnosis: Diagnosis) -> str:
     """What to do now, with the last good step if there is one."""
