@@ -6,7 +6,7 @@ from typing import Any
 
 from whyrl.errors import InputError
 from whyrl.files.atomic import remove_folder, write_atomically
-from whyrl.recipe.load import dump_recipe, load_recipe
+from whyrl.recipe.load import dump_recipe, read_toml, resolve
 from whyrl.recipe.parts.vllm import Vllm
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import RunFolder, read_lines, write_document, write_lines
@@ -58,7 +58,7 @@ def check_folder(folder: RunFolder, recipe: Recipe, resume: bool) -> None:
     saved, logged = folder.steps("checkpoints"), max((row["step"] for row in read_lines(folder.metrics)), default=0)
     if not saved and not logged and not folder.model.exists():
         return
-    earlier = load_recipe(folder.recipe)  # a key that is newer than the run takes its default
+    earlier = resolve(read_toml(folder.recipe), str(folder.recipe))  # a key that is newer than it takes its default
     if not saved and (folder.model.exists() or logged > earlier.train.checkpoint_every):
         raise InputError(
             f"{folder.path} has lost its checkpoints, so it cannot be resumed. "
