@@ -23,7 +23,10 @@ def test_with_json_standard_output_holds_nothing_else(whyrl, tiny_model, tmp_pat
     recipe = tiny.write_recipe(tmp_path, tiny_model())
     (tmp_path / "reward.py").write_text(tiny.REWARD + "print('noise')\n")
     status, out, err = whyrl("train", recipe, "--out", tmp_path / "run", "--set", "train.steps=2", "--json")
-    assert (status, json.loads(out)["step"]) == (0, 2)
+    outcome = json.loads(out)
+    assert (status, outcome["step"]) == (0, 2)
+    assert list(outcome) == ["folder", "step", "verdict", "evals", "best", "rollbacks", "halted", "interrupted_by"]
+    assert list(outcome["evals"]["heldout"]) == ["n", "before", "after", "delta", "ci", "verdict"]
     assert all(text in err for text in ("noise", "2/2", "95% interval", "report.html"))
 
 

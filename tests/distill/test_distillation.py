@@ -134,6 +134,20 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, tiny_model, teacher):
     )
 
 
+def test_the_kl_to_the_teacher_covers_the_groups_that_dynamic_sampling_drops(tmp_path, tiny_model, teacher):
+    changes = {"teacher__name": str(teacher), "algorithm__name": "dapo", "rollout__group_size": 2, "train__steps": 1}
+    recipe = tiny.write_recipe(tmp_path, tiny_model(), **changes)
+    (tmp_path / "reward.py").write_text(  # every other problem ties
+        "def digits(completions, answer, **kwargs):\n    return [n % 2 * (int(a) % 2) for n, a in enumerate(answer)]\n"
+    )
+    whyrl.train(recipe, tmp_path / "run")
+    episodes = read_lines(tmp_path / "run/rollouts/step-000001.jsonl")
+    assert {episode["kept"] for episode in episodes} == {True, False}
+    own, taught = ([p for e in episodes for p in e["segments"][0][key]] for key in ("logprobs", "teacher"))
+    logged = read_lines(tmp_path / "run/metrics.jsonl")[1]["teacher_kl"]
+    assert logged == pytest.approx((sum(own) - sum(taught)) / len(own), abs=1e-4)
+
+
 def edited(teacher, folder, file, old, new):
     shutil.copytree(teacher, folder)
     (folder / file).write_text((folder / file).read_text().replace(old, new))

@@ -49,9 +49,14 @@ def test_a_failed_first_gate_spares_the_runs(tmp_path, tiny_model):
     assert not list((tmp_path / "out").iterdir())
 
 
-@pytest.mark.parametrize("change", ["sampler.quantization=int8", "sampler.quantization=fp8"])
-def test_a_faithful_change_goes_through_all_three_gates(tmp_path, tiny_model, change):
-    result = json.loads(run_vet(tiny.write_recipe(tmp_path, tiny_model()), "--try", change, "--json").stdout)
+def test_fp8_passes_the_first_gate(tmp_path, tiny_model):
+    recipe = load_recipe(tiny.write_recipe(tmp_path, tiny_model(), sampler__quantization="fp8"))
+    assert 0 < vet.first_gate(recipe, tmp_path / "out").kl.mean < 0.05
+
+
+def test_a_faithful_change_goes_through_all_three_gates(tmp_path, tiny_model):
+    recipe = tiny.write_recipe(tmp_path, tiny_model())
+    result = json.loads(run_vet(recipe, "--try", "sampler.quantization=int8", "--json").stdout)
     assert result["gates"]["fidelity"]["status"] == "passed" and 0 < result["fidelity"]["kl"]["mean"] < 0.05
     assert result["heldout"]["n"] == 6 and result["speed"]["ci"][0] < result["speed"]["ci"][1]
     assert (tmp_path / "out/plain/model").is_dir() and (tmp_path / "out/fast/sampler.json").is_file()

@@ -38,6 +38,10 @@ def wreck(job):
     job.learner.step = faulty
 
 
+def acted(folder):
+    return read_interventions(RunFolder(folder))
+
+
 def diagnosis_of(*findings):
     return Diagnosis("run", "whyrl", "broken", "rollback", 5, "", [], {}, list(findings), [])
 
@@ -69,7 +73,7 @@ def test_stop_halts_and_the_user_can_overrule_it(recipe, tmp_path):
     outcome = run(recipe, out, "guard.mode=stop", fault=wreck)
     assert outcome.halted
     assert WRECKED_AT < outcome.step < 30
-    assert outcome.interventions[-1].back_to == 16
+    assert acted(out)[-1].back_to == 16
     assert {16, outcome.step} <= set(RunFolder(out).steps("checkpoints"))
     assert (out / "postmortem.md").exists()
     assert not (out / "model").exists()
@@ -80,9 +84,9 @@ def test_stop_halts_and_the_user_can_overrule_it(recipe, tmp_path):
 def test_recover_rolls_back_changes_one_thing_and_keeps_what_it_abandoned(recipe, tmp_path):
     out = tmp_path / "run"
     outcome = run(recipe, out, "guard.mode=recover", fault=wreck)
-    (rollback,) = outcome.interventions
+    (rollback,) = acted(out)
     assert (rollback.back_to, rollback.after) == (16, {"train.lr": 3e-4})
-    assert (outcome.verdict, outcome.evals["heldout"].change.delta > 0.3) == ("healthy", True)
+    assert (outcome.verdict, outcome.evals["heldout"].delta > 0.3) == ("healthy", True)
     assert [row["lr"] for row in log(out)[1:]] == [RATE] * 16 + [3e-4] * 18
     assert log(out / "abandoned/1")[:17] == log(out)[:17]
     assert log(out / "abandoned/1")[-1]["step"] == rollback.step
@@ -90,7 +94,7 @@ def test_recover_rolls_back_changes_one_thing_and_keeps_what_it_abandoned(recipe
 
 
 def test_a_healthy_run_is_left_alone(recipe, tmp_path):
-    assert run(recipe, tmp_path / "guarded", "guard.mode=recover", "train.steps=20").interventions == []
+    assert run(recipe, tmp_path / "guarded", "guard.mode=recover", "train.steps=20").rollbacks == 0
     run(recipe, tmp_path / "off", "guard.mode=off", "train.steps=20")
     assert_same_run(tmp_path / "guarded", tmp_path / "off")
     assert not (tmp_path / "guarded/postmortem.md").exists()
@@ -103,8 +107,8 @@ def short(tiny_model, tmp_path, monkeypatch):
 
 
 def test_the_next_cause_is_tried_and_a_longer_cap_is_not_counted_as_gain(short, tmp_path):
-    outcome = run(short, tmp_path / "run", fault=scripted_doctor)
-    assert [each.cause for each in outcome.interventions] == ["weak-kl-anchor", "length-cap"]
+    assert run(short, tmp_path / "run", fault=scripted_doctor).rollbacks == 2
+    assert [each.cause for each in acted(tmp_path / "run")] == ["weak-kl-anchor", "length-cap"]
     assert log(tmp_path / "run")[3]["kl"] > 1e-4  # to the start, not to the checkpoint
     before, after = (lines(tmp_path / "run/evals" / when / "heldout.jsonl")[0] for when in ("before", "after"))
     assert before["method"] == after["method"]
@@ -112,19 +116,19 @@ def test_the_next_cause_is_tried_and_a_longer_cap_is_not_counted_as_gain(short, 
 
 
 def test_the_budget_ends_recoveries(short, tmp_path):
-    outcome = run(short, tmp_path / "run", "guard.max_recoveries=1", fault=scripted_doctor)
-    assert [each.action for each in outcome.interventions] == ["rollback", "stop"]
-    assert "max_recoveries" in outcome.interventions[-1].reason
+    assert run(short, tmp_path / "run", "guard.max_recoveries=1", fault=scripted_doctor).halted
+    assert [each.action for each in acted(tmp_path / "run")] == ["rollback", "stop"]
+    assert "max_recoveries" in acted(tmp_path / "run")[-1].reason
 
 
 def test_kills_around_a_recovery_change_nothing(short, tmp_path):
     run(short, tmp_path / "whole", fault=scripted_doctor)
     interrupted = 0
-    for flushes in itertools.count(33, 2):
+    for flushes in itertools.count(20, 2):
         out = tmp_path / str(flushes)
         if not killed_at(short, out, flushes, scripted_doctor):
             break
-        interrupted += not all(each.done for each in read_interventions(RunFolder(out)))
+        interrupted += not all(each.done for each in acted(out))
         run(short, out, resume=True, fault=scripted_doctor)
         assert_same_run(out, tmp_path / "whole")
         assert json.loads((out / "guard.json").read_text()) == json.loads((tmp_path / "whole/guard.json").read_text())
@@ -136,8 +140,8 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(recipe, tmp_pat
     def fault(job):
         job.learner.weights["model.norm.weight"].register_hook(lambda gradient: gradient * torch.nan)
 
-    outcome = run(recipe, tmp_path / "run", "guard.mode=stop", fault=fault)
-    assert outcome.interventions[-1].symptom == "non-finite"
+    assert run(recipe, tmp_path / "run", "guard.mode=stop", fault=fault).halted
+    assert acted(tmp_path / "run")[-1].symptom == "non-finite"
     assert all(row["grad_norm"] == "nan" and row["mismatch"] < 1e-4 for row in log(tmp_path / "run")[1:])
 
 
@@ -157,6 +161,13 @@ def test_the_guard_stops_where_the_cause_is_the_users_to_fix(cause):
     recipe = build_recipe(tiny.tables("model"), "test")
     remedy = choose_remedy(diagnosis_of(critical("reward-collapse", cause, "learning-rate")), recipe, [], None)
     assert (remedy.cause, remedy.change, bool(remedy.refusal)) == (cause, {}, True)
+
+
+@pytest.mark.parametrize("cause", ["turn-cap", "gspo-clip", "kl-estimator"])
+def test_no_recovery_is_spent_on_a_setting_that_nothing_reads(cause):
+    recipe = build_recipe(tiny.tables("model"), "test")
+    remedy = choose_remedy(diagnosis_of(critical("reward-collapse", cause, "learning-rate")), recipe, [], None)
+    assert (remedy.cause, remedy.change) == ("learning-rate", {"train.lr": 1e-4})
 
 
 def test_no_remedy_touches_the_reward_or_the_data():

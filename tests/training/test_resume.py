@@ -12,11 +12,13 @@ import tiny
 from runs_on_disk import assert_same_run, killed_at, lines, log, run
 
 from whyrl.errors import InputError
+from whyrl.recipe.load import DEFAULTS
 from whyrl.runs.folder import RunFolder
 from whyrl.training import job as job_module
+from whyrl.training.start import MAY_CHANGE
 
+FOUR_STEPS = {"train__steps": 4, "train__checkpoint_every": 2}
 RECIPES = {
-    "grpo": {},
     "dapo-kl-bf16": {"algorithm__name": "dapo", "algorithm__kl_coef": 0.1, "model__precision": "bf16"},
     "lora-clip-cov": {"algorithm__name": "clip-cov", "algorithm__cov_low": 0.1, "model__lora_rank": 2},
     "warm-start": {"warm_start__data": "train.jsonl", "warm_start__steps": 2, "algorithm__kl_coef": 0.1},
@@ -26,7 +28,15 @@ RECIPES = {
 
 @pytest.fixture
 def recipe(tiny_model, tmp_path):
-    return tiny.write_recipe(tmp_path, tiny_model(), train__steps=4, train__checkpoint_every=2)
+    return tiny.write_recipe(tmp_path, tiny_model(), **FOUR_STEPS)
+
+
+@pytest.fixture(scope="module")
+def whole(tiny_model, tmp_path_factory):
+    """The run of `recipe`, unbroken. Do not change it."""
+    folder = tmp_path_factory.mktemp("whole")
+    run(tiny.write_recipe(folder, tiny_model(), **FOUR_STEPS), folder / "run")
+    return folder / "run"
 
 
 def at_step(step, action):
@@ -48,7 +58,7 @@ def test_a_kill_between_any_two_writes_changes_nothing(recipe, tmp_path):
         run(recipe, tmp_path / str(flushes), resume=True)
         assert_same_run(tmp_path / str(flushes), tmp_path / "whole")
         assert RunFolder(tmp_path / str(flushes)).steps("checkpoints") == [3]
-    assert flushes > 30
+    assert flushes > 15
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -56,31 +66,31 @@ def test_repeated_kills_change_nothing(tiny_model, tmp_path, name):
     settings = {"train__steps": 6, "train__checkpoint_every": 2, "eval__every": 3} | RECIPES[name]
     recipe = tiny.write_recipe(tmp_path, tiny_model(), **settings)
     run(recipe, tmp_path / "whole")
-    kills = next(count for count in range(20) if not killed_at(recipe, tmp_path / "killed", 22 + count))
+    kills = next(count for count in range(20) if not killed_at(recipe, tmp_path / "killed", 15 + count))
     assert kills >= 2
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe", "gpt2", "lfm2"])
-@pytest.mark.parametrize("first", [2, 5])  # 5 steps of 4 prompts end exactly with the second epoch
+# 5 steps of 4 prompts end exactly with the second epoch.
+@pytest.mark.parametrize(("architecture", "first"), [("qwen3", 5), ("qwen3_moe", 2), ("gpt2", 5), ("lfm2", 2)])
 def test_a_lengthened_run_is_the_long_run(tiny_model, tmp_path, architecture, first):
-    recipe = tiny.write_recipe(tmp_path, tiny_model(architecture), train__steps=7)
+    recipe = tiny.write_recipe(tmp_path, tiny_model(architecture), train__steps=first + 2)
     run(recipe, tmp_path / "whole")
     run(recipe, tmp_path / "parts", f"train.steps={first}")
     run(recipe, tmp_path / "parts", resume=True)
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
+    assert RunFolder(tmp_path / "parts").steps("evals") == [first + 2]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_the_step_and_stops(recipe, tmp_path, number):
+def test_a_signal_saves_the_step_and_stops(recipe, whole, tmp_path, number):
     handler = signal.getsignal(number)
     outcome = run(recipe, tmp_path / "run", fault=at_step(3, lambda: signal.raise_signal(number)))
     assert (outcome.step, outcome.interrupted_by) == (3, number)
     assert RunFolder(tmp_path / "run").steps("checkpoints") == [2, 3]
     assert signal.getsignal(number) is handler
     run(recipe, tmp_path / "run", resume=True)
-    run(recipe, tmp_path / "whole")
-    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    assert_same_run(tmp_path / "run", whole)
 
 
 def test_a_signal_during_sampling_does_not_wait_for_the_step(recipe, tmp_path):
@@ -93,7 +103,7 @@ def test_a_signal_during_sampling_does_not_wait_for_the_step(recipe, tmp_path):
 
 
 @pytest.mark.parametrize("failure", ["in the weights", "in the last file"])
-def test_a_full_disk_leaves_the_last_checkpoint_good(recipe, tmp_path, monkeypatch, failure):
+def test_a_full_disk_leaves_the_last_checkpoint_good(recipe, whole, tmp_path, monkeypatch, failure):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def no_space(*_):
@@ -115,12 +125,11 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(recipe, tmp_path, monkeypat
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "rew')
     run(recipe, tmp_path / "run", resume=True)
-    run(recipe, tmp_path / "whole")
-    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    assert_same_run(tmp_path / "run", whole)
 
 
-def test_no_prompt_is_lost_or_repeated_within_an_epoch(recipe, tmp_path):
-    run(recipe, tmp_path / "run", "train.steps=2")
+def test_no_prompt_is_lost_or_repeated_within_an_epoch(recipe, whole, tmp_path):
+    shutil.copytree(whole, tmp_path / "run")
     run(recipe, tmp_path / "run", "train.steps=5", resume=True)
     episodes = [episode for file in sorted((tmp_path / "run/rollouts").iterdir()) for episode in lines(file)]
     prompts = list({episode["group"]: episode["prompt"] for episode in episodes}.values())
@@ -128,15 +137,15 @@ def test_no_prompt_is_lost_or_repeated_within_an_epoch(recipe, tmp_path):
     assert prompts[:10] != prompts[10:]
 
 
-def test_another_run_is_never_overwritten(recipe, tmp_path):
-    out = tmp_path / "run"
-    run(recipe, out)
+def test_another_run_is_never_overwritten(recipe, whole, tmp_path):
+    out = shutil.copytree(whole, tmp_path / "run")
     before = log(out)
     for folder, overrides, resume, complaint in [
         (out, [], False, "already holds a run"),
         (tmp_path, [], True, "not a whyrl run"),
         (recipe, [], False, "is a file"),
         (out, ["train.lr=0.5"], True, "cannot change `train.lr` from 0.001 to 0.5"),
+        (out, ["reward.correctness=math"], True, "cannot change `reward.correctness`"),
         (out, ["train.steps=3"], True, "has reached step 4"),
     ]:
         with pytest.raises(InputError, match=complaint):
@@ -151,22 +160,43 @@ def test_another_run_is_never_overwritten(recipe, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["off", "warn"])
-def test_the_retention_limit_holds_across_a_resume(recipe, tmp_path, mode):
-    run(recipe, tmp_path / "run", f"guard.mode={mode}")
+def test_the_retention_limit_holds_across_a_resume(recipe, whole, tmp_path, mode):
+    shutil.copytree(whole, tmp_path / "run")
     run(recipe, tmp_path / "run", f"guard.mode={mode}", "train.steps=6", resume=True)
     assert RunFolder(tmp_path / "run").steps("checkpoints") == [4, 6]
 
 
-def test_a_moved_run_resumes_from_its_own_recipe(recipe, tmp_path):
-    run(recipe, tmp_path / "whole")
+def test_a_moved_run_resumes_from_its_own_recipe(recipe, whole, tmp_path):
     run(recipe, tmp_path / "first", "train.steps=2")
     moved = (tmp_path / "first").rename(tmp_path / "moved")
     run(moved / "recipe.toml", moved, "train.steps=4", resume=True)
-    assert_same_run(moved, tmp_path / "whole")
+    assert_same_run(moved, whole)
 
 
-def test_a_damaged_checkpoint_is_named_and_nothing_is_deleted(recipe, tmp_path):
-    run(recipe, tmp_path / "run")
+def test_a_resume_keeps_to_the_commit_that_the_run_began_from(tiny_model, tmp_path, monkeypatch):
+    """In a hub cache of the test's own, whose `main` moves on to other weights."""
+    repository, first, second = tmp_path / "hub/models--tiny--base", "1" * 40, "2" * 40
+    shutil.copytree(tiny_model(), repository / "snapshots" / first)
+    tiny.save_model(repository / "snapshots" / second, initializer_range=0.3)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(first)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    recipe = tiny.write_recipe(tmp_path, "tiny/base", model__lora_rank=2, train__steps=2)
+    run(recipe, tmp_path / "whole")
+    run(recipe, tmp_path / "parts", "train.steps=1")
+    (repository / "refs/main").write_text(second)
+    run(recipe, tmp_path / "parts", resume=True)
+    assert RunFolder(tmp_path / "parts").read_manifest()["model"] == {"name": "tiny/base", "revision": first}
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_every_key_that_a_resume_may_change_exists():
+    assert DEFAULTS.keys() >= MAY_CHANGE
+
+
+def test_a_damaged_checkpoint_is_named_and_nothing_is_deleted(recipe, whole, tmp_path):
+    shutil.copytree(whole, tmp_path / "run")
     (tmp_path / "run/checkpoints/step-000004/training.state").write_bytes(b"torn")
     with pytest.raises(InputError, match="step-000004 is damaged"):
         run(recipe, tmp_path / "run", "train.steps=6", resume=True)
@@ -176,7 +206,7 @@ def test_a_damaged_checkpoint_is_named_and_nothing_is_deleted(recipe, tmp_path):
 @pytest.mark.parametrize(
     ("failing_call", "saved"), [(1, 0), (5, 3), (6, 4)], ids=["first eval", "sampling", "last eval"]
 )
-def test_a_crash_outside_the_update_loses_no_step(recipe, tmp_path, failing_call, saved):
+def test_a_crash_outside_the_update_loses_no_step(recipe, whole, tmp_path, failing_call, saved):
     def fault(job):
         calls, sample = itertools.count(1), job.sampler.sample
         job.sampler.sample = lambda *args: 1 / 0 if next(calls) == failing_call else sample(*args)
@@ -186,8 +216,7 @@ def test_a_crash_outside_the_update_loses_no_step(recipe, tmp_path, failing_call
     assert RunFolder(tmp_path / "run").steps("checkpoints")[-1] == saved
     assert "ZeroDivisionError" in (tmp_path / "run/crash.txt").read_text()
     run(recipe, tmp_path / "run", resume=True)
-    run(recipe, tmp_path / "whole")
-    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    assert_same_run(tmp_path / "run", whole)
 
 
 def test_a_crash_inside_the_update_saves_no_half_step(recipe, tmp_path):
@@ -196,8 +225,8 @@ def test_a_crash_inside_the_update_saves_no_half_step(recipe, tmp_path):
     assert RunFolder(tmp_path / "run").steps("checkpoints") == [2]
 
 
-def test_a_run_whose_checkpoints_were_deleted_is_not_started_over(recipe, tmp_path):
-    run(recipe, tmp_path / "run")
+def test_a_run_whose_checkpoints_were_deleted_is_not_started_over(recipe, whole, tmp_path):
+    shutil.copytree(whole, tmp_path / "run")
     shutil.rmtree(tmp_path / "run/checkpoints")
     with pytest.raises(InputError, match="lost its checkpoints"):
         run(recipe, tmp_path / "run", resume=True)

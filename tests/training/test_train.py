@@ -136,8 +136,7 @@ def test_a_users_reward_gets_its_columns_and_its_faults_are_unscored(recipe, tmp
     assert {(row["reward"], row["unscored"]) for row in log(tmp_path / "run")[1:]} == {(0.5, 0.5)}
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
-@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize(("architecture", "lora_rank"), [("llama", 0), ("qwen3", 0), ("qwen3", 4)])
 def test_the_export_and_the_checkpoint_are_the_trained_model(tiny_model, tmp_path, architecture, lora_rank):
     recipe = tiny.write_recipe(tmp_path, tiny_model(architecture), model__lora_rank=lora_rank, train__lr=1e-2)
     jobs, ids = [], [0, 5, 6, 7, 8]

@@ -14,7 +14,7 @@ from whyrl.training.verifier_trial import measure_verifier
 def begin(job: Job) -> None:
     recipe = job.setup.recipe
     if recipe.warm_start.data:
-        warm_up(job, as_sft(recipe))
+        warm_start(job, as_sft(recipe))
     if recipe.algorithm.kl_coef:
         job.learner.set_reference()
     require_fidelity(job)
@@ -22,7 +22,7 @@ def begin(job: Job) -> None:
     job.observe(0, [], {})
 
 
-def warm_up(job: Job, sft: Recipe) -> None:
+def warm_start(job: Job, sft: Recipe) -> None:
     for step in range(1, sft.train.steps + 1):
         started = perf_counter()
         with job.interrupts.allowed():
