@@ -128,7 +128,7 @@ def test_every_seam_holds_on_a_real_model(recipe, tmp_path, changes):
     result = run_check(recipe(**changes), "--json", "--limit", 4, "--out", tmp_path / "run")
     document = json.loads(result.stdout)
     assert document["seams"] == dict.fromkeys(
-        ["template", "round trip", "mask", "forward pass", "sync", "checkpoint"], True
+        ["template", "round_trip", "mask", "forward_pass", "sync", "checkpoint"], True
     )
     assert result.exit_code == (document["verdict"] == "fix-first")
     assert sorted(path.name for path in tmp_path.iterdir()) == [
@@ -160,7 +160,7 @@ def test_the_verdict_is_on_the_model_after_its_warm_start(recipe):
 def test_sft_gets_what_applies(recipe):
     result = checkup.check(load_recipe(recipe(algorithm__name="sft")))
     assert (result.verdict, result.sampled) == ("go", None)
-    assert result.seams == dict.fromkeys(["template", "round trip", "mask", "forward pass", "checkpoint"], True)
+    assert result.seams == dict.fromkeys(["template", "round_trip", "mask", "forward_pass", "checkpoint"], True)
 
 
 def broken(path):
@@ -175,7 +175,7 @@ def test_a_template_that_drops_the_question(recipe, tmp_path):
 
 def test_text_that_the_tokenizer_loses(recipe, tmp_path):
     (tmp_path / "greek.jsonl").write_text(json.dumps({"prompt": "2×3=?", "answer": "6"}))
-    assert broken(recipe(task__train="greek.jsonl")) == (["round trip"], "retokenization")
+    assert broken(recipe(task__train="greek.jsonl")) == (["round_trip"], "retokenization")
 
 
 def test_a_mask_that_is_one_token_off(recipe, monkeypatch):
@@ -190,7 +190,7 @@ def test_a_sampler_at_another_temperature(recipe, monkeypatch):
             return super().sample(requests, max_tokens, temperature / 2)
 
     monkeypatch.setattr("whyrl.learner.learner.LocalSampler", Cold)
-    assert broken(recipe()) == (["forward pass"], "numerics-mismatch")
+    assert broken(recipe()) == (["forward_pass"], "numerics-mismatch")
 
 
 def test_a_sampler_that_keeps_its_own_weights(recipe, monkeypatch):

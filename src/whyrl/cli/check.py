@@ -90,7 +90,7 @@ def _show(result: "Checkup", recipe: str, teachable: Path | None) -> None:
     rows = _measured(result.sampled) if result.sampled else []
     rows += _taught(result.teacher) if result.teacher else []
     rows += [("Verifier", result.verifier.describe())] if result.verifier else []
-    seams = ", ".join(f"{name} {'ok' if held else 'FAILED'}" for name, held in result.seams.items())
+    seams = ", ".join(f"{name.replace('_', ' ')} {'ok' if held else 'FAILED'}" for name, held in result.seams.items())
     rows.append(("Seams", seams) if seams else ("Skipped", "the samples, the reward and the seams"))
     if result.teachable is not None:
         wrote = f"Wrote {result.teachable:,} prompts to {teachable}. Train on them with --set task.train={teachable}"
@@ -109,10 +109,12 @@ def _show(result: "Checkup", recipe: str, teachable: Path | None) -> None:
 
 
 def _measured(survey: "Survey") -> list[tuple[str, str]]:
+    from whyrl.doctor.wording import counted
+
     rate, teaching = survey.score, survey.teaching
     no_answer = "" if survey.no_answer is None else f", {survey.no_answer:.0%} finished with no answer"
     return [
-        ("Sampled", f"{survey.episodes:,} completions in {survey.groups:,} groups; intervals are 95%"),
+        ("Sampled", f"{survey.episodes:,} completions in {counted(survey.groups, 'group')}; intervals are 95%"),
         ("Score", f"{rate.mean:.3f} ({rate.low:.3f} to {rate.high:.3f})" if rate.n else "nothing was scored"),
         (
             "Groups",

@@ -198,12 +198,12 @@ def try_seams(
     setup: Setup, learner: Learner, sampler: Sampler, episodes: list[Episode], scratch: Path | None
 ) -> Iterator[tuple[str, list[Finding]]]:
     yield "template", list(seams.template(setup, episodes))
-    yield "round trip", list(seams.round_trip(setup, episodes))
+    yield "round_trip", list(seams.round_trip(setup, episodes))
     badly_masked = list(seams.mask(setup, episodes + spread(setup.examples if setup.problems else [], seams.EXAMPLES)))
     yield "mask", badly_masked
     unsound = badly_masked or list(seams.forward_pass(setup, learner, episodes))
     if not badly_masked:
-        yield "forward pass", unsound
+        yield "forward_pass", unsound
     if not unsound:  # the rest compare log-probs
         if setup.problems:
             yield "sync", list(seams.sync(learner, sampler, setup.chat.prompt_ids(episodes[0].problem.prompt)))

@@ -128,7 +128,8 @@ def why_tied(setup: Setup, groups: list[Group], survey: Survey, retry: Retry | N
         f"and in {survey.all_wrong:.0%} of groups nothing is right."
     )
     if retry:
-        evidence += f" Allowed {retry.max_tokens} tokens, {retry.rescued} of {len(retry.before)} groups do better."
+        tried = counted(len(retry.before), "group")
+        evidence += f" Allowed {retry.max_tokens} tokens, the score rises in {retry.rescued} of {tried}."
     example = min(flatten(groups), key=lambda episode: (episode.stop == "length", episode.reward or 0))
     answer = f" (the answer is {example.problem.answer})" if example.problem.answer else ""
     return found("task-too-hard", severity, evidence + tool_use(flatten(groups)), [example.completion + answer])
