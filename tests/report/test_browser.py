@@ -27,15 +27,14 @@ def browser():
 @pytest.fixture
 def open_page(browser, tmp_path):
     """Every page must also load with no error, and ask for nothing but itself."""
-    context = browser.new_context(offline=True)
-    context.set_default_timeout(120_000)
-    file, troubles = tmp_path / "report.html", []
+    file, troubles, pages = tmp_path / "report.html", [], []
 
-    def open_page(*cases, width=1280, scheme="light", html=None):
+    def open_page(*cases, width=1280, scheme="light", html=None, scripts=True):
         file.write_text(html or render_page(*map(list, zip(*cases, strict=True))), encoding="utf-8")
-        page = context.new_page()
-        page.set_viewport_size({"width": width, "height": 1000})
-        page.emulate_media(color_scheme=scheme)
+        size = {"width": width, "height": 1000}
+        page = browser.new_page(offline=True, viewport=size, color_scheme=scheme, java_script_enabled=scripts)
+        pages.append(page)
+        page.set_default_timeout(120_000)
         page.on("pageerror", troubles.append)
         page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
         page.on("request", lambda request: request.url != file.as_uri() and troubles.append(request.url))
@@ -43,7 +42,8 @@ def open_page(browser, tmp_path):
         return page
 
     yield open_page
-    context.close()
+    for page in pages:
+        page.close()
     assert troubles == []
 
 
@@ -86,8 +86,8 @@ def test_the_charts_mark_onsets_nan_and_eval_error_and_zoom_together(open_page):
     assert plot(page, "reward").evaluate("p => p.layout.yaxis.type") == "log"
 
 
-def test_markup_in_a_log_stays_text_even_on_a_dark_phone(open_page):
-    page = open_page(made.marked_up(), made.healthy(), width=360, scheme="dark")
+def test_runs_are_overlaid_and_can_be_hidden_and_their_markup_stays_text_on_a_dark_phone(open_page):
+    page = open_page(made.marked_up(), made.healthy(), made.empty(), width=360, scheme="dark")
     page.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
     assert page.evaluate("window.ran") is None
     assert page.locator("img, main script").count() == 0
@@ -96,13 +96,10 @@ def test_markup_in_a_log_stays_text_even_on_a_dark_phone(open_page):
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(17, 19, 23)"
 
-
-def test_runs_are_overlaid_with_their_differences_and_can_be_hidden(open_page):
-    page = open_page(made.broken(), made.healthy(), made.empty())
     colours = "p => new Set(p.data.filter(trace => trace.line).map(trace => trace.line.color)).size"
     assert plot(page, "reward").evaluate(colours) == 2
-    assert page.locator("#differences tbody th").all_inner_texts() == ["train.lr"]
-    page.get_by_role("button", name="run-a").click()
+    assert "train.lr" in page.locator("#differences tbody th").all_inner_texts()
+    page.get_by_role("button", name="run-b").click()
     assert plot(page, "reward").evaluate(colours) == 1
 
 
@@ -116,7 +113,7 @@ def case(folder):
 
 
 def test_an_agents_report_has_its_audit_and_whole_episodes(open_page, tmp_path):
-    page = open_page(case(learning_run(tmp_path / "run")))
+    page = open_page(case(learning_run(tmp_path / "run")), scripts=False)  # Plotly is slow, and draws none of this
     searched = page.locator(".measures tr", has=page.get_by_role("img", name="searched over training", exact=True))
     assert "rose" in searched.inner_text() and searched.locator("polyline").bounding_box()["height"] > 15
     assert page.locator(".stack > div").count() == 12

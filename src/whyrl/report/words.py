@@ -124,7 +124,7 @@ def _says_nothing_new(run: Run, name: str) -> bool:
 
 
 def _schedule_is_suspect(runs: list[Run], findings: list[Finding]) -> bool:
-    varies = any("lr" in run.signals and np.ptp(run.signals["lr"].values) > 0 for run in runs)
+    varies = any("lr" in run.signals and len(np.unique(run.signals["lr"].values)) > 1 for run in runs)
     return varies and any(each.cause.id == "learning-rate" for each in suspects(findings)[:1])
 
 

@@ -217,7 +217,8 @@ def _best_level(values: Floats, noise: float) -> tuple[float, int]:
 
 def _departure(values: Floats, peak: int, before: float, after: float) -> int:
     """The index from which the values stay more than a quarter of the way down from `before` to `after`."""
-    depth = (before - values[peak + 1 :]) / (before - after)
+    with np.errstate(over="ignore"):  # a huge value beside a tiny fall is as deep as can be
+        depth = (before - values[peak + 1 :]) / (before - after)
 
     def crossing(share: float) -> int:
         # Clipping gives each point one vote, so that a deep dip with a recovery after it does not date the fall.
