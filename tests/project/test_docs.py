@@ -84,3 +84,11 @@ def test_a_commands_help_has_examples_that_parse(name):
     assert name in [example[0] for example in examples]
     for example in examples:
         assert_runnable(*example)
+
+
+def test_the_readmes_diagnosis_is_what_the_doctor_prints(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    command, *shown = next(token for token in tokens(PAGES[0]) if token.type == "fence").content.splitlines()
+    printed = CliRunner().invoke(app, next(calls(command)), env={"COLUMNS": "100", "LINES": "24"}).stdout
+    assert len(shown) > 10
+    assert [line.rstrip() for line in printed.splitlines()[: len(shown)]] == shown
