@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 VLLM_VENV ?= .venv-vllm
 
-.PHONY: demo test test-vllm test-gpu lint bench sandbox
+.PHONY: demo test test-vllm test-gpu lint docs bench sandbox
 
 demo: $(VENV)/.train
 	$(BIN)/whyrl train quickstart --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -47,6 +47,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	for script in scripts/*_page.py; do $(BIN)/python $$script || exit; done
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py
