@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from whyrl.errors import InputError
+from whyrl.models.bitsandbytes import import_offline
 from whyrl.models.loading import ModelSource, gist
 from whyrl.recipe.schema import Model, Recipe
 
@@ -24,6 +25,7 @@ def adapt(model: nn.Module, source: ModelSource, recipe: Recipe) -> tuple[Any, l
 
 def add_adapter(model: nn.Module, source: ModelSource, settings: Model, seed: int) -> Any:
     """Adds LoRA layers to `model` in place. They are never merged while training: in bf16 that would wear the base."""
+    import_offline()
     from peft import LoraConfig, get_peft_model
 
     targets = settings.lora_targets or linear_layers(model)

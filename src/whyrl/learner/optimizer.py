@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from whyrl.errors import require
+from whyrl.models.bitsandbytes import import_offline
 from whyrl.recipe.schema import Recipe
 
 
@@ -28,6 +29,7 @@ def new_optimizer(masters: Collection[Tensor], embeddings: Collection[Tensor], r
 
 def eight_bit_adamw(groups: list[dict[str, Any]], embeddings: set[Tensor]) -> Optimizer:
     """Embeddings keep fp32 moments: most of their rows see no gradient for long, and would round to nothing."""
+    import_offline()
     require("quant", "bitsandbytes")
     from bitsandbytes.optim import AdamW8bit
 

@@ -12,6 +12,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from whyrl.errors import InputError
+from whyrl.models.bitsandbytes import import_offline
 from whyrl.models.builtin import builtin_model
 
 
@@ -128,6 +129,7 @@ def load_weights(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
 
 
 def merge_adapter(model: PreTrainedModel, folder: str) -> PreTrainedModel:
+    import_offline()
     from peft import PeftModel
 
     model = PeftModel.from_pretrained(model, folder).merge_and_unload()
