@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from whyrl.doctor.diagnosis import Finding
+from whyrl.doctor.wording import counted
 from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
 from whyrl.files.targets import require_writable
@@ -135,7 +136,7 @@ def examine_start(
     setup.tell_rewards(0, 0)
 
     is_rewarded = recipe.algorithm.name not in ("sft", "distill")
-    groups = [] if is_sft else explore(setup, sampler, prompts if is_rewarded else GROUPS, tell)
+    groups = [] if is_sft else explore(setup, sampler, prompts if is_rewarded else min(prompts or GROUPS, GROUPS), tell)
     survey = summarise(setup, groups) if is_rewarded else None
     instructive = [group[0].problem for group in groups if is_rewarded and disagrees(group)]
     findings = [*probe_reward(setup, flatten(groups)), *broken_tools(flatten(groups))]
@@ -183,7 +184,9 @@ def explore(setup: Setup, sampler: Sampler, prompts: int | None, tell: Tell) -> 
     """The first prompts that training would draw. A low share that could still be enough gets a second look."""
 
     def more(start: int, count: int) -> list[Group]:
-        tell(f"Sampling prompts {start + 1} to {start + count}, {setup.recipe.rollout.group_size} times each")
+        tell(
+            f"Sampling prompts {start + 1} to {start + count}, {counted(setup.recipe.rollout.group_size, 'time')} each"
+        )
         return sample(setup, sampler, draw(setup.problems, start, count, setup.recipe.seed))
 
     if prompts:
