@@ -7,8 +7,8 @@ from typing import Any
 from whyrl.envs.environment import Environment
 from whyrl.envs.gym import Gym
 from whyrl.errors import InputError
+from whyrl.files.user_code import fingerprint, load_object
 from whyrl.recipe.schema import Recipe
-from whyrl.rewards.loading import fingerprint, load_object
 
 
 def open_gym(recipe: Recipe, load_encoder: Callable[[str, str], Any] | None = None) -> Gym:

@@ -12,8 +12,8 @@ from whyrl.envs.problems import Problem
 from whyrl.envs.returns import as_behaviours, as_notes, as_opening, as_response, as_score
 from whyrl.envs.tools import Schema, Toolbox
 from whyrl.errors import InputError
+from whyrl.files.user_code import describe
 from whyrl.recipe.schema import Recipe
-from whyrl.rewards.loading import describe
 
 METHODS = [name for name in vars(Environment) if not name.startswith("_")]
 INIT = "Write `def __init__(self, problem):`, and begin it with `super().__init__(problem)`."

@@ -8,9 +8,9 @@ from typing import Any, SupportsFloat
 
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.tables import find_column
+from whyrl.files.user_code import describe
 from whyrl.rewards.adapters import REFERENCE_COLUMNS, last_reply
 from whyrl.rewards.awaiting import awaited
-from whyrl.rewards.loading import describe
 
 EPISODE = ("prompts", "completions", "completion_ids")
 TRL_ARGUMENTS = (*EPISODE, "trainer_state", "log_extra", "log_metric")

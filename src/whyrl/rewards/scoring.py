@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from whyrl.errors import InputError, did_you_mean
+from whyrl.files.user_code import load_function
 from whyrl.recipe.schema import Reward
 from whyrl.rewards.adapters import math_reward, text_reward
 from whyrl.rewards.functions import Outcome, RewardFunction, reward_function
 from whyrl.rewards.gate import gated
-from whyrl.rewards.loading import load_function
 from whyrl.rewards.references import ACCEPTED
 
 CORRECT = "correct"

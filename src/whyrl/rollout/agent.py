@@ -10,8 +10,8 @@ from whyrl.envs import Call, Environment, Message, Problem, Unscored
 from whyrl.envs.returns import as_behaviours, as_notes, as_opening, as_response, as_score
 from whyrl.envs.tools import Toolbox
 from whyrl.errors import InputError
+from whyrl.files.user_code import describe
 from whyrl.recipe.schema import Rollout
-from whyrl.rewards.loading import describe
 from whyrl.rollout.chat import Chat
 from whyrl.rollout.episode import Episode, Stop, add_turn
 from whyrl.rollout.sampler import Completion, Request

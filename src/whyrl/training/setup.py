@@ -12,11 +12,11 @@ from whyrl.envs.problems import Demonstration, Problem, load_demonstrations, loa
 from whyrl.envs.registry import open_gym
 from whyrl.envs.rehearsal import Rehearsal, rehearse
 from whyrl.errors import InputError
+from whyrl.files.user_code import fingerprint
 from whyrl.models.embedding import E5
 from whyrl.models.hardware import pick_device
 from whyrl.models.loading import ModelSource, find_model
 from whyrl.recipe.schema import Recipe
-from whyrl.rewards.loading import fingerprint
 from whyrl.rewards.scoring import Scorer, TrainerState, load_scorer
 from whyrl.rollout.agent import Rules
 from whyrl.rollout.chat import Chat
