@@ -10,7 +10,7 @@ from whyrl.errors import InputError
 USUAL_SIGMA = 0.05
 DELTAS = (0.05, 0.04, 0.03, 0.02)
 SIZES = {
-    36: "a pulse; never pick a checkpoint by it",
+    36: "a sanity check; never pick a checkpoint by it",
     100: "a rough comparison",
     500: "picking a checkpoint",
     1000: "small gains",
@@ -57,7 +57,7 @@ def _entry(name: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
 def _seed_table(rows: list[dict[str, Any]]) -> str:
     if not rows:
         return ""
-    title = f"Seeds an arm to detect a gain, at 80% power, if seeds vary by {100 * rows[0]['sigma']:g} points"
+    title = f"Seeds per arm to detect a gain, at 80% power, if seeds vary by {100 * rows[0]['sigma']:g} points"
     return "\n".join([title, *(f"{100 * row['delta']:>8g} points  {row['seeds']:>5} seeds" for row in rows)])
 
 

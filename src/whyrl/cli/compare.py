@@ -89,5 +89,5 @@ def _show(overall: "Comparison", sets: dict[str, "Comparison"], notes: list[str]
 def _advice(result: "Comparison") -> str:
     if (plan := result.to_settle) is None:
         return "Any gap is under 1% of the scale: more items or seeds would find nothing worth having."
-    seeds = f" and {plan.seeds} seeds an arm" if plan.seeds > 1 else ""
+    seeds = f" and {plan.seeds} seeds per arm" if plan.seeds > 1 else ""
     return f"If the true gap is {plan.delta:.3f}, about {plan.items:,} items{seeds} would settle it."

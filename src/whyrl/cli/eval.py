@@ -31,7 +31,7 @@ def evaluate(
         str | None,
         typer.Option("--recipe", metavar="RECIPE", help="Measure as this recipe or run does. `none`: by the defaults."),
     ] = None,
-    samples: Annotated[int | None, typer.Option(min=1, max=4096, metavar="N", help="Completions a problem.")] = None,
+    samples: Annotated[int | None, typer.Option(min=1, max=4096, metavar="N", help="Completions per problem.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, metavar="T", help="0 decodes greedily.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="The longest completion.")] = None,
     extract: Annotated[Literal["auto", "boxed"] | None, typer.Option(help="Where to find the answer.")] = None,

@@ -33,7 +33,7 @@ def probe(
     ] = None,
     samples: Annotated[
         int | None,
-        typer.Option(min=2, max=4096, metavar="N", help="Completions a problem: the largest k. Default: 16."),
+        typer.Option(min=2, max=4096, metavar="N", help="Completions per problem: the largest k. Default: 16."),
     ] = None,
     limit: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Only the first N problems. Default: 64. 0: all.")

@@ -15,7 +15,7 @@ SetOption = Annotated[
 
 def train(
     recipe: RecipeArgument,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder. It must be new or empty.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder: new or empty, unless you --resume.")],
     overrides: SetOption = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint in --out.")] = False,
     as_json: JsonFlag = False,
