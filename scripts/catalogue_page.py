@@ -47,13 +47,14 @@ normal thing, else `null`), `fix`, `settings` (the fix under `whyrl`, `trl` and 
 
 All were written and labelled by a model, most from public bug reports. The held-out ones are not in this repository,
 and were not read while the search was built; a few phrases have been added since they were scored.
-The development cases overstate accuracy.
-`python benchmarks/explain_recall.py` scores them, or a file of your own cases. The search does best with a
-metric's name and what it does, and worst with figures of speech.
+The development cases
+overstate accuracy. `python benchmarks/explain_recall.py` scores them, or a file of your own cases. The search does best
+with a metric's name and what it does, and worst with figures of speech.
 
 ## Reading an entry
 
 Check causes in the order of this page: data, reward, evaluation, seams, infrastructure, and only then configuration.
+A seam is a place where two parts must agree, such as sampler and trainer, or a checkpoint and its resume.
 
 The names of settings were checked against TRL 1.20.0 and verl 0.9.1. Their values are starting points, and the fixes
 were not run in those trainers. "The book" and "Ch" are Luv Verma, *What Broke & Why: Practical Lessons from

@@ -28,8 +28,9 @@ With `--json`, the list is `recipes`, each with its `name`, `summary` and `gpus`
 
 - **Paths** in the file are relative to the file; those given with `--set KEY=VALUE`, to your shell.
 - **Mistakes** are refused with the reason: an unknown key, an impossible value, or a value that could have no effect.
-  If it is a `--set` that leaves keys of the file without effect, they are set aside with a warning.
-- **A run's `recipe.toml`** takes `--set` as its source would: another `algorithm.name` brings its own settings.
+  But keys of the file that a `--set` leaves without effect are only ignored, with a warning.
+- **A run's `recipe.toml`** spells out every value, yet `--set` acts on it as on the recipe that it came from: another
+  `algorithm.name` brings its own settings.
 - **Spelling.** Letter case, `-` for `_`, numbers in quotes and Windows paths are understood. Put text that has a
   backslash between single quotes, as in `'Answer in \\boxed{{}}.'`.
 - **The defaults under `[algorithm]`** are GRPO's; [algorithms.md](algorithms.md) lists what each name changes.
@@ -38,16 +39,16 @@ With `--json`, the list is `recipes`, each with its `name`, `summary` and `gpus`
 
 These are refused before the run. Other features combine: `tests/combinations` trains mixes of them, and resumes each.
 
-| this | not with | since |
+| this | not with | because |
 | --- | --- | --- |
-| `sft` | a teacher, a verifier, a warm start, KL, `moe.replay`, overlap, a quantised sampler, a guard that acts | it samples nothing |
+| `sft` | a teacher, a verifier, a warm start, KL, `moe.replay`, `sampler.max_staleness`, a quantised sampler, a guard that acts | it samples nothing |
 | `distill` | dynamic sampling, KL in the reward, auxiliary rewards, `verifier.weight` | it trains on no reward |
 | `distill`, unless `teacher.kl` is `sampled` | a ratio, a clip or a correction | its loss has no importance ratio |
 | several devices | QLoRA, 8-bit Adam, MPS | they cannot be sharded |
 | QLoRA | `learner.fp8`, `sampler.quantization` | each rounds the same layers |
 | LoRA | `moe.freeze_router`, NCCL transfer | routers are frozen already, and an adapter goes by disk |
 | vLLM | `sampler.device`, `sampler.quantization` | those are the local sampler's |
-| `vllm.colocate` | overlap, NCCL transfer, prefill servers | trainer and server take turns on a card |
+| `vllm.colocate` | `sampler.max_staleness`, NCCL transfer, prefill servers | trainer and server take turns on a card |
 | `teacher.url` | the full KL, a temperature other than 1, `teacher.stands_in_for` | vLLM gives only the top tokens, at temperature 1 |
 
 ## Keys
