@@ -98,8 +98,8 @@ def sound_runs(path):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kind", [*ORIGINALS, "odd values"])
 def test_damage_never_escapes_as_a_traceback(tmp_path, kind):
-    rng = random.Random(kind)
-    contents = (damaged(ORIGINALS[kind], rng) if kind in ORIGINALS else odd_log(rng) for _ in range(ROUNDS))
+    rng, rounds = random.Random(kind), ROUNDS if kind in ORIGINALS else 8 * ROUNDS
+    contents = (damaged(ORIGINALS[kind], rng) if kind in ORIGINALS else odd_log(rng) for _ in range(rounds))
     runs = [run for content in contents for run in sound_runs(write(tmp_path / "log", content))]
     assert runs or kind == "parquet"
 

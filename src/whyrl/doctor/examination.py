@@ -41,6 +41,7 @@ NEEDS = {
 NEED_REWARD = ("no-reward-variance", "dead-reward-component")  # no trouble for a run that has a teacher
 
 
+@np.errstate(all="ignore")  # a diverged run logs values near the largest float, and infinity compares as it should
 def examine(run: Run) -> Diagnosis:
     """What broke in this run, when and why. For what was known at an earlier step, pass `run.until(step)`."""
     signals = {name: _summarise(signal) for name, signal in run.signals.items()}
