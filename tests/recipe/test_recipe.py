@@ -141,6 +141,8 @@ def test_a_recipe_saved_on_windows_reads_the_same(file, encoding):
         ("algorithm.kl_estimator=k2", "no effect: `algorithm.kl_coef` is 0"),
         ("algorithm.kl_coef=0.1 algorithm.kl_estimator=k1", "expected gradient is 0"),
         ("algorithm.name=sft algorithm.entropy_coef=0.1", "no effect: SFT"),
+        ("algorithm.name=sft rollout.group_size=4", "no effect: SFT"),
+        ("algorithm.name=sft rollout.temperature=0.7", "no effect: SFT"),
         ("algorithm.name=sft task.env=e.py:E reward.weights.calls=-1", "no effect: SFT"),
         ("model.lora_alpha=8", "no effect: `model.lora_rank` is 0"),
         ("eval.samples=4", "greedy samples are all alike"),

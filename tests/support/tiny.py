@@ -106,7 +106,10 @@ def tables(model, **changes):
         "rollout": {"prompts": 4, "group_size": 4, "max_tokens": 8},
         "train": {"steps": 3, "lr": 1e-3},
     }
-    return merge(base, nest({key.replace("__", "."): value for key, value in changes.items()}))
+    merged = merge(base, nest({key.replace("__", "."): value for key, value in changes.items()}))
+    if merged.get("algorithm", {}).get("name") == "sft":  # which refuses the settings of sampling
+        merged["rollout"] = {k: v for k, v in merged["rollout"].items() if k not in ("group_size", "temperature")}
+    return merged
 
 
 def learner_for(model, **changes):

@@ -11,17 +11,8 @@ DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet
 
 
 def anchor(tables: dict[str, Any], base: Path) -> None:
-    for table, key, resolve in (
-        ("model", "name", file_or_name),
-        ("model", "chat_template", template),
-        ("task", "env", function),
-        ("task", "train", file_or_name),
-        ("task", "eval", file_or_name),
-        ("warm_start", "data", file_or_name),
-        ("reward", "correctness", function),
-        ("reward", "auxiliary", function),
-        *((name, key, file_or_name) for name, field in Recipe.model_fields.items() for key in paths_of(field.default)),
-    ):
+    for dotted, resolve in PATHS.items():
+        table, key = dotted.split(".")
         values = tables.get(table)
         if not isinstance(values, dict):
             continue  # the schema reports it
@@ -57,3 +48,12 @@ def template(value: str, base: Path) -> str:
 def function(value: str, base: Path) -> str:
     file, _, name = value.rpartition(":")
     return f"{absolute(file, base)}:{name}" if file.endswith(".py") else value
+
+
+# The keys that may hold a path, each with the function that makes it absolute.
+PATHS = {
+    "model.chat_template": template,
+    **dict.fromkeys(("task.env", "reward.correctness", "reward.auxiliary"), function),
+    **dict.fromkeys(("model.name", "task.train", "task.eval", "warm_start.data"), file_or_name),
+    **{f"{name}.{key}": file_or_name for name, field in Recipe.model_fields.items() for key in paths_of(field.default)},
+}

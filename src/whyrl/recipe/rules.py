@@ -68,6 +68,7 @@ def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
     if recipe.algorithm.name == "sft":
         keys = [f"algorithm.{key}" for key in Algorithm.model_fields if key not in ("name", "reduction")]
         yield [*keys, *SHAPING], "SFT has no rewards and no importance ratio"
+        yield ["rollout.group_size", "rollout.temperature"], "SFT samples only to evaluate, and `[eval]` says how"
         yield ["warm_start.data"], "the run itself is SFT. Put the examples in `task.train`"
     else:
         if not recipe.has_advantages:

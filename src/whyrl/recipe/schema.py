@@ -67,8 +67,8 @@ class Task(Table):
 
 class Reward(Table):
     correctness: str = "math"
-    """`math`, `text`, a function in TRL's signature as `file.py:name`, or `env`: the environment's own reward, which
-    is the default wherever there is an environment. Evaluation scores with this alone."""
+    """`math`, `text`, a function in TRL's or verl's signature as `file.py:name`, or `env`: the environment's own
+    reward, which is the default wherever there is an environment. Evaluation scores with this alone."""
     auxiliary: list[str] = []
     """Further functions, each as `file.py:name`."""
     weights: dict[str, float] = {}
