@@ -35,7 +35,10 @@ def saved_weights(learner: Learner, folder: Path) -> dict[str, Tensor]:
     from peft import set_peft_model_state_dict
 
     with learner.saving():
-        set_peft_model_state_dict(learner.adapter, load_file(folder / "adapter_model.safetensors"))
+        report = set_peft_model_state_dict(learner.adapter, load_file(folder / "adapter_model.safetensors"))
+        # peft leaves a weight as it is if the file lacks it.
+        if missing := [key for key in report.missing_keys if key.endswith(tuple(learner.weights))]:
+            raise ValueError(f"its adapter lacks {missing[0]}")
         return {name: learner.stock.get_parameter(name).data for name in learner.weights}
 
 
