@@ -94,7 +94,7 @@ def test_the_story_survives_the_deletion_of_the_abandoned_folder(tmp_path):
 
 @pytest.mark.parametrize("damage", [{"step": "soon"}, {"before": {}}, {"after": 3}, {"colour": "red"}])
 def test_a_damaged_guard_file_costs_only_a_note(tmp_path, damage):
-    guarded(tmp_path).guard.write_text(json.dumps({"interventions": [vars(ROLLBACK) | damage]}))
+    guarded(tmp_path).guard.write_text(json.dumps({"format_version": 1, "interventions": [vars(ROLLBACK) | damage]}))
     (run,) = read(tmp_path)
     assert (run.interventions, "guard.json is damaged" in run.notes[-1]) == ([], True)
 

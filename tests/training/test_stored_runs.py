@@ -20,6 +20,9 @@ from typer.testing import CliRunner
 import whyrl
 from whyrl.cli import app
 from whyrl.readers import read
+from whyrl.recipe.load import flatten, load_recipe
+from whyrl.runs.folder import RunFolder
+from whyrl.runs.interventions import read_interventions
 
 STORED = Path(__file__).parents[1] / "fixtures/runs/v1"
 BETA_2 = 0.999  # AdamW's
@@ -122,6 +125,21 @@ def test_the_finished_run_of_two_ranks_goes_on_with_one_under_the_guards_changes
         STORED / "finished/checkpoints/step-000004", copy / "finished/checkpoints/step-000005", steps=1
     )
     assert log(copy / "finished")[-1]["kl"] > 0
+
+
+@pytest.mark.parametrize("name", ["killed", "finished"])
+def test_a_stored_recipe_means_what_it_did(name):
+    """It spells out the defaults of its day. Another default would make one of them a setting without effect."""
+    stored = flatten(tomllib.loads((STORED / name / "recipe.toml").read_text()))
+    assert load_recipe(STORED / name).flat().items() >= stored.items()
+    assert load_recipe(STORED / name, ["algorithm.name=rloo"]).algorithm.baseline == "leave-one-out"
+
+
+def test_the_guards_record_names_its_own_format(copy):
+    record = copy / "finished/guard.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 99}))
+    with pytest.raises(whyrl.InputError, match=r"guard\.json .* from a newer whyrl"):
+        read_interventions(RunFolder(record.parent))
 
 
 def test_a_run_resumes_without_the_keys_hashes_and_details_of_method_that_came_after_it(copy):

@@ -1,11 +1,10 @@
 """What the guard did to a run, as its folder's `guard.json` keeps it."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from whyrl.errors import InputError
-from whyrl.runs.folder import RunFolder, write_document
+from whyrl.runs.folder import RunFolder, read_document, write_document
 
 
 @dataclass(frozen=True)
@@ -29,9 +28,10 @@ class Intervention:
 def read_interventions(folder: RunFolder) -> list[Intervention]:
     if not folder.guard.exists():
         return []
+    document = read_document(folder.guard)
     try:
-        return [Intervention(**entry) for entry in json.loads(folder.guard.read_bytes())["interventions"]]
-    except (ValueError, TypeError, KeyError, RecursionError):
+        return [Intervention(**entry) for entry in document["interventions"]]
+    except (TypeError, KeyError):
         raise InputError(
             f"{folder.guard} is damaged. Restore it: it holds the settings that the guard changed."
         ) from None
