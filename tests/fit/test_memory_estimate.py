@@ -68,7 +68,7 @@ def test_against_the_bytes_that_a_step_allocates(tmp_path, case):
 
 @pytest.mark.parametrize("architecture", sorted(tiny.ARCHITECTURES | tiny.MIXTURES))
 def test_shapes_of_many_architectures(tiny_model, architecture):
-    shape = shape_of(find_config(str(tiny_model(architecture)))[2], architecture)
+    shape = shape_of(find_config(str(tiny_model(architecture)))[-1], architecture)
     is_mixture = architecture in tiny.MIXTURES or architecture == "phimoe"
     assert (shape.layers, shape.width, shape.heads) == (2, 32, 4)
     assert shape.top_k == 2 * is_mixture

@@ -16,7 +16,7 @@ from whyrl.errors import InputError
 from whyrl.learner.learner import Learner
 from whyrl.recipe.load import build_recipe
 from whyrl.vllm import keeper
-from whyrl.vllm.launch import share_out
+from whyrl.vllm.launch import environment, share_out
 
 pytestmark = pytest.mark.usefixtures("short_probe")
 URL = "http://127.0.0.1:8000"  # only ever parsed
@@ -164,3 +164,10 @@ def test_a_public_address_is_refused(tmp_path, tiny_model, serve, monkeypatch, a
 def test_settings_that_cannot_be_honoured_are_refused(changes, message):
     with pytest.raises(InputError, match=message):
         vllm_recipe(**changes)
+
+
+@pytest.mark.parametrize(("python", "path"), [("/venv/bin/python", "/venv/bin:/usr/bin"), ("python3", "/usr/bin")])
+def test_a_servers_path_begins_with_its_pythons_folder_and_never_the_working_one(monkeypatch, python, path):
+    monkeypatch.setenv("PATH", "/usr/bin")
+    recipe = build_recipe(tiny.tables("model", sampler__engine="vllm", vllm__python=python), "test")
+    assert environment(recipe, [])["PATH"] == path

@@ -2,12 +2,16 @@ import shutil
 
 import pytest
 import tiny
+from runs_on_disk import run, scripted_doctor
 from torch.testing import assert_close
 from vllm_trials import logged
 
 import whyrl
 from whyrl.errors import InputError
 from whyrl.recipe.load import load_recipe
+from whyrl.runs.folder import RunFolder
+from whyrl.runs.interventions import read_interventions
+from whyrl.training.guard.review import Guard
 from whyrl.training.preflight import checkup
 from whyrl.training.setup import prepare
 
@@ -55,6 +59,22 @@ def test_a_server_that_cannot_teach_is_refused_before_any_weights_load(
     ]:
         with pytest.raises(InputError, match=message):
             prepare(load_recipe(recipe_for(tmp_path, tiny_model(), teacher, teacher__url=server.url, **changes)))
+
+
+@pytest.mark.parametrize("short", ["teacher", "teacher's server", "sampler's server"])
+def test_the_guard_raises_no_cap_past_a_context(tmp_path, tiny_model, teacher, serve, monkeypatch, short):
+    """The scripted doctor wants 16 tokens in place of 8. That context has room for 12."""
+    monkeypatch.setattr(Guard, "diagnose", Guard.diagnose)  # restored afterwards
+    recipe = recipe_for(tmp_path, tiny_model(), teacher, train__steps=4, rollout__prompts=1, guard__mode="recover")
+    context = prepare(load_recipe(recipe)).longest_prompt + 12
+    if short == "teacher":
+        changes = [f"teacher.name={tiny.save_model(tmp_path / 'short', max_position_embeddings=context)}"]
+    elif short == "teacher's server":
+        changes = [f"teacher.url={serve(teacher, context=context).url}"]
+    else:
+        changes = ["sampler.engine=vllm", f"vllm.urls={serve(context=context).url}"]
+    assert run(recipe, tmp_path / "run", "guard.max_recoveries=2", *changes, fault=scripted_doctor).halted
+    assert not any("rollout.max_tokens" in each.after for each in read_interventions(RunFolder(tmp_path / "run")))
 
 
 def test_a_teacher_that_dies_ends_the_run_with_its_address(tmp_path, tiny_model, teacher, serve):

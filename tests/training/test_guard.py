@@ -10,11 +10,11 @@ from runs_on_disk import assert_same_run, killed_at, lines, log, run, scripted_d
 
 from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
 from whyrl.doctor.stopping import reason_to_stop
-from whyrl.recipe.load import build_recipe
+from whyrl.recipe.load import build_recipe, with_changes
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.interventions import read_interventions
 from whyrl.training.guard import review as guard_module
-from whyrl.training.guard.remedies import REMEDIES, choose_remedy, with_changes
+from whyrl.training.guard.remedies import REMEDIES, choose_remedy
 
 RATE, WRECKED_AT = 3e-3, 17
 A_SHORT_NUMBER = """

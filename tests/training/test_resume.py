@@ -12,7 +12,8 @@ import tiny
 from runs_on_disk import assert_same_run, killed_at, lines, log, run
 
 from whyrl.errors import InputError
-from whyrl.recipe.load import DEFAULTS
+from whyrl.models.loading import find_model
+from whyrl.recipe.schema import DEFAULTS
 from whyrl.runs.folder import RunFolder
 from whyrl.training import job as job_module
 from whyrl.training.start import MAY_CHANGE
@@ -173,22 +174,41 @@ def test_a_moved_run_resumes_from_its_own_recipe(recipe, whole, tmp_path):
     assert_same_run(moved, whole)
 
 
-def test_a_resume_keeps_to_the_commit_that_the_run_began_from(tiny_model, tmp_path, monkeypatch):
-    """In a hub cache of the test's own, whose `main` moves on to other weights."""
+def test_a_resume_keeps_to_the_commit_that_the_run_began_from(tmp_path, monkeypatch):
+    """In a hub cache of the test's own, whose `main` moves on to other weights. It is model, teacher and verifier."""
     repository, first, second = tmp_path / "hub/models--tiny--base", "1" * 40, "2" * 40
-    shutil.copytree(tiny_model(), repository / "snapshots" / first)
-    tiny.save_model(repository / "snapshots" / second, initializer_range=0.3)
+    for commit, spread in ((first, 0.15), (second, 0.3)):
+        tiny.save_model(repository / "snapshots" / commit, initializer_range=spread, max_position_embeddings=2048)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(first)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    recipe = tiny.write_recipe(tmp_path, "tiny/base", model__lora_rank=2, train__steps=2)
+    others = {"teacher__name": "tiny/base", "verifier__name": "tiny/base", "rollout__prompts": 1}
+    recipe = tiny.write_recipe(tmp_path, "tiny/base", model__lora_rank=2, train__steps=2, **others)
     run(recipe, tmp_path / "whole")
     run(recipe, tmp_path / "parts", "train.steps=1")
     (repository / "refs/main").write_text(second)
     run(recipe, tmp_path / "parts", resume=True)
-    assert RunFolder(tmp_path / "parts").read_manifest()["model"] == {"name": "tiny/base", "revision": first}
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
+    manifest = RunFolder(tmp_path / "parts").read_manifest()
+    assert manifest["model"] == manifest["teacher"] == manifest["verifier"] == {"name": "tiny/base", "revision": first}
+    adapter = find_model(str(tmp_path / "parts/checkpoints/step-000002"))  # as `eval` or a new run would open it
+    assert (adapter.revision, adapter.config.initializer_range) == (first, 0.15)
+
+
+def test_a_prompt_that_looks_like_a_path_is_not_taken_for_a_file_that_moved(recipe, tmp_path):
+    run(recipe, tmp_path / "run", "train.steps=1", "task.system_prompt=/no_think Write 0.5 as 1/2")
+    with pytest.raises(InputError, match=r"cannot change `task\.system_prompt`"):
+        run(recipe, tmp_path / "run", "task.system_prompt=/think Never write 1/2", resume=True)
+
+
+def test_a_verifier_of_the_same_name_is_held_to_its_weights(recipe, tmp_path):
+    for folder, spread in (("one", 0.15), ("other", 0.3)):
+        tiny.save_model(tmp_path / folder / "model", initializer_range=spread, max_position_embeddings=2048)
+    small = "train.steps=1", "rollout.prompts=1"
+    run(recipe, tmp_path / "run", *small, f"verifier.name={tmp_path / 'one/model'}")
+    with pytest.raises(InputError, match="content of verifier has changed"):
+        run(recipe, tmp_path / "run", *small, f"verifier.name={tmp_path / 'other/model'}", resume=True)
 
 
 def test_every_key_that_a_resume_may_change_exists():
@@ -239,9 +259,13 @@ def test_an_edited_grader_is_not_passed_off_as_a_gain(recipe, tmp_path):
     assert run(recipe, tmp_path / "run", resume=True).evals == {}
 
 
-def test_an_adapter_is_not_resumed_on_other_base_weights(tmp_path):
+def test_an_adapter_is_not_resumed_in_part_or_on_other_base_weights(tmp_path):
     recipe = tiny.write_recipe(tmp_path, tiny.save_model(tmp_path / "base"), model__lora_rank=2)
     run(recipe, tmp_path / "run", "train.steps=1")
+    adapter = tmp_path / "run/checkpoints/step-000001/adapter_model.safetensors"
+    adapter.write_bytes(adapter.read_bytes().replace(b"lora_B", b"lora_C", 1))
+    with pytest.raises(InputError, match=r"step-000001 is damaged: its adapter lacks .*lora_B"):
+        run(recipe, tmp_path / "run", resume=True)
     tiny.save_model(tmp_path / "base", initializer_range=0.3)
     with pytest.raises(InputError, match="content of model has changed"):
         run(recipe, tmp_path / "run", resume=True)

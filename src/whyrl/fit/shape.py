@@ -80,7 +80,7 @@ class Models:
 
 def models_of(recipe: Recipe) -> Models:
     def read(table: Any) -> Shape:
-        name, _, config = find_config(table.name, table.revision)
+        name, *_, config = find_config(table.name, table.revision)
         return shape_of(config, name)
 
     teacher, verifier = recipe.teacher, recipe.verifier

@@ -37,6 +37,7 @@ def add_adapter(model: nn.Module, source: ModelSource, settings: Model, seed: in
         raise InputError(f"`model.lora_targets`: {gist(error)}") from None
     config.task_type = "CAUSAL_LM"
     config.base_model_name_or_path = source.adapters[-1] if source.adapters else source.name
+    config.revision = None if source.adapters else source.commit
     return adapter
 
 

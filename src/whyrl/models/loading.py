@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from whyrl.errors import InputError
@@ -28,6 +29,14 @@ class ModelSource:
     stop_ids: frozenset[int]  # as the checkpoint declares them
 
     @property
+    def commit(self) -> str | None:
+        """The hub commit that `revision` stands for today: the name of the snapshot that its config came from."""
+        if Path(self.name).is_dir():
+            return None
+        config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        return Path(config).parent.name if isinstance(config, str) else None
+
+    @property
     def context_length(self) -> int | None:
         config = self.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
@@ -37,15 +46,17 @@ class ModelSource:
         return getattr(config, "max_position_embeddings", None)
 
 
-def find_config(name: str, revision: str = "main") -> tuple[str, tuple[str, ...], Any]:
-    """The base model's name, the adapters on top of it, and its config. A folder needs only config.json."""
+def find_config(name: str, revision: str = "main") -> tuple[str, str, tuple[str, ...], Any]:
+    """The base model's name and revision, the adapters on it, and its config. A folder needs only config.json."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if name.startswith("builtin:"):
         name = str(builtin_model(name))
     if (Path(name) / "manifest.json").is_file() and (Path(name) / "model").is_dir():
         name = str(Path(name) / "model")  # a run folder stands for its export
-    base, adapters = unstack_adapters(name)
+    base, trained_on, adapters = unstack_adapters(name)
+    if revision == "main":  # which may have moved on since the adapter was trained
+        revision = trained_on
     if Path(base).is_absolute() and not Path(base).is_dir():
         raise InputError(f"{base}: no such model folder. Give a folder that holds config.json, or a hub id.")
     try:
@@ -56,7 +67,7 @@ def find_config(name: str, revision: str = "main") -> tuple[str, tuple[str, ...]
         raise InputError(f"`{base}` is a {config.model_type} model, not a causal language model. Choose another.")
     if getattr(config, "quantization_config", None):
         raise InputError(f"`{base}` is quantised, and whyrl needs unquantised weights. Choose its bf16 release.")
-    return base, adapters, config
+    return base, revision, adapters, config
 
 
 def unopenable(name: str, error: Exception) -> InputError:
@@ -67,7 +78,7 @@ def unopenable(name: str, error: Exception) -> InputError:
 
 
 def find_model(name: str, revision: str = "main") -> ModelSource:
-    base, adapters, config = find_config(name, revision)
+    base, revision, adapters, config = find_config(name, revision)
     has_tokenizer = adapters and (Path(adapters[-1]) / "tokenizer_config.json").is_file()
     try:
         tokenizer = AutoTokenizer.from_pretrained(
@@ -80,17 +91,20 @@ def find_model(name: str, revision: str = "main") -> ModelSource:
     return ModelSource(base, revision, adapters, config, tokenizer, declared_stop_ids(base, revision, config))
 
 
-def unstack_adapters(name: str) -> tuple[str, tuple[str, ...]]:
+def unstack_adapters(name: str) -> tuple[str, str, tuple[str, ...]]:
+    """The base, its revision as the lowest adapter names it, and the adapters from that one up."""
     adapters: tuple[str, ...] = ()
+    revision = "main"
     while (file := Path(name) / "adapter_config.json").is_file():
         adapters = (name, *adapters)
         try:
-            name = json.loads(file.read_bytes())["base_model_name_or_path"]
-        except (ValueError, KeyError):
+            config = json.loads(file.read_bytes())
+            name, revision = config["base_model_name_or_path"], config.get("revision") or "main"
+        except (ValueError, KeyError, TypeError):
             name = ""
         if not name or name in adapters:
             raise InputError(f"{file}: `base_model_name_or_path` must name the model that the adapter belongs to.")
-    return name, adapters
+    return name, revision, adapters
 
 
 def declared_stop_ids(name: str, revision: str, config: Any) -> frozenset[int]:

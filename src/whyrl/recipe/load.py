@@ -71,6 +71,11 @@ def resolve(tables: Mapping[str, Any], source: str) -> Recipe:
     return Recipe.model_validate(nest(implied(given) | flatten(given.model_dump(exclude_unset=True))))
 
 
+def with_changes(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
+    """By dotted key. Unlike `revise`, it changes nothing else, and does not ask whether the settings go together."""
+    return Recipe.model_validate(merge(recipe.model_dump(), nest(changes)))
+
+
 def dump_recipe(recipe: Recipe) -> str:
     header = "# Every value is resolved. To try another algorithm, use --set algorithm.name=..., not an edit here.\n"
     return header + tomli_w.dumps(recipe.model_dump())

@@ -34,7 +34,7 @@ from whyrl.training.record.progress import Progress
 from whyrl.training.record.trackers import open_trackers, require_trackers
 from whyrl.training.sampling.samplers import open_sampler
 from whyrl.training.setup import Setup, prepare
-from whyrl.training.start import SCRATCH, check_folder, check_inputs, first_commit, open_folder, resume_command
+from whyrl.training.start import SCRATCH, check_folder, check_inputs, first_commits, open_folder, resume_command
 from whyrl.training.step_zero import begin
 
 DISK_FAULTS = (
@@ -53,7 +53,7 @@ def train(
     require_trackers(recipe)
     count_ranks(recipe)
     with progress.working("Checking the data and the model"):
-        setup = prepare(recipe, commit=first_commit(folder))
+        setup = prepare(recipe, commits=first_commits(folder))
     check_inputs(folder, setup)
     if not folder.steps("checkpoints"):
         for finding in serious(preflight.quick(setup, out)):

@@ -1,7 +1,7 @@
 """Everything that a run needs but the weights. Whatever can be wrong with it is raised here, in seconds."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -16,6 +16,7 @@ from whyrl.files.user_code import fingerprint
 from whyrl.models.embedding import E5
 from whyrl.models.hardware import pick_device
 from whyrl.models.loading import ModelSource, find_model
+from whyrl.recipe.load import with_changes
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards.scoring import Scorer, TrainerState, load_scorer
 from whyrl.rollout.agent import Rules
@@ -25,6 +26,7 @@ from whyrl.rollout.seeds import derive_seed
 from whyrl.training.evaluation.neutral import neutral_tokens
 from whyrl.training.teachers import find_teacher
 from whyrl.verifier.judge import Judge, open_judge
+from whyrl.verifier.local import LocalScorer
 from whyrl.vllm.teacher import ServedTeacher
 
 
@@ -45,6 +47,7 @@ class Setup:
     verifier: Judge | None = None
     neutral: list[list[int]] = field(default_factory=list)  # the texts on which drift is measured
     served_teacher: ServedTeacher | None = None
+    served_contexts: list[int] = field(default_factory=list)  # the longest episode that each server in use can take
     graders: dict[str, str] = field(init=False)  # each reward's fingerprint, taken as it was loaded
 
     def __post_init__(self) -> None:
@@ -61,9 +64,18 @@ class Setup:
         )
 
     @property
+    def sources(self) -> dict[str, ModelSource]:
+        """The models whose weights are loaded here, by their tables in the recipe."""
+        scorer = self.verifier and self.verifier.scorer
+        verifier = scorer.source if isinstance(scorer, LocalScorer) else None
+        roles = {"model": self.source, "teacher": self.teacher, "verifier": verifier}
+        return {role: source for role, source in roles.items() if source}
+
+    @property
     def longest_reply(self) -> int | None:
-        """What the context leaves after the longest prompt: the model's, or its teacher's if that is shorter."""
+        """What the shortest context leaves after the longest prompt: the model's, its teacher's or a server's."""
         contexts = [source.context_length for source in (self.source, self.teacher) if source and source.context_length]
+        contexts += self.served_contexts
         return min(contexts) - self.longest_prompt if contexts else None
 
     @property
@@ -87,8 +99,9 @@ class Setup:
         return {f"custom/{name}": value for name, value in self.scorer.pop_metrics().items()}
 
 
-def prepare(recipe: Recipe, training: bool = True, commit: str | None = None) -> Setup:
-    """Without `training`, there are only the eval sets. `commit` holds a hub model to the one that a run began from."""
+def prepare(recipe: Recipe, training: bool = True, commits: Mapping[str, str] | None = None) -> Setup:
+    """Without `training`, there are only the eval sets. `commits` stand in for the revisions of their tables."""
+    pinned = with_changes(recipe, {f"{role}.revision": commit for role, commit in (commits or {}).items()})
     is_sft = recipe.algorithm.name == "sft"
     pick_device(recipe.model.device)
     gym = open_gym(recipe, E5)
@@ -108,7 +121,7 @@ def prepare(recipe: Recipe, training: bool = True, commit: str | None = None) ->
     sft_data = recipe.task.train if is_sft else recipe.warm_start.data
     demonstrations = load_demonstrations(sft_data) if training and sft_data else []
 
-    source = find_model(recipe.model.name, commit or recipe.model.revision)
+    source = find_model(recipe.model.name, pinned.model.revision)
     chat = Chat.of(source, recipe.model.chat_template, recipe.task.system_prompt, recipe.model.chat_template_kwargs)
     if recipe.task.multi_turn and chat.template is None:
         raise InputError(
@@ -123,15 +136,16 @@ def prepare(recipe: Recipe, training: bool = True, commit: str | None = None) ->
     longest = max(lengths, default=2), max(lengths[: len(problems)], default=2)
     setup = Setup(recipe, source, chat, scorer, problems, examples, eval_sets, gym, rehearsal, *longest)
     if training and recipe.teacher.name:
-        teacher = find_teacher(recipe, "name", chat, setup.longest_episode, rehearsal.tools)
+        teacher = find_teacher(pinned, "name", chat, setup.longest_episode, rehearsal.tools)
         if recipe.teacher.url:
             setup.served_teacher = ServedTeacher(teacher, recipe, setup.longest_episode)
+            setup.served_contexts.append(setup.served_teacher.context)
         else:
             setup.teacher = teacher
     if training and recipe.drift.every:
         setup.neutral = neutral_tokens(recipe.drift.data, source.tokenizer, recipe.drift.tokens, source.context_length)
     if training and recipe.verifier.name:
-        setup.verifier = open_judge(recipe, [*(each.name for each in scorer.auxiliaries), *recipe.reward.weights])
+        setup.verifier = open_judge(pinned, [*(each.name for each in scorer.auxiliaries), *recipe.reward.weights])
     return setup
 
 

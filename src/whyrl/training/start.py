@@ -8,6 +8,7 @@ from whyrl.errors import InputError
 from whyrl.files.atomic import remove_folder, write_atomically
 from whyrl.recipe.load import dump_recipe, read_toml, resolve
 from whyrl.recipe.parts.vllm import Vllm
+from whyrl.recipe.paths import PATHS
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import RunFolder, read_lines, write_document, write_lines
 from whyrl.training.record.hashes import input_hashes
@@ -65,7 +66,8 @@ def check_folder(folder: RunFolder, recipe: Recipe, resume: bool) -> None:
             f"To train its export further, start a new run with --set model.name={folder.model}"
         )
     stored, wanted = earlier.flat(), recipe.flat()
-    if changed := [key for key in wanted if key not in MAY_CHANGE and placeless(wanted[key]) != placeless(stored[key])]:
+    moved = {key for key in PATHS if placeless(wanted[key]) == placeless(stored[key])}
+    if changed := [key for key in wanted if key not in MAY_CHANGE | moved and wanted[key] != stored[key]]:
         changes = ", ".join(f"`{key}` from {stored[key]!r} to {wanted[key]!r}" for key in changed)
         weights = f" with --set model.name={folder.checkpoint(saved[-1])}" if saved else ""
         raise InputError(
@@ -86,9 +88,11 @@ def placeless(value: Any) -> Any:
     return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value
 
 
-def first_commit(folder: RunFolder) -> str | None:
-    """Of the hub model that a resumed run began from. Its branch may have moved on since."""
-    return folder.read_manifest()["model"]["revision"] if folder.steps("checkpoints") else None
+def first_commits(folder: RunFolder) -> dict[str, str]:
+    """Of the hub models that a resumed run began with, by their tables. Their branches may have moved on since."""
+    manifest = folder.read_manifest() if folder.steps("checkpoints") else {}
+    revisions = {role: manifest.get(role, {}).get("revision") for role in ("model", "teacher", "verifier")}
+    return {role: commit for role, commit in revisions.items() if commit}
 
 
 def check_inputs(folder: RunFolder, setup: Setup) -> None:

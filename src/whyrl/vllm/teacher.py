@@ -38,6 +38,11 @@ class ServedTeacher(Teacher):
         except Fault as fault:
             raise InputError(f"`teacher.url`: {self.server.url} {str(fault).rstrip('.')}.") from None
 
+    @property
+    def context(self) -> int:
+        """The longest episode that it can read."""
+        return self.server.context - 1
+
     def rehearse(self, ids: list[int]) -> None:
         try:
             places = self.server.read(self.server.base, ids, max(1, self.top_k))

@@ -6,7 +6,7 @@ from typing import Any
 
 from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import Diagnosis
-from whyrl.recipe.load import merge, nest
+from whyrl.recipe.load import with_changes
 from whyrl.recipe.rules import idle, impossible
 from whyrl.recipe.schema import Recipe
 
@@ -63,7 +63,3 @@ def suspects(diagnosis: Diagnosis) -> list[str]:
     grave = critical or [finding for finding in diagnosis.findings if finding.id == "no-learning"]
     ranked = [(rank, cause.id) for finding in grave for rank, cause in enumerate(finding.causes)]
     return list(dict.fromkeys(cause for _, cause in sorted(ranked, key=lambda pair: pair[0])))
-
-
-def with_changes(recipe: Recipe, change: Change) -> Recipe:
-    return Recipe.model_validate(merge(recipe.model_dump(), nest(change)))

@@ -4,10 +4,9 @@ import shutil
 from dataclasses import replace
 
 from whyrl.files.atomic import atomic_folder, remove_folder
-from whyrl.recipe.load import dump_recipe
+from whyrl.recipe.load import dump_recipe, with_changes
 from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.runs.interventions import changed_settings, read_interventions, write_interventions
-from whyrl.training.guard.remedies import with_changes
 from whyrl.training.job import Job
 
 

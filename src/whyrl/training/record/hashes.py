@@ -16,8 +16,7 @@ from whyrl.training.setup import Setup
 def input_hashes(setup: Setup) -> dict[str, str]:
     """Of what must not change between a run's start and its resumption. None depends on where a file lies."""
     return {
-        "model": weights_hash(setup.source),
-        **({"teacher": weights_hash(setup.teacher)} if setup.teacher else {}),
+        **{role: weights_hash(source) for role, source in setup.sources.items()},
         "tokenizer": digest(sorted(setup.chat.tokenizer.get_vocab().items())),
         "template": template_hash(setup),
         "train": data_hash(setup.problems),

@@ -4,15 +4,12 @@ import platform
 import uuid
 from datetime import UTC, datetime
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from huggingface_hub import try_to_load_from_cache
 
 from whyrl.models.hardware import pick_device, pick_dtype
-from whyrl.models.loading import ModelSource
 from whyrl.recipe.schema import Recipe
 from whyrl.training.record.hashes import input_hashes, reward_hash
 from whyrl.training.setup import Setup
@@ -27,7 +24,7 @@ def describe(setup: Setup) -> dict[str, Any]:
         "id": uuid.uuid4().hex[:12],
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "seed": recipe.seed,
-        "model": {"name": recipe.model.name, "revision": hub_commit(setup.source)},
+        **{role: {"name": getattr(recipe, role).name, "revision": each.commit} for role, each in setup.sources.items()},
         "algorithm": recipe.algorithm.model_dump(),
         "stop_ids": sorted(setup.chat.stop_ids),
         "eval_items": {name: len(problems) for name, problems in setup.eval_sets.items()},
@@ -42,14 +39,6 @@ def describe(setup: Setup) -> dict[str, Any]:
             "threads": torch.get_num_threads(),
         },
     }
-
-
-def hub_commit(source: ModelSource) -> str | None:
-    """The commit that its revision stands for today: the name of the snapshot that its config came from."""
-    if Path(source.name).is_dir():
-        return None
-    config = try_to_load_from_cache(source.name, "config.json", revision=source.revision)
-    return Path(config).parent.name if isinstance(config, str) else None
 
 
 def versions(recipe: Recipe) -> dict[str, str]:

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from whyrl.doctor.diagnosis import Diagnosis, Finding
+from whyrl.doctor.wording import counted
 from whyrl.envs import calls
 from whyrl.files.text import printable
 from whyrl.learner.learner import Learner
@@ -81,8 +82,8 @@ class Progress:
             axes = f"{algorithm.baseline}, {algorithm.ratio} ratio, {algorithm.clip}, {algorithm.reduction}"
             if algorithm.name == "distill":
                 axes = f"{recipe.teacher.kl} KL to {recipe.teacher.name}"
-            shape = f"{recipe.rollout.prompts} prompts x {recipe.rollout.group_size} completions"
-            self.say(f"{algorithm.name} ({axes}): {recipe.train.steps} steps of {shape}")
+            shape = f"{counted(recipe.rollout.prompts, 'prompt')} x {counted(recipe.rollout.group_size, 'completion')}"
+            self.say(f"{algorithm.name} ({axes}): {counted(recipe.train.steps, 'step')} of {shape}")
         if (calls := setup.chat.with_tools(setup.rehearsal.tools).calls) and algorithm.name != "sft":
             self.say(f"Tool calls: {calls.name}")
         for note in learner.policy.notes:

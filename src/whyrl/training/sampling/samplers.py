@@ -24,6 +24,7 @@ def open_sampler(setup: Setup, learner: Learner, scratch: Path) -> Iterator[Samp
     if recipe.sampler.engine == "vllm":
         longest = setup.longest_after(setup.longest_prompt)
         with open_vllm(recipe, learner, setup.chat.stop_ids, probe(setup, longest), longest, scratch) as sampler:
+            setup.served_contexts += [server.context for server in sampler.servers]
             yield sampler
     elif recipe.sampler.has_own_weights:
         yield Replica.of(learner, recipe, setup.chat.stop_ids)

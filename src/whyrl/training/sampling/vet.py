@@ -12,13 +12,13 @@ import numpy as np
 
 from whyrl.errors import InputError
 from whyrl.recipe.evaluation import eval_recipe
+from whyrl.recipe.load import with_changes
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.stats.intervals import t_quantile
 from whyrl.training import launch
 from whyrl.training.evaluation.evaluate import scores_by_item
 from whyrl.training.evaluation.standalone import benchmark
-from whyrl.training.guard.remedies import with_changes
 from whyrl.training.record.outcome import Gain, gain
 from whyrl.training.sampling.fidelity import Fidelity, measure_fidelity
 from whyrl.training.sampling.samplers import open_sampler
