@@ -71,6 +71,16 @@ def test_many_runs_take_a_row_each():
     assert printed(terminal.show_table, runs, diagnoses, width=100).splitlines()[1].endswith("learning-rate")
 
 
+def test_long_names_that_differ_in_the_middle_are_told_apart():
+    run, diagnosis = made.healthy()
+    names = [
+        f"/data/experiments/{name}/baseline" for name in ("a", "sweep-of-rates-1e-5-long", "sweep-of-rates-3e-5-long")
+    ]
+    text = printed(terminal.show_table, [run] * 3, [replace(diagnosis, name=name) for name in names])
+    assert text.splitlines()[1].split()[1] == "a/baseline"
+    assert "rates-1e" in text and "rates-3e" in text
+
+
 def test_findings_render_without_a_run():
     text = printed(Console.print, render_findings([made.finding(onset=None)], causes=1))
     assert text.splitlines()[0] == "critical reward-collapse"

@@ -3,6 +3,7 @@
 from whyrl.audit.analysis import Audit, Behaviour, Measure, Tool
 from whyrl.audit.episodes import UNSCORED
 from whyrl.audit.tally import direction
+from whyrl.doctor.wording import counted
 from whyrl.report import words
 from whyrl.stats.intervals import Estimate
 
@@ -12,10 +13,6 @@ MAX_NAMED = 6
 def extent(audit: Audit) -> str:
     steps = [words.steps(audit.stretches[0][0], audit.stretches[-1][1])] if audit.stretches else []
     return ", ".join([*steps, f"{counted(audit.episodes, 'episode')} in {counted(audit.groups, 'group')}"])
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def summary(audit: Audit) -> str:

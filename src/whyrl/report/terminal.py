@@ -1,9 +1,12 @@
 """A diagnosis on a terminal: the verdict first, then as much as fits on the screen."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
+from rich.cells import chop_cells
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -185,7 +188,8 @@ def show_table(console: Console, runs: list[Run], diagnoses: list[Diagnosis]) ->
     has_causes = width >= 100
     for heading in ("verdict", "run", "score", "", "finding@step", *["likeliest cause"] * has_causes):
         table.add_column(heading, no_wrap=True, overflow="crop")
-    for run, diagnosis in zip(runs, diagnoses, strict=True):
+    names = _told_apart([diagnosis.name for diagnosis in diagnoses], max(12, width - (84 if has_causes else 62)))
+    for name, run, diagnosis in zip(names, runs, diagnoses, strict=True):
         course, levels = Text(), Text()
         if reward := run.signals.get("reward") or next(iter(run.family("eval").values()), None):
             axis = Axis(*(words.span(run) or (0, 0)), width=width // 9)
@@ -194,8 +198,20 @@ def show_table(console: Console, runs: list[Run], diagnoses: list[Diagnosis]) ->
         findings = words.gravest_first(words.serious(diagnosis.findings))
         others = Text(f" +{len(findings) - 1}" if len(findings) > 1 else "", "dim")
         gravest = _tag(findings[0]) + others if findings else Text()
-        name = cut(diagnosis.name, max(12, width - (84 if has_causes else 62)))
         causes = [Text(each.cause.id) for each in words.suspects(findings)[:1] if not each.is_guess]
         table.add_row(badge(diagnosis.verdict), name, course, levels, gravest, *causes * has_causes)
     console.print(Trimmed(table), width=width)
     console.print(Text("\nMore: --verbose for each run in full, --html FILE to overlay them", "dim"))
+
+
+def _told_apart(names: list[str], width: int) -> list[Text]:
+    """Names for a narrow column. Paths lose the folder that they share, and those that a cut makes alike are folded."""
+    folders = [name.split("/")[:-1] for name in names if "/" in name]
+    shared = takewhile(lambda level: len(level) > 1 and len(set(level)) == 1, zip(*folders, strict=False))
+    prefix = "".join(f"{level[0]}/" for level in shared)
+    short = [name.removeprefix(prefix) for name in names]
+    alike = Counter(cut(name, width).plain for name in short)
+    return [
+        cut(name, width) if alike[cut(name, width).plain] == 1 else Text("\n".join(chop_cells(line(name).plain, width)))
+        for name in short
+    ]

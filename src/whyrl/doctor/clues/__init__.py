@@ -176,7 +176,9 @@ def rate_just_peaked(case: Case) -> str | None:
     if not rates or onset is None or rates.values[0] > rates.values.max() / 2:
         return None
     peak = int(rates.steps[rates.values.argmax()])
-    return f"it began as the learning rate rose to its peak at step {peak}" if peak / 2 <= onset <= peak + 10 else None
+    if not peak / 2 <= onset <= peak + 10:
+        return None
+    return "it began while the rate was still rising" if onset < peak else f"the rate had just peaked, at step {peak}"
 
 
 def reuses_rollouts(least: int) -> Clue:
