@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -16,7 +17,7 @@ from whyrl.errors import InputError
 from whyrl.learner.learner import Learner
 from whyrl.recipe.load import build_recipe
 from whyrl.vllm import keeper
-from whyrl.vllm.launch import environment, share_out
+from whyrl.vllm.launch import arguments, environment, share_out
 
 pytestmark = pytest.mark.usefixtures("short_probe")
 URL = "http://127.0.0.1:8000"  # only ever parsed
@@ -89,6 +90,13 @@ def test_a_server_on_the_trainers_card_takes_turns_with_it_and_ends_with_the_run
     ) and "--enable-sleep-mode" in flags
     assert noted["env"]["VLLM_NO_USAGE_STATS"] == "1" and "MASTER_PORT" not in noted["env"]
     assert has_ended(noted["pid"])
+
+
+def test_servers_on_a_cpu_leave_the_trainer_memory_and_split_no_prompt(tmp_path):
+    recipe, source = vllm_recipe(vllm__replicas=2), SimpleNamespace(name="model", revision="main", adapters=())
+    flags = arguments(recipe, source, torch.device("cpu"), torch.float32, tmp_path, 1)
+    assert flags[flags.index("--gpu-memory-utilization") + 1] == "0.15"
+    assert "--no-enable-chunked-prefill" in flags
 
 
 def test_a_server_and_its_workers_end_when_the_trainer_is_killed():

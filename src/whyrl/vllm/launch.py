@@ -23,6 +23,7 @@ from whyrl.vllm.fitness import lora_room
 from whyrl.vllm.server import PROMPTLY, Fault, Server
 
 ENTRY = "vllm.entrypoints.launchers.api_server.entry"  # what `vllm serve` runs
+CPU_SHARE = 0.3  # of main memory, for all the servers together
 KV_FILES = "kv"  # ExampleConnector's, in the scratch folder
 # The trainer's own: vLLM would join torchrun's job, and cannot sleep with expandable segments.
 NOT_INHERITED = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_|TORCHELASTIC_|PYTORCH_(CUDA_)?ALLOC_CONF")
@@ -40,7 +41,7 @@ class Process:
         if self.keeper.poll() is None:
             return f" Its log is {self.log}"
         with self.log.open("rb") as file:
-            file.seek(max(self.begins, self.log.stat().st_size - 2**18))
+            file.seek(max(self.begins, self.log.stat().st_size - 2**24))  # each waiting request adds a traceback
             lines = file.read().decode(errors="replace").strip().splitlines()
         errors = [found[0] for line in lines if (found := ERROR.search(line)) and not ECHO.search(line)]
         cause = (errors or lines or ["it said nothing"])[-1]
@@ -59,7 +60,7 @@ def started(
         for number, cards in enumerate(share_out(recipe, device)):
             port, log = free_port(), scratch / f"vllm-{number}.log"
             python = recipe.vllm.python or sys.executable
-            command = [python, "-m", ENTRY, *arguments(recipe, source, dtype, scratch, port)]
+            command = [python, "-m", ENTRY, *arguments(recipe, source, device, dtype, scratch, port)]
             with log.open("ab") as file:
                 begins = file.tell()
                 kept = subprocess.Popen(
@@ -121,7 +122,9 @@ def share_out(recipe: Recipe, device: torch.device) -> list[list[str]]:
     return [cards[number * width : (number + 1) * width] for number in range(wanted)]
 
 
-def arguments(recipe: Recipe, source: ModelSource, dtype: torch.dtype, scratch: Path, port: int) -> list[str]:
+def arguments(
+    recipe: Recipe, source: ModelSource, device: torch.device, dtype: torch.dtype, scratch: Path, port: int
+) -> list[str]:
     """The last of a flag wins: defaults come before the user's own, and what must hold comes after."""
     settings = recipe.vllm
     flags = ["--model", source.name, "--dtype", str(dtype).removeprefix("torch."), "--generation-config", "vllm"]
@@ -136,6 +139,9 @@ def arguments(recipe: Recipe, source: ModelSource, dtype: torch.dtype, scratch: 
         flags += ["--enable-return-routed-experts"]
     if settings.colocate:  # the trainer keeps its CUDA context and its communicators
         flags += ["--enable-sleep-mode", "--gpu-memory-utilization", str(COLOCATED_SHARE)]
+    if device.type != "cuda":  # there the share is of main memory, and vLLM's own would leave the trainer none
+        flags += ["--gpu-memory-utilization", f"{CPU_SHARE / len(share_out(recipe, device)):.2g}"]
+        flags += ["--no-enable-chunked-prefill"]  # on a CPU, vLLM dies when it splits the prompt of a seeded request
     if settings.transfer == "nccl":
         flags += ["--weight-transfer-config", json.dumps({"backend": "nccl"})]
     if settings.prefill_replicas:
