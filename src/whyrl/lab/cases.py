@@ -142,13 +142,14 @@ RECORDS = [
         "router-collapse",
         symptom="router-collapse",
         cause="expert-overload",
-        story="A mixture of experts is trained with a balance loss whose gradient has the wrong sign. "
+        story="A mixture of experts is trained with a balance loss whose gradient has the wrong sign and size. "
         "The busiest experts are paid for drawing yet more tokens, and get sums that they never learned.",
-        remedy="Give the balance loss its right sign.",
-        broken={"moe.balance_coef": 0.5, "train.lr": 7e-4},
+        remedy="Give the balance loss its right sign and size.",
+        broken={"moe.balance_coef": 0.01, "train.lr": 3e-4},
         fault="inverted_balance",
         model=MODELS["builtin:moe"],
         rows=builtin_rows,
+        steps=60,
     ),
     Case(
         "high-learning-rate",

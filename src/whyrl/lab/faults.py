@@ -17,6 +17,7 @@ from whyrl.rollout.sampler import Completion, Request, Sampler
 from whyrl.training.job import Job
 
 SAMPLER_BITS = 3
+BALANCE_EXCESS = 50  # in the fault, not the recipe: with the right sign, so large a weight would harm too
 
 
 def stale_weights(job: Job) -> None:
@@ -89,14 +90,14 @@ def unmasked_results(job: Job) -> None:
 
 
 def inverted_balance(job: Job) -> None:
-    """The balance loss is the only one that reads the routers' shares, and its gradient has the wrong sign."""
+    """The balance loss is the only one that reads the routers' shares. Its gradient is reversed, and enlarged."""
     routers = job.learner.policy.routers
     assert routers
     sound = routers.gate.shares
 
     def shares(logits: Tensor) -> Tensor:
         value = sound(logits)
-        return 2 * value.detach() - value
+        return value.detach() - BALANCE_EXCESS * (value - value.detach())
 
     routers.gate = replace(routers.gate, shares=shares)
 
