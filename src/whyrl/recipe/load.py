@@ -44,7 +44,8 @@ def revise(tables: dict[str, Any], changes: dict[str, Any], source: str) -> Reci
     if tables.get("algorithm", {}).keys() == Algorithm.model_fields.keys():
         tables = nest(asked_for(before))  # a run's: there a new algorithm's name, say, would change nothing
     recipe, changed = resolve(merge(tables, changes), source), flatten(changes)
-    while unused := {key: why for key, why in idle(recipe).items() if key not in changed and key not in idle(before)}:
+    kept = changed.keys() | idle(before).keys()  # if these have no effect, they are refused below
+    while unused := {key: why for key, why in idle(recipe).items() if key not in kept}:
         for why in dict.fromkeys(unused.values()):
             keys = ", ".join(f"`{key}`" for key in unused if unused[key] == why)
             logging.getLogger("whyrl").warning("Warning: going without the recipe's %s: %s.", keys, why)

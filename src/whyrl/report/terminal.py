@@ -11,7 +11,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Diagnosis, Finding
+from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
 from whyrl.report import words
 from whyrl.report.curves import ends
 from whyrl.report.findings import render_causes, render_examples, render_findings
@@ -87,9 +87,10 @@ def _one_screen(
     quotes = [example for each in words.gravest_first(words.serious(diagnosis.findings)) for example in each.examples]
     if story:
         yield Group(_story(story), render_examples(quotes[: room.examples], limit=options.max_width * 3 // 2))
-    causes = [suspect.cause for suspect in words.suspects(diagnosis.findings)]
+    suspects = words.suspects(diagnosis.findings)
+    causes = [suspect.cause for suspect in suspects]
     # Beside a cause with evidence, a guess is worth its name and no more.
-    likeliest = ([cause for cause in causes if cause.why != NO_EVIDENCE] or causes)[: room.causes]
+    likeliest = ([suspect.cause for suspect in suspects if not suspect.is_guess] or causes)[: room.causes]
     if likeliest:
         yield render_causes(likeliest)
     yield _footer(run, diagnosis, names, causes, len(likeliest), room, options.max_width)
@@ -210,8 +211,9 @@ def _told_apart(names: list[str], width: int) -> list[Text]:
     shared = takewhile(lambda level: len(level) > 1 and len(set(level)) == 1, zip(*folders, strict=False))
     prefix = "".join(f"{level[0]}/" for level in shared)
     short = [name.removeprefix(prefix) for name in names]
-    alike = Counter(cut(name, width).plain for name in short)
+    cuts = [cut(name, width) for name in short]
+    alike = Counter(each.plain for each in cuts)
     return [
-        cut(name, width) if alike[cut(name, width).plain] == 1 else Text("\n".join(chop_cells(line(name).plain, width)))
-        for name in short
+        each if alike[each.plain] == 1 else Text("\n".join(chop_cells(line(name).plain, width)))
+        for name, each in zip(short, cuts, strict=True)
     ]
