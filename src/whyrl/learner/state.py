@@ -38,9 +38,14 @@ def fill_state(state: Mapping[str, Tensor], shards: Shards, rank: int, ranks: in
         target.copy_(stored)
 
 
+def rows_per_rank(rows: int, ranks: int) -> int:
+    """As FSDP cuts a weight. The last ranks may have fewer, or none."""
+    return -(-rows // ranks)
+
+
 def own_rows(pieces: Sequence[Tensor], rank: int, ranks: int) -> Tensor:
-    """Of the tensor that `pieces` make up, as FSDP cuts it. The last ranks may have fewer rows, or none."""
+    """Of the tensor that `pieces` make up."""
     *starts, total = accumulate(map(len, pieces), initial=0)
-    rows = -(-total // ranks)
+    rows = rows_per_rank(total, ranks)
     first, end = rank * rows, (rank + 1) * rows
     return torch.cat([piece[max(0, first - at) : max(0, end - at)] for piece, at in zip(pieces, starts, strict=True)])

@@ -4,13 +4,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from whyrl.learner.state import own_rows
+from whyrl.learner.state import own_rows, rows_per_rank
 from whyrl.parallel.ranks import Ranks
 
 
 def gather_rows(ranks: Ranks, rows: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor | None:
     """The whole weight, on rank 0's device."""
-    padded = torch.zeros(-(-shape[0] // ranks.size), *shape[1:], dtype=dtype, device=ranks.device)
+    padded = torch.zeros(rows_per_rank(shape[0], ranks.size), *shape[1:], dtype=dtype, device=ranks.device)
     padded[: len(rows)] = rows
     if ranks.rank:
         dist.gather(padded)
