@@ -42,13 +42,19 @@ def train(
     """
     from whyrl.parallel import torchrun_rank
     from whyrl.recipe.load import load_recipe
+    from whyrl.runs.folder import RunFolder
 
     if torchrun_rank():
         from whyrl.parallel.world import follow
 
         follow()
-    checked = load_recipe(str(recipe), overrides)  # first, since importing PyTorch takes seconds
+    # The recipe and the folder first, since importing PyTorch takes seconds.
+    checked, folder = load_recipe(str(recipe), overrides), RunFolder(Path(out).expanduser())
     require("train", "torch", "transformers", "peft")
+    from whyrl.training.start import check_folder, disk_faults_explained
+
+    with disk_faults_explained(folder):
+        check_folder(folder, checked, resume)
     from whyrl.training import launch
 
-    return launch.train(checked, Path(out).expanduser(), resume)
+    return launch.train(checked, folder.path, resume)

@@ -74,6 +74,13 @@ def test_training_without_its_extra_names_the_install_command(site, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_folder_in_use_is_refused_before_pytorch_is_imported(site, tmp_path):
+    (tmp_path / "notes.txt").touch()
+    done = whyrl(site, "train", "quickstart", "--out", tmp_path, without=["torch._C"])
+    assert done.returncode == 2, done.stderr
+    assert "is not a whyrl run" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("origin", "requirement"),
     [

@@ -11,6 +11,7 @@ import pytest
 import tiny
 from runs_on_disk import assert_same_run, killed_at, lines, log, run
 
+import whyrl
 from whyrl.errors import InputError
 from whyrl.models.loading import find_model
 from whyrl.recipe.schema import DEFAULTS
@@ -150,7 +151,7 @@ def test_another_run_is_never_overwritten(recipe, whole, tmp_path):
         (out, ["train.steps=3"], True, "has reached step 4"),
     ]:
         with pytest.raises(InputError, match=complaint):
-            run(recipe, folder, *overrides, resume=resume)
+            whyrl.train(recipe, folder, overrides=overrides, resume=resume)
     with RunFolder(out).locked(), pytest.raises(InputError, match="Another process"):
         run(recipe, out, resume=True)
     (tmp_path / "train.jsonl").write_text('{"prompt": "1+1=?", "answer": 2}\n')

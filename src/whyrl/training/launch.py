@@ -1,10 +1,8 @@
 """`train`: check, open the folder, run the loop, and end well however it ends."""
 
-import errno
-import os
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,15 +30,11 @@ from whyrl.training.record.manifest import versions
 from whyrl.training.record.outcome import Outcome, best_checkpoint, gains
 from whyrl.training.record.progress import Progress
 from whyrl.training.record.trackers import open_trackers, require_trackers
+from whyrl.training.resume import check_inputs, first_commits, open_folder
 from whyrl.training.sampling.samplers import open_sampler
 from whyrl.training.setup import Setup, prepare
-from whyrl.training.start import SCRATCH, check_folder, check_inputs, first_commits, open_folder, resume_command
+from whyrl.training.start import SCRATCH, check_folder, disk_faults_explained, resume_command
 from whyrl.training.step_zero import begin
-
-DISK_FAULTS = (
-    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS),
-    *(errno.EACCES, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG),
-)
 
 
 def train(
@@ -48,8 +42,6 @@ def train(
 ) -> Outcome:
     """`fault` may tamper with the job before it runs: that is how the lab and the tests break things."""
     folder, progress = RunFolder(out), Progress(recipe, quiet)
-    with disk_faults_explained(folder):
-        check_folder(folder, recipe, resume)
     require_trackers(recipe)
     count_ranks(recipe)
     with progress.working("Checking the data and the model"):
@@ -63,7 +55,7 @@ def train(
     with disk_faults_explained(folder):
         out.mkdir(parents=True, exist_ok=True)
         with folder.locked(), ExitStack() as resources:
-            check_folder(folder, recipe, resume)  # again, now that nobody else can change it
+            check_folder(folder, recipe, resume)  # callers look first, but only now can nobody change it
             job = start(setup, folder, progress, resources)
             if fault:
                 fault(job)
@@ -167,17 +159,3 @@ def report(job: Job) -> str:
         write_reports(job.folder.path, logged, diagnosis)
     job.progress.diagnosed(diagnosis)
     return diagnosis.verdict
-
-
-@contextmanager
-def disk_faults_explained(folder: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        if isinstance(error, OSError) and error.errno not in DISK_FAULTS:
-            raise
-        saved = folder.steps("checkpoints") if os.path.isdir(folder.path) else []  # noqa: PTH112 (never raises)
-        safe = f" The checkpoint of step {saved[-1]} is intact: once this is fixed, add --resume." if saved else ""
-        raise InputError(
-            f"Cannot write to {folder.path}: {error}.{safe or ' Fix that, or give another --out.'}"
-        ) from None

@@ -1,19 +1,21 @@
-"""Whether a run may start in a folder, or go on in it."""
+"""Whether a run may start in a folder, or go on in it. This needs no PyTorch, so that a refusal comes at once."""
 
+import errno
+import os
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any
 
+from safetensors import SafetensorError
+
 from whyrl.errors import InputError
-from whyrl.files.atomic import remove_folder, write_atomically
-from whyrl.recipe.load import dump_recipe, read_toml, resolve
+from whyrl.recipe.load import read_toml, resolve
 from whyrl.recipe.parts.vllm import Vllm
 from whyrl.recipe.paths import PATHS
 from whyrl.recipe.schema import Recipe
-from whyrl.runs.folder import RunFolder, read_lines, write_document, write_lines
-from whyrl.training.record.hashes import input_hashes
-from whyrl.training.record.manifest import describe
-from whyrl.training.setup import Setup
+from whyrl.runs.folder import RunFolder, read_lines
 
 SCRATCH = "servers"  # a sampler's logs, and its weights in transit
 # How long, how it is recorded, and how it fits the machine. Any other change makes it another run.
@@ -43,6 +45,10 @@ MAY_CHANGE = {
     "guard.mode",
     "guard.max_recoveries",
 }
+DISK_FAULTS = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS),
+    *(errno.EACCES, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG),
+)
 
 
 def check_folder(folder: RunFolder, recipe: Recipe, resume: bool) -> None:
@@ -88,48 +94,19 @@ def placeless(value: Any) -> Any:
     return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value
 
 
-def first_commits(folder: RunFolder) -> dict[str, str]:
-    """Of the hub models that a resumed run began with, by their tables. Their branches may have moved on since."""
-    manifest = folder.read_manifest() if folder.steps("checkpoints") else {}
-    revisions = {role: manifest.get(role, {}).get("revision") for role in ("model", "teacher", "verifier")}
-    return {role: commit for role, commit in revisions.items() if commit}
-
-
-def check_inputs(folder: RunFolder, setup: Setup) -> None:
-    """A hash that is newer than the run has nothing to be held against."""
-    if not folder.steps("checkpoints"):
-        return
-    manifest, hashes, model = folder.read_manifest(), input_hashes(setup), setup.recipe.model
-    if not model.lora_rank and model.name == manifest["model"]["name"]:
-        del hashes["model"]  # the checkpoint replaces every weight, and a built-in model differs by machine
-    if changed := [name for name, value in hashes.items() if manifest["hashes"].get(name, value) != value]:
-        raise InputError(
-            f"{folder.path}: the content of {', '.join(changed)} has changed since the run began. "
-            "Put it back, or start a new run with `model.name` set to the last checkpoint."
-        )
-
-
-def open_folder(folder: RunFolder, setup: Setup) -> None:
-    """Bring the folder back to its last checkpoint, or to the beginning if it has none."""
-    step = max(folder.steps("checkpoints"), default=None)
-    if step is None:  # the manifest comes first: it is what marks the folder as ours
-        write_document(folder.manifest, describe(setup))
-    folder.rewind(step)
-    if step != setup.recipe.train.steps:
-        unfinish(folder, setup.recipe, step)
-    write_atomically(folder.recipe, dump_recipe(setup.recipe))
-
-
-def unfinish(folder: RunFolder, recipe: Recipe, step: int | None) -> None:
-    """A lengthened run's old end is no longer an end: its log becomes that of a run that never stopped there."""
-    if step and not recipe.eval.is_due(step):
-        rows = read_lines(folder.metrics)
-        rows[-1:] = [{key: value for key, value in row.items() if not key.startswith("eval/")} for row in rows[-1:]]
-        write_lines(folder.metrics, rows)
-        remove_folder(folder.evals(step))  # or it could be chosen as the best
-    remove_folder(folder.evals("after"))
-    remove_folder(folder.model)  # the checkpoint has the same weights
-
-
 def resume_command(folder: RunFolder) -> str:
     return shlex.join(["whyrl", "train", str(folder.recipe), "--out", str(folder.path), "--resume"])
+
+
+@contextmanager
+def disk_faults_explained(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, OSError) and error.errno not in DISK_FAULTS:
+            raise
+        saved = folder.steps("checkpoints") if os.path.isdir(folder.path) else []  # noqa: PTH112 (never raises)
+        safe = f" The checkpoint of step {saved[-1]} is intact: once this is fixed, add --resume." if saved else ""
+        raise InputError(
+            f"Cannot write to {folder.path}: {error}.{safe or ' Fix that, or give another --out.'}"
+        ) from None
