@@ -11,12 +11,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from whyrl.errors import InputError
 from whyrl.files.atomic import remove_folder, write_atomically
 
 FORMAT_VERSION = 1
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,18 @@ class RunFolder:
     @property
     def guard(self) -> Path:
         return self.path / "guard.json"
+
+    @property
+    def preflight(self) -> Path:
+        return self.path / "preflight.json"
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def heartbeat(self) -> Path:
+        return self.path / "heartbeat.json"
 
     def abandoned(self, number: int) -> "RunFolder":
         """What the guard's `number`th rollback left behind, counting from 1."""
@@ -139,6 +153,16 @@ def read_document(path: Path) -> dict[str, Any]:
     if version > FORMAT_VERSION:
         raise InputError(f"{path} has format_version {version}, from a newer whyrl. Upgrade whyrl to open it.")
     return content
+
+
+def validate(path: Path, content: Any, kind: type[T]) -> T:
+    """Build `kind` from the content of the document at `path`, ignoring keys that it does not have."""
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        return TypeAdapter(kind).validate_python(content)
+    except ValidationError:
+        raise InputError(f"{path} is damaged, or is not a file of a whyrl run. Restore it from a copy.") from None
 
 
 def to_line(row: Mapping[str, Any]) -> str:
