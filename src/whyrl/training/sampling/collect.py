@@ -9,6 +9,7 @@ from typing import TypeVar
 from whyrl.envs import Problem, final_reply
 from whyrl.objectives.advantages import TIE, overlong_penalty
 from whyrl.recipe.schema import Recipe
+from whyrl.rewards.scoring import Scorer
 from whyrl.rollout.agent import Agent
 from whyrl.rollout.episode import Episode, by_group
 from whyrl.rollout.sampler import Sampler, awake
@@ -73,14 +74,14 @@ def play(
     return [agent.episode for agent in agents]
 
 
-def grade(setup: Setup, episodes: list[Episode], auxiliary: bool) -> None:
-    """An evaluation goes without `auxiliary`: its score is correctness alone."""
+def grade(setup: Setup, episodes: list[Episode], auxiliary: bool, scorer: Scorer | None = None) -> None:
+    """An evaluation goes without `auxiliary`: its score is correctness alone. `scorer` defaults to the setup's."""
     sound = [episode for episode in episodes if episode.stop != "fault"]
     problems, weighted = [episode.problem for episode in sound], setup.recipe.reward.weights if auxiliary else {}
     columns = {name: [problem.columns.get(name) for problem in problems] for name in episodes[0].problem.columns}
     if setup.recipe.task.multi_turn:
         columns["messages"] = [episode.messages for episode in sound]
-    scores = setup.scorer.score(
+    scores = (scorer or setup.scorer).score(
         [problem.prompt for problem in problems],
         [final_reply(episode.messages) if episode.messages else episode.completion for episode in sound],
         [episode.written for episode in sound],
