@@ -82,6 +82,7 @@ METRICS = {
     "custom/<name>": Metric("mean of what a reward function passed to `log_metric`", "its own", "if one does", False),
     "time/step": Metric("time for all of a step but evaluation and saving", "seconds"),
     "time/sample": Metric("the part of that spent waiting for sampled and scored episodes", "seconds", is_read=False),
+    "time/clock": Metric("Unix time at which the step was logged", "seconds", is_read=False),
     "memory": Metric("peak memory so far", "GB", "never: it is read from other frameworks' logs"),
 }
 
