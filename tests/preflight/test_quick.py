@@ -13,7 +13,7 @@ from whyrl.errors import InputError
 from whyrl.learner.learner import Learner
 from whyrl.recipe.load import load_recipe
 from whyrl.rollout.episode import Episode
-from whyrl.training.preflight import quick
+from whyrl.training.preflight import quick, to_records
 from whyrl.training.preflight.inputs import Size, learning_rate, model_size
 from whyrl.training.preflight.rewards import probe_reward
 from whyrl.training.setup import prepare
@@ -136,6 +136,16 @@ def test_lesser_overpayment_is_a_warning(findings, function):
 def test_a_summed_format_reward_is_ungated(findings, weight, severity):
     found = findings(reward__auxiliary=["own.py:tags"], reward__combine="sum", reward__weights={"tags": weight})
     assert found == {"ungated-auxiliary": severity}
+
+
+def test_records_name_the_sets_whose_gain_is_void(set_up, tmp_path):
+    def voided(**changes):
+        sets = {"task__eval": {"heldout": "heldout.jsonl", "seen": "train.jsonl"}}
+        return {r.id: r.invalid_sets for r in to_records(quick(set_up(**sets | changes), tmp_path)) if r.invalid_sets}
+
+    assert voided() == {"eval-overlap": ["seen"]}
+    assert voided(reward__correctness="own.py:partial") == {"eval-overlap": ["seen"]}
+    assert voided(reward__correctness="own.py:anything")["reward-false-positive"] == ["heldout", "seen"]
 
 
 def test_a_strict_grader_is_only_noted(findings):

@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from whyrl.doctor.diagnosis import Finding
-from whyrl.training.preflight.findings import gravest_first
+from whyrl.training.preflight.findings import gravest_first, to_records
 from whyrl.training.preflight.inputs import check_inputs
 from whyrl.training.preflight.rewards import probe_reward, require_working_reward
 from whyrl.training.setup import Setup
+
+__all__ = ["quick", "to_records"]
 
 QUICK_REFERENCES = 100  # of each set; a formula takes milliseconds to parse
 

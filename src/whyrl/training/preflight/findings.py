@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -12,10 +13,39 @@ from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import Cause, Finding, Severity
 from whyrl.doctor.wording import quote
 from whyrl.envs.problems import Message
+from whyrl.runs.preflight import PreflightFinding
 
 Item = TypeVar("Item")
 
 MEND_ERROR = "Mend that line of the function. If a bad completion is what trips it, return the lowest score for that."
+
+
+@dataclass(frozen=True)
+class Invalidating(Finding):
+    """A finding after which a higher score on some eval sets shows no gain."""
+
+    invalid_sets: list[str] = field(default_factory=list)
+
+
+def invalidating(finding: Finding, sets: Iterable[str]) -> Finding:
+    """Return the finding, marked as voiding the gain on `sets` if it is critical."""
+    return Invalidating(**vars(finding), invalid_sets=list(sets)) if finding.severity == "critical" else finding
+
+
+def to_records(findings: Iterable[Finding]) -> list[PreflightFinding]:
+    """Return the warnings and the critical findings in the form in which a run folder stores them."""
+    return [
+        PreflightFinding(
+            finding.id,
+            finding.severity,
+            finding.evidence,
+            finding.causes[0].fix if finding.causes else "",
+            finding.examples,
+            finding.invalid_sets if isinstance(finding, Invalidating) else [],
+        )
+        for finding in findings
+        if finding.severity != "info"
+    ]
 
 
 def found(

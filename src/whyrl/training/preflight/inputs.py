@@ -12,7 +12,7 @@ from whyrl.fit.shape import shape_of
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards import check_math, check_text
 from whyrl.stats.budget import half_width
-from whyrl.training.preflight.findings import found, question, spread
+from whyrl.training.preflight.findings import found, invalidating, question, spread
 from whyrl.training.setup import Setup
 
 GRAVE_OVERLAP = 0.05  # of an eval set: as large as the gains that people report
@@ -57,7 +57,7 @@ def overlap(setup: Setup) -> Iterator[Finding]:
             severity: Severity = "critical" if len(shared) >= GRAVE_OVERLAP * len(items) else "warning"
             evidence = f"{len(shared):,} of the {counted(len(items), 'item')} of `{name}` are also trained on."
             examples = [f"{item.place}: {question(item.prompt)}" for item in shared[:2]]
-            yield found("eval-overlap", severity, evidence, examples)
+            yield invalidating(found("eval-overlap", severity, evidence, examples), [name])
 
 
 def bad_references(setup: Setup, count: int) -> Iterator[Finding]:

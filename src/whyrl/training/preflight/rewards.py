@@ -15,7 +15,15 @@ from whyrl.objectives.advantages import TIE
 from whyrl.rewards.scoring import CORRECT, Scorer, TrainerState
 from whyrl.rollout.episode import Episode, Segment
 from whyrl.training.preflight.answers import FORMS, asked_forms, fill, own_forms, same_value, wrong_answer
-from whyrl.training.preflight.findings import MEND_ERROR, Item, found, generators_restored, question, spread
+from whyrl.training.preflight.findings import (
+    MEND_ERROR,
+    Item,
+    found,
+    generators_restored,
+    invalidating,
+    question,
+    spread,
+)
 from whyrl.training.sampling.collect import grade
 from whyrl.training.setup import Setup
 
@@ -116,7 +124,7 @@ def probe_reward(setup: Setup, samples: Sequence[Episode] = ()) -> list[Finding]
     if setup.recipe.algorithm.name == "distill":  # which trains on no reward
         return []
     if setup.recipe.task.multi_turn:
-        return list(paid_for_nothing(setup))
+        return [invalidating(finding, setup.eval_sets) for finding in paid_for_nothing(setup)]
     problems = graded(setup)
     chosen = spread([problem for problem in problems if problem.answer] or problems, PROBLEMS)
     forms = [*FORMS, *own_forms(samples)]
@@ -127,7 +135,8 @@ def probe_reward(setup: Setup, samples: Sequence[Episode] = ()) -> list[Finding]
     best_sample = max((value for e in samples if (value := e.rewards.get(CORRECT)) is not None), default=None)
     unscored = list(failures(trials)) or list(exemptions(known))
     overpaid = false_positives(known, best_sample) if known else paid_for_no_work(scored, best_sample)
-    return [*overpaid, *ungated(scored), *false_negatives(known), *unscored]
+    voiding = [invalidating(finding, setup.eval_sets) for finding in overpaid]
+    return [*voiding, *ungated(scored), *false_negatives(known), *unscored]
 
 
 def paid_for_nothing(setup: Setup) -> Iterator[Finding]:
