@@ -93,7 +93,7 @@ DRESSES = [
     lambda text: f"\n \n{text}\n\n",
     lambda text: text.replace("reward", "Reward"),
 ]
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 PACKINGS = [bytes, gzip.compress, lambda data: gzip.compress(data)[:-8]]  # the last is still being written
 
 

@@ -1,14 +1,23 @@
 """Bytes to text, and text that is safe to show."""
 
 import gzip
-import json
+import io
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from whyrl.errors import InputError
 
 MAX_BYTES = 2**30
+MAX_LINE_BYTES = 2**27
+CHUNK_BYTES = 2**20
+SPLIT_IT = "Split it, or use a part."
+# With more code pages to choose from, chardet takes short Western text for Cyrillic or Greek.
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Western text has neither of these: a run of accented letters and symbols, or a character in UTF-8.
+NOT_WESTERN = re.compile(rb"(?!(.)\1)[\xa1-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}")
 GZIP_MAGIC = b"\x1f\x8b"
 UNREADABLE = {
     rb"PK\x03\x04": "an Excel workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
@@ -25,30 +34,49 @@ UNREADABLE = {
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def decode(data: bytes, errors: str = "replace") -> str:
-    """Text from UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
-    return data.decode(json.detect_encoding(data), errors)
+def encoding_of(data: bytes) -> str:
+    """Return which of `ENCODINGS` the data is in. Data that is in none of them counts as damaged UTF-8."""
+    import chardet
+
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=ENCODINGS, no_match_encoding="utf-8", compat_names=False
+    )
+    return found["encoding"] or "utf-8"
 
 
-def to_text(data: bytes, errors: str = "replace") -> str:
+def decode(data: bytes) -> str:
+    """Return the text in the data, with U+FFFD for each byte that is damaged."""
+    return data.decode(encoding_of(data), "replace")
+
+
+def to_text(data: bytes) -> str:
     """`decode`, with every kind of line ending turned into a newline."""
-    return decode(data, errors).replace("\r\n", "\n").replace("\r", "\n")
+    return _with_newlines(decode(data))
 
 
 def to_utf8(data: bytes) -> bytes:
     """`decode`, for text that is too long to copy without need."""
-    return data if json.detect_encoding(data) == "utf-8" else decode(data).encode()
+    encoding = encoding_of(data)
+    return data if encoding in ("ascii", "utf-8") else data.decode(encoding, "replace").encode()
 
 
 def exact_text(data: bytes, source: str) -> str:
-    """`to_text` for what a model will see: there, a character that was guessed or replaced would go unnoticed."""
+    """`to_text` for what a model will see. There a garbled character would go unnoticed, so it is refused."""
+    encoding = encoding_of(data)
     try:
-        return to_text(data, "strict")
+        if encoding == "cp1252" and NOT_WESTERN.search(data):
+            encoding = "utf-8"  # so that the error below points at the first byte that is not UTF-8
+        return _with_newlines(data.decode(encoding))
     except UnicodeDecodeError as error:
-        line = to_text(error.object[: error.start]).count("\n") + 1
+        line = _with_newlines(error.object[: error.start].decode(encoding, "replace")).count("\n") + 1
         raise InputError(
-            f'{source}, line {line}: not UTF-8 text. Save the file as UTF-8 (in Excel, as "CSV UTF-8").'
+            f"{source}, line {line}: not UTF-8, UTF-16 or Windows-1252 text, or a mix of them. "
+            'Save the file as UTF-8 (in Excel, as "CSV UTF-8").'
         ) from None
+
+
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def refuse_unreadable(data: bytes, source: str) -> None:
@@ -58,21 +86,55 @@ def refuse_unreadable(data: bytes, source: str) -> None:
             raise InputError(f"{source}: this is {what}.")
 
 
-def read_bytes(path: Path) -> bytes:
-    """The file's content, unpacked if it is gzip, and refused past `MAX_BYTES`."""
-    too_large = InputError(f"{path}: larger than the limit of {MAX_BYTES / 2**30:g} GiB. Split it, or use a part.")
+def read_bytes(path: Path, *, may_be_cut: bool = False, cure: str = SPLIT_IT) -> bytes:
+    """Return what `read_stream` reads from the file."""
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise too_large
+        refuse_too_large(path.stat().st_size, str(path), cure)
         with path.open("rb") as file:
-            data = (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == GZIP_MAGIC else file).read(MAX_BYTES + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise InputError(f"{path}: the gzip data is damaged or cut short. Copy the file again.") from None
+            return read_stream(file, str(path), may_be_cut=may_be_cut, cure=cure)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
-    if len(data) > MAX_BYTES:
-        raise too_large
-    return data
+
+
+def read_stream(file: IO[bytes], source: str, *, may_be_cut: bool = False, cure: str = SPLIT_IT) -> bytes:
+    """Return the content, unpacked if it is gzip. Reading stops as soon as it passes `MAX_BYTES` or `MAX_LINE_BYTES`.
+
+    `may_be_cut` accepts gzip data without its end, as in a log that is still being written. `cure` ends the message
+    about a limit.
+    """
+    data = _within_limits(iter(lambda: file.read(CHUNK_BYTES), b""), source, cure)
+    return _within_limits(_unpacked(data, source, may_be_cut), source, cure) if data.startswith(GZIP_MAGIC) else data
+
+
+def refuse_too_large(size: int, source: str, cure: str = SPLIT_IT) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"{source}: larger than the limit of {MAX_BYTES / 2**30:g} GiB. {cure}")
+
+
+def _unpacked(packed: bytes, source: str, may_be_cut: bool) -> Iterator[bytes]:
+    file = gzip.GzipFile(fileobj=io.BytesIO(packed))
+    try:
+        yield from iter(lambda: file.read1(CHUNK_BYTES), b"")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        if not (may_be_cut and isinstance(error, EOFError)):
+            raise InputError(f"{source}: the gzip data is damaged or cut short. Copy the file again.") from None
+
+
+def _within_limits(chunks: Iterator[bytes], source: str, cure: str) -> bytes:
+    content = io.BytesIO()
+    line_start = 0
+    for chunk in chunks:
+        if (line_end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r"))) >= 0:
+            line_start = content.tell() + line_end + 1
+        content.write(chunk)
+        refuse_too_large(content.tell(), source, cure)
+        if content.tell() - line_start > MAX_LINE_BYTES:
+            line = content.getvalue().count(b"\n") + 1
+            raise InputError(
+                f"{source}, line {line}: longer than the limit of {MAX_LINE_BYTES / 2**20:g} MiB for one line. "
+                "Write one record on each line."
+            )
+    return content.getvalue()
 
 
 def read_text(path: Path) -> str:
