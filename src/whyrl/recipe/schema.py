@@ -1,9 +1,11 @@
 """Every recipe key, with its type, default and meaning. The recipe reference is generated from this file."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Field
 
+from whyrl.errors import did_you_mean
 from whyrl.recipe.parts.drift import Drift
 from whyrl.recipe.parts.learner import Learner
 from whyrl.recipe.parts.moe import Moe
@@ -68,7 +70,8 @@ class Task(Table):
 class Reward(Table):
     correctness: str = "math"
     """`math`, `text`, a function in TRL's or verl's signature as `file.py:name`, or `env`: the environment's own
-    reward, which is the default wherever there is an environment. Evaluation scores with this alone."""
+    reward, which is the default wherever there is an environment. Evaluation scores with this alone, unless
+    `eval.grader` is set."""
     auxiliary: list[str] = []
     """Further functions, each as `file.py:name`."""
     weights: dict[str, float] = {}
@@ -189,7 +192,10 @@ class WarmStart(Table):
     """A constant learning rate."""
 
 
-class Eval(Table):
+class Eval(Part):
+    grader: str | dict[str, str] = ""
+    """Scores the held-out sets, apart from the training reward: `math`, `text` or `file.py:name`. In a table of
+    graders by set name, `default` is for the sets that are not listed. Empty: `reward.correctness`."""
     every: int = Field(0, ge=0)
     """Steps between evaluations. 0: only before and after training."""
     samples: int = Field(1, ge=1)
@@ -201,6 +207,20 @@ class Eval(Table):
 
     def is_due(self, step: int) -> bool:
         return self.every > 0 and step % self.every == 0
+
+    def impossible(self, recipe: "Recipe") -> Iterator[str]:
+        graders = self.grader if isinstance(self.grader, dict) else {"default": self.grader}
+        for name, grader in graders.items():
+            if recipe.eval_sets and name not in (*recipe.eval_sets, "default"):
+                hint = did_you_mean(name, recipe.eval_sets) or f" The sets are: {', '.join(recipe.eval_sets)}."
+                yield f"`eval.grader` has a grader for {name!r}, which is not a set of `task.eval`.{hint}"
+            if grader not in ("", "math", "text", recipe.reward.correctness) and ":" not in grader:
+                hint = did_you_mean(grader, ("math", "text"))
+                yield f"`eval.grader` is {grader!r}, but should be math, text or a function as `file.py:name`.{hint}"
+
+    def without_effect(self, recipe: "Recipe") -> Iterator[tuple[list[str], str]]:
+        if not recipe.task.eval:
+            yield ["grader"], "`task.eval` is not set"
 
 
 class Guard(Table):
@@ -279,6 +299,13 @@ class Recipe(Table):
     def target_set(self) -> str:
         """The eval set that training is meant to improve. Any others watch for regressions."""
         return "heldout" if "heldout" in self.eval_sets else next(iter(self.eval_sets), "heldout")
+
+    def grader_of(self, eval_set: str) -> str:
+        """Return the grader of an eval set, which is the training reward unless `eval.grader` names another."""
+        grader = self.eval.grader
+        if isinstance(grader, dict):
+            grader = grader.get(eval_set, grader.get("default", ""))
+        return grader or self.reward.correctness
 
 
 DEFAULTS = Recipe(model=Model(name="?"), task=Task(train="?")).flat()

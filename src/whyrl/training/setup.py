@@ -17,7 +17,7 @@ from whyrl.models.embedding import E5
 from whyrl.models.hardware import pick_device
 from whyrl.models.loading import ModelSource, find_model
 from whyrl.recipe.load import with_changes
-from whyrl.recipe.schema import Recipe
+from whyrl.recipe.schema import Recipe, Reward
 from whyrl.rewards.scoring import Scorer, TrainerState, load_scorer
 from whyrl.rollout.agent import Rules
 from whyrl.rollout.chat import Chat
@@ -48,12 +48,13 @@ class Setup:
     neutral: list[list[int]] = field(default_factory=list)  # the texts on which drift is measured
     served_teacher: ServedTeacher | None = None
     served_contexts: list[int] = field(default_factory=list)  # the longest episode that each server in use can take
-    graders: dict[str, str] = field(init=False)  # each reward's fingerprint, taken as it was loaded
+    eval_scorers: dict[str, Scorer] = field(default_factory=dict)  # of the sets that the training reward does not score
+    graders: dict[str, str] = field(init=False)  # each reward's and eval grader's fingerprint, taken as it was loaded
 
     def __post_init__(self) -> None:
-        self.graders = {
-            spec: fingerprint(spec) for spec in (self.recipe.reward.correctness, *self.recipe.reward.auxiliary)
-        }
+        recipe = self.recipe
+        specs = (recipe.reward.correctness, *recipe.reward.auxiliary, *map(recipe.grader_of, recipe.eval_sets))
+        self.graders = {spec: fingerprint(spec) for spec in specs}
 
     @property
     def rules(self) -> Rules:
@@ -91,8 +92,9 @@ class Setup:
 
     def tell_rewards(self, steps_done: int, drawn: int) -> None:
         """Users' reward functions may follow a schedule, or use the global generators. Both must survive a resume."""
-        self.scorer.state = TrainerState(steps_done, self.recipe.train.steps, drawn / max(1, len(self.problems)))
-        self.scorer.pop_metrics()  # what they logged during an evaluation belongs to no step
+        for scorer in (self.scorer, *self.eval_scorers.values()):
+            scorer.state = TrainerState(steps_done, self.recipe.train.steps, drawn / max(1, len(self.problems)))
+            scorer.pop_metrics()  # what they logged during an evaluation belongs to no step
         set_seed(derive_seed(self.recipe.seed, steps_done) % 2**32)
 
     def logged_by_rewards(self) -> dict[str, float]:
@@ -107,7 +109,7 @@ def prepare(recipe: Recipe, training: bool = True, commits: Mapping[str, str] | 
     gym = open_gym(recipe, E5)
     problems = read_problems(recipe, gym, recipe.task.train, "train") if training and not is_sft else []
     eval_sets = {
-        name: read_problems(recipe, gym, data, "test")[: recipe.eval.limit or None]
+        name: read_problems(recipe, gym, data, "test", recipe.grader_of(name))[: recipe.eval.limit or None]
         for name, data in recipe.eval_sets.items()
     }
     every = [*problems, *(problem for items in eval_sets.values() for problem in items)]
@@ -116,8 +118,9 @@ def prepare(recipe: Recipe, training: bool = True, commits: Mapping[str, str] | 
     given = ["answer", "messages"] if recipe.task.multi_turn else ["answer"]
     if problems:
         scorer.require_columns([*given, *problems[0].columns])
-    for items in eval_sets.values():
-        scorer.require_columns([*given, *items[0].columns], auxiliary=False)
+    eval_scorers = load_eval_scorers(recipe)
+    for name, items in eval_sets.items():
+        eval_scorers.get(name, scorer).require_columns([*given, *items[0].columns], auxiliary=False)
     sft_data = recipe.task.train if is_sft else recipe.warm_start.data
     demonstrations = load_demonstrations(sft_data) if training and sft_data else []
 
@@ -135,6 +138,7 @@ def prepare(recipe: Recipe, training: bool = True, commits: Mapping[str, str] | 
     # SFT with no eval set has no prompts, and a server still needs room.
     longest = max(lengths, default=2), max(lengths[: len(problems)], default=2)
     setup = Setup(recipe, source, chat, scorer, problems, examples, eval_sets, gym, rehearsal, *longest)
+    setup.eval_scorers = eval_scorers
     if training and recipe.teacher.name:
         teacher = find_teacher(pinned, "name", chat, setup.longest_episode, rehearsal.tools)
         if recipe.teacher.url:
@@ -147,6 +151,18 @@ def prepare(recipe: Recipe, training: bool = True, commits: Mapping[str, str] | 
     if training and recipe.verifier.name:
         setup.verifier = open_judge(pinned, [*(each.name for each in scorer.auxiliaries), *recipe.reward.weights])
     return setup
+
+
+def load_eval_scorers(recipe: Recipe) -> dict[str, Scorer]:
+    """Load a scorer for each eval set whose grader is not the training reward."""
+    try:
+        return {
+            name: load_scorer(Reward(correctness=grader, timeout=recipe.reward.timeout), recipe.task.extract)
+            for name in recipe.eval_sets
+            if (grader := recipe.grader_of(name)) != recipe.reward.correctness
+        }
+    except InputError as error:
+        raise InputError(str(error).replace("reward.correctness", "eval.grader", 1)) from error
 
 
 def prompt_length(problem: Problem, recipe: Recipe, chat: Chat, source: ModelSource) -> int:
@@ -165,16 +181,17 @@ def as_example(demonstration: Demonstration, number: int, chat: Chat, source: Mo
     return Episode(Problem(str(number), prompt, None, place=demonstration.place), number, segments, reply["content"])
 
 
-def read_problems(recipe: Recipe, gym: Gym, data: str, split: str) -> list[Problem]:
+def read_problems(recipe: Recipe, gym: Gym, data: str, split: str, grader: str = "") -> list[Problem]:
+    """Read the references in the form that `grader` needs, which is the training reward by default."""
+    grader = grader or recipe.reward.correctness
     if gym.read:
         return gym.read(data, split)
     return load_problems(
         data,
         prompt_column=recipe.task.prompt_column,
         answer_column=recipe.task.answer_column,
-        need_answer=recipe.reward.correctness in ("math", "text")
-        and (recipe.algorithm.name, split) != ("distill", "train"),
-        any_of=recipe.reward.correctness == "text",
+        need_answer=grader in ("math", "text") and (recipe.algorithm.name, split) != ("distill", "train"),
+        any_of=grader == "text",
         split=split,
     )
 

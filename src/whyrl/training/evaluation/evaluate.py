@@ -1,4 +1,4 @@
-"""Held-out evaluation, with the training run's own rendering and grading."""
+"""Held-out evaluation, with the training run's own rendering, and each set's grader."""
 
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,16 @@ from whyrl.training.sampling.collect import grade, play
 from whyrl.training.setup import Setup
 
 
-def evaluate(setup: Setup, sampler: Sampler, problems: list[Problem]) -> list[dict[str, Any]]:
-    """A record for each sample. Every evaluation of a run draws the same random numbers, so differences are paired."""
+def evaluate(setup: Setup, sampler: Sampler, problems: list[Problem], name: str = "") -> list[dict[str, Any]]:
+    """Return a record for each sample, scored by the grader of the set `name`, which is the target set by default.
+
+    Every evaluation of a run draws the same random numbers, so differences are paired.
+    """
     recipe = setup.recipe
+    name = name or recipe.target_set
+    grader = recipe.grader_of(name)
     episodes = play(setup, sampler, dict(enumerate(problems)), recipe.eval.samples, recipe.eval.temperature, "eval")
-    grade(setup, episodes, auxiliary=False)
+    grade(setup, episodes, auxiliary=False, scorer=setup.eval_scorers.get(name))
     method = {
         "data_hash": data_hash(problems),
         "template_hash": template_hash(setup),
@@ -28,7 +33,7 @@ def evaluate(setup: Setup, sampler: Sampler, problems: list[Problem]) -> list[di
         "max_tokens": recipe.rollout.max_tokens,
         "samples": recipe.eval.samples,
         "extract": recipe.task.extract,
-        "grader": setup.graders[recipe.reward.correctness],
+        "grader": setup.graders[grader],
     }
     if recipe.task.multi_turn:
         limits = recipe.rollout.model_dump(include={"max_turns", "max_context", "max_tool_chars"})
@@ -42,7 +47,7 @@ def evaluate(setup: Setup, sampler: Sampler, problems: list[Problem]) -> list[di
             "answer": episode.problem.answer,
             "completion": episode.completion,
             "truncated": episode.truncated,
-            "no_answer": lacks_answer(recipe, episode),
+            "no_answer": lacks_answer(recipe, episode, grader),
             "tokens": episode.length,
             "model": recipe.model.name,
             "seed": recipe.seed,
@@ -53,9 +58,9 @@ def evaluate(setup: Setup, sampler: Sampler, problems: list[Problem]) -> list[di
     ]
 
 
-def lacks_answer(recipe: Recipe, episode: Episode) -> bool | None:
+def lacks_answer(recipe: Recipe, episode: Episode, grader: str = "") -> bool | None:
     """Whether it finished, and the grader finds no answer in it. None: only the user's function could say."""
-    if (grader := recipe.reward.correctness) not in ("math", "text"):
+    if (grader := grader or recipe.reward.correctness) not in ("math", "text"):
         return None
     text = episode.completion
     answer = final_answer(text, recipe.task.extract) if grader == "math" else final_text(text)

@@ -40,6 +40,7 @@ class Outcome:
     rollbacks: int = 0  # by the guard
     halted: bool = False  # by the guard
     interrupted_by: int | None = None  # the number of the signal that stopped it early
+    model_step: int | None = None  # the step whose weights are in `model/` and were evaluated; None without a model
 
 
 def gains(folder: RunFolder, recipe: Recipe) -> dict[str, Gain]:

@@ -168,6 +168,8 @@ class Progress:
             saved = "before training began" if outcome.step is None else f"and saved after step {outcome.step}"
             self.say(f"Stopped {saved}. To go on: {resume}", "yellow")
             return
+        if outcome.model_step not in (None, outcome.step):
+            self.say(f"The model and its scores are those of step {outcome.model_step}, not of step {outcome.step}.")
         for name, gain in outcome.evals.items():
             self.say(f"{name}: {show_gain(gain)}", "bold")
         if not outcome.halted and (missing := self.recipe.eval_sets.keys() - outcome.evals.keys()):
