@@ -8,6 +8,22 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports its use otherwise
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """whyrl notes which runs this user made. Those of the tests stay out of the real home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def forget_secrets():
+    """A made-up password of one test must not be masked in the next."""
+    from whyrl.files import masking
+
+    masking.remembered.clear()
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """`tiny_model("qwen3")` is the folder of a tiny model of that architecture. Do not change it."""
