@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import islice
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
 MASK = "***"
 MAX_REMEMBERED = 256
 MAX_RECURRING = 16  # of the secrets that one text gives away, those that are also looked for in the rest of it
 # These keys of a record hold a data set's or a model's own text, in which `password="x"` is the task and no secret.
-CONTENT_KEYS = frozenset({"id", "prompt", "answer", "completion", "patch", "model_patch", "system_prompt", "tools"})
+CONTENT_KEYS = frozenset("id prompt answer completion patch model_patch system_prompt criteria tools".split())  # noqa: SIM905
 
 Span = tuple[int, int]
 
@@ -112,7 +112,7 @@ def remember_values(secrets: Iterable[str]) -> None:
             del remembered[next(iter(remembered))]
 
 
-def looks_random(value: str) -> bool:
+def _is_random(value: str) -> bool:
     """Say whether `value` could be a generated key, as opposed to a word, a number or a path."""
     if len(value) < 8 or not re.fullmatch(r"[\w.~+/=%:!@#$^&*-]+", value, re.ASCII) or value[0] in "/~.":
         return False
@@ -124,7 +124,7 @@ def _mask(text: str, known: tuple[str, ...], *, is_content: bool = False) -> str
     spans = [found.span() for found in SHAPES.finditer(text)]
     if not is_content:
         placed = list(_placed(text))
-        recurring = dict.fromkeys(filter(looks_random, (text[start:end] for start, end in placed)))
+        recurring = dict.fromkeys(filter(_is_random, (text[start:end] for start, end in placed)))
         spans, known = spans + placed, (*known, *islice(recurring, MAX_RECURRING))
     for secret in known:
         if secret in text:  # A short one could be a part of an ordinary word or number.
@@ -174,7 +174,7 @@ def _values_after(label: re.Match[str], text: str) -> list[Span]:
         is_secret = _is_secret(name, value)
     else:  # In prose, as in "the password: four digits", the next word is seldom the secret.
         is_last_word = len(value) >= 8 and not value.isdecimal() and text[bare.end() : bare.end() + 1] in "\r\n"
-        is_value = (joint == "=" or is_last_word or looks_random(value)) and _is_secret(name, value)
+        is_value = (joint == "=" or is_last_word or _is_random(value)) and _is_secret(name, value)
         is_secret = is_value and not (CODE.fullmatch(value) or ARITHMETIC.fullmatch(value))
     if not is_secret:
         return []
@@ -197,7 +197,7 @@ def _is_secret(name: str, value: str) -> bool:
     if not value.strip() or not _may_be_secret(name) or PLACEHOLDER.fullmatch(value):
         return False
     is_certain = SECRET_NAME.search(_snake_case(name)) or name == "--token"
-    return bool(is_certain) or looks_random(value)
+    return bool(is_certain) or _is_random(value)
 
 
 def _is_distinctive(secret: str) -> bool:
@@ -253,9 +253,12 @@ def _masked(value: Any, known: tuple[str, ...], *, is_content: bool, name: str =
 def _secrets_in(value: Any, name: str = "") -> Iterator[str]:
     if isinstance(value, str):
         yield from [value] if _is_secret(name, value) else (value[start:end] for start, end in _placed(value))
+        if name.endswith("url"):  # A server may give its key any name.
+            yield from (item for _, item in parse_qsl(value.partition("?")[2]) if len(item) >= 16 and _is_random(item))
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            yield from () if key in CONTENT_KEYS else _secrets_in(item, str(key))
+            if str(key).rpartition(".")[2] not in CONTENT_KEYS:
+                yield from _secrets_in(item, str(key))
     elif isinstance(value, list | tuple):
         for flag, item in _named_items(value):
             yield from _secrets_in(item, flag or name)

@@ -1,0 +1,82 @@
+"""A run's recipe.toml: written without its secrets, and opened only as far as it can be trusted."""
+
+import logging
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from whyrl.errors import InputError
+from whyrl.files.atomic import write_atomically
+from whyrl.files.masking import MASK, masked, remember
+from whyrl.recipe.load import dump_recipe, find_recipe, load_recipe, parse_override, with_changes
+from whyrl.recipe.schema import Recipe
+from whyrl.runs.folder import RunFolder
+from whyrl.runs.origin import moved_inputs, relocated, strings_in, write_origin
+from whyrl.runs.trust import note_of, record_run, require_trust
+
+SECRET_KEYS = ("search.url", "vllm.args")  # the keys that may hold a secret
+
+
+def store_recipe(run: RunFolder, recipe: Recipe) -> None:
+    """Write recipe.toml and origin.json beside the manifest, and note that this user made the run."""
+    settings, shared = recipe.flat(), without_secrets(recipe)
+    secrets = {key: settings[key] for key in SECRET_KEYS if settings[key] != shared.flat()[key]}
+    record_run(run, settings, secrets)
+    write_origin(run, settings)
+    write_atomically(run.recipe, dump_recipe(shared))
+
+
+def without_secrets(recipe: Recipe) -> Recipe:
+    remember(settings := recipe.flat())
+    return with_changes(recipe, {key: masked(settings[key]) for key in SECRET_KEYS})
+
+
+def open_recipe(source: str | Path, overrides: Sequence[str] = (), *, trust_code: bool = False) -> Recipe:
+    """Load a recipe for a command that will run its code. That of somebody else's run needs `trust_code`."""
+    recipe = read_recipe(source, overrides)
+    require_usable(source, recipe, [key for key, _ in map(parse_override, overrides)], trust_code=trust_code)
+    return recipe
+
+
+def read_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Load a recipe, and give that of a run its secrets back and its inputs' present places.
+
+    Call `require_usable` before any of its code runs.
+    """
+    recipe = load_recipe(source, overrides)
+    if run := run_behind(source):
+        stored, settings = load_recipe(source).flat(), recipe.flat()
+        moved = moved_inputs(run, stored)
+        for old, new in moved.items():
+            logging.getLogger("whyrl").warning("The run has moved, so %s stands for %s.", new, old)
+        secrets = (note_of(run) or {}).get("secrets", {})
+        remember(secrets)
+        # Only where the rest is unchanged: an edited recipe.toml must not send a password to another host.
+        restored = {key: value for key, value in secrets.items() if settings[key] == masked(value)}
+        recipe = with_changes(recipe, relocated(settings, moved) | restored)
+    remember(recipe.flat())
+    return recipe
+
+
+def require_usable(source: str | Path, recipe: Recipe, given: Collection[str], *, trust_code: bool) -> None:
+    """Refuse what `recipe` took from a run's folder at `source`, if it is foreign code or lacks a secret."""
+    if not (run := run_behind(source)):
+        return
+    settings = recipe.flat()
+    if not trust_code:
+        require_trust(run, settings, given)
+    for key in SECRET_KEYS:
+        if key not in given and any(MASK in text for text in strings_in(settings[key])):
+            raise InputError(
+                f"{run.recipe} holds `{key}` with its secret masked, and only the user who trained the run has a note "
+                f"of it. Give the whole value with --set {key}=..."
+            )
+
+
+def run_behind(source: str | Path) -> RunFolder | None:
+    """Return the run whose stored recipe `source` names. A recipe file that the user names is the user's own choice."""
+    file = find_recipe(source)
+    run = RunFolder(file.parent)
+    if file.name != run.recipe.name:
+        return None
+    is_ours = run.manifest.is_file() and b"format_version" in run.manifest.read_bytes()
+    return run if is_ours or run.metrics.is_file() or run.steps("checkpoints") else None
