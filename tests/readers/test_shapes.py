@@ -14,6 +14,7 @@ from log_files import curve, read_one, write
 
 from whyrl.errors import InputError
 from whyrl.files import delimited
+from whyrl.files import text as text_files
 from whyrl.readers import json_document, jsonl, read, source
 
 CURVE = {5: 0.25, 10: 0.5, 15: 0.75}
@@ -223,7 +224,7 @@ def test_what_is_no_log_is_refused_by_name(tmp_path, content, message):
 @pytest.mark.parametrize(
     ("module", "limit", "text"),
     [
-        (source, "MAX_BYTES", JSONL * 100),
+        (text_files, "MAX_BYTES", JSONL * 100),
         (source, "MAX_LINES", JSONL * 100),
         (json_document, "MAX_CELLS", json.dumps(ROWS * 100)),
         (jsonl, "MAX_CELLS", JSONL + json.dumps({"reward": [1] * 300})),
@@ -235,6 +236,19 @@ def test_limits_hold_after_unpacking(tmp_path, monkeypatch, module, limit, text)
     monkeypatch.setattr(module, limit, 200)
     with pytest.raises(InputError, match="limit"):
         read_one(tmp_path, gzip.compress(text.encode()))
+
+
+def test_a_small_gzip_that_holds_one_huge_line_is_refused(tmp_path):
+    path = write(tmp_path / "log.gz", gzip.compress(b"a" * 2**20) * 1000)
+    assert path.stat().st_size < 1.1 * 2**20
+    with pytest.raises(InputError, match="line 1: longer than the limit of 128 MiB for one line"):
+        read(path)
+
+
+def test_windows_1252_is_read_whole(tmp_path):
+    text = "step;prompt;completion;reward\n1;Combien coûte un café ?;3 × 2 €;0,5\n"
+    (sample,) = read_one(tmp_path, text.encode("cp1252")).samples
+    assert (sample.prompt, sample.completion) == ("Combien coûte un café ?", "3 × 2 €")
 
 
 def test_a_column_that_cannot_be_read_is_not_passed_over_in_silence(tmp_path):

@@ -1,16 +1,15 @@
 """A log's bytes, from a file or standard input, unpacked and ready to be read line by line."""
 
-import gzip
 import io
 import re
 import sys
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from whyrl.errors import InputError
-from whyrl.files.text import GZIP_MAGIC, MAX_BYTES, to_text, to_utf8
+from whyrl.files.text import read_bytes, read_stream, to_utf8
 
 STDIN = Path("-")
 HEAD_BYTES = 2**16
@@ -26,16 +25,18 @@ ESCAPES = re.compile(
 
 @dataclass(frozen=True)
 class Source:
+    """The methods that give text need data in UTF-8, which `as_text` makes of any other."""
+
     path: Path
     data: bytes
 
     def head(self) -> str:
-        return to_text(self.data[:HEAD_BYTES]).lstrip()
+        return Source(self.path, self.data[:HEAD_BYTES]).text().lstrip()
 
     def text(self) -> str:
-        return to_text(self.data)
+        return self.lines().read()
 
-    def lines(self) -> Iterator[str]:
+    def lines(self) -> TextIO:
         """Decoded as they are asked for, so a long log is in memory once. A carriage return ends a line too."""
         return io.TextIOWrapper(io.BytesIO(self.data), encoding="utf-8", errors="replace")
 
@@ -46,22 +47,9 @@ def plain(text: str) -> str:
 
 
 def load(path: Path) -> Source:
-    too_large = InputError(f"{path}: larger than the limit of {MAX_BYTES / 2**30:g} GiB. {CURE}")
-    try:
-        if path != STDIN and path.stat().st_size > MAX_BYTES:
-            raise too_large
-        if path == STDIN:
-            data = sys.stdin.buffer.read(MAX_BYTES + 1)
-        else:
-            with path.open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Check the path.") from None
-    if data.startswith(GZIP_MAGIC):
-        data = _unpack(data, path)
-    if len(data) > MAX_BYTES:
-        raise too_large
-    return Source(path, data)
+    if path == STDIN:
+        return Source(path, read_stream(sys.stdin.buffer, str(path), may_be_cut=True, cure=CURE))
+    return Source(path, read_bytes(path, may_be_cut=True, cure=CURE))
 
 
 def as_text(source: Source) -> Source:
@@ -90,17 +78,3 @@ def without_cut_line(source: Source) -> tuple[Source, list[str]]:
 
 def read_lines(path: Path) -> Iterator[str]:
     return as_text(load(path)).lines()
-
-
-def _unpack(packed: bytes, path: Path) -> bytes:
-    """As much as is there, up to just past the limit: a log that is still being written has no trailer."""
-    unpacked = io.BytesIO()
-    file = gzip.GzipFile(fileobj=io.BytesIO(packed))
-    try:
-        while unpacked.tell() <= MAX_BYTES and (chunk := file.read1(2**20)):
-            unpacked.write(chunk)
-    except EOFError:
-        pass
-    except (gzip.BadGzipFile, zlib.error):
-        raise InputError(f"{path}: the gzip data is damaged. Copy the file again.") from None
-    return unpacked.getvalue()
