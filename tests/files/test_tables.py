@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from whyrl.errors import InputError
-from whyrl.files import tables, text
+from whyrl.files import arrow, text
 from whyrl.files.tables import find_column, parse_csv, read_rows, to_number
 
 CLEAN = [{"step": "1", "reward": "0.5"}, {"step": "2", "reward": "0.125"}]
@@ -130,7 +130,7 @@ def test_parquet(read, tmp_path):
         ('{"a":' + "9" * 5000 + "}", "too many digits"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "line 3: 3 cells"),
         ('a,b\n1,2\n"3,4\n5,6\n', "line 3: a quote is never closed"),
-        (b"PK\x03\x04....", "Save the sheet as CSV"),
+        (b"PK\x03\x04....", "a zip archive"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
         (b"PAR1 and no more", "damaged"),
         (gzip.compress(b"a,b\n1,2\n")[:-6], "damaged"),
@@ -150,7 +150,7 @@ def test_the_size_limit_holds_after_unpacking(read, monkeypatch):
 
 @pytest.mark.parametrize("as_category", [False, True])
 def test_the_size_limit_counts_every_copy_of_a_text_in_parquet(tmp_path, monkeypatch, as_category):
-    monkeypatch.setattr(tables, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(arrow, "MAX_BYTES", 100_000)
     column = pyarrow.array(["x" * 1000] * 1000)
     pyarrow.parquet.write_table(
         pyarrow.table({"a": column.dictionary_encode() if as_category else column}), tmp_path / "t"

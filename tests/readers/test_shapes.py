@@ -13,7 +13,7 @@ import pytest
 from log_files import curve, read_one, write
 
 from whyrl.errors import InputError
-from whyrl.files import delimited
+from whyrl.files import header
 from whyrl.files import text as text_files
 from whyrl.readers import json_document, jsonl, read, source
 
@@ -228,7 +228,7 @@ def test_what_is_no_log_is_refused_by_name(tmp_path, content, message):
         (source, "MAX_LINES", JSONL * 100),
         (json_document, "MAX_CELLS", json.dumps(ROWS * 100)),
         (jsonl, "MAX_CELLS", JSONL + json.dumps({"reward": [1] * 300})),
-        (delimited, "MAX_CELLS", "step,reward\n" + each("{s},{r}") * 100),
+        (header, "MAX_CELLS", "step,reward\n" + each("{s},{r}") * 100),
     ],
     ids=range(5),
 )

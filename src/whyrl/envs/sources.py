@@ -33,7 +33,7 @@ GENERATED = {
     "bugs": ("swe.bugs", ("train", "test", "demos")),
 }
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|gz|xlsx?)$", re.IGNORECASE)
+FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather|gz|xlsx?)$", re.IGNORECASE)
 SPLIT = re.compile(r"(train|test|val|dev$|eval).*|.*\[.*\]")
 
 

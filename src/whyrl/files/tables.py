@@ -1,4 +1,4 @@
-"""Rows from JSONL, JSON, CSV or Parquet. The content tells the format, whatever the file is called."""
+"""Rows from JSONL, JSON, CSV, Parquet, Arrow or Excel. The content tells the format, whatever the file is called."""
 
 import json
 import re
@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.files.delimited import MAX_CELLS, parse_table
+from whyrl.files import arrow
+from whyrl.files.delimited import parse_table
+from whyrl.files.header import under_header
 from whyrl.files.numbers import to_number
-from whyrl.files.text import MAX_BYTES, exact_text, read_bytes, refuse_unreadable, to_text
+from whyrl.files.text import exact_text, read_bytes, refuse_unreadable, to_text
+from whyrl.files.workbook import is_workbook, sheet_records
 
 __all__ = ["Row", "find_column", "parse_csv", "read_rows", "to_number"]
 
 MAX_NESTING = 64
-PARQUET_MAGIC = b"PAR1"
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".xlsx")
 BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]|(?:#|//).*)*+")  # comment lines too
 JSON_START = re.compile(BETWEEN_VALUES.pattern + r'(\{|\[\s*[\[\]{"\d])')
 CODE_FENCE = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
@@ -28,17 +31,31 @@ class Row:
     values: dict[str, Any]
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path, sheet: str = "") -> list[Row]:
+    """Return the file's rows. `sheet` chooses among the sheets of a workbook."""
     data = read_bytes(path)
-    if data.startswith(PARQUET_MAGIC):
-        return parse_parquet(data, str(path))
+    if is_binary_table(data):
+        return parse_binary_table(data, str(path), sheet)
     refuse_unreadable(data, str(path))
     if len(re.findall("[\x00-\x06]", to_text(data[:1024]))) > 2:
-        raise InputError(f"{path}: this is a binary file. Give JSONL, JSON, CSV or Parquet.")
+        raise InputError(f"{path}: this is a binary file. Give JSONL, JSON, CSV, Parquet, Arrow or .xlsx.")
     text = exact_text(data, str(path))
     if fenced := CODE_FENCE.fullmatch(text):  # pasted from a chat
         text = fenced[1]
     return _parse_json(text, str(path)) if JSON_START.match(text) else parse_csv(text, str(path))
+
+
+def is_binary_table(data: bytes) -> bool:
+    """Return whether the data is Parquet, Arrow or an Excel workbook."""
+    return data.startswith(arrow.MAGICS) or is_workbook(data)
+
+
+def parse_binary_table(data: bytes, source: str, sheet: str = "") -> list[Row]:
+    """Values from Parquet and Arrow keep their types. A workbook's are text, like those of a CSV file."""
+    if not is_workbook(data):
+        return [Row(f"row {number}", record) for number, record in enumerate(arrow.parse_arrow(data, source), 1)]
+    names, records = under_header(sheet_records(data, source, sheet), source)
+    return [Row(f"row {number}", dict(zip(names, cells, strict=True))) for number, cells in records]
 
 
 def parse_csv(text: str, source: str) -> list[Row]:
@@ -109,32 +126,3 @@ def _records_within(document: Any) -> list[Any] | None:
         if isinstance(rows := document.get(name), list) and rows and isinstance(rows[0], dict):
             return rows
     return None
-
-
-def parse_parquet(data: bytes, source: str) -> list[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    too_large = InputError(
-        f"{source}: unpacks to more than the limit of {MAX_BYTES / 2**30:g} GiB or {MAX_CELLS:,} cells. "
-        "Split it, or use a part."
-    )
-    records: list[dict[str, Any]] = []
-    try:
-        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
-        layout = file.metadata
-        stated = sum(layout.row_group(group).total_byte_size for group in range(layout.num_row_groups))
-        if stated > MAX_BYTES or layout.num_rows * layout.num_columns > MAX_CELLS:
-            raise too_large
-        size = 0  # the stated size counts a repeated text only once
-        for batch in file.iter_batches(batch_size=256):
-            for column in batch.columns:
-                size += (column.dictionary_decode() if pyarrow.types.is_dictionary(column.type) else column).nbytes
-            if size > MAX_BYTES:
-                raise too_large
-            records += batch.to_pylist()
-    except InputError:
-        raise
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError):
-        raise InputError(f"{source}: the Parquet data is damaged or cut short. Copy the file again.") from None
-    return [Row(f"row {number}", record) for number, record in enumerate(records, 1)]

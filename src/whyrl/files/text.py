@@ -20,10 +20,9 @@ ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", 
 NOT_WESTERN = re.compile(rb"(?!(.)\1)[\xa1-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}")
 GZIP_MAGIC = b"\x1f\x8b"
 UNREADABLE = {
-    rb"PK\x03\x04": "an Excel workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
-    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    rb"\xff\xff\xff\xff": "an Arrow file. Export it with `Dataset.to_parquet`",
-    rb"ARROW1": "an Arrow file. Export it as Parquet",
+    rb"PK\x03\x04": "a zip archive, and not a whole .xlsx workbook. Unpack it, or save the sheet as .xlsx or CSV",
+    rb"\xd0\xcf\x11\xe0": "an .xls workbook, or one with a password. Save it as .xlsx without a password",
+    rb"FEA1(?s:.*)FEA1\Z": "a Feather file of version 1. Write it again with a current pyarrow",
     rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
     rb"\xfd7zXZ": "compressed with xz. Unpack it first",
     rb"BZh\d1AY&SY": "compressed with bzip2. Unpack it first",

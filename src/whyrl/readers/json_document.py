@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.files.delimited import MAX_CELLS
+from whyrl.files.header import MAX_CELLS
 from whyrl.readers import console
 from whyrl.readers.jsonl import DECODER, add_row
 from whyrl.readers.log import CONFIG_KEYS, WRAPPERS, Log, dotted, limit_runs

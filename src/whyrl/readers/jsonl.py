@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.files.delimited import MAX_CELLS
+from whyrl.files.header import MAX_CELLS
 from whyrl.readers.log import Log
 from whyrl.readers.source import Source, plain
 

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.files.delimited import SEPARATORS, Record, parse_table
+from whyrl.files.delimited import SEPARATORS, parse_table
+from whyrl.files.header import Record
 from whyrl.files.numbers import to_number
-from whyrl.files.tables import PARQUET_MAGIC, parse_parquet
+from whyrl.files.tables import is_binary_table, parse_binary_table
 from whyrl.files.text import MAX_BYTES
 from whyrl.readers.jsonl import add_row
 from whyrl.readers.log import Log, limit_runs
@@ -23,11 +24,11 @@ SUMMARY = re.compile(r"(?:(?:grand )?totals?|sum|average|avg|mean|median|std|min
 
 
 def is_parquet(source: Source) -> bool:
-    return source.data.startswith(PARQUET_MAGIC)
+    return is_binary_table(source.data)
 
 
 def read_parquet(source: Source) -> list[Log]:
-    rows = [row.values for row in parse_parquet(source.data, str(source.path))]
+    rows = [row.values for row in parse_binary_table(source.data, str(source.path))]
     return _logs(source, list(rows[0]) if rows else [], [list(row.values()) for row in rows])
 
 

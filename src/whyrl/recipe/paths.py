@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from whyrl.files.tables import SUFFIXES
 from whyrl.recipe.schema import Recipe
 from whyrl.recipe.table import Part
 
-DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz"}
+DATA_SUFFIXES = {*SUFFIXES, ".txt", ".gz"}
 
 
 def anchor(tables: dict[str, Any], base: Path) -> None:

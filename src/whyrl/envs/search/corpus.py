@@ -13,11 +13,10 @@ from pathlib import Path
 from whyrl.envs.search import facts
 from whyrl.envs.search.passages import Passage, as_passage
 from whyrl.errors import InputError
-from whyrl.files.tables import Row, find_column, read_rows
+from whyrl.files.tables import SUFFIXES, Row, find_column, read_rows
 from whyrl.files.text import GZIP_MAGIC, decode, printable, read_text
 
 BUILT_IN = "builtin:facts"
-TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 TEXTS = (".txt", ".md", ".rst")
 COLUMNS = {
     "id": ("id", "docid", "pid", "passage_id"),  # BEIR's `_id` folds to `id`
@@ -68,10 +67,10 @@ def files_of(source: str) -> list[tuple[Path, str]]:
         return [(root, root.name)]
     if not os.path.isdir(source):  # noqa: PTH112
         raise InputError(f"{source}: no such file or folder. Set `search.corpus` to one, or to {BUILT_IN}.")
-    names = sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if suffix(path) in TABLES + TEXTS)
+    names = sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if suffix(path) in SUFFIXES + TEXTS)
     if files := [(root / name, name) for name in names if "/." not in f"/{name}" and (root / name).is_file()]:
         return files
-    raise InputError(f"{source}: the folder has no file that ends in {', '.join(TABLES + TEXTS)}. Add the passages.")
+    raise InputError(f"{source}: the folder has no file that ends in {', '.join(SUFFIXES + TEXTS)}. Add the passages.")
 
 
 def suffix(path: Path) -> str:

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.files.tables import find_column, read_rows
+from whyrl.files.tables import SUFFIXES, find_column, read_rows
 from whyrl.files.text import read_text
 
 BUILTIN = Path(__file__).with_name("neutral.txt")
-TABLES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
 SHORTEST, LONGEST = 16, 256  # tokens that are read of one text, if it has them
 MOST_TEXTS = 256
 
@@ -28,7 +27,7 @@ def neutral_tokens(file: str, tokenizer: Any, budget: int, context: int | None) 
 
 def read_texts(path: Path) -> list[str]:
     """A table's `text` column; or paragraphs; or, in a file without blank lines, lines."""
-    if TABLES & {suffix.lower() for suffix in path.suffixes[-2:]}:
+    if set(SUFFIXES) & {suffix.lower() for suffix in path.suffixes[-2:]}:
         rows = read_rows(path)
         column = find_column(dict.fromkeys(name for row in rows for name in row.values), ["text"])
         if rows and not column:

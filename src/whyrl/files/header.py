@@ -1,0 +1,89 @@
+"""Find the header in the cells of a CSV file or a sheet, and line the rows up under it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import compress
+
+from whyrl.errors import InputError
+from whyrl.files.numbers import to_number
+
+SAMPLE_ROWS = 60
+MAX_CELLS = 20_000_000
+
+Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
+
+
+def refuse_too_many(cells: int, source: str) -> None:
+    if cells > MAX_CELLS:
+        raise InputError(f"{source}: more than the limit of {MAX_CELLS:,} cells. Split it, or drop some columns.")
+
+
+def under_header(records: list[Record], source: str, separator: str = "") -> tuple[list[str], list[Record]]:
+    """Return the column names and the rows under them, each with a cell for every name."""
+    if not records:
+        return [], []
+    start = _header_index([cells for _, cells in records[:SAMPLE_ROWS]])
+    header = [name.removeprefix("# ").strip() for name in records[start][1]]
+    refuse_too_many(len(header) * len(records), source)
+    body = [record for record in records[start + 1 :] if not _repeats(header, record[1])]
+    _square(body, len(header), separator, source)
+    _drop_empty_columns(header, body)
+    return unique_names(header), body
+
+
+def unique_names(header: Iterable[str]) -> list[str]:
+    """Name an unnamed column by its position, and a second `answer` column `answer (2)`."""
+    seen: Counter[str] = Counter()
+    names = []
+    for position, name in enumerate(header, 1):
+        name = name or f"column {position}"
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return names
+
+
+def _header_index(rows: list[list[str]]) -> int:
+    """The first row that names the columns in use; titles and notes above it fill fewer."""
+    filled = [{column for column, cell in enumerate(cells) if cell.strip()} for cells in rows]
+    uses = Counter(column for columns in filled for column in columns)
+    in_use = {column for column, count in uses.items() if count > len(rows) / 2}
+    is_wide = sum(len(columns) > 1 for columns in filled) > 1
+    for index, columns in enumerate(filled):
+        is_title = _is_comment(rows, index) or (is_wide and len(columns) == 1 and len(rows[index]) != 2)
+        if not is_title and in_use - {0} <= columns:  # pandas leaves its index, the first column, unnamed
+            return index
+    return 0
+
+
+def _is_comment(rows: list[list[str]], index: int) -> bool:
+    """NumPy writes its header as a comment, so one that stands right above numbers is kept."""
+    below = rows[index + 1] if index + 1 < len(rows) else []
+    return rows[index][0].startswith("# ") and all(to_number(cell) is None for cell in below)
+
+
+def _repeats(header: list[str], cells: list[str]) -> bool:
+    """Whether a row is the header again, as where files were joined or a run was resumed."""
+    if len(cells) != len(header):
+        return False
+    return all(
+        cell.lstrip("\ufeff").removeprefix("# ").strip() == name for cell, name in zip(cells, header, strict=True)
+    )
+
+
+def _square(body: list[Record], width: int, separator: str, source: str) -> None:
+    for line, cells in body:
+        if len(cells) == width:
+            continue
+        if any(map(str.strip, cells[width:])):
+            raise InputError(
+                f"{source}, line {line}: {len(cells)} cells under a header of {width}. "
+                f"Put double quotes around a cell that holds {separator!r}."
+            )
+        cells[:] = cells[:width] + [""] * (width - len(cells))
+
+
+def _drop_empty_columns(header: list[str], body: list[Record]) -> None:
+    kept = [bool(name) or any(cells[column].strip() for _, cells in body) for column, name in enumerate(header)]
+    if not all(kept):
+        for cells in (header, *(cells for _, cells in body)):
+            cells[:] = compress(cells, kept)
