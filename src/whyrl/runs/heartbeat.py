@@ -1,6 +1,6 @@
 """The heartbeat of a training process, from which a reader tells a live run, a hung one and a dead one apart.
 
-A thread rewrites `heartbeat.json` every few seconds, and the process holds a lock that the kernel releases when it dies.
+A thread rewrites `heartbeat.json` every few seconds, and the process holds a lock that the kernel frees when it dies.
 The lock answers at once wherever it is visible, and the age of the last beat answers on other machines. Every time is
 stored inside the file, because copying a folder changes its modification times.
 """

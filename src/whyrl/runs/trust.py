@@ -1,7 +1,7 @@
 """Whether the code that a run folder names may run: only if this user made the run, with that code.
 
-A folder cannot vouch for itself, so `train` leaves a note in the user's state folder. A run's id is only the key of that
-note, since anyone who was sent the run knows it.
+A folder cannot vouch for itself, so `train` leaves a note in the user's state folder. A run's id is only the key of
+that note, since anyone who was sent the run knows it.
 """
 
 import os
