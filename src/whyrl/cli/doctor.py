@@ -23,15 +23,15 @@ def doctor(
     maps: Annotated[
         list[str] | None, typer.Option("--map", metavar="KEY=SIGNAL", help="Read a key as a signal. May be repeated.")
     ] = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Follow the logs, and alert once for each finding.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Follow the logs; alert on findings and on silence.")] = False,
     webhook: Annotated[
         str | None, typer.Option(metavar="URL", help="With --watch, post alerts to Slack, Discord or the like.")
     ] = None,
 ) -> None:
     """Say what broke in a run, when and why.
 
-    Exits 0 if the run is healthy or at risk, 1 if it is stalled or broken, 2 if a path cannot be read, and 3 if
-    there is too little to judge or the log is not of RL.
+    Exits 0 if the run is healthy or at risk, 1 if it is stalled, broken or unfinished, 2 if a path cannot be read,
+    and 3 if there is too little to judge or the log is not of RL.
 
     \b
     Examples:

@@ -56,6 +56,8 @@ class Visit:
 
 
 def exit_status(diagnoses: list[Diagnosis]) -> int:
+    if any(diagnosis.is_unfinished for diagnosis in diagnoses):
+        return 1
     verdicts = {diagnosis.verdict for diagnosis in diagnoses}
     return next(status for verdict, status in EXIT_STATUS.items() if verdict in verdicts)
 

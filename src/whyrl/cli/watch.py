@@ -1,8 +1,10 @@
-"""`whyrl doctor --watch`: visit again whenever a log changes, and alert on what is new."""
+"""`whyrl doctor --watch`: visit again whenever a log changes, and alert on what is new and on silence."""
 
 import contextlib
 import signal
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from rich.console import Group
 from rich.text import Text
 
 from whyrl.cli.output import console, print_json, tell
+from whyrl.cli.silence import Silence
 from whyrl.cli.visit import (
     EXIT_STATUS,
     Request,
@@ -21,14 +24,19 @@ from whyrl.cli.visit import (
     write_files,
 )
 from whyrl.cli.webhook import Webhook
+from whyrl.doctor import examine
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.errors import InputError
+from whyrl.readers.run_folder import is_run_folder
 from whyrl.report import words
 from whyrl.report.alerts import Alert, Alerts
 from whyrl.report.findings import render_findings
 from whyrl.report.terminal import title
 from whyrl.report.text import Trimmed, indented, line
-from whyrl.runs import Run
+from whyrl.runs import Run, heartbeat
+from whyrl.runs.activity import Activity
+from whyrl.runs.folder import RunFolder
+from whyrl.runs.liveness import activity_of
 
 POLL_SECONDS = 1.0
 REST = 4  # times as long as the last visit took, so that a huge log takes a fifth of a core from the training
@@ -39,7 +47,12 @@ Fingerprint = set[tuple[Path, int, int, int]]
 
 
 class Watch:
-    def __init__(self, request: Request, webhook: Webhook | None = None) -> None:
+    def __init__(
+        self, request: Request, webhook: Webhook | None = None, clock: Callable[[], float] = time.time
+    ) -> None:
+        self.clock = clock
+        self.silences: dict[str, Silence] = defaultdict(Silence)  # by run
+        self.reading: Visit | None = None  # the last, before the passing of time is taken into account
         self.request = request
         self.webhook = webhook
         self.alerts = Alerts()
@@ -50,8 +63,14 @@ class Watch:
     def poll(self) -> None:
         fingerprint = self._fingerprint()  # taken before reading, so that what is written meanwhile is not missed
         if fingerprint != self.fingerprint:
-            self._report(examine_paths(self.request))
-            self.fingerprint = fingerprint
+            self.fingerprint, self.reading = fingerprint, examine_paths(self.request)
+            for run in self.reading.runs:
+                self.silences[run.name].observe(run, self.clock())
+            self._report(self._as_of_now(self.reading))
+        elif self.reading and self.latest and self.reading.runs:
+            statuses = [self._activity(run).status for run in self.reading.runs]
+            if statuses != [run.activity.status for run in self.latest.runs]:
+                self._report(self._as_of_now(self.reading))
 
     def finish(self) -> int:
         """Show where the runs stand, and return the exit status."""
@@ -65,12 +84,33 @@ class Watch:
         write_files(self.latest, self.request)
         return exit_status(self.latest.diagnoses)
 
+    def _activity(self, run: Run) -> Activity:
+        if run.folder is None:
+            return self.silences[run.name].activity(run, self.clock())
+        if run.activity.status == "stopped":
+            return run.activity
+        return activity_of(run, RunFolder(run.folder), self.clock())
+
+    def _as_of_now(self, visit: Visit) -> Visit:
+        runs, diagnoses = [], []
+        for run, diagnosis in zip(visit.runs, visit.diagnoses, strict=True):
+            activity = self._activity(run)
+            if run.folder and activity.status == "interrupted" and self._fingerprint() != self.fingerprint:
+                activity = replace(activity, status="running")  # it ended during the reading; the next will say how
+            runs.append(replace(run, activity=activity))
+            is_same = activity.status == run.activity.status and not activity.is_unfinished
+            diagnoses.append(diagnosis if is_same else examine(runs[-1]))
+        return replace(visit, runs=runs, diagnoses=diagnoses)
+
     def _fingerprint(self) -> Fingerprint:
         files: Fingerprint = set()
-        for path in self.request.paths:
+        for given in self.request.paths:
+            # whyrl's metrics.jsonl stands for its whole run folder.
+            path = given.parent if given.name == "metrics.jsonl" and is_run_folder(given.parent) else given
             with contextlib.suppress(OSError):  # a trainer deletes old checkpoints while we look
                 for file in path.rglob("*") if path.is_dir() else [path]:
-                    if file.is_file() and (file == path or file.suffix not in NOT_LOGS):
+                    is_log = file.suffix not in NOT_LOGS and file.name not in heartbeat.FILES
+                    if file.is_file() and (file == path or is_log):
                         status = file.stat()
                         files.add((file, status.st_ino, status.st_size, status.st_mtime_ns))
         return files
@@ -82,14 +122,14 @@ class Watch:
         self.unread = visit.unread
         if not visit.runs:
             return
-        before = {each.name: each.verdict for each in self.latest.diagnoses} if self.latest else {}
+        before = {each.name: _state(each) for each in self.latest.diagnoses} if self.latest else {}
         self.latest = visit
         pairs = list(zip(visit.runs, visit.diagnoses, strict=True))
         alerts = [alert for run, diagnosis in pairs for alert in self.alerts.new(run, diagnosis)]
         if self.webhook:
             self.webhook.outbox.extend(alerts)
         alerted = {alert.run for alert in alerts}
-        news = [(run, each) for run, each in pairs if each.name in alerted or each.verdict != before.get(each.name)]
+        news = [(run, each) for run, each in pairs if each.name in alerted or _state(each) != before.get(each.name)]
         if not news:
             return
         if self.request.as_json:
@@ -102,6 +142,11 @@ class Watch:
             write_files(visit, replace(self.request, postmortem=None))
         except InputError as error:
             tell(str(error))
+
+
+def _state(diagnosis: Diagnosis) -> tuple[str, bool]:
+    """Return what is worth a line when it changes."""
+    return diagnosis.verdict, diagnosis.status == "finished"
 
 
 def _print_news(run: Run, diagnosis: Diagnosis, alerts: list[Alert]) -> None:

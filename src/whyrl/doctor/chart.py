@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from whyrl.doctor.heldout import full_marks, with_error
+from whyrl.doctor.wording import number
 from whyrl.runs import Run
 from whyrl.stats.series import Change, Series, standing
 
@@ -146,11 +147,21 @@ class Chart:
     @cached_property
     def attainment(self) -> float | None:
         """The share of full marks that the run now earns, where the scale shows."""
+        return self._standing[0] / self._standing[1] if self._standing else None
+
+    @property
+    def earnings(self) -> str:
+        """The same in the reward's own unit. A mean of 0.4 may come from rewards of ±1, so it is no percentage."""
+        return f"a mean of {number(self._standing[0])} out of {number(self._standing[1])}" if self._standing else ""
+
+    @cached_property
+    def _standing(self) -> tuple[float, float] | None:
+        """The latest mean score, and full marks on its scale."""
         for name in (self.correctness, "reward"):
             if name and (curve := self[name]) and (marks := _top_score(curve)):
-                return float(curve.values[-max(5, len(curve) // 10) :].mean()) / marks
-        shares = [curve.end / marks for curve in self.evals.values() if (marks := full_marks(curve.values))]
-        return max(shares, default=None)
+                return float(curve.values[-max(5, len(curve) // 10) :].mean()), marks
+        scores = [(curve.end, marks) for curve in self.evals.values() if (marks := full_marks(curve.values))]
+        return max(scores, key=lambda score: score[0] / score[1], default=None)
 
     @property
     def at_ceiling(self) -> bool:

@@ -1,11 +1,16 @@
 """What the doctor concludes about a run."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
+
+from whyrl.runs.activity import Status
+from whyrl.runs.preflight import PreflightFinding
+from whyrl.runs.result import RunResult
 
 Verdict = Literal["healthy", "at-risk", "stalled", "broken", "inconclusive", "not-rl"]
 Severity = Literal["info", "warning", "critical"]
-Action = Literal["continue", "watch", "change-settings", "rollback", "stop", "log-more", "none"]
+Action = Literal["continue", "watch", "change-settings", "rollback", "stop", "resume", "log-more", "none"]
 
 NO_EVIDENCE = "A usual cause; nothing in this log speaks for it."
 
@@ -27,6 +32,17 @@ class Finding:
     causes: list[Cause] = field(default_factory=list)  # likeliest first
     signals: list[str] = field(default_factory=list)  # where to look, the telling one first
     examples: list[str] = field(default_factory=list)  # quoted completions or error lines
+
+
+@dataclass(frozen=True)
+class StartupFinding(Finding):
+    """A critical finding of the checks before step 1. It is no reason to stop or to roll back."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -55,3 +71,13 @@ class Diagnosis:
     findings: list[Finding]  # in order of onset
     unchecked: list[Unchecked]
     notes: list[str] = field(default_factory=list)
+    status: Status = "unknown"
+    planned_steps: int | None = None
+    checkpoint: Checkpoint | None = None  # the one to go on from, if the run is broken or unfinished
+    checkpoint_steps: list[int] | None = None  # all that exist; None if the log's folder does not show them
+    preflight: list[PreflightFinding] = field(default_factory=list)
+    result: RunResult | None = None
+
+    @property
+    def is_unfinished(self) -> bool:
+        return any(finding.id == "unfinished" for finding in self.findings)

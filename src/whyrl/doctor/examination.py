@@ -9,6 +9,7 @@ from whyrl.doctor.chart import FEWEST_POINTS, Chart
 from whyrl.doctor.clues import Case
 from whyrl.doctor.detectors import detect
 from whyrl.doctor.diagnosis import Diagnosis, Finding, SignalSummary, Unchecked
+from whyrl.doctor.records import with_records
 from whyrl.doctor.verdict import action_for, judge, last_good_step
 from whyrl.runs import Run, Signal
 
@@ -44,10 +45,15 @@ NEED_REWARD = ("no-reward-variance", "dead-reward-component")  # no trouble for 
 @np.errstate(all="ignore")  # a diverged run logs values near the largest float, and infinity compares as it should
 def examine(run: Run) -> Diagnosis:
     """What broke in this run, when and why. For what was known at an earlier step, pass `run.until(step)`."""
-    signals = {name: _summarise(signal) for name, signal in run.signals.items()}
     if run.method in ("sft", "dpo"):
         summary = f"This is the log of {'an SFT' if run.method == 'sft' else 'a DPO'} run; the doctor judges only RL."
-        return Diagnosis(run.name, run.framework, "not-rl", "none", None, summary, [], signals, [], [], list(run.notes))
+        diagnosis = Diagnosis(run.name, run.framework, "not-rl", "none", None, summary, [], _signals(run), [], [])
+    else:
+        diagnosis = _examine_log(run)
+    return with_records(diagnosis, run)
+
+
+def _examine_log(run: Run) -> Diagnosis:
     chart = Chart(run)
     findings = _with_causes(chart, sorted(detect(chart), key=_order))
     verdict, summary = judge(chart, findings)
@@ -60,11 +66,14 @@ def examine(run: Run) -> Diagnosis:
         last_good_step=last_good,
         summary=summary,
         story=story.tell(chart, findings),
-        signals=signals,
+        signals=_signals(run),
         findings=findings,
         unchecked=_unchecked(chart, findings),
-        notes=list(run.notes),
     )
+
+
+def _signals(run: Run) -> dict[str, SignalSummary]:
+    return {name: _summarise(signal) for name, signal in run.signals.items()}
 
 
 def _order(finding: Finding) -> tuple[float, int]:

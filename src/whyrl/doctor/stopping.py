@@ -1,6 +1,6 @@
 """For whoever watches a live run: when to look, and when to halt it."""
 
-from whyrl.doctor.diagnosis import Diagnosis, Finding
+from whyrl.doctor.diagnosis import Diagnosis, Finding, StartupFinding
 
 FALLS = ("reward-collapse", "eval-regression", "reward-hacking")
 
@@ -11,7 +11,8 @@ def reason_to_stop(diagnosis: Diagnosis) -> Finding | None:
     The doctor calls a mechanism critical only beside harm: KL with a falling eval, say, or low entropy with no reward
     variance and no gain. Low entropy by itself never halts a run. The book's best run had it.
     """
-    critical = [f for f in diagnosis.findings if f.severity == "critical" and f.id != "entropy-collapse"]
+    logged = [finding for finding in diagnosis.findings if not isinstance(finding, StartupFinding)]
+    critical = [f for f in logged if f.severity == "critical" and f.id != "entropy-collapse"]
     return min(critical, key=lambda finding: finding.id not in FALLS, default=None) or _dead_end(diagnosis)
 
 

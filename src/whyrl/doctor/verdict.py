@@ -25,7 +25,7 @@ def judge(chart: Chart, findings: list[Finding]) -> tuple[Verdict, str]:
         hedge = "It learned" if chart.learned else "It probably learned, though the gain is small against the noise"
         return "healthy", f"{hedge}: {gain.signal} {moved(gain.change)}."
     if gain and chart.at_ceiling and not (chart["unscored"].values[-1:] >= 0.5).any():  # full marks of a few say little
-        return "healthy", f"It earns {chart.attainment:.0%} of full marks, which leaves little to learn."
+        return "healthy", f"It earns {chart.earnings}, which leaves little to learn."
     return "inconclusive", _why_unsure(chart)
 
 

@@ -39,6 +39,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def duration(seconds: float) -> str:
+    """Return the time in the largest unit of which it holds at least two."""
+    for unit, size in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * size:
+            return counted(round(seconds / size), unit)
+    return counted(max(1, round(seconds)), "second")
+
+
 def quote(text: str) -> str:
     """A completion on one line, with its middle left out if it is long: the answer is at the end."""
     line = " ".join(text.split())

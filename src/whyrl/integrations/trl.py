@@ -107,7 +107,9 @@ class _Watch:
 
     def diagnose(self, state: TrainerState) -> tuple[Run, Diagnosis]:
         run = read_history(state.log_history, "trl", self.config)
-        run = replace(run, name=self.folder.resolve().name, interventions=[self.stop] if self.stop else [])
+        saved = {step: path for step in self.checkpoints.saved if (path := self.checkpoints.path(step))}
+        stops = [self.stop] if self.stop else []
+        run = replace(run, name=self.folder.resolve().name, interventions=stops, checkpoints=saved)
         return run, examine(run)
 
     def announce(self, run: Run, diagnosis: Diagnosis) -> list[Finding]:

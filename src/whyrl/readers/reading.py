@@ -8,6 +8,7 @@ from typing import Any
 
 from whyrl.errors import InputError, did_you_mean
 from whyrl.readers import run_folder
+from whyrl.readers.activity import with_activity
 from whyrl.readers.build import NOT_NUMBERS, build
 from whyrl.readers.folder import Found, home, read_file, read_tree
 from whyrl.readers.log import Log, dotted
@@ -40,7 +41,7 @@ def read(path: Path, mapping: Mapping[str, str] | None = None) -> list[Run]:
         own, found, problems = read_tree(path, mapping)
         useful = sorted(merged(found), key=lambda entry: "reward" not in entry.run.signals)
     _check_keys(mapping, own + [entry.run for entry in found], path)
-    runs = own + _named(useful, path)
+    runs = own + with_activity(_named(useful, path), useful, found)
     if not runs:
         raise InputError(problems[0] if problems else _nothing_found(path, found))
     return [replace(run, notes=[*run.notes, *(f"Skipped {problem}" for problem in problems[:5])]) for run in runs]

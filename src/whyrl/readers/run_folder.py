@@ -1,6 +1,7 @@
 """whyrl's own run folder."""
 
 import json
+import time
 import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -16,8 +17,12 @@ from whyrl.readers.log import Log, dotted
 from whyrl.readers.samples import Samples
 from whyrl.readers.source import as_text, load
 from whyrl.runs import Crash, Run, Sample
+from whyrl.runs.activity import Activity
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.interventions import Intervention, changed_settings, read_interventions
+from whyrl.runs.liveness import activity_of
+from whyrl.runs.preflight import PreflightFinding, read_preflight
+from whyrl.runs.result import RunResult, read_result
 
 MAX_ROLLOUT_FILES = 100
 
@@ -43,7 +48,39 @@ def read(folder: Path, mapping: Mapping[str, str]) -> Run:
             except (InputError, OSError):
                 run.notes.append(f"abandoned/{number} is missing or damaged, so that stretch is not shown.")
     changed = changed_settings([each for each in interventions if each.done])
-    return replace(run, settings=run.settings | changed, interventions=interventions, abandoned=abandoned)
+    run = replace(run, settings=run.settings | changed, interventions=interventions, abandoned=abandoned)
+    if folder.resolve().parent.name == "abandoned" and is_run_folder(folder.resolve().parents[1]):
+        return replace(run, activity=Activity("stopped"))  # the guard left this stretch, and the run went on
+    return _with_records(run, RunFolder(folder))
+
+
+def _with_records(run: Run, folder: RunFolder) -> Run:
+    """Add the start-up findings, the state of the process, and the weights that exist."""
+    run = replace(run, preflight=_preflight(folder), result=_result(folder, run))
+    activity = activity_of(run, folder, time.time())
+    saved = {step: folder.checkpoint(step) for step in folder.steps("checkpoints") if folder.checkpoint(step).is_dir()}
+    exported = {run.result.model_step: folder.model} if run.result else {}
+    return replace(run, activity=activity, checkpoints=exported | saved)
+
+
+def _preflight(folder: RunFolder) -> list[PreflightFinding]:
+    try:
+        return read_preflight(folder)
+    except InputError as error:  # a critical finding may be lost with it, so the run cannot be called healthy
+        fix = "Restore the file, or run `whyrl check` on the run's recipe."
+        return [PreflightFinding("unreadable-preflight", "critical", str(error), fix)]
+
+
+def _result(folder: RunFolder, run: Run) -> RunResult | None:
+    if not folder.model.is_dir():
+        return None
+    try:
+        stored = read_result(folder)
+    except InputError:
+        run.notes.append("result.json is damaged, so the step whose weights are in model/ is unknown.")
+        return None
+    last = run.last_step
+    return stored or (RunResult(last, last) if last is not None and last == run.settings.get("train.steps") else None)
 
 
 def _interventions(folder: RunFolder, notes: list[str]) -> list[Intervention]:
@@ -68,7 +105,6 @@ def _read_log(folder: Path, mapping: Mapping[str, str]) -> Run:
     (run,) = build(replace(log, framework="whyrl", codes={}), mapping)
     settings = settings_in(folder, run.notes)
     algorithm = settings.get("algorithm.name")
-    last = max((int(signal.steps[-1]) for signal in run.signals.values()), default=None)
     return replace(
         run,
         name=folder.resolve().name,
@@ -77,7 +113,7 @@ def _read_log(folder: Path, mapping: Mapping[str, str]) -> Run:
         settings=settings,
         eval_items=_eval_items(manifest.get("eval_items")),
         samples=_samples(folder / "rollouts"),
-        crash=_crash(RunFolder(folder).crash, last),
+        crash=_crash(RunFolder(folder).crash, run.last_step),
     )
 
 

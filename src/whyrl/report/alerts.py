@@ -25,6 +25,8 @@ class Alerts:
     def new(self, run: Run, diagnosis: Diagnosis) -> list[Alert]:
         step = logged[1] if (logged := words.span(run)) else None
         findings = words.serious(diagnosis.findings)
+        if diagnosis.status == "crashed":  # the crash is the alert
+            findings = [finding for finding in findings if finding.id != "unfinished"]
         self._forget_rewound(run.name, step, {finding.id for finding in findings})
         news = []
         for finding in findings:
@@ -35,9 +37,9 @@ class Alerts:
         return news
 
     def _forget_rewound(self, run: str, step: int | None, standing: set[str]) -> None:
-        """The log has started over, or the run was rolled back: if the trouble returns, that is news."""
+        """The log has started over, or the run was rolled back or resumed: if the trouble returns, that is news."""
         for (name, id), alert in list(self.raised.items()):
             rewound = (step or 0) < (alert.step or 0)
             trained_past = id == "crash" and (step or 0) > (alert.step or 0)
-            if name == run and id not in standing and (rewound or trained_past):
+            if name == run and id not in standing and (rewound or trained_past or id == "unfinished"):
                 del self.raised[name, id]

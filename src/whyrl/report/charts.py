@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from whyrl.doctor.chart import Chart as DoctorChart
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.report import words
 from whyrl.report.curves import SMOOTH_FROM, Floats, keep_extremes, smooth, suits_log_scale
@@ -61,12 +62,21 @@ def _curve(index: int, name: str, run: Run, diagnosis: Diagnosis) -> dict[str, A
         "abandoned": [_thinned(stretch) for stretch in _paths(name, run)[1:]],
     }
     items = run.eval_items.get(name)
-    if items and np.all((values >= 0) & (values <= 1)):
+    if items and np.all((values >= 0) & (values <= 1)) and not _has_negative_rewards(run):
         curve["interval"] = _intervals(values, items)
     elif len(signal.values) >= SMOOTH_FROM:
         centres, levels = smooth(name, signal)
         curve["smooth"] = {"steps": centres.tolist(), "values": _listed(levels)}
     return curve
+
+
+def _has_negative_rewards(run: Run) -> bool:
+    """Whether a mean between 0 and 1 may come from scores such as ±1, and so be no pass rate."""
+    correctness = DoctorChart(run).correctness
+    curve = run.signals.get(correctness or "reward")
+    name = (correctness or "").removeprefix("reward/")
+    scores = (sample.components.get(name, sample.reward) for sample in run.samples)
+    return bool(curve and (curve.values < 0).any()) or any(score is not None and score < 0 for score in scores)
 
 
 def _paths(name: str, run: Run) -> list[Signal]:

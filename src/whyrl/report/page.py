@@ -11,6 +11,7 @@ from plotly.offline import get_plotlyjs
 
 from whyrl.audit.analysis import Audit, audit
 from whyrl.audit.episodes import Logbook
+from whyrl.doctor import preflight
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.errors import InputError
 from whyrl.files.text import printable
@@ -68,6 +69,7 @@ def templates() -> jinja2.Environment:
     environment.filters |= {"number": words.number, "abridge": words.abridge, "visible": _visible}
     environment.globals |= {"words": words, "overlay": overlay, "exhibits": exhibits, "accounts": accounts, "zip": zip}
     environment.globals |= {"audit_words": audit_words, "audit_charts": audit_charts, "dialogue": dialogue}
+    environment.globals["preflight_evidence"] = preflight.evidence
     environment.policies["json.dumps_kwargs"] = {"allow_nan": False, "separators": (",", ":")}
     return environment
 

@@ -4,11 +4,13 @@ import json
 import re
 from typing import Any
 
+from whyrl.doctor import preflight
 from whyrl.doctor.diagnosis import Diagnosis, Finding
 from whyrl.files.text import printable
 from whyrl.report import recovery, words
 from whyrl.report.recovery import Account
 from whyrl.runs import Run
+from whyrl.runs.preflight import PreflightFinding
 
 BLANK = "_To fill in: {}_"
 # Whatever could open a tag, a link, an image, an emphasis, a table or a mention. `_` inside a word is inert,
@@ -17,7 +19,7 @@ MARKDOWN = re.compile(r"(?P<code>`[^`<>\[\]]+`)|[\\`*<>\[\]|~&$@]|(?<![^\W_])_|_
 
 
 def render_postmortem(run: Run, diagnosis: Diagnosis, manifest: dict[str, Any] | None = None) -> str:
-    verdict = f"**{diagnosis.verdict}** ({_text(diagnosis.framework)}, {words.extent(run)})."
+    verdict = f"**{diagnosis.verdict}** ({_text(diagnosis.framework)}, {words.state(run, diagnosis)})."
     told = recovery.accounts(run, diagnosis)
     rollbacks = [account for account in told if account.changed]
     # The postmortem of a rescued run is about the trouble that it was rescued from.
@@ -25,6 +27,7 @@ def render_postmortem(run: Run, diagnosis: Diagnosis, manifest: dict[str, Any] |
     if diagnosis.verdict != "broken":
         ill = next((account.diagnosis for account in told if account.diagnosis), diagnosis)
     sections = {
+        "Found before step 1": "\n\n".join(map(_startup_finding, diagnosis.preflight)),
         "What the guard did": "\n\n".join(_account(number, each) for number, each in enumerate(told, start=1)),
         "What changed": BLANK.format("the one thing that differs from the last run that worked."),
         "Symptom": _symptoms(ill),
@@ -41,7 +44,8 @@ def render_postmortem(run: Run, diagnosis: Diagnosis, manifest: dict[str, Any] |
     advice = words.advice(diagnosis) if ill is diagnosis else "What follows is the trouble that came before."
     blocks = [
         f"# Postmortem: {_text(diagnosis.name)}",
-        f"{verdict} {_text(words.summary(diagnosis, diagnosis.story))} {advice}".strip(),
+        f"{verdict} {_text(words.summary(diagnosis, diagnosis.story))} {_text(advice)}".strip(),
+        *filter(None, [_text(words.exported(diagnosis))]),
         *(f"## {heading}\n\n{body}" for heading, body in sections.items() if body),
     ]
     return "\n\n".join(blocks) + "\n"
@@ -76,7 +80,7 @@ def _fixes(rollbacks: list[Account]) -> str:
 
 
 def _symptoms(diagnosis: Diagnosis) -> str:
-    findings = words.gravest_first(words.serious(diagnosis.findings))
+    findings = words.gravest_first(words.serious(words.from_the_log(diagnosis.findings)))
     return "\n\n".join(map(_symptom, findings)) or "The doctor found none."
 
 
@@ -84,6 +88,13 @@ def _symptom(finding: Finding) -> str:
     about = ", ".join(filter(None, [f"`{finding.id}`", finding.severity, words.when(finding)]))
     quotes = [_fenced(words.abridge(example, 1200), "text") for example in finding.examples]
     return "\n\n".join([f"**{words.title(finding.id)}** ({about}). {_text(finding.evidence)}", *quotes])
+
+
+def _startup_finding(finding: PreflightFinding) -> str:
+    about = f"**{_text(words.title(finding.id))}** ({_text(finding.id)}, {finding.severity})."
+    quotes = [_fenced(words.abridge(example, 1200), "text") for example in finding.examples]
+    fix = [f"Fix: {_text(finding.fix)}"] if finding.fix else []
+    return "\n\n".join([f"{about} {_text(preflight.evidence(finding))}", *quotes, *fix])
 
 
 def _first_to_move(diagnosis: Diagnosis) -> str:

@@ -30,7 +30,7 @@ def accounts(run: Run, diagnosis: Diagnosis) -> list[Account]:
         happened = f"{words.title(acted.symptom)}. {acted.evidence}".strip()
         if acted.action == "stop":
             heading, why = f"Stopped at step {acted.step}", _why(acted, diagnosis)
-            told.append(Account(acted, diagnosis, heading, happened, "", why, _stopped(acted), "broken"))
+            told.append(Account(acted, diagnosis, heading, happened, "", why, _stopped(acted, run), "broken"))
             continue
         then = examine(run.abandoned[number]) if number in run.abandoned else None
         heading = f"Rolled back from step {acted.step} to {acted.back_to}"
@@ -57,8 +57,10 @@ def _why(acted: Intervention, then: Diagnosis | None) -> str:
     return f"{words.title(acted.cause)} (`{acted.cause}`). {evidence}".strip()
 
 
-def _stopped(stop: Intervention) -> str:
+def _stopped(stop: Intervention, run: Run) -> str:
     good = "" if stop.back_to is None else f"The last good checkpoint is that of step {stop.back_to}."
+    if good and run.checkpoints is not None and stop.back_to not in run.checkpoints:
+        good = f"The last good checkpoint, of step {stop.back_to}, no longer exists."
     return f"{stop.reason} {good}".strip()
 
 

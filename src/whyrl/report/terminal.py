@@ -11,13 +11,14 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from whyrl.doctor import preflight
 from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
 from whyrl.report import words
 from whyrl.report.curves import ends
 from whyrl.report.findings import render_causes, render_examples, render_findings
 from whyrl.report.recovery import Account, accounts
 from whyrl.report.sparkline import Axis, signal_rows, sparkline
-from whyrl.report.text import COLOURS, Trimmed, badge, cut, hanging, indented, line
+from whyrl.report.text import COLOURS, Trimmed, badge, cut, hanging, indented, line, with_code
 from whyrl.runs import Run
 
 MAX_WIDTH = 132  # longer lines are hard to read
@@ -80,12 +81,15 @@ def _one_screen(
     story = diagnosis.story[: room.story]
     names = words.signals_to_show([run], diagnosis.findings)
     yield _verdict(run, diagnosis, story)
+    if diagnosis.preflight:
+        yield _preflight(diagnosis, limit=max(1, room.story), with_fixes=room.gaps)
     if told:
         yield _guard(told, in_full=room.gaps)
     if names:
         yield signal_rows(run, diagnosis, names[: room.signals], options)
-    quotes = [example for each in words.gravest_first(words.serious(diagnosis.findings)) for example in each.examples]
-    if story:
+    gravest = words.gravest_first(words.serious(words.from_the_log(diagnosis.findings)))
+    quotes = [example for each in gravest for example in each.examples]
+    if story or quotes[: room.examples]:
         yield Group(_story(story), render_examples(quotes[: room.examples], limit=options.max_width * 3 // 2))
     suspects = words.suspects(diagnosis.findings)
     causes = [suspect.cause for suspect in suspects]
@@ -101,14 +105,16 @@ def _everything(
 ) -> Iterator[RenderableType]:
     names = words.signals_to_show([run], diagnosis.findings)
     yield _verdict(run, diagnosis, diagnosis.story)
+    if diagnosis.preflight:
+        yield _preflight(diagnosis, limit=len(diagnosis.preflight), with_fixes=True, with_examples=True)
     if told:
         yield _guard(told, in_full=True)
     if names:
         yield signal_rows(run, diagnosis, names, options)
     if diagnosis.story:
         yield _story(diagnosis.story)
-    if diagnosis.findings:
-        yield render_findings(diagnosis.findings)
+    if findings := words.from_the_log(diagnosis.findings):
+        yield render_findings(findings)
     lists = {
         "Keys (correct one with --map KEY=SIGNAL)": [(name, words.source(run, name)) for name in names],
         "Keys not used": [("", ", ".join(run.unmapped))] if run.unmapped else [],
@@ -123,15 +129,33 @@ def _everything(
 
 
 def _verdict(run: Run, diagnosis: Diagnosis, story: list[str]) -> Group:
-    advice = words.advice(diagnosis)
-    return Group(
-        title(run, diagnosis), line(words.summary(diagnosis, story)), *([line(advice, "bold")] if advice else [])
+    lines = (
+        line(words.summary(diagnosis, story)),
+        line(words.advice(diagnosis), "bold"),
+        line(words.exported(diagnosis)),
     )
+    return Group(title(run, diagnosis), *filter(None, lines))
+
+
+def _preflight(diagnosis: Diagnosis, *, limit: int, with_fixes: bool, with_examples: bool = False) -> Table:
+    findings = sorted(diagnosis.preflight, key=lambda finding: finding.severity != "critical")
+    rows: list[tuple[Text, RenderableType]] = []
+    for finding in findings[:limit]:
+        heading = line(f"{finding.severity} {finding.id}:", COLOURS[finding.severity])
+        rows.append((Text("Start-up", "bold"), Text.assemble(heading, " ", line(preflight.evidence(finding)))))
+        if with_examples and finding.examples:
+            rows.append((Text(), render_examples(finding.examples)))
+        if with_fixes and finding.fix:
+            rows.append((Text("fix", "dim"), with_code(line(finding.fix))))
+    if rest := findings[limit:]:
+        rows.append((Text("also", "dim"), line(", ".join(finding.id for finding in rest))))
+    return hanging(rows)
 
 
 def title(run: Run, diagnosis: Diagnosis) -> Text:
-    about = line(f"({diagnosis.framework}, {words.extent(run)})", "dim")
-    return Text(" ", overflow="fold").join([badge(diagnosis.verdict), line(diagnosis.name, "bold"), about])
+    about = line(f"({diagnosis.framework}, {words.state(run, diagnosis)})", "dim")
+    badges = [badge(diagnosis.verdict), *[badge("unfinished")] * diagnosis.is_unfinished]
+    return Text(" ", overflow="fold").join([*badges, line(diagnosis.name, "bold"), about])
 
 
 def _guard(told: list[Account], *, in_full: bool) -> Table:
@@ -198,7 +222,7 @@ def show_table(console: Console, runs: list[Run], diagnoses: list[Diagnosis]) ->
             levels = Text(" -> ".join(words.number(level) for level in ends("reward", reward)))
         findings = words.gravest_first(words.serious(diagnosis.findings))
         others = Text(f" +{len(findings) - 1}" if len(findings) > 1 else "", "dim")
-        gravest = _tag(findings[0]) + others if findings else Text()
+        gravest = _tag(findings[0]) + others if findings else Text("running" * (diagnosis.status == "running"), "dim")
         causes = [Text(each.cause.id) for each in words.suspects(findings)[:1] if not each.is_guess]
         table.add_row(badge(diagnosis.verdict), name, course, levels, gravest, *causes * has_causes)
     console.print(Trimmed(table), width=width)

@@ -16,6 +16,7 @@ COLOURS = {
     "at-risk": "yellow",
     "stalled": "magenta",
     "broken": "red",
+    "unfinished": "red",
     "inconclusive": "blue",
     "not-rl": "blue",
     "info": "blue",

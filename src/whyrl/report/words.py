@@ -1,11 +1,12 @@
 """What the terminal, the page and the postmortem all say, so that they say it alike."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from whyrl.doctor import catalogue
-from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Diagnosis, Finding
+from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Diagnosis, Finding, StartupFinding
 from whyrl.doctor.wording import number as number
 from whyrl.runs import Run
 from whyrl.runs.signals import FAMILIES, LAYER, SIGNALS
@@ -18,6 +19,7 @@ ACTIONS = {
     "change-settings": "Fix the cause before spending more on this run.",
     "rollback": "Roll back, and fix the cause before you resume.",
     "stop": "Stop, and fix the cause before you start again.",
+    "resume": "",
     "log-more": "Log more steps or more signals, then ask again.",
     "none": "",
 }
@@ -40,13 +42,65 @@ class Suspect:
 
 
 def advice(diagnosis: Diagnosis) -> str:
-    """What to do now, with the last good step if there is one."""
-    action = ACTIONS[diagnosis.action]
-    if diagnosis.last_good_step is None or diagnosis.verdict == "healthy":
+    """What to do now. It names a checkpoint only if that exists."""
+    action, good = ACTIONS[diagnosis.action], diagnosis.last_good_step
+    if diagnosis.action == "resume":
+        return _how_to_resume(diagnosis)
+    if diagnosis.verdict == "healthy" and diagnosis.preflight:
+        return "The training needs no change, but read the warnings from before step 1."
+    if good is None or diagnosis.verdict == "healthy":
         return action
-    if diagnosis.action == "rollback":
-        return f"Roll back to step {diagnosis.last_good_step} or earlier, and fix the cause."
-    return f"{action} Last good step: {diagnosis.last_good_step}.".strip()
+    if diagnosis.action == "change-settings":  # a crash
+        return f"{action} Last good step: {good}. {_latest_checkpoint(diagnosis)}".strip()
+    if saved := diagnosis.checkpoint:
+        return f"Roll back to step {saved.step} ({_short_path(saved.path)}), and fix the cause."
+    if diagnosis.checkpoint_steps is not None:
+        return f"No checkpoint from before the trouble (step {good} or earlier) exists. Fix the cause, and start again."
+    return f"Roll back to step {good} or earlier, if you have that checkpoint, and fix the cause."
+
+
+def _how_to_resume(diagnosis: Diagnosis) -> str:
+    first = {"hung": "Stop the process, and fix what holds it.", "quiet": "Check whether the job is still alive."}
+    resume = "Resume it" + " with `whyrl train --resume`" * (diagnosis.framework == "whyrl")
+    if saved := diagnosis.checkpoint:
+        then = f"{resume} from step {saved.step} ({_short_path(saved.path)})."
+    elif diagnosis.checkpoint_steps is None:
+        then = "To finish the run, resume it from its last checkpoint, if it has one."
+    else:
+        then = "No checkpoint exists, so the run has to start again."
+    return f"{first.get(diagnosis.status, '')} {then}".strip()
+
+
+def _latest_checkpoint(diagnosis: Diagnosis) -> str:
+    if saved := diagnosis.checkpoint:
+        return f"Resume from step {saved.step} ({_short_path(saved.path)})."
+    return "" if diagnosis.checkpoint_steps is None else "No checkpoint exists to resume from."
+
+
+def _short_path(checkpoint: Path) -> str:
+    """Return the path within the run's folder, which stays right when that is moved."""
+    return f"checkpoints/{checkpoint.name}" if checkpoint.parent.name == "checkpoints" else f"{checkpoint.name}/"
+
+
+def exported(diagnosis: Diagnosis) -> str:
+    """Say which step's weights `model/` holds, if there is one."""
+    if (result := diagnosis.result) is None:
+        return ""
+    earlier = f", not those of step {result.step}" if result.model_step != result.step else ""
+    return f"`model/` holds the weights of step {result.model_step}{earlier}. {result.reason}".strip()
+
+
+def state(run: Run, diagnosis: Diagnosis) -> str:
+    """Return the logged steps, with the plan and the state of a run that has not completed it."""
+    if diagnosis.status in ("finished", "unknown"):
+        return extent(run)
+    planned = f" of {diagnosis.planned_steps}" if diagnosis.planned_steps else ""
+    return f"{extent(run)}{planned}, {diagnosis.status}"
+
+
+def from_the_log(findings: list[Finding]) -> list[Finding]:
+    """Leave out the start-up findings, which every view shows in a section of their own."""
+    return [finding for finding in findings if not isinstance(finding, StartupFinding)]
 
 
 def summary(diagnosis: Diagnosis, story: list[str]) -> str:

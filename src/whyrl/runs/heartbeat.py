@@ -22,7 +22,7 @@ from pydantic import FiniteFloat
 from whyrl.errors import InputError
 from whyrl.runs.folder import FORMAT_VERSION, RunFolder, read_document, validate
 
-INTERVAL = 5.0  # seconds between beats
+INTERVAL = 2.0  # seconds between beats
 TIMEOUT = 120.0  # seconds without a beat; it allows for NFS's attribute cache and for clocks that differ a little
 STACK_DEPTH = 4
 

@@ -8,7 +8,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from whyrl.runs.activity import Activity
 from whyrl.runs.interventions import Intervention
+from whyrl.runs.preflight import PreflightFinding
+from whyrl.runs.result import RunResult
 from whyrl.runs.signals import is_signal
 
 
@@ -65,6 +68,10 @@ class Run:
     interventions: list[Intervention] = field(default_factory=list)  # the guard's, in order
     abandoned: dict[int, "Run"] = field(default_factory=dict)  # the log up to each rollback, counting from 1
     folder: Path | None = None  # of a run of whyrl's own, whose whole episodes lie there
+    activity: Activity = field(default_factory=Activity)  # unknown for a log that is read from inside its trainer
+    checkpoints: dict[int, Path] | None = None  # the weights that exist, by step; None if the files do not show
+    preflight: list[PreflightFinding] = field(default_factory=list)  # what `train` found before step 1
+    result: RunResult | None = None  # set while the run folder has a `model/` whose step is known
 
     @classmethod
     def of_rows(cls, name: str, framework: str, rows: Sequence[Mapping[str, Any]]) -> "Run":
@@ -75,6 +82,10 @@ class Run:
             steps, values = [row["step"] for row in logged], [float(row[key]) for row in logged]
             signals[key] = Signal(key, np.array(steps, dtype=np.int64), np.array(values))
         return cls(name, framework, signals, "rl")
+
+    @property
+    def last_step(self) -> int | None:
+        return max((int(signal.steps[-1]) for signal in self.signals.values() if len(signal.steps)), default=None)
 
     def family(self, name: str) -> dict[str, Signal]:
         """Every `<name>/...` signal, such as the reward components or the eval sets."""
@@ -96,6 +107,9 @@ class Run:
             samples=[sample for sample in self.samples if sample.step is None or sample.step <= step],
             crash=self.crash if self.crash and (self.crash.step or 0) <= step else None,
             restarts=[restart for restart in self.restarts if restart <= step],
+            activity=self.activity if step > (self.last_step or 0) else Activity(),
+            checkpoints=self.checkpoints and {saved: path for saved, path in self.checkpoints.items() if saved <= step},
+            result=self.result if self.result and self.result.step <= step else None,
         )
 
 

@@ -101,9 +101,7 @@ def both(first: Clue, second: Clue) -> Clue:
 def earns(test: Callable[[float], bool]) -> Clue:
     def clue(case: Case) -> str | None:
         share = case.chart.attainment
-        return (
-            f"the latest answers earn {max(share, 0):.0%} of full marks" if share is not None and test(share) else None
-        )
+        return f"the latest answers earn {case.chart.earnings}" if share is not None and test(share) else None
 
     return clue
 

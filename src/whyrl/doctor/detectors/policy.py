@@ -93,7 +93,7 @@ def length_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
     earlier = lengths.between(last=short.steps[0] - 1)
     began = held(earlier, earlier.values <= before ** (2 / 3) * max(after, 1) ** (1 / 3)) or short
     evidence = f"Answers shrank from {number(before)} tokens to {number(after)}"
-    evidence += f", and earn {chart.attainment:.0%} of full marks." if poor else "."
+    evidence += f", and earn {chart.earnings}." if poor else "."
     yield Finding("length-collapse", severity, int(began.steps[0]), evidence, signals=["response_length"])
 
 

@@ -1,0 +1,173 @@
+"""From the files of another trainer's run: its planned steps, whether it is still going, and its checkpoints."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+
+from whyrl.errors import InputError
+from whyrl.readers.folder import Found, home
+from whyrl.readers.source import load
+from whyrl.runs import Run
+from whyrl.runs.activity import Activity, Status, silence_limit
+
+TAIL_BYTES = 2**20
+RECENT_ROWS = 200
+# One reading cannot see an evaluation whose time is not logged, so it is more patient than a watch.
+MIN_SILENCE = 600.0  # seconds
+STATE_FILE = "trainer_state.json"
+
+CHECKPOINT = re.compile(r"(?:checkpoint|global_step|ckpt|step|iter|_last_good_step)[-_]?(\d{1,12})")
+BAR = re.compile(r"%\|[^|\n]{0,300}\| *(\d{1,12})/(\d{1,12}) \[(?:((?:\d{1,6}:){1,2}\d\d)<)?")
+NOT_TRAINING = re.compile(r"(?!.*(?:train|step|grpo|ppo))(?=.*[a-z]{3}).*: *\d+$|.*(?:epoch|eval|valid)", re.IGNORECASE)
+COUNTER = re.compile(
+    r"(?:step|iter|iteration|update)s?[\"':= \[]{1,4}(\d{1,12}) ?(?:/|of) ?(\d{1,12})|"
+    r"<progress value='(\d{1,12})' max='(\d{1,12})'",
+    re.IGNORECASE,
+)
+END = re.compile(
+    r"train_runtime(?![\"']?: ?(?:NaN|null)|[\"']?[,;\t\r\n])|\"should_training_stop\": true|Final validation metrics|"
+    r"[Tt]raining (?:is |has )?(?:[Cc]omplete|[Ff]inished|[Dd]one)|[Ff]inished [Tt]raining|"
+    r"TRAINING (?:COMPLETE|FINISHED)"
+)
+INTERRUPT = re.compile("KeyboardInterrupt")
+DURATION = re.compile(
+    r"(?:eval\w{0,40}[_/]runtime|timing_s/(?:testing|save_checkpoint))[\"': =]{1,4}(\d{1,7}(?:\.\d+)?)"
+)
+CLOCK = re.compile(
+    r"(?:clock|time|timestamp|\bts)\"?[:=] ?(1\d{9}(?:\.\d+)?)(?!\d)|(\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d)",
+)
+
+
+def with_activity(runs: Sequence[Run], merged: Sequence[Found], found: Sequence[Found]) -> list[Run]:
+    """Add to each run what its files show. `merged` has an entry for each run, and `found` one for each file read."""
+    at_home, logs_at_home = defaultdict(list), defaultdict(list)
+    for entry in merged:
+        at_home[home(entry.path)].append(entry)
+    logs = [entry for entry in found if entry.run.signals or entry.run.crash]
+    for entry in logs:
+        logs_at_home[home(entry.path)].append(entry)
+    described = []
+    for run, entry in zip(runs, merged, strict=True):
+        is_alone = len(at_home[home(entry.path)]) == 1
+        own = logs if len(merged) == 1 else logs_at_home[home(entry.path)] if is_alone else [entry]
+        files = [path for path in dict.fromkeys(each.path for each in own) if path.is_file()]
+        with suppress(InputError, OSError):  # a trainer deletes old checkpoints while we look
+            saved = (
+                {step: path for top in set(map(home, files)) for step, path in _checkpoints(top)} if is_alone else {}
+            )
+            run = replace(run, checkpoints=saved or None)
+            if files and run.signals:
+                run = replace(run, activity=_activity(run, files, time.time()))
+        described.append(run)
+    return described
+
+
+def _checkpoints(top: Path) -> Iterator[tuple[int, Path]]:
+    for path in sorted([*top.glob("*"), *top.glob("checkpoints/*")], reverse=True):
+        if (match := CHECKPOINT.fullmatch(path.name)) and path.is_dir() and _holds_weights(path):
+            yield int(match[1]), path
+
+
+def _holds_weights(folder: Path) -> bool:
+    """People delete the weights of a checkpoint to make room, or copy only its log."""
+    weights = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp")
+    others = ("training_args", "rng_state", "scheduler", "optim", "data.", "extra_state")
+    return any(path.suffix in weights and not path.name.startswith(others) for path in folder.rglob("*"))
+
+
+def _activity(run: Run, files: list[Path], now: float) -> Activity:
+    newest = sorted(files, key=lambda path: path.stat().st_mtime)[-4:]
+    tails = [load(path).data[-TAIL_BYTES:].replace(b"\0", b"").decode(errors="replace") for path in newest]
+    curve = run.signals.get("reward") or max(run.signals.values(), key=lambda signal: len(signal.steps))
+    last, interval = run.last_step or 0, int(np.median(np.diff(curve.steps))) if len(curve.steps) > 1 else 1
+    planned, reached, pace = _plan(run, tails, last, interval)
+    # A log that counts from 0 ends one short of its plan, and one that skips steps may end short by less than a skip.
+    is_done = planned is not None and max(reached, last + interval - 1 + (curve.steps[0] == 0)) >= planned
+    pause = _longest_pause(run, newest, tails, curve.key, interval, pace)
+    modified = newest[-1].stat().st_mtime
+    silence = max(0.0, now - modified)
+    status: Status
+    if is_done or any(_ends_with(END, tail, curve.key) for tail in tails):
+        status = "finished"
+    elif run.crash:
+        status = "crashed"
+    elif planned is None or _is_superseded(newest[-1]):
+        status = "unknown"
+    elif _ends_with(INTERRUPT, tails[-1], curve.key):
+        status = "interrupted"
+    else:
+        status = "quiet" if silence > max(MIN_SILENCE, silence_limit(pause)) else "running"
+    return Activity(status, planned, silence, pause, modified=modified)
+
+
+def _plan(run: Run, tails: list[str], last: int, interval: int) -> tuple[int | None, int, float]:
+    """Return the planned steps, the step that a progress bar or counter has reached, and its seconds for a step."""
+    latest = {total: (position, pace) for tail in tails for position, total, pace in _counters(tail)}
+    stated = run.settings.get("train.steps") if run.step_key else None
+    if stated not in latest:
+        # Evaluations and downloads draw bars too. That of the training stands nearest to the last logged step.
+        near = [total for total, (position, _) in latest.items() if last - 1 <= position <= 2 * (last + interval)]
+        stated = min(near, key=lambda total: (abs(latest[total][0] - last), -total), default=stated)
+    if not isinstance(stated, int) or last > stated + interval:  # `max_steps` may also mean an agent's turns
+        return None, last, 0.0
+    return stated, *latest.get(stated, (last, 0.0))
+
+
+def _counters(tail: str) -> Iterator[tuple[int, int, float]]:
+    """Yield the position, the total and the seconds for a step of each `36/100`, in order."""
+    for line in re.split("[\r\n]", tail):
+        for match in COUNTER.finditer(line) if "/" in line or " of " in line or "<progress" in line else ():
+            yield int(match[1] or match[3]), int(match[2] or match[4]), 0.0
+        end = 0
+        for bar in BAR.finditer(line):
+            label, end = line[max(end, bar.start() - 80) : bar.start()].rpartition("]")[2], bar.end()
+            if not NOT_TRAINING.match(label):
+                elapsed = sum(int(part) * 60**place for place, part in enumerate((bar[3] or "0").split(":")[::-1]))
+                yield int(bar[1]), int(bar[2]), elapsed / max(int(bar[1]), 1)
+
+
+def _ends_with(marker: re.Pattern[str], tail: str, key: str) -> bool:
+    """Whether the marker is there with no training after it. A log may hold SFT first, or a run and its restart."""
+    ends = [match.end() for match in marker.finditer(tail)]
+    return bool(ends) and sum(key in line for line in tail[ends[-1] :].splitlines()[1:]) < 2
+
+
+def _is_superseded(path: Path) -> bool:
+    """Whether this is the log inside a checkpoint, and the run has since saved a later one or its final model."""
+    if not (path.name == STATE_FILE and (own := CHECKPOINT.fullmatch(path.absolute().parent.name))):
+        return False
+    top = path.absolute().parent.parent
+    later = any((match := CHECKPOINT.fullmatch(each.name)) and int(match[1]) > int(own[1]) for each in top.iterdir())
+    return later or any(each.stat().st_mtime >= path.stat().st_mtime for each in top.glob("*.safetensors"))
+
+
+def _longest_pause(run: Run, files: list[Path], tails: list[str], key: str, interval: int, pace: float) -> float | None:
+    """Return the most seconds that normally pass between two writes of the log, if anything shows it."""
+    if times := run.signals.get("time/step"):
+        recent = times.values[-RECENT_ROWS:]
+        pace = max(pace, float(recent[np.isfinite(recent)].max(initial=0)))
+    if all(path.name == STATE_FILE for path in files):  # it is written only with a checkpoint
+        interval = max(interval, run.settings.get("train.checkpoint_every") or run.last_step or 0)
+        if not pace and len(states := list(home(files[-1]).glob(f"checkpoint-*/{STATE_FILE}"))) > 1:
+            return float(np.diff(sorted(path.stat().st_mtime for path in states)).max()) or None
+    gaps = [float(np.diff(clocks).max()) for tail in tails if len(clocks := _clocks(tail, key)) > 2]
+    besides = max((float(match[1]) for tail in tails for match in DURATION.finditer(tail)), default=0.0)
+    pause = max([pace * interval, *gaps])
+    return pause + besides if pause > 0 else None
+
+
+def _clocks(tail: str, key: str) -> list[float]:
+    """Return the times that the latest rows carry. Only their differences count, so the time zone does not matter."""
+    clocks = []
+    for line in [line for line in tail.splitlines() if key in line][-RECENT_ROWS:]:
+        if match := CLOCK.search(line):
+            with suppress(ValueError, OverflowError):
+                clocks.append(float(match[1]) if match[1] else datetime.fromisoformat(match[2]).timestamp())
+    return clocks
