@@ -137,7 +137,7 @@ def _settings(recipe: "Recipe", origin: str | None, changes: dict[str, Any]) -> 
     source = (f"Settings from {origin}" if origin else "Default settings") + (", and your flags" if changes else "")
     return (
         f"{source}: {decoding}, up to {recipe.rollout.max_tokens} tokens, {system}, "
-        f"grader {recipe.reward.correctness}, extract {recipe.task.extract}, seed {recipe.seed}."
+        f"grader {recipe.grader_of(recipe.target_set)}, extract {recipe.task.extract}, seed {recipe.seed}."
     )
 
 

@@ -95,7 +95,7 @@ def method(recipe: Recipe, parts: list[str], text: str) -> dict[str, Any]:
         settings |= {"data": recipe.eval_sets[recipe.target_set], "max_tokens": recipe.rollout.max_tokens}
     if "pass-at-k" in parts:
         settings |= {"samples": recipe.eval.samples, "temperature": recipe.eval.temperature, "seed": recipe.seed}
-        settings["grader"] = recipe.reward.correctness
+        settings["grader"] = recipe.grader_of(recipe.target_set)
     return settings | ({"text": text or "built-in"} if "drift" in parts else {})
 
 

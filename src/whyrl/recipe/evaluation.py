@@ -19,7 +19,7 @@ METHOD = (
     *("task.env", "task.extract", "task.system_prompt", "task.prompt_column", "task.answer_column"),
     *("reward.correctness", "reward.timeout", "eval.samples", "eval.temperature"),
 )
-SETTABLE = (*METHOD, "eval.limit", "model.device", "model.revision")
+SETTABLE = (*METHOD, "eval.grader", "eval.limit", "model.device", "model.revision")
 CACHED_TOKENS = 2**16  # about 10 GB for a model of 4B to 14B
 
 
@@ -42,12 +42,16 @@ def eval_recipe(model: str, data: str | None, source: Recipe | None, changes: Ma
     sets = source.eval_sets if source else {}
     if data is None and not (source and sets):
         raise InputError("There is no eval set to take from a recipe. Give --data a file or a standard set's name.")
+    eval_set = data
     data = sets[source.target_set] if source and data is None else sets.get(data or "", data)
     given = nest({**changes, "model.name": model, "task.train": data, "task.eval": data})
     anchor(given, Path.cwd())
 
     stored = source.flat() if source else {}
     taken = {key: value for key, value in (asked_for(source) if source else {}).items() if key in METHOD}
+    if source:
+        named = eval_set if eval_set in sets else next((n for n in sets if sets[n] == given["task"]["eval"]), None)
+        taken = with_grader(taken, source, named or source.target_set, changes)
     if source and source.sampler.engine == "vllm":  # which pages its cache. The local sampler's is allocated whole
         longest = source.rollout.max_context or source.rollout.max_tokens
         taken["rollout.concurrency"] = min(source.rollout.concurrency, max(1, CACHED_TOKENS // longest))
@@ -61,3 +65,13 @@ def eval_recipe(model: str, data: str | None, source: Recipe | None, changes: Ma
     elif changes.get("eval.samples", 1) != 1 and not taken.get("eval.temperature"):
         taken["eval.temperature"] = stored.get("rollout.temperature", 1.0)
     return revise(nest({"model.name": model, "task.train": data} | taken), given, "eval")
+
+
+def with_grader(taken: dict[str, Any], source: Recipe, eval_set: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Score with the grader of `eval_set`, unless `changes` name another. An unused training reward is not loaded."""
+    grader = source.grader_of(eval_set)
+    if grader == source.reward.correctness or "reward.correctness" in changes:
+        return taken
+    if grader != "math":
+        taken = {key: value for key, value in taken.items() if key not in ("task.extract", "reward.timeout")}
+    return taken | {"eval.grader" if source.reward.correctness == "env" else "reward.correctness": grader}

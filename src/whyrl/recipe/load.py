@@ -118,7 +118,7 @@ def parse_override(override: str) -> tuple[str, Any]:
     if not key or not equals:
         raise InputError(f"--set {override}: write KEY=VALUE, as in --set train.lr=1e-6")
     key, value = known_key(key), toml_value(text)
-    if isinstance(DEFAULTS.get(key), str) and not isinstance(value, str):
+    if isinstance(DEFAULTS.get(key), str) and not isinstance(value, str | dict if key == "eval.grader" else str):
         value = text  # a revision such as 1234 is still text
     return key, value_for(key, value)
 
@@ -144,5 +144,7 @@ def merge(tables: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         old = merged.get(key)
         if key == "eval" and isinstance(old, str) and isinstance(value, dict) and value:
             old = {"heldout": old}  # a second eval set joins the lone one
+        if key == "grader" and isinstance(old, str) and isinstance(value, dict) and old:
+            old = {"default": old}  # the other sets keep their grader
         merged[key] = merge(old, value) if isinstance(old, dict) and isinstance(value, dict) and value else value
     return merged

@@ -54,7 +54,7 @@ def function(value: str, base: Path) -> str:
 # The keys that may hold a path, each with the function that makes it absolute.
 PATHS = {
     "model.chat_template": template,
-    **dict.fromkeys(("task.env", "reward.correctness", "reward.auxiliary"), function),
+    **dict.fromkeys(("task.env", "reward.correctness", "reward.auxiliary", "eval.grader"), function),
     **dict.fromkeys(("model.name", "task.train", "task.eval", "warm_start.data"), file_or_name),
     **{f"{name}.{key}": file_or_name for name, field in Recipe.model_fields.items() for key in paths_of(field.default)},
 }

@@ -86,7 +86,7 @@ def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
     if not recipe.task.multi_turn:
         limits = ("max_turns", "max_context", "tool_timeout", "max_tool_chars", "tool_concurrency")
         yield [f"rollout.{key}" for key in limits], "`task.env` is math, which has one turn and no tools"
-    if recipe.reward.correctness != "math":
+    if "math" not in (recipe.reward.correctness, *map(recipe.grader_of, recipe.eval_sets)):
         yield ["task.extract", "reward.timeout"], "it is the math grader's, and `reward.correctness` is not math"
     if recipe.guard.mode != "recover":
         yield ["guard.max_recoveries"], "`guard.mode` is not recover"

@@ -13,7 +13,7 @@ TYPES = {
     for name, table in Recipe.model_fields.items()
     for key, field in getattr(table.annotation, "model_fields", {}).items()
 }
-NAMES = {"task.env": ENVIRONMENTS, "reward.correctness": GRADERS}  # these may also be `file.py:name`
+NAMES = {"task.env": ENVIRONMENTS, "reward.correctness": GRADERS, "eval.grader": GRADERS}  # or `file.py:name`
 
 
 def as_meant(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
