@@ -25,7 +25,17 @@ def test_with_json_standard_output_holds_nothing_else(whyrl, tiny_model, tmp_pat
     status, out, err = whyrl("train", recipe, "--out", tmp_path / "run", "--set", "train.steps=2", "--json")
     outcome = json.loads(out)
     assert (status, outcome["step"]) == (0, 2)
-    assert list(outcome) == ["folder", "step", "verdict", "evals", "best", "rollbacks", "halted", "interrupted_by"]
+    assert list(outcome) == [
+        "folder",
+        "step",
+        "verdict",
+        "evals",
+        "best",
+        "rollbacks",
+        "halted",
+        "interrupted_by",
+        "model_step",
+    ]
     assert list(outcome["evals"]["heldout"]) == ["n", "before", "after", "delta", "ci", "verdict"]
     assert all(text in err for text in ("noise", "2/2", "95% interval", "report.html"))
 

@@ -12,6 +12,7 @@ from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
 from whyrl.files import atomic
 from whyrl.parallel import world
 from whyrl.recipe.load import load_recipe
+from whyrl.runs.folder import RunFolder
 from whyrl.training.guard.review import Guard
 from whyrl.training.launch import train
 
@@ -82,6 +83,17 @@ def killed_at(recipe, out, flushes, fault=None):
     process.join()
     assert process.exitcode in (0, -9)
     return process.exitcode == -9
+
+
+def fork_worker_and_die(folder, release):
+    with RunFolder(folder).locked():
+        started = PROCESSES.Pipe()
+        if os.fork() == 0:
+            started[1].send(True)
+            release.poll(60)
+            os._exit(0)
+        started[0].recv()
+        os._exit(0)
 
 
 def scripted_doctor(job):

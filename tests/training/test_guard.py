@@ -3,9 +3,11 @@
 import itertools
 import json
 
+import collapse
 import pytest
 import tiny
 import torch
+from collapse import RATE, wreck
 from runs_on_disk import assert_same_run, killed_at, lines, log, run, scripted_doctor
 
 from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
@@ -13,29 +15,11 @@ from whyrl.doctor.stopping import reason_to_stop
 from whyrl.recipe.load import build_recipe, with_changes
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.interventions import read_interventions
+from whyrl.runs.result import read_result
 from whyrl.training.guard import review as guard_module
 from whyrl.training.guard.remedies import REMEDIES, choose_remedy
 
-RATE, WRECKED_AT = 3e-3, 17
-A_SHORT_NUMBER = """
-def digits(completions, **kwargs):
-    return [sum(map(str.isdigit, text[:4])) / 8 + (len(text) < 10) / 2 for text in completions]
-"""
-
-
-def wreck(job):
-    """A real collapse on cue: one update with the gradient reversed and far too large a step."""
-    step = job.learner.step
-
-    def faulty(lr):
-        if job.step + 1 >= WRECKED_AT and lr == RATE:
-            for master in job.learner.masters.values():
-                master.grad = None if master.grad is None else -master.grad
-            job.learner.masters["lm_head.weight"][:14] = 0
-            job.learner.masters["lm_head.weight"][14:] *= 3
-        return step(lr)
-
-    job.learner.step = faulty
+WRECKED_AT = 17
 
 
 def acted(folder):
@@ -52,16 +36,14 @@ def critical(symptom, *causes):
 
 @pytest.fixture
 def recipe(tiny_model, tmp_path):
-    settings = {"train__steps": 34, "train__lr": RATE, "train__checkpoint_every": 4, "rollout__group_size": 8}
-    path = tiny.write_recipe(tmp_path, tiny_model(), rollout__max_tokens=16, **settings)
-    (tmp_path / "reward.py").write_text(A_SHORT_NUMBER)
-    return path
+    return collapse.write_recipe(tmp_path, tiny_model(), train__checkpoint_every=4)
 
 
-def test_warn_changes_nothing_but_keeps_the_last_good_checkpoint(recipe, tmp_path):
+def test_warn_trains_on_unchanged_but_exports_the_last_good_checkpoint(recipe, tmp_path):
     outcome = run(recipe, tmp_path / "warn", fault=wreck)
     run(recipe, tmp_path / "off", "guard.mode=off", fault=wreck)
-    assert_same_run(tmp_path / "warn", tmp_path / "off")
+    assert log(tmp_path / "warn") == log(tmp_path / "off")
+    assert [read_result(RunFolder(tmp_path / mode)).model_step for mode in ("warn", "off")] == [16, 34]
     assert RunFolder(tmp_path / "off").steps("checkpoints") == [32, 34]
     assert RunFolder(tmp_path / "warn").steps("checkpoints")[-3:] == [16, 32, 34]
     assert (outcome.verdict, outcome.halted) == ("broken", False)
@@ -76,7 +58,8 @@ def test_stop_halts_and_the_user_can_overrule_it(recipe, tmp_path):
     assert acted(out)[-1].back_to == 16
     assert {16, outcome.step} <= set(RunFolder(out).steps("checkpoints"))
     assert (out / "postmortem.md").exists()
-    assert not (out / "model").exists()
+    assert read_result(RunFolder(out)).model_step == 16
+    assert outcome.evals["heldout"].verdict == "better"
     assert run(recipe, out, "guard.mode=stop", resume=True, fault=wreck) == outcome
     assert run(recipe, out, "guard.mode=warn", resume=True, fault=wreck).step == 34
 

@@ -9,13 +9,13 @@ import signal
 
 import pytest
 import tiny
-from runs_on_disk import assert_same_run, killed_at, lines, log, run
+from runs_on_disk import PROCESSES, assert_same_run, fork_worker_and_die, killed_at, lines, log, run
 
 import whyrl
 from whyrl.errors import InputError
 from whyrl.models.loading import find_model
 from whyrl.recipe.schema import DEFAULTS
-from whyrl.runs.folder import RunFolder
+from whyrl.runs.folder import RunFolder, write_document
 from whyrl.training import job as job_module
 from whyrl.training.start import MAY_CHANGE
 
@@ -216,14 +216,6 @@ def test_every_key_that_a_resume_may_change_exists():
     assert DEFAULTS.keys() >= MAY_CHANGE
 
 
-def test_a_damaged_checkpoint_is_named_and_nothing_is_deleted(recipe, whole, tmp_path):
-    shutil.copytree(whole, tmp_path / "run")
-    (tmp_path / "run/checkpoints/step-000004/training.state").write_bytes(b"torn")
-    with pytest.raises(InputError, match="step-000004 is damaged"):
-        run(recipe, tmp_path / "run", "train.steps=6", resume=True)
-    assert (tmp_path / "run/model").exists()
-
-
 @pytest.mark.parametrize(
     ("failing_call", "saved"), [(1, 0), (5, 3), (6, 4)], ids=["first eval", "sampling", "last eval"]
 )
@@ -265,8 +257,42 @@ def test_an_adapter_is_not_resumed_in_part_or_on_other_base_weights(tmp_path):
     run(recipe, tmp_path / "run", "train.steps=1")
     adapter = tmp_path / "run/checkpoints/step-000001/adapter_model.safetensors"
     adapter.write_bytes(adapter.read_bytes().replace(b"lora_B", b"lora_C", 1))
+    write_document(adapter.with_name("progress.json"), {"step": 1, "drawn": 4, "scheduled": False})  # no checksums
     with pytest.raises(InputError, match=r"step-000001 is damaged: its adapter lacks .*lora_B"):
         run(recipe, tmp_path / "run", resume=True)
     tiny.save_model(tmp_path / "base", initializer_range=0.3)
     with pytest.raises(InputError, match="content of model has changed"):
         run(recipe, tmp_path / "run", resume=True)
+
+
+def test_a_change_anywhere_in_the_base_weights_is_refused(tmp_path):
+    base = tiny.save_model(tmp_path / "base", intermediate_size=2048)
+    recipe = tiny.write_recipe(tmp_path, base, model__lora_rank=2, train__steps=1)
+    run(recipe, tmp_path / "run")
+    content = bytearray((base / "model.safetensors").read_bytes())
+    content[-(2**20) - 1000] ^= 1
+    (base / "model.safetensors").write_bytes(content)
+    with pytest.raises(InputError, match="content of model has changed"):
+        run(recipe, tmp_path / "run", resume=True)
+
+
+@pytest.mark.parametrize(("file", "named"), [("train.jsonl", "train"), ("heldout.jsonl", "eval/heldout")])
+def test_a_change_to_any_column_is_refused(recipe, tmp_path, file, named):
+    data = tmp_path / file
+    data.write_text(data.read_text().replace("}", ', "tolerance": 0}'))
+    run(recipe, tmp_path / "run", "train.steps=1")
+    data.write_text(data.read_text().replace('"tolerance": 0', '"tolerance": 99'))
+    with pytest.raises(InputError, match=f"content of {named} has changed"):
+        run(recipe, tmp_path / "run", resume=True)
+
+
+def test_a_worker_that_outlives_the_trainer_does_not_hold_the_folder(tmp_path):
+    release, signal_end = PROCESSES.Pipe()
+    trainer = PROCESSES.Process(target=fork_worker_and_die, args=(tmp_path, release))
+    trainer.start()
+    trainer.join()
+    try:
+        with RunFolder(tmp_path).locked():
+            assert trainer.exitcode == 0
+    finally:
+        signal_end.send(True)

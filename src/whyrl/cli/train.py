@@ -38,7 +38,7 @@ def train(
         outcome = whyrl.train(recipe, out, overrides=overrides or (), resume=resume)
     if as_json:
         print_json(outcome)
-    if outcome.halted:
+    if outcome.halted or outcome.verdict == "broken":
         raise typer.Exit(1)
     if outcome.interrupted_by:
         raise typer.Exit(128 + outcome.interrupted_by)

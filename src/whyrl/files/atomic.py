@@ -5,6 +5,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 
 
@@ -49,6 +50,12 @@ def remove_folder(path: Path) -> None:
         doomed = path.with_name(f".{uuid.uuid4().hex}.tmp")
         path.rename(doomed)
         shutil.rmtree(doomed)
+
+
+def unused_path(path: Path) -> Path:
+    """Return `path`, or if that is taken the first of `path-2`, `path-3` and so on that is not."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in count(2))
+    return next(each for each in chain([path], numbered) if not each.exists())
 
 
 def flush(path: Path) -> None:

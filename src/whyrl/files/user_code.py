@@ -26,7 +26,7 @@ def load_object(spec: str, key: str) -> tuple[str, Any]:
     source, _, name = spec.rpartition(":")
     if not source or not name.isidentifier():
         raise InputError(f"{key}: `{spec}` names no function. Write it as `file.py:name` or `package.module:name`.")
-    is_file = source.endswith(".py") or not all(part.isidentifier() for part in source.split("."))
+    is_file = is_file_source(source)
     if is_file and not Path(source).is_file():
         path = Path(source)
         hint = did_you_mean(path.name, (sibling.name for sibling in path.parent.glob("*.py")))
@@ -41,6 +41,11 @@ def load_object(spec: str, key: str) -> tuple[str, Any]:
         hint = did_you_mean(name, known) or f" It has: {', '.join(known[:12]) or 'no functions'}."
         raise InputError(f"{key}: {source} has no `{name}`.{hint}")
     return name, function
+
+
+def is_file_source(source: str) -> bool:
+    """Return whether the part of a spec before the colon names a file rather than a module."""
+    return source.endswith(".py") or not all(part.isidentifier() for part in source.split("."))
 
 
 def fingerprint(spec: str) -> str:

@@ -51,12 +51,23 @@ def export(learner: Learner, checkpoint: Path, folder: Path, stop_ids: frozenset
     learner.source.tokenizer.save_pretrained(folder)
 
 
+def export_start(learner: Learner, folder: Path, stop_ids: frozenset[int]) -> None:
+    """Export the model that training started from."""
+    save_model(starting_model(learner), folder, stop_ids)
+    learner.source.tokenizer.save_pretrained(folder)
+
+
 def merged(learner: Learner, adapter: Path) -> PreTrainedModel:
-    """The adapter in the base that it was trained on. Under QLoRA that is the rounded one."""
+    """Merge the adapter into the base that it was trained on."""
+    return merge_adapter(starting_model(learner), str(adapter))
+
+
+def starting_model(learner: Learner) -> PreTrainedModel:
+    """Load the model that training started from. Under QLoRA that is the quantized one."""
     model = load_weights(learner.source, torch.float32)
     if learner.recipe.learner.quantization == "nf4":
         take_nf4_values(model, learner.stock)
-    return merge_adapter(model, str(adapter))
+    return model
 
 
 def save_model(model: PreTrainedModel, folder: Path, stop_ids: frozenset[int]) -> None:

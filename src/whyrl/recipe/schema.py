@@ -225,9 +225,11 @@ class Eval(Part):
 
 class Guard(Table):
     mode: Literal["off", "warn", "stop", "recover"] = "warn"
-    """`warn` only reports. When the run is broken, `stop` halts it, and `recover` rolls back and changes a setting."""
+    """When the run is broken, `warn` trains on, `stop` halts it, and `recover` rolls back and changes a setting."""
     max_recoveries: int = Field(3, ge=1)
     """After this many rollbacks, `recover` halts like `stop`."""
+    checkpoint_every: int = Field(5, ge=0)
+    """Steps between the guard's own checkpoints at first. The interval doubles as the run grows. 0: none."""
 
 
 Gate = Literal["items", "gain", "regression", "variance", "kl", "format", "truncation", "doctor"]

@@ -8,7 +8,7 @@ import math
 import os
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -44,6 +44,10 @@ class RunFolder:
     @property
     def model(self) -> Path:
         return self.path / "model"
+
+    @property
+    def previous_models(self) -> Path:
+        return self.path / "previous_models"
 
     @property
     def crash(self) -> Path:
@@ -93,9 +97,18 @@ class RunFolder:
             raise InputError(f"{self.path} is not a whyrl run folder: it has no manifest.json.")
         return read_document(self.manifest)
 
-    def prune_checkpoints(self, keep: int, protected: Collection[int | None] = ()) -> None:
-        for step in self.steps("checkpoints")[:-keep]:
-            if step not in protected:
+    def checkpoints_marked(self, *flags: str) -> list[int]:
+        """Return the steps whose `progress.json` sets one of `flags`. A damaged one sets none."""
+        marked = []
+        for step in self.steps("checkpoints"):
+            with suppress(InputError):
+                if any(map(self.progress(step).get, flags)):
+                    marked.append(step)
+        return marked
+
+    def prune_checkpoints(self, keep: Collection[int | None]) -> None:
+        for step in self.steps("checkpoints"):
+            if step not in keep:
                 remove_folder(self.checkpoint(step))
 
     def rewind(self, step: int | None) -> None:
@@ -123,6 +136,7 @@ class RunFolder:
         import fcntl
 
         descriptor = os.open(self.path, os.O_RDONLY)
+        _locks.add(descriptor)
         try:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -132,7 +146,21 @@ class RunFolder:
                 pass  # some network file systems have no locks
             yield
         finally:
+            _locks.discard(descriptor)
             os.close(descriptor)
+
+
+def _drop_inherited_locks() -> None:
+    """A worker that a reward function forks would otherwise hold the lock for as long as it outlives the trainer."""
+    for descriptor in _locks:
+        with Path(os.devnull).open("rb") as nothing:
+            os.dup2(nothing.fileno(), descriptor, inheritable=False)
+    _locks.clear()
+
+
+_locks: set[int] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 def step_name(step: int) -> str:

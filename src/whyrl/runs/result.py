@@ -10,6 +10,7 @@ class RunResult:
     step: int  # the last step that was trained
     model_step: int  # the step whose weights are in `model/`, and whose scores are in `evals/after`
     reason: str = ""  # why `model_step` is not `step`, as a sentence
+    candidates: int = 1  # the steps among which the target set's scores chose `model_step`
 
 
 def write_result(folder: RunFolder, result: RunResult) -> None:

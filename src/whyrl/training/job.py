@@ -1,16 +1,21 @@
 """A run in progress, and how it is recorded."""
 
+import shutil
+import time
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from whyrl.files.atomic import atomic_folder
 from whyrl.learner.learner import Learner
-from whyrl.learner.saving import export, restore, save_learner
+from whyrl.learner.saving import restore, save_learner
 from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Sampler
+from whyrl.runs.checksums import checksums
 from whyrl.runs.folder import RunFolder, append_line, read_lines, write_document, write_lines
+from whyrl.runs.result import read_result
 from whyrl.training.evaluation.drift import watch_drift
 from whyrl.training.evaluation.evaluate import evaluate, scores_by_item
+from whyrl.training.guard.retention import is_guard_checkpoint, is_guarded
 from whyrl.training.interrupts import Interrupts
 from whyrl.training.record.metrics import rollout_record
 from whyrl.training.record.outcome import best_step
@@ -50,13 +55,14 @@ class Job:
         finally:  # the step is whole even if its evaluation is not; `catch_up` completes that on resuming
             self.log(step, episodes, metrics)
         is_best = recipe.eval.is_due(step) and step == best_step(self.folder, recipe)
-        if self.is_scheduled(step) or is_best or step == recipe.train.steps:
+        for_guard = is_guard_checkpoint(recipe, step) and self.has_room_for_guard_checkpoint()
+        if self.is_scheduled(step) or is_best or for_guard or step == recipe.train.steps:
             self.save()
 
     def log(self, step: int, episodes: list[Episode], metrics: dict[str, float]) -> None:
         if episodes and self.setup.recipe.algorithm.name != "sft":
             write_lines(self.folder.rollouts(step), (rollout_record(episode, step) for episode in episodes))
-        append_line(self.folder.metrics, {"step": step} | metrics)
+        append_line(self.folder.metrics, {"step": step} | metrics | {"time/clock": round(time.time(), 3)})
         self.step, self.drawn = step, self.drawn + len({episode.group for episode in episodes})
         self.updating = False
         for track in self.trackers:
@@ -90,7 +96,7 @@ class Job:
             sampler = self.learner.sampler(self.setup.chat.stop_ids, recipe.rollout.concurrency)
         for name, problems in self.setup.eval_sets.items():
             with self.progress.working(f"Evaluating {name}"):
-                records = evaluate(self.setup, sampler, problems)
+                records = evaluate(self.setup, sampler, problems, name)
             write_lines(self.folder.evals(step or "before") / f"{name}.jsonl", records)
             if scores := scores_by_item(records):
                 metrics[f"eval/{name}"] = fmean(map(fmean, scores.values()))
@@ -98,21 +104,43 @@ class Job:
         return metrics
 
     def save(self) -> None:
-        path = self.folder.checkpoint(self.step)
+        step, path = self.step, self.folder.checkpoint(self.step)
         if not path.exists():
             with self.progress.working("Saving"), atomic_folder(path) as draft:
                 save_learner(self.learner, draft, self.setup.chat.stop_ids)
                 self.learner.save_state(draft)
-                progress = {"step": self.step, "drawn": self.drawn, "scheduled": self.is_scheduled(self.step)}
-                write_document(draft / "progress.json", progress)
+                scheduled = self.is_scheduled(step)
+                guard = is_guard_checkpoint(self.setup.recipe, step) and not scheduled
+                progress = {"step": step, "drawn": self.drawn, "scheduled": scheduled, "guard": guard}
+                write_document(draft / "progress.json", progress | {"sha256": checksums(draft)})
+
+    def has_room_for_guard_checkpoint(self) -> bool:
+        """The guard's checkpoints never take the space that the recipe's own checkpoints and the export will need."""
+        recipe, folder = self.setup.recipe, self.folder
+        size = sum(weight.numel() for weight in self.learner.weights.values()) * (16 if self.learner.reference else 12)
+        remaining = recipe.train.steps // recipe.train.checkpoint_every - self.step // recipe.train.checkpoint_every
+        unused = max(0, recipe.train.keep_checkpoints - len(folder.checkpoints_marked("scheduled")))
+        export = 4 * sum(weight.numel() for weight in self.learner.policy.model.parameters())
+        if shutil.disk_usage(folder.path).free >= (min(remaining, unused) + 2) * size + export:
+            return True
+        self.progress.warn_once("disk", "the disk is too full for the guard's checkpoints, so they are skipped.")
+        return False
 
     def prune(self) -> None:
-        recipe = self.setup.recipe
-        if len(self.folder.steps("checkpoints")) > recipe.train.keep_checkpoints:
-            protected = self.protected | {best_step(self.folder, recipe)}
-            if recipe.warm_start.data:  # nothing else holds the policy as RL started, which `whyrl probe` needs
-                protected.add(0)
-            self.folder.prune_checkpoints(recipe.train.keep_checkpoints, protected)
+        recipe, folder = self.setup.recipe, self.folder
+        saved, limit = folder.steps("checkpoints"), recipe.train.keep_checkpoints
+        regular = sorted(set(saved) - set(folder.checkpoints_marked("guard")))
+        # The newest checkpoint may hold a collapse that no rollout has shown yet, so the guard keeps the one before.
+        recent = 2 if is_guarded(recipe) and not self.finished else min(2, limit)
+        keep = {*regular[-limit:], *saved[-recent:], *self.protected}
+        if keep.issuperset(saved):
+            return
+        keep.add(best_step(folder, recipe))
+        if result := read_result(folder):
+            keep |= {result.step, result.model_step}
+        if recipe.warm_start.data:  # nothing else holds the policy as RL started, which `whyrl probe` needs
+            keep.add(0)
+        folder.prune_checkpoints(keep)
 
     def restore(self, step: int) -> None:
         self.pipeline.abandon()
@@ -125,13 +153,3 @@ class Job:
         progress = self.folder.progress(step)
         self.step, self.drawn = progress["step"], progress["drawn"]
         self.sampler.sync(self.step)
-
-    def finish(self) -> None:
-        """Each part is skipped if it is there, so a run that was killed in here can be resumed."""
-        for name in self.setup.eval_sets:
-            records = read_lines(self.folder.evals(self.step) / f"{name}.jsonl")
-            write_lines(self.folder.evals("after") / f"{name}.jsonl", records)
-        if not self.folder.model.exists():
-            with self.progress.working("Exporting"), atomic_folder(self.folder.model) as draft:
-                export(self.learner, self.folder.checkpoint(self.step), draft, self.setup.chat.stop_ids)
-        self.finished = True

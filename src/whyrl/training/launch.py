@@ -19,7 +19,10 @@ from whyrl.recipe.schema import Recipe
 from whyrl.report import write_reports
 from whyrl.report.words import serious
 from whyrl.runs.folder import RunFolder
+from whyrl.runs.heartbeat import Heartbeat
 from whyrl.runs.interventions import read_interventions
+from whyrl.runs.preflight import PreflightFinding, read_preflight, write_preflight
+from whyrl.runs.result import read_result
 from whyrl.training import preflight
 from whyrl.training.guard.rollback import take_up_interventions
 from whyrl.training.interrupts import Interrupted, Interrupts
@@ -30,7 +33,7 @@ from whyrl.training.record.manifest import versions
 from whyrl.training.record.outcome import Outcome, best_checkpoint, gains
 from whyrl.training.record.progress import Progress
 from whyrl.training.record.trackers import open_trackers, require_trackers
-from whyrl.training.resume import check_inputs, first_commits, open_folder
+from whyrl.training.resume import check_inputs, first_commits, last_intact_checkpoint, open_folder
 from whyrl.training.sampling.samplers import open_sampler
 from whyrl.training.setup import Setup, prepare
 from whyrl.training.start import SCRATCH, check_folder, disk_faults_explained, resume_command
@@ -47,16 +50,18 @@ def train(
     with progress.working("Checking the data and the model"):
         setup = prepare(recipe, commits=first_commits(folder))
     check_inputs(folder, setup)
-    if not folder.steps("checkpoints"):
-        for finding in serious(preflight.quick(setup, out)):
-            progress.finding(finding)
-    elif folder.read_manifest()["hashes"]["reward"] != reward_hash(setup):
+    if folder.steps("checkpoints") and folder.read_manifest()["hashes"]["reward"] != reward_hash(setup):
         progress.say("Warning: a reward or the environment has changed. Before and after may not compare.", "yellow")
+    findings = serious(preflight.quick(setup, out))
+    for finding in findings:
+        progress.finding(finding)
     with disk_faults_explained(folder):
         out.mkdir(parents=True, exist_ok=True)
         with folder.locked(), ExitStack() as resources:
             check_folder(folder, recipe, resume)  # callers look first, but only now can nobody change it
+            resources.enter_context(Heartbeat(folder))
             job = start(setup, folder, progress, resources)
+            record_findings(job, preflight.to_records(findings))
             if fault:
                 fault(job)
             supervise(job)
@@ -66,6 +71,8 @@ def train(
 
 
 def start(setup: Setup, folder: RunFolder, progress: Progress, resources: ExitStack) -> Job:
+    with progress.working("Verifying the checkpoint"):
+        step, damaged = last_intact_checkpoint(folder)
     with progress.working("Loading the weights"):
         learner = open_learner(setup, folder, resources)
         if setup.verifier:
@@ -75,13 +82,23 @@ def start(setup: Setup, folder: RunFolder, progress: Progress, resources: ExitSt
         sampler = resources.enter_context(open_sampler(setup, learner, folder.path / SCRATCH))
         job = Job(setup, folder, learner, sampler, progress, Interrupts())
         resources.callback(job.pipeline.abandon)
-        if saved := folder.steps("checkpoints"):
-            restore(job, saved[-1])
-            job.protected = set(saved)  # until the guard has looked
-    open_folder(folder, setup)
+        if step is not None:
+            restore(job, step)
+            job.protected = set(folder.steps("checkpoints"))  # until the guard has looked
+    open_folder(folder, setup, step)
+    for later, damage in damaged.items():
+        progress.say(f"The checkpoint of step {later} is damaged: {damage}. It has been set aside.", "yellow")
     take_up_interventions(job)
     progress.started(setup, learner, job.step)
     return job
+
+
+def record_findings(job: Job, findings: list[PreflightFinding]) -> None:
+    """A resume checks again, since the reward may have been edited. What voided a gain before still does."""
+    earlier = [each for each in read_preflight(job.folder) if each.invalid_sets] if job.step >= 0 else []
+    current = {(each.id, tuple(each.invalid_sets)) for each in findings}
+    earlier = [each for each in earlier if (each.id, tuple(each.invalid_sets)) not in current]
+    write_preflight(job.folder, [*earlier, *findings])
 
 
 def open_learner(setup: Setup, folder: RunFolder, resources: ExitStack) -> Learner:
@@ -144,11 +161,12 @@ def conclude(job: Job) -> Outcome:
     folder, recipe = job.folder, job.setup.recipe
     actions = [intervention.action for intervention in read_interventions(folder)]
     outcome = Outcome(folder.path, job.step if job.step >= 0 else None, rollbacks=actions.count("rollback"))
-    if job.finished:
-        return replace(outcome, evals=gains(folder, recipe), best=best_checkpoint(folder, recipe), verdict=report(job))
-    if "stop" in actions:
-        return replace(outcome, halted=True, verdict=report(job))
-    return replace(outcome, interrupted_by=job.interrupts.received)
+    if not job.finished:
+        return replace(outcome, interrupted_by=job.interrupts.received)
+    outcome = replace(outcome, halted="stop" in actions, best=best_checkpoint(folder, recipe))
+    if result := read_result(folder):
+        outcome = replace(outcome, model_step=result.model_step)
+    return replace(outcome, evals=gains(folder, recipe), verdict=report(job))
 
 
 def report(job: Job) -> str:

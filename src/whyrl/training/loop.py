@@ -7,6 +7,7 @@ from whyrl.learner.schedule import learning_rate
 from whyrl.learner.update import assign_credit, update
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.episode import Episode
+from whyrl.training.finish import finish
 from whyrl.training.guard.review import Guard
 from whyrl.training.job import Job
 
@@ -17,7 +18,7 @@ def run(job: Job) -> None:
     while guard.review():  # which may take the job back to an earlier step, under another recipe
         recipe, step = job.setup.recipe, job.step + 1
         if step > recipe.train.steps:
-            job.finish()
+            finish(job, halted=False)
             return
         started = perf_counter()
 
@@ -31,6 +32,7 @@ def run(job: Job) -> None:
 
         timings = {"time/step": perf_counter() - started, "time/sample": sampled - started}
         job.observe(step, rollout.episodes, rollout.metrics | metrics | timings)  # evaluate, log and save
+    finish(job, halted=True)
 
 
 def learn(learner: Learner, episodes: list[Episode], recipe: Recipe, step: int) -> dict[str, float]:

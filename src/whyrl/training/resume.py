@@ -1,10 +1,13 @@
 """Taking up a run where its last checkpoint left it."""
 
 from whyrl.errors import InputError
-from whyrl.files.atomic import remove_folder, write_atomically
+from whyrl.files.atomic import remove_folder, unused_path, write_atomically
 from whyrl.recipe.load import dump_recipe
 from whyrl.recipe.schema import Recipe
+from whyrl.runs.checksums import find_damage
 from whyrl.runs.folder import RunFolder, read_lines, write_document, write_lines
+from whyrl.runs.result import RunResult, read_result, write_result
+from whyrl.training.finish import retire_export
 from whyrl.training.record.hashes import input_hashes
 from whyrl.training.record.manifest import describe
 from whyrl.training.setup import Setup
@@ -21,33 +24,55 @@ def check_inputs(folder: RunFolder, setup: Setup) -> None:
     """A hash that is newer than the run has nothing to be held against."""
     if not folder.steps("checkpoints"):
         return
-    manifest, hashes, model = folder.read_manifest(), input_hashes(setup), setup.recipe.model
-    if not model.lora_rank and model.name == manifest["model"]["name"]:
-        del hashes["model"]  # the checkpoint replaces every weight, and a built-in model differs by machine
-    if changed := [name for name, value in hashes.items() if manifest["hashes"].get(name, value) != value]:
+    manifest, model = folder.read_manifest(), setup.recipe.model
+    # A full checkpoint replaces every weight, and a built-in model differs by machine.
+    hashes = input_hashes(setup, without_model=not model.lora_rank and model.name == manifest["model"]["name"])
+    differing = (name for name, value in hashes.items() if manifest["hashes"].get(name, value) != value)
+    if changed := dict.fromkeys(name.partition(":")[0] for name in differing):
         raise InputError(
             f"{folder.path}: the content of {', '.join(changed)} has changed since the run began. "
             "Put it back, or start a new run with `model.name` set to the last checkpoint."
         )
 
 
-def open_folder(folder: RunFolder, setup: Setup) -> None:
-    """Bring the folder back to its last checkpoint, or to the beginning if it has none."""
-    step = max(folder.steps("checkpoints"), default=None)
+def last_intact_checkpoint(folder: RunFolder) -> tuple[int | None, dict[int, str]]:
+    """Return the step to resume from, and what is wrong with each later checkpoint."""
+    damaged: dict[int, str] = {}
+    for step in reversed(folder.steps("checkpoints")):
+        if not (damage := find_damage(folder.checkpoint(step))):
+            return step, damaged
+        damaged[step] = damage
+    if damaged:
+        problems = " ".join(f"{folder.checkpoint(step)} is damaged: {damage}." for step, damage in damaged.items())
+        raise InputError(f"{problems} No intact checkpoint is left to resume from. Restore one from a copy.")
+    return None, {}
+
+
+def open_folder(folder: RunFolder, setup: Setup, step: int | None) -> None:
+    """Bring the folder back to the checkpoint of `step`, or to the beginning if that is None."""
+    saved = folder.steps("checkpoints")
     if step is None:  # the manifest comes first: it is what marks the folder as ours
         write_document(folder.manifest, describe(setup))
+    elif folder.model.exists() and not read_result(folder):
+        last = max((row["step"] for row in read_lines(folder.metrics)), default=step)
+        write_result(folder, RunResult(last, last))
+    result = read_result(folder)
+    if not result or not folder.model.exists() or step is None or step < result.step:
+        retire_export(folder)
+    for later in saved:
+        if step is not None and later > step:
+            damaged = folder.checkpoint(later)
+            damaged.rename(unused_path(damaged.with_name(f"damaged-{damaged.name}")))
     folder.rewind(step)
     if step != setup.recipe.train.steps:
-        unfinish(folder, setup.recipe, step)
+        forget_final_evaluation(folder, setup.recipe, step)
     write_atomically(folder.recipe, dump_recipe(setup.recipe))
 
 
-def unfinish(folder: RunFolder, recipe: Recipe, step: int | None) -> None:
-    """A lengthened run's old end is no longer an end: its log becomes that of a run that never stopped there."""
+def forget_final_evaluation(folder: RunFolder, recipe: Recipe, step: int | None) -> None:
+    """Make a lengthened run's log that of a run that never stopped. `model/` and `evals/after` stay until it ends."""
     if step and not recipe.eval.is_due(step):
         rows = read_lines(folder.metrics)
         rows[-1:] = [{key: value for key, value in row.items() if not key.startswith("eval/")} for row in rows[-1:]]
         write_lines(folder.metrics, rows)
         remove_folder(folder.evals(step))  # or it could be chosen as the best
-    remove_folder(folder.evals("after"))
-    remove_folder(folder.model)  # the checkpoint has the same weights

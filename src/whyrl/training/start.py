@@ -15,6 +15,7 @@ from whyrl.recipe.load import read_toml, resolve
 from whyrl.recipe.parts.vllm import Vllm
 from whyrl.recipe.paths import PATHS
 from whyrl.recipe.schema import Recipe
+from whyrl.runs import heartbeat
 from whyrl.runs.folder import RunFolder, read_lines
 
 SCRATCH = "servers"  # a sampler's logs, and its weights in transit
@@ -44,6 +45,7 @@ MAY_CHANGE = {
     "parallel.timeout",
     "guard.mode",
     "guard.max_recoveries",
+    "guard.checkpoint_every",
 }
 DISK_FAULTS = (
     *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS),
@@ -55,7 +57,8 @@ def check_folder(folder: RunFolder, recipe: Recipe, resume: bool) -> None:
     """Reads only. `--resume` on a new folder starts the run, so that one command can be retried until it is done."""
     if folder.path.exists() and not folder.path.is_dir():
         raise InputError(f"{folder.path} is a file. Give --out a new folder.")
-    if all(entry.match(".*.tmp") or entry.name in ("lost+found", SCRATCH) for entry in folder.path.glob("*")):
+    leftovers = ("lost+found", SCRATCH, *heartbeat.FILES)
+    if all(entry.match(".*.tmp") or entry.name in leftovers for entry in folder.path.glob("*")):
         return
     if not folder.manifest.exists():
         raise InputError(f"{folder.path} is not empty, and is not a whyrl run. Give --out a new folder.")

@@ -1,6 +1,6 @@
 """Step 0: the warm start, the gates for a sampler and a verifier, and the evaluation that RL is judged against."""
 
-from time import perf_counter
+from time import perf_counter, time
 
 from whyrl.recipe.schema import Algorithm, Recipe, Train
 from whyrl.runs.folder import append_line
@@ -28,7 +28,8 @@ def warm_start(job: Job, sft: Recipe) -> None:
         with job.interrupts.allowed():
             examples = collect(job.setup, sft, job.sampler, (step - 1) * sft.rollout.prompts)
         metrics = job.learner.together(learn, examples, sft, step)
-        append_line(job.folder.warm_start, {"step": step} | metrics | {"time/step": perf_counter() - started})
+        timings = {"time/step": perf_counter() - started, "time/clock": round(time(), 3)}
+        append_line(job.folder.warm_start, {"step": step} | metrics | timings)
         job.progress.warm_start(step, sft.train.steps, metrics["loss"])
     job.learner.reset_optimizer()  # SFT's momentum has no business in RL
     job.sampler.sync(0)

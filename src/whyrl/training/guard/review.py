@@ -11,9 +11,11 @@ from whyrl.doctor.diagnosis import Diagnosis, Finding
 from whyrl.doctor.stopping import is_review_due, reason_to_stop
 from whyrl.report.alerts import Alerts
 from whyrl.runs import Run
+from whyrl.runs.checksums import find_damage
 from whyrl.runs.folder import read_lines
 from whyrl.runs.interventions import Intervention, read_interventions, write_interventions
 from whyrl.training.guard.remedies import Remedy, choose_remedy
+from whyrl.training.guard.retention import is_guard_checkpoint, is_guarded, last_good_weights, worth_keeping
 from whyrl.training.guard.rollback import roll_back, set_aside
 from whyrl.training.job import Job
 
@@ -26,11 +28,12 @@ class Guard:
     def review(self) -> bool:
         """Whether the run may go on, perhaps from an earlier step. Old checkpoints are cleared only after this."""
         job, recipe = self.job, self.job.setup.recipe
-        if recipe.guard.mode == "off" or recipe.algorithm.name == "sft":
+        if not is_guarded(recipe):
             job.protected = set()
             job.prune()
             return True
-        if not (is_review_due(job.step) or job.is_scheduled(job.step) or job.step == recipe.train.steps):
+        is_saved = job.is_scheduled(job.step) or is_guard_checkpoint(recipe, job.step)
+        if not (is_review_due(job.step) or is_saved or job.step == recipe.train.steps):
             return True
         diagnosis = self.diagnose()
         job.protected = self.worth_protecting(diagnosis)
@@ -40,19 +43,23 @@ class Guard:
         job.prune()
         return True
 
-    def diagnose(self) -> Diagnosis:
+    def logged_run(self) -> Run:
         setup, rows = self.job.setup, read_lines(self.job.folder.metrics)
         run = Run.of_rows(self.job.folder.path.name, "whyrl", rows)
-        run.signals.pop("time/step", None)
+        for timing in ("time/step", "time/clock"):
+            run.signals.pop(timing, None)
         sizes = {f"eval/{name}": len(problems) for name, problems in setup.eval_sets.items()}
-        diagnosis = examine(replace(run, settings=setup.recipe.flat(), eval_items=sizes))
+        return replace(run, settings=setup.recipe.flat(), eval_items=sizes)
+
+    def diagnose(self) -> Diagnosis:
+        diagnosis = examine(run := self.logged_run())
         for alert in self.alerts.new(run, diagnosis):
             self.job.progress.finding(alert.finding)
         return diagnosis
 
     def intervene(self, diagnosis: Diagnosis, finding: Finding) -> bool:
         job, recipe = self.job, self.job.setup.recipe
-        history, good = read_interventions(job.folder), self.checkpoint_until(diagnosis.last_good_step or 0)
+        history, good = read_interventions(job.folder), self.last_good_checkpoint(diagnosis)
         remedy = choose_remedy(diagnosis, recipe, [past.cause for past in history], job.setup.longest_reply)
         if refusal := self.refusal(len(history), good):
             remedy = Remedy(remedy.cause, {}, refusal)
@@ -83,19 +90,16 @@ class Guard:
         return ""
 
     def worth_protecting(self, diagnosis: Diagnosis) -> set[int | None]:
-        """The last checkpoint before each sign of trouble, since a warning today may be tomorrow's collapse."""
-        recipe = self.job.setup.recipe
-        onsets = [f.onset_step for f in diagnosis.findings if f.severity != "info" and f.onset_step is not None]
-        before_trouble = min(onsets, default=0) - 1, diagnosis.last_good_step or -1
-        protected = set(map(self.checkpoint_until, before_trouble))
+        recipe, planned = self.job.setup.recipe, self.planned_checkpoints()
+        protected = worth_keeping(self.logged_run(), diagnosis, planned)
         if recipe.guard.mode == "recover":
-            protected |= {0, *self.scheduled_checkpoints()[-recipe.train.keep_checkpoints :]}
+            protected |= {0, *self.job.folder.checkpoints_marked("scheduled")[-recipe.train.keep_checkpoints :]}
         return protected
 
-    def checkpoint_until(self, step: int) -> int | None:
-        return max((saved for saved in self.scheduled_checkpoints() if saved <= step), default=None)
+    def last_good_checkpoint(self, diagnosis: Diagnosis) -> int | None:
+        good = [step for step in self.planned_checkpoints() if step <= (last_good_weights(diagnosis) or 0)]
+        return next((step for step in reversed(good) if not find_damage(self.job.folder.checkpoint(step))), None)
 
-    def scheduled_checkpoints(self) -> list[int]:
-        """Not those that a Ctrl-C left: an unbroken run would not have them to go back to."""
-        folder = self.job.folder
-        return [step for step in folder.steps("checkpoints") if folder.progress(step)["scheduled"]]
+    def planned_checkpoints(self) -> list[int]:
+        """Those that a Ctrl-C left do not count: an unbroken run would not have them to go back to."""
+        return self.job.folder.checkpoints_marked("scheduled", "guard")

@@ -7,6 +7,8 @@ from whyrl.files.atomic import atomic_folder, remove_folder
 from whyrl.recipe.load import dump_recipe, with_changes
 from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.runs.interventions import changed_settings, read_interventions, write_interventions
+from whyrl.runs.result import read_result
+from whyrl.training.finish import retire_export
 from whyrl.training.job import Job
 
 
@@ -14,12 +16,12 @@ def roll_back(job: Job) -> None:
     folder = job.folder
     *history, rollback = read_interventions(folder)
     assert rollback.back_to is not None
+    if (result := read_result(folder)) and result.step > rollback.back_to:
+        retire_export(folder)
     for step in folder.steps("checkpoints"):
         if step > rollback.back_to:
             remove_folder(folder.checkpoint(step))
     folder.rewind(rollback.back_to)
-    remove_folder(folder.evals("after"))
-    remove_folder(folder.model)
 
     job.setup.recipe = with_changes(job.setup.recipe, rollback.after)
     if rollback.after.keys() & {"rollout.max_tokens", "rollout.max_turns"}:

@@ -86,7 +86,7 @@ def disk(recipe: Recipe, size: Size, out: Path) -> Iterator[Finding]:
     checkpoint = size.trained * (16 if recipe.algorithm.kl_coef else 12)
     best = bool(recipe.eval.every)
     saves = -(-recipe.train.steps // recipe.train.checkpoint_every) + bool(recipe.warm_start.data) + 2 * best
-    kept = recipe.train.keep_checkpoints + best
+    kept = recipe.train.keep_checkpoints + best  # the guard saves its own only while there is room for them
     # An old checkpoint goes only once the new one is written; the export comes after that.
     needed = max(min(saves, kept + 1) * checkpoint, min(saves, kept) * checkpoint + 4 * size.total)
     written = sum(file.stat().st_size for part in ("checkpoints", "model") for file in out.glob(f"{part}/**/*.*"))

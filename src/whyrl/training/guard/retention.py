@@ -1,0 +1,85 @@
+"""When the guard saves a checkpoint of its own, and which checkpoints hold weights from before any trouble."""
+
+from collections.abc import Iterable, Sequence
+
+from whyrl.doctor.chart import FEWEST_POINTS, Chart
+from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.recipe.schema import Recipe
+from whyrl.runs import Run
+from whyrl.stats.series import Change, Series
+
+# A drop of this many standard errors is too weak to report, but enough to keep one checkpoint for.
+SUSPECT_Z = 2.0
+SEEN_IN_ROLLOUTS = ("reward-collapse", "reward-hacking", "no-reward-variance")
+
+
+def is_guarded(recipe: Recipe) -> bool:
+    return recipe.guard.mode != "off" and recipe.algorithm.name != "sft"
+
+
+def is_guard_checkpoint(recipe: Recipe, step: int) -> bool:
+    """The interval doubles whenever the run is ten intervals long, until the recipe's own checkpoints will do."""
+    interval = recipe.guard.checkpoint_every
+    if not (is_guarded(recipe) and interval and step):
+        return False
+    while step > 10 * interval:
+        interval *= 2
+    return step % interval == 0 and recipe.train.checkpoint_every > 2 * interval
+
+
+def latest(steps: Iterable[int], until: int | None) -> int | None:
+    return None if until is None else max((step for step in steps if step <= until), default=None)
+
+
+def last_good_weights(diagnosis: Diagnosis) -> int | None:
+    """Return the last step after which the weights of a broken run were still good.
+
+    A step's rollouts are sampled before its update, so a drop in reward at step n was caused by update n - 1.
+    """
+    if diagnosis.last_good_step is None:
+        return None
+    onsets = [
+        finding.onset_step
+        for finding in diagnosis.findings
+        if finding.severity == "critical" and finding.id in SEEN_IN_ROLLOUTS and finding.onset_step is not None
+        if finding.signals and not finding.signals[0].startswith("eval/")
+    ]
+    return max(0, min([diagnosis.last_good_step, *(onset - 2 for onset in onsets)]))
+
+
+def training_score(run: Run) -> Series:
+    """Return the curve that shows how good the policy is, with higher being better."""
+    chart = Chart(run)
+    if chart.target == "teacher_kl":
+        return Series(chart["teacher_kl"].steps, -chart["teacher_kl"].values)
+    return chart[chart.correctness or chart.target]
+
+
+def suspected_drop(run: Run) -> Change | None:
+    """Return the clearest drop in the training score, even if only one step shows it."""
+    score = training_score(run)
+    if len(score) < FEWEST_POINTS:
+        return None
+    drop = Series(score.steps, score.values, known_noise=score.noise).fall(points=1)
+    return drop if drop and drop.z >= SUSPECT_Z else None
+
+
+def before_drop(run: Run, checkpoints: Sequence[int]) -> int | None:
+    """Return the checkpoint to keep in case a suspected drop is real: the last before it, or else the first after.
+
+    The doctor needs several steps to be sure of a collapse, by which time this checkpoint would have been pruned.
+    """
+    trained = [step for step in checkpoints if step > 0]
+    if not trained or not (drop := suspected_drop(run)):
+        return None
+    return latest(trained, drop.onset - 2) or min(trained)
+
+
+def worth_keeping(run: Run, diagnosis: Diagnosis, checkpoints: Sequence[int]) -> set[int | None]:
+    """Return the last checkpoint before the first warning, before a break, and before a suspected drop."""
+    onsets = [f.onset_step for f in diagnosis.findings if f.severity != "info" and f.onset_step is not None]
+    return {
+        latest(checkpoints, min(onsets, default=0) - 1),
+        latest(checkpoints, last_good_weights(diagnosis)),
+        before_drop(run, checkpoints),
+    }

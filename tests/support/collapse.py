@@ -1,0 +1,35 @@
+"""A tiny run that learns, and a fault that makes it collapse on cue."""
+
+import json
+
+import tiny
+
+RATE = 3e-3
+A_SHORT_NUMBER = """
+def digits(completions, **kwargs):
+    return [sum(map(str.isdigit, text[:4])) / 8 + (len(text) < 10) / 2 for text in completions]
+"""
+
+
+def write_recipe(folder, model, **changes):
+    settings = {"train__steps": 34, "train__lr": RATE, "rollout__group_size": 8, "rollout__max_tokens": 16}
+    path = tiny.write_recipe(folder, model, **settings | changes)
+    (folder / "reward.py").write_text(A_SHORT_NUMBER)
+    rows = [{"prompt": f"{a}+{b}=?"} for a in range(8, 18) for b in (5, 6)]
+    (folder / "heldout.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def wreck(job, at=17):
+    """From update `at` on, while the rate is RATE, the gradient is reversed and the output layer spoilt."""
+    step = job.learner.step
+
+    def faulty(lr):
+        if job.step + 1 >= at and lr == RATE:
+            for master in job.learner.masters.values():
+                master.grad = None if master.grad is None else -master.grad
+            job.learner.masters["lm_head.weight"][:14] = 0
+            job.learner.masters["lm_head.weight"][14:] *= 3
+        return step(lr)
+
+    job.learner.step = faulty
