@@ -22,7 +22,7 @@ from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.stats.intervals import t_quantile, variance_of_mean
 from whyrl.stats.paired import compare
-from whyrl.training.evaluation.evaluate import stored_scores
+from whyrl.training.evaluation.evaluate import read_evaluation
 from whyrl.training.launch import train
 
 GRPO = ["algorithm.name=grpo", "algorithm.updates=4"]  # as many as GSPO's preset takes
@@ -47,7 +47,7 @@ def measure(arm: str, rate: float, seed: int, out: Path) -> Result:
         with tempfile.TemporaryDirectory(dir=out) as scratch:
             train(recipe, Path(scratch), quiet=True)
             folder = RunFolder(Path(scratch))
-            scores = {stage: stored_scores(folder.evals(stage), "heldout") for stage in ("before", "after")}
+            scores = {stage: read_evaluation(folder, stage, "heldout").scores for stage in ("before", "after")}
             write_atomically(path, json.dumps(scores | {"metrics": read_lines(folder.metrics)[1:]}))
     return json.loads(path.read_text())
 

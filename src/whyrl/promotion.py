@@ -12,14 +12,19 @@ from pydantic import ValidationError
 
 from whyrl.doctor import examine
 from whyrl.errors import InputError
+from whyrl.gains import compare_models
 from whyrl.readers import read
 from whyrl.recipe.schema import Promote
 from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.runs.interventions import changed_settings, read_interventions
-from whyrl.runs.scores import Choice, changed_keys, read_scores
-from whyrl.stats.paired import Comparison, compare, looks
+from whyrl.runs.measurement import Measurement, changed_keys
+from whyrl.runs.preflight import confounds, read_preflight
+from whyrl.runs.result import read_result
+from whyrl.runs.scores import Choice, read_scores
+from whyrl.stats.paired import Comparison, looks
 
 LAST_STEPS = 10  # at least; a tenth of a longer run
+DISPROVED_BY_FINISHING = ("disk-full", "out-of-memory")
 
 # "off": the recipe skips the gate, or gives it nothing to judge. "unmeasured": it applies, and its data is missing.
 Status = Literal["passed", "failed", "unmeasured", "off"]
@@ -57,7 +62,10 @@ class Candidate:
         return [row for row in read_lines(self.folder.metrics) if row.get("step")]
 
     def lately(self, signal: str) -> list[float]:
-        rows = self.metrics[-max(LAST_STEPS, len(self.metrics) // 10) :]
+        """Return the values of the last steps that the exported model was trained for."""
+        result = read_result(self.folder)
+        rows = [row for row in self.metrics if not result or row["step"] <= result.model_step]
+        rows = rows[-max(LAST_STEPS, len(rows) // 10) :]
         values = [float(row[signal]) for row in rows if signal in row]
         if not values or any(map(math.isnan, values)):
             raise Unmeasured(f"The last steps of metrics.jsonl have no usable `{signal}`.")
@@ -70,15 +78,19 @@ class Candidate:
             raise Unmeasured(f"{path} is missing.")
         return path
 
+    def measurement(self, when: str, name: str) -> Measurement:
+        return read_scores(self.file(when, name), Choice(), [])[0]
+
     def change(self, name: str) -> Comparison:
         """The sets share the 5% of false verdicts, as in the summary that `train` prints."""
-        before, after = (read_scores(self.file(when, name), Choice(), [])[0] for when in ("before", "after"))
+        before, after = self.measurement("before", name), self.measurement("after", name)
         if changed := changed_keys(before.method, after.method):
             raise Unmeasured(
                 f"`{name}` was measured with another {' and '.join(changed)} after training than before. "
                 "Measure both models alike with `whyrl eval --recipe RUN`, and use `whyrl compare`."
             )
-        return compare([before.scores], [after.scores], comparisons=looks(len(self.sets)))
+        after.confounds, result = confounds(self.folder, name), read_result(self.folder)
+        return compare_models(before, after, looks(len(self.sets)) * (result.candidates if result else 1))
 
     def share(self, holds: Callable[[dict[str, Any]], bool]) -> float:
         """Of the target set's final samples."""
@@ -127,21 +139,36 @@ def rule(passes: bool, evidence: str, value: float | None = None, limit: float |
 
 def finished(run: Candidate) -> Ruling:
     step = run.metrics[-1]["step"] if run.metrics else 0
-    if run.folder.model.is_dir():
-        return rule(True, f"It ended at step {step}, and exported its model.")
     if stops := [each for each in read_interventions(run.folder) if each.action == "stop"]:
         return rule(False, f"The guard stopped it at step {stops[-1].step} for {stops[-1].symptom}. See postmortem.md.")
-    return rule(False, f"It has reached step {step}, and has no model/ yet. Let it finish, or go on with --resume.")
+    result = read_result(run.folder)
+    if not run.folder.model.is_dir() or (result and result.step != step):
+        return rule(False, f"It has reached step {step}, and has not finished. Let it finish, or go on with --resume.")
+    if result and result.model_step != step:
+        return rule(True, f"It ended at step {step}, and exported step {result.model_step}. {result.reason}")
+    return rule(True, f"It ended at step {step}, and exported its model.")
+
+
+def preflight(run: Candidate) -> Ruling:
+    if not run.folder.preflight.exists():
+        return Ruling("off", "The run has no record of its start-up checks.")
+    findings = [each for each in read_preflight(run.folder) if each.id not in DISPROVED_BY_FINISHING]
+    critical = [f"{each.id}: {each.evidence}" for each in findings if each.severity == "critical"]
+    return rule(not critical, " ".join(critical) or "The checks before step 1 found nothing critical.")
 
 
 def items(run: Candidate) -> Ruling:
-    count, least = run.change(run.target).n, run.limits.min_items
+    run.change(run.target)
+    before, after = (run.measurement(when, run.target).scores for when in ("before", "after"))
+    count = sum(set(before[item]) != {None} != set(after[item]) for item in before)
+    least = run.limits.min_items
     return rule(count >= least, f"`{run.target}` has {count:,} scored items; it needs {least:,}.", count, least)
 
 
 def gain(run: Candidate) -> Ruling:
     change, least = run.change(run.target), run.limits.min_gain
     evidence = f"{moved(run.target, change)}; it needs an interval above 0" + (f", and {least:+g}." if least else ".")
+    evidence = " ".join([evidence, *change.confounds])
     return rule(change.verdict == "better" and change.delta >= least, evidence, change.delta, least)
 
 
@@ -198,6 +225,7 @@ def moved(name: str, change: Comparison) -> str:
 
 
 GATES: dict[str, Callable[[Candidate], Ruling]] = {
+    "preflight": preflight,
     "items": items,
     "gain": gain,
     "regression": regression,

@@ -39,19 +39,19 @@ def compare(
       whyrl compare base.jsonl tuned.jsonl
       whyrl compare 'runs/grpo-*' 'runs/dapo-*'
     """
+    from whyrl.gains import compare_arms
     from whyrl.runs.arms import checkpoints_beside, find_files, read_arms
     from whyrl.runs.pairing import pair
     from whyrl.runs.scores import Choice
-    from whyrl.stats.paired import compare_sets
 
     files_a, files_b = (find_files(a, "before"), find_files(a)) if b is None else (find_files(a), find_files(b))
     notes: list[str] = []
     arms = read_arms(files_a, files_b, Choice(id_column, score_column, lm_filter), files, notes)
-    scores = pair(*arms, notes, intersect=intersect, allow=allow or [])
+    paired = pair(*arms, notes, intersect=intersect, allow=allow or [])
     checkpoints = checkpoints_beside(files_b)
     if comparisons is None and checkpoints > 1:
         notes.append(f"Corrected for picking B from {checkpoints} checkpoints; --comparisons changes that.")
-    overall, sets = compare_sets(*scores, comparisons=comparisons or checkpoints)
+    overall, sets = compare_arms(*paired, comparisons or checkpoints)
     if fixed := [label for label, seeds in zip("AB", overall.seeds, strict=True) if seeds == 1]:
         notes.append(f"One seed in {' and '.join(fixed)}: another training run may well score otherwise.")
     notes = list(dict.fromkeys(notes))
@@ -80,14 +80,18 @@ def _show(overall: "Comparison", sets: dict[str, "Comparison"], notes: list[str]
     if overall.seeds != (1, 1):
         out.print(f"Seeds: {overall.seeds[0]} in A, {overall.seeds[1]} in B.")
     for name, result in rows:
-        if result.verdict == "unresolved":
-            out.print(printable(f"{name}: " if len(rows) > 1 else "") + _advice(result))
+        if result.verdict == "unresolved" and not (len(rows) > 1 and result is overall and result.confounds):
+            out.print(printable((f"{name}: " if len(rows) > 1 else "") + _advice(result)))
     for note in notes:
         out.print(printable(note), style="dim")
 
 
 def _advice(result: "Comparison") -> str:
-    if (plan := result.to_settle) is None:
+    if result.confounds:
+        return "No verdict can be given. " + " ".join(result.confounds)
+    if (plan := result.to_settle) is None and any(result.unscored):
+        return "The scored samples show no gap. Make the grader score the others."
+    if plan is None:
         return "Any gap is under 1% of the scale: more items or seeds would find nothing worth having."
     seeds = f" and {plan.seeds} seeds per arm" if plan.seeds > 1 else ""
     return f"If the true gap is {plan.delta:.3f}, about {plan.items:,} items{seeds} would settle it."

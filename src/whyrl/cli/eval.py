@@ -72,6 +72,8 @@ def evaluate(
         "seed": seed,
     }
     changes = dict(map(parse_override, overrides or ())) | {k: v for k, v in flags.items() if v is not None}
+    if grader:
+        changes["eval.grader"] = grader
     run = run_of(model)
     origin = None if recipe == "none" else recipe or (str(run) if run else None)
     settings = eval_recipe(model, data, recipe_in_force(origin) if origin else None, changes)
@@ -86,7 +88,7 @@ def evaluate(
     if origin and not recipe:
         tell(f"To compare another model with this one, evaluate it with --recipe {shlex.quote(origin)}")
     with redirect_stdout(sys.stderr):  # a reward function may print
-        result = benchmark(settings, out)
+        result = benchmark(settings, out, _confounds(run, settings))
     if predictions:
         from whyrl.envs.swe.predictions import write_predictions
 
@@ -108,6 +110,23 @@ def recipe_in_force(origin: str) -> "Recipe":
         folder.read_manifest()  # which refuses a newer format
     changed = changed_settings(read_interventions(folder))
     return load_recipe(origin, [f"{key}={value}" for key, value in changed.items() if key in METHOD])
+
+
+def _confounds(run: Path | None, settings: "Recipe") -> list[str]:
+    """What voided the run's gain still does on the same data, or with the same grader."""
+    from whyrl.runs.folder import RunFolder
+    from whyrl.runs.preflight import read_preflight
+
+    if not run or not (findings := [each for each in read_preflight(RunFolder(run)) if each.invalid_sets]):
+        return []
+    trained, target = recipe_in_force(str(run)), settings.target_set
+    same_data = {name for name, data in trained.eval_sets.items() if data == settings.eval_sets[target]}
+    same_grader = {name for name in trained.eval_sets if trained.grader_of(name) == settings.grader_of(target)}
+    return [
+        f"{each.id}: {each.evidence}"
+        for each in findings
+        if (same_data if each.id == "eval-overlap" else same_grader).intersection(each.invalid_sets)
+    ]
 
 
 def _refuse_to_harm(run: Path | None, model: Path, out: Path) -> None:
@@ -149,10 +168,12 @@ def _show(result: "Result", out: Path) -> None:
     score = "accuracy" if result.pass_at_k else "mean score"
     rows = {
         score: f"{_interval(result.score)} on {result.score.n:,} items" if result.score.n else "none",
+        **({} if result.accuracy is None or result.pass_at_k else {"accuracy": f"{result.accuracy:.3f}"}),
         **{f"pass@{k}": _interval(estimate) for k, estimate in result.pass_at_k.items() if k > 1},
         "cut off": f"{result.truncated:.1%} of samples; the mean length is {result.response_length:.0f} tokens",
         **({} if result.no_answer is None else {"no answer": f"{result.no_answer:.1%}"}),
-        "unscored": f"{result.unscored:.1%}",
+        "unscored": f"{result.unscored:.1%}" + (", taken at the lowest score" if result.unscored else ""),
+        **({"no evidence": " ".join(result.confounds)} if result.confounds else {}),
         "samples": str(out),
     }
     console().print(Trimmed(hanging((Text(label, "dim"), line(text)) for label, text in rows.items())))

@@ -24,8 +24,10 @@ from whyrl.probes.weights import Weights, weights
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.local import LocalSampler
 from whyrl.rollout.seeds import derive_seed
+from whyrl.runs.measurement import Measurement
+from whyrl.stats.intervals import filled
 from whyrl.training.evaluation.drift import read, shift
-from whyrl.training.evaluation.evaluate import evaluate, scores_by_item
+from whyrl.training.evaluation.evaluate import evaluate
 from whyrl.training.evaluation.neutral import neutral_tokens
 from whyrl.training.sampling.collect import play
 from whyrl.training.setup import Setup, prepare
@@ -117,7 +119,8 @@ def sampler(setup: Setup, policy: Policy) -> LocalSampler:
 def sample(setup: Setup, policy: Policy, say: Callable[[str], None]) -> dict[str, list[float]]:
     say(f"Sampling {setup.recipe.eval.samples} completions of each of {len(problems(setup)):,} problems")
     setup.tell_rewards(0, 0)
-    return scores_by_item(evaluate(setup, sampler(setup, policy), problems(setup)))
+    measurement = Measurement.of_records(evaluate(setup, sampler(setup, policy), problems(setup)))
+    return {item: filled(scores, 0) for item, scores in measurement.scores.items()} if measurement.is_scored else {}
 
 
 def greedy_replies(setup: Setup, policy: Policy) -> Batch:

@@ -70,8 +70,10 @@ def eval_recipe(model: str, data: str | None, source: Recipe | None, changes: Ma
 def with_grader(taken: dict[str, Any], source: Recipe, eval_set: str, changes: Mapping[str, Any]) -> dict[str, Any]:
     """Score with the grader of `eval_set`, unless `changes` name another. An unused training reward is not loaded."""
     grader = source.grader_of(eval_set)
-    if grader == source.reward.correctness or "reward.correctness" in changes:
+    if "reward.correctness" in changes or source.is_self_graded(eval_set) or grader == "env":
         return taken
     if grader != "math":
         taken = {key: value for key, value in taken.items() if key not in ("task.extract", "reward.timeout")}
-    return taken | {"eval.grader" if source.reward.correctness == "env" else "reward.correctness": grader}
+    return (
+        taken | {"eval.grader": grader} | ({} if source.reward.correctness == "env" else {"reward.correctness": grader})
+    )

@@ -232,7 +232,7 @@ class Guard(Table):
     """Steps between the guard's own checkpoints at first. The interval doubles as the run grows. 0: none."""
 
 
-Gate = Literal["items", "gain", "regression", "variance", "kl", "format", "truncation", "doctor"]
+Gate = Literal["preflight", "items", "gain", "regression", "variance", "kl", "format", "truncation", "doctor"]
 
 
 class Promote(Table):
@@ -304,10 +304,15 @@ class Recipe(Table):
 
     def grader_of(self, eval_set: str) -> str:
         """Return the grader of an eval set, which is the training reward unless `eval.grader` names another."""
+        return self._named_grader(eval_set) or self.reward.correctness
+
+    def is_self_graded(self, eval_set: str) -> bool:
+        """Return whether the user's training reward scores the set, for want of an `eval.grader`."""
+        return ":" in self.reward.correctness and not self._named_grader(eval_set)
+
+    def _named_grader(self, eval_set: str) -> str:
         grader = self.eval.grader
-        if isinstance(grader, dict):
-            grader = grader.get(eval_set, grader.get("default", ""))
-        return grader or self.reward.correctness
+        return grader.get(eval_set, grader.get("default", "")) if isinstance(grader, dict) else grader
 
 
 DEFAULTS = Recipe(model=Model(name="?"), task=Task(train="?")).flat()

@@ -2,12 +2,16 @@
 
 import glob
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 from whyrl.errors import InputError
 from whyrl.runs.folder import RunFolder
-from whyrl.runs.scores import Choice, Measurement, read_scores
+from whyrl.runs.measurement import Measurement
+from whyrl.runs.preflight import confounds, read_preflight
+from whyrl.runs.result import read_result
+from whyrl.runs.scores import Choice, read_scores
 
 Arm = dict[str, list[Measurement]]  # set name -> a measurement a seed
 FilesAre = Literal["auto", "seeds", "sets"]
@@ -70,6 +74,8 @@ def _score_files(folder: Path) -> list[Path]:
 def checkpoints_beside(files: list[Path]) -> int:
     """If these are one checkpoint's scores, how many evaluations of its run it could have been picked from."""
     folder = files[0].resolve().parent
+    if folder.name == "after" and (run := _run_of(files[0])) and (result := read_result(run)):
+        return result.candidates
     if folder.parent.name != "evals" or not CHECKPOINT.fullmatch(folder.name):
         return 1
     return sum(bool(CHECKPOINT.fullmatch(other.name)) for other in folder.parent.iterdir())
@@ -95,8 +101,27 @@ def _by_name(files: list[Path], choice: Choice, files_are: FilesAre, notes: list
             name = task[1]
         elif files_are != "sets" and not _names_its_set(path):
             name = SEED_IN_NAME.sub("", name).strip("-_.") or "scores"
-        arm.setdefault(name, []).extend(read_scores(path, choice, notes))
+        measurements = read_scores(path, choice, notes)
+        if (run := _run_of(path)) and path.resolve().parent.name != "before":
+            notes.extend(_notes_on(run, path))
+            for measurement in measurements:
+                measurement.confounds = confounds(run, path.stem)
+        arm.setdefault(name, []).extend(measurements)
     return arm
+
+
+def _run_of(file: Path) -> RunFolder | None:
+    evals = file.resolve().parent.parent
+    return RunFolder(evals.parent) if evals.name == "evals" else None
+
+
+def _notes_on(run: RunFolder, file: Path) -> Iterator[str]:
+    result = read_result(run)
+    if file.resolve().parent.name == "after" and result and result.model_step != result.step:
+        yield f"{run.path.name}: the scores are those of step {result.model_step} of {result.step}. {result.reason}"
+    for finding in read_preflight(run):
+        if finding.severity == "critical" and not finding.invalid_sets:
+            yield f"{run.path.name} began with the critical finding {finding.id}. {finding.evidence}"
 
 
 def _refuse_checkpoints_as_seeds(files: list[Path], files_are: FilesAre) -> None:

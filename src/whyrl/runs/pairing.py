@@ -9,9 +9,7 @@ from typing import Any
 
 from whyrl.errors import InputError
 from whyrl.runs.arms import Arm
-from whyrl.runs.scores import Measurement, changed_keys
-
-PairedArm = dict[str, list[dict[str, list[float]]]]  # set name -> for each seed, item id -> scores
+from whyrl.runs.measurement import Measurement, changed_keys
 
 INTERSECT = "or pass --intersect to compare only what both have"
 REWRITTEN = (
@@ -20,7 +18,7 @@ REWRITTEN = (
 )
 
 
-def pair(a: Arm, b: Arm, notes: list[str], *, intersect: bool, allow: Collection[str]) -> tuple[PairedArm, PairedArm]:
+def pair(a: Arm, b: Arm, notes: list[str], *, intersect: bool, allow: Collection[str]) -> tuple[Arm, Arm]:
     """The scores of both arms on the same sets and items. Whatever is left out or overlooked is added to `notes`."""
     paired_a, paired_b = {}, {}
     for name in _shared_sets(a, b, intersect, notes):
@@ -30,8 +28,11 @@ def pair(a: Arm, b: Arm, notes: list[str], *, intersect: bool, allow: Collection
             _check_alike(first, other, {*allow, "data_hash"} if intersect else set(allow), notes)
         items = _shared_items(measurements, intersect, notes)
         _check_scale(measurements, notes)
-        _note_unscored(name, measurements, items, notes)
-        seeds = [{item: seed.scores[item] for item in items} for seed in measurements]
+        problems = min(
+            (seed.problems for seed in measurements), key=lambda found: (not found, len(set(found.values())))
+        )
+        seeds = [replace(seed.only(items), problems=problems) for seed in measurements]
+        _note_samples(name, seeds, notes)
         paired_a[name], paired_b[name] = seeds[: len(a[name])], seeds[len(a[name]) :]
     return paired_a, paired_b
 
@@ -52,9 +53,10 @@ def _shared_sets(a: Arm, b: Arm, intersect: bool, notes: list[str]) -> list[str]
 def _spelt_alike(measurements: list[Measurement], notes: list[str]) -> list[Measurement]:
     """A spreadsheet saves 007 as 7. Ids are matched loosely only where that pairs more, and merges none in a file."""
     loose = [
-        replace(each, scores=_by_loose_id(each.scores), content=_by_loose_id(each.content)) for each in measurements
+        replace(m, samples=_by_loose_id(m.samples), content=_by_loose_id(m.content), problems=_by_loose_id(m.problems))
+        for m in measurements
     ]
-    merges = any(len(new.scores) < len(old.scores) for new, old in zip(loose, measurements, strict=True))
+    merges = any(len(new.samples) < len(old.samples) for new, old in zip(loose, measurements, strict=True))
     if merges or len(_common(loose)) == len(_common(measurements)):
         return measurements
     notes.append("Paired ids that differ only in leading zeros or letter case.")
@@ -66,7 +68,7 @@ def _by_loose_id(items: dict[str, Any]) -> dict[str, Any]:
 
 
 def _common(measurements: list[Measurement]) -> set[str]:
-    return set.intersection(*(set(measurement.scores) for measurement in measurements))
+    return set.intersection(*(set(measurement.samples) for measurement in measurements))
 
 
 def _check_alike(first: Measurement, other: Measurement, allowed: set[str], notes: list[str]) -> None:
@@ -103,18 +105,18 @@ def _where_they_part(one: str, other: str) -> str:
 
 
 def _shared_items(measurements: list[Measurement], intersect: bool, notes: list[str]) -> set[str]:
-    shared, everything = _common(measurements), {item for each in measurements for item in each.scores}
+    shared, everything = _common(measurements), {item for each in measurements for item in each.samples}
     if shared == everything:
         return shared
     gaps = "; ".join(
         f"{measurement.source} lacks {len(missing)} of {len(everything)} items ({_some(missing)})"
         for measurement in measurements
-        if (missing := everything - measurement.scores.keys())
+        if (missing := everything - measurement.samples.keys())
     )
     if not shared:
         raise InputError(f"No item is in every file: {gaps}. Score the same items. {REWRITTEN}")
     if not intersect:
-        none_is_whole = all(len(each.scores) < len(everything) for each in measurements)
+        none_is_whole = all(len(each.samples) < len(everything) for each in measurements)
         raise InputError(
             f"The arms hold different items: {gaps}. Score those too, {INTERSECT}." + f" {REWRITTEN}" * none_is_whole
         )
@@ -123,10 +125,10 @@ def _shared_items(measurements: list[Measurement], intersect: bool, notes: list[
 
 
 def _check_scale(measurements: list[Measurement], notes: list[str]) -> None:
-    tops = {m.source: max((max(samples) for samples in m.scores.values() if samples), default=0) for m in measurements}
+    tops = {m.source: max(score or 0 for samples in m.scores.values() for score in samples) for m in measurements}
     fractions = [source for source, top in tops.items() if 0 < top <= 1]
     highest = max(tops, key=tops.__getitem__)
-    if fractions and tops[highest] > 10:
+    if fractions and tops[highest] > 10 and any(m.tool != "whyrl" for m in measurements):
         raise InputError(
             f"Scores reach {tops[highest]:g} in {highest}, but not over 1 in {fractions[0]}. "
             "Put both on one scale; percentages need a % in the cells or the header."
@@ -135,10 +137,14 @@ def _check_scale(measurements: list[Measurement], notes: list[str]) -> None:
         notes.append(f"Scores reach {tops[highest]:g}, so figures are in the files' own unit.")
 
 
-def _note_unscored(name: str, measurements: list[Measurement], items: set[str], notes: list[str]) -> None:
-    notes.extend(f"{m.source}: left out {m.unscored} unscored samples." for m in measurements if m.unscored)
-    if lost := {item for item in items for m in measurements if not m.scores[item]}:
-        notes.append(f"Left out {len(lost)} items of {name} that some file has no score for ({_some(lost)}).")
+def _note_samples(name: str, measurements: list[Measurement], notes: list[str]) -> None:
+    notes.extend(
+        f"{m.source}: {m.unscored:,} unscored samples count as the lowest score, and the interval allows for them."
+        for m in measurements
+        if m.unscored
+    )
+    if (items := len(measurements[0].by_item)) < (ids := len(measurements[0].samples)):
+        notes.append(f"The {ids:,} ids of {name} hold {items:,} different problems, and each problem is one item.")
 
 
 def _some(names: Collection[str]) -> str:

@@ -26,3 +26,8 @@ def read_preflight(folder: RunFolder) -> list[PreflightFinding]:
     if not folder.preflight.exists():
         return []
     return validate(folder.preflight, read_document(folder.preflight).get("findings"), list[PreflightFinding])
+
+
+def confounds(folder: RunFolder, eval_set: str) -> list[str]:
+    """Return a sentence for each finding that voids a gain on `eval_set`."""
+    return [f"{each.id}: {each.evidence}" for each in read_preflight(folder) if eval_set in each.invalid_sets]

@@ -3,13 +3,14 @@
 import math
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.numbers import MISSING
 from whyrl.files.tables import Row, find_column, read_rows, to_number
+from whyrl.runs.measurement import Measurement, Sample, changed_keys
 
 PROMPT_COLUMNS = ("prompt", "question", "problem")
 ID_COLUMNS = (
@@ -44,18 +45,6 @@ class Choice:
     filter: str = ""  # lm-evaluation-harness scores every item once for each of a task's filters
 
 
-@dataclass
-class Measurement:
-    """One model's scores on one set."""
-
-    source: str
-    scores: dict[str, list[float]] = field(default_factory=dict)  # an unscored sample is left out of its list
-    content: dict[str, dict[str, str]] = field(default_factory=dict)  # item id -> its prompt, or hashes of it
-    method: dict[str, Any] = field(default_factory=dict)
-    tool: str = ""  # that wrote it, if known. Between files of one tool, a setting that only one has is a difference
-    unscored: int = 0
-
-
 def read_scores(path: Path, choice: Choice, notes: list[str]) -> list[Measurement]:
     """One measurement, or one a seed if a `seed` column repeats the items. Choices made are added to `notes`."""
     rows = _unfold(read_rows(path))
@@ -74,7 +63,21 @@ def read_scores(path: Path, choice: Choice, notes: list[str]) -> list[Measuremen
     if not choice.id_column and not _tool(rows[0]):
         _refuse_row_numbers(path, rows, names, id_key)
     seeds = _split_by_seed(path, rows, id_key, find_column(names, SEED_COLUMNS))
-    return [_measure(source, part, names, id_key, score_key) for source, part in seeds.items()]
+    measurements = [_measure(source, part, names, id_key, score_key) for source, part in seeds.items()]
+    for measurement in measurements:
+        if choice.id_column:
+            measurement.problems = {}
+        elif measurement.tool != "whyrl":
+            measurement.problems = _problems(measurement)
+    return measurements
+
+
+def _problems(measurement: Measurement) -> dict[str, str]:
+    """One prompt for every item is an instruction, and the problems are then somewhere else."""
+    keys = ("doc_hash",) if measurement.tool == "lm-eval" else PROMPT_COLUMNS
+    problems = {id: [content[key] for key in keys if key in content] for id, content in measurement.content.items()}
+    found = {id: str(problem) for id, problem in problems.items() if problem}
+    return found if len(set(found.values())) > 1 else {}
 
 
 def _unfold(rows: list[Row]) -> list[Row]:
@@ -179,17 +182,18 @@ def _measure(source: str, rows: list[Row], names: list[str], id_key: str, score_
             raise InputError(f"{place}: a second model starts here. Give each model its own file.")
         if tool != "lm-eval" and (changed := changed_keys(measurement.method, _method(row, method_keys))):
             raise InputError(f"{place}: `{changed[0]}` is not as in {rows[0].place}. Give each method its own file.")
-        samples = [_score(cell, score_key, place) for cell in _samples(row, score_key)]
-        measurement.scores.setdefault(item, []).extend(score for score in samples if score is not None)
-        measurement.unscored += samples.count(None)
-    if {score for samples in measurement.scores.values() for score in samples} in ({0, 100}, {100}):
-        measurement.scores = {item: [s / 100 for s in samples] for item, samples in measurement.scores.items()}
+        for score in [_score(cell, score_key, place) for cell in _samples(row, score_key)] or [None]:
+            if tool == "whyrl":
+                measurement.add_record(item, score, {"id": item, **row.values, "method": measurement.method})
+            else:
+                measurement.samples.setdefault(item, []).append(Sample(score))
+    levels = {sample.score for samples in measurement.samples.values() for sample in samples} - {None}
+    if tool != "whyrl" and levels in ({0, 100}, {100}):
+        measurement.samples = {
+            item: [Sample(sample.score and sample.score / 100) for sample in samples]
+            for item, samples in measurement.samples.items()
+        }
     return measurement
-
-
-def changed_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
-    """The settings in which two methods differ."""
-    return [key for key in one | other if one.get(key) != other.get(key)]
 
 
 def _columns(names: list[str], wanted: tuple[str, ...]) -> dict[str, str]:

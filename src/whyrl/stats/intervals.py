@@ -1,7 +1,7 @@
 """How far a mean score can be trusted. The item is the unit: its samples are one cluster, never independent."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -9,13 +9,15 @@ import numpy as np
 
 ALPHA = 0.05
 
+Samples = Sequence[float | None]  # the scores of one item; None is unscored
+
 
 @dataclass(frozen=True)
 class Estimate:
     mean: float
     low: float
     high: float
-    n: int  # items with a score
+    n: int  # items
 
 
 def z_quantile(alpha: float = ALPHA) -> float:
@@ -40,14 +42,33 @@ def wilson(successes: float, n: float) -> tuple[float, float]:
     return (centre - half_width if successes > 0 else 0.0), (centre + half_width if successes < n else 1.0)
 
 
-def mean_interval(clusters: Sequence[Sequence[float]]) -> Estimate:
-    """The mean over items of each item's mean, with a 95% interval. Items without samples are left out."""
+def score_range(clusters: Iterable[Samples]) -> tuple[float, float]:
+    """Return the lowest and the highest score that a sample can be taken to have. The range covers at least 0 to 1."""
+    scores = {0.0, 1.0, *(score for cluster in clusters for score in cluster if score is not None)}
+    return min(scores), max(scores)
+
+
+def filled(samples: Samples, value: float) -> list[float]:
+    return [value if score is None else score for score in samples]
+
+
+def mean_interval(clusters: Sequence[Samples]) -> Estimate:
+    """Return the mean over items of each item's mean, with a 95% interval. Items without samples are left out.
+
+    An unscored sample counts as the lowest score in the mean, and the interval allows for its having had the highest.
+    """
+    if all(score is None for cluster in clusters for score in cluster):
+        return Estimate(math.nan, math.nan, math.nan, 0)
+    scale = score_range(clusters)
+    worst, best = (_scored_interval([filled(cluster, end) for cluster in clusters], scale == (0, 1)) for end in scale)
+    return Estimate(worst.mean, worst.low, max(worst.high, best.high), worst.n)
+
+
+def _scored_interval(clusters: Sequence[Sequence[float]], is_proportion: bool) -> Estimate:
     means = np.array([math.fsum(cluster) / len(cluster) for cluster in clusters if len(cluster)])
     n = len(means)
-    if n == 0:
-        return Estimate(math.nan, math.nan, math.nan, 0)
     mean = float(means.mean())
-    if means.min() >= 0 and means.max() <= 1:
+    if is_proportion:
         return Estimate(mean, *_proportion_interval(mean, _effective_size(means)), n)
     half_width = t_quantile(n - 1) * math.sqrt(variance_of_mean(means)) if n > 1 else math.inf
     return Estimate(mean, mean - half_width, mean + half_width, n)

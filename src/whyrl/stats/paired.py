@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
 from whyrl.errors import InputError
 from whyrl.stats.budget import Z_POWER
-from whyrl.stats.intervals import ALPHA, t_quantile, variance_of_mean, z_quantile
+from whyrl.stats.intervals import ALPHA, Samples, filled, score_range, t_quantile, variance_of_mean, z_quantile
 
-Scores = Mapping[str, Sequence[float]]  # one seed's: item id -> the scores of its samples
+Scores = Mapping[str, Samples]  # one seed's: item id -> the scores of its samples
+Scored = Mapping[str, Sequence[float]]  # the same, with no sample unscored
 Verdict = Literal["better", "worse", "unresolved"]
 
 SMALLEST_GAP = 0.01  # of the scores' range: planning for less gives sizes that nobody can afford
-LOPSIDED = 1.5  # one arm's samples over the other's; a few unscored ones stay under it
+LOPSIDED = 1.5  # one arm's samples over the other's
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,16 @@ class Comparison:
     seeds: tuple[int, int]
     confidence: float  # of `ci`: 0.95, or more when it is one of several comparisons
     to_settle: Plan | None  # when unresolved, unless the interval already rules out any gap worth having
+    scale: tuple[float, float] = (0.0, 1.0)  # the range of the scores; they are proportions only if it is 0 to 1
+    unscored: tuple[float, float] = (0.0, 0.0)  # the fraction of A's samples, and of B's
+    confounds: list[str] = field(default_factory=list)  # why a difference is no evidence that either model is better
+
+    def confounded(self, reasons: Sequence[str]) -> "Comparison":
+        """Withhold the verdict, if there is any reason to."""
+        if not reasons:
+            return self
+        confounds = list(dict.fromkeys([*self.confounds, *reasons]))
+        return replace(self, verdict="unresolved", to_settle=None, confounds=confounds)
 
 
 @dataclass(frozen=True)
@@ -51,11 +62,44 @@ class SeedNoise:
 def compare(a: Sequence[Scores], b: Sequence[Scores], *, comparisons: int = 1) -> Comparison:
     """Compare two arms, each with one `Scores` a seed. An arm with one seed is taken as one fixed model.
 
-    Every seed must hold the same ids. An item that any seed left without samples is left out of all.
-    `comparisons` is the number of sets or checkpoints looked at; the 5% of false verdicts is shared among them.
+    Every seed must hold the same ids. `comparisons` is the number of sets or checkpoints looked at, which share the 5%
+    of false verdicts. An unscored sample counts as the lowest score in the means. The interval allows for any score
+    that it could have had, except that an item with no score in either arm is taken not to have changed.
     """
-    alpha = ALPHA / comparisons
-    items = _paired_items([*a, *b])
+    items = _paired_items(a, b)
+    scale = lowest, highest = score_range(seed[item] for seed in (*a, *b) for item in items)
+    unknown = {item for item in items if any(score is not None for seed in (*a, *b) for score in seed[item])}
+
+    def assuming(*values: float) -> Comparison:
+        arms = (
+            [
+                {item: filled(seed[item] or [None], value if item in unknown else lowest) for item in items}
+                for seed in arm
+            ]
+            for arm, value in zip((a, b), values, strict=True)
+        )
+        return _compare_scored(next(arms), next(arms), items, ALPHA / comparisons)
+
+    unscored = _unscored(a), _unscored(b)
+    plain = replace(assuming(lowest, lowest), scale=scale, unscored=unscored)
+    if not any(unscored):
+        return plain
+    bounds = [*plain.ci, *assuming(highest, lowest).ci, *assuming(lowest, highest).ci]
+    widened = replace(plain, ci=(min(bounds), max(bounds)))
+    if plain.verdict == "unresolved" or not min(bounds) <= 0 <= max(bounds):
+        return widened
+    reason = (
+        f"The grader left {unscored[0]:.1%} and {unscored[1]:.1%} of the two models' samples unscored, "
+        "and those could account for the difference. Make it score them."
+    )
+    return widened.confounded([reason])
+
+
+def _unscored(arm: Sequence[Scores]) -> float:
+    return float(np.mean([score is None for seed in arm for samples in seed.values() for score in samples or [None]]))
+
+
+def _compare_scored(a: Sequence[Scored], b: Sequence[Scored], items: list[str], alpha: float) -> Comparison:
     means_a, means_b = _item_means(a, items), _item_means(b, items)
     differences = (means_b.mean(axis=0) - means_a.mean(axis=0)).round(12)
     delta = float(differences.mean().round(12))
@@ -109,18 +153,17 @@ def _pooled(arm: Mapping[str, Sequence[Scores]]) -> list[Scores]:
     ]
 
 
-def _paired_items(seeds: Sequence[Scores]) -> list[str]:
-    ids = set(seeds[0])
-    for seed in seeds:
+def _paired_items(a: Sequence[Scores], b: Sequence[Scores]) -> list[str]:
+    ids = set(a[0])
+    for seed in (*a, *b):
         if odd := ids ^ set(seed):
             raise InputError(f"{len(odd)} items, such as `{min(odd)}`, are not in every arm. Score the same items.")
-    items = sorted(item for item in ids if all(len(seed[item]) for seed in seeds))
-    if not items:
+    if not ids or 1 in (_unscored(a), _unscored(b)):
         raise InputError("No item has a score in both arms. Find out why the grader left them unscored.")
-    return items
+    return sorted(ids)
 
 
-def _item_means(arm: Sequence[Scores], items: list[str]) -> np.ndarray:
+def _item_means(arm: Sequence[Scored], items: list[str]) -> np.ndarray:
     """[seeds, items]"""
     return np.array([[math.fsum(seed[item]) / len(seed[item]) for item in items] for seed in arm])
 
@@ -135,7 +178,7 @@ def _item_variance(differences: np.ndarray, grain: float, span: float) -> float:
     return 2 * ((grain or abs(differences[0]) or span) / n) ** 2
 
 
-def _lopsided_variance(a: Sequence[Scores], b: Sequence[Scores], items: list[str]) -> float:
+def _lopsided_variance(a: Sequence[Scored], b: Sequence[Scored], items: list[str]) -> float:
     """A floor for arms with unlike numbers of samples: the variance if each item's samples were dealt out at random.
 
     One sample an item can miss every rare success that sixteen find. The differences then look small and steady.

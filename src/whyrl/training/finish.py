@@ -11,7 +11,7 @@ from whyrl.runs import Run
 from whyrl.runs.checksums import find_damage
 from whyrl.runs.folder import RunFolder, read_lines, step_name, write_lines
 from whyrl.runs.result import RunResult, read_result, write_result
-from whyrl.training.evaluation.evaluate import stored_scores
+from whyrl.training.evaluation.evaluate import read_evaluation
 from whyrl.training.guard import retention
 from whyrl.training.job import Job
 from whyrl.training.record.outcome import best_step, gain, measured_alike
@@ -58,7 +58,7 @@ class Selection:
         others = [step for step in others if self.recipe.eval_sets and self.evaluate(step)]
         if others and self.evaluate(proposed):
             target = self.recipe.target_set
-            scores = {step: stored_scores(self.folder.evals(self.stage(step)), target) for step in (proposed, *others)}
+            scores = {step: read_evaluation(self.folder, self.stage(step), target) for step in (proposed, *others)}
             gains = {step: gain(scores[proposed], scores[step]) for step in others}
             if better := {step: each.delta for step, each in gains.items() if each and each.verdict == "better"}:
                 chosen = max(better, key=lambda step: (better[step], step))

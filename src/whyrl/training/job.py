@@ -3,7 +3,6 @@
 import shutil
 import time
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from whyrl.files.atomic import atomic_folder
 from whyrl.learner.learner import Learner
@@ -12,12 +11,13 @@ from whyrl.rollout.episode import Episode
 from whyrl.rollout.sampler import Sampler
 from whyrl.runs.checksums import checksums
 from whyrl.runs.folder import RunFolder, append_line, read_lines, write_document, write_lines
+from whyrl.runs.measurement import Measurement
 from whyrl.runs.result import read_result
 from whyrl.training.evaluation.drift import watch_drift
-from whyrl.training.evaluation.evaluate import evaluate, scores_by_item
+from whyrl.training.evaluation.evaluate import evaluate
 from whyrl.training.guard.retention import is_guard_checkpoint, is_guarded
 from whyrl.training.interrupts import Interrupts
-from whyrl.training.record.metrics import rollout_record
+from whyrl.training.record.metrics import eval_metric, rollout_record
 from whyrl.training.record.outcome import best_step
 from whyrl.training.record.progress import Progress
 from whyrl.training.record.trackers import Tracker
@@ -89,7 +89,7 @@ class Job:
         return step % recipe.train.checkpoint_every == 0
 
     def evaluate(self, step: int) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         self.setup.tell_rewards(step, 0)
         recipe, sampler = self.setup.recipe, self.sampler
         if recipe.sampler.quantization != "none":  # it is the trained model that is to be measured
@@ -98,9 +98,9 @@ class Job:
             with self.progress.working(f"Evaluating {name}"):
                 records = evaluate(self.setup, sampler, problems, name)
             write_lines(self.folder.evals(step or "before") / f"{name}.jsonl", records)
-            if scores := scores_by_item(records):
-                metrics[f"eval/{name}"] = fmean(map(fmean, scores.values()))
-            self.progress.evaluated(step, name, scores, len(problems))
+            measurement = Measurement.of_records(records)
+            metrics |= eval_metric(name, measurement)
+            self.progress.evaluated(step, name, measurement)
         return metrics
 
     def save(self) -> None:

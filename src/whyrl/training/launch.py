@@ -28,12 +28,12 @@ from whyrl.training.guard.rollback import take_up_interventions
 from whyrl.training.interrupts import Interrupted, Interrupts
 from whyrl.training.job import Job
 from whyrl.training.loop import run
-from whyrl.training.record.hashes import reward_hash
+from whyrl.training.record.hashes import reward_hashes
 from whyrl.training.record.manifest import versions
 from whyrl.training.record.outcome import Outcome, best_checkpoint, gains
 from whyrl.training.record.progress import Progress
 from whyrl.training.record.trackers import open_trackers, require_trackers
-from whyrl.training.resume import check_inputs, first_commits, last_intact_checkpoint, open_folder
+from whyrl.training.resume import check_inputs, first_commits, last_intact_checkpoint, open_folder, regrade_evaluations
 from whyrl.training.sampling.samplers import open_sampler
 from whyrl.training.setup import Setup, prepare
 from whyrl.training.start import SCRATCH, check_folder, disk_faults_explained, resume_command
@@ -50,7 +50,8 @@ def train(
     with progress.working("Checking the data and the model"):
         setup = prepare(recipe, commits=first_commits(folder))
     check_inputs(folder, setup)
-    if folder.steps("checkpoints") and folder.read_manifest()["hashes"]["reward"] != reward_hash(setup):
+    stored = folder.read_manifest()["hashes"] if folder.steps("checkpoints") else {}
+    if any(stored.get(name, value) != value for name, value in reward_hashes(setup).items()):
         progress.say("Warning: a reward or the environment has changed. Before and after may not compare.", "yellow")
     findings = serious(preflight.quick(setup, out))
     for finding in findings:
@@ -148,6 +149,7 @@ def run_until_interrupted(job: Job) -> None:
         if job.step < 0:
             begin(job)
         else:
+            regrade_evaluations(job)
             job.catch_up()
         run(job)
     except Interrupted:
@@ -161,6 +163,7 @@ def conclude(job: Job) -> Outcome:
     folder, recipe = job.folder, job.setup.recipe
     actions = [intervention.action for intervention in read_interventions(folder)]
     outcome = Outcome(folder.path, job.step if job.step >= 0 else None, rollbacks=actions.count("rollback"))
+    outcome = replace(outcome, preflight=read_preflight(folder))
     if not job.finished:
         return replace(outcome, interrupted_by=job.interrupts.received)
     outcome = replace(outcome, halted="stop" in actions, best=best_checkpoint(folder, recipe))

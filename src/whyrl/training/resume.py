@@ -1,15 +1,21 @@
 """Taking up a run where its last checkpoint left it."""
 
+from typing import Any
+
 from whyrl.errors import InputError
 from whyrl.files.atomic import remove_folder, unused_path, write_atomically
 from whyrl.recipe.load import dump_recipe
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.checksums import find_damage
 from whyrl.runs.folder import RunFolder, read_lines, write_document, write_lines
+from whyrl.runs.measurement import Measurement
 from whyrl.runs.result import RunResult, read_result, write_result
+from whyrl.training.evaluation.evaluate import method_of, regrade
 from whyrl.training.finish import retire_export
+from whyrl.training.job import Job
 from whyrl.training.record.hashes import input_hashes
 from whyrl.training.record.manifest import describe
+from whyrl.training.record.metrics import eval_metric
 from whyrl.training.setup import Setup
 
 
@@ -76,3 +82,46 @@ def forget_final_evaluation(folder: RunFolder, recipe: Recipe, step: int | None)
         rows[-1:] = [{key: value for key, value in row.items() if not key.startswith("eval/")} for row in rows[-1:]]
         write_lines(folder.metrics, rows)
         remove_folder(folder.evals(step))  # or it could be chosen as the best
+
+
+def regrade_evaluations(job: Job) -> None:
+    """Score the stored completions again, so that the grader that will score the last step has scored the first.
+
+    No fingerprint shows a change in a file, a service or a library that a grader relies on. The later evaluations are
+    regraded only if the first has changed, and first, so that a kill in between leaves the change to be found again.
+    """
+    setup, folder = job.setup, job.folder
+    result = read_result(folder)
+    if setup.recipe.task.multi_turn or (result and result.step == setup.recipe.train.steps):
+        return
+    setup.tell_rewards(0, 0)
+    changed = {}
+    for name, problems in setup.eval_sets.items():
+        stored = read_lines(folder.evals("before") / f"{name}.jsonl")
+        if stored and stored[0]["method"].items() <= method_of(setup, problems, name).items():
+            with job.progress.working(f"Checking the grader of {name}"), job.interrupts.allowed():
+                if (records := regrade(setup, name, stored)) != stored:
+                    changed[name] = stored, records
+    for name, (stored, records) in changed.items():
+        if count := sum(old["score"] != new["score"] for old, new in zip(stored, records, strict=True)):
+            job.progress.say(f"The grader now scores {count:,} stored samples of {name} differently.", "yellow")
+            job.progress.say("  Every stored evaluation of that set is scored again.", "yellow")
+            regrade_later_evaluations(job, name)
+        store_regraded(folder, "before", 0, name, records)
+
+
+def regrade_later_evaluations(job: Job, name: str) -> None:
+    result = read_result(job.folder)
+    stages: dict[int | str, int] = {step: step for step in job.folder.steps("evals")}
+    for stage, step in (stages | ({"after": result.model_step} if result else {})).items():
+        if stored := read_lines(job.folder.evals(stage) / f"{name}.jsonl"):
+            job.setup.tell_rewards(step, 0)
+            store_regraded(job.folder, stage, step, name, regrade(job.setup, name, stored))
+
+
+def store_regraded(folder: RunFolder, stage: int | str, step: int, name: str, records: list[dict[str, Any]]) -> None:
+    metric, rows = eval_metric(name, Measurement.of_records(records)), read_lines(folder.metrics)
+    write_lines(
+        folder.metrics, (row | metric if row["step"] == step and f"eval/{name}" in row else row for row in rows)
+    )
+    write_lines(folder.evals(stage) / f"{name}.jsonl", records)

@@ -12,6 +12,7 @@ from whyrl.envs.problems import Demonstration, Problem, load_demonstrations, loa
 from whyrl.envs.registry import open_gym
 from whyrl.envs.rehearsal import Rehearsal, rehearse
 from whyrl.errors import InputError
+from whyrl.files.imports import imports_fingerprint
 from whyrl.files.user_code import fingerprint
 from whyrl.models.embedding import E5
 from whyrl.models.hardware import pick_device
@@ -50,11 +51,13 @@ class Setup:
     served_contexts: list[int] = field(default_factory=list)  # the longest episode that each server in use can take
     eval_scorers: dict[str, Scorer] = field(default_factory=dict)  # of the sets that the training reward does not score
     graders: dict[str, str] = field(init=False)  # each reward's and eval grader's fingerprint, taken as it was loaded
+    imports: dict[str, str | None] = field(init=False)  # the same for the modules that they and the environment import
 
     def __post_init__(self) -> None:
         recipe = self.recipe
         specs = (recipe.reward.correctness, *recipe.reward.auxiliary, *map(recipe.grader_of, recipe.eval_sets))
         self.graders = {spec: fingerprint(spec) for spec in specs}
+        self.imports = {spec: imports_fingerprint(spec) for spec in (*specs, recipe.task.env)}
 
     @property
     def rules(self) -> Rules:

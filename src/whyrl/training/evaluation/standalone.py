@@ -1,6 +1,7 @@
 """`whyrl eval`: one model on one set, outside a run, by the code that evaluates inside one."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,8 +12,9 @@ from whyrl.models.policy import load_policy
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.local import LocalSampler
 from whyrl.runs.folder import write_lines
-from whyrl.stats.intervals import Estimate, mean_interval, pass_at_k, tries_up_to
-from whyrl.training.evaluation.evaluate import evaluate, scores_by_item
+from whyrl.runs.measurement import Measurement
+from whyrl.stats.intervals import Estimate, Samples, filled, mean_interval, pass_at_k, tries_up_to
+from whyrl.training.evaluation.evaluate import evaluate
 from whyrl.training.setup import prepare
 
 
@@ -26,9 +28,11 @@ class Result:
     unscored: float
     response_length: float
     method: dict[str, Any]
+    accuracy: float | None = None  # if the grader returns `acc` beside its score
+    confounds: list[str] = field(default_factory=list)  # why a high score shows no gain
 
 
-def benchmark(recipe: Recipe, out: Path) -> Result:
+def benchmark(recipe: Recipe, out: Path, confounds: Sequence[str] = ()) -> Result:
     """Evaluates the recipe's model on its target set, and writes a line a sample to `out`."""
     require_writable(out, recipe.eval_sets.values())
     setup = prepare(recipe, training=False)
@@ -36,6 +40,8 @@ def benchmark(recipe: Recipe, out: Path) -> Result:
     sampler = LocalSampler(policy, setup.chat.stop_ids, recipe.rollout.concurrency)
     setup.tell_rewards(0, 0)
     records = evaluate(setup, sampler, setup.eval_sets[recipe.target_set])
+    if confounds:
+        records = [record | {"confounds": list(confounds)} for record in records]
     try:
         write_lines(out, records)
     except OSError as error:
@@ -44,25 +50,30 @@ def benchmark(recipe: Recipe, out: Path) -> Result:
 
 
 def summarise(records: list[dict[str, Any]]) -> Result:
-    scores, lacking = list(scores_by_item(records).values()), [record["no_answer"] for record in records]
+    measurement = Measurement.of_records(records)
+    scores, lacking = list(measurement.scores.values()), [record["no_answer"] for record in records]
     return Result(
-        items=len({record["id"] for record in records}),
+        items=len(scores),
         score=mean_interval(scores),
-        pass_at_k=pass_rates(scores),
+        pass_at_k=pass_rates(scores) if measurement.is_scored else {},
         truncated=fmean(record["truncated"] for record in records),
         no_answer=None if None in lacking else fmean(lacking),
         unscored=fmean(record["score"] is None for record in records),
         response_length=fmean(record["tokens"] for record in records),
         method=records[0]["method"],
+        accuracy=measurement.accuracy,
+        confounds=measurement.confounds,
     )
 
 
-def pass_rates(scores: list[list[float]]) -> dict[int, Estimate]:
-    """At powers of two and at the number of samples, each over the items that have that many scored."""
-    if not scores or any(score not in (0, 1) for item in scores for score in item):
+def pass_rates(scores: Sequence[Samples]) -> dict[int, Estimate]:
+    """Return pass@k at powers of two and at the number of samples. Only the interval lets an unscored sample pass."""
+    if any(score not in (0, 1, None) for item in scores for score in item):
         return {}
-    most = max(map(len, scores))
+
+    def rate(k: int, unscored: float) -> Estimate:
+        return mean_interval([[pass_at_k(len(item), int(sum(filled(item, unscored))), k)] for item in scores])
+
     return {
-        k: mean_interval([[pass_at_k(len(item), int(sum(item)), k)] for item in scores if len(item) >= k])
-        for k in tries_up_to(most)
+        k: replace(rate(k, 0), high=max(rate(k, 0).high, rate(k, 1).high)) for k in tries_up_to(min(map(len, scores)))
     }

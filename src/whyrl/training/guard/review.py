@@ -14,6 +14,7 @@ from whyrl.runs import Run
 from whyrl.runs.checksums import find_damage
 from whyrl.runs.folder import read_lines
 from whyrl.runs.interventions import Intervention, read_interventions, write_interventions
+from whyrl.training.evaluation.items import count_items
 from whyrl.training.guard.remedies import Remedy, choose_remedy
 from whyrl.training.guard.retention import is_guard_checkpoint, is_guarded, last_good_weights, worth_keeping
 from whyrl.training.guard.rollback import roll_back, set_aside
@@ -48,7 +49,7 @@ class Guard:
         run = Run.of_rows(self.job.folder.path.name, "whyrl", rows)
         for timing in ("time/step", "time/clock"):
             run.signals.pop(timing, None)
-        sizes = {f"eval/{name}": len(problems) for name, problems in setup.eval_sets.items()}
+        sizes = {f"eval/{name}": count for name, count in count_items(setup).items()}
         return replace(run, settings=setup.recipe.flat(), eval_items=sizes)
 
     def diagnose(self) -> Diagnosis:

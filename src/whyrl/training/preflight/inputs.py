@@ -12,6 +12,7 @@ from whyrl.fit.shape import shape_of
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards import check_math, check_text
 from whyrl.stats.budget import half_width
+from whyrl.training.evaluation.items import trained_on
 from whyrl.training.preflight.findings import found, invalidating, question, spread
 from whyrl.training.setup import Setup
 
@@ -47,13 +48,8 @@ def check_inputs(setup: Setup, out: Path, references: int) -> list[Finding]:
 
 
 def overlap(setup: Setup) -> Iterator[Finding]:
-    def key(text: str) -> str:
-        return "".join(text.casefold().split())
-
-    trained = [*setup.problems, *(example.problem for example in setup.examples)]
-    seen = {key(question(each.prompt)) for each in trained}
     for name, items in setup.eval_sets.items():
-        if shared := [item for item in items if key(question(item.prompt)) in seen]:
+        if shared := trained_on(setup, items):
             severity: Severity = "critical" if len(shared) >= GRAVE_OVERLAP * len(items) else "warning"
             evidence = f"{len(shared):,} of the {counted(len(items), 'item')} of `{name}` are also trained on."
             examples = [f"{item.place}: {question(item.prompt)}" for item in shared[:2]]

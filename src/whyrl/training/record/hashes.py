@@ -49,6 +49,10 @@ def template_hash(setup: Setup) -> str:
     return digest([setup.chat.template, sorted(setup.chat.options.items())])
 
 
+def reward_hashes(setup: Setup) -> dict[str, str]:
+    return {"reward": reward_hash(setup), "reward:imports": digest(list(setup.imports.values()))}
+
+
 def reward_hash(setup: Setup) -> str:
     return digest([*setup.graders.values(), setup.gym.identity])
 

@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from whyrl.models.hardware import pick_device, pick_dtype
 from whyrl.recipe.schema import Recipe
-from whyrl.training.record.hashes import input_hashes, reward_hash
+from whyrl.training.evaluation.items import count_items
+from whyrl.training.record.hashes import input_hashes, reward_hashes
 from whyrl.training.setup import Setup
 
 LIBRARIES = ("whyrl", "torch", "transformers", "tokenizers", "peft", "math-verify")
@@ -27,10 +28,10 @@ def describe(setup: Setup) -> dict[str, Any]:
         **{role: {"name": getattr(recipe, role).name, "revision": each.commit} for role, each in setup.sources.items()},
         "algorithm": recipe.algorithm.model_dump(),
         "stop_ids": sorted(setup.chat.stop_ids),
-        "eval_items": {name: len(problems) for name, problems in setup.eval_sets.items()},
+        "eval_items": count_items(setup),
         "target_set": recipe.target_set,
         "promote": recipe.promote.model_dump(),  # here, where no later edit of the recipe reaches
-        "hashes": input_hashes(setup) | {"reward": reward_hash(setup)},
+        "hashes": input_hashes(setup) | reward_hashes(setup),
         "versions": versions(recipe),
         "hardware": {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,

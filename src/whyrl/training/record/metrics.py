@@ -5,6 +5,8 @@ from typing import Any
 
 from whyrl.objectives.advantages import TIE
 from whyrl.rollout.episode import Episode, by_group
+from whyrl.runs.measurement import Measurement
+from whyrl.stats.intervals import mean_interval
 
 
 def rollout_metrics(episodes: list[Episode], needs_reward: bool = True) -> dict[str, float]:
@@ -64,3 +66,7 @@ def transcript_record(episode: Episode) -> dict[str, Any]:
     """What an environment adds to a line. With `messages` and `tools`, the line is also an example for SFT."""
     keys = ("messages", "tools", "turns", "turn_rewards", "behaviours", "stop", "error", "extra")
     return {key: getattr(episode, key) for key in keys} if episode.messages else {}
+
+
+def eval_metric(name: str, measurement: Measurement) -> dict[str, float]:
+    return {f"eval/{name}": mean_interval([*measurement.scores.values()]).mean} if measurement.is_scored else {}

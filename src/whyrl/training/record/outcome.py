@@ -1,26 +1,32 @@
 """What a run achieved, read back from its folder. These fields are public: `whyrl.train` and `--json` give them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import fmean
 
+from whyrl.gains import compare_models
 from whyrl.recipe.schema import Recipe
 from whyrl.rollout.seeds import derive_seed
 from whyrl.runs.folder import RunFolder, read_lines
-from whyrl.stats.paired import Verdict, compare, looks
-from whyrl.training.evaluation.evaluate import stored_scores
-
-Scores = dict[str, list[float]]
+from whyrl.runs.measurement import Measurement
+from whyrl.runs.preflight import PreflightFinding, confounds
+from whyrl.runs.result import read_result
+from whyrl.stats.intervals import mean_interval
+from whyrl.stats.paired import Verdict, looks
+from whyrl.training.evaluation.evaluate import read_evaluation
 
 
 @dataclass(frozen=True)
 class Gain:
-    n: int  # items that were scored both times
+    n: int  # items, of which a repeated problem is one
     before: float
     after: float
     delta: float
     ci: tuple[float, float]
     verdict: Verdict
+    scale: tuple[float, float] = (0.0, 1.0)  # the range of the scores
+    unscored: tuple[float, float] = (0.0, 0.0)  # the fraction of the samples, before and after
+    confounds: list[str] = field(default_factory=list)  # why the verdict was withheld
+    accuracy: tuple[float, float] | None = None  # before and after, if the grader returns `acc` beside its score
 
 
 @dataclass(frozen=True)
@@ -41,17 +47,23 @@ class Outcome:
     halted: bool = False  # by the guard
     interrupted_by: int | None = None  # the number of the signal that stopped it early
     model_step: int | None = None  # the step whose weights are in `model/` and were evaluated; None without a model
+    preflight: list[PreflightFinding] = field(default_factory=list)  # of the checks before step 1
 
 
 def gains(folder: RunFolder, recipe: Recipe) -> dict[str, Gain]:
-    """Several sets share the 5% of false verdicts."""
-    comparisons = looks(len(recipe.eval_sets))
+    """The sets, and the steps among which their scores chose the model, share the 5% of false verdicts."""
+    result = read_result(folder)
+    comparisons = looks(len(recipe.eval_sets)) * (result.candidates if result else 1)
     found = {
-        name: gain(stored_scores(folder.evals("before"), name), stored_scores(folder.evals("after"), name), comparisons)
+        name: gain(read_evaluation(folder, "before", name), with_confounds(folder, "after", name), comparisons)
         for name in recipe.eval_sets
         if measured_alike(folder, name, "after")
     }
-    return {name: result for name, result in found.items() if result}
+    return {name: each for name, each in found.items() if each}
+
+
+def with_confounds(folder: RunFolder, stage: int | str, name: str) -> Measurement:
+    return replace(read_evaluation(folder, stage, name), confounds=confounds(folder, name))
 
 
 def measured_alike(folder: RunFolder, name: str, when: int | str) -> bool:
@@ -61,13 +73,16 @@ def measured_alike(folder: RunFolder, name: str, when: int | str) -> bool:
     return all(old["method"].items() <= new["method"].items() for old in before for new in later)
 
 
-def gain(before: Scores, after: Scores, comparisons: int = 1) -> Gain | None:
-    both = [item for item in before if item in after]
-    if not both:
+def gain(before: Measurement, after: Measurement, comparisons: int = 1) -> Gain | None:
+    if not (before.is_scored and after.is_scored):
         return None
-    before, after = ({item: scores[item] for item in both} for scores in (before, after))
-    change = compare([before], [after], comparisons=comparisons)
-    return Gain(change.n, *change.means, change.delta, change.ci, change.verdict)
+    change = compare_models(replace(before, problems=after.problems), after, comparisons)
+    old, new = before.accuracy, after.accuracy
+    accuracy = None if old is None or new is None else (old, new)
+    estimate = Gain(change.n, *change.means, change.delta, change.ci, change.verdict)
+    return replace(
+        estimate, scale=change.scale, unscored=change.unscored, confounds=change.confounds, accuracy=accuracy
+    )
 
 
 def best_step(folder: RunFolder, recipe: Recipe) -> int | None:
@@ -78,7 +93,7 @@ def best_step(folder: RunFolder, recipe: Recipe) -> int | None:
     if not recipe.eval.every:
         return None
     halves = {step: half(folder, recipe, step, choosing=True) for step in folder.steps("evals")}
-    means = [(fmean(map(fmean, scores.values())), step) for step, scores in halves.items() if scores]
+    means = [(mean_interval([*each.scores.values()]).mean, step) for step, each in halves.items() if each.is_scored]
     return max(means)[1] if means else None
 
 
@@ -90,6 +105,8 @@ def best_checkpoint(folder: RunFolder, recipe: Recipe) -> Best | None:
     return Best(step, folder.checkpoint(step), measured) if measured else None
 
 
-def half(folder: RunFolder, recipe: Recipe, when: int | str, choosing: bool) -> Scores:
-    scores = stored_scores(folder.evals(when), recipe.target_set)
-    return {item: samples for item, samples in scores.items() if derive_seed("half", item) % 2 == choosing}
+def half(folder: RunFolder, recipe: Recipe, when: int | str, choosing: bool) -> Measurement:
+    """The rows of a repeated problem all fall in one half."""
+    whole = (read_evaluation if when == "before" else with_confounds)(folder, when, recipe.target_set)
+    items = {item: samples for item, samples in whole.by_item.items() if derive_seed("half", item) % 2 == choosing}
+    return replace(whole, samples=items)

@@ -19,7 +19,9 @@ from whyrl.report.findings import render_findings
 from whyrl.rollout.episode import Episode
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.interventions import Intervention, read_interventions
-from whyrl.stats.intervals import Estimate, mean_interval
+from whyrl.runs.measurement import Measurement
+from whyrl.runs.result import read_result
+from whyrl.stats.intervals import Estimate, mean_interval, score_range
 from whyrl.training.record.outcome import Gain, Outcome
 from whyrl.training.setup import Setup
 
@@ -95,11 +97,17 @@ class Progress:
         if step == 1 or step == steps or step % 10 == 0:
             self.say(f"Warm start {step}/{steps}: loss {loss:.4f}")
 
-    def evaluated(self, step: int, name: str, scores: Mapping[str, list[float]], items: int) -> None:
-        when = f"at step {step}" if step else "before training"
-        missing = f", {items - len(scores)} unscored" if len(scores) < items else ""
-        result = show(mean_interval(list(scores.values()))) if scores else "no score"
-        self.say(f"{name} {when}: {result}, {len(scores)} items{missing}", "cyan")
+    def evaluated(self, step: int, name: str, measurement: Measurement) -> None:
+        when, scores = f"at step {step}" if step else "before training", list(measurement.scores.values())
+        result = show(mean_interval(scores), score_range(scores)) if measurement.is_scored else "no score"
+        notes = [counted(len(scores), "item")]
+        if len(scores) < len(measurement.samples):
+            notes[0] += f" in {len(measurement.samples):,} rows"
+        if measurement.unscored:
+            notes.append(f"{counted(measurement.unscored, 'unscored sample')} taken at the lowest score")
+        if measurement.accuracy is not None:
+            notes.append(f"accuracy {measurement.accuracy:.1%}")
+        self.say(f"{name} {when}: {result}, {', '.join(notes)}", "cyan")
 
     def step(self, step: int, metrics: Mapping[str, float], episodes: list[Episode]) -> None:
         if not episodes:
@@ -168,10 +176,18 @@ class Progress:
             saved = "before training began" if outcome.step is None else f"and saved after step {outcome.step}"
             self.say(f"Stopped {saved}. To go on: {resume}", "yellow")
             return
-        if outcome.model_step not in (None, outcome.step):
-            self.say(f"The model and its scores are those of step {outcome.model_step}, not of step {outcome.step}.")
+        folder = RunFolder(outcome.folder)
+        if (result := read_result(folder)) and result.model_step != result.step:
+            self.say(f"The model and its scores are those of step {result.model_step}. {result.reason}", "bold yellow")
         for name, gain in outcome.evals.items():
             self.say(f"{name}: {show_gain(gain)}", "bold")
+            for confound in gain.confounds:
+                self.say(f"  No verdict can be given. {confound}", "yellow")
+            if self.recipe.is_self_graded(name) and not gain.confounds:
+                self.say("  The training reward gave these scores. `eval.grader` names an independent grader.")
+        for finding in outcome.preflight:
+            if finding.severity == "critical" and not outcome.evals.keys() & set(finding.invalid_sets):
+                self.say(f"The run began with the critical finding {finding.id}. {finding.evidence}", "yellow")
         if not outcome.halted and (missing := self.recipe.eval_sets.keys() - outcome.evals.keys()):
             self.say(
                 f"{', '.join(sorted(missing))}: no gain can be given. The grader changed, or scored nothing.", "yellow"
@@ -179,7 +195,6 @@ class Progress:
         if best := outcome.best:
             self.say(f"Best checkpoint: {best.checkpoint}, chosen on half of {self.recipe.target_set}.")
             self.say(f"  On the other half: {show_gain(best.gain)}")
-        folder = RunFolder(outcome.folder)
         if outcome.halted and (good := read_interventions(folder)[-1].back_to) is not None:
             self.say(f"Last good checkpoint: {folder.checkpoint(good)}")
         for label, name in (("Model", "model"), ("Report", "report.html"), ("Postmortem", "postmortem.md")):
@@ -192,16 +207,17 @@ def deeds(episode: Episode) -> str:
     return " > ".join([*made, episode.completion])
 
 
-def show(estimate: Estimate) -> str:
-    if 0 <= estimate.low <= estimate.high <= 1:
+def show(estimate: Estimate, scale: tuple[float, float]) -> str:
+    if scale == (0, 1):
         return f"{estimate.mean:.1%} (95% interval {estimate.low:.1%} to {estimate.high:.1%})"
     return f"{estimate.mean:.3g} (95% interval {estimate.low:.3g} to {estimate.high:.3g})"
 
 
 def show_gain(gain: Gain) -> str:
     low, high = gain.ci
-    if 0 <= gain.before <= 1 and 0 <= gain.after <= 1:
+    if gain.scale == (0, 1):
         moved = f"{100 * gain.delta:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})"
         return f"{gain.verdict}, {gain.before:.1%} to {gain.after:.1%} on {gain.n} items: {moved}"
     moved = f"{gain.delta:+.3g} ({low:+.3g} to {high:+.3g})"
-    return f"{gain.verdict}, {gain.before:.3g} to {gain.after:.3g} on {gain.n} items: {moved}"
+    accuracy = f"; accuracy {gain.accuracy[0]:.1%} to {gain.accuracy[1]:.1%}" if gain.accuracy else ""
+    return f"{gain.verdict}, {gain.before:.3g} to {gain.after:.3g} on {gain.n} items: {moved}{accuracy}"

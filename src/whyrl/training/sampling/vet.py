@@ -15,9 +15,9 @@ from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.load import with_changes
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import RunFolder, read_lines
+from whyrl.runs.measurement import Measurement
 from whyrl.stats.intervals import t_quantile
 from whyrl.training import launch
-from whyrl.training.evaluation.evaluate import scores_by_item
 from whyrl.training.evaluation.standalone import benchmark
 from whyrl.training.record.outcome import Gain, gain
 from whyrl.training.sampling.fidelity import Fidelity, measure_fidelity
@@ -72,7 +72,7 @@ def vet(plain: Recipe, fast: Recipe, out: Path, steps: int, margin: float, tell:
         seconds.append([row["time/step"] for row in read_lines(RunFolder(out / name).metrics)[2:]])
         # Both by the same unquantised sampler: the question is what was learnt.
         benchmark(eval_recipe(str(out / name / "model"), None, plain, {}), out / f"{name}.jsonl")
-        scores.append(scores_by_item(read_lines(out / f"{name}.jsonl")))
+        scores.append(Measurement.of_records(read_lines(out / f"{name}.jsonl")))
     speed, heldout = time_change(*seconds), gain(scores[0], scores[1])
     gates = {"fidelity": first, "speed": speed_gate(speed), "heldout": heldout_gate(heldout, margin)}
     found = {gate.status for gate in gates.values()}

@@ -1,0 +1,83 @@
+"""One model's scores on one set, in the form in which they are compared."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any, NamedTuple
+
+# Keys of `method` that the oldest score files lack, so that their absence is no difference.
+OPTIONAL_METHOD_KEYS = ("imports",)
+
+
+class Sample(NamedTuple):
+    score: float | None  # None: unscored
+    matches_reference: bool | None = None  # by a built-in grader, where the training reward gave the score
+    acc: float | None = None  # what a function in verl's signature returned under that key
+    trained_on: bool = False
+
+
+@dataclass
+class Measurement:
+    source: str
+    samples: dict[str, list[Sample]] = field(default_factory=dict)  # by id
+    problems: dict[str, str] = field(default_factory=dict)  # id -> a key that the ids of a repeated problem share
+    content: dict[str, dict[str, str]] = field(default_factory=dict)  # id -> its prompt, or hashes of it
+    method: dict[str, Any] = field(default_factory=dict)
+    tool: str = ""  # that wrote it, if known. Between files of one tool, a setting that only one has is a difference
+    confounds: list[str] = field(default_factory=list)  # why a high score here shows no gain
+
+    @classmethod
+    def of_records(cls, records: Iterable[Mapping[str, Any]]) -> "Measurement":
+        """Take the records of one of whyrl's evaluations."""
+        measurement = cls("", tool="whyrl")
+        for record in records:
+            measurement.add_record(record["id"], record["score"], record)
+            measurement.method = record["method"]
+        return measurement
+
+    def add_record(self, id: str, score: float | None, record: Mapping[str, Any]) -> None:
+        """In one turn the model sees only the prompt. An environment's records name their repeats."""
+        sample = Sample(score, record.get("matches_reference"), record.get("acc"), bool(record.get("trained_on")))
+        self.samples.setdefault(id, []).append(sample)
+        by_prompt = "environment" not in record["method"] and "prompt" in record
+        self.problems[id] = str(record["prompt"] if by_prompt else record.get("repeat_of", record["id"]))
+        self.confounds = record.get("confounds") or self.confounds
+
+    def only(self, ids: Collection[str]) -> "Measurement":
+        return replace(self, samples={id: samples for id, samples in self.samples.items() if id in ids})
+
+    @property
+    def by_item(self) -> dict[str, list[Sample]]:
+        """Rows that repeat a problem are samples of one item, which goes by the least of their ids."""
+        first: dict[str, str] = {}
+        items: dict[str, list[Sample]] = {}
+        for id in sorted(self.samples):
+            item = first.setdefault(self.problems[id], id) if id in self.problems else id
+            items.setdefault(item, []).extend(self.samples[id])
+        return items
+
+    @property
+    def scores(self) -> dict[str, list[float | None]]:
+        return {item: [sample.score for sample in samples] for item, samples in self.by_item.items()}
+
+    @property
+    def unscored(self) -> int:
+        return sum(sample.score is None for samples in self.samples.values() for sample in samples)
+
+    @property
+    def accuracy(self) -> float | None:
+        """The mean of `acc` over items, if the grader returned it. A sample without it counts as wrong."""
+        items = [[sample.acc for sample in samples] for samples in self.by_item.values()]
+        if all(acc is None for item in items for acc in item):
+            return None
+        return fmean(fmean(acc or 0 for acc in item) for item in items)
+
+    @property
+    def is_scored(self) -> bool:
+        return self.unscored < sum(map(len, self.samples.values()))
+
+
+def changed_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """Return the settings in which two methods differ."""
+    keys = [key for key in one | other if key not in OPTIONAL_METHOD_KEYS or (key in one and key in other)]
+    return [key for key in keys if one.get(key) != other.get(key)]

@@ -1,0 +1,46 @@
+"""Which rows of an eval set are independent evidence: neither repeats of another row, nor trained on."""
+
+from whyrl.envs.problems import ID_COLUMNS, Problem
+from whyrl.files.tables import find_column
+from whyrl.training.setup import Setup
+
+ROW_NUMBERS = (*ID_COLUMNS, "idx", "index")
+
+
+def repeats(setup: Setup, problems: list[Problem]) -> dict[str, str]:
+    """Map the id of each row that repeats an earlier problem to the id of that one."""
+    first: dict[str, str] = {}
+    ids = {each.id: first.setdefault(str((each.prompt, hidden_part(setup, each))), each.id) for each in problems}
+    return {id: original for id, original in ids.items() if id != original}
+
+
+def count_items(setup: Setup) -> dict[str, int]:
+    return {name: len(rows) - len(repeats(setup, rows)) for name, rows in setup.eval_sets.items()}
+
+
+def trained_on(setup: Setup, problems: list[Problem]) -> list[Problem]:
+    """Return those of `problems` that the training data holds too, whatever their case, spacing and system prompt."""
+
+    def question(problem: Problem) -> str:
+        prompt = problem.prompt
+        text = prompt if isinstance(prompt, str) else "".join(m["content"] for m in prompt if m["role"] == "user")
+        return "".join(text.casefold().split())
+
+    trained: dict[str, set[str]] = {}
+    for problem in (*setup.problems, *(example.problem for example in setup.examples)):
+        trained.setdefault(question(problem), set()).add(hidden_part(setup, problem))
+    # An environment may open different problems with one prompt. Only then does the rest of the row tell them apart.
+    is_shared = len(set(map(question, problems))) < len(problems) - len(repeats(setup, problems))
+    return [
+        each
+        for each in problems
+        if (parts := trained.get(question(each))) and (not is_shared or hidden_part(setup, each) in parts)
+    ]
+
+
+def hidden_part(setup: Setup, problem: Problem) -> str:
+    """Return what an environment may know of a problem beyond its prompt. A single turn has nothing more."""
+    if not setup.recipe.task.multi_turn:
+        return ""
+    columns = {name: cell for name, cell in problem.columns.items() if not find_column([name], ROW_NUMBERS)}
+    return str((problem.answer, columns))
