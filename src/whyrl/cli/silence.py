@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from whyrl.runs import Run
-from whyrl.runs.activity import PAUSE_FACTOR, Activity, Status, silence_limit
+from whyrl.runs.activity import PAUSE_FACTOR, UNTIMED_EVALUATION, Activity, Status, silence_limit
 
 FEWEST_STEPS = 3  # that a watch must see arrive before it trusts its own measure of their pace
 
@@ -20,6 +20,7 @@ class Silence:
     modified: float | None = None  # the log's own time of that change
     steps_seen: int = 0
     longest_pause: float = 0.0
+    has_timed_evaluation: bool = False
     outages: list[float] = field(default_factory=list)  # the pauses that were too long
 
     def observe(self, run: Run, now: float) -> None:
@@ -44,6 +45,8 @@ class Silence:
             return run.activity
         pause = self._pause(run)
         limit, silence = silence_limit(pause), now - self.progressed
+        if not self.has_timed_evaluation and _is_evaluation_due(run):
+            limit = max(limit, UNTIMED_EVALUATION)
         is_quiet = now - self.written > limit or silence > PAUSE_FACTOR * limit
         is_running = self.steps_seen or run.activity.status != "unknown"
         status: Status = "quiet" if is_quiet else "running" if is_running else "unknown"
@@ -59,3 +62,14 @@ class Silence:
             self.outages.append(pause)
             pause = sorted([0.0, *self.outages])[-2]
         self.longest_pause = max(self.longest_pause, pause)
+        self.has_timed_evaluation |= evaluated
+
+
+def _is_evaluation_due(run: Run) -> bool:
+    """Whether the run's schedule has an evaluation after its last row, or with its next one."""
+    evaluated = max((signal.steps.tolist() for signal in run.family("eval").values()), key=len, default=[])
+    every = evaluated[-1] - evaluated[-2] if len(evaluated) > 1 else run.settings.get("eval.every")
+    if not isinstance(every, int) or every <= 0:
+        return False
+    *_, before, last = [0, 0, *max((signal.steps.tolist() for signal in run.signals.values()), key=len, default=[])]
+    return last <= max(evaluated, default=0) + every <= 2 * last - before

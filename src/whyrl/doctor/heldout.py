@@ -35,6 +35,9 @@ def with_error(scores: Series, items: int | None) -> Series:
     marks = full_marks(values)
     # The typical move between evaluations is about one error, once they are too many for real moves to be typical.
     scatter = 1.05 * float(np.median(np.abs(np.diff(values)))) if len(values) >= (12 if items else 8) else 0.0
+    if marks is None and items and np.abs(values).max() <= 1:  # the mean of scores such as ±1
+        variance = max(1 - float(values.mean()) ** 2, 1 / items)
+        return Series(scores.steps, values, max(scatter, float(np.sqrt(variance / items))))
     if marks is None:
         guess = float(np.abs(values).max()) * (0.01 if scatter else 0.07)
         return Series(scores.steps, values, max(scatter, guess, 1e-9))

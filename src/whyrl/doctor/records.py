@@ -7,8 +7,10 @@ from dataclasses import replace
 
 from whyrl.doctor import preflight
 from whyrl.doctor.diagnosis import Action, Checkpoint, Diagnosis
+from whyrl.doctor.stopping import last_good_weights
 from whyrl.doctor.unfinished import unfinished
 from whyrl.runs import Run
+from whyrl.runs.folder import RunFolder
 
 
 def with_records(diagnosis: Diagnosis, run: Run) -> Diagnosis:
@@ -44,7 +46,10 @@ def with_records(diagnosis: Diagnosis, run: Run) -> Diagnosis:
 
 def _checkpoint(run: Run, diagnosis: Diagnosis) -> Checkpoint | None:
     """Return the latest checkpoint that exists, and that is from before the trouble if the run is broken."""
-    limit = diagnosis.last_good_step if diagnosis.verdict == "broken" else run.last_step
     saved = run.checkpoints or {}
-    step = max((step for step in saved if limit is not None and step <= limit), default=None)
-    return None if step is None else Checkpoint(step, saved[step])
+    if diagnosis.verdict == "broken":
+        if diagnosis.action == "rollback" and run.folder and run.result:  # its weights will do for a new run
+            saved = {run.result.model_step: RunFolder(run.folder).model} | saved
+        good = last_good_weights(diagnosis)
+        saved = {step: path for step, path in saved.items() if good is not None and step <= good}
+    return Checkpoint(max(saved), saved[max(saved)]) if saved else None

@@ -1,8 +1,10 @@
-"""For whoever watches a live run: when to look, and when to halt it."""
+"""For whoever watches a live run: when to look, when to halt it, and which weights to go back to."""
 
 from whyrl.doctor.diagnosis import Diagnosis, Finding, StartupFinding
 
 FALLS = ("reward-collapse", "eval-regression", "reward-hacking")
+# These are measured on a step's update or after it. Every other signal describes the weights that sampled its rollouts.
+AFTER_ROLLOUTS = ("eval/", "grad_norm", "loss", "clip_fraction", "ratio_max", "lr", "time/", "memory")
 
 
 def reason_to_stop(diagnosis: Diagnosis) -> Finding | None:
@@ -26,3 +28,19 @@ def _dead_end(diagnosis: Diagnosis) -> Finding | None:
 def is_review_due(step: int) -> bool:
     """A review reads the whole log, so a long run gets one every few steps."""
     return step % min(10, 1 + step // 200) == 0
+
+
+def last_good_weights(diagnosis: Diagnosis) -> int | None:
+    """Return the last step after whose update the weights of a broken run were still good.
+
+    A step's rollouts are sampled before its update, so a drop in reward at step n was caused by update n - 1.
+    """
+    if diagnosis.last_good_step is None:
+        return None
+    onsets = [
+        finding.onset_step
+        for finding in diagnosis.findings
+        if finding.severity == "critical" and finding.onset_step is not None
+        if finding.signals and not finding.signals[0].startswith(AFTER_ROLLOUTS)
+    ]
+    return max(0, min([diagnosis.last_good_step, *(onset - 2 for onset in onsets)]))

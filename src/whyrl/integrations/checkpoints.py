@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.doctor.stopping import last_good_weights
 from whyrl.files.atomic import remove_folder
 from whyrl.report import words
 
@@ -34,7 +35,7 @@ class Checkpoints:
     def last_good(self, diagnosis: Diagnosis) -> int | None:
         """Of a run that is not yet broken, the last before a warning: that may be tomorrow's collapse."""
         if diagnosis.verdict == "broken":
-            return self._until(diagnosis.last_good_step or 0)
+            return self._until(last_good_weights(diagnosis) or 0)
         before = (self._until((finding.onset_step or 0) - 1) for finding in words.serious(diagnosis.findings))
         return min((step for step in before if step is not None), default=None)
 

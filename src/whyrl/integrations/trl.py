@@ -13,7 +13,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from whyrl.doctor import examine
 from whyrl.doctor.diagnosis import Diagnosis, Finding
-from whyrl.doctor.stopping import is_review_due, reason_to_stop
+from whyrl.doctor.stopping import is_review_due, last_good_weights, reason_to_stop
 from whyrl.errors import InputError
 from whyrl.integrations.checkpoints import Checkpoints
 from whyrl.readers import read_history
@@ -136,7 +136,7 @@ class _Watch:
         good = self.stop.back_to if self.stop else self.checkpoints.last_good(diagnosis)
         if good is not None and (path := self.checkpoints.path(good)):
             return f"Last good checkpoint: {path}"
-        if any(step <= (diagnosis.last_good_step or 0) for step in self.checkpoints.saved):
+        if any(step <= (last_good_weights(diagnosis) or 0) for step in self.checkpoints.saved):
             return "`save_total_limit` has deleted every checkpoint from before the trouble. Raise it."
         return "No checkpoint was saved before the trouble began."
 

@@ -1,6 +1,7 @@
 """From the files of another trainer's run: its planned steps, whether it is still going, and its checkpoints."""
 
 import re
+import struct
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,18 +13,16 @@ from pathlib import Path
 import numpy as np
 
 from whyrl.errors import InputError
+from whyrl.readers.checkpoints import CHECKPOINT, checkpoints_in
 from whyrl.readers.folder import Found, home
 from whyrl.readers.source import load
 from whyrl.runs import Run
-from whyrl.runs.activity import Activity, Status, silence_limit
+from whyrl.runs.activity import UNTIMED_EVALUATION, Activity, Status, silence_limit
 
 TAIL_BYTES = 2**20
 RECENT_ROWS = 200
-# One reading cannot see an evaluation whose time is not logged, so it is more patient than a watch.
-MIN_SILENCE = 600.0  # seconds
 STATE_FILE = "trainer_state.json"
 
-CHECKPOINT = re.compile(r"(?:checkpoint|global_step|ckpt|step|iter|_last_good_step)[-_]?(\d{1,12})")
 BAR = re.compile(r"%\|[^|\n]{0,300}\| *(\d{1,12})/(\d{1,12}) \[(?:((?:\d{1,6}:){1,2}\d\d)<)?")
 NOT_TRAINING = re.compile(r"(?!.*(?:train|step|grpo|ppo))(?=.*[a-z]{3}).*: *\d+$|.*(?:epoch|eval|valid)", re.IGNORECASE)
 COUNTER = re.compile(
@@ -36,13 +35,14 @@ END = re.compile(
     r"[Tt]raining (?:is |has )?(?:[Cc]omplete|[Ff]inished|[Dd]one)|[Ff]inished [Tt]raining|"
     r"TRAINING (?:COMPLETE|FINISHED)"
 )
-INTERRUPT = re.compile("KeyboardInterrupt")
+INTERRUPT = re.compile(r"KeyboardInterrupt|CANCELLED AT|SIGTERM|SIGHUP|got signal: \d|^Terminated\r?$", re.MULTILINE)
 DURATION = re.compile(
     r"(?:eval\w{0,40}[_/]runtime|timing_s/(?:testing|save_checkpoint))[\"': =]{1,4}(\d{1,7}(?:\.\d+)?)"
 )
 CLOCK = re.compile(
     r"(?:clock|time|timestamp|\bts)\"?[:=] ?(1\d{9}(?:\.\d+)?)(?!\d)|(\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d)",
 )
+EVENT_TIME = re.compile(rb"(?s)\0{6}.{4}\x09(.{7}\x41)")  # the end of a length, its checksum, and a Unix time
 
 
 def with_activity(runs: Sequence[Run], merged: Sequence[Found], found: Sequence[Found]) -> list[Run]:
@@ -59,9 +59,8 @@ def with_activity(runs: Sequence[Run], merged: Sequence[Found], found: Sequence[
         own = logs if len(merged) == 1 else logs_at_home[home(entry.path)] if is_alone else [entry]
         files = [path for path in dict.fromkeys(each.path for each in own) if path.is_file()]
         with suppress(InputError, OSError):  # a trainer deletes old checkpoints while we look
-            saved = (
-                {step: path for top in set(map(home, files)) for step, path in _checkpoints(top)} if is_alone else {}
-            )
+            tops = sorted(set(map(home, files))) if is_alone else []
+            saved = {step: path for top in tops for step, path in checkpoints_in(top).items()}
             run = replace(run, checkpoints=saved or None)
             if files and run.signals:
                 run = replace(run, activity=_activity(run, files, time.time()))
@@ -69,28 +68,16 @@ def with_activity(runs: Sequence[Run], merged: Sequence[Found], found: Sequence[
     return described
 
 
-def _checkpoints(top: Path) -> Iterator[tuple[int, Path]]:
-    for path in sorted([*top.glob("*"), *top.glob("checkpoints/*")], reverse=True):
-        if (match := CHECKPOINT.fullmatch(path.name)) and path.is_dir() and _holds_weights(path):
-            yield int(match[1]), path
-
-
-def _holds_weights(folder: Path) -> bool:
-    """People delete the weights of a checkpoint to make room, or copy only its log."""
-    weights = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp")
-    others = ("training_args", "rng_state", "scheduler", "optim", "data.", "extra_state")
-    return any(path.suffix in weights and not path.name.startswith(others) for path in folder.rglob("*"))
-
-
 def _activity(run: Run, files: list[Path], now: float) -> Activity:
     newest = sorted(files, key=lambda path: path.stat().st_mtime)[-4:]
-    tails = [load(path).data[-TAIL_BYTES:].replace(b"\0", b"").decode(errors="replace") for path in newest]
+    ends = [load(path).data[-TAIL_BYTES:] for path in newest]
+    tails = [end.replace(b"\0", b"").decode(errors="replace") for end in ends]
     curve = run.signals.get("reward") or max(run.signals.values(), key=lambda signal: len(signal.steps))
     last, interval = run.last_step or 0, int(np.median(np.diff(curve.steps))) if len(curve.steps) > 1 else 1
     planned, reached, pace = _plan(run, tails, last, interval)
     # A log that counts from 0 ends one short of its plan, and one that skips steps may end short by less than a skip.
     is_done = planned is not None and max(reached, last + interval - 1 + (curve.steps[0] == 0)) >= planned
-    pause = _longest_pause(run, newest, tails, curve.key, interval, pace)
+    pause = _longest_pause(run, newest, tails, curve.key, interval, pace) or _longest_gap(ends[-1])
     modified = newest[-1].stat().st_mtime
     silence = max(0.0, now - modified)
     status: Status
@@ -103,7 +90,7 @@ def _activity(run: Run, files: list[Path], now: float) -> Activity:
     elif _ends_with(INTERRUPT, tails[-1], curve.key):
         status = "interrupted"
     else:
-        status = "quiet" if silence > max(MIN_SILENCE, silence_limit(pause)) else "running"
+        status = "quiet" if silence > max(UNTIMED_EVALUATION, silence_limit(pause)) else "running"
     return Activity(status, planned, silence, pause, modified=modified)
 
 
@@ -161,6 +148,12 @@ def _longest_pause(run: Run, files: list[Path], tails: list[str], key: str, inte
     besides = max((float(match[1]) for tail in tails for match in DURATION.finditer(tail)), default=0.0)
     pause = max([pace * interval, *gaps])
     return pause + besides if pause > 0 else None
+
+
+def _longest_gap(events: bytes) -> float | None:
+    """Return the most seconds between two events of a TensorBoard file."""
+    times = np.unique([round(struct.unpack("<d", time)[0]) for time in EVENT_TIME.findall(events)])
+    return float(np.diff(times).max()) if len(times) > 2 else None
 
 
 def _clocks(tail: str, key: str) -> list[float]:

@@ -12,6 +12,7 @@ from whyrl.errors import InputError
 from whyrl.files.text import read_bytes, read_text, to_text
 from whyrl.readers import jsonl
 from whyrl.readers.build import build
+from whyrl.readers.checkpoints import holds_weights
 from whyrl.readers.crashes import EXCEPTION
 from whyrl.readers.log import Log, dotted
 from whyrl.readers.samples import Samples
@@ -58,9 +59,8 @@ def _with_records(run: Run, folder: RunFolder) -> Run:
     """Add the start-up findings, the state of the process, and the weights that exist."""
     run = replace(run, preflight=_preflight(folder), result=_result(folder, run))
     activity = activity_of(run, folder, time.time())
-    saved = {step: folder.checkpoint(step) for step in folder.steps("checkpoints") if folder.checkpoint(step).is_dir()}
-    exported = {run.result.model_step: folder.model} if run.result else {}
-    return replace(run, activity=activity, checkpoints=exported | saved)
+    saved = {step: path for step in folder.steps("checkpoints") if holds_weights(path := folder.checkpoint(step))}
+    return replace(run, activity=activity, checkpoints=saved)
 
 
 def _preflight(folder: RunFolder) -> list[PreflightFinding]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Diagnosis, Finding, StartupFinding
+from whyrl.doctor.stopping import last_good_weights
 from whyrl.doctor.wording import number as number
 from whyrl.runs import Run
 from whyrl.runs.signals import FAMILIES, LAYER, SIGNALS
@@ -43,7 +44,7 @@ class Suspect:
 
 def advice(diagnosis: Diagnosis) -> str:
     """What to do now. It names a checkpoint only if that exists."""
-    action, good = ACTIONS[diagnosis.action], diagnosis.last_good_step
+    action, good = ACTIONS[diagnosis.action], last_good_weights(diagnosis)
     if diagnosis.action == "resume":
         return _how_to_resume(diagnosis)
     if diagnosis.verdict == "healthy" and diagnosis.preflight:

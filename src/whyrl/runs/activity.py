@@ -9,6 +9,7 @@ UNFINISHED: tuple[Status, ...] = ("crashed", "interrupted", "killed", "hung", "q
 
 PAUSE_FACTOR = 4  # how many times its longest ordinary pause a run may be silent
 MIN_SILENCE = 30.0  # seconds
+UNTIMED_EVALUATION = 600.0  # seconds, where the silence may be an evaluation whose time the log does not show
 DEFAULT_SILENCE = 3600.0  # seconds, while nothing shows how long the run's steps take
 
 

@@ -58,17 +58,19 @@ def _has_reached(run: Run, planned: int | None) -> bool:
 
 def _is_complete(run: Run, folder: RunFolder, beat: Beat | None, planned: int | None, *, alive: bool) -> bool:
     """Whether the last step was trained and exported. The user may since have moved the weights away."""
+    exited = bool(beat and beat.exited)
+    # A run that ended while it was being read has more steps than `run` shows.
+    is_trained = _has_reached(run, planned)
     with suppress(InputError):
         if planned is not None and (result := read_result(folder)):
-            # A run that ended while it was being read has more steps than `run` shows.
-            return result.step >= planned and (_has_reached(run, planned) or bool(beat and beat.exited))
-    if not _has_reached(run, planned):
-        return False
-    if folder.model.is_dir():
-        return True
-    if alive or beat:
-        return False
-    return (folder.path / "report.html").exists() or not folder.steps("checkpoints")
+            is_trained = result.step >= planned and (is_trained or exited)
+            if is_trained and exited and not run.crash:
+                return True
+    if not is_trained or folder.model.is_dir():  # `model/` is written last, and stays while a run is lengthened
+        return is_trained
+    return not (alive or beat or run.crash) and (
+        (folder.path / "report.html").exists() or not folder.steps("checkpoints")
+    )
 
 
 def _longest_pause(run: Run, beat: Beat | None) -> float | None:

@@ -3,7 +3,7 @@
 from whyrl.doctor import examine
 from whyrl.doctor.chart import CLEAR, Chart
 from whyrl.doctor.diagnosis import Diagnosis
-from whyrl.doctor.stopping import FALLS
+from whyrl.doctor.stopping import FALLS, last_good_weights
 from whyrl.files.atomic import atomic_folder, remove_folder, unused_path
 from whyrl.learner.saving import export, export_start, restore
 from whyrl.readers import read
@@ -76,7 +76,7 @@ class Selection:
         if not (halted or diagnosis.verdict == "broken"):
             return last, "", {self.before_late_drop(run, diagnosis, saved)}
         rivals = {0, last, retention.before_drop(run, saved), best_step(self.folder, self.recipe)}
-        good = retention.last_good_weights(diagnosis)
+        good = last_good_weights(diagnosis)
         if good is None and not any(finding.id in FALLS for finding in diagnosis.findings):
             return last, "", rivals  # it was set up wrongly, but training did no harm that going back would undo
         reason = f"The run broke after step {good}." if good else "The run broke from the start."

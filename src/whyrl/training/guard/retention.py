@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 
 from whyrl.doctor.chart import FEWEST_POINTS, Chart
 from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.doctor.stopping import last_good_weights
 from whyrl.recipe.schema import Recipe
 from whyrl.runs import Run
 from whyrl.stats.series import Change, Series
 
 # A drop of this many standard errors is too weak to report, but enough to keep one checkpoint for.
 SUSPECT_Z = 2.0
-SEEN_IN_ROLLOUTS = ("reward-collapse", "reward-hacking", "no-reward-variance")
 
 
 def is_guarded(recipe: Recipe) -> bool:
@@ -29,22 +29,6 @@ def is_guard_checkpoint(recipe: Recipe, step: int) -> bool:
 
 def latest(steps: Iterable[int], until: int | None) -> int | None:
     return None if until is None else max((step for step in steps if step <= until), default=None)
-
-
-def last_good_weights(diagnosis: Diagnosis) -> int | None:
-    """Return the last step after which the weights of a broken run were still good.
-
-    A step's rollouts are sampled before its update, so a drop in reward at step n was caused by update n - 1.
-    """
-    if diagnosis.last_good_step is None:
-        return None
-    onsets = [
-        finding.onset_step
-        for finding in diagnosis.findings
-        if finding.severity == "critical" and finding.id in SEEN_IN_ROLLOUTS and finding.onset_step is not None
-        if finding.signals and not finding.signals[0].startswith("eval/")
-    ]
-    return max(0, min([diagnosis.last_good_step, *(onset - 2 for onset in onsets)]))
 
 
 def training_score(run: Run) -> Series:

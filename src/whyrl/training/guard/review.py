@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from whyrl.doctor import examine
 from whyrl.doctor.diagnosis import Diagnosis, Finding
-from whyrl.doctor.stopping import is_review_due, reason_to_stop
+from whyrl.doctor.stopping import is_review_due, last_good_weights, reason_to_stop
 from whyrl.report.alerts import Alerts
 from whyrl.runs import Run
 from whyrl.runs.checksums import find_damage
@@ -16,7 +16,7 @@ from whyrl.runs.folder import read_lines
 from whyrl.runs.interventions import Intervention, read_interventions, write_interventions
 from whyrl.training.evaluation.items import count_items
 from whyrl.training.guard.remedies import Remedy, choose_remedy
-from whyrl.training.guard.retention import is_guard_checkpoint, is_guarded, last_good_weights, worth_keeping
+from whyrl.training.guard.retention import is_guard_checkpoint, is_guarded, worth_keeping
 from whyrl.training.guard.rollback import roll_back, set_aside
 from whyrl.training.job import Job
 
