@@ -1,8 +1,10 @@
 import datasets
+import openpyxl
 import pytest
 
 from whyrl.envs.sources import read_source
 from whyrl.errors import InputError
+from whyrl.recipe.paths import file_or_name
 
 
 @pytest.mark.parametrize(
@@ -38,6 +40,27 @@ def test_folders_go_through_the_real_library(tmp_path, monkeypatch):
         assert read_source(f"{tmp_path / folder}:test", "train")[0].values == {"prompt": "test"}
         with pytest.raises(InputError, match="could not load the `dev` split"):
             read_source(str(tmp_path / folder), "dev")
+
+
+def test_a_saved_data_set_is_read_by_shard_split_and_slice(tmp_path):
+    numbers = datasets.Dataset.from_dict({"n": list(range(6))})
+    datasets.DatasetDict(aime=numbers).save_to_disk(tmp_path / "saved", num_shards={"aime": 3})
+    for source, expected in [
+        ("saved:aime", [0, 1, 2, 3, 4, 5]),
+        ("saved:aime[1:3]", [1, 2]),
+        ("saved/aime:[4:]", [4, 5]),
+    ]:
+        assert [row.values["n"] for row in read_source(file_or_name(source, tmp_path), "test")] == expected
+
+
+def test_a_sheet_is_named_after_a_colon(tmp_path):
+    book = openpyxl.Workbook()
+    for title in ("train", "held out"):
+        sheet = book.create_sheet(title)
+        sheet.append(["prompt"])
+        sheet.append([title])
+    book.save(tmp_path / "sums.xlsx")
+    assert read_source(file_or_name("sums.xlsx:held out", tmp_path), "test")[0].values == {"prompt": "held out"}
 
 
 @pytest.mark.parametrize(

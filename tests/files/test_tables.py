@@ -83,10 +83,47 @@ def test_long_fields_and_separators_inside_them():
         ('a,b\n"2,3",x\n5,x\n7,x\n', ["2,3", "5", "7"]),
         ("a\n0,5\n1,25\n", ["0.5", "1.25"]),
         ("a;b\n1,2;x\nx + 1;x\n", ["1,2", "x + 1"]),
+        ('a,b\n"1,3",x\n"2,4",x\n"3,5",x\n', ["1,3", "2,4", "3,5"]),
+        ("a\tb\n3,1\t0,05\n12,15\t0,5\n", ["3,1", "12,15"]),
+        ("a;b\n1,3;x\n2,4;x\n3,5;x\n", ["1,3", "2,4", "3,5"]),
+        ("a;b\n1,3;x\n2;x\n", ["1.3", "2"]),
+        ("a;b\n3,20;x\n4,15;x\n", ["3.20", "4.15"]),
+        ('a,b\n"1,3",x\n"2,05",x\n', ["1.3", "2.05"]),
+        ("a;b\n1.250;x\n12.000;x\n56;x\n", ["1250", "12000", "56"]),
+        ("a;b\n1.125;x\n0.5;x\n", ["1.125", "0.5"]),
+        ("a,b\n1.250,x\n12.000,x\n56,x\n", ["1.250", "12.000", "56"]),
     ],
 )
 def test_commas_are_settled_only_where_the_file_shows_their_meaning(table, column):
     assert [row.values["a"] for row in parse_csv(table, "t.csv")] == column
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'q,a\n"Half of 10?,5\n2+2?,4\nFeet in 24",2\n7*8?,56\n',
+        'q,a\n"Half of 10?,5\nFeet in 24",2\n',
+        'q, a\n"Half of 10?, 5\nFeet in 24", 2\n7*8?, 56\n',
+        'q\ta\n"Lost it, help\tlost\nIs it late\tlate\nMy "card"\tcard\n',
+        'q,a\n"Half of 10?,5\n"2+2?",4\n',
+        'a,q\nfive,"Half of 10?\nfour,2+2?\ntwo,Feet in 24"\n',
+    ],
+)
+def test_a_stray_quote_never_merges_rows(table):
+    with pytest.raises(InputError, match="line 2: a quote"):
+        parse_csv(table, "t.csv")
+
+
+@pytest.mark.parametrize(
+    "cell", ["Hello, Ann.\nWhat is 2+2?", "Take (1,2).\nWhat is x?", "It costs $1,200\nand half?", "Sum:\na,1\nb,2\n?"]
+)
+def test_a_cell_of_several_lines_is_no_stray_quote(cell):
+    assert [row.values["q"] for row in parse_csv(f'q,a\n"{cell}",4\nb,5\n', "t.csv")] == [cell, "b"]
+
+
+def test_a_quotation_at_the_start_of_a_cell_keeps_its_quotes():
+    rows = parse_csv('q\ta\n"Hamlet" is by whom?\t"Shakespeare"\n', "t.tsv")
+    assert values(rows) == [{"q": '"Hamlet" is by whom?', "a": "Shakespeare"}]
 
 
 def test_numbers():
@@ -133,9 +170,12 @@ def test_parquet(read, tmp_path):
         (b"PK\x03\x04....", "a zip archive"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
         (b"PAR1 and no more", "damaged"),
+        ("a;b\nx;56\ny;1.250\n", "line 3: .* 1.250 could be 1250 or a decimal"),
+        ('{"a": 1}\n{"a": 1, "a": 2}\n', "line 2: an object has two values for `a`"),
+        ('{"data": [{"a": 1}], "examples": [{"a": 2}]}', "rows under both `data` and `examples`"),
         (gzip.compress(b"a,b\n1,2\n")[:-6], "damaged"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_bad_files_are_refused_with_the_place(read, data, message):
     with pytest.raises(InputError, match=message):

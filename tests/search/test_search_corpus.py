@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -61,6 +62,18 @@ def found(retriever, query, count=3):
 def test_every_layout_gives_the_same_passages(saved, monkeypatch, name, streamed):
     monkeypatch.setattr(corpus, "STREAMED_FROM", 0 if streamed else 2**26)
     assert list(Store(saved(LAYOUTS[name], name))) == PASSAGES
+
+
+def test_what_is_left_out_of_a_corpus_is_reported(saved, tmp_path, caplog):
+    saved('{"text": "kept"}\n{"text": ""}\n{"text": null}\n', "docs/rows.jsonl")
+    saved("no", "docs/paper.pdf")
+    assert [passage.text for passage in read_corpus(str(tmp_path / "docs"))] == ["kept"]
+    assert "2 in all, the first at line 2" in caplog.text and "1, such as paper.pdf" in caplog.text
+
+
+def test_a_saved_data_set_is_a_corpus(tmp_path):
+    datasets.Dataset.from_dict({"text": ["one", "two"]}).save_to_disk(tmp_path / "saved")
+    assert [passage.text for passage in read_corpus(str(tmp_path / "saved"))] == ["one", "two"]
 
 
 def test_a_folder_is_cut_into_passages_that_lose_no_word(saved, tmp_path):

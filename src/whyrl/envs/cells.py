@@ -31,6 +31,21 @@ def as_text(cell: Any) -> str:
     return str(cell).encode(errors="replace").decode()
 
 
+def is_conversation(cell: Any) -> bool:
+    if isinstance(cell, list):
+        return any(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in cell)
+    return isinstance(cell, str) and bool(ENCODED_CHAT.match(cell))
+
+
+def without_nulls(cell: Any) -> Any:
+    """Return messages or tools from Arrow without the null fields that it adds from other rows."""
+    if isinstance(cell, list):
+        return list(map(without_nulls, cell))
+    if not isinstance(cell, dict):
+        return cell
+    return {key: without_nulls(value) for key, value in cell.items() if value is not None}
+
+
 def as_prompt(cell: Any) -> str | list[Message]:
     if isinstance(cell, str) and ENCODED_CHAT.match(cell):
         cell = _decode_chat(cell)
@@ -59,7 +74,8 @@ def _decode_chat(text: str) -> Any:
 
 
 def _message(turn: Any) -> Message:
-    if isinstance(turn, dict) and turn.get("tool_calls"):
+    turn = _from_json(turn)
+    if isinstance(turn, dict) and (turn.get("tool_calls") or turn.keys() <= {"role", "name", "tool_call_id"}):
         turn = {"content": ""} | turn
     if not isinstance(turn, dict) or not ({"role", "content"} <= turn.keys() or {"from", "value"} <= turn.keys()):
         raise InputError('has an entry that is not a message. Write each as {"role": "user", "content": "..."}')
@@ -71,19 +87,27 @@ def _message(turn: Any) -> Message:
             raise InputError("has a message that is not all text. Remove images and other parts")
         content = "".join(as_text(part.get("text")) for part in content)
     message: Message = {"role": ROLES[role.lower()], "content": as_text(content)}
-    if turn.get("tool_calls"):
-        message["tool_calls"] = _tool_calls(turn["tool_calls"])
+    if calls := _from_json(turn.get("tool_calls")):
+        message["tool_calls"] = _tool_calls([calls] if isinstance(calls, dict) else calls)
     if message["role"] == "tool":
         message |= {key: turn[key] for key in ("tool_call_id", "name", "error") if turn.get(key)}
     return message
+
+
+def _from_json(cell: Any) -> Any:
+    """Return what a text spells in JSON, as data sets store objects whose fields vary. Any other cell stays."""
+    try:
+        return json.loads(cell, strict=False) if isinstance(cell, str) else cell
+    except (ValueError, RecursionError):
+        return cell
 
 
 def _tool_calls(cell: Any) -> list[dict[str, Any]]:
     """OpenAI's API has the arguments as JSON text; chat templates want the object."""
     calls: list[dict[str, Any]] = []
     try:
-        for call in cell:
-            function = call.get("function", call)
+        for call in map(_from_json, cell):
+            function = _from_json(call.get("function", call))
             arguments = function.get("arguments") or {}
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             named = {"name": str(function["name"]), "arguments": {**arguments}}
@@ -98,14 +122,17 @@ def _tool_calls(cell: Any) -> list[dict[str, Any]]:
 def as_schemas(cell: Any) -> list[dict[str, Any]]:
     """Tools, as chat templates take them."""
     try:
-        tools = json.loads(cell) if cell and isinstance(cell, str) else cell or []
+        tools = map(_from_json, _from_json(cell) or [])
         return [{"type": "function", "function": _function(tool.get("function", tool))} for tool in tools]
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         raise InputError("is not a list of tools. Give each as a JSON schema with a `name`") from None
 
 
 def _function(tool: dict[str, Any]) -> dict[str, Any]:
-    parameters = {"type": "object", "properties": {}} | (tool.get("parameters") or {})
+    parameters = {"type": "object", "properties": {}} | (_from_json(tool.get("parameters")) or {})
+    parameters["properties"] = {
+        name: kind for name, kind in (parameters["properties"] or {}).items() if kind is not None
+    }
     return {"name": tool["name"], "description": tool.get("description") or "", "parameters": parameters}
 
 
@@ -118,6 +145,10 @@ def as_answer(cell: Any) -> str:
         text = marked[1]
     text = (_last_box(text) or text).strip()
     return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", text)
+
+
+def marks_an_answer(text: str) -> bool:
+    return bool(_last_box(text) or re.search(r"####[ \t]*[-\d]\S*\s*\Z|</answer>\s*\Z", text))
 
 
 def _last_box(text: str) -> str:

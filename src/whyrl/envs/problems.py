@@ -4,31 +4,50 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from whyrl.envs.cells import Message, as_answer, as_messages, as_prompt, as_schemas, as_text
+from whyrl.envs.cells import (
+    Message,
+    as_answer,
+    as_messages,
+    as_prompt,
+    as_schemas,
+    as_text,
+    marks_an_answer,
+    without_nulls,
+)
+from whyrl.envs.columns import (
+    ANSWER_COLUMNS,
+    CHAT_COLUMNS,
+    CHOICE_COLUMNS,
+    CLASS_COLUMNS,
+    COMPLETION_COLUMNS,
+    ID_COLUMNS,
+    QUESTION_COLUMNS,
+    SOLUTION_COLUMNS,
+    TEXT_COLUMNS,
+    blame,
+    cell_of,
+    choose,
+    column_names,
+    filled,
+    is_one_of,
+    listed,
+    refuse_twin,
+)
+from whyrl.envs.conflicts import refuse_unused_column
 from whyrl.envs.literals import decoded
+from whyrl.envs.prompts import chosen_letters, filled_in, prompt_cell, template_columns, with_choices
 from whyrl.envs.sources import read_source
-from whyrl.errors import InputError, did_you_mean
+from whyrl.errors import InputError
 from whyrl.files.tables import Row, find_column
 from whyrl.rewards.references import ACCEPTED
 
 __all__ = ["Demonstration", "Message", "Problem", "load_demonstrations", "load_problems"]
 
-# In order of preference. A dot looks inside a column of objects, as verl has them.
-CHAT_COLUMNS = ("messages", "conversations", "conversation")
-QUESTION_COLUMNS = ("prompt", "question", "problem", "instruction", "query", "input")
-ANSWER_COLUMNS = (
-    *("reward_model.ground_truth", "answer", "final_answer", "ground_truth", "expected_answer", "gold_answer"),
-    *("correct_answer", "reference_answer", "gold", "target", "label", "reference", "answers", ACCEPTED),
-    "extra_info.answer",
-)
-SOLUTION_COLUMNS = ("solution", "completion", "response", "output")
-COMPLETION_COLUMNS = ("completion", "response", "output", "solution", "extra_info.answer", "answer")
-ID_COLUMNS = ("id", "unique_id", "uid", "uuid", "problem_id", "question_id", "task_id")
+EMPTY_REPLY = {"role": "assistant", "content": ""}
+WITH_UNIT = re.compile(r"(-?[\d.,/]+) \([a-zA-Z][a-zA-Z '.-]*\)")  # ASDiv's "9 (apples)"
 PROSE = re.compile(r"(?:\b[^\W\d]{2,}[,.]?\s+){3}")
 
 
@@ -48,97 +67,196 @@ class Demonstration:
     tools: list[dict[str, Any]] = field(default_factory=list)  # their schemas, if the row has them
 
 
+@dataclass(frozen=True)
+class Layout:
+    """Where a source has the parts of its problems."""
+
+    prompt: str
+    answer: str | None
+    id: str | None
+    others: list[str]  # every column but the prompt
+    template: str
+    is_solution: bool  # the answer has to be found in a worked solution
+    is_single_turn: bool
+
+
 def load_problems(
     source: str,
     *,
     prompt_column: str = "",
     answer_column: str = "",
+    prompt_template: str = "",
     need_answer: bool = True,
     any_of: bool = False,
+    single_turn: bool = True,
     split: str = "train",
 ) -> list[Problem]:
     """`need_answer=False` is for reward functions that read the columns themselves: an answer may then be None.
 
-    With `any_of`, a list is a choice of answers, and not one answer in several parts.
+    With `any_of`, a list is a choice of answers, and not one answer in several parts. `single_turn=False` is for
+    environments, which may show the model other columns themselves.
     """
     rows = read_source(source, split)
-    names = _column_names(rows)
-    prompt_key = _choose(source, names, prompt_column, (*QUESTION_COLUMNS, *CHAT_COLUMNS, "text"), "prompt")
-    usual_answers = (*ANSWER_COLUMNS, *SOLUTION_COLUMNS)
-    others = [name for name in names if name != prompt_key]
-    answer_key = None
-    if answer_column or find_column(others, usual_answers) or (need_answer and not _is_chat(prompt_key)):
-        answer_key = _choose(source, others, answer_column, usual_answers, "answer")
-    is_solution = not answer_column and (answer_key is None or bool(find_column([answer_key], SOLUTION_COLUMNS)))
-    id_key = find_column(names, ID_COLUMNS)
-    other_keys = [name for name in dict.fromkeys(key for row in rows for key in row.values) if name != prompt_key]
+    names = column_names(rows)
+    shown = template_columns(prompt_template, names, source) if prompt_template else []
+    usual_prompts = (*QUESTION_COLUMNS, *CHAT_COLUMNS, *TEXT_COLUMNS)
+    prompt_key = find_column(shown, [prompt_column, *usual_prompts]) or next(reversed(shown), None)
+    prompt_key = prompt_key or choose(source, rows, names, prompt_column, usual_prompts, "prompt")
+    answer_key = _answer_key(
+        source, rows, [name for name in names if name not in shown], prompt_key, answer_column, need_answer
+    )
+    is_solution = not answer_column and (answer_key is None or is_one_of(answer_key, SOLUTION_COLUMNS))
+    others = [name for name in dict.fromkeys(key for row in rows for key in row.values) if shown or name != prompt_key]
+    others = [name for name in others if name != "prompt" or not shown]
+    layout = Layout(
+        prompt_key, answer_key, find_column(names, ID_COLUMNS), others, prompt_template, is_solution, single_turn
+    )
 
-    problems = []
+    problems = [_problem(row, f"{source}, {row.place}", layout, need_answer, any_of) for row in rows]
+    if single_turn and not prompt_template:
+        if need_answer and answer_key and (choice_key := find_column(filled(rows, others), CHOICE_COLUMNS)):
+            with blame(source, answer_key):
+                problems = _as_multiple_choice(problems, rows, choice_key, chosen_letters(rows, choice_key, answer_key))
+        if need_answer or not is_solution:  # free-form replies differ anyway
+            used = {answer_key, (answer_key or "").partition(".")[0], layout.id}
+            refuse_unused_column(problems, [name for name in others if name not in used], prompt_key)
+    if need_answer and sum(bool(WITH_UNIT.fullmatch(each.answer or "")) for each in problems) > len(problems) / 2:
+        problems = list(map(_without_unit, problems))
     taken: Counter[str] = Counter()
-    for row in rows:
-        place = f"{source}, {row.place}"
-        with _blame(place, prompt_key):
-            prompt, reply = _prompt_and_reply(row, prompt_key)
-        columns = {key: row.values.get(key) for key in other_keys}
-        with _blame(place, answer_key or prompt_key):
-            cell = _cell(row, answer_key) if answer_key else reply
-            choices = listed if any_of and isinstance(listed := decoded(cell), list) else [cell]
-            answer, *others_accepted = (_answer(each, is_solution, need_answer) for each in choices or [None])
-        if any_of:
-            columns[ACCEPTED] = [answer, *others_accepted]
-        with _blame(place, id_key or "id"):
-            name = (id_key and as_text(_cell(row, id_key)).strip()) or _digest(prompt)
-        problems.append(Problem(_unused(name, taken), prompt, answer, columns, place))
-    return problems
+    return [replace(each, id=_unused(each.id or _digest(each.prompt), taken)) for each in problems]
 
 
-def load_demonstrations(source: str, *, split: str = "train") -> list[Demonstration]:
+def _answer_key(
+    source: str, rows: list[Row], names: list[str], prompt_key: str, chosen: str, needed: bool
+) -> str | None:
+    usual = [*ANSWER_COLUMNS, *SOLUTION_COLUMNS]
+    if needed and is_one_of(prompt_key, TEXT_COLUMNS):
+        usual += CLASS_COLUMNS
+    if needed and find_column(names, CHOICE_COLUMNS):
+        usual.append("correct")
+    others = [name for name in names if name != prompt_key]
+    if chosen or find_column(others, usual) or (needed and not is_one_of(prompt_key, CHAT_COLUMNS)):
+        return choose(source, rows, others, chosen, usual, "answer")
+    return None
+
+
+def _problem(row: Row, place: str, layout: Layout, need_answer: bool, any_of: bool) -> Problem:
+    """The id stays empty if the row has none."""
+    with blame(place, "task.prompt_template" if layout.template else layout.prompt):
+        prompt, reply = (filled_in(layout.template, row), "") if layout.template else _prompt_and_reply(row, layout)
+    columns = {key: row.values.get(key) for key in layout.others}
+    with blame(place, layout.answer or layout.prompt):
+        cell = cell_of(row, layout.answer) if layout.answer else reply
+        choices = several if any_of and isinstance(several := decoded(cell), list) else [cell]
+        answer, *others_accepted = (_answer(each, layout.is_solution, need_answer) for each in choices or [None])
+    if any_of:
+        columns[ACCEPTED] = [answer, *others_accepted]
+    with blame(place, layout.id or "id"):
+        return Problem(as_text(cell_of(row, layout.id)).strip() if layout.id else "", prompt, answer, columns, place)
+
+
+def _as_multiple_choice(problems: list[Problem], rows: list[Row], key: str, letters: list[str] | None) -> list[Problem]:
+    """A letter means nothing to a model that is not shown the choices."""
+    if letters is None or not all(isinstance(problem.prompt, str) for problem in problems):
+        return problems
+    return [
+        replace(_with_answer(problem, letter), prompt=with_choices(str(problem.prompt), row, key))
+        for problem, row, letter in zip(problems, rows, letters, strict=True)
+    ]
+
+
+def _without_unit(problem: Problem) -> Problem:
+    number = WITH_UNIT.fullmatch(problem.answer or "")
+    return _with_answer(problem, as_answer(number[1])) if number else problem
+
+
+def _with_answer(problem: Problem, answer: str) -> Problem:
+    columns = problem.columns | ({ACCEPTED: [answer]} if ACCEPTED in problem.columns else {})
+    return replace(problem, answer=answer, columns=columns)
+
+
+def load_demonstrations(source: str, *, prompt_template: str = "", split: str = "train") -> list[Demonstration]:
+    """`prompt_template` applies unless the rows are whole conversations."""
     rows = read_source(source, split)
-    names = _column_names(rows)
+    names = column_names(rows)
     chat_key = find_column(names, CHAT_COLUMNS)
+    if prompt_template and not chat_key:
+        template_columns(prompt_template, names, source)
+        rows = [_with_prompt(row, prompt_template, source) for row in rows]
+        names = column_names(rows)
     prompt_key = chat_key or find_column(names, QUESTION_COLUMNS)
     completion_key = find_column(names, COMPLETION_COLUMNS)
     if not prompt_key or not (chat_key or completion_key):
         raise InputError(
-            f"{source}: no demonstrations among the columns {_listed(names)}. "
+            f"{source}: no demonstrations among the columns {listed(names)}. "
             "Give `messages`, or `prompt` and `completion`."
         )
+    for key in filter(None, (prompt_key, completion_key)):
+        refuse_twin(source, rows, names, key)
     return [_demonstration(row, f"{source}, {row.place}", prompt_key, completion_key) for row in rows]
 
 
+def _with_prompt(row: Row, template: str, source: str) -> Row:
+    others = {name: cell for name, cell in row.values.items() if not is_one_of(name, ["prompt"])}
+    with blame(f"{source}, {row.place}", "task.prompt_template"):
+        return replace(row, values=others | {"prompt": filled_in(template, row)})
+
+
 def _demonstration(row: Row, place: str, prompt_key: str, completion_key: str | None) -> Demonstration:
-    with _blame(place, prompt_key):
-        messages = as_messages(_prompt_cell(row, prompt_key), "user")
-    if _is_chat(prompt_key) and any(message["role"] == "assistant" for message in messages):
+    is_chat = is_one_of(prompt_key, CHAT_COLUMNS)
+    with blame(place, prompt_key):
+        messages = as_messages(prompt_cell(row, prompt_key), "user")
+    if is_chat and any(message["role"] == "assistant" for message in messages):
         while messages[-1]["role"] != "assistant":  # an episode may end on the environment's answer
             messages.pop()
-    if messages[-1]["role"] != "assistant" and completion_key:
-        with _blame(place, completion_key):
-            messages += as_messages(_cell(row, completion_key), "assistant")
+    is_begun = not is_chat and messages[-1]["role"] == "assistant" and is_one_of(completion_key or "", ["completion"])
+    if completion_key and (is_begun or messages[-1]["role"] != "assistant"):
+        with blame(place, completion_key):
+            reply = as_messages(_unpadded(row, completion_key), "assistant")
+        if is_begun:
+            reply[0]["content"] = messages.pop()["content"] + reply[0]["content"]
+        messages += reply
     last = messages[-1]
     if last["role"] != "assistant" or not (last["content"].strip() or "tool_calls" in last) or len(messages) < 2:
         raise InputError(f"{place}: nothing to learn from. Give a prompt, and end with the assistant's reply.")
-    with _blame(place, "tools"):
-        return Demonstration(messages, place, as_schemas(_cell(row, "tools")))
+    with blame(place, "tools"):
+        tools = as_schemas(_unpadded(row, "tools"))
+    _drop_foreign_nulls(messages, tools)
+    return Demonstration(messages, place, tools)
 
 
-def _prompt_and_reply(row: Row, key: str) -> tuple[str | list[Message], str]:
-    """A whole conversation ends with the reply, which the model must not be shown."""
-    prompt, reply = as_prompt(_prompt_cell(row, key)), ""
+def _unpadded(row: Row, key: str) -> Any:
+    return without_nulls(cell_of(row, key)) if row.is_padded else cell_of(row, key)
+
+
+def _drop_foreign_nulls(messages: list[Message], tools: list[dict[str, Any]]) -> None:
+    """JSON that was exported from Arrow keeps its padding, which shows as null arguments that the tool lacks."""
+    declared = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
+    for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+        known = declared.get(call["name"], call["arguments"])
+        call["arguments"] = {
+            key: value for key, value in call["arguments"].items() if value is not None or key in known
+        }
+
+
+def _prompt_and_reply(row: Row, layout: Layout) -> tuple[str | list[Message], str]:
+    """A whole conversation ends with the reply, which the model must not be shown. A prompt may end with its start."""
+    prompt, reply = as_prompt(prompt_cell(row, layout.prompt, layout.is_single_turn)), ""
     if isinstance(prompt, list):
-        if _is_chat(key) and prompt[-1]["role"] == "assistant":
+        last = prompt[-1]
+        if last["role"] == "assistant" and (is_one_of(layout.prompt, CHAT_COLUMNS) or last == EMPTY_REPLY):
             reply = prompt.pop()["content"]
+        if len(prompt) > 1 and prompt[-1] is last and _is_begun_reply(last) and prompt[-2]["role"] != "assistant":
+            return prompt, reply
         if not prompt or prompt[-1]["role"] == "assistant":
-            raise InputError("leaves the model nothing to answer. End the prompt with a user message")
+            raise InputError(
+                "leaves the model nothing to answer. End it with a user message, or with a reply that is only begun"
+            )
     return prompt, reply
 
 
-def _prompt_cell(row: Row, key: str) -> Any:
-    cell = _cell(row, key)
-    # Alpaca's layout splits a prompt in two.
-    if key.lower() == "instruction" and isinstance(cell, str) and (more := as_text(_cell(row, "input")).strip()):
-        return f"{cell}\n\n{more}"
-    return cell
+def _is_begun_reply(message: Message) -> bool:
+    return message["role"] == "assistant" and "tool_calls" not in message and not marks_an_answer(message["content"])
 
 
 def _answer(cell: Any, is_solution: bool, needed: bool) -> str | None:
@@ -153,51 +271,6 @@ def _answer(cell: Any, is_solution: bool, needed: bool) -> str | None:
             raise
         return None
     return answer
-
-
-def _is_chat(key: str) -> bool:
-    return find_column([key], CHAT_COLUMNS) is not None
-
-
-def _column_names(rows: list[Row]) -> list[str]:
-    names = dict.fromkeys(name for row in rows for name in row.values)
-    for name, cell in rows[0].values.items():
-        if isinstance(cell, dict):
-            names |= dict.fromkeys(f"{name}.{inner}" for inner in cell)
-    return list(names)
-
-
-def _cell(row: Row, key: str) -> Any:
-    """The cell under `key`, which this row may spell in another case or hold inside an object."""
-    if name := (key if key in row.values else find_column(row.values, [key])):
-        return row.values[name]
-    outer, _, inner = key.partition(".")
-    holder = row.values.get(outer)
-    return holder.get(inner) if isinstance(holder, dict) else None
-
-
-def _choose(source: str, names: list[str], chosen: str, usual: Sequence[str], what: str) -> str:
-    if found := find_column(names, [chosen] if chosen else usual):
-        return found
-    wanted = chosen or what
-    no_answers = " If there are no answers, set `reward.correctness` to a function of yours, as `file.py:name`."
-    raise InputError(
-        f"{source}: no `{wanted}` column among {_listed(names)}.{did_you_mean(wanted, names)} "
-        f"Name the right one in `task.{what}_column`, or rename it to `{wanted}`."
-        + (no_answers if what == "answer" and not chosen else "")
-    )
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(f"`{name[:40]}`" for name in names[:20]) or "its columns"
-
-
-@contextmanager
-def _blame(place: str, column: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: `{column}` {error}.") from None
 
 
 def _digest(prompt: str | list[Message]) -> str:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from whyrl.errors import InputError, did_you_mean, require
-from whyrl.files.tables import Row, read_rows
+from whyrl.files.saved_dataset import is_saved_dataset, shards
+from whyrl.files.tables import Row, arrow_rows, read_rows
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ GENERATED = {
 }
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather|gz|xlsx?)$", re.IGNORECASE)
+SLICED = re.compile(r"([^\[\]]*)(?:\[(-?\d{1,12})?:(-?\d{1,12})?\])?")
 SPLIT = re.compile(r"(train|test|val|dev$|eval).*|.*\[.*\]")
 
 
@@ -49,6 +51,10 @@ def _rows(source: str, split: str) -> list[Row]:
     if os.path.isfile(source):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         return read_rows(Path(source))
     name, *options = re.split(r":(?![^\[]*\])", source)  # not inside a slice such as train[:100]
+    if len(options) == 1 and name.lower().endswith(".xlsx"):
+        return read_rows(Path(name), sheet=options[0])
+    if len(options) <= 2 and os.path.isdir(name) and is_saved_dataset(Path(name)):  # noqa: PTH112
+        return _saved(source, Path(name), options[-1] if options else split)
     if name == "builtin":
         return _generated(source, options, split)
     if standard := STANDARD_SETS.get(name.lower()):
@@ -72,6 +78,13 @@ def _generated(source: str, options: list[str], split: str) -> list[Row]:
     return importlib.import_module(f"whyrl.envs.{module}").rows(split)
 
 
+def _saved(source: str, folder: Path, split: str) -> list[Row]:
+    if not (parts := SLICED.fullmatch(split)):
+        raise InputError(f"{source}: `{split}` is no split. Write its name, or a slice such as train[:1000].")
+    rows = arrow_rows(row.values for file in shards(folder, parts[1]) for row in read_rows(file))
+    return rows[slice(*(int(end) if end else None for end in parts.groups()[1:]))]
+
+
 def _config_and_split(options: list[str]) -> tuple[str, str]:
     if len(options) == 1 and SPLIT.fullmatch(options[0]):
         return "", options[0]
@@ -84,16 +97,10 @@ def _load(source: str, name: str, config: str, split: str) -> list[Row]:
     import datasets
 
     try:
-        if (Path(name) / "dataset_dict.json").exists():
-            dataset = datasets.load_from_disk(str(Path(name) / split))
-        elif (Path(name) / "state.json").exists():
-            dataset = datasets.load_from_disk(name)
-        else:
-            dataset = datasets.load_dataset(name, config or None, split=split)
-        records = dataset.to_list()
+        records = datasets.load_dataset(name, config or None, split=split).to_list()
     except Exception as error:  # the library, its HTTP client and its parsers share no base class
         raise InputError(
             f"{source}: could not load the `{split}` split: {str(error).rstrip('.')}. Check the name and the "
             "connection, or choose with owner/name:config:split. A gated data set needs `hf auth login`."
         ) from None
-    return [Row(f"row {number}", record) for number, record in enumerate(records, 1)]
+    return arrow_rows(records)

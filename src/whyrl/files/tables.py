@@ -10,7 +10,8 @@ from typing import Any
 
 from whyrl.errors import InputError
 from whyrl.files import arrow
-from whyrl.files.delimited import parse_table
+from whyrl.files.decimals import settle_data
+from whyrl.files.delimited import split_table
 from whyrl.files.header import under_header
 from whyrl.files.numbers import to_number
 from whyrl.files.text import exact_text, read_bytes, refuse_unreadable, to_text
@@ -29,6 +30,7 @@ CODE_FENCE = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
 class Row:
     place: str  # such as "line 7", for messages
     values: dict[str, Any]
+    is_padded: bool = False  # Arrow gives each object the fields of all the others in its column, as nulls
 
 
 def read_rows(path: Path, sheet: str = "") -> list[Row]:
@@ -53,14 +55,19 @@ def is_binary_table(data: bytes) -> bool:
 def parse_binary_table(data: bytes, source: str, sheet: str = "") -> list[Row]:
     """Values from Parquet and Arrow keep their types. A workbook's are text, like those of a CSV file."""
     if not is_workbook(data):
-        return [Row(f"row {number}", record) for number, record in enumerate(arrow.parse_arrow(data, source), 1)]
+        return arrow_rows(arrow.parse_arrow(data, source))
     names, records = under_header(sheet_records(data, source, sheet), source)
     return [Row(f"row {number}", dict(zip(names, cells, strict=True))) for number, cells in records]
 
 
+def arrow_rows(records: Iterable[dict[str, Any]]) -> list[Row]:
+    return [Row(f"row {number}", record, is_padded=True) for number, record in enumerate(records, 1)]
+
+
 def parse_csv(text: str, source: str) -> list[Row]:
     """Cells stay strings, and an absent one is empty. `source` names the file in messages."""
-    names, records = parse_table(text, source)
+    names, records, separator = split_table(text, source)
+    settle_data(records, separator, source)
     return [Row(f"line {line}", dict(zip(names, cells, strict=True))) for line, cells in records]
 
 
@@ -81,7 +88,7 @@ def _folded(name: str) -> str:
 
 def _parse_json(text: str, source: str) -> list[Row]:
     values = list(_json_values(text, source))
-    if len(values) == 1 and (records := _records_within(values[0][1])) is not None:
+    if len(values) == 1 and (records := _records_within(values[0][1], source)) is not None:
         values = [(f"row {number}", record) for number, record in enumerate(records, 1)]
     for place, value in values:
         if not isinstance(value, dict):
@@ -91,7 +98,7 @@ def _parse_json(text: str, source: str) -> list[Row]:
 
 def _json_values(text: str, source: str) -> Iterator[tuple[str, Any]]:
     """Each top-level value with its line. A value may span lines, as `jq` prints them."""
-    decoder = json.JSONDecoder(strict=False)
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
     line, previous, end = 1, 0, 0
     while (gap := BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
         line, previous = line + text.count("\n", previous, start), start
@@ -104,11 +111,22 @@ def _json_values(text: str, source: str) -> Iterator[tuple[str, Any]]:
             # A row that was cut short shows only on the next line, so the row's own line comes first.
             problem = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
             raise InputError(f"{source}, line {line}: not valid JSON ({problem}). Mend or remove it.") from None
+        except InputError as error:
+            raise InputError(f"{source}, line {line}: {error}") from None
         except ValueError:
             raise InputError(f"{source}, line {line}: a number has too many digits. Put it in quotes.") from None
         if too_deep:
             raise InputError(f"{source}, line {line}: nested deeper than the limit of {MAX_NESTING}. Flatten it.")
         yield f"line {line}", value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        for name, value in pairs:
+            if value is not values[name] and value != values[name]:
+                raise InputError(f"an object has two values for `{name[:40]}`. Remove or rename one.")
+    return values
 
 
 def is_too_deep(value: Any, room: int = MAX_NESTING) -> bool:
@@ -118,11 +136,15 @@ def is_too_deep(value: Any, room: int = MAX_NESTING) -> bool:
     return room == 0 or any(is_too_deep(child, room - 1) for child in children if isinstance(child, dict | list))
 
 
-def _records_within(document: Any) -> list[Any] | None:
+def _records_within(document: Any, source: str) -> list[Any] | None:
     """The rows of a file that is one JSON document: an array, or an array under a name such as `data`."""
     if isinstance(document, list):
         return document
-    for name in ("data", "rows", "records", "items", "examples", "samples", "results"):
-        if isinstance(rows := document.get(name), list) and rows and isinstance(rows[0], dict):
-            return rows
-    return None
+    names = [
+        name
+        for name in ("data", "rows", "records", "items", "examples", "samples", "results")
+        if isinstance(rows := document.get(name), list) and rows and isinstance(rows[0], dict)
+    ]
+    if len(names) > 1:
+        raise InputError(f"{source}: there are rows under both `{names[0]}` and `{names[1]}`. Keep one list a file.")
+    return document[names[0]] if names else None

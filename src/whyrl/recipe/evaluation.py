@@ -17,6 +17,7 @@ METHOD = (
     *("rollout.tool_timeout", "rollout.max_tool_chars", "rollout.tool_concurrency"),
     *(key for key in DEFAULTS if key.startswith(("search.", "swe."))),
     *("task.env", "task.extract", "task.system_prompt", "task.prompt_column", "task.answer_column"),
+    "task.prompt_template",
     *("reward.correctness", "reward.timeout", "eval.samples", "eval.temperature"),
 )
 SETTABLE = (*METHOD, "eval.grader", "eval.limit", "model.device", "model.revision")

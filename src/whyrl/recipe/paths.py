@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from whyrl.files.saved_dataset import is_saved_dataset
 from whyrl.files.tables import SUFFIXES
 from whyrl.recipe.schema import Recipe
 from whyrl.recipe.table import Part
@@ -39,7 +40,14 @@ def absolute(value: str, base: Path) -> str:
 def file_or_name(value: str, base: Path) -> str:
     """A path if it exists or can only be one; otherwise a hub id or a built-in name."""
     is_path = value.startswith((".", "~", "/")) or "\\" in value or Path(value).suffix.lower() in DATA_SUFFIXES
-    return absolute(value, base) if is_path or os.path.exists(base / value) else value  # noqa: PTH110 (never raises)
+    file = value.partition(":")[0]  # a split or a sheet may follow
+    is_here = os.path.exists(base / value) or has_parts(base / file)  # noqa: PTH110 (never raises)
+    return absolute(value, base) if is_path or is_here else value
+
+
+def has_parts(path: Path) -> bool:
+    """Return whether the path is a workbook or a saved data set, whose sheet or split a colon can name."""
+    return path.suffix.lower() == ".xlsx" or (os.path.isdir(path) and is_saved_dataset(path))  # noqa: PTH112
 
 
 def template(value: str, base: Path) -> str:

@@ -50,7 +50,8 @@ class Task(Table):
     env: str = "math"
     """`math`, which is any single-turn task; `search`; `swe`; or an environment of yours, as `file.py:Class`."""
     train: str = Field(min_length=1)
-    """A JSONL, JSON, CSV or Parquet file, a hub data set as `owner/name[:config][:split]`, or `builtin:sums`."""
+    """A JSONL, JSON, CSV, Parquet, Arrow or .xlsx file, a hub data set as `owner/name[:config][:split]`, or
+    `builtin:sums`."""
     eval: str | dict[str, str] = {}
     """One held-out set, named `heldout`, or a table of named sets."""
     extract: Literal["auto", "boxed"] = "auto"
@@ -59,6 +60,8 @@ class Task(Table):
     """Put before every prompt that has no system message of its own."""
     prompt_column: str = ""
     """Empty: found among the usual names."""
+    prompt_template: str = ""
+    """Builds each prompt from the columns that it names in braces, as in `{context} {question}`."""
     answer_column: str = ""
     """Empty: found among the usual names."""
 

@@ -64,6 +64,7 @@ class Agent:
                 self.context = self.chat.next_prompt_ids(self.messages, self.episode.segments[-1].ids)
             elif self.live:
                 self.chat = self.rules.chat.with_tools(self.toolbox.schemas)
+                self.messages = self.chat.conversation(self.messages)
                 self.context = self.chat.prompt_ids(self.messages)
             if self.live and self.room() < 1:
                 if not self.episode.segments:
@@ -89,7 +90,11 @@ class Agent:
         self.episode.turns.append(len(completion.ids))
         self.episode.entropy += completion.entropy
         self.cache, self.is_cut_off = completion.cache, not completion.stopped
-        message, self.calls = self.chat.read_turn(completion.ids, self.context, make_calls=completion.stopped)
+        if len(self.messages) > 1 and self.messages[-1]["role"] == "assistant" and len(self.episode.turns) == 1:
+            message, self.calls = self.chat.read_continuation(self.messages, completion.ids, completion.stopped)
+            self.messages = self.messages[:-1]
+        else:
+            message, self.calls = self.chat.read_turn(completion.ids, self.context, make_calls=completion.stopped)
         self.calls = self.calls[:MAX_CALLS] + [TOO_MANY] * (len(self.calls) > MAX_CALLS)
         earlier = sum(len(each.get("tool_calls", ())) for each in self.messages)
         if readable := [call for call in self.calls if call.name]:

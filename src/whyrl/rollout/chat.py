@@ -14,7 +14,7 @@ from whyrl.envs.tools import Schema
 from whyrl.errors import InputError
 from whyrl.files.text import read_text
 from whyrl.models.loading import ModelSource, gist
-from whyrl.rollout import thoughts
+from whyrl.rollout import templated, thoughts
 from whyrl.rollout.calls import call_format
 from whyrl.rollout.calls.format import CallFormat
 from whyrl.rollout.calls.learn import learn
@@ -98,13 +98,33 @@ class Chat:
     def is_special(self, id: int) -> bool:
         return id in (added := self.tokenizer.added_tokens_decoder) and added[id].special
 
-    def prompt_ids(self, prompt: str | list[Message]) -> list[int]:
+    def conversation(self, prompt: str | list[Message]) -> list[Message]:
+        """Return the prompt as messages. Templated text is taken apart, unless the model can read it as it is."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if self.template is not None:
-            return self.encode(self.render(messages, True))  # the template writes its own start token
+        first = int(len(messages) > 1 and messages[0]["role"] == "system")
+        if self.template is None or messages[first]["role"] != "user":
+            return messages
+        turns = templated.as_turns(messages[first]["content"])
+        is_whole = not (first or self.system_prompt or self.calls)
+        if not turns or (is_whole and templated.is_in_own_template(self, messages[0])):
+            return messages
+        later = messages[first + 1 :]
+        if later and later[0]["role"] == turns[-1]["role"] == "assistant":  # a demonstration goes on with the reply
+            later[0] = later[0] | {"content": turns.pop()["content"] + later[0]["content"]}
+        return [*messages[: first if turns[0]["role"] != "system" else 0], *turns, *later]
+
+    def prompt_ids(self, prompt: str | list[Message]) -> list[int]:
+        """If the prompt ends with an assistant message, the model continues that reply."""
+        messages = self.conversation(prompt)
+        if self.template is not None:  # it writes its own start token
+            begun = messages[-1]["content"] if len(messages) > 1 and messages[-1]["role"] == "assistant" else None
+            context = self.render(messages if begun is None else messages[:-1], True)
+            return self.encode(context + thoughts.unwritten(context, begun or ""))
         if any(message["role"] not in ("system", "user") for message in messages):
             raise InputError("This is a conversation, but the model has no chat template. Set `model.chat_template`.")
-        return self.tokenizer.encode("\n\n".join(message["content"] for message in self.with_system(messages)))
+        text = "\n\n".join(message["content"] for message in self.with_system(messages))
+        has_start = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
+        return self.encode(text) if has_start else self.tokenizer.encode(text)
 
     def next_prompt_ids(self, messages: list[Message], so_far: list[int]) -> list[int]:
         """`so_far` ends with a sampled turn. Its very ids are kept, wherever the template keeps their text."""
@@ -130,6 +150,8 @@ class Chat:
         return demonstration(self, messages)
 
     def render(self, messages: list[Message], open_reply: bool) -> str:
+        if templated.is_in_own_template(self, messages[0]):
+            return templated.continued(self, messages[0]["content"], messages[1:], open_reply)
         messages = self.with_system(messages)
         if self.calls:
             return self.apply(self.calls.present(messages), open_reply, self.calls.template_options)
@@ -173,6 +195,14 @@ class Chat:
         if "<|channel|>" in written:  # gpt-oss's template refuses to be handed its own channels
             written = thoughts.split(self.plain(written, None))[1]
         return {"role": "assistant", "content": content, "written": written}, calls if make_calls else []
+
+    def read_continuation(
+        self, messages: list[Message], ids: list[int], make_calls: bool
+    ) -> tuple[Message, list[Call]]:
+        """`read_turn` for the rest of a reply that the last message began. The turn includes that beginning."""
+        context = self.render(messages[:-1], True)
+        begun = self.encode(thoughts.unwritten(context, messages[-1]["content"]))
+        return self.read_turn(begun + ids, self.encode(context), make_calls)
 
     def defused(self, text: str) -> str:
         """Text from outside stays text: markup that it spells must not end a turn or a result, or open one."""

@@ -17,6 +17,7 @@ def demonstration(chat: "Chat", messages: list[Message]) -> list[Segment]:
     """Each assistant turn up to its stop, in the context that the model would get."""
     if not chat.calls and any("tool_calls" in message for message in messages):
         raise InputError("It calls tools, and none are described. Add a `tools` column, or set `task.env`.")
+    messages = chat.conversation(messages)
     messages = [m | {"content": chat.defused(m["content"])} if m["role"] == "tool" else m for m in messages]
     if isinstance(chat.calls, Native):
         messages = chat.calls.adapted(messages)

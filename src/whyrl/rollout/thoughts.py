@@ -53,3 +53,8 @@ def continuation(context: str, reply: str) -> str:
     if not opened(context):
         return reply
     return reply.lstrip().removeprefix("<think>").lstrip() if "</think>" in reply else f"</think>\n\n{reply}"
+
+
+def unwritten(context: str, begun: str) -> str:
+    """Return a begun reply without the opening of a thought, if the context has already written that."""
+    return begun.lstrip().removeprefix("<think>").lstrip() if opened(context) else begun

@@ -125,7 +125,8 @@ def prepare(recipe: Recipe, training: bool = True, commits: Mapping[str, str] | 
     for name, items in eval_sets.items():
         eval_scorers.get(name, scorer).require_columns([*given, *items[0].columns], auxiliary=False)
     sft_data = recipe.task.train if is_sft else recipe.warm_start.data
-    demonstrations = load_demonstrations(sft_data) if training and sft_data else []
+    template = recipe.task.prompt_template
+    demonstrations = load_demonstrations(sft_data, prompt_template=template) if training and sft_data else []
 
     source = find_model(recipe.model.name, pinned.model.revision)
     chat = Chat.of(source, recipe.model.chat_template, recipe.task.system_prompt, recipe.model.chat_template_kwargs)
@@ -193,6 +194,8 @@ def read_problems(recipe: Recipe, gym: Gym, data: str, split: str, grader: str =
         data,
         prompt_column=recipe.task.prompt_column,
         answer_column=recipe.task.answer_column,
+        prompt_template=recipe.task.prompt_template,
+        single_turn=not recipe.task.multi_turn,
         need_answer=grader in ("math", "text") and (recipe.algorithm.name, split) != ("distill", "train"),
         any_of=grader == "text",
         split=split,

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+import logging
 import os
 import re
 import zlib
@@ -13,8 +14,9 @@ from pathlib import Path
 from whyrl.envs.search import facts
 from whyrl.envs.search.passages import Passage, as_passage
 from whyrl.errors import InputError
+from whyrl.files.saved_dataset import is_saved_dataset, shards
 from whyrl.files.tables import SUFFIXES, Row, find_column, read_rows
-from whyrl.files.text import GZIP_MAGIC, decode, printable, read_text
+from whyrl.files.text import GZIP_MAGIC, printable, read_text
 
 BUILT_IN = "builtin:facts"
 TEXTS = (".txt", ".md", ".rst")
@@ -50,6 +52,7 @@ def read_corpus(source: str) -> Iterator[Passage]:
         yield from facts.passages()
         return
     count = 0
+    warn_of_other_files(Path(source))
     for path, name in files_of(source):
         for passage in cut_text(path, name) if suffix(path) in TEXTS else read_table(path):
             if count == MAX_PASSAGES:
@@ -60,6 +63,15 @@ def read_corpus(source: str) -> Iterator[Passage]:
         raise InputError(f"{source}: there are no passages. Give rows with `text` or `contents`, or text files.")
 
 
+def warn_of_other_files(root: Path) -> None:
+    if not os.path.isdir(root) or is_saved_dataset(root):  # noqa: PTH112
+        return
+    names = (path.relative_to(root).as_posix() for path in root.rglob("*") if suffix(path) not in SUFFIXES + TEXTS)
+    if others := sorted(name for name in names if "/." not in f"/{name}" and (root / name).is_file()):
+        message = "Warning: %s: files that are neither tables nor text are left out of the corpus: %d, such as %s."
+        logging.getLogger("whyrl").warning(message, printable(str(root)), len(others), printable(others[0]))
+
+
 def files_of(source: str) -> list[tuple[Path, str]]:
     """Each with its name within the corpus."""
     root = Path(source)
@@ -67,6 +79,8 @@ def files_of(source: str) -> list[tuple[Path, str]]:
         return [(root, root.name)]
     if not os.path.isdir(source):  # noqa: PTH112
         raise InputError(f"{source}: no such file or folder. Set `search.corpus` to one, or to {BUILT_IN}.")
+    if is_saved_dataset(root):
+        return [(path, path.name) for path in shards(root, "train")]
     names = sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if suffix(path) in SUFFIXES + TEXTS)
     if files := [(root / name, name) for name in names if "/." not in f"/{name}" and (root / name).is_file()]:
         return files
@@ -102,7 +116,8 @@ def pieces(text: str) -> Iterator[list[str]]:
 
 
 def read_table(path: Path) -> Iterator[Passage]:
-    """A row is a passage. One whose text is empty is left out."""
+    """A row is a passage. Those whose text is empty are left out, with a warning."""
+    empty, first_empty = 0, ""
     for row in table_rows(path):
         columns = columns_among(tuple(row.values))
         if not columns.keys() & {"text", "contents"}:
@@ -116,6 +131,11 @@ def read_table(path: Path) -> Iterator[Passage]:
             raise InputError(f"{path}, {row.place}: the passage's id, title or text {error}.") from None
         if passage.text:
             yield passage
+        else:
+            empty, first_empty = empty + 1, first_empty or row.place
+    if empty:
+        message = "Warning: %s: rows without text are left out of the corpus: %d in all, the first at %s."
+        logging.getLogger("whyrl").warning(message, printable(str(path)), empty, first_empty)
 
 
 @lru_cache(maxsize=64)
@@ -145,7 +165,7 @@ def parse_line(line: bytes, place: str) -> dict[str, object]:
     if len(line) == MAX_LINE:
         raise InputError(f"{place}: longer than the limit of {MAX_LINE // 2**20} MiB. Put one passage on a line.")
     try:
-        values = json.loads(decode(line), strict=False)
+        values = json.loads(line, strict=False)
     except (ValueError, RecursionError):
         values = None
     if not isinstance(values, dict):

@@ -36,9 +36,11 @@ class SearchEnvironment(Environment):
     def start(self) -> list[Message]:
         """A bare question is told how to answer. Whoever brings instructions keeps them."""
         messages = as_messages(self.problem.prompt, "user")
-        if self.recipe.task.system_prompt or len(messages) > 1 or "<answer>" in messages[0]["content"]:
+        text = messages[0]["content"]
+        is_templated = text.startswith(("<|", "<s>", "<bos>", "<start_of_turn>", "[INST]"))
+        if self.recipe.task.system_prompt or len(messages) > 1 or "<answer>" in text or is_templated:
             return messages
-        return [messages[0] | {"content": f"{INSTRUCTION}\n\nQuestion: {messages[0]['content']}"}]
+        return [messages[0] | {"content": f"{INSTRUCTION}\n\nQuestion: {text}"}]
 
     def reward(self, messages: list[Message]) -> float:
         if broken := [call for call in calls(messages) if call.error in ("failed", "timeout")]:

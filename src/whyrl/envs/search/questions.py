@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from whyrl.envs.cells import as_text
+from whyrl.envs.columns import ANSWER_COLUMNS
 from whyrl.envs.literals import decoded
-from whyrl.envs.problems import ANSWER_COLUMNS, Problem, load_problems
+from whyrl.envs.problems import Problem, load_problems
 from whyrl.errors import InputError
 from whyrl.files.tables import find_column
 from whyrl.recipe.schema import Task
@@ -24,7 +25,13 @@ OWN_FORMAT = re.compile(
 def read_questions(task: Task, source: str, split: str) -> list[Problem]:
     chosen = task.answer_column
     problems = load_problems(
-        source, prompt_column=task.prompt_column, answer_column=chosen, need_answer=False, split=split
+        source,
+        prompt_column=task.prompt_column,
+        answer_column=chosen,
+        prompt_template=task.prompt_template,
+        need_answer=False,
+        single_turn=False,
+        split=split,
     )
     return [as_question(problem, (chosen,) if chosen else USUAL_COLUMNS) for problem in problems]
 

@@ -34,6 +34,8 @@ class Swe(Part):
     def impossible(self, recipe: "Recipe") -> Iterator[str]:
         if recipe.task.env == "swe" and (recipe.task.prompt_column or recipe.task.answer_column):
             yield "`task.prompt_column` and `task.answer_column` would have no effect: SWE-bench's columns are fixed."
+        if recipe.task.env == "swe" and recipe.task.prompt_template:
+            yield "`task.prompt_template` would have no effect: SWE-bench's columns are fixed."
 
     def without_effect(self, recipe: "Recipe") -> Iterator[tuple[list[str], str]]:
         if recipe.task.env != "swe":

@@ -21,6 +21,7 @@ GRAVE_REFERENCES = 0.2
 FEW_ITEMS = 100
 # What a spreadsheet makes of an answer such as 1/2 or -x+1 when it is typed into a cell.
 SPOILT = re.compile(
+    r"\d{{4}}-\d\d-\d\d|"
     r"\d\d?-{month}|{month}-\d\d|\d\d?([/.])\d\d?\1\d{{4}}|#(?:NAME\?|VALUE!|REF!|DIV/0!|N/A)".format(
         month="(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
     )

@@ -36,7 +36,9 @@ def template(setup: Setup, episodes: list[Episode]) -> Iterator[Finding]:
     chat, problem = setup.chat, episodes[0].problem
     if chat.template is None:
         return
-    messages = [{"role": "user", "content": problem.prompt}] if isinstance(problem.prompt, str) else problem.prompt
+    messages = chat.conversation(problem.prompt)
+    if messages[-1]["role"] == "assistant":  # a begun reply
+        messages = messages[:-1]
     rendered, ids = chat.render(messages, True), chat.prompt_ids(messages)
     if squeezed(messages[-1]["content"]) not in squeezed(rendered):
         yield found("chat-template-mismatch", "critical", "The rendered prompt lacks the question.", [rendered])
