@@ -11,7 +11,7 @@ class InputError(ValueError):
 
 
 class Refusal(InputError):
-    """A run that is set up, and measured unfit to begin. Nothing has crashed."""
+    """A run that is set up, and found unfit to begin or to go on. Nothing has crashed."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

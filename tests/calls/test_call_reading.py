@@ -1,5 +1,7 @@
+import copy
 import json
 import random
+import re
 
 import pytest
 import scripted
@@ -166,3 +168,62 @@ def test_without_tools_a_conversation_goes_on_under_gpt_oss():
     assert message["content"] == "<think>so</think>41"
     expected = chat.prompt_ids([ASK, {"role": "assistant", "content": "41"}, ASK])
     assert chat.next_prompt_ids([ASK, message, ASK], prompt + ids) == expected
+
+
+def find(zip: str, limit: int = 10, radius: int | None = 5):
+    """Finds shops."""
+
+
+FIND = Toolbox([find, echo], 1, 1).schemas
+ELEMENTS = [name for name in NATIVE if FAMILIES[name].format == "XML"]
+
+
+def written_by(chat, *calls):
+    (segment,) = chat.demonstration([ASK, turn(*calls)])
+    return chat.decode(segment.ids[segment.mask.index(True) : -1])
+
+
+@pytest.mark.parametrize("name", ELEMENTS)
+def test_a_call_that_lacks_any_one_tag_is_read_rightly_or_is_an_error(name):
+    chat = chat_of(name).with_tools(FIND)
+    made = [Call("find", {"zip": "90210", "limit": 3}), Call("echo", {"text": "x = 1"})]
+    written = written_by(chat, *made)
+    for tag in re.finditer(r"<(?!/?think)[^<>]+>", written):
+        for damage in ("", tag[0].replace(">", "1>") if tag[0].startswith("</") else ""):
+            calls = chat.calls.parse(written[: tag.start()] + damage + written[tag.end() :])[1]
+            assert calls == made or calls[-1].error == "invalid", tag
+            assert all(call in made for call in calls if not call.error), tag
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", *ELEMENTS])
+def test_a_call_without_its_opening_tag_is_not_taken_for_the_answer(name):
+    chat = chat_of(name).with_tools(FIND)
+    written = written_by(chat, Call("echo", {"text": "a"}))
+    opening = re.search(r"<(?!/?think)[^<>]+>", written)[0]
+    assert [call.error for call in chat.calls.parse(written.replace(opening, "", 1))[1]] == ["invalid"]
+
+
+@pytest.mark.parametrize("name", ELEMENTS)
+def test_a_value_may_spell_the_tag_that_closes_it(name):
+    chat = chat_of(name).with_tools(FIND)
+    closing = chat.calls.reader.shape.after_value
+    call = Call("echo", {"text": f"<a>{closing.replace('/', '')}x{closing}</a> end"})
+    assert chat.calls.parse(written_by(chat, call))[1] == [call]
+
+
+@pytest.mark.parametrize("name", ELEMENTS)
+@pytest.mark.parametrize("blank", ["", "None", "null"])
+def test_a_blank_optional_argument_is_left_out_unless_it_means_something(name, blank):
+    chat = chat_of(name).with_tools(FIND)
+    written = written_by(chat, Call("find", {"zip": "8642", "limit": 8642, "radius": 8642}))
+    (call,) = chat.calls.parse(written.replace("8642", blank))[1]
+    assert call.arguments == {"zip": blank} | ({"radius": None} if blank else {})
+
+
+@pytest.mark.parametrize("tags", [("<answer>", "</answer>"), ("<SOLUTION>", "</SOLUTION>")])
+def test_a_grader_sees_answer_tags_that_are_special_tokens(tags):
+    chat = copy.deepcopy(chat_of("qwen2_5"))
+    chat.tokenizer.add_tokens(list(tags), special_tokens=True)
+    vars(chat).pop("special_tokens", None)
+    reply = "7".join(tags) + " Checked 2 ways."
+    assert chat.text(chat.encode(f"<|im_start|>{reply}<|im_end|>")) == reply

@@ -5,7 +5,7 @@ import importlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -59,10 +59,15 @@ def describe(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename and not error.filename.startswith("<"):
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
     summary = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return summary + own_line(traceback.extract_tb(error.__traceback__))
+
+
+def own_line(stack: Sequence[traceback.FrameSummary]) -> str:
+    """Return the innermost line of the user's own code, in parentheses after a space, if the stack has one."""
     libraries = ("<", str(Path(__file__).parent.parent), str(Path(inspect.__file__).parent))
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    frames = [frame for frame in stack if not frame.filename.startswith(libraries)]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-    return f"{summary} ({own[-1].filename}, line {own[-1].lineno})" if own else summary
+    return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
 
 
 def _import_file(path: Path) -> ModuleType:

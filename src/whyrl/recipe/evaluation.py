@@ -18,7 +18,7 @@ METHOD = (
     *(key for key in DEFAULTS if key.startswith(("search.", "swe."))),
     *("task.env", "task.extract", "task.system_prompt", "task.prompt_column", "task.answer_column"),
     "task.prompt_template",
-    *("reward.correctness", "reward.timeout", "eval.samples", "eval.temperature"),
+    *("reward.correctness", "reward.timeout", "reward.function_timeout", "eval.samples", "eval.temperature"),
 )
 SETTABLE = (*METHOD, "eval.grader", "eval.limit", "model.device", "model.revision")
 CACHED_TOKENS = 2**16  # about 10 GB for a model of 4B to 14B

@@ -83,6 +83,8 @@ class Reward(Table):
     """`gate` pays auxiliaries only as far as the answer is correct; `sum` always pays them."""
     timeout: float = Field(5.0, gt=0)
     """Seconds that the math grader may spend on one answer."""
+    function_timeout: float = Field(300.0, ge=0)
+    """Seconds that a reward function of yours may take for 64 completions, or your environment for one call. 0: any."""
 
 
 class Algorithm(Table):

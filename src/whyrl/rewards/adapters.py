@@ -16,8 +16,11 @@ def math_reward(
     completions: Sequence[Completion], *, extract: str = "auto", timeout: float = DEFAULT_TIMEOUT, **columns: Any
 ) -> list[float | None]:
     """`check_math` for TRL's `reward_funcs`: 1.0, 0.0, or None for unscored."""
-    pairs = zip(completions, _references(columns), strict=True)
-    return [_reward(check_math(last_reply(completion), gold, extract, timeout=timeout)) for completion, gold in pairs]
+    questions = [last_question(prompt) for prompt in columns.get("prompts", [""] * len(completions))]
+    return [
+        _reward(check_math(last_reply(completion), gold, extract, timeout=timeout, question=question))
+        for completion, gold, question in zip(completions, _references(columns), questions, strict=True)
+    ]
 
 
 def text_reward(completions: Sequence[Completion], **columns: Any) -> list[float | None]:
@@ -43,7 +46,9 @@ def compute_score(
     if isinstance(ground_truth, Mapping):  # verl's search data sets wrap the accepted answers
         ground_truth = ground_truth.get("target")
     if check == "math":
-        verdict = check_math(solution_str, ground_truth, extract, timeout=timeout)
+        # verl does not pass the prompt, but its data scripts keep the question here.
+        question = extra_info.get("question") if isinstance(extra_info, Mapping) else None
+        verdict = check_math(solution_str, ground_truth, extract, timeout=timeout, question=str(question or ""))
     else:
         verdict = check_text(solution_str, ground_truth)
     score = float(verdict is True)
@@ -59,9 +64,17 @@ def _references(columns: Mapping[str, Any]) -> Sequence[Any]:
 
 def last_reply(completion: Completion) -> str:
     """The model's last words. A tool's output is never graded."""
-    if isinstance(completion, str):
-        return completion
-    turns = [message for message in completion if message.get("role", "assistant") == "assistant"]
+    return _last_words(completion, "assistant")
+
+
+def last_question(prompt: Completion | None) -> str:
+    return _last_words(prompt or "", "user")
+
+
+def _last_words(messages: Completion, role: str) -> str:
+    if isinstance(messages, str):
+        return messages
+    turns = [message for message in messages if message.get("role", role) == role]
     content = (turns[-1].get("content") if turns else None) or ""
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 

@@ -12,7 +12,11 @@ from typing import Any
 def awaited(result: Any) -> Any:
     if not inspect.isawaitable(result):
         return result
-    return asyncio.run_coroutine_threadsafe(_wait(result), _event_loop(os.getpid())).result()
+    future = asyncio.run_coroutine_threadsafe(_wait(result), _event_loop(os.getpid()))
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # if the wait was interrupted
 
 
 async def _wait(awaitable: Awaitable[Any]) -> Any:

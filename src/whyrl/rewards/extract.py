@@ -15,6 +15,15 @@ _CALCULATOR_NOTE = re.compile(r"<<[^<>=\n]{1,60}=[^<>\n]{1,30}>>")  # GSM8K's <<
 _BOLD = re.compile(r"\*\*(?!\d)|(?<![\w)])\*\*")  # but 2**8 is a power
 _THINK = re.compile(r"(?i)<(/?)think(?:ing)?>")
 _ANSWER_TAG = re.compile(r"(?i)<(/?)answer>")
+# Other spellings of the answer tags, as tokenizers have them among their special tokens.
+_OTHER_TAGS = [
+    ("<|answer|>", "<|/answer|>"),
+    ("<|answer_start|>", "<|answer_end|>"),
+    ("<|begin_of_answer|>", "<|end_of_answer|>"),
+    ("<|begin_of_box|>", "<|end_of_box|>"),
+    ("[ANSWER]", "[/ANSWER]"),
+]
+ANSWER_TAGS = frozenset({"<answer>", "</answer>", *(tag for pair in _OTHER_TAGS for tag in pair)})
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])(?! [a-z]{2})\s{0,9}")
 _LABEL = re.compile(
     r"(?im)\b(?:answer(?: to (?:the|this|your) \w+)?|correct (?:option|choice))[*\" ]{0,4}"
@@ -33,6 +42,15 @@ _PROSE = re.compile(rf"(?<![\\{{a-zA-Z])(?!(?:{FUNCTIONS}|or|and|inf)\b)(?:[a-zA
 _CHOICE = re.compile(r"\W{0,3}(?:(?i:option|choice) )?(?:\([A-J]\)|[A-J](?:[).:]|\W{0,3}$))")
 
 
+class Truncated(str):
+    """A completion that a token limit cut off. Its last words are no conclusion, so only a marked answer is read.
+
+    The text itself carries this, so that it also holds where a user's reward or environment calls a built-in check.
+    """
+
+    __slots__ = ()
+
+
 class _Mark(NamedTuple):
     end: int
     answer: str | None
@@ -41,7 +59,8 @@ class _Mark(NamedTuple):
 def final_answer(completion: str, extract: str = "auto") -> str | None:
     """The last marked answer, else the last number. Candidates that are offered together come back as a list.
 
-    None: there is none, or the completion was cut off inside its reasoning or its last mark.
+    None: there is none, or the completion was cut off inside its reasoning or its last mark, or is
+    `Truncated` and marks no answer.
     """
     if extract not in ("auto", "boxed"):
         raise InputError(f"`extract` is {extract!r}. Use 'auto' or 'boxed'.")
@@ -51,13 +70,15 @@ def final_answer(completion: str, extract: str = "auto") -> str | None:
         return _bounded(box and box.answer)
     tagged = _tagged(text)
     text = text if tagged is None else tagged
-    if mark := _last_mark(text):
+    is_cut_off = isinstance(completion, Truncated) and tagged is None
+    if mark := _last_mark(text, is_cut_off):
         return _bounded(mark.answer)
-    return _bounded(_unmarked(text) or tagged)
+    return None if is_cut_off else _bounded(_unmarked(text) or tagged)
 
 
 def reference_answer(reference: str) -> str | None:
     """The answer that a worked solution marks, else the whole reference. It never shrinks to one of its numbers."""
+    reference = _with_answer_tags(reference)
     text = words_to_symbols(_tagged(reference) or reference)
     mark = _last_mark(text)
     return _bounded(mark.answer if mark else text)
@@ -72,10 +93,16 @@ def final_text(completion: str) -> str | None:
         return _bounded(box.answer)
     labels = list(_LABEL.finditer(text))
     if not labels:
-        return _bounded(text)
+        return None if isinstance(completion, Truncated) and tagged is None else _bounded(text)
     # The first sentence. The stops of "St. Louis" and "J. Smith" end none, and a second guess stays in.
     line = _line_after(text, labels[-1].end())
     return _bounded(re.split(r"(?<=[\w*)]{4})\. (?![Oo]r\b)|,? because (?!.*\b[Oo]r\b)", line)[0])
+
+
+def reference_texts(reference: str) -> list[str]:
+    """Return the answer that a reference marks as a completion would, and the whole of it unless it has answer tags."""
+    whole = [] if _tagged(_with_answer_tags(reference)) is not None else [reference]
+    return [*whole, *filter(None, [final_text(reference)])]
 
 
 def _bounded(answer: str | None) -> str | None:
@@ -85,11 +112,18 @@ def _bounded(answer: str | None) -> str | None:
 
 def _conclusion(completion: str) -> str:
     """What follows the reasoning. The opening tag may have been in the prompt."""
-    text = _CALCULATOR_NOTE.sub("", _SPECIAL_TOKEN.sub("", completion)).replace("\r", "")
+    text = _CALCULATOR_NOTE.sub("", _SPECIAL_TOKEN.sub("", _with_answer_tags(completion))).replace("\r", "")
     tags = list(_THINK.finditer(text))
     if not tags:
         return text
     return text[tags[-1].end() :] if tags[-1][1] else ""
+
+
+def _with_answer_tags(text: str) -> str:
+    for opening, closing in _OTHER_TAGS:
+        if closing in text:
+            text = text.replace(opening, "<answer>").replace(closing, "</answer>")
+    return text
 
 
 def _tagged(text: str) -> str | None:
@@ -108,7 +142,7 @@ def _tagged(text: str) -> str | None:
     return " or ".join(dict.fromkeys(answers))
 
 
-def _last_mark(text: str) -> _Mark | None:
+def _last_mark(text: str, is_cut_off: bool = False) -> _Mark | None:
     """A label overrides an earlier box only by stating a number or a choice: that is a change of mind."""
     box = _last_box(text)
     if box and box.answer is None:
@@ -118,6 +152,8 @@ def _last_mark(text: str) -> _Mark | None:
         if line and not re.match(r"\W{0,4}(?:\d|\\d?frac|\([A-J]\))" if box else r".*[\w∞∅]", line):
             continue
         if not box and line and _heads_working(line, text[label.end() :].partition(line)[2]):
+            return None
+        if is_cut_off and line and _may_be_working(line, text[: label.start()], text[label.end() :].partition(line)[2]):
             return None
         if not _REMARK.match(line):
             answer = _stated(line)
@@ -137,6 +173,17 @@ def _heads_working(line: str, rest: str) -> bool:
     if line.endswith(":") or ("=" in rest and (is_preamble or "=" in opening)):
         return True
     return is_sentence and bool(re.search(r"\d", rest))
+
+
+def _may_be_working(line: str, before: str, rest: str) -> bool:
+    """Tell whether a label of a truncated completion stands before a calculation whose end was cut off."""
+    if _CHOICE.match(line) or _REMARK.match(line):
+        return False
+    clause, *others = _EXPLANATION.split(line)
+    formulas = find_formulas(clause)
+    is_sentence = bool(formulas and _PROSE.search(clause[: formulas[0].start]))
+    is_working = is_sentence or bool(re.search(r"[\d)] ?[-+*/×x÷].*=", clause))
+    return is_working and (not (others or rest) or not re.search(r"\w", before))
 
 
 def _last_box(text: str) -> _Mark | None:

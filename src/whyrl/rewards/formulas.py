@@ -44,6 +44,11 @@ def find_formulas(line: str) -> list[Formula]:
     return formulas
 
 
+def find_expressions(line: str) -> list[str]:
+    """Return every formula of a line, also those without a number, such as `(a+b)(a-b)`."""
+    return [line[run[0].start() : run[-1].end()] for run in map(_trim, _runs(line)) if run]
+
+
 def are_candidates(gap: str) -> bool:
     """Whether the answers on either side of `gap` are offered together, as a list or as alternatives."""
     gap = re.sub(r"\\text|\\q?quad|\\[()\[\],; ]|[$*{}]|\b[a-z](?:_\{?\d\}?)? ?=", " ", gap[:200])

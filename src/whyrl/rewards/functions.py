@@ -6,15 +6,19 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
-from whyrl.errors import InputError, did_you_mean
+from whyrl.errors import InputError, Refusal, did_you_mean
 from whyrl.files.tables import find_column
 from whyrl.files.user_code import describe
 from whyrl.rewards.adapters import REFERENCE_COLUMNS, last_reply
 from whyrl.rewards.awaiting import awaited
+from whyrl.rewards.deadline import Overdue, within
 
 EPISODE = ("prompts", "completions", "completion_ids")
 TRL_ARGUMENTS = (*EPISODE, "trainer_state", "log_extra", "log_metric")
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+BATCH = 64  # a call has the deadline once for this many completions
+MOST_TIMEOUTS = 4  # in a row, at which the function is taken to hang on anything
 
 Rows = Mapping[str, list[Any]]  # the arguments that have a value a completion
 
@@ -31,9 +35,9 @@ class Outcome:
 class RewardFunction:
     """A function in TRL's signature: it takes the whole batch."""
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], timeout: float = 0) -> None:
         self.name = name
-        self._function = function
+        self._function, self._timeout, self._timeouts = function, timeout, 0
         parameters = _parameters(name, function)
         if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):
             raise InputError(f"The reward function `{name}` is called by keyword. Remove the `/` from its signature.")
@@ -61,10 +65,10 @@ class RewardFunction:
         log_extra = {"log_extra": lambda key, row: extras.update({key: list(row)})}
         arguments = self._taken({**self._by_parameter(rows, references), **context, **log_extra})
         try:
-            result = awaited(self._function(**arguments))
-            if inspect.isgenerator(result) or isinstance(result, map):  # their work, and its errors, come only now
-                result = list(result)
-        except (Exception, SystemExit) as error:
+            result = self._run(arguments, len(references))
+        except Refusal:
+            raise
+        except (Exception, SystemExit, Overdue) as error:
             if len(references) == 1:
                 return [self._failure(error)]
             alone = (({key: [row[i]] for key, row in rows.items()}, [each]) for i, each in enumerate(references))
@@ -74,6 +78,24 @@ class RewardFunction:
             for outcome, value in zip(outcomes, row, strict=False):
                 outcome.extra[key] = value
         return outcomes
+
+    def _run(self, arguments: Mapping[str, Any], completions: int) -> Any:
+        def call() -> Any:
+            result = awaited(self._function(**arguments))
+            is_lazy = inspect.isgenerator(result) or isinstance(result, map)  # its work and its errors are yet to come
+            return list(result) if is_lazy else result
+
+        earlier, self._timeouts = self._timeouts, 0
+        try:
+            return within(self._timeout * max(1, completions / BATCH), call)
+        except Overdue as error:
+            self._timeouts = earlier + 1
+            if self._timeouts < MOST_TIMEOUTS:
+                raise
+            raise Refusal(
+                f"The reward function `{self.name}` hangs: {self._timeouts} calls in a row gave {error}. "
+                "Mend it, or raise `reward.function_timeout`."
+            ) from None
 
     def _by_parameter(self, rows: Rows, references: list[str | None]) -> Rows:
         """A column comes as it is in the data, as in TRL. The reference stands in for one that is not there."""
@@ -112,7 +134,7 @@ class RewardFunction:
         return Outcome(None if math.isnan(number) else number)
 
     def _failure(self, error: BaseException) -> Outcome:
-        return Outcome(None, f"{self.name}: {describe(error)}")
+        return Outcome(None, f"{self.name}: {error if isinstance(error, Overdue) else describe(error)}")
 
 
 class VerlFunction(RewardFunction):
@@ -140,8 +162,10 @@ class VerlFunction(RewardFunction):
             "extra_info": dict(info) if isinstance(info := row.get("extra_info"), Mapping) else columns,
         }
         try:
-            result = awaited(self._function(**self._taken(arguments)))
-        except (Exception, SystemExit) as error:
+            result = self._run(self._taken(arguments), 1)
+        except Refusal:
+            raise
+        except (Exception, SystemExit, Overdue) as error:
             return self._failure(error)
         if not isinstance(result, Mapping):
             return self._outcome(result)
@@ -152,9 +176,9 @@ class VerlFunction(RewardFunction):
         return outcome
 
 
-def reward_function(name: str, function: Callable[..., Any]) -> RewardFunction:
+def reward_function(name: str, function: Callable[..., Any], timeout: float = 0) -> RewardFunction:
     is_verl = any(parameter.name == "solution_str" for parameter in _parameters(name, function))
-    return (VerlFunction if is_verl else RewardFunction)(name, function)
+    return (VerlFunction if is_verl else RewardFunction)(name, function, timeout)
 
 
 def _parameters(name: str, function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -4,13 +4,16 @@ import math
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.user_code import load_function
 from whyrl.recipe.schema import Reward
 from whyrl.rewards.adapters import math_reward, text_reward
-from whyrl.rewards.functions import Outcome, RewardFunction, reward_function
+from whyrl.rewards.functions import Outcome, RewardFunction, VerlFunction, reward_function
 from whyrl.rewards.gate import gated
 from whyrl.rewards.references import ACCEPTED
 
@@ -76,6 +79,8 @@ class Scorer:
             rows["completions"] = [_like(prompt, text) for prompt, text in zip(prompts, completions, strict=True)]
             rows["completion_ids"] = [list(ids) for ids in completion_ids]
             outcomes[name] = function(rows, list(references), context)
+        if auxiliary:
+            self._log_extras(outcomes)
         return [
             self._combine(
                 {name: Outcome(value) for name, value in given.items()} | {n: outcomes[n][i] for n in outcomes}
@@ -91,6 +96,16 @@ class Scorer:
     def _log_metric(self, name: str, value: float) -> None:
         if math.isfinite(value):
             self._logged.setdefault(name, []).append(float(value))
+
+    def _log_extras(self, outcomes: dict[str, list[Outcome]]) -> None:
+        """As verl does, log the numbers that a function returned beside its `score`."""
+        functions = self._functions(auxiliary=True)
+        for outcome in (
+            each for name in outcomes if isinstance(functions[name], VerlFunction) for each in outcomes[name]
+        ):
+            for key, value in outcome.extra.items():
+                if isinstance(value, Real | np.bool_):
+                    self._log_metric(str(key), float(value))
 
     def _functions(self, auxiliary: bool) -> dict[str, RewardFunction]:
         grader = {CORRECT: self.correctness} if self.correctness else {}
@@ -114,7 +129,8 @@ class Scorer:
 
 def load_scorer(settings: Reward, extract: str, behaviours: Collection[str] = ()) -> Scorer:
     """Import and check every function now, so that no mistake waits for the first rollout."""
-    auxiliaries = [reward_function(*load_function(spec, "reward.auxiliary")) for spec in settings.auxiliary]
+    timeout = settings.function_timeout
+    auxiliaries = [reward_function(*load_function(spec, "reward.auxiliary"), timeout) for spec in settings.auxiliary]
     names = [*(function.name for function in auxiliaries), *behaviours]
     for name in names:
         if [CORRECT, *names].count(name) > 1:
@@ -128,8 +144,8 @@ def load_scorer(settings: Reward, extract: str, behaviours: Collection[str] = ()
 
 
 def _correctness(settings: Reward, extract: str) -> RewardFunction | None:
-    def math_check(completions: list[Any], answer: list[Any]) -> list[float | None]:
-        return math_reward(completions, answer=answer, extract=extract, timeout=settings.timeout)
+    def math_check(prompts: list[Any], completions: list[Any], answer: list[Any]) -> list[float | None]:
+        return math_reward(completions, prompts=prompts, answer=answer, extract=extract, timeout=settings.timeout)
 
     def text_check(completions: list[Any], answer: list[Any], **columns: Any) -> list[float | None]:
         return text_reward(completions, answer=columns.get(ACCEPTED, answer))
@@ -142,7 +158,7 @@ def _correctness(settings: Reward, extract: str) -> RewardFunction | None:
     if ":" not in spec:
         hint = did_you_mean(spec, BUILT_IN)
         raise InputError(f"reward.correctness: `{spec}` is not `math`, `text` or a function as `file.py:name`.{hint}")
-    return reward_function(*load_function(spec, "reward.correctness"))
+    return reward_function(*load_function(spec, "reward.correctness"), settings.function_timeout)
 
 
 def _like(prompt: Any, completion: str) -> str | list[dict[str, str]]:

@@ -8,6 +8,7 @@ import resource
 import signal
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from whyrl.rewards.compare import Grader
@@ -20,25 +21,25 @@ def serve(descriptor: int) -> None:
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
         try:
-            grader = _warm_grader()
+            requests = _warm_grader()
         except Exception as error:
             connection.send_bytes(f"math-verify does not work here ({type(error).__name__}: {error})".encode())
             return
         _limit_resources()
         connection.send_bytes(b"ready")
         while True:
-            timeout, question, *texts = json.loads(connection.recv_bytes())
+            timeout, request, *texts = json.loads(connection.recv_bytes())
             # The kernel's alarm ends even a computation that holds the GIL, should the parent not be there to.
             signal.setitimer(signal.ITIMER_REAL, timeout + 1)
             try:
-                verdict = grader.readable(*texts) if question == "readable" else grader.same(*texts)
+                verdict = requests[request](*texts)
             except Exception:  # MemoryError and RecursionError among them: the text's own doing
                 verdict = False
             signal.setitimer(signal.ITIMER_REAL, 0)
             connection.send_bytes(json.dumps(bool(verdict)).encode())
 
 
-def _warm_grader() -> Grader:
+def _warm_grader() -> dict[str, Callable[..., bool]]:
     """The parser and the simplifier load much on first use, which must not fall inside an answer's deadline."""
     from whyrl.rewards import symbolic
 
@@ -47,7 +48,7 @@ def _warm_grader() -> Grader:
     grader = Grader(symbolic)
     if not grader.same(r"\frac{(x+1)^2}{\sqrt{4}}", r"\frac{x^2+1}{2}+x"):
         raise RuntimeError("it failed its self-test")
-    return grader
+    return {"readable": grader.readable, "same": grader.same, "restates": symbolic.restates}
 
 
 def _limit_resources() -> None:

@@ -13,6 +13,7 @@ from math_verify import verify
 from math_verify.grader import should_treat_as_complex
 from sympy.parsing import sympy_parser
 
+from whyrl.rewards.forms import is_unfinished
 from whyrl.rewards.numerals import Numeral, read_numeral
 
 DIGITS = 60
@@ -74,6 +75,23 @@ def equivalent(answer_latex: str, gold_latex: str) -> bool:
     if isinstance(answer, sympy.Expr | sympy.Set) or isinstance(gold, sympy.Expr):
         return False
     return set() != _inequalities(answer) == _inequalities(gold) or _verify(answer, gold)
+
+
+def restates(answer_latex: str, gold_latex: str, task: str, *given_latex: str) -> bool:
+    """Tell whether the question gives the reference in another form, and the answer has not got from there to it."""
+    real = not should_treat_as_complex(f"{answer_latex} {gold_latex}")
+    answer, gold = _parse(answer_latex, real), _parse(gold_latex, real)
+    if not isinstance(answer, sympy.Expr) or not isinstance(gold, sympy.Expr) or gold_latex in given_latex:
+        return False
+    givens = (_parse(latex, real) for latex in given_latex if not _UNEVALUATED.search(latex))
+    return any(
+        is_unfinished(answer, gold, given, task)
+        for given in givens
+        if isinstance(given, sympy.Expr)
+        and given.free_symbols >= gold.free_symbols
+        and not _differ_somewhere(given, gold)
+        and _same_expression(given, gold)
+    )
 
 
 @functools.lru_cache(maxsize=1024)

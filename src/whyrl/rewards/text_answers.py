@@ -2,30 +2,43 @@
 
 import re
 import unicodedata
+from decimal import Decimal
 from typing import Any
 
-from whyrl.rewards.extract import final_text
+from whyrl.rewards.extract import Truncated, final_text, reference_texts
 from whyrl.rewards.notation import read_choice
 from whyrl.rewards.references import accepted_answers
 
 # Punctuation separates words, except where it is part of a name or a number: C++, C#, -5, 3.14, 1/2.
 _WORD = re.compile(r"(?:(?<![\w-])-(?=\d))?(?:\d+(?:[./:]\d+)+|[^\s!-/:-@\[-`{-~])+[+#]*")
+# Leading zeros make a code, such as 007, and no number.
+_NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]+)?|\.[0-9]+)")
 _ARTICLES = ("a", "an", "the")
 
 
-def check_text(completion: str, gold: Any) -> bool | None:
+def check_text(completion: str, gold: Any, *, truncated: bool = False) -> bool | None:
     """Whether the final answer is `gold`, or one of a list of them, up to case, accents, punctuation and an article.
 
-    None means unscored: the reference is empty.
+    Numbers are compared by value. Of a `truncated` completion, only a marked answer is read. None means unscored: the
+    reference is empty.
     """
-    accepted = {normalize_text(reference) for reference in accepted_answers(gold)} - {""}
+    accepted = {_key(text) for reference in accepted_answers(gold) for text in reference_texts(reference)} - {""}
     if not accepted:
         return None
-    answer = final_text(completion)
+    answer = final_text(Truncated(completion) if truncated else completion)
     if answer is None:
         return False
     choice = read_choice(answer) if re.match(r"\(?[A-J][).:]", answer) else None  # "B) Nairobi" is the choice B
-    return normalize_text(answer) in accepted or (choice is not None and choice.lower() in accepted)
+    return _key(answer) in accepted or (choice is not None and choice.lower() in accepted)
+
+
+def _key(text: str) -> str | Decimal:
+    """Return what is compared: the value of a lone number, and normalised words otherwise."""
+    bare = text.strip("*$ ").removesuffix(".").replace("−", "-")
+    words = bare if _NUMBER.fullmatch(bare) else normalize_text(text)
+    if _NUMBER.fullmatch(words):
+        return Decimal(words)
+    return re.sub(r"(?<![\w.:/])(\d+)(?:\.0+|(\.\d*[1-9])0+)(?![\d.:/])", r"\1\2", words)  # 2.50 kg is 2.5 kg
 
 
 def normalize_text(text: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from whyrl.envs import Call, Environment, Message, Problem, Unscored
@@ -12,6 +13,8 @@ from whyrl.envs.tools import Toolbox
 from whyrl.errors import InputError
 from whyrl.files.user_code import describe
 from whyrl.recipe.schema import Rollout
+from whyrl.rewards.deadline import Overdue, within
+from whyrl.rewards.extract import Truncated
 from whyrl.rollout.chat import Chat
 from whyrl.rollout.episode import Episode, Stop, add_turn
 from whyrl.rollout.sampler import Completion, Request
@@ -31,6 +34,7 @@ class Rules:
     max_context: float
     multi_turn: bool
     environment_scores: bool
+    timeout: float = 0  # seconds for a call of the environment; 0 for one that has its own deadlines
 
 
 class Agent:
@@ -55,7 +59,7 @@ class Agent:
             self.environment = self.rules.new_environment(problem)
             limits = self.rules.limits
             self.toolbox = Toolbox(self.environment.tools(), limits.tool_timeout, limits.max_tool_chars)
-            self.messages = as_opening(self.environment.start())
+            self.messages = as_opening(within(self.rules.timeout, self.environment.start))
 
     def request(self) -> Request | None:
         """For the next turn; None once the episode is over. This tokenises, so it stays on the main thread."""
@@ -95,6 +99,8 @@ class Agent:
             self.messages = self.messages[:-1]
         else:
             message, self.calls = self.chat.read_turn(completion.ids, self.context, make_calls=completion.stopped)
+        if self.is_cut_off:
+            message["content"] = Truncated(message["content"])
         self.calls = self.calls[:MAX_CALLS] + [TOO_MANY] * (len(self.calls) > MAX_CALLS)
         earlier = sum(len(each.get("tool_calls", ())) for each in self.messages)
         if readable := [call for call in self.calls if call.name]:
@@ -109,11 +115,11 @@ class Agent:
             answers = [] if self.is_cut_off else self.results() or self.response()
             self.messages += answers
             if self.rules.multi_turn:
-                earned = as_score("turn_reward", environment.turn_reward(self.transcript()))
+                earned = as_score("turn_reward", self.ask(environment.turn_reward))
                 self.episode.turn_rewards.append(earned or 0.0)
             if self.is_cut_off:
                 self.end(self.limit_reached())
-            elif not answers or environment.is_done(self.transcript()):
+            elif not answers or self.ask(environment.is_done):
                 self.end("stop")
             elif len(self.episode.turns) >= self.rules.limits.max_turns:
                 self.end("turns")
@@ -129,7 +135,7 @@ class Agent:
         ]
 
     def response(self) -> list[Message]:
-        messages = as_response(self.environment.respond(self.transcript()))
+        messages = as_response(self.ask(self.environment.respond))
         return [message | {"content": self.chat.defused(message["content"])} for message in messages]
 
     def conclude(self) -> None:
@@ -139,10 +145,10 @@ class Agent:
         if self.rules.multi_turn and episode.stop != "fault":
             with self.faults_recorded():
                 if self.rules.environment_scores:
-                    episode.rewards["correct"] = as_score("reward", self.environment.reward(self.transcript()))
-                credit = as_score("partial_credit", self.environment.partial_credit(self.transcript()))
+                    episode.rewards["correct"] = as_score("reward", self.ask(self.environment.reward))
+                credit = as_score("partial_credit", self.ask(self.environment.partial_credit))
                 episode.turn_rewards[-1] += credit or 0.0
-                episode.behaviours = as_behaviours(self.environment.behaviours(self.transcript()))
+                episode.behaviours = as_behaviours(self.ask(self.environment.behaviours))
         with self.faults_recorded():
             episode.extra |= as_notes(getattr(getattr(self, "environment", None), "notes", {}))
         self.close()
@@ -151,6 +157,9 @@ class Agent:
         if (environment := vars(self).pop("environment", None)) is not None:
             with self.faults_recorded():
                 environment.close()
+
+    def ask(self, method: Callable[[list[Message]], Any]) -> Any:
+        return within(self.rules.timeout, partial(method, self.transcript()))
 
     def transcript(self) -> list[Message]:
         """A copy, so that an environment cannot change what the model saw."""
@@ -163,8 +172,8 @@ class Agent:
     def faults_recorded(self) -> Iterator[None]:
         try:
             yield
-        except (Exception, SystemExit) as error:
-            reason = str(error) if isinstance(error, Unscored | InputError) else describe(error)
+        except (Exception, SystemExit, Overdue) as error:
+            reason = str(error) if isinstance(error, Unscored | InputError | Overdue) else describe(error)
             self.episode.error = self.episode.error or f"The environment failed: {reason}"
             self.end("fault")
 

@@ -14,6 +14,7 @@ from whyrl.envs.tools import Schema
 from whyrl.errors import InputError
 from whyrl.files.text import read_text
 from whyrl.models.loading import ModelSource, gist
+from whyrl.rewards.extract import ANSWER_TAGS
 from whyrl.rollout import templated, thoughts
 from whyrl.rollout.calls import call_format
 from whyrl.rollout.calls.format import CallFormat
@@ -230,8 +231,12 @@ class Chat:
 
     @cached_property
     def special_tokens(self) -> re.Pattern[str]:
+        """Those that frame the conversation. Tags that mark a part of a reply are text, which graders must see."""
         special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
-        return re.compile("|".join(map(re.escape, sorted(special - {"<think>", "</think>"}))) or "(?!)")
+        free = {token for token in special if token not in (self.template or "")} - {self.tokenizer.eos_token}
+        pairs = [(token, closing) for token in free if (closing := token.replace("<", "</", 1)) in free - {token}]
+        tags = {"<think>", "</think>", *ANSWER_TAGS, *(tag for pair in pairs for tag in pair)} - {"<s>", "</s>"}
+        return re.compile("|".join(map(re.escape, sorted(special - tags))) or "(?!)")
 
 
 def as_written(message: Message) -> Message:

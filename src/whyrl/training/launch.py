@@ -131,9 +131,9 @@ def supervise(job: Job) -> None:
     with job.interrupts.caught(), open_trackers(job.setup.recipe, job.folder, job.step + 1) as job.trackers:
         try:
             run_until_interrupted(job)
-        except Refusal:
-            raise
-        except Exception:
+        except Exception as error:
+            if isinstance(error, Refusal) and job.step < 0:
+                raise
             # Save what can be saved, but let nothing here hide the error. The disk may be what failed.
             with suppress(Exception):
                 if job.step >= 0 and not job.updating:

@@ -63,8 +63,10 @@ class Setup:
     def rules(self) -> Rules:
         recipe = self.recipe
         context = min(recipe.rollout.max_context or math.inf, self.source.context_length or math.inf)
+        timeout = recipe.reward.function_timeout if ":" in recipe.task.env else 0
+        environment_scores = not self.scorer.correctness
         return Rules(
-            self.gym.new, self.chat, recipe.rollout, context, recipe.task.multi_turn, not self.scorer.correctness
+            self.gym.new, self.chat, recipe.rollout, context, recipe.task.multi_turn, environment_scores, timeout
         )
 
     @property
@@ -159,9 +161,10 @@ def prepare(recipe: Recipe, training: bool = True, commits: Mapping[str, str] | 
 
 def load_eval_scorers(recipe: Recipe) -> dict[str, Scorer]:
     """Load a scorer for each eval set whose grader is not the training reward."""
+    timeouts = recipe.reward.model_dump(include={"timeout", "function_timeout"})
     try:
         return {
-            name: load_scorer(Reward(correctness=grader, timeout=recipe.reward.timeout), recipe.task.extract)
+            name: load_scorer(Reward(correctness=grader, **timeouts), recipe.task.extract)
             for name in recipe.eval_sets
             if (grader := recipe.grader_of(name)) != recipe.reward.correctness
         }

@@ -55,16 +55,21 @@ class Blocks:
 
     def mark(self, tools: list[Schema]) -> str:
         """What shows that the model meant to make a call."""
-        if opening := self.opening.strip():
-            return re.escape(tag[0] if (tag := TAG.match(opening)) else opening)
-        # Llama's calls are bare JSON, as an answer may be too.
         names = "|".join(re.escape(tool["function"]["name"]) for tool in tools)
+        if opening := self.opening.strip():
+            first = tag[0] if (tag := TAG.match(opening)) else opening
+            # A call that lacks its first tag still shows by the rest of its opening, or by its last tag.
+            rest = opening.removeprefix(first).strip()
+            remains = [f"{spaced(rest).pattern}(?:{names})"] * ("<" in rest)
+            return "|".join([re.escape(first), *remains, *map(re.escape, TAG.findall(self.closing)[-1:])])
+        # Llama's calls are bare JSON, as an answer may be too.
         named = rf'"name"\s*:\s*"(?:(?:{names})"|{NAME}"\s*,\s*"(?:parameters|arguments)")'
         return rf'\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?{named}'
 
     def block(self, cursor: Cursor, tools: list[Schema]) -> list[Call]:
         cursor.need(spaced(self.opening))
         calls, closing, separator = [], spaced(self.closing), spaced(self.separator or "")
+        cursor.call_end = "|".join(filter(None, [closing.pattern or r"\Z", separator.pattern]))
         while True:
             name, arguments = self.shape.read(cursor, tools)
             calls.append(Call(checked_name(name), checked(arguments)))

@@ -2,10 +2,11 @@
 
 import re
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Protocol
 
 from whyrl.envs.tools import Schema
-from whyrl.rollout.calls.values import KEY, NAME, Cursor, typed
+from whyrl.rollout.calls.values import KEY, NAME, Cursor, is_blank, typed
 
 # That call. Its arguments are in alphabetical order, since some templates sort them.
 TOOL, ARGUMENTS = "probe_tool", {"key_a": "value_a", "key_b": 7531}
@@ -93,13 +94,27 @@ class Elements:
     def read(self, cursor: Cursor, tools: list[Schema]) -> tuple[Any, Any]:
         name, arguments = cursor.need(KEY), {}
         cursor.need(self.after_name)
-        schemas = {t["function"]["name"]: t["function"]["parameters"]["properties"] for t in tools}.get(name, {})
+        parameters = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}.get(name, {})
         while cursor.take(self.before_key):
             key = cursor.need(KEY)
             cursor.need(self.after_key)
-            text = cursor.until(self.after_value).removeprefix(self.padding[0]).removesuffix(self.padding[1])
-            arguments[key] = typed(text, schemas.get(key) or {})
+            schema = parameters.get("properties", {}).get(key) or {}
+            value = typed(self.value(cursor, key), schema)
+            if key in parameters.get("required", ()) or not is_blank(value, schema):
+                arguments[key] = value
         return name, arguments
+
+    def value(self, cursor: Cursor, key: str) -> str:
+        """A value may hold whole elements of its own kind, so it ends only before the next key or the call's end."""
+        following = f"{self.before_key.pattern}|{cursor.call_end}"
+        closing = re.compile(rf"{re.escape(self.after_value)}(?=\s*+(?:{following}))").search(cursor.text, cursor.at)
+        if not closing:
+            return cursor.until(self.after_value)  # what follows it is broken, and the caller says so
+        text, cursor.at = cursor.text[cursor.at : closing.start()], closing.end()
+        tags = re.findall(f"{re.escape(self.after_value)}|{re.escape(self.after_value.replace('/', '', 1)[:-1])}", text)
+        if self.before_key.search(text) or -1 in accumulate(-1 if tag == self.after_value else 1 for tag in tags):
+            raise ValueError(f"the argument {key} is not closed")
+        return text.removeprefix(self.padding[0]).removesuffix(self.padding[1])
 
 
 SHAPES: dict[str, type[Shape]] = {"JSON": Object, "Python": Keywords, "name and object": Named, "XML": Elements}

@@ -32,6 +32,7 @@ class Cursor:
     text: str
     at: int = 0
     quote: str = ""  # a token that stands on both sides of unescaped text, if the format has one
+    call_end: str = r"\Z"  # a pattern for what follows a call's last argument
 
     def take(self, expected: str | re.Pattern[str]) -> str | None:
         """Step over white space and `expected`, if that comes next."""
@@ -114,15 +115,26 @@ class Cursor:
 
 def typed(text: str, schema: dict[str, Any]) -> Any:
     """Where a format leaves text unquoted, only the tool's schema tells 42 from "42"."""
-    kinds = [each.get("type", []) for each in (schema, *schema.get("anyOf", ())) if isinstance(each, dict)]
-    allowed = {kind for each in kinds for kind in (each if isinstance(each, list) else [each])}
-    if allowed != {"string"}:
+    if (allowed := allowed_types(schema)) != {"string"}:
         for read in (Cursor.json, Cursor.literal):
             with suppress(ValueError):
                 value = read(cursor := Cursor(text))
                 if cursor.is_at_end() and ("string" not in allowed or allowed & JSON_TYPES.get(type(value), set())):
                     return value
     return text
+
+
+def allowed_types(schema: dict[str, Any]) -> set[str]:
+    kinds = [each.get("type", []) for each in (schema, *schema.get("anyOf", ())) if isinstance(each, dict)]
+    return {kind for each in kinds for kind in (each if isinstance(each, list) else [each])}
+
+
+def is_blank(value: Any, schema: dict[str, Any]) -> bool:
+    """Return whether `value` is a model's way of leaving an optional argument out, and means nothing else."""
+    allowed = allowed_types(schema)
+    if value is None:
+        return bool(allowed) and ("null" not in allowed or schema.get("default", True) is None)
+    return isinstance(value, str) and not value.strip() and bool(allowed) and "string" not in allowed
 
 
 def checked(arguments: Any) -> dict[str, Any]:

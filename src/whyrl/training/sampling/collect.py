@@ -9,6 +9,7 @@ from typing import TypeVar
 from whyrl.envs import Problem, final_reply
 from whyrl.objectives.advantages import TIE, overlong_penalty
 from whyrl.recipe.schema import Recipe
+from whyrl.rewards.extract import Truncated
 from whyrl.rewards.scoring import Scorer
 from whyrl.rollout.agent import Agent
 from whyrl.rollout.episode import Episode, by_group
@@ -83,7 +84,7 @@ def grade(setup: Setup, episodes: list[Episode], auxiliary: bool, scorer: Scorer
         columns["messages"] = [episode.messages for episode in sound]
     scores = (scorer or setup.scorer).score(
         [problem.prompt for problem in problems],
-        [final_reply(episode.messages) if episode.messages else episode.completion for episode in sound],
+        [graded_text(episode) for episode in sound],
         [episode.written for episode in sound],
         [problem.answer for problem in problems],
         columns,
@@ -95,6 +96,13 @@ def grade(setup: Setup, episodes: list[Episode], auxiliary: bool, scorer: Scorer
         episode.error, episode.extra = score.error, episode.extra | score.extra
     if auxiliary and (setup.rehearsal.pays_turns or any(any(episode.turn_rewards) for episode in sound)):
         add_turn_rewards(sound)
+
+
+def graded_text(episode: Episode) -> str:
+    """In a transcript, the turn that was cut off is `Truncated` already."""
+    if episode.messages:
+        return final_reply(episode.messages)
+    return Truncated(episode.completion) if episode.truncated else episode.completion
 
 
 def add_turn_rewards(episodes: list[Episode]) -> None:

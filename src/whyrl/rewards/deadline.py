@@ -1,0 +1,80 @@
+"""Call a user's function with a deadline.
+
+On the main thread the call stays where it is, because libraries such as math-verify set signal handlers, and a signal
+interrupts it. Python cannot interrupt another thread, so there the call gets a thread of its own, which is abandoned.
+"""
+
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+from types import FrameType
+from typing import TypeVar
+
+from whyrl.files.user_code import own_line
+
+Result = TypeVar("Result")
+
+REPEAT = 0.5  # seconds between interruptions, since a bare `except` swallows one
+
+
+class Overdue(BaseException):
+    """It is not an Exception, so that no `except` or retry loop in the user's function takes it."""
+
+    def __init__(self, seconds: float, frame: FrameType | None) -> None:
+        stack = traceback.extract_stack(frame) if frame else []
+        start = max((i for i, each in enumerate(stack) if Path(each.filename) == Path(__file__)), default=0)
+        super().__init__(f"no result after {seconds:g} seconds{own_line(stack[start:])}")
+
+
+def within(seconds: float, call: Callable[[], Result]) -> Result:
+    """Return what `call` returns, or raise Overdue. 0 seconds is no deadline."""
+    if not seconds:
+        return call()
+    is_main = threading.current_thread() is threading.main_thread()
+    return _interrupted(seconds, call) if is_main and hasattr(signal, "setitimer") else _abandoned(seconds, call)
+
+
+def _interrupted(seconds: float, call: Callable[[], Result]) -> Result:
+    """SIGALRM is left to the function. A watchdog covers waiting, and a CPU timer covers code that holds the GIL."""
+    due, done, main = time.monotonic() + seconds, threading.Event(), threading.get_ident()
+
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        nonlocal due
+        if time.monotonic() >= due and frame and frame.f_code.co_filename != __file__:
+            due = time.monotonic() + REPEAT  # so that the other timer does not interrupt this handler
+            raise Overdue(seconds, frame)
+
+    def watch() -> None:
+        while not done.wait(min(max(due - time.monotonic(), REPEAT / 10), seconds)):
+            signal.pthread_kill(main, signal.SIGVTALRM)
+
+    signal.signal(signal.SIGVTALRM, interrupt)  # it stays, since a late signal would otherwise end the process
+    threading.Thread(target=watch, name="whyrl-deadline", daemon=True).start()
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, REPEAT)
+    try:
+        return call()
+    finally:
+        due = float("inf")
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        done.set()
+
+
+def _abandoned(seconds: float, call: Callable[[], Result]) -> Result:
+    result: Future[Result] = Future()
+
+    def work() -> None:
+        try:
+            result.set_result(call())
+        except BaseException as error:
+            result.set_exception(error)
+
+    thread = threading.Thread(target=work, name="whyrl-reward", daemon=True)
+    thread.start()
+    if not wait([result], seconds).done:
+        raise Overdue(seconds, sys._current_frames().get(thread.ident or 0))
+    return result.result()
