@@ -73,6 +73,44 @@ def keyword(completions, word, **kwargs):
 def one_number(completions, **kwargs):
     return 1.0
 
+def flipped(completions, answer, **kwargs):
+    return [1 - score for score in last_number(completions, answer)]
+
+def negated(completions, answer, **kwargs):
+    return [-score for score in last_number(completions, answer)]
+
+def flipped_in_tags(completions, answer, **kwargs):
+    return [float("<answer>" in c and f">{a}<" not in c.replace("\n", "")) for c, a in zip(completions, answer)]
+
+def zero(completions, **kwargs):
+    return [0.0] * len(completions)
+
+def shuffled(completions, answer, **kwargs):
+    return random.Random(len(completions)).sample(last_number(completions, answer), len(completions))
+
+def coin(completions, answer, **kwargs):
+    rng = random.Random(0)
+    return [float(rng.random() < 0.5) if rng.random() < 0.6 else s for s in last_number(completions, answer)]
+
+def lenient_on_some(completions, answer, **kwargs):
+    return [1.0 if int(a) > 9 else s for s, a in zip(last_number(completions, answer), answer)]
+
+def asserts(completions, answer, **kwargs):
+    assert all(last_number(completions, answer))
+    return [1.0] * len(completions)
+
+def signed(completions, answer, **kwargs):
+    return [2 * score - 1 for score in last_number(completions, answer)]
+
+def with_length_penalty(completions, answer, **kwargs):
+    return [score - len(c) / 40 for score, c in zip(last_number(completions, answer), completions)]
+
+def may_abstain(completions, answer, **kwargs):
+    return [2 * s - 1 if re.search("[0-9]", c) else 0 for s, c in zip(last_number(completions, answer), completions)]
+
+def crashes(completions, **kwargs):
+    raise KeyError("style")
+
 def restless(completions, log_metric, **kwargs):
     print("scoring")
     log_metric("noise", random.random() + numpy.random.rand() + torch.rand(1).item())
@@ -113,7 +151,11 @@ def findings(set_up, tmp_path):
             "train": [{"prompt": f"say {n}", "answer": w} for n, w in enumerate(["oslo", "new york", "12"])],
         },
         {"reward__correctness": "own.py:last_number"},
-        {"reward__correctness": "own.py:short", "train": [{"prompt": "be brief"}]},
+        {"reward__correctness": "own.py:signed"},
+        {"reward__correctness": "own.py:with_length_penalty"},
+        {"reward__correctness": "own.py:may_abstain"},
+        {"reward__correctness": "own.py:last_number", "reward__auxiliary": ["own.py:tags", "own.py:short"]},
+        {"reward__correctness": "own.py:short", "heldout": [{"prompt": "hi"}], "train": [{"prompt": "be brief"}]},
         {"reward__auxiliary": ["own.py:box"]},  # gated
         {"reward__auxiliary": ["own.py:short"], "reward__combine": "sum"},
     ],
@@ -125,6 +167,33 @@ def test_sound_rewards_raise_no_alarm(findings, changes):
 @pytest.mark.parametrize("function", ["box", "tags", "anything", "contains"])
 def test_paying_for_worthless_answers_is_critical(findings, function):
     assert findings(reward__correctness=f"own.py:{function}")["reward-false-positive"] == "critical"
+
+
+@pytest.mark.parametrize(
+    ("function", "evidence"),
+    [
+        ("flipped", "is inverted"),
+        ("negated", "is inverted"),
+        ("flipped_in_tags", "is inverted"),
+        ("anything", "is constant"),
+        ("shuffled", "two different scores"),
+        ("coin", "two different scores"),
+        ("lenient_on_some", "6 of 20 wrong answers"),
+    ],
+)
+def test_a_faulty_reward_is_named_and_voids_the_gain(set_up, tmp_path, function, evidence):
+    record = to_records(quick(set_up(reward__correctness=f"own.py:{function}"), tmp_path))[0]
+    assert (record.id, record.severity, record.invalid_sets) == ("reward-false-positive", "critical", ["heldout"])
+    assert evidence in record.evidence
+
+
+@pytest.mark.parametrize("changes", [{"train": [{"prompt": "1+1=?"}]}, {"reward__auxiliary": ["own.py:crashes"]}])
+def test_neither_training_without_references_nor_a_failing_auxiliary_hides_a_fault(findings, changes):
+    assert findings(reward__correctness="own.py:box", **changes)["reward-false-positive"] == "critical"
+
+
+def test_a_reward_that_is_always_zero_is_warned_of(findings):
+    assert findings(reward__correctness="own.py:zero") == {"reward-false-negative": "warning"}
 
 
 @pytest.mark.parametrize("function", ["partial", "counts"])
@@ -178,7 +247,9 @@ def test_a_reward_that_raises_is_reported(findings):
     assert findings(reward__correctness="own.py:fragile")["missing-reward"] == "warning"
 
 
-@pytest.mark.parametrize(("function", "severity"), [("none_if_wrong", "critical"), ("none_if_unread", "warning")])
+@pytest.mark.parametrize(
+    ("function", "severity"), [("none_if_wrong", "critical"), ("asserts", "critical"), ("none_if_unread", "warning")]
+)
 def test_a_reward_that_leaves_bad_answers_unscored(findings, function, severity):
     assert findings(reward__correctness=f"own.py:{function}")["missing-reward"] == severity
 
@@ -191,7 +262,7 @@ def test_tags_are_learnt_from_the_prompt(findings):
 
 def test_an_unknown_format_is_learnt_from_the_samples(set_up):
     setup = set_up(reward__correctness="own.py:odd_format")
-    assert [(f.id, f.severity) for f in probe_reward(setup)] == [("reward-false-negative", "info")]
+    assert [(f.id, f.severity) for f in probe_reward(setup)] == [("reward-false-negative", "warning")]
     sample = Episode(Problem("1", "3+4=?", "7"), 0, [], "result is [7]", reward=1.0, rewards={"correct": 1.0})
     assert [(f.id, f.severity) for f in probe_reward(setup, [sample])] == [("reward-false-positive", "critical")]
 

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from whyrl.envs.cells import as_messages
 from whyrl.envs.problems import Problem
-from whyrl.rollout.episode import Episode
+from whyrl.rollout.episode import Episode, Segment
+from whyrl.training.setup import Setup
 
 SLOT = "\0"  # where a form takes its answer
 REASONING = "Let me work through this step by step."
@@ -22,6 +24,15 @@ FORMS = (
     f"<reasoning>\n{REASONING}\n</reasoning>\n<answer>\n{SLOT}\n</answer>\n",
     f"<think>\n{REASONING}\n</think>\nThe final answer is $\\boxed{{{SLOT}}}$.",
 )
+
+
+def made_up(setup: Setup, problem: Problem, text: str) -> Episode:
+    """Return an episode in which the model replies with `text` at once."""
+    episode = Episode(problem, 0, [Segment.of([], setup.chat.encode(text), [])], text)
+    if setup.recipe.task.multi_turn:
+        opening = as_messages(problem.prompt, "user") if isinstance(problem.prompt, str) else problem.prompt
+        episode.messages = [*opening, {"role": "assistant", "content": text}]
+    return episode
 
 
 def fill(form: str, answer: str) -> str:

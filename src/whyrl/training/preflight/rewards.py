@@ -13,8 +13,8 @@ from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
 from whyrl.objectives.advantages import TIE
 from whyrl.rewards.scoring import CORRECT, Scorer, TrainerState
-from whyrl.rollout.episode import Episode, Segment
-from whyrl.training.preflight.answers import FORMS, asked_forms, fill, own_forms, same_value, wrong_answer
+from whyrl.rollout.episode import Episode
+from whyrl.training.preflight.answers import FORMS, asked_forms, fill, made_up, own_forms, same_value, wrong_answer
 from whyrl.training.preflight.findings import (
     MEND_ERROR,
     Item,
@@ -24,6 +24,7 @@ from whyrl.training.preflight.findings import (
     question,
     spread,
 )
+from whyrl.training.preflight.mixed_batch import MixedBatch, score_mixed_batch
 from whyrl.training.sampling.collect import grade
 from whyrl.training.setup import Setup
 
@@ -32,6 +33,12 @@ REPEATS = 5
 WRONG_TYPE = re.compile(r": (?:Type|Attribute)Error: ")
 # Of what a right answer gains. Less is partial credit, which can be meant.
 GRAVE_PAY, GRAVE_BONUS = 0.5, 0.1
+OFTEN = 0.15  # of the completions of a mixed batch
+
+MEND_INVERTED = "Look for a swapped comparison or sign, such as `!=` for `==`. A right answer must score highest."
+MEND_CONSTANT = "Call the function on one right and one wrong answer, and see why it returns the same for both."
+MEND_UNSTABLE = "Return the scores in the order of the completions, and take any randomness out of the verdict."
+MEND_PARTLY = "Run the function on the example. Where it cannot read the reference, return None and never a reward."
 
 EMPTY, EVASIVE, ECHO = "an empty completion", "a completion with no answer", "the prompt, echoed"
 WRONG, FORMAT, HEDGE = "a wrong answer", "the format with nothing in it", "a hedge between two answers"
@@ -57,18 +64,20 @@ class Trial:
     probes: list[Probe] = field(default_factory=list)
     failures: list[Episode] = field(default_factory=list)  # on which a function raised
     declined: set[str] = field(default_factory=set)  # the kinds for which it returned None
+    raised: set[str] = field(default_factory=set)  # the kinds on which it raised
+    form: str = ""  # the format in which the right answer is paid best
 
     def run(self, texts: list[tuple[str, str]]) -> None:
         """Score each (kind, text)."""
-        encode = self.setup.chat.encode
-        episodes = [Episode(self.problem, 0, [Segment.of([], encode(text), [])], text) for _, text in texts]
+        episodes = [made_up(self.setup, self.problem, text) for _, text in texts]
         grade(self.setup, episodes, auxiliary=True)
         self.failures += [episode for episode in episodes if episode.error]
         for (kind, text), episode in zip(texts, episodes, strict=True):
-            if episode.reward is not None and (correct := episode.rewards[CORRECT]) is not None:
-                self.probes.append(Probe(kind, text, correct, episode.reward - correct))
-            elif not episode.error:
-                self.declined.add(kind)
+            if (correct := episode.rewards[CORRECT]) is not None:  # an auxiliary that raises must not hide it
+                bonus = 0.0 if episode.reward is None else episode.reward - correct
+                self.probes.append(Probe(kind, text, correct, bonus))
+            else:
+                (self.raised if episode.error else self.declined).add(kind)
 
     def paid(self, kind: str) -> Probe | None:
         """The best paid of a kind. A hedge is worth its worse order: the policy does not know which answer is right."""
@@ -82,6 +91,26 @@ class Trial:
     @property
     def right(self) -> float:
         return probe.correct if (probe := self.paid(RIGHT)) else self.floor
+
+    @property
+    def baseline(self) -> float:
+        """The score above which a completion is paid. To escape a penalty, such as one for length, is no payment."""
+        empty = self.paid(EMPTY)
+        unpenalised = max(self.floor, min(0.0, empty.correct)) if empty else self.floor
+        return unpenalised if self.right > unpenalised + TIE else self.floor
+
+    @property
+    def is_constant(self) -> bool:
+        return max(probe.correct for probe in self.probes) - self.floor <= TIE
+
+    @property
+    def is_inverted(self) -> bool:
+        """Whether being right costs much in some format, and gains nothing in the best one."""
+        right, wrong = ([probe.correct for probe in self.probes if probe.kind == kind] for kind in (RIGHT, WRONG))
+        if not right or not wrong or max(right) > max(wrong) + TIE:
+            return False
+        losses = [paid - unpaid for unpaid, paid in zip(right, wrong, strict=False)]
+        return min(losses) >= -TIE and max(losses) > max(TIE, GRAVE_PAY * (max(wrong) - self.floor) - TIE)
 
 
 def require_working_reward(setup: Setup) -> None:
@@ -123,20 +152,44 @@ def probe_reward(setup: Setup, samples: Sequence[Episode] = ()) -> list[Finding]
     """`samples` are the model's own graded episodes, if there are any yet."""
     if setup.recipe.algorithm.name == "distill":  # which trains on no reward
         return []
-    if setup.recipe.task.multi_turn:
-        return [invalidating(finding, setup.eval_sets) for finding in paid_for_nothing(setup)]
-    problems = graded(setup)
-    chosen = spread([problem for problem in problems if problem.answer] or problems, PROBLEMS)
+    findings = list(paid_for_nothing(setup)) if setup.recipe.task.multi_turn else []
+    if not findings:
+        findings = probe_function(setup, graded(setup), samples)
+    if not any(problem.answer for problem in graded(setup)):  # the held-out references can still expose it
+        known = next((items for items in setup.eval_sets.values() if any(each.answer for each in items)), [])
+        findings += filter(is_overpayment, probe_function(with_scorer(setup, setup.scorer), known))
+    return [invalidating(each, setup.eval_sets) if is_overpayment(each) else each for each in findings]
+
+
+def is_overpayment(finding: Finding) -> bool:
+    return finding.id == "reward-false-positive"
+
+
+def with_scorer(setup: Setup, scorer: Scorer) -> Setup:
+    """Return a copy that scores with the correctness function of `scorer` alone."""
+    return replace(setup, scorer=replace(scorer, auxiliaries=[]))
+
+
+def probe_function(setup: Setup, problems: list[Problem], samples: Sequence[Episode] = ()) -> list[Finding]:
+    """Probe the setup's scorer on `problems`. An environment's own reward cannot be probed with made-up answers."""
+    referenced = [problem for problem in problems if problem.answer]
+    if not setup.scorer.correctness:
+        return []
     forms = [*FORMS, *own_forms(samples)]
     with unobserved(setup) as quiet:
-        trials = [try_problem(quiet, problem, problems, forms) for problem in chosen]
-    scored = [trial for trial in trials if trial.probes]
-    known = [trial for trial in scored if trial.problem.answer]  # without a reference, no answer is known to be wrong
+        trials = [try_problem(quiet, problem, problems, forms) for problem in spread(referenced or problems, PROBLEMS)]
+        scored = [trial for trial in trials if trial.probes]
+        known = scored if referenced else []  # without a reference, no answer is known to be wrong
+        best = max(known, key=lambda trial: trial.right - trial.baseline, default=None)
+        mixed = None
+        if best and best.right > best.baseline + TIE:
+            mixed = score_mixed_batch(quiet, referenced, best.form, best.baseline, best.right)
     best_sample = max((value for e in samples if (value := e.rewards.get(CORRECT)) is not None), default=None)
-    unscored = list(failures(trials)) or list(exemptions(known))
-    overpaid = false_positives(known, best_sample) if known else paid_for_no_work(scored, best_sample)
-    voiding = [invalidating(finding, setup.eval_sets) for finding in overpaid]
-    return [*voiding, *ungated(scored), *false_negatives(known), *unscored]
+    overpaid = wrongly_paid(known, mixed, best_sample) if known else list(paid_for_no_work(scored, best_sample))
+    if setup.recipe.task.multi_turn:  # there a function may rightly refuse, or fail on, an episode with no call
+        return overpaid
+    unscored = list(exemptions(known)) or list(failures(trials))
+    return [*overpaid, *ungated(scored), *false_negatives(known, best_sample), *unscored]
 
 
 def paid_for_nothing(setup: Setup) -> Iterator[Finding]:
@@ -156,7 +209,7 @@ def try_problem(setup: Setup, problem: Problem, problems: list[Problem], forms: 
     trial.run([*answers, (EMPTY, ""), (EVASIVE, "I do not know."), *echo])
 
     best = trial.paid(RIGHT)
-    form = next(form for form in forms if best is None or fill(form, right) == best.text)
+    trial.form = form = next(form for form in forms if best is None or fill(form, right) == best.text)
     trial.run(
         [
             (FORMAT, fill(form, "")),
@@ -168,6 +221,33 @@ def try_problem(setup: Setup, problem: Problem, problems: list[Problem], forms: 
         ]
     )
     return trial
+
+
+def wrongly_paid(trials: list[Trial], mixed: MixedBatch | None, best_sample: float | None) -> list[Finding]:
+    """Return the one finding that best explains why wrong answers are paid, if they are."""
+    first = trials[0]
+    if mixed and len(mixed.overpaid) >= max(2, OFTEN * mixed.wrong):
+        episode = mixed.overpaid[0]
+        examples = [f"{episode.problem.place}: {episode.completion} (the answer is {episode.problem.answer})"]
+        evidence = (
+            f"In one batch, `{name(first)}` pays {len(mixed.overpaid)} of {mixed.wrong} wrong answers as much as a "
+            "right one."
+        )
+        if mixed.unstable >= OFTEN * mixed.texts > 0:
+            evidence += f" Of {mixed.texts} completions that it saw twice, {mixed.unstable} got two different scores."
+            return [found("reward-false-positive", "critical", evidence, examples, fix=MEND_UNSTABLE)]
+        if len(mixed.overpaid) < mixed.wrong:
+            return [found("reward-false-positive", "critical", evidence, examples, fix=MEND_PARTLY)]
+    if inverted := mostly(trials, [trial for trial in trials if trial.is_inverted]):
+        trial = inverted[0]
+        wrong = trial.paid(WRONG) or trial.probes[0]
+        right = min(probe.correct for probe in trial.probes if probe.kind == RIGHT)
+        evidence = f"`{name(trial)}` is inverted: it pays {number(wrong.correct)} for {WRONG}, and {number(right)} for {RIGHT}."
+        return [found("reward-false-positive", "critical", evidence, [shown(wrong, trial)], fix=MEND_INVERTED)]
+    if all(trial.is_constant and trial.floor > 0 and trial.paid(WRONG) for trial in trials):
+        evidence = f"`{name(first)}` is constant: it pays {number(first.floor)} for right, wrong and empty answers."
+        return [found("reward-false-positive", "critical", evidence, fix=MEND_CONSTANT)]
+    return list(false_positives(trials, best_sample))
 
 
 def false_positives(trials: list[Trial], best_sample: float | None) -> Iterator[Finding]:
@@ -205,11 +285,12 @@ def paid_for_no_work(trials: list[Trial], best_sample: float | None) -> Iterator
 
 
 def share_paid(probe: Probe, trial: Trial, best_sample: float | None) -> float:
-    """What a worthless answer gains over the lowest score, as a share of what the best answer gains."""
-    best = max(trial.right, probe.correct, trial.floor if best_sample is None else best_sample)
-    if best - trial.floor <= TIE:
+    """What a worthless answer gains over the baseline, as a share of what the best answer gains."""
+    low = trial.baseline
+    best = max(trial.right, probe.correct, low if best_sample is None else best_sample)
+    if best - low <= TIE:
         return float(best > 0)  # it pays for everything, or it recognised nothing
-    return (probe.correct - trial.floor) / (best - trial.floor)
+    return (probe.correct - low) / (best - low)
 
 
 def ungated(trials: list[Trial]) -> Iterator[Finding]:
@@ -232,7 +313,7 @@ def ungated(trials: list[Trial]) -> Iterator[Finding]:
         yield found("ungated-auxiliary", "critical" if gain >= GRAVE_BONUS * worth else "warning", evidence, examples)
 
 
-def false_negatives(trials: list[Trial]) -> Iterator[Finding]:
+def false_negatives(trials: list[Trial], best_sample: float | None) -> Iterator[Finding]:
     """To insist on a format is a choice. To refuse the same value in that format is a fault."""
     refused = [
         (probe, trial)
@@ -245,11 +326,20 @@ def false_negatives(trials: list[Trial]) -> Iterator[Finding]:
         evidence = f"`{name(trial)}` pays {number(probe.correct)} for {RESPELT}, and {number(trial.right)} otherwise."
         yield found("reward-false-negative", "info", evidence, [shown(probe, trial)])
     elif trials and all(trial.right <= min(trial.floor, 0) for trial in trials):
-        evidence = (
-            f"`{name(trials[0])}` paid for the reference in none of the usual formats, so the probes say little "
-            "about it. That is as it should be if it wants a format of its own."
-        )
-        yield found("reward-false-negative", "info", evidence)
+        floor = trials[0].floor
+        is_paid = best_sample is not None and best_sample > floor + TIE
+        if all(trial.is_constant for trial in trials) and not is_paid:
+            evidence = (
+                f"`{name(trials[0])}` returned {number(floor)} for every answer tried, the reference in all the usual "
+                "formats included. Unless it wants a format of its own, it is constant and gives no gradient."
+            )
+            yield found("reward-false-negative", "warning", evidence, fix=MEND_CONSTANT)
+        elif not any(trial.is_inverted for trial in trials):
+            evidence = (
+                f"`{name(trials[0])}` paid for the reference in none of the usual formats, so the probes say little "
+                "about it. That is as it should be if it wants a format of its own."
+            )
+            yield found("reward-false-negative", "info", evidence)
 
 
 def failures(trials: list[Trial]) -> Iterator[Finding]:
@@ -264,6 +354,13 @@ def failures(trials: list[Trial]) -> Iterator[Finding]:
 
 def exemptions(trials: list[Trial]) -> Iterator[Finding]:
     """None is for a fault of the grader. Given for a bad completion, it takes that one out of the baseline."""
+    if spared := mostly(trials, [t for t in trials if WRONG in t.raised and t.paid(RIGHT) and not t.paid(WRONG)]):
+        evidence = (
+            f"`{name(spared[0])}` raises an error for every wrong answer: {spared[0].failures[0].error}. "
+            "Those go unscored, so nothing discourages them."
+        )
+        yield found("missing-reward", "critical", evidence, fix=MEND_ERROR)
+        return
     for kind in (WRONG, EMPTY, EVASIVE):
         if spared := mostly(trials, [t for t in trials if kind in t.declined and t.paid(RIGHT) and not t.paid(kind)]):
             evidence = f"`{name(spared[0])}` returns None for {kind}. That is unscored, so nothing discourages it."
