@@ -1,5 +1,6 @@
 import copy
 import json
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,13 +11,15 @@ import whyrl
 from whyrl.cli import app
 from whyrl.envs.problems import load_problems
 from whyrl.errors import InputError
+from whyrl.lab import sums
 from whyrl.learner import saving
+from whyrl.models.imitation import new_model, new_tokenizer
 from whyrl.recipe.load import load_recipe
 from whyrl.rollout.episode import Episode, Segment
 from whyrl.rollout.local import LocalSampler
 from whyrl.rollout.sampler import Completion
-from whyrl.runs.folder import read_lines
-from whyrl.training.preflight import checkup, seams
+from whyrl.runs.folder import read_lines, write_lines
+from whyrl.training.preflight import checkup, progress, seams
 from whyrl.training.sampling.collect import grade
 from whyrl.training.setup import prepare
 
@@ -104,6 +107,46 @@ def test_ties_get_their_cause(check_speaker, speak, changes, cause):
 def test_a_doubtful_share_gets_a_second_look(check_speaker):
     result = check_speaker(lambda a, right, chance: f"{right + (chance if a else chance % 2) + (a > 0)}")
     assert result.sampled.groups == 64
+
+
+@pytest.mark.parametrize(
+    ("disagreeing", "prompts", "verdict"),
+    [
+        (10, 2, "too-few-to-tell"),
+        (3, 10, "too-few-to-tell"),
+        (1, None, "too-few-to-tell"),
+        (9, 10, "go"),
+        (3, None, "go"),
+    ],
+)
+def test_go_needs_a_sample_that_shows_it(check_speaker, disagreeing, prompts, verdict):
+    changes = {"prompts": prompts, "rollout__group_size": 16}
+    result = check_speaker(lambda a, right, c: f"{c} no {right + (c % 2 if a < disagreeing else a % 2)}", **changes)
+    assert (result.verdict, bool(result.doubt)) == (verdict, verdict != "go")
+
+
+def test_progress_goes_to_standard_error_batch_by_batch(recipe, monkeypatch):
+    monkeypatch.setattr(checkup, "try_seams", lambda *_: [])
+    result = run_check(recipe(rollout__concurrency=8), "--limit", 3)
+    assert "prompts 1 to 2 of 3" in result.stderr and "prompts 3 to 3 of 3" in result.stderr
+    assert result.stdout.startswith("TOO FEW TO TELL") and "Sampling" not in result.stdout and result.exit_code == 0
+
+
+def test_a_long_stage_is_repeated(monkeypatch):
+    monkeypatch.setattr(progress, "INTERVAL", 0.01)
+    repeated = threading.Event()
+    with progress.repeating(lambda line: line.startswith("Sampling (") and repeated.set()) as tell:
+        tell("Sampling")
+        assert repeated.wait(60)
+
+
+def test_the_labs_tokenizer_keeps_the_labs_data(tmp_path):
+    tokenizer = new_tokenizer(sums.BASE)
+    for part in (tokenizer, new_model(sums.BASE, tokenizer)):
+        part.save_pretrained(tmp_path / "model")
+    path = tiny.write_recipe(tmp_path, tmp_path / "model")
+    write_lines(tmp_path / "train.jsonl", sums.rows(sums.ASK)[0][:5])
+    assert not list(seams.round_trip(prepare(load_recipe(path)), []))
 
 
 def test_masking_most_of_the_batch(check_speaker):

@@ -155,10 +155,12 @@ def test_a_paying_verifier_is_measured_first_and_its_key_is_not_stored(tmp_path,
     assert train(load_recipe(path, ["verifier.concurrency=2"]), run, resume=True, quiet=True).step == 1
 
 
-def test_a_doubtful_verifier_is_warned_of(tmp_path, recipe, server, capsys):
-    server.answer = lambda _: verdict(0.5)
-    outcome = train(load_recipe(recipe(verifier__weight=0.5, train__steps=1)), tmp_path / "run")
-    assert outcome.step == 1 and "weak-verifier" in capsys.readouterr().err
+def test_a_verifier_no_better_than_chance_is_not_trained_on(tmp_path, recipe, server):
+    server.answer, run = lambda _: verdict(0.5), tmp_path / "run"
+    with pytest.raises(InputError, match=r"better than chance(.|\n)*verifier.trial_prompts=24"):
+        train(load_recipe(recipe(verifier__weight=0.5, verifier__trial_prompts=6)), run, quiet=True)
+    assert json.loads((run / "verifier.json").read_text())["episodes"] == 6 * 4
+    assert not RunFolder(run).steps("checkpoints") and not RunFolder(run).model.exists()
 
 
 @pytest.mark.parametrize(("answer", "reason"), [(against_digits, "prefers wrong"), (down_after_the_trial, "fails on")])

@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from whyrl.training.preflight.survey import Survey
     from whyrl.training.preflight.teacher import TeacherSurvey
 
+BADGES = {
+    "go": ("GO", "bold green"),
+    "too-few-to-tell": ("TOO FEW TO TELL", "bold yellow"),
+    "fix-first": ("FIX-FIRST", "bold red"),
+}
+
 
 def check(
     recipe: RecipeArgument,
@@ -74,7 +80,7 @@ def check(
         print_json(result)
     else:
         _show(result, recipe, teachable)
-    if result.verdict != "go":
+    if result.verdict == "fix-first":
         raise typer.Exit(1)
 
 
@@ -97,7 +103,8 @@ def _show(result: "Checkup", recipe: str, teachable: Path | None) -> None:
         rows.append(("Teachable", wrote if result.teachable else "No prompt can teach, so nothing was written."))
     elif result.sampled and 0 < result.sampled.teaching.mean < 0.5:
         rows.append(("More", "--limit 0 --write-teachable FILE.jsonl keeps only the prompts that can teach."))
-    badge = Text(result.verdict.upper(), "bold green" if result.verdict == "go" else "bold red")
+    rows += [("Undecided", result.doubt)] if result.doubt and result.verdict != "fix-first" else []
+    badge = Text(*BADGES[result.verdict])
     parts: list[RenderableType] = [
         Text(" ").join([badge, line(recipe, "bold")]),
         Trimmed(hanging((Text(k, "dim"), line(v)) for k, v in rows)),

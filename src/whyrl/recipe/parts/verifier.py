@@ -32,6 +32,8 @@ class Verifier(Part):
     """Analyses sampled for each criterion. Their scores are averaged."""
     weight: float = Field(0.0, ge=0)
     """The score, from 0 to 1, times this is added to the reward. 0: the score is only logged."""
+    trial_prompts: int = Field(0, ge=0)
+    """Prompts on which a verifier with a weight must beat chance before step 1. 0: 32, or 64 if few groups disagree."""
     max_chars: int = Field(24_000, ge=1000)
     """In a longer transcript, the longest messages lose their middle."""
     concurrency: int = Field(16, ge=1, le=1024)
@@ -61,6 +63,8 @@ class Verifier(Part):
             yield ["revision"], "the server chooses its own weights"
         else:
             yield ["api_key_env", "concurrency", "timeout"], "`verifier.url` is not set"
+        if not self.weight:
+            yield ["trial_prompts"], "`verifier.weight` is 0"
         if not self.analysis_tokens:
             yield ["repeats"], "without an analysis, every repeat has the same score. Set `verifier.analysis_tokens`"
         if not recipe.task.multi_turn:

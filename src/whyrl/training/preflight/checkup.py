@@ -1,7 +1,7 @@
 """`check`: the cheap checks and the memory, then the starting model's samples, then the seams."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from whyrl.learner.learner import Learner
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards.references import ACCEPTED
 from whyrl.rollout.episode import Episode
-from whyrl.rollout.sampler import Sampler
+from whyrl.rollout.sampler import Sampler, awake
 from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.training.launch import open_learner
 from whyrl.training.loop import learn
@@ -27,10 +27,11 @@ from whyrl.training.preflight import seams
 from whyrl.training.preflight.findings import gravest_first, spread
 from whyrl.training.preflight.inputs import check_inputs, nearest_folder
 from whyrl.training.preflight.memory import Fit, check_memory
+from whyrl.training.preflight.progress import Tell, repeating
 from whyrl.training.preflight.rewards import probe_reward, require_working_reward
 from whyrl.training.preflight.survey import Group, Survey, flatten, sample, summarise
 from whyrl.training.preflight.teacher import TASKS, TeacherSurvey, judge_losses, judge_teacher, survey_teacher
-from whyrl.training.preflight.ties import ENOUGH, judge_signal
+from whyrl.training.preflight.ties import ENOUGH, judge_signal, share_with_turn_signal
 from whyrl.training.preflight.tools import broken_tools
 from whyrl.training.preflight.verifier import try_verifier
 from whyrl.training.sampling.collect import collect, disagrees, draw
@@ -41,14 +42,15 @@ from whyrl.training.teachers import find_teacher
 from whyrl.verifier.agreement import Agreement
 
 GROUPS = 32
+FEWEST_GROUPS = 8  # a smaller sample says too little about truncation, errors and the task to pass
 REFERENCES = 2000  # of each set
 
-Tell = Callable[[str], None]
+Verdict = Literal["go", "too-few-to-tell", "fix-first"]
 
 
 @dataclass(frozen=True)
 class Checkup:
-    verdict: Literal["go", "fix-first"]
+    verdict: Verdict
     findings: list[Finding]  # gravest first, and a cause before its symptom
     sampled: Survey | None  # None in SFT and in distillation
     seams: dict[str, bool]  # whether each held
@@ -57,10 +59,32 @@ class Checkup:
     verifier: Agreement | None = None
     memory: Estimate | None = None  # None without a GPU
     layouts: list[Layout] = field(default_factory=list)  # that would fit, if the recipe's does not
+    doubt: str | None = None  # why the sample is too small for a verdict, and what would settle it
 
 
-def verdict(findings: list[Finding]) -> Literal["go", "fix-first"]:
-    return "fix-first" if any(finding.severity == "critical" for finding in findings) else "go"
+def verdict(findings: list[Finding], doubt: str | None) -> Verdict:
+    if any(finding.severity == "critical" for finding in findings):
+        return "fix-first"
+    return "too-few-to-tell" if doubt else "go"
+
+
+def too_few(setup: Setup, groups: list[Group], survey: Survey | None) -> str | None:
+    """Say why the samples cannot show that the recipe can learn. `survey` is None if it need not learn by reward."""
+    count, available = len(groups), len(setup.problems)
+    if count < 2 * GROUPS:
+        more = "Leave out --limit" + f", or give --limit {2 * GROUPS} or more" * (available >= 2 * GROUPS) + "."
+    elif count < available:
+        more = f"Sample more with --limit {min(4 * count, available)}."
+    else:
+        more = "Every prompt was sampled. Add prompts, or raise `rollout.group_size`."
+    if 0 < count < FEWEST_GROUPS:
+        return f"A verdict takes at least {FEWEST_GROUPS} groups, and the sample has {count}. {more}"
+    if survey is None or survey.teaching.low >= ENOUGH or (count >= 2 * GROUPS and survey.teaching.mean >= ENOUGH):
+        return None
+    if setup.recipe.algorithm.sampling == "plain" and share_with_turn_signal(groups) >= ENOUGH:
+        return None
+    share = f"{survey.teaching.low:.0%} to {survey.teaching.high:.0%}"
+    return f"Learning takes about {ENOUGH:.0%} of groups that disagree, and this sample allows {share}. {more}"
 
 
 def check_fit(recipe: Recipe, machine: Machine, prompt: int | None = None) -> Checkup:
@@ -71,7 +95,7 @@ def check_fit(recipe: Recipe, machine: Machine, prompt: int | None = None) -> Ch
 def with_memory(checkup: Checkup, fit: Fit | None) -> Checkup:
     findings = gravest_first([*(fit.findings if fit else []), *checkup.findings])
     estimated = replace(checkup, memory=fit.memory, layouts=fit.layouts) if fit else checkup
-    return replace(estimated, verdict=verdict(findings), findings=findings)
+    return replace(estimated, verdict=verdict(findings, checkup.doubt), findings=findings)
 
 
 def check(
@@ -87,6 +111,12 @@ def check(
         raise InputError("SFT samples nothing, so --limit and --write-teachable would have no effect. Leave them out.")
     if teachable:
         require_writable(teachable, [recipe.task.train, recipe.warm_start.data, *recipe.eval_sets.values()])
+    with repeating(tell) as progress:
+        return run_checks(recipe, out, prompts, teachable, progress)
+
+
+def run_checks(recipe: Recipe, out: Path | None, prompts: int | None, teachable: Path | None, tell: Tell) -> Checkup:
+    tell("Checking the data and the model")
     setup = prepare(recipe)
     if recipe.teacher.stands_in_for:
         find_teacher(recipe, "stands_in_for", setup.chat, setup.longest_episode)
@@ -131,20 +161,23 @@ def examine_start(
 ) -> Checkup:
     recipe, is_sft = setup.recipe, setup.recipe.algorithm.name == "sft"
     if recipe.warm_start.data:
-        tell(f"Running the warm start's {recipe.warm_start.steps} steps, since RL begins after them")
-        warm_start(setup, learner, sampler)
+        warm_start(setup, learner, sampler, tell)
     setup.tell_rewards(0, 0)
 
     is_rewarded = recipe.algorithm.name not in ("sft", "distill")
+    prompts = prompts or recipe.verifier.trial_prompts or None
     groups = [] if is_sft else explore(setup, sampler, prompts if is_rewarded else min(prompts or GROUPS, GROUPS), tell)
     survey = summarise(setup, groups) if is_rewarded else None
     instructive = [group[0].problem for group in groups if is_rewarded and disagrees(group)]
+    tell("Probing the reward")
     findings = [*probe_reward(setup, flatten(groups)), *broken_tools(flatten(groups))]
     if learner.teacher and recipe.algorithm.sampling != "dynamic":  # ties starve it only if they are dropped
         findings += judge_losses(setup, flatten(groups))
-    elif survey:
+        doubt = too_few(setup, groups, None)
+    else:
+        doubt = too_few(setup, groups, survey)
         is_sound = not any(each.id == "reward-false-positive" and each.severity == "critical" for each in findings)
-        findings += judge_signal(setup, sampler, groups, survey, is_sound)
+        findings += judge_signal(setup, sampler, groups, survey, is_sound, tell) if survey else []
     episodes = [each for each in flatten(groups) if each.segments] or spread(setup.examples, seams.EXAMPLES)
     if not episodes:
         raise InputError(f"No episode could start. {groups[0][0].error}")
@@ -167,13 +200,15 @@ def examine_start(
     # A broken seam comes first: it may be what spoils the samples.
     findings = gravest_first([*(each for failures in tried.values() for each in failures), *findings, *of_inputs])
     held = {name: not failures for name, failures in tried.items()}
-    return Checkup(verdict(findings), findings, survey, held, written, teacher, verifier)
+    return Checkup(verdict(findings, doubt), findings, survey, held, written, teacher, verifier, doubt=doubt)
 
 
-def warm_start(setup: Setup, learner: Learner, sampler: Sampler) -> None:
+def warm_start(setup: Setup, learner: Learner, sampler: Sampler, tell: Tell) -> None:
     """All of it, as training would: a verdict on a model that is half warm would be about another run."""
     sft = as_sft(setup.recipe)
     for step in range(1, sft.train.steps + 1):
+        if (step - 1) % max(1, sft.train.steps // 5) == 0:
+            tell(f"Running the warm start, since RL begins after it: from step {step} of {sft.train.steps}")
         examples = collect(setup, sft, sampler, (step - 1) * sft.rollout.prompts)
         learner.together(learn, examples, sft, step)
     learner.reset_optimizer()
@@ -181,20 +216,22 @@ def warm_start(setup: Setup, learner: Learner, sampler: Sampler) -> None:
 
 
 def explore(setup: Setup, sampler: Sampler, prompts: int | None, tell: Tell) -> list[Group]:
-    """The first prompts that training would draw. A low share that could still be enough gets a second look."""
+    """The first prompts that training would draw. A share that may or may not be enough gets a second look."""
+    rollout, groups = setup.recipe.rollout, list[Group]()
+    batch = max(1, rollout.concurrency // rollout.group_size)  # as many as are sampled at once anyway
 
-    def more(start: int, count: int) -> list[Group]:
-        tell(
-            f"Sampling prompts {start + 1} to {start + count}, {counted(setup.recipe.rollout.group_size, 'time')} each"
-        )
-        return sample(setup, sampler, draw(setup.problems, start, count, setup.recipe.seed))
+    def sample_until(count: int) -> None:
+        with awake(sampler):
+            while (start := len(groups)) < count:
+                end = min(start + batch, count)
+                tell(f"Sampling prompts {start + 1} to {end} of {count}, {counted(rollout.group_size, 'time')} each")
+                groups.extend(sample(setup, sampler, draw(setup.problems, start, end - start, setup.recipe.seed)))
 
-    if prompts:
-        count, batch = min(prompts, len(setup.problems)), 4 * GROUPS
-        return [group for start in range(0, count, batch) for group in more(start, min(batch, count - start))]
-    groups = more(0, GROUPS)
+    sample_until(min(prompts, len(setup.problems)) if prompts else GROUPS)
     teaching = summarise(setup, groups).teaching
-    return groups + more(GROUPS, GROUPS) if teaching.mean < ENOUGH <= teaching.high else groups
+    if not prompts and teaching.low < ENOUGH <= teaching.high:
+        sample_until(2 * GROUPS)
+    return groups
 
 
 def try_seams(

@@ -58,8 +58,10 @@ def round_trip(setup: Setup, episodes: list[Episode]) -> Iterator[Finding]:
     lost = []
     for problem in problems:
         for text in (question(problem.prompt), problem.answer or ""):
-            if squeezed(back := setup.chat.tokenizer.decode(setup.chat.encode(text))) != squeezed(text):
-                lost.append(f"{problem.place}: {text} comes back as {back}")
+            # In a conversation the text may follow a space, and some vocabularies hold a word only in that form.
+            back = [setup.chat.tokenizer.decode(setup.chat.encode(start + text)) for start in ("", " ")]
+            if squeezed(text) not in map(squeezed, back):
+                lost.append(f"{problem.place}: {text} comes back as {back[0]}")
                 break
     if lost:
         evidence = f"The tokenizer loses text in {len(lost)} of {counted(len(problems), 'row')}."

@@ -11,6 +11,7 @@ from whyrl.rewards import check_math
 from whyrl.rollout.sampler import Sampler
 from whyrl.training.evaluation.evaluate import lacks_answer
 from whyrl.training.preflight.findings import MEND_ERROR, found
+from whyrl.training.preflight.progress import Tell
 from whyrl.training.preflight.survey import Group, Survey, correctness, cut_off, flatten, sample
 from whyrl.training.preflight.tools import tool_use
 from whyrl.training.setup import Setup
@@ -46,14 +47,16 @@ class Retry:
         return self.rescued >= max(ENOUGH * len(self.before), 2 * harmed)
 
 
-def judge_signal(setup: Setup, sampler: Sampler, groups: list[Group], survey: Survey, sound: bool) -> list[Finding]:
+def judge_signal(
+    setup: Setup, sampler: Sampler, groups: list[Group], survey: Survey, sound: bool, tell: Tell
+) -> list[Finding]:
     """`sound` is false if the reward is known to pay wrongly: its ties then say nothing about the task."""
     teaching = survey.teaching
     is_starved = teaching.mean < ENOUGH
     stepwise = share_with_turn_signal(groups) if setup.recipe.algorithm.sampling == "plain" else 0.0
     severity: Severity = "critical" if teaching.high < ENOUGH and stepwise < ENOUGH else "warning"
     suspect_cap = survey.truncated >= (MANY_CUT if is_starved else ALL_CUT) and survey.all_right < 0.5
-    retry = try_longer(setup, sampler, groups) if sound and suspect_cap else None
+    retry = try_longer(setup, sampler, groups, tell) if sound and suspect_cap else None
 
     findings = []
     if retry and retry.helps:
@@ -79,7 +82,7 @@ def share_with_turn_signal(groups: list[Group]) -> float:
     return fmean(bool(sums) and max(sums) - min(sums) > TIE for sums in earned)
 
 
-def try_longer(setup: Setup, sampler: Sampler, groups: list[Group]) -> Retry | None:
+def try_longer(setup: Setup, sampler: Sampler, groups: list[Group], tell: Tell) -> Retry | None:
     cap, cut = setup.recipe.rollout.max_tokens, [group for group in groups if cut_off([group])][:RETRIED]
     longer = max(LONGER * cap, SHORTEST_RETRY)
     if context := setup.source.context_length:
@@ -88,6 +91,7 @@ def try_longer(setup: Setup, sampler: Sampler, groups: list[Group]) -> Retry | N
         )
     if longer <= cap:
         return None
+    tell(f"Sampling {counted(len(cut), 'truncated group')} again, with up to {longer} tokens")
     return Retry(longer, cut, sample(setup, sampler, {group[0].group: group[0].problem for group in cut}, longer))
 
 

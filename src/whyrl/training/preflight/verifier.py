@@ -40,7 +40,9 @@ def disagreement(measured: Agreement, pays: bool) -> Iterator[Finding]:
             f"{counted(within.n, 'problem')} had both a better and a worse episode with a score. It takes "
             f"{FEW_PROBLEMS} to tell whether the verifier ranks them rightly."
         )
-        fix = "Sample more with `whyrl check --limit 256`, or add easier problems. Until then, `verifier.weight = 0`."
+        fix = "Sample more prompts with --limit, or add easier problems."
+        if pays:
+            fix = "Raise `verifier.trial_prompts`, or add easier problems. Until then, set `verifier.weight = 0`."
     else:
         verdict = "worse than chance" if measured.is_backwards else "not shown to be better than chance"
         evidence = (
