@@ -34,22 +34,28 @@ def diagnose(path: str | PathLike[str], *, run: str | None = None) -> "Diagnosis
 
 
 def train(
-    recipe: str | PathLike[str], out: str | PathLike[str], *, overrides: Sequence[str] = (), resume: bool = False
+    recipe: str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    overrides: Sequence[str] = (),
+    resume: bool = False,
+    trust_code: bool = False,
 ) -> "Outcome":
     """Train by a recipe file or a built-in recipe's name, into the run folder `out`. `overrides` are `KEY=VALUE`.
 
-    Under torchrun, only rank 0 returns. The other processes end when it is done.
+    The recipe.toml of somebody else's run needs `trust_code` if it names code. Under torchrun, only rank 0
+    returns. The other processes end when it is done.
     """
     from whyrl.parallel import torchrun_rank
-    from whyrl.recipe.load import load_recipe
     from whyrl.runs.folder import RunFolder
+    from whyrl.runs.stored_recipe import open_recipe
 
     if torchrun_rank():
         from whyrl.parallel.world import follow
 
         follow()
     # The recipe and the folder first, since importing PyTorch takes seconds.
-    checked, folder = load_recipe(str(recipe), overrides), RunFolder(Path(out).expanduser())
+    checked, folder = open_recipe(str(recipe), overrides, trust_code=trust_code), RunFolder(Path(out).expanduser())
     require("train", "torch", "transformers", "peft")
     from whyrl.training.start import check_folder, disk_faults_explained
 

@@ -128,12 +128,13 @@ def test_missing_items_are_named_and_never_dropped_unasked():
     assert compare("a.jsonl", "b.jsonl", "--intersect")["n"] == 38
 
 
-def test_unscored_is_not_zero():
+def test_the_interval_allows_for_unscored_samples():
     write("a.csv", ["id,score", "x,1", "y,1"])
     write("b.jsonl", [{"id": "x", "score": 1}, {"id": "x", "score": None}, {"id": "y", "score": None}])
     result = compare("a.csv", "b.jsonl")
-    assert (result["n"], result["delta"]) == (1, 0)
-    assert "b.jsonl: left out 2 unscored samples." in result["notes"]
+    assert (result["n"], result["verdict"], result["unscored"]) == (2, "unresolved", [0, pytest.approx(2 / 3)])
+    assert result["ci"][0] <= -0.75 and result["ci"][1] >= 0
+    assert any(note.startswith("b.jsonl: 2 unscored samples") for note in result["notes"])
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_a_key_can_be_mapped(doctor, logs):
         ("gone.log --json", "gone.log"),
         ("good.jsonl --map reward", "KEY=SIGNAL"),
         ("good.jsonl --map x=rewrad --watch", "Did you mean `reward`"),
-        ("good.jsonl --html good.jsonl", "the log being read"),
+        ("good.jsonl --html good.jsonl", "is being read"),
         (". --postmortem good.jsonl", "exists"),
         ("--html good.jsonl bad.jsonl", "exists"),
         ("good.jsonl --html .", "folder"),

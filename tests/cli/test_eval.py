@@ -74,8 +74,8 @@ def test_pass_at_k_is_unbiased_and_only_for_pass_or_fail():
 @pytest.mark.parametrize(
     ("out", "message"),
     [
-        ("d.jsonl", "the data itself"),
-        ("link.jsonl", "the data itself"),
+        ("d.jsonl", "being read"),
+        ("link.jsonl", "being read"),
         (".", "a folder"),
         ("d.jsonl/a.jsonl", "Cannot write"),
         ("a.csv", ".jsonl"),

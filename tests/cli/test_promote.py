@@ -40,6 +40,7 @@ def write_run(
     }
     (folder / "manifest.json").write_text(json.dumps(manifest))
     (folder / "recipe.toml").write_text("")
+    (folder / "preflight.json").write_text('{"format_version": 1, "findings": []}')
     rewards = {step: 0.02 if collapse and step > 25 else 0.4 + step / 200 for step in range(1, 41)}
     steps = [{"step": step, "reward": reward, "zero_variance": tied, "kl": kl} for step, reward in rewards.items()]
     write_lines(folder / "metrics.jsonl", steps)

@@ -35,8 +35,9 @@ def test_with_json_standard_output_holds_nothing_else(whyrl, tiny_model, tmp_pat
         "halted",
         "interrupted_by",
         "model_step",
+        "preflight",
     ]
-    assert list(outcome["evals"]["heldout"]) == ["n", "before", "after", "delta", "ci", "verdict"]
+    assert list(outcome["evals"]["heldout"])[:6] == ["n", "before", "after", "delta", "ci", "verdict"]
     assert all(text in err for text in ("noise", "2/2", "95% interval", "report.html"))
 
 

@@ -17,6 +17,7 @@ from whyrl.recipe.load import build_recipe
 from whyrl.recipe.presets import PRESETS
 from whyrl.runs.folder import RunFolder
 from whyrl.training.guard.review import Guard
+from whyrl.verifier.agreement import Agreement
 
 ENVIRONMENT = """
 from whyrl.envs import Environment
@@ -111,6 +112,7 @@ def started(tmp_path, models, monkeypatch):
         if "verifier" in names:
             judge = servers.enter_context(serving(monkeypatch))
             judge.answer = lambda prompt: verdict(sum(map(str.isdigit, prompt)) / 40)
+            monkeypatch.setattr(Agreement, "beats_chance", True)  # so small a trial could not show it
             settings |= judge.settings | {"verifier__per": "turn" if "turns" in names else "episode"}
         (tmp_path / "env.py").write_text(ENVIRONMENT)
         return tiny.write_recipe(tmp_path, model, **settings)

@@ -249,7 +249,7 @@ def test_a_plain_check_estimates_for_the_card_that_it_finds(tiny_model, tmp_path
     told = []
     recipe = load_recipe(tiny.write_recipe(tmp_path, tiny_model(), model__device="auto"))
     result = checkup.check(recipe, prompts=2, tell=told.append)
-    assert told[0].startswith("Memory is estimated")
+    assert told[1].startswith("Memory is estimated")
     assert ("Loading the weights" in told, bool(result.seams), result.memory.verdict == "fits") == (loads,) * 3
     assert result.memory.lengths.prompt < 20
     assert ("out-of-memory" in [finding.id for finding in result.findings]) != loads

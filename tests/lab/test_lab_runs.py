@@ -133,7 +133,7 @@ def test_the_unmasked_tokens_are_the_tools_and_nothing_else_changes(tmp_path):
     case = CASES["tool-tokens-in-loss"]
     broken, fixed = (run(case, tmp_path, arm) for arm in ("broken", "fixed"))
     assert fixed[1]["mismatch"] < 1e-4 < 0.5 < broken[1]["mismatch"]
-    assert (broken[0], broken[1]["reward/correct"]) == (fixed[0], fixed[1]["reward/correct"])
+    assert (untimed(broken)[0], broken[1]["reward/correct"]) == (untimed(fixed)[0], fixed[1]["reward/correct"])
     tokenizer = base.new_tokenizer(case.model)
     for arm in ("broken", "fixed"):
         segments = [each for line in read_lines(RunFolder(tmp_path / arm).rollouts(1)) for each in line["segments"]]

@@ -114,7 +114,7 @@ def test_a_doubtful_share_gets_a_second_look(check_speaker):
     [
         (10, 2, "too-few-to-tell"),
         (3, 10, "too-few-to-tell"),
-        (1, None, "too-few-to-tell"),
+        (2, None, "too-few-to-tell"),
         (9, 10, "go"),
         (3, None, "go"),
     ],
@@ -150,7 +150,9 @@ def test_the_labs_tokenizer_keeps_the_labs_data(tmp_path):
 
 
 def test_masking_most_of_the_batch(check_speaker):
-    result = check_speaker(lambda a, right, c: f"{right + c % 2}" + " so" * 20, algorithm__mask_truncated=True)
+    result = check_speaker(
+        lambda a, right, c: f"answer: {right + c % 2}\n" + " so" * 20, algorithm__mask_truncated=True
+    )
     assert critical(result) == ["masked-truncation"]
 
 
@@ -162,7 +164,7 @@ def test_teachable_prompts_are_written_as_training_data(check_speaker, tmp_path)
     assert (result.sampled.groups, result.teachable) == (10, 4)
     written, original = load_problems(str(path)), load_problems(str(tmp_path / "train.jsonl"))[:4]
     assert {(p.id, p.prompt, p.answer) for p in written} == {(p.id, p.prompt, p.answer) for p in original}
-    with pytest.raises(InputError, match="the data itself"):
+    with pytest.raises(InputError, match="being read"):
         check_speaker(rambler, tmp_path / "train.jsonl")
 
 

@@ -131,7 +131,7 @@ def test_neutral_text_as_people_save_it(tmp_path, name, content):
     [
         ("a.txt", b" \n", "no text"),
         ("a.jsonl", b'{"body": "x"}', "no `text` column"),
-        ("a.bin", b"\0\0\0\0\1\2", "not UTF-8 text"),
+        ("a.bin", b"\0\0\0\0\1\2", "a binary file"),
     ],
 )
 def test_a_file_without_text_is_refused(tmp_path, name, content, message):

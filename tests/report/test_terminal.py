@@ -21,7 +21,7 @@ def test_the_verdict_comes_first_and_the_rest_follows():
     text = printed(terminal.show, *made.broken())
     assert text.startswith("BROKEN run-a")
     expected = [
-        "Roll back to step 59",
+        "Roll back to step 58",
         "^60",
         "log/entropy",
         "began to climb",

@@ -10,6 +10,7 @@ from whyrl.cli import app
 from whyrl.learner.learner import Learner
 from whyrl.learner.replica import Replica
 from whyrl.recipe.load import load_recipe
+from whyrl.runs.measurement import Measurement, Sample
 from whyrl.training.record.outcome import gain
 from whyrl.training.sampling import fidelity, vet
 from whyrl.training.setup import prepare
@@ -73,7 +74,7 @@ def test_speed_must_be_gained_beyond_the_steps_noise(fast, expected):
     ("items", "lost", "expected"), [(500, 0, "passed"), (20, 0, "unresolved"), (500, 60, "failed")]
 )
 def test_no_difference_on_a_small_set_is_no_pass(items, lost, expected):
-    plain, fast = ({str(item): [float(item >= gone)] for item in range(items)} for gone in (0, lost))
+    plain, fast = (Measurement("", {str(i): [Sample(float(i >= gone))] for i in range(items)}) for gone in (0, lost))
     assert vet.heldout_gate(gain(plain, fast), 0.05).status == expected
 
 

@@ -88,6 +88,19 @@ def test_qlora_holds_4_bits_and_its_export_and_its_replica_are_the_policy_that_w
     assert not torch.allclose(logprobs(unrounded), trained, atol=1e-2)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_qlora_checkpoint_opens_on_the_base_that_it_was_trained_on(model, tmp_path, precision):
+    run(tiny.write_recipe(tmp_path, model, train__steps=1, model__precision=precision, **QLORA), tmp_path / "run")
+    checkpoint = tmp_path / "run/checkpoints/step-000001"
+    shutil.copytree(checkpoint, tmp_path / "copy")
+    (checkpoint / "progress.json").write_text('{"format_version": 1, "step": 1, "drawn": 4}')
+    exported, *opened = (
+        logprobs(load_policy(find_model(str(each)), "cpu", "fp32"))
+        for each in (tmp_path / "run", tmp_path / "copy", checkpoint)
+    )
+    assert all(torch.allclose(each, exported, atol=1e-4) for each in opened)
+
+
 def moved(model, device, **settings):
     """The learner after three updates, and how they changed its weights."""
     learner, recipe = tiny.learner_for(model, model__device=device, algorithm__epochs=3, train__lr=1e-5, **settings)

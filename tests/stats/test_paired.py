@@ -91,4 +91,4 @@ def test_the_best_of_many_equal_sets_is_seldom_crowned():
 def test_arms_must_hold_the_same_items():
     with pytest.raises(InputError, match="such as `2`"):
         compare(arm([0, 1]), arm([0, 1, 1]))
-    assert compare(arm([0, []]), arm([1, 1])).n == 1
+    assert compare(arm([0, []]), arm([1, 1])).unscored == (0.5, 0)

@@ -15,8 +15,10 @@ def write_recipe(folder, model, **changes):
     settings = {"train__steps": 34, "train__lr": RATE, "rollout__group_size": 8, "rollout__max_tokens": 16}
     path = tiny.write_recipe(folder, model, **settings | changes)
     (folder / "reward.py").write_text(A_SHORT_NUMBER)
-    rows = [{"prompt": f"{a}+{b}=?"} for a in range(8, 18) for b in (5, 6)]
-    (folder / "heldout.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    # No references, since the reward is not about the sum.
+    sets = {"train": [(a, 3) for a in range(10)], "heldout": [(a, b) for a in range(8, 18) for b in (5, 6)]}
+    for name, pairs in sets.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps({"prompt": f"{a}+{b}=?"}) + "\n" for a, b in pairs))
     return path
 
 

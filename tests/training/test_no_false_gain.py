@@ -11,12 +11,15 @@ import whyrl
 from whyrl.cli import app
 from whyrl.envs.problems import Problem
 from whyrl.gains import compare_models
+from whyrl.recipe.load import load_recipe
 from whyrl.rollout.episode import Episode
 from whyrl.runs.measurement import Measurement
+from whyrl.training import preflight
 from whyrl.training.evaluation.references import match_references
 from whyrl.training.evaluation.standalone import summarise
 from whyrl.training.record.outcome import gain
 from whyrl.training.record.progress import show_gain
+from whyrl.training.setup import prepare
 
 
 def records(scores, prompt=lambda index: f"question {index}", **columns):
@@ -117,7 +120,7 @@ def test_the_references_overrule_a_reward_that_grades_itself(tmp_path, right_bef
         ("It is 41.", "42", False),
         ("40 41 42 43 44 45", "42", False),
         ("142", "42", False),
-        ('{"answer": 42, "confidence": 0.9}', "42", None),
+        ('{"sum": 42, "confidence": 0.9}', "42", None),
         ("Paris", "Paris", True),
         ("I would say Paris, on balance.", "Paris", None),
         ("Paris Rome Oslo Bern", "Paris", False),
@@ -177,3 +180,25 @@ def test_a_change_in_a_file_that_the_grader_reads_is_applied_to_the_first_evalua
     change = whyrl.train(recipe, out, overrides=["train.steps=2"], resume=True).evals["heldout"]
     assert (change.before, change.after, log(out)[0]["eval/heldout"]) == (1, 1, 1)
     assert lines(out / "evals/before/heldout.jsonl")[0]["first_score"] == 0
+
+
+@pytest.mark.parametrize(
+    ("reward", "grader", "voided"),
+    [
+        ("flipped", None, True),
+        ("flipped", "math", False),
+        ("flipped", "graders.py:right", False),
+        ("right", "graders.py:flipped", True),
+    ],
+)
+def test_a_faulty_function_voids_only_the_sets_that_it_scores(tiny_model, tmp_path, reward, grader, voided):
+    changes = {"reward__correctness": f"graders.py:{reward}"} | ({"eval__grader": grader} if grader else {})
+    recipe = tiny.write_recipe(tmp_path, tiny_model(), **changes)
+    (tmp_path / "graders.py").write_text(
+        "from whyrl.rewards import math_reward as right\n"
+        "def flipped(completions, answer):\n"
+        "    return [1 - score for score in right(completions, answer=answer)]\n"
+    )
+    found = preflight.to_records(preflight.quick(prepare(load_recipe(recipe)), tmp_path / "run"))
+    (inverted,) = (each for each in found if "is inverted" in each.evidence)
+    assert inverted.invalid_sets == ["heldout"] * voided

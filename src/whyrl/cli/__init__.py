@@ -1,6 +1,7 @@
 """One module a command: parse, call, print. Each imports its work inside the function, so `--help` is instant."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Annotated
 
@@ -21,6 +22,7 @@ from whyrl.cli.recipes import recipes
 from whyrl.cli.train import train
 from whyrl.cli.vet import vet
 from whyrl.errors import InputError
+from whyrl.files.masking import mask
 
 # Each command, with its line in `whyrl --help`, in the order in which a user meets them.
 COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
@@ -71,3 +73,5 @@ def main() -> None:
     except InputError as error:
         tell(str(error))
         sys.exit(2)
+    except Exception:
+        sys.exit(mask(traceback.format_exc()).rstrip())

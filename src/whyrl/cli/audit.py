@@ -67,13 +67,13 @@ def audit(
 
 
 def _check_outputs(run: Path, html: Path | None, sft: Path | None) -> None:
-    from whyrl.files.targets import require_replaceable, require_writable
+    from whyrl.files.targets import require_writable
 
     if html:
-        require_replaceable("--html", html, (".html", ".htm"), [run])
+        require_writable(html, [run], "audit", "--html")
     if sft:
-        require_writable(sft, [str(run)])
-        if sft == html or (sft.exists() and sft.stat().st_size):
+        require_writable(sft, [run], "sft", "--write-sft")
+        if sft == html:
             raise InputError(f"--write-sft {sft}: that would replace another file. Name a new one.")
 
 
@@ -111,7 +111,7 @@ def _transcript(episode: "Logged") -> dict[str, Any]:
 
 def _write_successes(logbook: "Logbook", path: Path, *, is_evaluation: bool) -> None:
     from whyrl.audit.demonstrations import harvest
-    from whyrl.files.targets import write_output
+    from whyrl.files.targets import note_output, write_output
 
     found = harvest(logbook)
     if not found.lines:
@@ -120,6 +120,7 @@ def _write_successes(logbook: "Logbook", path: Path, *, is_evaluation: bool) -> 
             "Train for longer, or take them from a stronger model's `whyrl eval`."
         )
     write_output(path, "".join(found.lines))
+    note_output(path, "sft")
     limit = " Earlier steps were left out, for the file's size." * found.is_full
     warning = " They come from an evaluation: do not judge a model that learns them on that set." * is_evaluation
     tell(f"Wrote {len(found.lines):,} distinct transcripts, of {found.solved:,} successes, to {path}.{limit}{warning}")

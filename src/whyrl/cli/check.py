@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from whyrl.cli.output import JsonFlag, console, print_json, tell
-from whyrl.cli.train import RecipeArgument, SetOption
+from whyrl.cli.train import RecipeArgument, SetOption, TrustFlag
 from whyrl.errors import InputError, require
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def check(
     prompt_tokens: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=10**7, help="With --gpu: the longest prompt. Default: 512.")
     ] = None,
+    trust_code: TrustFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Find out whether a recipe can learn and will fit, before the run. Exits 1 if something must be fixed first.
@@ -57,7 +58,7 @@ def check(
       whyrl check my.toml --gpu h100 --gpus 8
     """
     from whyrl.fit.gpus import Machine, find_gpu
-    from whyrl.recipe.load import load_recipe
+    from whyrl.runs.stored_recipe import open_recipe
 
     if gpu is None and (gpus or prompt_tokens):
         raise InputError(
@@ -66,7 +67,7 @@ def check(
     if gpu is not None and (limit is not None or teachable or out):
         raise InputError("--gpu only estimates memory, so --limit, --write-teachable and --out would have no effect.")
     card = None if gpu is None else find_gpu(gpu)
-    checked = load_recipe(recipe, overrides or ())
+    checked = open_recipe(recipe, overrides or (), trust_code=trust_code)
     require("train", "torch", "transformers", "peft")
     from whyrl.fit.walls import cards_needed
     from whyrl.training.preflight import checkup

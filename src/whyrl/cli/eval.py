@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from whyrl.cli.output import JsonFlag, console, plain, print_json, tell
-from whyrl.cli.train import SetOption
+from whyrl.cli.train import SetOption, TrustFlag
 from whyrl.errors import InputError, require
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def evaluate(
         typer.Option("--write-predictions", metavar="FILE.jsonl", help="Write each SWE task's patch, for SWE-bench."),
     ] = None,
     overrides: SetOption = None,
+    trust_code: TrustFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a model on a set, and write a file for `whyrl compare`.
@@ -60,6 +61,7 @@ def evaluate(
     """
     from whyrl.recipe.evaluation import eval_recipe, run_of
     from whyrl.recipe.load import parse_override
+    from whyrl.runs.stored_recipe import require_usable
 
     flags = {
         "eval.samples": samples,
@@ -76,7 +78,11 @@ def evaluate(
         changes["eval.grader"] = grader
     run = run_of(model)
     origin = None if recipe == "none" else recipe or (str(run) if run else None)
-    settings = eval_recipe(model, data, recipe_in_force(origin) if origin else None, changes)
+    source = recipe_in_force(origin) if origin else None
+    settings = eval_recipe(model, data, source, changes)
+    if origin:
+        require_usable(origin, settings, changes, trust_code=trust_code)
+    own = (source if origin == str(run) else recipe_in_force(str(run))) if run else None
     _refuse_to_harm(run, Path(settings.model.name), out)
     if predictions:
         _refuse_to_harm(run, Path(settings.model.name), predictions)
@@ -88,7 +94,7 @@ def evaluate(
     if origin and not recipe:
         tell(f"To compare another model with this one, evaluate it with --recipe {shlex.quote(origin)}")
     with redirect_stdout(sys.stderr):  # a reward function may print
-        result = benchmark(settings, out, _confounds(run, settings))
+        result = benchmark(settings, out, _confounds(run, own, settings) if run and own else [])
     if predictions:
         from whyrl.envs.swe.predictions import write_predictions
 
@@ -102,24 +108,22 @@ def evaluate(
 def recipe_in_force(origin: str) -> "Recipe":
     """A run's recipe.toml stays as it was written, so a cap that the guard raised is put on top."""
     from whyrl.recipe.evaluation import METHOD
-    from whyrl.recipe.load import load_recipe
     from whyrl.runs.folder import RunFolder
     from whyrl.runs.interventions import changed_settings, read_interventions
+    from whyrl.runs.stored_recipe import read_recipe
 
     if (folder := RunFolder(Path(origin))).manifest.is_file():
         folder.read_manifest()  # which refuses a newer format
     changed = changed_settings(read_interventions(folder))
-    return load_recipe(origin, [f"{key}={value}" for key, value in changed.items() if key in METHOD])
+    return read_recipe(origin, [f"{key}={value}" for key, value in changed.items() if key in METHOD])
 
 
-def _confounds(run: Path | None, settings: "Recipe") -> list[str]:
+def _confounds(run: Path, trained: "Recipe", settings: "Recipe") -> list[str]:
     """What voided the run's gain still does on the same data, or with the same grader."""
     from whyrl.runs.folder import RunFolder
     from whyrl.runs.preflight import read_preflight
 
-    if not run or not (findings := [each for each in read_preflight(RunFolder(run)) if each.invalid_sets]):
-        return []
-    trained, target = recipe_in_force(str(run)), settings.target_set
+    findings, target = read_preflight(RunFolder(run)), settings.target_set
     same_data = {name for name, data in trained.eval_sets.items() if data == settings.eval_sets[target]}
     same_grader = {name for name in trained.eval_sets if trained.grader_of(name) == settings.grader_of(target)}
     return [
@@ -145,7 +149,7 @@ def _check_predictions(recipe: "Recipe", predictions: Path, out: Path) -> None:
         raise InputError("--write-predictions is for SWE tasks. Give --recipe an SWE recipe, or --set task.env=swe.")
     if predictions.resolve() == out.resolve():
         raise InputError(f"--write-predictions and --out both name {out}. Give each a file of its own.")
-    require_writable(predictions, recipe.eval_sets.values())
+    require_writable(predictions, recipe.eval_sets.values(), "predictions")
 
 
 def _settings(recipe: "Recipe", origin: str | None, changes: dict[str, Any]) -> str:

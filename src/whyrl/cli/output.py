@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from whyrl.files.masking import masked
 from whyrl.files.text import printable
 
 if TYPE_CHECKING:
@@ -53,4 +54,4 @@ def plain(value: Any) -> Any:
 
 def print_json(document: Any, *, one_line: bool = False) -> None:
     """Print data classes, mappings and arrays as strict JSON. It is all ASCII, so any terminal or pipe can take it."""
-    print(json.dumps(plain(document), indent=None if one_line else 2, allow_nan=False), flush=True)
+    print(json.dumps(masked(plain(document)), indent=None if one_line else 2, allow_nan=False), flush=True)

@@ -9,10 +9,8 @@ import typer
 
 from whyrl.cli.eval import DataOption, recipe_in_force
 from whyrl.cli.output import JsonFlag, console, plain, print_json, tell
-from whyrl.cli.train import SetOption
+from whyrl.cli.train import SetOption, TrustFlag
 from whyrl.errors import InputError, require
-
-SIGNATURE = b'<meta name="generator" content="whyrl probe">'
 
 
 def probe(
@@ -45,6 +43,7 @@ def probe(
         Path | None, typer.Option(metavar="FILE", help="The page with plots. Default: probe.html, in RUN or here.")
     ] = None,
     overrides: SetOption = None,
+    trust_code: TrustFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Show what training did to a model: pass@k, fork tokens, weight movement, and drift on neutral text.
@@ -59,9 +58,11 @@ def probe(
       whyrl probe Qwen/Qwen3-1.7B ./adapter --parts weights,drift
     """
     from whyrl.files.atomic import write_atomically
+    from whyrl.files.targets import require_writable
     from whyrl.probes.pair import NEED_DATA, choose_parts, pair_of, start_of
     from whyrl.recipe.evaluation import run_of
     from whyrl.recipe.load import parse_override
+    from whyrl.runs.stored_recipe import require_usable
     from whyrl.training.evaluation.neutral import read_texts
 
     run, home = run_of(trained or base), Path()
@@ -75,10 +76,14 @@ def probe(
     chosen = choose_parts(parts, has_data=bool(data or (source and source.eval_sets)))
     _refuse_idle_flags(chosen, {"--data": data, "--limit": limit, "--samples": samples, "--text": text})
     flags = {key: value for key, value in {"eval.samples": samples, "eval.limit": limit}.items() if value is not None}
-    pair = pair_of(base, trained, data, source, dict(map(parse_override, overrides or ())) | flags)
+    changes = dict(map(parse_override, overrides or ())) | flags
+    pair = pair_of(base, trained, data, source, changes)
+    if origin:
+        require_usable(origin, pair.trained, changes, trust_code=trust_code)
     if text:
         read_texts(text)
-    page = _page_file(html, home, [*pair.base.eval_sets.values(), str(text)])
+    page = html or home / "probe.html"
+    require_writable(page, [*pair.base.eval_sets.values(), str(text)], "probe", "--html")
     require("train", "torch", "transformers", "peft")
     from whyrl.probes.page import render_page
     from whyrl.probes.probe import probe as measure
@@ -114,19 +119,3 @@ def _refuse_idle_flags(parts: list[str], given: dict[str, Any]) -> None:
         if value is not None and not set(needs) & set(parts):
             cure = "Add it to --parts" if flag in ("--data", "--text") else "Give --data, or add it to --parts"
             raise InputError(f"{flag} would have no effect without {' or '.join(needs)}. {cure}.")
-
-
-def _page_file(asked: Path | None, home: Path, inputs: list[str]) -> Path:
-    """A file that nobody named is replaced only if it is an earlier probe's."""
-    from whyrl.files.targets import require_writable
-
-    page = asked or home / "probe.html"
-    try:
-        require_writable(page, inputs, ".html")
-        if not asked and page.is_file():
-            with page.open("rb") as file:
-                if SIGNATURE not in file.read(1024):
-                    raise InputError(f"{page} exists, and is not a probe's page. Name another file.")
-    except (InputError, OSError) as error:
-        raise InputError(f"--html: {error}") from None
-    return page

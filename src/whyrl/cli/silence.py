@@ -1,8 +1,9 @@
 """Learn from a watched log how long its pauses are, and tell when it has been silent for much longer."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from whyrl.runs import Run
+from whyrl.runs import Run, Signal
 from whyrl.runs.activity import PAUSE_FACTOR, UNTIMED_EVALUATION, Activity, Status, silence_limit
 
 FEWEST_STEPS = 3  # that a watch must see arrive before it trusts its own measure of their pace
@@ -65,11 +66,15 @@ class Silence:
         self.has_timed_evaluation |= evaluated
 
 
+def _most_steps(signals: Iterable[Signal]) -> list[int]:
+    return max((list(map(int, signal.steps)) for signal in signals), key=len, default=[])
+
+
 def _is_evaluation_due(run: Run) -> bool:
     """Whether the run's schedule has an evaluation after its last row, or with its next one."""
-    evaluated = max((signal.steps.tolist() for signal in run.family("eval").values()), key=len, default=[])
+    evaluated = _most_steps(run.family("eval").values())
     every = evaluated[-1] - evaluated[-2] if len(evaluated) > 1 else run.settings.get("eval.every")
     if not isinstance(every, int) or every <= 0:
         return False
-    *_, before, last = [0, 0, *max((signal.steps.tolist() for signal in run.signals.values()), key=len, default=[])]
+    *_, before, last = [0, 0, *_most_steps(run.signals.values())]
     return last <= max(evaluated, default=0) + every <= 2 * last - before

@@ -11,6 +11,9 @@ RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML fi
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key. May be repeated.")
 ]
+TrustFlag = Annotated[
+    bool, typer.Option("--trust-code", help="Run the code that somebody else's run folder names. Read it first.")
+]
 
 
 def train(
@@ -18,6 +21,7 @@ def train(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder: new or empty, unless you --resume.")],
     overrides: SetOption = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint in --out.")] = False,
+    trust_code: TrustFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Train a model by a recipe.
@@ -35,7 +39,7 @@ def train(
     import whyrl
 
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a reward function may print
-        outcome = whyrl.train(recipe, out, overrides=overrides or (), resume=resume)
+        outcome = whyrl.train(recipe, out, overrides=overrides or (), resume=resume, trust_code=trust_code)
     if as_json:
         print_json(outcome)
     if outcome.halted or outcome.verdict == "broken":

@@ -9,7 +9,7 @@ import typer
 
 from whyrl.cli.output import JsonFlag, print_json, tell
 from whyrl.cli.promote import show_gates
-from whyrl.cli.train import RecipeArgument, SetOption
+from whyrl.cli.train import RecipeArgument, SetOption, TrustFlag
 from whyrl.errors import require
 
 
@@ -20,6 +20,7 @@ def vet(
     overrides: SetOption = None,
     steps: Annotated[int, typer.Option(min=4, metavar="N", help="Steps of each run.")] = 20,
     margin: Annotated[float, typer.Option(min=0, max=1, metavar="X", help="The held-out loss to rule out.")] = 0.05,
+    trust_code: TrustFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Put a change to the sampler through three gates: fidelity, speed and held-out score. Exits 1 unless all pass.
@@ -29,9 +30,9 @@ def vet(
       whyrl vet quickstart --try sampler.quantization=int4 --out runs/int4
       whyrl vet my.toml --try sampler.engine=vllm --try sampler.max_staleness=1 --out runs/vllm
     """
-    from whyrl.recipe.load import load_recipe
+    from whyrl.runs.stored_recipe import open_recipe
 
-    plain, fast = load_recipe(recipe, overrides or ()), load_recipe(recipe, [*(overrides or ()), *changes])
+    plain, fast = (open_recipe(recipe, [*(overrides or ()), *more], trust_code=trust_code) for more in ([], changes))
     require("train", "torch", "transformers", "peft")
     from whyrl.training.sampling import vet
 

@@ -9,7 +9,7 @@ from whyrl.cli.output import console, print_json, tell
 from whyrl.doctor import examine
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.errors import InputError
-from whyrl.files.targets import require_replaceable, write_output
+from whyrl.files.targets import require_writable, write_output
 from whyrl.readers import read
 from whyrl.report import manifest_in, write_postmortem
 from whyrl.runs import Run
@@ -30,10 +30,10 @@ class Request:
     verbose: bool
 
     def check_outputs(self) -> None:
-        outputs = (("--html", self.html, (".html", ".htm")), ("--postmortem", self.postmortem, (".md",)))
-        for flag, target, suffixes in outputs:
-            if target:
-                require_replaceable(flag, target, suffixes, self.paths)
+        if self.html:
+            require_writable(self.html, self.paths, "doctor", "--html")
+        if self.postmortem:
+            require_writable(self.postmortem, self.paths, "postmortem", "--postmortem")
         if self.html and self.html == self.postmortem:
             raise InputError(f"--html and --postmortem both name {self.html}. Give each its own file.")
 

@@ -8,6 +8,7 @@ import httpx
 
 from whyrl.cli.output import tell
 from whyrl.errors import InputError
+from whyrl.files.masking import remember_values
 from whyrl.files.text import printable
 from whyrl.report import words
 from whyrl.report.alerts import Alert
@@ -27,6 +28,7 @@ class Webhook:
             self.url = httpx.URL()
         if self.url.scheme not in ("http", "https") or not self.url.host:
             raise InputError("--webhook needs a whole URL, starting with https:// or http://.")
+        remember_values([url])
         self.outbox: deque[Alert] = deque()
         self.failures = 0  # of the first alert in the outbox
 

@@ -129,7 +129,7 @@ def as_schemas(cell: Any) -> list[dict[str, Any]]:
 
 
 def _function(tool: dict[str, Any]) -> dict[str, Any]:
-    parameters = {"type": "object", "properties": {}} | (_from_json(tool.get("parameters")) or {})
+    parameters: dict[str, Any] = {"type": "object", "properties": {}} | (_from_json(tool.get("parameters")) or {})
     parameters["properties"] = {
         name: kind for name, kind in (parameters["properties"] or {}).items() if kind is not None
     }

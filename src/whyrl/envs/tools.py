@@ -17,6 +17,7 @@ from whyrl.envs.cells import as_text
 from whyrl.envs.environment import Environment, Unscored
 from whyrl.envs.transcript import Call
 from whyrl.errors import InputError
+from whyrl.files.masking import mask
 
 Schema = dict[str, Any]  # as chat templates take it: {"type": "function", "function": {...}}
 
@@ -71,7 +72,7 @@ class Toolbox:
             raise failure
         if failure:
             kind: Any = "timeout" if isinstance(failure, TimeoutError) else "failed"
-            return replace(call, result=f"Error: {type(failure).__name__}: {failure}", error=kind)
+            return replace(call, result=f"Error: {type(failure).__name__}: {mask(str(failure))}", error=kind)
         return replace(call, result=result.result())
 
 

@@ -1,45 +1,88 @@
-"""Find out before long work that its result can be written."""
+"""The files that commands write: whether one can be written, and whether it would replace somebody's work."""
 
+import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from whyrl.errors import InputError
 from whyrl.files.atomic import write_atomically
+from whyrl.files.state import read_state, write_state
+
+LINE_BYTES, HEAD_BYTES = 2**24, 4096  # a signature is in the first line, or soon after it
+
+Kind = Literal["scores", "predictions", "teachable", "sft", "doctor", "audit", "probe", "postmortem"]
 
 
-def require_writable(path: Path, inputs: Iterable[str], suffix: str = ".jsonl") -> None:
-    """For a file that is none of `inputs`. Folders that are missing are left for the writer to make."""
+@dataclass(frozen=True)
+class Output:
+    description: str
+    suffixes: tuple[str, ...]
+    signature: bytes | None = None  # a pattern for its start. Without one, it looks like data, and goes by its hash
+    is_costly: bool = True  # sampling comes first, so the name and the folder are checked beforehand
+
+
+def _page(command: str) -> Output:
+    signature = f'· whyrl {command}</title>|<meta name="generator" content="whyrl {command}">'
+    return Output(f"a page of `whyrl {command}`", (".html", ".htm"), signature.encode(), command == "probe")
+
+
+OUTPUTS: dict[Kind, Output] = {
+    "scores": Output("a score file of `whyrl eval`", (".jsonl",), rb'\A\{"id": .*"method": \{"data_hash"'),
+    "predictions": Output("predictions as `whyrl eval` wrote them", (".jsonl",)),
+    "teachable": Output("prompts as `whyrl check` wrote them", (".jsonl",)),
+    "sft": Output("transcripts as `whyrl audit` wrote them", (".jsonl",)),
+    "doctor": _page("doctor"),
+    "audit": _page("audit"),
+    "probe": _page("probe"),
+    "postmortem": Output("a postmortem of `whyrl doctor`", (".md",), rb"\A# Postmortem: ", is_costly=False),
+}
+
+
+def require_writable(path: Path, inputs: Iterable[str | Path], kind: Kind, flag: str = "") -> None:
+    """Refuse a path that cannot be written, or that holds anything but an earlier output of this kind."""
+    output, name = OUTPUTS[kind], f"{flag} {path}".lstrip()
     try:
         if path.is_dir():
-            raise InputError(f"{path} is a folder. Name a file, such as {path / f'out{suffix}'}.")
-        if path.exists() and any(Path(each).is_file() and path.samefile(each) for each in inputs):
-            raise InputError(f"{path} is the data itself, and would be overwritten. Name another file.")
-        if path.suffix.lower() != suffix:
-            content = "JSON lines" if suffix == ".jsonl" else "a web page"
-            raise InputError(f"{path} would hold {content}. End its name with {suffix}.")
-        tempfile.TemporaryFile(dir=next(folder for folder in path.resolve().parents if folder.exists())).close()
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. Name a file in a folder that you can write to."
-        ) from None
+            raise InputError(f"{name} is a folder. Name a file, such as {path / f'out{output.suffixes[0]}'}.")
+        if path.exists() and not path.is_file():  # a pipe, or /dev/stdout
+            return
+        if path.exists() and any(os.path.isfile(each) and path.samefile(each) for each in inputs):  # noqa: PTH113
+            raise InputError(f"{name} is being read, and would be overwritten. Name another file.")
+        if not is_replaceable(path, kind):
+            raise InputError(f"{name} exists, and is not {output.description}. Name another file, or delete it.")
+        if output.is_costly and path.suffix.lower() not in output.suffixes:
+            content = "JSON lines" if output.suffixes[0] == ".jsonl" else "a web page"
+            raise InputError(f"{name} would hold {content}. End its name with {output.suffixes[0]}.")
+        if output.is_costly:
+            tempfile.TemporaryFile(dir=next(folder for folder in path.resolve().parents if folder.exists())).close()
+    except (OSError, RuntimeError) as error:  # the latter for a loop of links
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot write {path}: {reason}. Name a file in a folder that you can write to.") from None
 
 
-def require_replaceable(flag: str, target: Path, suffixes: tuple[str, ...], inputs: Iterable[Path]) -> None:
-    """Only a file of the output's own kind is replaced: `--html a.log b.log` is a slip that would cost a log."""
-    real, objection = Path(os.path.realpath(target)), ""
-    try:
-        if any(os.path.realpath(path) == str(real) for path in inputs):
-            objection = "that is the log being read"
-        elif real.is_dir():
-            objection = "that is a folder"
-        elif real.is_file() and real.stat().st_size and real.suffix.lower() not in suffixes:
-            objection = f"that file exists, and is not {suffixes[0]}"
-    except OSError as error:
-        objection = str(error.strerror)
-    if objection:
-        raise InputError(f"{flag} {target}: {objection}. Name another file.")
+def is_replaceable(path: Path, kind: Kind) -> bool:
+    if not path.is_file() or not path.stat().st_size:
+        return True
+    if (signature := OUTPUTS[kind].signature) is None:
+        return read_state("outputs", str(path.resolve())) == _note(path, kind)
+    with path.open("rb") as file:
+        return bool(re.search(signature, file.readline(LINE_BYTES) + file.read(HEAD_BYTES)))
+
+
+def note_output(path: Path, kind: Kind) -> None:
+    """Remember a file without a signature, so that the same command may replace it while it is unchanged."""
+    if path.is_file():
+        write_state("outputs", str(path.resolve()), _note(path, kind))
+
+
+def _note(path: Path, kind: Kind) -> dict[str, str]:
+    with path.open("rb") as file:
+        return {"kind": kind, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
 
 def write_output(path: Path, text: str, write: Callable[[Path, str], None] = write_atomically) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from whyrl.errors import InputError
+from whyrl.files.masking import mask
 
 MAX_BYTES = 2**30
 MAX_LINE_BYTES = 2**27
@@ -142,5 +143,5 @@ def read_text(path: Path) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that it cannot steer a terminal."""
-    return CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """Return `text` with its secrets masked, and its control characters spelt out so that they steer no terminal."""
+    return CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), mask(text))

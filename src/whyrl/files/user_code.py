@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from whyrl.errors import InputError, did_you_mean
+from whyrl.files.masking import mask
 
 
 def load_function(spec: str, key: str) -> tuple[str, Callable[..., Any]]:
@@ -58,7 +59,7 @@ def describe(error: BaseException) -> str:
     """One line for an error in a user's code, with the line of theirs that it came from."""
     if isinstance(error, SyntaxError) and error.filename and not error.filename.startswith("<"):
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
-    summary = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    summary = f"{type(error).__name__}: {' '.join(mask(str(error)).split())[:300]}"
     return summary + own_line(traceback.extract_tb(error.__traceback__))
 
 

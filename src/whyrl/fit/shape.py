@@ -11,8 +11,7 @@ from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from whyrl.errors import InputError
-from whyrl.learner.layers import linear_layers
-from whyrl.models.loading import find_config, gist
+from whyrl.models.loading import find_config, gist, linear_layers
 from whyrl.recipe.schema import Model, Recipe
 
 MAX_LAYERS = 1024

@@ -17,7 +17,7 @@ from whyrl.doctor.stopping import is_review_due, last_good_weights, reason_to_st
 from whyrl.errors import InputError
 from whyrl.integrations.checkpoints import Checkpoints
 from whyrl.readers import read_history
-from whyrl.report import words, write_reports
+from whyrl.report import report_path, words, write_reports
 from whyrl.report.alerts import Alerts
 from whyrl.report.findings import render_findings
 from whyrl.report.text import line
@@ -103,7 +103,7 @@ class _Watch:
             lines.append(f"Stopped at step {self.stop.step} for {self.stop.symptom}. {self.stop.reason}")
         if self.stop or diagnosis.verdict == "broken":
             lines += [self.way_back(diagnosis), f"Postmortem: {self.folder / 'postmortem.md'}"]
-        _say(*(line(f"whyrl: {text}") for text in [*lines, f"Report: {self.folder / 'report.html'}"]))
+        _say(*(line(f"whyrl: {text}") for text in [*lines, f"Report: {report_path(self.folder)}"]))
 
     def diagnose(self, state: TrainerState) -> tuple[Run, Diagnosis]:
         run = read_history(state.log_history, "trl", self.config)

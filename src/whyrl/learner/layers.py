@@ -9,11 +9,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 
 from whyrl.errors import InputError
 from whyrl.models.bitsandbytes import import_offline
-from whyrl.models.loading import ModelSource, gist
+from whyrl.models.loading import ModelSource, gist, linear_layers
 from whyrl.recipe.schema import Model, Recipe
 
 
@@ -39,12 +38,6 @@ def add_adapter(model: nn.Module, source: ModelSource, settings: Model, seed: in
     config.base_model_name_or_path = source.adapters[-1] if source.adapters else source.name
     config.revision = None if source.adapters else source.commit
     return adapter
-
-
-def linear_layers(model: Any) -> list[str]:
-    """Those of the language model itself: no vision tower, no output head, and no router that subclasses Linear."""
-    plain = {layer for layer in model.get_decoder().modules() if type(layer) in (nn.Linear, Conv1D)}
-    return [name for name, layer in model.named_modules() if layer in plain - {model.get_output_embeddings()}]
 
 
 def recompute_layers(model: nn.Module) -> None:

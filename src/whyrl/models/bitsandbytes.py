@@ -2,8 +2,13 @@
 
 import logging
 import sys
+from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import find_spec
+
+import torch
+
+from whyrl.errors import require
 
 
 def import_offline() -> None:
@@ -19,3 +24,14 @@ def import_offline() -> None:
         del sys.modules["kernels"]
         if kernels:
             sys.modules["kernels"] = kernels
+
+
+@torch.no_grad()
+def round_to_nf4(layers: Iterable[torch.nn.Module], dtype: torch.dtype) -> None:
+    """Give the linear layers the weights that QLoRA computes with when it has loaded them in `dtype`."""
+    require("quant", "bitsandbytes")
+    import_offline()
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    for weight in (layer.weight for layer in layers if isinstance(layer, torch.nn.Linear)):
+        weight.copy_(dequantize_4bit(*quantize_4bit(weight.to(dtype), compress_statistics=True, quant_type="nf4")))

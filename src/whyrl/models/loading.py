@@ -11,10 +11,13 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from whyrl.errors import InputError
-from whyrl.models.bitsandbytes import import_offline
+from whyrl.files.masking import mask
+from whyrl.models.bitsandbytes import import_offline, round_to_nf4
 from whyrl.models.builtin import builtin_model
+from whyrl.runs.checkpoint import quantized_from, require_intact_weights
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ def unopenable(name: str, error: Exception) -> InputError:
 
 def find_model(name: str, revision: str = "main") -> ModelSource:
     base, revision, adapters, config = find_config(name, revision)
+    for folder in (base, *adapters):
+        require_intact_weights(Path(folder))
     has_tokenizer = adapters and (Path(adapters[-1]) / "tokenizer_config.json").is_file()
     try:
         tokenizer = AutoTokenizer.from_pretrained(
@@ -135,11 +140,19 @@ def load_weights(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"`{source.name}` lacks {len(missing)} tensors, such as {missing[0]}. Is it fully saved?")
     for adapter in source.adapters:
+        if precision := quantized_from(Path(adapter)):
+            round_to_nf4([model.get_submodule(name) for name in linear_layers(model)], getattr(torch, precision))
         model = merge_adapter(model, adapter)
     if source.adapters:
         for parameter in model.parameters():  # not model.to(), which would round the rotary frequencies too
             parameter.data = parameter.data.to(dtype)
     return model.eval().requires_grad_()
+
+
+def linear_layers(model: Any) -> list[str]:
+    """Those of the language model itself: no vision tower, no output head, and no router that subclasses Linear."""
+    plain = {layer for layer in model.get_decoder().modules() if type(layer) in (torch.nn.Linear, Conv1D)}
+    return [name for name, layer in model.named_modules() if layer in plain - {model.get_output_embeddings()}]
 
 
 def merge_adapter(model: PreTrainedModel, folder: str) -> PreTrainedModel:
@@ -152,4 +165,4 @@ def merge_adapter(model: PreTrainedModel, folder: str) -> PreTrainedModel:
 
 
 def gist(error: Exception) -> str:
-    return textwrap.shorten(str(error), 300, placeholder=" ...") or type(error).__name__
+    return textwrap.shorten(mask(str(error)), 300, placeholder=" ...") or type(error).__name__

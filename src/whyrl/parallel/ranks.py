@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from whyrl.files.masking import mask
 from whyrl.rollout.episode import Episode
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -164,8 +165,8 @@ class Ranks:
         except RuntimeError:
             news = f"RankLostError: Rank 0 of {self.size} died without a word: it was killed, or it crashed."
             if self.rank == 1 and self.crash_file and not self.crash_file.exists():
-                self.crash_file.write_text(news + "\n", encoding="utf-8")
-                print(f"whyrl: {news} See `whyrl doctor {self.crash_file.parent}`.", file=sys.stderr, flush=True)
+                self.crash_file.write_text(mask(news) + "\n", encoding="utf-8")
+                print(f"whyrl: {mask(news)} See `whyrl doctor {self.crash_file.parent}`.", file=sys.stderr, flush=True)
         finally:
             os._exit(1)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError, did_you_mean
+from whyrl.files.masking import mask, masked, remember
 from whyrl.readers import run_folder
 from whyrl.readers.activity import with_activity
 from whyrl.readers.build import NOT_NUMBERS, build
@@ -44,7 +45,20 @@ def read(path: Path, mapping: Mapping[str, str] | None = None) -> list[Run]:
     runs = own + with_activity(_named(useful, path), useful, found)
     if not runs:
         raise InputError(problems[0] if problems else _nothing_found(path, found))
-    return [replace(run, notes=[*run.notes, *(f"Skipped {problem}" for problem in problems[:5])]) for run in runs]
+    skipped = [f"Skipped {problem}" for problem in problems[:5]]
+    return [_without_secrets(replace(run, notes=[*run.notes, *skipped])) for run in runs]
+
+
+def _without_secrets(run: Run) -> Run:
+    """Mask now, before any view shortens or escapes a secret into something that is no longer recognised."""
+    remember([run.settings, run.crash.traceback if run.crash else ""])
+    return replace(
+        run,
+        settings=masked(run.settings),
+        crash=run.crash and replace(run.crash, error=mask(run.crash.error), traceback=mask(run.crash.traceback)),
+        notes=masked(run.notes),
+        abandoned={number: _without_secrets(each) for number, each in run.abandoned.items()},
+    )
 
 
 def read_history(rows: Iterable[Mapping[str, Any]], framework: str, config: Mapping[str, Any]) -> Run:
@@ -52,7 +66,7 @@ def read_history(rows: Iterable[Mapping[str, Any]], framework: str, config: Mapp
     log = Log(Path(), framework=framework, config=dict(dotted(config)))
     for row in rows:
         log.add(row)
-    return build(log, {})[0]
+    return _without_secrets(build(log, {})[0])
 
 
 def _is_folder(path: Path) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.files.atomic import write_atomically
+from whyrl.files.targets import is_replaceable
 from whyrl.runs import Run
 
 # A postmortem's last line holds a digest of the rest, which tells whether anybody has edited it.
@@ -24,7 +25,12 @@ def write_reports(folder: Path, run: Run, diagnosis: Diagnosis) -> None:
         write_postmortem(postmortem, render_postmortem(run, diagnosis, manifest_in(folder)))
     elif earlier := _unedited(postmortem):
         write_postmortem(postmortem, closed(earlier, run, diagnosis))
-    write_atomically(folder / "report.html", render_page([run], [diagnosis]))
+    write_atomically(report_path(folder), render_page([run], [diagnosis]))
+
+
+def report_path(folder: Path) -> Path:
+    """Another trainer's folder may have a report.html of its own."""
+    return folder / ("report.html" if is_replaceable(folder / "report.html", "doctor") else "whyrl-report.html")
 
 
 def write_postmortem(path: Path, text: str) -> None:

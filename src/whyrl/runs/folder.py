@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from whyrl.errors import InputError
 from whyrl.files.atomic import remove_folder, write_atomically
+from whyrl.files.masking import masked
 
 FORMAT_VERSION = 1
 
@@ -169,7 +170,7 @@ def step_name(step: int) -> str:
 
 def write_document(path: Path, content: Mapping[str, Any]) -> None:
     """One of the folder's JSON files. Each names its format, since it may travel without the manifest."""
-    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **masked(content)}, indent=2) + "\n")
 
 
 def read_document(path: Path) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def compare(a: Sequence[Scores], b: Sequence[Scores], *, comparisons: int = 1) -
     def assuming(*values: float) -> Comparison:
         arms = (
             [
-                {item: filled(seed[item] or [None], value if item in unknown else lowest) for item in items}
+                {item: filled(list(seed[item]) or [None], value if item in unknown else lowest) for item in items}
                 for seed in arm
             ]
             for arm, value in zip((a, b), values, strict=True)
@@ -96,7 +96,9 @@ def compare(a: Sequence[Scores], b: Sequence[Scores], *, comparisons: int = 1) -
 
 
 def _unscored(arm: Sequence[Scores]) -> float:
-    return float(np.mean([score is None for seed in arm for samples in seed.values() for score in samples or [None]]))
+    return float(
+        np.mean([score is None for seed in arm for samples in seed.values() for score in list(samples) or [None]])
+    )
 
 
 def _compare_scored(a: Sequence[Scored], b: Sequence[Scored], items: list[str], alpha: float) -> Comparison:

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from whyrl.files.atomic import atomic_folder
+from whyrl.files.masking import masked
 from whyrl.learner.learner import Learner
 from whyrl.learner.saving import restore, save_learner
 from whyrl.rollout.episode import Episode
@@ -61,7 +62,7 @@ class Job:
 
     def log(self, step: int, episodes: list[Episode], metrics: dict[str, float]) -> None:
         if episodes and self.setup.recipe.algorithm.name != "sft":
-            write_lines(self.folder.rollouts(step), (rollout_record(episode, step) for episode in episodes))
+            write_lines(self.folder.rollouts(step), (masked(rollout_record(each, step)) for each in episodes))
         append_line(self.folder.metrics, {"step": step} | metrics | {"time/clock": round(time.time(), 3)})
         self.step, self.drawn = step, self.drawn + len({episode.group for episode in episodes})
         self.updating = False
@@ -111,7 +112,15 @@ class Job:
                 self.learner.save_state(draft)
                 scheduled = self.is_scheduled(step)
                 guard = is_guard_checkpoint(self.setup.recipe, step) and not scheduled
-                progress = {"step": step, "drawn": self.drawn, "scheduled": scheduled, "guard": guard}
+                progress: dict[str, object] = {
+                    "step": step,
+                    "drawn": self.drawn,
+                    "scheduled": scheduled,
+                    "guard": guard,
+                }
+                if self.setup.recipe.model.lora_rank:
+                    is_rounded = self.setup.recipe.learner.quantization == "nf4"
+                    progress |= {"nf4_from": str(self.learner.dtype).removeprefix("torch.") if is_rounded else None}
                 write_document(draft / "progress.json", progress | {"sha256": checksums(draft)})
 
     def has_room_for_guard_checkpoint(self) -> bool:

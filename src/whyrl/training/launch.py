@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 
 from whyrl.doctor import examine
 from whyrl.errors import InputError, Refusal
+from whyrl.files.masking import mask, remember
 from whyrl.learner.learner import Learner
 from whyrl.models.hardware import keep_freed_memory
 from whyrl.parallel.folder import share_folder
@@ -45,6 +46,7 @@ def train(
 ) -> Outcome:
     """`fault` may tamper with the job before it runs: that is how the lab and the tests break things."""
     folder, progress = RunFolder(out), Progress(recipe, quiet)
+    remember(recipe.flat())
     require_trackers(recipe)
     count_ranks(recipe)
     with progress.working("Checking the data and the model"):
@@ -139,7 +141,7 @@ def supervise(job: Job) -> None:
                 if job.step >= 0 and not job.updating:
                     job.save()
             with suppress(Exception):
-                job.folder.crash.write_text(traceback.format_exc(), encoding="utf-8")
+                job.folder.crash.write_text(mask(traceback.format_exc()), encoding="utf-8")
                 report(job)
             raise
 

@@ -3,13 +3,13 @@
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.files.atomic import remove_folder, unused_path, write_atomically
-from whyrl.recipe.load import dump_recipe
+from whyrl.files.atomic import remove_folder, unused_path
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.checksums import find_damage
 from whyrl.runs.folder import RunFolder, read_lines, write_document, write_lines
 from whyrl.runs.measurement import Measurement
 from whyrl.runs.result import RunResult, read_result, write_result
+from whyrl.runs.stored_recipe import store_recipe
 from whyrl.training.evaluation.evaluate import method_of, regrade
 from whyrl.training.finish import retire_export
 from whyrl.training.job import Job
@@ -72,7 +72,7 @@ def open_folder(folder: RunFolder, setup: Setup, step: int | None) -> None:
     folder.rewind(step)
     if step != setup.recipe.train.steps:
         forget_final_evaluation(folder, setup.recipe, step)
-    write_atomically(folder.recipe, dump_recipe(setup.recipe))
+    store_recipe(folder, setup.recipe)
 
 
 def forget_final_evaluation(folder: RunFolder, recipe: Recipe, step: int | None) -> None:

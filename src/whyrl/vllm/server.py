@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import httpx
 
 from whyrl.errors import InputError
+from whyrl.files.text import printable
 
 if TYPE_CHECKING:
     from whyrl.vllm.launch import Process
@@ -156,7 +157,7 @@ def on_each(servers: Sequence[Server], work: Callable[[Server], object]) -> None
 
 
 def warn(message: str) -> None:
-    logging.getLogger("whyrl").warning("Warning: %s", message)
+    logging.getLogger("whyrl").warning("Warning: %s", printable(message))
 
 
 def private_url(key: str, url: str) -> str:

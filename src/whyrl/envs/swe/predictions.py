@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from whyrl.errors import InputError
+from whyrl.files.targets import note_output
 from whyrl.runs.folder import read_lines, write_lines
 
 
@@ -19,6 +20,7 @@ def write_predictions(scores: Path, out: Path) -> int:
     ]
     try:
         write_lines(out, predictions)
+        note_output(out, "predictions")
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. The patches are also in {scores}.") from None
     return len(predictions)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from whyrl.envs.problems import Problem
+from whyrl.files.masking import masked
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards.extract import final_answer, final_text
 from whyrl.rollout.episode import Episode, Segment
@@ -48,7 +49,7 @@ def evaluate(setup: Setup, sampler: Sampler, problems: list[Problem], name: str 
             "method": method,
             **({"repeat_of": originals[episode.problem.id]} if episode.problem.id in originals else {}),
             **({"trained_on": True} if episode.problem.id in seen else {}),
-            **transcript_record(episode),
+            **masked(transcript_record(episode)),
         }
         for index, (episode, verdict) in enumerate(zip(episodes, verdicts(setup, name, episodes), strict=True))
     ]

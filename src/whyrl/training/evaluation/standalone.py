@@ -34,7 +34,7 @@ class Result:
 
 def benchmark(recipe: Recipe, out: Path, confounds: Sequence[str] = ()) -> Result:
     """Evaluates the recipe's model on its target set, and writes a line a sample to `out`."""
-    require_writable(out, recipe.eval_sets.values())
+    require_writable(out, recipe.eval_sets.values(), "scores")
     setup = prepare(recipe, training=False)
     policy = load_policy(setup.source, recipe.model.device, recipe.model.precision)
     sampler = LocalSampler(policy, setup.chat.stop_ids, recipe.rollout.concurrency)

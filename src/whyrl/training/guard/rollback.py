@@ -8,6 +8,7 @@ from whyrl.recipe.load import dump_recipe, with_changes
 from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.runs.interventions import changed_settings, read_interventions, write_interventions
 from whyrl.runs.result import read_result
+from whyrl.runs.stored_recipe import without_secrets
 from whyrl.training.finish import retire_export
 from whyrl.training.job import Job
 
@@ -40,7 +41,7 @@ def set_aside(job: Job, target: RunFolder, step: int) -> None:
     remove_folder(target.path)  # from an attempt that was killed before guard.json recorded it
     with atomic_folder(target.path) as draft:
         copy = RunFolder(draft)
-        copy.recipe.write_text(dump_recipe(job.setup.recipe), encoding="utf-8")
+        copy.recipe.write_text(dump_recipe(without_secrets(job.setup.recipe)), encoding="utf-8")
         shutil.copy(folder.manifest, copy.manifest)
         shutil.copy(folder.metrics, copy.metrics)
         copy.rollouts(0).parent.mkdir()

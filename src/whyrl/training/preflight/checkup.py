@@ -11,7 +11,7 @@ from whyrl.doctor.diagnosis import Finding
 from whyrl.doctor.wording import counted
 from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
-from whyrl.files.targets import require_writable
+from whyrl.files.targets import note_output, require_writable
 from whyrl.fit.estimate import PROMPT, Estimate, gigabytes
 from whyrl.fit.gpus import Machine, this_machine
 from whyrl.fit.proposal import Layout
@@ -110,7 +110,9 @@ def check(
     if is_sft and (teachable or prompts):
         raise InputError("SFT samples nothing, so --limit and --write-teachable would have no effect. Leave them out.")
     if teachable:
-        require_writable(teachable, [recipe.task.train, recipe.warm_start.data, *recipe.eval_sets.values()])
+        require_writable(
+            teachable, [recipe.task.train, recipe.warm_start.data, *recipe.eval_sets.values()], "teachable"
+        )
     with repeating(tell) as progress:
         return run_checks(recipe, out, prompts, teachable, progress)
 
@@ -255,6 +257,7 @@ def write_teachable(path: Path, recipe: Recipe, instructive: list[Problem]) -> i
     problems = {problem.id: problem for problem in instructive}
     if problems:
         write_lines(path, (as_row(problem, recipe) for problem in problems.values()))
+        note_output(path, "teachable")
     return len(problems)
 
 

@@ -158,7 +158,18 @@ def probe_reward(setup: Setup, samples: Sequence[Episode] = ()) -> list[Finding]
     if not any(problem.answer for problem in graded(setup)):  # the held-out references can still expose it
         known = next((items for items in setup.eval_sets.values() if any(each.answer for each in items)), [])
         findings += filter(is_overpayment, probe_function(with_scorer(setup, setup.scorer), known))
-    return [invalidating(each, setup.eval_sets) if is_overpayment(each) else each for each in findings]
+    self_graded = [name for name in setup.eval_sets if name not in setup.eval_scorers]
+    findings = [invalidating(each, self_graded) if is_overpayment(each) else each for each in findings]
+    return [*findings, *probe_graders(setup)]
+
+
+def probe_graders(setup: Setup) -> Iterator[Finding]:
+    """No policy is trained to exploit an `eval.grader`, so it is faulted only if it cannot tell right from wrong."""
+    for eval_set, scorer in setup.eval_scorers.items():
+        if ":" in setup.recipe.grader_of(eval_set):
+            for finding in probe_function(with_scorer(setup, scorer), setup.eval_sets[eval_set]):
+                if is_overpayment(finding) and finding.causes[0].fix in (MEND_INVERTED, MEND_CONSTANT, MEND_UNSTABLE):
+                    yield invalidating(finding, [eval_set])
 
 
 def is_overpayment(finding: Finding) -> bool:
@@ -242,7 +253,8 @@ def wrongly_paid(trials: list[Trial], mixed: MixedBatch | None, best_sample: flo
         trial = inverted[0]
         wrong = trial.paid(WRONG) or trial.probes[0]
         right = min(probe.correct for probe in trial.probes if probe.kind == RIGHT)
-        evidence = f"`{name(trial)}` is inverted: it pays {number(wrong.correct)} for {WRONG}, and {number(right)} for {RIGHT}."
+        scores = f"{number(wrong.correct)} for {WRONG}, and {number(right)} for {RIGHT}"
+        evidence = f"`{name(trial)}` is inverted: it pays {scores}."
         return [found("reward-false-positive", "critical", evidence, [shown(wrong, trial)], fix=MEND_INVERTED)]
     if all(trial.is_constant and trial.floor > 0 and trial.paid(WRONG) for trial in trials):
         evidence = f"`{name(first)}` is constant: it pays {number(first.floor)} for right, wrong and empty answers."

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from whyrl.errors import InputError, require
+from whyrl.files.masking import masked
 from whyrl.models.loading import gist
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import RunFolder
@@ -49,7 +50,7 @@ def weights_and_biases(recipe: Recipe, folder: RunFolder, first_step: int) -> It
             name=folder.path.name,
             id=folder.read_manifest()["id"],
             resume="allow",
-            config=recipe.flat(),
+            config=masked(recipe.flat()),
         )
     except wandb.Error as error:
         raise InputError(f"W&B did not start: {gist(error)} Run `wandb login`, or set WANDB_MODE=offline.") from None
