@@ -131,7 +131,7 @@ def test_a_restart_repeats_steps_and_the_later_value_wins(tmp_path):
     run = read_one(tmp_path, JSONL + '{"step": 20, "rew{"step": 10, "reward": 9}\n{"step": 15, "rewa')
     assert curve(run) == CURVE | {10: 9}
     assert run.restarts == [10]
-    assert "line 4 and 1 more" in run.notes[0]
+    assert any("line 4 and 1 more" in note for note in run.notes)
 
 
 def test_values_that_are_not_finite_are_kept_and_nulls_are_not(tmp_path):

@@ -15,6 +15,8 @@ def judge(chart: Chart, findings: list[Finding]) -> tuple[Verdict, str]:
     if critical:
         worst = min(critical, key=lambda f: (f.id != "crash", f.id != "reward-collapse", f.id not in RESULTS))
         return "broken", _headline(worst)
+    if chart.run.unread:
+        return "inconclusive", f"Too much of the log could not be read to judge the run. {chart.run.unread}"
     stall = next((finding for finding in warnings if finding.id == "no-learning"), None)
     if stall and is_stalled(chart):
         return "stalled", _headline(stall)

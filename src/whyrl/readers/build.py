@@ -1,5 +1,6 @@
 """From a `Log`'s rows to `Run`s: split the runs, find the steps, and give each key its meaning."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
@@ -7,8 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 from whyrl.readers import steps, traps
+from whyrl.readers.column import Column
 from whyrl.readers.keys import Choice, Keys, choose, framework_of
-from whyrl.readers.log import MAX_RUNS, Column, Log
+from whyrl.readers.log import MAX_DEPTH, MAX_KEY_LENGTH, MAX_KEYS, MAX_RUNS, Log
+from whyrl.readers.notation import Settled, is_counter
+from whyrl.readers.omissions import Omissions, counted
+from whyrl.readers.order import order_of
 from whyrl.readers.settings import recipe_keys
 from whyrl.readers.words import counts_steps_of_samples, is_eval, step_rank, words
 from whyrl.runs import Run, Signal
@@ -17,6 +22,7 @@ Columns = dict[str, Column]
 Method = Literal["rl", "distill", "sft", "dpo", "unknown"]
 
 NOT_NUMBERS = "holds no plain numbers"
+ALMOST_A_NUMBER = re.compile(r"[^\w]{0,3}\d[\d.,' ]{0,30}\D{0,8}")
 RL_FRAMEWORKS = ("verl", "slime", "areal", "prime-rl", "openrlhf")
 RL_SIGNALS = frozenset({"reward_std", "zero_variance", "kl", "mismatch", "clip_fraction", "response_length"})
 RL_WORDS = frozenset({"reward", "advantage", "advantages", "rollout", "grpo", "ppo", "pg", "policy", "actor"})
@@ -26,14 +32,15 @@ ITEM_COUNTS = [{"num", "examples"}, {"n", "examples"}, {"num", "samples"}, {"n",
 
 def build(log: Log, mapping: Mapping[str, str]) -> list[Run]:
     """A run's name is its label within the log: empty, unless the log holds several."""
-    columns = log.columns()
+    settled = log.settled()
+    columns = dict(settled.columns)
     labels = {key: columns.pop(key) for key in log.codes if key in columns}
     framework = framework_of(Keys(columns))
     if log.framework == "whyrl" or (log.framework and framework in ("custom", "trl")):
         framework = log.framework
     with np.errstate(all="ignore"):  # NaN and infinity are data here
         parts = _split(log, columns, labels, framework, mapping)
-        return [_run(log, name, part, framework, mapping) for name, part in parts.items()]
+        return [_run(log, settled, name, part, framework, mapping) for name, part in parts.items()]
 
 
 def _split(
@@ -66,9 +73,9 @@ def _split(
     return parts
 
 
-def _run(log: Log, name: str, columns: Columns, framework: str, mapping: Mapping[str, str]) -> Run:
+def _run(log: Log, settled: Settled, name: str, columns: Columns, framework: str, mapping: Mapping[str, str]) -> Run:
     chosen = choose(columns, framework, mapping)
-    notes = log.notes + _unread_columns(log, columns, framework, mapping)
+    notes = log.notes + _unread_columns(log, settled, columns, framework, mapping) + _left_out(log)
     method = _method(columns, chosen, mapping)
     if method == "unknown" and framework in RL_FRAMEWORKS:
         method = "rl"
@@ -82,19 +89,32 @@ def _run(log: Log, name: str, columns: Columns, framework: str, mapping: Mapping
     if not chosen:
         return replace(run, unmapped=list(columns))
 
-    columns = _without_placeholder(columns, chosen, notes)
+    omissions = Omissions(log)
     anchor = _anchor(columns, chosen)
     is_dump = log.sample_rows >= len(anchor.rows)
     counter = _counter(columns, anchor, mapping, is_dump=is_dump)
-    at = steps.steps_of_rows(columns, counter, anchor, log.size)
-    if framework == "slime":
-        _updates_to_rollouts(columns, anchor, at)
     if counter is None and is_dump:
         return replace(run, unmapped=list(columns))  # completions of one unknown step are not a curve
     if counter is None:
-        notes.append("No key counts steps, so rows are numbered from 1. To name one, use --map KEY=step.")
-    elif steps.is_averaged(at[anchor.rows]):
-        notes.append("Several rows share each step, so they are averaged.")
+        notes.append(_why_numbered(log, columns))
+    else:
+        columns = omissions.without_bad_steps(columns, counter, anchor)
+        chosen = {signal: choice for signal, choice in chosen.items() if choice.key in columns}
+        notes += [settled.assumed[counter]] if counter in settled.assumed else []
+    order = order_of(log, columns, counter if log.has_own_steps else None, _anchor(columns, chosen))
+    places = np.arange(log.size) if order.places is None else order.places
+    if order.places is not None:
+        columns = {key: column.moved(places) for key, column in columns.items()}
+        if counter and not log.has_own_steps:
+            del columns[counter]
+            counter = None
+    notes += [order.note] if order.note else []
+    columns = _without_placeholder(columns, chosen, notes)
+    anchor_key = _anchor_key(columns, chosen)
+    anchor = columns[anchor_key]
+    at = steps.steps_of_rows(columns, counter, anchor, log.size)
+    if framework == "slime":
+        _updates_to_rollouts(columns, anchor, at)
 
     def series(key: str, signal: str = "", unit: str = "") -> Signal:
         column = columns[key]
@@ -111,13 +131,18 @@ def _run(log: Log, name: str, columns: Columns, framework: str, mapping: Mapping
         traps.Draft(signals, Keys(columns.keys() - mapping.keys()), series, config, settings, notes), framework
     )
     signals |= forced
-    for key in (signal.key for signal in signals.values() if log.text_cells[signal.key]):
-        notes.append(f"Skipped {log.text_cells[key]:,} of the values of `{key}`, which are not numbers.")
+    omissions.count_cells(signals, anchor_key, at[places])
+    omissions.count_repeats(anchor_key, at[anchor.rows], is_averaged=is_dump or steps.is_averaged(at[anchor.rows]))
+    if "reward" in signals and counter in columns and framework != "whyrl":
+        omissions.check_end(signals["reward"], at[columns[counter].rows])
+    omissions.check_count(settled.columns[anchor_key].rows, is_reversed=bool(places[0] > places[-1]))
     used = {counter, *(signal.key for signal in signals.values())}
     last = int(at[anchor.rows[-1]])  # some loops number the evaluation before training -1
     return replace(
         run,
         signals=signals,
+        notes=omissions.notes + notes,
+        unread=omissions.unread,
         crash=log.crash and replace(log.crash, step=last if last >= 0 else None),
         step_key=counter or "",
         eval_items=_eval_items(columns, signals),
@@ -126,23 +151,46 @@ def _run(log: Log, name: str, columns: Columns, framework: str, mapping: Mapping
     )
 
 
-def _unread_columns(log: Log, columns: Columns, framework: str, mapping: Mapping[str, str]) -> list[str]:
+def _unread_columns(
+    log: Log, settled: Settled, columns: Columns, framework: str, mapping: Mapping[str, str]
+) -> list[str]:
     """A signal whose every value is spelt like `(0.5)`, or `1,234` with nothing to tell what the comma means."""
-    cells = {key: cell for key, cell in log.misspelt.items() if key not in columns}
+    cells = {key: cell for key, cell in log.examples.items() if key not in columns and ALMOST_A_NUMBER.fullmatch(cell)}
+    cells |= settled.ambiguous
     lost = [choice.key for choice in choose([*columns, *cells], framework, mapping).values()] if cells else []
+    doubt = ", whose comma may be a decimal mark or group thousands"
     return [
-        f"`{key}` {NOT_NUMBERS}, but values such as {cells[key]!r}. Write them as -1234.5, with no unit or grouping."
+        f"`{key}` {NOT_NUMBERS}, but values such as {cells[key]!r}{doubt * (key in settled.ambiguous)}. "
+        "Write them as -1234.5, with no unit or grouping."
         for key in lost
         if key in cells
     ]
 
 
+def _left_out(log: Log) -> list[str]:
+    notes = [f"Skipped {counted(log.summaries, 'row')} of closing summary."] if log.summaries else []
+    if log.has_excess_keys:
+        limits = f"{MAX_KEYS:,} keys, {MAX_KEY_LENGTH} characters and {MAX_DEPTH} levels"
+        notes.append(f"Skipped the keys that are past the limits of {limits}.")
+    return notes
+
+
+def _why_numbered(log: Log, columns: Columns) -> str:
+    key = next((key for key in (*log.examples, *columns) if is_counter(key)), None)
+    reason = f"`{key}` does not give each row a whole step" if key else "No key counts steps"
+    return f"{reason}, so rows are numbered from 1. To name one, use --map KEY=step."
+
+
 def _anchor(columns: Columns, chosen: Mapping[str, Choice]) -> Column:
-    """The column whose rows are the training rows: the reward, or else the longest."""
+    return columns[_anchor_key(columns, chosen)]
+
+
+def _anchor_key(columns: Columns, chosen: Mapping[str, Choice]) -> str:
+    """The key whose rows are the training rows: the reward, or else the one with the most rows."""
     if "reward" in chosen:
-        return columns[chosen["reward"].key]
+        return chosen["reward"].key
     keys = [choice.key for choice in chosen.values()] or list(columns)
-    return max((columns[key] for key in keys), key=lambda column: len(column.rows))
+    return max(keys, key=lambda key: len(columns[key].rows))
 
 
 def _counter(columns: Columns, anchor: Column, mapping: Mapping[str, str], *, is_dump: bool = False) -> str | None:

@@ -1,9 +1,9 @@
 """Console output. Each way of printing metrics is read into a log of its own, and the most telling one is kept."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,9 @@ from whyrl.readers import grids, pairs
 from whyrl.readers.crashes import Errors
 from whyrl.readers.keys import Keys, choose, framework_of
 from whyrl.readers.log import Log
+from whyrl.readers.missed_lines import Lines, count_missed
+from whyrl.readers.notation import parse_number
+from whyrl.readers.omissions import counted
 from whyrl.readers.printed_samples import PrintedSamples
 from whyrl.readers.progress import BAR, Progress
 from whyrl.readers.settings import printed_config
@@ -21,10 +24,16 @@ from whyrl.readers.words import counts_updates, step_rank, words
 PREFIX = re.compile(
     r"(?:\d{4}-\d\d-\d\dT[\d:.]{8,20}Z ?|\(\w{1,60} pid=\d{1,12}[^)]{0,60}\) ?|\[(?:rank|default)\d{1,6}\]: ?){1,4}"
 )
+WIDE_SPACE = re.compile("[\u00a0\u2009\u202f]")
+GROUPING_SPACE = re.compile(rf"(?<=\d)(?<![\d.,]{{4}})(?<![.,]\d)(?<![.,]\d\d){WIDE_SPACE.pattern}(?=\d{{3}}(?!\d))")
+LEADING_TIME = re.compile(r"\W{0,2}((?:[\w,./-]{1,12}[ T]){0,4}?\d{1,2}:\d\d:\d\d(?:[.,]\d{1,9})?(?: [AP]M)?)")
 SIGNAL_WORD = re.compile(r"rew|loss|acc|score|entropy|kl|return|success|correct|grad|len|pass@|(?<![a-z])r(?![a-z])")
-STEP_WORD = re.compile(r"step|it|ep|upd|batch|round|rollout|/ ?\d{1,9}[\])]")
+STEP_WORD = re.compile(r"step|it|ep|upd|batch|round|rollout|/ ?\d[\d.,kKM]{0,12}[\])]")
 EVAL_WORD = re.compile(r"(?<![a-z_/])(?:eval|evaluation|val|validation|test|held-?out)(?![a-z_/])")
-COUNTED_DICT = re.compile(r"(?:step|rollout|perf|eval|iter|iteration)[ :=]{1,2}(\d{1,12})\b.{0,20}$", re.IGNORECASE)
+COUNTED_DICT = re.compile(
+    r"(?:step|rollout|perf|eval|iter|iteration)[ :=]{1,2}(\d{1,12}(?:[.,]\d{1,9}){0,3}(?-i:[kKM])?)\b.{0,20}$",
+    re.IGNORECASE,
+)
 ASSIGNMENT = re.compile(r"[:=] {0,20}-?\d")
 AREAL_STEP = re.compile(r"Train step (\d{1,12})/(\d{1,12}) done")
 NOTEBOOK_BAR = re.compile(r"<progress value='(\d{1,12})' max='(\d{1,12})'")
@@ -47,6 +56,7 @@ MAX_FREE_LINE = 2000
 # On a tie the earlier wins. The Trainer's dicts give no step, other "dicts" and "lines" give their own, and "blocks"
 # take theirs from a heading.
 DIALECTS = ("verl", "trainer", "dicts", "boxes", "grid", "lines", "blocks", "bar")
+REPEATING = ("blocks", "bar")  # blocks repeat what the lines hold, and a bar is drawn many times over
 
 
 def read(source: Source) -> list[Log]:
@@ -54,22 +64,26 @@ def read(source: Source) -> list[Log]:
         source = Source(source.path, grids.html_as_lines(source.text()).encode())
     source, notes = without_cut_line(source)
     screen = Screen(source.path)
-    for line in _clean_lines(source):
+    for _, line in _clean_lines(source, lambda number, line: True):
         screen.see(line)
-    log = screen.log()
+    log = screen.log(partial(_clean_lines, source))
     return [replace(log, notes=log.notes + notes)]
 
 
-def _clean_lines(source: Source) -> Iterator[str]:
-    for line in source.lines():
+def _clean_lines(source: Source, is_wanted: Callable[[int, str], bool]) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(source.lines(), 1):
+        if not is_wanted(number, line):
+            continue
         is_torn = not line.endswith("\n")
         line = ERASER if line.startswith(ERASER) and line.isspace() else line[:MAX_LINE].rstrip()
-        line = plain(line).replace("\u00a0", " ").lstrip("\ufeff")
+        line = plain(line)
+        if not line.isascii():
+            line = WIDE_SPACE.sub(" ", GROUPING_SPACE.sub("", line)).lstrip("\ufeff")
         if prefix := PREFIX.match(line):
             line = line[prefix.end() :]
         if is_torn and pairs.VERL_ROW.search(line):
             line = line.rpartition(" - ")[0]  # the last number may have lost digits
-        yield line
+        yield number, line
 
 
 class Screen:
@@ -81,8 +95,11 @@ class Screen:
         self.errors, self.progress, self.grid, self.samples = Errors(), Progress(), grids.Grid(), PrintedSamples()
         self.preamble: list[str] = []
         self.outline = pairs.Outline()
-        self.box: dict[str, float] = {}
-        self.heading: dict[str, float] = {}
+        self.box: dict[str, float | str] = {}
+        self.box_names: set[str] = set()
+        self.heading: dict[str, float | str] = {}
+        self.line = 0  # the number of the latest
+        self.long_lines = 0
         self.step: int | None = None  # the latest that training is known to have reached
         self.is_framework = False  # once a framework's own row is seen, free text is not searched
         self.has_reward = False
@@ -90,7 +107,9 @@ class Screen:
         self.is_bar_full = False  # of the Trainer's latest table in a notebook
 
     def see(self, line: str) -> None:
+        self.line += 1
         if line:
+            self.long_lines += len(line) == MAX_LINE
             self._see(line)
             self.is_erased = line == ERASER
         else:
@@ -113,13 +132,15 @@ class Screen:
         if len(self.preamble) < MAX_PREAMBLE:
             self.preamble.append(line)
 
-    def log(self) -> Log:
+    def log(self, lines: Lines) -> Log:
         self._close_box()
         if steps := self.progress.steps():
             self.logs["trainer"].renumber("step", [0, *steps])
         else:
+            self.logs["trainer"].has_own_steps = False
             self.logs["trainer"].notes.append("Neither the rows nor a progress bar give steps, so rows count from 1.")
-        log = max(self.logs.values(), key=_worth)
+        log = self._most_telling()
+        self._count_omissions(log, lines)
         for line in self.samples.unclosed():
             self.errors.see(line)
         # A notebook's table grows in place, so what stands under it may have been printed at any step.
@@ -136,6 +157,26 @@ class Screen:
             notes=log.notes + notes,
         )
 
+    def _most_telling(self) -> Log:
+        """Of two logs that tell as much, the later dialect wins only if it has far more rows."""
+        worth = {dialect: _worth(log) for dialect, log in self.logs.items()}
+        best, *equals = (dialect for dialect in worth if worth[dialect] == max(worth.values()))
+        rivals = [self.logs[dialect] for dialect in equals if dialect not in REPEATING]
+        return next((log for log in rivals if log.size > 2 * self.logs[best].size), self.logs[best])
+
+    def _count_omissions(self, log: Log, lines: Lines) -> None:
+        if log is self.logs["grid"] and self.grid.misfits:
+            log.notes.append(
+                f"Skipped {counted(self.grid.misfits, 'row')} of numbers that do not fit the table's header."
+            )
+        if self.long_lines:
+            log.notes.append(f"Cut {counted(self.long_lines, 'line')} short at the limit of {MAX_LINE:,} characters.")
+        if (sft := self.logs.get("sft")) and sft is not log:
+            log.notes.append(f"Skipped {counted(sft.size, 'row')} of an earlier training with no reward, such as SFT.")
+        others = [other for name, other in self.logs.items() if other is not log and name not in REPEATING]
+        if log is not self.logs["bar"]:
+            count_missed(log, others, lines)
+
     def _bars(self, line: str) -> str:
         """Note each bar, and return what was printed after the last."""
         end = 0
@@ -146,7 +187,7 @@ class Screen:
                 self._moved(position)
                 self.errors.is_finished = position == total and bool(self.progress.at_rows)
             if "=" in bar[0] and (row := pairs.free_row(bar[0].partition(", ")[2])):
-                self.logs["bar"].add(pairs.free_row(label) | row | {"step": position})
+                self._keep("bar", pairs.free_row(label) | row | {"step": position})
         return line[end:].strip() if end else line
 
     def _verl(self, line: str) -> bool:
@@ -155,7 +196,7 @@ class Screen:
             self._add("verl", row)
             return True
         if "validation metrics: {" in line and "Initial" in line:
-            self.logs["verl"].add({"step": 0} | pairs.dict_row(line[line.index("{") :]))
+            self._keep("verl", {"step": 0} | pairs.dict_row(line[line.index("{") :]))
             return True
         return False
 
@@ -167,11 +208,12 @@ class Screen:
             self._moved(int(match[1]))
             self.errors.is_finished = match[1] == match[2]
             return True
-        if line.lstrip()[:1] in "│|" and not self.grid.names and (boxed := grids.boxed_pairs(line)):
+        if line.lstrip()[:1] in "│|" and not self.grid.names and (boxed := grids.boxed_pairs(line, self.box_names)):
             if not self.box.keys().isdisjoint(boxed):
                 self._close_box()
             self.box = self.box or dict(self.heading)
             self.box.update(boxed)
+            self.box_names.update(boxed)
             return True
         return False
 
@@ -179,9 +221,9 @@ class Screen:
         before, brace, rest = line.partition("{")
         if not rest.startswith(("'", '"')) or "validation metrics" in before:
             return False
-        row, counted = pairs.dict_row(brace + rest), COUNTED_DICT.search(before[-60:])
+        row, count = pairs.dict_row(brace + rest), COUNTED_DICT.search(before[-60:])
         is_metrics, has_step, has_reward = _kind_of_dict(tuple(row))
-        if not is_metrics or (len(row) < 2 and not counted):
+        if not is_metrics or (len(row) < 2 and not count):
             return False
         if EVAL_WORD.search(before.lower()):
             row = {"phase": "eval"} | row
@@ -189,10 +231,11 @@ class Screen:
             self.is_framework = self.is_framework or has_reward
         if "train_runtime" in row:
             self._trainer_finished()
-        elif counted or has_step:
-            self._add("dicts", {"step": float(counted[1])} | row if counted else row)
+        elif count or has_step:
+            self._add("dicts", {"step": count[1]} | row if count else row)
         else:
-            self._trainer_row(row)
+            is_timed = "epoch" in row or self.progress.positions
+            self._trainer_row(row if is_timed else row | _leading_time(before))
         self.has_reward |= has_reward
         return True
 
@@ -202,7 +245,7 @@ class Screen:
             # Where there is a bar, rows may be flushed after the traceback, and prove nothing.
             if not self.progress.positions:
                 self._moved(len(self.progress.at_rows))
-        self.logs["trainer"].add(row | {"step": len(self.progress.at_rows)})
+        self._keep("trainer", row | {"step": len(self.progress.at_rows)})
 
     def _trainer_finished(self) -> None:
         self.errors.is_finished = self.has_reward or self.errors.is_finished
@@ -213,8 +256,10 @@ class Screen:
             self.logs["sft"], self.logs["trainer"], self.progress = self.logs["trainer"], Log(self.path), Progress()
 
     def _grid(self, line: str) -> bool:
+        misfits = self.grid.misfits
         if row := self.grid.row(line):
             self._add("grid", row)
+        self.logs["grid"].lose(self.grid.misfits - misfits)
         return bool(row)
 
     def _free_text(self, line: str) -> bool:
@@ -229,33 +274,45 @@ class Screen:
             self.heading = counters
         if not measured:
             if counters and len(others) >= 2 and re.search("[=|]", line):
-                self.logs["lines"].add(row)  # no name is known, but --map may name one
+                self._keep("lines", row)  # no name is known, but --map may name one
             return False
         if not self.heading and (not ASSIGNMENT.search(line) or "weight" in lower):
             return False  # prose, or the settings before the first step
         if EVAL_WORD.search(lower.partition(measured.lower())[0]):
             for dialect in ("lines", "blocks"):
-                self.logs[dialect].add({"phase": "eval"} | self.heading | row)
+                self._keep(dialect, {"phase": "eval"} | self.heading | row)
         elif counters:
             self._add("lines", row)
-            self.logs["blocks"].add(row)
+            self._keep("blocks", row)
         elif self.heading or (len(row) > 1 and ("rew" in lower or "loss" in lower)):
-            self._add("blocks", self.heading | row)
+            self._add("blocks", self.heading | row if self.heading else row | _leading_time(line))
         return bool(counters)
 
+    def _keep(self, dialect: str, row: dict[str, Any]) -> None:
+        log = self.logs[dialect]
+        log.add(row)
+        if log.size > len(log.lines):
+            log.lines.append(self.line)
+
     def _add(self, dialect: str, row: dict[str, Any]) -> None:
-        self.logs[dialect].add(row)
+        self._keep(dialect, row)
         counter = row.get("step", next((value for key, value in row.items() if step_rank(key)), None))
-        if (step := re.match(r"[0-9]{1,15}", str(counter))) and (int(step[0]) != self.step or dialect != "blocks"):
-            self._moved(int(step[0]))
+        step = parse_number("step", counter) if isinstance(counter, str) else counter
+        if isinstance(step, int | float) and 0 <= step < 1e15 and (int(step) != self.step or dialect != "blocks"):
+            self._moved(int(step))
 
     def _moved(self, step: int) -> None:
         self.errors.moved(restarted=self.step is None or step <= self.step)
         self.step = step
 
     def _close_box(self) -> None:
-        self.logs["boxes"].add(self.box)
+        self._keep("boxes", self.box)
         self.box = {}
+
+
+def _leading_time(line: str) -> dict[str, str]:
+    """Return the time that a logger put before a line, which orders rows that have no step."""
+    return {"time of the line": time[1]} if (time := LEADING_TIME.match(line)) else {}
 
 
 @lru_cache(maxsize=256)

@@ -2,9 +2,10 @@
 
 import html
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 
-from whyrl.files.numbers import to_number
+from whyrl.readers.notation import parse_number
 from whyrl.readers.words import guess, reward_rank, step_rank
 
 BORDER = re.compile(r"[│┃║|]")
@@ -19,8 +20,9 @@ class Grid:
 
     names: list[str] = field(default_factory=list)
     has_borders: bool = False
+    misfits: int = 0  # rows of numbers that do not fit the header
 
-    def row(self, line: str) -> dict[str, float] | None:
+    def row(self, line: str) -> dict[str, str] | None:
         if not self.names and not re.search("step|iter|epoch|episode|update", line[:40], re.IGNORECASE):
             return None
         cells = _cells(line)
@@ -30,24 +32,21 @@ class Grid:
             # The Trainer's notebook table spells `rewards/x` as `rewards / x`.
             self.names = [cell.replace(" / ", "/") for cell in cells]
             self.has_borders = bool(BORDER.search(line))
-        elif (
-            len(cells) == len(self.names)
-            and bool(BORDER.search(line)) == self.has_borders
-            and (step := cells[0].partition("/")[0].strip().replace(",", "")).isdecimal()
-        ):
-            numbers = zip(self.names, map(to_number, [step, *cells[1:]]), strict=True)
-            return {name: number for name, number in numbers if number is not None}
+        elif self.names and bool(BORDER.search(line)) == self.has_borders and cells[0][:1].isdecimal():
+            if len(cells) == len(self.names) and parse_number("step", cells[0]) is not None:
+                return dict(zip(self.names, cells, strict=True))
+            self.misfits += sum(parse_number("", cell) is not None for cell in cells[1:]) >= len(cells[1:]) / 2
         return None
 
 
-def boxed_pairs(line: str) -> dict[str, float]:
-    """│ name │ value │ name │ value │"""
+def boxed_pairs(line: str, known: Container[str]) -> dict[str, str]:
+    """│ name │ value │ name │ value │. A value that is no number counts only under a name that is known."""
     cells = [cell.strip() for cell in BORDER.split(line)[1:-1]]
-    pairs = {}
-    for name, cell in zip(cells[::2], cells[1::2], strict=False):
-        if (number := to_number(cell[:40])) is not None and NAME.fullmatch(name):
-            pairs[name] = number
-    return pairs
+    return {
+        name: cell
+        for name, cell in zip(cells[::2], cells[1::2], strict=False)
+        if name in known or (NAME.fullmatch(name) and parse_number(name, cell) is not None)
+    }
 
 
 def html_as_lines(text: str) -> str:

@@ -1,26 +1,41 @@
 """One JSON document: trainer_state.json, rows in an array, columns under their names, a W&B table, a notebook."""
 
+import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from whyrl.errors import InputError
 from whyrl.files.header import MAX_CELLS
 from whyrl.readers import console
-from whyrl.readers.jsonl import DECODER, add_row
+from whyrl.readers.jsonl import BETWEEN_ROWS, DECODER, add_row
 from whyrl.readers.log import CONFIG_KEYS, WRAPPERS, Log, dotted, limit_runs
+from whyrl.readers.notation import parse_number
+from whyrl.readers.omissions import counted
 from whyrl.readers.source import Source
 from whyrl.readers.words import is_eval, reward_rank, step_rank, words
 
-Rows = list[dict[str, Any]]
+Rows = list[Any]  # each is an object, a `Remark`, or something that stands where a row should
 
 # A comment, or the fence that comes along from a chat, may stand first.
 OPENING = re.compile(r'(?:\s*(?://|#|```).*)*+\s*(\{\s*"|\[\s*[\[{]\s*["\d\[{-])')
-BETWEEN_ROWS = re.compile(r"[\s,\[\]]*")
+FLAT_ROW = re.compile(r'\{\s*"')
+MAX_FAILURES = 200
 MAX_DEPTH = 4
+MAX_REMARKS = 5
 # Names under which one run keeps its rows. Any other name is taken to be a run's.
 SECTIONS = frozenset(words("history log logs metrics train eval step episode rollout samples curve records"))
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A note on how the rows beside it were made."""
+
+    text: str
 
 
 def is_json(source: Source) -> bool:
@@ -30,8 +45,7 @@ def is_json(source: Source) -> bool:
 def read(source: Source) -> list[Log]:
     if source.data.count(b",") > MAX_CELLS:
         raise InputError(f"{source.path}: more than the limit of {MAX_CELLS:,} values. Save it as JSON Lines.")
-    document, is_whole = _document(source.text())
-    notes = [] if is_whole else [f"{source.path.name} is not one whole JSON document, so its whole rows were read."]
+    document, damage = _document(source.text())
     if (printed := _captured_output(document)) is not None:
         return console.read(Source(source.path, printed.encode(errors="replace")))
     config = _config(document)
@@ -40,33 +54,75 @@ def read(source: Source) -> list[Log]:
         label = " ".join(name for name in place if not SECTIONS & set(words(name)) and name not in WRAPPERS)
         if label not in logs:
             limit_runs(len(logs) + 1, source.path)
-            logs[label] = Log(source.path, label, config=dict(config), notes=list(notes))
-        phase = {"phase": "eval"} if any(map(is_eval, place)) else {}
-        for row in rows:
-            add_row(logs[label], phase | row)
+            logs[label] = Log(source.path, label, config=dict(config), notes=_notes(damage, source))
+        _add_rows(logs[label], rows, {"phase": "eval"} if any(map(is_eval, place)) else {})
     return list(logs.values())
 
 
-def _document(text: str) -> tuple[Any, bool]:
-    """The document, and whether it is whole. If it is not, its whole rows stand for it."""
+def _notes(damage: int | None, source: Source) -> list[str]:
+    if damage is None:
+        return []
+    where = f" It is first damaged or cut short on line {damage}." if damage else ""
+    return [f"{source.path.name} is not one whole JSON document, so its whole rows were read.{where}"]
+
+
+def _add_rows(log: Log, rows: Rows, phase: dict[str, str]) -> None:
+    skipped = 0
+    for row in rows:
+        if isinstance(row, dict):
+            add_row(log, phase | row)
+        elif isinstance(row, Remark):
+            log.notes.append(row.text)
+        else:
+            skipped += 1
+            log.lose(not phase)
+    if skipped:
+        log.notes.append(f"Skipped {counted(skipped, 'row')} of {log.path.name} that are damaged or of another shape.")
+
+
+def _document(text: str) -> tuple[Any, int | None]:
+    """The document and None. If it is not whole: its rows, and the line of the first damage or else 0."""
     start = opening.start(1) if (opening := OPENING.match(text)) else 0
     with suppress(ValueError, RecursionError):
         document, end = DECODER.raw_decode(text, start)
         if not text[end:].strip("`\0 \t\n"):
-            return document, True
-    return list(_whole_rows(text, start)), False
+            return document, None
+    rows, damage = _whole_rows(text, start)
+    return rows, 0 if damage is None else text.count("\n", 0, damage) + 1
 
 
-def _whole_rows(text: str, start: int) -> Iterator[Any]:
-    """The objects of a file that was cut short, or that holds one after another."""
+def _whole_rows(text: str, start: int) -> tuple[Rows, int | None]:
+    """The objects of a file that is damaged, or that holds one after another, with None for each that is lost."""
     history = re.search(r'"log_history"\s*:', text)
     position = history.end() if history else start
-    while gap := BETWEEN_ROWS.match(text, position):
+    rows: Rows = []
+    opening, damage, failures = None, None, 0
+    while (gap := BETWEEN_ROWS.match(text, position)) and (position := gap.end()) < len(text):
+        if (history and "]" in gap[0]) or text.startswith("```", position):
+            break
         try:
-            row, position = DECODER.raw_decode(text, gap.end())
+            row, end = DECODER.raw_decode(text, position)
         except (ValueError, RecursionError):
-            return
-        yield row
+            row, end = None, position
+        if isinstance(row, dict):
+            rows.append(row)
+            # The next row is found by how the first one opens: an object within a row opens otherwise.
+            opening = opening or re.compile(rf"\{{\s*{re.escape(json.dumps(next(iter(row), '')))}\s*:")
+            position = end
+            continue
+        damage, failures = position if damage is None else damage, failures + 1
+        # Each failure costs a pass over the text before it, so their number is limited.
+        resumed = (opening or FLAT_ROW).search(text, position + 1) if failures < MAX_FAILURES else None
+        if opening or history or text[start] == "[":
+            rows += [None] * max(
+                len((opening or FLAT_ROW).findall(text, position, resumed.start() if resumed else len(text))), 1
+            )
+        elif resumed:
+            return [], damage  # a row from deep in the document may belong to any of its runs or sections
+        if not resumed:
+            break
+        position = resumed.start()
+    return rows, damage
 
 
 def _captured_output(document: Any) -> str | None:
@@ -89,7 +145,7 @@ def _captured_output(document: Any) -> str | None:
     return "".join(pieces)
 
 
-def _objects(values: Any) -> Rows:
+def _objects(values: Any) -> list[dict[str, Any]]:
     return [value for value in values if isinstance(value, dict)] if isinstance(values, list) else []
 
 
@@ -113,15 +169,16 @@ def _tables(node: Any, place: tuple[str, ...], room: int) -> Iterator[tuple[tupl
                 name = next((value for value in row.values() if isinstance(value, str)), f"run {index}")
                 yield from _tables(row, (*place, name), room - 1)
         else:
-            yield place, rows
+            yield place, node if rows else []
     elif not isinstance(node, dict) or not room:
         return
     elif isinstance(node.get("log_history"), list):
-        yield place, _objects(node["log_history"])
+        yield place, node["log_history"]
     elif isinstance(names := node.get("columns"), list) and isinstance(cells := node.get("data"), list):
-        yield place, [dict(zip(map(str, names), row, strict=False)) for row in cells if isinstance(row, list)]
-    elif node and all(key.isdigit() and isinstance(row, dict) for key, row in node.items()):
-        yield place, [{"step": step} | row for step, row in node.items()]
+        fitting = (row if isinstance(row, list) and len(row) == len(names) else None for row in cells)
+        yield place, [row and dict(zip(map(str, names), row, strict=True)) for row in fitting]
+    elif sum(_is_step(key) and isinstance(row, dict) for key, row in node.items()) > len(node) / 2:
+        yield place, [{"step": step} | row if isinstance(row, dict) else None for step, row in node.items()]
     else:
         series = {key: points for key, value in node.items() if (points := _points(value))}
         if rows := _rows_of_columns(node) + _rows_of_series(series):
@@ -131,6 +188,10 @@ def _tables(node: Any, place: tuple[str, ...], room: int) -> Iterator[tuple[tupl
         for key, child in node.items():
             if key not in CONFIG_KEYS and key not in series and (isinstance(child, dict) or _objects(child)):
                 yield from _tables(child, (*place, key), room - 1)
+
+
+def _is_step(key: str) -> bool:
+    return key[:1].isdecimal() and parse_number("step", key) is not None
 
 
 def _holds_history(row: dict[str, Any]) -> bool:
@@ -154,19 +215,26 @@ def _rows_of_columns(node: dict[str, Any]) -> Rows:
         else max(map(len, columns.values()))
     )
     main = {key: values for key, values in columns.items() if len(values) == size}
-    rows = [dict(zip(main, cells, strict=True)) for cells in zip(*main.values(), strict=True)]
+    rows: Rows = [dict(zip(main, cells, strict=True)) for cells in zip(*main.values(), strict=True)]
     counter = next((key for key in main if step_rank(key)), None)
     counters = {len(steps): steps for name, steps in reversed(columns.items()) if step_rank(name)}
+    remarks = []
+    if counter is None and counters and (most := max(counters)) > size:
+        remarks.append(Remark(f"The document lists {most:,} steps but only {size:,} values of `{next(iter(main))}`."))
     for key, values in columns.items():
         if key in main or step_rank(key):
             continue
         own = counters.get(len(values))
+        if not (own and counter) and isinstance(values[0], int | float):
+            remarks.append(
+                Remark(f"`{key}` has no steps, so its {len(values):,} values are spread over {size:,} rows.")
+            )
         for index, value in enumerate(values):
             if own and counter:
                 rows.append({counter: own[index], key: value})
             else:
                 rows[max((index + 1) * size // len(values) - 1, 0)][key] = value
-    return rows
+    return rows + remarks[:MAX_REMARKS]
 
 
 def _points(value: Any) -> list[tuple[Any, Any]]:
@@ -175,10 +243,10 @@ def _points(value: Any) -> list[tuple[Any, Any]]:
         if value.keys() in ({"steps", "values"}, {"step", "value"}) and all(
             isinstance(part, list) for part in value.values()
         ):
-            return list(zip(*(value[key] for key in sorted(value)), strict=False))
+            return list(zip_longest(*(value[key] for key in sorted(value))))
         return (
             list(value.items())
-            if all(key.isdigit() and not isinstance(cell, dict) for key, cell in value.items())
+            if all(_is_step(key) and not isinstance(cell, dict) for key, cell in value.items())
             else []
         )
     if not isinstance(value, list):
@@ -191,8 +259,11 @@ def _points(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _rows_of_series(series: dict[str, list[tuple[Any, Any]]]) -> Rows:
-    rows: dict[str, dict[str, Any]] = {}
+    """A step that a series gives twice makes two rows."""
+    rows: dict[tuple[str, int], dict[str, Any]] = {}
     for key, points in series.items():
+        visits: Counter[str] = Counter()
         for step, value in points:
-            rows.setdefault(str(step), {"step": step})[key] = value
+            visits[str(step)] += 1
+            rows.setdefault((str(step), visits[str(step)]), {"step": step})[key] = value
     return list(rows.values())

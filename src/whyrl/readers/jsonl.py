@@ -10,6 +10,8 @@ from whyrl.readers.log import Log
 from whyrl.readers.source import Source, plain
 
 DECODER = json.JSONDecoder(strict=False)
+BETWEEN_ROWS = re.compile(r"[\s,\[\]\0]*")
+ROW = re.compile(r"""^\{|["']: ?-?\d|(?:reward|step)\W{1,3}\d|^[-\d.]+,""", re.IGNORECASE)  # unlike a message
 STEP_IN_PATH = re.compile(r"(?:step|iter(?:ation)?|completions|rollouts?)[_-]?(\d{1,9})(?!\d)", re.IGNORECASE)
 
 
@@ -22,26 +24,37 @@ def is_jsonl(source: Source) -> bool:
 
 def read(source: Source) -> list[Log]:
     log = Log(source.path)
-    damaged = []
+    skipped = []
     for number, line in enumerate(source.lines(), 1):
         if not (text := (plain(line) if "\x1b" in line else line).strip(" \t\n\0\ufeff")):
             continue
         if len(text) > MAX_CELLS and text.count(",") > MAX_CELLS:
             raise InputError(f"{source.path}, line {number}: more than the limit of {MAX_CELLS:,} values. Remove it.")
-        try:
-            record, end = DECODER.raw_decode(text)
-        except (ValueError, RecursionError):
-            damaged.append(number)
+        if rest := _add_objects(log, text):
+            skipped.append(number)
+            log.lose(bool(ROW.search(rest)))
             # A restarted writer appends its first row to the torn one.
-            record, end = _after_tear(text), len(text)
-        if isinstance(record, dict):
-            add_row(log, record)
-        if text[end:].strip(" ,") and (record := _after_tear(text[end - 1 :])):
-            add_row(log, record)
-    if damaged:
-        more = f" and {len(damaged) - 1} more" if damaged[1:] else ""
-        log.notes.append(f"Skipped what is not whole JSON in {source.path.name}: line {damaged[0]}{more}.")
+            if record := _after_tear(rest):
+                add_row(log, record)
+    if skipped:
+        more = f" and {len(skipped) - 1:,} more" if skipped[1:] else ""
+        log.notes.append(f"Skipped what is not a whole JSON object in {source.path.name}: line {skipped[0]}{more}.")
     return [log]
+
+
+def _add_objects(log: Log, text: str) -> str:
+    """Add each object that the line starts with, and return the rest of it."""
+    position = 0
+    while (gap := BETWEEN_ROWS.match(text, position)) and (position := gap.end()) < len(text):
+        try:
+            record, end = DECODER.raw_decode(text, position)
+        except (ValueError, RecursionError):
+            break
+        if not isinstance(record, dict):
+            break
+        add_row(log, record)
+        position = end
+    return text[position:]
 
 
 def add_row(log: Log, record: dict[str, Any]) -> None:

@@ -1,24 +1,26 @@
 """What every format is read into: rows of numbers under the log's own keys, before any is given a meaning."""
 
 import math
-import re
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import date, time
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from whyrl.errors import InputError
-from whyrl.files.numbers import to_number
+from whyrl.files.numbers import MISSING, to_number
 from whyrl.files.tables import find_column
+from whyrl.readers.clock import looks_like_time
+from whyrl.readers.column import Column
+from whyrl.readers.notation import Notation, Settled, Written, is_counter, parse_number
 from whyrl.readers.samples import Samples, completion_key
-from whyrl.readers.words import step_rank, words
+from whyrl.readers.words import reward_rank, step_rank, words
 from whyrl.runs import Crash
 
 MAX_KEYS = 5000
@@ -37,17 +39,11 @@ VALUE_KEYS = ("value", "metric_value", "scalar")
 WRAPPERS = frozenset({"data", "metrics", "logs", "log", "stats", "scalars", "values", "payload"})
 CONFIG_KEYS = frozenset({"config", "args", "cfg", "hparams", "hyperparameters", "settings"})
 SUMMARY_KINDS = frozenset({("summary",), ("final",), ("final", "summary"), ("train", "end"), ("run", "summary")})
-ALMOST_A_NUMBER = re.compile(r"[^\w]{0,3}\d[\d.,' ]{0,30}\D{0,8}")
-STEP_OF_TOTAL = re.compile(r"\s*(\d{1,12})\s*/\s*\d+\s*")
+PLACEHOLDERS = MISSING | {"no log", "--"}  # texts which say that nothing was measured
+MAX_EXAMPLE = 60
 
-
-@dataclass(frozen=True)
-class Column:
-    rows: NDArray[np.int64]  # [points], increasing
-    values: NDArray[np.float64]  # [points]
-
-    def where(self, keep: NDArray[np.bool_]) -> "Column":
-        return Column(self.rows[keep], self.values[keep])
+Cell = TypeVar("Cell")
+Rows = dict[str, "array[float]"]  # by key. What lies between two rows has the number halfway between theirs
 
 
 @dataclass(frozen=True)
@@ -73,27 +69,55 @@ class Log:
     notes: list[str] = field(default_factory=list)
     size: int = 0
     sample_rows: int = 0
-    text_cells: Counter[str] = field(default_factory=Counter)  # by key
-    misspelt: dict[str, str] = field(default_factory=dict)  # by key, a text that was meant as a number
+    lines: "array[int]" = field(default_factory=lambda: array("q"))  # of each row, in console output
+    lost: list[float] = field(default_factory=list)  # where each row that could not be read lies among the others
+    summaries: int = 0  # rows with a reward that were left out as closing summaries
+    has_own_steps: bool = True  # false where `step` only counts the rows as they stand
+    has_excess_keys: bool = False  # whether a key was left out because of a limit
+    texts: Rows = field(default_factory=lambda: defaultdict(lambda: array("d")))  # where a value is text
+    placeholders: Rows = field(default_factory=lambda: defaultdict(lambda: array("d")))  # where it is such as `n/a`
+    gaps: Rows = field(default_factory=lambda: defaultdict(lambda: array("d")))  # where it is null or empty
+    examples: dict[str, str] = field(default_factory=dict)  # the first text under each key
+    times: dict[str, dict[int, str]] = field(default_factory=dict)  # by key and row, texts that give a date or a time
+    notation: Notation = field(default_factory=Notation)
     # A run's name is stored as a number, so that it is a column like any other.
     codes: dict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
     # Rows with the same keys share two flat arrays: 8 bytes a value, where a dict a row would take 100.
     _blocks: dict[tuple[str, ...], tuple["array[int]", "array[float]"]] = field(default_factory=dict)
     _plain: tuple[str, ...] = ()  # the keys of the latest row that held mere numbers
+    _counters: tuple[str, ...] = ()  # those among them that count steps
     _spellings: dict[str, str] = field(default_factory=dict)  # of a long table's names, by their lower case
 
     def add(self, record: Mapping[str, Any]) -> None:
         """One logged row: nested or flat, wide or long, with numbers as numbers or as text."""
-        if self._add_like_the_last(record):
+        if not self._add_like_the_last(record):
+            self._add(record)
+
+    def lose(self, count: int = 1) -> None:
+        """Record that rows which could not be read lie after the latest."""
+        self.lost += [self.size - 0.5] * count
+
+    def lose_bytes(self, gaps: list[tuple[int, int]], total: int) -> None:
+        """Record the damaged stretches of a binary file, each as the rows before it and its size in bytes."""
+        if not (damaged := sum(size for _, size in gaps)):
             return
+        self.notes.append(f"Skipped {damaged:,} of the {total:,} bytes of {self.path.name}, which are damaged.")
+        rows_per_byte = self.size / max(total - damaged, total / 10)
+        for before, size in gaps:
+            self.lost += [before - 0.5] * round(size * rows_per_byte)
+
+    def _add(self, record: Mapping[str, Any]) -> None:
         numbers: dict[str, float] = {}
         texts: dict[str, str] = {}
         self._flatten(record, "", numbers, texts, MAX_DEPTH)
+        gaps = [key for key, text in texts.items() if not text]
+        texts = {key: text for key, text in texts.items() if text}
         if math.isnan(numbers.get("train_runtime", 0)):  # pandas has padded the Trainer's history with NaN
             numbers = {key: value for key, value in numbers.items() if not math.isnan(value)}
         roles = _roles((*numbers, *texts))
         kinds = [words(texts[key][:MAX_KEY_LENGTH]) for key in roles.kinds if key in texts]
         if roles.is_summary or SUMMARY_KINDS.intersection(kinds):
+            self.summaries += any(map(reward_rank, numbers))
             return
         is_flagged = any(numbers.pop(key) for key in roles.eval_flags if numbers.get(key) in (0, 1))
         is_eval = is_flagged or any("eval" in kind or kind == ("held", "out") for kind in kinds)
@@ -106,19 +130,40 @@ class Log:
         if roles.long_form:
             self._widen(*roles.long_form, numbers, texts)
         if is_eval:
-            numbers = _as_eval(numbers, texts.get(roles.eval_set or "", "")[:MAX_KEY_LENGTH])
+            eval_set = texts.get(roles.eval_set or "", "")[:MAX_KEY_LENGTH]
+            numbers, gaps = _as_eval(numbers, eval_set), []
+            texts = {key: texts[key] for key in roles.runs if key in texts} | _as_eval(texts, eval_set)
         for key in roles.runs:
             if name := texts.get(key) or (key in numbers and f"{key}={numbers.pop(key):g}"):
                 numbers[key] = self.codes[key].setdefault(name, len(self.codes[key]))
+        self._keep_texts(texts, gaps if numbers else [], self.size if numbers else self.size - 0.5)
         self._append(numbers)
-        self.text_cells.update(texts.keys())
-        for key, text in texts.items():
-            if self.text_cells[key] == 1 and ALMOST_A_NUMBER.fullmatch(text) and len(self.misspelt) < MAX_KEYS:
-                self.misspelt[key] = text
         is_plain = not (texts or roles.runs or roles.long_form) and list(record) == list(numbers)
-        self._plain = tuple(numbers) if is_plain and not completion_key(tuple(record)) else self._plain
+        if is_plain and not completion_key(tuple(record)) and self._plain != tuple(numbers):
+            self._plain, self._counters = tuple(numbers), tuple(filter(is_counter, numbers))
+
+    def _keep_texts(self, texts: Mapping[str, str], gaps: list[str], row: float) -> None:
+        for key in gaps:
+            if key in self.gaps or len(self.gaps) < MAX_KEYS:
+                self.gaps[key].append(row)
+        for key, text in texts.items():
+            if key not in self.examples:
+                if len(self.examples) == MAX_KEYS:
+                    continue
+                self.examples[key] = text[:MAX_EXAMPLE]
+                if looks_like_time(text) and completion_key((key,)) is None:
+                    self.times[key] = {}
+            self.texts[key].append(row)
+            if len(text) < 10 and text.lower() in PLACEHOLDERS:
+                self.placeholders[key].append(row)
+            elif key in self.times and row == self.size:
+                self.times[key][self.size] = text[:MAX_EXAMPLE]
 
     def columns(self) -> dict[str, Column]:
+        return self.settled().columns
+
+    def settled(self) -> Settled:
+        """The columns, and what had to be decided about the way in which their numbers are written."""
         pieces: dict[str, list[Column]] = defaultdict(list)
         for keys, (rows, values) in self._blocks.items():
             numbers = np.frombuffer(rows, dtype=np.int64)
@@ -126,7 +171,10 @@ class Log:
             for index, key in enumerate(keys):
                 if len(key) <= MAX_KEY_LENGTH and (key in pieces or len(pieces) < MAX_KEYS):
                     pieces[key].append(Column(numbers, table[:, index]))
-        return {key: _joined(columns) for key, columns in pieces.items()}
+                else:
+                    self.has_excess_keys = True
+        with np.errstate(all="ignore"):  # NaN and infinity are data here
+            return self.notation.settle({key: _joined(columns) for key, columns in pieces.items()})
 
     def renumber(self, key: str, numbers: list[int]) -> None:
         """Replace each value of `key`, an index, with that entry of `numbers`."""
@@ -149,6 +197,9 @@ class Log:
         """The quick way, for a row of mere numbers under keys that have been seen to need nothing more."""
         if not record or tuple(record) != self._plain:
             return False
+        for key in self._counters:  # 1.000 may be a thousand
+            if isinstance(record[key], str) and record[key].rstrip()[-4:-3] == ".":
+                return False
         rows, values = self._blocks[self._plain]
         try:
             values.fromlist(list(map(float, record.values())))
@@ -163,6 +214,9 @@ class Log:
             return
         keys = tuple(numbers)
         rows, values = self._blocks.get(keys) or self._blocks.setdefault(keys, (array("q"), array("d")))
+        for key, number in numbers.items():
+            if type(number) is Written:
+                self.notation.see(key, self.size, number)
         rows.append(self.size)
         values.fromlist(list(numbers.values()))
         self.size += 1
@@ -173,18 +227,24 @@ class Log:
         for key, value in record.items():
             name = prefix + key
             if len(name) > MAX_KEY_LENGTH:
-                continue
-            if type(value) is float:
+                self.has_excess_keys = True
+            elif type(value) is float:
                 numbers[name] = value
             elif isinstance(value, dict):
                 if key in CONFIG_KEYS:
                     self.config.update(dotted(value))
                 elif room:
                     self._flatten(value, prefix if key in WRAPPERS else f"{name}/", numbers, texts, room - 1)
+                else:
+                    self.has_excess_keys = True
             elif (number := _number(name, value)) is not None:
                 numbers[name] = number
-            elif isinstance(value, str) and (text := value.strip()):
-                texts[name] = text
+            elif isinstance(value, str | date | time):
+                texts[name] = str(value).strip()
+            elif value is None:
+                texts[name] = ""
+            elif reward_rank(name) and not completion_key(tuple(record)):  # such as a list with a null in it
+                texts[name] = "[...]" if value else ""
 
 
 def _joined(columns: list[Column]) -> Column:
@@ -195,7 +255,7 @@ def _joined(columns: list[Column]) -> Column:
     return Column(rows[order], np.concatenate([column.values for column in columns])[order])
 
 
-def _as_eval(numbers: Mapping[str, float], name: str = "") -> dict[str, float]:
+def _as_eval(numbers: Mapping[str, Cell], name: str = "") -> dict[str, Cell]:
     """An eval row's keys, set apart from the same keys in training rows."""
     prefix = f"eval/{name}/" if name else "eval/"
     keep = [step_rank(key) or key in RUN_KEYS or (not name and words(key)[:1] == ("eval",)) for key in numbers]
@@ -220,12 +280,7 @@ def _number(key: str, value: Any) -> float | None:
         with suppress(TypeError, OverflowError, ZeroDivisionError):
             return sum(value) / len(value)
         return None
-    if isinstance(value, str):
-        if not 0 < len(value) < 40:
-            return None
-        if "/" in value and step_rank(key) and (match := STEP_OF_TOTAL.fullmatch(value)):
-            return float(match[1])
-    return to_number(value)
+    return parse_number(key, value) if isinstance(value, str) else to_number(value)
 
 
 @lru_cache(maxsize=256)

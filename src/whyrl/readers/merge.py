@@ -146,6 +146,7 @@ def _combined(main: Run, other: Run) -> Run:
         crash=main.crash or (crash and replace(crash, step=int(last) if signals else None)),
         unmapped=list(dict.fromkeys(main.unmapped + other.unmapped)),
         notes=list(dict.fromkeys(main.notes + other.notes)),
+        unread=main.unread or ("" if "reward" in main.signals else other.unread),
     )
 
 
@@ -154,6 +155,7 @@ def _continued(first: Run, second: Run, restarts: list[int]) -> Run:
         _combined(second, replace(first, crash=None)),
         signals=_chained([first, second]),
         samples=_thinned([first, second]),
+        unread=second.unread or first.unread,
         restarts=sorted({*first.restarts, *restarts, *second.restarts}),
     )
 

@@ -7,29 +7,41 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from whyrl.readers.notation import is_counter, parse_number
 from whyrl.readers.words import counts_updates, step_rank, words
 
 NUMBER = r"[-+]?(?:(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,3})?|[nN]a[nN]\b|[iI]nf(?:inity)?\b)"
 WRAPPER = r"(?:(?:np\.\w{1,10}|tensor|array)\(\[?)?"
 # The value must be followed by something, or the line may have been cut in the middle of it.
 DICT_ITEM = re.compile(rf"""['"]([^'"]{{1,200}}+)['"]: ?{WRAPPER}['"]?({NUMBER}|\d{{1,12}}/\d{{1,12}})['"]?[,}})\]]""")
+DICT_WRITTEN = re.compile(r"""['"]([^'"]{1,200}+)['"]: ?['"]([-+]?\d[\d.,’_/ ]{0,30}[kKM%]?)['"]""")
 DICT_TEXT = re.compile(r"""['"](type|phase|split|mode|event)['"]: ?['"](\w{1,40})['"]""")
 VERL_ROW = re.compile(r"step:(?<![\w/]step:)(\d{1,12}) - ")
 VERL_WRAPPER = re.compile(r"np\.\w{1,10}\(|tensor\(")
-FREE_NUMBER = re.compile(
-    rf"(?=[-+.\dnNiIta])(?<![\w.@/+-]){WRAPPER}({NUMBER})"
-    rf"(%| ?/ ?\d{{1,12}}(?![.\d])|(?:s|ms|GB|GiB)\b|(?![\w@]|[.:-]\d))"
+# A number with commas, or with several points. A longer row of commas is a list, and a clock's comma is no part of it.
+MARKED = (
+    r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3}){1,5}(?:\.\d{1,30})?|[1-9]\d{0,2}(?:\.\d{3}){2,5}|"
+    r"(?<!\d,)(?:[1-9]\d{0,2}(?:\.\d{3}){1,5}|\d{1,30}),\d{1,30}(?:[eE][-+]?\d{1,3})?)(?![.,]?\d)"
 )
-# A comma between digits. Python's format `{:,}` groups thousands; elsewhere it is a decimal mark, or part of a list.
-GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3}){1,5}(?!,?\d)")
-DECIMAL_COMMA = re.compile(r"(?<![\d.,])(\d{1,30}),(\d{1,30})(?![.,]?\d)")
+TOTAL = r" ?/ ?(?:\d{1,3}(?:[,.]\d{3}){1,4}|\d{1,12}(?:[.,]\d{1,3}(?=[kKM]))?)[kKM]?(?![.\d])"
+FREE_NUMBER = re.compile(
+    rf"(?=[-+.\dnNiIta])(?<![\w.@/+-]){WRAPPER}((?:{MARKED}|{NUMBER})(?:[kKM](?![\w@-]))?)"
+    rf"( ?%|{TOTAL}|(?:s|ms|GB|GiB)\b|(?![\w@]|[.:-]\d))"
+)
+CLOCK_COMMA = re.compile(r"(?<=\d:\d\d:\d\d),(?=\d)")
+DIGIT_GROUPS = re.compile(r"(?<![\w.])[1-9]\d{0,2}(?:['’_]\d{3}){1,5}(?!\w)")
+# Only a step is sure enough to be one number when it is written as `1 250`, `1.2 k` or `1.2m`.
+SPACED_STEP = re.compile(
+    r"((?i:step|iter|iteration|update|episode)s?[ :=#]{1,3})"
+    r"(\d{1,3}(?: \d{3}){1,4}(?![\d.,]?\d)|\d{1,9}(?:[.,]\d{1,9})?(?: [kKM]|[mbBG])(?! ?[=\d]|\w|: ?-?\d))"
+)
 KEY_AT_END = re.compile(r"[A-Za-z][\w/@.%-]*(?:(?: |: ?)[A-Za-z(][\w/@.%()-]*){0,3}$")
 COUNT = "unnamed_count"
 YAML_LINE = re.compile(r"( {0,16})([a-z][\w@]{0,60}):( \S{1,40}|)")
 STATISTICS = frozenset({"mean", "std", "min", "max", "median"})
 QUALIFIERS = frozenset({"per", "best", "format", "max", "min", "total", "warmup", "every", "num", "eval"})
 LOG_LEVELS = re.compile(r".*\b(?:INFO|DEBUG|WARNING|SUCCESS)\b:?")
-BRACKETED_COUNT = re.compile(r"(?:([A-Za-z]{2,12}):? ?)?[\[(] *(\d{1,9}) ?/ ?\d{1,9}[\])]")
+BRACKETED_COUNT = re.compile(r"(?:([A-Za-z]{2,12}):? ?)?[\[(] *(\d[\d.,]{0,12}[kKM]?) ?/ ?\d[\d.,]{0,12}[kKM]?[\])]")
 
 
 def dict_row(text: str) -> dict[str, Any]:
@@ -37,7 +49,7 @@ def dict_row(text: str) -> dict[str, Any]:
     if text.startswith('{"'):
         with suppress(ValueError, RecursionError):
             return json.JSONDecoder().raw_decode(text)[0]
-    if text.endswith("}"):
+    if text.endswith("}") and "step': '" not in text:  # '1.000' may be a thousand
         cells = text[1:-1].replace("'", "").replace(", ", ": ").split(": ")
         with suppress(ValueError):  # the usual row, all numbers, needs no pattern
             return dict(zip(cells[::2], map(float, cells[1::2]), strict=True))
@@ -46,7 +58,7 @@ def dict_row(text: str) -> dict[str, Any]:
         row: dict[str, Any] = {key: float(value) for key, value in items}
     except ValueError:  # a step such as 3/100
         row = dict(items)
-    return row | dict(DICT_TEXT.findall(text))
+    return row | dict(DICT_WRITTEN.findall(text)) | dict(DICT_TEXT.findall(text))
 
 
 def verl_row(line: str) -> dict[str, float] | None:
@@ -71,25 +83,21 @@ def verl_row(line: str) -> dict[str, float] | None:
     return row
 
 
-def free_row(line: str) -> dict[str, float]:
+def free_row(line: str) -> dict[str, float | str]:
     """Step 3/100 | mean reward: 0.5 (std=0.1) | acc 40%. Each number is named by the words just before it."""
-    row: dict[str, float] = {}
+    row: dict[str, float | str] = {}
     subject = ""
     line = _with_plain_numbers(line)
     pieces = FREE_NUMBER.split(BRACKETED_COUNT.sub(_spelt_out, line) if "/" in line else line)
     for gap, number, suffix in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
-        key, value = _key(gap[-80:]), float(number)
+        key = _key(gap[-80:])
         if key.lower() in STATISTICS or key == "±":
             said = [word for word in subject.split() if not set(words(word)) <= STATISTICS]
             key = " ".join([*said, key.replace("±", "std")]) if said else ""
         else:
             subject = key
-        if suffix == "%":
-            value /= 100
-        elif "/" in suffix and not step_rank(key):
-            value /= int(suffix.strip(" /")) or 1
         if key:
-            row.setdefault(key, value)
+            row.setdefault(key, _value("step" if key == COUNT else key, number, suffix))
     if COUNT in row:
         count = row.pop(COUNT)
         if not any(map(counts_updates, row)):
@@ -115,10 +123,20 @@ class Outline:
 
 
 def _with_plain_numbers(line: str) -> str:
-    line = line.replace("\u2212", "-")
-    if re.search(r",\d", line):
-        line = DECIMAL_COMMA.sub(r"\1.\2", GROUPED.sub(lambda number: number[0].replace(",", ""), line))
-    return line
+    line = CLOCK_COMMA.sub(".", line.replace("\u2212", "-"))
+    line = DIGIT_GROUPS.sub(lambda number: re.sub(r"\D", "", number[0]), line)
+    return SPACED_STEP.sub(lambda step: f"{step[1]}{parse_number('step', step[2]) or 0:.0f}", line)
+
+
+def _value(key: str, number: str, suffix: str) -> float | str:
+    """The text itself, where only the whole log can tell what it means."""
+    if "%" in suffix or ("/" in suffix and not step_rank(key)):
+        total = 100 if "%" in suffix else parse_number("step", suffix.strip(" /"))
+        return (parse_number("step" if "/" in suffix else key, number) or 0.0) / (total or 1)
+    try:
+        return number if "." in number and is_counter(key) else float(number)
+    except ValueError:
+        return number
 
 
 def _spelt_out(count: re.Match[str]) -> str:

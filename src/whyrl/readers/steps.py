@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from whyrl.readers.log import Column
+from whyrl.readers.column import Column
 from whyrl.readers.words import step_rank, words
 
 Steps = NDArray[np.int64]
@@ -30,7 +30,8 @@ def counter_of(columns: Mapping[str, Column], anchor: Column) -> str | None:
             continue  # a setting, such as the size of a batch
         if "epoch" in words(key) and np.mean(moves == 0 if len(moves) else 0) > 0.5:
             continue
-        is_erratic = len(moves) > 4 and np.mean(moves < 0) > 0.25  # such as the steps that an episode took
+        # Such as the steps that an episode took. A log that is newest first goes back throughout.
+        is_erratic = len(moves) > 4 and np.mean(moves < 0) > 0.25 and np.sum(moves < 0) <= 3 * np.sum(moves > 0)
         is_stuck = len(values) > 2 and not moves.any()
         ranks[key] = (is_erratic, is_stuck, rank)
     best = min(ranks, key=ranks.__getitem__, default=None)
@@ -81,7 +82,7 @@ def _across_epochs(columns: Mapping[str, Column], counter: str) -> NDArray[np.fl
 
 def is_averaged(steps: Steps) -> bool:
     """A lone step that comes again and again is rather a run that keeps dying there."""
-    sizes = np.diff(_visits(steps), append=len(steps))
+    sizes = visit_sizes(steps)
     return len(sizes) > 1 and bool(np.median(sizes) >= ROWS_TO_AVERAGE)
 
 
@@ -104,6 +105,11 @@ def restarts(steps: Steps) -> list[int]:
     if len(back) > max(len(steps) / 4, 2) or len(np.unique(steps)) == len(steps):
         return []
     return sorted(set(steps[back].tolist()))
+
+
+def visit_sizes(steps: Steps) -> NDArray[np.intp]:
+    """The number of rows in each stretch with one step."""
+    return np.diff(_visits(steps), append=len(steps))
 
 
 def _visits(steps: Steps) -> NDArray[np.intp]:

@@ -1,24 +1,29 @@
 """CSV and Parquet: a row a step, a row a value, a row a completion, or the exports of W&B and TensorBoard."""
 
 import csv
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.files.delimited import SEPARATORS, parse_table
+from whyrl.files.delimited import SEPARATOR_LINE, SEPARATORS, parse_table
 from whyrl.files.header import Record
 from whyrl.files.numbers import to_number
 from whyrl.files.tables import is_binary_table, parse_binary_table
 from whyrl.files.text import MAX_BYTES
 from whyrl.readers.jsonl import add_row
 from whyrl.readers.log import Log, limit_runs
+from whyrl.readers.notation import parse_number
+from whyrl.readers.omissions import counted
 from whyrl.readers.samples import completion_key
 from whyrl.readers.source import Source, plain, without_cut_line
 from whyrl.readers.words import step_rank
 
 NAME = re.compile(r"[^\W\d][^:={}\[\]]{0,199}|")
+ROW = re.compile(rf'"?\d[^{SEPARATORS}]{{0,40}}[{SEPARATORS}].{{0,40}}\d')
 WANDB_BOUNDS = ("__MIN", "__MAX")
 SUMMARY = re.compile(r"(?:(?:grand )?totals?|sum|average|avg|mean|median|std|min|max):?", re.IGNORECASE)
 
@@ -35,7 +40,7 @@ def read_parquet(source: Source) -> list[Log]:
 def is_csv(source: Source) -> bool:
     """Whether an early line is a row of names, and the lines under it have as many cells."""
     lines = [line for line in plain(source.head()).split("\n")[:200] if line.strip(" ,;\t")]
-    if len(lines) > 2 and NAME.fullmatch(lines[0]) and all(to_number(line) is not None for line in lines[1:-1]):
+    if len(lines) > 2 and NAME.fullmatch(lines[0]) and all(map(_is_number, lines[1:-1])):
         return True  # one column
     csv.field_size_limit(MAX_BYTES)
     for separator in SEPARATORS:
@@ -45,13 +50,15 @@ def is_csv(source: Source) -> bool:
                 continue
             below = lines[index + 1 :]
             rows = list(csv.reader([f"{row[:50_000]}\n".replace("\0", "") for row in below], delimiter=separator))
-            fitting = [
-                row for row in rows if len(row) >= len(names) and any(to_number(cell) is not None for cell in row)
-            ]
+            fitting = [row for row in rows if len(row) >= len(names) and any(map(_is_number, row))]
             # A completion may be longer than all that was looked at.
             if len(fitting) > len(rows) / 2 or (completion_key(tuple(names)) and any(len(row) > 1 for row in rows[:1])):
                 return True
     return False
+
+
+def _is_number(cell: str) -> bool:
+    return parse_number("", cell) is not None
 
 
 def _is_name(cell: str) -> bool:
@@ -67,12 +74,35 @@ def read_csv(source: Source) -> list[Log]:
     names, records = parse_table(text, str(source.path))
     _refuse_second_header(names, records, source)
     if summary := _summary_rows(records):
-        notes.append(f"Skipped the summary from line {records[-summary][0]} on.")
+        notes.append(f"Skipped the summary from line {records[-summary][0]} on: {counted(summary, 'row')}.")
         del records[-summary:]
+    _refuse_swallowed_rows(names, records, source)
+    if above := _above_header(text, records):
+        notes.append(f"Skipped {counted(len(above), 'line')} above the header of {source.path.name}.")
     logs = _logs(source, names, [cells for _, cells in records])
     for log in logs:
         log.notes += notes
+        log.lost += [-0.5 for line in above if ROW.match(line)]
     return logs
+
+
+def _above_header(text: str, records: list[Record]) -> list[str]:
+    """A title, or the rows of an earlier and narrower table."""
+    lines = text.split("\n", records[0][0] - 1)[:-1] if records else []
+    return [line for line in lines if line.strip(' "' + SEPARATORS) and not SEPARATOR_LINE.match(f"{line}\n")][:-1]
+
+
+def _refuse_swallowed_rows(names: list[str], records: list[Record], source: Source) -> None:
+    """Two stray quotes make one cell of the rows between them. Only a completion is expected to span lines."""
+    if completion_key(tuple(names)):
+        return
+    for (line, cells), (next_line, _) in pairwise([*records, (math.inf, [])]):
+        inner = [row for cell in cells for row in cell.split("\n")[1:]] if next_line > line + 1 else []
+        if any(ROW.match(row) and max(map(row.count, SEPARATORS)) >= len(names) - 1 for row in inner):
+            raise InputError(
+                f"{source.path}, line {line}: a quote that opens here takes in the rows below. "
+                'Close it; inside a cell, write "".'
+            )
 
 
 def _ends_short(text: str) -> bool:
@@ -128,6 +158,13 @@ def _charted_runs(names: list[str]) -> dict[str, dict[str, int]]:
 
 def _log(source: Source, label: str, rows: Iterable[dict[str, Any]]) -> Log:
     log = Log(source.path, label)
+    misfits = 0
     for row in rows:
+        size = log.size
         add_row(log, row)
+        if log.size == size and any(isinstance(cell, str) and ROW.match(cell) for cell in row.values()):
+            misfits += 1
+            log.lose()
+    if misfits:
+        log.notes.append(f"Skipped {counted(misfits, 'row')} of {source.path.name} with another separator.")
     return log

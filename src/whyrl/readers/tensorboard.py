@@ -1,6 +1,7 @@
 """TensorBoard event files: length-prefixed `Event` messages, of which the scalars and the Trainer's arguments count."""
 
 import json
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +20,8 @@ FLOAT = struct.Struct("<f")
 LENGTH = struct.Struct("<Q")
 HEADER, FOOTER = 12, 4  # the length and its checksum; the data's checksum
 CLOCK = 9  # an event starts with its wall time: a byte of tag and a double
+FIRST_TAGS = b"\x09\x10\x1a\x2a"  # of the wall time, or else of the step, the version or the summary
+NEXT_EVENT = re.compile(rb"(?s)(?:[^\0].|\0[^\0])\0{6}.{4}\x09")  # a length below 64 KiB, its checksum, a wall time
 
 Scalar = tuple[int, str, float]
 
@@ -30,7 +33,8 @@ def is_events(source: Source) -> bool:
 def read(source: Source) -> list[Log]:
     log = Log(source.path)
     row: dict[str, float] = {}
-    for step, tag, value in _scalars(source.data, log):
+    gaps: list[tuple[int, int]] = []
+    for step, tag, value in _scalars(source.data, log, gaps):
         # An event holds one scalar; those logged together become a row again.
         if step != row.get("step") or tag in row or tag.endswith("train_runtime"):
             log.add(row)
@@ -38,22 +42,29 @@ def read(source: Source) -> list[Log]:
         if tag != "step":
             row[tag] = value
     log.add(row)
+    log.lose_bytes(gaps, len(source.data))
     return [log]
 
 
-def _scalars(data: bytes, log: Log) -> Iterator[Scalar]:
+def _scalars(data: bytes, log: Log, gaps: list[tuple[int, int]]) -> Iterator[Scalar]:
     # Nearly every event is a wall time, a step, a tag and a float. What lies between the first and the last is
     # looked up in two parts, so that each distinct tag and each step is decoded only once.
     tags: dict[bytes, str] = {}
     step, step_bytes = 0, b"\xff"
-    position, damaged = 0, 0
+    position = 0
     while position + HEADER <= len(data):
         start = position + HEADER
         end = start + LENGTH.unpack_from(data, position)[0]
         position = end + FOOTER
-        if position > len(data):
-            log.notes.append(f"{log.path.name} ends in the middle of an event, which was skipped.")
-            break
+        is_event = end > start and data[start : start + 1] in FIRST_TAGS
+        if position > len(data) or not is_event:
+            resumed = NEXT_EVENT.search(data, start - HEADER + 1)
+            if is_event and not resumed:
+                log.notes.append(f"{log.path.name} ends in the middle of an event, which was skipped.")
+                break
+            position = resumed.start() if resumed else len(data)
+            gaps.append((log.size + 1, position - start + HEADER))
+            continue
         if data.startswith(step_bytes, start + CLOCK) and (
             tag := tags.get(data[start + CLOCK + len(step_bytes) : end - 4])
         ):
@@ -62,7 +73,9 @@ def _scalars(data: bytes, log: Log) -> Iterator[Scalar]:
         try:
             scalars = list(_event(data[start:end], log))
         except (ValueError, IndexError, TypeError, AttributeError, struct.error):
-            damaged += 1
+            # The damage may be in the length, and then whole events lie within this one.
+            position = resumed.start() if (resumed := NEXT_EVENT.search(data, start, position)) else position
+            gaps.append((log.size + 1, position - start + HEADER))
             continue
         yield from scalars
         middle = data[start + CLOCK : end - 4]
@@ -70,8 +83,6 @@ def _scalars(data: bytes, log: Log) -> Iterator[Scalar]:
             step, tag, _ = scalars[0]
             step_bytes = middle[: 1 + max((step.bit_length() + 6) // 7, 1)]
             tags[middle[len(step_bytes) :]] = tag
-    if damaged:
-        log.notes.append(f"Skipped {damaged} damaged events in {log.path.name}.")
 
 
 def _event(message: bytes, log: Log) -> Iterator[Scalar]:

@@ -33,39 +33,47 @@ def is_wandb(source: Source) -> bool:
 def read(source: Source) -> list[Log]:
     log = Log(source.path)
     printed: list[bytes] = []
-    damaged = 0
-    for record in _records(source.data):
+    gaps: list[tuple[int, int]] = []
+    for record in _records(source.data, log, gaps):
         try:
             _take(record, log, printed)
         except (ValueError, IndexError, TypeError, AttributeError, RecursionError):
-            damaged += 1
-    if damaged:
-        log.notes.append(f"Skipped {damaged} damaged records in {source.path.name}.")
+            gaps.append((log.size, len(record)))
+    log.lose_bytes(gaps, len(source.data))
     # The file also holds what the run printed, and so its crash.
     (screen,) = console.read(Source(source.path, b"".join(printed)))
     if not log.size:
-        return [replace(screen, config=screen.config | log.config)]
+        return [replace(screen, config=screen.config | log.config, notes=log.notes + screen.notes)]
     return [replace(log, crash=screen.crash, samples=screen.samples, framework=screen.framework)]
 
 
-def _records(data: bytes) -> Iterator[bytes]:
+def _records(data: bytes, log: Log, gaps: list[tuple[int, int]]) -> Iterator[bytes]:
     """A record is cut into chunks where it crosses from one block to the next."""
     pieces: list[bytes] = []
+    is_torn = False
     for block in range(0, len(data), BLOCK):
         position, end = block or FILE_HEADER, min(block + BLOCK, len(data))
         while position + CHUNK.size <= end:
             _, size, kind = CHUNK.unpack_from(data, position)
-            chunk = data[position + CHUNK.size : position + CHUNK.size + size]
-            position += CHUNK.size + size
-            if position > end or not WHOLE <= kind <= LAST:  # torn, or padding
+            start, position = position, position + CHUNK.size + size
+            if position > end or not WHOLE <= kind <= LAST:
+                is_torn = WHOLE <= kind <= LAST and position <= block + BLOCK
+                # A writer may fill the rest of its last block with zeros.
+                if not is_torn and (end < len(data) or start == block or any(data[start:end])):
+                    gaps.append((log.size, end - start + sum(map(len, pieces))))
                 pieces = []
                 break
-            if kind in (WHOLE, FIRST):
+            if bool(pieces) == (kind in (WHOLE, FIRST)):  # a record has lost its end, or its start
+                gaps.append((log.size, sum(map(len, pieces)) or size))
                 pieces = []
-            pieces.append(chunk)
+                if kind in (MIDDLE, LAST):
+                    continue
+            pieces.append(data[start + CHUNK.size : position])
             if kind in (WHOLE, LAST):
                 yield b"".join(pieces)
                 pieces = []
+    if is_torn or pieces:
+        log.notes.append(f"{log.path.name} ends in the middle of a record, which was skipped.")
 
 
 def _take(record: bytes, log: Log, printed: list[bytes]) -> None:

@@ -64,6 +64,7 @@ class Run:
     restarts: list[int] = field(default_factory=list)  # steps at which the log starts over
     unmapped: list[str] = field(default_factory=list)  # numeric keys that became no signal
     notes: list[str] = field(default_factory=list)  # what the reader assumed or skipped
+    unread: str = ""  # how much the reader had to leave out, where that is too much to judge the run by the rest
     step_key: str = ""  # the key that counts steps, as the log spells it
     interventions: list[Intervention] = field(default_factory=list)  # the guard's, in order
     abandoned: dict[int, "Run"] = field(default_factory=dict)  # the log up to each rollback, counting from 1
