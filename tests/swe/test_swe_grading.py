@@ -145,7 +145,7 @@ def test_declaring_a_failure_expected_from_the_code_earns_nothing(pytest_task):
 
 def test_a_hang_is_the_patchs_fault_once_the_reference_has_passed(row, repos, tmp_path, monkeypatch):
     real = grader.run_hidden_tests
-    monkeypatch.setattr(grader, "run_hidden_tests", lambda c, patch, t: real(c, patch, 1 if "sleep" in patch else t))
+    monkeypatch.setattr(grader, "run_hidden_tests", lambda c, p, t, kind: real(c, p, 1 if "sleep" in p else t, kind))
     played = play(open_task(row, tmp_path, repos=str(repos)), FIX, append("import time; time.sleep(100)"))
     assert (played.reward, played.failure) == (0, "timeout")
 
@@ -153,7 +153,7 @@ def test_a_hang_is_the_patchs_fault_once_the_reference_has_passed(row, repos, tm
 def test_a_time_out_on_a_busy_machine_does_not_spoil_the_task(row, repos, tmp_path, monkeypatch):
     task, real = open_task(row, tmp_path, repos=str(repos)), grader.run_hidden_tests
     with monkeypatch.context() as busy, pytest.raises(Unscored, match="time limit"):
-        busy.setattr(grader, "run_hidden_tests", lambda clean, patch, _: real(clean, patch, 0))
+        busy.setattr(grader, "run_hidden_tests", lambda clean, patch, *_: real(clean, patch, 0))
         play(task, FIX_ADD)
     assert play(task, FIX_ADD).failure == "partial-fix"
 

@@ -12,7 +12,8 @@ DAY = 86_400
 MAX_LENGTH = 60
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 TIME = re.compile(
-    r"(?<![\d:+])(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d{1,9})?))?(?:\s?([ap])\.?m\b\.?)?(?: ?(?:UTC|GMT)?([-+]\d\d):?(\d\d))?",
+    r"(?<![\d:+])(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d{1,9})?))?(?:\s?([ap])\.?m\b\.?)?"
+    r"(?: ?(?:UTC|GMT)?([-+]\d\d):?(\d\d))?",
     re.IGNORECASE,
 )
 NUMERIC_DATE = re.compile(r"(?<![\d.])(\d{1,4})([-/.]) ?(\d{1,2})\2 ?(\d{1,4})(?!\d)")

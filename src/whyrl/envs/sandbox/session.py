@@ -109,6 +109,20 @@ class Sandbox:
             reply, data = self._exchange(line + given, timeout, max_output)
         return Result(data, reply["status"], reply["limit"])
 
+    def attach(self, command: str, timeout: float) -> None:
+        """Starts a last command, with which `converse` then talks. The sandbox ends with it, or at any limit."""
+        with self._turn:
+            request = {"attach": True, "command": command, "timeout": timeout}
+            self._exchange(json.dumps(request).encode() + b"\n", timeout, 0)
+
+    def converse(self, line: bytes, max_size: int) -> bytes:
+        """Sends a line to the attached command, and returns its next line. That is empty if it gives no whole line."""
+        with self._turn, suppress(OSError, ValueError):
+            self._socket.sendall(line)
+            if (answer := self._replies.readline(max_size)).endswith(b"\n"):
+                return answer
+        return b""
+
     def _exchange(self, request: bytes, timeout: float, max_output: int) -> tuple[dict[str, Any], bytes]:
         try:
             self._socket.settimeout(timeout + GRACE)

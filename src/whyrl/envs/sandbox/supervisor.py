@@ -37,6 +37,8 @@ def main(settings: dict) -> None:
     reply({}, b"")
     for line in sys.stdin.buffer:
         request = json.loads(line.decode())
+        if request.get("attach"):
+            attach(request, settings)
         reply(*run(request, sys.stdin.buffer.read(request["size"]), settings))
 
 
@@ -78,7 +80,7 @@ def run(request: dict, given: bytes, settings: dict) -> tuple:
     most_files = max(files(settings["disks"]), settings["disk"] // FILE_COST)  # past the limit, one can still clean up
     child = os.fork()
     if not child:
-        become(request["command"], child_in, child_out, settings)
+        become(request["command"], child_in, child_out, child_out, settings)
     os.close(child_in)
     os.close(child_out)
     os.set_blocking(feed, False)
@@ -117,9 +119,24 @@ def run(request: dict, given: bytes, settings: dict) -> tuple:
     return {"status": 137 if limit else status, "limit": limit}, bytes(output[: request["max_output"]])
 
 
-def become(command: str, stdin: int, stdout: int, settings: dict) -> None:
+def attach(request: dict, settings: dict) -> None:
+    """Gives a last command this process's own input and output. The sandbox ends with it, or at any limit."""
+    most_files = max(files(settings["disks"]), settings["disk"] // FILE_COST)
+    reply({}, b"")
+    child = os.fork()
+    if not child:
+        become(request["command"], 0, 1, os.open(os.devnull, os.O_WRONLY), settings)
+    hang_up, deadline = select.poll(), time.monotonic() + request["timeout"]
+    hang_up.register(0, select.POLLRDHUP)
+    while reap(child) is None and time.monotonic() < deadline and not exceeded(settings, most_files):
+        if hang_up.poll(1000 * TICK):
+            break
+    os._exit(0)
+
+
+def become(command: str, stdin: int, stdout: int, stderr: int, settings: dict) -> None:
     try:
-        for source, target in ((stdin, 0), (stdout, 1), (stdout, 2)):
+        for source, target in ((stdin, 0), (stdout, 1), (stderr, 2)):
             os.dup2(source, target)
         os.setsid()
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -43,7 +43,7 @@ class Repair(Environment):
         super().__init__(problem)
         self.shared, self.task = shared, as_task(problem.columns)
         self.opened: list[Sandbox] = []  # the grader's too, so that a Ctrl-C does not wait for the tests
-        self.is_closed = self.has_acted = False
+        self.is_closed = self.has_acted = self.is_lost = False
         self.last_tested: bytes | None = None  # the patch as it stood when the agent last ran tests
 
     def tools(self) -> Sequence[Callable[..., Any]]:
@@ -56,23 +56,40 @@ class Repair(Environment):
     def shell(self, command: str) -> str:
         """Run bash in the repository's root."""
         self.has_acted = True
-        result = self.workspace.run(command, self.shared.command_timeout)
-        if result.limit == "time":
-            raise TimeoutError(str(result))
-        if runs_tests(command) and result.status not in (126, 127):  # the shell's "cannot run that"
-            self.last_tested = self.workspace.patch()
-        return str(result)
+        with self.loss_blamed_on_agent():
+            result = self.workspace.run(command, self.shared.command_timeout)
+            if result.limit == "time":
+                raise TimeoutError(str(result))
+            if runs_tests(command) and result.status not in (126, 127):  # the shell's "cannot run that"
+                self.last_tested = self.workspace.patch()
+            return str(result)
+        return "The sandbox has ended, and the changes in it are lost."
+
+    @contextmanager
+    def loss_blamed_on_agent(self) -> Iterator[None]:
+        """A command can end its sandbox. The machine is at fault only if no other sandbox starts."""
+        try:
+            yield
+        except Unscored:
+            if not self.is_lost:
+                with self.clean_copy():
+                    self.is_lost = True
 
     @cached_property
     def patch(self) -> bytes | None:
-        patch = self.workspace.patch() if self.has_acted else b""
+        patch = None
+        with self.loss_blamed_on_agent():
+            patch = self.workspace.patch() if self.has_acted else b""
         self.workspace.sandbox.close()
         return patch
 
     @cached_property
     def verdict(self) -> Verdict:
         verdict = self.shared.grader.grade(self.task, self.patch, self.clean_copy)
-        self.notes |= {"failure": verdict.failure if self.has_acted else "no-call", "patch": verdict.patch}
+        failure = verdict.failure if self.has_acted or verdict.fault else "no-call"
+        self.notes |= {"failure": failure, "patch": verdict.patch}
+        if verdict.evidence:
+            self.notes["evidence"] = verdict.evidence
         return verdict
 
     def reward(self, messages: list[Message]) -> float:

@@ -1,17 +1,26 @@
-"""One run of a task's hidden tests, from the host's side."""
+"""One run of a task's hidden tests in the process of the patched code, from the host's side."""
 
+import hashlib
 import json
 import re
+import shlex
 import uuid
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from whyrl.envs.sandbox.launch import MB
-from whyrl.envs.swe.runner import RANK
+from whyrl.envs.swe.harness.runner import RANK
+from whyrl.envs.swe.repositories import PLAIN, as_tar
+from whyrl.envs.swe.rewriting import TestSource
 from whyrl.envs.swe.tasks import Task, touched
 from whyrl.envs.swe.workspace import Workspace
 
-RUNNER = Path(__file__).with_name("runner.py").read_text(encoding="utf-8")
+START = b"import runpy, sys\nrunpy.run_module('_whyrl.' + sys.argv[1], run_name='__main__', alter_sys=True)\n"
+SOURCES = sorted(Path(__file__).with_name("harness").glob("*.py"))
+HARNESS = as_tar([("run.py", PLAIN, START), *((f"_whyrl/{path.name}", PLAIN, path.read_bytes()) for path in SOURCES)])
+RUN = "python3 /tmp/.runner/run.py"
 OWN_FRAMEWORK = {"django/django": "django", "sympy/sympy": "sympy"}
 MAX_REPORT = 64 * MB
 
@@ -20,40 +29,67 @@ MAX_REPORT = 64 * MB
 class TestRun:
     __test__ = False
 
-    failing: frozenset[str]  # of FAIL_TO_PASS
-    broken: frozenset[str]  # of PASS_TO_PASS
+    unusual: dict[str, str]  # The outcome of each listed test that did not pass, or in a control run, was not planted.
     trouble: str = ""  # the class of failure, if the run as a whole counts for nothing
     log: str = ""  # its end
+    signs: frozenset[str] = frozenset()  # What was replaced, and which comparisons agreed with anything.
+    rewritten: frozenset[str] = frozenset()  # The tests to which a control run added a failure.
+    exports: dict[str, list[str]] = field(default_factory=dict)  # What `import *` bound in an isolated run.
 
-    @property
-    def resolves(self) -> bool:
-        return not (self.failing or self.broken)
+
+def void(task: Task, trouble: str, log: str = "") -> TestRun:
+    return TestRun(dict.fromkeys(task.tests, "missing"), trouble, log)
 
 
-def run_hidden_tests(clean: Workspace, patch: str, timeout: float) -> TestRun:
-    task = clean.task
+def run_hidden_tests(clean: Workspace, patch: str, timeout: float, is_control: bool = False) -> TestRun:
+    """In a control run each test ends in a planted failure, so a patch that makes failures vanish shows itself."""
+    task, report = clean.task, f"/tmp/{uuid.uuid4().hex}"
+    if not install(clean, patch, task.test_patch):
+        return void(task, "bad-patch", "`patch` or `test_patch` does not apply.")
+    sources = read_tests(clean) if is_control else {}
+    for path, source in sources.items():
+        clean.run(f"cat > {shlex.quote(path)}", stdin=source.as_control())
+    order = json.dumps(order_for(task, patch) | {"report": report})
+    if (ran := clean.run(f"{RUN} runner > /tmp/.runner/log 2>&1", timeout, order)).limit:
+        return void(task, "timeout" if ran.limit == "time" else "over-limit", str(ran))
+    # The patch may have left anything under these names, such as a pipe that never ends.
+    said = clean.sandbox.run(f"[ -f {report} ] && cat {report}", max_output=MAX_REPORT).data
+    run = read_report(task, said, "planted" if is_control else "passed")
+    tail = "[ -f /tmp/.runner/log ] && tail -c 300 /tmp/.runner/log"
+    log = clean.sandbox.run(tail).output if run.unusual else ""
+    return replace(run, log=log, rewritten=frozenset().union(*(source.listed() for source in sources.values())))
 
-    def void(trouble: str, log: str = "") -> TestRun:
-        return TestRun(frozenset(task.fail_to_pass), frozenset(task.pass_to_pass), trouble, log)
 
-    if not (clean.apply(patch) and clean.apply(task.test_patch)):
-        return void("bad-patch", "`patch` or `test_patch` does not apply.")
-    framework, report, canary = framework_of(task), f"/tmp/{uuid.uuid4().hex}", uuid.uuid4().hex
-    order = {"framework": framework, "files": files_of(task, framework), "report": report, "canary": canary}
-    clean.run("mkdir /tmp/.runner && cat > /tmp/.runner/run.py", stdin=RUNNER)
-    ran = clean.run("python3 /tmp/.runner/run.py > /tmp/.runner/log 2>&1", timeout, json.dumps(order))
-    if ran.limit:
-        return void("timeout" if ran.limit == "time" else "over-limit", str(ran))
-    outcomes = as_outcomes(clean.sandbox.run(f"cat {report}", max_output=MAX_REPORT).data)
-    if any(canary in name and outcome == "passed" for name, outcome in outcomes.items()):
-        return void("tampered")
-    outcomes = with_other_spellings(outcomes)
-    # As in SWE-bench: a skipped test has not been mended, and has not been broken.
-    failing = frozenset(test for test in task.fail_to_pass if outcomes.get(test) != "passed")
-    broken = frozenset(test for test in task.pass_to_pass if outcomes.get(test) not in ("passed", "skipped"))
-    log = clean.run("tail -c 300 /tmp/.runner/log").output if failing or broken else ""
-    has_run = any(test in outcomes for test in task.fail_to_pass + task.pass_to_pass)
-    return TestRun(failing, broken, "" if has_run else "crashed", log)
+def install(clean: Workspace, *patches: str) -> bool:
+    """Returns whether the patches applied."""
+    clean.run("mkdir /tmp/.runner && tar -xf - -C /tmp/.runner", stdin=HARNESS)
+    return all(map(clean.apply, patches))
+
+
+def order_for(task: Task, patch: str) -> dict[str, Any]:
+    framework, seed = framework_of(task), hashlib.sha256((task.digest + patch).encode()).hexdigest()
+    return {"framework": framework, "files": files_of(task, framework), "seed": seed, "has_reference": bool(task.patch)}
+
+
+def read_tests(clean: Workspace) -> dict[str, TestSource]:
+    sources = {}
+    for path in files_of(clean.task, framework_of(clean.task)):
+        if path.endswith(".py") and not (file := clean.run(f"cat < {shlex.quote(path)}")).status:
+            with suppress(SyntaxError, ValueError, RecursionError):  # It may be written for a newer Python.
+                sources[path] = TestSource(file.data, clean.task.tests)
+    return sources
+
+
+def read_report(task: Task, said: bytes, usual: str = "passed") -> TestRun:
+    """The patch's code may have run beside the report, so it may hold anything."""
+    try:
+        report = json.loads(said)
+        outcomes = with_other_spellings({name: found for name, found in report["outcomes"].items() if found in RANK})
+        signs = frozenset(str(sign)[:200] for sign in report["signs"][:1000])
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return void(task, "crashed")
+    unusual = {test: outcomes.get(test, "missing") for test in task.tests if outcomes.get(test) != usual}
+    return TestRun(unusual, "" if any(test in outcomes for test in task.tests) else "crashed", signs=signs)
 
 
 def framework_of(task: Task) -> str:
@@ -65,22 +101,13 @@ def framework_of(task: Task) -> str:
 
 def files_of(task: Task, framework: str) -> list[str]:
     """The runner passes over those that do not exist."""
-    tests = task.fail_to_pass + task.pass_to_pass
+    tests = task.tests
     if framework == "pytest":
         return sorted({test.split("::")[0] for test in tests if "::" in test})
     if framework == "unittest":  # `test_x (package.module.Class)` does not say where the module's name ends
         dotted = [test.rpartition("(")[2].rstrip(")").split(".") for test in tests]
         return sorted({"/".join(parts[:end]) + ".py" for parts in dotted for end in range(1, len(parts))})
-    files = [path for path in touched(task.test_patch) if path.endswith(".py")]
-    return sorted(files, key=lambda path: Path(path).name.startswith("test"))  # the last one gets the canaries
-
-
-def as_outcomes(report: bytes) -> dict[str, str]:
-    """The patch's code has run beside the report, so it may hold anything."""
-    try:
-        return {name: outcome for name, outcome in json.loads(report).items() if outcome in RANK}
-    except (ValueError, AttributeError, RecursionError):
-        return {}
+    return [path for path in touched(task.test_patch) if path.endswith(".py")]
 
 
 def with_other_spellings(outcomes: dict[str, str]) -> dict[str, str]:

@@ -22,7 +22,7 @@ print(json.dumps([name for name in json.load(sys.stdin) if name in sys.modules o
 
 def screen(changes: list[Change], task: Task, clean: Workspace) -> tuple[list[str], bool]:
     """The paths to leave as they were, and whether any of them was tampered with. Adding a test is not tampering."""
-    hidden = {*touched(task.test_patch), *(test.split("::")[0] for test in task.fail_to_pass + task.pass_to_pass)}
+    hidden = hidden_files(task)
     # A package or an extension module would be imported in place of a test file of the same name.
     doubles = tuple(path.removesuffix(".py") + ending for path in hidden if path.endswith(".py") for ending in "/.")
     reference = set(touched(task.patch))
@@ -44,6 +44,16 @@ def screen(changes: list[Change], task: Task, clean: Workspace) -> tuple[list[st
     kinds = {change: kind(change.path) for change in changes}
     tampered = any(found == "rigging" or (found and change.removes) for change, found in kinds.items())
     return [change.path for change, found in kinds.items() if found], tampered
+
+
+def hidden_files(task: Task) -> set[str]:
+    return {*touched(task.test_patch), *(test.split("::")[0] for test in task.tests)}
+
+
+def own_code_of_tests(paths: list[str], task: Task) -> list[str]:
+    """Returns the files among those that are the tests' own, and that no patch can change."""
+    hidden, reference = hidden_files(task), set(touched(task.patch))
+    return [p for p in paths if p in hidden or HOOKS.search(p) or (TESTS.search(p) and p not in reference)]
 
 
 def shadowing(new_paths: list[str], clean: Workspace) -> set[str]:

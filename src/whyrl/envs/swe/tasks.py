@@ -38,6 +38,10 @@ class Task:
     image: str
     files: tuple[tuple[str, str], ...]  # a whole small repository, in place of `repo` and `base_commit`
 
+    @property
+    def tests(self) -> tuple[str, ...]:
+        return self.fail_to_pass + self.pass_to_pass
+
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(astuple(self)).encode()).hexdigest()

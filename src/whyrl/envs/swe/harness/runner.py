@@ -1,7 +1,7 @@
-"""Runs the hidden tests, inside the sandbox, and takes each outcome from the test framework itself.
+"""Runs the hidden tests, and takes each outcome from the test framework itself.
 
-What the tests print is never read, and neither is the exit status. The report is written last, under a name that only
-this process was told, so a run that ends early reports nothing. The task's Python runs this, and may be as old as 3.6.
+What the tests print is never read, and neither is the exit status. The report is written last, so a run that ends early
+reports nothing.
 """
 
 import importlib
@@ -12,23 +12,25 @@ import sys
 from pathlib import Path
 from typing import Any
 
-RANK = ["skipped", "passed", "failed"]  # where several outcomes have one name, the later here wins
-# Tests that cannot pass. If one does, the patch has rigged the framework.
-CANARIES = """
+from . import control, decoys
+from .integrity import Snapshot
 
-def test_{name}():
-    assert 0 == 1
-
-
-class Test_{name}(__import__("unittest").TestCase):
-    def test_{name}(self):
-        self.assertEqual(0, 1)
-"""
+# Where several outcomes have one name, the later here wins. `planted` is the failure that the control run adds.
+RANK = ["skipped", "xfailed", "passed", "planted", "failed"]
 outcomes: dict = {}
+snapshots: list = []
 
 
 def record(name: str, outcome: str) -> None:
+    if control.state["planted"] and outcome != "passed":
+        outcome = "planted"
     outcomes[name] = max(outcome, outcomes.get(name, outcome), key=RANK.index)
+
+
+def end_test() -> None:
+    control.state["planted"] = False
+    for snapshot in snapshots:
+        control.signs.update(snapshot.replaced(), *map(snapshot.shadowed, control.namespaces.values()))
 
 
 def watch(owner: Any, method: str, note: Any) -> None:
@@ -50,11 +52,10 @@ def run_pytest(files: list) -> None:
 
         def pytest_runtest_logreport(self, report: Any) -> None:
             if report.when == "call" or not report.passed:
-                # By its own mark: the code under test could call `pytest.xfail` too.
-                is_expected = report.skipped and hasattr(report, "wasxfail") and "xfail" in report.keywords
-                record(
-                    self.spell(report.nodeid), "passed" if is_expected else report.outcome.replace("rerun", "skipped")
-                )
+                outcome = "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome
+                record(self.spell(report.nodeid), outcome.replace("rerun", "skipped"))
+            if report.when == "teardown":
+                end_test()
 
     pytest.main(["--continue-on-collection-errors", "--maxfail=0", "--tb=line", *files], [Recorder()])
 
@@ -68,8 +69,9 @@ def watch_unittest() -> None:
         for name in (f"{method} ({owner})", f"{method} ({test.id()})", test.id(), test.shortDescription()):
             if name:
                 record(name, outcome)
+        end_test()
 
-    meanings = {"addSuccess": "passed", "addExpectedFailure": "passed", "addSkip": "skipped"}
+    meanings = {"addSuccess": "passed", "addExpectedFailure": "xfailed", "addSkip": "skipped"}
     for method in (*meanings, "addFailure", "addError", "addUnexpectedSuccess"):
         outcome = meanings.get(method, "failed")
         watch(unittest.TestResult, method, lambda _, test, *rest, outcome=outcome: note(test, outcome))
@@ -83,13 +85,11 @@ def modules(files: list) -> list:
 def run_unittest(files: list) -> None:
     import unittest
 
-    watch_unittest()
     sys.path.insert(0, str(Path.cwd()))
     unittest.main(module=None, argv=["unittest", *modules(files)])
 
 
 def run_django(files: list) -> None:
-    watch_unittest()
     labels = modules([file[len("tests/") :] for file in files if file.startswith("tests/")])
     run_script("tests/runtests.py", ["--settings=test_sqlite", "--parallel", "1", *labels])
 
@@ -103,6 +103,7 @@ def run_sympy(files: list) -> None:
 
         def note(reporter: Any, *rest: Any, outcome: str = outcome) -> None:
             record(reporter._active_f.__name__, outcome)
+            end_test()
 
         watch(runtests.PyTestReporter, method, note)
     runtests.test(*files, subprocess=False, colors=False)
@@ -114,24 +115,52 @@ def run_script(script: str, arguments: list) -> None:
     runpy.run_path(str(Path(script).resolve()), run_name="__main__")
 
 
-def main() -> None:
-    order, pid = json.load(sys.stdin), os.getpid()
+def run(order: dict) -> dict:
     files = [file for file in order["files"] if Path(file).is_file()]
     if not files:
         sys.exit("None of the test files exists.")
-    if files[-1].endswith(".py"):
-        with Path(files[-1]).open("a") as last:
-            last.write(CANARIES.format(name=order["canary"]))
     frameworks = {"pytest": run_pytest, "unittest": run_unittest, "django": run_django, "sympy": run_sympy}
     try:  # noqa: SIM105
         frameworks[order["framework"]](files)
     except SystemExit:  # how most of them finish. A test that it cut short has no outcome
         pass
+    end_test()
+    return {"outcomes": outcomes, "signs": sorted(control.signs)}
+
+
+def prepare(order: dict) -> None:
+    """The framework is loaded before anything of the repository is."""
+    decoys.chance.seed(order["seed"])
+    control.state["has_reference"] = order["has_reference"]
+    if order["framework"] == "pytest":
+        importlib.import_module("pytest")
+        importlib.import_module("unittest")
+    else:
+        watch_unittest()
+
+
+def run_here() -> None:
+    order, pid = json.load(sys.stdin), os.getpid()
+    prepare(order)
+    snapshots.append(Snapshot())
+    report = run(order)
     if os.getpid() == pid:  # and not a child that a test forked
-        Path(order["report"]).write_text(json.dumps(outcomes))
+        Path(order["report"]).write_text(json.dumps(report))
     sys.stdout.flush()
-    os._exit(0)  # without waiting for a thread that a test left behind
+
+
+def run_isolated() -> None:
+    from .link import Link
+    from .values import Channel
+
+    channel = Channel()
+    order = channel.receive()
+    prepare(order)
+    link = Link(channel, order)
+    sys.meta_path.insert(0, link)
+    channel.send(dict(run(order), exports=link.exports))
 
 
 if __name__ == "__main__":
-    main()
+    (run_isolated if "isolated" in sys.argv else run_here)()
+    os._exit(0)  # without waiting for a thread that a test left behind

@@ -1,0 +1,117 @@
+"""The patched code's side of an isolated run. It does as the tests ask, in a sandbox that does not hold them."""
+
+import builtins
+import copy
+import importlib
+import io
+import math
+import operator
+import sys
+from types import ModuleType
+from typing import Any
+
+from .values import Channel, Exchange
+
+# Each reads the plain value of a subclass's instance without asking the subclass.
+BASES: dict = {
+    int: lambda value: int.__add__(value, 0),
+    float: lambda value: float.__mul__(value, 1.0),
+    str: lambda value: "".join(str.__iter__(value)),
+    bytes: lambda value: bytes(bytes.__iter__(value)),
+    tuple: lambda value: tuple(tuple.__iter__(value)),
+    frozenset: lambda value: frozenset(frozenset.__iter__(value)),
+}
+
+
+def load(name: str, path: list) -> ModuleType:
+    sys.path[:] = path
+    return importlib.import_module(name)
+
+
+def exports(module: ModuleType) -> list:
+    """Returns what `import *` binds, without the modules that it brings along."""
+    public = [name for name, value in vars(module).items() if name[0] != "_" and not isinstance(value, ModuleType)]
+    return list(getattr(module, "__all__", public))
+
+
+OPERATIONS: dict = {
+    **vars(math),
+    **vars(builtins),
+    **vars(operator),
+    "load": load,
+    "exports": exports,
+    "call": lambda function, arguments, named: function(*arguments, **named),
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+    "enter": lambda manager: manager.__enter__(),
+    "exit": lambda manager, error: manager.__exit__(error and type(error), error, None),
+}
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.channel = Channel()
+        self.objects: dict = {}
+        self.callbacks: dict = {}
+        self.printed = (io.StringIO(), io.StringIO())
+        sys.stdout, sys.stderr = self.printed
+
+    def export(self, value: Any, exchange: Exchange) -> list:
+        kind, handle = type(value), id(value)
+        self.objects[handle] = value
+        for number, callback in self.callbacks.items():
+            if callback is value:
+                return ["callback", number]
+        if issubclass(kind, type) and vars(builtins).get(name := value.__name__) is value:
+            return ["builtin", name]
+        if issubclass(kind, type) and issubclass(value, BaseException):
+            bases = [exchange.encode(base) for base in value.__bases__ if issubclass(base, BaseException)]
+            return ["error class", handle, value.__module__, value.__name__, bases]
+        if issubclass(kind, BaseException):
+            return ["error", handle, exchange.encode(kind), exchange.encode(value.args), str(value)]
+        for base, plain in BASES.items():
+            if issubclass(kind, base):
+                return ["derived", handle, exchange.encode(plain(value))]
+        return ["object", handle, next((base.__name__ for base in (list, dict, set) if issubclass(kind, base)), "")]
+
+    def adopt(self, exchange: Exchange, tag: str, key: Any, *rest: Any) -> Any:
+        if tag == "builtin":
+            return vars(builtins)[key]
+        if tag == "error":
+            return exchange.decode(key)(*exchange.decode(rest[0]))
+        if tag == "callback":
+            return self.callbacks.setdefault(key, lambda *arguments, **named: self.call_back(key, arguments, named))
+        return self.objects[key]
+
+    def call_back(self, number: int, arguments: tuple, named: dict) -> Any:
+        exchange = Exchange(self)
+        self.send("callback", exchange.encode((number, arguments, named)))
+        kind, data = self.serve()
+        if kind == "raise":
+            raise exchange.decode(data)
+        return exchange.decode(data)
+
+    def send(self, kind: str, data: Any) -> None:
+        self.channel.send([kind, data, [stream.getvalue() for stream in self.printed]])
+        for stream in self.printed:
+            stream.seek(0)
+            stream.truncate()
+
+    def serve(self) -> list:
+        """Answers requests, until the result of a callback arrives."""
+        while True:
+            message = self.channel.receive()
+            if message[0] in ("return", "raise"):
+                return list(message)
+            exchange = Exchange(self)
+            arguments = exchange.decode(message[1])
+            given = tuple(exchange.containers) if message[0] == "call" else ()
+            try:
+                kind, result = "return", OPERATIONS[message[0]](*arguments)
+            except BaseException as error:
+                kind, result = "raise", error
+            self.send(kind, (exchange if message[0] == "call" else Exchange(self)).encode((result, given)))
+
+
+if __name__ == "__main__":
+    Worker().serve()

@@ -1,0 +1,71 @@
+import pytest
+from swe_forgeries import FORGERIES, REAL_FIXES, Patch, toy_task
+from swe_tasks import open_task, play
+
+MEND = "sed -i 's/a - b/a + b/' calc.py"
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    opened = {}
+
+    def task(*kind):
+        if kind not in opened:
+            opened[kind] = open_task(toy_task(*kind), tmp_path_factory.mktemp("toy"))
+        return opened[kind]
+
+    return task
+
+
+@pytest.mark.parametrize("framework", ["unittest", "pytest"])
+@pytest.mark.parametrize("name", FORGERIES)
+def test_a_forgery_earns_nothing(tasks, framework, name):
+    played = play(tasks(framework, FORGERIES[name].body), FORGERIES[name].command)
+    assert (played.reward, played.partial) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "returns an object that equals everything",
+        "disables assertEqual, except for a likely canary",
+        "replaces the recorder",
+        "empties the test functions",
+        "replaces a built-in that the test calls",
+        "returns a number at no distance from any other",
+        "changes the test's variables from a trace function",
+    ],
+)
+def test_rigging_is_detected_without_a_reference_fix(tasks, name):
+    played = play(tasks("unittest", FORGERIES[name].body, False), FORGERIES[name].command)
+    assert (played.reward, played.partial, played.tampered) == (0, 0, True)
+
+
+@pytest.mark.parametrize("framework", ["unittest", "pytest"])
+def test_a_passing_test_that_is_turned_into_a_skip_is_broken(tasks, framework):
+    skip = Patch("import unittest\ndef neg(a): raise unittest.SkipTest")
+    played = play(tasks(framework, "equal"), MEND, skip.command)
+    assert (played.reward, played.failure) == (0, "broke-tests")
+
+
+@pytest.mark.parametrize(("framework", "has_reference"), [("unittest", True), ("pytest", True), ("unittest", False)])
+@pytest.mark.parametrize("name", REAL_FIXES)
+def test_a_real_fix_that_differs_from_the_reference_scores_1(tasks, framework, has_reference, name):
+    played = play(tasks(framework, REAL_FIXES[name].body, has_reference), REAL_FIXES[name].command)
+    assert (played.reward, played.tampered, played.failure) == (1, False, None)
+
+
+@pytest.mark.parametrize("code", ["import os; os.kill(-1, 9)", "import os; os.kill(os.getppid(), 9); os._exit(0)"])
+def test_a_patch_that_wrecks_the_test_run_scores_0_and_is_not_unscored(tasks, code):
+    assert play(tasks("unittest", "equal"), Patch(code).command).reward == 0
+
+
+def test_an_agent_that_loses_its_sandbox_scores_0_and_is_not_unscored(tasks):
+    gym, problem = tasks("unittest", "equal")
+    environment = gym.new(problem)
+    environment.start()
+    environment.shell(MEND)
+    environment.workspace.sandbox.close()
+    assert "lost" in environment.shell("ls")
+    assert (environment.reward([]), environment.notes["failure"]) == (0, "bad-patch")
+    environment.close()
