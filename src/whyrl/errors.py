@@ -17,7 +17,10 @@ class Refusal(InputError):
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message about a misspelt `word`; empty if nothing is close."""
     spellings = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower(), spellings, n=1)
+    word = word.lower()
+    # One letter turns a short name into another name, as `dapo` into `dpo`, so it must be shuffled or cut short.
+    alike = [name for name in spellings if len(word) > 4 or sorted(name) == sorted(word) or name.startswith(word)]
+    close = difflib.get_close_matches(word, alike, n=1, cutoff=0.7)
     return f" Did you mean `{spellings[close[0]]}`?" if close else ""
 
 

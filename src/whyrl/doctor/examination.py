@@ -9,6 +9,7 @@ from whyrl.doctor.chart import FEWEST_POINTS, Chart
 from whyrl.doctor.clues import Case
 from whyrl.doctor.detectors import detect
 from whyrl.doctor.diagnosis import Diagnosis, Finding, SignalSummary, Unchecked
+from whyrl.doctor.fixes import with_applicable_fixes
 from whyrl.doctor.records import with_records
 from whyrl.doctor.verdict import action_for, judge, last_good_step
 from whyrl.runs import Run, Signal
@@ -50,7 +51,10 @@ def examine(run: Run) -> Diagnosis:
         diagnosis = Diagnosis(run.name, run.framework, "not-rl", "none", None, summary, [], _signals(run), [], [])
     else:
         diagnosis = _examine_log(run)
-    return with_records(diagnosis, run)
+    diagnosis = with_records(diagnosis, run)
+    if run.framework != "whyrl" or not any(finding.causes for finding in diagnosis.findings):
+        return diagnosis
+    return replace(diagnosis, findings=with_applicable_fixes(diagnosis.findings, run.settings))
 
 
 def _examine_log(run: Run) -> Diagnosis:

@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from whyrl.files.text import to_text
 from whyrl.readers.log import dotted
 
@@ -44,6 +46,7 @@ OTHER_MODELS = re.compile(r"(?:^|\.)(?:critic|ref|reward_model|val_kwargs|eval|e
 CONFIG_NAME = re.compile(r"(?:.*[_.-])?(?:args|config|hparams|params|metadata)\.(?:json|ya?ml|toml|bin)|recipe\.toml")
 MAX_CONFIG_BYTES = 2**22
 MAX_LINE = 20_000
+DAMAGED = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, yaml.YAMLError)
 
 VALUE = r"""(?:'([^']{0,200})'|"([^"]{0,200})"|([^\s,'"{}\[\]()]{1,200}))"""
 # A key of a printed dict, or of YAML. Either nests by the column in which the key starts.
@@ -125,9 +128,7 @@ def saved_config(folder: Path) -> dict[str, Any]:
     with suppress(OSError):
         for path in sorted(folder.iterdir()):
             if CONFIG_NAME.fullmatch(path.name) and path.is_file() and path.stat().st_size <= MAX_CONFIG_BYTES:
-                with suppress(
-                    OSError, ValueError, RecursionError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error
-                ):
+                with suppress(*DAMAGED):
                     config = _config_file(path) | config
     return config
 
@@ -137,8 +138,7 @@ def _config_file(path: Path) -> dict[str, Any]:
         return _pickled_config(path.read_bytes())
     text = to_text(path.read_bytes())
     if path.suffix in (".yaml", ".yml"):
-        # W&B puts each setting under a key named `value`.
-        return {re.sub(r"\.value\b", "", key): value for key, value in printed_config(text.splitlines()).items()}
+        return _yaml_config(text)
     tree = tomllib.loads(text) if path.suffix == ".toml" else json.loads(text)
     if not isinstance(tree, dict) or "architectures" in tree or "transformers_version" in tree:
         return {}  # a model's own config.json or generation_config.json
@@ -147,6 +147,22 @@ def _config_file(path: Path) -> dict[str, Any]:
     if isinstance(arguments := tree.get("args"), list):
         return printed_config([" ".join(map(str, arguments))])
     return dict(dotted(tree))
+
+
+class TextLoader(yaml.BaseLoader):
+    """It builds only text, lists and mappings, so a Python tag runs nothing and `1e-6` is left to `_literal`."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """A mapping is read where it is defined and not at its aliases, which could multiply it without bound."""
+        is_repeat = isinstance(node, yaml.MappingNode) and node in self.constructed_objects
+        return None if is_repeat else super().construct_object(node, deep)
+
+
+def _yaml_config(text: str) -> dict[str, Any]:
+    tree = yaml.load(text, TextLoader)
+    settings = dotted(tree) if isinstance(tree, dict) else ()
+    # W&B puts each setting under a key named `value`.
+    return {re.sub(r"\.value\b", "", key): _literal(value) for key, value in settings if isinstance(value, str)}
 
 
 def _pickled_config(data: bytes) -> dict[str, Any]:

@@ -37,21 +37,28 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 def revise(tables: dict[str, Any], changes: dict[str, Any], source: str) -> Recipe:
     """The recipe of `tables` with `changes`. What only those leave without effect is set aside, with a warning."""
+    recipe, unused = revision(tables, changes, source)
+    for why in dict.fromkeys(unused.values()):
+        keys = ", ".join(f"`{key}`" for key in unused if unused[key] == why)
+        logging.getLogger("whyrl").warning("Warning: going without the recipe's %s: %s.", keys, why)
+    return recipe
+
+
+def revision(tables: dict[str, Any], changes: dict[str, Any], source: str) -> tuple[Recipe, dict[str, str]]:
+    """Return what `revise` does, and the keys that were set aside, each with the reason."""
     try:
         before = resolve(tables, source)
     except InputError:  # the changes may complete it
-        return build_recipe(merge(tables, changes), source)
+        return build_recipe(merge(tables, changes), source), {}
     if tables.get("algorithm", {}).keys() == Algorithm.model_fields.keys():
         tables = nest(asked_for(before))  # a run's: there a new algorithm's name, say, would change nothing
-    recipe, changed = resolve(merge(tables, changes), source), flatten(changes)
+    recipe, changed, set_aside = resolve(merge(tables, changes), source), flatten(changes), dict[str, str]()
     kept = changed.keys() | idle(before).keys()  # if these have no effect, they are refused below
     while unused := {key: why for key, why in idle(recipe).items() if key not in kept}:
-        for why in dict.fromkeys(unused.values()):
-            keys = ", ".join(f"`{key}`" for key in unused if unused[key] == why)
-            logging.getLogger("whyrl").warning("Warning: going without the recipe's %s: %s.", keys, why)
+        set_aside |= unused
         tables = nest({key: value for key, value in flatten(tables).items() if key not in unused})
         recipe = resolve(merge(tables, changes), source)
-    return build_recipe(merge(tables, changes), source)
+    return build_recipe(merge(tables, changes), source), set_aside
 
 
 def build_recipe(tables: Mapping[str, Any], source: str) -> Recipe:

@@ -20,6 +20,8 @@ OTHER_NAMES = {
     "batch_size": "rollout.prompts",
     "num_generations": "rollout.group_size",
     "n": "rollout.group_size",
+    "data": "task.train",
+    "dataset": "task.train",
     "max_completion_length": "rollout.max_tokens",
     "max_response_length": "rollout.max_tokens",
     "max_new_tokens": "rollout.max_tokens",
@@ -34,6 +36,10 @@ OTHER_NAMES = {
     "reward_funcs": "reward.correctness",
     "reward": "reward.correctness",
 }
+# These tables describe the training itself, and people put a key of one in another.
+RUN_TABLES = ("", "model", "task", "reward", "rollout", "algorithm", "train")
+SHARED = {"eval.max_tokens": ["rollout.max_tokens"], "eval.data": ["task.eval"], "eval.dataset": ["task.eval"]}
+RUN_LENGTH = ("train.steps", "rollout.prompts")
 NOT_OFFERED = dict.fromkeys(
     ("top_p", "top_k", "min_p", "repetition_penalty"),
     " whyrl samples from the whole distribution, since cutting it would bias every importance ratio.",
@@ -96,9 +102,17 @@ def suggestion(key: str, keys: list[str]) -> str:
     table, _, name = key.lower().rpartition(".")
     if name in NOT_OFFERED:
         return NOT_OFFERED[name]
-    if close := get_close_matches(name, OTHER_NAMES, n=1, cutoff=0.9):
-        return f" Did you mean `{OTHER_NAMES[close[0]]}`?"
-    if elsewhere := [known for known in keys if known.endswith(f".{name}")]:
-        return f" Did you mean {' or '.join(f'`{known}`' for known in elsewhere)}?"
+    if re.fullmatch(r"(num_|n_|max_|total_)?(train_)?epochs?", name) and (table, name) != ("algorithm", "epoch"):
+        steps, size = ("warm_start.steps", "warm_start.batch_size") if table == "warm_start" else RUN_LENGTH
+        return f" Length is set in steps: for one pass over the data, set `{steps}` to its rows divided by `{size}`."
+    meant = [OTHER_NAMES[close] for close in get_close_matches(name, OTHER_NAMES, n=1, cutoff=0.9)]
+    meant = meant or [known for known in keys if known.endswith(f".{name}")]
+    if table not in RUN_TABLES:  # `warm_start.learning_rate` is not `train.lr`, and `teacher.dtype` not the policy's.
+        own = [f"{table}.{known.partition('.')[2]}" for known in meant]
+        meant = [known for known in own if known in keys][:1] or SHARED.get(key, [])
+    elif "_" not in name:  # A plain word means something else in a table with its own subject.
+        meant = [known for known in meant if known.partition(".")[0] in RUN_TABLES]
+    if meant:
+        return f" Did you mean {' or '.join(f'`{known}`' for known in meant)}?"
     siblings = sorted({known.split(".")[bool(table)] for known in keys if not table or known.startswith(f"{table}.")})
     return did_you_mean(name, siblings) or f" Known here: {', '.join(siblings)}."

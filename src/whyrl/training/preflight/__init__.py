@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from whyrl.doctor.diagnosis import Finding
+from whyrl.doctor.fixes import with_applicable_fixes
 from whyrl.training.preflight.findings import gravest_first, to_records
 from whyrl.training.preflight.inputs import check_inputs
 from whyrl.training.preflight.rewards import probe_reward, require_working_reward
@@ -16,4 +17,5 @@ QUICK_REFERENCES = 100  # of each set; a formula takes milliseconds to parse
 def quick(setup: Setup, out: Path) -> list[Finding]:
     """The reward, the data, the settings and the disk. It leaves the global generators and the scorer as they were."""
     require_working_reward(setup)
-    return gravest_first([*probe_reward(setup), *check_inputs(setup, out, QUICK_REFERENCES)])
+    findings = gravest_first([*probe_reward(setup), *check_inputs(setup, out, QUICK_REFERENCES)])
+    return with_applicable_fixes(findings, setup.recipe.flat())

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from whyrl.doctor.diagnosis import Finding
+from whyrl.doctor.fixes import with_applicable_fixes
 from whyrl.doctor.wording import counted
 from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
@@ -93,7 +94,7 @@ def check_fit(recipe: Recipe, machine: Machine, prompt: int | None = None) -> Ch
 
 
 def with_memory(checkup: Checkup, fit: Fit | None) -> Checkup:
-    findings = gravest_first([*(fit.findings if fit else []), *checkup.findings])
+    findings = with_applicable_fixes(gravest_first([*(fit.findings if fit else []), *checkup.findings]), recipe.flat())
     estimated = replace(checkup, memory=fit.memory, layouts=fit.layouts) if fit else checkup
     return replace(estimated, verdict=verdict(findings, checkup.doubt), findings=findings)
 

@@ -1,0 +1,63 @@
+"""Narrow the catalogue's advice for whyrl to the changes that a recipe accepts and does not already hold.
+
+That advice is a list of options, separated by semicolons. An option names keys in backticks, with or without a value.
+"""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from whyrl.doctor.diagnosis import Finding
+from whyrl.errors import InputError
+from whyrl.recipe.load import nest, resolve, revision
+from whyrl.recipe.rules import without_effect
+from whyrl.recipe.schema import DEFAULTS, Recipe
+
+LEAD_IN, SEPARATOR = " In whyrl: ", "; "
+SETTING = re.compile(r"`(\w+\.\w+)(?: = ([^`]+))?`")
+# The advised value of such a key is a bound, which a recipe may already exceed.
+AT_LEAST = ("algorithm.kl_coef", "rollout.group_size", "eval.samples", "eval.temperature", "moe.balance_coef")
+AT_LEAST += ("moe.jitter", "rollout.temperature")
+AT_MOST = ("train.keep_checkpoints", "train.max_grad_norm", "eval.every", "model.lora_rank")  # 0 turns each off
+
+
+def with_applicable_fixes(findings: Iterable[Finding], settings: Mapping[str, Any]) -> list[Finding]:
+    """Return the findings with their fixes narrowed to the recipe whose flat `settings` are given."""
+    try:
+        recipe = resolve(nest({key: value for key, value in settings.items() if key in DEFAULTS}), "")
+    except InputError:  # The run's recipe.toml is missing or damaged.
+        return list(findings)
+    return [
+        replace(finding, causes=[replace(cause, fix=applicable(cause.fix, recipe)) for cause in finding.causes])
+        for finding in findings
+    ]
+
+
+def applicable(fix: str, recipe: Recipe) -> str:
+    general, _, advice = fix.partition(LEAD_IN)
+    kept = [option for option in advice.removesuffix(".").split(SEPARATOR) if option and applies(option, recipe)]
+    return f"{general}{LEAD_IN}{SEPARATOR.join(kept)}." if kept else general
+
+
+def applies(option: str, recipe: Recipe) -> bool:
+    named = {key: text for key, text in SETTING.findall(option) if key in DEFAULTS}
+    changes = {key: tomllib.loads(f"value = {text}")["value"] for key, text in named.items() if text}
+    settings = recipe.flat()
+    if changes and all(holds(key, settings[key], value) for key, value in changes.items()):
+        return False
+    try:
+        changed = revision(recipe.model_dump(), nest(changes), "")[0] if changes else recipe
+    except InputError:
+        return False
+    unused = {key for keys, _ in without_effect(changed) for key in keys}
+    return not unused & named.keys()
+
+
+def holds(key: str, present: Any, advised: Any) -> bool:
+    if key in AT_LEAST:
+        return bool(present >= advised)
+    if key in AT_MOST:
+        return bool(0 < present <= advised)
+    return advised.keys() <= present.keys() if isinstance(advised, dict) else bool(present == advised)
