@@ -191,3 +191,8 @@ def test_a_bad_file_is_named(file, text, complaint):
     file.write_text(text)
     with pytest.raises(InputError, match=f"(?s)my.toml.*{complaint}"):
         load_recipe(file)
+
+
+def test_a_prompt_template_may_have_line_breaks():
+    recipe = load_recipe("quickstart", [r'task.prompt_template="{context}\n\n{question}"'])
+    assert recipe.task.prompt_template == "{context}\n\n{question}"

@@ -18,8 +18,15 @@ from whyrl.recipe.schema import DEFAULTS, Recipe
 LEAD_IN, SEPARATOR = " In whyrl: ", "; "
 SETTING = re.compile(r"`(\w+\.\w+)(?: = ([^`]+))?`")
 # The advised value of such a key is a bound, which a recipe may already exceed.
-AT_LEAST = ("algorithm.kl_coef", "rollout.group_size", "eval.samples", "eval.temperature", "moe.balance_coef")
-AT_LEAST += ("moe.jitter", "rollout.temperature")
+AT_LEAST = (
+    "algorithm.kl_coef",
+    "rollout.group_size",
+    "eval.samples",
+    "eval.temperature",
+    "moe.balance_coef",
+    "moe.jitter",
+    "rollout.temperature",
+)
 AT_MOST = ("train.keep_checkpoints", "train.max_grad_norm", "eval.every", "model.lora_rank")  # 0 turns each off
 
 

@@ -55,7 +55,8 @@ SLIPS = {  # in a line that is not TOML, the first that matches
     r"=\s*-?(\d+,\d|\.\d|\d+\.(?!\d))": "Write a number as 0.5, 1e-5 or 1000.",
     r"=\s*(?!true|false)[A-Za-z./~]": 'Put text in quotes, as in name = "grpo".',
 }
-PROSE = ("task.system_prompt", "verifier.criteria", "model.chat_template_kwargs", "vllm.args")  # may have line breaks
+# These may have line breaks.
+PROSE = ("task.system_prompt", "task.prompt_template", "verifier.criteria", "model.chat_template_kwargs", "vllm.args")
 
 
 def explain_syntax(error: ValueError, text: str) -> str:

@@ -90,10 +90,10 @@ def too_few(setup: Setup, groups: list[Group], survey: Survey | None) -> str | N
 
 def check_fit(recipe: Recipe, machine: Machine, prompt: int | None = None) -> Checkup:
     """Memory alone, on any machine. It reads nothing but the models' configs."""
-    return with_memory(Checkup("go", [], None, {}, None), check_memory(recipe, machine, prompt or PROMPT))
+    return conclude(Checkup("go", [], None, {}, None), check_memory(recipe, machine, prompt or PROMPT), recipe)
 
 
-def with_memory(checkup: Checkup, fit: Fit | None) -> Checkup:
+def conclude(checkup: Checkup, fit: Fit | None, recipe: Recipe) -> Checkup:
     findings = with_applicable_fixes(gravest_first([*(fit.findings if fit else []), *checkup.findings]), recipe.flat())
     estimated = replace(checkup, memory=fit.memory, layouts=fit.layouts) if fit else checkup
     return replace(estimated, verdict=verdict(findings, checkup.doubt), findings=findings)
@@ -127,7 +127,7 @@ def run_checks(recipe: Recipe, out: Path | None, prompts: int | None, teachable:
     of_inputs = check_inputs(setup, out or Path("run"), REFERENCES)
     fit = fit_here(setup, tell)
     if fit and fit.memory.cannot_start:
-        return with_memory(Checkup("fix-first", of_inputs, None, {}, None), fit)
+        return conclude(Checkup("fix-first", of_inputs, None, {}, None), fit, recipe)
 
     tell("Loading the weights")
     place = nearest_folder(out) if out else None
@@ -135,7 +135,7 @@ def run_checks(recipe: Recipe, out: Path | None, prompts: int | None, teachable:
         scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix=".whyrl-check-", dir=place)))
         learner = open_learner(setup, RunFolder(scratch), resources)
         sampler = resources.enter_context(open_sampler(setup, learner, scratch))
-        return with_memory(examine_start(setup, learner, sampler, of_inputs, place, prompts, teachable, tell), fit)
+        return conclude(examine_start(setup, learner, sampler, of_inputs, place, prompts, teachable, tell), fit, recipe)
 
 
 def fit_here(setup: Setup, tell: Tell) -> Fit | None:
