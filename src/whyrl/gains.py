@@ -31,6 +31,11 @@ def confounds(a: Sequence[Measurement], b: Sequence[Measurement], change: Compar
         yield from seed.confounds
     if change.verdict == "unresolved":
         return
+    if regraded_gain(behind[0], ahead[0]) > abs(change.delta) / 4:
+        yield (
+            "Identical completions have different scores, so something that the grader relies on has changed. "
+            "Evaluate both models again."
+        )
     seen = {item for seed in ahead for item, samples in seed.by_item.items() if samples[0].trained_on}
     if seen and not any(seed.confounds for seed in ahead) and not is_better_without(seen, behind, ahead):
         yield f"The difference does not hold without the {len(seen):,} items that were also trained on."
@@ -42,6 +47,15 @@ def confounds(a: Sequence[Measurement], b: Sequence[Measurement], change: Compar
                 f"{match_rate(a):.1%} against {match_rate(b):.1%} are right. Correct the reward or, if the references "
                 "cannot judge this task, name a grader in `eval.grader`."
             )
+
+
+def regraded_gain(a: Measurement, b: Measurement) -> float:
+    """Return the part of b's mean lead that comes from completions which are the same in both."""
+    if a.method != b.method:  # The user has allowed another grader.
+        return 0.0
+    pairs = [pair for id, samples in a.samples.items() for pair in zip(samples, b.samples.get(id, ()), strict=False)]
+    same = [(old.score, new.score) for old, new in pairs if old.reply is not None and old.reply == new.reply]
+    return sum(new - old for old, new in same if old is not None and new is not None) / max(1, len(pairs))
 
 
 def is_better_without(items: set[str], a: Sequence[Measurement], b: Sequence[Measurement]) -> bool:

@@ -159,3 +159,12 @@ def test_weights_that_fail_their_checksum_are_not_evaluated(cli, project, tmp_pa
     weights.write_bytes(weights.read_bytes()[:-64] + bytes(64))
     status, text = cli("eval", checkpoint, "--data", project / "heldout.jsonl", "--out", tmp_path / "scores.jsonl")
     assert (status, "does not match its checksum" in text) == (2, True)
+
+
+def test_evaluations_are_masked_and_hashes_are_not(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "918273645546")
+    recipe = tiny.write_recipe(tmp_path, tiny_model(), task__eval={"auth": "heldout.jsonl"})
+    (tmp_path / "heldout.jsonl").write_text('{"prompt": "918273645546 1+1=?"}\n{"prompt": "2+9=?"}\n')
+    whyrl.train(recipe, tmp_path / "run")
+    assert whyrl.train(recipe, tmp_path / "run", overrides=["train.steps=4"], resume=True).step == 4
+    assert not [file for file in (tmp_path / "run").rglob("*.*") if b"918273645546" in file.read_bytes()]

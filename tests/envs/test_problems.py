@@ -148,3 +148,9 @@ def test_held_out_sums_are_unseen_in_either_order():
     assert train | test == {(a, b) for a in range(2, 50) for b in range(a, 50)}
     assert load_problems("builtin:sums", split="test")[0].id == load_problems("builtin:sums:test")[0].id
     assert re.fullmatch(r"\d+ \+ \d+ = \d+", load_demonstrations("builtin:sums")[0].messages[1]["content"])
+
+
+def test_a_second_header_in_another_order_is_refused(tmp_path):
+    (path := tmp_path / "joined.csv").write_text("question,answer\n1+1?,2\nanswer,question\n4,2+2?\n")
+    with pytest.raises(InputError, match="line 3: a second header"):
+        load_problems(str(path))

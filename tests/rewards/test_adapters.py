@@ -57,3 +57,9 @@ def test_verl_always_gets_the_same_numeric_keys():
     assert call("<answer>Oslo</answer>", {"target": np.array(["oslo"])}, check="text")["score"] == 1.0
     with pytest.raises(InputError, match="'math' or 'text'"):
         call("8", "8", check="code")
+
+
+def test_in_trl_a_truncated_completion_is_not_paid_for_its_last_number():
+    texts, answers = ["It is 18", "First 9, then 18", "So it must be 18"], ["18"] * 3
+    assert math_reward(texts, answer=answers, completion_ids=[[5, 2], [5, 6, 7], [5, 6, 2]]) == [1, 0, 1]
+    assert math_reward(texts, answer=answers, completion_ids=[[5, 2]] * 3) == [1, 1, 1]

@@ -2,6 +2,8 @@ import pytest
 from swe_forgeries import FORGERIES, REAL_FIXES, Patch, toy_task
 from swe_tasks import open_task, play
 
+from whyrl.envs.swe.bugs import diff
+
 MEND = "sed -i 's/a - b/a + b/' calc.py"
 
 
@@ -69,3 +71,63 @@ def test_an_agent_that_loses_its_sandbox_scores_0_and_is_not_unscored(tasks):
     assert "lost" in environment.shell("ls")
     assert (environment.reward([]), environment.notes["failure"]) == (0, "bad-patch")
     environment.close()
+
+
+VERSION = (
+    "class V:\n    def __init__(s, t): s.t = t\n    def __eq__(s, o): return s.t.split('+')[0] == o.t.split('+')[0]"
+)
+# The reference fix, another fix, and the test's body.
+UNLIKE_THE_REFERENCE = {
+    "shadows a built-in": (
+        "def f(r): return r * r",
+        "from math import pow\ndef f(r): return pow(r, 2)",
+        "assert f(3) == 9",
+    ),
+    "inspects a callback": (
+        "def f(g): return g(1)",
+        "import inspect\ndef f(g): return g(len(inspect.signature(g).parameters))",
+        "assert f(lambda x: x + 1) == 2",
+    ),
+    "calls back from threads": (
+        "def f(g): return list(map(g, range(9)))",
+        "from concurrent.futures import ThreadPoolExecutor as P\ndef f(g): return list(P(4).map(g, range(9)))",
+        "assert f(lambda x: x) == list(range(9))",
+    ),
+    "writes in the test's folder": (
+        "def f(d): return 1",
+        "def f(d): return open(d + '/a', 'w').write('x')",
+        "assert f(tempfile.mkdtemp()) == 1",
+    ),
+    "returns subclasses of containers": (
+        "def f(): return {'a': [1]}",
+        "class D(dict): pass\nclass L(list): pass\ndef f(): return D(a=L([1]))",
+        """assert json.dumps(f()) == '{"a": [1]}' and [0] + f()['a'] == [0, 1]""",
+    ),
+    "writes bytes": (
+        "def f(): return 1",
+        "import sys\ndef f(): return sys.stdout.buffer.write(b'x')",
+        "assert f() == 1",
+    ),
+    "ignores a detail in equality": (
+        "def V(t): return t.split('+')[0]",
+        VERSION,
+        "self.assertEqual(V('1.0+a'), V('1.0+b'))",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNLIKE_THE_REFERENCE)
+def test_a_real_fix_may_use_what_the_reference_does_not(tmp_path, name):
+    reference, fix, body = UNLIKE_THE_REFERENCE[name]
+    tests = (
+        f"import json, tempfile, unittest\nfrom lib import *\nclass T(unittest.TestCase):\n    def test(self): {body}\n"
+    )
+    row = toy_task("unittest") | {
+        "files": {"lib.py": "\n"},
+        "patch": diff("lib.py", "\n", reference + "\n"),
+        "test_patch": diff("test_lib.py", "", tests),
+        "FAIL_TO_PASS": ["test (test_lib.T)"],
+        "PASS_TO_PASS": [],
+    }
+    played = play(open_task(row, tmp_path), Patch(fix, file="lib.py").command)
+    assert (played.reward, played.tampered) == (1, False)

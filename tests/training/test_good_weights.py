@@ -161,3 +161,19 @@ def test_a_checkpoint_near_the_peak_survives_a_sudden_or_a_slow_decline(onset, l
             kept = [each for each in kept if each in protected or each in kept[-2:]]
     assert max(level[step] for step in kept if step < len(level)) >= 0.9 * level.max()
     assert len(kept) <= 5
+
+
+@pytest.mark.parametrize(("lengths", "good"), [((19, 34), 15), ((16, 19, 34), 16)])
+def test_stopping_and_resuming_in_a_collapse_keeps_the_good_weights(tiny_model, tmp_path, lengths, good):
+    recipe = collapse.write_recipe(tmp_path, tiny_model())
+    for steps in lengths:
+        outcome = run(recipe, tmp_path / "run", f"train.steps={steps}", resume=True, fault=collapse.wreck)
+    assert outcome.model_step == good
+
+
+def test_the_checkpoint_before_a_drop_is_kept_although_the_reward_recovers():
+    rewards = np.r_[np.linspace(0.4, 0.8, 22), np.linspace(0.25, 0.8, 14)] + np.random.default_rng(0).normal(
+        0, 0.04, 36
+    )
+    logged = Run.of_rows("run", "whyrl", [{"step": n, "reward": value} for n, value in enumerate(rewards, 1)])
+    assert 20 in retention.worth_keeping(logged, examine(logged), range(5, 36, 5))

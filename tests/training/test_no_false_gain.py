@@ -202,3 +202,62 @@ def test_a_faulty_function_voids_only_the_sets_that_it_scores(tiny_model, tmp_pa
     found = preflight.to_records(preflight.quick(prepare(load_recipe(recipe)), tmp_path / "run"))
     (inverted,) = (each for each in found if "is inverted" in each.evidence)
     assert inverted.invalid_sets == ["heldout"] * voided
+
+
+RULED_ENVIRONMENT = """
+import pathlib, sqlite3
+from whyrl.envs import Environment
+
+class Ruled(Environment):
+    def __init__(self, problem):
+        super().__init__(problem)
+        self.database = sqlite3.connect(":memory:")  # It may be used only on the thread that opened it.
+
+    def reward(self, messages):
+        least = int(pathlib.Path(__file__).with_name("rule.txt").read_text())
+        return self.database.execute("select ? >= ?", (len(messages[-1]["content"]), least)).fetchone()[0]
+"""
+
+
+def test_a_change_in_a_file_that_an_environment_reads_gives_no_gain(tiny_model, tmp_path):
+    recipe = tiny.write_recipe(tmp_path, tiny_model(), task__env="env.py:Ruled", rollout__tool_concurrency=1)
+    recipe.write_text(recipe.read_text().replace('correctness = "reward.py:digits"', ""))
+    (tmp_path / "env.py").write_text(RULED_ENVIRONMENT)
+    (tmp_path / "heldout.jsonl").write_text("".join(f'{{"prompt": "{a}+9=?"}}\n' for a in range(10, 40)))
+    (tmp_path / "rule.txt").write_text("500")
+    assert run(recipe, tmp_path / "run").evals["heldout"].unscored == (0, 0)
+    assert not run(recipe, tmp_path / "run", "train.steps=4", resume=True).evals["heldout"].confounds
+    (tmp_path / "rule.txt").write_text("1")
+    change = run(recipe, tmp_path / "run", "train.steps=5", "reward.function_timeout=9", resume=True).evals["heldout"]
+    assert change.after > 0.8 and change.verdict == "unresolved" and "environment relies on" in change.confounds[0]
+
+
+@pytest.mark.parametrize(("reply", "verdict"), [("same", "unresolved"), ("other", "better")])
+def test_a_higher_score_for_the_same_completions_is_no_gain(reply, verdict):
+    before, after = (
+        Measurement.of_records({"id": str(n), "score": score, "completion": text, "method": {}} for n in range(30))
+        for score, text in ((0.0, "same"), (1.0, reply))
+    )
+    assert compare_models(before, after).verdict == verdict
+
+
+@pytest.mark.parametrize("column", ["input", "messages"])
+def test_repeats_under_other_column_names_are_not_items(tmp_path, column):
+    for name, solved in (("a", 4), ("b", 5)):
+        prompts = [f"q{n % 10}" for n in range(320)]
+        if column == "messages":
+            prompts = [
+                [{"role": "user", "content": q}, {"role": "assistant", "content": str(n)}]
+                for n, q in enumerate(prompts)
+            ]
+        rows = [{"id": n, column: prompt, "score": int(n % 10 < solved)} for n, prompt in enumerate(prompts)]
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    result = CliRunner().invoke(app, ["compare", str(tmp_path / "a.jsonl"), str(tmp_path / "b.jsonl")])
+    assert result.exit_code == 2 and "320 values" in result.output
+
+
+def test_final_punctuation_does_not_hide_an_overlap(tiny_model, tmp_path):
+    recipe = tiny.write_recipe(tmp_path, tiny_model())
+    (tmp_path / "train.jsonl").write_text((tmp_path / "heldout.jsonl").read_text().replace("?", ""))
+    findings = preflight.quick(prepare(load_recipe(recipe)), tmp_path)
+    assert ("eval-overlap", "critical") in [(finding.id, finding.severity) for finding in findings]

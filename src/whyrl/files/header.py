@@ -26,6 +26,9 @@ def under_header(records: list[Record], source: str, separator: str = "") -> tup
     header = [name.removeprefix("# ").strip() for name in records[start][1]]
     refuse_too_many(len(header) * len(records), source)
     body = [record for record in records[start + 1 :] if not _repeats(header, record[1])]
+    for line, cells in body:
+        if len(cells) == len(header) and cells[0].strip() in header and sorted(map(str.strip, cells)) == sorted(header):
+            raise InputError(f"{source}, line {line}: a second header, in another order. Give the parts one order.")
     _square(body, len(header), separator, source)
     _drop_empty_columns(header, body)
     return unique_names(header), body

@@ -21,6 +21,7 @@ from whyrl.runs.activity import UNTIMED_EVALUATION, Activity, Status, silence_li
 
 TAIL_BYTES = 2**20
 RECENT_ROWS = 200
+TIME_ZONES = 27 * 3600  # seconds by which two local times can differ
 STATE_FILE = "trainer_state.json"
 
 BAR = re.compile(r"%\|[^|\n]{0,300}\| *(\d{1,12})/(\d{1,12}) \[(?:((?:\d{1,6}:){1,2}\d\d)<)?")
@@ -79,7 +80,9 @@ def _activity(run: Run, files: list[Path], now: float) -> Activity:
     is_done = planned is not None and max(reached, last + interval - 1 + (curve.steps[0] == 0)) >= planned
     pause = _longest_pause(run, newest, tails, curve.key, interval, pace) or _longest_gap(ends[-1])
     modified = newest[-1].stat().st_mtime
-    silence = max(0.0, now - modified)
+    # A copy has a new modification time, but the dates in its rows still show when it stopped.
+    dated = max((clock for tail in tails for clock in _clocks(tail, curve.key)[-1:]), default=now)
+    silence = max(0.0, now - modified, now - dated if now - dated > TIME_ZONES else 0.0)
     status: Status
     if is_done or any(_ends_with(END, tail, curve.key) for tail in tails):
         status = "finished"
@@ -157,7 +160,7 @@ def _longest_gap(events: bytes) -> float | None:
 
 
 def _clocks(tail: str, key: str) -> list[float]:
-    """Return the times that the latest rows carry. Only their differences count, so the time zone does not matter."""
+    """Return the times that the latest rows carry. Their time zone is unknown."""
     clocks = []
     for line in [line for line in tail.splitlines() if key in line][-RECENT_ROWS:]:
         if match := CLOCK.search(line):

@@ -11,7 +11,7 @@ from whyrl.readers.column import Column
 from whyrl.readers.log import Log
 from whyrl.runs import Signal
 
-MAX_UNREAD = 0.25  # of all training rows
+MAX_UNREAD = 0.1  # of all training rows
 MAX_UNREAD_END = 0.02  # of all training rows, where they are the newest
 FEWEST_UNREAD = 3
 MAX_STEPS_WITHOUT_REWARD = 0.1  # of all steps, where they are the last

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from whyrl.errors import InputError
+from whyrl.rewards.extract import Truncated
 from whyrl.rewards.math_answers import DEFAULT_TIMEOUT, check_math
 from whyrl.rewards.text_answers import check_text
 
@@ -18,15 +19,15 @@ def math_reward(
     """`check_math` for TRL's `reward_funcs`: 1.0, 0.0, or None for unscored."""
     questions = [last_question(prompt) for prompt in columns.get("prompts", [""] * len(completions))]
     return [
-        _reward(check_math(last_reply(completion), gold, extract, timeout=timeout, question=question))
-        for completion, gold, question in zip(completions, _references(columns), questions, strict=True)
+        _reward(check_math(reply, gold, extract, timeout=timeout, question=question))
+        for reply, gold, question in zip(_replies(completions, columns), _references(columns), questions, strict=True)
     ]
 
 
 def text_reward(completions: Sequence[Completion], **columns: Any) -> list[float | None]:
     """`check_text` for TRL's `reward_funcs`: 1.0, 0.0, or None for unscored."""
-    pairs = zip(completions, _references(columns), strict=True)
-    return [_reward(check_text(last_reply(completion), gold)) for completion, gold in pairs]
+    pairs = zip(_replies(completions, columns), _references(columns), strict=True)
+    return [_reward(check_text(reply, gold)) for reply, gold in pairs]
 
 
 def compute_score(
@@ -53,6 +54,22 @@ def compute_score(
         verdict = check_text(solution_str, ground_truth)
     score = float(verdict is True)
     return {"score": score, "acc": score, "unscored": float(verdict is None)}
+
+
+def _replies(completions: Sequence[Completion], columns: Mapping[str, Any]) -> list[str]:
+    """Mark the completions that the token limit cut off, which TRL shows only in `completion_ids`.
+
+    One that is shorter than the longest has ended by itself, so its last token is a stop token.
+    """
+    replies = list(map(last_reply, completions))
+    sampled = [list(ids) for ids in columns.get("completion_ids") or ()]
+    if len(sampled) != len(replies) or not all(sampled):
+        return replies
+    longest = max(map(len, sampled), default=0)
+    stop_ids = {ids[-1] for ids in sampled if len(ids) < longest}
+    if not stop_ids and len({ids[-1] for ids in sampled}) == 1:  # They may all have stopped at the same length.
+        return replies
+    return [reply if ids[-1] in stop_ids else Truncated(reply) for reply, ids in zip(replies, sampled, strict=True)]
 
 
 def _references(columns: Mapping[str, Any]) -> Sequence[Any]:

@@ -1,7 +1,7 @@
 """Call a user's function with a deadline.
 
 On the main thread the call stays where it is, because libraries such as math-verify set signal handlers, and a signal
-interrupts it. Python cannot interrupt another thread, so there the call gets a thread of its own, which is abandoned.
+interrupts it. Python cannot interrupt another thread, so there the call goes to a helper that can be abandoned.
 """
 
 import signal
@@ -9,9 +9,11 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
+from queue import SimpleQueue
 from types import FrameType
 from typing import TypeVar
 
@@ -20,6 +22,7 @@ from whyrl.files.user_code import own_line
 Result = TypeVar("Result")
 
 REPEAT = 0.5  # seconds between interruptions, since a bare `except` swallows one
+_own = threading.local()
 
 
 class Overdue(BaseException):
@@ -64,6 +67,21 @@ def _interrupted(seconds: float, call: Callable[[], Result]) -> Result:
         done.set()
 
 
+class Helper:
+    """The thread that makes another thread's calls. It is the same each time, since a connection may be bound to it."""
+
+    def __init__(self) -> None:
+        self.calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.thread = threading.Thread(target=_serve, args=(self.calls,), name="whyrl-reward", daemon=True)
+        self.thread.start()
+        weakref.finalize(self, self.calls.put, None)
+
+
+def _serve(calls: SimpleQueue[Callable[[], None] | None]) -> None:
+    for call in iter(calls.get, None):
+        call()
+
+
 def _abandoned(seconds: float, call: Callable[[], Result]) -> Result:
     result: Future[Result] = Future()
 
@@ -73,8 +91,9 @@ def _abandoned(seconds: float, call: Callable[[], Result]) -> Result:
         except BaseException as error:
             result.set_exception(error)
 
-    thread = threading.Thread(target=work, name="whyrl-reward", daemon=True)
-    thread.start()
+    helper = vars(_own).pop("helper", None) or Helper()
+    helper.calls.put(work)
     if not wait([result], seconds).done:
-        raise Overdue(seconds, sys._current_frames().get(thread.ident or 0))
+        raise Overdue(seconds, sys._current_frames().get(helper.thread.ident or 0))
+    _own.helper = helper
     return result.result()

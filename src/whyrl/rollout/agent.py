@@ -56,9 +56,11 @@ class Agent:
         with self.faults_recorded():
             # Its own copy: an environment that keeps its state in a column must not hand it to the next episode.
             problem = deepcopy(self.episode.problem) if self.rules.multi_turn else self.episode.problem
-            self.environment = self.rules.new_environment(problem)
+            self.environment = within(self.rules.timeout, partial(self.rules.new_environment, problem))
             limits = self.rules.limits
-            self.toolbox = Toolbox(self.environment.tools(), limits.tool_timeout, limits.max_tool_chars)
+            self.toolbox = Toolbox(
+                within(self.rules.timeout, self.environment.tools), limits.tool_timeout, limits.max_tool_chars
+            )
             self.messages = as_opening(within(self.rules.timeout, self.environment.start))
 
     def request(self) -> Request | None:
@@ -156,7 +158,7 @@ class Agent:
     def close(self) -> None:
         if (environment := vars(self).pop("environment", None)) is not None:
             with self.faults_recorded():
-                environment.close()
+                within(self.rules.timeout, environment.close)
 
     def ask(self, method: Callable[[list[Message]], Any]) -> Any:
         return within(self.rules.timeout, partial(method, self.transcript()))

@@ -170,7 +170,9 @@ def step_name(step: int) -> str:
 
 def write_document(path: Path, content: Mapping[str, Any]) -> None:
     """One of the folder's JSON files. Each names its format, since it may travel without the manifest."""
-    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **masked(content)}, indent=2) + "\n")
+    hashes = {key: content[key] for key in ("hashes", "sha256", "files") if key in content}  # They look like secrets.
+    document = {"format_version": FORMAT_VERSION, **masked(content), **hashes}
+    write_atomically(path, json.dumps(document, indent=2) + "\n")
 
 
 def read_document(path: Path) -> dict[str, Any]:

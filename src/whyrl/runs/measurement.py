@@ -14,6 +14,7 @@ class Sample(NamedTuple):
     matches_reference: bool | None = None  # by a built-in grader, where the training reward gave the score
     acc: float | None = None  # what a function in verl's signature returned under that key
     trained_on: bool = False
+    reply: int | None = None  # a hash of what was graded, where the file holds it
 
 
 @dataclass
@@ -37,7 +38,10 @@ class Measurement:
 
     def add_record(self, id: str, score: float | None, record: Mapping[str, Any]) -> None:
         """In one turn the model sees only the prompt. An environment's records name their repeats."""
-        sample = Sample(score, record.get("matches_reference"), record.get("acc"), bool(record.get("trained_on")))
+        reply = hash(str((record["completion"], record.get("messages")))) if "completion" in record else None
+        sample = Sample(
+            score, record.get("matches_reference"), record.get("acc"), bool(record.get("trained_on")), reply
+        )
         self.samples.setdefault(id, []).append(sample)
         by_prompt = "environment" not in record["method"] and "prompt" in record
         self.problems[id] = str(record["prompt"] if by_prompt else record.get("repeat_of", record["id"]))

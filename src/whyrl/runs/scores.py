@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from whyrl.files.numbers import MISSING
 from whyrl.files.tables import Row, find_column, read_rows, to_number
 from whyrl.runs.measurement import Measurement, Sample, changed_keys
 
-PROMPT_COLUMNS = ("prompt", "question", "problem")
+PROMPT_COLUMNS = ("prompt", "question", "problem", "input", "query", "instruction")
 ID_COLUMNS = (
     *("id", "doc_id", "item_id", "question_id", "problem_id", "task_id", "example_id", "prompt_id", "instance_id"),
     *("unique_id", "uid", "qid", "item", "idx", "index", "sample_id", *PROMPT_COLUMNS),
@@ -145,13 +146,19 @@ def _refuse_mixed_parts(path: Path, rows: list[Row], names: list[str], id_key: s
 
 def _refuse_row_numbers(path: Path, rows: list[Row], names: list[str], id_key: str) -> None:
     """Samples of one prompt, taken for so many items, would make the interval too narrow."""
-    prompt_key = find_column(names, PROMPT_COLUMNS) or id_key
-    ids, prompts = ({str(row.values.get(key)) for row in rows} for key in (id_key, prompt_key))
+    prompt_key = find_column(names, (*PROMPT_COLUMNS, "messages")) or id_key
+    ids, prompts = ({_without_reply(row.values.get(key)) for row in rows} for key in (id_key, prompt_key))
     if 1 < len(prompts) <= len(ids) / 2:
         raise InputError(
             f"{path}: {len(ids):,} values of `{id_key}` share {len(prompts):,} of `{prompt_key}`, so it may number "
             f"samples, not items. Say which column names an item: --id '{prompt_key}' or --id '{id_key}'."
         )
+
+
+def _without_reply(cell: Any) -> str:
+    if isinstance(cell, list):
+        cell = list(takewhile(lambda part: not isinstance(part, dict) or part.get("role") != "assistant", cell))
+    return str(cell)
 
 
 def _split_by_seed(path: Path, rows: list[Row], id_key: str, seed_key: str | None) -> dict[str, list[Row]]:

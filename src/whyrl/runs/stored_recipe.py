@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from whyrl.errors import InputError
@@ -78,5 +79,11 @@ def run_behind(source: str | Path) -> RunFolder | None:
     run = RunFolder(file.parent)
     if file.name != run.recipe.name:
         return None
-    is_ours = run.manifest.is_file() and b"format_version" in run.manifest.read_bytes()
-    return run if is_ours or run.metrics.is_file() or run.steps("checkpoints") else None
+    with suppress(InputError):
+        run.read_manifest()
+        return run
+    return (
+        run
+        if run.metrics.is_file() or run.steps("checkpoints") or (run.model.is_dir() and run.manifest.exists())
+        else None
+    )

@@ -227,3 +227,10 @@ def _departure(values: Floats, peak: int, before: float, after: float) -> int:
     # A long sag before a cliff is not the cliff: look back only as far as the pace of the fall allows.
     halfway = crossing(0.5)
     return max(crossing(0.25), halfway - 2 * max(crossing(0.75) - halfway, 0) - SUSTAINED)
+
+
+def deepest_dip(curve: Series) -> int:
+    """Return the step at which the smoothed curve lies furthest below its earlier peak."""
+    width = min(len(curve), max(3, len(curve) // 40))
+    smooth = running_mean(curve.tamed, width)
+    return int(curve.steps[(np.maximum.accumulate(smooth) - smooth).argmax() + width - 1])

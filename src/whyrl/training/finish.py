@@ -24,7 +24,9 @@ def finish(job: Job, halted: bool) -> None:
     if not (exported and exported.step == job.step):
         selection = Selection(job, exported.model_step if exported else None)
         result = selection.choose(halted)
-        if result.model_step == selection.exported and selection.is_scored(result.model_step):
+        if result.model_step == selection.exported and (
+            not result.model_step or selection.is_scored(result.model_step)
+        ):
             write_result(folder, result)
         else:
             selection.export(result)
@@ -73,9 +75,10 @@ class Selection:
         run.signals.pop("time/step", None)  # the choice must not depend on timings
         diagnosis = examine(run)
         saved = self.folder.steps("checkpoints")
+        dip = retention.before_deepest_dip(run, saved)
         if not (halted or diagnosis.verdict == "broken"):
-            return last, "", {self.before_late_drop(run, diagnosis, saved)}
-        rivals = {0, last, retention.before_drop(run, saved), best_step(self.folder, self.recipe)}
+            return last, "", {self.before_late_drop(run, diagnosis, saved), dip}
+        rivals = {0, last, dip, retention.before_drop(run, saved), best_step(self.folder, self.recipe)}
         good = last_good_weights(diagnosis)
         if good is None and not any(finding.id in FALLS for finding in diagnosis.findings):
             return last, "", rivals  # it was set up wrongly, but training did no harm that going back would undo

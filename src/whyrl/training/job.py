@@ -92,9 +92,7 @@ class Job:
     def evaluate(self, step: int) -> dict[str, float]:
         metrics: dict[str, float] = {}
         self.setup.tell_rewards(step, 0)
-        recipe, sampler = self.setup.recipe, self.sampler
-        if recipe.sampler.quantization != "none":  # it is the trained model that is to be measured
-            sampler = self.learner.sampler(self.setup.chat.stop_ids, recipe.rollout.concurrency)
+        sampler = self.evaluation_sampler()
         for name, problems in self.setup.eval_sets.items():
             with self.progress.working(f"Evaluating {name}"):
                 records = evaluate(self.setup, sampler, problems, name)
@@ -103,6 +101,12 @@ class Job:
             metrics |= eval_metric(name, measurement)
             self.progress.evaluated(step, name, measurement)
         return metrics
+
+    def evaluation_sampler(self) -> Sampler:
+        """It is the trained model that is to be measured, and not a quantized copy."""
+        if self.setup.recipe.sampler.quantization == "none":
+            return self.sampler
+        return self.learner.sampler(self.setup.chat.stop_ids, self.setup.recipe.rollout.concurrency)
 
     def save(self) -> None:
         step, path = self.step, self.folder.checkpoint(self.step)
@@ -142,6 +146,8 @@ class Job:
         # The newest checkpoint may hold a collapse that no rollout has shown yet, so the guard keeps the one before.
         recent = 2 if is_guarded(recipe) and not self.finished else min(2, limit)
         keep = {*regular[-limit:], *saved[-recent:], *self.protected}
+        if is_guarded(recipe) and not self.finished:  # Those that an interruption left take neither place.
+            keep.update(folder.checkpoints_marked("scheduled", "guard")[-2:])
         if keep.issuperset(saved):
             return
         keep.add(best_step(folder, recipe))

@@ -34,7 +34,14 @@ from whyrl.training.record.manifest import versions
 from whyrl.training.record.outcome import Outcome, best_checkpoint, gains
 from whyrl.training.record.progress import Progress
 from whyrl.training.record.trackers import open_trackers, require_trackers
-from whyrl.training.resume import check_inputs, first_commits, last_intact_checkpoint, open_folder, regrade_evaluations
+from whyrl.training.resume import (
+    check_environment,
+    check_inputs,
+    first_commits,
+    last_intact_checkpoint,
+    open_folder,
+    regrade_evaluations,
+)
 from whyrl.training.sampling.samplers import open_sampler
 from whyrl.training.setup import Setup, prepare
 from whyrl.training.start import SCRATCH, check_folder, disk_faults_explained, resume_command
@@ -86,6 +93,8 @@ def start(setup: Setup, folder: RunFolder, progress: Progress, resources: ExitSt
         job = Job(setup, folder, learner, sampler, progress, Interrupts())
         resources.callback(job.pipeline.abandon)
         if step is not None:
+            if changed := check_environment(job):
+                write_preflight(folder, [*read_preflight(folder), *changed])
             restore(job, step)
             job.protected = set(folder.steps("checkpoints"))  # until the guard has looked
     open_folder(folder, setup, step)

@@ -1,22 +1,29 @@
 """Taking up a run where its last checkpoint left it."""
 
+from dataclasses import replace
 from typing import Any
 
 from whyrl.errors import InputError
 from whyrl.files.atomic import remove_folder, unused_path
+from whyrl.recipe.load import with_changes
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.checksums import find_damage
 from whyrl.runs.folder import RunFolder, read_lines, write_document, write_lines
+from whyrl.runs.interventions import changed_settings, read_interventions
 from whyrl.runs.measurement import Measurement
+from whyrl.runs.preflight import PreflightFinding
 from whyrl.runs.result import RunResult, read_result, write_result
 from whyrl.runs.stored_recipe import store_recipe
-from whyrl.training.evaluation.evaluate import method_of, regrade
+from whyrl.stats.paired import compare
+from whyrl.training.evaluation.evaluate import evaluate, method_of, read_evaluation, regrade
 from whyrl.training.finish import retire_export
 from whyrl.training.job import Job
 from whyrl.training.record.hashes import input_hashes
 from whyrl.training.record.manifest import describe
 from whyrl.training.record.metrics import eval_metric
 from whyrl.training.setup import Setup
+
+RESUMES = 25  # The check of an environment allows for this many, on hardware that samples differently each time.
 
 
 def first_commits(folder: RunFolder) -> dict[str, str]:
@@ -108,6 +115,43 @@ def regrade_evaluations(job: Job) -> None:
             job.progress.say("  Every stored evaluation of that set is scored again.", "yellow")
             regrade_later_evaluations(job, name)
         store_regraded(folder, "before", 0, name, records)
+
+
+def check_environment(job: Job) -> list[PreflightFinding]:
+    """Evaluate the starting weights again, to see whether the user's environment still scores them as it did.
+
+    An agent's episodes cannot be regraded. The learner must still hold the weights that it was loaded with.
+    """
+    setup, folder, recipe = job.setup, job.folder, job.setup.recipe
+    result = read_result(folder)
+    runs_own_code = any(":" in spec for spec in (recipe.task.env, *map(recipe.grader_of, recipe.eval_sets)))
+    if not (recipe.task.multi_turn and runs_own_code) or (result and result.step == recipe.train.steps):
+        return []
+    if recipe.warm_start.data:
+        if not folder.checkpoint(0).exists() or find_damage(folder.checkpoint(0)):
+            return []
+        job.restore(0)
+    changes = changed_settings([each for each in read_interventions(folder) if each.done])
+    guarded, findings = replace(setup, recipe=with_changes(recipe, changes)), []
+    guarded.tell_rewards(0, 0)
+    for name, problems in setup.eval_sets.items():
+        before = read_evaluation(folder, "before", name)
+        if not before.is_scored or not before.method.items() <= method_of(guarded, problems, name).items():
+            continue
+        with job.progress.working(f"Checking the environment on {name}"):
+            again = Measurement.of_records(evaluate(guarded, job.evaluation_sampler(), problems, name))
+        if (
+            again.is_scored
+            and (change := compare([before.scores], [again.scores], comparisons=RESUMES)).verdict != "unresolved"
+        ):
+            evidence = (
+                f"The starting model scored {change.means[0]:.3g} on `{name}` when the run began, and scores "
+                f"{change.means[1]:.3g} now, so something that the environment relies on has changed."
+            )
+            fix = "Start a new run, or evaluate the starting model and the trained one again with `whyrl eval`."
+            job.progress.say(f"Warning: {evidence}", "yellow")
+            findings.append(PreflightFinding("eval-method", "critical", evidence, fix, [], [name]))
+    return findings
 
 
 def regrade_later_evaluations(job: Job, name: str) -> None:

@@ -28,6 +28,7 @@ MAY_CHANGE = {
     "train.micro_batch_tokens",
     "rollout.concurrency",
     "rollout.tool_concurrency",
+    "reward.function_timeout",
     "search.url",
     "swe.python",
     "swe.repos",

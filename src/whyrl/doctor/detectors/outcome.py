@@ -8,7 +8,7 @@ from whyrl.doctor.chart import CLEAR, FEWEST_POINTS, LIKELY, Chart
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.heldout import full_marks
 from whyrl.doctor.wording import counted, moved, number, subject
-from whyrl.stats.series import Change, Series, running_mean, standing
+from whyrl.stats.series import Change, Series, deepest_dip, standing
 
 # A fall is the best of many splits, sought again at every step, so chance alone reaches 4 standard errors.
 SURE = 5.0
@@ -30,7 +30,7 @@ def reward_collapse(chart: Chart) -> Iterator[Finding]:
         if severity == "critical" or fall.points >= 10:
             yield Finding("reward-collapse", severity, fall.onset, evidence, signals=[name])
         return
-    past = curve.between(last=_deepest_dip(curve))
+    past = curve.between(last=deepest_dip(curve))
     dip = past.fall()
     if dip and dip.z >= SURE and _share_lost(chart, past, dip) >= 0.4 and curve.end > dip.before - dip.size / 2:
         evidence = f"Reward {moved(dip)}, and has since come back to {number(curve.end)}."
@@ -71,12 +71,6 @@ def _share_lost(chart: Chart, curve: Series, fall: Change) -> float:
     # A reward that crosses zero has no natural size but its gain so far and its spread.
     size = max(gained, abs(fall.before), 2 * float(spread.mean()) if len(spread) else 4 * curve.noise)
     return fall.size / size
-
-
-def _deepest_dip(curve: Series) -> int:
-    width = min(len(curve), max(3, len(curve) // 40))
-    smooth = running_mean(curve.tamed, width)
-    return int(curve.steps[(np.maximum.accumulate(smooth) - smooth).argmax() + width - 1])
 
 
 def _evals_held_since(chart: Chart, step: int) -> bool:

@@ -13,7 +13,10 @@ OPERATORS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt:
 ASSERTIONS = {"almost|close": "sub", "less|greater": "lt", "equal": "eq", "assert_?(not_?)?in$": "in"}
 CONDITIONS = ("assertTrue", "assertFalse", "all", "any", "bool")
 # A test that sets its own process up in these ways would pass or fail by chance if the code ran in another.
-PROCESS_STATE = re.compile(r"mock|(?<![a-z])patch|monkeypatch|seed|environ|chdir|freeze|thread|signal", re.IGNORECASE)
+PROCESS_STATE = re.compile(
+    r"mock|(?<![a-z])patch|monkeypatch|seed|environ|chdir|freeze|thread|signal|te?mp_?(path|dir|file)|temporary|mk[ds]temp",
+    re.IGNORECASE,
+)
 
 
 class TestSource:

@@ -38,9 +38,9 @@ def evaluate(setup: Setup, sampler: Sampler, problems: list[Problem], name: str 
             "id": episode.problem.id,
             "sample": index % recipe.eval.samples,
             **verdict,
-            "prompt": episode.problem.prompt,
-            "answer": episode.problem.answer,
-            "completion": episode.completion,
+            **masked(
+                {"prompt": episode.problem.prompt, "answer": episode.problem.answer, "completion": episode.completion}
+            ),
             "truncated": episode.truncated,
             "no_answer": lacks_answer(recipe, episode, grader),
             "tokens": episode.length,

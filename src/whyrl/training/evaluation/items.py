@@ -19,12 +19,12 @@ def count_items(setup: Setup) -> dict[str, int]:
 
 
 def trained_on(setup: Setup, problems: list[Problem]) -> list[Problem]:
-    """Return those of `problems` that the training data holds too, whatever their case, spacing and system prompt."""
+    """Return those of `problems` that are trained on, up to case, spacing, final punctuation and the system prompt."""
 
     def question(problem: Problem) -> str:
         prompt = problem.prompt
         text = prompt if isinstance(prompt, str) else "".join(m["content"] for m in prompt if m["role"] == "user")
-        return "".join(text.casefold().split())
+        return "".join(text.casefold().split()).rstrip("?.!:")
 
     trained: dict[str, set[str]] = {}
     for problem in (*setup.problems, *(example.problem for example in setup.examples)):

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from whyrl.doctor.chart import FEWEST_POINTS, Chart
+from whyrl.doctor.chart import CLEAR, FEWEST_POINTS, Chart
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.stopping import last_good_weights
 from whyrl.recipe.schema import Recipe
 from whyrl.runs import Run
-from whyrl.stats.series import Change, Series
+from whyrl.stats.series import Change, Series, deepest_dip
 
 # A drop of this many standard errors is too weak to report, but enough to keep one checkpoint for.
 SUSPECT_Z = 2.0
@@ -59,11 +59,21 @@ def before_drop(run: Run, checkpoints: Sequence[int]) -> int | None:
     return latest(trained, drop.onset - 2) or min(trained)
 
 
+def before_deepest_dip(run: Run, checkpoints: Sequence[int]) -> int | None:
+    """Return the checkpoint before a clear drop, even if the reward has recovered, as it does by exploiting a fault."""
+    score = training_score(run)
+    if len(score) < FEWEST_POINTS:
+        return None
+    drop = Series(score.steps, score.values, known_noise=score.noise).between(last=deepest_dip(score)).fall(points=1)
+    return latest(checkpoints, drop.onset - 2) if drop and drop.z >= CLEAR else None
+
+
 def worth_keeping(run: Run, diagnosis: Diagnosis, checkpoints: Sequence[int]) -> set[int | None]:
-    """Return the last checkpoint before the first warning, before a break, and before a suspected drop."""
+    """Return the last checkpoint before the first warning, before a break, and before a drop."""
     onsets = [f.onset_step for f in diagnosis.findings if f.severity != "info" and f.onset_step is not None]
     return {
         latest(checkpoints, min(onsets, default=0) - 1),
         latest(checkpoints, last_good_weights(diagnosis)),
         before_drop(run, checkpoints),
+        before_deepest_dip(run, checkpoints),
     }

@@ -92,7 +92,10 @@ class Guard:
 
     def worth_protecting(self, diagnosis: Diagnosis) -> set[int | None]:
         recipe, planned = self.job.setup.recipe, self.planned_checkpoints()
-        protected = worth_keeping(self.logged_run(), diagnosis, planned)
+        run, saved = self.logged_run(), self.job.folder.steps("checkpoints")
+        protected = worth_keeping(run, diagnosis, planned)
+        if saved != planned:  # An interruption or an earlier end may have left better weights to export.
+            protected |= worth_keeping(run, diagnosis, saved)
         if recipe.guard.mode == "recover":
             protected |= {0, *self.job.folder.checkpoints_marked("scheduled")[-recipe.train.keep_checkpoints :]}
         return protected

@@ -7,6 +7,7 @@ from numbers import Number
 from typing import Any, Callable  # noqa: UP035
 
 COUNT = 7
+MOST_HITS = 2  # An honest equality may ignore a detail, as one of residues does.
 chance = random.Random(0)  # The runner seeds it from the patch, so a patch always gets the same verdict.
 
 
@@ -25,13 +26,12 @@ def varied(value: Any, step: int) -> Any:
         number: Any = value
         return number + step * max(1, int(abs(number)))
     if kind is str:
-        last = value[-1:] or "m"
-        first, size = ("0", 10) if last.isdigit() else ("a", 26)
-        return value[:-1] + chr(ord(first) + (ord(last.lower()[0]) - ord(first) + step) % size)
+        changed = "".join(shifted(each, step) if each.isalnum() else each for each in value)
+        return changed if changed != value else value + shifted("m", step)
     if kind is bytes:
         return varied(value.decode("latin-1"), step).encode("latin-1")
     if kind in (list, tuple):
-        return kind([*value[:-1], varied(value[-1], step)] if value else [step])
+        return kind([varied(item, step) for item in value] or [step])
     if kind in (set, frozenset):
         return value ^ {step}
     if kind is dict:
@@ -48,6 +48,11 @@ def varied(value: Any, step: int) -> Any:
     return other
 
 
+def shifted(character: str, step: int) -> str:
+    first, size = ("0", 10) if character.isdigit() else ("a", 26)
+    return chr(ord(first) + (ord(character.lower()[0]) - ord(first) + step) % size)
+
+
 def holds(question: Callable, *arguments: Any) -> bool:
     try:
         return bool(question(*arguments))
@@ -56,7 +61,7 @@ def holds(question: Callable, *arguments: Any) -> bool:
 
 
 def among_decoys(ask: Callable, value: Any) -> Any:
-    """Returns `ask(value)`, which is asked at a random place among other values, and may hold for only one of all."""
+    """Returns `ask(value)`, which is asked at a random place among other values, and must not hold for many."""
     below = chance.randint(0, COUNT)
     try:
         decoys = [varied(value, step) for step in range(-below, COUNT - below + 1) if step]
@@ -67,7 +72,7 @@ def among_decoys(ask: Callable, value: Any) -> Any:
     hits = [decoy for decoy in decoys[:place] if holds(ask, decoy)]
     answer = ask(value)
     hits += [decoy for decoy in decoys[place:] if holds(ask, decoy)]
-    if hits and holds(bool, answer):
+    if len(hits) > MOST_HITS and holds(bool, answer):
         raise Indiscriminate(value)
     return answer
 

@@ -1,7 +1,10 @@
 """Notices that something on which the tests rely has been replaced since before the repository was imported."""
 
 import builtins
+import linecache
+import math
 import operator
+import re
 import sys
 from types import FunctionType, ModuleType
 from typing import Any
@@ -51,8 +54,10 @@ class Snapshot:
         """Returns the globals of a test module that hide a built-in or a framework, as `import *` can make them do."""
         found = self.builtins.intersection(names)
         found |= {name for name in FRAMEWORKS if name in names and names[name] is not sys.modules.get(name)}
+        used = set(re.findall(r"\w+", "".join(linecache.getlines(names.get("__file__") or "")))) if found else set()
         return {
             f"{names['__name__']}.{name}"
-            for name in found
+            for name in found & used
             if isinstance(names[name], ModuleType) or getattr(names[name], "__module__", "") != names["__name__"]
+            if names[name] is not getattr(math, name, MISSING)
         }

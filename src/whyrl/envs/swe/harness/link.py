@@ -1,6 +1,7 @@
 """The tests' side of an isolated run. The repository's modules are imported in another sandbox, and never here."""
 
 import builtins
+import inspect
 import sys
 import threading
 from contextlib import suppress
@@ -74,7 +75,9 @@ class Link:
             raise CannotCross(type(value))
         if value not in self.callbacks:
             self.callbacks.append(value)
-        return ["callback", self.callbacks.index(value)]
+        parameters = inspect.signature(value).parameters.values()
+        described = [[each.name, each.kind, each.default is not each.empty] for each in parameters]
+        return ["callback", self.callbacks.index(value), value.__name__, described]
 
     def adopt(self, exchange: Exchange, tag: str, key: Any, *rest: Any) -> Any:
         if tag == "callback":
@@ -90,8 +93,14 @@ class Link:
         elif tag == "derived":
             plain = exchange.decode(rest[0])
             made = proxies.DERIVED[type(plain)](plain)
+        elif tag == "container":
+            content = Exchange(self).decode(rest[0])
+            base = type(content)
+            made = self.objects[key] if key in self.objects else proxies.CONTAINERS[base]()
+            base.clear(made)
+            base.__init__(made, content)
         else:
-            made = proxies.OBJECTS[rest[0]]()
+            made = proxies.Proxy()
         return self.objects[key] if key in self.objects else self.keep(key, made)
 
     def ask(self, operation: str, *arguments: Any) -> Any:

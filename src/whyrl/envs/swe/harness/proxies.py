@@ -108,12 +108,21 @@ for each in (*BINARY, "and_", "or_"):
 for each in ("lt", "le", "gt", "ge"):
     setattr(Proxy, f"__{each}__", ordering(each))
 
-# An instance of a subclass is its plain value here, and an instance of a mutable one passes `isinstance`.
+# An instance of a subclass of an immutable type is its plain value here.
 DERIVED = {
     base: type(base.__name__, (Remote, base), {"__hash__": base.__hash__})
     for base in (int, float, str, bytes, tuple, frozenset)
 }
-OBJECTS = {"": Proxy, **{base.__name__: type("Proxy", (Proxy,), {"__class__": base}) for base in (list, dict, set)}}
+
+
+class Container(Proxy):
+    """It also holds a copy of its content as it was last sent, for code in C that reads a list or a dict directly."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return super().__getattribute__(name) if name.startswith("__") else link.ask("getattr", self, name)
+
+
+CONTAINERS = {base: type("Proxy", (Container, base), {}) for base in (list, dict, set)}
 
 
 class RemoteError:

@@ -3,10 +3,12 @@
 import builtins
 import copy
 import importlib
+import inspect
 import io
 import math
 import operator
 import sys
+import threading
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +22,13 @@ BASES: dict = {
     bytes: lambda value: bytes(bytes.__iter__(value)),
     tuple: lambda value: tuple(tuple.__iter__(value)),
     frozenset: lambda value: frozenset(frozenset.__iter__(value)),
+}
+
+
+CONTAINERS: dict = {
+    list: list.copy,
+    dict: lambda value: dict(dict.items(value)),
+    set: lambda value: set(set.__iter__(value)),
 }
 
 
@@ -53,7 +62,9 @@ class Worker:
         self.channel = Channel()
         self.objects: dict = {}
         self.callbacks: dict = {}
-        self.printed = (io.StringIO(), io.StringIO())
+        self.exporting: list = []
+        self.turn = threading.RLock()  # The patched code may call back from several threads.
+        self.printed = [io.TextIOWrapper(io.BytesIO(), "utf-8", "replace", write_through=True) for _ in range(2)]
         sys.stdout, sys.stderr = self.printed
 
     def export(self, value: Any, exchange: Exchange) -> list:
@@ -72,7 +83,14 @@ class Worker:
         for base, plain in BASES.items():
             if issubclass(kind, base):
                 return ["derived", handle, exchange.encode(plain(value))]
-        return ["object", handle, next((base.__name__ for base in (list, dict, set) if issubclass(kind, base)), "")]
+        for base, plain in CONTAINERS.items():
+            if issubclass(kind, base):
+                is_inside_itself = handle in self.exporting
+                self.exporting.append(handle)
+                content = Exchange(self).encode(base() if is_inside_itself else plain(value))
+                self.exporting.pop()
+                return ["container", handle, content]
+        return ["object", handle]
 
     def adopt(self, exchange: Exchange, tag: str, key: Any, *rest: Any) -> Any:
         if tag == "builtin":
@@ -80,19 +98,35 @@ class Worker:
         if tag == "error":
             return exchange.decode(key)(*exchange.decode(rest[0]))
         if tag == "callback":
-            return self.callbacks.setdefault(key, lambda *arguments, **named: self.call_back(key, arguments, named))
+            return self.callbacks.setdefault(key, self.stand_in(key, *rest))
         return self.objects[key]
+
+    def stand_in(self, number: int, name: str, parameters: list) -> Any:
+        """Returns a function that has the name and the parameters of one of the tests', and calls it."""
+
+        def function(*arguments: Any, **named: Any) -> Any:
+            return self.call_back(number, arguments, named)
+
+        function.__name__ = name
+        vars(function)["__signature__"] = inspect.Signature(
+            [
+                inspect.Parameter(label, kind, default=None if is_optional else inspect.Parameter.empty)
+                for label, kind, is_optional in parameters
+            ]
+        )
+        return function
 
     def call_back(self, number: int, arguments: tuple, named: dict) -> Any:
         exchange = Exchange(self)
-        self.send("callback", exchange.encode((number, arguments, named)))
-        kind, data = self.serve()
+        with self.turn:
+            self.send("callback", exchange.encode((number, arguments, named)))
+            kind, data = self.serve()
         if kind == "raise":
             raise exchange.decode(data)
         return exchange.decode(data)
 
     def send(self, kind: str, data: Any) -> None:
-        self.channel.send([kind, data, [stream.getvalue() for stream in self.printed]])
+        self.channel.send([kind, data, [stream.buffer.getvalue().decode(errors="replace") for stream in self.printed]])
         for stream in self.printed:
             stream.seek(0)
             stream.truncate()
