@@ -23,9 +23,9 @@ def named(completion: str) -> list[str]:
 
 
 def reward(completions: list[str], category: list[str], **kwargs: object) -> list[float]:
-    """Give 1 for the right department alone, 0.5 for it among other words, and 0 for a wrong one or for several."""
+    """Give 1 for the right department alone. Rewarding any mention of it would teach the model to copy the message."""
     return [
-        0.0 if set(named(completion)) != {department(intent)} else 1.0 if len(completion.split()) == 1 else 0.5
+        float(completion.strip(" \n.\"'*").lower() == department(intent))
         for completion, intent in zip(completions, category, strict=True)
     ]
 

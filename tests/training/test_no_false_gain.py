@@ -253,7 +253,7 @@ def test_repeats_under_other_column_names_are_not_items(tmp_path, column):
         rows = [{"id": n, column: prompt, "score": int(n % 10 < solved)} for n, prompt in enumerate(prompts)]
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     result = CliRunner().invoke(app, ["compare", str(tmp_path / "a.jsonl"), str(tmp_path / "b.jsonl")])
-    assert result.exit_code == 2 and "320 values" in result.output
+    assert isinstance(result.exception, whyrl.InputError) and "320 values" in str(result.exception)
 
 
 def test_final_punctuation_does_not_hide_an_overlap(tiny_model, tmp_path):

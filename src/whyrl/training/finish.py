@@ -66,6 +66,10 @@ class Selection:
                 chosen = max(better, key=lambda step: (better[step], step))
                 reason = f"{reason} Step {chosen} scores better on {target} than step {proposed}.".strip()
                 return RunResult(last, chosen, reason if chosen != last else "", len(scores))
+            # A finished model does not give way to an earlier step that is no better beyond noise.
+            kept = self.exported
+            if kept and kept > proposed and (change := gains.get(kept)) and change.verdict != "worse":
+                return RunResult(last, kept, f"{reason} The model of step {kept} is kept.".strip(), len(scores))
         return RunResult(last, proposed, reason if proposed != last else "")
 
     def propose(self, halted: bool) -> tuple[int, str, set[int | None]]:
