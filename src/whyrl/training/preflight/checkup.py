@@ -250,7 +250,7 @@ def try_seams(
     if not unsound:  # the rest compare log-probs
         if setup.problems:
             yield "sync", list(seams.sync(learner, sampler, setup.chat.prompt_ids(episodes[0].problem.prompt)))
-        yield "checkpoint", list(seams.reload(setup, learner, max(episodes[:8], key=lambda e: e.length), scratch))
+        yield "checkpoint", list(seams.reload(setup, learner, episodes, scratch))
 
 
 def write_teachable(path: Path, recipe: Recipe, instructive: list[Problem]) -> int:

@@ -28,6 +28,7 @@ from whyrl.training.setup import Setup
 EXAMPLES = 64
 FORWARD_EPISODES = 8
 MISMATCH = 0.1  # nats a token; bf16 rounding alone gives about 0.01
+MAX_NUDGES = 8
 NUDGE = 0.1  # of a matrix's standard deviation: far above rounding, and the model still works
 
 
@@ -124,12 +125,16 @@ def sync(learner: Learner, sampler: Sampler, prompt: list[int]) -> Iterator[Find
         yield found("stale-weights", "critical", evidence)
 
 
-def reload(setup: Setup, learner: Learner, episode: Episode, scratch: Path | None) -> Iterator[Finding]:
+def reload(setup: Setup, learner: Learner, episodes: list[Episode], scratch: Path | None) -> Iterator[Finding]:
     """A checkpoint holds what was learnt, and not the model that it began as. This spoils the learner."""
-    batch = as_batch(setup, [episode])
-    old = all_logprobs(batch, learner.policy)
-    learner.together(nudge)
-    new = all_logprobs(batch, learner.policy)
+    batch = as_batch(setup, spread(episodes, FORWARD_EPISODES))
+    old = new = all_logprobs(batch, learner.policy)
+    # A merged adapter rounds differently in bf16, so the change has to be well above rounding to be told from it.
+    for _ in range(MAX_NUDGES):
+        learner.together(nudge)
+        new = all_logprobs(batch, learner.policy)
+        if distance(new, old) > 3 * MISMATCH:
+            break
     try:
         with tempfile.TemporaryDirectory(prefix=".whyrl-check-", dir=scratch) as folder:
             save_learner(learner, Path(folder), setup.chat.stop_ids)
