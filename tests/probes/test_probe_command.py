@@ -177,7 +177,7 @@ def test_it_replaces_its_own_page_and_nobody_elses(tiny_model, tmp_path):
     for _ in range(2):
         call(tiny_model(), tiny_model(), "--parts", "weights")
     (tmp_path / "probe.html").write_text("mine")
-    with pytest.raises(InputError, match="not a probe's page"):
+    with pytest.raises(InputError, match="not a page of `whyrl probe`"):
         call(tiny_model(), tiny_model())
     with pytest.raises(InputError, match="BASE TRAINED"):
         call(tiny_model())

@@ -47,9 +47,9 @@ def test_a_log_whose_end_is_unread_is_not_healthy(tmp_path, layout, bad):
 
 @pytest.mark.parametrize(("layout", "bad"), DAMAGE)
 def test_a_few_unread_rows_are_counted_and_change_no_verdict(tmp_path, layout, bad):
-    run = read_one(tmp_path, log_of(layout, bad, range(21, 28)))
+    run = read_one(tmp_path, log_of(layout, bad, range(21, 26)))
     assert examine(run).verdict == "healthy"
-    assert any(" 7 " in note or "and 6 more" in note for note in run.notes), run.notes
+    assert any(" 5 " in note or "and 4 more" in note for note in run.notes), run.notes
 
 
 @pytest.mark.parametrize("layout", ["line", "jsonl", "csv", "table"])

@@ -14,7 +14,7 @@ NUMBER = r"[-+]?(?:(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,3})?|[
 WRAPPER = r"(?:(?:np\.\w{1,10}|tensor|array)\(\[?)?"
 # The value must be followed by something, or the line may have been cut in the middle of it.
 DICT_ITEM = re.compile(rf"""['"]([^'"]{{1,200}}+)['"]: ?{WRAPPER}['"]?({NUMBER}|\d{{1,12}}/\d{{1,12}})['"]?[,}})\]]""")
-DICT_WRITTEN = re.compile(r"""['"]([^'"]{1,200}+)['"]: ?['"]([-+]?\d[\d.,’_/ ]{0,30}[kKM%]?)['"]""")
+DICT_WRITTEN = re.compile(r"""['"]([^'"]{1,200}+)['"]: ?['"]([-+]?\d(?:[\d.,’_/ ]|'(?=\d)){0,30}[kKM%]?)['"]""")
 DICT_TEXT = re.compile(r"""['"](type|phase|split|mode|event)['"]: ?['"](\w{1,40})['"]""")
 VERL_ROW = re.compile(r"step:(?<![\w/]step:)(\d{1,12}) - ")
 VERL_WRAPPER = re.compile(r"np\.\w{1,10}\(|tensor\(")
