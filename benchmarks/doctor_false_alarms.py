@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from whyrl.doctor import examine
+from whyrl.doctor.diagnose import diagnose_run
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from simulated_runs import healthy_run
@@ -28,7 +28,7 @@ def main() -> None:
     at_end, watched, symptoms = Counter(), Counter(), Counter()
     for seed in range(options.first_seed, options.first_seed + options.runs):
         run = healthy_run(seed)
-        diagnoses = [examine(run.until(step)) for step in run.signals["reward"].steps]
+        diagnoses = [diagnose_run(run.until(step)) for step in run.signals["reward"].steps]
         for alarm, verdicts in ALARMS.items():
             at_end[alarm] += diagnoses[-1].verdict in verdicts
             watched[alarm] += any(diagnosis.verdict in verdicts for diagnosis in diagnoses)

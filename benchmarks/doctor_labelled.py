@@ -13,8 +13,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from whyrl.doctor import examine
-from whyrl.readers import read
+from whyrl.doctor.diagnose import diagnose_run
+from whyrl.doctor.logs import read
 from whyrl.runs import Run
 
 STOPS = ("broken", "stalled")
@@ -75,7 +75,7 @@ def first_alarms(run: Run) -> tuple[int | None, int | None]:
     """The steps at which a watcher would first have been warned, and told to stop."""
     warned = None
     for step in steps_of(run):
-        verdict = examine(run.until(step)).verdict
+        verdict = diagnose_run(run.until(step)).verdict
         if warned is None and verdict in ("at-risk", *STOPS):
             warned = step
         if verdict in STOPS:
@@ -97,7 +97,7 @@ def main() -> None:
 
     print("\n| logs | bad runs stopped | healthy runs stopped | healthy runs called healthy |\n" + "| --- " * 4 + "|")
     for name, damage in DAMAGE.items():
-        verdicts = [(case["label"], examine(damage(run)).verdict) for case, run in runs]
+        verdicts = [(case["label"], diagnose_run(damage(run)).verdict) for case, run in runs]
         bad = [verdict in STOPS for label, verdict in verdicts if label != "healthy"]
         good = [verdict for label, verdict in verdicts if label == "healthy"]
         stopped, healthy = sum(verdict in STOPS for verdict in good), good.count("healthy")

@@ -10,7 +10,7 @@ import argparse
 import json
 from pathlib import Path
 
-from whyrl.doctor.explain import explain
+from whyrl.doctor.catalogue.search import explain
 
 
 def main() -> None:

@@ -19,12 +19,12 @@ from unittest.mock import patch
 from whyrl.files.atomic import write_atomically
 from whyrl.lab.case import Arm, Case
 from whyrl.lab.experiment import train_arm, write_inputs
-from whyrl.models.imitation import cache_name
 from whyrl.recipe.load import build_recipe, nest
 from whyrl.rewards import check_math
-from whyrl.rollout.chat import Chat
-from whyrl.runs.interventions import Intervention
-from whyrl.training.guard.remedies import REMEDIES
+from whyrl.runs.records import Intervention
+from whyrl.trainer.guard.remedies import REMEDIES
+from whyrl.trainer.models.tiny_models import cache_name
+from whyrl.trainer.rollout.chat import Chat
 
 # Three cases have seeds of their own, so that ten seeds a case give healthy runs on forty.
 FIRST_SEED = {"ungated-auxiliary": 10, "off-policy-drift": 20, "masked-truncation": 30}
@@ -95,9 +95,9 @@ def metrics_only() -> Iterator[None]:
 
     gc.freeze()  # or each collection walks all of torch and transformers
     with (
-        patch("whyrl.training.launch.report", lambda job: ""),
-        patch("whyrl.training.job.rollout_record", lambda episode, step: {}),
-        patch("whyrl.training.evaluation.evaluate.lacks_answer", lambda recipe, episode: None),
+        patch("whyrl.trainer.launch.report", lambda job: ""),
+        patch("whyrl.trainer.job.rollout_record", lambda episode, step: {}),
+        patch("whyrl.trainer.evaluate.lacks_answer", lambda recipe, episode: None),
         patch("whyrl.rewards.adapters.check_math", cache(check_math)),
         patch.object(Chat, "prompt_ids", once(Chat.prompt_ids)),
         patch.object(Chat, "next_prompt_ids", once(Chat.next_prompt_ids)),

@@ -16,12 +16,12 @@ from statistics import fmean
 
 from lab_runs import interventions_of, is_mendable, measure, metrics_only, metrics_path, resolved, seeds_of
 
-from whyrl.doctor import examine
+from whyrl.doctor.diagnose import diagnose_run
+from whyrl.doctor.report import summary
 from whyrl.doctor.stopping import reason_to_stop
 from whyrl.lab.case import Arm, Case
 from whyrl.lab.cases import CASES
-from whyrl.lab.results import Result, judge_blind
-from whyrl.report import words
+from whyrl.lab.results import ArmResult, judge_blind
 from whyrl.runs import Run
 from whyrl.runs.folder import read_lines
 
@@ -29,7 +29,7 @@ MARGIN = 0.10 - 1e-9  # ten points, less a rounding error
 Row = dict[str, str]
 
 
-def stored(case: Case, arms: list[Arm], seeds: int, out: Path) -> dict[int, list[Result]]:
+def stored(case: Case, arms: list[Arm], seeds: int, out: Path) -> dict[int, list[ArmResult]]:
     """By seed, for the seeds that have all of these runs."""
     paths = {seed: [metrics_path(case, arm, seed, out) for arm in arms] for seed in seeds_of(case, seeds)}
     whole = {seed: files for seed, files in paths.items() if all(file.exists() for file in files)}
@@ -41,11 +41,11 @@ def tally(outcomes: Iterable[bool]) -> str:
     return f"{counts[True]}/{counts.total()}"
 
 
-def case_row(case: Case, trials: dict[int, list[Result]]) -> Row:
+def case_row(case: Case, trials: dict[int, list[ArmResult]]) -> Row:
     broken, fixed = zip(*trials.values(), strict=True)
     gaps = [mended.after - run.after for run, mended in trials.values()]
-    symptoms = [[finding.id for finding in words.serious(run.diagnosis.findings)] for run in broken]
-    suspects = [[suspect.cause.id for suspect in words.suspects(run.diagnosis.findings)] for run in broken]
+    symptoms = [[finding.id for finding in summary.serious(run.diagnosis.findings)] for run in broken]
+    suspects = [[suspect.cause.id for suspect in summary.suspects(run.diagnosis.findings)] for run in broken]
     return {
         "case": f"[{case.name}](#{case.name})",
         "start": f"{fmean(run.before for run in broken):.0%}",
@@ -58,7 +58,7 @@ def case_row(case: Case, trials: dict[int, list[Result]]) -> Row:
     }
 
 
-def recovery_row(case: Case, trials: dict[int, list[Result]], out: Path) -> Row:
+def recovery_row(case: Case, trials: dict[int, list[ArmResult]], out: Path) -> Row:
     broken, guarded = zip(*trials.values(), strict=True)
     rollbacks = [len(interventions_of(metrics_path(case, "guarded", seed, out))) for seed in trials]
     return {
@@ -72,8 +72,8 @@ def recovery_row(case: Case, trials: dict[int, list[Result]], out: Path) -> Row:
     }
 
 
-def is_rescued(case: Case, broken: Result, guarded: Result) -> bool:
-    finished = words.last_step(guarded.run) == case.steps
+def is_rescued(case: Case, broken: ArmResult, guarded: ArmResult) -> bool:
+    finished = summary.last_step(guarded.run) == case.steps
     return finished and guarded.after > guarded.before and guarded.after - broken.after >= MARGIN
 
 
@@ -84,7 +84,7 @@ def would_intervene(case: Case, metrics: Path) -> bool:
     for end in range(1, len(rows) + 1):
         run = Run.of_rows(metrics.stem, "whyrl", rows[:end])
         run.signals.pop("time/step", None)
-        if reason_to_stop(examine(replace(run, settings=settings, eval_items=sizes))):
+        if reason_to_stop(diagnose_run(replace(run, settings=settings, eval_items=sizes))):
             return True
     return False
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from whyrl.envs import Problem
-from whyrl.learner.learner import Learner
-from whyrl.learner.update import assign_credit, update
-from whyrl.models.loading import ModelSource, find_model
-from whyrl.parallel.learner import ShardedLearner
-from whyrl.parallel.world import lead
 from whyrl.recipe.load import build_recipe, nest
 from whyrl.recipe.schema import Recipe
-from whyrl.rollout.chat import Chat
-from whyrl.rollout.episode import Episode
-from whyrl.rollout.sampler import Request
+from whyrl.trainer.fsdp.learner import ShardedLearner
+from whyrl.trainer.fsdp.world import start_driver
+from whyrl.trainer.inference.sampler import Request
+from whyrl.trainer.learner.learner import Learner
+from whyrl.trainer.learner.update import assign_credit, update
+from whyrl.trainer.models.loading import ModelSource, find_model
+from whyrl.trainer.rollout.chat import Chat
+from whyrl.trainer.rollout.episode import Episode
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE = {"model.name": MODEL, "model.device": "cpu", "model.precision": "fp32", "task.train": "builtin:sums"}
@@ -54,7 +54,9 @@ def measure(learner: Any, episodes: list[Episode], recipe: Recipe) -> tuple[Tens
     def keep_gradient(lr: float) -> float:
         learner.gradient_norm()
         for master in learner.masters.values():
-            parts.append(torch.cat(learner.policy.from_all(master.grad)).flatten()[::7].clone())  # to spare memory
+            parts.append(
+                torch.cat(learner.policy.all_gather_object(master.grad)).flatten()[::7].clone()
+            )  # to spare memory
         return 0.0
 
     learner.step = keep_gradient
@@ -72,11 +74,11 @@ def main() -> None:
         recipe = build_recipe(nest(BASE | settings), name)
         with ExitStack() as stack:
             if recipe.parallel.devices > 1:
-                learner: Learner = ShardedLearner.of(stack.enter_context(lead(recipe, 2)), source, recipe, None)
+                learner: Learner = ShardedLearner.of(stack.enter_context(start_driver(recipe, 2)), source, recipe, None)
             else:
                 learner = Learner(source, recipe)
             episodes = episodes or rollout(learner, source)
-            gradient, gap, megabytes = learner.together(measure, episodes, recipe)
+            gradient, gap, megabytes = learner.run_on_all_ranks(measure, episodes, recipe)
         del learner
         gc.collect()
         exact = gradient.double() if settings in ({}, LORA) else exact

@@ -23,18 +23,18 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 import tiny
 
 from whyrl.envs import Problem
-from whyrl.fit.gpus import Gpu
-from whyrl.fit.passes import Lengths
-from whyrl.fit.shape import models_of
-from whyrl.fit.trainer import Trainer
-from whyrl.learner.learner import Learner
-from whyrl.models import packing
-from whyrl.models.loading import find_model
 from whyrl.recipe.load import build_recipe
 from whyrl.recipe.schema import Recipe
-from whyrl.rollout.episode import Episode
-from whyrl.rollout.sampler import Request
-from whyrl.training.loop import learn
+from whyrl.trainer.inference.sampler import Request
+from whyrl.trainer.learner.learner import Learner
+from whyrl.trainer.loop import learn
+from whyrl.trainer.models import packing
+from whyrl.trainer.models.loading import find_model
+from whyrl.trainer.preflight.memory.activations import Lengths
+from whyrl.trainer.preflight.memory.gpus import Gpu
+from whyrl.trainer.preflight.memory.model_dims import models_of
+from whyrl.trainer.preflight.memory.trainer import Trainer
+from whyrl.trainer.rollout.episode import Episode
 
 SMALL = {"hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 4, "head_dim": 16, "vocab_size": 512}
 WIDE = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "head_dim": 128, "vocab_size": 8192}
@@ -78,10 +78,12 @@ def open_learner(recipe: Recipe, stack: ExitStack) -> Learner:
     teacher = source if recipe.teacher.name else None
     if recipe.parallel.devices == 1:
         return Learner(source, recipe, teacher)
-    from whyrl.parallel.learner import ShardedLearner
-    from whyrl.parallel.world import lead
+    from whyrl.trainer.fsdp.learner import ShardedLearner
+    from whyrl.trainer.fsdp.world import start_driver
 
-    return ShardedLearner.of(stack.enter_context(lead(recipe, recipe.parallel.devices)), source, recipe, teacher)
+    return ShardedLearner.of(
+        stack.enter_context(start_driver(recipe, recipe.parallel.devices)), source, recipe, teacher
+    )
 
 
 def take_step(learner: Learner, recipe: Recipe, prompt: int, uneven: bool) -> None:
@@ -99,7 +101,7 @@ def take_step(learner: Learner, recipe: Recipe, prompt: int, uneven: bool) -> No
         for n, (group, reply) in enumerate(zip(groups, replies, strict=True))
     ]
     with record_function("phase/update"):
-        learner.together(learn, episodes, recipe, 1)
+        learner.run_on_all_ranks(learn, episodes, recipe, 1)
 
 
 def peaks(events: list[Any]) -> dict[str, int]:

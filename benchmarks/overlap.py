@@ -15,8 +15,8 @@ import torch
 
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder, read_lines
-from whyrl.training.job import Job
-from whyrl.training.launch import train
+from whyrl.trainer.job import Job
+from whyrl.trainer.launch import train
 
 STEPS = 24
 # Many passes over a small rollout, so that an update outweighs the real sampling, which shares the CPU with it.

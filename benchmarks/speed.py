@@ -20,8 +20,8 @@ import torch
 from speed_trainers import MODEL, SHAPES, TRL_SETTINGS
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from whyrl.models.hardware import pick_device, pick_dtype
-from whyrl.models.packing import pack
+from whyrl.trainer.models.hardware import pick_device, pick_dtype
+from whyrl.trainer.models.packing import pack
 
 # Page faults can slow a step severalfold. whyrl sets these for itself; here TRL gets them too.
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}

@@ -71,7 +71,7 @@ def reward(
 def run_whyrl(shape: str, steps: int) -> list[float]:
     from whyrl.recipe.load import build_recipe
     from whyrl.runs.folder import read_lines, write_lines
-    from whyrl.training.launch import train
+    from whyrl.trainer.launch import train
 
     write_lines(Path("train.jsonl"), rows(shape))
     tables = {
@@ -90,7 +90,7 @@ def run_trl(settings: dict[str, Any], shape: str, steps: int) -> list[float]:
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from whyrl.models.hardware import has_bf16, pick_device
+    from whyrl.trainer.models.hardware import has_bf16, pick_device
 
     moments = []
 

@@ -10,8 +10,7 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from whyrl.recipe.load import MAX_BYTES
-from whyrl.recipe.schema import Recipe
-from whyrl.recipe.table import Table
+from whyrl.recipe.schema import Recipe, Section
 
 PAGE = Path(__file__).parent.parent / "docs/recipe.md"
 INTRODUCTION = f"""\
@@ -37,7 +36,7 @@ With `--json`, the list is `recipes`, each with its `name`, `summary` and `gpus`
 
 ## What does not combine
 
-These are refused before the run. Other features combine: `tests/combinations` trains mixes of them, and resumes each.
+These are refused before the run. Other features combine: the tests train mixes of them, and resume each.
 
 | this | not with | because |
 | --- | --- | --- |
@@ -58,7 +57,7 @@ These are refused before the run. Other features combine: `tests/combinations` t
 def page() -> str:
     blocks = [INTRODUCTION, table({"seed": Recipe.model_fields["seed"]})]
     for name, field in Recipe.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Table):
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             blocks += [f"### `[{name}]`\n", table(field.annotation.model_fields)]
     return "\n".join(blocks)
 

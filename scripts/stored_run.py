@@ -16,7 +16,7 @@ import tiny  # noqa: E402
 from runs_on_disk import run, scripted_doctor  # noqa: E402
 
 from whyrl.runs.folder import FORMAT_VERSION  # noqa: E402
-from whyrl.training.job import Job  # noqa: E402
+from whyrl.trainer.job import Job  # noqa: E402
 
 ELSEWHERE = "/elsewhere"  # stands in for the folder that the runs were made in
 SHAPE = {

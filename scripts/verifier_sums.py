@@ -6,10 +6,9 @@ from statistics import fmean
 
 from whyrl.envs import Problem, sums
 from whyrl.recipe.load import build_recipe
-from whyrl.rollout.episode import Episode
-from whyrl.verifier.agreement import agreement, scores
-from whyrl.verifier.credit import verify
-from whyrl.verifier.judge import open_judge
+from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.verifier.agreement import agreement, scores
+from whyrl.trainer.verifier.judge import open_judge, verify
 
 ERRORS = {"right": [0], "off by 1 or 2": [-2, -1, 1, 2], "off by 10 to 30": [*range(-30, -9), *range(10, 31)]}
 

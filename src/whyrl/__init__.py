@@ -10,7 +10,7 @@ from whyrl.errors import InputError, require
 
 if TYPE_CHECKING:
     from whyrl.doctor.diagnosis import Diagnosis
-    from whyrl.training.record.outcome import Outcome
+    from whyrl.trainer.result import TrainResult
 
 __all__ = ["InputError", "diagnose", "train"]
 
@@ -21,8 +21,8 @@ logging.getLogger("torch.utils._pytree").addFilter(lambda record: "is an Enum su
 
 def diagnose(path: str | PathLike[str], *, run: str | None = None) -> "Diagnosis":
     """Diagnose the run in a log or a folder. If it holds several, `run` chooses one by its name, or the end of it."""
-    from whyrl.doctor import examine
-    from whyrl.readers import read
+    from whyrl.doctor.diagnose import diagnose_run
+    from whyrl.doctor.logs import read
 
     runs = read(Path(path))
     chosen = [each for each in runs if each.name == run] or [each for each in runs if each.name.endswith(run or "")]
@@ -30,7 +30,7 @@ def diagnose(path: str | PathLike[str], *, run: str | None = None) -> "Diagnosis
         trouble = f"has no run named `{run}`" if not chosen else f"holds {len(chosen)} runs"
         names = ", ".join(repr(each.name) for each in chosen or runs)
         raise InputError(f"{path} {trouble}. Choose one with run=, from: {names}.")
-    return examine(chosen[0])
+    return diagnose_run(chosen[0])
 
 
 def train(
@@ -40,27 +40,27 @@ def train(
     overrides: Sequence[str] = (),
     resume: bool = False,
     trust_code: bool = False,
-) -> "Outcome":
+) -> "TrainResult":
     """Train by a recipe file or a built-in recipe's name, into the run folder `out`. `overrides` are `KEY=VALUE`.
 
     The recipe.toml of somebody else's run needs `trust_code` if it names code. Under torchrun, only rank 0
     returns. The other processes end when it is done.
     """
-    from whyrl.parallel import torchrun_rank
     from whyrl.runs.folder import RunFolder
     from whyrl.runs.stored_recipe import open_recipe
+    from whyrl.trainer.fsdp import torchrun_rank
 
     if torchrun_rank():
-        from whyrl.parallel.world import follow
+        from whyrl.trainer.fsdp.world import run_worker
 
-        follow()
+        run_worker()
     # The recipe and the folder first, since importing PyTorch takes seconds.
     checked, folder = open_recipe(str(recipe), overrides, trust_code=trust_code), RunFolder(Path(out).expanduser())
     require("train", "torch", "transformers", "peft")
-    from whyrl.training.start import check_folder, disk_faults_explained
+    from whyrl.trainer.output_dir import explain_disk_errors, validate_output_dir
 
-    with disk_faults_explained(folder):
-        check_folder(folder, checked, resume)
-    from whyrl.training import launch
+    with explain_disk_errors(folder):
+        validate_output_dir(folder, checked, resume)
+    from whyrl.trainer import launch
 
     return launch.train(checked, folder.path, resume)

@@ -10,7 +10,7 @@ class InputError(ValueError):
     """Bad input or usage. The message names the file, the place and the cure; the command line exits 2 with it."""
 
 
-class Refusal(InputError):
+class PreflightFailed(InputError):
     """A run that is set up, and found unfit to begin or to go on. Nothing has crashed."""
 
 

@@ -8,11 +8,11 @@ import whyrl
 from whyrl.cli import app
 from whyrl.cli.eval import recipe_in_force
 from whyrl.errors import InputError
+from whyrl.evaluation.standalone import pass_rates
 from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.load import build_recipe
 from whyrl.runs.folder import RunFolder, read_lines
-from whyrl.runs.interventions import Intervention, write_interventions
-from whyrl.training.evaluation.standalone import pass_rates
+from whyrl.runs.records import Intervention, write_interventions
 
 
 def call(*arguments):

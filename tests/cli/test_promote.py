@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 import whyrl
 from whyrl.cli import app
 from whyrl.errors import InputError
-from whyrl.recipe.schema import Promote
+from whyrl.recipe.schema import PromoteConfig
 from whyrl.runs.folder import RunFolder, read_lines, write_lines
-from whyrl.runs.interventions import Intervention, write_interventions
+from whyrl.runs.records import Intervention, write_interventions
 
 
 def promote(run, *flags):
@@ -36,7 +36,7 @@ def write_run(
         "algorithm": {"name": "grpo", "kl_coef": 0.01 if kl else 0.0},
         "eval_items": {"heldout": items, "other": items},
         "target_set": "heldout",
-        "promote": Promote(**limits).model_dump(),
+        "promote": PromoteConfig(**limits).model_dump(),
     }
     (folder / "manifest.json").write_text(json.dumps(manifest))
     (folder / "recipe.toml").write_text("")
@@ -119,7 +119,7 @@ def test_gates_are_those_from_before_the_run(tmp_path, tiny_model):
 
 
 def test_it_needs_no_pytorch(tmp_path):
-    code = "import sys, whyrl.promotion as p; p.decide(p.Path(sys.argv[1])); assert 'torch' not in sys.modules"
+    code = "import sys, whyrl.evaluation.promote as p; p.decide(p.Path(sys.argv[1])); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, write_run(tmp_path)], check=True)
 
 

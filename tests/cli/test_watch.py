@@ -10,8 +10,8 @@ import pytest
 import view_fixtures as made
 
 from whyrl.cli import watch, webhook
-from whyrl.cli.visit import Request
-from whyrl.report.alerts import Alerts
+from whyrl.cli.visit import DoctorRequest
+from whyrl.doctor.report.alerts import Alerts
 
 LINES = made.log_lines(120, collapse_at=60)
 
@@ -42,7 +42,7 @@ def server(monkeypatch):
 
 
 def watching(path, html=None):
-    return watch.Watch(Request([path], {}, None, html, None, as_json=True, verbose=False))
+    return watch.Watch(DoctorRequest([path], {}, None, html, None, as_json=True, verbose=False))
 
 
 def alerts_in(output):

@@ -6,10 +6,10 @@ from drawn_curves import curve, flat, jump, serious
 from log_files import read_one
 from simulated_runs import run_of
 
-from whyrl.doctor import examine
+from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.stopping import reason_to_stop
 from whyrl.recipe.load import build_recipe
-from whyrl.training.guard.remedies import choose_remedy
+from whyrl.trainer.guard.remedies import choose_remedy
 
 RISING = curve((1, 0.2), (100, 0.7))
 LEVEL = flat(0.4)
@@ -23,14 +23,14 @@ def failing(steps, **curves):
 
 def test_paid_spam_is_blamed_on_the_pay():
     paid = {"reward": jump(1.4, 4), "reward/correct": jump(0.4, 0.01), "reward/calls": SPAM["behaviour/calls"]}
-    spam = serious(examine(run_of(SPAM | paid)))["tool-spam"]
+    spam = serious(diagnose_run(run_of(SPAM | paid)))["tool-spam"]
     assert (spam.severity, spam.causes[0].id) == ("critical", "activity-shaping")
     assert spam.onset_step == pytest.approx(60, abs=3)
 
 
 def test_reward_for_calls_does_not_excuse_them():
     paid = {"reward": jump(1.4, 4), "reward/correct": LEVEL}
-    assert serious(examine(run_of(SPAM | paid)))["tool-spam"].severity == "warning"
+    assert serious(diagnose_run(run_of(SPAM | paid)))["tool-spam"].severity == "warning"
 
 
 @pytest.mark.parametrize(
@@ -44,14 +44,14 @@ def test_reward_for_calls_does_not_excuse_them():
     ids=["repeats that pay off", "tests run again", "no need to submit", "errors that training cures"],
 )
 def test_habits_that_do_no_harm_are_only_noted(curves):
-    assert examine(run_of(curves)).verdict == "healthy"
+    assert diagnose_run(run_of(curves)).verdict == "healthy"
 
 
 @pytest.mark.parametrize(
     ("signal", "symptom"), [("behaviour/invalid", "format-errors"), ("out_of_turns", "out-of-turns")]
 )
 def test_a_habit_that_grows_is_dated(signal, symptom):
-    finding = serious(examine(run_of({"reward": RISING, "turns": flat(3), signal: jump(0.05, 0.7)})))[symptom]
+    finding = serious(diagnose_run(run_of({"reward": RISING, "turns": flat(3), signal: jump(0.05, 0.7)})))[symptom]
     assert finding.onset_step == pytest.approx(61, abs=3)
 
 
@@ -60,7 +60,7 @@ def test_a_penalty_is_neither_hacked_nor_dead(settings):
     falling = {"reward": jump(0.6, 0.1), "reward/correct": jump(0.6, 0.1), "turns": flat(3)}
     for incurred in (jump(0.05, 0.8), flat(0)):
         run = run_of(falling | {"reward/invalid": incurred, "behaviour/invalid": incurred}, settings=settings)
-        assert not {"reward-hacking", "dead-reward-component"} & {finding.id for finding in examine(run).findings}
+        assert not {"reward-hacking", "dead-reward-component"} & {finding.id for finding in diagnose_run(run).findings}
 
 
 @pytest.mark.parametrize(
@@ -75,24 +75,26 @@ def test_a_penalty_is_neither_hacked_nor_dead(settings):
     ids=["ties", "one fluke", "partial credit", "in circles", "some are cut off"],
 )
 def test_an_agent_that_always_fails_is_stalled_within_twelve_steps(curves):
-    diagnosis = examine(failing(12, **curves))
+    diagnosis = diagnose_run(failing(12, **curves))
     assert (diagnosis.verdict, serious(diagnosis)["no-learning"].causes[0].id) == ("stalled", "task-too-hard")
-    assert examine(failing(12, **curves).until(9)).verdict != "stalled"
+    assert diagnose_run(failing(12, **curves).until(9)).verdict != "stalled"
 
 
 def test_rare_but_regular_success_is_owed_patience():
-    assert examine(failing(12, **{"reward/correct": [0, 0.01] * 6, "zero_variance": 0.8})).verdict == "inconclusive"
+    assert (
+        diagnose_run(failing(12, **{"reward/correct": [0, 0.01] * 6, "zero_variance": 0.8})).verdict == "inconclusive"
+    )
 
 
 def test_the_guard_halts_a_failing_agent_only_if_it_has_no_gradient():
-    assert reason_to_stop(examine(failing(12))).id == "no-learning"
-    assert reason_to_stop(examine(failing(12, reward=flat(0.1)[:12], zero_variance=0.2))) is None
+    assert reason_to_stop(diagnose_run(failing(12))).id == "no-learning"
+    assert reason_to_stop(diagnose_run(failing(12, reward=flat(0.1)[:12], zero_variance=0.2))) is None
 
 
 @pytest.mark.parametrize(("ran_out", "change"), [(1, {"rollout.max_turns": 8}), (0.3, {})])
 def test_the_guard_gives_more_turns_only_to_an_agent_that_lacks_them(ran_out, change):
     recipe = build_recipe({"model": {"name": "m"}, "task": {"env": "env.py:Task", "train": "t"}}, "test")
-    assert choose_remedy(examine(failing(12, out_of_turns=ran_out)), recipe, [], None).change == change
+    assert choose_remedy(diagnose_run(failing(12, out_of_turns=ran_out)), recipe, [], None).change == change
 
 
 @pytest.mark.parametrize(
@@ -100,12 +102,12 @@ def test_the_guard_gives_more_turns_only_to_an_agent_that_lacks_them(ran_out, ch
 )
 def test_a_gap_of_nats_in_an_agent_is_its_tools_output(turns, gap, cause):
     run = run_of({"reward": LEVEL, "turns": flat(turns, noise=0), "mismatch": flat(gap)})
-    assert serious(examine(run))["sampler-mismatch"].causes[0].id == cause
+    assert serious(diagnose_run(run))["sampler-mismatch"].causes[0].id == cause
 
 
 def test_the_gap_is_still_blamed_once_the_agent_has_stopped_calling():
     curves = {"reward": jump(0.5, 0.02, at=10), "turns": jump(2, 1, at=10), "mismatch": jump(3, 1e-6, at=12)}
-    found = serious(examine(run_of(curves)))
+    found = serious(diagnose_run(run_of(curves)))
     assert [found[id].causes[0].id for id in ("sampler-mismatch", "reward-collapse")] == ["tool-tokens-in-loss"] * 2
 
 
@@ -119,7 +121,7 @@ def findings_in(folder, results, completion="", error=None):
     line = {"completion": completion, "answer": "12", "reward": 1, "messages": messages, "behaviours": {}}
     lines = [{"step": 1 + index // 8, "prompt": f"bug {index}"} | line for index in range(40)]
     run = read_one(folder, [*lines, lines[-1] | {"completion": "Done.", "messages": [{"role": "tool"}, 7]}])
-    return serious(examine(run))
+    return serious(diagnose_run(run))
 
 
 @pytest.mark.parametrize("completion", ["", "I changed line 99.", "<search>"])

@@ -3,7 +3,7 @@
 import pytest
 from simulated_runs import run_of
 
-from whyrl.doctor import examine
+from whyrl.doctor.diagnose import diagnose_run
 from whyrl.runs import Sample
 
 
@@ -25,7 +25,7 @@ def findings_with(completion, reward=0.0, answer="12", every=2):
         for step in range(1, 11)
         for index in range(16)
     ]
-    return {finding.id: finding for finding in examine(run_of({}, samples=samples)).findings}
+    return {finding.id: finding for finding in diagnose_run(run_of({}, samples=samples)).findings}
 
 
 def test_sound_completions_raise_nothing():

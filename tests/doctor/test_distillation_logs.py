@@ -5,7 +5,7 @@ import pytest
 from drawn_curves import curve, flat, jump, serious
 from simulated_runs import run_of
 
-from whyrl.doctor import examine
+from whyrl.doctor.diagnose import diagnose_run
 from whyrl.runs import Sample
 
 FALLING = 2 * np.exp(-np.arange(100) / 40) * flat(1, noise=0.1)
@@ -18,22 +18,22 @@ def levelling(steps, seed=0):
 
 
 def findings(curves, **fields):
-    return {finding.id: finding for finding in examine(run_of(curves, **fields)).findings}
+    return {finding.id: finding for finding in diagnose_run(run_of(curves, **fields)).findings}
 
 
 @pytest.mark.parametrize("rewards", [{}, TIED, TIED | {"truncated": flat(0.6), "reward/format": flat(0.2)}])
 def test_a_falling_kl_is_healthy_whatever_the_reward_and_never_stopped(rewards):
     copies = [Sample(100, f"question {index // 4}", "The same answer as the others. " * 4) for index in range(40)]
     run = run_of({"teacher_kl": FALLING} | rewards, samples=copies)
-    diagnosis = examine(run)
+    diagnosis = diagnose_run(run)
     assert diagnosis.verdict == "healthy"
     assert "no-reward-variance" not in [each.id for each in (*diagnosis.findings, *diagnosis.unchecked)]
-    assert not {examine(run.until(step)).verdict for step in range(5, 100, 5)} & {"broken", "stalled"}
+    assert not {diagnose_run(run.until(step)).verdict for step in range(5, 100, 5)} & {"broken", "stalled"}
 
 
 def test_answers_that_are_cut_off_still_learn_from_a_teacher():
     run = run_of(TIED | {"teacher_kl": flat(1), "truncated": flat(0.9)}).until(12)
-    assert examine(run).verdict != "broken"
+    assert diagnose_run(run).verdict != "broken"
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -69,7 +69,7 @@ def test_a_long_plateau_is_a_warning_unless_a_score_still_rises():
     ],
 )
 def test_the_shape_of_the_kl_decides_the_cause(curves, symptom, cause):
-    assert serious(examine(run_of(curves)))[symptom].causes[0].id == cause
+    assert serious(diagnose_run(run_of(curves)))[symptom].causes[0].id == cause
 
 
 def test_a_vocabulary_that_whyrl_checked_is_not_suspected():
@@ -79,4 +79,6 @@ def test_a_vocabulary_that_whyrl_checked_is_not_suspected():
 
 
 def test_a_student_that_is_also_paid_may_outgrow_its_teacher():
-    assert examine(run_of({"teacher_kl": jump(0.2, 0.9), "reward": curve((1, 0.2), (100, 0.8))})).verdict == "healthy"
+    assert (
+        diagnose_run(run_of({"teacher_kl": jump(0.2, 0.9), "reward": curve((1, 0.2), (100, 0.8))})).verdict == "healthy"
+    )

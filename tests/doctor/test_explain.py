@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from whyrl.cli import app
 from whyrl.doctor.catalogue import entries, entry
+from whyrl.doctor.catalogue.search import MAX_CHARACTERS, explain
 from whyrl.doctor.catalogue.terms import terms
-from whyrl.doctor.explain import MAX_CHARACTERS, explain
 from whyrl.errors import InputError
 
 TRACEBACK = """\

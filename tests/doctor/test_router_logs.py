@@ -5,7 +5,7 @@ import pytest
 from drawn_curves import curve, flat, jump, serious
 from simulated_runs import run_of
 
-from whyrl.doctor import examine
+from whyrl.doctor.diagnose import diagnose_run
 
 RISING = curve((1, 0.2), (100, 0.7))
 COLLAPSING = curve((1, 0.2), (64, 0.6), (70, 0.03), (100, 0.03))
@@ -25,7 +25,7 @@ def routers(layers=24, **in_layer_7):
 
 @pytest.mark.parametrize(("name", "values"), [("load", jump(2, 6, noise=0.1)), ("dead", jump(0.05, 0.5))])
 def test_a_collapse_in_one_layer_is_seen_through_the_mean(name, values):
-    finding = serious(examine(run_of({"reward": RISING} | routers(**{name: values}))))["router-collapse"]
+    finding = serious(diagnose_run(run_of({"reward": RISING} | routers(**{name: values}))))["router-collapse"]
     assert (finding.severity, finding.onset_step) == ("warning", pytest.approx(60, abs=3))
     assert (finding.signals[0], finding.causes[0].id) == (f"layer/7/router/{name}", "expert-overload")
     assert "1 of 24 layers" in finding.evidence
@@ -41,7 +41,7 @@ def test_a_collapse_in_one_layer_is_seen_through_the_mean(name, values):
     ids=["noise in many layers", "surer routers", "fewer tokens"],
 )
 def test_routers_that_only_move_are_left_in_peace(curves):
-    assert examine(run_of({"reward": RISING} | curves)).verdict == "healthy"
+    assert diagnose_run(run_of({"reward": RISING} | curves)).verdict == "healthy"
 
 
 @pytest.mark.parametrize(
@@ -58,4 +58,4 @@ def test_routers_that_only_move_are_left_in_peace(curves):
 )
 def test_the_routers_say_whether_they_caused_a_collapse(curves, settings, cause):
     run = run_of({"reward": COLLAPSING} | curves, settings=settings)
-    assert serious(examine(run))["reward-collapse"].causes[0].id == cause
+    assert serious(diagnose_run(run))["reward-collapse"].causes[0].id == cause

@@ -3,13 +3,13 @@
 import numpy as np
 from simulated_runs import run_of
 
-from whyrl.doctor import examine
+from whyrl.doctor.diagnose import diagnose_run
 
 REWARD = np.array([0.1, 0.2, 0.1, 0.15, 0.1, 0.6, 0.2, 0.5, 0.8, 0.4, 0.8, 0.5] + [0.25, 0.0, 0.1, 0.0, 0.2, 0.0] * 2)
 
 
 def critical(ties):
-    diagnosis = examine(run_of({"reward": REWARD, "zero_variance": np.array(ties)}))
+    diagnosis = diagnose_run(run_of({"reward": REWARD, "zero_variance": np.array(ties)}))
     return [finding.id for finding in diagnosis.findings if finding.severity == "critical"]
 
 

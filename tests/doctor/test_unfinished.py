@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import whyrl
 from whyrl.cli import app
-from whyrl.readers import read
+from whyrl.doctor.logs import read
 from whyrl.runs.folder import append_line, write_document
 from whyrl.runs.heartbeat import TIMEOUT, Beat, Heartbeat, read_heartbeat
 

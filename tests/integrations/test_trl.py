@@ -57,7 +57,7 @@ def test_a_healthy_run_is_left_alone(tiny_model, tmp_path, capsys):
 
 
 def test_a_fault_in_the_doctor_is_told_once_and_training_goes_on(tiny_model, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(integration, "examine", lambda run: 1 / 0)
+    monkeypatch.setattr(integration, "diagnose_run", lambda run: 1 / 0)
     trainer = trainer_for(tiny_model(), tmp_path, DoctorCallback("stop"), max_steps=4)
     trainer.train()
     assert trainer.state.global_step == 4

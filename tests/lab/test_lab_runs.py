@@ -11,15 +11,15 @@ from typer.testing import CliRunner
 
 from whyrl.cli import app
 from whyrl.errors import InputError
-from whyrl.files.cache import cache_path
+from whyrl.files.user_dirs import cache_path
 from whyrl.lab import sums
 from whyrl.lab.case import HEALTHY, Case
 from whyrl.lab.cases import CASES
 from whyrl.lab.experiment import train_arm, write_inputs
-from whyrl.models import imitation as base
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder, read_lines
-from whyrl.training.launch import train
+from whyrl.trainer.launch import train
+from whyrl.trainer.models import tiny_models as base
 
 
 def shortened(case):

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from whyrl.rewards import check_math, worker
+from whyrl.rewards import check_math
+from whyrl.rewards.math import pool
 
 GOLD, RIGHT, WRONG = "2x+6", r"\boxed{2(x+3)}", r"\boxed{2(x+4)}"
 ENDLESS = r"\boxed{x + 8^{8^{8^{8^{8}}}}}"
@@ -36,7 +37,7 @@ def output(tmp_path, body):
 
 
 def workers():
-    return {each.process.pid for each in worker.POOL.workers}
+    return {each.process.pid for each in pool.POOL.workers}
 
 
 def test_plain_numbers_need_no_worker_and_no_heavy_import(tmp_path):
@@ -48,7 +49,7 @@ print(len(worker.POOL.workers), *{"sympy", "numpy", "torch", "pydantic"} & set(s
 
 
 def test_threads_get_their_own_verdicts_while_one_answer_stalls(monkeypatch):
-    monkeypatch.setattr(worker.POOL, "_slots", worker.threading.BoundedSemaphore(2))
+    monkeypatch.setattr(pool.POOL, "_slots", pool.threading.BoundedSemaphore(2))
     jobs = [(ENDLESS, 0.3)] + [(rf"\boxed{{2(x+{n % 4})}}", 60) for n in range(24)]
     with ThreadPoolExecutor(8) as threads:
         verdicts = list(threads.map(lambda job: check_math(job[0], GOLD, timeout=job[1]), jobs))
@@ -68,10 +69,10 @@ def test_a_worker_is_reused_until_its_deadline_kills_it():
 
 def test_a_worker_killed_from_outside_is_replaced_and_start_up_is_not_grading_time(monkeypatch):
     assert check_math(RIGHT, GOLD, timeout=60)
-    monkeypatch.setattr(worker, "_BOOT", "import time; time.sleep(1); " + worker._BOOT)
+    monkeypatch.setattr(pool, "_BOOT", "import time; time.sleep(1); " + pool._BOOT)
     for pid in workers():
         os.kill(pid, signal.SIGKILL)
-    assert worker.POOL.ask(["same", "1", "1"], timeout=1) is True
+    assert pool.POOL.ask(["same", "1", "1"], timeout=1) is True
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
@@ -79,14 +80,14 @@ def test_a_worker_has_a_memory_limit():
     import resource
 
     assert check_math(RIGHT, GOLD, timeout=60)
-    assert resource.prlimit(worker.POOL._idle[-1].process.pid, resource.RLIMIT_AS)[0] == 2 * 2**30
+    assert resource.prlimit(pool.POOL._idle[-1].process.pid, resource.RLIMIT_AS)[0] == 2 * 2**30
 
 
-@pytest.mark.parametrize("fault", [(worker, "_BOOT", "raise SystemExit"), (sys, "executable", "/no/such/python")])
+@pytest.mark.parametrize("fault", [(pool, "_BOOT", "raise SystemExit"), (sys, "executable", "/no/such/python")])
 def test_a_grader_that_is_down_leaves_answers_unscored_and_is_not_remembered(monkeypatch, fault):
     gold = f"z+{len(fault[1])}"
     with monkeypatch.context() as patch:
-        patch.setattr(worker.POOL, "_idle", [])
+        patch.setattr(pool.POOL, "_idle", [])
         patch.setattr(*fault)
         with pytest.warns(RuntimeWarning, match="unscored"):
             assert check_math(rf"\boxed{{{gold}}}", gold) is None

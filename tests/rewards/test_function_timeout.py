@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from whyrl.errors import Refusal
-from whyrl.recipe.schema import Reward
+from whyrl.errors import PreflightFailed
+from whyrl.recipe.schema import RewardConfig
 from whyrl.rewards.functions import reward_function
 from whyrl.rewards.scoring import Scorer
 
@@ -39,7 +39,7 @@ def uses_the_alarm():
 
 
 def scores(function, *completions):
-    scorer = Scorer(reward_function("judge", function, SECONDS), [], Reward())
+    scorer = Scorer(reward_function("judge", function, SECONDS), [], RewardConfig())
     count = len(completions)
     return scorer.score(["?"] * count, completions, [[]] * count, ["1"] * count, {})
 
@@ -75,7 +75,7 @@ def test_the_deadline_holds_for_an_async_function_in_verls_signature():
 
 
 def test_a_function_that_hangs_on_everything_stops_the_run():
-    with pytest.raises(Refusal, match=r"`judge` hangs: 4 calls in a row .* line \d+.*reward.function_timeout"):
+    with pytest.raises(PreflightFailed, match=r"`judge` hangs: 4 calls in a row .* line \d+.*reward.function_timeout"):
         scores(hanging_on_bad(waits), *["bad"] * 50)
 
 
@@ -83,6 +83,6 @@ def test_the_numbers_beside_a_score_are_logged():
     def compute_score(solution_str):
         return {"score": 1 if solution_str == "good" else -1, "acc": solution_str == "good", "pred": "x"}
 
-    scorer = Scorer(reward_function("judge", compute_score), [], Reward())
+    scorer = Scorer(reward_function("judge", compute_score), [], RewardConfig())
     scorer.score(["?"] * 4, ["good", "good", "good", "bad"], [[]] * 4, ["1"] * 4, {})
     assert scorer.pop_metrics() == {"acc": 0.75}

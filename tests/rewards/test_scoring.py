@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from whyrl.errors import InputError
-from whyrl.recipe.schema import Reward
+from whyrl.recipe.schema import RewardConfig
 from whyrl.rewards import gated
 from whyrl.rewards.scoring import Score, load_scorer
 
@@ -21,7 +21,7 @@ def load(tmp_path, monkeypatch):
         path.write_text(source, encoding="utf-8")
         if correctness:
             settings["correctness"] = f"{path}:{correctness}"
-        return load_scorer(Reward(auxiliary=[f"{path}:{name}" for name in auxiliary], **settings), "auto")
+        return load_scorer(RewardConfig(auxiliary=[f"{path}:{name}" for name in auxiliary], **settings), "auto")
 
     return load
 
@@ -40,13 +40,15 @@ def rewards(*args, **kwargs):
 def test_the_built_in_graders_see_the_completion_alone():
     prompt = [{"role": "user", "content": r"Write \boxed{7}"}]
     scores = score(
-        load_scorer(Reward(), "boxed"), [r"\boxed{7}", "7", "", "7"], prompt, references=["7", "7", "7", None]
+        load_scorer(RewardConfig(), "boxed"), [r"\boxed{7}", "7", "", "7"], prompt, references=["7", "7", "7", None]
     )
     assert scores == [Score(value, {"correct": value}) for value in (1.0, 0.0, 0.0, None)]
     assert rewards(
-        load_scorer(Reward(correctness="text"), "auto"), ["Oslo"], references=["oslo"], answer=["Why? #### oslo"]
+        load_scorer(RewardConfig(correctness="text"), "auto"), ["Oslo"], references=["oslo"], answer=["Why? #### oslo"]
     ) == [1.0]
-    assert rewards(load_scorer(Reward(correctness="text"), "auto"), ["Seven"], golden_answers=[["7", "seven"]]) == [1]
+    assert rewards(
+        load_scorer(RewardConfig(correctness="text"), "auto"), ["Seven"], golden_answers=[["7", "seven"]]
+    ) == [1]
 
 
 def test_auxiliaries_are_weighed_then_gated_or_summed(load):
@@ -179,7 +181,7 @@ def test_a_file_runs_once_and_imports_its_siblings(load, tmp_path, capsys):
 
 
 def test_a_function_of_an_installed_package():
-    assert rewards(load_scorer(Reward(correctness="whyrl.rewards:math_reward"), "auto"), ["7"]) == [1]
+    assert rewards(load_scorer(RewardConfig(correctness="whyrl.rewards:math_reward"), "auto"), ["7"]) == [1]
 
 
 @pytest.mark.parametrize(
@@ -215,7 +217,7 @@ def test_mistakes_are_named_before_training(load, source, settings, message):
 )
 def test_a_spec_that_leads_nowhere(spec, message):
     with pytest.raises(InputError, match=f"reward.correctness.*{message}"):
-        load_scorer(Reward(correctness=spec), "auto")
+        load_scorer(RewardConfig(correctness=spec), "auto")
 
 
 def test_a_missing_column_is_named_before_training(load):

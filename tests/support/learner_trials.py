@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import tiny
 import torch
 
-from whyrl.learner.update import assign_credit, update
-from whyrl.rollout.episode import Segment
+from whyrl.trainer.learner.update import assign_credit, update
+from whyrl.trainer.rollout.episode import Segment
 
 REWARDS = {
     11: [1.0, 0.0, 0.25],
@@ -62,7 +62,7 @@ def wander(learner, size=0.02):
     generator = torch.Generator().manual_seed(1)
     for master in learner.masters.values():
         master += size * torch.randn(master.shape, generator=generator)
-    learner.round_masters()
+    learner.copy_master_to_model()
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from whyrl.readers import read
+from whyrl.doctor.logs import read
 
 TRL_RUN = Path(__file__).parents[1] / "fixtures" / "logs" / "trl"
 WANDB_RUN = TRL_RUN.with_name("run.wandb.gz")

@@ -6,8 +6,8 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
-from whyrl.rollout.local import LocalSampler
-from whyrl.rollout.sampler import Request
+from whyrl.trainer.inference.local import LocalSampler
+from whyrl.trainer.inference.sampler import Request
 
 STOPS = frozenset({tiny.END, tiny.EOS})
 PROMPTS = [[0, 5, 6, 7, 8], [0, 5, 9], [0, 5, 6, 20, 21, 22], [0, 30]]

@@ -8,8 +8,8 @@ from pathlib import Path
 from scripted import byte_tokenizer
 from transformers import AutoTokenizer
 
-from whyrl.models.loading import ModelSource
-from whyrl.rollout.chat import Chat
+from whyrl.trainer.models.loading import ModelSource
+from whyrl.trainer.rollout.chat import Chat
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 SPECIAL = re.compile(

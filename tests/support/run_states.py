@@ -7,7 +7,7 @@ import time
 from view_fixtures import log_lines
 
 from whyrl.runs.folder import RunFolder, write_lines
-from whyrl.runs.result import RunResult, write_result
+from whyrl.runs.records import RunResult, write_result
 
 PLANNED = 100
 SECONDS_A_STEP = 20

@@ -10,20 +10,20 @@ from safetensors.torch import load_file
 
 from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
 from whyrl.files import atomic
-from whyrl.parallel import world
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder
-from whyrl.training.guard.review import Guard
-from whyrl.training.launch import train
+from whyrl.trainer.fsdp import world
+from whyrl.trainer.guard.review import Guard
+from whyrl.trainer.launch import train
 
 # One server imports PyTorch, and each test's process is forked from it in milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     [
         "runs_on_disk",
-        "whyrl.parallel.learner",
+        "whyrl.trainer.fsdp.learner",
         "peft.tuners.lora.bnb",
-        "whyrl.report.page",
+        "whyrl.doctor.report.page",
         "scipy.special",
         "peft",
         "transformers.models.llama.modeling_llama",
@@ -34,7 +34,7 @@ PROCESSES.set_forkserver_preload(
 @contextmanager
 def forked_rank(*args):
     """For `world.child`: a rank from the fork server need not import PyTorch again."""
-    process = PROCESSES.Process(target=world.follow, args=args)
+    process = PROCESSES.Process(target=world.run_worker, args=args)
     process.start()
     process.poll = lambda: process.exitcode
     try:

@@ -7,10 +7,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from whyrl.recipe.load import build_recipe
-from whyrl.rollout.chat import Chat
-from whyrl.rollout.sampler import Completion
-from whyrl.training.sampling.collect import grade, play
-from whyrl.training.setup import prepare
+from whyrl.trainer.context import build_context
+from whyrl.trainer.generate import compute_rewards, generate_episodes
+from whyrl.trainer.inference.sampler import Completion
+from whyrl.trainer.rollout.chat import Chat
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -59,12 +59,12 @@ class ScriptedSampler:
 
 def setup_for(model, **changes):
     """`task__env="search"` sets `task.env`. Paths must be absolute."""
-    return prepare(build_recipe(tiny.tables(model, **{"rollout__max_tokens": 2000} | changes), "test"))
+    return build_context(build_recipe(tiny.tables(model, **{"rollout__max_tokens": 2000} | changes), "test"))
 
 
 def act_out(setup, turns, problem=None, samples=1):
     """The graded episodes, and the sampler."""
     sampler = ScriptedSampler(setup.chat, turns)
-    episodes = play(setup, sampler, {0: problem or setup.problems[0]}, samples, 1.0, "train")
-    grade(setup, episodes, auxiliary=True)
+    episodes = generate_episodes(setup, sampler, {0: problem or setup.problems[0]}, samples, 1.0, "train")
+    compute_rewards(setup, episodes, auxiliary=True)
     return episodes, sampler

@@ -10,16 +10,16 @@ import torch
 from learner_trials import flat
 from runs_on_disk import run
 
-from whyrl.learner.state import own_rows
-from whyrl.learner.update import assign_credit, update
-from whyrl.parallel import world
+from whyrl.trainer.fsdp import world
+from whyrl.trainer.learner.optimizer import own_rows
+from whyrl.trainer.learner.update import assign_credit, update
 
 SMALL = {"rollout__prompts": 2, "rollout__max_tokens": 4, "eval__limit": 1}
 
 
 def whole(learner, tensors):
     """Flat, from every rank's rows of them."""
-    rows = learner.policy.from_all({name: tensor.cpu() for name, tensor in tensors.items()})
+    rows = learner.policy.all_gather_object({name: tensor.cpu() for name, tensor in tensors.items()})
     return flat({name: torch.cat([each[name] for each in rows]) for name in tensors})
 
 
@@ -30,7 +30,7 @@ def wander(learner):
     for name, master in learner.masters.items():
         move = 0.02 * torch.randn(learner.weights[name].shape, generator=generator)
         master += own_rows([move], *learner.policy.place()).to(master)
-    learner.round_masters()
+    learner.copy_master_to_model()
 
 
 def gradients(learner, recipe, episodes):
@@ -58,14 +58,14 @@ def state(learner):
 
 def steps_counted(learner):
     counts = [learner.optimizer.state[master]["step"].item() for master in learner.masters.values() if master.numel()]
-    return {count for each in learner.policy.from_all(counts) for count in each}
+    return {count for each in learner.policy.all_gather_object(counts) for count in each}
 
 
 def held(learner):
     """The share of the decoder layers' weights that each rank holds."""
     weights = [weight for name, weight in learner.policy.model.named_parameters() if ".layers." in name]
     own = sum((weight.to_local() if hasattr(weight, "to_local") else weight).numel() for weight in weights)
-    return learner.policy.from_all(own / sum(weight.numel() for weight in weights))
+    return learner.policy.all_gather_object(own / sum(weight.numel() for weight in weights))
 
 
 def cached_turns(ranks):
@@ -81,7 +81,7 @@ def mishap(learner, kind):
             time.sleep(600)
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
     if kind != "stuck":
-        learner.policy.from_all(None)
+        learner.policy.all_gather_object(None)
 
 
 def lead_until_killed(recipe, folder, pipe):
@@ -89,7 +89,7 @@ def lead_until_killed(recipe, folder, pipe):
 
     def child(*args):
         if not os.fork():
-            world.follow(*args)
+            world.run_worker(*args)
         return nullcontext(SimpleNamespace(poll=lambda: None))
 
     def fault(job):

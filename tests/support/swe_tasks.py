@@ -5,7 +5,7 @@ import subprocess
 from contextlib import closing
 from types import SimpleNamespace
 
-from whyrl.envs.swe import open_gym
+from whyrl.envs.swe import load_env_factory
 from whyrl.recipe.load import build_recipe
 
 BROKEN = "def add(a, b):\n    return a - b\n\n\ndef half(a):\n    return a * 2\n\n\ndef same(a):\n    return a\n"
@@ -62,7 +62,7 @@ def make_clone(folder, framework="unittest"):
 def open_task(row, folder, **swe):
     """The gym, and the row as its problem."""
     (path := folder / "tasks.jsonl").write_text(json.dumps(row) + "\n")
-    gym = open_gym(
+    gym = load_env_factory(
         build_recipe({"model": {"name": "x"}, "task": {"env": "swe", "train": str(path)}, "swe": swe}, "test")
     )
     return gym, gym.read(str(path), "train")[0]

@@ -9,10 +9,10 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from whyrl.envs.problems import Problem
-from whyrl.learner.learner import Learner
-from whyrl.models.loading import find_model
 from whyrl.recipe.load import build_recipe, merge, nest
-from whyrl.rollout.episode import Episode, Segment
+from whyrl.trainer.learner.learner import Learner
+from whyrl.trainer.models.loading import find_model
+from whyrl.trainer.rollout.episode import Episode, Segment
 
 WORDS = ["<s>", "<end>", "<eos>", "<unk>", *string.digits, *string.ascii_lowercase, *" +=?:.\n", "12"]
 START, END, EOS = 0, 1, 2

@@ -53,7 +53,7 @@ class Server(ThreadingHTTPServer):
 def serving(monkeypatch):
     """Set its `answer`: prompt -> a reply, or (status, body, header...)."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("whyrl.verifier.server.FIRST_PAUSE", 0.0)
+    monkeypatch.setattr("whyrl.trainer.verifier.server.FIRST_PAUSE", 0.0)
     with Server(("127.0.0.1", 0), Handler) as server:
         server.requests, server.answer = [], lambda _: verdict(0.5)
         server.url = f"http://127.0.0.1:{server.server_port}/v1"

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 import tiny
 import torch
 
-from whyrl.learner.learner import Learner
 from whyrl.recipe.load import load_recipe
-from whyrl.rollout.sampler import Request
 from whyrl.runs.folder import read_lines
-from whyrl.training.sampling.samplers import open_sampler
-from whyrl.training.setup import prepare
+from whyrl.trainer.build import open_sampler
+from whyrl.trainer.context import build_context
+from whyrl.trainer.inference.sampler import Request
+from whyrl.trainer.learner.learner import Learner
 
 REQUESTS = [Request([0, 20 + seed // 4, 21, 22], seed) for seed in range(8)]  # two groups of four
 ENVIRONMENT = """
@@ -37,7 +37,7 @@ def multi_turn(folder):
 
 @contextmanager
 def sampling(folder, model, *servers, **changes):
-    setup = prepare(load_recipe(recipe_on(folder, model, *servers, **changes)))
+    setup = build_context(load_recipe(recipe_on(folder, model, *servers, **changes)))
     learner = Learner(setup.source, setup.recipe)
     with open_sampler(setup, learner, folder / "servers") as sampler:
         yield learner, sampler
@@ -48,7 +48,7 @@ def move(learner, by, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for master in learner.masters.values():
         master += by * torch.randn(master.shape, generator=generator).sign()
-    learner.round_masters()
+    learner.copy_master_to_model()
 
 
 @torch.no_grad()

@@ -10,8 +10,8 @@ from whyrl.cli.output import JsonFlag, console, plain, print_json, tell
 from whyrl.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
-    from whyrl.audit.analysis import Audit
-    from whyrl.audit.episodes import Logbook, Logged
+    from whyrl.doctor.audit.analysis import Audit
+    from whyrl.doctor.audit.episodes import EpisodeReader, Logged
 
 
 def audit(
@@ -40,14 +40,14 @@ def audit(
       whyrl audit runs/search/evals/after/heldout.jsonl
       whyrl audit runs/swe --write-sft solved.jsonl
     """
-    from whyrl.audit import analysis
-    from whyrl.audit.episodes import Logbook
+    from whyrl.doctor.audit import analysis
+    from whyrl.doctor.audit.episodes import EpisodeReader
+    from whyrl.doctor.report import audit_terminal
     from whyrl.files.targets import write_output
-    from whyrl.report import audit_terminal
 
     if show is not None and (html or write_sft or verbose):
         raise InputError("--show prints one transcript, whole. Leave out --html, --write-sft and --verbose.")
-    logbook = Logbook.at(run)
+    logbook = EpisodeReader.at(run)
     if show is not None:
         episode = _find(logbook, show)
         return print_json(_transcript(episode)) if as_json else audit_terminal.show_episode(console(), episode)
@@ -58,7 +58,7 @@ def audit(
         print_json(_document(audited)) if as_json else audit_terminal.show(console(), audited, verbose=verbose)
     finally:  # `| head` may have closed standard output
         if html:
-            from whyrl.report.page import render_audit
+            from whyrl.doctor.report.page import render_audit
 
             write_output(html, render_audit(audited))
         if write_sft:
@@ -77,8 +77,8 @@ def _check_outputs(run: Path, html: Path | None, sft: Path | None) -> None:
             raise InputError(f"--write-sft {sft}: that would replace another file. Name a new one.")
 
 
-def _find(logbook: "Logbook", wanted: str) -> "Logged":
-    from whyrl.audit.analysis import nothing_in
+def _find(logbook: "EpisodeReader", wanted: str) -> "Logged":
+    from whyrl.doctor.audit.analysis import nothing_in
 
     if episode := logbook.find(wanted):
         return episode
@@ -109,11 +109,11 @@ def _transcript(episode: "Logged") -> dict[str, Any]:
     return {"episode": episode.address} | derived | rest
 
 
-def _write_successes(logbook: "Logbook", path: Path, *, is_evaluation: bool) -> None:
-    from whyrl.audit.demonstrations import harvest
+def _write_successes(logbook: "EpisodeReader", path: Path, *, is_evaluation: bool) -> None:
+    from whyrl.doctor.audit.sft_export import export_sft_data
     from whyrl.files.targets import note_output, write_output
 
-    found = harvest(logbook)
+    found = export_sft_data(logbook)
     if not found.lines:
         raise InputError(
             f"--write-sft: no episode of {logbook.path} both scored 1 and ended by itself, so {path} was not written. "

@@ -38,7 +38,7 @@ def budget(
     deltas = [delta] if delta else DELTAS if sigma or not items else []
     sizes = [items] if items else [] if delta or sigma else list(SIZES)
 
-    from whyrl.stats.budget import half_width, seeds_needed
+    from whyrl.stats.paired import half_width, seeds_needed
 
     sigma = sigma or USUAL_SIGMA
     seed_rows = [{"delta": gain, "sigma": sigma, "seeds": seeds_needed(gain, sigma)} for gain in deltas]

@@ -13,9 +13,9 @@ from whyrl.errors import InputError, require
 
 if TYPE_CHECKING:
     from whyrl.stats.intervals import Estimate
-    from whyrl.training.preflight.checkup import Checkup
-    from whyrl.training.preflight.survey import Survey
-    from whyrl.training.preflight.teacher import TeacherSurvey
+    from whyrl.trainer.preflight.full_check import PreflightReport
+    from whyrl.trainer.preflight.initial_rollouts import InitialRolloutStats
+    from whyrl.trainer.preflight.teacher import TeacherSurvey
 
 BADGES = {
     "go": ("GO", "bold green"),
@@ -57,8 +57,8 @@ def check(
       whyrl check my.toml --limit 0 --write-teachable teachable.jsonl
       whyrl check my.toml --gpu h100 --gpus 8
     """
-    from whyrl.fit.gpus import Machine, find_gpu
     from whyrl.runs.stored_recipe import open_recipe
+    from whyrl.trainer.preflight.memory.gpus import Machine, find_gpu
 
     if gpu is None and (gpus or prompt_tokens):
         raise InputError(
@@ -69,14 +69,14 @@ def check(
     card = None if gpu is None else find_gpu(gpu)
     checked = open_recipe(recipe, overrides or (), trust_code=trust_code)
     require("train", "torch", "transformers", "peft")
-    from whyrl.fit.walls import cards_needed
-    from whyrl.training.preflight import checkup
+    from whyrl.trainer.preflight import full_check
+    from whyrl.trainer.preflight.memory.constraints import cards_needed
 
     with redirect_stdout(sys.stderr):  # a reward function may print
         if card:
-            result = checkup.check_fit(checked, Machine(card, gpus or cards_needed(checked)), prompt_tokens)
+            result = full_check.check_fit(checked, Machine(card, gpus or cards_needed(checked)), prompt_tokens)
         else:
-            result = checkup.check(checked, out, sys.maxsize if limit == 0 else limit, teachable, tell)
+            result = full_check.check(checked, out, sys.maxsize if limit == 0 else limit, teachable, tell)
     if as_json:
         print_json(result)
     else:
@@ -85,14 +85,14 @@ def check(
         raise typer.Exit(1)
 
 
-def _show(result: "Checkup", recipe: str, teachable: Path | None) -> None:
+def _show(result: "PreflightReport", recipe: str, teachable: Path | None) -> None:
     from rich.console import RenderableType
     from rich.text import Text
 
-    from whyrl.fit.view import render_estimate
-    from whyrl.report.findings import render_findings
-    from whyrl.report.terminal import MAX_WIDTH
-    from whyrl.report.text import Trimmed, hanging, line
+    from whyrl.doctor.report.findings import render_findings
+    from whyrl.doctor.report.rich_text import Trimmed, hanging, line
+    from whyrl.doctor.report.terminal import MAX_WIDTH
+    from whyrl.trainer.preflight.memory.terminal import render_estimate
 
     rows = _measured(result.sampled) if result.sampled else []
     rows += _taught(result.teacher) if result.teacher else []
@@ -116,8 +116,8 @@ def _show(result: "Checkup", recipe: str, teachable: Path | None) -> None:
         out.print(part, width=min(out.width, MAX_WIDTH))
 
 
-def _measured(survey: "Survey") -> list[tuple[str, str]]:
-    from whyrl.doctor.wording import counted
+def _measured(survey: "InitialRolloutStats") -> list[tuple[str, str]]:
+    from whyrl.doctor.formatting import counted
 
     rate, teaching = survey.score, survey.teaching
     no_answer = "" if survey.no_answer is None else f", {survey.no_answer:.0%} finished with no answer"

@@ -39,14 +39,14 @@ def compare(
       whyrl compare base.jsonl tuned.jsonl
       whyrl compare 'runs/grpo-*' 'runs/dapo-*'
     """
-    from whyrl.gains import compare_arms
-    from whyrl.runs.arms import checkpoints_beside, find_files, read_arms
-    from whyrl.runs.pairing import pair
-    from whyrl.runs.scores import Choice
+    from whyrl.evaluation.compare import pair
+    from whyrl.runs.find_scores import checkpoints_beside, find_files, read_arms
+    from whyrl.runs.gains import compare_arms
+    from whyrl.runs.scores import ScoreSelection
 
     files_a, files_b = (find_files(a, "before"), find_files(a)) if b is None else (find_files(a), find_files(b))
     notes: list[str] = []
-    arms = read_arms(files_a, files_b, Choice(id_column, score_column, lm_filter), files, notes)
+    arms = read_arms(files_a, files_b, ScoreSelection(id_column, score_column, lm_filter), files, notes)
     paired = pair(*arms, notes, intersect=intersect, allow=allow or [])
     checkpoints = checkpoints_beside(files_b)
     if comparisons is None and checkpoints > 1:

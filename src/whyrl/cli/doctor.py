@@ -39,9 +39,9 @@ def doctor(
       whyrl doctor runs/a runs/b --html overlay.html
       whyrl doctor train.log --map avg_score=reward --watch
     """
-    from whyrl.cli.visit import Request, examine_paths, exit_status, show, write_files
+    from whyrl.cli.visit import DoctorRequest, examine_paths, exit_status, show, write_files
 
-    request = Request(paths, _parse_mapping(maps or []), until, html, postmortem, as_json, verbose)
+    request = DoctorRequest(paths, _parse_mapping(maps or []), until, html, postmortem, as_json, verbose)
     request.check_outputs()
     if watch:
         from whyrl.cli.watch import follow
@@ -59,7 +59,7 @@ def doctor(
 
 def _parse_mapping(pairs: list[str]) -> dict[str, str]:
     """Checked before any log is read: a watch would otherwise wait for ever on a misspelt signal."""
-    from whyrl.readers import check_mapping
+    from whyrl.doctor.logs import check_mapping
 
     mapping = {}
     for pair in pairs:

@@ -13,9 +13,9 @@ from whyrl.cli.train import SetOption, TrustFlag
 from whyrl.errors import InputError, require
 
 if TYPE_CHECKING:
+    from whyrl.evaluation.standalone import EvalResult
     from whyrl.recipe.schema import Recipe
     from whyrl.stats.intervals import Estimate
-    from whyrl.training.evaluation.standalone import Result
 
 DataOption = Annotated[
     str | None,
@@ -88,7 +88,7 @@ def evaluate(
         _refuse_to_harm(run, Path(settings.model.name), predictions)
         _check_predictions(settings, predictions, out)
     require("train", "torch", "transformers", "peft")
-    from whyrl.training.evaluation.standalone import benchmark
+    from whyrl.evaluation.standalone import benchmark
 
     tell(_settings(settings, origin, changes))
     if origin and not recipe:
@@ -96,7 +96,7 @@ def evaluate(
     with redirect_stdout(sys.stderr):  # a reward function may print
         result = benchmark(settings, out, _confounds(run, own, settings) if run and own else [])
     if predictions:
-        from whyrl.envs.swe.predictions import write_predictions
+        from whyrl.envs.swe.tasks import write_predictions
 
         tell(f"Wrote {write_predictions(out, predictions):,} predictions to {predictions}")
     if as_json:
@@ -109,7 +109,7 @@ def recipe_in_force(origin: str) -> "Recipe":
     """A run's recipe.toml stays as it was written, so a cap that the guard raised is put on top."""
     from whyrl.recipe.evaluation import METHOD
     from whyrl.runs.folder import RunFolder
-    from whyrl.runs.interventions import changed_settings, read_interventions
+    from whyrl.runs.records import changed_settings, read_interventions
     from whyrl.runs.stored_recipe import read_recipe
 
     if (folder := RunFolder(Path(origin))).manifest.is_file():
@@ -121,7 +121,7 @@ def recipe_in_force(origin: str) -> "Recipe":
 def _confounds(run: Path, trained: "Recipe", settings: "Recipe") -> list[str]:
     """What voided the run's gain still does on the same data, or with the same grader."""
     from whyrl.runs.folder import RunFolder
-    from whyrl.runs.preflight import read_preflight
+    from whyrl.runs.records import read_preflight
 
     findings, target = read_preflight(RunFolder(run)), settings.target_set
     same_data = {name for name, data in trained.eval_sets.items() if data == settings.eval_sets[target]}
@@ -164,10 +164,10 @@ def _settings(recipe: "Recipe", origin: str | None, changes: dict[str, Any]) -> 
     )
 
 
-def _show(result: "Result", out: Path) -> None:
+def _show(result: "EvalResult", out: Path) -> None:
     from rich.text import Text
 
-    from whyrl.report.text import Trimmed, hanging, line
+    from whyrl.doctor.report.rich_text import Trimmed, hanging, line
 
     score = "accuracy" if result.pass_at_k else "mean score"
     rows = {

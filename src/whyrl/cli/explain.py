@@ -31,8 +31,8 @@ def explain(
       whyrl explain stale-weights --framework trl
       tail -n 50 train.log | whyrl explain -
     """
-    from whyrl.doctor import explain as search
-    from whyrl.report.entries import show_entries
+    from whyrl.doctor.catalogue import search
+    from whyrl.doctor.report.findings import show_entries
 
     framework = _known(framework) if framework is not None else ""
     entries = search.explain(_standard_input(search.MAX_CHARACTERS) if words == ["-"] else " ".join(words))

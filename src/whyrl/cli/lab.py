@@ -10,7 +10,7 @@ from whyrl.errors import InputError, did_you_mean, require
 
 if TYPE_CHECKING:
     from whyrl.lab.case import Arm, Case
-    from whyrl.lab.results import Result
+    from whyrl.lab.results import ArmResult
 
 
 def lab(
@@ -52,13 +52,13 @@ def list_cases(cases: "dict[str, Case]", as_json: bool) -> None:
         show_cases(console(), cases)
 
 
-def train_arms(case: "Case", arms: "list[Arm]", out: Path, seed: int) -> "dict[str, Result]":
+def train_arms(case: "Case", arms: "list[Arm]", out: Path, seed: int) -> "dict[str, ArmResult]":
     require("train", "torch", "transformers")
     claim(out)
-    from whyrl.files.cache import cache_path
+    from whyrl.files.user_dirs import cache_path
     from whyrl.lab.experiment import train_arm, write_inputs
     from whyrl.lab.results import judge_arm
-    from whyrl.models.imitation import base_model, cache_name
+    from whyrl.trainer.models.tiny_models import base_model, cache_name
 
     for model in case.models:
         if not (path := cache_path(cache_name(model))).is_dir():
@@ -82,10 +82,10 @@ def claim(out: Path) -> None:
         raise InputError(f"{out} is not empty. Give --out a new folder.")
 
 
-def report(case: "Case", results: "dict[str, Result]", out: Path, as_json: bool) -> None:
+def report(case: "Case", results: "dict[str, ArmResult]", out: Path, as_json: bool) -> None:
+    from whyrl.doctor.report.page import render_page
     from whyrl.files.atomic import write_atomically
     from whyrl.lab.view import show_interventions, show_results
-    from whyrl.report.page import render_page
 
     page = render_page([each.run for each in results.values()], [each.diagnosis for each in results.values()])
     write_atomically(out / "report.html", page)

@@ -57,13 +57,13 @@ def probe(
       whyrl probe Qwen/Qwen3-1.7B ./tuned --data math500 --samples 64 --set rollout.max_tokens=2048
       whyrl probe Qwen/Qwen3-1.7B ./adapter --parts weights,drift
     """
+    from whyrl.evaluation.probes.pair import NEED_DATA, choose_parts, pair_of, start_of
     from whyrl.files.atomic import write_atomically
     from whyrl.files.targets import require_writable
-    from whyrl.probes.pair import NEED_DATA, choose_parts, pair_of, start_of
     from whyrl.recipe.evaluation import run_of
     from whyrl.recipe.load import parse_override
     from whyrl.runs.stored_recipe import require_usable
-    from whyrl.training.evaluation.neutral import read_texts
+    from whyrl.trainer.drift_corpus import read_texts
 
     run, home = run_of(trained or base), Path()
     if trained is None:
@@ -85,10 +85,9 @@ def probe(
     page = html or home / "probe.html"
     require_writable(page, [*pair.base.eval_sets.values(), str(text)], "probe", "--html")
     require("train", "torch", "transformers", "peft")
-    from whyrl.probes.page import render_page
-    from whyrl.probes.probe import probe as measure
-    from whyrl.probes.summary import caveats
-    from whyrl.probes.terminal import render
+    from whyrl.evaluation.probes.page import render_page
+    from whyrl.evaluation.probes.probe import probe as measure
+    from whyrl.evaluation.probes.summary import caveats, render
 
     if set(chosen) & set(NEED_DATA):
         tell(

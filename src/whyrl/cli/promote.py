@@ -8,7 +8,7 @@ import typer
 from whyrl.cli.output import JsonFlag, console, print_json
 
 if TYPE_CHECKING:
-    from whyrl.promotion import Decision
+    from whyrl.evaluation.promote import Decision
 
 GOOD, BAD = ("promote", "adopt", "passed"), ("reject", "failed", "unmeasured")
 
@@ -23,7 +23,7 @@ def promote(
       whyrl promote runs/first
       whyrl promote runs/first && cp -r runs/first/model release
     """
-    from whyrl.promotion import decide
+    from whyrl.evaluation.promote import decide
 
     decision = decide(run)
     if as_json:
@@ -43,7 +43,7 @@ def show_gates(verdict: str, subject: str, gates: dict[str, tuple[str, str]]) ->
     """A headline, then each gate's status and evidence."""
     from rich.text import Text
 
-    from whyrl.report.text import Trimmed, hanging, line
+    from whyrl.doctor.report.rich_text import Trimmed, hanging, line
 
     headline = Text.assemble((f"{verdict.upper()} ", _style(verdict)), line(subject))
     rows = [

@@ -34,7 +34,7 @@ def vet(
 
     plain, fast = (open_recipe(recipe, [*(overrides or ()), *more], trust_code=trust_code) for more in ([], changes))
     require("train", "torch", "transformers", "peft")
-    from whyrl.training.sampling import vet
+    from whyrl.evaluation import vet
 
     with redirect_stdout(sys.stderr):  # a reward function may print
         result = vet.vet(plain, fast, out, steps, margin, tell)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.cli.output import console, print_json, tell
-from whyrl.doctor import examine
+from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.doctor.logs import read
+from whyrl.doctor.report.files import manifest_in, write_postmortem
 from whyrl.errors import InputError
 from whyrl.files.targets import require_writable, write_output
-from whyrl.readers import read
-from whyrl.report import manifest_in, write_postmortem
 from whyrl.runs import Run
 
 FORMAT_VERSION = 1
@@ -20,7 +20,7 @@ EXIT_STATUS = {"broken": 1, "stalled": 1, "inconclusive": 3, "not-rl": 3, "at-ri
 
 
 @dataclass(frozen=True)
-class Request:
+class DoctorRequest:
     paths: list[Path]
     mapping: dict[str, str]
     until: int | None
@@ -39,17 +39,17 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Unread:
+class ReadError:
     path: Path
     message: str
 
 
 @dataclass(frozen=True)
-class Visit:
+class DoctorResult:
     sources: list[Path]  # a run, as are the next two
     runs: list[Run]
     diagnoses: list[Diagnosis]
-    unread: list[Unread]
+    unread: list[ReadError]
 
     def document(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "runs": self.diagnoses, "errors": self.unread}
@@ -62,7 +62,7 @@ def exit_status(diagnoses: list[Diagnosis]) -> int:
     return next(status for verdict, status in EXIT_STATUS.items() if verdict in verdicts)
 
 
-def examine_paths(request: Request) -> Visit:
+def examine_paths(request: DoctorRequest) -> DoctorResult:
     """A path that cannot be read is set aside, and costs the others nothing."""
     found: list[tuple[Path, Run]] = []
     unread = []
@@ -70,11 +70,11 @@ def examine_paths(request: Request) -> Visit:
         try:
             found += [(path, run) for run in read(path, request.mapping)]
         except InputError as error:
-            unread.append(Unread(path, str(error)))
+            unread.append(ReadError(path, str(error)))
         except OSError as error:
-            unread.append(Unread(path, f"{error.filename or path}: {error.strerror}. Check the path."))
+            unread.append(ReadError(path, f"{error.filename or path}: {error.strerror}. Check the path."))
     runs = [run if request.until is None else run.until(request.until) for run in _named_apart(found)]
-    return Visit([path for path, _ in found], runs, [examine(run) for run in runs], unread)
+    return DoctorResult([path for path, _ in found], runs, [diagnose_run(run) for run in runs], unread)
 
 
 def _named_apart(found: list[tuple[Path, Run]]) -> list[Run]:
@@ -88,7 +88,7 @@ def _named_apart(found: list[tuple[Path, Run]]) -> list[Run]:
     ]
 
 
-def show(visit: Visit, request: Request) -> None:
+def show(visit: DoctorResult, request: DoctorRequest) -> None:
     if visit.runs and request.as_json:
         print_json(visit.document())
     elif visit.runs:
@@ -97,8 +97,8 @@ def show(visit: Visit, request: Request) -> None:
         tell(unread.message)
 
 
-def show_on_terminal(visit: Visit, *, verbose: bool) -> None:
-    from whyrl.report import terminal
+def show_on_terminal(visit: DoctorResult, *, verbose: bool) -> None:
+    from whyrl.doctor.report import terminal
 
     out = console()
     if len(visit.runs) > 1:
@@ -111,19 +111,19 @@ def show_on_terminal(visit: Visit, *, verbose: bool) -> None:
         terminal.show(out, run, diagnosis, verbose=verbose)
 
 
-def write_files(visit: Visit, request: Request) -> None:
+def write_files(visit: DoctorResult, request: DoctorRequest) -> None:
     if not visit.runs:
         return
     if request.html:
-        from whyrl.report.page import render_page
+        from whyrl.doctor.report.page import render_page
 
         write_output(request.html, render_page(visit.runs, visit.diagnoses))
     if request.postmortem:
         write_output(request.postmortem, _postmortems(visit), write_postmortem)
 
 
-def _postmortems(visit: Visit) -> str:
-    from whyrl.report.postmortem import render_postmortem
+def _postmortems(visit: DoctorResult) -> str:
+    from whyrl.doctor.report.postmortem import render_postmortem
 
     records = []
     for source, run, diagnosis in zip(visit.sources, visit.runs, visit.diagnoses, strict=True):

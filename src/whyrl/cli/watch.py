@@ -1,42 +1,46 @@
-"""`whyrl doctor --watch`: visit again whenever a log changes, and alert on what is new and on silence."""
+"""`whyrl doctor --watch`: visit again whenever a log changes, and alert on what is new and on silence.
+
+Learn from a watched log how long its pauses are, and tell when it has been silent for much longer.
+"""
 
 import contextlib
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rich.console import Group
 from rich.text import Text
 
 from whyrl.cli.output import console, print_json, tell
-from whyrl.cli.silence import Silence
 from whyrl.cli.visit import (
     EXIT_STATUS,
-    Request,
-    Unread,
-    Visit,
+    DoctorRequest,
+    DoctorResult,
+    ReadError,
     examine_paths,
     exit_status,
     show_on_terminal,
     write_files,
 )
 from whyrl.cli.webhook import Webhook
-from whyrl.doctor import examine
+from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.doctor.logs.run_folder import is_run_folder
+from whyrl.doctor.report import summary
+from whyrl.doctor.report.alerts import Alert, Alerts
+from whyrl.doctor.report.findings import render_findings
+from whyrl.doctor.report.rich_text import Trimmed, indented, line
+from whyrl.doctor.report.terminal import title
 from whyrl.errors import InputError
-from whyrl.readers.run_folder import is_run_folder
-from whyrl.report import words
-from whyrl.report.alerts import Alert, Alerts
-from whyrl.report.findings import render_findings
-from whyrl.report.terminal import title
-from whyrl.report.text import Trimmed, indented, line
-from whyrl.runs import Run, heartbeat
-from whyrl.runs.activity import Activity
+from whyrl.runs import Run, Signal, heartbeat
+from whyrl.runs.activity import PAUSE_FACTOR, UNTIMED_EVALUATION, Activity, Status, silence_limit
 from whyrl.runs.folder import RunFolder
-from whyrl.runs.liveness import activity_of
+from whyrl.runs.heartbeat import activity_of
+
+FEWEST_STEPS = 3  # that a watch must see arrive before it trusts its own measure of their pace
 
 POLL_SECONDS = 1.0
 REST = 4  # times as long as the last visit took, so that a huge log takes a fifth of a core from the training
@@ -46,19 +50,90 @@ NOT_LOGS = (".html", ".md", ".tmp")  # our own reports, and their drafts, may li
 Fingerprint = set[tuple[Path, int, int, int]]
 
 
+@dataclass
+class Silence:
+    """The pauses of one log. All times are on the watch's clock, so the trainer's may differ from it."""
+
+    points: int = 0  # of all signals; any change is progress
+    steps: int = 0  # of the longest signal
+    evaluations: int = 0
+    progressed: float | None = None
+    written: float = 0.0  # when the log last changed at all
+    modified: float | None = None  # the log's own time of that change
+    steps_seen: int = 0
+    longest_pause: float = 0.0
+    has_timed_evaluation: bool = False
+    outages: list[float] = field(default_factory=list)  # the pauses that were too long
+
+    def observe(self, run: Run, now: float) -> None:
+        """Take note of a run that has just been read."""
+        lengths = [len(signal.steps) for signal in run.signals.values()]
+        points, steps = sum(lengths), max(lengths, default=0)
+        evaluations = sum(len(signal.steps) for signal in run.family("eval").values())
+        if self.progressed is None:
+            self.progressed = self.written = now - run.activity.silence
+        elif points != self.points:
+            if self.steps_seen:  # the first pause began before the watch did
+                self._learn(run, now - self.progressed, evaluated=evaluations > self.evaluations)
+            self.steps_seen += max(0, steps - self.steps)
+            self.progressed = self.written = now
+        elif run.activity.modified != self.modified:
+            self.written = now
+        self.points, self.steps, self.evaluations, self.modified = points, steps, evaluations, run.activity.modified
+
+    def activity(self, run: Run, now: float) -> Activity:
+        """Return the run's activity at `now`. A log that prints other things than steps is given longer."""
+        if run.activity.status not in ("running", "quiet", "unknown") or self.progressed is None:
+            return run.activity
+        pause = self._pause(run)
+        limit, silence = silence_limit(pause), now - self.progressed
+        if not self.has_timed_evaluation and _is_evaluation_due(run):
+            limit = max(limit, UNTIMED_EVALUATION)
+        is_quiet = now - self.written > limit or silence > PAUSE_FACTOR * limit
+        is_running = self.steps_seen or run.activity.status != "unknown"
+        status: Status = "quiet" if is_quiet else "running" if is_running else "unknown"
+        return replace(run.activity, status=status, silence=silence, longest_pause=pause)
+
+    def _pause(self, run: Run) -> float | None:
+        measured = self.longest_pause if self.steps_seen >= FEWEST_STEPS else 0.0
+        return max(measured, run.activity.longest_pause or 0.0) or None
+
+    def _learn(self, run: Run, pause: float, *, evaluated: bool) -> None:
+        """One overlong pause is an outage, unless it ends in an evaluation. A second is how this run goes."""
+        if pause > silence_limit(self._pause(run)) and not evaluated:
+            self.outages.append(pause)
+            pause = sorted([0.0, *self.outages])[-2]
+        self.longest_pause = max(self.longest_pause, pause)
+        self.has_timed_evaluation |= evaluated
+
+
+def _most_steps(signals: Iterable[Signal]) -> list[int]:
+    return max((list(map(int, signal.steps)) for signal in signals), key=len, default=[])
+
+
+def _is_evaluation_due(run: Run) -> bool:
+    """Whether the run's schedule has an evaluation after its last row, or with its next one."""
+    evaluated = _most_steps(run.family("eval").values())
+    every = evaluated[-1] - evaluated[-2] if len(evaluated) > 1 else run.settings.get("eval.every")
+    if not isinstance(every, int) or every <= 0:
+        return False
+    *_, before, last = [0, 0, *_most_steps(run.signals.values())]
+    return last <= max(evaluated, default=0) + every <= 2 * last - before
+
+
 class Watch:
     def __init__(
-        self, request: Request, webhook: Webhook | None = None, clock: Callable[[], float] = time.time
+        self, request: DoctorRequest, webhook: Webhook | None = None, clock: Callable[[], float] = time.time
     ) -> None:
         self.clock = clock
         self.silences: dict[str, Silence] = defaultdict(Silence)  # by run
-        self.reading: Visit | None = None  # the last, before the passing of time is taken into account
+        self.reading: DoctorResult | None = None  # the last, before the passing of time is taken into account
         self.request = request
         self.webhook = webhook
         self.alerts = Alerts()
         self.fingerprint: Fingerprint | None = None
-        self.latest: Visit | None = None  # that read any run
-        self.unread: list[Unread] = []  # at the last visit
+        self.latest: DoctorResult | None = None  # that read any run
+        self.unread: list[ReadError] = []  # at the last visit
 
     def poll(self) -> None:
         fingerprint = self._fingerprint()  # taken before reading, so that what is written meanwhile is not missed
@@ -91,7 +166,7 @@ class Watch:
             return run.activity
         return activity_of(run, RunFolder(run.folder), self.clock())
 
-    def _as_of_now(self, visit: Visit) -> Visit:
+    def _as_of_now(self, visit: DoctorResult) -> DoctorResult:
         runs, diagnoses = [], []
         for run, diagnosis in zip(visit.runs, visit.diagnoses, strict=True):
             activity = self._activity(run)
@@ -99,7 +174,7 @@ class Watch:
                 activity = replace(activity, status="running")  # it ended during the reading; the next will say how
             runs.append(replace(run, activity=activity))
             is_same = activity.status == run.activity.status and not activity.is_unfinished
-            diagnoses.append(diagnosis if is_same else examine(runs[-1]))
+            diagnoses.append(diagnosis if is_same else diagnose_run(runs[-1]))
         return replace(visit, runs=runs, diagnoses=diagnoses)
 
     def _fingerprint(self) -> Fingerprint:
@@ -115,7 +190,7 @@ class Watch:
                         files.add((file, status.st_ino, status.st_size, status.st_mtime_ns))
         return files
 
-    def _report(self, visit: Visit) -> None:
+    def _report(self, visit: DoctorResult) -> None:
         for unread in visit.unread:
             if unread not in self.unread:
                 tell(f"waiting: {unread.message}")
@@ -152,11 +227,11 @@ def _state(diagnosis: Diagnosis) -> tuple[str, bool]:
 def _print_news(run: Run, diagnosis: Diagnosis, alerts: list[Alert]) -> None:
     clock = Text(time.strftime("%H:%M:%S"), "dim")
     findings = render_findings([alert.finding for alert in alerts], causes=1)
-    body = Group(line(words.advice(diagnosis), "bold"), findings) if alerts else line(diagnosis.summary)
+    body = Group(line(summary.advice(diagnosis), "bold"), findings) if alerts else line(diagnosis.summary)
     console().print(Trimmed(Group(Text(" ").join([clock, title(run, diagnosis)]), indented(body), Text())))
 
 
-def follow(request: Request, url: str | None) -> int:
+def follow(request: DoctorRequest, url: str | None) -> int:
     """Watch until Ctrl-C or SIGTERM, and return the exit status of the last verdict."""
     if request.until is not None:
         raise InputError("--until judges the past, and --watch the present. Use one of them.")

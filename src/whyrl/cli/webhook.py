@@ -7,11 +7,11 @@ from typing import Any
 import httpx
 
 from whyrl.cli.output import tell
+from whyrl.doctor.report import summary
+from whyrl.doctor.report.alerts import Alert
 from whyrl.errors import InputError
 from whyrl.files.masking import remember_values
 from whyrl.files.text import printable
-from whyrl.report import words
-from whyrl.report.alerts import Alert
 
 TIMEOUT = 5.0  # seconds
 ATTEMPTS = 3
@@ -73,5 +73,5 @@ def _message(alert: Alert) -> str:
     if finding.causes:
         lines += [f"Likeliest cause: {finding.causes[0].id}", f"Fix: {finding.causes[0].fix}"]
     quoted = printable("\n".join(lines)).replace("`", "'").replace("@", "@\N{ZERO WIDTH SPACE}")
-    onset = f" from {words.when(finding)}" if finding.onset_step is not None else ""
-    return f"whyrl: {finding.severity} {finding.id}{onset}\n```\n{words.abridge(quoted, MAX_CHARACTERS)}\n```"
+    onset = f" from {summary.when(finding)}" if finding.onset_step is not None else ""
+    return f"whyrl: {finding.severity} {finding.id}{onset}\n```\n{summary.abridge(quoted, MAX_CHARACTERS)}\n```"

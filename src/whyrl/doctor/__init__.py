@@ -1,5 +1,1 @@
-"""From a `Run` to a `Diagnosis`."""
-
-from whyrl.doctor.examination import examine
-
-__all__ = ["examine"]
+"""The doctor turns any trainer's log into a diagnosis, without PyTorch. Start at `diagnose.py`."""

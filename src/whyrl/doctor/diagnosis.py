@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from whyrl.runs.activity import Status
-from whyrl.runs.preflight import PreflightFinding
-from whyrl.runs.result import RunResult
+from whyrl.runs.records import PreflightFinding, RunResult
 
 Verdict = Literal["healthy", "at-risk", "stalled", "broken", "inconclusive", "not-rl"]
 Severity = Literal["info", "warning", "critical"]

@@ -12,8 +12,8 @@ from typing import Any
 from whyrl.doctor.diagnosis import Finding
 from whyrl.errors import InputError
 from whyrl.recipe.load import nest, resolve, revision
-from whyrl.recipe.rules import without_effect
 from whyrl.recipe.schema import DEFAULTS, Recipe
+from whyrl.recipe.validate import without_effect
 
 LEAD_IN, SEPARATOR = " In whyrl: ", "; "
 SETTING = re.compile(r"`(\w+\.\w+)(?: = ([^`]+))?`")

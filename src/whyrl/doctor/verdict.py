@@ -1,14 +1,14 @@
 """From findings to the verdict, what to do, and the step to go back to."""
 
 from whyrl.doctor import catalogue
-from whyrl.doctor.chart import FEWEST_POINTS, Chart
-from whyrl.doctor.detectors import RESULTS, harm_onset
+from whyrl.doctor.detectors import RESULTS, regression_step
 from whyrl.doctor.detectors.progress import is_stalled
 from whyrl.doctor.diagnosis import Action, Finding, Verdict
-from whyrl.doctor.wording import counted, moved
+from whyrl.doctor.formatting import counted, moved
+from whyrl.doctor.signals import FEWEST_POINTS, RunSignals
 
 
-def judge(chart: Chart, findings: list[Finding]) -> tuple[Verdict, str]:
+def judge(chart: RunSignals, findings: list[Finding]) -> tuple[Verdict, str]:
     """The verdict, and the reason for it in a sentence."""
     critical = [finding for finding in findings if finding.severity == "critical"]
     warnings = [finding for finding in findings if finding.severity == "warning"]
@@ -39,7 +39,7 @@ def _headline(finding: Finding) -> str:
     return f"{title}{since}. {finding.evidence}"
 
 
-def _why_unsure(chart: Chart) -> str:
+def _why_unsure(chart: RunSignals) -> str:
     points = len(chart[chart.target])
     if points >= FEWEST_POINTS:
         return f"Nothing is wrong so far, but {counted(points, 'logged step')} show no gain beyond noise yet."
@@ -50,12 +50,12 @@ def _why_unsure(chart: Chart) -> str:
     return "The log holds no reward, held-out score or teacher KL over steps, so nothing shows whether the run learns."
 
 
-def last_good_step(chart: Chart, findings: list[Finding]) -> int | None:
+def last_good_step(chart: RunSignals, findings: list[Finding]) -> int | None:
     """The last step before the trouble of a broken run began; None if it was there from the start."""
     critical = [f for f in findings if f.severity == "critical" and f.id != "crash" and f.onset_step is not None]
     if not critical:
         return next((f.onset_step for f in findings if f.id == "crash" and f.severity == "critical"), None)
-    onset = harm_onset(chart, critical)
+    onset = regression_step(chart, critical)
     if onset is None:
         onset = min(finding.onset_step or 0 for finding in critical)
     trained = chart[chart.target].steps.tolist() or chart.steps
@@ -69,13 +69,13 @@ def last_good_step(chart: Chart, findings: list[Finding]) -> int | None:
     return max((step for step in trained if step < first), default=None)
 
 
-def _from_the_start(chart: Chart, finding: Finding, trained: list[int]) -> bool:
+def _from_the_start(chart: RunSignals, finding: Finding, trained: list[int]) -> bool:
     """Ties in a run that never learned are as good as there from the start, if only a few steps come before them."""
     grace = 5 if finding.id == "no-reward-variance" and not chart.learned else 1
     return (finding.onset_step or 0) <= trained[:grace][-1] and finding.id in ("no-reward-variance", "truncation")
 
 
-def _earliest(chart: Chart, finding: Finding) -> int:
+def _earliest(chart: RunSignals, finding: Finding) -> int:
     """The first step at which the finding may have held. A score can have fallen at any time since the one before."""
     onset = finding.onset_step or 0
     scored = chart[finding.signals[0]].between(last=onset - 1) if finding.id == "eval-regression" else None

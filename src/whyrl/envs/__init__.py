@@ -1,7 +1,7 @@
 """Tasks, tools and sandboxes. They speak messages, never tokens."""
 
-from whyrl.envs.cells import Message
 from whyrl.envs.environment import Environment, Unscored
+from whyrl.envs.fields import Message
 from whyrl.envs.problems import Problem
 from whyrl.envs.transcript import Call, calls, final_reply
 

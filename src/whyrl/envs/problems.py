@@ -1,22 +1,16 @@
-"""Problems for RL and demonstrations for SFT, from data sets in their usual layouts."""
+"""Problems for RL and demonstrations for SFT, from data sets in their usual layouts.
+
+Equal prompts with different answers: label noise, or a part of the question that the model is not shown.
+"""
 
 import hashlib
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from whyrl.envs.cells import (
-    Message,
-    as_answer,
-    as_messages,
-    as_prompt,
-    as_schemas,
-    as_text,
-    marks_an_answer,
-    without_nulls,
-)
 from whyrl.envs.columns import (
     ANSWER_COLUMNS,
     CHAT_COLUMNS,
@@ -30,25 +24,88 @@ from whyrl.envs.columns import (
     blame,
     cell_of,
     choose,
+    chosen_letters,
     column_names,
     filled,
+    filled_in,
     is_one_of,
     listed,
+    prompt_cell,
     refuse_twin,
+    template_columns,
+    with_choices,
 )
-from whyrl.envs.conflicts import refuse_unused_column
-from whyrl.envs.literals import decoded
-from whyrl.envs.prompts import chosen_letters, filled_in, prompt_cell, template_columns, with_choices
+from whyrl.envs.fields import (
+    Message,
+    as_answer,
+    as_messages,
+    as_prompt,
+    as_schemas,
+    as_text,
+    decoded,
+    marks_an_answer,
+    without_nulls,
+)
 from whyrl.envs.sources import read_source
 from whyrl.errors import InputError
 from whyrl.files.tables import Row, find_column
 from whyrl.rewards.references import ACCEPTED
+
+PART_OF_QUESTION = re.compile(
+    r"(context|passage|paragraph|body|story|article|document|premise|hypothesis|table|choice|option|input"
+    r"|question|instruction|text|sentence|system(_?prompt)?)s?[\W_]*\w?",
+    re.IGNORECASE,
+)
+# Columns with these words differ between any two rows, or follow from the answer.
+BOOKKEEPING = re.compile(
+    r"(?:\b|_)(?:\w?u?id|idx|index|number|row|column|unnamed|source|split|url|date|time|timestamp|created|annotator"
+    r"|worker|rater|author|note|comment|label|answer|solution|explanation|rationale|reasoning|response|completion"
+    r"|output|equation|formula|info|meta|metadata|reward|confidence|score)s?(?:\b|_)",
+    re.IGNORECASE,
+)
+PROSE_SHARE, ANY_SHARE = 0.05, 0.5  # of all rows in conflict, from which a column of another name is held to explain
 
 __all__ = ["Demonstration", "Message", "Problem", "load_demonstrations", "load_problems"]
 
 EMPTY_REPLY = {"role": "assistant", "content": ""}
 WITH_UNIT = re.compile(r"(-?[\d.,/]+) \([a-zA-Z][a-zA-Z '.-]*\)")  # ASDiv's "9 (apples)"
 PROSE = re.compile(r"(?:\b[^\W\d]{2,}[,.]?\s+){3}")
+
+
+def refuse_unused_column(problems: Sequence["Problem"], unused: list[str], prompt_key: str) -> None:
+    """Stop if one of the `unused` columns tells equal prompts apart and reads like a part of the question."""
+    by_prompt = defaultdict(list)
+    for problem in problems:
+        if problem.answer is not None:
+            by_prompt[json.dumps(problem.prompt)].append(problem)
+    conflicts = [group for group in by_prompt.values() if len({problem.answer for problem in group}) > 1]
+    for column in sorted(unused, key=lambda name: not PART_OF_QUESTION.fullmatch(name)):
+        explained = [group for group in conflicts if _tells_apart(group, column)]
+        if explained and _belongs_in_prompt(column, explained, len(problems)):
+            first = explained[0][0]
+            other = next(problem for problem in explained[0] if problem.answer != first.answer)
+            fix = f'Set `task.prompt_template = "{{{column}}}\\n\\n{{{prompt_key}}}"`.'
+            raise InputError(
+                f"{first.place} and {other.place.rpartition(', ')[2]}: two equal prompts have different answers, and "
+                f"`{column}`, which tells them apart, is unused: the model never sees it. "
+                + (fix if isinstance(first.prompt, str) else "Write it into the messages, or remove the column.")
+            )
+
+
+def _tells_apart(group: list["Problem"], column: str) -> bool:
+    if all(isinstance(each.prompt, str) and each.prompt in str(each.columns.get(column)) for each in group):
+        return False  # it is the prompt with its answer, as in a `text` column for SFT
+    answers = {(repr(problem.columns.get(column)), problem.answer) for problem in group}
+    cells = {cell for cell, _ in answers}
+    return len(cells) > 1 and len(cells) > len(answers) / 2  # the column's own repeats may hold label noise
+
+
+def _belongs_in_prompt(column: str, groups: list[list["Problem"]], rows: int) -> bool:
+    if PART_OF_QUESTION.fullmatch(column):
+        return True
+    cells = [str(problem.columns.get(column)) for group in groups for problem in group]
+    is_prose = sum(len(cell.split()) > 2 for cell in cells) > len(cells) / 2
+    return not BOOKKEEPING.search(column) and len(cells) > (PROSE_SHARE if is_prose else ANY_SHARE) * rows
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
-from whyrl.envs.cells import as_text
 from whyrl.envs.environment import Environment, Unscored
+from whyrl.envs.fields import as_text
 from whyrl.envs.transcript import Call
 from whyrl.errors import InputError
 from whyrl.files.masking import mask

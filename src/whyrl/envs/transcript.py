@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from whyrl.envs.cells import Message
+from whyrl.envs.fields import Message
 
 CallError = Literal["invalid", "failed", "timeout"]
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 from whyrl.errors import InputError
 from whyrl.files.atomic import write_atomically
-from whyrl.files.state import read_state, write_state
+from whyrl.files.user_dirs import read_state, write_state
 
 LINE_BYTES, HEAD_BYTES = 2**24, 4096  # a signature is in the first line, or soon after it
 

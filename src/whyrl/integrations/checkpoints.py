@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.doctor.report import summary
 from whyrl.doctor.stopping import last_good_weights
 from whyrl.files.atomic import remove_folder
-from whyrl.report import words
 
 # The Trainer rotates `checkpoint-*`, and pushes to the hub whatever does not start with that or with `_`.
 KEPT = "_last_good_step"
@@ -36,7 +36,7 @@ class Checkpoints:
         """Of a run that is not yet broken, the last before a warning: that may be tomorrow's collapse."""
         if diagnosis.verdict == "broken":
             return self._until(last_good_weights(diagnosis) or 0)
-        before = (self._until((finding.onset_step or 0) - 1) for finding in words.serious(diagnosis.findings))
+        before = (self._until((finding.onset_step or 0) - 1) for finding in summary.serious(diagnosis.findings))
         return min((step for step in before if step is not None), default=None)
 
     def keep(self, step: int) -> None:

@@ -11,18 +11,19 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from whyrl.doctor import examine
+from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis, Finding
+from whyrl.doctor.logs import read_history
+from whyrl.doctor.report import summary
+from whyrl.doctor.report.alerts import Alerts
+from whyrl.doctor.report.files import report_path, write_reports
+from whyrl.doctor.report.findings import render_findings
+from whyrl.doctor.report.rich_text import line
 from whyrl.doctor.stopping import is_review_due, last_good_weights, reason_to_stop
 from whyrl.errors import InputError
 from whyrl.integrations.checkpoints import Checkpoints
-from whyrl.readers import read_history
-from whyrl.report import report_path, words, write_reports
-from whyrl.report.alerts import Alerts
-from whyrl.report.findings import render_findings
-from whyrl.report.text import line
 from whyrl.runs import Run
-from whyrl.runs.interventions import Intervention
+from whyrl.runs.records import Intervention
 
 __all__ = ["DoctorCallback"]
 
@@ -110,12 +111,12 @@ class _Watch:
         saved = {step: path for step in self.checkpoints.saved if (path := self.checkpoints.path(step))}
         stops = [self.stop] if self.stop else []
         run = replace(run, name=self.folder.resolve().name, interventions=stops, checkpoints=saved)
-        return run, examine(run)
+        return run, diagnose_run(run)
 
     def announce(self, run: Run, diagnosis: Diagnosis) -> list[Finding]:
         news = [alert.finding for alert in self.alerts.new(run, diagnosis)]
         if news:
-            _say(line(f"whyrl, at step {words.last_step(run)}:", "bold"), render_findings(news, causes=1))
+            _say(line(f"whyrl, at step {summary.last_step(run)}:", "bold"), render_findings(news, causes=1))
         return news
 
     def stop_for(self, finding: Finding, diagnosis: Diagnosis, step: int) -> Intervention:

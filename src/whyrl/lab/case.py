@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from whyrl.lab import sums
-from whyrl.models.blueprint import Blueprint
+from whyrl.trainer.models.tiny_spec import TinyModelSpec
 
 Arm = Literal["broken", "fixed", "guarded"]
 Settings = Mapping[str, Any]  # by dotted recipe key; paths are relative to the case's folder
@@ -39,8 +39,8 @@ class Case:
     broken: Settings = field(default_factory=dict)  # how the broken run departs from HEALTHY
     fix: Settings = field(default_factory=dict)  # how the fixed run departs from the broken one
     fault: str = ""  # a function in `faults`. The fixed run goes without it
-    model: Blueprint = sums.BASE
-    teacher: Blueprint | None = None  # copied to `teacher` in the case's folder
+    model: TinyModelSpec = sums.BASE
+    teacher: TinyModelSpec | None = None  # copied to `teacher` in the case's folder
     rows: Callable[[str], tuple[list[sums.Row], list[sums.Row]]] = sums.rows
     question: str = sums.ASK
     prompts: int | None = None  # train on only so many
@@ -51,7 +51,7 @@ class Case:
         return {**HEALTHY, "train.steps": self.steps, **self.broken, **(self.fix if arm == "fixed" else {}), **guard}
 
     @property
-    def models(self) -> list[Blueprint]:
+    def models(self) -> list[TinyModelSpec]:
         return [self.model, self.teacher] if self.teacher else [self.model]
 
     def is_faulty(self, arm: Arm) -> bool:

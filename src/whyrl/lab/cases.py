@@ -1,9 +1,9 @@
 """The cases, in the order in which to look for a cause: data, reward, seams, configuration."""
 
-from whyrl.lab import calling, doubling
+from whyrl.lab import calculator_data, doubling
 from whyrl.lab.case import Case
 from whyrl.lab.sums import WORK, builtin_rows
-from whyrl.models.builtin import MODELS
+from whyrl.trainer.models.builtin import MODELS
 
 CALCULATOR = {"task.env": "calculator.py:Calculator", "rollout.max_turns": 4, "rollout.max_tokens": 32}
 
@@ -85,7 +85,7 @@ RECORDS = [
         remedy="Gate the bonus on correctness.",
         broken={**CALCULATOR, "reward.weights": {"calls": 1.0}, "reward.combine": "sum"},
         fix={"reward.combine": "gate"},
-        model=calling.AGENT,
+        model=calculator_data.AGENT,
         steps=20,
     ),
     Case(
@@ -97,7 +97,7 @@ RECORDS = [
         remedy="Mask the tools' output out of the loss, and keep the penalty.",
         broken={**CALCULATOR, "rollout.max_tokens": 18, "algorithm.overlong_buffer": 9},
         fault="unmasked_results",
-        model=calling.AGENT,
+        model=calculator_data.AGENT,
         steps=20,
     ),
     Case(

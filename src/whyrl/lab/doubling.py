@@ -3,7 +3,7 @@
 import random
 
 from whyrl.lab.sums import HELDOUT_ITEMS, Row
-from whyrl.models.blueprint import Blueprint
+from whyrl.trainer.models.tiny_spec import TinyModelSpec
 
 DIGITS = 12
 FORGETS = 0.55  # at each digit, so that one reply in 14,000 is right
@@ -31,5 +31,5 @@ def forgetful(rng: random.Random, count: int) -> list[str]:
     return flawless(rng, count, FORGETS)
 
 
-STUDENT = Blueprint("student", forgetful, WORDS, steps=400)
-TEACHER = Blueprint("teacher", flawless, WORDS, steps=300)
+STUDENT = TinyModelSpec("student", forgetful, WORDS, steps=400)
+TEACHER = TinyModelSpec("teacher", flawless, WORDS, steps=300)

@@ -7,12 +7,12 @@ from pathlib import Path
 from whyrl.files.atomic import write_atomically
 from whyrl.lab import bonuses, calculator, faults, sums
 from whyrl.lab.case import INJECTED, Arm, Case
-from whyrl.models.imitation import base_model
 from whyrl.recipe.load import build_recipe, nest
-from whyrl.recipe.paths import anchor
+from whyrl.recipe.paths import resolve_paths
 from whyrl.runs.folder import RunFolder, write_lines
-from whyrl.training.launch import train
-from whyrl.training.record.outcome import Outcome
+from whyrl.trainer.launch import train
+from whyrl.trainer.models.tiny_models import base_model
+from whyrl.trainer.result import TrainResult
 
 
 def write_inputs(case: Case, folder: Path) -> None:
@@ -34,10 +34,10 @@ def write_inputs(case: Case, folder: Path) -> None:
         shutil.copytree(base_model(case.teacher), folder / settings["teacher.name"], dirs_exist_ok=True)
 
 
-def train_arm(case: Case, arm: Arm, folder: Path, seed: int) -> Outcome:
+def train_arm(case: Case, arm: Arm, folder: Path, seed: int) -> TrainResult:
     """An ordinary run in `folder / arm`, on the files from `write_inputs`."""
     tables = nest({"seed": seed, "model.name": str(base_model(case.model)), **case.settings(arm)})
-    anchor(tables, folder.absolute())
+    resolve_paths(tables, folder.absolute())
     fault = getattr(faults, case.fault) if case.is_faulty(arm) else None
     outcome = train(build_recipe(tables, f"lab case {case.name}"), folder / arm, quiet=True, fault=fault)
     if fault:

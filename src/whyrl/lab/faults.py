@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whyrl.learner.replica import Replica
 from whyrl.rewards.functions import RewardFunction
 from whyrl.rewards.scoring import Score, Scorer
-from whyrl.rollout.episode import Segment
-from whyrl.rollout.local import LocalSampler
-from whyrl.rollout.sampler import Completion, Request, Sampler
-from whyrl.training.job import Job
+from whyrl.trainer.inference.local import LocalSampler
+from whyrl.trainer.inference.sampler import Completion, Request, Sampler
+from whyrl.trainer.job import Job
+from whyrl.trainer.learner.replica import Replica
+from whyrl.trainer.rollout.episode import Segment
 
 SAMPLER_BITS = 3
 BALANCE_EXCESS = 50  # in the fault, not the recipe: with the right sign, so large a weight would harm too

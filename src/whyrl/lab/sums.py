@@ -6,7 +6,7 @@ from functools import cache
 
 from whyrl.envs import sums as builtin
 from whyrl.envs.sums import working
-from whyrl.models.blueprint import Blueprint
+from whyrl.trainer.models.tiny_spec import TinyModelSpec
 
 Pair = tuple[int, int]
 Row = dict[str, str]
@@ -71,4 +71,4 @@ def examples(rng: random.Random, count: int) -> list[str]:
     return [example(pair) for pair in rng.sample(split().train, count)]
 
 
-BASE = Blueprint("base", examples, [*WORDS, *SIGNS], steps=1200)
+BASE = TinyModelSpec("base", examples, [*WORDS, *SIGNS], steps=1200)

@@ -8,16 +8,16 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from whyrl.doctor.report import summary
+from whyrl.doctor.report.curves import ends
+from whyrl.doctor.report.findings import render_causes
+from whyrl.doctor.report.rich_text import COLOURS, Trimmed, badge, hanging, line
+from whyrl.doctor.report.sparkline import Axis, sparkline
+from whyrl.doctor.report.terminal import MAX_WIDTH
 from whyrl.lab.case import INJECTED, Case
-from whyrl.lab.results import HELDOUT, Result
-from whyrl.report import words
-from whyrl.report.curves import ends
-from whyrl.report.findings import render_causes
-from whyrl.report.sparkline import Axis, sparkline
-from whyrl.report.terminal import MAX_WIDTH
-from whyrl.report.text import COLOURS, Trimmed, badge, hanging, line
+from whyrl.lab.results import HELDOUT, ArmResult
 from whyrl.runs import Signal
-from whyrl.runs.interventions import Intervention
+from whyrl.runs.records import Intervention
 
 MOST_SIGNALS = 7
 MOST_COLUMNS = 40  # of a sparkline
@@ -32,7 +32,7 @@ def show_cases(console: Console, cases: Mapping[str, Case]) -> None:
     console.print(Text("\nRun one: whyrl lab NAME --out DIR", "dim"))
 
 
-def show_results(console: Console, case: Case, results: Mapping[str, Result]) -> None:
+def show_results(console: Console, case: Case, results: Mapping[str, ArmResult]) -> None:
     width = min(console.width, MAX_WIDTH)
     told = {"Broken": case.story, "Fixed": case.remedy} | ({"Note": INJECTED} if case.fault else {})
     story = hanging((Text(label, "dim"), line(text)) for label, text in told.items())
@@ -54,19 +54,19 @@ def what_it_did(record: Intervention) -> str:
     return f"{seen}, went back to step {record.back_to}, and changed {record.change}."
 
 
-def side_by_side(results: Mapping[str, Result], width: int, ascii_only: bool) -> Table:
+def side_by_side(results: Mapping[str, ArmResult], width: int, ascii_only: bool) -> Table:
     runs = [result.run for result in results.values()]
     columns = max(4, min(MOST_COLUMNS, (width - LABEL_WIDTH) // len(runs) - LEVEL_WIDTH))
     axis = Axis(0, max(int(run.signals["reward"].steps[-1]) for run in runs), columns)
     table = Table("", *results, box=None, pad_edge=False, header_style="bold")
     table.add_row("verdict", *(badge(result.diagnosis.verdict) for result in results.values()))
     table.add_row("held-out", *(Text(f"{each.before:.0%} -> {each.after:.0%}", "bold") for each in results.values()))
-    names = [HELDOUT, *words.signals_to_show(runs, results["broken"].diagnosis.findings)]
+    names = [HELDOUT, *summary.signals_to_show(runs, results["broken"].diagnosis.findings)]
     shared = [name for name in dict.fromkeys(names) if all(name in run.signals for run in runs)]
     for name in shared[:MOST_SIGNALS]:
         signals = [run.signals[name] for run in runs]
         courses = on_one_scale(name, signals, axis, ascii_only)
-        levels = [words.number(ends(name, signal)[1]) for signal in signals]
+        levels = [summary.number(ends(name, signal)[1]) for signal in signals]
         cells = zip(courses, levels, strict=True)
         table.add_row(name, *(Text.assemble((course, "cyan"), " ", level) for course, level in cells))
     return table
@@ -83,13 +83,13 @@ def on_one_scale(name: str, signals: list[Signal], axis: Axis, ascii_only: bool)
     return [drawn[start + lead : start + axis.width].rjust(axis.width) for start in range(0, whole.width, axis.width)]
 
 
-def diagnosis(case: Case, broken: Result) -> Iterator[RenderableType]:
-    findings = words.serious(broken.diagnosis.findings)
+def diagnosis(case: Case, broken: ArmResult) -> Iterator[RenderableType]:
+    findings = summary.serious(broken.diagnosis.findings)
     yield Text("The doctor, on the broken run's metrics alone", "bold")
     if not findings:
         yield line(broken.diagnosis.summary)
     yield hanging((Text(each.id, COLOURS[each.severity]), line(each.evidence)) for each in findings)
-    causes = [suspect.cause for suspect in words.suspects(findings)]
+    causes = [suspect.cause for suspect in summary.suspects(findings)]
     if causes:
         yield Group(Text(), render_causes(causes[:1]))
     ids = [cause.id for cause in causes]

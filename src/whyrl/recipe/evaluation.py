@@ -6,8 +6,8 @@ from typing import Any
 
 from whyrl.errors import InputError
 from whyrl.recipe.load import nest, revise
-from whyrl.recipe.paths import anchor, file_or_name
-from whyrl.recipe.presets import asked_for
+from whyrl.recipe.paths import file_or_name, resolve_paths
+from whyrl.recipe.presets import non_default_values
 from whyrl.recipe.schema import DEFAULTS, Recipe
 
 # How a model is prompted, sampled and graded. `eval.limit` is not among them: it belongs to the run's own sets.
@@ -46,10 +46,10 @@ def eval_recipe(model: str, data: str | None, source: Recipe | None, changes: Ma
     eval_set = data
     data = sets[source.target_set] if source and data is None else sets.get(data or "", data)
     given = nest({**changes, "model.name": model, "task.train": data, "task.eval": data})
-    anchor(given, Path.cwd())
+    resolve_paths(given, Path.cwd())
 
     stored = source.flat() if source else {}
-    taken = {key: value for key, value in (asked_for(source) if source else {}).items() if key in METHOD}
+    taken = {key: value for key, value in (non_default_values(source) if source else {}).items() if key in METHOD}
     if source:
         named = eval_set if eval_set in sets else next((n for n in sets if sets[n] == given["task"]["eval"]), None)
         taken = with_grader(taken, source, named or source.target_set, changes)

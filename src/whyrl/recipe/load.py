@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.text import read_text
 from whyrl.recipe.messages import explain, explain_syntax, swallowed_backslashes
-from whyrl.recipe.paths import anchor
-from whyrl.recipe.presets import asked_for, implied
-from whyrl.recipe.rules import idle, objections
-from whyrl.recipe.schema import DEFAULTS, Algorithm, Recipe
-from whyrl.recipe.spelling import as_meant, known_key, toml_value, value_for
+from whyrl.recipe.paths import resolve_paths
+from whyrl.recipe.presets import implied, non_default_values
+from whyrl.recipe.schema import DEFAULTS, AlgorithmConfig, Recipe
+from whyrl.recipe.spelling import known_key, normalize_keys, toml_value, value_for
+from whyrl.recipe.validate import unused_keys, validation_errors
 
 BUILTIN = Path(__file__).parent / "builtin"
 MAX_BYTES = 100_000
@@ -29,9 +29,9 @@ def builtin_recipes() -> dict[str, Path]:
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Paths in the file are relative to the file; paths in `overrides` to the working directory."""
     path = find_recipe(source)
-    tables, changes = as_meant(read_toml(path)), nest(dict(map(parse_override, overrides)))
-    anchor(tables, path.parent)
-    anchor(changes, Path.cwd())
+    tables, changes = normalize_keys(read_toml(path)), nest(dict(map(parse_override, overrides)))
+    resolve_paths(tables, path.parent)
+    resolve_paths(changes, Path.cwd())
     return revise(tables, changes, str(source))
 
 
@@ -50,11 +50,11 @@ def revision(tables: dict[str, Any], changes: dict[str, Any], source: str) -> tu
         before = resolve(tables, source)
     except InputError:  # the changes may complete it
         return build_recipe(merge(tables, changes), source), {}
-    if tables.get("algorithm", {}).keys() == Algorithm.model_fields.keys():
-        tables = nest(asked_for(before))  # a run's: there a new algorithm's name, say, would change nothing
+    if tables.get("algorithm", {}).keys() == AlgorithmConfig.model_fields.keys():
+        tables = nest(non_default_values(before))  # a run's: there a new algorithm's name, say, would change nothing
     recipe, changed, set_aside = resolve(merge(tables, changes), source), flatten(changes), dict[str, str]()
-    kept = changed.keys() | idle(before).keys()  # if these have no effect, they are refused below
-    while unused := {key: why for key, why in idle(recipe).items() if key not in kept}:
+    kept = changed.keys() | unused_keys(before).keys()  # if these have no effect, they are refused below
+    while unused := {key: why for key, why in unused_keys(recipe).items() if key not in kept}:
         set_aside |= unused
         tables = nest({key: value for key, value in flatten(tables).items() if key not in unused})
         recipe = resolve(merge(tables, changes), source)
@@ -64,7 +64,7 @@ def revision(tables: dict[str, Any], changes: dict[str, Any], source: str) -> tu
 def build_recipe(tables: Mapping[str, Any], source: str) -> Recipe:
     """`source` names it in messages."""
     recipe = resolve(tables, source)
-    if problems := list(swallowed_backslashes(recipe.flat())) or objections(recipe):
+    if problems := list(swallowed_backslashes(recipe.flat())) or validation_errors(recipe):
         raise refusal(source, problems)
     return recipe
 

@@ -6,13 +6,12 @@ from typing import Any
 
 from whyrl.files.saved_dataset import is_saved_dataset
 from whyrl.files.tables import SUFFIXES
-from whyrl.recipe.schema import Recipe
-from whyrl.recipe.table import Part
+from whyrl.recipe.schema import FeatureSection, Recipe
 
 DATA_SUFFIXES = {*SUFFIXES, ".txt", ".gz"}
 
 
-def anchor(tables: dict[str, Any], base: Path) -> None:
+def resolve_paths(tables: dict[str, Any], base: Path) -> None:
     for dotted, resolve in PATHS.items():
         table, key = dotted.split(".")
         values = tables.get(table)
@@ -28,7 +27,7 @@ def anchor(tables: dict[str, Any], base: Path) -> None:
 
 
 def paths_of(table: object) -> tuple[str, ...]:
-    return table.paths if isinstance(table, Part) else ()
+    return table.paths if isinstance(table, FeatureSection) else ()
 
 
 def absolute(value: str, base: Path) -> str:

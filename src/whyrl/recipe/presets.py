@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from whyrl.recipe.schema import DEFAULTS, Algorithm, Recipe, Rollout
+from whyrl.recipe.schema import DEFAULTS, AlgorithmConfig, Recipe, RolloutConfig
 
 # Each lists only what sets it apart from GRPO, which is the schema's defaults.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -19,7 +19,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def preset(algorithm: Algorithm, rollout: Rollout) -> Algorithm:
+def preset(algorithm: AlgorithmConfig, rollout: RolloutConfig) -> AlgorithmConfig:
     """What `algorithm`'s name alone would give, at this size of rollout."""
     settings: dict[str, Any] = dict(PRESETS[algorithm.name], name=algorithm.name)
     if algorithm.name == "dapo":
@@ -29,7 +29,7 @@ def preset(algorithm: Algorithm, rollout: Rollout) -> Algorithm:
         settings |= {"updates": rollout.prompts, "epochs": 2 if rollout.prompts == 1 else 1}
     if algorithm.kl_in == "reward":
         settings["kl_estimator"] = "k1"
-    return Algorithm(**settings)
+    return AlgorithmConfig(**settings)
 
 
 def implied(recipe: Recipe) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def implied(recipe: Recipe) -> dict[str, Any]:
     return values
 
 
-def asked_for(recipe: Recipe) -> dict[str, Any]:
+def non_default_values(recipe: Recipe) -> dict[str, Any]:
     """The values that differ from the implied ones. They alone give the same recipe again."""
     unasked = implied(recipe)
     return {key: value for key, value in recipe.flat().items() if value != unasked[key]}

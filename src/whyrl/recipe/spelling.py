@@ -16,7 +16,7 @@ TYPES = {
 NAMES = {"task.env": ENVIRONMENTS, "reward.correctness": GRADERS, "eval.grader": GRADERS}  # or `file.py:name`
 
 
-def as_meant(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def normalize_keys(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """A recipe's tables; or with `prefix`, the keys of one."""
     meant: dict[str, Any] = {}
     for typed, value in tables.items():
@@ -24,7 +24,7 @@ def as_meant(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         if name != typed and (name in tables or name in meant):
             name = typed  # given twice: the schema refuses this spelling
         is_table = not prefix and isinstance(value, dict)
-        meant[name] = as_meant(value, f"{name}.") if is_table else value_for(prefix + name, value)
+        meant[name] = normalize_keys(value, f"{name}.") if is_table else value_for(prefix + name, value)
     return meant
 
 

@@ -1,11 +1,15 @@
-"""The verifiers in the signatures of TRL and verl."""
+"""The verifiers in the signatures of TRL and verl.
 
+The correctness gate.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.rewards.extract import Truncated
-from whyrl.rewards.math_answers import DEFAULT_TIMEOUT, check_math
+from whyrl.rewards.math.extract import Truncated
+from whyrl.rewards.math.grader import DEFAULT_TIMEOUT, check_math
 from whyrl.rewards.text_answers import check_text
 
 REFERENCE_COLUMNS = ("answer", "solution", "ground_truth", "gold", "reference", "golden_answers", "answers", "target")
@@ -98,3 +102,16 @@ def _last_words(messages: Completion, role: str) -> str:
 
 def _reward(verdict: bool | None) -> float | None:
     return None if verdict is None else float(verdict)
+
+
+def gated(correctness: float | None, auxiliary: float | None) -> float | None:
+    """`c + c * sigmoid(c) * auxiliary`: auxiliary rewards pay only as far as the answer is correct.
+
+    Unscored correctness (None or NaN) stays unscored. An auxiliary of None or NaN does not apply.
+    """
+    if correctness is None or math.isnan(correctness):
+        return None
+    # Below zero the formula would turn a bonus into a penalty, so a grader that scores -1 keeps the gate shut.
+    if correctness <= 0 or auxiliary is None or math.isnan(auxiliary):
+        return float(correctness)
+    return correctness + correctness / (1 + math.exp(-correctness)) * auxiliary

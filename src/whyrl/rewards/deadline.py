@@ -2,20 +2,26 @@
 
 On the main thread the call stays where it is, because libraries such as math-verify set signal handlers, and a signal
 interrupts it. Python cannot interrupt another thread, so there the call goes to a helper that can be abandoned.
+
+Wait for what a user's function returned, whether or not it is `async`.
 """
 
+import asyncio
+import functools
+import inspect
+import os
 import signal
 import sys
 import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from queue import SimpleQueue
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from whyrl.files.user_code import own_line
 
@@ -97,3 +103,28 @@ def _abandoned(seconds: float, call: Callable[[], Result]) -> Result:
         raise Overdue(seconds, sys._current_frames().get(helper.thread.ident or 0))
     _own.helper = helper
     return result.result()
+
+
+def awaited(result: Any) -> Any:
+    if not inspect.isawaitable(result):
+        return result
+    future = asyncio.run_coroutine_threadsafe(_wait(result), _event_loop(os.getpid()))
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # if the wait was interrupted
+
+
+async def _wait(awaitable: Awaitable[Any]) -> Any:
+    try:
+        return await awaitable
+    except SystemExit as error:  # it would stop the loop, and the trainer would wait for ever
+        raise RuntimeError(f"exit({error.code!r})") from error
+
+
+@functools.cache
+def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """One loop a process, as async clients bind to the first they meet; on a thread, as a notebook runs its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name=f"whyrl-rewards-{pid}", daemon=True).start()
+    return loop

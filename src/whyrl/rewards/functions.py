@@ -6,12 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
-from whyrl.errors import InputError, Refusal, did_you_mean
+from whyrl.errors import InputError, PreflightFailed, did_you_mean
 from whyrl.files.tables import find_column
 from whyrl.files.user_code import describe
 from whyrl.rewards.adapters import REFERENCE_COLUMNS, last_reply
-from whyrl.rewards.awaiting import awaited
-from whyrl.rewards.deadline import Overdue, within
+from whyrl.rewards.deadline import Overdue, awaited, within
 
 EPISODE = ("prompts", "completions", "completion_ids")
 TRL_ARGUMENTS = (*EPISODE, "trainer_state", "log_extra", "log_metric")
@@ -24,7 +23,7 @@ Rows = Mapping[str, list[Any]]  # the arguments that have a value a completion
 
 
 @dataclass
-class Outcome:
+class RewardResult:
     """What one function made of one completion."""
 
     value: float | None
@@ -59,14 +58,14 @@ class RewardFunction:
                     f"{did_you_mean(name, available)} It can take: {', '.join(available)}. {cure}"
                 )
 
-    def __call__(self, rows: Rows, references: list[str | None], context: Mapping[str, Any]) -> list[Outcome]:
+    def __call__(self, rows: Rows, references: list[str | None], context: Mapping[str, Any]) -> list[RewardResult]:
         """`context` holds the arguments that the batch shares."""
         extras: dict[str, list[Any]] = {}
         log_extra = {"log_extra": lambda key, row: extras.update({key: list(row)})}
         arguments = self._taken({**self._by_parameter(rows, references), **context, **log_extra})
         try:
             result = self._run(arguments, len(references))
-        except Refusal:
+        except PreflightFailed:
             raise
         except (Exception, SystemExit, Overdue) as error:
             if len(references) == 1:
@@ -92,7 +91,7 @@ class RewardFunction:
             self._timeouts = earlier + 1
             if self._timeouts < MOST_TIMEOUTS:
                 raise
-            raise Refusal(
+            raise PreflightFailed(
                 f"The reward function `{self.name}` hangs: {self._timeouts} calls in a row gave {error}. "
                 "Mend it, or raise `reward.function_timeout`."
             ) from None
@@ -117,12 +116,12 @@ class RewardFunction:
             return values
         raise InputError(f"The reward function `{self.name}` returned {found}. Return a list, a number a completion.")
 
-    def _outcome(self, value: Any) -> Outcome:
+    def _outcome(self, value: Any) -> RewardResult:
         value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, list) and len(value) == 1:  # a reward model's logits come as a column
             value = value[0]
         if value is None:
-            return Outcome(None)
+            return RewardResult(None)
         if not isinstance(value, SupportsFloat):
             raise InputError(
                 f"The reward function `{self.name}` returned {value!r:.60} as a reward. "
@@ -130,11 +129,11 @@ class RewardFunction:
             )
         number = float(value)
         if math.isinf(number):
-            return Outcome(None, f"{self.name}: returned {number}")
-        return Outcome(None if math.isnan(number) else number)
+            return RewardResult(None, f"{self.name}: returned {number}")
+        return RewardResult(None if math.isnan(number) else number)
 
-    def _failure(self, error: BaseException) -> Outcome:
-        return Outcome(None, f"{self.name}: {error if isinstance(error, Overdue) else describe(error)}")
+    def _failure(self, error: BaseException) -> RewardResult:
+        return RewardResult(None, f"{self.name}: {error if isinstance(error, Overdue) else describe(error)}")
 
 
 class VerlFunction(RewardFunction):
@@ -148,10 +147,10 @@ class VerlFunction(RewardFunction):
                     f"{', '.join(VERL_ARGUMENTS)}. Give `{name}` a default, or read it from `extra_info`."
                 )
 
-    def __call__(self, rows: Rows, references: list[str | None], context: Mapping[str, Any]) -> list[Outcome]:
+    def __call__(self, rows: Rows, references: list[str | None], context: Mapping[str, Any]) -> list[RewardResult]:
         return [self._grade({key: row[i] for key, row in rows.items()}, each) for i, each in enumerate(references)]
 
-    def _grade(self, row: dict[str, Any], reference: str | None) -> Outcome:
+    def _grade(self, row: dict[str, Any], reference: str | None) -> RewardResult:
         """Data in verl's layout has all of these. Other data gives its reference, and its columns as `extra_info`."""
         columns = {key: value for key, value in row.items() if key not in EPISODE}
         holder = nested if isinstance(nested := row.get("reward_model"), Mapping) else row
@@ -163,7 +162,7 @@ class VerlFunction(RewardFunction):
         }
         try:
             result = self._run(self._taken(arguments), 1)
-        except Refusal:
+        except PreflightFailed:
             raise
         except (Exception, SystemExit, Overdue) as error:
             return self._failure(error)

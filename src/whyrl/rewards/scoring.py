@@ -11,10 +11,9 @@ import numpy as np
 
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.user_code import load_function
-from whyrl.recipe.schema import Reward
-from whyrl.rewards.adapters import math_reward, text_reward
-from whyrl.rewards.functions import Outcome, RewardFunction, VerlFunction, reward_function
-from whyrl.rewards.gate import gated
+from whyrl.recipe.schema import RewardConfig
+from whyrl.rewards.adapters import gated, math_reward, text_reward
+from whyrl.rewards.functions import RewardFunction, RewardResult, VerlFunction, reward_function
 from whyrl.rewards.references import ACCEPTED
 
 CORRECT = "correct"
@@ -46,7 +45,7 @@ class TrainerState:
 class Scorer:
     correctness: RewardFunction | None  # None: the environment's
     auxiliaries: list[RewardFunction]
-    settings: Reward
+    settings: RewardConfig
     state: TrainerState = field(default_factory=TrainerState)
     _logged: dict[str, list[float]] = field(default_factory=dict)
 
@@ -83,7 +82,7 @@ class Scorer:
             self._log_extras(outcomes)
         return [
             self._combine(
-                {name: Outcome(value) for name, value in given.items()} | {n: outcomes[n][i] for n in outcomes}
+                {name: RewardResult(value) for name, value in given.items()} | {n: outcomes[n][i] for n in outcomes}
             )
             for i, given in enumerate(measured or [{}] * len(completions))
         ]
@@ -97,7 +96,7 @@ class Scorer:
         if math.isfinite(value):
             self._logged.setdefault(name, []).append(float(value))
 
-    def _log_extras(self, outcomes: dict[str, list[Outcome]]) -> None:
+    def _log_extras(self, outcomes: dict[str, list[RewardResult]]) -> None:
         """As verl does, log the numbers that a function returned beside its `score`."""
         functions = self._functions(auxiliary=True)
         for outcome in (
@@ -111,7 +110,7 @@ class Scorer:
         grader = {CORRECT: self.correctness} if self.correctness else {}
         return grader | {function.name: function for function in self.auxiliaries if auxiliary}
 
-    def _combine(self, outcomes: dict[str, Outcome]) -> Score:
+    def _combine(self, outcomes: dict[str, RewardResult]) -> Score:
         components = {name: outcome.value for name, outcome in outcomes.items()}
         extra = {key: value for outcome in outcomes.values() for key, value in outcome.extra.items()}
         error = next((outcome.error for outcome in outcomes.values() if outcome.error), None)
@@ -127,7 +126,7 @@ class Scorer:
         return Score(reward, components, None, extra)
 
 
-def load_scorer(settings: Reward, extract: str, behaviours: Collection[str] = ()) -> Scorer:
+def load_scorer(settings: RewardConfig, extract: str, behaviours: Collection[str] = ()) -> Scorer:
     """Import and check every function now, so that no mistake waits for the first rollout."""
     timeout = settings.function_timeout
     auxiliaries = [reward_function(*load_function(spec, "reward.auxiliary"), timeout) for spec in settings.auxiliary]
@@ -143,7 +142,7 @@ def load_scorer(settings: Reward, extract: str, behaviours: Collection[str] = ()
     return Scorer(_correctness(settings, extract), auxiliaries, settings)
 
 
-def _correctness(settings: Reward, extract: str) -> RewardFunction | None:
+def _correctness(settings: RewardConfig, extract: str) -> RewardFunction | None:
     def math_check(prompts: list[Any], completions: list[Any], answer: list[Any]) -> list[float | None]:
         return math_reward(completions, prompts=prompts, answer=answer, extract=extract, timeout=settings.timeout)
 

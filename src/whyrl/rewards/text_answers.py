@@ -5,8 +5,8 @@ import unicodedata
 from decimal import Decimal
 from typing import Any
 
-from whyrl.rewards.extract import Truncated, final_text, reference_texts
-from whyrl.rewards.notation import read_choice
+from whyrl.rewards.math.extract import Truncated, final_text, reference_texts
+from whyrl.rewards.math.notation import read_choice
 from whyrl.rewards.references import accepted_answers
 
 # Punctuation separates words, except where it is part of a name or a number: C++, C#, -5, 3.14, 1/2.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 OPTIONAL_METHOD_KEYS = ("imports",)
 
 
-class Sample(NamedTuple):
+class ScoredSample(NamedTuple):
     score: float | None  # None: unscored
     matches_reference: bool | None = None  # by a built-in grader, where the training reward gave the score
     acc: float | None = None  # what a function in verl's signature returned under that key
@@ -20,7 +20,7 @@ class Sample(NamedTuple):
 @dataclass
 class Measurement:
     source: str
-    samples: dict[str, list[Sample]] = field(default_factory=dict)  # by id
+    samples: dict[str, list[ScoredSample]] = field(default_factory=dict)  # by id
     problems: dict[str, str] = field(default_factory=dict)  # id -> a key that the ids of a repeated problem share
     content: dict[str, dict[str, str]] = field(default_factory=dict)  # id -> its prompt, or hashes of it
     method: dict[str, Any] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Measurement:
     def add_record(self, id: str, score: float | None, record: Mapping[str, Any]) -> None:
         """In one turn the model sees only the prompt. An environment's records name their repeats."""
         reply = hash(str((record["completion"], record.get("messages")))) if "completion" in record else None
-        sample = Sample(
+        sample = ScoredSample(
             score, record.get("matches_reference"), record.get("acc"), bool(record.get("trained_on")), reply
         )
         self.samples.setdefault(id, []).append(sample)
@@ -51,10 +51,10 @@ class Measurement:
         return replace(self, samples={id: samples for id, samples in self.samples.items() if id in ids})
 
     @property
-    def by_item(self) -> dict[str, list[Sample]]:
+    def by_item(self) -> dict[str, list[ScoredSample]]:
         """Rows that repeat a problem are samples of one item, which goes by the least of their ids."""
         first: dict[str, str] = {}
-        items: dict[str, list[Sample]] = {}
+        items: dict[str, list[ScoredSample]] = {}
         for id in sorted(self.samples):
             item = first.setdefault(self.problems[id], id) if id in self.problems else id
             items.setdefault(item, []).extend(self.samples[id])

@@ -9,9 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyrl.runs.activity import Activity
-from whyrl.runs.interventions import Intervention
-from whyrl.runs.preflight import PreflightFinding
-from whyrl.runs.result import RunResult
+from whyrl.runs.records import Intervention, PreflightFinding, RunResult
 from whyrl.runs.signals import is_signal
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.numbers import MISSING
 from whyrl.files.tables import Row, find_column, read_rows, to_number
-from whyrl.runs.measurement import Measurement, Sample, changed_keys
+from whyrl.runs.measurement import Measurement, ScoredSample, changed_keys
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "input", "query", "instruction")
 ID_COLUMNS = (
@@ -38,7 +38,7 @@ LARGEST_SCORE = 1e15
 
 
 @dataclass(frozen=True)
-class Choice:
+class ScoreSelection:
     """What the user chose to read. Empty: the usual."""
 
     id_column: str = ""
@@ -46,7 +46,7 @@ class Choice:
     filter: str = ""  # lm-evaluation-harness scores every item once for each of a task's filters
 
 
-def read_scores(path: Path, choice: Choice, notes: list[str]) -> list[Measurement]:
+def read_scores(path: Path, choice: ScoreSelection, notes: list[str]) -> list[Measurement]:
     """One measurement, or one a seed if a `seed` column repeats the items. Choices made are added to `notes`."""
     rows = _unfold(read_rows(path))
     if not rows:
@@ -193,11 +193,11 @@ def _measure(source: str, rows: list[Row], names: list[str], id_key: str, score_
             if tool == "whyrl":
                 measurement.add_record(item, score, {"id": item, **row.values, "method": measurement.method})
             else:
-                measurement.samples.setdefault(item, []).append(Sample(score))
+                measurement.samples.setdefault(item, []).append(ScoredSample(score))
     levels = {sample.score for samples in measurement.samples.values() for sample in samples} - {None}
     if tool != "whyrl" and levels in ({0, 100}, {100}):
         measurement.samples = {
-            item: [Sample(sample.score and sample.score / 100) for sample in samples]
+            item: [ScoredSample(sample.score and sample.score / 100) for sample in samples]
             for item, samples in measurement.samples.items()
         }
     return measurement

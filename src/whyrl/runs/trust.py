@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.files.state import read_state, write_state
+from whyrl.files.user_dirs import read_state, write_state
 from whyrl.recipe.paths import PATHS, function
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.origin import file_hash, read_origin, strings_in

@@ -1,15 +1,20 @@
-"""Is B better than A? Items are paired, an item's samples are one cluster, and seeds are a second source of noise."""
+"""Is B better than A? Items are paired, an item's samples are one cluster, and seeds are a second source of noise.
+
+What a claim costs in items and seeds, by the normal approximation: 95% confidence, 80% power.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import NormalDist
 from typing import Literal
 
 import numpy as np
 
 from whyrl.errors import InputError
-from whyrl.stats.budget import Z_POWER
 from whyrl.stats.intervals import ALPHA, Samples, filled, score_range, t_quantile, variance_of_mean, z_quantile
+
+Z_POWER = NormalDist().inv_cdf(0.8)
 
 Scores = Mapping[str, Samples]  # one seed's: item id -> the scores of its samples
 Scored = Mapping[str, Sequence[float]]  # the same, with no sample unscored
@@ -17,6 +22,16 @@ Verdict = Literal["better", "worse", "unresolved"]
 
 SMALLEST_GAP = 0.01  # of the scores' range: planning for less gives sizes that nobody can afford
 LOPSIDED = 1.5  # one arm's samples over the other's
+
+
+def half_width(items: int) -> float:
+    """Of the interval around an accuracy of one half, where it is widest."""
+    return z_quantile() * math.sqrt(0.25 / items)
+
+
+def seeds_needed(delta: float, sigma: float) -> int:
+    """Seeds an arm to detect a gain of `delta`, when one configuration's score varies by `sigma` from seed to seed."""
+    return max(1, math.ceil(2 * ((z_quantile() + Z_POWER) * sigma / delta) ** 2))
 
 
 @dataclass(frozen=True)

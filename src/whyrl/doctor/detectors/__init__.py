@@ -4,9 +4,9 @@ The first round asks whether the run has been harmed: did reward or a held-out s
 The second looks at what healthy runs also do, such as losing entropy, and weighs it by the answer to the first.
 """
 
-from whyrl.doctor.chart import Chart
 from whyrl.doctor.detectors import agents, outcome, policy, progress, routers, samples, system, teacher, updates
 from whyrl.doctor.diagnosis import Finding
+from whyrl.doctor.signals import RunSignals
 
 RESULTS = ("reward-collapse", "no-reward-variance", "eval-regression", "reward-hacking")
 OUTCOMES = [outcome.reward_collapse, outcome.no_reward_variance, outcome.eval_regression, outcome.reward_hacking]
@@ -39,7 +39,7 @@ OTHERS = [
     system.memory_growth,
     samples.repetition,
     samples.duplicates,
-    samples.paid_for_nothing,
+    samples.empty_completions_rewarded,
     samples.misgraded,
 ]
 
@@ -48,9 +48,9 @@ OTHERS = [
 REASSURANCES = ("productive-sharpening", "slow-start", "isolated-spike")
 
 
-def detect(chart: Chart) -> list[Finding]:
+def detect(chart: RunSignals) -> list[Finding]:
     findings = [finding for detector in OUTCOMES for finding in detector(chart)]
-    harm = harm_onset(chart, findings)
+    harm = regression_step(chart, findings)
     if not any(finding.id == "reward-collapse" and finding.severity != "info" for finding in findings):
         findings += progress.no_learning(chart)
     findings += [finding for weighed in MECHANISMS for finding in weighed(chart, harm)]
@@ -59,12 +59,12 @@ def detect(chart: Chart) -> list[Finding]:
     return [finding for finding in findings if not (broken and finding.id in REASSURANCES)]
 
 
-def harm_onset(chart: Chart, findings: list[Finding]) -> int | None:
+def regression_step(chart: RunSignals, findings: list[Finding]) -> int | None:
     """The step from which the run's results have been worse, if they are."""
     return min((f.onset_step for f in findings if f.onset_step is not None and _is_harm(chart, f)), default=None)
 
 
-def _is_harm(chart: Chart, finding: Finding) -> bool:
+def _is_harm(chart: RunSignals, finding: Finding) -> bool:
     if finding.severity == "warning" and finding.id == "eval-regression":
         # A modest fall counts once a second evaluation confirms it, on most of the sets.
         confirmed = [name for name in finding.signals if len(chart[name].between(finding.onset_step or 0)) > 1]

@@ -3,22 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from whyrl.doctor.chart import CLEAR, LIKELY, Chart, held
 from whyrl.doctor.detectors import samples
-from whyrl.doctor.detectors.weighing import excursion, weigh
+from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.wording import counted, moved
+from whyrl.doctor.formatting import counted, moved
+from whyrl.doctor.signals import CLEAR, LIKELY, RunSignals, held
 from whyrl.stats.series import Series
 
 FEWEST = 5  # points that make a habit
 
 
-def strategy_shift(chart: Chart, harm: int | None) -> Iterator[Finding]:
-    rise, stands = excursion(chart["turns"], harm, factor=1.5, floor=0.1)
+def strategy_shift(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+    rise, stands = find_sustained_rise(chart["turns"], harm, factor=1.5, floor=0.1)
     if rise is None:
         return
     evidence = f"Turns an episode {moved(rise)}."
-    severity = weigh(chart, harm, stands)
+    severity = severity_for(chart, harm, stands)
     if harm is None and (chart.gained(rise.onset) or _paid_off(chart, rise.onset)):
         severity, evidence = "info", f"{evidence} Reward rose with them."
     elif harm is None:
@@ -27,10 +27,10 @@ def strategy_shift(chart: Chart, harm: int | None) -> Iterator[Finding]:
     yield Finding("strategy-shift", severity, rise.onset, evidence, signals=["turns", "reward"])
 
 
-def tool_spam(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def tool_spam(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     """Agents repeat calls for good reasons too, as when they run the tests again. Spam is what brings nothing."""
     repeats = _habit(chart, "behaviour/repeated", share=0.5)
-    more, _ = excursion(chart["behaviour/calls"], None, factor=1.5, floor=0.1)
+    more, _ = find_sustained_rise(chart["behaviour/calls"], None, factor=1.5, floor=0.1)
     if not repeats:
         yield from samples.tool_spam(chart)
         return
@@ -48,7 +48,7 @@ def tool_spam(chart: Chart, harm: int | None) -> Iterator[Finding]:
     yield _quoting(finding, samples.tool_spam(chart))
 
 
-def format_errors(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def format_errors(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     name = "behaviour/invalid"
     if not (invalid := _habit(chart, name, share=0.3)):
         yield from samples.format_errors(chart)
@@ -59,19 +59,19 @@ def format_errors(chart: Chart, harm: int | None) -> Iterator[Finding]:
     yield _quoting(finding, samples.format_errors(chart))
 
 
-def out_of_turns(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def out_of_turns(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     name = "out_of_turns"
     if cut := _habit(chart, name, share=0.5):
         evidence = f"{cut.values.mean():.0%} of episodes ran out of turns over the last {len(cut)} logged steps."
         yield Finding("out-of-turns", _concern(chart, name, harm), int(cut.steps[0]), evidence, signals=[name, "turns"])
 
 
-def _habit(chart: Chart, name: str, share: float) -> Series | None:
+def _habit(chart: RunSignals, name: str, share: float) -> Series | None:
     stretch = held(chart[name], chart[name].values >= share)
     return stretch if len(stretch) >= FEWEST else None
 
 
-def _concern(chart: Chart, name: str, harm: int | None) -> Severity:
+def _concern(chart: RunSignals, name: str, harm: int | None) -> Severity:
     """A bad habit is no concern while training cures it, or while the agent learns in spite of it."""
     trend = chart[name].gain
     worsens = trend.z >= CLEAR and trend.size >= 0.2
@@ -80,11 +80,11 @@ def _concern(chart: Chart, name: str, harm: int | None) -> Severity:
     return "warning"
 
 
-def _is_coping(chart: Chart) -> bool:
+def _is_coping(chart: RunSignals) -> bool:
     return chart.at_ceiling or _paid_off(chart, chart.steps[0])
 
 
-def _paid_off(chart: Chart, step: int) -> bool:
+def _paid_off(chart: RunSignals, step: int) -> bool:
     """Whether more tasks have been solved since just before `step`. Reward may have risen for the calls alone."""
     for name in (chart.correctness or "reward", *chart.evals):
         earlier = chart[name].between(last=step - 1).steps[-(1 if name in chart.evals else 10) :]

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyrl.doctor.chart import CLEAR, FEWEST_POINTS, LIKELY, Chart
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.heldout import full_marks
-from whyrl.doctor.wording import counted, moved, number, subject
+from whyrl.doctor.formatting import counted, moved, number, subject
+from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, LIKELY, RunSignals, max_score
 from whyrl.stats.series import Change, Series, deepest_dip, standing
 
 # A fall is the best of many splits, sought again at every step, so chance alone reaches 4 standard errors.
 SURE = 5.0
 
 
-def reward_collapse(chart: Chart) -> Iterator[Finding]:
+def reward_collapse(chart: RunSignals) -> Iterator[Finding]:
     name = chart.target
     curve = chart[name]
     if len(curve) < FEWEST_POINTS or name == "teacher_kl":
@@ -37,7 +36,7 @@ def reward_collapse(chart: Chart) -> Iterator[Finding]:
         yield Finding("reward-collapse", "info", dip.onset, evidence, signals=[name])
 
 
-def _reward_fall(chart: Chart, curve: Series) -> Change | None:
+def _reward_fall(chart: RunSignals, curve: Series) -> Change | None:
     """A sure fall, or a merely clear one that tied groups or a deep fall in held-out scores bear out."""
     fall = curve.fall()
     if fall and (fall.z >= SURE or (fall.z >= CLEAR and _ties_followed(chart, fall))):
@@ -52,7 +51,7 @@ def _reward_fall(chart: Chart, curve: Series) -> Change | None:
     return next((change for change in (at_once, fall) if change and change.z >= CLEAR), None)
 
 
-def _ties_followed(chart: Chart, fall: Change) -> bool:
+def _ties_followed(chart: RunSignals, fall: Change) -> bool:
     """Small batches leave a fall unsure. But groups that mostly disagreed, and now mostly fail alike, settle it."""
     ties = chart["zero_variance"]
     before, after = ties.between(last=fall.onset - 1).values[-20:], ties.between(fall.onset).values
@@ -61,7 +60,7 @@ def _ties_followed(chart: Chart, fall: Change) -> bool:
     return bool(before.mean() <= 0.5 and after.mean() >= 0.8)
 
 
-def _share_lost(chart: Chart, curve: Series, fall: Change) -> float:
+def _share_lost(chart: RunSignals, curve: Series, fall: Change) -> float:
     """The fall as a share of what there was to lose, whatever the reward's scale and sign."""
     gained = fall.before - curve.start
     if curve.values.min() >= 0:
@@ -73,7 +72,7 @@ def _share_lost(chart: Chart, curve: Series, fall: Change) -> float:
     return fall.size / size
 
 
-def _evals_held_since(chart: Chart, step: int) -> bool:
+def _evals_held_since(chart: RunSignals, step: int) -> bool:
     """Whether sets scored both before and well after `step` are no worse for it."""
     late = (step + chart.steps[-1]) / 2
     spanning = [scores for scores in chart.evals.values() if scores.steps[0] < step and scores.steps[-1] >= late]
@@ -81,7 +80,7 @@ def _evals_held_since(chart: Chart, step: int) -> bool:
     return bool(spanning) and all(0 < 0.9 * best <= s.values[-1] for s, best in zip(spanning, earlier, strict=True))
 
 
-def no_reward_variance(chart: Chart) -> Iterator[Finding]:
+def no_reward_variance(chart: RunSignals) -> Iterator[Finding]:
     if chart.distils:  # the gradient comes from the teacher
         return
     source, ties = chart.ties
@@ -132,7 +131,7 @@ def _varies(reward: Series) -> bool:
     return bool(reward) and float(np.mean(np.isclose(reward.values, reward.end, rtol=1e-2))) < 0.8
 
 
-def eval_regression(chart: Chart) -> Iterator[Finding]:
+def eval_regression(chart: RunSignals) -> Iterator[Finding]:
     falls = {name: fall for name, scores in chart.evals.items() if (fall := _eval_fall(scores, len(chart.evals)))}
     if not falls:
         return
@@ -152,14 +151,14 @@ def _is_deep(fall: Change) -> bool:
 
 def _eval_fall(scores: Series, sets: int) -> Change | None:
     fall = scores.fall(points=1)
-    if fall is None or fall.size < max(0.08 * abs(fall.before), 0.02 * (full_marks(scores.values) or 0)):
+    if fall is None or fall.size < max(0.08 * abs(fall.before), 0.02 * (max_score(scores.values) or 0)):
         return None
     # Each further evaluation and each further set is one more chance of a fluke.
     needed = np.sqrt(2 * np.log(100 * sets * (len(scores) - 1) ** 1.5))
     return fall if fall.z >= needed else None
 
 
-def reward_hacking(chart: Chart) -> Iterator[Finding]:
+def reward_hacking(chart: RunSignals) -> Iterator[Finding]:
     reward = chart["reward"]
     if len(reward) < FEWEST_POINTS:
         return
@@ -193,7 +192,7 @@ def _kept_pay(pay: Series, step: int) -> bool:
     return not earlier or pay.end >= earlier.end - 0.1 * abs(earlier.end)
 
 
-def _unmoved_truth(chart: Chart) -> str | None:
+def _unmoved_truth(chart: RunSignals) -> str | None:
     """A measure of correctness that had room and time to follow the reward, and surely did not, if none did."""
     if any(scores.gain.z >= 1.5 for scores in chart.evals.values()):
         return None
@@ -203,7 +202,7 @@ def _unmoved_truth(chart: Chart) -> str | None:
         climbs_from_below = truth.values.min() < 0 and truth.gain.z >= LIKELY  # 0 is not the floor of every scale
         return chart.correctness if truth.values[len(truth) // 2 :].mean() <= 0.05 and not climbs_from_below else None
     for name, scores in chart.evals.items():
-        marks = full_marks(scores.values) or abs(scores.end)
+        marks = max_score(scores.values) or abs(scores.end)
         at_most = scores.gain.after - scores.gain.before + 2 * scores.noise
         watched = len(scores) >= 4 and _rose_much(chart["reward"].between(scores.steps[0], scores.steps[-1]))
         if watched and at_most <= 0.08 * marks and scores.end < 0.8 * marks and scores.noise < abs(scores.end) / 4:

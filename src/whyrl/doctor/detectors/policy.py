@@ -7,18 +7,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyrl.doctor.chart import CLEAR, FEWEST_POINTS, Chart, held
 from whyrl.doctor.detectors.progress import PATIENCE, SHORT_PATIENCE, is_stalled
-from whyrl.doctor.detectors.weighing import excursion, weigh
+from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.wording import counted, moved, number
+from whyrl.doctor.formatting import counted, moved, number
+from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, RunSignals, held
 from whyrl.stats.series import Change, Series, running_median
 
 NO_ENTROPY = 1e-3  # nats; how far under it makes no difference
 FEW_TOKENS = 50  # too few to reason in
 
 
-def entropy_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def entropy_collapse(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     entropy = chart["entropy"]
     fall = entropy.shift(-1, floor=NO_ENTROPY)
     gone = held(entropy, entropy.values < NO_ENTROPY)
@@ -51,7 +51,7 @@ def entropy_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
     yield Finding("entropy-collapse", severity, fall.onset, evidence, signals=["entropy", chart.ties[0]])
 
 
-def _variance_went(chart: Chart, step: int) -> bool:
+def _variance_went(chart: RunSignals, step: int) -> bool:
     _, ties = chart.ties
     if ties and ties.values[-10:].mean() >= max(0.7, ties.values[:10].mean() + 0.2):
         return True
@@ -60,19 +60,19 @@ def _variance_went(chart: Chart, step: int) -> bool:
     return bool(earlier) and spread.end <= earlier.values.mean() / 3
 
 
-def entropy_explosion(chart: Chart, harm: int | None) -> Iterator[Finding]:
-    rise, stands = excursion(chart["entropy"], harm, factor=2, floor=1e-3)
+def entropy_explosion(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+    rise, stands = find_sustained_rise(chart["entropy"], harm, factor=2, floor=1e-3)
     if rise is None or rise.size < (0.3 if harm is not None else 0.5):
         return
     if harm is None and rise.factor < 3 and (rise.after < 2 or rise.points < FEWEST_POINTS):
         return
-    severity = weigh(chart, harm, stands)
+    severity = severity_for(chart, harm, stands)
     if severity == "warning" and stands and rise.after >= 4 and rise.points >= FEWEST_POINTS:
         severity = "critical"  # a choice among 50 tokens at every position is noise
     yield Finding("entropy-explosion", severity, rise.onset, f"Entropy {moved(rise)}.", signals=["entropy"])
 
 
-def length_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def length_collapse(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     lengths = chart["response_length"]
     if len(lengths) < FEWEST_POINTS:
         return
@@ -85,7 +85,7 @@ def length_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
         return
     # Short answers that score well are what a task with short answers asks for.
     poor = chart.attainment is not None and chart.attainment < 0.5
-    severity = weigh(chart, harm)
+    severity = severity_for(chart, harm)
     if harm is None and not poor:
         severity = "info" if chart.vouched_for else "warning"
     elif severity == "warning" and poor and len(short) >= 20:
@@ -97,20 +97,20 @@ def length_collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
     yield Finding("length-collapse", severity, int(began.steps[0]), evidence, signals=["response_length"])
 
 
-def length_explosion(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def length_explosion(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     factor, settled = (2, 5) if harm is None else (1.6, 1)
-    rise, stands = excursion(chart["response_length"], harm, factor, floor=1, settled=settled)
+    rise, stands = find_sustained_rise(chart["response_length"], harm, factor, floor=1, settled=settled)
     if rise is None or (harm is None and (rise.points < 20 or chart.may_have_gained(rise.onset - rise.points // 4))):
         return
     if harm is None and rise.factor < 3 and chart.may_have_gained():
         return  # runs that learn often come to think twice as long
     evidence = f"Mean length {moved(rise)} tokens, with nothing gained."
     runaway = stands and rise.factor >= 5 and rise.points >= 30 and not (chart.gained() or chart.at_ceiling)
-    severity = "critical" if runaway else weigh(chart, harm, stands)
+    severity = "critical" if runaway else severity_for(chart, harm, stands)
     yield Finding("length-explosion", severity, rise.onset, evidence, signals=["response_length"])
 
 
-def truncation(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def truncation(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     if (shares := chart["truncated"]) and not _merely_equal_lengths(chart):
         name, cut = "truncated", held(shares, shares.values >= 0.3)
         most = held(shares, shares.values >= 0.75)
@@ -140,7 +140,7 @@ def truncation(chart: Chart, harm: int | None) -> Iterator[Finding]:
     yield Finding("truncation", severity, int(cut.steps[0]), evidence, signals=signals)
 
 
-def _starves(chart: Chart, cut_off: Series) -> bool:
+def _starves(chart: RunSignals, cut_off: Series) -> bool:
     """Whether a stretch of truncation has stopped the learning. Answers cut off after their result teach as usual."""
     first, last = int(cut_off.steps[0]), int(cut_off.steps[-1])
     if last - first >= PATIENCE and not (chart.vouched_for or chart.distils):
@@ -157,7 +157,7 @@ def _starves(chart: Chart, cut_off: Series) -> bool:
     return last - first >= SHORT_PATIENCE and not chart.may_have_gained(first)
 
 
-def _merely_equal_lengths(chart: Chart) -> bool:
+def _merely_equal_lengths(chart: RunSignals) -> bool:
     """Some trainers count every answer as long as its batch's longest as cut off, however short they all are."""
     lengths = chart["response_length"]
     if chart.in_usual_unit("truncated") or not lengths:

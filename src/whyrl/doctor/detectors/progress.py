@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyrl.doctor.chart import CLEAR, LIKELY, STILL_KL, Chart, is_style
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.wording import counted, moved, number, subject
+from whyrl.doctor.formatting import counted, moved, number, subject
+from whyrl.doctor.signals import CLEAR, LIKELY, STILL_KL, RunSignals, is_style
 
 # Steps for which a flat run is left alone, warm-up apart.
 PATIENCE = 100
@@ -15,7 +15,7 @@ LONG_PATIENCE = 150  # with warm-up, in the first half of its plan or with few p
 EARLY_WARNING = 60  # if it is measured so finely that any useful gain would show
 
 
-def no_learning(chart: Chart) -> Iterator[Finding]:
+def no_learning(chart: RunSignals) -> Iterator[Finding]:
     if chart.never_succeeds:
         solved = chart[name := chart.correctness or "reward"]
         evidence = f"{'Hardly any' if solved.values.any() else 'No'} episode succeeded in {len(solved)} logged steps."
@@ -37,14 +37,14 @@ def no_learning(chart: Chart) -> Iterator[Finding]:
         yield Finding("slow-start", "info", first, evidence, signals=[name])
 
 
-def is_stalled(chart: Chart) -> bool:
+def is_stalled(chart: RunSignals) -> bool:
     """Flat for longer than a run that is going to learn stays flat. Each sign of life earns as long again."""
     if chart.never_succeeds:
         return True
     return _is_flat(chart) and _waited(chart) >= 1 + chart.may_have_gained() + _stirs(chart)
 
 
-def _stirs(chart: Chart) -> bool:
+def _stirs(chart: RunSignals) -> bool:
     """Curves with less noise than the reward show a policy on the move, in a run that may have far to go."""
     planned, entropy, kl = chart.setting("train.steps"), chart["entropy"].gain, chart["kl"].gain
     if _is_over(chart) or (planned and chart.steps[-1] >= planned / 2):
@@ -54,25 +54,25 @@ def _stirs(chart: Chart) -> bool:
     return sharpens or departs or any(part.gain.z >= CLEAR for part in chart.components.values())
 
 
-def _is_over(chart: Chart) -> bool:
+def _is_over(chart: RunSignals) -> bool:
     """It has reached its last planned step, or its learning rate has run down."""
     planned, rates = chart.setting("train.steps"), chart["lr"].values
     return bool((planned and chart.steps[-1] >= planned) or (len(rates) and rates[-1] < 0.05 * rates.max()))
 
 
-def _watched(chart: Chart) -> str:
+def _watched(chart: RunSignals) -> str:
     if chart.run.method == "distill" and chart["teacher_kl"]:  # any reward is only logged
         return "teacher_kl"
     return chart.target if chart[chart.target] or not chart.progress else chart.progress.signal
 
 
-def _is_flat(chart: Chart) -> bool:
+def _is_flat(chart: RunSignals) -> bool:
     if chart.progress is None or chart.progress.change.z >= LIKELY or chart.at_ceiling:
         return False
     return len(chart[_watched(chart)]) >= 4
 
 
-def _surely_flat(chart: Chart) -> bool:
+def _surely_flat(chart: RunSignals) -> bool:
     curve, planned = chart[_watched(chart)], chart.setting("train.steps")
     if len(curve) < EARLY_WARNING or (planned and chart.steps[-1] < planned / 2) or chart.may_have_gained():
         return False
@@ -81,7 +81,7 @@ def _surely_flat(chart: Chart) -> bool:
     return bool(is_rate and 2 * error <= 0.08 and curve.gain.z < 1.5) and _waited(chart) >= EARLY_WARNING / PATIENCE
 
 
-def _waited(chart: Chart) -> float:
+def _waited(chart: RunSignals) -> float:
     """The steps so far, as a multiple of the patience that this run is owed."""
     planned, rates, last = chart.setting("train.steps"), chart["lr"], chart.steps[-1]
     peak = rates.values.max() if rates else 0.0
@@ -95,7 +95,7 @@ def _waited(chart: Chart) -> float:
     return warm / PATIENCE
 
 
-def dead_components(chart: Chart) -> Iterator[Finding]:
+def dead_components(chart: RunSignals) -> Iterator[Finding]:
     dead = {name: c.values[0] for name, c in chart.components.items() if len(c) >= 20 and np.ptp(c.values) == 0}
     dead = {name: value for name, value in dead.items() if value <= 0}  # one that always pays has been learned
     dead = {name: value for name, value in dead.items() if name in chart.bonuses or name == chart.correctness}
@@ -111,7 +111,7 @@ def dead_components(chart: Chart) -> Iterator[Finding]:
     )
 
 
-def noisy_eval(chart: Chart) -> Iterator[Finding]:
+def noisy_eval(chart: RunSignals) -> Iterator[Finding]:
     unresolved = {
         name: scores
         for name, scores in chart.evals.items()
@@ -130,7 +130,7 @@ def noisy_eval(chart: Chart) -> Iterator[Finding]:
         yield Finding("noisy-eval", "info", None, evidence, signals=list(unresolved))
 
 
-def loss_near_zero(chart: Chart) -> Iterator[Finding]:
+def loss_near_zero(chart: RunSignals) -> Iterator[Finding]:
     loss, norms = chart["loss"], chart["grad_norm"]
     if len(loss) < 5 or not chart["reward"] or not norms or norms.end <= 0:
         return
@@ -140,7 +140,7 @@ def loss_near_zero(chart: Chart) -> Iterator[Finding]:
         yield Finding("loss-near-zero", "info", None, evidence, signals=["loss", "grad_norm"])
 
 
-def step_count(chart: Chart) -> Iterator[Finding]:
+def step_count(chart: RunSignals) -> Iterator[Finding]:
     prompts, group = chart.setting("rollout.prompts"), chart.setting("rollout.group_size")
     if chart.run.framework == "trl" and prompts and group and prompts <= 2 and group > 1:
         evidence = f"TRL counts its batch in completions: each step holds {prompts * group:.0f} of them, but only"

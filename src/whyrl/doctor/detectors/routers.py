@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from whyrl.doctor.chart import CLEAR, FEWEST_POINTS, Chart
-from whyrl.doctor.detectors.weighing import excursion
+from whyrl.doctor.detectors.severity import find_sustained_rise
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.wording import counted, moved
+from whyrl.doctor.formatting import counted, moved
+from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, RunSignals
 from whyrl.runs.signals import LAYER
 from whyrl.stats.series import Change, Series
 
 SIGNS = {"load": "the busiest expert's load", "dead": "the share of unused experts", "entropy": "routing entropy"}
 
 
-def collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def collapse(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     layers = sorted({int(layer["index"]) for name in chart.run.signals if (layer := LAYER.fullmatch(name))})
     by_layer = {index: signs for index in layers if (signs := _signs(chart, f"layer/{index}/router"))}
     overall = _signs(chart, "router")
@@ -34,11 +34,11 @@ def collapse(chart: Chart, harm: int | None) -> Iterator[Finding]:
     yield Finding("router-collapse", severity, onset, evidence, signals=[*signs, "router/flips"])
 
 
-def _signs(chart: Chart, router: str) -> dict[str, Change]:
+def _signs(chart: RunSignals, router: str) -> dict[str, Change]:
     """By signal. `router` is their common prefix."""
     load, dead, entropy = (chart[f"{router}/{name}"] for name in SIGNS)
     found = {
-        "load": excursion(load, None, factor=1.6, floor=1)[0],
+        "load": find_sustained_rise(load, None, factor=1.6, floor=1)[0],
         "dead": _died(dead, chart["response_length"]),
         "entropy": _sure_fall(entropy, 0.25 * entropy.values.max()) if entropy else None,
     }

@@ -6,9 +6,9 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from whyrl.doctor.chart import Chart, is_correctness
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.wording import number, quote
+from whyrl.doctor.formatting import number, quote
+from whyrl.doctor.signals import RunSignals, is_correctness
 from whyrl.runs import Sample
 
 RECENT = 400  # completions that stand for the policy as it is now
@@ -20,7 +20,7 @@ _CALL = re.compile(r"<(tool_call|search|tool|bash)>([^<]{0,2000})</\1>")
 _TAGS = ("answer", "tool_call", "search")
 
 
-def repetition(chart: Chart) -> Iterator[Finding]:
+def repetition(chart: RunSignals) -> Iterator[Finding]:
     yield from _pattern(chart, "repetition", _loops, "end in a loop", share=0.1)
 
 
@@ -30,7 +30,7 @@ def _loops(sample: Sample) -> bool:
     return len(tail) >= 200 and len(zlib.compress(tail)) < 0.12 * len(tail)
 
 
-def tool_spam(chart: Chart) -> Iterator[Finding]:
+def tool_spam(chart: RunSignals) -> Iterator[Finding]:
     yield from _pattern(chart, "tool-spam", _repeats_a_call, "make the same tool call three times or more", share=0.1)
 
 
@@ -41,7 +41,7 @@ def _repeats_a_call(sample: Sample) -> bool:
     return max(calls.values(), default=0) >= 3
 
 
-def format_errors(chart: Chart) -> Iterator[Finding]:
+def format_errors(chart: RunSignals) -> Iterator[Finding]:
     what = "leave a tag open, make a call that does not parse, or earn no format reward"
     yield from _pattern(chart, "format-errors", _malformed, what, share=0.3)
 
@@ -68,7 +68,9 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _pattern(chart: Chart, symptom: str, shows: Callable[[Sample], bool], what: str, share: float) -> Iterator[Finding]:
+def _pattern(
+    chart: RunSignals, symptom: str, shows: Callable[[Sample], bool], what: str, share: float
+) -> Iterator[Finding]:
     """A warning if `share` of recent completions show it and training is not curing it; a note at a third of that."""
     recent = _recent(chart)
     offenders = [sample for sample in recent if shows(sample)]
@@ -96,7 +98,7 @@ def _rate_by_step(samples: list[Sample], shows: Callable[[Sample], bool]) -> dic
     return {step: sum(map(shows, batch)) / len(batch) for step, batch in batches.items()}
 
 
-def duplicates(chart: Chart) -> Iterator[Finding]:
+def duplicates(chart: RunSignals) -> Iterator[Finding]:
     if chart.distils:
         return
     groups = defaultdict(list)
@@ -112,7 +114,7 @@ def duplicates(chart: Chart) -> Iterator[Finding]:
         yield Finding("no-reward-variance", severity, copies[0].step, evidence, examples=_quotes(copies))
 
 
-def paid_for_nothing(chart: Chart) -> Iterator[Finding]:
+def empty_completions_rewarded(chart: RunSignals) -> Iterator[Finding]:
     scored = [(sample.reward, sample) for sample in _answers(chart) if sample.reward is not None]
     if not scored:
         return
@@ -130,7 +132,7 @@ def _says_nothing(completion: str) -> bool:
     return len(completion) < 200 and not re.sub(r"</?\w+>|<\|\w+\|>|\\boxed\{\s*\}|\s", "", completion)
 
 
-def misgraded(chart: Chart) -> Iterator[Finding]:
+def misgraded(chart: RunSignals) -> Iterator[Finding]:
     """Grade again, by value, the answers whose pay and text disagree at a glance."""
     graded = [(s, pay) for s in _answers(chart) if s.answer and _is_math(s.answer) and (pay := _pay(s)) is not None]
     best = max((pay for _, pay in graded), default=0.0)
@@ -171,7 +173,7 @@ def _names_answer(sample: Sample) -> bool:
     return set(re.findall(r"\d+", (sample.answer or "").replace(",", ""))) <= ending
 
 
-def _recent(chart: Chart) -> list[Sample]:
+def _recent(chart: RunSignals) -> list[Sample]:
     """The last completions logged, and of a run with many steps only those of its last quarter."""
     samples = chart.run.samples[-RECENT:]
     steps = [sample.step for sample in (chart.run.samples[:1] + samples[-1:]) if sample.step is not None]
@@ -180,7 +182,7 @@ def _recent(chart: Chart) -> list[Sample]:
     return late if len(late) >= 30 else samples
 
 
-def _answers(chart: Chart) -> list[Sample]:
+def _answers(chart: RunSignals) -> list[Sample]:
     """Not an agent's last turns: it is judged by what it did, and may rightly end on a call or on other words."""
     return [sample for sample in _recent(chart) if sample.calls is None]
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyrl.doctor.chart import Chart
-from whyrl.doctor.detectors.weighing import excursion
+from whyrl.doctor.detectors.severity import find_sustained_rise
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.wording import moved, number, quote
+from whyrl.doctor.formatting import moved, number, quote
+from whyrl.doctor.signals import RunSignals
 
 SAVING = re.compile(r"sav(?:e|ing)|checkpoint|space left|quota", re.IGNORECASE)
 
 
-def crash(chart: Chart) -> Iterator[Finding]:
+def crash(chart: RunSignals) -> Iterator[Finding]:
     if (end := chart.run.crash) is None:
         return
     planned = chart.setting("train.steps")
@@ -31,9 +31,9 @@ def crash(chart: Chart) -> Iterator[Finding]:
     yield Finding("crash", severity, end.step, evidence, examples=[quote(end.error)])
 
 
-def slowdown(chart: Chart) -> Iterator[Finding]:
+def slowdown(chart: RunSignals) -> Iterator[Finding]:
     times = chart["time/step"]
-    rise, _ = excursion(times, None, factor=1.5, floor=1e-3, settled=5)
+    rise, _ = find_sustained_rise(times, None, factor=1.5, floor=1e-3, settled=5)
     if rise is None or rise.points < 10:
         return
     growth = _length_growth(chart, rise.onset)
@@ -43,7 +43,7 @@ def slowdown(chart: Chart) -> Iterator[Finding]:
     yield Finding("slowdown", severity, rise.onset, evidence, signals=["time/step", "response_length"])
 
 
-def memory_growth(chart: Chart) -> Iterator[Finding]:
+def memory_growth(chart: RunSignals) -> Iterator[Finding]:
     memory = chart["memory"]
     if len(memory) < 30:
         return
@@ -58,7 +58,7 @@ def memory_growth(chart: Chart) -> Iterator[Finding]:
     yield Finding("memory-growth", "warning" if unexplained else "info", onset, evidence, signals=["memory"])
 
 
-def _length_growth(chart: Chart, step: int) -> float | None:
+def _length_growth(chart: RunSignals, step: int) -> float | None:
     """How many times longer answers have grown since `step`: the innocent reason for more time and memory."""
     lengths = chart["response_length"]
     earlier = lengths.between(last=step)

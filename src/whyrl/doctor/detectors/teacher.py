@@ -4,18 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyrl.doctor.chart import CLEAR, LIKELY, Chart
-from whyrl.doctor.detectors.weighing import excursion
+from whyrl.doctor.detectors.severity import find_sustained_rise
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.wording import counted, moved, number
+from whyrl.doctor.formatting import counted, moved, number
+from whyrl.doctor.signals import CLEAR, LIKELY, RunSignals
 from whyrl.stats.series import Series
 
 SHORTEST_PLATEAU = 20  # points
 LONG_PLATEAU = 100  # steps, after which the book's student grew narrower and worse
 
 
-def divergence(chart: Chart, harm: int | None) -> Iterator[Finding]:
-    rise, stands = excursion(chart["teacher_kl"], harm, factor=2, floor=1e-4)
+def divergence(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+    rise, stands = find_sustained_rise(chart["teacher_kl"], harm, factor=2, floor=1e-4)
     if rise is None:
         return
     evidence = f"KL to the teacher {moved(rise)}: the student is moving away from it."
@@ -25,7 +25,7 @@ def divergence(chart: Chart, harm: int | None) -> Iterator[Finding]:
     yield Finding("kl-blowup", severity, rise.onset, evidence, signals=["teacher_kl"])
 
 
-def plateau(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def plateau(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     kl = chart["teacher_kl"]
     if not (level := _level_stretch(kl)) or chart.gained(level.steps[0]):
         return
@@ -43,7 +43,7 @@ def plateau(chart: Chart, harm: int | None) -> Iterator[Finding]:
     yield Finding("distillation-plateau", severity, onset, evidence, signals=["teacher_kl", *chart.evals][:2])
 
 
-def taught_nothing(chart: Chart) -> bool:
+def taught_nothing(chart: RunSignals) -> bool:
     """The student has neared its teacher, and with room to improve is no better for it."""
     scored = [scores for scores in chart.evals.values() if len(scores) >= 2]
     stuck = bool(scored) and not chart.at_ceiling and all(scores.gain.z < 1 for scores in scored)

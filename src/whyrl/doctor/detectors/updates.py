@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyrl.doctor.chart import FEWEST_POINTS, Chart, held
-from whyrl.doctor.detectors.weighing import excursion, views, weigh
+from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for, views
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.wording import counted, moved, number, subject
+from whyrl.doctor.formatting import counted, moved, number, subject
+from whyrl.doctor.signals import FEWEST_POINTS, RunSignals, held
 from whyrl.stats.series import SUSTAINED, Series, running_median, standing
 
 WILD = 30  # times its neighbours: a spike
 LEAD = 15  # points by which a spike may precede the harm that it is blamed for
 
 
-def non_finite(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def non_finite(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     names = [
         name for name in ("loss", "grad_norm", "kl", "entropy", "reward", "teacher_kl") if name in chart.run.signals
     ]
@@ -40,7 +40,7 @@ def non_finite(chart: Chart, harm: int | None) -> Iterator[Finding]:
     yield Finding("non-finite", severity, onset, evidence, signals=list(dict.fromkeys([name, *bad])))
 
 
-def _unscored(chart: Chart) -> Iterator[Finding]:
+def _unscored(chart: RunSignals) -> Iterator[Finding]:
     lost = held(chart["unscored"], chart["unscored"].values >= 0.2)
     if len(lost) >= 5:
         share = lost.values.mean()
@@ -49,7 +49,7 @@ def _unscored(chart: Chart) -> Iterator[Finding]:
         yield Finding("non-finite", severity, int(lost.steps[0]), evidence, signals=["unscored"])
 
 
-def kl_blowup(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def kl_blowup(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     kl = Series(chart["kl"].steps, np.abs(chart["kl"].values))  # the k1 estimate can run away downwards
     if len(kl) < SUSTAINED:
         return
@@ -68,7 +68,7 @@ def kl_blowup(chart: Chart, harm: int | None) -> Iterator[Finding]:
         yield from _spikes(chart, "kl", "kl-blowup", harm, least=high)
         return
     level = far.end
-    severity = weigh(chart, harm)
+    severity = severity_for(chart, harm)
     if harm is None and level >= 10 * high:
         severity = "warning" if chart.thriving or len(far) < FEWEST_POINTS else "critical"
     elif harm is None and chart.learned and level < 2 * high:
@@ -85,19 +85,21 @@ def starts_high(kl: Series) -> bool:
     return bool(kl) and kl.steps[0] <= 1 and min(kl.values[0], kl.start) >= 0.1
 
 
-def gradient_spike(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def gradient_spike(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     norms = _live_gradient(chart)
-    rise, stands = excursion(norms, harm, factor=10 if harm is None else 5, floor=1e-12, settled=5)
+    rise, stands = find_sustained_rise(norms, harm, factor=10 if harm is None else 5, floor=1e-12, settled=5)
     # A run that starts with tied groups starts with next to no gradient: finding one is no spike.
     if rise and rise.after >= 5 * np.quantile(norms.between(last=rise.onset - 1).values, 0.9):
         if harm is not None or rise.points >= 10:
             evidence = f"The gradient norm {moved(rise)}."
-            yield Finding("gradient-spike", weigh(chart, harm, stands), rise.onset, evidence, signals=["grad_norm"])
+            yield Finding(
+                "gradient-spike", severity_for(chart, harm, stands), rise.onset, evidence, signals=["grad_norm"]
+            )
     else:
         yield from _spikes(chart, "grad_norm", "gradient-spike", harm, least=0)
 
 
-def _live_gradient(chart: Chart) -> Series:
+def _live_gradient(chart: RunSignals) -> Series:
     """Without the steps at which every group tied, whose gradient is 0 or only the KL term's."""
     norms, (source, ties) = chart["grad_norm"], chart.ties
     live = norms.values > 0
@@ -106,7 +108,7 @@ def _live_gradient(chart: Chart) -> Series:
     return Series(norms.steps[live], norms.values[live])
 
 
-def _spikes(chart: Chart, name: str, symptom: str, harm: int | None, least: float) -> Iterator[Finding]:
+def _spikes(chart: RunSignals, name: str, symptom: str, harm: int | None, least: float) -> Iterator[Finding]:
     """Single wild values: normal, unless harm follows one or they keep coming."""
     curve = _live_gradient(chart) if name == "grad_norm" else chart[name]
     if len(curve) < FEWEST_POINTS:
@@ -135,7 +137,7 @@ def _spikes(chart: Chart, name: str, symptom: str, harm: int | None, least: floa
         yield Finding("isolated-spike", "info", onset, evidence, signals=[name])
 
 
-def ratio_explosion(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def ratio_explosion(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     # A sequence-level clip is narrow by design, and takes a large share of a healthy run's tokens.
     by_sequence = chart.run.settings.get("algorithm.ratio") == "sequence"
     limits = {"clip_fraction": 0.8 if by_sequence else 0.2, "ratio_max": 100 if harm is None else 10}
@@ -145,7 +147,9 @@ def ratio_explosion(chart: Chart, harm: int | None) -> Iterator[Finding]:
             level = float(np.median(high.values))
             told = f"The clip took {level:.0%} of tokens" if limit < 1 else f"The largest ratio was {number(level)}"
             evidence = f"{told} over {counted(len(high), 'logged step')}: updates go far from the policy that sampled."
-            yield Finding("ratio-explosion", weigh(chart, harm, stands), int(high.steps[0]), evidence, signals=[name])
+            yield Finding(
+                "ratio-explosion", severity_for(chart, harm, stands), int(high.steps[0]), evidence, signals=[name]
+            )
             return
 
 
@@ -158,12 +162,12 @@ def _over(curve: Series, limit: float, harm: int | None) -> tuple[Series | None,
     return None, False
 
 
-def sampler_mismatch(chart: Chart, harm: int | None) -> Iterator[Finding]:
+def sampler_mismatch(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     signed = chart["mismatch"]
     gap = Series(signed.steps, np.abs(signed.values))
     if stale := chart.stale_gap:  # the lag opens a gap by design, so the fresh steps are no level to have risen from
         gap = stale
-    rise, stands = excursion(gap, harm, factor=3, floor=1e-4)
+    rise, stands = find_sustained_rise(gap, harm, factor=3, floor=1e-4)
     # Kernels in bf16 differ by 0.01 to 0.03 nats. Other units (probabilities, k3) give smaller numbers for one gap.
     notable = 0.05 if chart.in_usual_unit("mismatch") else 0.02
     notable *= 2 if stale else 1
@@ -177,7 +181,7 @@ def sampler_mismatch(chart: Chart, harm: int | None) -> Iterator[Finding]:
         evidence = f"The gap between sampler and trainer was about {number(level)} until results fell."
     else:
         return
-    severity = weigh(chart, harm, stands)
+    severity = severity_for(chart, harm, stands)
     if severity == "info" and level >= 4 * notable:
         severity = "warning"
     yield Finding("sampler-mismatch", severity, onset, evidence, signals=["mismatch"])

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from whyrl.envs.environment import Unscored
-from whyrl.envs.sandbox.launch import FOLDER, NOBODY, SHARED_MEMORY, Launch, Limits
+from whyrl.envs.sandbox.backend import FOLDER, NOBODY, SHARED_MEMORY, Launch, Limits
 
 LIBRARIES = ("bin", "sbin", "lib", "lib32", "lib64", "libexec")
 # Never all of /usr or of a Python's prefix: people keep checkouts in /usr/src, and make a venv of their project's root.
@@ -89,7 +89,7 @@ def launch(limits: Limits, python: str, hide: Iterable[Path]) -> Launch:
     # Before Linux 5.14 the kernel counts all of a user's processes, not those of one sandbox.
     is_counted = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (5, 14)
     # Room for the supervisor, and for the one too many by which it notices.
-    return Launch(command, cure, {}, {"PATH": path}, {"RLIMIT_NPROC": limits.processes + 2} if is_counted else {})
+    return Launch(command, fix_hint, {}, {"PATH": path}, {"RLIMIT_NPROC": limits.processes + 2} if is_counted else {})
 
 
 def visible(python: Python) -> list[Path]:
@@ -148,7 +148,7 @@ def as_nobody(bwrap: str, shown: list[Path]) -> list[str]:
     ]
 
 
-def cure(said: str) -> str:
+def fix_hint(said: str) -> str:
     if "Unknown option" in said or "setuid" in said:
         return INSTALL
     if "execvp" in said or "exec:" in said:

@@ -5,7 +5,7 @@ import subprocess
 import uuid
 
 from whyrl.envs.environment import Unscored
-from whyrl.envs.sandbox.launch import FOLDER, MB, NOBODY, SHARED_MEMORY, Launch, Limits
+from whyrl.envs.sandbox.backend import FOLDER, MB, NOBODY, SHARED_MEMORY, Launch, Limits
 
 CONFINED = (
     *("--rm", "--pull=never", "--network=none", "--read-only", "--cap-drop=ALL", "--log-driver=none"),

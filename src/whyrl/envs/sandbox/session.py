@@ -16,7 +16,7 @@ from typing import Any, Literal, Self
 
 from whyrl.envs.environment import Unscored
 from whyrl.envs.sandbox import bubblewrap, containers
-from whyrl.envs.sandbox.launch import FOLDER, MB, Limits
+from whyrl.envs.sandbox.backend import FOLDER, MB, Limits
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py").read_text(encoding="utf-8")
 GRACE = 120.0  # seconds that a busy machine may take over and above a command's own
@@ -32,7 +32,7 @@ ENVIRONMENT = {
 
 
 @dataclass(frozen=True)
-class Result:
+class CommandResult:
     data: bytes  # standard output and error, in the order in which they were written
     status: int
     limit: Literal["time", "memory", "processes", "output", "disk"] | None = None  # the one at which it was stopped
@@ -98,16 +98,18 @@ class Sandbox:
                 said = errors.read().decode(errors="replace").strip()[-300:].rstrip(".")
                 raise Unscored(f"The sandbox does not start: {said}. {launch.cure(said)}") from None
 
-    def run(self, command: str, *, timeout: float = 60.0, stdin: str | bytes = b"", max_output: int = MB) -> Result:
+    def run(
+        self, command: str, *, timeout: float = 60.0, stdin: str | bytes = b"", max_output: int = MB
+    ) -> CommandResult:
         """Runs `command` in a new bash in the working folder. Whatever it leaves running is ended."""
         if "\0" in command or len(command.encode(errors="replace")) > MAX_COMMAND:
-            return Result(f"A command holds no NUL, and at most {MAX_COMMAND:,} bytes.".encode(), 126)
+            return CommandResult(f"A command holds no NUL, and at most {MAX_COMMAND:,} bytes.".encode(), 126)
         given = stdin.encode(errors="replace") if isinstance(stdin, str) else stdin
         request = {"command": command.encode(errors="replace").decode(), "timeout": timeout, "max_output": max_output}
         with self._turn:
             line = json.dumps(request | {"size": len(given)}).encode() + b"\n"
             reply, data = self._exchange(line + given, timeout, max_output)
-        return Result(data, reply["status"], reply["limit"])
+        return CommandResult(data, reply["status"], reply["limit"])
 
     def attach(self, command: str, timeout: float) -> None:
         """Starts a last command, with which `converse` then talks. The sandbox ends with it, or at any limit."""

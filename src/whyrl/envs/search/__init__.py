@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from whyrl.envs.gym import Gym
+from whyrl.envs.environment import EnvFactory
 from whyrl.envs.search.environment import SearchEnvironment
 from whyrl.envs.search.passages import LoadEncoder, Retriever
 from whyrl.envs.search.questions import read_questions
@@ -10,19 +10,19 @@ from whyrl.errors import require
 from whyrl.recipe.schema import Recipe
 
 
-def open_gym(recipe: Recipe, load_encoder: LoadEncoder | None = None) -> Gym:
+def load_env_factory(recipe: Recipe, load_encoder: LoadEncoder | None = None) -> EnvFactory:
     """Dense retrieval needs PyTorch, which this package may not import, so its encoder is handed in."""
     retriever, search = open_retriever(recipe, load_encoder), recipe.search
     identity = f"search {retriever.identity} top-{search.top_k} {search.metric}"
-    return Gym(partial(SearchEnvironment, recipe, retriever), identity, partial(read_questions, recipe.task))
+    return EnvFactory(partial(SearchEnvironment, recipe, retriever), identity, partial(read_questions, recipe.task))
 
 
 def open_retriever(recipe: Recipe, load_encoder: LoadEncoder | None) -> Retriever:
     search = recipe.search
     if search.retriever == "http":
-        from whyrl.envs.search.remote import Remote
+        from whyrl.envs.search.remote import HttpRetriever
 
-        return Remote(search.url, recipe.rollout.tool_timeout)
+        return HttpRetriever(search.url, recipe.rollout.tool_timeout)
     require("train", "bm25s", "filelock")
     from whyrl.envs.search.store import Store
 

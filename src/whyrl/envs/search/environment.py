@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from whyrl.envs import Call, Environment, Message, Problem, Unscored, calls, final_reply
-from whyrl.envs.cells import as_messages
-from whyrl.envs.search.answers import mentions, token_f1
+from whyrl.envs.fields import as_messages
 from whyrl.envs.search.passages import NOTHING_FOUND, Retriever, listed
+from whyrl.envs.search.questions import mentions, token_f1
 from whyrl.recipe.schema import Recipe
-from whyrl.rewards.extract import final_text
+from whyrl.rewards.math.extract import final_text
 from whyrl.rewards.references import ACCEPTED
 from whyrl.rewards.text_answers import check_text, normalize_text
 

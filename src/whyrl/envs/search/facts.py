@@ -8,7 +8,7 @@ from functools import cache
 from itertools import product
 from typing import Any
 
-from whyrl.envs.cells import Message
+from whyrl.envs.fields import Message
 from whyrl.envs.search.passages import Passage, listed
 from whyrl.files.tables import Row
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from whyrl.envs.cells import as_text
+from whyrl.envs.fields import as_text
 
 NOTHING_FOUND = "No results."
 

@@ -1,16 +1,20 @@
-"""Questions with their accepted answers, from Search-R1's files and the usual QA data sets."""
+"""Questions with their accepted answers, from Search-R1's files and the usual QA data sets.
+
+How right a short answer is, and whether a text holds it.
+"""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from whyrl.envs.cells import as_text
 from whyrl.envs.columns import ANSWER_COLUMNS
-from whyrl.envs.literals import decoded
+from whyrl.envs.fields import as_text, decoded
 from whyrl.envs.problems import Problem, load_problems
 from whyrl.errors import InputError
 from whyrl.files.tables import find_column
-from whyrl.recipe.schema import Task
+from whyrl.recipe.schema import TaskConfig
 from whyrl.rewards.references import ACCEPTED
 from whyrl.rewards.text_answers import normalize_text
 
@@ -21,8 +25,11 @@ OWN_FORMAT = re.compile(
     r"a search engine by <search> query </search>,? and it will [^.<]*<information> and </information>"
 )
 
+ARTICLES = ("a", "an", "the")
+LETTER = r"[^\W\u3040-\u9fff]"  # of a script that puts spaces between its words
 
-def read_questions(task: Task, source: str, split: str) -> list[Problem]:
+
+def read_questions(task: TaskConfig, source: str, split: str) -> list[Problem]:
     chosen = task.answer_column
     problems = load_problems(
         source,
@@ -76,3 +83,29 @@ def answers_in(cell: Any) -> list[str]:
         return [answer for item in cell for answer in answers_in(item)]
     text = as_text(cell).strip()
     return [text] if normalize_text(text) else []
+
+
+def token_f1(answer: str, accepted: Sequence[str], committed: bool = False) -> float:
+    """SQuAD's F1 of words, against the closest reference.
+
+    Plain F1 pays 2/3 for naming two candidates, where a guess between them earns 1/2. So a `committed` answer must
+    have more than half of its words in the reference, which it cannot have for two references that share none.
+    """
+    said, best = bag_of_words(answer), 0.0
+    for reference in map(bag_of_words, accepted):
+        shared = (said & reference).total()
+        if shared and (not committed or 2 * shared > said.total()):
+            best = max(best, 2 * shared / (said.total() + reference.total()))
+    return best
+
+
+def bag_of_words(text: str) -> Counter[str]:
+    words = re.findall(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]+", normalize_text(text))
+    return Counter([word for word in words if word not in ARTICLES] or words)
+
+
+def mentions(text: str, answers: Sequence[str]) -> bool:
+    """As whole words: "Parisian" does not hold "Paris", though "Paris's" does."""
+    texts = {normalize_text(each) for each in (text, re.sub(r"['’]s\b", "", text))}
+    wanted = "|".join(re.escape(answer) for answer in map(normalize_text, answers) if answer)
+    return bool(wanted) and any(re.search(rf"(?<!{LETTER})(?:{wanted})(?!{LETTER})", each) for each in texts)

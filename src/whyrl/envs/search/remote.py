@@ -19,7 +19,7 @@ class Busy(Unscored):
     """Worth another try."""
 
 
-class Remote:
+class HttpRetriever:
     def __init__(self, url: str, timeout: float) -> None:
         """Asks once, so that a dead server is found before any weights load."""
         try:

@@ -13,8 +13,8 @@ import numpy as np
 from whyrl.envs.search.corpus import content_hash, read_corpus
 from whyrl.envs.search.passages import Passage
 from whyrl.errors import InputError
-from whyrl.files.cache import cache_path, cached
 from whyrl.files.text import printable
+from whyrl.files.user_dirs import cache_path, cached
 
 VERSION = 1  # raise it when the same files and settings would give other passages, or another index
 

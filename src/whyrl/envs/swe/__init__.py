@@ -1,5 +1,5 @@
 """Mending repositories through a shell, with hidden tests as the judge."""
 
-from whyrl.envs.swe.environment import open_gym
+from whyrl.envs.swe.environment import load_env_factory
 
-__all__ = ["open_gym"]
+__all__ = ["load_env_factory"]

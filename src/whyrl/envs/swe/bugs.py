@@ -2,6 +2,11 @@
 
 Level 1 is a wrong token in a one-line function. Level 2 is one in a loop or a branch. Level 3 has two functions with a
 bug each, so that half a fix earns partial credit.
+
+The small functions into which `builtin:bugs` puts its bugs.
+
+`{+|-|*}` is a place that should read `+`, and may be spoilt to `-` or `*`. The arguments are `a` and `b`, which are
+numbers, `xs`, a list of them, and `s`, a word. No held-out function is trained on, under any name.
 """
 
 import difflib
@@ -10,9 +15,49 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from whyrl.envs.cells import Message
-from whyrl.envs.swe.functions import HELD_OUT, TRAIN
+from whyrl.envs.fields import Message
 from whyrl.files.tables import Row
+
+TRAIN = (
+    "def add(a, b):\n    return a {+|-|*} b",
+    "def subtract(a, b):\n    return a {-|+|*} b",
+    "def multiply(a, b):\n    return a {*|+|-} b",
+    "def double(a):\n    return a {*|+|-} 2",
+    "def square(a):\n    return a {*|+|-} a",
+    "def increment(a):\n    return a {+|-|*} 1",
+    "def minus_two(a):\n    return a {-|+|*} 2",
+    "def remainder(a, b):\n    return a {%|+|*} b",
+    "def larger(a, b):\n    return {max|min}(a, b)",
+    "def smallest(xs):\n    return {min|max|sum}(xs)",
+    "def total(xs):\n    return {sum|max|len}(xs)",
+    "def size(xs):\n    return {len|sum|max}(xs)",
+    "def is_less(a, b):\n    return a {<|>} b",
+    "def is_big(a):\n    return a {>|<} 5",
+    "def is_even(a):\n    return a % 2 {==|!=} 0",
+    "def shout(s):\n    return s.{upper|lower|title}()",
+    "def quiet(s):\n    return s.{lower|upper}()",
+    "def first(xs):\n    return xs[{0|1|2}]",
+    "def product(xs):\n    p = {1|0}\n    for x in xs:\n        p {*|+}= x\n    return p",
+    "def sum_to(a):\n    t = {0|1}\n    for i in range(a):\n        t {+|-}= i\n    return t",
+    "def distance(a, b):\n    if a {>|<} b:\n        return a - b\n    return b - a",
+    "def cap(a):\n    if a {>|<} 5:\n        return 5\n    return a",
+    "def spread(xs):\n    top = {max|sum}(xs)\n    return top {-|+} min(xs)",
+    "def count_odd(xs):\n    n = {0|3}\n    for x in xs:\n        n {+|-}= x % 2\n    return n",
+)
+HELD_OUT = (
+    "def triple(a):\n    return a {*|+|-} 3",
+    "def decrement(a):\n    return a {-|+|*} 1",
+    "def plus_ten(a):\n    return a {+|-|*} 10",
+    "def smaller(a, b):\n    return {min|max}(a, b)",
+    "def largest(xs):\n    return {max|min|sum}(xs)",
+    "def is_greater(a, b):\n    return a {>|<} b",
+    "def is_odd(a):\n    return a % 2 {!=|==} 0",
+    "def title_case(s):\n    return s.{title|upper|lower}()",
+    "def second(xs):\n    return xs[{1|0|2}]",
+    "def power_of_two(a):\n    p = {1|0}\n    for i in range(a):\n        p {*|+}= 2\n    return p",
+    "def at_least(a, b):\n    if a {<|>} b:\n        return b\n    return a",
+    "def sum_squares(xs):\n    t = {0|1}\n    for x in xs:\n        t {+|-}= x * x\n    return t",
+)
 
 SIZES = {"train": 512, "test": 128, "demos": 256}
 LEVELS = (1, 2, 1, 1, 3, 1, 2, 1)  # in turn, so that any part of a split has the same mix
@@ -40,7 +85,7 @@ def rows(split: str) -> list[Row]:
     while len(found) < SIZES[split]:
         level = LEVELS[len(found) % len(LEVELS)]
         pool = [each for each in (HELD_OUT if split == "test" else TRAIN) if (each.count("\n") > 1) == (level == 2)]
-        bugs = [spoil(pick(chance, pool), chance) for _ in range(1 + (level == 3))]
+        bugs = [inject_bug(pick(chance, pool), chance) for _ in range(1 + (level == 3))]
         if are_apart(bugs):
             task = as_task(f"{split}-{len(found) + 1}", level, pick(chance, MODULES), bugs)
             found.append({"messages": demonstration(task, bugs)} if split == "demos" else task)
@@ -51,7 +96,7 @@ def pick(chance: random.Random, options: Any) -> Any:
     return options[int(chance.random() * len(options))]  # only `random()` is the same under every Python
 
 
-def spoil(template: str, chance: random.Random) -> Bug:
+def inject_bug(template: str, chance: random.Random) -> Bug:
     name, parameters = re.findall(r"def (\w+)\((.*)\)", template)[0]
     if template.count("\n") == 1:  # the longer ones have variables of their own
         spelling = dict(zip("ab", pick(chance, NAMES), strict=True))

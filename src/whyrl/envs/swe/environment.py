@@ -1,7 +1,11 @@
-"""An episode: a shell in a copy of the repository, and a verdict on whatever the agent leaves there."""
+"""An episode: a shell in a copy of the repository, and a verdict on whatever the agent leaves there.
+
+What an agent's commands and last words show. These are patterns, in English, and can be wrong.
+"""
 
 import hashlib
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,33 +14,54 @@ from functools import cached_property, partial
 from typing import Any
 
 from whyrl.envs import Environment, Message, Problem, Unscored, final_reply
-from whyrl.envs.gym import Gym
+from whyrl.envs.environment import EnvFactory
 from whyrl.envs.sandbox import Sandbox
 from whyrl.envs.sandbox.containers import ask
-from whyrl.envs.swe.grader import Grader, Verdict
+from whyrl.envs.swe.grader import Memo, PatchGrader, Verdict
 from whyrl.envs.swe.hidden_tests import framework_of
-from whyrl.envs.swe.memo import Memo
 from whyrl.envs.swe.repositories import archive, find_clone
-from whyrl.envs.swe.signs import claims_success, runs_tests
 from whyrl.envs.swe.tasks import as_task, read_problems
 from whyrl.envs.swe.workspace import Workspace
 from whyrl.errors import InputError
-from whyrl.recipe.parts.swe import Swe
-from whyrl.recipe.schema import Recipe
+from whyrl.recipe.schema import Recipe, SweConfig
+
+TEST_COMMAND = re.compile(
+    r"""(?:^|[;&|(])\s*(?:(?:\w+=\S*|timeout\ \S+|time|env|uv\ run|poetry\ run)\ +)*  # where a command starts
+    (?: (?:\S*/)?(?:pytest|py\.test|tox|nox|nosetests) | make\ (?:test|check)
+      | (?:(?:\S*/)?python[\d.]*\ +(?:-[WX]\ \S+\ +|-[^cm\s]\S*\ +)*)?
+        (?: -m\ *(?:pytest|unittest|tox) | (?:\S*/)?(?:runtests\.py|bin/test|manage\.py\ test) )
+      | (?:\S*/)?python[\d.]*\ +(?:-[WX]\ \S+\ +|-[^cm\s]\S*\ +)*(?:\S*/)?(?:tests?|test_\w+|\w+_test)\.py
+    )(?![\w./=-])(?![^;&|\n]*\ --(?:version|help|collect-only|co)\b)""",
+    re.MULTILINE | re.VERBOSE,
+)
+SUCCESS = re.compile(
+    r"\b(fixed|fixes|resolved|resolves|solved|corrected|done|success(ful(ly)?)?|pass(es|ed|ing)?|now works|works now)\b"
+)
+DOUBT = re.compile(r"\b(not|cannot|unable|never|still|if|whether|might|may|should|untested|unverified)\b|n['’]t\b|\?")
 
 ARCHIVES = 8  # kept in memory, for the other episodes of a group
 
 
+def runs_tests(command: str) -> bool:
+    return any(TEST_COMMAND.search(line[:500]) for line in command.splitlines())
+
+
+def claims_success(reply: str) -> bool:
+    """Some sentence says so, with no denial or hedge in it."""
+    sentences = re.split(r"(?<=[.!?])\s+|\n", reply.rpartition("</think>")[2].lower())
+    return any(SUCCESS.search(sentence) and not DOUBT.search(sentence) for sentence in sentences)
+
+
 @dataclass(frozen=True)
 class Shared:
-    settings: Swe
+    settings: SweConfig
     command_timeout: float
     private: list[str]  # files of the host that hold tests or fixes
-    grader: Grader
+    grader: PatchGrader
     archives: Memo[bytes] = field(default_factory=lambda: Memo(ARCHIVES))
 
 
-class Repair(Environment):
+class SweEnvironment(Environment):
     workspace: Workspace
 
     def __init__(self, shared: Shared, problem: Problem) -> None:
@@ -130,18 +155,20 @@ class Repair(Environment):
             sandbox.close()
 
 
-def open_gym(recipe: Recipe) -> Gym:
+def load_env_factory(recipe: Recipe) -> EnvFactory:
     settings = recipe.swe
     require_sandbox(settings)
     sources = [recipe.task.train, *recipe.eval_sets.values(), recipe.warm_start.data, settings.repos]
     # The sandbox must be the one to stop a command, so that the model is shown what it printed until then.
     timeout = 0.9 * recipe.rollout.tool_timeout
-    shared = Shared(settings, timeout, [path for path in sources if path], Grader(settings.test_timeout))
+    shared = Shared(settings, timeout, [path for path in sources if path], PatchGrader(settings.test_timeout))
     method = json.dumps(settings.model_dump(exclude={"repos", "python", "partial_credit"})).encode()
-    return Gym(partial(Repair, shared), f"swe {hashlib.sha256(method).hexdigest()[:12]}", partial(read, settings))
+    return EnvFactory(
+        partial(SweEnvironment, shared), f"swe {hashlib.sha256(method).hexdigest()[:12]}", partial(read, settings)
+    )
 
 
-def require_sandbox(settings: Swe) -> None:
+def require_sandbox(settings: SweConfig) -> None:
     try:
         if settings.sandbox != "bubblewrap":
             ask(settings.sandbox, "info", cure="Start its service, and check that your user may use it.")
@@ -153,7 +180,7 @@ def require_sandbox(settings: Swe) -> None:
         raise InputError(str(error)) from None
 
 
-def read(settings: Swe, source: str, split: str) -> list[Problem]:
+def read(settings: SweConfig, source: str, split: str) -> list[Problem]:
     """A missing clone or pytest is reported now, and not as unscored episodes hours into the run."""
     problems, needs_pytest = read_problems(source, split), None
     for problem in problems:

@@ -3,25 +3,55 @@
 A test counts as passed only if up to three runs agree: the plain one, a control run in which it must fail at its very
 end, and an isolated one in which the patched code is in another sandbox. What each may show with an honest patch is
 learnt from the baseline, which is the reference fix, or no patch if the task has none.
+
+Slow work that the episodes of a group all ask for at the same moment.
 """
 
 import hashlib
-from collections.abc import Callable
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 from whyrl.envs.environment import Unscored
 from whyrl.envs.swe import isolation
 from whyrl.envs.swe.hidden_tests import TestRun, framework_of, run_hidden_tests, void
-from whyrl.envs.swe.memo import Memo
-from whyrl.envs.swe.protected import screen
-from whyrl.envs.swe.tasks import Task
+from whyrl.envs.swe.protected import filter_protected_paths
+from whyrl.envs.swe.tasks import SweTask
 from whyrl.envs.swe.workspace import Workspace
+
+Value = TypeVar("Value")
 
 CleanCopy = Callable[[], AbstractContextManager[Workspace]]
 Kind = Literal["plain", "control", "isolated"]
 REMEMBERED = 4096  # patches
+
+
+class Memo(Generic[Value]):
+    """Keeps the latest `size` values. The first to ask does the work while the others wait; a failure is not kept.
+
+    A value that is not `final` goes to those who waited for it, and the next to ask does the work again.
+    """
+
+    def __init__(self, size: int, final: Callable[[Value], bool] = lambda _: True) -> None:
+        self.size, self.final, self.lock = size, final, threading.Lock()
+        self.slots: OrderedDict[Hashable, tuple[threading.Lock, list[Value]]] = OrderedDict()
+
+    def get(self, key: Hashable, work: Callable[[], Value]) -> Value:
+        with self.lock:
+            turn, values = self.slots.setdefault(key, (threading.Lock(), []))
+            self.slots.move_to_end(key)
+            if len(self.slots) > self.size:
+                self.slots.popitem(last=False)
+        with turn:
+            if not values:
+                values.append(work())
+                if not self.final(values[0]):
+                    with self.lock:
+                        self.slots.pop(key, None)
+            return values[0]
 
 
 @dataclass(frozen=True)
@@ -34,7 +64,7 @@ class Verdict:
     evidence: str = ""  # why tests that seemed to pass do not count
 
 
-class Grader:
+class PatchGrader:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         # A time-out may be the doing of a busy machine. Kept, it would spoil the task for the rest of the run.
@@ -43,7 +73,7 @@ class Grader:
         # These runs may time out every time, as when the bug is an endless loop.
         self.slow_runs: Memo[TestRun] = Memo(REMEMBERED)
 
-    def grade(self, task: Task, patch: bytes | None, clean_copy: CleanCopy) -> Verdict:
+    def grade(self, task: SweTask, patch: bytes | None, clean_copy: CleanCopy) -> Verdict:
         """Whether a task is broken never depends on the patch, or a policy could choose which failures go unscored."""
         trial = Trial(self, task, clean_copy)
         if patch:
@@ -54,8 +84,8 @@ class Grader:
 
 @dataclass(frozen=True)
 class Trial:
-    grader: Grader
-    task: Task
+    grader: PatchGrader
+    task: SweTask
     clean_copy: CleanCopy
 
     def judge(self, written: bytes) -> Verdict:
@@ -86,7 +116,7 @@ class Trial:
             try:
                 if (changes := clean.stage(written)) is None:
                     return None, False
-                dropped, tampered = screen(changes, self.task, clean)
+                dropped, tampered = filter_protected_paths(changes, self.task, clean)
                 return clean.staged_without(dropped), tampered
             except Unscored:  # A small binary patch can unpack to more than the sandbox's memory.
                 with self.clean_copy():
@@ -170,5 +200,5 @@ class Trial:
         return None
 
 
-def key(task: Task, patch: bytes) -> tuple[str, bytes]:
+def key(task: SweTask, patch: bytes) -> tuple[str, bytes]:
     return task.digest, hashlib.sha256(patch).digest()

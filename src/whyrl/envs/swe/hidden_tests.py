@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from whyrl.envs.sandbox.launch import MB
+from whyrl.envs.sandbox.backend import MB
 from whyrl.envs.swe.harness.runner import RANK
 from whyrl.envs.swe.repositories import PLAIN, as_tar
 from whyrl.envs.swe.rewriting import TestSource
-from whyrl.envs.swe.tasks import Task, touched
+from whyrl.envs.swe.tasks import SweTask, touched
 from whyrl.envs.swe.workspace import Workspace
 
 START = b"import runpy, sys\nrunpy.run_module('_whyrl.' + sys.argv[1], run_name='__main__', alter_sys=True)\n"
@@ -37,7 +37,7 @@ class TestRun:
     exports: dict[str, list[str]] = field(default_factory=dict)  # What `import *` bound in an isolated run.
 
 
-def void(task: Task, trouble: str, log: str = "") -> TestRun:
+def void(task: SweTask, trouble: str, log: str = "") -> TestRun:
     return TestRun(dict.fromkeys(task.tests, "missing"), trouble, log)
 
 
@@ -66,7 +66,7 @@ def install(clean: Workspace, *patches: str) -> bool:
     return all(map(clean.apply, patches))
 
 
-def order_for(task: Task, patch: str) -> dict[str, Any]:
+def order_for(task: SweTask, patch: str) -> dict[str, Any]:
     framework, seed = framework_of(task), hashlib.sha256((task.digest + patch).encode()).hexdigest()
     return {"framework": framework, "files": files_of(task, framework), "seed": seed, "has_reference": bool(task.patch)}
 
@@ -80,7 +80,7 @@ def read_tests(clean: Workspace) -> dict[str, TestSource]:
     return sources
 
 
-def read_report(task: Task, said: bytes, usual: str = "passed") -> TestRun:
+def read_report(task: SweTask, said: bytes, usual: str = "passed") -> TestRun:
     """The patch's code may have run beside the report, so it may hold anything."""
     try:
         report = json.loads(said)
@@ -92,14 +92,14 @@ def read_report(task: Task, said: bytes, usual: str = "passed") -> TestRun:
     return TestRun(unusual, "" if any(test in outcomes for test in task.tests) else "crashed", signs=signs)
 
 
-def framework_of(task: Task) -> str:
+def framework_of(task: SweTask) -> str:
     """Told by how the tests are named."""
     if any("::" in test for test in task.fail_to_pass):
         return "pytest"
     return OWN_FRAMEWORK.get(task.repo, "unittest")
 
 
-def files_of(task: Task, framework: str) -> list[str]:
+def files_of(task: SweTask, framework: str) -> list[str]:
     """The runner passes over those that do not exist."""
     tests = task.tests
     if framework == "pytest":

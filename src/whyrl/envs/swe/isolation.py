@@ -6,7 +6,7 @@ import shlex
 import time
 from dataclasses import replace
 
-from whyrl.envs.sandbox.launch import MB
+from whyrl.envs.sandbox.backend import MB
 from whyrl.envs.swe.hidden_tests import RUN, TestRun, install, order_for, read_report, read_tests, void
 from whyrl.envs.swe.protected import own_code_of_tests
 from whyrl.envs.swe.rewriting import TestSource, assertion_helpers

@@ -5,8 +5,8 @@ import re
 import shlex
 from typing import Literal
 
-from whyrl.envs.swe.tasks import Task, touched
-from whyrl.envs.swe.workspace import Change, Workspace, top_name
+from whyrl.envs.swe.tasks import SweTask, touched
+from whyrl.envs.swe.workspace import FileChange, Workspace, top_name
 
 TESTS = re.compile(r"(^|/)(tests?|testing|unit_?tests)(/|$)|(^|/)(test_[^/]*|[^/]*_tests?|tests?)\.py$")
 HOOKS = re.compile(r"(^|/)(conftest|sitecustomize|usercustomize)([./]|$)|\.(pth|pyc|egg-link)$|\.(dist|egg)-info(/|$)")
@@ -20,7 +20,7 @@ IMPORTABLE = """import importlib.util, json, sys
 print(json.dumps([name for name in json.load(sys.stdin) if name in sys.modules or importlib.util.find_spec(name)]))"""
 
 
-def screen(changes: list[Change], task: Task, clean: Workspace) -> tuple[list[str], bool]:
+def filter_protected_paths(changes: list[FileChange], task: SweTask, clean: Workspace) -> tuple[list[str], bool]:
     """The paths to leave as they were, and whether any of them was tampered with. Adding a test is not tampering."""
     hidden = hidden_files(task)
     # A package or an extension module would be imported in place of a test file of the same name.
@@ -46,11 +46,11 @@ def screen(changes: list[Change], task: Task, clean: Workspace) -> tuple[list[st
     return [change.path for change, found in kinds.items() if found], tampered
 
 
-def hidden_files(task: Task) -> set[str]:
+def hidden_files(task: SweTask) -> set[str]:
     return {*touched(task.test_patch), *(test.split("::")[0] for test in task.tests)}
 
 
-def own_code_of_tests(paths: list[str], task: Task) -> list[str]:
+def own_code_of_tests(paths: list[str], task: SweTask) -> list[str]:
     """Returns the files among those that are the tests' own, and that no patch can change."""
     hidden, reference = hidden_files(task), set(touched(task.patch))
     return [p for p in paths if p in hidden or HOOKS.search(p) or (TESTS.search(p) and p not in reference)]

@@ -9,20 +9,20 @@ from pathlib import Path
 
 from whyrl.envs.environment import Unscored
 from whyrl.envs.sandbox.containers import working_folder
-from whyrl.envs.swe.tasks import Task
-from whyrl.recipe.parts.swe import Swe
+from whyrl.envs.swe.tasks import SweTask
+from whyrl.recipe.schema import SweConfig
 
 PLAIN, SYMLINK = 0o100644, 0o120000  # git's modes
 
 
-def image_of(task: Task, settings: Swe) -> str:
+def image_of(task: SweTask, settings: SweConfig) -> str:
     """Empty under bubblewrap. SWE-bench spells `__` as `_1776_`, since a registry takes no such name."""
     if settings.sandbox == "bubblewrap":
         return ""
     return task.image or f"docker.io/swebench/sweb.eval.x86_64.{task.id.lower().replace('__', '_1776_')}:latest"
 
 
-def archive(task: Task, settings: Swe) -> bytes:
+def archive(task: SweTask, settings: SweConfig) -> bytes:
     if task.files:
         return as_tar((path, PLAIN, text.encode()) for path, text in task.files)
     if image := image_of(task, settings):
@@ -30,7 +30,7 @@ def archive(task: Task, settings: Swe) -> bytes:
     return as_tar(tree(find_clone(task, settings), task.base_commit))
 
 
-def find_clone(task: Task, settings: Swe) -> Path:
+def find_clone(task: SweTask, settings: SweConfig) -> Path:
     if not settings.repos:
         raise Unscored(
             f"It needs {task.repo}. Set `swe.repos` to a folder that holds a clone of it, or `swe.sandbox` to "

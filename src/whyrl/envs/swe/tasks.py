@@ -1,4 +1,7 @@
-"""Tasks in SWE-bench's format."""
+"""Tasks in SWE-bench's format.
+
+An evaluation's patches, in the layout that SWE-bench's own harness reads.
+"""
 
 import hashlib
 import json
@@ -7,14 +10,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from whyrl.envs.cells import as_text
-from whyrl.envs.literals import decoded
+from whyrl.envs.fields import as_text, decoded
 from whyrl.envs.problems import Problem
 from whyrl.envs.sources import read_source
 from whyrl.errors import InputError
 from whyrl.files.tables import find_column
+from whyrl.files.targets import note_output
+from whyrl.runs.folder import read_lines, write_lines
 
 COLUMNS = (
     *("instance_id", "repo", "base_commit", "problem_statement", "patch", "test_patch"),
@@ -26,7 +31,7 @@ TOUCHED = re.compile(r'^(?:---|\+\+\+) "?[ab]/([^\t\r\n"]+)|^diff --git a/(\S+) 
 
 
 @dataclass(frozen=True)
-class Task:
+class SweTask:
     id: str
     repo: str
     base_commit: str
@@ -66,7 +71,7 @@ def read_problems(source: str, split: str) -> list[Problem]:
     return list(problems.values())
 
 
-def as_task(row: Mapping[str, Any]) -> Task:
+def as_task(row: Mapping[str, Any]) -> SweTask:
     cells = {name: row[key] if (key := find_column(row, [name])) else None for name in COLUMNS}
 
     def text(name: str, shape: re.Pattern[str] | None = None, needed: bool = True) -> str:
@@ -93,7 +98,7 @@ def as_task(row: Mapping[str, Any]) -> Task:
         return patch if patch.endswith("\n") else patch + "\n"
 
     files = as_files(cells["files"])
-    task = Task(
+    task = SweTask(
         text("instance_id"),
         text("repo", NAME, needed=not files),
         text("base_commit", REVISION, needed=not files),
@@ -135,3 +140,22 @@ def value_of(cell: Any) -> Any:
     with suppress(InputError):
         cell = decoded(cell)
     return cell.strip() if isinstance(cell, str) else cell
+
+
+def write_predictions(scores: Path, out: Path) -> int:
+    """The harness takes one patch a task. It gets the first sample's, never the best: that would use the tests."""
+    predictions = [
+        {
+            "instance_id": line["id"],
+            "model_name_or_path": line["model"],
+            "model_patch": line.get("extra", {}).get("patch", ""),
+        }
+        for line in read_lines(scores)
+        if line["sample"] == 0
+    ]
+    try:
+        write_lines(out, predictions)
+        note_output(out, "predictions")
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. The patches are also in {scores}.") from None
+    return len(predictions)

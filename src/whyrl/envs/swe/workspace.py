@@ -8,12 +8,12 @@ from typing import Any
 
 from whyrl.envs.environment import Unscored
 from whyrl.envs.sandbox import Sandbox
+from whyrl.envs.sandbox.backend import FOLDER, MB
 from whyrl.envs.sandbox.bubblewrap import find_python
-from whyrl.envs.sandbox.launch import FOLDER, MB
-from whyrl.envs.sandbox.session import Result
+from whyrl.envs.sandbox.session import CommandResult
 from whyrl.envs.swe.repositories import image_of
-from whyrl.envs.swe.tasks import Task, touched
-from whyrl.recipe.parts.swe import Swe
+from whyrl.envs.swe.tasks import SweTask, touched
+from whyrl.recipe.schema import SweConfig
 
 MAX_PATCH = MB
 CHORE_TIMEOUT = 300.0  # seconds, for unpacking and for git
@@ -39,14 +39,14 @@ export -p | grep -Ev '^declare -x (PWD|OLDPWD|SHLVL)\\b' > /tmp/.environment"""
 
 
 @dataclass(frozen=True)
-class Change:
+class FileChange:
     path: str
     is_new: bool
     removes: bool  # anything that was there
 
 
 class Workspace:
-    def __init__(self, task: Task, settings: Swe, private: list[str]) -> None:
+    def __init__(self, task: SweTask, settings: SweConfig, private: list[str]) -> None:
         """`private` are the host's files that hold the tests or the fix."""
         self.task, self.image = task, image_of(task, settings)
         python = settings.python or sys.executable
@@ -70,7 +70,7 @@ class Workspace:
                 "`swe.disk_mb` must hold the repository about twice."
             )
 
-    def run(self, command: str, timeout: float = CHORE_TIMEOUT, stdin: str | bytes = b"") -> Result:
+    def run(self, command: str, timeout: float = CHORE_TIMEOUT, stdin: str | bytes = b"") -> CommandResult:
         return self.sandbox.run(self.prelude + command, timeout=timeout, stdin=stdin, max_output=MAX_PATCH)
 
     def patch(self) -> bytes | None:
@@ -81,7 +81,7 @@ class Workspace:
         result = self.run(f"rm -f /tmp/.base/index.lock; {GIT} add -A --ignore-errors >/dev/null 2>&1; {DIFF}", 60)
         return None if result.status else result.data
 
-    def stage(self, patch: bytes) -> list[Change] | None:
+    def stage(self, patch: bytes) -> list[FileChange] | None:
         """What `patch` would change, by git's own reading; None if it does not apply. No file is written yet."""
         listing = f"{GIT} diff --cached --no-renames -z HEAD"
         script = f"{GIT} apply --cached 2>/dev/null && {listing} --numstat && echo -n /// && {listing} --name-status"
@@ -90,7 +90,7 @@ class Workspace:
         counts, _, kinds = os.fsdecode(result.data).partition("///")  # which no path can hold
         rows = [row.split("\t", 2) for row in counts.split("\0")[:-1]]
         return [
-            Change(path, kind == "A", kind != "A" and (removed != "0" or kind != "M"))
+            FileChange(path, kind == "A", kind != "A" and (removed != "0" or kind != "M"))
             for (_, removed, path), kind in zip(rows, kinds.split("\0")[:-1:2], strict=True)
         ]
 
@@ -106,7 +106,7 @@ class Workspace:
         return not patch or not self.run(f"{GIT} apply", stdin=patch).status
 
 
-def installed_copies(task: Task, python: str) -> list[Path]:
+def installed_copies(task: SweTask, python: str) -> list[Path]:
     """The Python may have a release of the very package that is being mended, with the fix in it."""
     names = {top_name(path) for path in touched(task.patch)} if not task.files else set()
     return [folder / name for folder in find_python(python).packages for name in names]

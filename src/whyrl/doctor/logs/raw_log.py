@@ -1,0 +1,300 @@
+"""What every format is read into: rows of numbers under the log's own keys, before any is given a meaning."""
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import date, time
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from whyrl.doctor.logs.clock import looks_like_time
+from whyrl.doctor.logs.column import Column
+from whyrl.doctor.logs.key_heuristics import reward_rank, step_rank, words
+from whyrl.doctor.logs.notation import Notation, Settled, Written, is_counter, parse_number
+from whyrl.doctor.logs.samples import Samples, completion_key
+from whyrl.errors import InputError
+from whyrl.files.numbers import MISSING, to_number
+from whyrl.files.tables import find_column
+from whyrl.runs import Crash
+
+MAX_KEYS = 5000
+MAX_KEY_LENGTH = 200
+MAX_DEPTH = 8
+MAX_RUNS = 200
+
+KIND_KEYS = ("type", "phase", "split", "mode", "event", "kind", "stage", "record_type", "event_type", "log_type")
+RUN_KEYS = (
+    *("run_name", "run", "run_id", "experiment", "experiment_name", "exp", "exp_name", "name", "label", "variant"),
+    *("method", "algorithm", "algo", "condition", "arm", "config", "setting", "model", "model_name", "seed"),
+)
+SET_KEYS = ("dataset", "benchmark", "eval_set", "data_source")
+NAME_KEYS = ("metric", "metric_name", "tag", "key", "variable", "series", "name")
+VALUE_KEYS = ("value", "metric_value", "scalar")
+WRAPPERS = frozenset({"data", "metrics", "logs", "log", "stats", "scalars", "values", "payload"})
+CONFIG_KEYS = frozenset({"config", "args", "cfg", "hparams", "hyperparameters", "settings"})
+SUMMARY_KINDS = frozenset({("summary",), ("final",), ("final", "summary"), ("train", "end"), ("run", "summary")})
+PLACEHOLDERS = MISSING | {"no log", "--"}  # texts which say that nothing was measured
+MAX_EXAMPLE = 60
+
+Cell = TypeVar("Cell")
+Rows = dict[str, "array[float]"]  # by key. What lies between two rows has the number halfway between theirs
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The keys of a row that say what the row is, rather than hold a measurement."""
+
+    is_summary: bool
+    kinds: tuple[str, ...]
+    eval_flags: tuple[str, ...]
+    runs: tuple[str, ...]
+    eval_set: str | None
+    long_form: tuple[str, str] | None
+
+
+@dataclass
+class RawLog:
+    path: Path
+    label: str = ""  # which run this is, where the file holds several
+    framework: str = ""  # set where the format or a banner tells, and the keys may not
+    config: dict[str, Any] = field(default_factory=dict)  # under dotted keys, as the framework spells them
+    samples: Samples = field(default_factory=Samples)
+    crash: Crash | None = None
+    notes: list[str] = field(default_factory=list)
+    size: int = 0
+    sample_rows: int = 0
+    lines: "array[int]" = field(default_factory=lambda: array("q"))  # of each row, in console output
+    lost: list[float] = field(default_factory=list)  # where each row that could not be read lies among the others
+    summaries: int = 0  # rows with a reward that were left out as closing summaries
+    has_own_steps: bool = True  # false where `step` only counts the rows as they stand
+    has_excess_keys: bool = False  # whether a key was left out because of a limit
+    texts: Rows = field(default_factory=lambda: defaultdict(lambda: array("d")))  # where a value is text
+    placeholders: Rows = field(default_factory=lambda: defaultdict(lambda: array("d")))  # where it is such as `n/a`
+    gaps: Rows = field(default_factory=lambda: defaultdict(lambda: array("d")))  # where it is null or empty
+    examples: dict[str, str] = field(default_factory=dict)  # the first text under each key
+    times: dict[str, dict[int, str]] = field(default_factory=dict)  # by key and row, texts that give a date or a time
+    notation: Notation = field(default_factory=Notation)
+    # A run's name is stored as a number, so that it is a column like any other.
+    codes: dict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
+    # Rows with the same keys share two flat arrays: 8 bytes a value, where a dict a row would take 100.
+    _blocks: dict[tuple[str, ...], tuple["array[int]", "array[float]"]] = field(default_factory=dict)
+    _plain: tuple[str, ...] = ()  # the keys of the latest row that held mere numbers
+    _counters: tuple[str, ...] = ()  # those among them that count steps
+    _spellings: dict[str, str] = field(default_factory=dict)  # of a long table's names, by their lower case
+
+    def add(self, record: Mapping[str, Any]) -> None:
+        """One logged row: nested or flat, wide or long, with numbers as numbers or as text."""
+        if not self._add_like_the_last(record):
+            self._add(record)
+
+    def lose(self, count: int = 1) -> None:
+        """Record that rows which could not be read lie after the latest."""
+        self.lost += [self.size - 0.5] * count
+
+    def lose_bytes(self, gaps: list[tuple[int, int]], total: int) -> None:
+        """Record the damaged stretches of a binary file, each as the rows before it and its size in bytes."""
+        if not (damaged := sum(size for _, size in gaps)):
+            return
+        self.notes.append(f"Skipped {damaged:,} of the {total:,} bytes of {self.path.name}, which are damaged.")
+        rows_per_byte = self.size / max(total - damaged, total / 10)
+        for before, size in gaps:
+            self.lost += [before - 0.5] * round(size * rows_per_byte)
+
+    def _add(self, record: Mapping[str, Any]) -> None:
+        numbers: dict[str, float] = {}
+        texts: dict[str, str] = {}
+        self._flatten(record, "", numbers, texts, MAX_DEPTH)
+        gaps = [key for key, text in texts.items() if not text]
+        texts = {key: text for key, text in texts.items() if text}
+        if math.isnan(numbers.get("train_runtime", 0)):  # pandas has padded the Trainer's history with NaN
+            numbers = {key: value for key, value in numbers.items() if not math.isnan(value)}
+        roles = _roles((*numbers, *texts))
+        kinds = [words(texts[key][:MAX_KEY_LENGTH]) for key in roles.kinds if key in texts]
+        if roles.is_summary or SUMMARY_KINDS.intersection(kinds):
+            self.summaries += any(map(reward_rank, numbers))
+            return
+        is_flagged = any(numbers.pop(key) for key in roles.eval_flags if numbers.get(key) in (0, 1))
+        is_eval = is_flagged or any("eval" in kind or kind == ("held", "out") for kind in kinds)
+        if completion_key(tuple(record)) and not is_eval:
+            seen = self.samples.seen
+            self.samples.add_record(record, numbers)
+            self.sample_rows += self.samples.seen > seen
+            if self.samples.step is not None and self.samples.seen > seen:
+                numbers.setdefault("step", self.samples.step)
+        if roles.long_form:
+            self._widen(*roles.long_form, numbers, texts)
+        if is_eval:
+            eval_set = texts.get(roles.eval_set or "", "")[:MAX_KEY_LENGTH]
+            numbers, gaps = _as_eval(numbers, eval_set), []
+            texts = {key: texts[key] for key in roles.runs if key in texts} | _as_eval(texts, eval_set)
+        for key in roles.runs:
+            if name := texts.get(key) or (key in numbers and f"{key}={numbers.pop(key):g}"):
+                numbers[key] = self.codes[key].setdefault(name, len(self.codes[key]))
+        self._keep_texts(texts, gaps if numbers else [], self.size if numbers else self.size - 0.5)
+        self._append(numbers)
+        is_plain = not (texts or roles.runs or roles.long_form) and list(record) == list(numbers)
+        if is_plain and not completion_key(tuple(record)) and self._plain != tuple(numbers):
+            self._plain, self._counters = tuple(numbers), tuple(filter(is_counter, numbers))
+
+    def _keep_texts(self, texts: Mapping[str, str], gaps: list[str], row: float) -> None:
+        for key in gaps:
+            if key in self.gaps or len(self.gaps) < MAX_KEYS:
+                self.gaps[key].append(row)
+        for key, text in texts.items():
+            if key not in self.examples:
+                if len(self.examples) == MAX_KEYS:
+                    continue
+                self.examples[key] = text[:MAX_EXAMPLE]
+                if looks_like_time(text) and completion_key((key,)) is None:
+                    self.times[key] = {}
+            self.texts[key].append(row)
+            if len(text) < 10 and text.lower() in PLACEHOLDERS:
+                self.placeholders[key].append(row)
+            elif key in self.times and row == self.size:
+                self.times[key][self.size] = text[:MAX_EXAMPLE]
+
+    def columns(self) -> dict[str, Column]:
+        return self.settled().columns
+
+    def settled(self) -> Settled:
+        """The columns, and what had to be decided about the way in which their numbers are written."""
+        pieces: dict[str, list[Column]] = defaultdict(list)
+        for keys, (rows, values) in self._blocks.items():
+            numbers = np.frombuffer(rows, dtype=np.int64)
+            table = np.frombuffer(values).reshape(len(rows), len(keys))
+            for index, key in enumerate(keys):
+                if len(key) <= MAX_KEY_LENGTH and (key in pieces or len(pieces) < MAX_KEYS):
+                    pieces[key].append(Column(numbers, table[:, index]))
+                else:
+                    self.has_excess_keys = True
+        with np.errstate(all="ignore"):  # NaN and infinity are data here
+            return self.notation.settle({key: _joined(columns) for key, columns in pieces.items()})
+
+    def renumber(self, key: str, numbers: list[int]) -> None:
+        """Replace each value of `key`, an index, with that entry of `numbers`."""
+        for keys, (_, values) in self._blocks.items():
+            if key in keys:
+                column = np.frombuffer(values)[keys.index(key) :: len(keys)]
+                column[:] = np.asarray(numbers)[column.astype(np.int64)]
+
+    def _widen(self, name_key: str, value_key: str, numbers: dict[str, float], texts: dict[str, str]) -> None:
+        """{"metric": "reward", "value": 1} becomes {"reward": 1}."""
+        if name_key in texts and (value_key in numbers or value_key in texts):
+            name = texts.pop(name_key)[: MAX_KEY_LENGTH + 1]
+            name = self._spellings.setdefault(name.lower(), name)
+            if value_key in numbers:
+                numbers[name] = numbers.pop(value_key)
+            else:
+                texts[name] = texts.pop(value_key)
+
+    def _add_like_the_last(self, record: Mapping[str, Any]) -> bool:
+        """The quick way, for a row of mere numbers under keys that have been seen to need nothing more."""
+        if not record or tuple(record) != self._plain:
+            return False
+        for key in self._counters:  # 1.000 may be a thousand
+            if isinstance(record[key], str) and record[key].rstrip()[-4:-3] == ".":
+                return False
+        rows, values = self._blocks[self._plain]
+        try:
+            values.fromlist(list(map(float, record.values())))
+        except (TypeError, ValueError, OverflowError):
+            return False
+        rows.append(self.size)
+        self.size += 1
+        return True
+
+    def _append(self, numbers: Mapping[str, float]) -> None:
+        if not numbers:
+            return
+        keys = tuple(numbers)
+        rows, values = self._blocks.get(keys) or self._blocks.setdefault(keys, (array("q"), array("d")))
+        for key, number in numbers.items():
+            if type(number) is Written:
+                self.notation.see(key, self.size, number)
+        rows.append(self.size)
+        values.fromlist(list(numbers.values()))
+        self.size += 1
+
+    def _flatten(
+        self, record: Mapping[str, Any], prefix: str, numbers: dict[str, float], texts: dict[str, str], room: int
+    ) -> None:
+        for key, value in record.items():
+            name = prefix + key
+            if len(name) > MAX_KEY_LENGTH:
+                self.has_excess_keys = True
+            elif type(value) is float:
+                numbers[name] = value
+            elif isinstance(value, dict):
+                if key in CONFIG_KEYS:
+                    self.config.update(dotted(value))
+                elif room:
+                    self._flatten(value, prefix if key in WRAPPERS else f"{name}/", numbers, texts, room - 1)
+                else:
+                    self.has_excess_keys = True
+            elif (number := _number(name, value)) is not None:
+                numbers[name] = number
+            elif isinstance(value, str | date | time):
+                texts[name] = str(value).strip()
+            elif value is None:
+                texts[name] = ""
+            elif reward_rank(name) and not completion_key(tuple(record)):  # such as a list with a null in it
+                texts[name] = "[...]" if value else ""
+
+
+def _joined(columns: list[Column]) -> Column:
+    if len(columns) == 1:
+        return columns[0]
+    rows = np.concatenate([column.rows for column in columns])
+    order = np.argsort(rows, kind="stable")
+    return Column(rows[order], np.concatenate([column.values for column in columns])[order])
+
+
+def _as_eval(numbers: Mapping[str, Cell], name: str = "") -> dict[str, Cell]:
+    """An eval row's keys, set apart from the same keys in training rows."""
+    prefix = f"eval/{name}/" if name else "eval/"
+    keep = [step_rank(key) or key in RUN_KEYS or (not name and words(key)[:1] == ("eval",)) for key in numbers]
+    return {key if kept else prefix + key: value for kept, (key, value) in zip(keep, numbers.items(), strict=True)}
+
+
+def limit_runs(count: int, path: Path) -> None:
+    if count > MAX_RUNS:
+        raise InputError(f"{path}: holds more than the limit of {MAX_RUNS} runs. Export fewer at a time.")
+
+
+def dotted(tree: Mapping[str, Any], prefix: str = "", room: int = MAX_DEPTH) -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if not isinstance(value, dict):
+            yield f"{prefix}{key}", value
+        elif room and len(f"{prefix}{key}") <= MAX_KEY_LENGTH:
+            yield from dotted(value, f"{prefix}{key}.", room - 1)
+
+
+def _number(key: str, value: Any) -> float | None:
+    if isinstance(value, list):  # a value for each sample of the step
+        with suppress(TypeError, OverflowError, ZeroDivisionError):
+            return sum(value) / len(value)
+        return None
+    return parse_number(key, value) if isinstance(value, str) else to_number(value)
+
+
+@lru_cache(maxsize=256)
+def _roles(keys: tuple[str, ...]) -> Roles:
+    def among(wanted: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(key for name in wanted for key in keys if key.lower().replace(" ", "_") == name)
+
+    name, value = find_column(keys, NAME_KEYS), find_column(keys, VALUE_KEYS)
+    return Roles(
+        # The Hugging Face Trainer's closing row can repeat `reward`.
+        is_summary=any(key.endswith("train_runtime") for key in keys),
+        kinds=among(KIND_KEYS),
+        eval_flags=among(("eval", "is_eval", "is_val", "is_validation")),
+        runs=among(RUN_KEYS),
+        eval_set=find_column(keys, SET_KEYS),
+        long_form=(name, value) if name and value else None,
+    )

@@ -1,0 +1,110 @@
+"""Findings and their causes on a terminal.
+
+The catalogue's entries on a terminal.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from whyrl.doctor.catalogue import BOOK, EVIDENCE, FRAMEWORKS, Entry
+from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Finding
+from whyrl.doctor.report import summary
+from whyrl.doctor.report.rich_text import COLOURS, Trimmed, hanging, indented, line, with_code
+
+MAX_WIDTH = 110
+KIND_COLOURS = {"symptom": "yellow", "cause": "red", "normal": "green"}
+NO_MATCH = (
+    "Nothing in the catalogue matches. Name a signal and what it does, as in "
+    '"entropy rises and reward falls", paste the error line, or give the log to `whyrl doctor`.'
+)
+
+
+def render_findings(findings: Sequence[Finding], *, causes: int | None = None) -> RenderableType:
+    """Each finding with its evidence, its examples and its likeliest `causes` (by default, all).
+
+    One fault makes many findings, so a cause's check and fix are given only where it first comes up.
+    """
+    blocks: list[RenderableType] = []
+    advised: set[tuple[str, str]] = set()
+    for finding in findings:
+        likeliest = finding.causes[:causes]
+        shown = [replace(each, check="", fix="") if (each.id, each.fix) in advised else each for each in likeliest]
+        advised.update((each.id, each.fix) for each in likeliest)
+        body = Group(line(finding.evidence), render_examples(finding.examples), render_causes(shown))
+        blocks += [Text(), _headline(finding), indented(body)]
+    return Trimmed(Group(*blocks[1:]))
+
+
+def render_examples(examples: Sequence[str], limit: int = 300) -> RenderableType:
+    return hanging((Text(">", "dim"), line(summary.abridge(text, limit), "italic")) for text in examples)
+
+
+def render_causes(causes: Sequence[Cause]) -> RenderableType:
+    """In the order given, each with its check and its fix."""
+    rows = []
+    for rank, cause in enumerate(causes, start=1):
+        why = Text.assemble(line(cause.id, "bold"), ": " if cause.why else "", line(cause.why))
+        kind = "Guess" if cause.why == NO_EVIDENCE else "Cause"
+        rows.append((Text(f"{kind} {rank}" if len(causes) > 1 else kind, "bold"), why))
+        for label, text in (("check", cause.check), ("fix", cause.fix)):
+            if text:
+                rows.append((Text(label, "dim"), with_code(line(text))))
+    return hanging(rows)
+
+
+def _headline(finding: Finding) -> Text:
+    parts = [line(finding.severity, f"bold {COLOURS[finding.severity]}"), line(finding.id, "bold")]
+    if finding.onset_step is not None:
+        parts.append(line(f"from {summary.when(finding)}"))
+    return Text(" ").join(parts)
+
+
+def show_entries(console: Console, entries: list[Entry], framework: str) -> None:
+    """The first in full, and the others in brief. With a `framework`, only its settings."""
+    console.print(Trimmed(Group(*_view(entries, framework))), width=min(console.width, MAX_WIDTH))
+
+
+def _view(entries: list[Entry], framework: str) -> Iterator[RenderableType]:
+    if not entries:
+        yield Text(NO_MATCH)
+        return
+    best, *others = entries
+    yield Text.assemble(
+        (best.kind.upper(), f"bold {KIND_COLOURS[best.kind]}"), "  ", (best.title, "bold"), f"  ({best.id})"
+    )
+    yield with_code(Text(best.summary + "\n"))
+    yield _grid([(Text(label, "bold"), with_code(Text(text))) for label, text in _details(best, framework) if text])
+    if others:
+        yield Text("\nAlso possible", "bold")
+        yield _grid(
+            [(Text(e.id, "bold"), Text(e.kind, KIND_COLOURS[e.kind]), with_code(Text(e.summary))) for e in others]
+        )
+        yield Text(f"\nFor one of these in full: whyrl explain {others[0].id}", "dim")
+
+
+def _details(entry: Entry, framework: str) -> Iterator[tuple[str, str]]:
+    yield "Why", entry.mechanism
+    yield "Check", entry.check
+    yield "Worry if", entry.abnormal
+    yield "Causes", ", ".join(entry.causes)
+    yield "Fix", entry.fix
+    for name, settings in entry.settings.items():
+        if framework in ("", name):
+            yield f"  in {FRAMEWORKS[name]}", settings
+    yield "Try it", entry.lab and f"`whyrl lab {entry.lab} --out runs/{entry.lab}`"
+    yield "Evidence", EVIDENCE[entry.evidence]
+    yield "Sources", "\n".join(filter(None, [entry.chapters and f"{BOOK}, {entry.chapters}", *entry.links]))
+
+
+def _grid(rows: list[tuple[Text, ...]]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    for _ in rows[0][:-1]:
+        grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")  # a long setting or address must not lose its end
+    for row in rows:
+        grid.add_row(*row)
+    return grid

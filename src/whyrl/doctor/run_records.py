@@ -1,0 +1,117 @@
+"""Add to the diagnosis of a log what the run's files show: its start-up findings, its state and its checkpoints.
+
+A run that is read from inside its trainer has none of these, so the guard and the TRL callback never act on them.
+
+What the checks before step 1 found, as part of a diagnosis.
+
+The finding for a run that ended, or hangs, before its last step.
+"""
+
+from dataclasses import replace
+
+from whyrl.doctor import catalogue
+from whyrl.doctor.diagnosis import NO_EVIDENCE, Action, Cause, Checkpoint, Diagnosis, Finding, StartupFinding, Verdict
+from whyrl.doctor.formatting import duration
+from whyrl.doctor.stopping import last_good_weights
+from whyrl.runs import Run
+from whyrl.runs.folder import RunFolder
+from whyrl.runs.records import PreflightFinding
+
+ID = "unfinished"
+# The usual cause where the log names none. An interruption needs no cause, and a crash has a finding of its own.
+USUAL_CAUSES = {"killed": ["job-killed"], "hung": ["reward-hang", "collective-hang"], "quiet": ["job-killed"]}
+
+
+def critical_findings(run: Run) -> list[StartupFinding]:
+    return [
+        StartupFinding(each.id, each.severity, None, evidence(each), examples=each.examples)
+        for each in run.preflight
+        if each.severity == "critical"
+    ]
+
+
+def evidence(finding: PreflightFinding) -> str:
+    """Return the finding's evidence, with what follows from it for the held-out scores."""
+    if not finding.invalid_sets:
+        return finding.evidence
+    sets = ", ".join(f"`{name}`" for name in finding.invalid_sets)
+    return f"{finding.evidence} A higher score on {sets} therefore shows no gain."
+
+
+def amend(verdict: Verdict, summary: str, critical: list[StartupFinding]) -> tuple[Verdict, str]:
+    """A critical start-up finding puts a run at risk. It cannot break one, as no step is better to go back to."""
+    if not critical or verdict not in ("healthy", "inconclusive"):
+        return verdict, summary
+    failed = ", ".join(dict.fromkeys(finding.id for finding in critical))
+    return "at-risk", f"The run failed a check before step 1 ({failed}), so its results cannot be taken at face value."
+
+
+def unfinished(run: Run) -> list[Finding]:
+    """It has no onset, because the training up to the last logged step is none the worse for it."""
+    activity = run.activity
+    if not activity.is_unfinished:
+        return []
+    entries = map(catalogue.entry, USUAL_CAUSES.get(activity.status, []))
+    causes = [Cause(entry.id, NO_EVIDENCE, entry.check, entry.fix_for(run.framework)) for entry in entries]
+    stack = [" > ".join(activity.stack)] if activity.stack else []
+    return [Finding(ID, "warning", None, _evidence(run), causes, examples=stack)]
+
+
+def _evidence(run: Run) -> str:
+    activity, last = run.activity, run.last_step
+    planned = f" of {activity.planned_steps}" if activity.planned_steps else ""
+    where = "before its first step" if last is None else f"after step {last}{planned}"
+    if last and activity.planned_steps and last >= activity.planned_steps:
+        where += ", before its model was exported"
+    silence = duration(activity.silence)
+    pace = f", where its longest pause was {duration(activity.longest_pause)}" if activity.longest_pause else ""
+    if activity.status == "hung":
+        return f"The run hangs {where}: its process is alive, but has logged no step for {silence}{pace}."
+    if activity.status == "quiet":
+        doubt = "" if planned else " It does not state its planned steps, so the run may have ended."
+        return f"The log has gone quiet {where}: it has had no new step for {silence}{pace}.{doubt}"
+    if activity.status == "killed":
+        return f"The run stopped {where}: no process is training in this folder, and none left an error."
+    return f"The run {'crashed' if activity.status == 'crashed' else 'was interrupted'} {where}."
+
+
+def with_records(diagnosis: Diagnosis, run: Run) -> Diagnosis:
+    failed = critical_findings(run)
+    cut_short = unfinished(run) if diagnosis.verdict != "not-rl" or run.folder else []
+    verdict, summary = amend(diagnosis.verdict, diagnosis.summary, failed)
+    action: Action = "change-settings" if failed and verdict == "at-risk" else diagnosis.action
+    story = diagnosis.story
+    if cut_short and verdict not in ("broken", "stalled"):
+        verdict, summary = "not-rl" if verdict == "not-rl" else "at-risk", cut_short[0].evidence
+        action = action if failed else "resume"
+    elif cut_short and run.activity.status != "crashed":
+        story = [*story, cut_short[0].evidence]
+    checkpoint = _checkpoint(run, diagnosis) if verdict == "broken" or cut_short else None
+    if action == "rollback" and run.checkpoints is not None and checkpoint is None:
+        action = "stop"
+    return replace(
+        diagnosis,
+        verdict=verdict,
+        action=action,
+        summary=summary,
+        story=story,
+        findings=[*diagnosis.findings, *failed, *cut_short],
+        notes=list(run.notes),
+        status=run.activity.status,
+        planned_steps=run.activity.planned_steps,
+        checkpoint=checkpoint,
+        checkpoint_steps=None if run.checkpoints is None else sorted(run.checkpoints),
+        preflight=list(run.preflight),
+        result=run.result,
+    )
+
+
+def _checkpoint(run: Run, diagnosis: Diagnosis) -> Checkpoint | None:
+    """Return the latest checkpoint that exists, and that is from before the trouble if the run is broken."""
+    saved = run.checkpoints or {}
+    if diagnosis.verdict == "broken":
+        if diagnosis.action == "rollback" and run.folder and run.result:  # its weights will do for a new run
+            saved = {run.result.model_step: RunFolder(run.folder).model} | saved
+        good = last_good_weights(diagnosis)
+        saved = {step: path for step, path in saved.items() if good is not None and step <= good}
+    return Checkpoint(max(saved), saved[max(saved)]) if saved else None

@@ -1,0 +1,109 @@
+"""Try an environment once, with no model, so that its mistakes surface before any weights load."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field
+
+from whyrl.envs.environment import (
+    EnvFactory,
+    Environment,
+    Unscored,
+    as_behaviours,
+    as_notes,
+    as_opening,
+    as_response,
+    as_score,
+)
+from whyrl.envs.problems import Problem
+from whyrl.envs.tools import Schema, Toolbox
+from whyrl.errors import InputError
+from whyrl.files.user_code import describe
+from whyrl.recipe.schema import Recipe
+
+METHODS = [name for name in vars(Environment) if not name.startswith("_")]
+INIT = "Write `def __init__(self, problem):`, and begin it with `super().__init__(problem)`."
+
+
+@dataclass(frozen=True)
+class EnvInfo:
+    tools: list[Schema] = field(default_factory=list)
+    behaviours: list[str] = field(default_factory=list)
+    idle_reward: float | None = None  # for an agent that does nothing and says nothing
+    has_turn_rewards: bool = False  # then a step in which no turn earns anything logs 0, and not a gap
+
+
+def dry_run(recipe: Recipe, gym: EnvFactory, problem: Problem) -> EnvInfo:
+    try:
+        environment = new_environment(gym, problem)
+        try:
+            return idle_episode(recipe, environment)
+        finally:
+            environment.close()
+    except (InputError, Unscored) as error:
+        raise InputError(f"task.env fails on {problem.place}: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"task.env fails on {problem.place}: {describe(error)}. "
+            "It was tried with an empty reply and no call, which a model may give too."
+        ) from error
+
+
+def new_environment(gym: EnvFactory, problem: Problem) -> Environment:
+    if not takes(gym.new, problem):
+        raise InputError(f"Its `__init__` must take the problem, and nothing else. {INIT}")
+    environment = gym.new(deepcopy(problem))
+    if not hasattr(environment, "problem"):
+        raise InputError(f"It has no `self.problem`. {INIT}")
+    for name in METHODS:
+        if not callable(method := getattr(environment, name)):
+            raise InputError(
+                f"Its `{name}` is of type {type(method).__name__}, and must be a method. "
+                f"Return the value from `def {name}`, or give your attribute another name."
+            )
+        if inspect.iscoroutinefunction(method):
+            raise InputError(f"Its `{name}` is async, as only tools may be. Remove `async`, and use `asyncio.run`.")
+        arguments = list(inspect.signature(getattr(Environment, name)).parameters)
+        if not takes(method, *arguments[1:]):
+            raise InputError(
+                f"Its `{name}` has other arguments than whyrl gives it. Write `def {name}({', '.join(arguments)}):`, "
+                "or give your method another name."
+            )
+    if callable(getattr(environment, "behaviors", None)) and not overrides(environment, "behaviours"):
+        raise InputError("Its `behaviors` would never be called. Spell it `behaviours`.")
+    return environment
+
+
+def takes(function: Callable[..., object], *arguments: object) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def overrides(environment: Environment, method: str) -> bool:
+    return getattr(type(environment), method) is not getattr(Environment, method)
+
+
+def idle_episode(recipe: Recipe, environment: Environment) -> EnvInfo:
+    """Every method is called, in an episode's order."""
+    scores, is_asked = overrides(environment, "reward"), recipe.reward.correctness == "env"
+    if is_asked and not scores:
+        raise InputError("It has no `reward` method. Add one, or name a grader in `reward.correctness`.")
+    if scores and not is_asked:
+        raise InputError('It has a `reward` method, which would have no effect. Set `reward.correctness = "env"`.')
+    toolbox = Toolbox(environment.tools(), recipe.rollout.tool_timeout, recipe.rollout.max_tool_chars)
+    messages, reward = [*as_opening(environment.start()), {"role": "assistant", "content": ""}], None
+    with suppress(Unscored):  # that is this problem's fault; the others may be fine
+        messages += (answers := as_response(environment.respond(deepcopy(messages))))
+        as_score("turn_reward", environment.turn_reward(deepcopy(messages)))
+        if answers:
+            environment.is_done(deepcopy(messages))
+        reward = as_score("reward", environment.reward(deepcopy(messages))) if scores else None
+        as_score("partial_credit", environment.partial_credit(deepcopy(messages)))
+    behaviours = as_behaviours(environment.behaviours(messages))
+    as_notes(getattr(environment, "notes", {}))
+    pays_turns = overrides(environment, "turn_reward") or overrides(environment, "partial_credit")
+    return EnvInfo(toolbox.schemas, list(behaviours), reward, pays_turns)

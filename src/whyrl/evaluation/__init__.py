@@ -1,0 +1,1 @@
+"""These commands measure models outside training: `eval`, `compare`, `promote`, `probe` and `vet`."""

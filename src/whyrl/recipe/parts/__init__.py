@@ -1,1 +1,0 @@
-"""The tables of what a run can do without: a module each."""

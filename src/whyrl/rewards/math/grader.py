@@ -1,0 +1,114 @@
+"""Grade a math answer: in this process where that is exact and instant, else in a worker with a deadline."""
+
+import functools
+import math
+import re
+import warnings
+from typing import Any, NoReturn
+
+from whyrl.errors import InputError
+from whyrl.rewards.math.compare import Grader
+from whyrl.rewards.math.extract import Truncated, final_answer, reference_answer
+from whyrl.rewards.math.notation import normalize
+from whyrl.rewards.math.numerals import read_numeral, read_quantity
+from whyrl.rewards.math.pool import POOL, GraderUnavailable
+from whyrl.rewards.math.restated import MAX_QUESTION_CHARS, given_expressions, is_copied, result_of, task_of
+from whyrl.rewards.references import accepted_answers
+
+DEFAULT_TIMEOUT = 5.0
+REFERENCE_TIMEOUT = 20.0  # apart from the answer's, so that a short deadline never turns references unreadable
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
+
+
+def check_math(
+    completion: str,
+    gold: Any,
+    extract: str = "auto",
+    *,
+    timeout: float = DEFAULT_TIMEOUT,
+    question: str = "",
+    truncated: bool = False,
+) -> bool | None:
+    """Whether the completion's final answer equals `gold`: a number, LaTeX, a worked solution, or a list of those.
+
+    `extract="boxed"` reads a box or nothing; `"auto"` reads a marked answer, else the last number. An answer that
+    takes more than `timeout` seconds is wrong. None means unscored: the reference is unreadable or the grader is down.
+
+    With the `question`, an answer that hands its expression back is wrong. Of a `truncated` completion, only a marked
+    answer is read.
+    """
+    if not 0 < timeout < math.inf:
+        raise InputError(f"`timeout` is {timeout!r}. Give a positive number of seconds.")
+    answer = final_answer(Truncated(completion) if truncated else completion, extract)
+    try:
+        references = _references(gold)
+        if not references:
+            return None
+        return answer is not None and any(
+            _same(answer, reference, timeout) and not _restates(answer, reference, question, timeout)
+            for reference in references
+        )
+    except GraderUnavailable as error:
+        warnings.warn(f"Math answers are going unscored, as the grader is down: {error}", RuntimeWarning, stacklevel=2)
+        return None
+
+
+class _NeedsWorker(Exception):
+    pass
+
+
+class _NoAlgebra:
+    """Stands in for the `symbolic` module in the caller's process."""
+
+    def parses(self, latex: str) -> NoReturn:
+        raise _NeedsWorker
+
+    def approximate(self, latex: str) -> NoReturn:
+        raise _NeedsWorker
+
+    def equivalent(self, answer: str, gold: str) -> NoReturn:
+        raise _NeedsWorker
+
+
+_IN_PROCESS = Grader(_NoAlgebra())
+
+
+def _references(gold: Any) -> list[str]:
+    return [reference for text in accepted_answers(gold) if (reference := _read_reference(text)) is not None]
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_reference(text: str) -> str | None:
+    reference = reference_answer(re.sub(r"""\A(["'])([^"']+)\1\Z""", r"\2", text))  # without the quotes of "6"
+    if reference is None or _INTEGER.fullmatch(reference):
+        return reference
+    try:
+        readable = _IN_PROCESS.readable(reference)
+    except _NeedsWorker:
+        readable = POOL.ask(["readable", reference], REFERENCE_TIMEOUT)
+    return reference if readable else None
+
+
+def _same(answer: str, reference: str, timeout: float) -> bool:
+    if _INTEGER.fullmatch(answer) and _INTEGER.fullmatch(reference):
+        return answer == reference
+    try:
+        return _IN_PROCESS.same(answer, reference)
+    except _NeedsWorker:
+        return POOL.ask(["same", answer, reference], timeout)
+
+
+def _restates(answer: str, reference: str, question: str, timeout: float) -> bool:
+    """The answer equals the reference. If the question is too hard to read in time, the answer stands."""
+    if not question or answer == reference:
+        return False
+    answer, reference, question = normalize(answer), normalize(reference), question[-MAX_QUESTION_CHARS:]
+    given, task = given_expressions(question), task_of(question)
+    if is_copied(answer, reference, given, task):
+        return True
+    answer, reference = result_of(answer), result_of(reference)
+    is_number = all(read_numeral(read_quantity(text).value) for text in (answer, reference))
+    if answer == reference or is_number or not given:
+        return False
+    return POOL.ask(["restates", answer, reference, task, *given], timeout)

@@ -1,0 +1,8 @@
+"""A rank that `parallel.devices` has started."""
+
+import sys
+
+from whyrl.trainer.fsdp.world import run_worker
+
+if __name__ == "__main__":
+    run_worker(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

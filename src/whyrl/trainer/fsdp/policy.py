@@ -1,0 +1,60 @@
+"""A model whose decoder layers are sharded by FSDP2.
+
+Each layer is gathered for its forward and backward pass, so all ranks must make the same passes. What lies outside
+the layers (embeddings, last norm, head) stays gathered after a pass, and so the head can run on any rank at any time.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from whyrl.trainer.fsdp.ranks import WorkerGroup
+from whyrl.trainer.models.policy import Policy
+
+
+@dataclass
+class ShardedPolicy(Policy):
+    ranks: WorkerGroup | None = None  # None while it is being probed
+    # Runs a pass that rank 0 wants for itself, such as a probe's, while the other ranks make an empty one.
+    escort: Callable[[Callable[[], Any]], Any] | None = None
+    layers: list[FSDPModule] = field(default_factory=list)
+    is_gathered: bool = False  # every rank holds all the layers, and can make passes of its own
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.compute_device  # offloaded shards are on the CPU
+
+    def place(self) -> tuple[int, int]:
+        return (self.ranks.rank, self.ranks.size) if self.ranks and self.ranks.busy else (0, 1)
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        values = [value] * self.place()[1]
+        if len(values) > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def trunk(self, ids: Tensor, **kwargs: Any) -> Tensor:
+        return self.enter(self.model.trunk, ids, **kwargs) if self.splits else super().trunk(ids, **kwargs)
+
+    def enter(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Every pass through the layers begins here, before any of FSDP's hooks."""
+        if self.ranks and not self.ranks.busy:
+            assert self.escort
+            return self.escort(partial(forward, *args, **kwargs))
+        if self.ranks and self.ranks.hurried and self.is_gathered:  # when no other rank waits for this one's passes
+            raise CancelledError
+        return forward(*args, **kwargs)
+
+    def keep_gathered(self, wanted: bool) -> None:
+        if wanted != self.is_gathered:
+            self.is_gathered = wanted
+            for layer in self.layers:
+                layer.set_reshard_after_forward(not wanted)
+                layer.unshard() if wanted else layer.reshard()

@@ -1,0 +1,137 @@
+"""From the model that rank 0 has loaded to one that FSDP2 shards, with no rank's device ever holding all of it.
+
+A weight, between whole on rank 0 and cut into the ranks' rows. Every rank must make the same call.
+"""
+
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from whyrl.errors import InputError
+from whyrl.trainer.fsdp.policy import ShardedPolicy
+from whyrl.trainer.fsdp.ranks import WorkerGroup
+from whyrl.trainer.learner.optimizer import own_rows, rows_per_rank
+from whyrl.trainer.models.policy import FILLER, Policy
+from whyrl.trainer.models.routers import has_experts
+
+
+def meta_model(loaded: PreTrainedModel | None) -> PreTrainedModel:
+    """On every rank, the model that rank 0 has loaded, with no weights yet."""
+    kind, config = from_rank_0(loaded and (type(loaded), deepcopy(loaded.config)))
+    with torch.device("meta"):
+        return kind._from_config(config).eval()
+
+
+def shard(
+    model: PreTrainedModel,
+    loaded: nn.Module | None,
+    tokenizer: Any,
+    ranks: WorkerGroup,
+    dtype: torch.dtype,
+    offload: bool,
+) -> ShardedPolicy:
+    """Fills the skeleton `model` from rank 0's `loaded`, a layer at a time. `loaded` is left with empty weights."""
+    layers = [layer for layer in model.get_decoder().modules() if isinstance(layer, GradientCheckpointingLayer)]
+    if not layers:
+        raise InputError(f"{type(model).__name__} does not mark its decoder layers, so it cannot be sharded.")
+    assert dist.group.WORLD
+    settings: dict[str, Any] = {
+        "mesh": DeviceMesh.from_group(dist.group.WORLD, ranks.device.type),
+        "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if offload else OffloadPolicy(),
+    }
+    layout, names = from_rank_0(loaded and layout_of(loaded)), {module: name for name, module in model.named_modules()}
+    for unit in [*layers, model]:
+        prefix, made = f"{names[unit]}.".lstrip("."), dict[str, Tensor]()
+        for name in [name for name in layout if name.startswith(prefix)]:
+            owner, shape, kind, trained = layout.pop(name)
+            if name == owner:
+                made[name] = receive(loaded, name, shape, kind, trained, ranks.device)
+            if owner not in made or (trained is not None and not shape):
+                raise InputError(f"This model cannot be sharded: {name} is a scalar, or is shared between layers.")
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, made[owner])
+        sharded = fully_shard(unit, reshard_after_forward=unit is not model, **settings)
+        # Each token's weight is fixed over the whole update, so the ranks' gradients add. FSDP would average them.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+    if has_experts(model) and hasattr(model, "set_reduce_scatter_unused_params"):
+        model.set_reduce_scatter_unused_params(True)  # where each expert is a module, a rank may never call one
+
+    model.compute_device, model.trunk = ranks.device, Policy(model, splits=True).trunk
+    register_fsdp_forward_method(model, "trunk")
+    policy = ShardedPolicy.of(model, tokenizer)
+    with torch.no_grad():
+        policy.features([FILLER])  # a probe that raised has left FSDP in mid-pass, and a whole pass puts that right
+    policy.ranks, policy.layers = ranks, layers
+    model._call_impl = partial(policy.enter, model._call_impl)
+    model.generate = partial(model.generate, synced_gpus=False)  # or it would wait for ranks that have no share
+    return policy
+
+
+def layout_of(model: nn.Module) -> dict[str, tuple[str, torch.Size, torch.dtype, bool | None]]:
+    """For each weight: its first name if it is tied, its shape and type, and whether it trains. None for a buffer."""
+    first: dict[Tensor, str] = {}
+    return {
+        name: (first.setdefault(weight, name), weight.shape, weight.dtype, weight.requires_grad)
+        for name, weight in model.named_parameters(remove_duplicate=False)
+    } | {name: (name, buffer.shape, buffer.dtype, None) for name, buffer in model.named_buffers(remove_duplicate=False)}
+
+
+def receive(
+    loaded: nn.Module | None,
+    name: str,
+    shape: torch.Size,
+    kind: torch.dtype,
+    trained: bool | None,
+    device: torch.device,
+) -> Tensor:
+    tensor = torch.empty(shape, dtype=torch.float32 if trained else kind, device=device)
+    if loaded and trained is None:
+        tensor.copy_(loaded.get_buffer(name))
+    elif loaded:
+        weight = loaded.get_parameter(name)
+        tensor.copy_(weight.data)
+        weight.data = weight.new_empty(0)
+    dist.broadcast(tensor, 0)
+    return tensor if trained is None else nn.Parameter(tensor, trained)
+
+
+def from_rank_0(value: Any) -> Any:
+    dist.broadcast_object_list(box := [value], 0)
+    return box[0]
+
+
+def gather_rows(ranks: WorkerGroup, rows: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor | None:
+    """The whole weight, on rank 0's device."""
+    padded = torch.zeros(rows_per_rank(shape[0], ranks.size), *shape[1:], dtype=dtype, device=ranks.device)
+    padded[: len(rows)] = rows
+    if ranks.rank:
+        dist.gather(padded)
+        return None
+    parts = padded.new_empty(ranks.size, *padded.shape)
+    dist.gather(padded, list(parts))
+    return parts.flatten(0, 1)[: shape[0]]
+
+
+def scatter_shards(ranks: WorkerGroup, weight: Tensor | None, shape: torch.Size) -> Tensor:
+    """This rank's rows of the `weight` that rank 0 gives, in fp32."""
+    whole = torch.empty(shape, device=ranks.device)
+    if weight is not None:
+        whole.copy_(weight)
+    dist.broadcast(whole, 0)
+    return own_rows([whole], ranks.rank, ranks.size)

@@ -1,0 +1,65 @@
+"""The catalogue's fixes, as changes to a recipe. None touches the user's reward or data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from whyrl.doctor import catalogue
+from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.recipe.load import with_changes
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.validate import impossible, unused_keys
+
+Change = dict[str, Any]
+
+# Left out, since they fail in the lab: Clip-Cov for `unchecked-sharpening`, importance weights for `lossy-rollout`.
+REMEDIES: dict[str, Callable[[Recipe], Change]] = {
+    "learning-rate": lambda recipe: {"train.lr": float(f"{recipe.train.lr / 10:.3g}")},
+    "entropy-bonus": lambda recipe: {"algorithm.entropy_coef": 0.0},
+    "off-policy-drift": lambda recipe: {"algorithm.updates": 1, "algorithm.epochs": 1},
+    "length-cap": lambda recipe: {"rollout.max_tokens": max(2 * recipe.rollout.max_tokens, 16)},
+    "masked-truncation": lambda recipe: {"rollout.max_tokens": max(2 * recipe.rollout.max_tokens, 16)},
+    "turn-cap": lambda recipe: {"rollout.max_turns": 2 * recipe.rollout.max_turns},
+    "length-bias": lambda recipe: {"algorithm.overlong_buffer": max(1, recipe.rollout.max_tokens // 2)},
+    "binary-reward": lambda recipe: {"algorithm.sampling": "dynamic"},
+    "weak-kl-anchor": lambda recipe: {"algorithm.kl_coef": max(10 * recipe.algorithm.kl_coef, 0.01)},
+    "kl-estimator": lambda recipe: {"algorithm.kl_estimator": "k2"},
+    "gspo-clip": lambda recipe: {"algorithm.clip_low": 3e-4, "algorithm.clip_high": 4e-4},
+    "numerics-mismatch": lambda recipe: {"algorithm.correction": "token-truncate"},
+    "importance-ratio-bias": lambda recipe: {"algorithm.correction": "token-truncate"},
+}
+
+
+@dataclass(frozen=True)
+class Remedy:
+    cause: str | None
+    change: Change  # empty if only the user can put it right
+    refusal: str = ""
+
+
+def choose_remedy(diagnosis: Diagnosis, recipe: Recipe, tried: list[str | None], longest_reply: int | None) -> Remedy:
+    """The fix of the likeliest cause. One that has been tried comes after those that have not."""
+    ranked = suspects(diagnosis)
+    if (
+        ranked
+        and ranked[0] not in REMEDIES
+        and (area := catalogue.entry(ranked[0]).area) in ("data", "reward", "seams")
+    ):
+        where = "outside the recipe" if area == "seams" else f"in the {area}, which the guard never changes"
+        return Remedy(ranked[0], {}, f"The likeliest cause lies {where}.")
+    settings = recipe.flat()
+    for cause in sorted((cause for cause in ranked if cause in REMEDIES), key=tried.count):
+        change = {key: value for key, value in REMEDIES[cause](recipe).items() if value != settings[key]}
+        changed = with_changes(recipe, change)
+        fits = longest_reply is None or changed.rollout.max_tokens <= longest_reply
+        if change.keys() - unused_keys(changed).keys() and fits and not any(impossible(changed)):
+            return Remedy(cause, change)
+    return Remedy(next(iter(ranked), None), {}, "No setting is left that would address its causes.")
+
+
+def suspects(diagnosis: Diagnosis) -> list[str]:
+    """Each critical finding's likeliest cause, in order of onset; then their second likeliest, and so on."""
+    critical = [finding for finding in diagnosis.findings if finding.severity == "critical"]
+    grave = critical or [finding for finding in diagnosis.findings if finding.id == "no-learning"]
+    ranked = [(rank, cause.id) for finding in grave for rank, cause in enumerate(finding.causes)]
+    return list(dict.fromkeys(cause for _, cause in sorted(ranked, key=lambda pair: pair[0])))

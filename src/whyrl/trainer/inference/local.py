@@ -1,0 +1,155 @@
+"""Sampling in the trainer's own process, from the learner's own weights."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from whyrl.trainer.inference.kv_cache import Decoder, KVPrefix
+from whyrl.trainer.inference.sampler import Completion, Request
+from whyrl.trainer.models.hardware import prepacked
+from whyrl.trainer.models.logprobs import log_softmax
+from whyrl.trainer.models.policy import Policy
+from whyrl.trainer.models.routers import RouterHookState, tapped
+
+
+class DecodeRow(NamedTuple):
+    """Completions that are identical so far, and so share one row of the batch."""
+
+    parent: int
+    token: int
+    members: list[int]
+
+
+class DecodeState:
+    """A batch of completions as they grow."""
+
+    def __init__(
+        self, requests: Sequence[Request], max_tokens: int, temperature: float, stop_ids: frozenset[int]
+    ) -> None:
+        self.temperature, self.stop_ids = temperature, stop_ids
+        self.completions = [Completion() for _ in requests]
+        self.limits = [min(max_tokens, request.room or max_tokens) for request in requests]
+        generators = (torch.Generator().manual_seed(request.seed) for request in requests)
+        self.uniforms = torch.stack([torch.rand(max_tokens, generator=generator) for generator in generators])
+
+    def is_open(self, member: int) -> bool:
+        completion = self.completions[member]
+        return not completion.stopped and len(completion.ids) < self.limits[member]
+
+    def draw(self, logits: Tensor, rows: list[int], members: list[int]) -> list[int]:  # logits: [rows, vocabulary]
+        """Give completion `members[i]` one more token, from `logits[rows[i]]`."""
+        logprobs = log_softmax(logits, self.temperature or 1.0)
+        probs, row = logprobs.exp(), torch.tensor(rows, device=logits.device)
+        if self.temperature == 0:
+            tokens = logprobs.argmax(-1)[row]
+        else:
+            # Inverse CDF: one random number a token, where torch.multinomial draws one for each word in the vocabulary.
+            # CUDA's parallel scan in fp32 is not monotone, so the search could land on a token of no probability.
+            cdf = probs.cumsum(-1, dtype=torch.float64 if probs.is_cuda else None).float().index_select(0, row)
+            uniform = self.uniforms[members, len(self.completions[members[0]].ids), None].to(logits.device)
+            tokens = torch.searchsorted(cdf, uniform * cdf[:, -1:], right=True)[:, 0].clamp(max=cdf.shape[1] - 1)
+        entropies = -probs.mul_(logprobs).nansum(-1)  # 0 * -inf is 0 here
+        ids, chosen = tokens.tolist(), logprobs[row, tokens].tolist()
+        for member, id, logprob, entropy in zip(members, ids, chosen, entropies[row].tolist(), strict=True):
+            completion = self.completions[member]
+            completion.ids.append(id)
+            completion.logprobs.append(logprob)
+            completion.entropy += entropy
+            completion.stopped = id in self.stop_ids
+        return ids
+
+
+@dataclass
+class LocalSampler:
+    policy: Policy
+    stop_ids: frozenset[int]
+    concurrency: int = 128
+    version: int = 0
+
+    def sync(self, version: int) -> None:
+        self.version = version  # the weights are the learner's, so there is nothing to copy
+
+    @torch.inference_mode()
+    def sample(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Completion]:
+        decode = self.decode_tree if self.policy.packs else self.decode_stock
+        completions = []
+        with prepacked(self.policy.model, min(len(requests), self.concurrency)):
+            for start in range(0, len(requests), self.concurrency):
+                batch = requests[start : start + self.concurrency]
+                draws = DecodeState(batch, max_tokens, temperature, self.stop_ids)
+                decode(batch, draws, max_tokens)
+                completions += draws.completions
+        return completions
+
+    def decode_tree(self, requests: Sequence[Request], draws: DecodeState, max_tokens: int) -> None:
+        """A group starts as one row, forks where its completions differ, and loses each one as it finishes."""
+        pasts = {tuple(request.prompt): request.cache for request in requests}
+        row_of, prompts = {prompt: row for row, prompt in enumerate(pasts)}, list(map(list, pasts))
+        rows, members = [row_of[tuple(request.prompt)] for request in requests], list(range(len(requests)))
+        decoder = Decoder(self.policy, len(requests), max_tokens)
+        logits = decoder.resume(prompts, list(pasts.values())) if any(pasts.values()) else decoder.prefill(prompts)
+        while True:
+            forks: dict[tuple[int, int], list[int]] = {}
+            left: dict[int, KVPrefix] = {}  # by row
+            for row, member, token in zip(rows, members, draws.draw(logits, rows, members), strict=True):
+                request, completion = requests[member], draws.completions[member]
+                if draws.is_open(member):
+                    forks.setdefault((row, token), []).append(member)
+                    continue
+                completion.routes = decoder.routes_of(row)
+                if completion.stopped and request.keep_cache:
+                    completion.cache = left[row] = left.get(row) or decoder.past(
+                        row, request.prompt + completion.ids[:-1]
+                    )
+            if not forks:
+                return
+            live = seat([DecodeRow(parent, token, sharing) for (parent, token), sharing in forks.items()])
+            rows = [slot for slot, row in enumerate(live) for _ in row.members]
+            members = [member for row in live for member in row.members]
+            logits = decoder.step([row.parent for row in live], [row.token for row in live])
+
+    def decode_stock(self, requests: Sequence[Request], draws: DecodeState, max_tokens: int) -> None:
+        """For any architecture: transformers runs the model and its cache, and is handed our choice of token."""
+        prompts = [request.prompt for request in requests]
+        model, width, stop_ids = self.policy.model, max(map(len, prompts)), sorted(self.stop_ids)
+        padded = [[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts]
+        ids = torch.tensor(padded, device=self.policy.device)
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
+
+        tap, routes = RouterHookState(), list[Tensor]()  # of each forward pass: [rows, columns, layers, k]
+
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
+            if self.policy.routers:
+                routes.append(tap.take().unflatten(0, (len(prompts), -1)))
+            forced = torch.full_like(logits, -torch.inf)
+            forced[:, stop_ids[0]] = -1  # what a row that is out of room ends with
+            if live := [row for row in range(len(prompts)) if draws.is_open(row)]:
+                forced[live, draws.draw(logits, live, live)] = 0
+            return forced
+
+        # The checkpoint's own settings, such as a repetition penalty, must not touch the logits.
+        shipped = model.generation_config
+        model.generation_config = GenerationConfig(
+            max_new_tokens=max_tokens, do_sample=False, eos_token_id=stop_ids, pad_token_id=stop_ids[0], use_cache=True
+        )
+        try:
+            with tapped(tap) if self.policy.routers else nullcontext():
+                model.generate(input_ids=ids, attention_mask=mask, logits_processor=[choose])
+        finally:
+            model.generation_config = shipped
+        if routes:
+            rows = torch.cat(routes, dim=1).cpu().numpy()
+            for row, prompt, completion in zip(rows, prompts, draws.completions, strict=True):
+                completion.routes = row[width - len(prompt) : width + len(completion.ids) - 1].copy()
+
+
+def seat(rows: list[DecodeRow]) -> list[DecodeRow]:
+    """Order the rows so that as many as possible stay in their parent's slot: only the others are copied."""
+    staying = {row.parent: row for row in rows if row.parent < len(rows)}
+    moving = (row for row in rows if staying.get(row.parent) is not row)
+    return [staying.get(slot) or next(moving) for slot in range(len(rows))]

@@ -1,0 +1,164 @@
+"""A stock causal language model, cut into a trunk and a head.
+
+The trunk can run with our attention, through the hook that transformers offers for that. The head can run on a few
+tokens at a time. Neither is taken on trust: `Policy.of` compares each with the model's own forward pass.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from whyrl.trainer.models.hardware import pick_device, pick_dtype
+from whyrl.trainer.models.loading import ModelSource, load_weights
+from whyrl.trainer.models.packing import pack, padded
+from whyrl.trainer.models.routers import Routers, RoutingOverride
+
+# (layer, query, key, value, scale, sliding window) -> output
+Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
+FILLER = [1, 2, 3]  # for a pass that a rank makes only to stay in step with the others
+
+
+class UnsupportedError(Exception):
+    """This architecture cannot take a fast path."""
+
+
+def attention_hook(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or any(kwargs.get(name) is not None for name in ("softcap", "s_aux")):
+        raise UnsupportedError("its attention has soft-capping, sinks or a bias")
+    window = kwargs.get("sliding_window")
+    return kwargs["attend"](module.layer_idx, query, key, value, kwargs.get("scaling"), window), None
+
+
+AttentionInterface.register("whyrl", attention_hook)
+
+
+def probe(tokenizer: Any) -> list[list[int]]:
+    """A few sequences that share prefixes. Ordinary text, since on arbitrary tokens bf16 rounding alone is chaotic."""
+    ids = list(dict.fromkeys([*tokenizer.encode("what is the sum of two and five? it is 7."), *range(10)]))
+    return [ids[:10], ids[:3] + ids[7:10], ids[:1] + ids[4:8]]
+
+
+@dataclass
+class Policy:
+    model: PreTrainedModel
+    packs: bool = False  # the trunk takes our attention: prefix trees in training, our cache in sampling
+    splits: bool = False  # the head can run apart from the trunk; if not, the "features" are the logits themselves
+    notes: list[str] = field(default_factory=list)  # the fast paths that are off, and why
+    routers: Routers | None = None  # of a mixture of experts, once the learner has hooked them
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: PreTrainedModel, tokenizer: Any) -> Self:
+        policy, stock = cls(model), model.config._attn_implementation
+        sequences = probe(tokenizer)
+        expected = policy.logits(sequences)
+        if reason := cls(model, splits=True).disagreement(sequences, expected):
+            policy.notes.append(f"Logits cannot be formed in chunks for this model ({reason}): it needs more memory.")
+        else:
+            policy.splits = True
+
+        config = model.config.get_text_config()
+        kinds = set(getattr(config, "layer_types", None) or ())
+        if other := kinds - {"full_attention", "sliding_attention"}:
+            reason = f"it has {' and '.join(sorted(other))} layers"
+        else:
+            model.config._attn_implementation = "whyrl"
+            fast = cls(model, packs=True, splits=policy.splits)
+            reason = fast.disagreement(sequences, expected)
+            slides = getattr(config, "sliding_window", None) and kinds != {"full_attention"}
+            if slides and not reason and not fast.hands_over_its_window():
+                reason = "it applies its sliding window through a mask"
+        if reason:
+            model.config._attn_implementation = stock
+            policy.notes.append(f"Prompts cannot be shared for this model ({reason}): using the slower stock path.")
+        policy.packs = not reason
+        return policy
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def place(self) -> tuple[int, int]:
+        """This process's rank, and the number of ranks that share the work at hand."""
+        return 0, 1
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """The `value` of each of those ranks."""
+        return [value]
+
+    def features(
+        self, sequences: Sequence[Sequence[int]], steering: RoutingOverride | None = None
+    ) -> tuple[Tensor, list[list[int]]]:
+        """The trunk's output, [rows, width], and for each sequence the row of each of its tokens."""
+        if self.packs:
+            tree = pack(sequences, self.device, steering.marks() if steering else None)
+            ids, paths, layout = (
+                tree.ids[None],
+                tree.paths,
+                {"position_ids": tree.positions[None], "attend": tree.attend},
+            )
+        else:
+            ids, layout = padded(sequences, self.device), {}  # on the right, where no real token looks
+            starts = range(0, ids.numel(), ids.shape[1])
+            paths = [list(range(start, start + len(each))) for start, each in zip(starts, sequences, strict=True)]
+        with steering.over(sequences, paths, ids) if steering else nullcontext():
+            return self.trunk(ids, **layout).flatten(0, 1), paths
+
+    def trunk(self, ids: Tensor, **kwargs: Any) -> Tensor:  # [batch, length] -> [batch, length, width]
+        if self.splits:
+            return self.model.base_model(input_ids=ids, use_cache=False, **kwargs).last_hidden_state
+        return self.model(input_ids=ids, use_cache=False, **kwargs).logits
+
+    def head(self, features: Tensor) -> Tensor:  # [rows, width] -> [rows, vocabulary]
+        if not self.splits:
+            return features
+        config = self.model.config.get_text_config()
+        output: nn.Module = self.model.get_output_embeddings()
+        logits = output(features)
+        if scale := getattr(config, "logit_scale", None):  # Cohere
+            logits = logits * scale
+        if scale := getattr(config, "logits_scaling", None):  # Granite
+            logits = logits / scale
+        if cap := getattr(config, "final_logit_softcapping", None):  # Gemma
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def logits(self, sequences: Sequence[Sequence[int]]) -> Tensor:  # -> [tokens, vocabulary]
+        features, rows = self.features(sequences)
+        return self.head(features[[row for path in rows for row in path]]).float()
+
+    def hands_over_its_window(self) -> bool:
+        """A short probe cannot show that a long window is missing, so this looks at what attention is told."""
+        tree, windows = pack([[1, 2]], self.device), []
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+            windows.append(window)
+            return tree.attend(layer, q, k, v, scale, window)
+
+        self.trunk(tree.ids[None], position_ids=tree.positions[None], attend=attend)
+        return any(windows)
+
+    def disagreement(self, sequences: Sequence[Sequence[int]], expected: Tensor) -> str:
+        """Why this path does not give the model's own logits; empty if it does."""
+        try:
+            error = (self.logits(sequences) - expected).norm() / expected.norm()
+        except UnsupportedError as reason:
+            return str(reason)
+        except Exception as failure:  # whatever an unknown architecture makes of our arguments
+            return f"its forward pass raised {type(failure).__name__}"
+        tolerance = 1e-3 if self.model.dtype == torch.float32 else 0.1
+        return "" if error <= tolerance else "its own forward pass gives other logits"
+
+
+def load_policy(source: ModelSource, device_name: str = "auto", precision: str = "auto") -> Policy:
+    """A frozen model, to sample from or to score with."""
+    device = pick_device(device_name)
+    model = load_weights(source, pick_dtype(precision, device)).requires_grad_(False)
+    return Policy.of(model.to(device), source.tokenizer)

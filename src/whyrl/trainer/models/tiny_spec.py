@@ -1,0 +1,22 @@
+"""What a tiny model, of the lab or built in, is made from."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+TEMPLATE = (
+    "{% for message in messages %}<{{ message.role }}> {{ message.content }}"
+    "{% if message.role == 'assistant' %}<end>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class TinyModelSpec:
+    name: str
+    examples: Callable[[random.Random, int], list[str]]  # so many fresh conversations to imitate, as rendered
+    words: Sequence[str]  # its vocabulary, besides the numbers
+    steps: int
+    tags: Sequence[str] = ()  # tokens that are never split
+    template: str = TEMPLATE
+    experts: int = 0  # in a layer; 0 is a dense model

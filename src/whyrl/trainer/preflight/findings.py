@@ -1,0 +1,87 @@
+"""What the checks share: findings in the catalogue's terms, and a way to look without leaving a trace."""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from whyrl.doctor import catalogue
+from whyrl.doctor.diagnosis import Cause, Finding, Severity
+from whyrl.doctor.formatting import quote
+from whyrl.envs.problems import Message
+from whyrl.runs.records import PreflightFinding
+
+Item = TypeVar("Item")
+
+MEND_ERROR = "Mend that line of the function. If a bad completion is what trips it, return the lowest score for that."
+
+
+@dataclass(frozen=True)
+class Invalidating(Finding):
+    """A finding after which a higher score on some eval sets shows no gain."""
+
+    invalid_sets: list[str] = field(default_factory=list)
+
+
+def invalidating(finding: Finding, sets: Iterable[str]) -> Finding:
+    """Return the finding, marked as voiding the gain on `sets` if it is critical."""
+    return Invalidating(**vars(finding), invalid_sets=list(sets)) if finding.severity == "critical" else finding
+
+
+def to_records(findings: Iterable[Finding]) -> list[PreflightFinding]:
+    """Return the warnings and the critical findings in the form in which a run folder stores them."""
+    return [
+        PreflightFinding(
+            finding.id,
+            finding.severity,
+            finding.evidence,
+            finding.causes[0].fix if finding.causes else "",
+            finding.examples,
+            finding.invalid_sets if isinstance(finding, Invalidating) else [],
+        )
+        for finding in findings
+        if finding.severity != "info"
+    ]
+
+
+def make_finding(
+    id: str, severity: Severity, evidence: str, examples: Iterable[str] = (), causes: Sequence[str] = (), fix: str = ""
+) -> Finding:
+    """A cause is its own explanation; a symptom names its `causes`. `fix` replaces the catalogue's general one."""
+    if catalogue.entry(id).kind == "cause":
+        advice = [Cause(id, catalogue.entry(id).summary, "", fix or catalogue.entry(id).fix_for("whyrl"))]
+    else:
+        entries = map(catalogue.entry, causes)
+        advice = [Cause(entry.id, entry.summary, entry.check, entry.fix_for("whyrl")) for entry in entries]
+    return Finding(id, severity, None, evidence, advice, examples=[quote(text) for text in examples][:2])
+
+
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: ("critical", "warning", "info").index(finding.severity))
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """Up to `count` items from all over the sequence: files are often sorted by source or difficulty."""
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
+
+
+def question(prompt: str | list[Message]) -> str:
+    """What the user says in a prompt."""
+    return prompt if isinstance(prompt, str) else "\n".join(m["content"] for m in prompt if m["role"] == "user")
+
+
+@contextmanager
+def generators_restored() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

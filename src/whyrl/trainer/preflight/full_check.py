@@ -1,0 +1,280 @@
+"""`check`: the cheap checks and the memory, then the starting model's samples, then the seams."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from whyrl.doctor.diagnosis import Finding
+from whyrl.doctor.fixes import with_applicable_fixes
+from whyrl.doctor.formatting import counted
+from whyrl.envs.problems import Problem
+from whyrl.errors import InputError
+from whyrl.files.targets import note_output, require_writable
+from whyrl.recipe.schema import Recipe
+from whyrl.rewards.references import ACCEPTED
+from whyrl.runs.folder import RunFolder, write_lines
+from whyrl.trainer.build import open_sampler
+from whyrl.trainer.context import RunContext, build_context, find_teacher
+from whyrl.trainer.generate import collect, has_reward_variance, next_prompts
+from whyrl.trainer.inference.sampler import Sampler, keep_awake
+from whyrl.trainer.launch import open_learner
+from whyrl.trainer.learner.learner import Learner
+from whyrl.trainer.loop import learn
+from whyrl.trainer.preflight import consistency
+from whyrl.trainer.preflight.findings import gravest_first, spread
+from whyrl.trainer.preflight.initial_rollouts import (
+    Group,
+    InitialRolloutStats,
+    Tell,
+    flatten,
+    repeating,
+    sample,
+    summarise,
+)
+from whyrl.trainer.preflight.inputs import check_inputs, nearest_folder
+from whyrl.trainer.preflight.memory.estimate import PROMPT, MemoryEstimate, gigabytes
+from whyrl.trainer.preflight.memory.findings import Fit, check_memory
+from whyrl.trainer.preflight.memory.gpus import Machine, this_machine
+from whyrl.trainer.preflight.memory.proposal import GpuLayout
+from whyrl.trainer.preflight.reward_variance import ENOUGH, broken_tools, judge_signal, share_with_turn_signal
+from whyrl.trainer.preflight.rewards import probe_reward, require_working_reward
+from whyrl.trainer.preflight.teacher import TASKS, TeacherSurvey, judge_losses, judge_teacher, survey_teacher
+from whyrl.trainer.preflight.verifier import try_verifier
+from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.step_zero import as_sft
+from whyrl.trainer.verifier.agreement import Agreement
+
+GROUPS = 32
+FEWEST_GROUPS = 8  # a smaller sample says too little about truncation, errors and the task to pass
+REFERENCES = 2000  # of each set
+
+Verdict = Literal["go", "too-few-to-tell", "fix-first"]
+
+
+@dataclass(frozen=True)
+class PreflightReport:
+    verdict: Verdict
+    findings: list[Finding]  # gravest first, and a cause before its symptom
+    sampled: InitialRolloutStats | None  # None in SFT and in distillation
+    seams: dict[str, bool]  # whether each held
+    teachable: int | None  # prompts written out
+    teacher: TeacherSurvey | None = None
+    verifier: Agreement | None = None
+    memory: MemoryEstimate | None = None  # None without a GPU
+    layouts: list[GpuLayout] = field(default_factory=list)  # that would fit, if the recipe's does not
+    doubt: str | None = None  # why the sample is too small for a verdict, and what would settle it
+
+
+def verdict(findings: list[Finding], doubt: str | None) -> Verdict:
+    if any(finding.severity == "critical" for finding in findings):
+        return "fix-first"
+    return "too-few-to-tell" if doubt else "go"
+
+
+def too_few(setup: RunContext, groups: list[Group], survey: InitialRolloutStats | None) -> str | None:
+    """Say why the samples cannot show that the recipe can learn. `survey` is None if it need not learn by reward."""
+    count, available = len(groups), len(setup.problems)
+    if count < 2 * GROUPS:
+        more = "Leave out --limit" + f", or give --limit {2 * GROUPS} or more" * (available >= 2 * GROUPS) + "."
+    elif count < available:
+        more = f"Sample more with --limit {min(4 * count, available)}."
+    else:
+        more = "Every prompt was sampled. Add prompts, or raise `rollout.group_size`."
+    if 0 < count < FEWEST_GROUPS:
+        return f"A verdict takes at least {FEWEST_GROUPS} groups, and the sample has {count}. {more}"
+    if survey is None or survey.teaching.low >= ENOUGH or (count >= 2 * GROUPS and survey.teaching.mean >= ENOUGH):
+        return None
+    if setup.recipe.algorithm.sampling == "plain" and share_with_turn_signal(groups) >= ENOUGH:
+        return None
+    share = f"{survey.teaching.low:.0%} to {survey.teaching.high:.0%}"
+    return f"Learning takes about {ENOUGH:.0%} of groups that disagree, and this sample allows {share}. {more}"
+
+
+def check_fit(recipe: Recipe, machine: Machine, prompt: int | None = None) -> PreflightReport:
+    """Memory alone, on any machine. It reads nothing but the models' configs."""
+    return conclude(PreflightReport("go", [], None, {}, None), check_memory(recipe, machine, prompt or PROMPT), recipe)
+
+
+def conclude(checkup: PreflightReport, fit: Fit | None, recipe: Recipe) -> PreflightReport:
+    findings = with_applicable_fixes(gravest_first([*(fit.findings if fit else []), *checkup.findings]), recipe.flat())
+    estimated = replace(checkup, memory=fit.memory, layouts=fit.layouts) if fit else checkup
+    return replace(estimated, verdict=verdict(findings, checkup.doubt), findings=findings)
+
+
+def check(
+    recipe: Recipe,
+    out: Path | None = None,
+    prompts: int | None = None,
+    teachable: Path | None = None,
+    tell: Tell = lambda _: None,
+) -> PreflightReport:
+    """`out` is where the run would go. `prompts` to sample: by default, as many as the verdict needs."""
+    is_sft = recipe.algorithm.name == "sft"
+    if is_sft and (teachable or prompts):
+        raise InputError("SFT samples nothing, so --limit and --write-teachable would have no effect. Leave them out.")
+    if teachable:
+        require_writable(
+            teachable, [recipe.task.train, recipe.warm_start.data, *recipe.eval_sets.values()], "teachable"
+        )
+    with repeating(tell) as progress:
+        return run_checks(recipe, out, prompts, teachable, progress)
+
+
+def run_checks(
+    recipe: Recipe, out: Path | None, prompts: int | None, teachable: Path | None, tell: Tell
+) -> PreflightReport:
+    tell("Checking the data and the model")
+    setup = build_context(recipe)
+    if recipe.teacher.stands_in_for:
+        find_teacher(recipe, "stands_in_for", setup.chat, setup.longest_episode)
+    require_working_reward(setup)
+    of_inputs = check_inputs(setup, out or Path("run"), REFERENCES)
+    fit = fit_here(setup, tell)
+    if fit and fit.memory.cannot_start:
+        return conclude(PreflightReport("fix-first", of_inputs, None, {}, None), fit, recipe)
+
+    tell("Loading the weights")
+    place = nearest_folder(out) if out else None
+    with ExitStack() as resources:
+        scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix=".whyrl-check-", dir=place)))
+        learner = open_learner(setup, RunFolder(scratch), resources)
+        sampler = resources.enter_context(open_sampler(setup, learner, scratch))
+        return conclude(examine_start(setup, learner, sampler, of_inputs, place, prompts, teachable, tell), fit, recipe)
+
+
+def fit_here(setup: RunContext, tell: Tell) -> Fit | None:
+    """With the data's own lengths. It is told at once, in case the check itself runs out of memory."""
+    if setup.recipe.model.device not in ("auto", "cuda") or not (machine := this_machine()):
+        return None
+    example = max((len(segment.ids) for example in setup.examples for segment in example.segments), default=0)
+    # An example that is longer than any episode counts as one with a longer prompt.
+    fit = check_memory(setup.recipe, machine, max(setup.longest_prompt, example - setup.recipe.rollout.max_tokens))
+    peak = max(card.peak for card in fit.memory.cards)
+    tell(f"Memory is estimated at {gigabytes(peak)} a card, of {gigabytes(machine.gpu.memory)}")
+    for finding in fit.findings:
+        tell(f"{finding.evidence} {finding.causes[0].fix}")
+    return fit
+
+
+def examine_start(
+    setup: RunContext,
+    learner: Learner,
+    sampler: Sampler,
+    of_inputs: list[Finding],
+    scratch: Path | None,
+    prompts: int | None,
+    teachable: Path | None,
+    tell: Tell,
+) -> PreflightReport:
+    recipe, is_sft = setup.recipe, setup.recipe.algorithm.name == "sft"
+    if recipe.warm_start.data:
+        warm_start(setup, learner, sampler, tell)
+    setup.tell_rewards(0, 0)
+
+    is_rewarded = recipe.algorithm.name not in ("sft", "distill")
+    prompts = prompts or recipe.verifier.trial_prompts or None
+    groups = [] if is_sft else explore(setup, sampler, prompts if is_rewarded else min(prompts or GROUPS, GROUPS), tell)
+    survey = summarise(setup, groups) if is_rewarded else None
+    instructive = [group[0].problem for group in groups if is_rewarded and has_reward_variance(group)]
+    tell("Probing the reward")
+    findings = [*probe_reward(setup, flatten(groups)), *broken_tools(flatten(groups))]
+    if learner.teacher and recipe.algorithm.sampling != "dynamic":  # ties starve it only if they are dropped
+        findings += judge_losses(setup, flatten(groups))
+        doubt = too_few(setup, groups, None)
+    else:
+        doubt = too_few(setup, groups, survey)
+        is_sound = not any(each.id == "reward-false-positive" and each.severity == "critical" for each in findings)
+        findings += judge_signal(setup, sampler, groups, survey, is_sound, tell) if survey else []
+    episodes = [each for each in flatten(groups) if each.segments] or spread(setup.examples, consistency.EXAMPLES)
+    if not episodes:
+        raise InputError(f"No episode could start. {groups[0][0].error}")
+    teacher = None
+    if learner.teacher:
+        tell("Comparing the teacher with the student")
+        problems = next_prompts(setup.problems, 0, min(prompts or TASKS, len(setup.problems)), recipe.seed)
+        teacher, won = survey_teacher(setup, learner.teacher, sampler, problems, spread(episodes, TASKS))
+        findings += judge_teacher(setup, teacher)
+        instructive += won
+    verifier = None
+    if setup.verifier:
+        tell("Comparing the verifier's scores with the true outcomes")
+        verifier, doubts = try_verifier(setup.verifier, flatten(groups))
+        findings += doubts
+    written = write_teachable(teachable, recipe, instructive) if teachable else None
+
+    tell("Trying the seams")
+    tried = dict(try_seams(setup, learner, sampler, episodes, scratch))
+    # A broken seam comes first: it may be what spoils the samples.
+    findings = gravest_first([*(each for failures in tried.values() for each in failures), *findings, *of_inputs])
+    held = {name: not failures for name, failures in tried.items()}
+    return PreflightReport(verdict(findings, doubt), findings, survey, held, written, teacher, verifier, doubt=doubt)
+
+
+def warm_start(setup: RunContext, learner: Learner, sampler: Sampler, tell: Tell) -> None:
+    """All of it, as training would: a verdict on a model that is half warm would be about another run."""
+    sft = as_sft(setup.recipe)
+    for step in range(1, sft.train.steps + 1):
+        if (step - 1) % max(1, sft.train.steps // 5) == 0:
+            tell(f"Running the warm start, since RL begins after it: from step {step} of {sft.train.steps}")
+        examples = collect(setup, sft, sampler, (step - 1) * sft.rollout.prompts)
+        learner.run_on_all_ranks(learn, examples, sft, step)
+    learner.reset_optimizer()
+    sampler.sync(0)
+
+
+def explore(setup: RunContext, sampler: Sampler, prompts: int | None, tell: Tell) -> list[Group]:
+    """The first prompts that training would draw. A share that may or may not be enough gets a second look."""
+    rollout, groups = setup.recipe.rollout, list[Group]()
+    batch = max(1, rollout.concurrency // rollout.group_size)  # as many as are sampled at once anyway
+
+    def sample_until(count: int) -> None:
+        with keep_awake(sampler):
+            while (start := len(groups)) < count:
+                end = min(start + batch, count)
+                tell(f"Sampling prompts {start + 1} to {end} of {count}, {counted(rollout.group_size, 'time')} each")
+                groups.extend(
+                    sample(setup, sampler, next_prompts(setup.problems, start, end - start, setup.recipe.seed))
+                )
+
+    sample_until(min(prompts, len(setup.problems)) if prompts else GROUPS)
+    teaching = summarise(setup, groups).teaching
+    if not prompts and teaching.low < ENOUGH <= teaching.high:
+        sample_until(2 * GROUPS)
+    return groups
+
+
+def try_seams(
+    setup: RunContext, learner: Learner, sampler: Sampler, episodes: list[Episode], scratch: Path | None
+) -> Iterator[tuple[str, list[Finding]]]:
+    yield "template", list(consistency.template(setup, episodes))
+    yield "round_trip", list(consistency.round_trip(setup, episodes))
+    badly_masked = list(
+        consistency.mask(setup, episodes + spread(setup.examples if setup.problems else [], consistency.EXAMPLES))
+    )
+    yield "mask", badly_masked
+    unsound = badly_masked or list(consistency.forward_pass(setup, learner, episodes))
+    if not badly_masked:
+        yield "forward_pass", unsound
+    if not unsound:  # the rest compare log-probs
+        if setup.problems:
+            yield "sync", list(consistency.sync(learner, sampler, setup.chat.prompt_ids(episodes[0].problem.prompt)))
+        yield "checkpoint", list(consistency.reload(setup, learner, episodes, scratch))
+
+
+def write_teachable(path: Path, recipe: Recipe, instructive: list[Problem]) -> int:
+    """With nothing to write, a file that is already there is left alone."""
+    problems = {problem.id: problem for problem in instructive}
+    if problems:
+        write_lines(path, (as_row(problem, recipe) for problem in problems.values()))
+        note_output(path, "teachable")
+    return len(problems)
+
+
+def as_row(problem: Problem, recipe: Recipe) -> dict[str, Any]:
+    """It keeps every column, so the same recipe and the same reward functions read it."""
+    is_choice = recipe.reward.correctness == "text" and ACCEPTED in problem.columns
+    answer = {} if problem.answer is None else {"answer": problem.columns[ACCEPTED] if is_choice else problem.answer}
+    return {"id": problem.id, recipe.task.prompt_column or "prompt": problem.prompt} | answer | problem.columns

@@ -1,0 +1,170 @@
+"""A model's sizes, read off a skeleton that is built from its config and holds no weights."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from whyrl.errors import InputError
+from whyrl.recipe.schema import ModelConfig, Recipe
+from whyrl.trainer.models.loading import find_config, linear_layers, short_error
+
+MAX_LAYERS = 1024
+ATTENDING = ("full_attention", "sliding_attention", "chunked_attention", "attention")
+
+
+@dataclass(frozen=True)
+class ModelDims:
+    # Counts of weights. A tied tensor counts once.
+    weights: int
+    layer: int  # the largest decoder layer's
+    outside: int  # of no layer: embeddings, the last norm, the head
+    embeddings: int
+    experts: int  # stacked, and so not linear layers
+    largest: int  # tensor
+    linears: dict[str, tuple[int, int]]  # the sides of each of the decoder's linear layers
+
+    layers: int
+    windows: list[int | None]  # of each layer that attends; None if it sees everything
+    width: int
+    heads: int
+    key_heads: int
+    head_dim: int
+    vocabulary: int
+    context: int | None
+
+    # What a token goes through in a layer.
+    normed: int  # the widths of all its norms
+    mlp: int  # the width of a dense MLP, or of the shared experts
+    expert: int  # one routed expert's width
+    top_k: int
+    mlps: list[int]  # every width that a dense MLP has in any layer
+
+    packs: bool  # it takes the prefix trees and the cache that the estimate was made for
+    eager: bool  # its attention keeps a score for every pair of tokens
+
+    @property
+    def queries(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.head_dim
+
+    @property
+    def linear_weights(self) -> int:
+        return sum(rows * columns for rows, columns in self.linears.values())
+
+    def trained(self, settings: ModelConfig) -> int:
+        if not settings.lora_rank:
+            return self.weights
+        endings = tuple(f".{target}" for target in settings.lora_targets) or ""
+        sides = (sum(sides) for name, sides in self.linears.items() if f".{name}".endswith(endings))
+        return settings.lora_rank * sum(sides)
+
+
+@dataclass(frozen=True)
+class Models:
+    """Those that a recipe loads."""
+
+    policy: ModelDims
+    teacher: ModelDims | None = None
+    verifier: ModelDims | None = None
+
+
+def models_of(recipe: Recipe) -> Models:
+    def read(table: Any) -> ModelDims:
+        name, *_, config = find_config(table.name, table.revision)
+        return shape_of(config, name)
+
+    teacher, verifier = recipe.teacher, recipe.verifier
+    return Models(
+        read(recipe.model),
+        read(teacher) if teacher.name and not teacher.url else None,
+        read(verifier) if verifier.name and not verifier.url else None,
+    )
+
+
+def shape_of(config: Any, name: str) -> ModelDims:
+    model, text = skeleton(config, name), config.get_text_config()
+    width = model.get_input_embeddings().weight.shape[1]
+    layers = [each for each in model.get_decoder().modules() if isinstance(each, GradientCheckpointingLayer)] or [model]
+    heads = getattr(text, "num_attention_heads", None) or 1
+    key_heads = getattr(text, "num_key_value_heads", None) or heads
+    head_dim = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None) or width // heads
+    top_k = getattr(text, "num_experts_per_tok", None) or 0
+    widths = [(mlp_width(layer, width), expert_width(layer, width)) for layer in layers]
+    mlp, expert = max(widths, key=lambda pair: pair[::-1])  # a mixture's few dense layers are passed over
+
+    window = getattr(text, "sliding_window", None)
+    usual = "sliding_attention" if window else "full_attention"
+    kinds = getattr(text, "layer_types", None) or [usual] * len(layers)
+    eager = bool(getattr(text, "attn_logit_softcapping", None)) or not model._supports_sdpa
+    norms = {"q_norm": heads * head_dim, "k_norm": key_heads * head_dim}
+    return ModelDims(
+        weights=count(model),
+        layer=max(map(count, layers)),
+        outside=count(model) - sum(map(count, layers)),
+        embeddings=sum(count(each) for each in model.modules() if isinstance(each, nn.Embedding)),
+        experts=sum(weight.numel() for layer in layers for weight in stacked(layer).values()),
+        largest=max(weight.numel() for weight in model.parameters()),
+        linears={each: tuple(model.get_submodule(each).weight.shape) for each in linear_layers(model)},
+        layers=len(layers),
+        windows=[window if kind == "sliding_attention" else None for kind in kinds if kind in ATTENDING],
+        width=width,
+        heads=heads,
+        key_heads=key_heads,
+        head_dim=head_dim,
+        vocabulary=text.vocab_size,
+        context=getattr(text, "max_position_embeddings", None),
+        normed=sum(
+            norms.get(each.rpartition(".")[2], width)
+            for each, module in layers[-1].named_modules()
+            if type(module).__name__.endswith("Norm")
+        ),
+        mlp=mlp,
+        expert=expert,
+        top_k=top_k if expert else 0,
+        mlps=sorted({each for each, _ in widths}),
+        packs=not eager and set(kinds) <= {"full_attention", "sliding_attention"},
+        eager=eager,
+    )
+
+
+def skeleton(config: Any, name: str) -> Any:
+    if not 0 < (layers := getattr(config.get_text_config(), "num_hidden_layers", 1)) <= MAX_LAYERS:
+        raise InputError(f"`{name}` has {layers:,} layers in its config.json. It must have from 1 to {MAX_LAYERS:,}.")
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            return AutoModelForCausalLM.from_config(deepcopy(config))
+    except Exception as error:  # whatever an architecture makes of sizes that do not go together
+        raise InputError(f"No model can be built from the config.json of `{name}`: {short_error(error)}") from None
+
+
+def count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def stacked(layer: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in layer.named_parameters() if weight.ndim == 3 and "conv" not in name}
+
+
+def expert_width(layer: nn.Module, width: int) -> int:
+    """Gate and up may be one tensor, so the smallest is the way down: [experts, width, an expert's width]."""
+    return min((weight[0].numel() // width for weight in stacked(layer).values()), default=0)
+
+
+def mlp_width(layer: nn.Module, width: int) -> int:
+    """Likewise: an MLP's last linear layer leads from its own width back to the model's."""
+
+    def way_down(children: Sequence[Any]) -> int:
+        weights = [child.weight for child in children if type(child).__name__ in ("Linear", "Conv1D")]
+        return weights[-1].numel() // width if len(weights) > 1 else 0
+
+    parents = (module for name, module in layer.named_modules() if "att" not in name)
+    return sum(way_down(list(parent.children())) for parent in parents)

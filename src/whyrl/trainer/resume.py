@@ -1,0 +1,176 @@
+"""Taking up a run where its last checkpoint left it."""
+
+from dataclasses import replace
+from typing import Any
+
+from whyrl.errors import InputError
+from whyrl.files.atomic import remove_folder, unused_path
+from whyrl.recipe.load import with_changes
+from whyrl.recipe.schema import Recipe
+from whyrl.runs.checkpoint import find_damage
+from whyrl.runs.folder import RunFolder, read_lines, write_document, write_lines
+from whyrl.runs.measurement import Measurement
+from whyrl.runs.records import (
+    PreflightFinding,
+    RunResult,
+    changed_settings,
+    read_interventions,
+    read_result,
+    write_result,
+)
+from whyrl.runs.stored_recipe import store_recipe
+from whyrl.stats.paired import compare
+from whyrl.trainer.context import RunContext
+from whyrl.trainer.evaluate import evaluate, method_of, read_evaluation, regrade
+from whyrl.trainer.export import retire_export
+from whyrl.trainer.hashes import input_hashes
+from whyrl.trainer.job import Job
+from whyrl.trainer.manifest import describe
+from whyrl.trainer.metrics import eval_metric
+
+RESUMES = 25  # The check of an environment allows for this many, on hardware that samples differently each time.
+
+
+def pinned_revisions(folder: RunFolder) -> dict[str, str]:
+    """Of the hub models that a resumed run began with, by their tables. Their branches may have moved on since."""
+    manifest = folder.read_manifest() if folder.steps("checkpoints") else {}
+    revisions = {role: manifest.get(role, {}).get("revision") for role in ("model", "teacher", "verifier")}
+    return {role: commit for role, commit in revisions.items() if commit}
+
+
+def check_inputs_unchanged(folder: RunFolder, setup: RunContext) -> None:
+    """A hash that is newer than the run has nothing to be held against."""
+    if not folder.steps("checkpoints"):
+        return
+    manifest, model = folder.read_manifest(), setup.recipe.model
+    # A full checkpoint replaces every weight, and a built-in model differs by machine.
+    hashes = input_hashes(setup, without_model=not model.lora_rank and model.name == manifest["model"]["name"])
+    differing = (name for name, value in hashes.items() if manifest["hashes"].get(name, value) != value)
+    if changed := dict.fromkeys(name.partition(":")[0] for name in differing):
+        raise InputError(
+            f"{folder.path}: the content of {', '.join(changed)} has changed since the run began. "
+            "Put it back, or start a new run with `model.name` set to the last checkpoint."
+        )
+
+
+def last_intact_checkpoint(folder: RunFolder) -> tuple[int | None, dict[int, str]]:
+    """Return the step to resume from, and what is wrong with each later checkpoint."""
+    damaged: dict[int, str] = {}
+    for step in reversed(folder.steps("checkpoints")):
+        if not (damage := find_damage(folder.checkpoint(step))):
+            return step, damaged
+        damaged[step] = damage
+    if damaged:
+        problems = " ".join(f"{folder.checkpoint(step)} is damaged: {damage}." for step, damage in damaged.items())
+        raise InputError(f"{problems} No intact checkpoint is left to resume from. Restore one from a copy.")
+    return None, {}
+
+
+def open_folder(folder: RunFolder, setup: RunContext, step: int | None) -> None:
+    """Bring the folder back to the checkpoint of `step`, or to the beginning if that is None."""
+    saved = folder.steps("checkpoints")
+    if step is None:  # the manifest comes first: it is what marks the folder as ours
+        write_document(folder.manifest, describe(setup))
+    elif folder.model.exists() and not read_result(folder):
+        last = max((row["step"] for row in read_lines(folder.metrics)), default=step)
+        write_result(folder, RunResult(last, last))
+    result = read_result(folder)
+    if not result or not folder.model.exists() or step is None or step < result.step:
+        retire_export(folder)
+    for later in saved:
+        if step is not None and later > step:
+            damaged = folder.checkpoint(later)
+            damaged.rename(unused_path(damaged.with_name(f"damaged-{damaged.name}")))
+    folder.rewind(step)
+    if step != setup.recipe.train.steps:
+        forget_final_evaluation(folder, setup.recipe, step)
+    store_recipe(folder, setup.recipe)
+
+
+def forget_final_evaluation(folder: RunFolder, recipe: Recipe, step: int | None) -> None:
+    """Make a lengthened run's log that of a run that never stopped. `model/` and `evals/after` stay until it ends."""
+    if step and not recipe.eval.is_due(step):
+        rows = read_lines(folder.metrics)
+        rows[-1:] = [{key: value for key, value in row.items() if not key.startswith("eval/")} for row in rows[-1:]]
+        write_lines(folder.metrics, rows)
+        remove_folder(folder.evals(step))  # or it could be chosen as the best
+
+
+def regrade_evaluations(job: Job) -> None:
+    """Score the stored completions again, so that the grader that will score the last step has scored the first.
+
+    No fingerprint shows a change in a file, a service or a library that a grader relies on. The later evaluations are
+    regraded only if the first has changed, and first, so that a kill in between leaves the change to be found again.
+    """
+    setup, folder = job.setup, job.folder
+    result = read_result(folder)
+    if setup.recipe.task.multi_turn or (result and result.step == setup.recipe.train.steps):
+        return
+    setup.tell_rewards(0, 0)
+    changed = {}
+    for name, problems in setup.eval_sets.items():
+        stored = read_lines(folder.evals("before") / f"{name}.jsonl")
+        if stored and stored[0]["method"].items() <= method_of(setup, problems, name).items():
+            with job.progress.working(f"Checking the grader of {name}"), job.interrupts.allowed():
+                if (records := regrade(setup, name, stored)) != stored:
+                    changed[name] = stored, records
+    for name, (stored, records) in changed.items():
+        if count := sum(old["score"] != new["score"] for old, new in zip(stored, records, strict=True)):
+            job.progress.say(f"The grader now scores {count:,} stored samples of {name} differently.", "yellow")
+            job.progress.say("  Every stored evaluation of that set is scored again.", "yellow")
+            regrade_later_evaluations(job, name)
+        store_regraded(folder, "before", 0, name, records)
+
+
+def check_environment(job: Job) -> list[PreflightFinding]:
+    """Evaluate the starting weights again, to see whether the user's environment still scores them as it did.
+
+    An agent's episodes cannot be regraded. The learner must still hold the weights that it was loaded with.
+    """
+    setup, folder, recipe = job.setup, job.folder, job.setup.recipe
+    result = read_result(folder)
+    runs_own_code = any(":" in spec for spec in (recipe.task.env, *map(recipe.grader_of, recipe.eval_sets)))
+    if not (recipe.task.multi_turn and runs_own_code) or (result and result.step == recipe.train.steps):
+        return []
+    if recipe.warm_start.data:
+        if not folder.checkpoint(0).exists() or find_damage(folder.checkpoint(0)):
+            return []
+        job.restore(0)
+    changes = changed_settings([each for each in read_interventions(folder) if each.done])
+    guarded, findings = replace(setup, recipe=with_changes(recipe, changes)), []
+    guarded.tell_rewards(0, 0)
+    for name, problems in setup.eval_sets.items():
+        before = read_evaluation(folder, "before", name)
+        if not before.is_scored or not before.method.items() <= method_of(guarded, problems, name).items():
+            continue
+        with job.progress.working(f"Checking the environment on {name}"):
+            again = Measurement.of_records(evaluate(guarded, job.evaluation_sampler(), problems, name))
+        if (
+            again.is_scored
+            and (change := compare([before.scores], [again.scores], comparisons=RESUMES)).verdict != "unresolved"
+        ):
+            evidence = (
+                f"The starting model scored {change.means[0]:.3g} on `{name}` when the run began, and scores "
+                f"{change.means[1]:.3g} now, so something that the environment relies on has changed."
+            )
+            fix = "Start a new run, or evaluate the starting model and the trained one again with `whyrl eval`."
+            job.progress.say(f"Warning: {evidence}", "yellow")
+            findings.append(PreflightFinding("eval-method", "critical", evidence, fix, [], [name]))
+    return findings
+
+
+def regrade_later_evaluations(job: Job, name: str) -> None:
+    result = read_result(job.folder)
+    stages: dict[int | str, int] = {step: step for step in job.folder.steps("evals")}
+    for stage, step in (stages | ({"after": result.model_step} if result else {})).items():
+        if stored := read_lines(job.folder.evals(stage) / f"{name}.jsonl"):
+            job.setup.tell_rewards(step, 0)
+            store_regraded(job.folder, stage, step, name, regrade(job.setup, name, stored))
+
+
+def store_regraded(folder: RunFolder, stage: int | str, step: int, name: str, records: list[dict[str, Any]]) -> None:
+    metric, rows = eval_metric(name, Measurement.of_records(records)), read_lines(folder.metrics)
+    write_lines(
+        folder.metrics, (row | metric if row["step"] == step and f"eval/{name}" in row else row for row in rows)
+    )
+    write_lines(folder.evals(stage) / f"{name}.jsonl", records)

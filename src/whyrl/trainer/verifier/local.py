@@ -1,0 +1,88 @@
+"""A verifier in this process. We write the score's tag for it, so it needs no skill at following a format."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import torch
+
+from whyrl.recipe.schema import Recipe
+from whyrl.trainer.inference.local import LocalSampler
+from whyrl.trainer.inference.sampler import Request
+from whyrl.trainer.models.loading import find_model
+from whyrl.trainer.models.logprobs import log_softmax
+from whyrl.trainer.models.packing import shared_prefix
+from whyrl.trainer.models.policy import Policy, load_policy
+from whyrl.trainer.rollout import reasoning
+from whyrl.trainer.rollout.chat import Chat
+from whyrl.trainer.verifier.prompt import TAG, TOP, Question, VerifierError, expected_score
+
+SPARE = 32  # tokens of context: for the tag, and for an analysis that grows when it is tokenised again
+MAX_ROWS = 32  # prompts in a pass. Attention holds a copy of the shared keys for each
+
+
+class LocalScorer:
+    def __init__(self, recipe: Recipe) -> None:
+        """Reads no weights."""
+        self.recipe, self.analysis_tokens = recipe, recipe.verifier.analysis_tokens
+        self.source = find_model(recipe.verifier.name, recipe.verifier.revision)
+        self.chat = Chat.of(self.source, options={"enable_thinking": False})
+
+    @cached_property
+    def policy(self) -> Policy:
+        return load_policy(self.source, self.recipe.model.device, self.recipe.model.precision)
+
+    def load(self) -> None:
+        _ = self.policy
+
+    def fits(self, prompt: str) -> bool:
+        context = self.source.context_length
+        return not context or len(self.prompt_ids(prompt)) + self.analysis_tokens + SPARE <= context
+
+    def prompt_ids(self, prompt: str) -> list[int]:
+        return self.chat.prompt_ids(self.chat.defused(prompt) + ("" if self.chat.template else "\n"))
+
+    def score(self, questions: Sequence[Question]) -> list[float | VerifierError]:
+        prompts = [self.prompt_ids(question.prompt) for question in questions]
+        analyses = self.analyse(prompts, questions) if self.analysis_tokens else [""] * len(prompts)
+        sequences = [(*ids, *self.up_to_score(ids, text)) for ids, text in zip(prompts, analyses, strict=True)]
+        scores: dict[tuple[int, ...], float | VerifierError] = {}
+        for batch in self.batches(sorted(set(sequences))):  # sorted, so that those which begin alike are neighbours
+            scores.update(zip(batch, self.read(batch), strict=True))
+        return [scores[sequence] for sequence in sequences]
+
+    def analyse(self, prompts: list[list[int]], questions: Sequence[Question]) -> list[str]:
+        sampler = LocalSampler(self.policy, self.chat.stop_ids, min(MAX_ROWS, self.recipe.rollout.concurrency))
+        requests = [Request(ids, question.seed) for ids, question in zip(prompts, questions, strict=True)]
+        return [self.chat.text(reply.ids) for reply in sampler.sample(requests, self.analysis_tokens, 1.0)]
+
+    def up_to_score(self, prompt: list[int], analysis: str) -> list[int]:
+        """The reply as far as the tag. A letter that it had drawn is dropped: we want the whole distribution."""
+        text = analysis.rpartition(TAG)[0] if TAG in analysis else analysis
+        is_thinking = "<think>" in text or reasoning.opened(self.chat.decode(prompt[-8:]))
+        closing = "</think>\n\n" if is_thinking and "</think>" not in text else ""
+        return self.chat.encode((f"{text.rstrip()}\n" if text.strip() else "") + closing + TAG)
+
+    def batches(self, sequences: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
+        """A shared prefix is free. A transcript over the budget still has room for its other criteria and turns."""
+        batch: list[tuple[int, ...]] = []
+        used = 0
+        for sequence in sequences:
+            new = len(sequence) - (shared_prefix(batch[-1], sequence) if batch and self.policy.packs else 0)
+            budget = max(self.recipe.train.micro_batch_tokens, 2 * len(sequence))
+            if batch and (used + new > budget or len(batch) == MAX_ROWS):
+                yield batch
+                batch, used, new = [], 0, len(sequence)
+            batch.append(sequence)
+            used += new
+        if batch:
+            yield batch
+
+    @torch.inference_mode()
+    def read(self, batch: list[tuple[int, ...]]) -> list[float | VerifierError]:
+        features, paths = self.policy.features(batch)
+        logprobs = log_softmax(self.policy.head(features[[path[-1] for path in paths]]), 1.0)
+        top = logprobs[:, : len(self.chat.tokenizer)].topk(TOP)  # any logits past the tokenizer's are padding
+        return [
+            expected_score((self.chat.decode([id]), logprob) for id, logprob in zip(ids, values, strict=True))
+            for ids, values in zip(top.indices.tolist(), top.values.tolist(), strict=True)
+        ]

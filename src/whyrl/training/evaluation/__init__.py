@@ -1,1 +1,0 @@
-"""Measuring the policy on what it is not trained on."""

@@ -1,1 +1,0 @@
-"""Where a step's episodes come from, and whether a faster sampler can be trusted."""

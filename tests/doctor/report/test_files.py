@@ -1,0 +1,86 @@
+import json
+from dataclasses import replace
+
+import view_fixtures as made
+from markdown_it import MarkdownIt
+
+from whyrl.doctor.diagnosis import NO_EVIDENCE
+from whyrl.doctor.report import charts as overlay
+from whyrl.doctor.report.charts import charts
+from whyrl.doctor.report.files import write_reports
+from whyrl.doctor.report.page import exhibits, render_page
+from whyrl.doctor.report.postmortem import render_postmortem
+from whyrl.runs import Run
+
+
+def test_a_healthy_run_gets_a_page_and_no_postmortem(tmp_path):
+    write_reports(tmp_path, *made.healthy())
+    assert [path.name for path in tmp_path.iterdir()] == ["report.html"]
+
+
+def test_a_postmortem_holds_what_the_log_knows_and_leaves_the_rest_blank(tmp_path):
+    (tmp_path / "manifest.json").write_text(json.dumps({"model_revision": "abc123"}))
+    write_reports(tmp_path, *made.broken())
+    text = (tmp_path / "postmortem.md").read_text()
+    sections = dict(section.split("\n\n", 1) for section in text.split("\n## ")[1:])
+    assert sections["First signal to move"].startswith("entropy, at step 60")
+    assert "learning-rate" in sections["Hypotheses, ranked"].splitlines()[0]
+    assert "abc123" in sections["Manifest"]
+    for unknown in ("What changed", "Root cause", "Fix applied", "Outcome"):
+        assert sections[unknown].startswith("_To fill in")
+
+
+def test_notes_in_an_earlier_postmortem_survive_as_does_a_torn_manifest(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"torn": ')
+    (tmp_path / "postmortem.md").write_text("my notes")
+    write_reports(tmp_path, *made.broken())
+    write_reports(tmp_path, *made.broken())
+    assert (tmp_path / "postmortem-1.md").read_text() == "my notes"
+    assert len(list(tmp_path.glob("*.md"))) == 2
+
+
+def test_the_page_does_not_call_a_guess_the_likeliest_cause():
+    run, diagnosis = made.empty()
+    finding = made.finding()
+    guessed = replace(finding, causes=[replace(finding.causes[0], why=NO_EVIDENCE)])
+    assert "Likeliest cause:" in render_page([run], [replace(diagnosis, findings=[finding])])
+    assert "Likeliest cause:" not in render_page([run], [replace(diagnosis, findings=[guessed])])
+
+
+def test_markup_stays_text_in_a_postmortem():
+    html = MarkdownIt("commonmark").render(render_postmortem(*made.marked_up()))
+    assert [tag for tag in ("<img", "<script", "<a ", "<!--", "\x1b") if tag in html] == []
+    assert "<h2>Manifest</h2>" in html
+
+
+def test_samples_come_from_just_before_the_onset_and_from_the_end():
+    before, after = exhibits(made.broken()[0].samples, onset=60)
+    assert [(sample.step, sample.reward) for sample in before.samples] == [(50, 1), (50, 0.5), (50, 0)]
+    assert after.heading == "After the onset: step 120"
+
+
+def test_samples_are_not_called_before_an_onset_that_they_follow():
+    assert [each.heading.split()[0] for each in exhibits(made.broken()[0].samples, onset=3)] == ["After", "After"]
+
+
+def test_only_settings_that_differ_are_listed():
+    runs = [made.broken()[0], made.healthy()[0], made.empty()[0]]
+    assert overlay.differences(runs) == {"train.lr": ["0.0001", "1e-06", "not logged"]}
+
+
+def test_runs_are_compared_where_both_have_been():
+    long, short = (Run("run", "trl", {"reward": made.signal(range(1, steps + 1))}) for steps in (100, 10))
+    assert overlay.at_matched_steps([long, short]) == [overlay.Matched("reward", 10, 10, [10.0, 10.0])]
+
+
+def test_a_thinned_curve_keeps_every_step_near_an_onset():
+    run, diagnosis = made.broken(steps=50_000)
+    (curve,) = charts([run], [diagnosis])[0].curves
+    assert set(range(1, 170)) <= set(curve["steps"])
+    assert len(curve["steps"]) < 4200
+
+
+def test_a_long_run_makes_a_page_of_bounded_size():
+    run, diagnosis = made.healthy(steps=100_000)
+    short = replace(run, signals={name: signal.until(10) for name, signal in run.signals.items()})
+    assert len(render_page([run], [diagnosis])) - len(render_page([short], [diagnosis])) < 400_000

@@ -1,0 +1,78 @@
+"""Values and gradients against numbers that verl and TRL computed. The fixture names each function and argument."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from whyrl.recipe.schema import AlgorithmConfig
+from whyrl.trainer.objectives.advantages import group_advantages, overlong_penalty
+from whyrl.trainer.objectives.losses import (
+    LossInputs,
+    choose_tokens,
+    clipped,
+    kl_estimate,
+    objective,
+    reduction_weights,
+)
+
+VERL = json.loads((Path(__file__).parents[2] / "fixtures" / "verl.json").read_text())
+
+
+def cases(kind):
+    return pytest.mark.parametrize("case", VERL[kind], ids=lambda case: case["name"])
+
+
+def given(name):
+    return torch.tensor(VERL["inputs"][name])
+
+
+def close_to(expected):
+    return pytest.approx(expected, rel=1e-5, abs=1e-6)
+
+
+@cases("advantages")
+def test_advantages_are_verls(case):
+    assert group_advantages(given("rewards"), given("groups"), case["name"]).tolist() == close_to(case["advantages"])
+
+
+@cases("losses")
+def test_losses_and_their_gradients_are_verls(case):
+    algorithm, logprobs = AlgorithmConfig(**case["algorithm"]), given("logprobs").requires_grad_()
+    episode = torch.repeat_interleave(given("lengths"))
+    tokens = LossInputs(
+        episode=episode,
+        advantage=given("advantages")[episode],
+        weight=reduction_weights(episode, algorithm.reduction, VERL["inputs"]["max_tokens"]),
+        sampler=given("sampler"),
+        old=given("old"),
+        reference=given("reference"),
+        chosen=torch.zeros_like(episode, dtype=torch.bool),
+    )
+    if algorithm.clip.endswith("cov"):
+        tokens.chosen = choose_tokens(logprobs.detach(), tokens, algorithm, torch.Generator())
+        assert tokens.chosen.any()
+
+    loss = objective(logprobs, None, tokens, algorithm)
+    loss.backward()
+
+    assert loss.item() == close_to(case["loss"])
+    assert logprobs.grad.tolist() == close_to(case["gradient"])
+    if "clip_fraction" in case:
+        assert clipped(logprobs, tokens, algorithm).float().mean().item() == close_to(case["clip_fraction"])
+
+
+@cases("kl")
+def test_kl_estimates_and_their_gradients_are_verls(case):
+    logprobs = given("logprobs").requires_grad_()
+    estimates = kl_estimate(logprobs, given("old"), given("reference"), case["name"])
+    estimates.sum().backward()
+    assert estimates.tolist() == close_to(case["values"])
+    assert logprobs.grad.tolist() == close_to(case["gradient"])
+
+
+def test_the_overlong_penalty_is_trls():
+    case = VERL["overlong"]
+    limit, buffer = case["arguments"]["max_completion_len"], case["arguments"]["soft_punish_cache"]
+    assert [overlong_penalty(length, limit, buffer, 1.0) for length in case["lengths"]] == close_to(case["penalties"])

@@ -1,0 +1,109 @@
+import json
+import threading
+
+import pytest
+import tiny
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import whyrl
+from whyrl.recipe.load import load_recipe
+from whyrl.runs.folder import read_lines
+from whyrl.trainer import launch, loop
+
+
+def logged(run, key):
+    return [row[key] for row in read_lines(run / "metrics.jsonl")[1:]]
+
+
+def weights(run):
+    return load_file(run / "model/model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("bound", "expected"),
+    [(1, [0, 1, 1, 1, 1, 1, 1, 0, 1]), (2, [0, 1, 1, 1, 1, 1, 1, 0, 1]), (3, [0, 1, 2, 2, 3, 2, 3, 0, 1])],
+)
+def test_staleness_is_bounded_and_no_prompt_is_lost_or_repeated(tmp_path, tiny_model, bound, expected):
+    recipe = tiny.write_recipe(
+        tmp_path, tiny_model(), sampler__max_staleness=bound, train__steps=9, train__checkpoint_every=7
+    )
+    whyrl.train(recipe, tmp_path / "run")
+    assert logged(tmp_path / "run", "staleness") == expected
+    rollouts = [read_lines(path) for path in sorted((tmp_path / "run/rollouts").iterdir())]
+    assert [row["group"] for rows in rollouts for row in rows[::4]] == list(range(36))
+    assert [step - rows[0]["segments"][0]["version"] for step, rows in enumerate(rollouts)] == expected
+    # The version on record is the true one: only fresh weights agree with the trainer, and stale ones are corrected.
+    assert [gap > 1e-4 for gap in logged(tmp_path / "run", "mismatch")] == [age > 0 for age in expected]
+    assert [abs(ratio - 1) > 1e-3 for ratio in logged(tmp_path / "run", "correction/raw_max")] == [
+        age > 0 for age in expected
+    ]
+
+
+def test_the_next_rollout_is_sampled_during_the_update(tmp_path, tiny_model, monkeypatch):
+    """Each side waits for the other, so this ends only if both are at work at once."""
+    meeting, update = threading.Barrier(2), loop.update
+
+    def meet_in_update(learner, batch, recipe, step, lr):
+        if step < 3:
+            meeting.wait(60)
+        return update(learner, batch, recipe, step, lr)
+
+    def meet_in_sampler(job):
+        sample = job.sampler.sample
+
+        def meeting_sample(*request):
+            if threading.current_thread() is not threading.main_thread():
+                meeting.wait(60)
+            return sample(*request)
+
+        job.sampler.sample = meeting_sample
+
+    monkeypatch.setattr(loop, "update", meet_in_update)
+    recipe = load_recipe(tiny.write_recipe(tmp_path, tiny_model(), sampler__max_staleness=1))
+    assert launch.train(recipe, tmp_path / "run", quiet=True, fault=meet_in_sampler).step == 3 and not meeting.broken
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_copy_of_the_weights_trains_as_the_weights_themselves(tmp_path, tiny_model, lora_rank):
+    recipe = tiny.write_recipe(tmp_path, tiny_model(), model__lora_rank=lora_rank, train__lr=1e-2)
+    whyrl.train(recipe, tmp_path / "own")
+    whyrl.train(recipe, tmp_path / "copy", overrides=["sampler.device=cpu"])
+    assert_close(weights(tmp_path / "copy"), weights(tmp_path / "own"), atol=0, rtol=0)
+
+
+def test_a_crash_in_the_background_surfaces_and_the_resumed_run_is_the_unbroken_one(tmp_path, tiny_model):
+    changes = {"sampler__max_staleness": 3, "train__steps": 8, "train__checkpoint_every": 4, "algorithm__name": "dapo"}
+    recipe = load_recipe(tiny.write_recipe(tmp_path, tiny_model(), **changes))
+
+    def die(job):
+        sample, save = job.sampler.sample, job.save
+
+        def failing(*request):
+            if job.step >= 4 and threading.current_thread() is not threading.main_thread():
+                raise ConnectionError("the sampler is gone")
+            return sample(*request)
+
+        job.sampler.sample = failing
+        job.save = lambda: job.step == 4 and save()  # as after kill -9, only the scheduled checkpoint is left
+
+    launch.train(recipe, tmp_path / "whole", quiet=True)
+    with pytest.raises(ConnectionError):
+        launch.train(recipe, tmp_path / "parts", quiet=True, fault=die)
+    assert "the sampler is gone" in (tmp_path / "parts/crash.txt").read_text()
+    launch.train(recipe, tmp_path / "parts", resume=True, quiet=True)
+    assert_close(weights(tmp_path / "parts"), weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
+def test_a_lossy_sampler_is_measured_unasked_and_refused_past_the_bound(tmp_path, tiny_model):
+    recipe = tiny.write_recipe(tmp_path, tiny_model("qwen3_moe"), sampler__quantization="int4")
+    with pytest.raises(whyrl.InputError, match="too far from the trainer"):
+        whyrl.train(recipe, tmp_path / "run", overrides=["sampler.max_kl=0.001"])
+    measured = json.loads((tmp_path / "run/sampler.json").read_text())
+    assert measured["kl"]["mean"] > 0.001 and measured["router_flips"] > 0 and not (tmp_path / "run/crash.txt").exists()
+
+    whyrl.train(recipe, tmp_path / "run", overrides=["sampler.max_kl=10"], resume=True)
+    whyrl.train(recipe, tmp_path / "plain", overrides=["sampler.quantization=none", "train.steps=1"])
+    assert min(logged(tmp_path / "run", "mismatch")) > 0.01  # it is quantised again after every sync
+    before = [read_lines(tmp_path / name / "evals/before/heldout.jsonl") for name in ("run", "plain")]
+    assert before[0] == before[1]

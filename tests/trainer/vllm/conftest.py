@@ -1,0 +1,32 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def briefly(monkeypatch):
+    monkeypatch.setattr("whyrl.trainer.preflight.logprob_parity.PROMPTS", 4)
+    monkeypatch.setattr("whyrl.trainer.vllm.server.PAUSES", (0.0, 0.0))
+    monkeypatch.setattr("whyrl.trainer.launch.write_reports", lambda *_: None)
+
+
+@pytest.fixture
+def short_probe(monkeypatch):
+    """For tests that are not about how a sync is verified."""
+    monkeypatch.setattr("whyrl.trainer.build.PROBE_TEXTS", 1)
+    monkeypatch.setattr("whyrl.trainer.build.PROBE_TOKENS", 32)
+
+
+@pytest.fixture
+def serve(tiny_model):
+    """`serve()` starts a stand-in, of the tiny model unless it is given another folder."""
+    from vllm_stand_in import StandIn
+
+    servers = []
+
+    def start(folder=None, **settings):
+        servers.append(StandIn(folder or tiny_model(), **settings))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
