@@ -12,13 +12,13 @@ from pathlib import Path
 
 from whyrl.recipe.load import build_recipe
 from whyrl.recipe.schema import Recipe
-from whyrl.trainer.context import build_context
 from whyrl.trainer.generate import collect
 from whyrl.trainer.inference.local import LocalSampler
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.update import assign_credit, update
 from whyrl.trainer.metrics import rollout_metrics
 from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.setup import build_setup
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROUTER = ("entropy", "load", "dead", "flips", "overlap", "sampler_flips", "sampler_overlap")
@@ -51,7 +51,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         recipe = recipe_for(products(Path(folder)), options)
-        setup = build_context(recipe)
+        setup = build_setup(recipe)
     learner = Learner(setup.source, recipe)
     sampler = LocalSampler(learner.policy, setup.chat.stop_ids)
     print(*learner.policy.notes, sep="\n")

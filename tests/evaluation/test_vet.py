@@ -10,11 +10,11 @@ from whyrl.cli import app
 from whyrl.evaluation import vet
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.measurement import Measurement, ScoredSample
-from whyrl.trainer.context import build_context
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.replica import Replica
 from whyrl.trainer.preflight import logprob_parity
 from whyrl.trainer.result import gain
+from whyrl.trainer.setup import build_setup
 
 
 def run_vet(recipe, *arguments):
@@ -25,7 +25,7 @@ def run_vet(recipe, *arguments):
 def test_the_first_gate_estimates_the_exact_kl_in_both_directions(tmp_path, tiny_model, monkeypatch):
     monkeypatch.setattr(logprob_parity, "PROMPTS", 3000)
     changes = {"sampler__quantization": "int4", "rollout__max_tokens": 1, "rollout__concurrency": 3000}
-    setup = build_context(load_recipe(tiny.write_recipe(tmp_path, tiny_model(), **changes)))
+    setup = build_setup(load_recipe(tiny.write_recipe(tmp_path, tiny_model(), **changes)))
     learner = Learner(setup.source, setup.recipe)
     sampler = Replica.of(learner, setup.recipe, setup.chat.stop_ids)
     measured = logprob_parity.measure_fidelity(setup, learner.policy, sampler)

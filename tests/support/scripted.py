@@ -7,10 +7,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from whyrl.recipe.load import build_recipe
-from whyrl.trainer.context import build_context
 from whyrl.trainer.generate import compute_rewards, generate_episodes
 from whyrl.trainer.inference.sampler import Completion
 from whyrl.trainer.rollout.chat import Chat
+from whyrl.trainer.setup import build_setup
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -59,7 +59,7 @@ class ScriptedSampler:
 
 def setup_for(model, **changes):
     """`task__env="search"` sets `task.env`. Paths must be absolute."""
-    return build_context(build_recipe(tiny.tables(model, **{"rollout__max_tokens": 2000} | changes), "test"))
+    return build_setup(build_recipe(tiny.tables(model, **{"rollout__max_tokens": 2000} | changes), "test"))
 
 
 def act_out(setup, turns, problem=None, samples=1):

@@ -8,9 +8,9 @@ import torch
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import read_lines
 from whyrl.trainer.build import open_sampler
-from whyrl.trainer.context import build_context
 from whyrl.trainer.inference.sampler import Request
 from whyrl.trainer.learner.learner import Learner
+from whyrl.trainer.setup import build_setup
 
 REQUESTS = [Request([0, 20 + seed // 4, 21, 22], seed) for seed in range(8)]  # two groups of four
 ENVIRONMENT = """
@@ -37,7 +37,7 @@ def multi_turn(folder):
 
 @contextmanager
 def sampling(folder, model, *servers, **changes):
-    setup = build_context(load_recipe(recipe_on(folder, model, *servers, **changes)))
+    setup = build_setup(load_recipe(recipe_on(folder, model, *servers, **changes)))
     learner = Learner(setup.source, setup.recipe)
     with open_sampler(setup, learner, folder / "servers") as sampler:
         yield learner, sampler

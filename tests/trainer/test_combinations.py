@@ -92,7 +92,7 @@ def started(tmp_path, models, monkeypatch):
     monkeypatch.setattr(Guard, "diagnose", broken_at_the_end_once)
     monkeypatch.setattr("whyrl.trainer.preflight.logprob_parity.PROMPTS", 2)
     monkeypatch.setattr("whyrl.trainer.build.PROBE_TEXTS", 1)
-    monkeypatch.setattr("whyrl.trainer.preflight.verifier.GROUPS", 1)
+    monkeypatch.setattr("whyrl.trainer.preflight.gates.GROUPS", 1)
     monkeypatch.setattr("whyrl.trainer.launch.write_reports", lambda *_: None)
 
     def started(names):

@@ -13,7 +13,6 @@ import whyrl
 from whyrl import InputError
 from whyrl.recipe.load import build_recipe, load_recipe
 from whyrl.runs.folder import read_lines
-from whyrl.trainer.context import build_context
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.update import assign_credit, update
 from whyrl.trainer.models import logprobs
@@ -21,6 +20,7 @@ from whyrl.trainer.models.loading import find_model
 from whyrl.trainer.objectives.losses import full_kl, top_k_kl
 from whyrl.trainer.preflight import full_check
 from whyrl.trainer.rollout.episode import Episode, Segment
+from whyrl.trainer.setup import build_setup
 
 KINDS = ["sampled", "top-k", "full"]
 
@@ -177,7 +177,7 @@ def test_a_teacher_with_another_stop_token_is_refused(tmp_path, tiny_model):
         (folder / "chat_template.jinja").unlink()
         tokenizer.save_pretrained(folder)
     with pytest.raises(InputError, match="ends a reply with '<end>', and the student with '<eos>'"):
-        build_context(load_recipe(distillation(tmp_path, student, other)))
+        build_setup(load_recipe(distillation(tmp_path, student, other)))
 
 
 def test_check_counts_the_tasks_that_only_the_teacher_solves(tmp_path, tiny_model, teacher, monkeypatch):

@@ -10,7 +10,7 @@ from whyrl.errors import InputError
 from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import read_lines
-from whyrl.trainer.context import build_context
+from whyrl.trainer.setup import build_setup
 
 GRADERS = """
 def one(completions, **_):
@@ -62,4 +62,4 @@ def test_eval_takes_the_grader_of_the_set_unless_a_flag_names_another(tmp_path):
 )
 def test_a_grader_that_cannot_work_is_refused_before_training(tmp_path, grader, message):
     with pytest.raises(InputError, match=message):
-        build_context(load_recipe(recipe_file(tmp_path, "m", eval__grader=grader)))
+        build_setup(load_recipe(recipe_file(tmp_path, "m", eval__grader=grader)))

@@ -15,11 +15,11 @@ from whyrl.recipe.load import load_recipe
 from whyrl.runs.gains import compare_models
 from whyrl.runs.measurement import Measurement
 from whyrl.trainer.console import show_gain
-from whyrl.trainer.context import build_context
 from whyrl.trainer.evaluate import match_references
 from whyrl.trainer.preflight import quick_check
 from whyrl.trainer.result import gain
 from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.setup import build_setup
 
 
 def records(scores, prompt=lambda index: f"question {index}", **columns):
@@ -199,7 +199,7 @@ def test_a_faulty_function_voids_only_the_sets_that_it_scores(tiny_model, tmp_pa
         "def flipped(completions, answer):\n"
         "    return [1 - score for score in right(completions, answer=answer)]\n"
     )
-    found = quick_check.to_records(quick_check.quick(build_context(load_recipe(recipe)), tmp_path / "run"))
+    found = quick_check.to_records(quick_check.quick(build_setup(load_recipe(recipe)), tmp_path / "run"))
     (inverted,) = (each for each in found if "is inverted" in each.evidence)
     assert inverted.invalid_sets == ["heldout"] * voided
 
@@ -259,5 +259,5 @@ def test_repeats_under_other_column_names_are_not_items(tmp_path, column):
 def test_final_punctuation_does_not_hide_an_overlap(tiny_model, tmp_path):
     recipe = tiny.write_recipe(tmp_path, tiny_model())
     (tmp_path / "train.jsonl").write_text((tmp_path / "heldout.jsonl").read_text().replace("?", ""))
-    findings = quick_check.quick(build_context(load_recipe(recipe)), tmp_path)
+    findings = quick_check.quick(build_setup(load_recipe(recipe)), tmp_path)
     assert ("eval-overlap", "critical") in [(finding.id, finding.severity) for finding in findings]

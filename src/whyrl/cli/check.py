@@ -117,7 +117,7 @@ def _show(result: "PreflightReport", recipe: str, teachable: Path | None) -> Non
 
 
 def _measured(survey: "InitialRolloutStats") -> list[tuple[str, str]]:
-    from whyrl.doctor.formatting import counted
+    from whyrl.formatting import counted
 
     rate, teaching = survey.score, survey.teaching
     no_answer = "" if survey.no_answer is None else f", {survey.no_answer:.0%} finished with no answer"

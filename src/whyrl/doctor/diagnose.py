@@ -12,7 +12,7 @@ from whyrl.doctor.causes.evidence import CauseContext
 from whyrl.doctor.detectors import detect
 from whyrl.doctor.diagnosis import Diagnosis, Finding, SignalSummary, Unchecked
 from whyrl.doctor.fixes import with_applicable_fixes
-from whyrl.doctor.formatting import moved
+from whyrl.doctor.phrases import moved
 from whyrl.doctor.run_records import with_records
 from whyrl.doctor.signals import FEWEST_POINTS, LIKELY, RunSignals
 from whyrl.doctor.verdict import action_for, judge, last_good_step

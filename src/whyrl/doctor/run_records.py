@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import NO_EVIDENCE, Action, Cause, Checkpoint, Diagnosis, Finding, StartupFinding, Verdict
-from whyrl.doctor.formatting import duration
 from whyrl.doctor.stopping import last_good_weights
+from whyrl.formatting import duration
 from whyrl.runs import Run
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.records import PreflightFinding

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from whyrl.doctor.formatting import number
+from whyrl.formatting import number
 from whyrl.runs import Run
 from whyrl.stats.series import Change, Floats, Series, standing
 

@@ -4,8 +4,9 @@ from whyrl.doctor import catalogue
 from whyrl.doctor.detectors import RESULTS, regression_step
 from whyrl.doctor.detectors.progress import is_stalled
 from whyrl.doctor.diagnosis import Action, Finding, Verdict
-from whyrl.doctor.formatting import counted, moved
+from whyrl.doctor.phrases import moved
 from whyrl.doctor.signals import FEWEST_POINTS, RunSignals
+from whyrl.formatting import counted
 
 
 def judge(chart: RunSignals, findings: list[Finding]) -> tuple[Verdict, str]:

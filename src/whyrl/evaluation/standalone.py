@@ -12,10 +12,10 @@ from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import write_lines
 from whyrl.runs.measurement import Measurement
 from whyrl.stats.intervals import Estimate, Samples, filled, mean_interval, pass_at_k, tries_up_to
-from whyrl.trainer.context import build_context
 from whyrl.trainer.evaluate import evaluate
 from whyrl.trainer.inference.local import LocalSampler
 from whyrl.trainer.models.policy import load_policy
+from whyrl.trainer.setup import build_setup
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class EvalResult:
 def benchmark(recipe: Recipe, out: Path, confounds: Sequence[str] = ()) -> EvalResult:
     """Evaluates the recipe's model on its target set, and writes a line a sample to `out`."""
     require_writable(out, recipe.eval_sets.values(), "scores")
-    setup = build_context(recipe, training=False)
+    setup = build_setup(recipe, training=False)
     policy = load_policy(setup.source, recipe.model.device, recipe.model.precision)
     sampler = LocalSampler(policy, setup.chat.stop_ids, recipe.rollout.concurrency)
     setup.tell_rewards(0, 0)

@@ -20,9 +20,9 @@ from whyrl.runs.measurement import Measurement
 from whyrl.stats.intervals import t_quantile
 from whyrl.trainer import launch
 from whyrl.trainer.build import open_sampler
-from whyrl.trainer.context import build_context
 from whyrl.trainer.preflight.logprob_parity import Fidelity, measure_fidelity
 from whyrl.trainer.result import EvalGain, gain
+from whyrl.trainer.setup import build_setup
 
 Status = Literal["passed", "failed", "unresolved", "skipped"]
 SAMPLER_KEYS = ("sampler.", "vllm.", "rollout.concurrency", "algorithm.correction")
@@ -92,14 +92,14 @@ def check_request(plain: Recipe, fast: Recipe, out: Path) -> None:
         )
     if other := [key for key in changed if not key.startswith(SAMPLER_KEYS)]:
         raise InputError(f"--try {other[0]}: that is no setting of the sampler's. Use --set to change it in both runs.")
-    if plain.algorithm.name == "sft" or not plain.eval_sets:
+    if plain.algorithm.is_supervised or not plain.eval_sets:
         raise InputError("vet needs a recipe that samples, and has a held-out set in `task.eval`.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty. Give --out a new folder.")
 
 
 def first_gate(recipe: Recipe, out: Path) -> Fidelity:
-    setup = build_context(recipe)
+    setup = build_setup(recipe)
     setup.teacher = None  # it has no part in sampling
     out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as resources:

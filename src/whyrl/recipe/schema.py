@@ -139,7 +139,7 @@ class MoeConfig(FeatureSection):
     def without_effect(self, recipe: "Recipe") -> Iterator[tuple[list[str], str]]:
         if recipe.model.lora_rank:
             yield ["freeze_router"], "under LoRA a router is frozen unless `model.lora_targets` names it"
-        if recipe.algorithm.name == "sft":
+        if recipe.algorithm.is_supervised:
             yield ["replay"], "SFT samples nothing, so there are no routes to replay"
 
 
@@ -186,7 +186,7 @@ class SamplerConfig(FeatureSection):
         return self.may_be_lossy or bool(self.max_staleness or self.device)
 
     def without_effect(self, recipe: "Recipe") -> Iterator[tuple[list[str], str]]:
-        if recipe.algorithm.name == "sft":
+        if recipe.algorithm.is_supervised:
             yield ["max_staleness", "device", "quantization", "max_kl"], "SFT trains on no samples"
         elif self.engine != "local":
             yield ["device", "quantization"], "it is the local engine's. Use the keys of `[vllm]`"
@@ -286,7 +286,7 @@ class TeacherConfig(FeatureSection):
     """A larger teacher that `name` stands in for. `whyrl check` measures how well it does; training never loads it."""
 
     def impossible(self, recipe: "Recipe") -> Iterator[str]:
-        if recipe.algorithm.name == "distill" and not self.name:
+        if recipe.algorithm.is_teacher_only and not self.name:
             yield "`teacher.name` is missing: distillation needs a model to learn from."
         if not self.url or not self.name:
             return
@@ -300,7 +300,7 @@ class TeacherConfig(FeatureSection):
             yield "`teacher.stands_in_for` needs a teacher that is loaded here. Remove it, or `teacher.url`."
 
     def without_effect(self, recipe: "Recipe") -> Iterator[tuple[list[str], str]]:
-        if recipe.algorithm.name == "sft":
+        if recipe.algorithm.is_supervised:
             yield self.keys, "SFT learns from its examples alone"
         elif not self.name:
             yield self.keys, "`teacher.name` is not set"
@@ -353,7 +353,7 @@ class VerifierConfig(FeatureSection):
             yield "`verifier.criteria` has an empty or a repeated entry. Remove it."
 
     def without_effect(self, recipe: "Recipe") -> Iterator[tuple[list[str], str]]:
-        if recipe.algorithm.name == "sft":
+        if recipe.algorithm.is_supervised:
             yield self.keys, "SFT samples nothing to score"
             return
         if not self.name:
@@ -369,7 +369,7 @@ class VerifierConfig(FeatureSection):
             yield ["repeats"], "without an analysis, every repeat has the same score. Set `verifier.analysis_tokens`"
         if not recipe.task.multi_turn:
             yield ["per"], "`task.env` is math, whose one turn is the episode"
-        if recipe.algorithm.name == "distill":
+        if recipe.algorithm.is_teacher_only:
             yield ["weight"], "`distill` trains on no reward. Choose grpo, and keep the `[teacher]`"
 
 
@@ -553,6 +553,21 @@ class AlgorithmConfig(Section):
     correction_floor: float = Field(0.0, ge=0, le=1)
     """The masking corrections also zero weights under this."""
 
+    @property
+    def is_supervised(self) -> bool:
+        """Return whether the algorithm trains on demonstrations, and so samples no rollouts."""
+        return self.name == "sft"
+
+    @property
+    def is_teacher_only(self) -> bool:
+        """Return whether the algorithm samples rollouts but learns only from a teacher. Rewards are only logged."""
+        return self.name == "distill"
+
+    @property
+    def uses_reward(self) -> bool:
+        """Return whether the gradient comes from rewards."""
+        return not (self.is_supervised or self.is_teacher_only)
+
 
 class RolloutConfig(Section):
     prompts: int = Field(8, ge=1)
@@ -701,8 +716,7 @@ class Recipe(Section):
     @property
     def has_advantages(self) -> bool:
         """Whether tokens are pushed up or down through the importance ratio. A teacher's other KLs go around it."""
-        name = self.algorithm.name
-        return name != "sft" and (name != "distill" or self.teacher.kl == "sampled")
+        return self.algorithm.uses_reward or (self.algorithm.is_teacher_only and self.teacher.kl == "sampled")
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key, such as `train.lr`."""

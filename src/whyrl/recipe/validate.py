@@ -38,7 +38,7 @@ def impossible(recipe: Recipe) -> Iterator[str]:
         yield f"`task.env` is {env!r}, but should be {', '.join(ENVIRONMENTS)} or `file.py:Class`.{hint}"
     if recipe.reward.correctness == "env" and not recipe.task.multi_turn:
         yield "`reward.correctness` is env, but there is no environment. Set `task.env`, or choose a grader."
-    if algorithm.name not in ("sft", "distill") and rollout.group_size < 2:
+    if algorithm.uses_reward and rollout.group_size < 2:
         yield "`rollout.group_size` must be 2 or more: a completion is judged against the others of its group."
     if algorithm.updates > rollout.prompts:
         yield f"`algorithm.updates` must be at most `rollout.prompts` ({rollout.prompts}): updates take whole groups."
@@ -55,9 +55,9 @@ def impossible(recipe: Recipe) -> Iterator[str]:
         yield 'k1 in the loss would have no effect: its expected gradient is 0. Set `algorithm.kl_in = "reward"`.'
     if algorithm.kl_coef and (algorithm.kl_in, algorithm.kl_estimator) == ("reward", "k3-corrected"):
         yield 'k3-corrected corrects a gradient, and a reward has none. Set `algorithm.kl_estimator = "k1"`.'
-    if algorithm.name == "distill" and algorithm.kl_coef and algorithm.kl_in == "reward":
+    if algorithm.is_teacher_only and algorithm.kl_coef and algorithm.kl_in == "reward":
         yield 'KL in the reward would have no effect: `distill` trains on no reward. Set `algorithm.kl_in = "loss"`.'
-    if algorithm.name == "sft" and recipe.guard.mode in ("stop", "recover"):
+    if algorithm.is_supervised and recipe.guard.mode in ("stop", "recover"):
         yield f"`guard.mode` {recipe.guard.mode} would have no effect: the doctor judges only RL."
     if recipe.train.warmup_steps > recipe.train.steps:
         yield f"`train.warmup_steps` must be at most `train.steps` ({recipe.train.steps})."
@@ -67,7 +67,7 @@ def impossible(recipe: Recipe) -> Iterator[str]:
 
 def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
     """Keys that nothing reads in this recipe, and why."""
-    if recipe.algorithm.name == "sft":
+    if recipe.algorithm.is_supervised:
         keys = [f"algorithm.{key}" for key in AlgorithmConfig.model_fields if key not in ("name", "reduction")]
         yield [*keys, *SHAPING], "SFT has no rewards and no importance ratio"
         yield ["rollout.group_size", "rollout.temperature"], "SFT samples only to evaluate, and `[eval]` says how"
@@ -82,7 +82,7 @@ def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
             yield [f"algorithm.{name}" for name in names], reason
     for name, part in recipe.parts.items():
         yield from (([f"{name}.{key}" for key in keys], reason) for keys, reason in part.without_effect(recipe))
-    if recipe.algorithm.name == "distill":
+    if recipe.algorithm.is_teacher_only:
         keys = ["algorithm.baseline", "algorithm.sampling", "algorithm.overlong_buffer"]
         yield [*keys, *SHAPING], "`distill` trains on no reward. Choose grpo, and keep the `[teacher]`"
     if not recipe.task.multi_turn:

@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.drift_corpus import neutral_tokens
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.replica import Replica
 from whyrl.trainer.learner.teacher import Teacher
+from whyrl.trainer.setup import RunSetup
 from whyrl.trainer.vllm.sampler import open_vllm
 
 PROBE_TEXTS, PROBE_TOKENS = 4, 64  # on which a sync to a server is verified
 
 
 @contextmanager
-def open_sampler(setup: RunContext, learner: Learner, scratch: Path) -> Iterator[Sampler]:
+def open_sampler(setup: RunSetup, learner: Learner, scratch: Path) -> Iterator[Sampler]:
     """`scratch` is a folder for weights in transit and servers' logs. A served teacher joins the learner here too."""
     recipe = setup.recipe
     if setup.served_teacher:
@@ -38,7 +38,7 @@ def set_teacher(learner: Learner, teacher: Teacher) -> None:
     learner.teacher = teacher
 
 
-def sync_check_inputs(setup: RunContext, longest: int) -> list[list[int]]:
+def sync_check_inputs(setup: RunSetup, longest: int) -> list[list[int]]:
     """Ordinary text: on a chat template's tokens, every model agrees."""
     texts = neutral_tokens("", setup.source.tokenizer, PROBE_TEXTS * PROBE_TOKENS, None)
     tokens, length = [id for text in texts for id in text], max(2, min(PROBE_TOKENS, (longest or PROBE_TOKENS) - 1))

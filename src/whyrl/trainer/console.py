@@ -10,19 +10,19 @@ from rich.console import Console
 from rich.text import Text
 
 from whyrl.doctor.diagnosis import Diagnosis, Finding
-from whyrl.doctor.formatting import counted
 from whyrl.doctor.report.findings import render_findings
 from whyrl.envs import calls
 from whyrl.files.text import printable
+from whyrl.formatting import counted
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.measurement import Measurement
 from whyrl.runs.records import Intervention, read_interventions, read_result
 from whyrl.stats.intervals import Estimate, mean_interval, score_range
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.result import EvalGain, TrainResult
 from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.setup import RunSetup
 
 # metric: (heading, format)
 COLUMNS = {
@@ -43,12 +43,12 @@ MISMATCH_ALARM = 0.1  # nats a token; bf16 rounding alone gives about 0.01
 
 
 def columns_of(recipe: Recipe) -> dict[str, tuple[str, str]]:
-    if recipe.algorithm.name == "sft":
+    if recipe.algorithm.is_supervised:
         return SFT_COLUMNS
     applies = {
         "turns": recipe.task.multi_turn,
         "teacher_kl": bool(recipe.teacher.name),
-        "zero_variance": recipe.algorithm.name != "distill",
+        "zero_variance": not recipe.algorithm.is_teacher_only,
     }
     return {name: column for name, column in COLUMNS.items() if applies.get(name, True)}
 
@@ -74,18 +74,18 @@ class ConsoleLogger:
     def working(self, what: str) -> AbstractContextManager[Any]:
         return self.console.status(Text(what)) if self.console.is_terminal else nullcontext()
 
-    def started(self, setup: RunContext, learner: Learner, step: int) -> None:
+    def started(self, setup: RunSetup, learner: Learner, step: int) -> None:
         recipe, algorithm, model = self.recipe, self.recipe.algorithm, learner.policy.model
         trained = sum(weight.numel() for weight in learner.weights.values())
         precision = str(model.dtype).removeprefix("torch.")
         self.say(f"{recipe.model.name}: training {trained:,} weights on {model.device} in {precision}", "bold")
-        if algorithm.name != "sft":
+        if not algorithm.is_supervised:
             axes = f"{algorithm.baseline}, {algorithm.ratio} ratio, {algorithm.clip}, {algorithm.reduction}"
-            if algorithm.name == "distill":
+            if algorithm.is_teacher_only:
                 axes = f"{recipe.teacher.kl} KL to {recipe.teacher.name}"
             shape = f"{counted(recipe.rollout.prompts, 'prompt')} x {counted(recipe.rollout.group_size, 'completion')}"
             self.say(f"{algorithm.name} ({axes}): {counted(recipe.train.steps, 'step')} of {shape}")
-        if (calls := setup.chat.with_tools(setup.env_info.tools).calls) and algorithm.name != "sft":
+        if (calls := setup.chat.with_tools(setup.env_info.tools).calls) and not algorithm.is_supervised:
             self.say(f"Tool calls: {calls.name}")
         for note in learner.policy.notes:
             self.say(note, "yellow")
@@ -123,7 +123,7 @@ class ConsoleLogger:
         self.say(f"{f'{step}/{self.recipe.train.steps}':>7}{cells} {left}")
         self.needs_heading = False
         self.warnings(metrics, episodes)
-        if self.recipe.algorithm.name != "sft" and (step == 1 or step % SAMPLE_EVERY == 0):
+        if not self.recipe.algorithm.is_supervised and (step == 1 or step % SAMPLE_EVERY == 0):
             self.samples(episodes)
 
     def warnings(self, metrics: Mapping[str, float], episodes: list[Episode]) -> None:

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from whyrl.files.atomic import atomic_folder, remove_folder
 from whyrl.runs.folder import RunFolder
 from whyrl.trainer.console import ConsoleLogger
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.models.logprobs import CHUNK_LOGITS, log_softmax
 from whyrl.trainer.models.policy import Policy
 from whyrl.trainer.objectives.losses import full_kl
+from whyrl.trainer.setup import RunSetup
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def decoder_layers(model: Any) -> list[nn.Module]:
 
 
 def watch_drift(
-    setup: RunContext, folder: RunFolder, policy: Policy, step: int, progress: ConsoleLogger
+    setup: RunSetup, folder: RunFolder, policy: Policy, step: int, progress: ConsoleLogger
 ) -> dict[str, float]:
     """Step 0 records the start once, before any checkpoint, so a resume or a rollback finds it as it was."""
     every, file = setup.recipe.drift.every, folder.path / "drift" / "start.safetensors"

@@ -22,12 +22,12 @@ from whyrl.rewards.references import ACCEPTED
 from whyrl.rewards.text_answers import check_text, normalize_text
 from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.runs.measurement import Measurement
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.generate import compute_rewards, generate_episodes
 from whyrl.trainer.hashes import data_hash, template_hash
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.metrics import transcript_record
 from whyrl.trainer.rollout.episode import Episode, Segment
+from whyrl.trainer.setup import RunSetup
 
 ROW_NUMBERS = (*ID_COLUMNS, "idx", "index")
 
@@ -36,18 +36,18 @@ FORMULA = re.compile(r"[\d\\^=]")
 MOST_CANDIDATES = 3  # a completion that holds the reference among more answers than this is guessing
 
 
-def repeats(setup: RunContext, problems: list[Problem]) -> dict[str, str]:
+def repeats(setup: RunSetup, problems: list[Problem]) -> dict[str, str]:
     """Map the id of each row that repeats an earlier problem to the id of that one."""
     first: dict[str, str] = {}
     ids = {each.id: first.setdefault(str((each.prompt, hidden_part(setup, each))), each.id) for each in problems}
     return {id: original for id, original in ids.items() if id != original}
 
 
-def count_items(setup: RunContext) -> dict[str, int]:
+def count_items(setup: RunSetup) -> dict[str, int]:
     return {name: len(rows) - len(repeats(setup, rows)) for name, rows in setup.eval_sets.items()}
 
 
-def trained_on(setup: RunContext, problems: list[Problem]) -> list[Problem]:
+def trained_on(setup: RunSetup, problems: list[Problem]) -> list[Problem]:
     """Return those of `problems` that are trained on, up to case, spacing, final punctuation and the system prompt."""
 
     def question(problem: Problem) -> str:
@@ -67,7 +67,7 @@ def trained_on(setup: RunContext, problems: list[Problem]) -> list[Problem]:
     ]
 
 
-def hidden_part(setup: RunContext, problem: Problem) -> str:
+def hidden_part(setup: RunSetup, problem: Problem) -> str:
     """Return what an environment may know of a problem beyond its prompt. A single turn has nothing more."""
     if not setup.recipe.task.multi_turn:
         return ""
@@ -101,7 +101,7 @@ def match_reference(episode: Episode, labels: set[str]) -> bool | None:
     )
 
 
-def evaluate(setup: RunContext, sampler: Sampler, problems: list[Problem], name: str = "") -> list[dict[str, Any]]:
+def evaluate(setup: RunSetup, sampler: Sampler, problems: list[Problem], name: str = "") -> list[dict[str, Any]]:
     """Return a record for each sample, scored by the grader of the set `name`, which is the target set by default.
 
     Every evaluation of a run draws the same random numbers, so differences are paired.
@@ -137,7 +137,7 @@ def evaluate(setup: RunContext, sampler: Sampler, problems: list[Problem], name:
     ]
 
 
-def method_of(setup: RunContext, problems: list[Problem], name: str) -> dict[str, Any]:
+def method_of(setup: RunSetup, problems: list[Problem], name: str) -> dict[str, Any]:
     """Return everything but the model that decides the scores of the set `name`."""
     recipe = setup.recipe
     method = {
@@ -167,7 +167,7 @@ def lacks_answer(recipe: Recipe, episode: Episode, grader: str = "") -> bool | N
     return episode.stop == "stop" and answer is None
 
 
-def regrade(setup: RunContext, name: str, records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def regrade(setup: RunSetup, name: str, records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Score stored single-turn completions with the grader as it is now. One that it fails on keeps its score."""
     problems = {problem.id: problem for problem in setup.eval_sets[name]}
     episodes = []
@@ -188,7 +188,7 @@ def first_score(record: dict[str, Any], episode: Episode) -> dict[str, Any]:
     return {} if record["score"] == episode.reward else {"first_score": record["score"]}
 
 
-def verdicts(setup: RunContext, name: str, episodes: list[Episode]) -> list[dict[str, Any]]:
+def verdicts(setup: RunSetup, name: str, episodes: list[Episode]) -> list[dict[str, Any]]:
     """Return the part of each episode's record that the grader decides."""
     recipe = setup.recipe
     found: list[dict[str, Any]] = [{"score": episode.reward} for episode in episodes]

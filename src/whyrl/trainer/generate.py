@@ -10,20 +10,20 @@ from whyrl.envs import Problem, final_reply
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards.math.extract import Truncated
 from whyrl.rewards.scoring import Scorer
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.inference.sampler import Sampler, derive_seed, keep_awake
 from whyrl.trainer.objectives.advantages import ZERO_VARIANCE_TOLERANCE, overlong_penalty
 from whyrl.trainer.rollout.episode import Episode, by_group
 from whyrl.trainer.rollout.runner import EpisodeRunner, run_episodes
+from whyrl.trainer.setup import RunSetup
 from whyrl.trainer.verifier.judge import verify
 
 Item = TypeVar("Item")
 
 
-def collect(setup: RunContext, recipe: Recipe, sampler: Sampler, drawn: int) -> list[Episode]:
+def collect(setup: RunSetup, recipe: Recipe, sampler: Sampler, drawn: int) -> list[Episode]:
     """`drawn` prompts came before. A group's id is its prompt's place in the stream."""
     algorithm, rollout = recipe.algorithm, recipe.rollout
-    if algorithm.name == "sft":
+    if algorithm.is_supervised:
         examples = next_prompts(setup.examples, drawn, rollout.prompts, recipe.seed)
         return [replace(example, group=group) for group, example in examples.items()]
 
@@ -60,7 +60,7 @@ def shuffled(size: int, seed: int, epoch: int) -> list[int]:
 
 
 def generate_episodes(
-    setup: RunContext, sampler: Sampler, problems: dict[int, Problem], samples: int, temperature: float, purpose: str
+    setup: RunSetup, sampler: Sampler, problems: dict[int, Problem], samples: int, temperature: float, purpose: str
 ) -> list[Episode]:
     """`samples` episodes, not yet graded, for each group's problem."""
     rules, seed = setup.rules, setup.recipe.seed
@@ -75,7 +75,7 @@ def generate_episodes(
     return [agent.episode for agent in agents]
 
 
-def compute_rewards(setup: RunContext, episodes: list[Episode], auxiliary: bool, scorer: Scorer | None = None) -> None:
+def compute_rewards(setup: RunSetup, episodes: list[Episode], auxiliary: bool, scorer: Scorer | None = None) -> None:
     """An evaluation goes without `auxiliary`: its score is correctness alone. `scorer` defaults to the setup's."""
     sound = [episode for episode in episodes if episode.stop != "fault"]
     problems, weighted = [episode.problem for episode in sound], setup.recipe.reward.weights if auxiliary else {}

@@ -11,11 +11,11 @@ from typing import Any
 
 from whyrl.envs.problems import Problem
 from whyrl.runs.checkpoint import sha256
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.models.loading import ModelSource
+from whyrl.trainer.setup import RunSetup
 
 
-def input_hashes(setup: RunContext, without_model: bool = False) -> dict[str, str]:
+def input_hashes(setup: RunSetup, without_model: bool = False) -> dict[str, str]:
     """Hash what must not change between a run's start and its resumption. No hash depends on where a file lies."""
     sources = {role: source for role, source in setup.sources.items() if not (without_model and role == "model")}
     return {
@@ -45,15 +45,15 @@ def plain_value(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def template_hash(setup: RunContext) -> str:
+def template_hash(setup: RunSetup) -> str:
     return digest([setup.chat.template, sorted(setup.chat.options.items())])
 
 
-def reward_hashes(setup: RunContext) -> dict[str, str]:
+def reward_hashes(setup: RunSetup) -> dict[str, str]:
     return {"reward": reward_hash(setup), "reward:imports": digest(list(setup.imports.values()))}
 
 
-def reward_hash(setup: RunContext) -> str:
+def reward_hash(setup: RunSetup) -> str:
     return digest([*setup.graders.values(), setup.env_factory.identity])
 
 

@@ -11,7 +11,6 @@ from whyrl.runs.folder import RunFolder, append_line, read_lines, write_document
 from whyrl.runs.measurement import Measurement
 from whyrl.runs.records import read_result
 from whyrl.trainer.console import ConsoleLogger
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.drift import watch_drift
 from whyrl.trainer.evaluate import evaluate
 from whyrl.trainer.guard.retention import is_guard_checkpoint, is_guarded
@@ -23,12 +22,13 @@ from whyrl.trainer.metrics import eval_metric, rollout_record
 from whyrl.trainer.result import best_step
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.rollout_queue import RolloutQueue
+from whyrl.trainer.setup import RunSetup
 from whyrl.trainer.tracking import Tracker
 
 
 @dataclass
 class Job:
-    setup: RunContext
+    setup: RunSetup
     folder: RunFolder
     learner: Learner
     sampler: Sampler
@@ -61,7 +61,7 @@ class Job:
             self.save()
 
     def log(self, step: int, episodes: list[Episode], metrics: dict[str, float]) -> None:
-        if episodes and self.setup.recipe.algorithm.name != "sft":
+        if episodes and not self.setup.recipe.algorithm.is_supervised:
             write_lines(self.folder.rollouts(step), (masked(rollout_record(each, step)) for each in episodes))
         append_line(self.folder.metrics, {"step": step} | metrics | {"time/clock": round(time.time(), 3)})
         self.step, self.drawn = step, self.drawn + len({episode.group for episode in episodes})

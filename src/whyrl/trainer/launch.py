@@ -20,7 +20,6 @@ from whyrl.runs.heartbeat import Heartbeat
 from whyrl.runs.records import PreflightFinding, read_interventions, read_preflight, read_result, write_preflight
 from whyrl.trainer.build import open_sampler
 from whyrl.trainer.console import ConsoleLogger
-from whyrl.trainer.context import RunContext, build_context
 from whyrl.trainer.fsdp.world import count_ranks, share_folder, start_driver
 from whyrl.trainer.guard.rollback import reapply_interventions
 from whyrl.trainer.hashes import reward_hashes
@@ -41,6 +40,7 @@ from whyrl.trainer.resume import (
     pinned_revisions,
     regrade_evaluations,
 )
+from whyrl.trainer.setup import RunSetup, build_setup
 from whyrl.trainer.step_zero import begin
 from whyrl.trainer.tracking import open_trackers, require_trackers
 
@@ -54,7 +54,7 @@ def train(
     require_trackers(recipe)
     count_ranks(recipe)
     with progress.working("Checking the data and the model"):
-        setup = build_context(recipe, commits=pinned_revisions(folder))
+        setup = build_setup(recipe, commits=pinned_revisions(folder))
     check_inputs_unchanged(folder, setup)
     stored = folder.read_manifest()["hashes"] if folder.steps("checkpoints") else {}
     if any(stored.get(name, value) != value for name, value in reward_hashes(setup).items()):
@@ -77,7 +77,7 @@ def train(
     return outcome
 
 
-def start(setup: RunContext, folder: RunFolder, progress: ConsoleLogger, resources: ExitStack) -> Job:
+def start(setup: RunSetup, folder: RunFolder, progress: ConsoleLogger, resources: ExitStack) -> Job:
     with progress.working("Verifying the checkpoint"):
         step, damaged = last_intact_checkpoint(folder)
     with progress.working("Loading the weights"):
@@ -110,7 +110,7 @@ def record_findings(job: Job, findings: list[PreflightFinding]) -> None:
     write_preflight(job.folder, [*earlier, *findings])
 
 
-def open_learner(setup: RunContext, folder: RunFolder, resources: ExitStack) -> Learner:
+def open_learner(setup: RunSetup, folder: RunFolder, resources: ExitStack) -> Learner:
     if (size := count_ranks(setup.recipe)) == 1:
         return Learner(setup.source, setup.recipe, setup.teacher)
     from whyrl.trainer.fsdp.learner import ShardedLearner

@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 
 from whyrl.recipe.schema import Recipe
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.evaluate import count_items
 from whyrl.trainer.hashes import input_hashes, reward_hashes
 from whyrl.trainer.models.hardware import pick_device, pick_dtype
+from whyrl.trainer.setup import RunSetup
 
 LIBRARIES = ("whyrl", "torch", "transformers", "tokenizers", "peft", "math-verify")
 
 
-def describe(setup: RunContext) -> dict[str, Any]:
+def describe(setup: RunSetup) -> dict[str, Any]:
     recipe, device = setup.recipe, pick_device(setup.recipe.model.device)
     return {
         "framework": "whyrl",

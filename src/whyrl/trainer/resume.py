@@ -20,13 +20,13 @@ from whyrl.runs.records import (
 )
 from whyrl.runs.stored_recipe import store_recipe
 from whyrl.stats.paired import compare
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.evaluate import evaluate, method_of, read_evaluation, regrade
 from whyrl.trainer.export import retire_export
 from whyrl.trainer.hashes import input_hashes
 from whyrl.trainer.job import Job
 from whyrl.trainer.manifest import describe
 from whyrl.trainer.metrics import eval_metric
+from whyrl.trainer.setup import RunSetup
 
 RESUMES = 25  # The check of an environment allows for this many, on hardware that samples differently each time.
 
@@ -38,7 +38,7 @@ def pinned_revisions(folder: RunFolder) -> dict[str, str]:
     return {role: commit for role, commit in revisions.items() if commit}
 
 
-def check_inputs_unchanged(folder: RunFolder, setup: RunContext) -> None:
+def check_inputs_unchanged(folder: RunFolder, setup: RunSetup) -> None:
     """A hash that is newer than the run has nothing to be held against."""
     if not folder.steps("checkpoints"):
         return
@@ -66,7 +66,7 @@ def last_intact_checkpoint(folder: RunFolder) -> tuple[int | None, dict[int, str
     return None, {}
 
 
-def open_folder(folder: RunFolder, setup: RunContext, step: int | None) -> None:
+def open_folder(folder: RunFolder, setup: RunSetup, step: int | None) -> None:
     """Bring the folder back to the checkpoint of `step`, or to the beginning if that is None."""
     saved = folder.steps("checkpoints")
     if step is None:  # the manifest comes first: it is what marks the folder as ours

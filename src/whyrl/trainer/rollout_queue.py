@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from threading import Event
 
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.generate import collect
 from whyrl.trainer.inference.sampler import Completion, Request, Sampler
 from whyrl.trainer.metrics import rollout_metrics
 from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.setup import RunSetup
 from whyrl.trainer.verifier.agreement import verifier_metrics
 
 
@@ -28,7 +28,7 @@ class RolloutBatch:
 
 @dataclass
 class RolloutQueue:
-    setup: RunContext
+    setup: RunSetup
     is_landmark: Callable[[int], bool]  # whether a step ends with a checkpoint or an evaluation
     ready: deque[RolloutBatch] = field(default_factory=deque)
     coming: Future[list[RolloutBatch]] | None = None
@@ -56,7 +56,7 @@ class RolloutQueue:
     def next_round(self, first: int) -> list[int]:
         """A round of n steps is sampled during the n before it, so its last is 2n - 1 steps stale."""
         recipe = self.setup.recipe
-        size = 0 if recipe.algorithm.name == "sft" else (recipe.sampler.max_staleness + 1) // 2
+        size = 0 if recipe.algorithm.is_supervised else (recipe.sampler.max_staleness + 1) // 2
         return list(takewhile(lambda step: not self.is_landmark(step - 1), range(first, first + size)))
 
     def sample(self, sampler: Sampler, steps: list[int], drawn: int) -> list[RolloutBatch]:
@@ -70,9 +70,9 @@ class RolloutQueue:
 
     def measure(self, episodes: list[Episode], staleness: int) -> dict[str, float]:
         recipe = self.setup.recipe
-        if recipe.algorithm.name == "sft":
+        if recipe.algorithm.is_supervised:
             return {}
-        sampled = rollout_metrics(episodes, needs_reward=recipe.algorithm.name != "distill")
+        sampled = rollout_metrics(episodes, needs_reward=not recipe.algorithm.is_teacher_only)
         age = {"staleness": float(staleness)} if recipe.sampler.max_staleness else {}
         return sampled | verifier_metrics(episodes) | age | self.setup.logged_by_rewards()
 

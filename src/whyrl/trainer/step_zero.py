@@ -7,8 +7,7 @@ from whyrl.runs.folder import append_line
 from whyrl.trainer.generate import collect
 from whyrl.trainer.job import Job
 from whyrl.trainer.loop import learn
-from whyrl.trainer.preflight.logprob_parity import require_fidelity
-from whyrl.trainer.preflight.verifier import measure_verifier
+from whyrl.trainer.preflight.gates import measure_verifier, require_fidelity
 
 
 def begin(job: Job) -> None:

@@ -193,7 +193,7 @@ def test_the_page_draws_offline_and_keeps_markup_as_text(byte_model, tmp_path, m
     said = iter([MARKUP, MARKUP, "1"])  # the base's samples, its greedy replies, and the trained model's samples
 
     def sample(sampler, requests, *settings):
-        chat = probe_module.build_context(tiny.build_recipe(tiny.tables(byte_model), "test"), training=False).chat
+        chat = probe_module.build_setup(tiny.build_recipe(tiny.tables(byte_model), "test"), training=False).chat
         return scripted.ScriptedSampler(chat, [next(said)]).sample(requests, *settings)
 
     monkeypatch.setattr(LocalSampler, "sample", sample)

@@ -14,7 +14,6 @@ from whyrl.errors import InputError
 from whyrl.lab import sums
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import read_lines, write_lines
-from whyrl.trainer.context import build_context
 from whyrl.trainer.generate import compute_rewards
 from whyrl.trainer.inference.local import LocalSampler
 from whyrl.trainer.inference.sampler import Completion
@@ -22,6 +21,7 @@ from whyrl.trainer.learner import saving
 from whyrl.trainer.models.tiny_models import new_model, new_tokenizer
 from whyrl.trainer.preflight import consistency, full_check, initial_rollouts
 from whyrl.trainer.rollout.episode import Episode, Segment
+from whyrl.trainer.setup import build_setup
 
 TOKENIZER = tiny.tokenizer()
 
@@ -146,7 +146,7 @@ def test_the_labs_tokenizer_keeps_the_labs_data(tmp_path):
         part.save_pretrained(tmp_path / "model")
     path = tiny.write_recipe(tmp_path, tmp_path / "model")
     write_lines(tmp_path / "train.jsonl", sums.rows(sums.ASK)[0][:5])
-    assert not list(consistency.round_trip(build_context(load_recipe(path)), []))
+    assert not list(consistency.round_trip(build_setup(load_recipe(path)), []))
 
 
 def test_masking_most_of_the_batch(check_speaker):
@@ -263,7 +263,7 @@ def test_the_example_of_an_own_reward_runs(byte_model, tmp_path):
     whyrl.train(example / "recipe.toml", tmp_path / "run", overrides=overrides)
     assert [row["score"] for row in read_lines(tmp_path / "run" / "evals" / "after" / "heldout.jsonl")] == [0] * 4
 
-    setup = build_context(recipe)
+    setup = build_setup(recipe)
     problem = setup.problems[0]
     word = problem.columns["Keyword"]
     texts = [f"Every day is {word} here", "Every day is good here", word, problem.prompt]

@@ -11,12 +11,12 @@ import torch
 from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
 from whyrl.recipe.load import load_recipe
-from whyrl.trainer.context import build_context
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.preflight.inputs import Size, learning_rate, model_size
 from whyrl.trainer.preflight.quick_check import quick, to_records
 from whyrl.trainer.preflight.rewards import probe_reward
 from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.setup import build_setup
 
 REWARDS = r"""
 import random, re, numpy, torch
@@ -126,7 +126,7 @@ def set_up(tmp_path, tiny_model):
         for name, rows in (("train", train), ("heldout", heldout)):
             if rows:
                 (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return build_context(load_recipe(path))
+        return build_setup(load_recipe(path))
 
     return set_up
 

@@ -14,10 +14,10 @@ from whyrl import InputError, diagnose
 from whyrl.cli import app
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder, read_lines
-from whyrl.trainer.context import build_context
 from whyrl.trainer.launch import train
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.update import token_advantages
+from whyrl.trainer.setup import build_setup
 from whyrl.trainer.verifier.judge import changes, verify
 
 ENVIRONMENT = """
@@ -76,7 +76,7 @@ def play(tmp_path, byte_model, server):
 
 @pytest.fixture
 def recipe(tmp_path, tiny_model, server, monkeypatch):
-    monkeypatch.setattr("whyrl.trainer.preflight.verifier.GROUPS", 10)  # each problem once
+    monkeypatch.setattr("whyrl.trainer.preflight.gates.GROUPS", 10)  # each problem once
     monkeypatch.setattr("whyrl.trainer.launch.write_reports", lambda *_: None)
     server.answer = by_digits
     return lambda **changes: tiny.write_recipe(tmp_path, tiny_model(), **server.settings | changes)
@@ -175,7 +175,7 @@ def test_a_harmful_verifier_is_refused_and_can_still_be_logged(tmp_path, recipe,
 
 def test_nothing_loads_weights_before_the_cheap_checks_pass(tmp_path, recipe, server, byte_model, monkeypatch):
     monkeypatch.setattr("whyrl.trainer.models.loading.AutoModelForCausalLM", None)
-    assert build_context(load_recipe(recipe(verifier__name=str(byte_model), verifier__url=""))).verifier
+    assert build_setup(load_recipe(recipe(verifier__name=str(byte_model), verifier__url=""))).verifier
     server.answer = lambda _: (404, "no such model")
     with pytest.raises(InputError, match="no such model"):
         train(load_recipe(recipe()), tmp_path / "run", quiet=True)

@@ -11,9 +11,9 @@ from whyrl.errors import InputError
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.records import read_interventions
-from whyrl.trainer.context import build_context
 from whyrl.trainer.guard.review import Guard
 from whyrl.trainer.preflight import full_check
+from whyrl.trainer.setup import build_setup
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def test_a_server_that_cannot_teach_is_refused_before_any_weights_load(
         (serve(teacher), {"model__chat_template": "none"}, "another chat template"),
     ]:
         with pytest.raises(InputError, match=message):
-            build_context(load_recipe(recipe_for(tmp_path, tiny_model(), teacher, teacher__url=server.url, **changes)))
+            build_setup(load_recipe(recipe_for(tmp_path, tiny_model(), teacher, teacher__url=server.url, **changes)))
 
 
 @pytest.mark.parametrize("short", ["teacher", "teacher's server", "sampler's server"])
@@ -66,7 +66,7 @@ def test_the_guard_raises_no_cap_past_a_context(tmp_path, tiny_model, teacher, s
     """The scripted doctor wants 16 tokens in place of 8. That context has room for 12."""
     monkeypatch.setattr(Guard, "diagnose", Guard.diagnose)  # restored afterwards
     recipe = recipe_for(tmp_path, tiny_model(), teacher, train__steps=4, rollout__prompts=1, guard__mode="recover")
-    context = build_context(load_recipe(recipe)).longest_prompt + 12
+    context = build_setup(load_recipe(recipe)).longest_prompt + 12
     if short == "teacher":
         changes = [f"teacher.name={tiny.save_model(tmp_path / 'short', max_position_embeddings=context)}"]
     elif short == "teacher's server":

@@ -15,8 +15,9 @@ import numpy as np
 from whyrl.doctor.detectors.severity import AFTERMATH
 from whyrl.doctor.detectors.teacher import taught_nothing
 from whyrl.doctor.diagnosis import Finding
-from whyrl.doctor.formatting import clause, moved, number
+from whyrl.doctor.phrases import clause, moved
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, STILL_KL, RunSignals
+from whyrl.formatting import number
 
 # Settings in words that hold for any framework.
 SETTINGS = {

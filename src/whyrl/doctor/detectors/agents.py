@@ -6,8 +6,9 @@ from dataclasses import replace
 from whyrl.doctor.detectors import samples
 from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.formatting import counted, moved
+from whyrl.doctor.phrases import moved
 from whyrl.doctor.signals import CLEAR, LIKELY, RunSignals, held
+from whyrl.formatting import counted
 from whyrl.stats.series import Series
 
 FEWEST = 5  # points that make a habit

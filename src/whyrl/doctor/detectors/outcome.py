@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.formatting import counted, moved, number, subject
+from whyrl.doctor.phrases import moved, subject
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, LIKELY, RunSignals, max_score
+from whyrl.formatting import counted, number
 from whyrl.stats.series import Change, Series, deepest_dip, standing
 
 # A fall is the best of many splits, sought again at every step, so chance alone reaches 4 standard errors.

@@ -10,8 +10,9 @@ import numpy as np
 from whyrl.doctor.detectors.progress import PATIENCE, SHORT_PATIENCE, is_stalled
 from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.formatting import counted, moved, number
+from whyrl.doctor.phrases import moved
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, RunSignals, held
+from whyrl.formatting import counted, number
 from whyrl.stats.series import Change, Series, running_median
 
 NO_ENTROPY = 1e-3  # nats; how far under it makes no difference

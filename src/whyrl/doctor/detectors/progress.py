@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.formatting import counted, moved, number, subject
+from whyrl.doctor.phrases import moved, subject
 from whyrl.doctor.signals import CLEAR, LIKELY, STILL_KL, RunSignals, is_style
+from whyrl.formatting import counted, number
 
 # Steps for which a flat run is left alone, warm-up apart.
 PATIENCE = 100

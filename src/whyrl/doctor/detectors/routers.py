@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from whyrl.doctor.detectors.severity import find_sustained_rise
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.formatting import counted, moved
+from whyrl.doctor.phrases import moved
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, RunSignals
+from whyrl.formatting import counted
 from whyrl.runs.signals import LAYER
 from whyrl.stats.series import Change, Series
 

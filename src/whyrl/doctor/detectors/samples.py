@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.formatting import number, quote
 from whyrl.doctor.signals import RunSignals, is_correctness
+from whyrl.formatting import number, quote
 from whyrl.runs import Sample
 
 RECENT = 400  # completions that stand for the policy as it is now

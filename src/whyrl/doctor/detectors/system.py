@@ -7,8 +7,9 @@ import numpy as np
 
 from whyrl.doctor.detectors.severity import find_sustained_rise
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.formatting import moved, number, quote
+from whyrl.doctor.phrases import moved
 from whyrl.doctor.signals import RunSignals
+from whyrl.formatting import number, quote
 
 SAVING = re.compile(r"sav(?:e|ing)|checkpoint|space left|quota", re.IGNORECASE)
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from whyrl.doctor.detectors.severity import find_sustained_rise
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.formatting import counted, moved, number
+from whyrl.doctor.phrases import moved
 from whyrl.doctor.signals import CLEAR, LIKELY, RunSignals
+from whyrl.formatting import counted, number
 from whyrl.stats.series import Series
 
 SHORTEST_PLATEAU = 20  # points

@@ -6,8 +6,9 @@ import numpy as np
 
 from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for, views
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.formatting import counted, moved, number, subject
+from whyrl.doctor.phrases import moved, subject
 from whyrl.doctor.signals import FEWEST_POINTS, RunSignals, held
+from whyrl.formatting import counted, number
 from whyrl.stats.series import SUSTAINED, Series, running_median, standing
 
 WILD = 30  # times its neighbours: a spike

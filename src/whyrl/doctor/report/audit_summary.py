@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from whyrl.doctor.audit.analysis import Audit, Behaviour, Measure, Tool
 from whyrl.doctor.audit.episodes import SOLVED, UNSCORED
 from whyrl.doctor.audit.statistics import direction
-from whyrl.doctor.formatting import counted
 from whyrl.doctor.report import summary as words
+from whyrl.formatting import counted
 from whyrl.stats.intervals import Estimate
 
 MAX_NAMED = 6

@@ -7,8 +7,8 @@ import numpy as np
 
 from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Diagnosis, Finding, StartupFinding
-from whyrl.doctor.formatting import number as number
 from whyrl.doctor.stopping import last_good_weights
+from whyrl.formatting import number as number
 from whyrl.runs import Run
 from whyrl.runs.signals import FAMILIES, LAYER, SIGNALS
 

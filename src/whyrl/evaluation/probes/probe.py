@@ -18,7 +18,6 @@ from whyrl.evaluation.probes.weights import Weights, paired_tensors, weights
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.measurement import Measurement
 from whyrl.stats.intervals import filled
-from whyrl.trainer.context import RunContext, build_context
 from whyrl.trainer.drift import read, shift
 from whyrl.trainer.drift_corpus import neutral_tokens
 from whyrl.trainer.evaluate import evaluate
@@ -30,6 +29,7 @@ from whyrl.trainer.models.hardware import pick_device, pick_dtype
 from whyrl.trainer.models.loading import ModelSource, find_model
 from whyrl.trainer.models.logprobs import entropy
 from whyrl.trainer.models.policy import Policy, load_policy
+from whyrl.trainer.setup import RunSetup, build_setup
 
 NEUTRAL_TOKENS = 2048  # the base's log-probs of these wait in memory: 1.2 GB with a vocabulary of 150,000
 FORK_PROBLEMS = 64
@@ -55,7 +55,7 @@ def probe(pair: Pair, parts: list[str], text: str, say: Callable[[str], None]) -
     require_match(base, trained, parts)
     context = min((each.context_length for each in sources if each.context_length), default=None)
     texts = neutral_tokens(text, base.tokenizer, NEUTRAL_TOKENS, context) if "drift" in parts else []
-    setups = [build_context(recipe, training=False) for recipe in recipes] if set(parts) & set(NEED_DATA) else []
+    setups = [build_setup(recipe, training=False) for recipe in recipes] if set(parts) & set(NEED_DATA) else []
     result = ProbeResult(pair.base.model.name, pair.trained.model.name, method(pair.base, parts, text))
 
     if "weights" in parts:
@@ -107,22 +107,22 @@ def load(source: ModelSource, recipe: Recipe, role: str, say: Callable[[str], No
     return load_policy(source, recipe.model.device, recipe.model.precision)
 
 
-def problems(setup: RunContext) -> list[Problem]:
+def problems(setup: RunSetup) -> list[Problem]:
     return setup.eval_sets[setup.recipe.target_set]
 
 
-def sampler(setup: RunContext, policy: Policy) -> LocalSampler:
+def sampler(setup: RunSetup, policy: Policy) -> LocalSampler:
     return LocalSampler(policy, setup.chat.stop_ids, setup.recipe.rollout.concurrency)
 
 
-def sample(setup: RunContext, policy: Policy, say: Callable[[str], None]) -> dict[str, list[float]]:
+def sample(setup: RunSetup, policy: Policy, say: Callable[[str], None]) -> dict[str, list[float]]:
     say(f"Sampling {setup.recipe.eval.samples} completions of each of {len(problems(setup)):,} problems")
     setup.tell_rewards(0, 0)
     measurement = Measurement.of_records(evaluate(setup, sampler(setup, policy), problems(setup)))
     return {item: filled(scores, 0) for item, scores in measurement.scores.items()} if measurement.is_scored else {}
 
 
-def greedy_replies(setup: RunContext, policy: Policy) -> Batch:
+def greedy_replies(setup: RunSetup, policy: Policy) -> Batch:
     episodes = generate_episodes(
         setup, sampler(setup, policy), dict(enumerate(problems(setup)[:FORK_PROBLEMS])), 1, 0.0, "forks"
     )
@@ -144,7 +144,7 @@ def question(problem: Problem) -> str:
 
 
 def sampling_notes(
-    setups: list[RunContext], before: dict[str, list[float]], after: dict[str, list[float]], found: Reach | None
+    setups: list[RunSetup], before: dict[str, list[float]], after: dict[str, list[float]], found: Reach | None
 ) -> list[str]:
     notes = []
     if found is None:

@@ -11,8 +11,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from whyrl.doctor.formatting import counted
 from whyrl.doctor.report.rich_text import Trimmed, hanging, indented, line
+from whyrl.formatting import counted
 from whyrl.stats.intervals import Estimate
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ SUSPECT_Z = 2.0
 
 
 def is_guarded(recipe: Recipe) -> bool:
-    return recipe.guard.mode != "off" and recipe.algorithm.name != "sft"
+    return recipe.guard.mode != "off" and not recipe.algorithm.is_supervised
 
 
 def is_guard_checkpoint(recipe: Recipe, step: int) -> bool:

@@ -106,7 +106,7 @@ class Routing:
     def __init__(self, policy: Policy, batch: Batch, recipe: Recipe, step: int) -> None:
         assert policy.routers
         self.policy, self.routers, self.batch, self.settings = policy, policy.routers, batch, recipe.moe
-        self.is_sampled = recipe.algorithm.name != "sft"
+        self.is_sampled = not recipe.algorithm.is_supervised
         self.replays = self.settings.replay and self.is_sampled
         if self.replays and any(each.routes is None for episode in batch.episodes for each in episode.segments):
             raise InputError("`moe.replay` needs the sampler's routes, and this sampler gave none. Turn it off.")

@@ -29,13 +29,13 @@ BY_COVARIANCE = ("clip-cov", "kl-cov")  # the clips that choose tokens over a wh
 
 def assign_credit(learner: Learner, rollout: list[Episode], recipe: Recipe) -> Batch:
     algorithm = recipe.algorithm
-    temperature = 1.0 if algorithm.name == "sft" else recipe.rollout.temperature
+    temperature = 1.0 if algorithm.is_supervised else recipe.rollout.temperature
     # With nothing kept, one group stays for the comparison with the sampler. It is not trained on.
     episodes = [episode for episode in rollout if episode.kept] or rollout[: recipe.rollout.group_size]
     batch = Batch.of(episodes, temperature, recipe.train.micro_batch_tokens)
     batch.rollout = rollout
     tokens, everything = batch.tokens, range(len(episodes))
-    if algorithm.name == "sft":
+    if algorithm.is_supervised:
         tokens.advantage.fill_(1.0)
         return batch
 
@@ -47,7 +47,7 @@ def assign_credit(learner: Learner, rollout: list[Episode], recipe: Recipe) -> B
         tokens.old = batch.logprobs(learner.policy, everything)
         kl = kl_estimate(tokens.old, tokens.old, tokens.reference, algorithm.kl_estimator)
         rewards.index_add_(0, tokens.episode, kl.double(), alpha=-algorithm.kl_coef)
-    if algorithm.name != "distill":
+    if not algorithm.is_teacher_only:
         tokens.advantage = token_advantages(batch, rewards, algorithm.baseline)
     if learner.teacher:
         learner.teacher.read(batch)
@@ -148,7 +148,7 @@ def accumulate_gradient(
 def logit_statistics(learner: Learner, batch: Batch, places: Tensor, algorithm: AlgorithmConfig) -> list[Measure]:
     """What the loss needs of the whole distribution at the tokens `places`."""
     needed: list[Measure] = [entropy] if algorithm.entropy_coef else []
-    if learner.teacher and learner.teacher.kl != "sampled" and algorithm.name != "sft":  # as a warm start is
+    if learner.teacher and learner.teacher.kl != "sampled" and not algorithm.is_supervised:  # as a warm start is
         needed.append(learner.teacher.divergence(batch, places))
     return needed
 
@@ -157,7 +157,7 @@ def split_minibatches(batch: Batch, algorithm: AlgorithmConfig) -> list[list[int
     """The episodes of each update, in whole groups. Those left out count in no denominator either."""
     groups: dict[int, list[int]] = {}
     for index, episode in enumerate(batch.episodes):
-        unscored = episode.stop == "fault" if algorithm.name in ("sft", "distill") else episode.reward is None
+        unscored = episode.stop == "fault" if not algorithm.uses_reward else episode.reward is None
         masked = algorithm.mask_truncated and episode.truncated
         if episode.kept and episode.length and not unscored and not masked:
             groups.setdefault(episode.group, []).append(index)
@@ -185,7 +185,7 @@ def summarise(results: list[dict[str, float]]) -> dict[str, float]:
 def kl_metrics(batch: Batch, algorithm: AlgorithmConfig) -> dict[str, float]:
     """How far the trainer was from sampler, reference and teacher before the update, on the tokens that it saw."""
     seen = batch.tokens[~batch.tokens.old.isnan()]
-    if algorithm.name == "sft" or not len(seen.old):
+    if algorithm.is_supervised or not len(seen.old):
         return {}
     gap = (seen.old - seen.sampler).abs()
     metrics: dict[str, Tensor] = {"mismatch": gap.mean(), "mismatch_max": gap.max()}

@@ -103,7 +103,7 @@ def objective(
     algorithm: AlgorithmConfig,
 ) -> Tensor:  # []
     """These tokens' part of the update's loss."""
-    if algorithm.name == "sft":
+    if algorithm.is_supervised:
         return -(tokens.weight * logprobs).sum()
     loss = policy_loss(logprobs, tokens, algorithm) * mismatch_weights(tokens, algorithm)
     if algorithm.kl_coef and algorithm.kl_in == "loss":

@@ -11,10 +11,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from whyrl.doctor.diagnosis import Finding
-from whyrl.doctor.formatting import counted
 from whyrl.errors import InputError
+from whyrl.formatting import counted
 from whyrl.stats.intervals import Estimate, z_quantile
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.inference.sampler import Request, Sampler
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.learner import Learner
@@ -24,6 +23,7 @@ from whyrl.trainer.models.policy import Policy
 from whyrl.trainer.preflight.findings import make_finding, question, spread
 from whyrl.trainer.rollout.chat import Chat
 from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.setup import RunSetup
 
 EXAMPLES = 64
 FORWARD_EPISODES = 8
@@ -32,7 +32,7 @@ MAX_NUDGES = 8
 NUDGE = 0.1  # of a matrix's standard deviation: far above rounding, and the model still works
 
 
-def template(setup: RunContext, episodes: list[Episode]) -> Iterator[Finding]:
+def template(setup: RunSetup, episodes: list[Episode]) -> Iterator[Finding]:
     """The question reaches the model, after one start token, and a reply ends where the sampler stops."""
     chat, problem = setup.chat, episodes[0].problem
     if chat.template is None:
@@ -57,7 +57,7 @@ def template(setup: RunContext, episodes: list[Episode]) -> Iterator[Finding]:
         yield make_finding("eos-mismatch", "warning", evidence, [finished])
 
 
-def round_trip(setup: RunContext, episodes: list[Episode]) -> Iterator[Finding]:
+def round_trip(setup: RunSetup, episodes: list[Episode]) -> Iterator[Finding]:
     """Questions and answers survive tokenising. An answer that does not can never be written."""
     problems = spread(setup.problems or [episode.problem for episode in episodes], EXAMPLES)
     lost = []
@@ -76,7 +76,7 @@ def round_trip(setup: RunContext, episodes: list[Episode]) -> Iterator[Finding]:
         )
 
 
-def mask(setup: RunContext, episodes: list[Episode]) -> Iterator[Finding]:
+def mask(setup: RunSetup, episodes: list[Episode]) -> Iterator[Finding]:
     """The loss sees the reply, all of it, and nothing else."""
     if wrong := [episode for episode in episodes if not is_masked_well(setup.chat, episode)]:
         evidence = f"In {len(wrong)} of {counted(len(episodes), 'episode')}, the tokens in the loss are not the reply."
@@ -104,7 +104,7 @@ def holds_only_replies(chat: Chat, episode: Episode) -> bool:
     return list(map(len, turns)) == episode.turns and all(turn[-1] in chat.stop_ids for turn in turns[:-1])
 
 
-def forward_pass(setup: RunContext, learner: Learner, episodes: list[Episode]) -> Iterator[Finding]:
+def forward_pass(setup: RunSetup, learner: Learner, episodes: list[Episode]) -> Iterator[Finding]:
     """The trainer finds the log-probs that the sampler drew from."""
     batch = as_batch(setup, spread(episodes, FORWARD_EPISODES))
     logprobs = all_logprobs(batch, learner.policy)
@@ -129,7 +129,7 @@ def sync(learner: Learner, sampler: Sampler, prompt: list[int]) -> Iterator[Find
         yield make_finding("stale-weights", "critical", evidence)
 
 
-def reload(setup: RunContext, learner: Learner, episodes: list[Episode], scratch: Path | None) -> Iterator[Finding]:
+def reload(setup: RunSetup, learner: Learner, episodes: list[Episode], scratch: Path | None) -> Iterator[Finding]:
     """A checkpoint holds what was learnt, and not the model that it began as. This spoils the learner."""
     batch = as_batch(setup, spread(episodes, FORWARD_EPISODES))
     old = new = all_logprobs(batch, learner.policy)
@@ -170,7 +170,7 @@ def perturb_weights(learner: Learner) -> None:
     learner.copy_master_to_model()
 
 
-def as_batch(setup: RunContext, episodes: list[Episode]) -> Batch:
+def as_batch(setup: RunSetup, episodes: list[Episode]) -> Batch:
     return Batch.of(episodes, setup.recipe.rollout.temperature, setup.recipe.train.micro_batch_tokens)
 
 

@@ -11,8 +11,8 @@ import torch
 
 from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import Cause, Finding, Severity
-from whyrl.doctor.formatting import quote
 from whyrl.envs.problems import Message
+from whyrl.formatting import quote
 from whyrl.runs.records import PreflightFinding
 
 Item = TypeVar("Item")

@@ -9,15 +9,14 @@ from typing import Any, Literal
 
 from whyrl.doctor.diagnosis import Finding
 from whyrl.doctor.fixes import with_applicable_fixes
-from whyrl.doctor.formatting import counted
 from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
 from whyrl.files.targets import note_output, require_writable
+from whyrl.formatting import counted
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards.references import ACCEPTED
 from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.trainer.build import open_sampler
-from whyrl.trainer.context import RunContext, build_context, find_teacher
 from whyrl.trainer.generate import collect, has_reward_variance, next_prompts
 from whyrl.trainer.inference.sampler import Sampler, keep_awake
 from whyrl.trainer.launch import open_learner
@@ -44,6 +43,7 @@ from whyrl.trainer.preflight.rewards import probe_reward, require_working_reward
 from whyrl.trainer.preflight.teacher import TASKS, TeacherSurvey, judge_losses, judge_teacher, survey_teacher
 from whyrl.trainer.preflight.verifier import try_verifier
 from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.setup import RunSetup, build_setup, find_teacher
 from whyrl.trainer.step_zero import as_sft
 from whyrl.trainer.verifier.agreement import Agreement
 
@@ -74,7 +74,7 @@ def verdict(findings: list[Finding], doubt: str | None) -> Verdict:
     return "too-few-to-tell" if doubt else "go"
 
 
-def too_few(setup: RunContext, groups: list[Group], survey: InitialRolloutStats | None) -> str | None:
+def too_few(setup: RunSetup, groups: list[Group], survey: InitialRolloutStats | None) -> str | None:
     """Say why the samples cannot show that the recipe can learn. `survey` is None if it need not learn by reward."""
     count, available = len(groups), len(setup.problems)
     if count < 2 * GROUPS:
@@ -112,7 +112,7 @@ def check(
     tell: Tell = lambda _: None,
 ) -> PreflightReport:
     """`out` is where the run would go. `prompts` to sample: by default, as many as the verdict needs."""
-    is_sft = recipe.algorithm.name == "sft"
+    is_sft = recipe.algorithm.is_supervised
     if is_sft and (teachable or prompts):
         raise InputError("SFT samples nothing, so --limit and --write-teachable would have no effect. Leave them out.")
     if teachable:
@@ -127,7 +127,7 @@ def run_checks(
     recipe: Recipe, out: Path | None, prompts: int | None, teachable: Path | None, tell: Tell
 ) -> PreflightReport:
     tell("Checking the data and the model")
-    setup = build_context(recipe)
+    setup = build_setup(recipe)
     if recipe.teacher.stands_in_for:
         find_teacher(recipe, "stands_in_for", setup.chat, setup.longest_episode)
     require_working_reward(setup)
@@ -145,7 +145,7 @@ def run_checks(
         return conclude(examine_start(setup, learner, sampler, of_inputs, place, prompts, teachable, tell), fit, recipe)
 
 
-def fit_here(setup: RunContext, tell: Tell) -> Fit | None:
+def fit_here(setup: RunSetup, tell: Tell) -> Fit | None:
     """With the data's own lengths. It is told at once, in case the check itself runs out of memory."""
     if setup.recipe.model.device not in ("auto", "cuda") or not (machine := this_machine()):
         return None
@@ -160,7 +160,7 @@ def fit_here(setup: RunContext, tell: Tell) -> Fit | None:
 
 
 def examine_start(
-    setup: RunContext,
+    setup: RunSetup,
     learner: Learner,
     sampler: Sampler,
     of_inputs: list[Finding],
@@ -169,12 +169,12 @@ def examine_start(
     teachable: Path | None,
     tell: Tell,
 ) -> PreflightReport:
-    recipe, is_sft = setup.recipe, setup.recipe.algorithm.name == "sft"
+    recipe, is_sft = setup.recipe, setup.recipe.algorithm.is_supervised
     if recipe.warm_start.data:
         warm_start(setup, learner, sampler, tell)
     setup.tell_rewards(0, 0)
 
-    is_rewarded = recipe.algorithm.name not in ("sft", "distill")
+    is_rewarded = recipe.algorithm.uses_reward
     prompts = prompts or recipe.verifier.trial_prompts or None
     groups = [] if is_sft else explore(setup, sampler, prompts if is_rewarded else min(prompts or GROUPS, GROUPS), tell)
     survey = summarise(setup, groups) if is_rewarded else None
@@ -213,7 +213,7 @@ def examine_start(
     return PreflightReport(verdict(findings, doubt), findings, survey, held, written, teacher, verifier, doubt=doubt)
 
 
-def warm_start(setup: RunContext, learner: Learner, sampler: Sampler, tell: Tell) -> None:
+def warm_start(setup: RunSetup, learner: Learner, sampler: Sampler, tell: Tell) -> None:
     """All of it, as training would: a verdict on a model that is half warm would be about another run."""
     sft = as_sft(setup.recipe)
     for step in range(1, sft.train.steps + 1):
@@ -225,7 +225,7 @@ def warm_start(setup: RunContext, learner: Learner, sampler: Sampler, tell: Tell
     sampler.sync(0)
 
 
-def explore(setup: RunContext, sampler: Sampler, prompts: int | None, tell: Tell) -> list[Group]:
+def explore(setup: RunSetup, sampler: Sampler, prompts: int | None, tell: Tell) -> list[Group]:
     """The first prompts that training would draw. A share that may or may not be enough gets a second look."""
     rollout, groups = setup.recipe.rollout, list[Group]()
     batch = max(1, rollout.concurrency // rollout.group_size)  # as many as are sampled at once anyway
@@ -247,7 +247,7 @@ def explore(setup: RunContext, sampler: Sampler, prompts: int | None, tell: Tell
 
 
 def try_seams(
-    setup: RunContext, learner: Learner, sampler: Sampler, episodes: list[Episode], scratch: Path | None
+    setup: RunSetup, learner: Learner, sampler: Sampler, episodes: list[Episode], scratch: Path | None
 ) -> Iterator[tuple[str, list[Finding]]]:
     yield "template", list(consistency.template(setup, episodes))
     yield "round_trip", list(consistency.round_trip(setup, episodes))

@@ -13,11 +13,11 @@ from statistics import fmean
 from whyrl.envs.problems import Problem
 from whyrl.rewards.scoring import CORRECT
 from whyrl.stats.intervals import Estimate, mean_interval, wilson
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.evaluate import lacks_answer
 from whyrl.trainer.generate import compute_rewards, generate_episodes, has_reward_variance
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.rollout.episode import Episode, by_group
+from whyrl.trainer.setup import RunSetup
 
 Group = list[Episode]
 
@@ -40,7 +40,7 @@ class InitialRolloutStats:
     response_length: float  # the mean, in tokens
 
 
-def sample(setup: RunContext, sampler: Sampler, problems: dict[int, Problem], max_tokens: int = 0) -> list[Group]:
+def sample(setup: RunSetup, sampler: Sampler, problems: dict[int, Problem], max_tokens: int = 0) -> list[Group]:
     """With the run's own seeds, so a larger `max_tokens` continues the very same completions."""
     rollout = setup.recipe.rollout.model_copy(update={"max_tokens": max_tokens or setup.recipe.rollout.max_tokens})
     setup = replace(setup, recipe=setup.recipe.model_copy(update={"rollout": rollout}))
@@ -49,7 +49,7 @@ def sample(setup: RunContext, sampler: Sampler, problems: dict[int, Problem], ma
     return by_group(episodes)
 
 
-def summarise(setup: RunContext, groups: list[Group]) -> InitialRolloutStats:
+def summarise(setup: RunSetup, groups: list[Group]) -> InitialRolloutStats:
     episodes, teaching = flatten(groups), sum(map(has_reward_variance, groups))
     ties = [scores[0] for group in groups if (scores := correctness(group)) and not has_reward_variance(group)]
     lacking = [lacks_answer(setup.recipe, episode) for episode in episodes]

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.formatting import counted
+from whyrl.formatting import counted
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards import check_math, check_text
 from whyrl.stats.paired import half_width
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.evaluate import trained_on
 from whyrl.trainer.preflight.findings import invalidating, make_finding, question, spread
 from whyrl.trainer.preflight.memory.model_dims import shape_of
+from whyrl.trainer.setup import RunSetup
 
 GRAVE_OVERLAP = 0.05  # of an eval set: as large as the gains that people report
 GRAVE_REFERENCES = 0.2
@@ -35,7 +35,7 @@ class Size:
     trained: int
 
 
-def check_inputs(setup: RunContext, out: Path, references: int) -> list[Finding]:
+def check_inputs(setup: RunSetup, out: Path, references: int) -> list[Finding]:
     """`references` is how many reference answers of each set to read."""
     size = model_size(setup)
     return [
@@ -48,7 +48,7 @@ def check_inputs(setup: RunContext, out: Path, references: int) -> list[Finding]
     ]
 
 
-def overlap(setup: RunContext) -> Iterator[Finding]:
+def overlap(setup: RunSetup) -> Iterator[Finding]:
     for name, items in setup.eval_sets.items():
         if shared := trained_on(setup, items):
             severity: Severity = "critical" if len(shared) >= GRAVE_OVERLAP * len(items) else "warning"
@@ -57,7 +57,7 @@ def overlap(setup: RunContext) -> Iterator[Finding]:
             yield invalidating(make_finding("eval-overlap", severity, evidence, examples), [name])
 
 
-def bad_references(setup: RunContext, count: int) -> Iterator[Finding]:
+def bad_references(setup: RunSetup, count: int) -> Iterator[Finding]:
     """A reference that does not pass as its own answer can never be earned. Users' functions have their own forms."""
     grader = {"math": check_math, "text": check_text}.get(setup.recipe.reward.correctness)
     if grader is None:
@@ -73,7 +73,7 @@ def bad_references(setup: RunContext, count: int) -> Iterator[Finding]:
             yield make_finding("bad-reference", severity, evidence, examples, fix=fix if spoilt else "")
 
 
-def model_size(setup: RunContext) -> Size:
+def model_size(setup: RunSetup) -> Size:
     shape = shape_of(setup.source.config, setup.source.name)
     return Size(shape.weights, shape.trained(setup.recipe.model))
 
@@ -102,7 +102,7 @@ def nearest_folder(path: Path) -> Path:
 
 
 def learning_rate(recipe: Recipe, size: Size) -> Iterator[Finding]:
-    if size.total < TOY or recipe.algorithm.name == "sft":
+    if size.total < TOY or recipe.algorithm.is_supervised:
         return
     if recipe.model.lora_rank:
         kind, usual, (low, high) = "a LoRA adapter", "1e-5", (1e-6, 5e-4)
@@ -115,9 +115,9 @@ def learning_rate(recipe: Recipe, size: Size) -> Iterator[Finding]:
         yield make_finding("learning-rate", "warning", evidence, fix=f"Set `train.lr` between {low:g} and {high:g}.")
 
 
-def risky_settings(setup: RunContext) -> Iterator[Finding]:
+def risky_settings(setup: RunSetup) -> Iterator[Finding]:
     algorithm, rollout = setup.recipe.algorithm, setup.recipe.rollout
-    if algorithm.name == "sft":
+    if algorithm.is_supervised:
         return
     updates, config = algorithm.updates * algorithm.epochs, setup.source.config.get_text_config()
     is_stale = setup.recipe.sampler.max_staleness > 0 and algorithm.correction == "none"
@@ -158,7 +158,7 @@ def risky_settings(setup: RunContext) -> Iterator[Finding]:
     yield from (make_finding(id, "warning", evidence) for id, (applies, evidence) in risks.items() if applies)
 
 
-def small_eval(setup: RunContext) -> Iterator[Finding]:
+def small_eval(setup: RunSetup) -> Iterator[Finding]:
     recipe = setup.recipe
     items = len(setup.eval_sets.get(recipe.target_set, []))
     if not items:

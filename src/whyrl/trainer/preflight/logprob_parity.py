@@ -1,22 +1,20 @@
 """The first gate for a faster sampler: does it draw from the policy that is being trained?"""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from whyrl.doctor.formatting import number
 from whyrl.errors import PreflightFailed
-from whyrl.runs.folder import write_document
+from whyrl.formatting import number
 from whyrl.stats.intervals import Estimate
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.generate import generate_episodes, next_prompts
 from whyrl.trainer.inference.sampler import Sampler
-from whyrl.trainer.job import Job
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.routing import RouterMetrics
 from whyrl.trainer.models.policy import Policy
 from whyrl.trainer.objectives.losses import safe_exp
 from whyrl.trainer.preflight.consistency import as_batch, by_episode
+from whyrl.trainer.setup import RunSetup
 
 PROMPTS = 100
 
@@ -47,7 +45,7 @@ class Fidelity:
         )
 
 
-def measure_fidelity(setup: RunContext, policy: Policy, sampler: Sampler) -> Fidelity:
+def measure_fidelity(setup: RunSetup, policy: Policy, sampler: Sampler) -> Fidelity:
     """By sampling, and not by scoring given text: a lossy cache or a draft model acts only while decoding."""
     recipe = setup.recipe
     problems = next_prompts(setup.problems, 0, PROMPTS, recipe.seed)
@@ -71,17 +69,3 @@ def flips(policy: Policy, batch: Batch) -> float | None:
     return (
         RouterMetrics(policy, batch).metrics(has_updated=False).get("router/sampler_flips") if policy.routers else None
     )
-
-
-def require_fidelity(job: Job) -> None:
-    if not job.setup.recipe.sampler.may_be_lossy or not job.setup.problems:
-        return
-    with job.interrupts.allowed(), job.progress.working("Comparing the sampler with the trainer"):
-        measured = measure_fidelity(job.setup, job.learner.policy, job.sampler)
-    write_document(job.folder.path / "sampler.json", asdict(measured))
-    job.progress.say(f"Sampler: {measured.describe()}.", "cyan")
-    if not measured.passed:
-        raise PreflightFailed(
-            "The sampler is too far from the trainer, so training did not begin: see `whyrl explain lossy-rollout`.\n"
-            "Choose a less lossy one, or raise `sampler.max_kl` to go on regardless. Add --resume to reuse the folder."
-        )

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.formatting import counted, number
 from whyrl.envs.transcript import Call, calls, opening_length
+from whyrl.formatting import counted, number
 from whyrl.rewards import check_math
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.evaluate import lacks_answer
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.objectives.advantages import ZERO_VARIANCE_TOLERANCE
@@ -26,6 +25,7 @@ from whyrl.trainer.preflight.initial_rollouts import (
     sample,
 )
 from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.setup import RunSetup
 
 MOSTLY = 0.8  # a sound tool may well refuse half of what an untrained model asks of it
 
@@ -83,7 +83,7 @@ class Retry:
 
 
 def judge_signal(
-    setup: RunContext, sampler: Sampler, groups: list[Group], survey: InitialRolloutStats, sound: bool, tell: Tell
+    setup: RunSetup, sampler: Sampler, groups: list[Group], survey: InitialRolloutStats, sound: bool, tell: Tell
 ) -> list[Finding]:
     """`sound` is false if the reward is known to pay wrongly: its ties then say nothing about the task."""
     teaching = survey.teaching
@@ -117,7 +117,7 @@ def share_with_turn_signal(groups: list[Group]) -> float:
     return fmean(bool(sums) and max(sums) - min(sums) > ZERO_VARIANCE_TOLERANCE for sums in earned)
 
 
-def try_longer(setup: RunContext, sampler: Sampler, groups: list[Group], tell: Tell) -> Retry | None:
+def try_longer(setup: RunSetup, sampler: Sampler, groups: list[Group], tell: Tell) -> Retry | None:
     cap, cut = setup.recipe.rollout.max_tokens, [group for group in groups if cut_off([group])][:RETRIED]
     longer = max(LONGER * cap, SHORTEST_RETRY)
     if context := setup.source.context_length:
@@ -130,7 +130,7 @@ def try_longer(setup: RunContext, sampler: Sampler, groups: list[Group], tell: T
     return Retry(longer, cut, sample(setup, sampler, {group[0].group: group[0].problem for group in cut}, longer))
 
 
-def length_cap(setup: RunContext, survey: InitialRolloutStats, retry: Retry, severity: Severity) -> Finding:
+def length_cap(setup: RunSetup, survey: InitialRolloutStats, retry: Retry, severity: Severity) -> Finding:
     before, after = map(fmean, zip(*retry.means, strict=True))
     if survey.truncated >= ALL_CUT and after >= MUCH_BETTER * before:
         severity = "critical"  # the groups that disagree do so by luck
@@ -145,7 +145,7 @@ def length_cap(setup: RunContext, survey: InitialRolloutStats, retry: Retry, sev
 
 
 def why_tied(
-    setup: RunContext, groups: list[Group], survey: InitialRolloutStats, retry: Retry | None, severity: Severity
+    setup: RunSetup, groups: list[Group], survey: InitialRolloutStats, retry: Retry | None, severity: Severity
 ) -> Finding:
     """The first explanation that the samples bear out."""
     if survey.unscored >= 0.5:
@@ -176,7 +176,7 @@ def why_tied(
     return make_finding("task-too-hard", severity, evidence + tool_use(flatten(groups)), [example.completion + answer])
 
 
-def refused_answers(setup: RunContext, groups: list[Group]) -> list[str]:
+def refused_answers(setup: RunSetup, groups: list[Group]) -> list[str]:
     """An unpaid completion that the most lenient reading finds right, from each group that has one, if many do."""
     refused: list[str] = []
     if setup.recipe.reward.correctness == "env":
@@ -189,7 +189,7 @@ def refused_answers(setup: RunContext, groups: list[Group]) -> list[str]:
     return refused if len(refused) >= ENOUGH * len(groups) else []
 
 
-def truncation(setup: RunContext, survey: InitialRolloutStats, retry: Retry | None) -> Iterator[Finding]:
+def truncation(setup: RunSetup, survey: InitialRolloutStats, retry: Retry | None) -> Iterator[Finding]:
     if survey.truncated < MANY_CUT:
         return
     evidence = f"{survey.truncated:.0%} of completions reach the cap of {setup.recipe.rollout.max_tokens} tokens."
@@ -207,7 +207,7 @@ def truncation(setup: RunContext, survey: InitialRolloutStats, retry: Retry | No
         yield make_finding("truncation", "warning" if retry and retry.helps else "info", evidence)
 
 
-def unanswered(groups: list[Group], survey: InitialRolloutStats, setup: RunContext) -> Iterator[Finding]:
+def unanswered(groups: list[Group], survey: InitialRolloutStats, setup: RunSetup) -> Iterator[Finding]:
     if survey.no_answer and survey.no_answer >= MANY_CUT:
         evidence = f"{survey.no_answer:.0%} of completions finish with no answer that the grader can find."
         examples = [episode.completion for episode in flatten(groups) if lacks_answer(setup.recipe, episode)][:1]

@@ -7,12 +7,11 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field, replace
 
 from whyrl.doctor.diagnosis import Finding
-from whyrl.doctor.formatting import number
 from whyrl.envs.fields import as_messages
 from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
+from whyrl.formatting import number
 from whyrl.rewards.scoring import CORRECT, Scorer, TrainerState
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.generate import compute_rewards
 from whyrl.trainer.objectives.advantages import ZERO_VARIANCE_TOLERANCE
 from whyrl.trainer.preflight.findings import (
@@ -36,6 +35,7 @@ from whyrl.trainer.preflight.synthetic_answers import (
     wrong_answer,
 )
 from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.setup import RunSetup
 
 PROBLEMS = 3  # a fault must show on most of them: on one, it can be a coincidence
 REPEATS = 5
@@ -68,7 +68,7 @@ class Probe:
 class RewardTrial:
     """One problem's probes."""
 
-    setup: RunContext
+    setup: RunSetup
     problem: Problem
     probes: list[Probe] = field(default_factory=list)
     failures: list[Episode] = field(default_factory=list)  # on which a function raised
@@ -124,9 +124,9 @@ class RewardTrial:
         )
 
 
-def require_working_reward(setup: RunContext) -> None:
+def require_working_reward(setup: RunSetup) -> None:
     """Raise InputError, before any weights load, for a function that no completion could satisfy."""
-    if setup.recipe.algorithm.name == "distill" or setup.recipe.task.multi_turn or not (problems := graded(setup)):
+    if setup.recipe.algorithm.is_teacher_only or setup.recipe.task.multi_turn or not (problems := graded(setup)):
         return
     problem = problems[0]
     is_text = isinstance(problem.prompt, str)
@@ -146,12 +146,12 @@ def require_working_reward(setup: RunContext) -> None:
         )
 
 
-def graded(setup: RunContext) -> list[Problem]:
+def graded(setup: RunSetup) -> list[Problem]:
     return setup.problems or setup.eval_sets.get(setup.recipe.target_set, [])
 
 
 @contextmanager
-def unobserved(setup: RunContext) -> Iterator[RunContext]:
+def unobserved(setup: RunSetup) -> Iterator[RunSetup]:
     """A copy in which the functions print nothing, log nothing to the run, and leave the global generators alone."""
     own = setup.scorer
     scorer = Scorer(own.correctness, own.auxiliaries, own.settings, TrainerState(0, setup.recipe.train.steps))
@@ -159,9 +159,9 @@ def unobserved(setup: RunContext) -> Iterator[RunContext]:
         yield replace(setup, scorer=scorer)
 
 
-def probe_reward(setup: RunContext, samples: Sequence[Episode] = ()) -> list[Finding]:
+def probe_reward(setup: RunSetup, samples: Sequence[Episode] = ()) -> list[Finding]:
     """`samples` are the model's own graded episodes, if there are any yet."""
-    if setup.recipe.algorithm.name == "distill":  # which trains on no reward
+    if setup.recipe.algorithm.is_teacher_only:  # which trains on no reward
         return []
     findings = list(paid_for_nothing(setup)) if setup.recipe.task.multi_turn else []
     if not findings:
@@ -174,7 +174,7 @@ def probe_reward(setup: RunContext, samples: Sequence[Episode] = ()) -> list[Fin
     return [*findings, *probe_graders(setup)]
 
 
-def probe_graders(setup: RunContext) -> Iterator[Finding]:
+def probe_graders(setup: RunSetup) -> Iterator[Finding]:
     """No policy is trained to exploit an `eval.grader`, so it is faulted only if it cannot tell right from wrong."""
     for eval_set, scorer in setup.eval_scorers.items():
         if ":" in setup.recipe.grader_of(eval_set):
@@ -187,12 +187,12 @@ def is_overpayment(finding: Finding) -> bool:
     return finding.id == "reward-false-positive"
 
 
-def with_scorer(setup: RunContext, scorer: Scorer) -> RunContext:
+def with_scorer(setup: RunSetup, scorer: Scorer) -> RunSetup:
     """Return a copy that scores with the correctness function of `scorer` alone."""
     return replace(setup, scorer=replace(scorer, auxiliaries=[]))
 
 
-def probe_function(setup: RunContext, problems: list[Problem], samples: Sequence[Episode] = ()) -> list[Finding]:
+def probe_function(setup: RunSetup, problems: list[Problem], samples: Sequence[Episode] = ()) -> list[Finding]:
     """Probe the setup's scorer on `problems`. An environment's own reward cannot be probed with made-up answers."""
     referenced = [problem for problem in problems if problem.answer]
     if not setup.scorer.correctness:
@@ -214,14 +214,14 @@ def probe_function(setup: RunContext, problems: list[Problem], samples: Sequence
     return [*overpaid, *ungated(scored), *false_negatives(known, best_sample), *unscored]
 
 
-def paid_for_nothing(setup: RunContext) -> Iterator[Finding]:
+def paid_for_nothing(setup: RunSetup) -> Iterator[Finding]:
     """A made-up answer means nothing to an environment. Doing nothing is the one probe that fits them all."""
     if (paid := setup.env_info.idle_reward or 0) > ZERO_VARIANCE_TOLERANCE:
         evidence = f"The environment pays {number(paid)} for an episode with no call and an empty reply."
         yield make_finding("reward-false-positive", "critical" if paid >= GRAVE_PAY else "warning", evidence)
 
 
-def try_problem(setup: RunContext, problem: Problem, problems: list[Problem], forms: list[str]) -> RewardTrial:
+def try_problem(setup: RunSetup, problem: Problem, problems: list[Problem], forms: list[str]) -> RewardTrial:
     trial, right, asked = RewardTrial(setup, problem), problem.answer or "1", question(problem.prompt)
     wrong = wrong_answer(right, problems)
     turns = [problem.prompt] if isinstance(problem.prompt, str) else [turn["content"] for turn in problem.prompt]

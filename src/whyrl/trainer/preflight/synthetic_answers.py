@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from whyrl.envs.fields import as_messages
 from whyrl.envs.problems import Problem
 from whyrl.rewards.scoring import CORRECT
-from whyrl.trainer.context import RunContext
 from whyrl.trainer.generate import compute_rewards
 from whyrl.trainer.objectives.advantages import ZERO_VARIANCE_TOLERANCE
 from whyrl.trainer.preflight.findings import spread
 from whyrl.trainer.rollout.episode import Episode, Segment
+from whyrl.trainer.setup import RunSetup
 
 SLOT = "\0"  # where a form takes its answer
 REASONING = "Let me work through this step by step."
@@ -41,7 +41,7 @@ PROBLEMS = 12
 COPIES = 2
 
 
-def made_up(setup: RunContext, problem: Problem, text: str) -> Episode:
+def made_up(setup: RunSetup, problem: Problem, text: str) -> Episode:
     """Return an episode in which the model replies with `text` at once."""
     episode = Episode(problem, 0, [Segment.of([], setup.chat.encode(text), [])], text)
     if setup.recipe.task.multi_turn:
@@ -105,7 +105,7 @@ class MixedBatch:
     unstable: int  # those whose copies scored far apart
 
 
-def score_mixed_batch(setup: RunContext, problems: list[Problem], form: str, low: float, high: float) -> MixedBatch:
+def score_mixed_batch(setup: RunSetup, problems: list[Problem], form: str, low: float, high: float) -> MixedBatch:
     """Score answers written in `form`. `low` and `high` are what the reward gives to no answer and to a right one."""
     order, groups, batch = random.Random(0), [], []
     for problem in spread(problems, PROBLEMS):

@@ -7,10 +7,9 @@ from statistics import fmean
 import torch
 
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.formatting import counted, number
 from whyrl.envs import Problem
+from whyrl.formatting import counted, number
 from whyrl.stats.intervals import Estimate, wilson
-from whyrl.trainer.context import RunContext, find_teacher
 from whyrl.trainer.generate import compute_rewards, generate_episodes
 from whyrl.trainer.inference.local import LocalSampler
 from whyrl.trainer.inference.sampler import Sampler
@@ -22,6 +21,7 @@ from whyrl.trainer.objectives.losses import top_k_kl
 from whyrl.trainer.preflight.consistency import as_batch, by_episode
 from whyrl.trainer.preflight.findings import make_finding
 from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.setup import RunSetup, find_teacher
 from whyrl.trainer.vllm.replica_pool import ReplicaPool
 
 TASKS = 64
@@ -49,7 +49,7 @@ class TeacherSurvey:
 
 
 def survey_teacher(
-    setup: RunContext, teacher: Teacher, student: Sampler, problems: dict[int, Problem], episodes: list[Episode]
+    setup: RunSetup, teacher: Teacher, student: Sampler, problems: dict[int, Problem], episodes: list[Episode]
 ) -> tuple[TeacherSurvey, list[Problem]]:
     """`episodes` are the student's own. Also returns the problems on which the teacher does better."""
     batch = as_batch(setup, episodes)
@@ -78,13 +78,13 @@ def survey_teacher(
     return TeacherSurvey(kl, contest, gap), won
 
 
-def attempt(setup: RunContext, sampler: Sampler, problems: dict[int, Problem]) -> list[Episode]:
+def attempt(setup: RunSetup, sampler: Sampler, problems: dict[int, Problem]) -> list[Episode]:
     episodes = generate_episodes(setup, sampler, problems, 1, 0.0, "check")
     compute_rewards(setup, episodes, auxiliary=False)
     return episodes
 
 
-def stand_in_kl(setup: RunContext, cheap: Policy, batch: Batch) -> Estimate:
+def stand_in_kl(setup: RunSetup, cheap: Policy, batch: Batch) -> Estimate:
     """Over the full teacher's likeliest tokens, at the places that training would ask about."""
     source = find_teacher(setup.recipe, "stands_in_for", setup.chat, setup.longest_episode)
     full = Teacher(load_policy(source, setup.recipe.model.device), "top-k", TOP_K, len(source.tokenizer))
@@ -99,9 +99,9 @@ def stand_in_kl(setup: RunContext, cheap: Policy, batch: Batch) -> Estimate:
     return by_episode(batch, torch.cat(list(map(compare, batch.micro_batches(range(len(batch.episodes)))))))
 
 
-def judge_losses(setup: RunContext, episodes: list[Episode]) -> Iterator[Finding]:
+def judge_losses(setup: RunSetup, episodes: list[Episode]) -> Iterator[Finding]:
     """An episode that is left out of the update learns nothing from the teacher either."""
-    needs_reward = setup.recipe.algorithm.name != "distill"
+    needs_reward = not setup.recipe.algorithm.is_teacher_only
     lost = [each for each in episodes if (each.reward is None if needs_reward else each.stop == "fault")]
     if (share := len(lost) / len(episodes)) >= 0.05:
         errors = list(dict.fromkeys(episode.error for episode in lost if episode.error))
@@ -109,7 +109,7 @@ def judge_losses(setup: RunContext, episodes: list[Episode]) -> Iterator[Finding
         yield make_finding("missing-reward", "critical" if share >= 0.5 else "warning", evidence, errors[:2])
 
 
-def judge_teacher(setup: RunContext, survey: TeacherSurvey) -> Iterator[Finding]:
+def judge_teacher(setup: RunSetup, survey: TeacherSurvey) -> Iterator[Finding]:
     if (gap := survey.stand_in_kl) and gap.mean > FAITHFUL:
         evidence = (
             f"On the student's own tokens, the teacher is {number(gap.mean)} nats a token from `teacher.stands_in_for` "

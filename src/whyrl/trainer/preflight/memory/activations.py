@@ -46,7 +46,7 @@ class Load:
     def of(cls, shape: ModelDims, recipe: Recipe, lengths: Lengths) -> "Load":
         """An episode is never split, so a long one exceeds `train.micro_batch_tokens`."""
         budget, prompt, length = recipe.train.micro_batch_tokens, lengths.prompt, lengths.episode
-        group = 1 if recipe.algorithm.name == "sft" else recipe.rollout.group_size
+        group = 1 if recipe.algorithm.is_supervised else recipe.rollout.group_size
         groups = ceil(recipe.rollout.prompts / recipe.algorithm.updates)
         if recipe.warm_start.data:
             groups = max(groups, ceil(recipe.warm_start.batch_size / group))

@@ -118,7 +118,7 @@ class Trainer:
     def decoding(self, ranks: int = 1) -> Parts:
         """What the local engine needs besides weights, when its episodes are shared among so many `ranks`."""
         recipe, rollout = self.recipe, self.recipe.rollout
-        waves = [] if recipe.algorithm.name == "sft" else [(rollout.prompts * rollout.group_size, rollout.group_size)]
+        waves = [] if recipe.algorithm.is_supervised else [(rollout.prompts * rollout.group_size, rollout.group_size)]
         if recipe.eval_sets:  # with a prompt for each row, it may be the larger
             waves.append(((recipe.eval.limit or rollout.concurrency) * recipe.eval.samples, recipe.eval.samples))
         rows = [(ceil(min(episodes, rollout.concurrency) / ranks), group) for episodes, group in waves]

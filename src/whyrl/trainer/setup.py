@@ -88,7 +88,7 @@ def other_stop(student: Chat, teacher: Chat) -> str:
 
 
 @dataclass
-class RunContext:
+class RunSetup:
     recipe: Recipe
     source: ModelSource
     chat: Chat
@@ -168,10 +168,10 @@ class RunContext:
         return {f"custom/{name}": value for name, value in self.scorer.pop_metrics().items()}
 
 
-def build_context(recipe: Recipe, training: bool = True, commits: Mapping[str, str] | None = None) -> RunContext:
+def build_setup(recipe: Recipe, training: bool = True, commits: Mapping[str, str] | None = None) -> RunSetup:
     """Without `training`, there are only the eval sets. `commits` stand in for the revisions of their tables."""
     pinned = with_changes(recipe, {f"{role}.revision": commit for role, commit in (commits or {}).items()})
-    is_sft = recipe.algorithm.name == "sft"
+    is_sft = recipe.algorithm.is_supervised
     pick_device(recipe.model.device)
     gym = load_env_factory(recipe, E5)
     problems = read_problems(recipe, gym, recipe.task.train, "train") if training and not is_sft else []
@@ -205,7 +205,7 @@ def build_context(recipe: Recipe, training: bool = True, commits: Mapping[str, s
     ]
     # SFT with no eval set has no prompts, and a server still needs room.
     longest = max(lengths, default=2), max(lengths[: len(problems)], default=2)
-    setup = RunContext(recipe, source, chat, scorer, problems, examples, eval_sets, gym, rehearsal, *longest)
+    setup = RunSetup(recipe, source, chat, scorer, problems, examples, eval_sets, gym, rehearsal, *longest)
     setup.eval_scorers = eval_scorers
     if training and recipe.teacher.name:
         teacher = find_teacher(pinned, "name", chat, setup.longest_episode, rehearsal.tools)
@@ -261,7 +261,7 @@ def read_problems(recipe: Recipe, gym: EnvFactory, data: str, split: str, grader
         answer_column=recipe.task.answer_column,
         prompt_template=recipe.task.prompt_template,
         single_turn=not recipe.task.multi_turn,
-        need_answer=grader in ("math", "text") and (recipe.algorithm.name, split) != ("distill", "train"),
+        need_answer=grader in ("math", "text") and not (recipe.algorithm.is_teacher_only and split == "train"),
         any_of=grader == "text",
         split=split,
     )

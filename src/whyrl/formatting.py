@@ -1,11 +1,8 @@
-"""Numbers and quotations as findings print them."""
+"""Numbers, durations and quotations are formatted here, so that every message and report writes them alike."""
 
 import math
 
-from whyrl.stats.series import Change
-
 QUOTE_LENGTH = 240
-SUBJECTS = {"teacher_kl": "Teacher KL", "grad_norm": "The gradient norm", "kl": "KL"}
 
 
 def number(value: float | None) -> str:
@@ -17,22 +14,6 @@ def number(value: float | None) -> str:
     if 999.5 <= abs(value) < 1e6:
         return f"{value:,.0f}"
     return f"{value + 0.0:.3g}"  # adding 0 turns -0 into 0
-
-
-def moved(change: Change) -> str:
-    verb = "rose" if change.after > change.before else "fell"
-    return f"{verb} from {number(change.before)} to {number(change.after)}"
-
-
-def subject(signal: str) -> str:
-    """A signal's name at the head of a sentence. One that is a key, such as eval/math, keeps its case."""
-    return SUBJECTS.get(signal) or (signal if "/" in signal else signal.capitalize())
-
-
-def clause(evidence: str) -> str:
-    """The first sentence, fit to stand inside another."""
-    sentence = evidence.partition(". ")[0].rstrip(".")
-    return sentence if sentence[:2].isupper() else sentence[0].lower() + sentence[1:]
 
 
 def counted(count: int, noun: str) -> str:
