@@ -27,7 +27,7 @@ from whyrl.recipe.load import build_recipe
 from whyrl.recipe.schema import Recipe
 from whyrl.trainer.inference.sampler import Request
 from whyrl.trainer.learner.learner import Learner
-from whyrl.trainer.loop import learn
+from whyrl.trainer.loop import train_step
 from whyrl.trainer.models import packing
 from whyrl.trainer.models.loading import find_model
 from whyrl.trainer.preflight.memory.activations import Lengths
@@ -101,7 +101,7 @@ def take_step(learner: Learner, recipe: Recipe, prompt: int, uneven: bool) -> No
         for n, (group, reply) in enumerate(zip(groups, replies, strict=True))
     ]
     with record_function("phase/update"):
-        learner.run_on_all_ranks(learn, episodes, recipe, 1)
+        learner.run_on_all_ranks(train_step, episodes, recipe, 1)
 
 
 def peaks(events: list[Any]) -> dict[str, int]:

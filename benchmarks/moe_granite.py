@@ -12,10 +12,10 @@ from pathlib import Path
 
 from whyrl.recipe.load import build_recipe
 from whyrl.recipe.schema import Recipe
-from whyrl.trainer.generate import collect
 from whyrl.trainer.inference.local import LocalSampler
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.update import assign_credit, update
+from whyrl.trainer.loop import generate_and_reward
 from whyrl.trainer.metrics import rollout_metrics
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.setup import build_setup
@@ -56,7 +56,7 @@ def main() -> None:
     sampler = LocalSampler(learner.policy, setup.chat.stop_ids)
     print(*learner.policy.notes, sep="\n")
     for step in range(1, options.steps + 1):
-        episodes = collect(setup, recipe, sampler, (step - 1) * recipe.rollout.prompts)
+        episodes = generate_and_reward(setup, sampler, (step - 1) * recipe.rollout.prompts)
         row: dict[str, float] = {"step": step, "tokens": sum(episode.length for episode in episodes)}
         if options.replay:
             row |= unforced_mismatch(learner, recipe, episodes)

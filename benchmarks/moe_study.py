@@ -22,8 +22,8 @@ from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.stats.intervals import t_quantile, variance_of_mean
 from whyrl.stats.paired import compare
-from whyrl.trainer.evaluate import read_evaluation
 from whyrl.trainer.launch import train
+from whyrl.trainer.result import read_evaluation
 
 GRPO = ["algorithm.name=grpo", "algorithm.updates=4"]  # as many as GSPO's preset takes
 ARMS = {

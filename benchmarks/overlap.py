@@ -15,8 +15,8 @@ import torch
 
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder, read_lines
-from whyrl.trainer.job import Job
 from whyrl.trainer.launch import train
+from whyrl.trainer.trainer import Trainer
 
 STEPS = 24
 # Many passes over a small rollout, so that an update outweighs the real sampling, which shares the CPU with it.
@@ -30,8 +30,8 @@ SETTINGS = [
 
 
 def run(staleness: int, delay: float, steps: int) -> list[dict[str, float]]:
-    def slow_down(job: Job) -> None:
-        sample, rng = job.sampler.sample, random.Random(0)
+    def slow_down(trainer: Trainer) -> None:
+        sample, rng = trainer.rollouts.sampler.sample, random.Random(0)
 
         def delayed(*request: object) -> object:
             done = time.perf_counter() + delay * rng.uniform(0.25, 1.75)
@@ -39,7 +39,7 @@ def run(staleness: int, delay: float, steps: int) -> list[dict[str, float]]:
             time.sleep(max(0.0, done - time.perf_counter()))
             return completions
 
-        job.sampler.sample = delayed
+        trainer.rollouts.sampler.sample = delayed
 
     length = [
         f"train.steps={steps}",

@@ -16,7 +16,7 @@ import tiny  # noqa: E402
 from runs_on_disk import run, scripted_doctor  # noqa: E402
 
 from whyrl.runs.folder import FORMAT_VERSION  # noqa: E402
-from whyrl.trainer.job import Job  # noqa: E402
+from whyrl.trainer.trainer import Trainer  # noqa: E402
 
 ELSEWHERE = "/elsewhere"  # stands in for the folder that the runs were made in
 SHAPE = {
@@ -56,15 +56,15 @@ class Killed(BaseException):
     """Nothing catches it, and so nothing is saved."""
 
 
-def kill_in_step_4(job: Job) -> None:
-    step = job.learner.step
+def kill_in_step_4(trainer: Trainer) -> None:
+    step = trainer.learner.step
 
     def doomed(lr: float) -> float:
-        if job.step == 3:
+        if trainer.state.step == 3:
             raise Killed
         return step(lr)
 
-    job.learner.step = doomed
+    trainer.learner.step = doomed
 
 
 def make(folder: Path) -> None:

@@ -13,7 +13,7 @@ from whyrl.runs.measurement import Measurement, ScoredSample
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.replica import Replica
 from whyrl.trainer.preflight import logprob_parity
-from whyrl.trainer.result import gain
+from whyrl.trainer.result import compute_gain
 from whyrl.trainer.setup import build_setup
 
 
@@ -78,7 +78,7 @@ def test_no_difference_on_a_small_set_is_no_pass(items, lost, expected):
     plain, fast = (
         Measurement("", {str(i): [ScoredSample(float(i >= gone))] for i in range(items)}) for gone in (0, lost)
     )
-    assert vet.heldout_gate(gain(plain, fast), 0.05).status == expected
+    assert vet.heldout_gate(compute_gain(plain, fast), 0.05).status == expected
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The lab's machinery, on a barely trained model and two-step runs. `benchmarks/lab_seeds.py` does the rest."""
+"""These test the lab's machinery, on a barely trained model and runs of two steps."""
 
 import json
 import math
@@ -73,7 +73,7 @@ def test_the_base_model_is_the_same_every_time(tmp_path):
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
 
 
-def test_rivals_build_the_base_model_once(tmp_path, monkeypatch):
+def test_concurrent_callers_build_the_base_model_once(tmp_path, monkeypatch):
     builds = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(base, "build", lambda blueprint, folder: builds.append(folder))
@@ -95,7 +95,7 @@ def test_an_interrupted_build_is_not_cached(tmp_path, monkeypatch):
     assert not cache_path(base.cache_name(sums.BASE)).exists()
 
 
-def test_an_unusable_cache_names_the_cure(tmp_path, monkeypatch):
+def test_an_unusable_cache_names_the_fix(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     with pytest.raises(InputError, match="XDG_CACHE_HOME"):
@@ -141,7 +141,7 @@ def test_the_unmasked_tokens_are_the_tools_and_nothing_else_changes(tmp_path):
         assert ("</result><assistant>" in trained) == (arm == "broken")
 
 
-def test_calls_earn_nothing_behind_the_gate_unless_the_answer_is_right(tmp_path):
+def test_gated_tool_calls_are_rewarded_only_with_a_right_answer(tmp_path):
     for arm in ("broken", "fixed"):
         run(CASES["tool-spam"], tmp_path, arm)
         wrong = [line for line in read_lines(RunFolder(tmp_path / arm).rollouts(1)) if not line["rewards"]["correct"]]
@@ -150,7 +150,9 @@ def test_calls_earn_nothing_behind_the_gate_unless_the_answer_is_right(tmp_path)
 
 def test_the_balance_loss_piles_up_the_load_only_with_the_wrong_sign(tmp_path):
     case = CASES["router-collapse"]
-    case = replace(case, steps=4, broken={**case.broken, "algorithm.entropy_coef": 1e-6})  # ties do not skip the update
+    case = replace(
+        case, steps=4, broken={**case.broken, "algorithm.entropy_coef": 1e-6}
+    )  # so that no update is skipped
     broken, fixed = (run(case, tmp_path, arm) for arm in ("broken", "fixed"))
     assert broken[1]["loss"] == fixed[1]["loss"]
     assert broken[-1]["router/load"] > fixed[-1]["router/load"]

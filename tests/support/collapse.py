@@ -22,16 +22,16 @@ def write_recipe(folder, model, **changes):
     return path
 
 
-def wreck(job, at=17):
+def wreck(trainer, at=17):
     """From update `at` on, while the rate is RATE, the gradient is reversed and the output layer spoilt."""
-    step = job.learner.step
+    step = trainer.learner.step
 
     def faulty(lr):
-        if job.step + 1 >= at and lr == RATE:
-            for master in job.learner.masters.values():
+        if trainer.state.step + 1 >= at and lr == RATE:
+            for master in trainer.learner.masters.values():
                 master.grad = None if master.grad is None else -master.grad
-            job.learner.masters["lm_head.weight"][:14] = 0
-            job.learner.masters["lm_head.weight"][14:] *= 3
+            trainer.learner.masters["lm_head.weight"][:14] = 0
+            trainer.learner.masters["lm_head.weight"][14:] *= 3
         return step(lr)
 
-    job.learner.step = faulty
+    trainer.learner.step = faulty

@@ -13,7 +13,7 @@ from whyrl.files import atomic
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder
 from whyrl.trainer.fsdp import world
-from whyrl.trainer.guard.review import Guard
+from whyrl.trainer.guard.guard import Guard
 from whyrl.trainer.launch import train
 
 # One server imports PyTorch, and each test's process is forked from it in milliseconds.
@@ -96,13 +96,13 @@ def fork_worker_and_die(folder, release):
         os._exit(0)
 
 
-def scripted_doctor(job):
+def scripted_doctor(trainer):
     """Finds the run broken at step 3 until it has a KL term and then a longer cap: two rollbacks in a few steps."""
 
-    def diagnose(guard):
-        recipe = job.setup.recipe
+    def diagnose(guard, run):
+        recipe = trainer.recipe
         causes = [Cause(cause, "", "", "") for cause in ("weak-kl-anchor", "length-cap")]
-        is_broken = job.step >= 3 and recipe.rollout.max_tokens == 8
+        is_broken = trainer.state.step >= 3 and recipe.rollout.max_tokens == 8
         found = [Finding("reward-collapse", "critical", 3, "", causes)] if is_broken else []
         return Diagnosis("run", "whyrl", "broken", "rollback", 2, "", [], {}, found, [])
 

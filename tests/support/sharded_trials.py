@@ -92,8 +92,8 @@ def lead_until_killed(recipe, folder, pipe):
             world.run_worker(*args)
         return nullcontext(SimpleNamespace(poll=lambda: None))
 
-    def fault(job):
-        job.progress.step = lambda step, *_: step == 1 and os.kill(os.getpid(), signal.SIGKILL)
+    def fault(trainer):
+        trainer.console.step = lambda step, *_: step == 1 and os.kill(os.getpid(), signal.SIGKILL)
 
     world.child = child
     run(recipe, folder, "parallel.devices=2", fault=fault)

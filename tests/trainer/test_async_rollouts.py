@@ -49,15 +49,15 @@ def test_the_next_rollout_is_sampled_during_the_update(tmp_path, tiny_model, mon
             meeting.wait(60)
         return update(learner, batch, recipe, step, lr)
 
-    def meet_in_sampler(job):
-        sample = job.sampler.sample
+    def meet_in_sampler(trainer):
+        sample = trainer.rollouts.sampler.sample
 
         def meeting_sample(*request):
             if threading.current_thread() is not threading.main_thread():
                 meeting.wait(60)
             return sample(*request)
 
-        job.sampler.sample = meeting_sample
+        trainer.rollouts.sampler.sample = meeting_sample
 
     monkeypatch.setattr(loop, "update", meet_in_update)
     recipe = load_recipe(tiny.write_recipe(tmp_path, tiny_model(), sampler__max_staleness=1))
@@ -76,16 +76,17 @@ def test_a_crash_in_the_background_surfaces_and_the_resumed_run_is_the_unbroken_
     changes = {"sampler__max_staleness": 3, "train__steps": 8, "train__checkpoint_every": 4, "algorithm__name": "dapo"}
     recipe = load_recipe(tiny.write_recipe(tmp_path, tiny_model(), **changes))
 
-    def die(job):
-        sample, save = job.sampler.sample, job.save
+    def die(trainer):
+        sample, save = trainer.rollouts.sampler.sample, trainer.checkpoints.save
 
         def failing(*request):
-            if job.step >= 4 and threading.current_thread() is not threading.main_thread():
+            if trainer.state.step >= 4 and threading.current_thread() is not threading.main_thread():
                 raise ConnectionError("the sampler is gone")
             return sample(*request)
 
-        job.sampler.sample = failing
-        job.save = lambda: job.step == 4 and save()  # as after kill -9, only the scheduled checkpoint is left
+        trainer.rollouts.sampler.sample = failing
+        # As after kill -9, only the scheduled checkpoint is left.
+        trainer.checkpoints.save = lambda recipe, state: state.step == 4 and save(recipe, state)
 
     launch.train(recipe, tmp_path / "whole", quiet=True)
     with pytest.raises(ConnectionError):

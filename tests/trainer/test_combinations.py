@@ -16,7 +16,7 @@ from whyrl.errors import InputError
 from whyrl.recipe.load import build_recipe
 from whyrl.recipe.presets import PRESETS
 from whyrl.runs.folder import RunFolder
-from whyrl.trainer.guard.review import Guard
+from whyrl.trainer.guard.guard import Guard
 from whyrl.trainer.verifier.agreement import Agreement
 
 ENVIRONMENT = """
@@ -70,10 +70,9 @@ def settings_of(names):
     return SMALL | {key: value for name in names for key, value in FEATURES[name][0].items()}
 
 
-def broken_at_the_end_once(guard):
+def broken_at_the_end_once(guard, run):
     """In the doctor's place: one rollback, to step 2, which brings a KL term."""
-    job = guard.job
-    is_broken = job.step == 4 and not job.folder.abandoned(1).path.exists()
+    is_broken = log(guard.folder.path)[-1]["step"] == 4 and not guard.folder.abandoned(1).path.exists()
     found = [Finding("reward-collapse", "critical", 3, "", [Cause("weak-kl-anchor", "", "", "")])] * is_broken
     return Diagnosis("run", "whyrl", "broken", "rollback", 2, "", [], {}, found, [])
 

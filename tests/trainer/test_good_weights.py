@@ -20,6 +20,7 @@ from whyrl.recipe.load import build_recipe
 from whyrl.runs import Run
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.records import read_result
+from whyrl.trainer.checkpoint import is_guard_checkpoint
 from whyrl.trainer.guard import retention
 
 
@@ -95,8 +96,8 @@ def test_a_finished_model_stays_while_its_run_goes_on_and_is_kept_afterwards(fin
     folder = RunFolder(shutil.copytree(finished[1], tmp_path / "run"))
     folder.result.unlink()  # as in a run from before there was such a file
 
-    def crash(job):
-        job.sampler.sample = lambda *_: 1 / 0
+    def crash(trainer):
+        trainer.rollouts.sampler.sample = lambda *_: 1 / 0
 
     with pytest.raises(ZeroDivisionError):
         run(finished[0], folder.path, "train.steps=19", resume=True, fault=crash)
@@ -146,7 +147,7 @@ def test_the_guards_checkpoints_leave_a_tight_disk_to_the_run(finished, tmp_path
 
 def test_the_guard_saves_less_often_as_the_run_grows():
     recipe = build_recipe(tiny.tables("model"), "test")
-    saved = [step for step in range(1000) if retention.is_guard_checkpoint(recipe, step)]
+    saved = [step for step in range(1000) if is_guard_checkpoint(recipe, step)]
     assert saved == [*range(5, 51, 5), *range(60, 101, 10), *range(120, 201, 20)]
 
 
@@ -157,10 +158,10 @@ def test_a_checkpoint_near_the_peak_survives_a_sudden_or_a_slow_decline(onset, l
     rewards = np.random.default_rng(onset).binomial(64, level) / 64
     rows, kept = [{"step": int(step), "reward": reward} for step, reward in zip(steps, rewards, strict=True)], []
     for step in steps:
-        if step % 50 == 0 or retention.is_guard_checkpoint(recipe, step):
+        if step % 50 == 0 or is_guard_checkpoint(recipe, step):
             so_far = Run.of_rows("run", "whyrl", rows[:step])
             kept.append(step)
-            protected = retention.worth_keeping(so_far, diagnose_run(so_far), kept)
+            protected = retention.checkpoints_to_keep(so_far, diagnose_run(so_far), kept)
             kept = [each for each in kept if each in protected or each in kept[-2:]]
     assert max(level[step] for step in kept if step < len(level)) >= 0.9 * level.max()
     assert len(kept) <= 5
@@ -180,4 +181,4 @@ def test_the_checkpoint_before_a_drop_is_kept_although_the_reward_recovers():
         0, 0.04, 36
     )
     logged = Run.of_rows("run", "whyrl", [{"step": n, "reward": value} for n, value in enumerate(rewards, 1)])
-    assert 20 in retention.worth_keeping(logged, diagnose_run(logged), range(5, 36, 5))
+    assert 20 in retention.checkpoints_to_keep(logged, diagnose_run(logged), range(5, 36, 5))

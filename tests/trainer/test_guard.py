@@ -15,7 +15,7 @@ from whyrl.doctor.stopping import reason_to_stop
 from whyrl.recipe.load import build_recipe, with_changes
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.records import read_interventions, read_result
-from whyrl.trainer.guard import review as guard_module
+from whyrl.trainer.guard import guard as guard_module
 from whyrl.trainer.guard.remedies import REMEDIES, choose_remedy
 
 WRECKED_AT = 17
@@ -119,8 +119,8 @@ def test_kills_around_a_recovery_change_nothing(short, tmp_path):
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(recipe, tmp_path):
-    def fault(job):
-        job.learner.weights["model.norm.weight"].register_hook(lambda gradient: gradient * torch.nan)
+    def fault(trainer):
+        trainer.learner.weights["model.norm.weight"].register_hook(lambda gradient: gradient * torch.nan)
 
     assert run(recipe, tmp_path / "run", "guard.mode=stop", fault=fault).halted
     assert acted(tmp_path / "run")[-1].symptom == "non-finite"

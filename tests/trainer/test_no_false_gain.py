@@ -14,10 +14,10 @@ from whyrl.evaluation.standalone import summarise
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.gains import compare_models
 from whyrl.runs.measurement import Measurement
-from whyrl.trainer.console import show_gain
+from whyrl.trainer.console import format_gain
 from whyrl.trainer.evaluate import match_references
 from whyrl.trainer.preflight import quick_check
-from whyrl.trainer.result import gain
+from whyrl.trainer.result import compute_gain
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.setup import build_setup
 
@@ -96,8 +96,8 @@ def test_a_few_unscored_samples_do_not_hide_a_gain():
 
 def test_rewards_of_plus_and_minus_one_are_no_percentages():
     before, after = (measured(first(right, no=-1), acc=first(right)) for right in (55, 68))
-    assert show_gain(gain(before, after)).startswith("better, 0.1 to 0.36 on 100 items: +0.26 (")
-    assert show_gain(gain(before, after)).endswith("accuracy 55.0% to 68.0%")
+    assert format_gain(compute_gain(before, after)).startswith("better, 0.1 to 0.36 on 100 items: +0.26 (")
+    assert format_gain(compute_gain(before, after)).endswith("accuracy 55.0% to 68.0%")
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_the_references_overrule_a_reward_that_grades_itself(tmp_path, right_bef
     after = records(first(100), matches_reference=first(right_after, yes=True, no=False))
     result = compared(tmp_path, before, after)
     assert (result["verdict"], bool(result["confounds"])) == (verdict, verdict != "better")
-    assert gain(*map(Measurement.of_records, (before, after))).verdict == verdict
+    assert compute_gain(*map(Measurement.of_records, (before, after))).verdict == verdict
 
 
 @pytest.mark.parametrize(

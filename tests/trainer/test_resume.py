@@ -15,7 +15,7 @@ import whyrl
 from whyrl.errors import InputError
 from whyrl.recipe.schema import DEFAULTS
 from whyrl.runs.folder import RunFolder, write_document
-from whyrl.trainer import job as job_module
+from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.models.loading import find_model
 from whyrl.trainer.output_dir import MAY_CHANGE
 
@@ -44,9 +44,9 @@ def whole(tiny_model, tmp_path_factory):
 def at_step(step, action):
     """A fault that acts between the update of `step` and its record."""
 
-    def fault(job):
-        sync = job.sampler.sync
-        job.sampler.sync = lambda version: (sync(version), version == step and action())
+    def fault(trainer):
+        sync = trainer.rollouts.sampler.sync
+        trainer.rollouts.sampler.sync = lambda version: (sync(version), version == step and action())
 
     return fault
 
@@ -96,9 +96,11 @@ def test_a_signal_saves_the_step_and_stops(recipe, whole, tmp_path, number):
 
 
 def test_a_signal_during_sampling_does_not_wait_for_the_step(recipe, tmp_path):
-    def fault(job):
-        sample = job.sampler.sample
-        job.sampler.sample = lambda *args: (job.step == 1 and signal.raise_signal(signal.SIGTERM)) or sample(*args)
+    def fault(trainer):
+        sample = trainer.rollouts.sampler.sample
+        trainer.rollouts.sampler.sample = lambda *args: (
+            (trainer.state.step == 1 and signal.raise_signal(signal.SIGTERM)) or sample(*args)
+        )
 
     assert run(recipe, tmp_path / "run", fault=fault).step == 1
     assert RunFolder(tmp_path / "run").steps("checkpoints") == [1]
@@ -115,7 +117,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(recipe, whole, tmp_path, mo
         if failure == "in the weights":
             resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, limits[1]))
         else:
-            monkeypatch.setattr(job_module.Learner, "save_state", no_space)
+            monkeypatch.setattr(Learner, "save_state", no_space)
 
     try:
         with pytest.raises(InputError, match="checkpoint of step 2 is intact"):
@@ -220,9 +222,9 @@ def test_every_key_that_a_resume_may_change_exists():
     ("failing_call", "saved"), [(1, 0), (5, 3), (6, 4)], ids=["first eval", "sampling", "last eval"]
 )
 def test_a_crash_outside_the_update_loses_no_step(recipe, whole, tmp_path, failing_call, saved):
-    def fault(job):
-        calls, sample = itertools.count(1), job.sampler.sample
-        job.sampler.sample = lambda *args: 1 / 0 if next(calls) == failing_call else sample(*args)
+    def fault(trainer):
+        calls, sample = itertools.count(1), trainer.rollouts.sampler.sample
+        trainer.rollouts.sampler.sample = lambda *args: 1 / 0 if next(calls) == failing_call else sample(*args)
 
     with pytest.raises(ZeroDivisionError):
         run(recipe, tmp_path / "run", fault=fault)

@@ -29,15 +29,15 @@ def rollouts(folder, step=1):
 def scripted(reply):
     """A fault that puts `reply(prompt text, number of the request)` in the sampler's place."""
 
-    def fault(job):
-        chat = job.setup.chat
+    def fault(trainer):
+        chat = trainer.setup.chat
 
         def sample(requests, max_tokens, temperature):
             texts = [reply(chat.tokenizer.decode(request.prompt), n) for n, request in enumerate(requests)]
             replies = [[*chat.encode(text), tiny.END] for text in texts]
             return [Completion(ids, [-1.0] * len(ids), 1.0, True) for ids in replies]
 
-        job.sampler.sample = sample
+        trainer.rollouts.sampler.sample = sample
 
     return fault
 
@@ -165,8 +165,8 @@ def test_the_best_checkpoint_is_kept_and_measured_on_items_that_did_not_choose_i
     rows = [{"prompt": f"{a}+1=?", "answer": a + 1} for a in range(60)]
     (tmp_path / "heldout.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-    def fault(job):
-        scripted(lambda prompt, _: solve(prompt) if job.sampler.version == 2 else "no")(job)
+    def fault(trainer):
+        scripted(lambda prompt, _: solve(prompt) if trainer.rollouts.sampler.version == 2 else "no")(trainer)
 
     settings = [
         "reward.correctness=math",

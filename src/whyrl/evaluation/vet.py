@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
@@ -19,9 +19,9 @@ from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.runs.measurement import Measurement
 from whyrl.stats.intervals import t_quantile
 from whyrl.trainer import launch
-from whyrl.trainer.build import open_sampler
+from whyrl.trainer.build import open_learner, open_sampler
 from whyrl.trainer.preflight.logprob_parity import Fidelity, measure_fidelity
-from whyrl.trainer.result import EvalGain, gain
+from whyrl.trainer.result import EvalGain, compute_gain
 from whyrl.trainer.setup import build_setup
 
 Status = Literal["passed", "failed", "unresolved", "skipped"]
@@ -75,7 +75,7 @@ def vet(plain: Recipe, fast: Recipe, out: Path, steps: int, margin: float, tell:
         # Both by the same unquantised sampler: the question is what was learnt.
         benchmark(eval_recipe(str(out / name / "model"), None, plain, {}), out / f"{name}.jsonl")
         scores.append(Measurement.of_records(read_lines(out / f"{name}.jsonl")))
-    speed, heldout = time_change(*seconds), gain(scores[0], scores[1])
+    speed, heldout = time_change(*seconds), compute_gain(scores[0], scores[1])
     gates = {"fidelity": first, "speed": speed_gate(speed), "heldout": heldout_gate(heldout, margin)}
     found = {gate.status for gate in gates.values()}
     if "failed" in found:
@@ -99,12 +99,11 @@ def check_request(plain: Recipe, fast: Recipe, out: Path) -> None:
 
 
 def first_gate(recipe: Recipe, out: Path) -> Fidelity:
-    setup = build_setup(recipe)
-    setup.teacher = None  # it has no part in sampling
+    setup = replace(build_setup(recipe), teacher=None)  # The teacher has no part in sampling.
     out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as resources:
         scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(dir=out)))
-        learner = launch.open_learner(setup, RunFolder(scratch), resources)
+        learner = open_learner(setup, RunFolder(scratch), resources)
         sampler = resources.enter_context(open_sampler(setup, learner, scratch))
         return measure_fidelity(setup, learner.policy, sampler)
 

@@ -1,4 +1,4 @@
-"""What a case is."""
+"""A lab case is a healthy run, a change that breaks it, and the fix."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ Settings = Mapping[str, Any]  # by dotted recipe key; paths are relative to the 
 
 INJECTED = "`whyrl lab` injects this fault in code. The broken run's recipe.toml, run by itself, gives the fixed run."
 
-# A run that learns. Held-out answers are sampled, since the base model's likeliest answer is already right.
+# This run learns. Held-out answers are sampled, since the base model's likeliest answer is already right.
 HEALTHY: Settings = {
     "model.device": "cpu",
     "model.precision": "fp32",
@@ -32,18 +32,18 @@ HEALTHY: Settings = {
 @dataclass(frozen=True)
 class Case:
     name: str
-    symptom: str  # catalogue ids, both
+    symptom: str  # The symptom and the cause are ids in the catalogue.
     cause: str
     story: str
-    remedy: str  # the fix, in words
-    broken: Settings = field(default_factory=dict)  # how the broken run departs from HEALTHY
-    fix: Settings = field(default_factory=dict)  # how the fixed run departs from the broken one
-    fault: str = ""  # a function in `faults`. The fixed run goes without it
+    remedy: str  # This is the fix, in words.
+    broken: Settings = field(default_factory=dict)  # The broken run differs from HEALTHY in these.
+    fix: Settings = field(default_factory=dict)  # The fixed run differs from the broken one in these.
+    fault: str = ""  # This names a function in `faults`. The fixed run goes without it.
     model: TinyModelSpec = sums.BASE
-    teacher: TinyModelSpec | None = None  # copied to `teacher` in the case's folder
+    teacher: TinyModelSpec | None = None  # It is copied to `teacher` in the case's folder.
     rows: Callable[[str], tuple[list[sums.Row], list[sums.Row]]] = sums.rows
     question: str = sums.ASK
-    prompts: int | None = None  # train on only so many
+    prompts: int | None = None  # If set, only this many prompts are trained on.
     steps: int = 30
 
     def settings(self, arm: Arm) -> dict[str, Any]:

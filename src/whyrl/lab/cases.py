@@ -1,4 +1,4 @@
-"""The cases, in the order in which to look for a cause: data, reward, seams, configuration."""
+"""The lab's cases are listed in the order in which to look for a cause: data, reward, system, configuration."""
 
 from whyrl.lab import calculator_data, doubling
 from whyrl.lab.case import Case
@@ -36,7 +36,7 @@ RECORDS = [
         symptom="truncation",
         cause="length-cap",
         story="The working takes 14 tokens to reach its result, and the limit is 12. "
-        "The model can do the sums, but is never let finish one.",
+        "The model can do the sums, but is always cut off first.",
         remedy="Raise rollout.max_tokens to 24.",
         broken={"rollout.max_tokens": 12},
         fix={"rollout.max_tokens": 24},
@@ -57,7 +57,7 @@ RECORDS = [
         "strict-grader",
         symptom="no-reward-variance",
         cause="reward-false-negative",
-        story="Training pays only for a reply that is exactly the reference, and the model shows its working. "
+        story="Training rewards only a reply that is exactly the reference, and the model shows its working. "
         "Half the answers are right, and all of them score 0.",
         remedy="Extract the answer, and compare it by value.",
         fault="exact_match",
@@ -105,7 +105,7 @@ RECORDS = [
         symptom="no-reward-variance",
         cause="sampling-override",
         story="All completions of a prompt are sampled with one seed, so they are the same completion. "
-        "The reward looks ordinary, yet every group ties.",
+        "The reward looks ordinary, yet every group has zero variance.",
         remedy="Seed each completion apart.",
         fault="shared_seed",
     ),
@@ -143,7 +143,7 @@ RECORDS = [
         symptom="router-collapse",
         cause="expert-overload",
         story="A mixture of experts is trained with a balance loss whose gradient has the wrong sign and size. "
-        "The busiest experts are paid for drawing yet more tokens, and get sums that they never learned.",
+        "The busiest experts are rewarded for drawing yet more tokens, and get sums that they never learned.",
         remedy="Give the balance loss its right sign and size.",
         broken={"moe.balance_coef": 0.01, "train.lr": 3e-4},
         fault="inverted_balance",
@@ -190,7 +190,7 @@ RECORDS = [
         symptom="entropy-explosion",
         cause="entropy-bonus",
         story="An entropy bonus is meant to keep the model exploring. "
-        "Once answers get worse, groups tie, the bonus is the only gradient left, and replies turn to noise.",
+        "Once answers get worse, groups lose their variance, only the bonus has a gradient, and replies turn to noise.",
         remedy="Set algorithm.entropy_coef to 0.",
         broken={"algorithm.entropy_coef": 0.25},
         fix={"algorithm.entropy_coef": 0.0},

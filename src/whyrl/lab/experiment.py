@@ -1,4 +1,4 @@
-"""Lay out a case's files, and train its runs."""
+"""A case's input files are written and its runs are trained here."""
 
 import random
 import shutil
@@ -16,7 +16,7 @@ from whyrl.trainer.result import TrainResult
 
 
 def write_inputs(case: Case, folder: Path) -> None:
-    """Only the files that the case's recipes name."""
+    """Write the files that the case's recipes name."""
     folder.mkdir(parents=True, exist_ok=True)
     (train_rows, heldout_rows), settings = case.rows(case.question), case.settings("fixed")
     write_lines(folder / "train.jsonl", train_rows[: case.prompts])
@@ -35,7 +35,7 @@ def write_inputs(case: Case, folder: Path) -> None:
 
 
 def train_arm(case: Case, arm: Arm, folder: Path, seed: int) -> TrainResult:
-    """An ordinary run in `folder / arm`, on the files from `write_inputs`."""
+    """Train an ordinary run in `folder / arm`, on the files from `write_inputs`."""
     tables = nest({"seed": seed, "model.name": str(base_model(case.model)), **case.settings(arm)})
     resolve_paths(tables, folder.absolute())
     fault = getattr(faults, case.fault) if case.is_faulty(arm) else None

@@ -1,4 +1,4 @@
-"""What became of each of a case's runs."""
+"""Each of a case's runs is read back and diagnosed here."""
 
 import shutil
 import tempfile
@@ -30,7 +30,7 @@ class ArmResult:
 
 
 def judge_blind(metrics: Path, name: str) -> ArmResult:
-    """The doctor gets a copy of the metrics file alone: beside it, a recipe would give the cause away."""
+    """Diagnose a copy of the metrics file alone, since a recipe beside it would give the cause away."""
     with tempfile.TemporaryDirectory() as folder:
         [run] = read(Path(shutil.copy(metrics, Path(folder) / "metrics.jsonl")))
     run = replace(run, name=name)
@@ -38,7 +38,7 @@ def judge_blind(metrics: Path, name: str) -> ArmResult:
 
 
 def judge_arm(case: Case, arm: Arm, folder: Path) -> ArmResult:
-    """The run is shown whole, with its settings and samples. Only the guarded one is judged with them, as it was."""
+    """Read a run with its settings and samples. Only the guarded run is diagnosed with them, as it was in training."""
     [run] = read(folder / arm)
     run = replace(run, name=f"{arm} (fault injected)" if case.is_faulty(arm) else arm)
     if arm == "guarded":

@@ -1,4 +1,4 @@
-"""A case's runs on a terminal: the story, their curves side by side, and what the doctor made of them."""
+"""The terminal shows a case's description, the curves of its runs side by side, and the doctor's diagnosis."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -34,20 +34,20 @@ def show_cases(console: Console, cases: Mapping[str, Case]) -> None:
 
 def show_results(console: Console, case: Case, results: Mapping[str, ArmResult]) -> None:
     width = min(console.width, MAX_WIDTH)
-    told = {"Broken": case.story, "Fixed": case.remedy} | ({"Note": INJECTED} if case.fault else {})
-    story = hanging((Text(label, "dim"), line(text)) for label, text in told.items())
+    sections = {"Broken": case.story, "Fixed": case.remedy} | ({"Note": INJECTED} if case.fault else {})
+    story = hanging((Text(label, "dim"), line(text)) for label, text in sections.items())
     curves = side_by_side(results, width, console.options.ascii_only)
-    view = Group(Text(case.name, "bold"), story, Text(), curves, Text(), *diagnosis(case, results["broken"]))
+    view = Group(Text(case.name, "bold"), story, Text(), curves, Text(), *render_diagnosis(case, results["broken"]))
     console.print(Trimmed(view), width=width)
 
 
 def show_interventions(console: Console, interventions: list[Intervention]) -> None:
-    rows = [(Text(f"step {each.step}", "dim"), line(what_it_did(each))) for each in interventions]
+    rows = [(Text(f"step {each.step}", "dim"), line(describe_intervention(each))) for each in interventions]
     view = Group(Text("\nThe guard", "bold"), hanging(rows) if rows else Text("It did not step in."))
     console.print(Trimmed(view), width=min(console.width, MAX_WIDTH))
 
 
-def what_it_did(record: Intervention) -> str:
+def describe_intervention(record: Intervention) -> str:
     seen = f"Saw {record.symptom}" + (f", suspected {record.cause}" if record.cause else "")
     if record.action == "stop":
         return f"{seen}, and stopped. {record.reason}"
@@ -65,15 +65,15 @@ def side_by_side(results: Mapping[str, ArmResult], width: int, ascii_only: bool)
     shared = [name for name in dict.fromkeys(names) if all(name in run.signals for run in runs)]
     for name in shared[:MOST_SIGNALS]:
         signals = [run.signals[name] for run in runs]
-        courses = on_one_scale(name, signals, axis, ascii_only)
+        sparklines = on_one_scale(name, signals, axis, ascii_only)
         levels = [summary.number(ends(name, signal)[1]) for signal in signals]
-        cells = zip(courses, levels, strict=True)
-        table.add_row(name, *(Text.assemble((course, "cyan"), " ", level) for course, level in cells))
+        cells = zip(sparklines, levels, strict=True)
+        table.add_row(name, *(Text.assemble((drawn, "cyan"), " ", level) for drawn, level in cells))
     return table
 
 
 def on_one_scale(name: str, signals: list[Signal], axis: Axis, ascii_only: bool) -> list[str]:
-    """Drawn end to end as one line, then cut apart, so that equal heights are equal values."""
+    """Draw the signals end to end as one sparkline and cut it apart, so that equal heights are equal values."""
     span = axis.last + 1
     steps = np.concatenate([signal.steps + place * span for place, signal in enumerate(signals)])
     joined = replace(signals[0], steps=steps, values=np.concatenate([signal.values for signal in signals]))
@@ -83,7 +83,7 @@ def on_one_scale(name: str, signals: list[Signal], axis: Axis, ascii_only: bool)
     return [drawn[start + lead : start + axis.width].rjust(axis.width) for start in range(0, whole.width, axis.width)]
 
 
-def diagnosis(case: Case, broken: ArmResult) -> Iterator[RenderableType]:
+def render_diagnosis(case: Case, broken: ArmResult) -> Iterator[RenderableType]:
     findings = summary.serious(broken.diagnosis.findings)
     yield Text("The doctor, on the broken run's metrics alone", "bold")
     if not findings:

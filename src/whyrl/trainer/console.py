@@ -1,4 +1,4 @@
-"""What the terminal shows while a run trains. All of it goes to standard error."""
+"""The console logger prints a run's progress, warnings and result, all to standard error."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -24,25 +24,25 @@ from whyrl.trainer.result import EvalGain, TrainResult
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.setup import RunSetup
 
-# metric: (heading, format)
+# Each metric has a heading and a format.
 COLUMNS = {
     "reward": ("reward", ".3f"),
-    "zero_variance": ("tied", ".0%"),
+    "zero_variance": ("zero var", ".0%"),
     "entropy": ("entropy", ".3f"),
     "response_length": ("length", ".1f"),
     "turns": ("turns", ".1f"),
-    "teacher_kl": ("to teacher", ".3f"),
-    "truncated": ("cut off", ".0%"),
+    "teacher_kl": ("teacher KL", ".3f"),
+    "truncated": ("truncated", ".0%"),
     "grad_norm": ("grad", ".3g"),
     "mismatch": ("mismatch", ".4f"),
     "time/step": ("seconds", ".1f"),
 }
 SFT_COLUMNS = {"loss": ("loss", ".4f"), "grad_norm": COLUMNS["grad_norm"], "time/step": COLUMNS["time/step"]}
 SAMPLE_EVERY = 10  # steps
-MISMATCH_ALARM = 0.1  # nats a token; bf16 rounding alone gives about 0.01
+MISMATCH_ALARM = 0.1  # This is in nats per token. Rounding to bf16 alone gives about 0.01.
 
 
-def columns_of(recipe: Recipe) -> dict[str, tuple[str, str]]:
+def select_columns(recipe: Recipe) -> dict[str, tuple[str, str]]:
     if recipe.algorithm.is_supervised:
         return SFT_COLUMNS
     applies = {
@@ -57,7 +57,7 @@ class ConsoleLogger:
     def __init__(self, recipe: Recipe, quiet: bool = False) -> None:
         self.recipe = recipe
         self.console = Console(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
-        self.columns = columns_of(recipe)
+        self.columns = select_columns(recipe)
         self.seconds: list[float] = []
         self.warned: set[str] = set()
         self.needs_heading = True
@@ -98,7 +98,7 @@ class ConsoleLogger:
 
     def evaluated(self, step: int, name: str, measurement: Measurement) -> None:
         when, scores = f"at step {step}" if step else "before training", list(measurement.scores.values())
-        result = show(mean_interval(scores), score_range(scores)) if measurement.is_scored else "no score"
+        result = format_estimate(mean_interval(scores), score_range(scores)) if measurement.is_scored else "no score"
         notes = [counted(len(scores), "item")]
         if len(scores) < len(measurement.samples):
             notes[0] += f" in {len(measurement.samples):,} rows"
@@ -122,11 +122,11 @@ class ConsoleLogger:
         )
         self.say(f"{f'{step}/{self.recipe.train.steps}':>7}{cells} {left}")
         self.needs_heading = False
-        self.warnings(metrics, episodes)
+        self.print_warnings(metrics, episodes)
         if not self.recipe.algorithm.is_supervised and (step == 1 or step % SAMPLE_EVERY == 0):
-            self.samples(episodes)
+            self.print_samples(episodes)
 
-    def warnings(self, metrics: Mapping[str, float], episodes: list[Episode]) -> None:
+    def print_warnings(self, metrics: Mapping[str, float], episodes: list[Episode]) -> None:
         if error := next((episode.error for episode in episodes if episode.error), None):
             self.warn_once("grader", f"{metrics.get('unscored', 0):.0%} of episodes are unscored. {error}")
         elif metrics.get("unscored") == 1:
@@ -140,8 +140,8 @@ class ConsoleLogger:
         if metrics.get("correction/weight", 1) < 0.5:
             self.warn_once("correction", "the correction removes most of the gradient. Try a token-level one.")
 
-    def samples(self, episodes: list[Episode]) -> None:
-        """The best and the worst completion of the first prompt."""
+    def print_samples(self, episodes: list[Episode]) -> None:
+        """Print the best and the worst completion of the first prompt."""
         group = sorted((e for e in episodes if e.group == episodes[0].group), key=lambda e: -(e.reward or 0))
         prompt = group[0].problem.prompt
         self.say(f"  {self.excerpt(prompt if isinstance(prompt, str) else prompt[-1]['content'])}", "bold")
@@ -173,35 +173,37 @@ class ConsoleLogger:
         self.say("")
         self.say(f"Doctor: {diagnosis.verdict}. {diagnosis.summary}")
 
-    def ended(self, outcome: TrainResult, resume: str) -> None:
-        if outcome.interrupted_by:
-            saved = "before training began" if outcome.step is None else f"and saved after step {outcome.step}"
+    def ended(self, result: TrainResult, resume: str) -> None:
+        if result.interrupted_by:
+            saved = "before training began" if result.step is None else f"and saved after step {result.step}"
             self.say(f"Stopped {saved}. To go on: {resume}", "yellow")
             return
-        folder = RunFolder(outcome.folder)
-        if (result := read_result(folder)) and result.model_step != result.step:
-            self.say(f"The model and its scores are those of step {result.model_step}. {result.reason}", "bold yellow")
-        for name, gain in outcome.evals.items():
-            self.say(f"{name}: {show_gain(gain)}", "bold")
+        folder = RunFolder(result.folder)
+        if (exported := read_result(folder)) and exported.model_step != exported.step:
+            self.say(
+                f"The model and its scores are those of step {exported.model_step}. {exported.reason}", "bold yellow"
+            )
+        for name, gain in result.evals.items():
+            self.say(f"{name}: {format_gain(gain)}", "bold")
             for confound in gain.confounds:
                 self.say(f"  No verdict can be given. {confound}", "yellow")
             if self.recipe.is_self_graded(name) and not gain.confounds:
                 self.say("  The training reward gave these scores. `eval.grader` names an independent grader.")
-        for finding in outcome.preflight:
-            if finding.severity == "critical" and not outcome.evals.keys() & set(finding.invalid_sets):
+        for finding in result.preflight:
+            if finding.severity == "critical" and not result.evals.keys() & set(finding.invalid_sets):
                 self.say(f"The run began with the critical finding {finding.id}. {finding.evidence}", "yellow")
-        if not outcome.halted and (missing := self.recipe.eval_sets.keys() - outcome.evals.keys()):
+        if not result.halted and (missing := self.recipe.eval_sets.keys() - result.evals.keys()):
             self.say(
                 f"{', '.join(sorted(missing))}: no gain can be given. The grader changed, or scored nothing.", "yellow"
             )
-        if best := outcome.best:
+        if best := result.best:
             self.say(f"Best checkpoint: {best.checkpoint}, chosen on half of {self.recipe.target_set}.")
-            self.say(f"  On the other half: {show_gain(best.gain)}")
-        if outcome.halted and (good := read_interventions(folder)[-1].back_to) is not None:
+            self.say(f"  On the other half: {format_gain(best.gain)}")
+        if result.halted and (good := read_interventions(folder)[-1].back_to) is not None:
             self.say(f"Last good checkpoint: {folder.checkpoint(good)}")
         for label, name in (("Model", "model"), ("Report", "report.html"), ("Postmortem", "postmortem.md")):
-            if (outcome.folder / name).exists():
-                self.say(f"{label}: {outcome.folder / name}")
+            if (result.folder / name).exists():
+                self.say(f"{label}: {result.folder / name}")
 
 
 def format_tool_calls(episode: Episode) -> str:
@@ -209,13 +211,13 @@ def format_tool_calls(episode: Episode) -> str:
     return " > ".join([*made, episode.completion])
 
 
-def show(estimate: Estimate, scale: tuple[float, float]) -> str:
+def format_estimate(estimate: Estimate, scale: tuple[float, float]) -> str:
     if scale == (0, 1):
         return f"{estimate.mean:.1%} (95% interval {estimate.low:.1%} to {estimate.high:.1%})"
     return f"{estimate.mean:.3g} (95% interval {estimate.low:.3g} to {estimate.high:.3g})"
 
 
-def show_gain(gain: EvalGain) -> str:
+def format_gain(gain: EvalGain) -> str:
     low, high = gain.ci
     if gain.scale == (0, 1):
         moved = f"{100 * gain.delta:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})"

@@ -1,6 +1,6 @@
-"""How far a model has drifted on neutral text: in its predictions, and in its residual stream.
+"""Drift is how far a model's predictions and residual stream have moved on text that is unrelated to its task.
 
-The starting model reads the text once, and what it made of it is kept. So no second model is ever held.
+The starting model's outputs on that text are stored once, so no second model is ever held in memory.
 """
 
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from whyrl.trainer.setup import RunSetup
 
 @dataclass(frozen=True)
 class DriftMeasurement:
-    """What a model made of some texts. All on the CPU."""
+    """This holds a model's outputs on some texts, on the CPU."""
 
     ids: Tensor  # [tokens], every text's tokens but its last, which predicts nothing
     lengths: Tensor  # [texts]
@@ -33,7 +33,7 @@ class DriftMeasurement:
 
 @dataclass(frozen=True)
 class Shift:
-    """Means over each text's tokens. h is the start's residual and h' the model's; changes are relative to |h|."""
+    """These are means over each text's tokens, relative to |h|. h is the start's residual, and h' is the model's."""
 
     kl: Tensor  # [texts], KL(start ‖ model)
     signed: Tensor  # [texts, layers], h' - h along h: outward if positive, back towards 0 if negative
@@ -63,7 +63,7 @@ def shift(policy: Policy, start: DriftMeasurement) -> Shift:
     moves = torch.zeros(done, 3, layers)
     for layer in range(layers):
         before, after = start.residuals[layer].float(), residuals[layer].float()
-        # Each token by its own size: a few have residuals a thousand times the others', and would be all that is seen.
+        # Each token is scaled by its own norm, since a few have residuals a thousand times larger than the rest.
         size, change = before.norm(dim=-1), after - before
         along = (change * before).sum(-1) / size
         relative = torch.stack([along, after.norm(dim=-1) - size, change.norm(dim=-1)], 1) / size[:, None]
@@ -76,7 +76,7 @@ def shift(policy: Policy, start: DriftMeasurement) -> Shift:
 
 
 def forward(policy: Policy, sequences: list[list[int]]) -> tuple[Tensor, Tensor]:
-    """The trunk's output, [tokens, width], and each layer's, [layers, tokens, width]."""
+    """Return the final hidden states, [tokens, width], and each layer's, [layers, tokens, width]."""
     outputs: list[Tensor] = []
 
     def keep(layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -106,22 +106,22 @@ def decoder_layers(model: Any) -> list[nn.Module]:
     return list(next(stacks, ()))
 
 
-def watch_drift(
-    setup: RunSetup, folder: RunFolder, policy: Policy, step: int, progress: ConsoleLogger
+def drift_metrics(
+    setup: RunSetup, folder: RunFolder, policy: Policy, step: int, console: ConsoleLogger
 ) -> dict[str, float]:
-    """Step 0 records the start once, before any checkpoint, so a resume or a rollback finds it as it was."""
+    """Return the drift at `step`. Step 0 stores the start before any checkpoint, so a resume or rollback finds it."""
     every, file = setup.recipe.drift.every, folder.path / "drift" / "start.safetensors"
     if not every or step % every:
         return {}
     if step == 0:
         remove_folder(file.parent)
         with atomic_folder(file.parent) as draft:
-            save_file(vars(read(policy, setup.neutral)), draft / file.name)
+            save_file(vars(read(policy, setup.drift_texts)), draft / file.name)
         return {}
     try:
         start = DriftMeasurement(**load_file(file))
-    except (OSError, SafetensorError):  # a lost measurement is no reason to lose the run
-        progress.warn_once("drift", f"{file} is missing or damaged, so drift is no longer measured.")
+    except (OSError, SafetensorError):  # A lost measurement is no reason to stop the run.
+        console.warn_once("drift", f"{file} is missing or damaged, so drift is no longer measured.")
         return {}
     moved = shift(policy, start)
     residual = {"drift/residual": moved.signed.mean().item()} if moved.signed.numel() else {}

@@ -1,4 +1,4 @@
-"""Text that has nothing to do with the task, on which drift is measured."""
+"""Drift is measured on text that is unrelated to the task, which is read and tokenized here."""
 
 import re
 from itertools import islice
@@ -10,12 +10,12 @@ from whyrl.files.tables import SUFFIXES, find_column, read_rows
 from whyrl.files.text import read_text
 
 BUILTIN = Path(__file__).with_name("drift_corpus.txt")
-SHORTEST, LONGEST = 16, 256  # tokens that are read of one text, if it has them
+SHORTEST, LONGEST = 16, 256  # These bound the tokens that are read from one text.
 MOST_TEXTS = 256
 
 
 def neutral_tokens(file: str, tokenizer: Any, budget: int, context: int | None) -> list[list[int]]:
-    """The openings of the first texts, with at most `budget` tokens to predict. No chat template is applied."""
+    """Return the openings of the first texts, with at most `budget` tokens to predict. No chat template is applied."""
     path = Path(file) if file else BUILTIN
     texts = read_texts(path)[: budget // SHORTEST]
     length = min(budget // len(texts), LONGEST, (context or LONGEST) - 1)
@@ -26,7 +26,7 @@ def neutral_tokens(file: str, tokenizer: Any, budget: int, context: int | None) 
 
 
 def read_texts(path: Path) -> list[str]:
-    """A table's `text` column; or paragraphs; or, in a file without blank lines, lines."""
+    """Read a table's `text` column, or else paragraphs, or the lines of a file that has no blank lines."""
     if set(SUFFIXES) & {suffix.lower() for suffix in path.suffixes[-2:]}:
         rows = read_rows(path)
         column = find_column(dict.fromkeys(name for row in rows for name in row.values), ["text"])

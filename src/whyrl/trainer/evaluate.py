@@ -1,104 +1,73 @@
-"""Held-out evaluation, with the training run's own rendering, and each set's grader.
-
-A second opinion on a training reward that also evaluates: does the completion give the reference answer?
-
-Which rows of an eval set are independent evidence: neither repeats of another row, nor trained on.
-"""
+"""Held-out sets are evaluated here, with the training run's own prompt rendering and each set's grader."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from whyrl.envs.problems import ID_COLUMNS, Problem
+from whyrl.envs.problems import Problem
 from whyrl.files.masking import masked
-from whyrl.files.tables import find_column
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards.math.extract import final_answer, final_text
 from whyrl.rewards.math.grader import check_math
 from whyrl.rewards.references import ACCEPTED
 from whyrl.rewards.text_answers import check_text, normalize_text
-from whyrl.runs.folder import RunFolder, read_lines
+from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.runs.measurement import Measurement
+from whyrl.trainer.console import ConsoleLogger
+from whyrl.trainer.drift import drift_metrics
+from whyrl.trainer.eval_items import repeats, trained_on
 from whyrl.trainer.generate import compute_rewards, generate_episodes
 from whyrl.trainer.hashes import data_hash, template_hash
 from whyrl.trainer.inference.sampler import Sampler
-from whyrl.trainer.metrics import transcript_record
+from whyrl.trainer.learner.learner import Learner
+from whyrl.trainer.metrics import eval_metric, transcript_record
 from whyrl.trainer.rollout.episode import Episode, Segment
 from whyrl.trainer.setup import RunSetup
 
-ROW_NUMBERS = (*ID_COLUMNS, "idx", "index")
-
 NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 FORMULA = re.compile(r"[\d\\^=]")
-MOST_CANDIDATES = 3  # a completion that holds the reference among more answers than this is guessing
+MOST_CANDIDATES = 3  # A completion that holds the reference among more answers than this is guessing.
 
 
-def repeats(setup: RunSetup, problems: list[Problem]) -> dict[str, str]:
-    """Map the id of each row that repeats an earlier problem to the id of that one."""
-    first: dict[str, str] = {}
-    ids = {each.id: first.setdefault(str((each.prompt, hidden_part(setup, each))), each.id) for each in problems}
-    return {id: original for id, original in ids.items() if id != original}
+@dataclass(frozen=True)
+class Evaluator:
+    """This evaluates the policy during a run, and stores the scores in the run folder."""
+
+    folder: RunFolder
+    learner: Learner
+    sampler: Sampler
+    console: ConsoleLogger
+
+    def run(self, setup: RunSetup, step: int) -> dict[str, float]:
+        """Evaluate the learner's weights on every eval set, store the records under `step`, and return the metrics."""
+        metrics: dict[str, float] = {}
+        setup.tell_rewards(step, 0)
+        sampler = self.exact_sampler(setup)
+        for name, problems in setup.eval_sets.items():
+            with self.console.working(f"Evaluating {name}"):
+                records = evaluate(setup, sampler, problems, name)
+            write_lines(self.folder.evals(step or "before") / f"{name}.jsonl", records)
+            measurement = Measurement.of_records(records)
+            metrics |= eval_metric(name, measurement)
+            self.console.evaluated(step, name, measurement)
+        return metrics
+
+    def exact_sampler(self, setup: RunSetup) -> Sampler:
+        """Return a sampler of the trained model itself, even if the rollouts come from a quantized copy."""
+        if setup.recipe.sampler.quantization == "none":
+            return self.sampler
+        return self.learner.sampler(setup.chat.stop_ids, setup.recipe.rollout.concurrency)
+
+    def measure_drift(self, setup: RunSetup, step: int) -> dict[str, float]:
+        return drift_metrics(setup, self.folder, self.learner.policy, step, self.console)
 
 
-def count_items(setup: RunSetup) -> dict[str, int]:
-    return {name: len(rows) - len(repeats(setup, rows)) for name, rows in setup.eval_sets.items()}
-
-
-def trained_on(setup: RunSetup, problems: list[Problem]) -> list[Problem]:
-    """Return those of `problems` that are trained on, up to case, spacing, final punctuation and the system prompt."""
-
-    def question(problem: Problem) -> str:
-        prompt = problem.prompt
-        text = prompt if isinstance(prompt, str) else "".join(m["content"] for m in prompt if m["role"] == "user")
-        return "".join(text.casefold().split()).rstrip("?.!:")
-
-    trained: dict[str, set[str]] = {}
-    for problem in (*setup.problems, *(example.problem for example in setup.examples)):
-        trained.setdefault(question(problem), set()).add(hidden_part(setup, problem))
-    # An environment may open different problems with one prompt. Only then does the rest of the row tell them apart.
-    is_shared = len(set(map(question, problems))) < len(problems) - len(repeats(setup, problems))
-    return [
-        each
-        for each in problems
-        if (parts := trained.get(question(each))) and (not is_shared or hidden_part(setup, each) in parts)
-    ]
-
-
-def hidden_part(setup: RunSetup, problem: Problem) -> str:
-    """Return what an environment may know of a problem beyond its prompt. A single turn has nothing more."""
-    if not setup.recipe.task.multi_turn:
-        return ""
-    columns = {name: cell for name, cell in problem.columns.items() if not find_column([name], ROW_NUMBERS)}
-    return str((problem.answer, columns))
-
-
-def match_references(episodes: Sequence[Episode]) -> list[bool | None]:
-    """Return True where a built-in grader accepts a completion, False where it is plainly wrong, and otherwise None."""
-    labels = {normalize_text(episode.problem.answer) for episode in episodes if episode.problem.answer}
-    return [match_reference(episode, labels) for episode in episodes]
-
-
-def match_reference(episode: Episode, labels: set[str]) -> bool | None:
-    completion, reference = episode.completion, episode.problem.answer
-    if not reference:
-        return None
-    if check_text(completion, episode.problem.columns.get(ACCEPTED, reference)):
-        return True
-    if FORMULA.search(reference) and (verdict := check_math(completion, reference)) is not False:
-        return verdict
-    # The user's function may read a format that the built-in graders do not.
-    if NUMBER.fullmatch(reference):
-        candidates = {float(number) for number in NUMBER.findall(completion)}
-        return None if float(reference) in candidates and len(candidates) <= MOST_CANDIDATES else False
-    words = f" {normalize_text(completion)} "
-    named = {label for label in labels if f" {label} " in words}
-    is_every_label = len(named) == len(labels) > 1
-    return (
-        None if normalize_text(reference) in named and len(named) <= MOST_CANDIDATES and not is_every_label else False
-    )
+def is_eval_step(recipe: Recipe, step: int) -> bool:
+    return step in (0, recipe.train.steps) or recipe.eval.is_due(step)
 
 
 def evaluate(setup: RunSetup, sampler: Sampler, problems: list[Problem], name: str = "") -> list[dict[str, Any]]:
@@ -159,7 +128,7 @@ def method_of(setup: RunSetup, problems: list[Problem], name: str) -> dict[str, 
 
 
 def lacks_answer(recipe: Recipe, episode: Episode, grader: str = "") -> bool | None:
-    """Whether it finished, and the grader finds no answer in it. None: only the user's function could say."""
+    """Return whether the episode finished with no answer in it, or None if only the user's grader could say."""
     if (grader := grader or recipe.reward.correctness) not in ("math", "text"):
         return None
     text = episode.completion
@@ -201,5 +170,30 @@ def verdicts(setup: RunSetup, name: str, episodes: list[Episode]) -> list[dict[s
     return found
 
 
-def read_evaluation(folder: RunFolder, stage: int | str, name: str) -> Measurement:
-    return Measurement.of_records(read_lines(folder.evals(stage) / f"{name}.jsonl"))
+def match_references(episodes: Sequence[Episode]) -> list[bool | None]:
+    """Check the completions against their references, as a second opinion on a training reward that also evaluates.
+
+    The result is True where a built-in grader accepts a completion, False where it is plainly wrong, and else None.
+    """
+    labels = {normalize_text(episode.problem.answer) for episode in episodes if episode.problem.answer}
+    return [match_reference(episode, labels) for episode in episodes]
+
+
+def match_reference(episode: Episode, labels: set[str]) -> bool | None:
+    completion, reference = episode.completion, episode.problem.answer
+    if not reference:
+        return None
+    if check_text(completion, episode.problem.columns.get(ACCEPTED, reference)):
+        return True
+    if FORMULA.search(reference) and (verdict := check_math(completion, reference)) is not False:
+        return verdict
+    # The user's function may read a format that the built-in graders do not.
+    if NUMBER.fullmatch(reference):
+        candidates = {float(number) for number in NUMBER.findall(completion)}
+        return None if float(reference) in candidates and len(candidates) <= MOST_CANDIDATES else False
+    words = f" {normalize_text(completion)} "
+    named = {label for label in labels if f" {label} " in words}
+    is_every_label = len(named) == len(labels) > 1
+    return (
+        None if normalize_text(reference) in named and len(named) <= MOST_CANDIDATES and not is_every_label else False
+    )

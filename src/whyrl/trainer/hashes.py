@@ -1,4 +1,4 @@
-"""Short fingerprints, for telling whether two things are alike.
+"""These short hashes tell whether a run's inputs are still the ones that it began with.
 
 Stored runs are checked against these, so what goes into one must never change. Add another under a new name instead.
 """

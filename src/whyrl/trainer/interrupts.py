@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: stop at the first moment at which the weights belong to a whole step."""
+"""Ctrl-C and SIGTERM stop a run at the first moment at which its weights belong to a complete step."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupted(BaseException):
-    """Not an Exception, so that no reward function's `except` swallows it."""
+    """This is not an `Exception`, so that no reward function's `except` swallows it."""
 
 
 class Interrupts:
@@ -20,7 +20,7 @@ class Interrupts:
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        in_main = threading.current_thread() is threading.main_thread()  # only it can have handlers
+        in_main = threading.current_thread() is threading.main_thread()  # Only it can set handlers.
         previous = {number: signal.signal(number, self.handle) for number in SIGNALS if in_main}
         try:
             yield
@@ -30,14 +30,17 @@ class Interrupts:
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
-        """Around work that changes nothing and can be done again, such as sampling."""
+        """Let a signal interrupt the block, which must change nothing and be repeatable, as sampling is."""
         try:
             self.safe = True
-            if self.received:
-                raise Interrupted
+            self.raise_if_received()
             yield
         finally:
             self.safe = False
+
+    def raise_if_received(self) -> None:
+        if self.received:
+            raise Interrupted
 
     def handle(self, number: int, _: FrameType | None) -> None:
         # A repeat does not cut the save short: make, timeout and Slurm all pass one signal on twice.

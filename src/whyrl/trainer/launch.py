@@ -1,190 +1,149 @@
-"""`train`: check, open the folder, run the loop, and end well however it ends."""
+"""`train` checks a recipe, builds or resumes the trainer, runs the loop, and saves what it can however the run ends."""
 
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-
-from safetensors import SafetensorError
+from time import perf_counter, time
 
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.logs import read
 from whyrl.doctor.report.files import write_reports
 from whyrl.doctor.report.summary import serious
-from whyrl.errors import InputError, PreflightFailed
+from whyrl.errors import PreflightFailed
 from whyrl.files.masking import mask, remember
 from whyrl.recipe.schema import Recipe
-from whyrl.runs.folder import RunFolder
+from whyrl.runs.folder import RunFolder, append_line
 from whyrl.runs.heartbeat import Heartbeat
-from whyrl.runs.records import PreflightFinding, read_interventions, read_preflight, read_result, write_preflight
-from whyrl.trainer.build import open_sampler
+from whyrl.runs.records import PreflightFinding, read_preflight, write_preflight
+from whyrl.trainer import loop
+from whyrl.trainer.build import build_trainer
 from whyrl.trainer.console import ConsoleLogger
-from whyrl.trainer.fsdp.world import count_ranks, share_folder, start_driver
-from whyrl.trainer.guard.rollback import reapply_interventions
-from whyrl.trainer.hashes import reward_hashes
-from whyrl.trainer.interrupts import Interrupted, Interrupts
-from whyrl.trainer.job import Job
-from whyrl.trainer.learner.learner import Learner
-from whyrl.trainer.loop import run
-from whyrl.trainer.manifest import versions
-from whyrl.trainer.models.hardware import keep_freed_memory
-from whyrl.trainer.output_dir import SCRATCH, explain_disk_errors, resume_command, validate_output_dir
-from whyrl.trainer.preflight import quick_check
-from whyrl.trainer.result import TrainResult, best_checkpoint, gains
+from whyrl.trainer.fsdp.world import count_ranks
+from whyrl.trainer.interrupts import Interrupted
+from whyrl.trainer.output_dir import explain_disk_errors, resume_command, validate_output_dir
+from whyrl.trainer.preflight.findings import to_records
+from whyrl.trainer.preflight.gates import require_logprob_parity, require_verifier_agreement
+from whyrl.trainer.preflight.quick_check import quick
+from whyrl.trainer.result import TrainResult, read_train_result
 from whyrl.trainer.resume import (
-    check_environment,
     check_inputs_unchanged,
     last_intact_checkpoint,
-    open_folder,
     pinned_revisions,
-    regrade_evaluations,
+    refresh_evaluations,
+    start_or_resume,
 )
-from whyrl.trainer.setup import RunSetup, build_setup
-from whyrl.trainer.step_zero import begin
-from whyrl.trainer.tracking import open_trackers, require_trackers
+from whyrl.trainer.rollout_queue import RolloutBatch
+from whyrl.trainer.setup import build_setup
+from whyrl.trainer.tracking import require_trackers
+from whyrl.trainer.trainer import Trainer
+from whyrl.trainer.warm_start import run_warm_start
+
+FaultInjector = Callable[[Trainer], None]
 
 
 def train(
-    recipe: Recipe, out: Path, resume: bool = False, *, quiet: bool = False, fault: Callable[[Job], None] | None = None
+    recipe: Recipe, out: Path, resume: bool = False, *, quiet: bool = False, fault: FaultInjector | None = None
 ) -> TrainResult:
-    """`fault` may tamper with the job before it runs: that is how the lab and the tests break things."""
-    folder, progress = RunFolder(out), ConsoleLogger(recipe, quiet)
+    """Train into the run folder `out`. The lab and the tests pass a `fault`, which alters the trainer first."""
+    folder, console = RunFolder(out), ConsoleLogger(recipe, quiet)
     remember(recipe.flat())
     require_trackers(recipe)
-    count_ranks(recipe)
-    with progress.working("Checking the data and the model"):
+    count_ranks(recipe)  # This raises if the devices are missing, before anything slow.
+    with console.working("Checking the data and the model"):
         setup = build_setup(recipe, commits=pinned_revisions(folder))
-    check_inputs_unchanged(folder, setup)
-    stored = folder.read_manifest()["hashes"] if folder.steps("checkpoints") else {}
-    if any(stored.get(name, value) != value for name, value in reward_hashes(setup).items()):
-        progress.say("Warning: a reward or the environment has changed. Before and after may not compare.", "yellow")
-    findings = serious(quick_check.quick(setup, out))
+    check_inputs_unchanged(folder, setup, console)
+    findings = serious(quick(setup, out))
     for finding in findings:
-        progress.finding(finding)
+        console.finding(finding)
+
     with explain_disk_errors(folder):
         out.mkdir(parents=True, exist_ok=True)
         with folder.locked(), ExitStack() as resources:
-            validate_output_dir(folder, recipe, resume)  # callers look first, but only now can nobody change it
+            validate_output_dir(folder, recipe, resume)  # Callers check this early, but only the lock makes it final.
             resources.enter_context(Heartbeat(folder))
-            job = start(setup, folder, progress, resources)
-            record_findings(job, quick_check.to_records(findings))
+            with console.working("Verifying the checkpoint"):
+                step, damaged = last_intact_checkpoint(folder)
+            with console.working("Loading the weights"):
+                trainer = build_trainer(setup, folder, console, resources)
+            start_or_resume(trainer, step, damaged)
+            console.started(trainer.setup, trainer.learner, trainer.state.step)
+            record_findings(trainer, to_records(findings))
             if fault:
-                fault(job)
-            supervise(job)
-            outcome = conclude(job)
-    progress.ended(outcome, resume_command(folder))
-    return outcome
+                fault(trainer)
+            run_with_crash_handling(trainer)
+            result = read_train_result(folder, trainer.recipe, trainer.state.step, trainer.state.is_finished)
+            if trainer.state.is_finished:
+                result = replace(result, verdict=write_report(trainer))
+            else:
+                result = replace(result, interrupted_by=trainer.interrupts.received)
+    console.ended(result, resume_command(folder))
+    return result
 
 
-def start(setup: RunSetup, folder: RunFolder, progress: ConsoleLogger, resources: ExitStack) -> Job:
-    with progress.working("Verifying the checkpoint"):
-        step, damaged = last_intact_checkpoint(folder)
-    with progress.working("Loading the weights"):
-        learner = open_learner(setup, folder, resources)
-        if setup.verifier:
-            setup.verifier.scorer.load()
-        if learner.policy.device.type == "cpu":
-            keep_freed_memory()
-        sampler = resources.enter_context(open_sampler(setup, learner, folder.path / SCRATCH))
-        job = Job(setup, folder, learner, sampler, progress, Interrupts())
-        resources.callback(job.pipeline.abandon)
-        if step is not None:
-            if changed := check_environment(job):
-                write_preflight(folder, [*read_preflight(folder), *changed])
-            restore(job, step)
-            job.protected = set(folder.steps("checkpoints"))  # until the guard has looked
-    open_folder(folder, setup, step)
-    for later, damage in damaged.items():
-        progress.say(f"The checkpoint of step {later} is damaged: {damage}. It has been set aside.", "yellow")
-    reapply_interventions(job)
-    progress.started(setup, learner, job.step)
-    return job
-
-
-def record_findings(job: Job, findings: list[PreflightFinding]) -> None:
-    """A resume checks again, since the reward may have been edited. What voided a gain before still does."""
-    earlier = [each for each in read_preflight(job.folder) if each.invalid_sets] if job.step >= 0 else []
-    current = {(each.id, tuple(each.invalid_sets)) for each in findings}
-    earlier = [each for each in earlier if (each.id, tuple(each.invalid_sets)) not in current]
-    write_preflight(job.folder, [*earlier, *findings])
-
-
-def open_learner(setup: RunSetup, folder: RunFolder, resources: ExitStack) -> Learner:
-    if (size := count_ranks(setup.recipe)) == 1:
-        return Learner(setup.source, setup.recipe, setup.teacher)
-    from whyrl.trainer.fsdp.learner import ShardedLearner
-
-    ranks = resources.enter_context(start_driver(setup.recipe, size))
-    learner = ShardedLearner.of(ranks, setup.source, setup.recipe, setup.teacher)
-    share_folder(ranks, folder.path, folder.crash)
-    learner.policy.notes.append(f"Sharded over {size} ranks.")
-    return learner
-
-
-def restore(job: Job, step: int) -> None:
-    try:
-        job.restore(step)
-    except (OSError, ValueError, SafetensorError) as error:
-        then, now = job.folder.read_manifest()["versions"], versions(job.setup.recipe)
-        # A checkpoint names each weight as these two did.
-        other = [f"{name}=={then[name]}" for name in ("transformers", "peft") if then[name] != now[name]]
-        raise InputError(
-            f"{job.folder.checkpoint(step)} is damaged: {error}\nMove it away to resume from the one before."
-            + (f" If it is whole, install what the run began with: {' '.join(other)}" if other else "")
-        ) from None
-
-
-def supervise(job: Job) -> None:
-    with job.interrupts.caught(), open_trackers(job.setup.recipe, job.folder, job.step + 1) as job.trackers:
+def run_with_crash_handling(trainer: Trainer) -> None:
+    state = trainer.state
+    with trainer.interrupts.caught(), trainer.logger.open_trackers(trainer.recipe, first_step=state.step + 1):
         try:
-            run_until_interrupted(job)
+            run_until_interrupted(trainer)
         except Exception as error:
-            if isinstance(error, PreflightFailed) and job.step < 0:
+            if isinstance(error, PreflightFailed) and state.step < 0:
                 raise
-            # Save what can be saved, but let nothing here hide the error. The disk may be what failed.
+            # Nothing here may hide the error, and the disk may be what failed.
             with suppress(Exception):
-                if job.step >= 0 and not job.updating:
-                    job.save()
+                if state.step >= 0 and not state.is_updating:
+                    trainer.checkpoints.save(trainer.recipe, state)
             with suppress(Exception):
-                job.folder.crash.write_text(mask(traceback.format_exc()), encoding="utf-8")
-                report(job)
+                trainer.folder.crash.write_text(mask(traceback.format_exc()), encoding="utf-8")
+                write_report(trainer)
             raise
 
 
-def run_until_interrupted(job: Job) -> None:
+def run_until_interrupted(trainer: Trainer) -> None:
     try:
-        if job.step < 0:
-            begin(job)
+        if trainer.state.step < 0:
+            before_training(trainer)
         else:
-            regrade_evaluations(job)
-            job.catch_up()
-        run(job)
+            refresh_evaluations(trainer)
+        loop.run(trainer)
     except Interrupted:
-        job.learner.check_ranks_alive()  # SIGTERM is also how torchrun tells of a dead rank
-        if job.step >= 0:
-            job.save()
-            job.prune()
+        trainer.learner.check_ranks_alive()  # SIGTERM is also how torchrun reports a dead rank.
+        if trainer.state.step >= 0:
+            trainer.checkpoints.save(trainer.recipe, trainer.state)
+            trainer.checkpoints.prune(trainer.recipe, keep=trainer.guard.needed_checkpoints)
 
 
-def conclude(job: Job) -> TrainResult:
-    folder, recipe = job.folder, job.setup.recipe
-    actions = [intervention.action for intervention in read_interventions(folder)]
-    outcome = TrainResult(folder.path, job.step if job.step >= 0 else None, rollbacks=actions.count("rollback"))
-    outcome = replace(outcome, preflight=read_preflight(folder))
-    if not job.finished:
-        return replace(outcome, interrupted_by=job.interrupts.received)
-    outcome = replace(outcome, halted="stop" in actions, best=best_checkpoint(folder, recipe))
-    if result := read_result(folder):
-        outcome = replace(outcome, model_step=result.model_step)
-    return replace(outcome, evals=gains(folder, recipe), verdict=report(job))
+def before_training(trainer: Trainer) -> None:
+    """Run step 0: the warm start, the checks of the sampler and the verifier, and the baseline evaluation."""
+    if trainer.recipe.warm_start.data:
+        started = perf_counter()
+        for step, metrics in run_warm_start(trainer.setup, trainer.learner, trainer.rollouts.sampler):
+            timings = {"time/step": perf_counter() - started, "time/clock": round(time(), 3)}
+            append_line(trainer.folder.warm_start, {"step": step} | metrics | timings)
+            trainer.console.warm_start(step, trainer.recipe.warm_start.steps, metrics["loss"])
+            trainer.interrupts.raise_if_received()
+            started = perf_counter()
+    if trainer.recipe.algorithm.kl_coef:
+        trainer.learner.set_reference()
+    require_logprob_parity(trainer)
+    require_verifier_agreement(trainer)
+    loop.evaluate_log_and_save(trainer, 0, RolloutBatch([], {}, 0), {})
 
 
-def report(job: Job) -> str:
-    """Write the report, and the postmortem if one is due. Returns the doctor's verdict."""
-    with job.progress.working("Writing the report"):
-        (logged,) = read(job.folder.path)
-        diagnosis = diagnose_run(logged)
-        write_reports(job.folder.path, logged, diagnosis)
-    job.progress.diagnosed(diagnosis)
+def record_findings(trainer: Trainer, findings: list[PreflightFinding]) -> None:
+    """Store the preflight findings. A resume checks again, but an earlier finding that voided a gain still does."""
+    folder, current = trainer.folder, {(each.id, tuple(each.invalid_sets)) for each in findings}
+    earlier = read_preflight(folder) if trainer.state.step >= 0 else []
+    kept = [each for each in earlier if each.invalid_sets and (each.id, tuple(each.invalid_sets)) not in current]
+    write_preflight(folder, [*kept, *findings])
+
+
+def write_report(trainer: Trainer) -> str:
+    """Diagnose the run, write its report and any postmortem, and return the doctor's verdict."""
+    with trainer.console.working("Writing the report"):
+        (run,) = read(trainer.folder.path)
+        diagnosis = diagnose_run(run)
+        write_reports(trainer.folder.path, run, diagnosis)
+    trainer.console.diagnosed(diagnosis)
     return diagnosis.verdict

@@ -1,41 +1,115 @@
-"""The loop: sample, score, assign credit, update, sync, observe."""
+"""The training loop. `run` is the outline of a step, and the three functions after it are its parts."""
 
+from dataclasses import replace
 from time import perf_counter
 
 from whyrl.recipe.schema import Recipe
-from whyrl.trainer.export import finish
-from whyrl.trainer.guard.review import Guard
-from whyrl.trainer.job import Job
+from whyrl.trainer.evaluate import is_eval_step
+from whyrl.trainer.export import export_model
+from whyrl.trainer.generate import (
+    add_overlong_penalty,
+    compute_rewards,
+    generate_episodes,
+    has_reward_variance,
+    next_prompts,
+)
+from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.optimizer import learning_rate
 from whyrl.trainer.learner.update import assign_credit, update
-from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.rollback import roll_back
+from whyrl.trainer.rollout.episode import Episode, by_group
+from whyrl.trainer.rollout_queue import RolloutBatch
+from whyrl.trainer.setup import RunSetup
+from whyrl.trainer.trainer import Trainer
+from whyrl.trainer.verifier.judge import verify
 
 
-def run(job: Job) -> None:
-    """From the job's last whole step to the recipe's last, unless the guard halts it."""
-    guard = Guard(job)
-    while guard.review():  # which may take the job back to an earlier step, under another recipe
-        recipe, step = job.setup.recipe, job.step + 1
-        if step > recipe.train.steps:
-            finish(job, halted=False)
-            return
-        started = perf_counter()
+def run(trainer: Trainer) -> None:
+    """Train from the last complete step to the recipe's last step, unless the guard stops the run first."""
+    state, guard, rollouts, checkpoints = trainer.state, trainer.guard, trainer.rollouts, trainer.checkpoints
+    stopped = False
+    while True:
+        # The guard diagnoses the log so far. Checkpoints are pruned only after it has said which ones it needs.
+        if guard.is_due(trainer.recipe, state.step):
+            intervention = guard.review(trainer.setup, state.step)
+            if intervention and intervention.action == "stop":
+                checkpoints.save(trainer.recipe, state)
+                guard.record(intervention)
+                stopped = True
+                break
+            if intervention and intervention.action == "rollback":
+                roll_back(trainer, intervention)  # This rewinds `state` and changes a setting of `trainer.recipe`.
+            checkpoints.prune(trainer.recipe, keep=guard.needed_checkpoints)
+        if state.step >= trainer.recipe.train.steps:
+            break
+        step, started = state.step + 1, perf_counter()
 
-        with job.interrupts.allowed():
-            rollout = job.pipeline.take(job.sampler, step, job.drawn)  # sample and score
+        # Generate completions and compute their rewards. With `sampler.max_staleness`, this runs ahead of training.
+        with trainer.interrupts.allowed():
+            rollout = rollouts.next_batch(generate_and_reward, trainer.setup, step, state.prompts_consumed)
         sampled = perf_counter()
 
-        job.updating = True
-        metrics = job.learner.run_on_all_ranks(learn, rollout.episodes, recipe, step)
-        job.pipeline.sync(job.sampler, step)
+        # Compute advantages, update the policy, and give the sampler the new weights.
+        state.is_updating = True
+        metrics = trainer.learner.run_on_all_ranks(train_step, rollout.episodes, trainer.recipe, step)
+        rollouts.sync_weights(step)
 
         timings = {"time/step": perf_counter() - started, "time/sample": sampled - started}
-        job.observe(step, rollout.episodes, rollout.metrics | metrics | timings)  # evaluate, log and save
-    finish(job, halted=True)
+        evaluate_log_and_save(trainer, step, rollout, rollout.metrics | metrics | timings)
+
+    export_model(trainer, stopped)
+    state.is_finished = True
+    checkpoints.prune(trainer.recipe, keep=guard.needed_checkpoints, finished=True)
 
 
-def learn(learner: Learner, episodes: list[Episode], recipe: Recipe, step: int) -> dict[str, float]:
-    """On every rank, if the learner is sharded."""
+def generate_and_reward(setup: RunSetup, sampler: Sampler, prompts_consumed: int) -> list[Episode]:
+    """Return one step's scored episodes. A group's id is the position of its prompt in the stream of prompts."""
+    recipe = setup.recipe
+    algorithm, rollout = recipe.algorithm, recipe.rollout
+    if algorithm.is_supervised:
+        examples = next_prompts(setup.examples, prompts_consumed, rollout.prompts, recipe.seed)
+        return [replace(example, group=group) for group, example in examples.items()]
+
+    sampled: list[Episode] = []
+    groups_needed = rollout.prompts
+    # Dynamic sampling drops zero-variance groups, and samples further prompts until the batch is full.
+    for attempt in range(algorithm.sampling_rounds if algorithm.sampling == "dynamic" else 1):
+        first = prompts_consumed + attempt * rollout.prompts
+        problems = next_prompts(setup.problems, first, rollout.prompts, recipe.seed)
+        episodes = generate_episodes(setup, sampler, problems, rollout.group_size, rollout.temperature, "train")
+        compute_rewards(setup, episodes, auxiliary=True)
+        if setup.verifier:
+            verify(setup.verifier, episodes)
+        if algorithm.overlong_buffer:
+            add_overlong_penalty(episodes, recipe)
+        sampled += episodes
+        for group in by_group(episodes):
+            keep = groups_needed > 0 and (algorithm.sampling == "plain" or has_reward_variance(group))
+            groups_needed -= keep
+            for episode in group:
+                episode.kept = keep
+        if not groups_needed:
+            break
+    return sampled
+
+
+def train_step(learner: Learner, episodes: list[Episode], recipe: Recipe, step: int) -> dict[str, float]:
+    """Turn rewards into advantages, and take the optimizer steps on the loss. Every rank runs this."""
     batch = assign_credit(learner, episodes, recipe)
     return update(learner, batch, recipe, step, learning_rate(recipe.train, step))
+
+
+def evaluate_log_and_save(trainer: Trainer, step: int, rollout: RolloutBatch, metrics: dict[str, float]) -> None:
+    """Complete a step. The checkpoint comes last, so that it is never ahead of the logs."""
+    setup, recipe = trainer.setup, trainer.recipe
+    metrics = metrics | trainer.evaluator.measure_drift(setup, step)
+    try:
+        if is_eval_step(recipe, step):
+            with trainer.interrupts.allowed():
+                metrics |= trainer.evaluator.run(setup, step)
+    finally:  # The step counts even if its evaluation is interrupted. A resume then runs the evaluation.
+        trainer.logger.write(recipe, step, rollout.episodes, metrics)
+        trainer.state.advance(step, rollout.prompts_consumed)
+        trainer.logger.report(step, rollout.episodes, metrics)
+    trainer.checkpoints.maybe_save(recipe, trainer.state)

@@ -1,4 +1,4 @@
-"""What a run was made of: enough to tell why two runs differ."""
+"""The manifest records what a run was made of, in enough detail to tell why two runs differ."""
 
 import platform
 import uuid
@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from whyrl.recipe.schema import Recipe
-from whyrl.trainer.evaluate import count_items
+from whyrl.trainer.eval_items import count_items
 from whyrl.trainer.hashes import input_hashes, reward_hashes
 from whyrl.trainer.models.hardware import pick_device, pick_dtype
 from whyrl.trainer.setup import RunSetup
@@ -18,7 +18,7 @@ from whyrl.trainer.setup import RunSetup
 LIBRARIES = ("whyrl", "torch", "transformers", "tokenizers", "peft", "math-verify")
 
 
-def describe(setup: RunSetup) -> dict[str, Any]:
+def build_manifest(setup: RunSetup) -> dict[str, Any]:
     recipe, device = setup.recipe, pick_device(setup.recipe.model.device)
     return {
         "framework": "whyrl",
@@ -30,7 +30,7 @@ def describe(setup: RunSetup) -> dict[str, Any]:
         "stop_ids": sorted(setup.chat.stop_ids),
         "eval_items": count_items(setup),
         "target_set": recipe.target_set,
-        "promote": recipe.promote.model_dump(),  # here, where no later edit of the recipe reaches
+        "promote": recipe.promote.model_dump(),  # No later edit of the recipe reaches this copy.
         "hashes": input_hashes(setup) | reward_hashes(setup),
         "versions": versions(recipe),
         "hardware": {

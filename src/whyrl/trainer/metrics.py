@@ -1,4 +1,4 @@
-"""What a step's episodes say, measured before any of them is filtered out."""
+"""A step's episodes become metrics and stored records here, before dynamic sampling filters any of them out."""
 
 from statistics import fmean, stdev
 from typing import Any
@@ -22,22 +22,22 @@ def rollout_metrics(episodes: list[Episode], needs_reward: bool = True) -> dict[
         "response_length": [episode.length for episode in episodes],
         "truncated": [episode.truncated for episode in episodes],
     }
-    if played := [episode for episode in episodes if episode.messages]:
-        samples["turns"] = [len(episode.turns) for episode in played]
-        samples["out_of_turns"] = [episode.stop == "turns" for episode in played]
-        for name in dict.fromkeys(name for episode in played for name in episode.behaviours):
-            samples[f"behaviour/{name}"] = [episode.behaviours.get(name) for episode in played]
+    if multi_turn := [episode for episode in episodes if episode.messages]:
+        samples["turns"] = [len(episode.turns) for episode in multi_turn]
+        samples["out_of_turns"] = [episode.stop == "turns" for episode in multi_turn]
+        for name in dict.fromkeys(name for episode in multi_turn for name in episode.behaviours):
+            samples[f"behaviour/{name}"] = [episode.behaviours.get(name) for episode in multi_turn]
     known = {name: [value for value in values if value is not None] for name, values in samples.items()}
     entropy = sum(episode.entropy for episode in episodes) / max(1, sum(known["response_length"]))
     return {name: fmean(values) for name, values in known.items() if values} | {"entropy": entropy}
 
 
 def rollout_record(episode: Episode, step: int) -> dict[str, Any]:
-    """A line of `rollouts/`."""
+    """Return the line that `rollouts/` stores for an episode."""
     segments = [
         {
             "ids": segment.ids,
-            "mask": [int(own) for own in segment.mask],
+            "mask": [int(flag) for flag in segment.mask],
             "logprobs": [round(logprob, 6) for logprob in segment.logprobs],
             "version": segment.version,
         }
@@ -63,7 +63,7 @@ def rollout_record(episode: Episode, step: int) -> dict[str, Any]:
 
 
 def transcript_record(episode: Episode) -> dict[str, Any]:
-    """What an environment adds to a line. With `messages` and `tools`, the line is also an example for SFT."""
+    """Return the keys that a multi-turn episode adds. With `messages` and `tools`, a line is also an SFT example."""
     keys = ("messages", "tools", "turns", "turn_rewards", "behaviours", "stop", "error", "extra")
     return {key: getattr(episode, key) for key in keys} if episode.messages else {}
 

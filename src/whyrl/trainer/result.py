@@ -1,4 +1,4 @@
-"""What a run achieved, read back from its folder. These fields are public: `whyrl.train` and `--json` give them."""
+"""A run's result is read back from its folder here. Its fields are public: `whyrl.train` and `--json` give them."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,16 +7,15 @@ from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.runs.gains import compare_models
 from whyrl.runs.measurement import Measurement
-from whyrl.runs.records import PreflightFinding, confounds, read_result
+from whyrl.runs.records import PreflightFinding, confounds, read_interventions, read_preflight, read_result
 from whyrl.stats.intervals import mean_interval
 from whyrl.stats.paired import Verdict, looks
-from whyrl.trainer.evaluate import read_evaluation
 from whyrl.trainer.inference.sampler import derive_seed
 
 
 @dataclass(frozen=True)
 class EvalGain:
-    n: int  # items, of which a repeated problem is one
+    n: int  # A repeated problem counts as one item.
     before: float
     after: float
     delta: float
@@ -29,10 +28,10 @@ class EvalGain:
 
 
 @dataclass(frozen=True)
-class Best:
+class BestCheckpoint:
     step: int
     checkpoint: Path
-    gain: EvalGain  # on the items that had no say in the choice
+    gain: EvalGain  # It is measured on the items that played no part in the choice.
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class TrainResult:
     step: int | None  # the last that was completed
     verdict: str | None = None  # the doctor's
     evals: dict[str, EvalGain] = field(default_factory=dict)
-    best: Best | None = None
+    best: BestCheckpoint | None = None
     rollbacks: int = 0  # by the guard
     halted: bool = False  # by the guard
     interrupted_by: int | None = None  # the number of the signal that stopped it early
@@ -49,14 +48,35 @@ class TrainResult:
     preflight: list[PreflightFinding] = field(default_factory=list)  # of the checks before step 1
 
 
-def gains(folder: RunFolder, recipe: Recipe) -> dict[str, EvalGain]:
-    """The sets, and the steps among which their scores chose the model, share the 5% of false verdicts."""
+def read_train_result(folder: RunFolder, recipe: Recipe, step: int, finished: bool) -> TrainResult:
+    actions = [intervention.action for intervention in read_interventions(folder)]
+    result = TrainResult(
+        folder.path, step if step >= 0 else None, rollbacks=actions.count("rollback"), preflight=read_preflight(folder)
+    )
+    if not finished:
+        return result
+    exported = read_result(folder)
+    return replace(
+        result,
+        evals=eval_gains(folder, recipe),
+        best=best_checkpoint(folder, recipe),
+        halted="stop" in actions,
+        model_step=exported.model_step if exported else None,
+    )
+
+
+def read_evaluation(folder: RunFolder, stage: int | str, name: str) -> Measurement:
+    return Measurement.of_records(read_lines(folder.evals(stage) / f"{name}.jsonl"))
+
+
+def eval_gains(folder: RunFolder, recipe: Recipe) -> dict[str, EvalGain]:
+    """Return the gain on each eval set, corrected for the number of sets and of the steps that were compared."""
     result = read_result(folder)
     comparisons = looks(len(recipe.eval_sets)) * (result.candidates if result else 1)
     found = {
-        name: gain(read_evaluation(folder, "before", name), with_confounds(folder, "after", name), comparisons)
+        name: compute_gain(read_evaluation(folder, "before", name), with_confounds(folder, "after", name), comparisons)
         for name in recipe.eval_sets
-        if measured_alike(folder, name, "after")
+        if has_same_method(folder, name, "after")
     }
     return {name: each for name, each in found.items() if each}
 
@@ -65,14 +85,14 @@ def with_confounds(folder: RunFolder, stage: int | str, name: str) -> Measuremen
     return replace(read_evaluation(folder, stage, name), confounds=confounds(folder, name))
 
 
-def measured_alike(folder: RunFolder, name: str, when: int | str) -> bool:
-    """As before training. If the grader was edited in between, a difference is not the model's."""
-    before, later = (read_lines(folder.evals(time) / f"{name}.jsonl")[:1] for time in ("before", when))
+def has_same_method(folder: RunFolder, name: str, stage: int | str) -> bool:
+    """Return whether the set was scored as it was before training. If not, a difference is not the model's doing."""
+    before, later = (read_lines(folder.evals(each) / f"{name}.jsonl")[:1] for each in ("before", stage))
     # A later version may record more of the method than the one that began the run.
     return all(old["method"].items() <= new["method"].items() for old in before for new in later)
 
 
-def gain(before: Measurement, after: Measurement, comparisons: int = 1) -> EvalGain | None:
+def compute_gain(before: Measurement, after: Measurement, comparisons: int = 1) -> EvalGain | None:
     if not (before.is_scored and after.is_scored):
         return None
     change = compare_models(replace(before, problems=after.problems), after, comparisons)
@@ -85,27 +105,29 @@ def gain(before: Measurement, after: Measurement, comparisons: int = 1) -> EvalG
 
 
 def best_step(folder: RunFolder, recipe: Recipe) -> int | None:
-    """The evaluated step that does best on one half of the target set; the later on a tie.
+    """Return the evaluated step that scores best on one half of the target set, and the later of two equal ones.
 
     The highest of several noisy scores is partly luck, so the other half is kept back to measure the winner.
     """
     if not recipe.eval.every:
         return None
-    halves = {step: half(folder, recipe, step, choosing=True) for step in folder.steps("evals")}
+    halves = {step: target_half(folder, recipe, step, choosing=True) for step in folder.steps("evals")}
     means = [(mean_interval([*each.scores.values()]).mean, step) for step, each in halves.items() if each.is_scored]
     return max(means)[1] if means else None
 
 
-def best_checkpoint(folder: RunFolder, recipe: Recipe) -> Best | None:
+def best_checkpoint(folder: RunFolder, recipe: Recipe) -> BestCheckpoint | None:
     step = best_step(folder, recipe)
-    if step is None or not folder.checkpoint(step).exists() or not measured_alike(folder, recipe.target_set, step):
+    if step is None or not folder.checkpoint(step).exists() or not has_same_method(folder, recipe.target_set, step):
         return None
-    measured = gain(half(folder, recipe, "before", choosing=False), half(folder, recipe, step, choosing=False))
-    return Best(step, folder.checkpoint(step), measured) if measured else None
+    measured = compute_gain(
+        target_half(folder, recipe, "before", choosing=False), target_half(folder, recipe, step, choosing=False)
+    )
+    return BestCheckpoint(step, folder.checkpoint(step), measured) if measured else None
 
 
-def half(folder: RunFolder, recipe: Recipe, when: int | str, choosing: bool) -> Measurement:
-    """The rows of a repeated problem all fall in one half."""
-    whole = (read_evaluation if when == "before" else with_confounds)(folder, when, recipe.target_set)
+def target_half(folder: RunFolder, recipe: Recipe, stage: int | str, choosing: bool) -> Measurement:
+    """Return the half of the target set that chooses the best step, or the other. Repeated rows stay together."""
+    whole = (read_evaluation if stage == "before" else with_confounds)(folder, stage, recipe.target_set)
     items = {item: samples for item, samples in whole.by_item.items() if derive_seed("half", item) % 2 == choosing}
     return replace(whole, samples=items)

@@ -1,7 +1,9 @@
-"""Taking up a run where its last checkpoint left it."""
+"""A run is resumed from its last intact checkpoint, once its inputs and graders are shown to be unchanged."""
 
 from dataclasses import replace
 from typing import Any
+
+from safetensors import SafetensorError
 
 from whyrl.errors import InputError
 from whyrl.files.atomic import remove_folder, unused_path
@@ -15,31 +17,61 @@ from whyrl.runs.records import (
     RunResult,
     changed_settings,
     read_interventions,
+    read_preflight,
     read_result,
+    write_preflight,
     write_result,
 )
 from whyrl.runs.stored_recipe import store_recipe
 from whyrl.stats.paired import compare
-from whyrl.trainer.evaluate import evaluate, method_of, read_evaluation, regrade
-from whyrl.trainer.export import retire_export
-from whyrl.trainer.hashes import input_hashes
-from whyrl.trainer.job import Job
-from whyrl.trainer.manifest import describe
+from whyrl.trainer.console import ConsoleLogger
+from whyrl.trainer.evaluate import evaluate, is_eval_step, method_of, regrade
+from whyrl.trainer.export import archive_export
+from whyrl.trainer.hashes import input_hashes, reward_hashes
+from whyrl.trainer.manifest import build_manifest, versions
 from whyrl.trainer.metrics import eval_metric
+from whyrl.trainer.result import read_evaluation
+from whyrl.trainer.rollback import reapply_interventions
 from whyrl.trainer.setup import RunSetup
+from whyrl.trainer.trainer import Trainer
 
 RESUMES = 25  # The check of an environment allows for this many, on hardware that samples differently each time.
 
 
+def start_or_resume(trainer: Trainer, step: int | None, damaged: dict[int, str]) -> None:
+    """Bring the trainer and its folder to the checkpoint of `step`, or to the beginning if that is None."""
+    folder = trainer.folder
+    if step is not None:
+        if changed := check_environment(trainer):
+            write_preflight(folder, [*read_preflight(folder), *changed])
+        try:
+            with trainer.console.working("Loading the checkpoint"):
+                trainer.restore(step)
+        except (OSError, ValueError, SafetensorError) as error:
+            raise InputError(explain_unreadable_checkpoint(folder, trainer.recipe, step, error)) from None
+    rewind_folder(folder, trainer.setup, step)
+    for later, damage in damaged.items():
+        trainer.console.say(f"The checkpoint of step {later} is damaged: {damage}. It has been set aside.", "yellow")
+    reapply_interventions(trainer)
+
+
+def explain_unreadable_checkpoint(folder: RunFolder, recipe: Recipe, step: int, error: Exception) -> str:
+    then, now = folder.read_manifest()["versions"], versions(recipe)
+    # These two libraries decide the names under which a checkpoint holds its weights.
+    other = [f"{name}=={then[name]}" for name in ("transformers", "peft") if then[name] != now[name]]
+    advice = f" If it is whole, install what the run began with: {' '.join(other)}" if other else ""
+    return f"{folder.checkpoint(step)} is damaged: {error}\nMove it away to resume from the one before.{advice}"
+
+
 def pinned_revisions(folder: RunFolder) -> dict[str, str]:
-    """Of the hub models that a resumed run began with, by their tables. Their branches may have moved on since."""
+    """Return the commits of the hub models that the run began with, by section. Their branches may have moved on."""
     manifest = folder.read_manifest() if folder.steps("checkpoints") else {}
     revisions = {role: manifest.get(role, {}).get("revision") for role in ("model", "teacher", "verifier")}
     return {role: commit for role, commit in revisions.items() if commit}
 
 
-def check_inputs_unchanged(folder: RunFolder, setup: RunSetup) -> None:
-    """A hash that is newer than the run has nothing to be held against."""
+def check_inputs_unchanged(folder: RunFolder, setup: RunSetup, console: ConsoleLogger) -> None:
+    """Refuse changed data or models, and warn of a changed reward. A hash that the manifest lacks is not compared."""
     if not folder.steps("checkpoints"):
         return
     manifest, model = folder.read_manifest(), setup.recipe.model
@@ -51,6 +83,8 @@ def check_inputs_unchanged(folder: RunFolder, setup: RunSetup) -> None:
             f"{folder.path}: the content of {', '.join(changed)} has changed since the run began. "
             "Put it back, or start a new run with `model.name` set to the last checkpoint."
         )
+    if any(manifest["hashes"].get(name, value) != value for name, value in reward_hashes(setup).items()):
+        console.say("Warning: a reward or the environment has changed. Before and after may not compare.", "yellow")
 
 
 def last_intact_checkpoint(folder: RunFolder) -> tuple[int | None, dict[int, str]]:
@@ -66,17 +100,17 @@ def last_intact_checkpoint(folder: RunFolder) -> tuple[int | None, dict[int, str
     return None, {}
 
 
-def open_folder(folder: RunFolder, setup: RunSetup, step: int | None) -> None:
+def rewind_folder(folder: RunFolder, setup: RunSetup, step: int | None) -> None:
     """Bring the folder back to the checkpoint of `step`, or to the beginning if that is None."""
     saved = folder.steps("checkpoints")
-    if step is None:  # the manifest comes first: it is what marks the folder as ours
-        write_document(folder.manifest, describe(setup))
+    if step is None:  # The manifest comes first, since it marks the folder as whyrl's.
+        write_document(folder.manifest, build_manifest(setup))
     elif folder.model.exists() and not read_result(folder):
         last = max((row["step"] for row in read_lines(folder.metrics)), default=step)
         write_result(folder, RunResult(last, last))
     result = read_result(folder)
     if not result or not folder.model.exists() or step is None or step < result.step:
-        retire_export(folder)
+        archive_export(folder)
     for later in saved:
         if step is not None and later > step:
             damaged = folder.checkpoint(later)
@@ -93,16 +127,26 @@ def forget_final_evaluation(folder: RunFolder, recipe: Recipe, step: int | None)
         rows = read_lines(folder.metrics)
         rows[-1:] = [{key: value for key, value in row.items() if not key.startswith("eval/")} for row in rows[-1:]]
         write_lines(folder.metrics, rows)
-        remove_folder(folder.evals(step))  # or it could be chosen as the best
+        remove_folder(folder.evals(step))  # Otherwise it could be chosen as the best.
 
 
-def regrade_evaluations(job: Job) -> None:
+def refresh_evaluations(trainer: Trainer) -> None:
+    """Regrade the stored evaluations, and run the last step's if it was interrupted or has only now become due."""
+    regrade_evaluations(trainer)
+    rows, step = read_lines(trainer.folder.metrics), trainer.state.step
+    if rows and is_eval_step(trainer.recipe, step) and not any(key.startswith("eval/") for key in rows[-1]):
+        with trainer.interrupts.allowed():
+            rows[-1] |= trainer.evaluator.run(trainer.setup, step)
+        write_lines(trainer.folder.metrics, rows)
+
+
+def regrade_evaluations(trainer: Trainer) -> None:
     """Score the stored completions again, so that the grader that will score the last step has scored the first.
 
     No fingerprint shows a change in a file, a service or a library that a grader relies on. The later evaluations are
     regraded only if the first has changed, and first, so that a kill in between leaves the change to be found again.
     """
-    setup, folder = job.setup, job.folder
+    setup, folder = trainer.setup, trainer.folder
     result = read_result(folder)
     if setup.recipe.task.multi_turn or (result and result.step == setup.recipe.train.steps):
         return
@@ -111,23 +155,23 @@ def regrade_evaluations(job: Job) -> None:
     for name, problems in setup.eval_sets.items():
         stored = read_lines(folder.evals("before") / f"{name}.jsonl")
         if stored and stored[0]["method"].items() <= method_of(setup, problems, name).items():
-            with job.progress.working(f"Checking the grader of {name}"), job.interrupts.allowed():
+            with trainer.console.working(f"Checking the grader of {name}"), trainer.interrupts.allowed():
                 if (records := regrade(setup, name, stored)) != stored:
                     changed[name] = stored, records
     for name, (stored, records) in changed.items():
         if count := sum(old["score"] != new["score"] for old, new in zip(stored, records, strict=True)):
-            job.progress.say(f"The grader now scores {count:,} stored samples of {name} differently.", "yellow")
-            job.progress.say("  Every stored evaluation of that set is scored again.", "yellow")
-            regrade_later_evaluations(job, name)
+            trainer.console.say(f"The grader now scores {count:,} stored samples of {name} differently.", "yellow")
+            trainer.console.say("  Every stored evaluation of that set is scored again.", "yellow")
+            regrade_later_evaluations(trainer, name)
         store_regraded(folder, "before", 0, name, records)
 
 
-def check_environment(job: Job) -> list[PreflightFinding]:
+def check_environment(trainer: Trainer) -> list[PreflightFinding]:
     """Evaluate the starting weights again, to see whether the user's environment still scores them as it did.
 
     An agent's episodes cannot be regraded. The learner must still hold the weights that it was loaded with.
     """
-    setup, folder, recipe = job.setup, job.folder, job.setup.recipe
+    setup, folder, recipe = trainer.setup, trainer.folder, trainer.recipe
     result = read_result(folder)
     runs_own_code = any(":" in spec for spec in (recipe.task.env, *map(recipe.grader_of, recipe.eval_sets)))
     if not (recipe.task.multi_turn and runs_own_code) or (result and result.step == recipe.train.steps):
@@ -135,16 +179,16 @@ def check_environment(job: Job) -> list[PreflightFinding]:
     if recipe.warm_start.data:
         if not folder.checkpoint(0).exists() or find_damage(folder.checkpoint(0)):
             return []
-        job.restore(0)
+        trainer.restore(0)
     changes = changed_settings([each for each in read_interventions(folder) if each.done])
-    guarded, findings = replace(setup, recipe=with_changes(recipe, changes)), []
-    guarded.tell_rewards(0, 0)
+    changed, findings = replace(setup, recipe=with_changes(recipe, changes)), []
+    changed.tell_rewards(0, 0)
     for name, problems in setup.eval_sets.items():
         before = read_evaluation(folder, "before", name)
-        if not before.is_scored or not before.method.items() <= method_of(guarded, problems, name).items():
+        if not before.is_scored or not before.method.items() <= method_of(changed, problems, name).items():
             continue
-        with job.progress.working(f"Checking the environment on {name}"):
-            again = Measurement.of_records(evaluate(guarded, job.evaluation_sampler(), problems, name))
+        with trainer.console.working(f"Checking the environment on {name}"):
+            again = Measurement.of_records(evaluate(changed, trainer.evaluator.exact_sampler(setup), problems, name))
         if (
             again.is_scored
             and (change := compare([before.scores], [again.scores], comparisons=RESUMES)).verdict != "unresolved"
@@ -154,18 +198,18 @@ def check_environment(job: Job) -> list[PreflightFinding]:
                 f"{change.means[1]:.3g} now, so something that the environment relies on has changed."
             )
             fix = "Start a new run, or evaluate the starting model and the trained one again with `whyrl eval`."
-            job.progress.say(f"Warning: {evidence}", "yellow")
+            trainer.console.say(f"Warning: {evidence}", "yellow")
             findings.append(PreflightFinding("eval-method", "critical", evidence, fix, [], [name]))
     return findings
 
 
-def regrade_later_evaluations(job: Job, name: str) -> None:
-    result = read_result(job.folder)
-    stages: dict[int | str, int] = {step: step for step in job.folder.steps("evals")}
+def regrade_later_evaluations(trainer: Trainer, name: str) -> None:
+    result = read_result(trainer.folder)
+    stages: dict[int | str, int] = {step: step for step in trainer.folder.steps("evals")}
     for stage, step in (stages | ({"after": result.model_step} if result else {})).items():
-        if stored := read_lines(job.folder.evals(stage) / f"{name}.jsonl"):
-            job.setup.tell_rewards(step, 0)
-            store_regraded(job.folder, stage, step, name, regrade(job.setup, name, stored))
+        if stored := read_lines(trainer.folder.evals(stage) / f"{name}.jsonl"):
+            trainer.setup.tell_rewards(step, 0)
+            store_regraded(trainer.folder, stage, step, name, regrade(trainer.setup, name, stored))
 
 
 def store_regraded(folder: RunFolder, stage: int | str, step: int, name: str, records: list[dict[str, Any]]) -> None:

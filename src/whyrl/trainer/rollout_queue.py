@@ -1,7 +1,7 @@
-"""Where a step's rollout comes from: sampled now, or in the background while earlier steps were trained.
+"""A step's rollout is sampled on demand or, with `sampler.max_staleness`, in the background during earlier steps.
 
-Sampling runs ahead in rounds, and weights are synced only between rounds. So which weights write which rollout never
-depends on timing. No round crosses a checkpoint or an evaluation: nothing is in flight there, so nothing can be lost.
+Sampling runs ahead in rounds, and weights are synced only between rounds, so timing never decides which weights sample
+which rollout. No round crosses a checkpoint or an evaluation, so a resumed run loses nothing that was in flight.
 """
 
 from collections import deque
@@ -11,88 +11,105 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from threading import Event
 
-from whyrl.trainer.generate import collect
+from whyrl.recipe.schema import Recipe
+from whyrl.trainer.checkpoint import is_scheduled_checkpoint
+from whyrl.trainer.evaluate import is_eval_step
 from whyrl.trainer.inference.sampler import Completion, Request, Sampler
 from whyrl.trainer.metrics import rollout_metrics
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.setup import RunSetup
 from whyrl.trainer.verifier.agreement import verifier_metrics
 
+# It takes the number of prompts consumed so far, and returns one step's scored episodes.
+Generate = Callable[[RunSetup, Sampler, int], list[Episode]]
+
 
 @dataclass(frozen=True)
 class RolloutBatch:
     episodes: list[Episode]
     metrics: dict[str, float]
-    drawn: int  # prompts so far, its own included
+    prompts_consumed: int  # This counts the run's prompts so far, including those of this batch.
 
 
 @dataclass
 class RolloutQueue:
-    setup: RunSetup
-    is_landmark: Callable[[int], bool]  # whether a step ends with a checkpoint or an evaluation
+    sampler: Sampler
     ready: deque[RolloutBatch] = field(default_factory=deque)
-    coming: Future[list[RolloutBatch]] | None = None
-    abandoned: Event = field(default_factory=Event)
+    pending: Future[list[RolloutBatch]] | None = None
+    cancelled: Event = field(default_factory=Event)
 
-    def take(self, sampler: Sampler, step: int, drawn: int) -> RolloutBatch:
-        if not self.ready:
-            self.ready.extend(self.coming.result() if self.coming else self.sample(sampler, [step], drawn))
-            self.coming = None
-            if steps := self.next_round(step + len(self.ready)):
-                if sampler.version != step - 1:
-                    sampler.sync(step - 1)
-                worker = ThreadPoolExecutor(1, "whyrl-rollouts")
-                self.coming = worker.submit(
-                    self.sample, CancellableSampler(sampler, self.abandoned), steps, self.ready[-1].drawn
-                )
-                worker.shutdown(wait=False)
+    def next_batch(self, generate: Generate, setup: RunSetup, step: int, prompts_consumed: int) -> RolloutBatch:
+        """Return the rollout of `step`, and start the next round in the background if the recipe allows that."""
+        if self.ready:
+            return self.ready.popleft()
+        if self.pending:
+            self.ready.extend(self.pending.result())
+        else:
+            self.ready.extend(sample_round(generate, setup, self.sampler, [step], prompts_consumed))
+        self.pending = None
+        if steps := next_round(setup.recipe, first=step + len(self.ready)):
+            if self.sampler.version != step - 1:
+                self.sampler.sync(step - 1)
+            sampler, worker = CancellableSampler(self.sampler, self.cancelled), ThreadPoolExecutor(1, "whyrl-rollouts")
+            self.pending = worker.submit(sample_round, generate, setup, sampler, steps, self.ready[-1].prompts_consumed)
+            worker.shutdown(wait=False)
         return self.ready.popleft()
 
-    def sync(self, sampler: Sampler, step: int) -> None:
+    def sync_weights(self, step: int) -> None:
         """Give the sampler the weights of `step`, unless a round is under way."""
-        if not self.ready and not self.coming:
-            sampler.sync(step)
+        if not self.ready and not self.pending:
+            self.sampler.sync(step)
 
-    def next_round(self, first: int) -> list[int]:
-        """A round of n steps is sampled during the n before it, so its last is 2n - 1 steps stale."""
-        recipe = self.setup.recipe
-        size = 0 if recipe.algorithm.is_supervised else (recipe.sampler.max_staleness + 1) // 2
-        return list(takewhile(lambda step: not self.is_landmark(step - 1), range(first, first + size)))
+    def cancel(self) -> None:
+        """Drop whatever was sampled ahead. Its prompts have not been counted as consumed, so they come again."""
+        self.cancelled.set()
+        wait([self.pending] if self.pending else [])
+        self.ready, self.pending, self.cancelled = deque(), None, Event()
 
-    def sample(self, sampler: Sampler, steps: list[int], drawn: int) -> list[RolloutBatch]:
-        rollouts = []
-        for step in steps:
-            self.setup.tell_rewards(step - 1, drawn)
-            episodes = collect(self.setup, self.setup.recipe, sampler, drawn)
-            drawn += len({episode.group for episode in episodes})
-            rollouts.append(RolloutBatch(episodes, self.measure(episodes, step - 1 - sampler.version), drawn))
-        return rollouts
 
-    def measure(self, episodes: list[Episode], staleness: int) -> dict[str, float]:
-        recipe = self.setup.recipe
-        if recipe.algorithm.is_supervised:
-            return {}
-        sampled = rollout_metrics(episodes, needs_reward=not recipe.algorithm.is_teacher_only)
-        age = {"staleness": float(staleness)} if recipe.sampler.max_staleness else {}
-        return sampled | verifier_metrics(episodes) | age | self.setup.logged_by_rewards()
+def next_round(recipe: Recipe, first: int) -> list[int]:
+    """Return the steps to sample ahead. A round of n is sampled during the n before, so its last is 2n - 1 stale."""
+    size = 0 if recipe.algorithm.is_supervised else (recipe.sampler.max_staleness + 1) // 2
+    return list(takewhile(lambda step: not is_sync_barrier(recipe, step - 1), range(first, first + size)))
 
-    def abandon(self) -> None:
-        """Drop whatever was sampled ahead. Its prompts have not been counted, and so come again."""
-        self.abandoned.set()
-        wait([self.coming] if self.coming else [])
-        self.ready, self.coming, self.abandoned = deque(), None, Event()
+
+def is_sync_barrier(recipe: Recipe, step: int) -> bool:
+    return is_eval_step(recipe, step) or is_scheduled_checkpoint(recipe, step)
+
+
+def sample_round(
+    generate: Generate, setup: RunSetup, sampler: Sampler, steps: list[int], prompts_consumed: int
+) -> list[RolloutBatch]:
+    batches = []
+    for step in steps:
+        setup.tell_rewards(step - 1, prompts_consumed)
+        episodes = generate(setup, sampler, prompts_consumed)
+        prompts_consumed += len({episode.group for episode in episodes})
+        metrics = batch_metrics(setup, episodes, staleness=step - 1 - sampler.version)
+        batches.append(RolloutBatch(episodes, metrics, prompts_consumed))
+    return batches
+
+
+def batch_metrics(setup: RunSetup, episodes: list[Episode], staleness: int) -> dict[str, float]:
+    recipe = setup.recipe
+    if recipe.algorithm.is_supervised:
+        return {}
+    metrics = rollout_metrics(episodes, needs_reward=recipe.algorithm.uses_reward) | verifier_metrics(episodes)
+    if recipe.sampler.max_staleness:
+        metrics["staleness"] = float(staleness)
+    return metrics | {f"custom/{name}": value for name, value in setup.scorer.pop_metrics().items()}
 
 
 class CancellableSampler:
-    """A sampler for the background, which gives up at its next turn once nobody wants the rollout."""
+    """This wraps the sampler for the background thread, and raises at the next turn once the round is cancelled."""
 
-    def __init__(self, sampler: Sampler, abandoned: Event) -> None:
-        self.sampler, self.abandoned, self.version = sampler, abandoned, sampler.version
+    def __init__(self, sampler: Sampler, cancelled: Event) -> None:
+        self.sampler, self.cancelled, self.version = sampler, cancelled, sampler.version
 
     def sample(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Completion]:
-        if self.abandoned.is_set():
+        if self.cancelled.is_set():
             raise CancelledError
         return self.sampler.sample(requests, max_tokens, temperature)
 
     def sync(self, version: int) -> None:
-        raise RuntimeError("The learner may be in mid-update: only the loop's own thread syncs.")
+        raise RuntimeError("Only the loop's thread may sync weights, since the learner may be in mid-update.")

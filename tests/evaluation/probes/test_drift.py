@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from whyrl.errors import InputError
 from whyrl.trainer import drift
 from whyrl.trainer.drift_corpus import neutral_tokens, read_texts
-from whyrl.trainer.guard.review import Guard
+from whyrl.trainer.guard.guard import Guard
 from whyrl.trainer.models.loading import find_model
 from whyrl.trainer.models.policy import load_policy
 

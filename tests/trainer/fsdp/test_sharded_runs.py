@@ -18,7 +18,7 @@ import whyrl
 from whyrl.errors import InputError
 from whyrl.trainer.fsdp import world
 from whyrl.trainer.fsdp.ranks import RankLostError
-from whyrl.trainer.guard.review import Guard
+from whyrl.trainer.guard.guard import Guard
 
 TWO = "parallel.devices=2"
 
@@ -33,8 +33,8 @@ def write_recipe(folder, model, **changes):
 
 
 def after_step(step, action):
-    def fault(job):
-        job.progress.step = lambda done, *_: done == step and action(job)
+    def fault(trainer):
+        trainer.console.step = lambda done, *_: done == step and action(trainer)
 
     return fault
 
@@ -51,7 +51,7 @@ def test_a_run_stops_on_sigterm_and_resumes_on_any_number_of_ranks(tiny_model, t
     recipe = write_recipe(tmp_path, tiny_model(), algorithm__kl_coef=0.1, train__lr=1e-4, train__steps=4)
     run(recipe, tmp_path / "whole")
     for step, devices in enumerate((1, 3, 2), start=1):
-        stop = after_step(step, lambda job: signal.raise_signal(signal.SIGTERM))
+        stop = after_step(step, lambda trainer: signal.raise_signal(signal.SIGTERM))
         stopped = run(recipe, tmp_path / "parts", f"parallel.devices={devices}", resume=True, fault=stop)
         assert (stopped.step, stopped.interrupted_by) == (step, signal.SIGTERM)
     run(recipe, tmp_path / "parts", resume=True)
@@ -85,10 +85,10 @@ def test_warm_start_drift_overlap_and_rollbacks_go_as_in_one_process(tiny_model,
     ],
 )
 def test_a_lost_rank_ends_the_job_with_a_diagnosis(tiny_model, tmp_path, kind, said, cause):
-    def mishap(job):
+    def mishap(trainer):
         if kind == "stuck":
-            job.learner.ranks.timeout = 0.2
-        job.learner.run_on_all_ranks(trials.mishap, kind)
+            trainer.learner.ranks.timeout = 0.2
+        trainer.learner.run_on_all_ranks(trials.mishap, kind)
 
     recipe, folder = write_recipe(tmp_path, tiny_model(), train__checkpoint_every=1), tmp_path / "run"
     with pytest.raises(RankLostError, match=said):

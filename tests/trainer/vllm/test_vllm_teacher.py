@@ -11,7 +11,7 @@ from whyrl.errors import InputError
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.records import read_interventions
-from whyrl.trainer.guard.review import Guard
+from whyrl.trainer.guard.guard import Guard
 from whyrl.trainer.preflight import full_check
 from whyrl.trainer.setup import build_setup
 

@@ -1,1 +1,1 @@
-"""The doctor inside training: when to step in, what to change, and how to go back."""
+"""The guard watches a run with the doctor, and chooses its remedies and the checkpoints to keep."""

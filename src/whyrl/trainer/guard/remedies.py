@@ -1,4 +1,4 @@
-"""The catalogue's fixes, as changes to a recipe. None touches the user's reward or data."""
+"""A remedy is one of the catalogue's fixes as a change to the recipe. None touches the user's reward or data."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ from whyrl.recipe.load import with_changes
 from whyrl.recipe.schema import Recipe
 from whyrl.recipe.validate import impossible, unused_keys
 
-Change = dict[str, Any]
+SettingChanges = dict[str, Any]
 
-# Left out, since they fail in the lab: Clip-Cov for `unchecked-sharpening`, importance weights for `lossy-rollout`.
-REMEDIES: dict[str, Callable[[Recipe], Change]] = {
+# Clip-Cov for `unchecked-sharpening` and importance weights for `lossy-rollout` are left out: they fail in the lab.
+REMEDIES: dict[str, Callable[[Recipe], SettingChanges]] = {
     "learning-rate": lambda recipe: {"train.lr": float(f"{recipe.train.lr / 10:.3g}")},
     "entropy-bonus": lambda recipe: {"algorithm.entropy_coef": 0.0},
     "off-policy-drift": lambda recipe: {"algorithm.updates": 1, "algorithm.epochs": 1},
@@ -33,13 +33,13 @@ REMEDIES: dict[str, Callable[[Recipe], Change]] = {
 @dataclass(frozen=True)
 class Remedy:
     cause: str | None
-    change: Change  # empty if only the user can put it right
+    change: SettingChanges  # It is empty if only the user can fix the cause, and then `refusal` says why.
     refusal: str = ""
 
 
-def choose_remedy(diagnosis: Diagnosis, recipe: Recipe, tried: list[str | None], longest_reply: int | None) -> Remedy:
-    """The fix of the likeliest cause. One that has been tried comes after those that have not."""
-    ranked = suspects(diagnosis)
+def choose_remedy(diagnosis: Diagnosis, recipe: Recipe, tried: list[str | None], max_tokens: int | None) -> Remedy:
+    """Return the fix of the likeliest cause. A cause that has been tried comes after those that have not."""
+    ranked = rank_causes(diagnosis)
     if (
         ranked
         and ranked[0] not in REMEDIES
@@ -51,15 +51,15 @@ def choose_remedy(diagnosis: Diagnosis, recipe: Recipe, tried: list[str | None],
     for cause in sorted((cause for cause in ranked if cause in REMEDIES), key=tried.count):
         change = {key: value for key, value in REMEDIES[cause](recipe).items() if value != settings[key]}
         changed = with_changes(recipe, change)
-        fits = longest_reply is None or changed.rollout.max_tokens <= longest_reply
+        fits = max_tokens is None or changed.rollout.max_tokens <= max_tokens
         if change.keys() - unused_keys(changed).keys() and fits and not any(impossible(changed)):
             return Remedy(cause, change)
     return Remedy(next(iter(ranked), None), {}, "No setting is left that would address its causes.")
 
 
-def suspects(diagnosis: Diagnosis) -> list[str]:
-    """Each critical finding's likeliest cause, in order of onset; then their second likeliest, and so on."""
+def rank_causes(diagnosis: Diagnosis) -> list[str]:
+    """Return each critical finding's likeliest cause in order of onset, then their second likeliest, and so on."""
     critical = [finding for finding in diagnosis.findings if finding.severity == "critical"]
-    grave = critical or [finding for finding in diagnosis.findings if finding.id == "no-learning"]
-    ranked = [(rank, cause.id) for finding in grave for rank, cause in enumerate(finding.causes)]
+    findings = critical or [finding for finding in diagnosis.findings if finding.id == "no-learning"]
+    ranked = [(rank, cause.id) for finding in findings for rank, cause in enumerate(finding.causes)]
     return list(dict.fromkeys(cause for _, cause in sorted(ranked, key=lambda pair: pair[0])))

@@ -1,30 +1,75 @@
-"""When the guard saves a checkpoint of its own, and which checkpoints hold weights from before any trouble."""
+"""These functions find the checkpoints from before any trouble, to keep during a run and to export at its end."""
 
 from collections.abc import Iterable, Sequence
 
+from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.doctor.logs import read
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, RunSignals
-from whyrl.doctor.stopping import last_good_weights
+from whyrl.doctor.stopping import FALLS, last_good_weights
 from whyrl.recipe.schema import Recipe
 from whyrl.runs import Run
+from whyrl.runs.checkpoint import find_damage
+from whyrl.runs.folder import RunFolder
 from whyrl.stats.series import Change, Series, deepest_dip
+from whyrl.trainer.result import best_step
 
 # A drop of this many standard errors is too weak to report, but enough to keep one checkpoint for.
 SUSPECT_Z = 2.0
 
 
-def is_guarded(recipe: Recipe) -> bool:
-    return recipe.guard.mode != "off" and not recipe.algorithm.is_supervised
+def checkpoints_to_keep(run: Run, diagnosis: Diagnosis, checkpoints: Sequence[int]) -> set[int | None]:
+    """Return the last checkpoint before the first warning, before a break, and before a drop."""
+    onsets = [f.onset_step for f in diagnosis.findings if f.severity != "info" and f.onset_step is not None]
+    return {
+        latest(checkpoints, min(onsets, default=0) - 1),
+        latest(checkpoints, last_good_weights(diagnosis)),
+        before_drop(run, checkpoints),
+        before_deepest_dip(run, checkpoints),
+    }
 
 
-def is_guard_checkpoint(recipe: Recipe, step: int) -> bool:
-    """The interval doubles whenever the run is ten intervals long, until the recipe's own checkpoints will do."""
-    interval = recipe.guard.checkpoint_every
-    if not (is_guarded(recipe) and interval and step):
-        return False
-    while step > 10 * interval:
-        interval *= 2
-    return step % interval == 0 and recipe.train.checkpoint_every > 2 * interval
+def propose_export(folder: RunFolder, recipe: Recipe, last: int, stopped: bool) -> tuple[int, str, set[int | None]]:
+    """Return the step that the log favours, the reason if it is not the last, and the steps to compare it with."""
+    (run,) = read(folder.path)
+    run.signals.pop("time/step", None)  # The choice must not depend on timings.
+    diagnosis, saved = diagnose_run(run), folder.steps("checkpoints")
+    dip = before_deepest_dip(run, saved)
+    if not (stopped or diagnosis.verdict == "broken"):
+        return last, "", {before_late_drop(run, diagnosis, saved, recipe.target_set, last), dip}
+    rivals = {0, last, dip, before_drop(run, saved), best_step(folder, recipe)}
+    good = last_good_weights(diagnosis)
+    if good is None and not any(finding.id in FALLS for finding in diagnosis.findings):
+        return last, "", rivals  # The setup was wrong, but training did no harm that going back would undo.
+    reason = f"The run broke after step {good}." if good else "The run broke from the start."
+    for step in reversed(saved):
+        if 0 < step <= (good or 0) and is_exportable(folder, recipe, step, last):
+            return step, reason, rivals
+    # After a slow decline, the oldest checkpoint may be past the onset and still far better than the start.
+    score, peak = training_score(run), before_drop(run, saved)
+    if peak and is_exportable(folder, recipe, peak, last) and (following := score.between(peak + 1, peak + 5)):
+        return peak if following.values.mean() > score.start + score.noise else 0, reason, rivals
+    return 0, reason, rivals
+
+
+def is_exportable(folder: RunFolder, recipe: Recipe, step: int, last: int) -> bool:
+    """Return whether the weights of `step` are intact. The starting model needs no checkpoint, unless it was warmed."""
+    if (checkpoint := folder.checkpoint(step)).exists():
+        return step == last or not find_damage(checkpoint)
+    return step == 0 and not recipe.warm_start.data
+
+
+def before_late_drop(run: Run, diagnosis: Diagnosis, saved: list[int], target_set: str, last: int) -> int | None:
+    """Return an earlier checkpoint if there are signs of a collapse too late or too mild to be called one."""
+    drop = suspected_drop(run)
+    fell = any(finding.id in FALLS and finding.severity != "info" for finding in diagnosis.findings)
+    if drop and (fell or drop.z >= CLEAR):
+        return before_drop(run, saved)
+    # No rollout is sampled after the last update, so only the evaluation can show that it did harm.
+    signals = RunSignals(run)
+    trained, held_out = training_score(run).gain, signals[f"eval/{target_set}"].gain
+    unconfirmed = signals.learned and held_out.after - held_out.before < trained.size / 2
+    return latest(saved, last - 1) if fell or unconfirmed else None
 
 
 def latest(steps: Iterable[int], until: int | None) -> int | None:
@@ -33,10 +78,10 @@ def latest(steps: Iterable[int], until: int | None) -> int | None:
 
 def training_score(run: Run) -> Series:
     """Return the curve that shows how good the policy is, with higher being better."""
-    chart = RunSignals(run)
-    if chart.target == "teacher_kl":
-        return Series(chart["teacher_kl"].steps, -chart["teacher_kl"].values)
-    return chart[chart.correctness or chart.target]
+    signals = RunSignals(run)
+    if signals.target == "teacher_kl":
+        return Series(signals["teacher_kl"].steps, -signals["teacher_kl"].values)
+    return signals[signals.correctness or signals.target]
 
 
 def suspected_drop(run: Run) -> Change | None:
@@ -66,14 +111,3 @@ def before_deepest_dip(run: Run, checkpoints: Sequence[int]) -> int | None:
         return None
     drop = Series(score.steps, score.values, known_noise=score.noise).between(last=deepest_dip(score)).fall(points=1)
     return latest(checkpoints, drop.onset - 2) if drop and drop.z >= CLEAR else None
-
-
-def worth_keeping(run: Run, diagnosis: Diagnosis, checkpoints: Sequence[int]) -> set[int | None]:
-    """Return the last checkpoint before the first warning, before a break, and before a drop."""
-    onsets = [f.onset_step for f in diagnosis.findings if f.severity != "info" and f.onset_step is not None]
-    return {
-        latest(checkpoints, min(onsets, default=0) - 1),
-        latest(checkpoints, last_good_weights(diagnosis)),
-        before_drop(run, checkpoints),
-        before_deepest_dip(run, checkpoints),
-    }

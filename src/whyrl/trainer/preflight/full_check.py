@@ -1,4 +1,4 @@
-"""`check`: the cheap checks and the memory, then the starting model's samples, then the seams."""
+"""`whyrl check` tests the inputs and the memory, samples the starting model, and runs the consistency checks."""
 
 import tempfile
 from collections.abc import Iterator
@@ -16,12 +16,10 @@ from whyrl.formatting import counted
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards.references import ACCEPTED
 from whyrl.runs.folder import RunFolder, write_lines
-from whyrl.trainer.build import open_sampler
-from whyrl.trainer.generate import collect, has_reward_variance, next_prompts
+from whyrl.trainer.build import open_learner, open_sampler
+from whyrl.trainer.generate import has_reward_variance, next_prompts
 from whyrl.trainer.inference.sampler import Sampler, keep_awake
-from whyrl.trainer.launch import open_learner
 from whyrl.trainer.learner.learner import Learner
-from whyrl.trainer.loop import learn
 from whyrl.trainer.preflight import consistency
 from whyrl.trainer.preflight.findings import gravest_first, spread
 from whyrl.trainer.preflight.initial_rollouts import (
@@ -43,13 +41,14 @@ from whyrl.trainer.preflight.rewards import probe_reward, require_working_reward
 from whyrl.trainer.preflight.teacher import TASKS, TeacherSurvey, judge_losses, judge_teacher, survey_teacher
 from whyrl.trainer.preflight.verifier import try_verifier
 from whyrl.trainer.rollout.episode import Episode
-from whyrl.trainer.setup import RunSetup, build_setup, find_teacher
-from whyrl.trainer.step_zero import as_sft
+from whyrl.trainer.setup import RunSetup, build_setup
+from whyrl.trainer.teacher_checks import find_teacher
 from whyrl.trainer.verifier.agreement import Agreement
+from whyrl.trainer.warm_start import run_warm_start
 
 GROUPS = 32
-FEWEST_GROUPS = 8  # a smaller sample says too little about truncation, errors and the task to pass
-REFERENCES = 2000  # of each set
+FEWEST_GROUPS = 8  # A smaller sample says too little about truncation, errors and the task to pass.
+REFERENCES = 2000  # This many references of each set are parsed.
 
 Verdict = Literal["go", "too-few-to-tell", "fix-first"]
 
@@ -57,24 +56,24 @@ Verdict = Literal["go", "too-few-to-tell", "fix-first"]
 @dataclass(frozen=True)
 class PreflightReport:
     verdict: Verdict
-    findings: list[Finding]  # gravest first, and a cause before its symptom
+    findings: list[Finding]  # The most severe come first, and a cause comes before its symptom.
     sampled: InitialRolloutStats | None  # None in SFT and in distillation
-    seams: dict[str, bool]  # whether each held
-    teachable: int | None  # prompts written out
+    seams: dict[str, bool]  # This says whether each consistency check passed.
+    teachable: int | None  # This counts the prompts that were written out.
     teacher: TeacherSurvey | None = None
     verifier: Agreement | None = None
     memory: MemoryEstimate | None = None  # None without a GPU
-    layouts: list[GpuLayout] = field(default_factory=list)  # that would fit, if the recipe's does not
+    layouts: list[GpuLayout] = field(default_factory=list)  # These would fit, if the recipe's own does not.
     doubt: str | None = None  # why the sample is too small for a verdict, and what would settle it
 
 
-def verdict(findings: list[Finding], doubt: str | None) -> Verdict:
+def decide_verdict(findings: list[Finding], doubt: str | None) -> Verdict:
     if any(finding.severity == "critical" for finding in findings):
         return "fix-first"
     return "too-few-to-tell" if doubt else "go"
 
 
-def too_few(setup: RunSetup, groups: list[Group], survey: InitialRolloutStats | None) -> str | None:
+def why_too_few(setup: RunSetup, groups: list[Group], survey: InitialRolloutStats | None) -> str | None:
     """Say why the samples cannot show that the recipe can learn. `survey` is None if it need not learn by reward."""
     count, available = len(groups), len(setup.problems)
     if count < 2 * GROUPS:
@@ -89,19 +88,21 @@ def too_few(setup: RunSetup, groups: list[Group], survey: InitialRolloutStats | 
         return None
     if setup.recipe.algorithm.sampling == "plain" and share_with_turn_signal(groups) >= ENOUGH:
         return None
-    share = f"{survey.teaching.low:.0%} to {survey.teaching.high:.0%}"
-    return f"Learning takes about {ENOUGH:.0%} of groups that disagree, and this sample allows {share}. {more}"
+    interval = f"{survey.teaching.low:.0%} to {survey.teaching.high:.0%}"
+    return f"About {ENOUGH:.0%} of groups need reward variance, and this sample allows {interval}. {more}"
 
 
 def check_fit(recipe: Recipe, machine: Machine, prompt: int | None = None) -> PreflightReport:
-    """Memory alone, on any machine. It reads nothing but the models' configs."""
-    return conclude(PreflightReport("go", [], None, {}, None), check_memory(recipe, machine, prompt or PROMPT), recipe)
+    """Check only the memory, for any machine. This reads nothing but the models' configs."""
+    return add_memory_findings(
+        PreflightReport("go", [], None, {}, None), check_memory(recipe, machine, prompt or PROMPT), recipe
+    )
 
 
-def conclude(checkup: PreflightReport, fit: Fit | None, recipe: Recipe) -> PreflightReport:
-    findings = with_applicable_fixes(gravest_first([*(fit.findings if fit else []), *checkup.findings]), recipe.flat())
-    estimated = replace(checkup, memory=fit.memory, layouts=fit.layouts) if fit else checkup
-    return replace(estimated, verdict=verdict(findings, checkup.doubt), findings=findings)
+def add_memory_findings(report: PreflightReport, fit: Fit | None, recipe: Recipe) -> PreflightReport:
+    findings = with_applicable_fixes(gravest_first([*(fit.findings if fit else []), *report.findings]), recipe.flat())
+    estimated = replace(report, memory=fit.memory, layouts=fit.layouts) if fit else report
+    return replace(estimated, verdict=decide_verdict(findings, report.doubt), findings=findings)
 
 
 def check(
@@ -109,9 +110,9 @@ def check(
     out: Path | None = None,
     prompts: int | None = None,
     teachable: Path | None = None,
-    tell: Tell = lambda _: None,
+    progress: Tell = lambda _: None,
 ) -> PreflightReport:
-    """`out` is where the run would go. `prompts` to sample: by default, as many as the verdict needs."""
+    """Check a run that would go to `out`. By default, it samples as many `prompts` as the verdict needs."""
     is_sft = recipe.algorithm.is_supervised
     if is_sft and (teachable or prompts):
         raise InputError("SFT samples nothing, so --limit and --write-teachable would have no effect. Leave them out.")
@@ -119,122 +120,131 @@ def check(
         require_writable(
             teachable, [recipe.task.train, recipe.warm_start.data, *recipe.eval_sets.values()], "teachable"
         )
-    with repeating(tell) as progress:
-        return run_checks(recipe, out, prompts, teachable, progress)
+    with repeating(progress) as repeated:
+        return run_checks(recipe, out, prompts, teachable, repeated)
 
 
 def run_checks(
-    recipe: Recipe, out: Path | None, prompts: int | None, teachable: Path | None, tell: Tell
+    recipe: Recipe, out: Path | None, prompts: int | None, teachable: Path | None, progress: Tell
 ) -> PreflightReport:
-    tell("Checking the data and the model")
+    progress("Checking the data and the model")
     setup = build_setup(recipe)
     if recipe.teacher.stands_in_for:
         find_teacher(recipe, "stands_in_for", setup.chat, setup.longest_episode)
     require_working_reward(setup)
-    of_inputs = check_inputs(setup, out or Path("run"), REFERENCES)
-    fit = fit_here(setup, tell)
+    input_findings = check_inputs(setup, out or Path("run"), REFERENCES)
+    fit = estimate_local_memory(setup, progress)
     if fit and fit.memory.cannot_start:
-        return conclude(PreflightReport("fix-first", of_inputs, None, {}, None), fit, recipe)
+        return add_memory_findings(PreflightReport("fix-first", input_findings, None, {}, None), fit, recipe)
 
-    tell("Loading the weights")
+    progress("Loading the weights")
     place = nearest_folder(out) if out else None
     with ExitStack() as resources:
         scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix=".whyrl-check-", dir=place)))
         learner = open_learner(setup, RunFolder(scratch), resources)
         sampler = resources.enter_context(open_sampler(setup, learner, scratch))
-        return conclude(examine_start(setup, learner, sampler, of_inputs, place, prompts, teachable, tell), fit, recipe)
+        return add_memory_findings(
+            check_starting_model(setup, learner, sampler, input_findings, place, prompts, teachable, progress),
+            fit,
+            recipe,
+        )
 
 
-def fit_here(setup: RunSetup, tell: Tell) -> Fit | None:
-    """With the data's own lengths. It is told at once, in case the check itself runs out of memory."""
+def estimate_local_memory(setup: RunSetup, progress: Tell) -> Fit | None:
+    """Estimate the memory with the data's own lengths, and print it at once in case the check itself runs out."""
     if setup.recipe.model.device not in ("auto", "cuda") or not (machine := this_machine()):
         return None
     example = max((len(segment.ids) for example in setup.examples for segment in example.segments), default=0)
     # An example that is longer than any episode counts as one with a longer prompt.
     fit = check_memory(setup.recipe, machine, max(setup.longest_prompt, example - setup.recipe.rollout.max_tokens))
-    peak = max(card.peak for card in fit.memory.cards)
-    tell(f"Memory is estimated at {gigabytes(peak)} a card, of {gigabytes(machine.gpu.memory)}")
+    peak = max(gpu.peak for gpu in fit.memory.cards)
+    progress(f"Memory is estimated at {gigabytes(peak)} per GPU, of {gigabytes(machine.gpu.memory)}")
     for finding in fit.findings:
-        tell(f"{finding.evidence} {finding.causes[0].fix}")
+        progress(f"{finding.evidence} {finding.causes[0].fix}")
     return fit
 
 
-def examine_start(
+def check_starting_model(
     setup: RunSetup,
     learner: Learner,
     sampler: Sampler,
-    of_inputs: list[Finding],
+    input_findings: list[Finding],
     scratch: Path | None,
     prompts: int | None,
     teachable: Path | None,
-    tell: Tell,
+    progress: Tell,
 ) -> PreflightReport:
     recipe, is_sft = setup.recipe, setup.recipe.algorithm.is_supervised
     if recipe.warm_start.data:
-        warm_start(setup, learner, sampler, tell)
+        warm_start(setup, learner, sampler, progress)
     setup.tell_rewards(0, 0)
 
     is_rewarded = recipe.algorithm.uses_reward
     prompts = prompts or recipe.verifier.trial_prompts or None
-    groups = [] if is_sft else explore(setup, sampler, prompts if is_rewarded else min(prompts or GROUPS, GROUPS), tell)
+    groups = (
+        []
+        if is_sft
+        else sample_initial_groups(setup, sampler, prompts if is_rewarded else min(prompts or GROUPS, GROUPS), progress)
+    )
     survey = summarise(setup, groups) if is_rewarded else None
-    instructive = [group[0].problem for group in groups if is_rewarded and has_reward_variance(group)]
-    tell("Probing the reward")
+    teachable_problems = [group[0].problem for group in groups if is_rewarded and has_reward_variance(group)]
+    progress("Probing the reward")
     findings = [*probe_reward(setup, flatten(groups)), *broken_tools(flatten(groups))]
-    if learner.teacher and recipe.algorithm.sampling != "dynamic":  # ties starve it only if they are dropped
+    if learner.teacher and recipe.algorithm.sampling != "dynamic":  # Zero-variance groups matter only if dropped.
         findings += judge_losses(setup, flatten(groups))
-        doubt = too_few(setup, groups, None)
+        doubt = why_too_few(setup, groups, None)
     else:
-        doubt = too_few(setup, groups, survey)
+        doubt = why_too_few(setup, groups, survey)
         is_sound = not any(each.id == "reward-false-positive" and each.severity == "critical" for each in findings)
-        findings += judge_signal(setup, sampler, groups, survey, is_sound, tell) if survey else []
+        findings += judge_signal(setup, sampler, groups, survey, is_sound, progress) if survey else []
     episodes = [each for each in flatten(groups) if each.segments] or spread(setup.examples, consistency.EXAMPLES)
     if not episodes:
         raise InputError(f"No episode could start. {groups[0][0].error}")
     teacher = None
     if learner.teacher:
-        tell("Comparing the teacher with the student")
+        progress("Comparing the teacher with the student")
         problems = next_prompts(setup.problems, 0, min(prompts or TASKS, len(setup.problems)), recipe.seed)
         teacher, won = survey_teacher(setup, learner.teacher, sampler, problems, spread(episodes, TASKS))
         findings += judge_teacher(setup, teacher)
-        instructive += won
+        teachable_problems += won
     verifier = None
     if setup.verifier:
-        tell("Comparing the verifier's scores with the true outcomes")
+        progress("Comparing the verifier's scores with the true outcomes")
         verifier, doubts = try_verifier(setup.verifier, flatten(groups))
         findings += doubts
-    written = write_teachable(teachable, recipe, instructive) if teachable else None
+    written = write_teachable(teachable, recipe, teachable_problems) if teachable else None
 
-    tell("Trying the seams")
-    tried = dict(try_seams(setup, learner, sampler, episodes, scratch))
-    # A broken seam comes first: it may be what spoils the samples.
-    findings = gravest_first([*(each for failures in tried.values() for each in failures), *findings, *of_inputs])
-    held = {name: not failures for name, failures in tried.items()}
-    return PreflightReport(verdict(findings, doubt), findings, survey, held, written, teacher, verifier, doubt=doubt)
-
-
-def warm_start(setup: RunSetup, learner: Learner, sampler: Sampler, tell: Tell) -> None:
-    """All of it, as training would: a verdict on a model that is half warm would be about another run."""
-    sft = as_sft(setup.recipe)
-    for step in range(1, sft.train.steps + 1):
-        if (step - 1) % max(1, sft.train.steps // 5) == 0:
-            tell(f"Running the warm start, since RL begins after it: from step {step} of {sft.train.steps}")
-        examples = collect(setup, sft, sampler, (step - 1) * sft.rollout.prompts)
-        learner.run_on_all_ranks(learn, examples, sft, step)
-    learner.reset_optimizer()
-    sampler.sync(0)
+    progress("Running the consistency checks")
+    tried = dict(run_consistency_checks(setup, learner, sampler, episodes, scratch))
+    # A failed consistency check comes first, since it may be what spoils the samples.
+    findings = gravest_first([*(each for failures in tried.values() for each in failures), *findings, *input_findings])
+    passed = {name: not failures for name, failures in tried.items()}
+    return PreflightReport(
+        decide_verdict(findings, doubt), findings, survey, passed, written, teacher, verifier, doubt=doubt
+    )
 
 
-def explore(setup: RunSetup, sampler: Sampler, prompts: int | None, tell: Tell) -> list[Group]:
-    """The first prompts that training would draw. A share that may or may not be enough gets a second look."""
+def warm_start(setup: RunSetup, learner: Learner, sampler: Sampler, progress: Tell) -> None:
+    """Run the whole warm start, since a verdict on part of it would be about another run."""
+    steps = setup.recipe.warm_start.steps
+    progress(f"Running the warm start, since RL begins after it: from step 1 of {steps}")
+    for step, _ in run_warm_start(setup, learner, sampler):
+        if step < steps and step % max(1, steps // 5) == 0:
+            progress(f"Running the warm start, since RL begins after it: from step {step + 1} of {steps}")
+
+
+def sample_initial_groups(setup: RunSetup, sampler: Sampler, prompts: int | None, progress: Tell) -> list[Group]:
+    """Sample the first prompts that training would, and as many again if their reward variance is borderline."""
     rollout, groups = setup.recipe.rollout, list[Group]()
-    batch = max(1, rollout.concurrency // rollout.group_size)  # as many as are sampled at once anyway
+    batch = max(1, rollout.concurrency // rollout.group_size)  # This many are sampled at once anyway.
 
     def sample_until(count: int) -> None:
         with keep_awake(sampler):
             while (start := len(groups)) < count:
                 end = min(start + batch, count)
-                tell(f"Sampling prompts {start + 1} to {end} of {count}, {counted(rollout.group_size, 'time')} each")
+                progress(
+                    f"Sampling prompts {start + 1} to {end} of {count}, {counted(rollout.group_size, 'time')} each"
+                )
                 groups.extend(
                     sample(setup, sampler, next_prompts(setup.problems, start, end - start, setup.recipe.seed))
                 )
@@ -246,7 +256,7 @@ def explore(setup: RunSetup, sampler: Sampler, prompts: int | None, tell: Tell) 
     return groups
 
 
-def try_seams(
+def run_consistency_checks(
     setup: RunSetup, learner: Learner, sampler: Sampler, episodes: list[Episode], scratch: Path | None
 ) -> Iterator[tuple[str, list[Finding]]]:
     yield "template", list(consistency.template(setup, episodes))
@@ -255,26 +265,26 @@ def try_seams(
         consistency.mask(setup, episodes + spread(setup.examples if setup.problems else [], consistency.EXAMPLES))
     )
     yield "mask", badly_masked
-    unsound = badly_masked or list(consistency.forward_pass(setup, learner, episodes))
+    failures = badly_masked or list(consistency.forward_pass(setup, learner, episodes))
     if not badly_masked:
-        yield "forward_pass", unsound
-    if not unsound:  # the rest compare log-probs
+        yield "forward_pass", failures
+    if not failures:  # The other checks compare log-probs.
         if setup.problems:
             yield "sync", list(consistency.sync(learner, sampler, setup.chat.prompt_ids(episodes[0].problem.prompt)))
         yield "checkpoint", list(consistency.reload(setup, learner, episodes, scratch))
 
 
-def write_teachable(path: Path, recipe: Recipe, instructive: list[Problem]) -> int:
-    """With nothing to write, a file that is already there is left alone."""
-    problems = {problem.id: problem for problem in instructive}
+def write_teachable(path: Path, recipe: Recipe, teachable_problems: list[Problem]) -> int:
+    """Write the prompts whose groups have reward variance. If there are none, an existing file is left alone."""
+    problems = {problem.id: problem for problem in teachable_problems}
     if problems:
-        write_lines(path, (as_row(problem, recipe) for problem in problems.values()))
+        write_lines(path, (problem_to_row(problem, recipe) for problem in problems.values()))
         note_output(path, "teachable")
     return len(problems)
 
 
-def as_row(problem: Problem, recipe: Recipe) -> dict[str, Any]:
-    """It keeps every column, so the same recipe and the same reward functions read it."""
+def problem_to_row(problem: Problem, recipe: Recipe) -> dict[str, Any]:
+    """Return a row with every column, so that the same recipe and the same reward functions can read it."""
     is_choice = recipe.reward.correctness == "text" and ACCEPTED in problem.columns
     answer = {} if problem.answer is None else {"answer": problem.columns[ACCEPTED] if is_choice else problem.answer}
     return {"id": problem.id, recipe.task.prompt_column or "prompt": problem.prompt} | answer | problem.columns

@@ -5,22 +5,22 @@ from dataclasses import asdict
 from whyrl.errors import PreflightFailed
 from whyrl.runs.folder import write_document
 from whyrl.trainer.generate import has_reward_variance, next_prompts
-from whyrl.trainer.job import Job
 from whyrl.trainer.preflight.initial_rollouts import Group, flatten, sample
 from whyrl.trainer.preflight.logprob_parity import measure_fidelity
 from whyrl.trainer.preflight.verifier import MOST_UNSCORED, try_verifier
+from whyrl.trainer.trainer import Trainer
 
 GROUPS = 32
-ENOUGH = 8  # groups that disagree. With fewer, as many groups again are sampled
+ENOUGH = 8  # If fewer groups than this have reward variance, as many groups again are sampled.
 
 
-def require_fidelity(job: Job) -> None:
-    if not job.setup.recipe.sampler.may_be_lossy or not job.setup.problems:
+def require_logprob_parity(trainer: Trainer) -> None:
+    if not trainer.recipe.sampler.may_be_lossy or not trainer.setup.problems:
         return
-    with job.interrupts.allowed(), job.progress.working("Comparing the sampler with the trainer"):
-        measured = measure_fidelity(job.setup, job.learner.policy, job.sampler)
-    write_document(job.folder.path / "sampler.json", asdict(measured))
-    job.progress.say(f"Sampler: {measured.describe()}.", "cyan")
+    with trainer.interrupts.allowed(), trainer.console.working("Comparing the sampler with the trainer"):
+        measured = measure_fidelity(trainer.setup, trainer.learner.policy, trainer.rollouts.sampler)
+    write_document(trainer.folder.path / "sampler.json", asdict(measured))
+    trainer.console.say(f"Sampler: {measured.describe()}.", "cyan")
     if not measured.passed:
         raise PreflightFailed(
             "The sampler is too far from the trainer, so training did not begin: see `whyrl explain lossy-rollout`.\n"
@@ -28,22 +28,22 @@ def require_fidelity(job: Job) -> None:
         )
 
 
-def measure_verifier(job: Job) -> None:
-    """Of the policy as RL starts. Training is refused unless the verifier is shown to beat chance."""
-    setup, file = job.setup, job.folder.path / "verifier.json"
-    file.unlink(missing_ok=True)  # of a start that was refused
+def require_verifier_agreement(trainer: Trainer) -> None:
+    """Refuse to train unless the verifier ranks the starting policy's episodes better than chance."""
+    setup, file = trainer.setup, trainer.folder.path / "verifier.json"
+    file.unlink(missing_ok=True)  # A start that was refused may have left one.
     if not setup.verifier or not setup.recipe.verifier.weight:
         return
     setup.tell_rewards(0, 0)
-    with job.interrupts.allowed(), job.progress.working("Measuring the verifier against the true outcome"):
-        measured, findings = try_verifier(setup.verifier, flatten(groups := first_groups(job)))
+    with trainer.interrupts.allowed(), trainer.console.working("Measuring the verifier against the true outcome"):
+        measured, findings = try_verifier(setup.verifier, flatten(groups := sample_first_groups(trainer)))
     stored = {"beats_chance": measured.beats_chance} | asdict(measured)
     stored |= {name: None for name in ("overall", "within") if not getattr(measured, name).n}
     write_document(file, stored)
 
-    job.progress.say(f"Verifier: {measured.describe()}.", "cyan")
+    trainer.console.say(f"Verifier: {measured.describe()}.", "cyan")
     for finding in findings:
-        job.progress.finding(finding)
+        trainer.console.finding(finding)
     if measured.unscored >= MOST_UNSCORED:
         reason = f"fails on {measured.unscored:.0%} of episodes"
     elif measured.is_backwards:
@@ -56,16 +56,20 @@ def measure_verifier(job: Job) -> None:
     more = f"measure it on more prompts with --set verifier.trial_prompts={4 * len(groups)}, " * is_undecided
     raise PreflightFailed(
         f"verifier.weight: the verifier {reason}, so training did not begin. See {file}.\n"
-        f"Mend `[verifier]`, {more}or only log its scores with --set verifier.weight=0. "
+        f"Fix `[verifier]`, {more}or only log its scores with --set verifier.weight=0. "
         "Add --resume to reuse the folder."
     )
 
 
-def first_groups(job: Job) -> list[Group]:
-    """The prompts and seeds of `whyrl check`. How many never depends on the verifier's scores."""
-    setup = job.setup
+def sample_first_groups(trainer: Trainer) -> list[Group]:
+    """Sample with the prompts and seeds of `whyrl check`. How many never depends on the verifier's scores."""
+    setup = trainer.setup
     asked = setup.recipe.verifier.trial_prompts
-    groups = sample(setup, job.sampler, next_prompts(setup.problems, 0, asked or GROUPS, setup.recipe.seed))
+    groups = sample(
+        setup, trainer.rollouts.sampler, next_prompts(setup.problems, 0, asked or GROUPS, setup.recipe.seed)
+    )
     if not asked and sum(map(has_reward_variance, groups)) < ENOUGH:
-        groups += sample(setup, job.sampler, next_prompts(setup.problems, GROUPS, GROUPS, setup.recipe.seed))
+        groups += sample(
+            setup, trainer.rollouts.sampler, next_prompts(setup.problems, GROUPS, GROUPS, setup.recipe.seed)
+        )
     return groups

@@ -11,7 +11,7 @@ from whyrl.formatting import counted
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards import check_math, check_text
 from whyrl.stats.paired import half_width
-from whyrl.trainer.evaluate import trained_on
+from whyrl.trainer.eval_items import trained_on
 from whyrl.trainer.preflight.findings import invalidating, make_finding, question, spread
 from whyrl.trainer.preflight.memory.model_dims import shape_of
 from whyrl.trainer.setup import RunSetup

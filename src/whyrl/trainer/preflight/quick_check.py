@@ -1,21 +1,19 @@
-"""Whether a run can work, found out before it starts. `quick` needs no weights; `checkup.check` samples the model."""
+"""The quick checks need no weights, so `whyrl train` runs them at every start. `whyrl check` runs `full_check.py`."""
 
 from pathlib import Path
 
 from whyrl.doctor.diagnosis import Finding
 from whyrl.doctor.fixes import with_applicable_fixes
-from whyrl.trainer.preflight.findings import gravest_first, to_records
+from whyrl.trainer.preflight.findings import gravest_first
 from whyrl.trainer.preflight.inputs import check_inputs
 from whyrl.trainer.preflight.rewards import probe_reward, require_working_reward
 from whyrl.trainer.setup import RunSetup
 
-__all__ = ["quick", "to_records"]
-
-QUICK_REFERENCES = 100  # of each set; a formula takes milliseconds to parse
+QUICK_REFERENCES = 100  # Only this many of each set are parsed, since a formula takes milliseconds.
 
 
 def quick(setup: RunSetup, out: Path) -> list[Finding]:
-    """The reward, the data, the settings and the disk. It leaves the global generators and the scorer as they were."""
+    """Check the reward, the data, the settings and the disk, and leave the global RNGs and the scorer as they were."""
     require_working_reward(setup)
     findings = gravest_first([*probe_reward(setup), *check_inputs(setup, out, QUICK_REFERENCES)])
     return with_applicable_fixes(findings, setup.recipe.flat())

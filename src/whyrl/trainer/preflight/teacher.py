@@ -21,7 +21,8 @@ from whyrl.trainer.objectives.losses import top_k_kl
 from whyrl.trainer.preflight.consistency import as_batch, by_episode
 from whyrl.trainer.preflight.findings import make_finding
 from whyrl.trainer.rollout.episode import Episode
-from whyrl.trainer.setup import RunSetup, find_teacher
+from whyrl.trainer.setup import RunSetup
+from whyrl.trainer.teacher_checks import find_teacher
 from whyrl.trainer.vllm.replica_pool import ReplicaPool
 
 TASKS = 64

@@ -248,7 +248,7 @@ def test_a_plain_check_estimates_for_the_card_that_it_finds(tiny_model, tmp_path
     monkeypatch.setattr(full_check, "this_machine", lambda: Machine(Gpu("card", memory, 9.0), 1, 2**35))
     told = []
     recipe = load_recipe(tiny.write_recipe(tmp_path, tiny_model(), model__device="auto"))
-    result = full_check.check(recipe, prompts=2, tell=told.append)
+    result = full_check.check(recipe, prompts=2, progress=told.append)
     assert told[1].startswith("Memory is estimated")
     assert ("Loading the weights" in told, bool(result.seams), result.memory.verdict == "fits") == (loads,) * 3
     assert result.memory.lengths.prompt < 20
