@@ -1,4 +1,4 @@
-"""Draw the plots of docs/lab.md, each from a case's first seed. Runs that the folder lacks are trained.
+"""Draw the lab plots of docs/results.md, each from a case's first seed. Runs that the folder lacks are trained.
 
 python benchmarks/lab_plots.py --out lab-seeds [CASE ...]
 """
@@ -19,7 +19,7 @@ from whyrl.runs.folder import read_lines
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images" / "lab"
 STYLES = {"broken": ("#d55e00", "-"), "fixed": ("#0072b2", "-"), "guarded": ("#009e73", "--")}
-TELLING = {
+PLOTTED_SIGNAL = {
     "cold-start": "zero_variance",
     "pivot": "zero_variance",
     "length-cap": "truncated",
@@ -48,13 +48,13 @@ def draw(axes: Axes, metrics: Path, signal: str, arm: Arm) -> None:
     axes.plot(steps, values, dashes, color=colour, label=arm, marker="." if signal == HELDOUT else "")
     if rows and all(row[signal] == "nan" for row in rows):
         axes.text(1, 0.9, f"{arm}: NaN at every step", color=colour, ha="right", transform=axes.transAxes)
-    for acted in interventions_of(metrics):
-        axes.axvline(acted.step, color=colour, linestyle=":", linewidth=1, label="guard acts")
+    for intervention in interventions_of(metrics):
+        axes.axvline(intervention.step, color=colour, linestyle=":", linewidth=1, label="guard acts")
 
 
 def plot(case: Case, out: Path) -> None:
     figure, (left, right) = plt.subplots(1, 2, figsize=(8, 2.3), layout="constrained")
-    signal, [seed] = TELLING[case.name], seeds_of(case, 1)
+    signal, [seed] = PLOTTED_SIGNAL[case.name], seeds_of(case, 1)
     arms: list[Arm] = ["broken", "fixed", "guarded"] if is_mendable(case) else ["broken", "fixed"]
     for arm in arms:
         measure(case, arm, seed, out)
@@ -64,8 +64,8 @@ def plot(case: Case, out: Path) -> None:
     right.set(title="held-out score", xlabel="step", ylim=(-0.04, 1))
     right.yaxis.set_major_formatter(PercentFormatter(1))
     lines, labels = right.get_legend_handles_labels()
-    once = dict(zip(labels, lines, strict=True))
-    figure.legend(once.values(), once.keys(), loc="outside right center", frameon=False)
+    by_label = dict(zip(labels, lines, strict=True))
+    figure.legend(by_label.values(), by_label.keys(), loc="outside right center", frameon=False)
     path = IMAGES / f"{case.name}.png"
     figure.savefig(path, dpi=110)
     plt.close(figure)

@@ -1,4 +1,4 @@
-"""The store of lab runs that `lab_seeds.py` fills, and that it and `lab_plots.py` read.
+"""This is the cache of lab runs that `lab_seeds.py` and `lab_plots.py` share.
 
 A run's metrics file is kept under a name that includes a hash of its settings and base model, so cases whose fixed
 runs are the same run share it. Delete the folder after a change to the trainer, the guard or a fault.
@@ -26,7 +26,7 @@ from whyrl.trainer.guard.remedies import REMEDIES
 from whyrl.trainer.models.tiny_models import cache_name
 from whyrl.trainer.rollout.chat import Chat
 
-# Three cases have seeds of their own, so that ten seeds a case give healthy runs on forty.
+# Three cases have seeds of their own, so that ten seeds a case give healthy runs on forty distinct seeds.
 FIRST_SEED = {"ungated-auxiliary": 10, "off-policy-drift": 20, "masked-truncation": 30}
 
 
@@ -36,11 +36,12 @@ def seeds_of(case: Case, count: int) -> range:
 
 
 def is_mendable(case: Case) -> bool:
-    """By the guard, which changes settings and cannot remove a bug."""
+    """Return whether the guard can fix the case. It changes settings, and cannot remove a bug."""
     return case.cause in REMEDIES and not case.fault
 
 
 def resolved(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings as a flat recipe, with every default filled in."""
     return build_recipe(nest({"model.name": "base", **settings}), "the lab").flat()
 
 
@@ -48,8 +49,8 @@ def metrics_path(case: Case, arm: Arm, seed: int, out: Path) -> Path:
     defaults = resolved({"task.train": "train.jsonl"})
     settings = {key: value for key, value in case.settings(arm).items() if value != defaults.get(key)}
     models = [cache_name(model) for model in case.models]
-    made_of = [models, settings, case.fault if case.is_faulty(arm) else "", case.question, case.prompts]
-    digest = hashlib.sha256(json.dumps(made_of, sort_keys=True).encode()).hexdigest()[:8]
+    inputs = [models, settings, case.fault if case.is_faulty(arm) else "", case.question, case.prompts]
+    digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:8]
     name = "fixed" if arm == "fixed" else f"{case.name}-{arm}"
     return out / f"{name}-{digest}-seed{seed}.jsonl"
 
@@ -64,6 +65,7 @@ def interventions_of(metrics: Path) -> list[Intervention]:
 
 
 def measure(case: Case, arm: Arm, seed: int, out: Path) -> None:
+    """Train one run and store its metrics and interventions, unless they are stored already."""
     path = metrics_path(case, arm, seed, out)
     if path.exists():
         return
@@ -71,19 +73,19 @@ def measure(case: Case, arm: Arm, seed: int, out: Path) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name) / arm
         write_inputs(case, folder.parent)
-        outcome = train_arm(case, arm, folder.parent, seed)
-        if outcome.interrupted_by:
-            sys.exit(128 + outcome.interrupted_by)
-        if outcome.rollbacks or outcome.halted:
+        result = train_arm(case, arm, folder.parent, seed)
+        if result.interrupted_by:
+            sys.exit(128 + result.interrupted_by)
+        if result.rollbacks or result.halted:
             write_atomically(interventions_path(path), (folder / "guard.json").read_text())
         write_atomically(path, (folder / "metrics.jsonl").read_text())
 
 
 @contextmanager
 def metrics_only() -> Iterator[None]:
-    """Save time, and change no metric: write no report or rollout, and render and grade each text once."""
+    """Save time without changing a metric: write no report or rollout, and render and grade each text once."""
 
-    def once(render: Callable[..., list[int]]) -> Callable[..., list[int]]:
+    def memoize(render: Callable[..., list[int]]) -> Callable[..., list[int]]:
         rendered: dict[tuple[str, str], list[int]] = {}
 
         def ids(chat: Chat, *messages: Any) -> list[int]:
@@ -93,13 +95,13 @@ def metrics_only() -> Iterator[None]:
 
         return ids
 
-    gc.freeze()  # or each collection walks all of torch and transformers
+    gc.freeze()  # Otherwise each collection walks all of torch and transformers.
     with (
         patch("whyrl.trainer.launch.write_report", lambda trainer: ""),
         patch("whyrl.trainer.tracking.rollout_record", lambda episode, step: {}),
         patch("whyrl.trainer.evaluate.lacks_answer", lambda recipe, episode: None),
         patch("whyrl.rewards.adapters.check_math", cache(check_math)),
-        patch.object(Chat, "prompt_ids", once(Chat.prompt_ids)),
-        patch.object(Chat, "next_prompt_ids", once(Chat.next_prompt_ids)),
+        patch.object(Chat, "prompt_ids", memoize(Chat.prompt_ids)),
+        patch.object(Chat, "next_prompt_ids", memoize(Chat.next_prompt_ids)),
     ):
         yield

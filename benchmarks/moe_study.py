@@ -1,8 +1,8 @@
-"""Do freeze, jitter, the balance loss, replay or GSPO do better than plain GRPO on `builtin:moe`?
+"""Compare a frozen router, jitter, the balance loss, routing replay and GSPO with plain GRPO on `builtin:moe`.
 
     python benchmarks/moe_study.py --out moe-study [--seeds 6] [--rates 3e-4 1e-3]
 
-A run that is already in the folder is not trained again. It prints the tables of docs/moe.md.
+A run that is already in the folder is not trained again. It prints the mixture-of-experts tables of docs/results.md.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from whyrl.stats.paired import compare
 from whyrl.trainer.launch import train
 from whyrl.trainer.result import read_evaluation
 
-GRPO = ["algorithm.name=grpo", "algorithm.updates=4"]  # as many as GSPO's preset takes
+GRPO = ["algorithm.name=grpo", "algorithm.updates=4"]  # GSPO's preset takes as many updates.
 ARMS = {
     "GRPO": GRPO,
     "GRPO, freeze": [*GRPO, "moe.freeze_router=true"],
@@ -56,26 +56,26 @@ def mean(results: list[Result], name: str, steps: slice = slice(None)) -> float:
     return fmean(row[name] for result in results for row in result["metrics"][steps] if name in row)
 
 
-def over_seeds(results: list[Result], name: str, steps: slice = slice(None)) -> str:
-    """The mean, and the half-width of its 95% interval."""
+def format_mean(results: list[Result], name: str, steps: slice = slice(None)) -> str:
+    """Format a metric's mean over seeds, with the half-width of its 95% interval."""
     means = np.array([mean([result], name, steps) for result in results])
     half_width = t_quantile(len(means) - 1) * variance_of_mean(means) ** 0.5 if len(means) > 1 else np.inf
     return f"{means.mean():.2f} ± {half_width:.2f}"
 
 
-def table_row(arm: str, results: list[Result], plain: list[Result]) -> dict[str, str]:
+def table_row(arm: str, results: list[Result], baseline: list[Result]) -> dict[str, str]:
     finals = [result["metrics"][-1]["eval/heldout"] for result in results]
-    gap = compare([each["after"] for each in plain], [each["after"] for each in results], comparisons=len(ARMS) - 1)
+    gap = compare([each["after"] for each in baseline], [each["after"] for each in results], comparisons=len(ARMS) - 1)
     interval = f"{100 * gap.delta:+.1f} ({100 * gap.ci[0]:+.1f} to {100 * gap.ci[1]:+.1f}), {gap.verdict}"
     return {
         "arm": arm,
         "held-out": f"{fmean(finals):.1%}",
         "worst seed": f"{min(finals):.1%}",
-        "points against GRPO": "" if results is plain else interval,
+        "points against GRPO": "" if results is baseline else interval,
         "flips": f"{mean(results, 'router/flips'):.1%}",
         "clipped": f"{mean(results, 'clip_fraction'):.1%}",
-        "largest ratio": over_seeds(results, "ratio_max"),
-        "final load": over_seeds(results, "router/load", slice(-5, None)),
+        "largest ratio": format_mean(results, "ratio_max"),
+        "final load": format_mean(results, "router/load", slice(-5, None)),
         "final entropy": f"{mean(results, 'router/entropy', slice(-5, None)):.2f}",
     }
 
@@ -89,15 +89,15 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     results: dict[float, dict[str, list[Result]]] = {rate: {arm: [] for arm in ARMS} for rate in options.rates}
     with metrics_only():
-        for seed, rate, arm in product(range(1, options.seeds + 1), options.rates, ARMS):  # seed 0 chose the settings
+        for seed, rate, arm in product(range(1, options.seeds + 1), options.rates, ARMS):  # Seed 0 was used for tuning.
             results[rate][arm].append(measure(arm, rate, seed, options.out))
 
     for rate, arms in results.items():
-        plain = arms["GRPO"]
-        start = fmean(fmean(scores) for result in plain for scores in result["before"].values())
-        load, entropy = (mean(plain, f"router/{name}", slice(1)) for name in ("load", "entropy"))
+        baseline = arms["GRPO"]
+        start = fmean(fmean(scores) for result in baseline for scores in result["before"].values())
+        load, entropy = (mean(baseline, f"router/{name}", slice(1)) for name in ("load", "entropy"))
         print(f"lr {rate:g}. At the start: held-out {start:.1%}, load {load:.2f}, entropy {entropy:.2f}.\n")
-        print(markdown([table_row(arm, each, plain) for arm, each in arms.items()]))
+        print(markdown([table_row(arm, each, baseline) for arm, each in arms.items()]))
 
 
 if __name__ == "__main__":

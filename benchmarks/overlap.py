@@ -1,8 +1,9 @@
-"""What sampling in the background saves, with a delay standing in for rollouts on another machine.
+"""Measure the time that asynchronous rollouts save, with a delay standing in for rollouts on another machine.
 
     python benchmarks/overlap.py
 
 The `moe` recipe's model trains for real. Each rollout takes a random time, whose mean is a multiple of an update's.
+It prints the staleness table of docs/results.md.
 """
 
 import random
@@ -19,7 +20,7 @@ from whyrl.trainer.launch import train
 from whyrl.trainer.trainer import Trainer
 
 STEPS = 24
-# Many passes over a small rollout, so that an update outweighs the real sampling, which shares the CPU with it.
+# Many epochs over a small rollout make an update outweigh the real sampling, which shares the CPU with it.
 SETTINGS = [
     "rollout.prompts=4",
     "algorithm.updates=1",
@@ -60,10 +61,12 @@ def main() -> None:
     print(f"An update takes {update:.2f} s.\n")
     print("| rollout, in updates | in turn, s/step | staleness 1 | staleness 3 | at best |")
     print("| --- | --- | --- | --- | --- |")
-    for share in (0.5, 1, 2):
-        plain, *overlapped = (fmean(row["time/step"] for row in run(age, share * update, STEPS)) for age in (0, 1, 3))
-        gains = " | ".join(f"{plain / seconds:.2f}×" for seconds in overlapped)
-        print(f"| {share} | {plain:.2f} | {gains} | {(1 + share) / max(1, share):.2f}× |", flush=True)
+    for ratio in (0.5, 1, 2):
+        synchronous, *overlapped = (
+            fmean(row["time/step"] for row in run(max_staleness, ratio * update, STEPS)) for max_staleness in (0, 1, 3)
+        )
+        speedups = " | ".join(f"{synchronous / seconds:.2f}×" for seconds in overlapped)
+        print(f"| {ratio} | {synchronous:.2f} | {speedups} | {(1 + ratio) / max(1, ratio):.2f}× |", flush=True)
 
 
 if __name__ == "__main__":

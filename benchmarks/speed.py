@@ -1,8 +1,8 @@
-"""Seconds a step, peak memory and share of peak arithmetic: whyrl against TRL's GRPOTrainer, on the same work.
+"""Compare whyrl with TRL's GRPOTrainer on the same workload: seconds per step, peak memory and MFU.
 
     python benchmarks/speed.py [--shape quickstart|long] [--steps N] [--trl NAME|all]...
 
-Each trainer runs in a process of its own. Run it on a quiet machine.
+Each trainer runs in a process of its own. Run it on a quiet machine. Its figures are in docs/results.md.
 """
 
 import argparse
@@ -41,15 +41,15 @@ def main() -> None:
         print(f"\n{shape}: {SHAPES[shape].about}\n")
         print("| trainer | s/step | times whyrl's | peak GB | share of peak | prompt | completion | tied groups |")
         print("| --- | --- | --- | --- | --- | --- | --- | --- |")
-        ours = None
+        whyrl_seconds = None
         for trainer in trainers:
             result = measure(trainer, shape, args.steps or SHAPES[shape].steps)
-            seconds, work = fmean(result["seconds"][1:]), necessary_work(result["steps"][1:])
-            ours = ours or seconds
+            seconds, work = fmean(result["seconds"][1:]), count_necessary_work(result["steps"][1:])
+            whyrl_seconds = whyrl_seconds or seconds
             cells = [
                 trainer if trainer == "whyrl" else f"TRL, {trainer}",
                 f"{seconds:.1f}",
-                f"{seconds / ours:.1f}",
+                f"{seconds / whyrl_seconds:.1f}",
                 f"{result['peak_gb']:.1f}",
                 f"{work['flops'] / seconds / peak:.0%}",
                 f"{work['prompt']:.0f}",
@@ -70,10 +70,11 @@ def measure(trainer: str, shape: str, steps: int) -> dict[str, Any]:
         return json.loads(Path(folder, "result.json").read_text()) | {"steps": steps_seen}
 
 
-def necessary_work(steps: list[list[dict[str, Any]]]) -> dict[str, float]:
-    """What a step has to compute: each distinct prefix once, and a backward pass only for groups that disagree.
+def count_necessary_work(steps: list[list[dict[str, Any]]]) -> dict[str, float]:
+    """Return the FLOPs that a step needs, with the mean lengths and the fraction of zero-variance groups.
 
-    Matrix products with the weights only, at 2 operations a weight forwards and 4 backwards.
+    Each distinct prefix counts once, and zero-variance groups get no backward pass. Only matrix products with the
+    weights count, at 2 operations per weight forwards and 4 backwards.
     """
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     with torch.device("meta"):
@@ -88,27 +89,27 @@ def necessary_work(steps: list[list[dict[str, Any]]]) -> dict[str, float]:
         predicting = {node for path, episode in pairs for node in path[-len(episode["ids"]) :]}
         return 2.0 * (trunk * len(tree.ids) + head * len(predicting))
 
-    flops, tied = [], []
+    flops, zero_variance = [], []
     for episodes in steps:
         rewards: dict[str, set[float]] = {}
         for episode in episodes:
             chat = tokenizer.apply_chat_template(episode["prompt"], add_generation_prompt=True, return_dict=False)
             episode["prompt_ids"] = chat
             rewards.setdefault(str(chat), set()).add(episode["reward"])
-        teaching = [episode for episode in episodes if len(rewards[str(episode["prompt_ids"])]) > 1]
-        flops.append(forward(episodes) + 3 * forward(teaching))
-        tied.append(1 - len(teaching) / len(episodes))
-    every = [episode for episodes in steps for episode in episodes]
+        trained = [episode for episode in episodes if len(rewards[str(episode["prompt_ids"])]) > 1]
+        flops.append(forward(episodes) + 3 * forward(trained))
+        zero_variance.append(1 - len(trained) / len(episodes))
+    all_episodes = [episode for episodes in steps for episode in episodes]
     return {
         "flops": fmean(flops),
-        "tied": fmean(tied),
-        "prompt": fmean(len(episode["prompt_ids"]) for episode in every),
-        "completion": fmean(len(episode["ids"]) for episode in every),
+        "tied": fmean(zero_variance),
+        "prompt": fmean(len(episode["prompt_ids"]) for episode in all_episodes),
+        "completion": fmean(len(episode["ids"]) for episode in all_episodes),
     }
 
 
 def peak_flops() -> float:
-    """The best of several large matrix products, in the precision that training uses."""
+    """Return the best FLOP/s of several large matrix products, in the precision that training uses."""
     device = pick_device("auto")
     size = 2048 if device.type == "cpu" else 8192
     matrix = torch.randn(size, size, device=device).to(pick_dtype("auto", device))

@@ -1,4 +1,4 @@
-"""One trainer on one shape of work, for speed.py. Both get the same rows, reward function and settings."""
+"""Run one trainer on one workload, for speed.py. Both trainers get the same rows, reward function and settings."""
 
 import json
 import os
@@ -32,7 +32,7 @@ SHAPES = {
     "long": Shape("2 x 8 completions of up to 160 tokens to long prompts; a coin-flip reward", 2, 160, steps=2),
 }
 
-# All keep fp32 weights, like whyrl's masters, except the last: it rounds small updates away.
+# All keep fp32 weights, like whyrl's master weights, except the last, which rounds small updates away.
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "best": {"per_device_train_batch_size": 8},
     "micro-batch-16": {"per_device_train_batch_size": 16},
@@ -42,21 +42,25 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def rows(shape: str) -> list[dict[str, Any]]:
-    rng, made = random.Random(0), []
+    rng, problems = random.Random(0), []
     for _ in range(500):
         numbers = [rng.randint(2, 49) for _ in range(2 if shape == "quickstart" else 12)]
         text = f"What is {numbers[0]} + {numbers[1]}?"
         if shape == "long":
             days = " ".join(f"On day {day} it sold {count} books." for day, count in enumerate(numbers, 1))
             text = f"{days} How many books did the shop sell in all? Explain each step at length."
-        made.append({"prompt": [{"role": "user", "content": text}], "answer": str(sum(numbers)), "shape": shape})
-    return made
+        problems.append({"prompt": [{"role": "user", "content": text}], "answer": str(sum(numbers)), "shape": shape})
+    return problems
 
 
 def reward(
     prompts: list[Any], completions: list[Any], completion_ids: list[Any], answer: list[str], shape: list[str], **_: Any
 ) -> list[float]:
-    """The model cannot do the long problems, so a coin decides those: few groups tie, which is whyrl's worst case."""
+    """Grade the completions, and log them for speed.py.
+
+    The model cannot solve the long problems, so their reward is a coin flip. Few groups then have zero variance, which
+    is whyrl's worst case.
+    """
     texts = [completion[0]["content"] for completion in completions]
     rewards = [
         float(len(text) % 2 if shape[0] == "long" else bool(check_math(text, gold)))
@@ -92,18 +96,18 @@ def run_trl(settings: dict[str, Any], shape: str, steps: int) -> list[float]:
 
     from whyrl.trainer.models.hardware import has_bf16, pick_device
 
-    moments = []
+    timestamps = []
 
-    class Clock(TrainerCallback):
+    class StepTimer(TrainerCallback):
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            moments.append(time.perf_counter())
+            timestamps.append(time.perf_counter())
 
         on_train_begin = on_step_end
 
     config = GRPOConfig(
         output_dir="run",
         use_cpu=not torch.cuda.is_available(),
-        bf16=has_bf16(pick_device("auto")),  # emulated, it would slow TRL down
+        bf16=has_bf16(pick_device("auto")),  # Emulated bf16 would slow TRL down.
         gradient_checkpointing=False,
         gradient_accumulation_steps=SHAPES[shape].prompts * GROUP_SIZE // settings["per_device_train_batch_size"],
         num_generations=GROUP_SIZE,
@@ -115,8 +119,8 @@ def run_trl(settings: dict[str, Any], shape: str, steps: int) -> list[float]:
         report_to=[],
         **settings,
     )
-    GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows(shape)), callbacks=[Clock()]).train()
-    return [end - start for start, end in pairwise(moments)]
+    GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows(shape)), callbacks=[StepTimer()]).train()
+    return [end - start for start, end in pairwise(timestamps)]
 
 
 def peak_gb() -> float:
@@ -127,7 +131,7 @@ def peak_gb() -> float:
 
 if __name__ == "__main__":
     trainer, shape, steps, folder = sys.argv[1:]
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports its use otherwise
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Otherwise TRL reports its use.
     os.chdir(folder)
     seconds = run_whyrl(shape, int(steps)) if trainer == "whyrl" else run_trl(TRL_SETTINGS[trainer], shape, int(steps))
     Path("result.json").write_text(json.dumps({"seconds": seconds, "peak_gb": peak_gb()}))

@@ -1,6 +1,6 @@
-"""Store two tiny real runs in today's format: `python scripts/stored_run.py`.
+"""Store two tiny real runs in the current format: `python scripts/stored_run.py`.
 
-Run it once for each format version. The tests hold every later release to what it wrote, so it replaces nothing.
+Run it once for each format version. Every later release is tested against its output, so it overwrites nothing.
 """
 
 import shutil
@@ -18,7 +18,7 @@ from runs_on_disk import run, scripted_doctor  # noqa: E402
 from whyrl.runs.folder import FORMAT_VERSION  # noqa: E402
 from whyrl.trainer.trainer import Trainer  # noqa: E402
 
-ELSEWHERE = "/elsewhere"  # stands in for the folder that the runs were made in
+PLACEHOLDER_PATH = "/elsewhere"  # This replaces the path of the folder that the runs were made in.
 SHAPE = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -41,7 +41,7 @@ RUNS = {
         "drift__every": 1,
         "drift__tokens": 16,
     },
-    # An adapter, on two ranks. The guard rolls it back twice, and it ends.
+    # An adapter is trained on two ranks. The guard rolls it back twice, and it finishes.
     "finished": {
         "model__lora_rank": 2,
         "parallel__devices": 2,
@@ -53,21 +53,21 @@ RUNS = {
 
 
 class Killed(BaseException):
-    """Nothing catches it, and so nothing is saved."""
+    """This simulates a kill: the trainer does not catch it, so nothing is saved."""
 
 
 def kill_in_step_4(trainer: Trainer) -> None:
     step = trainer.learner.step
 
-    def doomed(lr: float) -> float:
+    def step_or_die(lr: float) -> float:
         if trainer.state.step == 3:
             raise Killed
         return step(lr)
 
-    trainer.learner.step = doomed
+    trainer.learner.step = step_or_die
 
 
-def make(folder: Path) -> None:
+def write_runs(folder: Path) -> None:
     tiny.save_model(folder / "base", **SHAPE)
     for name, settings in RUNS.items():
         common = {"rollout__prompts": 2, "train__checkpoint_every": 2, "train__lr": 1e-2}
@@ -77,11 +77,11 @@ def make(folder: Path) -> None:
         run(folder / "killed.toml", folder / "killed", fault=kill_in_step_4)
     run(folder / "finished.toml", folder / "finished", fault=scripted_doctor)
 
-    for page in ("report.html", "postmortem.md"):  # no part of the format, and the first is megabytes
+    for page in ("report.html", "postmortem.md"):  # Neither is part of the format, and the report is megabytes.
         (folder / "finished" / page).unlink()
     for file in (path for path in folder.rglob("*") if path.is_file()):
         if file.suffix not in (".safetensors", ".state"):
-            file.write_bytes(file.read_bytes().replace(bytes(folder), ELSEWHERE.encode()))
+            file.write_bytes(file.read_bytes().replace(bytes(folder), PLACEHOLDER_PATH.encode()))
 
 
 if __name__ == "__main__":
@@ -89,5 +89,5 @@ if __name__ == "__main__":
     if target.exists():
         sys.exit(f"{target} exists. A stored run is never made again: a new format gets a new version.")
     with tempfile.TemporaryDirectory() as scratch:
-        make(Path(scratch))
+        write_runs(Path(scratch))
         shutil.copytree(scratch, target)

@@ -1,3 +1,5 @@
+"""These tests check the lab's case definitions and synthetic data, without training."""
+
 import json
 import random
 import subprocess
@@ -44,13 +46,13 @@ def test_no_heldout_sum_is_trained_on():
 
 
 @pytest.mark.parametrize("question", [sums.ASK, sums.WORK])
-def test_the_pupil_is_right_about_half_the_time(question):
+def test_the_synthetic_sft_data_is_right_about_half_the_time(question):
     rng, pairs = random.Random(0), sums.split().heldout
     right = [check_math(sums.reply(question, pair, rng), str(sum(pair))) for pair in pairs]
     assert 0.4 < sum(right) / len(right) < 0.65
 
 
-def test_no_heldout_digits_are_trained_on_and_the_student_all_but_never_doubles_them_all():
+def test_doubling_has_no_heldout_overlap_and_the_student_data_is_almost_never_right():
     train, heldout = ({row["prompt"] for row in rows} for rows in doubling.rows(""))
     assert (len(heldout), train & heldout) == (sums.HELDOUT_ITEMS, set())
     replies = [doubling.problem(random.Random(seed), doubling.FORGETS) for seed in range(1000)]

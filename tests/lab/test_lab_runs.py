@@ -22,7 +22,7 @@ from whyrl.trainer.launch import train
 from whyrl.trainer.models import tiny_models as base
 
 
-def shortened(case):
+def shorten(case):
     model, *teacher = (replace(each, steps=120 if each.name in ("base", "agent") else 4) for each in case.models)
 
     def rows(question):
@@ -31,8 +31,8 @@ def shortened(case):
     return replace(case, steps=2, model=model, teacher=next(iter(teacher), None), rows=rows)
 
 
-PLAIN = shortened(Case("plain", symptom="", cause="", story="", remedy=""))
-EQUAL_SUMS = [(a, 59 - a) for a in range(10, 50)]  # even a barely trained model gets many of these right
+PLAIN = shorten(Case("plain", symptom="", cause="", story="", remedy=""))
+EQUAL_SUMS = [(a, 59 - a) for a in range(10, 50)]  # Even a barely trained model gets many of these right.
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -43,7 +43,7 @@ def small_lab(tmp_path_factory):
         patch.setattr(base, "BATCH", 8)
         patch.setitem(HEALTHY, "rollout.prompts", 3)
         for name, case in CASES.items():
-            patch.setitem(CASES, name, shortened(case))
+            patch.setitem(CASES, name, shorten(case))
         yield
 
 
@@ -53,7 +53,7 @@ def run(case, folder, arm="broken"):
     return read_lines(folder / arm / "metrics.jsonl")
 
 
-def untimed(rows):
+def without_timings(rows):
     return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in rows]
 
 
@@ -62,12 +62,12 @@ def lab(*arguments):
 
 
 @pytest.fixture(scope="module")
-def sound(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sound")
+def healthy_metrics(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("healthy")
     return run(PLAIN, folder)
 
 
-def test_the_base_model_is_the_same_every_time(tmp_path):
+def test_building_the_base_model_is_deterministic(tmp_path):
     for name in "ab":
         base.build(replace(sums.BASE, steps=4), tmp_path / name)
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
@@ -76,7 +76,7 @@ def test_the_base_model_is_the_same_every_time(tmp_path):
 def test_concurrent_callers_build_the_base_model_once(tmp_path, monkeypatch):
     builds = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(base, "build", lambda blueprint, folder: builds.append(folder))
+    monkeypatch.setattr(base, "build", lambda spec, folder: builds.append(folder))
     with ThreadPoolExecutor(4) as pool:
         paths = set(pool.map(lambda _: base.base_model(sums.BASE), range(4)))
     assert len(builds) == 1
@@ -84,7 +84,7 @@ def test_concurrent_callers_build_the_base_model_once(tmp_path, monkeypatch):
 
 
 def test_an_interrupted_build_is_not_cached(tmp_path, monkeypatch):
-    def interrupted(blueprint, folder):
+    def interrupted(spec, folder):
         (folder / "config.json").write_text("{")
         raise KeyboardInterrupt
 
@@ -102,14 +102,14 @@ def test_an_unusable_cache_names_the_fix(tmp_path, monkeypatch):
         base.base_model(sums.BASE)
 
 
-def test_a_fault_is_said_to_be_injected_and_its_recipe_gives_the_fixed_run(tmp_path):
+def test_an_injected_fault_is_labelled_and_its_recipe_alone_gives_the_fixed_run(tmp_path):
     shown = lab("stale-weights", "--out", tmp_path / "lab")
     recipe = tmp_path / "lab/broken/recipe.toml"
     assert all("inject" in text for text in (shown.stdout, recipe.read_text()))
     assert "broken (fault injected)" in (tmp_path / "lab/report.html").read_text(encoding="utf-8")
     train(load_recipe(recipe), tmp_path / "again", quiet=True)
     again, fixed = (read_lines(tmp_path / run / "metrics.jsonl") for run in ("again", "lab/fixed"))
-    assert untimed(again) == untimed(fixed)
+    assert without_timings(again) == without_timings(fixed)
 
 
 @pytest.mark.parametrize(
@@ -122,18 +122,21 @@ def test_a_fault_is_said_to_be_injected_and_its_recipe_gives_the_fixed_run(tmp_p
         ("non-finite", lambda first, second: not math.isfinite(float(first["grad_norm"]))),
     ],
 )
-def test_a_fault_spoils_training_and_spares_evaluation(name, shows, sound, tmp_path):
+def test_a_fault_affects_training_but_not_evaluation(name, shows, healthy_metrics, tmp_path):
     start, first, second = run(CASES[name], tmp_path)
     assert shows(first, second)
-    assert not shows(*sound[1:])
-    assert start["eval/heldout"] == sound[0]["eval/heldout"] > 0
+    assert not shows(*healthy_metrics[1:])
+    assert start["eval/heldout"] == healthy_metrics[0]["eval/heldout"] > 0
 
 
-def test_the_unmasked_tokens_are_the_tools_and_nothing_else_changes(tmp_path):
+def test_the_loss_mask_fault_trains_on_tool_output_and_changes_nothing_else(tmp_path):
     case = CASES["tool-tokens-in-loss"]
     broken, fixed = (run(case, tmp_path, arm) for arm in ("broken", "fixed"))
     assert fixed[1]["mismatch"] < 1e-4 < 0.5 < broken[1]["mismatch"]
-    assert (untimed(broken)[0], broken[1]["reward/correct"]) == (untimed(fixed)[0], fixed[1]["reward/correct"])
+    assert (without_timings(broken)[0], broken[1]["reward/correct"]) == (
+        without_timings(fixed)[0],
+        fixed[1]["reward/correct"],
+    )
     tokenizer = base.new_tokenizer(case.model)
     for arm in ("broken", "fixed"):
         segments = [each for line in read_lines(RunFolder(tmp_path / arm).rollouts(1)) for each in line["segments"]]
@@ -148,17 +151,16 @@ def test_gated_tool_calls_are_rewarded_only_with_a_right_answer(tmp_path):
         assert any(line["reward"] for line in wrong) == (arm == "broken")
 
 
-def test_the_balance_loss_piles_up_the_load_only_with_the_wrong_sign(tmp_path):
+def test_the_inverted_balance_loss_raises_the_expert_load(tmp_path):
     case = CASES["router-collapse"]
-    case = replace(
-        case, steps=4, broken={**case.broken, "algorithm.entropy_coef": 1e-6}
-    )  # so that no update is skipped
+    # The entropy bonus ensures that no update is skipped.
+    case = replace(case, steps=4, broken={**case.broken, "algorithm.entropy_coef": 1e-6})
     broken, fixed = (run(case, tmp_path, arm) for arm in ("broken", "fixed"))
     assert broken[1]["loss"] == fixed[1]["loss"]
     assert broken[-1]["router/load"] > fixed[-1]["router/load"]
 
 
-def test_the_pivot_has_a_gradient_only_with_its_teacher(tmp_path):
+def test_the_pivot_case_has_a_gradient_only_with_its_teacher(tmp_path):
     runs = json.loads(lab("pivot", "--out", tmp_path, "--json").stdout)["arms"]
     broken, fixed = (runs[arm]["diagnosis"]["signals"] for arm in ("broken", "fixed"))
     assert broken["reward"]["mean"] == fixed["reward"]["mean"] == broken["grad_norm"]["mean"] == 0
@@ -166,7 +168,7 @@ def test_the_pivot_has_a_gradient_only_with_its_teacher(tmp_path):
     assert load_recipe(runs["fixed"]["folder"]).teacher.name == str(tmp_path / "teacher")
 
 
-def test_the_command_trains_every_run_at_the_seed_asked_for_and_shows_them(tmp_path):
+def test_the_command_trains_every_arm_with_the_given_seed_and_shows_the_results(tmp_path):
     shown = lab("ungated-auxiliary", "--out", tmp_path, "--guard", "--seed", 3)
     assert shown.exit_code == 0, shown.exception
     assert all(word in shown.stdout for word in ("broken", "fixed", "held-out", "reward", "It did not step in"))
@@ -186,7 +188,7 @@ def test_the_command_trains_every_run_at_the_seed_asked_for_and_shows_them(tmp_p
         (["cold-start", "--out", "train.jsonl"], "as a folder"),
     ],
 )
-def test_bad_usage_is_refused_and_loses_nothing(arguments, message, tmp_path, monkeypatch):
+def test_bad_usage_is_refused_and_leaves_existing_files_unchanged(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.jsonl").write_text("mine")
     error = lab(*arguments).exception

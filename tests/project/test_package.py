@@ -1,4 +1,4 @@
-"""The wheel, outside the checkout and without the extras."""
+"""These tests run the built wheel outside the checkout and without the extras."""
 
 import json
 import subprocess
@@ -26,6 +26,7 @@ def site(tmp_path_factory):
 
 
 def whyrl(site, *arguments, without=EXTRAS):
+    """Run the unpacked wheel's command line, with the modules in `without` made unimportable."""
     script = f"""
 import sys
 sys.modules.update(dict.fromkeys({without}))
@@ -46,7 +47,7 @@ def test_the_wheel_holds_every_file_of_the_package(site):
     assert files(site / "whyrl") == files(ROOT / "src/whyrl")
 
 
-def test_the_wheel_has_its_licence_and_asks_for_pytorch_only_in_extras(site):
+def test_the_wheel_has_its_licence_and_requires_pytorch_only_in_extras(site):
     (info,) = site.glob("*.dist-info")
     requirements = message_from_bytes((info / "METADATA").read_bytes()).get_all("Requires-Dist")
     assert "Apache License" in (info / "licenses/LICENSE").read_text()
@@ -55,30 +56,30 @@ def test_the_wheel_has_its_licence_and_asks_for_pytorch_only_in_extras(site):
 
 def test_help_imports_nothing_slow(site):
     slow = ["numpy", "scipy", "pydantic", "rich", "pyarrow", "plotly", "jinja2", "httpx", "sympy", *EXTRAS]
-    done = whyrl(site, "--help", without=slow)
-    assert done.returncode == 0, done.stderr
-    assert "doctor" in done.stdout
+    process = whyrl(site, "--help", without=slow)
+    assert process.returncode == 0, process.stderr
+    assert "doctor" in process.stdout
 
 
 def test_the_doctor_needs_no_extra(site, tmp_path):
-    done = whyrl(site, "doctor", ROOT / "examples/collapse", "--json", "--html", tmp_path / "report.html")
-    assert done.returncode == 1, done.stderr
-    assert json.loads(done.stdout)["runs"][0]["verdict"] == "broken"
+    process = whyrl(site, "doctor", ROOT / "examples/collapse", "--json", "--html", tmp_path / "report.html")
+    assert process.returncode == 1, process.stderr
+    assert json.loads(process.stdout)["runs"][0]["verdict"] == "broken"
     assert (tmp_path / "report.html").exists()
 
 
 def test_training_without_its_extra_names_the_install_command(site, tmp_path):
-    done = whyrl(site, "train", "quickstart", "--out", tmp_path / "run")
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert 'pip install ".[train]"' in done.stderr
+    process = whyrl(site, "train", "quickstart", "--out", tmp_path / "run")
+    assert (process.returncode, process.stderr.count("\n")) == (2, 1)
+    assert 'pip install ".[train]"' in process.stderr
     assert not (tmp_path / "run").exists()
 
 
 def test_a_folder_in_use_is_refused_before_pytorch_is_imported(site, tmp_path):
     (tmp_path / "notes.txt").touch()
-    done = whyrl(site, "train", "quickstart", "--out", tmp_path, without=["torch._C"])
-    assert done.returncode == 2, done.stderr
-    assert "is not a whyrl run" in done.stderr
+    process = whyrl(site, "train", "quickstart", "--out", tmp_path, without=["torch._C"])
+    assert process.returncode == 2, process.stderr
+    assert "is not a whyrl run" in process.stderr
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_a_folder_in_use_is_refused_before_pytorch_is_imported(site, tmp_path):
         ),
     ],
 )
-def test_an_extra_is_installed_from_where_whyrl_came(tmp_path, monkeypatch, origin, requirement):
+def test_the_install_command_names_the_source_that_whyrl_was_installed_from(tmp_path, monkeypatch, origin, requirement):
     (tmp_path / "whyrl-0.1.0.dist-info").mkdir()
     (tmp_path / "whyrl-0.1.0.dist-info/direct_url.json").write_text(json.dumps(origin))
     monkeypatch.syspath_prepend(tmp_path)

@@ -1,11 +1,11 @@
-"""A tiny run that learns, and a fault that makes it collapse on cue."""
+"""This is a tiny run that learns, with a fault that makes it collapse at a chosen step."""
 
 import json
 
 import tiny
 
 RATE = 3e-3
-A_SHORT_NUMBER = """
+SHORT_NUMBER_REWARD = """
 def digits(completions, **kwargs):
     return [sum(map(str.isdigit, text[:4])) / 8 + (len(text) < 10) / 2 for text in completions]
 """
@@ -14,8 +14,8 @@ def digits(completions, **kwargs):
 def write_recipe(folder, model, **changes):
     settings = {"train__steps": 34, "train__lr": RATE, "rollout__group_size": 8, "rollout__max_tokens": 16}
     path = tiny.write_recipe(folder, model, **settings | changes)
-    (folder / "reward.py").write_text(A_SHORT_NUMBER)
-    # No references, since the reward is not about the sum.
+    (folder / "reward.py").write_text(SHORT_NUMBER_REWARD)
+    # The rows have no references, since the reward is not about the sum.
     sets = {"train": [(a, 3) for a in range(10)], "heldout": [(a, b) for a in range(8, 18) for b in (5, 6)]}
     for name, pairs in sets.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps({"prompt": f"{a}+{b}=?"}) + "\n" for a, b in pairs))
@@ -23,7 +23,7 @@ def write_recipe(folder, model, **changes):
 
 
 def wreck(trainer, at=17):
-    """From update `at` on, while the rate is RATE, the gradient is reversed and the output layer spoilt."""
+    """From update `at` on, while the learning rate is RATE, reverse the gradient and corrupt the output layer."""
     step = trainer.learner.step
 
     def faulty(lr):

@@ -33,7 +33,7 @@ PROCESSES.set_forkserver_preload(
 
 @contextmanager
 def forked_rank(*args):
-    """For `world.child`: a rank from the fork server need not import PyTorch again."""
+    """Stand in for `world.child`, with a rank from the fork server that need not import PyTorch again."""
     process = PROCESSES.Process(target=world.run_worker, args=args)
     process.start()
     process.poll = lambda: process.exitcode
@@ -53,6 +53,7 @@ def lines(path):
 
 
 def log(folder):
+    """Return the run's metric rows, without the timings."""
     rows = lines(folder / "metrics.jsonl")
     return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in rows]
 
@@ -69,15 +70,16 @@ def assert_same_run(folder, other):
 
 
 def train_until_killed(recipe, out, flushes, fault):
-    """SIGKILL just before the process's nth fsync: between any two writes that the trainer makes durable."""
+    """Train, and SIGKILL this process just before its nth fsync, which falls between two durable writes."""
     count, fsync, flush = itertools.count(1), os.fsync, atomic.flush
-    atomic.flush = lambda path: path.is_dir() and flush(path)  # a kill at any file of one draft leaves the same
+    # Only folders are flushed, since a kill at any file of one draft folder leaves the same state.
+    atomic.flush = lambda path: path.is_dir() and flush(path)
     os.fsync = lambda descriptor: os.kill(os.getpid(), 9) if next(count) == flushes else fsync(descriptor)
     run(recipe, out, resume=True, fault=fault)
 
 
 def killed_at(recipe, out, flushes, fault=None):
-    """False if the run finished first."""
+    """Train in a child process until its nth fsync. Return True if it was killed, and False if it finished first."""
     process = PROCESSES.Process(target=train_until_killed, args=(recipe, out, flushes, fault))
     process.start()
     process.join()
@@ -97,7 +99,7 @@ def fork_worker_and_die(folder, release):
 
 
 def scripted_doctor(trainer):
-    """Finds the run broken at step 3 until it has a KL term and then a longer cap: two rollbacks in a few steps."""
+    """Diagnose the run as broken from step 3 until it has a KL term and a longer cap, which takes two rollbacks."""
 
     def diagnose(guard, run):
         recipe = trainer.recipe

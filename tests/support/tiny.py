@@ -1,4 +1,4 @@
-"""Tiny models built from a config, and recipes that train them in a fraction of a second a step."""
+"""These helpers build tiny models from a config, and recipes that train them in a fraction of a second per step."""
 
 import json
 import string
@@ -29,14 +29,14 @@ ARCHITECTURES = {
     "mistral": {"sliding_window": 5},
     "granite": {"logits_scaling": 4.0},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-    "phimoe": {"sliding_window": 12, "num_local_experts": 4},  # its window is longer than the start-up probe
-    "gpt2": {},  # learnt positions, and dropout in its config
+    "phimoe": {"sliding_window": 12, "num_local_experts": 4},  # Its window is longer than the start-up probe.
+    "gpt2": {},  # It has learned positions, and dropout in its config.
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 FOUR_EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 16}
 FOUR_LOCAL_EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
 GROUPED = {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_group": 2, "topk_group": 1, "moe_intermediate_size": 16}
-MIXTURES = {  # with the routers that whyrl knows
+MIXTURES = {  # whyrl supports the routers of these architectures.
     "qwen3_moe": ARCHITECTURES["qwen3_moe"],
     "mixtral": FOUR_LOCAL_EXPERTS,
     "olmoe": FOUR_EXPERTS,
@@ -46,14 +46,14 @@ MIXTURES = {  # with the routers that whyrl knows
     "qwen3_next": FOUR_EXPERTS
     | {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 16}
     | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2},
-    "gpt_oss": FOUR_LOCAL_EXPERTS,  # its attention sinks keep it on the stock path
+    "gpt_oss": FOUR_LOCAL_EXPERTS,  # Its attention sinks keep it on the stock path.
     "glm4_moe": GROUPED | {"first_k_dense_replace": 1},
     "deepseek_v3": GROUPED
     | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8}
     | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
 }
 
-# A random model never solves a sum, so this pays for what it can do: groups disagree, and there is something to learn.
+# A random model never solves a sum, so this rewards digits. Rewards then vary in a group, and the model can learn.
 REWARD = """
 def digits(completions, **kwargs):
     texts = [c if isinstance(c, str) else c[0]["content"] for c in completions]
@@ -72,7 +72,7 @@ def save_model(folder, architecture="llama", **settings):
     shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "max_position_embeddings": 256}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
     words = {"vocab_size": len(WORDS), "bos_token_id": START, "eos_token_id": EOS, "pad_token_id": EOS}
-    # Weights large enough that attention, and so any mistake in it, shows in the logits.
+    # The weights are large enough that attention, and so any mistake in it, shows in the logits.
     settings = (
         shape
         | heads
@@ -88,7 +88,7 @@ def save_model(folder, architecture="llama", **settings):
 
 
 def write_recipe(folder, model, **changes):
-    """A recipe file with its data beside it. `train__lr=1e-3` sets `train.lr`."""
+    """Write a recipe file with its data beside it, and return its path. `train__lr=1e-3` sets `train.lr`."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, pairs in (("train", [(a, 3) for a in range(10)]), ("heldout", [(a, 5) for a in range(8, 14)])):
         rows = [{"prompt": f"{a}+{b}=?", "answer": str(a + b)} for a, b in pairs]
@@ -107,7 +107,7 @@ def tables(model, **changes):
         "train": {"steps": 3, "lr": 1e-3},
     }
     merged = merge(base, nest({key.replace("__", "."): value for key, value in changes.items()}))
-    if merged.get("algorithm", {}).get("name") == "sft":  # which refuses the settings of sampling
+    if merged.get("algorithm", {}).get("name") == "sft":  # SFT refuses the sampling settings.
         merged["rollout"] = {k: v for k, v in merged["rollout"].items() if k not in ("group_size", "temperature")}
     return merged
 
@@ -123,7 +123,7 @@ def episode(prompt, reply, group=0, reward=0.0, logprobs=None, stop="stop"):
 
 
 def plain_logprobs(model, segment, temperature=1.0):
-    """Log-probs and entropies of the segment's own tokens, from transformers' forward pass on it alone."""
+    """Return the log-probs and entropies of the segment's generated tokens, from a plain transformers forward pass."""
     ids, mask = torch.tensor(segment.ids), torch.tensor(segment.mask[1:])
     logprobs = (model(ids[None]).logits[0, :-1].float() / temperature).log_softmax(-1)
     return logprobs.gather(1, ids[1:, None])[mask, 0], -(logprobs.exp() * logprobs).sum(-1)[mask]

@@ -1,4 +1,4 @@
-"""The trainer on CUDA and on MPS, held against the CPU. Skipped where there is no such device."""
+"""These tests compare the trainer on CUDA and MPS with the CPU. They are skipped where there is no such device."""
 
 import pytest
 import tiny
@@ -7,18 +7,18 @@ from runs_on_disk import log, run
 
 from whyrl.trainer.models.logprobs import score_tokens
 
-PRESENT = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+AVAILABLE = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 pytestmark = pytest.mark.parametrize(
     "device",
     [
-        pytest.param(name, marks=[pytest.mark.gpu, pytest.mark.skipif(not here, reason=f"no {name}")])
-        for name, here in PRESENT.items()
+        pytest.param(name, marks=[pytest.mark.gpu, pytest.mark.skipif(not is_available, reason=f"no {name}")])
+        for name, is_available in AVAILABLE.items()
     ],
 )
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3_text"])
-def test_the_gradient_is_the_cpus(tiny_model, device, architecture):
+def test_the_gradient_matches_the_cpu_gradient(tiny_model, device, architecture):
     sequences = [[0, *range(4, 24), *[member + 4] * (1 + 9 * member)] for member in range(6)]
     masks = [[position > 20 for position in range(len(sequence))] for sequence in sequences]
     gradients = []

@@ -1,4 +1,4 @@
-"""Episodes of several turns through the real sampler and the real trainer."""
+"""These tests run multi-turn episodes through the real sampler and the real trainer."""
 
 import pytest
 import tiny
@@ -20,7 +20,7 @@ from whyrl.trainer.objectives.advantages import group_advantages, turn_advantage
 from whyrl.trainer.preflight import full_check
 from whyrl.trainer.rollout.episode import Episode, Segment
 
-STOPS = frozenset(range(1, 9))  # many, so that a random model ends its turns
+STOPS = frozenset(range(1, 9))  # With this many stop tokens, a random model ends its turns.
 SHORT = "rollout.max_tokens=12"
 ENVIRONMENT = """
 from whyrl.envs import Environment
@@ -36,20 +36,20 @@ class Digits(Environment):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt2", "lfm2"])
-def test_a_later_turn_is_the_same_from_the_cache_as_from_scratch(tiny_model, architecture):
+def test_a_later_turn_is_the_same_with_and_without_the_kv_cache(tiny_model, architecture):
     sampler = LocalSampler(load_policy(find_model(str(tiny_model(architecture))), "cpu", "fp32"), STOPS)
     first = [Request([0, 20, 21 + seed % 2], seed, keep_cache=True) for seed in range(12)]
     later = []
     for request, turn in zip(first, sampler.sample(first, 12, 1.0), strict=True):
         history = request.prompt + turn.ids
-        history = history[:2] if request.seed == 3 else history  # as a template that rewrites would leave it
+        history = history[:2] if request.seed == 3 else history  # A chat template may rewrite the history.
         later.append(Request(history + [30] * (1 + request.seed % 3), request.seed, 3 + request.seed, turn.cache))
     assert any(request.cache for request in later) == sampler.policy.packs
 
     cached = sampler.sample(later, 20, 1.0)
-    afresh = sampler.sample([Request(each.prompt, each.seed, each.room) for each in later], 20, 1.0)
-    assert [turn.ids for turn in cached] == [turn.ids for turn in afresh]
-    assert_close([turn.logprobs for turn in cached], [turn.logprobs for turn in afresh], atol=1e-4, rtol=0)
+    uncached = sampler.sample([Request(each.prompt, each.seed, each.room) for each in later], 20, 1.0)
+    assert [turn.ids for turn in cached] == [turn.ids for turn in uncached]
+    assert_close([turn.logprobs for turn in cached], [turn.logprobs for turn in uncached], atol=1e-4, rtol=0)
     assert all(turn.stopped or len(turn.ids) == each.room for each, turn in zip(later, cached, strict=True))
 
 
@@ -72,8 +72,15 @@ def test_a_turns_reward_is_credited_to_it_and_to_the_turns_before(tiny_model):
     learner, recipe = tiny.learner_for(tiny_model(), algorithm__baseline="group-mean")
     segment = Segment([0, 5, 9, 6, 7, 9, 8], [False, True, False, True, True, False, True], [-1.0] * 4)
     episodes = [
-        Episode(tiny.Problem("", "", None), 0, [segment], reward=earned, turns=[1, 2, 1], turn_rewards=[0, earned, 0])
-        for earned in (1.0, 0.0)
+        Episode(
+            tiny.Problem("", "", None),
+            0,
+            [segment],
+            reward=episode_reward,
+            turns=[1, 2, 1],
+            turn_rewards=[0, episode_reward, 0],
+        )
+        for episode_reward in (1.0, 0.0)
     ]
     assert assign_credit(learner, episodes, recipe).tokens.advantage.tolist() == [0.5, 0.5, 0.5, 0, -0.5, -0.5, -0.5, 0]
 
@@ -85,13 +92,12 @@ def recipe(tmp_path, tiny_model):
     return tiny.write_recipe(tmp_path, tiny_model(), train__lr=2e-2, train__steps=4, rollout__concurrency=12, **changes)
 
 
-def test_an_environment_trains_resumes_exactly_and_is_evaluated_alike(tmp_path, recipe):
+def test_an_environment_trains_resumes_exactly_and_matches_a_standalone_evaluation(tmp_path, recipe):
     whyrl.train(recipe, tmp_path / "whole")
     rows = read_lines(tmp_path / "whole/metrics.jsonl")
     assert rows[1]["turns"] > 1.5 and rows[-1]["reward/correct"] > 1.5 * rows[1]["reward/correct"]
-    assert (
-        max(row["mismatch"] for row in rows[1:]) < 1e-4
-    )  # every token was trained in the context that it was sampled in
+    # Every token was trained in the context that it was sampled in.
+    assert max(row["mismatch"] for row in rows[1:]) < 1e-4
 
     whyrl.train(recipe, tmp_path / "parts", overrides=["train.steps=2"])
     whyrl.train(recipe, tmp_path / "parts", resume=True)
@@ -102,7 +108,7 @@ def test_an_environment_trains_resumes_exactly_and_is_evaluated_alike(tmp_path, 
     assert [(row["messages"], row["method"]) for row in again] == [(row["messages"], row["method"]) for row in stored]
 
 
-def test_check_stops_an_environment_that_pays_for_nothing(tmp_path, recipe):
+def test_check_rejects_an_environment_that_rewards_doing_nothing(tmp_path, recipe):
     (tmp_path / "env.py").write_text(ENVIRONMENT.replace("return sum(", "return 1 - sum("))
     result = full_check.check(load_recipe(recipe), prompts=2)
     assert result.verdict == "fix-first" and "reward-false-positive" in [finding.id for finding in result.findings]
@@ -123,7 +129,7 @@ def test_check_counts_turn_rewards_as_a_signal_unless_their_groups_are_dropped(t
         ("0 *", "dapo", "no-reward-variance"),
     ],
 )
-def test_check_sees_episodes_that_the_teacher_would_never_teach(
+def test_check_reports_episodes_that_would_be_dropped_despite_a_teacher(
     tmp_path, recipe, tiny_model, reward, algorithm, finding
 ):
     (tmp_path / "env.py").write_text(ENVIRONMENT.replace("return sum(", f"return {reward} sum("))

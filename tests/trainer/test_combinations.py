@@ -1,4 +1,4 @@
-"""Features together: each leaves its trace in the log, and a run that lost its last steps resumes bit for bit."""
+"""These tests combine features. Each must show in the metrics, and a run that lost its last steps resumes exactly."""
 
 import shutil
 from contextlib import ExitStack
@@ -32,9 +32,9 @@ class Digits(Environment):
 """
 SMALL = {"train__steps": 4, "train__checkpoint_every": 2, "eval__limit": 1}
 SMALL |= {"rollout__prompts": 2, "rollout__group_size": 3, "rollout__max_tokens": 6}
-TEACHER, URL = {"teacher__name": "teacher"}, "http://127.0.0.1:1"  # `started` puts real ones in their place
+TEACHER, URL = {"teacher__name": "teacher"}, "http://127.0.0.1:1"  # `prepare_recipe` replaces these placeholders.
 TOP_K = TEACHER | {"teacher__kl": "top-k", "teacher__top_k": 4}
-# name: its settings, and a metric that is above 0 in some step only if it took effect
+# Each feature has its settings, and a metric that is above 0 in some step only if the feature took effect.
 FEATURES = {name: ({"algorithm__name": name}, "grad_norm") for name in PRESETS} | {
     "turns": (
         {"task__env": "env.py:Digits", "reward__correctness": "env", "rollout__max_context": 64},
@@ -70,8 +70,8 @@ def settings_of(names):
     return SMALL | {key: value for name in names for key, value in FEATURES[name][0].items()}
 
 
-def broken_at_the_end_once(guard, run):
-    """In the doctor's place: one rollback, to step 2, which brings a KL term."""
+def diagnose_broken_once(guard, run):
+    """Stand in for the doctor, and cause one rollback to step 2, which adds a KL term."""
     is_broken = log(guard.folder.path)[-1]["step"] == 4 and not guard.folder.abandoned(1).path.exists()
     found = [Finding("reward-collapse", "critical", 3, "", [Cause("weak-kl-anchor", "", "", "")])] * is_broken
     return Diagnosis("run", "whyrl", "broken", "rollback", 2, "", [], {}, found, [])
@@ -79,22 +79,22 @@ def broken_at_the_end_once(guard, run):
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """With many tokens that end a turn, so that a few tokens make several turns."""
+    """Save models with many stop tokens, so that a few tokens make several turns."""
     folder, stops = tmp_path_factory.mktemp("models"), [tiny.EOS, *range(30, 40)]
     return {name: tiny.save_model(folder / name, name, eos_token_id=stops) for name in ("llama", "qwen3", "qwen3_moe")}
 
 
 @pytest.fixture
-def started(tmp_path, models, monkeypatch):
-    """`started(names)` is the recipe file of those features. Any servers that it names are running."""
+def prepare_recipe(tmp_path, models, monkeypatch):
+    """Yield a function that starts the servers that the named features need, and returns their recipe file."""
     monkeypatch.setattr("whyrl.trainer.fsdp.world.child", forked_rank)
-    monkeypatch.setattr(Guard, "diagnose", broken_at_the_end_once)
+    monkeypatch.setattr(Guard, "diagnose", diagnose_broken_once)
     monkeypatch.setattr("whyrl.trainer.preflight.logprob_parity.PROMPTS", 2)
     monkeypatch.setattr("whyrl.trainer.build.PROBE_TEXTS", 1)
     monkeypatch.setattr("whyrl.trainer.preflight.gates.GROUPS", 1)
     monkeypatch.setattr("whyrl.trainer.launch.write_reports", lambda *_: None)
 
-    def started(names):
+    def prepare_recipe(names):
         def serve(model):
             server = servers.enter_context(StandIn(model, torch.bfloat16 if "bf16" in names else torch.float32))
             servers.callback(server.shutdown)
@@ -111,13 +111,13 @@ def started(tmp_path, models, monkeypatch):
         if "verifier" in names:
             judge = servers.enter_context(serving(monkeypatch))
             judge.answer = lambda prompt: verdict(sum(map(str.isdigit, prompt)) / 40)
-            monkeypatch.setattr(Agreement, "beats_chance", True)  # so small a trial could not show it
+            monkeypatch.setattr(Agreement, "beats_chance", True)  # So small a trial could not show it.
             settings |= judge.settings | {"verifier__per": "turn" if "turns" in names else "episode"}
         (tmp_path / "env.py").write_text(ENVIRONMENT)
         return tiny.write_recipe(tmp_path, model, **settings)
 
     with ExitStack() as servers:
-        yield started
+        yield prepare_recipe
 
 
 @pytest.mark.parametrize(
@@ -129,18 +129,18 @@ def started(tmp_path, models, monkeypatch):
         "cispo served-teacher vllm lora dynamic warm-start recover",
     ],
 )
-def test_features_work_together(started, tmp_path, features):
+def test_features_work_together(prepare_recipe, tmp_path, features):
     names = features.split()
-    recipe, whole, cut = started(names), tmp_path / "whole", tmp_path / "cut"
-    assert run(recipe, whole).rollbacks == ("recover" in names)
+    recipe, uninterrupted, resumed = prepare_recipe(names), tmp_path / "whole", tmp_path / "cut"
+    assert run(recipe, uninterrupted).rollbacks == ("recover" in names)
     for name in names:
-        assert any(row.get(FEATURES[name][1], 0) > 0 for row in log(whole)), name
+        assert any(row.get(FEATURES[name][1], 0) > 0 for row in log(uninterrupted)), name
 
-    shutil.copytree(whole, cut)
-    for lost in (RunFolder(cut).checkpoint(4), RunFolder(cut).model):
+    shutil.copytree(uninterrupted, resumed)
+    for lost in (RunFolder(resumed).checkpoint(4), RunFolder(resumed).model):
         shutil.rmtree(lost)
-    run(recipe, cut, resume=True)
-    assert_same_run(cut, whole)
+    run(recipe, resumed, resume=True)
+    assert_same_run(resumed, uninterrupted)
 
 
 def test_only_the_pairs_that_the_docs_list_are_refused():
@@ -151,7 +151,8 @@ def test_only_the_pairs_that_the_docs_list_are_refused():
             return True
         return False
 
-    pairs = [(a, b) for a, b in combinations(FEATURES, 2) if settings_of([a, b]) == settings_of([b, a])]  # not rivals
+    # Two features that give one key different values cannot be combined, so they are left out.
+    pairs = [(a, b) for a, b in combinations(FEATURES, 2) if settings_of([a, b]) == settings_of([b, a])]
     refused = set(filter(is_refused, pairs))
     teachers = ("teacher", "top-k-teacher", "sampled-teacher", "served-teacher")
     sampling = ("replay", "steering", "overlap", "int8", "vllm", "dynamic", "verifier")

@@ -1,3 +1,5 @@
+"""These tests cover on-policy distillation: its losses, its runs, and the checks on a teacher."""
+
 import json
 import shutil
 
@@ -27,19 +29,19 @@ KINDS = ["sampled", "top-k", "full"]
 
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
-    """Wider than the student, and with a vocabulary that is padded further."""
+    """Save a teacher that is wider than the student, and whose vocabulary has more padding."""
     return tiny.save_model(tmp_path_factory.mktemp("teacher"), "qwen3", hidden_size=48, vocab_size=len(tiny.WORDS) + 3)
 
 
 def episodes_with_tool_output():
-    generator, made = torch.Generator().manual_seed(0), []
+    generator, episodes = torch.Generator().manual_seed(0), []
     for index, reward in enumerate([0.0, 1.0, 0.0, 1.0, 1.0, 1.0]):
         ids = [0, 5, 6 + index // 3, 9, *torch.randint(4, 40, (3 + index,), generator=generator).tolist()]
-        mask = [place >= 3 and place != 5 for place in range(len(ids))]
-        made.append(
+        mask = [position >= 3 and position != 5 for position in range(len(ids))]
+        episodes.append(
             Episode(tiny.Problem("", "", None), index // 3, [Segment(ids, mask, [-3.0] * sum(mask))], reward=reward)
         )
-    return made
+    return episodes
 
 
 def gradient_of_a_step(student, teacher, monkeypatch, **changes):
@@ -52,22 +54,25 @@ def gradient_of_a_step(student, teacher, monkeypatch, **changes):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("micro_batch", [1, 4096])
-def test_the_gradient_is_the_plain_one_however_the_batch_is_cut(tiny_model, teacher, monkeypatch, kind, micro_batch):
+def test_the_gradient_matches_a_reference_at_any_micro_batch_size(tiny_model, teacher, monkeypatch, kind, micro_batch):
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 4 * len(tiny.WORDS))
     settings = {"teacher__kl": kind, "teacher__top_k": 5 if kind == "top-k" else 32, "teacher__coef": 0.5}
     ours, metrics = gradient_of_a_step(
         tiny_model(), teacher, monkeypatch, algorithm__name="distill", train__micro_batch_tokens=micro_batch, **settings
     )
 
-    student, master = (AutoModelForCausalLM.from_pretrained(folder) for folder in (tiny_model(), teacher))
-    losses, gaps, words = [], [], len(tiny.WORDS)
+    student, reference_teacher = (AutoModelForCausalLM.from_pretrained(folder) for folder in (tiny_model(), teacher))
+    losses, log_ratios, words = [], [], len(tiny.WORDS)
     for (segment,) in (episode.segments for episode in episodes_with_tool_output()):
-        ids, own = torch.tensor(segment.ids), torch.tensor(segment.mask[1:])
-        p, q = ((model(ids[None]).logits[0, :-1][own] / 0.8).log_softmax(-1)[:, :words] for model in (student, master))
-        q, chosen = q.detach(), ids[1:][own, None]
-        gaps.append(-3.0 - q.gather(1, chosen)[:, 0])
+        ids, generated = torch.tensor(segment.ids), torch.tensor(segment.mask[1:])
+        p, q = (
+            (model(ids[None]).logits[0, :-1][generated] / 0.8).log_softmax(-1)[:, :words]
+            for model in (student, reference_teacher)
+        )
+        q, chosen = q.detach(), ids[1:][generated, None]
+        log_ratios.append(-3.0 - q.gather(1, chosen)[:, 0])
         if kind == "sampled":
-            losses.append(gaps[-1] * p.gather(1, chosen)[:, 0])
+            losses.append(log_ratios[-1] * p.gather(1, chosen)[:, 0])
         elif kind == "full":
             losses.append((p.exp() * (p - q)).sum(-1))
         else:
@@ -75,19 +80,19 @@ def test_the_gradient_is_the_plain_one_however_the_batch_is_cut(tiny_model, teac
             losses.append((a * (a / b).log()).sum(-1) + (1 - a.sum(-1)) * ((1 - a.sum(-1)) / (1 - b.sum(-1))).log())
     (0.5 * torch.cat(losses).mean()).backward()
     assert_close(ours, {name: weight.grad for name, weight in student.named_parameters()}, atol=2e-5, rtol=1e-3)
-    assert metrics["teacher_kl"] == pytest.approx(torch.cat(gaps).mean().item(), abs=1e-4)
+    assert metrics["teacher_kl"] == pytest.approx(torch.cat(log_ratios).mean().item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_beside_a_reward_the_two_gradients_add_and_tied_groups_still_learn(tiny_model, teacher, monkeypatch, kind):
+def test_reward_and_teacher_gradients_add_and_zero_variance_groups_still_learn(tiny_model, teacher, monkeypatch, kind):
     def gradient(**changes):
         return gradient_of_a_step(
             tiny_model(), teacher, monkeypatch, teacher__kl=kind, algorithm__reduction="token-mean", **changes
         )[0]
 
     alone, both, doubled = gradient(algorithm__name="distill"), gradient(), gradient(teacher__coef=2.0)
-    for name, taught in alone.items():
-        assert_close(doubled[name] - both[name], taught, atol=2e-5, rtol=1e-3)
+    for name, teacher_gradient in alone.items():
+        assert_close(doubled[name] - both[name], teacher_gradient, atol=2e-5, rtol=1e-3)
     assert not torch.allclose(both["lm_head.weight"], alone["lm_head.weight"], atol=1e-3)
 
 
@@ -100,7 +105,7 @@ def test_top_k_is_a_lower_bound_that_tightens_to_the_full_kl():
     assert_close(kls[-1], full_kl(student, teacher), atol=1e-3, rtol=1e-3)
 
 
-def distillation(folder, student, teacher, **changes):
+def write_distill_recipe(folder, student, teacher, **changes):
     settings = {
         "algorithm__name": "distill",
         "teacher__name": str(teacher),
@@ -111,9 +116,9 @@ def distillation(folder, student, teacher, **changes):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_student_nears_its_teacher_on_prompts_with_no_answers(tmp_path, tiny_model, teacher, kind):
+def test_the_teacher_kl_falls_on_prompts_with_no_answers(tmp_path, tiny_model, teacher, kind):
     changes = {"teacher__kl": kind, "train__steps": 25, "train__lr": 5e-3, "reward__correctness": "math"}
-    recipe = distillation(tmp_path, tiny_model(), teacher, **changes)
+    recipe = write_distill_recipe(tmp_path, tiny_model(), teacher, **changes)
     (tmp_path / "train.jsonl").write_text("".join(json.dumps({"prompt": f"{a}+3=?"}) + "\n" for a in range(10)))
     whyrl.train(recipe, tmp_path / "run")
     rows = read_lines(tmp_path / "run/metrics.jsonl")[1:]
@@ -124,8 +129,8 @@ def test_the_student_nears_its_teacher_on_prompts_with_no_answers(tmp_path, tiny
     assert len(segment["teacher"]) == len(segment["logprobs"])
 
 
-def test_a_resumed_run_is_the_unbroken_one(tmp_path, tiny_model, teacher):
-    recipe = distillation(tmp_path, tiny_model(), teacher, model__lora_rank=2, train__steps=4)
+def test_a_resumed_run_matches_an_uninterrupted_run(tmp_path, tiny_model, teacher):
+    recipe = write_distill_recipe(tmp_path, tiny_model(), teacher, model__lora_rank=2, train__steps=4)
     whyrl.train(recipe, tmp_path / "whole")
     whyrl.train(recipe, tmp_path / "parts", overrides=["train.steps=2"])
     whyrl.train(recipe, tmp_path / "parts", resume=True)
@@ -137,18 +142,20 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, tiny_model, teacher):
 def test_the_kl_to_the_teacher_covers_the_groups_that_dynamic_sampling_drops(tmp_path, tiny_model, teacher):
     changes = {"teacher__name": str(teacher), "algorithm__name": "dapo", "rollout__group_size": 2, "train__steps": 1}
     recipe = tiny.write_recipe(tmp_path, tiny_model(), **changes)
-    (tmp_path / "reward.py").write_text(  # every other problem ties
+    (tmp_path / "reward.py").write_text(  # Every other problem has zero variance.
         "def digits(completions, answer, **kwargs):\n    return [n % 2 * (int(a) % 2) for n, a in enumerate(answer)]\n"
     )
     whyrl.train(recipe, tmp_path / "run")
     episodes = read_lines(tmp_path / "run/rollouts/step-000001.jsonl")
     assert {episode["kept"] for episode in episodes} == {True, False}
-    own, taught = ([p for e in episodes for p in e["segments"][0][key]] for key in ("logprobs", "teacher"))
+    student_logprobs, teacher_logprobs = (
+        [p for e in episodes for p in e["segments"][0][key]] for key in ("logprobs", "teacher")
+    )
     logged = read_lines(tmp_path / "run/metrics.jsonl")[1]["teacher_kl"]
-    assert logged == pytest.approx((sum(own) - sum(taught)) / len(own), abs=1e-4)
+    assert logged == pytest.approx((sum(student_logprobs) - sum(teacher_logprobs)) / len(student_logprobs), abs=1e-4)
 
 
-def edited(teacher, folder, file, old, new):
+def edited_copy(teacher, folder, file, old, new):
     shutil.copytree(teacher, folder)
     (folder / file).write_text((folder / file).read_text().replace(old, new))
     return folder
@@ -162,8 +169,10 @@ def edited(teacher, folder, file, old, new):
         ("config.json", '"max_position_embeddings": 256', '"max_position_embeddings": 12', "reads at most 12 tokens"),
     ],
 )
-def test_a_teacher_that_reads_tokens_differently_is_refused(tmp_path, tiny_model, teacher, file, old, new, message):
-    recipe = distillation(tmp_path, tiny_model(), edited(teacher, tmp_path / "other", file, old, new))
+def test_a_teacher_with_another_vocabulary_or_template_or_a_short_context_is_refused(
+    tmp_path, tiny_model, teacher, file, old, new, message
+):
+    recipe = write_distill_recipe(tmp_path, tiny_model(), edited_copy(teacher, tmp_path / "other", file, old, new))
     with pytest.raises(InputError, match=message):
         whyrl.train(recipe, tmp_path / "run")
     assert not (tmp_path / "run").exists()
@@ -177,7 +186,7 @@ def test_a_teacher_with_another_stop_token_is_refused(tmp_path, tiny_model):
         (folder / "chat_template.jinja").unlink()
         tokenizer.save_pretrained(folder)
     with pytest.raises(InputError, match="ends a reply with '<end>', and the student with '<eos>'"):
-        build_setup(load_recipe(distillation(tmp_path, student, other)))
+        build_setup(load_recipe(write_distill_recipe(tmp_path, student, other)))
 
 
 def test_check_counts_the_tasks_that_only_the_teacher_solves(tmp_path, tiny_model, teacher, monkeypatch):
@@ -188,7 +197,7 @@ def test_check_counts_the_tasks_that_only_the_teacher_solves(tmp_path, tiny_mode
         return [Episode(p, 0, [], reward=float(is_teacher or int(p.answer) < 7)) for p in problems.values()]
 
     monkeypatch.setattr("whyrl.trainer.preflight.teacher.attempt", attempt)
-    recipe = load_recipe(distillation(tmp_path, tiny_model(), teacher))
+    recipe = load_recipe(write_distill_recipe(tmp_path, tiny_model(), teacher))
     result = full_check.check(recipe, teachable=tmp_path / "teachable.jsonl")
     contest = result.teacher.contest
     assert (result.verdict, contest.teacher_only.mean, contest.student, contest.teacher) == ("go", 0.6, 0.4, 1.0)
@@ -198,14 +207,14 @@ def test_check_counts_the_tasks_that_only_the_teacher_solves(tmp_path, tiny_mode
 
 def test_check_finds_that_a_model_has_nothing_to_teach_itself(tmp_path, tiny_model):
     result = full_check.check(
-        load_recipe(distillation(tmp_path, tiny_model(), tiny_model(), reward__correctness="math"))
+        load_recipe(write_distill_recipe(tmp_path, tiny_model(), tiny_model(), reward__correctness="math"))
     )
     assert result.teacher.kl.mean == pytest.approx(0, abs=1e-4) and result.teacher.contest.teacher_only.mean == 0
     assert {"weak-teacher", "length-cap"} & {finding.id for finding in result.findings}
 
 
 @pytest.mark.parametrize(("bits", "passes"), [(10, True), (2, False)])
-def test_check_holds_a_cheaper_teacher_to_the_full_one(tmp_path, tiny_model, teacher, bits, passes):
+def test_check_compares_a_quantised_teacher_with_the_full_one(tmp_path, tiny_model, teacher, bits, passes):
     cheap = shutil.copytree(teacher, tmp_path / "cheap")
     model = AutoModelForCausalLM.from_pretrained(teacher)
     for weight in (weight.data for weight in model.parameters() if weight.ndim > 1):
@@ -213,13 +222,13 @@ def test_check_holds_a_cheaper_teacher_to_the_full_one(tmp_path, tiny_model, tea
         weight.copy_((weight / step).round() * step)
     model.save_pretrained(cheap)
     result = full_check.check(
-        load_recipe(distillation(tmp_path, tiny_model(), cheap, teacher__stands_in_for=str(teacher)))
+        load_recipe(write_distill_recipe(tmp_path, tiny_model(), cheap, teacher__stands_in_for=str(teacher)))
     )
     assert (result.teacher.stand_in_kl.mean < 0.05) == passes
     assert any(f.id == "teacher-drift" and f.severity == "critical" for f in result.findings) != passes
 
 
-def test_in_an_environment_the_teacher_reads_only_the_students_tokens(tmp_path, byte_model):
+def test_in_an_environment_the_teacher_scores_only_the_students_tokens(tmp_path, byte_model):
     other = scripted.save_byte_model(tmp_path / "teacher", architecture="qwen3")
     (tmp_path / "env.py").write_text(
         "from whyrl.envs import Environment\n"

@@ -1,4 +1,4 @@
-"""`eval.grader` scores the held-out sets, apart from the training reward."""
+"""`eval.grader` scores the held-out sets, independently of the training reward."""
 
 import json
 
@@ -38,7 +38,7 @@ def test_each_set_is_scored_by_its_own_grader(tmp_path, tiny_model):
     assert [grader.split("@")[0] for grader in stored] == ["math", "half", "one"]
 
 
-def test_a_set_may_differ_from_the_default_grader(tmp_path):
+def test_a_set_can_override_the_default_grader(tmp_path):
     recipe = load_recipe(recipe_file(tmp_path, "m", eval__grader="graders.py:half"), ["eval.grader.third=text"])
     assert [recipe.grader_of(name) for name in SETS] == [f"{tmp_path}/graders.py:half"] * 2 + ["text"]
 

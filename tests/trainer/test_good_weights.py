@@ -35,7 +35,7 @@ def mean_score(folder, stage):
 
 @pytest.fixture(scope="module")
 def finished(tiny_model, tmp_path_factory):
-    """A run that has learned for 18 steps. Tests lengthen copies of it."""
+    """Return the recipe and folder of a run that has learned for 18 steps. Tests extend copies of it."""
     folder = tmp_path_factory.mktemp("finished")
     recipe = collapse.write_recipe(folder, tiny_model(), train__steps=18)
     assert run(recipe, folder / "run").evals["heldout"].verdict == "better"
@@ -45,11 +45,11 @@ def finished(tiny_model, tmp_path_factory):
 @pytest.mark.parametrize(("wrecked_at", "good"), [(17, 15), (20, 15)], ids=["between checkpoints", "at a checkpoint"])
 def test_a_collapsed_run_exports_and_evaluates_its_last_good_weights(tiny_model, tmp_path, wrecked_at, good):
     recipe, folder = collapse.write_recipe(tmp_path, tiny_model(), train__steps=40), RunFolder(tmp_path / "run")
-    outcome = run(recipe, folder.path, fault=partial(collapse.wreck, at=wrecked_at))
-    assert (outcome.verdict, outcome.step, read_result(folder).model_step) == ("broken", 40, good)
+    result = run(recipe, folder.path, fault=partial(collapse.wreck, at=wrecked_at))
+    assert (result.verdict, result.step, read_result(folder).model_step) == ("broken", 40, good)
     assert same_weights(folder.model, folder.checkpoint(good))
-    assert outcome.evals["heldout"].after == pytest.approx(mean_score(folder.path, f"step-{good:06}"))
-    assert outcome.evals["heldout"].after > log(folder.path)[-1]["eval/heldout"] + 0.3
+    assert result.evals["heldout"].after == pytest.approx(mean_score(folder.path, f"step-{good:06}"))
+    assert result.evals["heldout"].after > log(folder.path)[-1]["eval/heldout"] + 0.3
     assert len(folder.steps("checkpoints")) <= 4
 
     again = CliRunner().invoke(app, ["train", str(recipe), "--out", str(folder.path), "--resume", "--json"])
@@ -57,7 +57,7 @@ def test_a_collapsed_run_exports_and_evaluates_its_last_good_weights(tiny_model,
     assert not folder.previous_models.exists()
 
 
-def test_a_run_without_an_eval_set_goes_by_its_training_reward(tiny_model, tmp_path):
+def test_a_run_without_an_eval_set_picks_its_export_by_training_reward(tiny_model, tmp_path):
     recipe, folder = collapse.write_recipe(tmp_path, tiny_model()), RunFolder(tmp_path / "run")
     recipe.write_text(recipe.read_text().replace('eval = "heldout.jsonl"', ""))
     run(recipe, folder.path, fault=partial(collapse.wreck, at=20))
@@ -79,7 +79,7 @@ def test_a_collapse_in_the_last_update_is_not_exported(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["warn", "off"])
-def test_a_finished_model_outlives_a_later_collapse(finished, tmp_path, mode):
+def test_a_finished_model_survives_a_later_collapse(finished, tmp_path, mode):
     folder = RunFolder(shutil.copytree(finished[1], tmp_path / "run"))
     changes = "train.steps=30", f"guard.mode={mode}", "train.checkpoint_every=4", "train.keep_checkpoints=1"
     run(finished[0], folder.path, *changes, resume=True, fault=partial(collapse.wreck, at=20))
@@ -87,14 +87,14 @@ def test_a_finished_model_outlives_a_later_collapse(finished, tmp_path, mode):
     if read_result(folder).model_step == 18:
         assert same_weights(folder.model, finished[1] / "model")
         assert mean_score(folder.path, "after") == mean_score(finished[1], "after")
-    else:  # only a better checkpoint may take its place
+    else:  # Only a better checkpoint may replace it.
         assert same_weights(folder.previous_models / "step-000018", finished[1] / "model")
         assert mean_score(folder.path, "after") > mean_score(finished[1], "after")
 
 
-def test_a_finished_model_stays_while_its_run_goes_on_and_is_kept_afterwards(finished, tmp_path):
+def test_extending_a_run_keeps_its_earlier_export_during_and_after_training(finished, tmp_path):
     folder = RunFolder(shutil.copytree(finished[1], tmp_path / "run"))
-    folder.result.unlink()  # as in a run from before there was such a file
+    folder.result.unlink()  # Runs from older versions have no such file.
 
     def crash(trainer):
         trainer.rollouts.sampler.sample = lambda *_: 1 / 0
@@ -107,13 +107,13 @@ def test_a_finished_model_stays_while_its_run_goes_on_and_is_kept_afterwards(fin
     assert same_weights(folder.previous_models / "step-000018", finished[1] / "model")
 
 
-def zero_middle(file):
+def zero_some_bytes(file):
     content = file.read_bytes()
     file.write_bytes(content[:-2000] + bytes(1000) + content[-1000:])
 
 
 DAMAGE = {
-    "model.safetensors": zero_middle,
+    "model.safetensors": zero_some_bytes,
     "training.state": lambda file: file.write_bytes(file.read_bytes()[:-10]),
     "progress.json": lambda file: file.write_bytes(bytes(100)),
     "config.json": lambda file: file.unlink(),
@@ -121,7 +121,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("name", DAMAGE)
-def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(finished, tmp_path, name):
+def test_a_damaged_checkpoint_is_set_aside_and_the_previous_one_is_resumed(finished, tmp_path, name):
     folder = RunFolder(shutil.copytree(finished[1], tmp_path / "run"))
     DAMAGE[name](folder.checkpoint(18) / name)
     run(finished[0], folder.path, resume=True)
@@ -132,14 +132,14 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(finished, tmp_path
 def test_a_run_with_no_intact_checkpoint_is_left_as_it_is(finished, tmp_path):
     folder = RunFolder(shutil.copytree(finished[1], tmp_path / "run"))
     for step in (saved := folder.steps("checkpoints")):
-        zero_middle(folder.checkpoint(step) / "model.safetensors")
+        zero_some_bytes(folder.checkpoint(step) / "model.safetensors")
     with pytest.raises(whyrl.InputError, match=r"step-000018 is damaged: model.safetensors does not match"):
         run(finished[0], folder.path, "train.steps=20", resume=True)
     assert (folder.steps("checkpoints"), log(folder.path)) == (saved, log(finished[1]))
     assert same_weights(folder.model, finished[1] / "model")
 
 
-def test_the_guards_checkpoints_leave_a_tight_disk_to_the_run(finished, tmp_path, monkeypatch):
+def test_the_guard_skips_its_checkpoints_when_disk_space_is_low(finished, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=400_000))
     run(finished[0], tmp_path / "run", "train.steps=6")
     assert RunFolder(tmp_path / "run").steps("checkpoints") == [6]
@@ -154,8 +154,8 @@ def test_the_guard_saves_less_often_as_the_run_grows():
 @pytest.mark.parametrize(("onset", "length"), [(34, 1), (35, 1), (48, 30), (90, 1), (130, 60)])
 def test_a_checkpoint_near_the_peak_survives_a_sudden_or_a_slow_decline(onset, length):
     recipe, steps = build_recipe(tiny.tables("model"), "test"), np.arange(1, 2 * onset + length)
-    level = (0.2 + 0.5 * (1 - np.exp(-steps / 15))) * np.clip(1 - (steps - onset) / length, 0, 1)
-    rewards = np.random.default_rng(onset).binomial(64, level) / 64
+    true_reward = (0.2 + 0.5 * (1 - np.exp(-steps / 15))) * np.clip(1 - (steps - onset) / length, 0, 1)
+    rewards = np.random.default_rng(onset).binomial(64, true_reward) / 64
     rows, kept = [{"step": int(step), "reward": reward} for step, reward in zip(steps, rewards, strict=True)], []
     for step in steps:
         if step % 50 == 0 or is_guard_checkpoint(recipe, step):
@@ -163,7 +163,7 @@ def test_a_checkpoint_near_the_peak_survives_a_sudden_or_a_slow_decline(onset, l
             kept.append(step)
             protected = retention.checkpoints_to_keep(so_far, diagnose_run(so_far), kept)
             kept = [each for each in kept if each in protected or each in kept[-2:]]
-    assert max(level[step] for step in kept if step < len(level)) >= 0.9 * level.max()
+    assert max(true_reward[step] for step in kept if step < len(true_reward)) >= 0.9 * true_reward.max()
     assert len(kept) <= 5
 
 
@@ -171,9 +171,9 @@ def test_a_checkpoint_near_the_peak_survives_a_sudden_or_a_slow_decline(onset, l
 def test_stopping_and_resuming_in_a_collapse_keeps_the_good_weights(tiny_model, tmp_path, lengths, good):
     recipe = collapse.write_recipe(tmp_path, tiny_model())
     for steps in lengths:
-        outcome = run(recipe, tmp_path / "run", f"train.steps={steps}", resume=True, fault=collapse.wreck)
-    assert RunFolder(outcome.folder).checkpoint(good).exists()
-    assert 15 <= outcome.model_step <= good
+        result = run(recipe, tmp_path / "run", f"train.steps={steps}", resume=True, fault=collapse.wreck)
+    assert RunFolder(result.folder).checkpoint(good).exists()
+    assert 15 <= result.model_step <= good
 
 
 def test_the_checkpoint_before_a_drop_is_kept_although_the_reward_recovers():

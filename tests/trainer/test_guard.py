@@ -1,4 +1,4 @@
-"""The guard, on a tiny run whose weights are wrecked in mid-run for as long as its learning rate is high."""
+"""These tests run the guard on a tiny run whose weights are corrupted midway, while its learning rate is high."""
 
 import itertools
 import json
@@ -21,7 +21,7 @@ from whyrl.trainer.guard.remedies import REMEDIES, choose_remedy
 WRECKED_AT = 17
 
 
-def acted(folder):
+def interventions(folder):
     return read_interventions(RunFolder(folder))
 
 
@@ -38,37 +38,37 @@ def recipe(tiny_model, tmp_path):
     return collapse.write_recipe(tmp_path, tiny_model(), train__checkpoint_every=4)
 
 
-def test_warn_trains_on_unchanged_but_exports_the_last_good_checkpoint(recipe, tmp_path):
-    outcome = run(recipe, tmp_path / "warn", fault=wreck)
+def test_warn_leaves_training_unchanged_but_exports_the_last_good_checkpoint(recipe, tmp_path):
+    result = run(recipe, tmp_path / "warn", fault=wreck)
     run(recipe, tmp_path / "off", "guard.mode=off", fault=wreck)
     assert log(tmp_path / "warn") == log(tmp_path / "off")
     assert [read_result(RunFolder(tmp_path / mode)).model_step for mode in ("warn", "off")] == [16, 34]
     assert RunFolder(tmp_path / "off").steps("checkpoints") == [32, 34]
     assert RunFolder(tmp_path / "warn").steps("checkpoints")[-3:] == [16, 32, 34]
-    assert (outcome.verdict, outcome.halted) == ("broken", False)
+    assert (result.verdict, result.halted) == ("broken", False)
     assert "reward-collapse" in (tmp_path / "warn/postmortem.md").read_text()
 
 
 def test_stop_halts_and_the_user_can_overrule_it(recipe, tmp_path):
     out = tmp_path / "run"
-    outcome = run(recipe, out, "guard.mode=stop", fault=wreck)
-    assert outcome.halted
-    assert WRECKED_AT < outcome.step < 30
-    assert acted(out)[-1].back_to == 16
-    assert {16, outcome.step} <= set(RunFolder(out).steps("checkpoints"))
+    result = run(recipe, out, "guard.mode=stop", fault=wreck)
+    assert result.halted
+    assert WRECKED_AT < result.step < 30
+    assert interventions(out)[-1].back_to == 16
+    assert {16, result.step} <= set(RunFolder(out).steps("checkpoints"))
     assert (out / "postmortem.md").exists()
     assert read_result(RunFolder(out)).model_step == 16
-    assert outcome.evals["heldout"].verdict == "better"
-    assert run(recipe, out, "guard.mode=stop", resume=True, fault=wreck) == outcome
+    assert result.evals["heldout"].verdict == "better"
+    assert run(recipe, out, "guard.mode=stop", resume=True, fault=wreck) == result
     assert run(recipe, out, "guard.mode=warn", resume=True, fault=wreck).step == 34
 
 
-def test_recover_rolls_back_changes_one_thing_and_keeps_what_it_abandoned(recipe, tmp_path):
+def test_recover_rolls_back_changes_one_setting_and_keeps_the_abandoned_steps(recipe, tmp_path):
     out = tmp_path / "run"
-    outcome = run(recipe, out, "guard.mode=recover", fault=wreck)
-    (rollback,) = acted(out)
+    result = run(recipe, out, "guard.mode=recover", fault=wreck)
+    (rollback,) = interventions(out)
     assert (rollback.back_to, rollback.after) == (16, {"train.lr": 3e-4})
-    assert (outcome.verdict, outcome.evals["heldout"].delta > 0.3) == ("healthy", True)
+    assert (result.verdict, result.evals["heldout"].delta > 0.3) == ("healthy", True)
     assert [row["lr"] for row in log(out)[1:]] == [RATE] * 16 + [3e-4] * 18
     assert log(out / "abandoned/1")[:17] == log(out)[:17]
     assert log(out / "abandoned/1")[-1]["step"] == rollback.step
@@ -83,35 +83,35 @@ def test_a_healthy_run_is_left_alone(recipe, tmp_path):
 
 
 @pytest.fixture
-def short(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(guard_module.Guard, "diagnose", guard_module.Guard.diagnose)  # restored afterwards
+def short_recipe(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(guard_module.Guard, "diagnose", guard_module.Guard.diagnose)  # This restores it afterwards.
     return tiny.write_recipe(tmp_path, tiny_model(), train__steps=4, train__checkpoint_every=2, guard__mode="recover")
 
 
-def test_the_next_cause_is_tried_and_a_longer_cap_is_not_counted_as_gain(short, tmp_path):
-    assert run(short, tmp_path / "run", fault=scripted_doctor).rollbacks == 2
-    assert [each.cause for each in acted(tmp_path / "run")] == ["weak-kl-anchor", "length-cap"]
-    assert log(tmp_path / "run")[3]["kl"] > 1e-4  # to the start, not to the checkpoint
+def test_the_next_cause_is_tried_and_a_longer_cap_is_not_counted_as_gain(short_recipe, tmp_path):
+    assert run(short_recipe, tmp_path / "run", fault=scripted_doctor).rollbacks == 2
+    assert [each.cause for each in interventions(tmp_path / "run")] == ["weak-kl-anchor", "length-cap"]
+    assert log(tmp_path / "run")[3]["kl"] > 1e-4  # The KL reference is the initial model, not the checkpoint.
     before, after = (lines(tmp_path / "run/evals" / when / "heldout.jsonl")[0] for when in ("before", "after"))
     assert before["method"] == after["method"]
     assert after["method"]["max_tokens"] == 16
 
 
-def test_the_budget_ends_recoveries(short, tmp_path):
-    assert run(short, tmp_path / "run", "guard.max_recoveries=1", fault=scripted_doctor).halted
-    assert [each.action for each in acted(tmp_path / "run")] == ["rollback", "stop"]
-    assert "max_recoveries" in acted(tmp_path / "run")[-1].reason
+def test_the_guard_stops_the_run_after_max_recoveries(short_recipe, tmp_path):
+    assert run(short_recipe, tmp_path / "run", "guard.max_recoveries=1", fault=scripted_doctor).halted
+    assert [each.action for each in interventions(tmp_path / "run")] == ["rollback", "stop"]
+    assert "max_recoveries" in interventions(tmp_path / "run")[-1].reason
 
 
-def test_kills_around_a_recovery_change_nothing(short, tmp_path):
-    run(short, tmp_path / "whole", fault=scripted_doctor)
+def test_a_run_killed_around_a_recovery_resumes_exactly(short_recipe, tmp_path):
+    run(short_recipe, tmp_path / "whole", fault=scripted_doctor)
     interrupted = 0
     for flushes in itertools.count(20, 2):
         out = tmp_path / str(flushes)
-        if not killed_at(short, out, flushes, scripted_doctor):
+        if not killed_at(short_recipe, out, flushes, scripted_doctor):
             break
-        interrupted += not all(each.done for each in acted(out))
-        run(short, out, resume=True, fault=scripted_doctor)
+        interrupted += not all(each.done for each in interventions(out))
+        run(short_recipe, out, resume=True, fault=scripted_doctor)
         assert_same_run(out, tmp_path / "whole")
         assert json.loads((out / "guard.json").read_text()) == json.loads((tmp_path / "whole/guard.json").read_text())
         assert log(out / "abandoned/2") == log(tmp_path / "whole/abandoned/2")
@@ -123,30 +123,30 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(recipe, tmp_pat
         trainer.learner.weights["model.norm.weight"].register_hook(lambda gradient: gradient * torch.nan)
 
     assert run(recipe, tmp_path / "run", "guard.mode=stop", fault=fault).halted
-    assert acted(tmp_path / "run")[-1].symptom == "non-finite"
+    assert interventions(tmp_path / "run")[-1].symptom == "non-finite"
     assert all(row["grad_norm"] == "nan" and row["mismatch"] < 1e-4 for row in log(tmp_path / "run")[1:])
 
 
 def test_low_entropy_alone_never_stops_a_run():
-    entropy, ties = critical("entropy-collapse"), critical("no-reward-variance")
+    entropy, zero_variance = critical("entropy-collapse"), critical("no-reward-variance")
     assert reason_to_stop(diagnosis_of(entropy)) is None
-    assert reason_to_stop(diagnosis_of(entropy, ties)) == ties
+    assert reason_to_stop(diagnosis_of(entropy, zero_variance)) == zero_variance
 
 
-def test_the_reason_to_stop_is_the_harm_and_not_what_led_to_it():
-    lengths, fall = critical("length-explosion"), critical("reward-collapse")
-    assert reason_to_stop(diagnosis_of(lengths, fall)) == fall
+def test_the_reason_to_stop_is_the_reward_collapse_and_not_its_precursor():
+    lengths, reward_collapse = critical("length-explosion"), critical("reward-collapse")
+    assert reason_to_stop(diagnosis_of(lengths, reward_collapse)) == reward_collapse
 
 
 @pytest.mark.parametrize("cause", ["ungated-auxiliary", "reward-false-negative", "task-too-hard", "stale-weights"])
-def test_the_guard_stops_where_the_cause_is_the_users_to_fix(cause):
+def test_the_guard_stops_when_only_the_user_can_fix_the_cause(cause):
     recipe = build_recipe(tiny.tables("model"), "test")
     remedy = choose_remedy(diagnosis_of(critical("reward-collapse", cause, "learning-rate")), recipe, [], None)
     assert (remedy.cause, remedy.change, bool(remedy.refusal)) == (cause, {}, True)
 
 
 @pytest.mark.parametrize("cause", ["turn-cap", "gspo-clip", "kl-estimator"])
-def test_no_recovery_is_spent_on_a_setting_that_nothing_reads(cause):
+def test_no_recovery_is_spent_on_a_setting_that_has_no_effect(cause):
     recipe = build_recipe(tiny.tables("model"), "test")
     remedy = choose_remedy(diagnosis_of(critical("reward-collapse", cause, "learning-rate")), recipe, [], None)
     assert (remedy.cause, remedy.change) == ("learning-rate", {"train.lr": 1e-4})

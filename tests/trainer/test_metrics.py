@@ -31,12 +31,13 @@ def test_the_metric_reference_is_current():
 
 
 def listed_as(key):
+    """Return the name under which the metric reference lists a logged key."""
     families = {name.partition("/")[0]: name for name in METRICS if "<" in name}
     key = layer["signal"] if (layer := LAYER.fullmatch(key)) else key
     return families.get(key.partition("/")[0], key) if "/" in key else key
 
 
-def test_a_run_with_every_feature_logs_all_that_is_listed_and_nothing_else(tiny_model, byte_model, tmp_path):
+def test_a_run_with_every_feature_logs_exactly_the_listed_metrics(tiny_model, byte_model, tmp_path):
     (tmp_path / "env.py").write_text(ENVIRONMENT)
     task = {"task__env": "env.py:Digits", "reward__correctness": "env", "reward__auxiliary": ["env.py:noted"]}
     algorithm = {"algorithm__name": "clip-cov", "algorithm__updates": 2, "algorithm__kl_coef": 0.1}

@@ -1,4 +1,4 @@
-"""A difference in scores is called a gain only if nothing known speaks against it."""
+"""A difference in scores is called a gain only if no known confound could explain it."""
 
 import json
 
@@ -30,11 +30,12 @@ def records(scores, prompt=lambda index: f"question {index}", **columns):
     ]
 
 
-def measured(*args, **kwargs):
+def measurement(*args, **kwargs):
     return Measurement.of_records(records(*args, **kwargs))
 
 
 def first(count, of=100, yes=1, no=0):
+    """Return `of` values, of which the first `count` are `yes` and the rest are `no`."""
     return [yes] * count + [no] * (of - count)
 
 
@@ -42,7 +43,7 @@ def cli(*args):
     return json.loads(CliRunner().invoke(app, [*map(str, args), "--json"]).stdout)
 
 
-def compared(tmp_path, before, after, *flags):
+def run_compare(tmp_path, before, after, *flags):
     for name, rows in (("a", before), ("b", after)):
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return cli("compare", tmp_path / "a.jsonl", tmp_path / "b.jsonl", *flags)
@@ -50,17 +51,17 @@ def compared(tmp_path, before, after, *flags):
 
 def test_a_repeated_problem_is_one_item(tmp_path):
     before, after = (records([int(i % 10 < right) for i in range(320)], lambda i: f"q{i % 10}") for right in (4, 5))
-    result = compared(tmp_path, before, after)
+    result = run_compare(tmp_path, before, after)
     assert (result["n"], result["verdict"], result["means"]) == (10, "unresolved", [0.4, 0.5])
     assert summarise(after).items == summarise(after).score.n == 10
-    assert compared(tmp_path, before, after, "--id", "id")["n"] == 320
+    assert run_compare(tmp_path, before, after, "--id", "id")["n"] == 320
 
 
 def test_repeats_in_another_programs_file_are_one_item_too(tmp_path):
     def rows(right):
         return [{"id": i, "prompt": f"q{min(i, 30)}", "score": int(right and i >= 30)} for i in range(50)]
 
-    result = compared(tmp_path, rows(False), rows(True))
+    result = run_compare(tmp_path, rows(False), rows(True))
     assert (result["n"], result["verdict"]) == (31, "unresolved")
 
 
@@ -76,26 +77,26 @@ def test_a_grader_that_fails_on_wrong_answers_does_not_give_full_marks():
     assert (result.pass_at_k[1].mean, result.pass_at_k[1].high) == (0.61, 1)
 
 
-def test_failures_that_turn_into_unscored_samples_are_no_gain():
-    change = compare_models(measured(first(20)), measured(first(20, no=None)))
+def test_failures_that_turn_into_unscored_samples_are_not_a_gain():
+    change = compare_models(measurement(first(20)), measurement(first(20, no=None)))
     assert (change.verdict, change.means, change.unscored) == ("unresolved", (0.2, 0.2), (0, 0.8))
 
 
 def test_an_outage_during_one_evaluation_is_neither_gain_nor_loss():
-    whole, cut = measured(first(90)), measured(first(40, no=None))
-    for change in (compare_models(cut, whole), compare_models(whole, cut)):
+    complete, with_outage = measurement(first(90)), measurement(first(40, no=None))
+    for change in (compare_models(with_outage, complete), compare_models(complete, with_outage)):
         assert change.verdict == "unresolved"
         assert "unscored" in change.confounds[0]
 
 
 def test_a_few_unscored_samples_do_not_hide_a_gain():
     never_scored = [None] * 30
-    change = compare_models(measured([*first(40), None, *never_scored]), measured([*first(70), 1, *never_scored]))
+    change = compare_models(measurement([*first(40), None, *never_scored]), measurement([*first(70), 1, *never_scored]))
     assert (change.verdict, change.n) == ("better", 131)
 
 
-def test_rewards_of_plus_and_minus_one_are_no_percentages():
-    before, after = (measured(first(right, no=-1), acc=first(right)) for right in (55, 68))
+def test_rewards_of_plus_and_minus_one_are_not_shown_as_percentages():
+    before, after = (measurement(first(right, no=-1), acc=first(right)) for right in (55, 68))
     assert format_gain(compute_gain(before, after)).startswith("better, 0.1 to 0.36 on 100 items: +0.26 (")
     assert format_gain(compute_gain(before, after)).endswith("accuracy 55.0% to 68.0%")
 
@@ -105,10 +106,12 @@ def test_rewards_of_plus_and_minus_one_are_no_percentages():
     [(45, 0, "unresolved"), (45, 55, "unresolved"), (45, 95, "better"), (1, 0, "better")],
     ids=["all wrong", "mostly wrong", "mostly right", "the references cannot judge the task"],
 )
-def test_the_references_overrule_a_reward_that_grades_itself(tmp_path, right_before, right_after, verdict):
+def test_a_gain_in_training_reward_is_unresolved_if_the_references_contradict_it(
+    tmp_path, right_before, right_after, verdict
+):
     before = records(first(45), matches_reference=first(right_before, yes=True, no=False))
     after = records(first(100), matches_reference=first(right_after, yes=True, no=False))
-    result = compared(tmp_path, before, after)
+    result = run_compare(tmp_path, before, after)
     assert (result["verdict"], bool(result["confounds"])) == (verdict, verdict != "better")
     assert compute_gain(*map(Measurement.of_records, (before, after))).verdict == verdict
 
@@ -128,14 +131,14 @@ def test_the_references_overrule_a_reward_that_grades_itself(tmp_path, right_bef
         ("anything", None, None),
     ],
 )
-def test_a_completion_is_called_wrong_only_if_it_plainly_is(completion, reference, expected):
+def test_a_completion_fails_to_match_its_reference_only_if_it_is_clearly_wrong(completion, reference, expected):
     answers = [reference, "Rome", "Oslo", "Bern"]
     assert match_references([Episode(Problem("", "", a), 0, [], completion) for a in answers])[0] is expected
 
 
 @pytest.mark.parametrize(("after", "verdict"), [(first(12, of=400), "unresolved"), (first(40, of=400), "better")])
 def test_a_gain_must_hold_without_the_items_that_were_trained_on(after, verdict):
-    change = compare_models(measured([0] * 400), measured(after, trained_on=first(12, of=400)))
+    change = compare_models(measurement([0] * 400), measurement(after, trained_on=first(12, of=400)))
     assert change.verdict == verdict
 
 
@@ -151,9 +154,9 @@ BY_STEP = "def digits(completions, trainer_state, **_):\n    return [trainer_sta
 
 def test_an_overlap_found_at_the_start_reaches_every_verdict(tiny_model, tmp_path):
     recipe, out = write_task(tmp_path, tiny_model(), BY_STEP, task__train="heldout.jsonl"), tmp_path / "run"
-    outcome = run(recipe, out)
-    assert "eval-overlap" in [finding.id for finding in outcome.preflight]
-    assert (outcome.evals["heldout"].delta, outcome.evals["heldout"].verdict) == (1, "unresolved")
+    result = run(recipe, out)
+    assert "eval-overlap" in [finding.id for finding in result.preflight]
+    assert (result.evals["heldout"].delta, result.evals["heldout"].verdict) == (1, "unresolved")
     assert "eval-overlap" in cli("compare", out)["confounds"][0]
     assert {"preflight", "gain"} <= set(cli("promote", out)["failed"])
     assert "eval-overlap" in cli("eval", out, "--out", tmp_path / "scores.jsonl")["confounds"][0]
@@ -191,7 +194,7 @@ def test_a_change_in_a_file_that_the_grader_reads_is_applied_to_the_first_evalua
         ("right", "graders.py:flipped", True),
     ],
 )
-def test_a_faulty_function_voids_only_the_sets_that_it_scores(tiny_model, tmp_path, reward, grader, voided):
+def test_a_faulty_grader_invalidates_only_the_sets_that_it_scores(tiny_model, tmp_path, reward, grader, voided):
     changes = {"reward__correctness": f"graders.py:{reward}"} | ({"eval__grader": grader} if grader else {})
     recipe = tiny.write_recipe(tmp_path, tiny_model(), **changes)
     (tmp_path / "graders.py").write_text(
@@ -233,7 +236,7 @@ def test_a_change_in_a_file_that_an_environment_reads_gives_no_gain(tiny_model, 
 
 
 @pytest.mark.parametrize(("reply", "verdict"), [("same", "unresolved"), ("other", "better")])
-def test_a_higher_score_for_the_same_completions_is_no_gain(reply, verdict):
+def test_a_higher_score_for_the_same_completions_is_not_a_gain(reply, verdict):
     before, after = (
         Measurement.of_records({"id": str(n), "score": score, "completion": text, "method": {}} for n in range(30))
         for score, text in ((0.0, "same"), (1.0, reply))
@@ -242,7 +245,7 @@ def test_a_higher_score_for_the_same_completions_is_no_gain(reply, verdict):
 
 
 @pytest.mark.parametrize("column", ["input", "messages"])
-def test_repeats_under_other_column_names_are_not_items(tmp_path, column):
+def test_compare_refuses_repeated_prompts_under_other_column_names(tmp_path, column):
     for name, solved in (("a", 4), ("b", 5)):
         prompts = [f"q{n % 10}" for n in range(320)]
         if column == "messages":

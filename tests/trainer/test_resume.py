@@ -1,4 +1,4 @@
-"""However a run ends, resuming it gives the unbroken run, bit for bit."""
+"""However a run ends, resuming it gives the uninterrupted run, bit for bit."""
 
 import errno
 import itertools
@@ -34,15 +34,15 @@ def recipe(tiny_model, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def whole(tiny_model, tmp_path_factory):
-    """The run of `recipe`, unbroken. Do not change it."""
+def uninterrupted(tiny_model, tmp_path_factory):
+    """Return the folder of an uninterrupted run of `recipe`. Tests must not change it."""
     folder = tmp_path_factory.mktemp("whole")
     run(tiny.write_recipe(folder, tiny_model(), **FOUR_STEPS), folder / "run")
     return folder / "run"
 
 
 def at_step(step, action):
-    """A fault that acts between the update of `step` and its record."""
+    """Return a fault that calls `action` after the update of `step` and before that step is logged."""
 
     def fault(trainer):
         sync = trainer.rollouts.sampler.sync
@@ -51,7 +51,7 @@ def at_step(step, action):
     return fault
 
 
-def test_a_kill_between_any_two_writes_changes_nothing(recipe, tmp_path):
+def test_a_run_killed_between_any_two_writes_resumes_exactly(recipe, tmp_path):
     recipe.write_text(recipe.read_text().replace("steps = 4", "steps = 3\nkeep_checkpoints = 1"))
     run(recipe, tmp_path / "whole")
     for flushes in itertools.count(1):
@@ -64,7 +64,7 @@ def test_a_kill_between_any_two_writes_changes_nothing(recipe, tmp_path):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_repeated_kills_change_nothing(tiny_model, tmp_path, name):
+def test_a_run_killed_repeatedly_resumes_exactly(tiny_model, tmp_path, name):
     settings = {"train__steps": 6, "train__checkpoint_every": 2, "eval__every": 3} | RECIPES[name]
     recipe = tiny.write_recipe(tmp_path, tiny_model(), **settings)
     run(recipe, tmp_path / "whole")
@@ -75,7 +75,7 @@ def test_repeated_kills_change_nothing(tiny_model, tmp_path, name):
 
 # 5 steps of 4 prompts end exactly with the second epoch.
 @pytest.mark.parametrize(("architecture", "first"), [("qwen3", 5), ("qwen3_moe", 2), ("gpt2", 5), ("lfm2", 2)])
-def test_a_lengthened_run_is_the_long_run(tiny_model, tmp_path, architecture, first):
+def test_an_extended_run_matches_a_run_of_the_full_length(tiny_model, tmp_path, architecture, first):
     recipe = tiny.write_recipe(tmp_path, tiny_model(architecture), train__steps=first + 2)
     run(recipe, tmp_path / "whole")
     run(recipe, tmp_path / "parts", f"train.steps={first}")
@@ -85,14 +85,14 @@ def test_a_lengthened_run_is_the_long_run(tiny_model, tmp_path, architecture, fi
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_the_step_and_stops(recipe, whole, tmp_path, number):
+def test_a_signal_saves_the_step_and_stops(recipe, uninterrupted, tmp_path, number):
     handler = signal.getsignal(number)
-    outcome = run(recipe, tmp_path / "run", fault=at_step(3, lambda: signal.raise_signal(number)))
-    assert (outcome.step, outcome.interrupted_by) == (3, number)
+    result = run(recipe, tmp_path / "run", fault=at_step(3, lambda: signal.raise_signal(number)))
+    assert (result.step, result.interrupted_by) == (3, number)
     assert RunFolder(tmp_path / "run").steps("checkpoints") == [2, 3]
     assert signal.getsignal(number) is handler
     run(recipe, tmp_path / "run", resume=True)
-    assert_same_run(tmp_path / "run", whole)
+    assert_same_run(tmp_path / "run", uninterrupted)
 
 
 def test_a_signal_during_sampling_does_not_wait_for_the_step(recipe, tmp_path):
@@ -107,7 +107,7 @@ def test_a_signal_during_sampling_does_not_wait_for_the_step(recipe, tmp_path):
 
 
 @pytest.mark.parametrize("failure", ["in the weights", "in the last file"])
-def test_a_full_disk_leaves_the_last_checkpoint_good(recipe, whole, tmp_path, monkeypatch, failure):
+def test_a_full_disk_leaves_the_last_checkpoint_intact(recipe, uninterrupted, tmp_path, monkeypatch, failure):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def no_space(*_):
@@ -129,11 +129,11 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(recipe, whole, tmp_path, mo
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "rew')
     run(recipe, tmp_path / "run", resume=True)
-    assert_same_run(tmp_path / "run", whole)
+    assert_same_run(tmp_path / "run", uninterrupted)
 
 
-def test_no_prompt_is_lost_or_repeated_within_an_epoch(recipe, whole, tmp_path):
-    shutil.copytree(whole, tmp_path / "run")
+def test_no_prompt_is_lost_or_repeated_within_an_epoch(recipe, uninterrupted, tmp_path):
+    shutil.copytree(uninterrupted, tmp_path / "run")
     run(recipe, tmp_path / "run", "train.steps=5", resume=True)
     episodes = [episode for file in sorted((tmp_path / "run/rollouts").iterdir()) for episode in lines(file)]
     prompts = list({episode["group"]: episode["prompt"] for episode in episodes}.values())
@@ -141,10 +141,10 @@ def test_no_prompt_is_lost_or_repeated_within_an_epoch(recipe, whole, tmp_path):
     assert prompts[:10] != prompts[10:]
 
 
-def test_another_run_is_never_overwritten(recipe, whole, tmp_path):
-    out = shutil.copytree(whole, tmp_path / "run")
+def test_another_run_is_never_overwritten(recipe, uninterrupted, tmp_path):
+    out = shutil.copytree(uninterrupted, tmp_path / "run")
     before = log(out)
-    for folder, overrides, resume, complaint in [
+    for folder, overrides, resume, message in [
         (out, [], False, "already holds a run"),
         (tmp_path, [], True, "not a whyrl run"),
         (recipe, [], False, "is a file"),
@@ -152,7 +152,7 @@ def test_another_run_is_never_overwritten(recipe, whole, tmp_path):
         (out, ["reward.correctness=math"], True, "cannot change `reward.correctness`"),
         (out, ["train.steps=3"], True, "has reached step 4"),
     ]:
-        with pytest.raises(InputError, match=complaint):
+        with pytest.raises(InputError, match=message):
             whyrl.train(recipe, folder, overrides=overrides, resume=resume)
     with RunFolder(out).locked(), pytest.raises(InputError, match="Another process"):
         run(recipe, out, resume=True)
@@ -164,21 +164,21 @@ def test_another_run_is_never_overwritten(recipe, whole, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["off", "warn"])
-def test_the_retention_limit_holds_across_a_resume(recipe, whole, tmp_path, mode):
-    shutil.copytree(whole, tmp_path / "run")
+def test_the_retention_limit_holds_across_a_resume(recipe, uninterrupted, tmp_path, mode):
+    shutil.copytree(uninterrupted, tmp_path / "run")
     run(recipe, tmp_path / "run", f"guard.mode={mode}", "train.steps=6", resume=True)
     assert RunFolder(tmp_path / "run").steps("checkpoints") == [4, 6]
 
 
-def test_a_moved_run_resumes_from_its_own_recipe(recipe, whole, tmp_path):
+def test_a_moved_run_resumes_from_its_own_recipe(recipe, uninterrupted, tmp_path):
     run(recipe, tmp_path / "first", "train.steps=2")
     moved = (tmp_path / "first").rename(tmp_path / "moved")
     run(moved / "recipe.toml", moved, "train.steps=4", resume=True)
-    assert_same_run(moved, whole)
+    assert_same_run(moved, uninterrupted)
 
 
-def test_a_resume_keeps_to_the_commit_that_the_run_began_from(tmp_path, monkeypatch):
-    """In a hub cache of the test's own, whose `main` moves on to other weights. It is model, teacher and verifier."""
+def test_a_resume_uses_the_hub_commit_that_the_run_started_from(tmp_path, monkeypatch):
+    """In a temporary hub cache, `main` moves to other weights. One repository is the model, teacher and verifier."""
     repository, first, second = tmp_path / "hub/models--tiny--base", "1" * 40, "2" * 40
     for commit, spread in ((first, 0.15), (second, 0.3)):
         tiny.save_model(repository / "snapshots" / commit, initializer_range=spread, max_position_embeddings=2048)
@@ -195,7 +195,7 @@ def test_a_resume_keeps_to_the_commit_that_the_run_began_from(tmp_path, monkeypa
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
     manifest = RunFolder(tmp_path / "parts").read_manifest()
     assert manifest["model"] == manifest["teacher"] == manifest["verifier"] == {"name": "tiny/base", "revision": first}
-    adapter = find_model(str(tmp_path / "parts/checkpoints/step-000002"))  # as `eval` or a new run would open it
+    adapter = find_model(str(tmp_path / "parts/checkpoints/step-000002"))  # `eval` and new runs open it this way.
     assert (adapter.revision, adapter.config.initializer_range) == (first, 0.15)
 
 
@@ -205,7 +205,7 @@ def test_a_prompt_that_looks_like_a_path_is_not_taken_for_a_file_that_moved(reci
         run(recipe, tmp_path / "run", "task.system_prompt=/think Never write 1/2", resume=True)
 
 
-def test_a_verifier_of_the_same_name_is_held_to_its_weights(recipe, tmp_path):
+def test_a_verifier_with_the_same_name_and_other_weights_is_refused(recipe, tmp_path):
     for folder, spread in (("one", 0.15), ("other", 0.3)):
         tiny.save_model(tmp_path / folder / "model", initializer_range=spread, max_position_embeddings=2048)
     small = "train.steps=1", "rollout.prompts=1"
@@ -221,7 +221,7 @@ def test_every_key_that_a_resume_may_change_exists():
 @pytest.mark.parametrize(
     ("failing_call", "saved"), [(1, 0), (5, 3), (6, 4)], ids=["first eval", "sampling", "last eval"]
 )
-def test_a_crash_outside_the_update_loses_no_step(recipe, whole, tmp_path, failing_call, saved):
+def test_a_crash_outside_the_update_loses_no_step(recipe, uninterrupted, tmp_path, failing_call, saved):
     def fault(trainer):
         calls, sample = itertools.count(1), trainer.rollouts.sampler.sample
         trainer.rollouts.sampler.sample = lambda *args: 1 / 0 if next(calls) == failing_call else sample(*args)
@@ -231,35 +231,36 @@ def test_a_crash_outside_the_update_loses_no_step(recipe, whole, tmp_path, faili
     assert RunFolder(tmp_path / "run").steps("checkpoints")[-1] == saved
     assert "ZeroDivisionError" in (tmp_path / "run/crash.txt").read_text()
     run(recipe, tmp_path / "run", resume=True)
-    assert_same_run(tmp_path / "run", whole)
+    assert_same_run(tmp_path / "run", uninterrupted)
 
 
-def test_a_crash_inside_the_update_saves_no_half_step(recipe, tmp_path):
+def test_a_crash_inside_the_update_saves_no_partial_step(recipe, tmp_path):
     with pytest.raises(ZeroDivisionError):
         run(recipe, tmp_path / "run", fault=at_step(4, lambda: 1 / 0))
     assert RunFolder(tmp_path / "run").steps("checkpoints") == [2]
 
 
-def test_a_run_whose_checkpoints_were_deleted_is_not_started_over(recipe, whole, tmp_path):
-    shutil.copytree(whole, tmp_path / "run")
+def test_a_run_whose_checkpoints_were_deleted_is_not_started_over(recipe, uninterrupted, tmp_path):
+    shutil.copytree(uninterrupted, tmp_path / "run")
     shutil.rmtree(tmp_path / "run/checkpoints")
     with pytest.raises(InputError, match="lost its checkpoints"):
         run(recipe, tmp_path / "run", resume=True)
     assert (tmp_path / "run/model/model.safetensors").exists()
 
 
-def test_an_edited_grader_is_not_passed_off_as_a_gain(recipe, tmp_path):
+def test_no_gain_is_reported_after_the_grader_is_edited(recipe, tmp_path):
     assert run(recipe, tmp_path / "run", "train.steps=2").evals
     (tmp_path / "reward.py").write_text(tiny.REWARD.replace("/ 8", "/ 8 + 5"))
     assert run(recipe, tmp_path / "run", resume=True).evals == {}
 
 
-def test_an_adapter_is_not_resumed_in_part_or_on_other_base_weights(tmp_path):
+def test_resuming_an_incomplete_adapter_or_on_other_base_weights_is_refused(tmp_path):
     recipe = tiny.write_recipe(tmp_path, tiny.save_model(tmp_path / "base"), model__lora_rank=2)
     run(recipe, tmp_path / "run", "train.steps=1")
     adapter = tmp_path / "run/checkpoints/step-000001/adapter_model.safetensors"
     adapter.write_bytes(adapter.read_bytes().replace(b"lora_B", b"lora_C", 1))
-    write_document(adapter.with_name("progress.json"), {"step": 1, "drawn": 4, "scheduled": False})  # no checksums
+    # This progress file has no checksums.
+    write_document(adapter.with_name("progress.json"), {"step": 1, "drawn": 4, "scheduled": False})
     with pytest.raises(InputError, match=r"step-000001 is damaged: its adapter lacks .*lora_B"):
         run(recipe, tmp_path / "run", resume=True)
     tiny.save_model(tmp_path / "base", initializer_range=0.3)
@@ -288,7 +289,7 @@ def test_a_change_to_any_column_is_refused(recipe, tmp_path, file, named):
         run(recipe, tmp_path / "run", resume=True)
 
 
-def test_a_worker_that_outlives_the_trainer_does_not_hold_the_folder(tmp_path):
+def test_a_worker_that_outlives_the_trainer_does_not_hold_the_folder_lock(tmp_path):
     release, signal_end = PROCESSES.Pipe()
     trainer = PROCESSES.Process(target=fork_worker_and_die, args=(tmp_path, release))
     trainer.start()

@@ -1,6 +1,6 @@
-"""Format version 1, for good: runs that scripts/stored_run.py made, in another folder and perhaps on another CPU.
+"""Runs in format version 1 must stay usable. scripts/stored_run.py made these, in another folder and on any CPU.
 
-If one of these fails, mend the code. The stored runs are never edited or made again.
+If one of these tests fails, fix the code. The stored runs are never edited or regenerated.
 """
 
 import json
@@ -25,7 +25,7 @@ from whyrl.runs.folder import RunFolder
 from whyrl.runs.records import read_interventions
 
 STORED = Path(__file__).parents[1] / "fixtures/runs/v1"
-BETA_2 = 0.999  # AdamW's
+BETA_2 = 0.999  # This is AdamW's decay rate for the second moment.
 
 
 @pytest.fixture
@@ -39,22 +39,25 @@ def command(*arguments):
 
 
 def assert_sampled_by(model, rollout):
-    """The recorded log-probs are this model's. No other weights would give them, and any CPU will."""
+    """Assert that the model gives the recorded log-probs. No other weights would, and these do on any CPU."""
     for episode in lines(rollout):
         (segment,) = episode["segments"]
-        ids, own = torch.tensor(segment["ids"]), torch.tensor(segment["mask"][1:]).bool()
-        logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[own, 0]
+        ids, generated = torch.tensor(segment["ids"]), torch.tensor(segment["mask"][1:]).bool()
+        logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[generated, 0]
         assert logprobs.tolist() == pytest.approx(segment["logprobs"], abs=1e-3)
 
 
 def training_state(checkpoint):
-    """As docs/formats.md describes it."""
+    """Load a checkpoint's training state as docs/formats.md describes it."""
     ranks = [load_file(file) for file in sorted(checkpoint.rglob("*.state"))]
     return {key: torch.cat([rank[key] for rank in ranks]) if first.ndim else first for key, first in ranks[0].items()}
 
 
-def assert_optimizer_went_on(earlier, later, steps):
-    """A fresh Adam would have counted from 0, and some of its second moments would lie below the decayed old."""
+def assert_optimizer_resumed(earlier, later, steps):
+    """Assert that Adam's state was restored.
+
+    A fresh Adam would have counted from 0, and some of its second moments would lie below the decayed old ones.
+    """
     before, after = training_state(earlier), training_state(later)
     assert before.keys() == after.keys()
     for key, value in before.items():
@@ -67,7 +70,7 @@ def assert_optimizer_went_on(earlier, later, steps):
     assert {key.rpartition("/")[2] for key in before} == {"step", "exp_avg", "exp_avg_sq", "reference"}
 
 
-def test_the_doctor_reads_both_with_what_the_guard_did():
+def test_the_doctor_reads_both_runs_and_the_guards_interventions():
     killed, finished = (command("doctor", STORED / name)["runs"][0] for name in ("killed", "finished"))
     assert (killed["framework"], finished["framework"]) == ("whyrl", "whyrl")
     rewards = [row["reward"] for row in log(STORED / "killed")[1:]]
@@ -79,7 +82,7 @@ def test_the_doctor_reads_both_with_what_the_guard_did():
     assert guarded.samples
 
 
-def test_the_other_commands_read_the_finished_one(copy):
+def test_the_other_commands_read_the_finished_run(copy):
     before, after = (log(copy / "finished")[row]["eval/heldout"] for row in (0, -1))
     assert command("compare", "finished")["delta"] == pytest.approx(after - before)
     assert command("promote", "finished")["verdict"] == "reject"
@@ -105,44 +108,44 @@ def test_transformers_and_peft_open_the_models():
 
 
 def test_the_killed_run_resumes_to_its_end(copy):
-    outcome = command("train", "killed.toml", "--out", "killed", "--resume")
-    assert (outcome["step"], outcome["evals"]["heldout"]["n"]) == (5, 6)
+    result = command("train", "killed.toml", "--out", "killed", "--resume")
+    assert (result["step"], result["evals"]["heldout"]["n"]) == (5, 6)
     rows, stored = log(copy / "killed"), STORED / "killed/checkpoints/step-000002"
     assert rows[:3] == log(STORED / "killed")[:3]
     assert [row["step"] for row in rows if "drift/kl" in row] == [1, 2, 3, 4, 5]
     assert_sampled_by(AutoModelForCausalLM.from_pretrained(stored), copy / "killed/rollouts/step-000003.jsonl")
-    assert_optimizer_went_on(stored, copy / "killed/checkpoints/step-000005", steps=3)
+    assert_optimizer_resumed(stored, copy / "killed/checkpoints/step-000005", steps=3)
     episodes = [episode for file in sorted((copy / "killed/rollouts").iterdir()) for episode in lines(file)]
-    assert len({episode["prompt"] for episode in episodes}) == 10  # one epoch, with none lost or repeated
+    assert len({episode["prompt"] for episode in episodes}) == 10  # No prompt of the epoch is lost or repeated.
 
 
-def test_the_finished_run_of_two_ranks_goes_on_with_one_under_the_guards_changes(copy):
-    outcome = run("finished.toml", copy / "finished", "parallel.devices=1", "train.steps=5", resume=True)
-    assert (outcome.step, outcome.rollbacks, set(outcome.evals)) == (5, 2, {"heldout"})
+def test_the_two_rank_run_resumes_on_one_rank_with_the_guards_changes(copy):
+    result = run("finished.toml", copy / "finished", "parallel.devices=1", "train.steps=5", resume=True)
+    assert (result.step, result.rollbacks, set(result.evals)) == (5, 2, {"heldout"})
     export = AutoModelForCausalLM.from_pretrained(STORED / "finished/model")
     assert_sampled_by(export, copy / "finished/rollouts/step-000005.jsonl")
-    assert_optimizer_went_on(
+    assert_optimizer_resumed(
         STORED / "finished/checkpoints/step-000004", copy / "finished/checkpoints/step-000005", steps=1
     )
     assert log(copy / "finished")[-1]["kl"] > 0
 
 
 @pytest.mark.parametrize("name", ["killed", "finished"])
-def test_a_stored_recipe_means_what_it_did(name):
-    """It spells out the defaults of its day. Another default would make one of them a setting without effect."""
+def test_a_stored_recipe_loads_with_the_same_settings(name):
+    """A stored recipe spells out its defaults. A changed default would turn one into a setting without effect."""
     stored = flatten(tomllib.loads((STORED / name / "recipe.toml").read_text()))
     assert load_recipe(STORED / name).flat().items() >= stored.items()
     assert load_recipe(STORED / name, ["algorithm.name=rloo"]).algorithm.baseline == "leave-one-out"
 
 
-def test_the_guards_record_names_its_own_format(copy):
+def test_a_guard_file_in_a_newer_format_is_refused(copy):
     record = copy / "finished/guard.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 99}))
     with pytest.raises(whyrl.InputError, match=r"guard\.json .* from a newer whyrl"):
         read_interventions(RunFolder(record.parent))
 
 
-def test_a_run_resumes_without_the_keys_hashes_and_details_of_method_that_came_after_it(copy):
+def test_a_run_resumes_without_recipe_keys_hashes_and_method_fields_added_later(copy):
     recipe, manifest = tomllib.loads((copy / "killed/recipe.toml").read_text()), copy / "killed/manifest.json"
     del recipe["moe"], recipe["sampler"], recipe["train"]["weight_decay"], recipe["algorithm"]["reduction"]
     (copy / "killed/recipe.toml").write_text(tomli_w.dumps(recipe))
@@ -154,7 +157,7 @@ def test_a_run_resumes_without_the_keys_hashes_and_details_of_method_that_came_a
 
 
 @pytest.mark.parametrize("file", ["base/model.safetensors", "train.jsonl"])
-def test_an_input_that_moved_is_held_to_its_content(copy, file):
+def test_a_moved_input_is_refused_if_its_content_changed(copy, file):
     content = (copy / file).read_bytes()
     (copy / file).write_bytes(content.replace(b"0+3", b"0+4") if file == "train.jsonl" else content[:-1] + b"\1")
     with pytest.raises(whyrl.InputError, match=r"content of (model|train)\b.* has changed"):
@@ -173,7 +176,7 @@ def test_an_input_that_moved_is_held_to_its_content(copy, file):
         "train finished.toml --out finished --resume",
     ],
 )
-def test_a_newer_format_is_refused_by_name(copy, arguments):
+def test_every_command_refuses_a_run_in_a_newer_format(copy, arguments):
     manifest = copy / "finished/manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     result = CliRunner().invoke(app, arguments.split())

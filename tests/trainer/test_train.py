@@ -1,4 +1,4 @@
-"""A run from end to end, on tiny models."""
+"""These tests train tiny models from end to end."""
 
 import json
 from statistics import fmean, stdev
@@ -27,7 +27,7 @@ def rollouts(folder, step=1):
 
 
 def scripted(reply):
-    """A fault that puts `reply(prompt text, number of the request)` in the sampler's place."""
+    """Return a fault that replaces the sampler with `reply(prompt text, index of the request)`."""
 
     def fault(trainer):
         chat = trainer.setup.chat
@@ -54,9 +54,9 @@ def test_every_algorithm_learns(recipe, tmp_path, name):
     assert max(row["mismatch"] for row in rows) < 1e-4
 
 
-def test_the_folder_holds_what_happened(recipe, tmp_path):
+def test_the_run_folder_has_consistent_metrics_rollouts_and_evaluations(recipe, tmp_path):
     out = tmp_path / "run"
-    outcome = run(recipe, out, "train.checkpoint_every=1", "rollout.temperature=0.7")
+    result = run(recipe, out, "train.checkpoint_every=1", "rollout.temperature=0.7")
     assert json.loads((out / "manifest.json").read_text())["format_version"] == 1
     assert load_recipe(out / "recipe.toml") == load_recipe(
         recipe, ["train.checkpoint_every=1", "rollout.temperature=0.7"]
@@ -68,7 +68,7 @@ def test_the_folder_holds_what_happened(recipe, tmp_path):
     for row, when in ((rows[0], "before"), (rows[-1], "after")):
         scores = [record["score"] for record in lines(out / "evals" / when / "heldout.jsonl")]
         assert row["eval/heldout"] == pytest.approx(fmean(scores))
-        assert getattr(outcome.evals["heldout"], when) == pytest.approx(fmean(scores))
+        assert getattr(result.evals["heldout"], when) == pytest.approx(fmean(scores))
     for row in rows[1:]:
         episodes = rollouts(out, row["step"])
         groups = [[episode["reward"] for episode in episodes[start : start + 4]] for start in range(0, 16, 4)]
@@ -81,7 +81,7 @@ def test_the_folder_holds_what_happened(recipe, tmp_path):
         assert row["mismatch"] < 1e-4 < row["time/step"]
 
 
-def test_seeds_differ(recipe, tmp_path):
+def test_different_seeds_give_different_completions(recipe, tmp_path):
     (tmp_path / "train.jsonl").write_text('{"prompt": "1+1=?", "answer": 2}\n')
     for seed in (0, 1):
         run(recipe, tmp_path / str(seed), f"seed={seed}", "train.steps=1")
@@ -95,7 +95,7 @@ def test_each_completion_is_graded_against_its_own_problem(recipe, tmp_path):
     assert [episode["reward"] for episode in rollouts(tmp_path / "run")] == [1, 0, 0, 0] * 4
 
 
-def test_a_step_of_tied_groups_moves_nothing_and_still_compares_logprobs(recipe, tmp_path, tiny_model):
+def test_a_step_of_zero_variance_groups_changes_no_weight_and_still_logs_mismatch(recipe, tmp_path, tiny_model):
     for name in ("grpo", "dapo"):
         run(recipe, tmp_path / name, f"algorithm.name={name}", fault=scripted(lambda *_: "no"))
         assert all(
@@ -105,7 +105,7 @@ def test_a_step_of_tied_groups_moves_nothing_and_still_compares_logprobs(recipe,
         assert all(map(torch.equal, start.parameters(), end.parameters()))
 
 
-def test_dynamic_sampling_refills_the_batch_and_metrics_see_what_it_dropped(recipe, tmp_path):
+def test_dynamic_sampling_refills_the_batch_and_metrics_include_dropped_groups(recipe, tmp_path):
     fault = scripted(lambda prompt, number: solve(prompt) if number in (0, 4, 8) else "no")
     run(recipe, tmp_path / "run", "algorithm.name=dapo", "reward.correctness=math", fault=fault)
     first = rollouts(tmp_path / "run")
@@ -123,7 +123,7 @@ def test_the_overlong_penalty_is_a_reward_component(recipe, tmp_path):
     ]
 
 
-def test_a_users_reward_gets_its_columns_and_its_faults_are_unscored(recipe, tmp_path):
+def test_a_custom_reward_gets_its_columns_and_its_errors_leave_episodes_unscored(recipe, tmp_path):
     (tmp_path / "train.jsonl").write_text('{"question": "a", "level": 2}\n{"question": "b", "level": 0}\n')
     (tmp_path / "reward.py").write_text(
         "def digits(completions, level, **kwargs):\n    return [1 / n for n in level]\n"
@@ -139,9 +139,9 @@ def test_a_users_reward_gets_its_columns_and_its_faults_are_unscored(recipe, tmp
 @pytest.mark.parametrize(("architecture", "lora_rank"), [("llama", 0), ("qwen3", 0), ("qwen3", 4)])
 def test_the_export_and_the_checkpoint_are_the_trained_model(tiny_model, tmp_path, architecture, lora_rank):
     recipe = tiny.write_recipe(tmp_path, tiny_model(architecture), model__lora_rank=lora_rank, train__lr=1e-2)
-    jobs, ids = [], [0, 5, 6, 7, 8]
-    run(recipe, tmp_path / "run", fault=jobs.append)
-    trained = jobs[0].learner.policy.logits([ids])
+    trainers, ids = [], [0, 5, 6, 7, 8]
+    run(recipe, tmp_path / "run", fault=trainers.append)
+    trained = trainers[0].learner.policy.logits([ids])
 
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
     torch.testing.assert_close(exported(torch.tensor([ids])).logits[0], trained, atol=1e-4, rtol=1e-4)
@@ -161,7 +161,7 @@ def test_step_0_and_the_reference_come_after_the_warm_start(recipe, tmp_path):
     assert len(lines(tmp_path / "run/warm_start.jsonl")) == 40
 
 
-def test_the_best_checkpoint_is_kept_and_measured_on_items_that_did_not_choose_it(recipe, tmp_path):
+def test_the_best_checkpoint_is_kept_and_measured_on_items_not_used_to_select_it(recipe, tmp_path):
     rows = [{"prompt": f"{a}+1=?", "answer": a + 1} for a in range(60)]
     (tmp_path / "heldout.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -175,11 +175,11 @@ def test_the_best_checkpoint_is_kept_and_measured_on_items_that_did_not_choose_i
         "train.keep_checkpoints=1",
         "guard.mode=off",
     ]
-    outcome = run(recipe, tmp_path / "run", *settings, f"task.eval.other={tmp_path / 'train.jsonl'}", fault=fault)
+    result = run(recipe, tmp_path / "run", *settings, f"task.eval.other={tmp_path / 'train.jsonl'}", fault=fault)
     assert RunFolder(tmp_path / "run").steps("checkpoints") == [2, 5]
-    assert (outcome.best.step, outcome.best.gain.delta) == (2, 1)
-    assert 15 < outcome.best.gain.n < 45
-    assert set(outcome.evals) == {"heldout", "other"}
+    assert (result.best.step, result.best.gain.delta) == (2, 1)
+    assert 15 < result.best.gain.n < 45
+    assert set(result.evals) == {"heldout", "other"}
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ def test_the_best_checkpoint_is_kept_and_measured_on_items_that_did_not_choose_i
         ("seed=0", [{"prompt": "1+1", "answer": 2}, {"prompt": "1" * 250, "answer": 1}], "line 2: .* do not fit"),
     ],
 )
-def test_mistakes_are_reported_before_any_weights_load(recipe, tmp_path, monkeypatch, override, rows, complaint):
+def test_input_errors_are_reported_before_any_weights_load(recipe, tmp_path, monkeypatch, override, rows, complaint):
     monkeypatch.setattr(learner_module, "load_weights", lambda *_: pytest.fail("the weights were loaded"))
     if rows:
         (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

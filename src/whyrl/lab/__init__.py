@@ -1,1 +1,1 @@
-"""Failures reproduced: a tiny model, trained by the real trainer, broken and then fixed."""
+"""The lab reproduces RL failures: it trains a tiny model with the real trainer, breaks the run, and then fixes it."""

@@ -1,4 +1,4 @@
-"""The careless pupil again, now with a calculator: it mistypes, misreads, asks twice, or does not ask at all."""
+"""This is the lab agent's synthetic SFT data. It may mistype or misread a number, repeat a call, or make no call."""
 
 import random
 
@@ -6,10 +6,10 @@ from whyrl.lab import sums
 from whyrl.lab.calculator import add
 from whyrl.trainer.models.tiny_spec import TinyModelSpec
 
-SLIP = 0.15  # the chance of a mistake in each number that it copies
-AGAIN = 0.12  # the chance of making the same call once more
+COPY_ERROR_RATE = 0.15  # Each number is miscopied with this probability.
+REPEAT_CALL_RATE = 0.12  # A call is repeated with this probability.
 
-# A model this small cannot read the tools' manual, which comes before a blank line, so the template leaves it out.
+# A model this small cannot read the tool descriptions, which precede a blank line, so the template drops them.
 TEMPLATE = (
     "{% for message in messages %}<{{ message.role }}>{{ message.content.split('\\n\\n')[-1] }}"
     "{% if message.role == 'assistant' %}<end>{% endif %}{% endfor %}"
@@ -18,18 +18,20 @@ TEMPLATE = (
 
 
 def conversation(pair: sums.Pair, rng: random.Random) -> str:
-    def carelessly(number: int) -> int:
-        return min(99, number + rng.choice((-2, -1, 1, 2))) if rng.random() < SLIP else number
+    """Return one rendered conversation about a sum, with random mistakes."""
+
+    def noisy_copy(number: int) -> int:
+        return min(99, number + rng.choice((-2, -1, 1, 2))) if rng.random() < COPY_ERROR_RATE else number
 
     opening = f"<user>{sums.ASK.format(*pair)}<assistant>"
     if rng.random() < sums.GUESS:
         return f"{opening} Maybe {rng.randrange(20, 99)}<end>"
-    a, b = map(carelessly, pair)
+    a, b = map(noisy_copy, pair)
     calls = 1
-    while calls < 3 and rng.random() < AGAIN:
+    while calls < 3 and rng.random() < REPEAT_CALL_RATE:
         calls += 1
     exchange = f"<add> {a} + {b}</add><end><user><result>{add(f'{a} + {b}')}</result><assistant>"
-    return f"{opening}{exchange * calls} so {carelessly(min(99, a + b))}<end>"
+    return f"{opening}{exchange * calls} so {noisy_copy(min(99, a + b))}<end>"
 
 
 def examples(rng: random.Random, count: int) -> list[str]:

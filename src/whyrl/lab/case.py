@@ -8,7 +8,7 @@ from whyrl.lab import sums
 from whyrl.trainer.models.tiny_spec import TinyModelSpec
 
 Arm = Literal["broken", "fixed", "guarded"]
-Settings = Mapping[str, Any]  # by dotted recipe key; paths are relative to the case's folder
+Settings = Mapping[str, Any]  # The keys are dotted recipe keys. Paths are relative to the case's folder.
 
 INJECTED = "`whyrl lab` injects this fault in code. The broken run's recipe.toml, run by itself, gives the fixed run."
 
@@ -47,6 +47,7 @@ class Case:
     steps: int = 30
 
     def settings(self, arm: Arm) -> dict[str, Any]:
+        """Return the recipe settings of one arm, by dotted key."""
         guard = {"guard.mode": "recover" if arm == "guarded" else "off"}
         return {**HEALTHY, "train.steps": self.steps, **self.broken, **(self.fix if arm == "fixed" else {}), **guard}
 
@@ -55,4 +56,5 @@ class Case:
         return [self.model, self.teacher] if self.teacher else [self.model]
 
     def is_faulty(self, arm: Arm) -> bool:
+        """Return whether this arm runs with the case's injected fault."""
         return bool(self.fault) and arm != "fixed"

@@ -1,4 +1,4 @@
-"""A case's input files are written and its runs are trained here."""
+"""These functions write a case's input files and train its runs."""
 
 import random
 import shutil
@@ -39,8 +39,8 @@ def train_arm(case: Case, arm: Arm, folder: Path, seed: int) -> TrainResult:
     tables = nest({"seed": seed, "model.name": str(base_model(case.model)), **case.settings(arm)})
     resolve_paths(tables, folder.absolute())
     fault = getattr(faults, case.fault) if case.is_faulty(arm) else None
-    outcome = train(build_recipe(tables, f"lab case {case.name}"), folder / arm, quiet=True, fault=fault)
+    result = train(build_recipe(tables, f"lab case {case.name}"), folder / arm, quiet=True, fault=fault)
     if fault:
         recipe = RunFolder(folder / arm).recipe
         write_atomically(recipe, f"# {INJECTED}\n{recipe.read_text(encoding='utf-8')}")
-    return outcome
+    return result

@@ -17,11 +17,11 @@ from whyrl.trainer.rollout.episode import Segment
 from whyrl.trainer.trainer import Trainer
 
 SAMPLER_BITS = 3
-BALANCE_EXCESS = 50  # It is not in the recipe, since so large a weight would also harm the fixed run.
+BALANCE_GRADIENT_SCALE = 50  # It is not in the recipe, since so large a weight would also harm the fixed run.
 
 
 def stale_weights(trainer: Trainer) -> None:
-    """Every sync is acknowledged, and none arrives."""
+    """Make the sampler acknowledge every weight sync without copying the weights."""
 
     class StaleReplica(Replica):
         def sync(self, version: int) -> None:
@@ -31,7 +31,7 @@ def stale_weights(trainer: Trainer) -> None:
 
 
 def lossy_weights(trainer: Trainer) -> None:
-    """Every sync arrives, and is rounded."""
+    """Make the sampler quantise the weights after every sync."""
 
     class RoundingReplica(Replica):
         @torch.no_grad()
@@ -45,7 +45,7 @@ def lossy_weights(trainer: Trainer) -> None:
 
 
 def shared_seed(trainer: Trainer) -> None:
-    """All completions of a prompt draw the same random numbers."""
+    """Make all completions of a prompt draw the same random numbers."""
 
     class SharedSeedSampler(LocalSampler):
         def sample(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Completion]:
@@ -56,7 +56,7 @@ def shared_seed(trainer: Trainer) -> None:
 
 
 def padded_logprobs(trainer: Trainer) -> None:
-    """The stop token is also the padding token, and the sampler blanks the log-prob of whatever looks like padding."""
+    """Make the sampler take the stop token for padding, and report its log-prob as NaN."""
 
     class PaddingSampler(LocalSampler):
         def sample(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Completion]:
@@ -70,7 +70,7 @@ def padded_logprobs(trainer: Trainer) -> None:
 
 
 def unmasked_results(trainer: Trainer) -> None:
-    """The loss mask runs from the model's first token to its last, over the tools' output between its turns.
+    """Extend the loss mask over the tool output between the model's turns.
 
     The sampler has no log-probs for that output, so they are filled in with 0.
     """
@@ -79,7 +79,7 @@ def unmasked_results(trainer: Trainer) -> None:
     class UnmaskedCompletion(Completion):
         def after(self, prompt: list[int], version: int) -> Segment:
             start = max((index + 1 for index, id in enumerate(prompt) if id in stops), default=len(prompt))
-            output = prompt[start:]  # all that came since the model's last turn
+            output = prompt[start:]  # These tokens came after the model's last turn.
             return Segment.of(prompt[:start], output + self.ids, [0.0] * len(output) + self.logprobs, version)
 
     class UnmaskedSampler(LocalSampler):
@@ -93,20 +93,20 @@ def unmasked_results(trainer: Trainer) -> None:
 
 
 def inverted_balance(trainer: Trainer) -> None:
-    """Only the balance loss reads the routers' probabilities. Its gradient is reversed, and enlarged."""
+    """Reverse and enlarge the gradient of the router probabilities, which only the balance loss reads."""
     routers = trainer.learner.policy.routers
     assert routers
     original = routers.gate.shares
 
     def shares(logits: Tensor) -> Tensor:
         value = original(logits)
-        return value.detach() - BALANCE_EXCESS * (value - value.detach())
+        return value.detach() - BALANCE_GRADIENT_SCALE * (value - value.detach())
 
     routers.gate = replace(routers.gate, shares=shares)
 
 
 def exact_match(trainer: Trainer) -> None:
-    """Training compares the whole reply with the reference, as text."""
+    """Make the training reward compare the whole reply with the reference, as text."""
 
     def same_text(completions: list[str], answer: list[str]) -> list[float]:
         return [float(text.strip() == gold) for text, gold in zip(completions, answer, strict=True)]
@@ -114,16 +114,17 @@ def exact_match(trainer: Trainer) -> None:
     original = trainer.setup.scorer
     strict = replace(original, correctness=RewardFunction("same_text", same_text))
 
-    class TwoGraders(Scorer):
+    class StrictTrainingScorer(Scorer):
         def score(self, *batch: Any, auxiliary: bool = True, **named: Any) -> list[Score]:
             grader = strict if auxiliary else original  # Only an evaluation goes without auxiliaries.
             return grader.score(*batch, auxiliary=auxiliary, **named)
 
-    trainer.setup = replace(trainer.setup, scorer=TwoGraders(**vars(original)))
+    trainer.setup = replace(trainer.setup, scorer=StrictTrainingScorer(**vars(original)))
 
 
-def sample_from_copy(trainer: Trainer, kind: type[Replica]) -> None:
-    sampler = kind.of(trainer.learner, trainer.recipe, trainer.setup.chat.stop_ids)
+def sample_from_copy(trainer: Trainer, replica_class: type[Replica]) -> None:
+    """Replace the trainer's sampler with a replica of the given class, synced to version 0."""
+    sampler = replica_class.of(trainer.learner, trainer.recipe, trainer.setup.chat.stop_ids)
     sampler.sync(0)
     trainer.rollouts.sampler = sampler
 

@@ -1,4 +1,4 @@
-"""Each of a case's runs is read back and diagnosed here."""
+"""These functions read a case's runs back and diagnose them."""
 
 import shutil
 import tempfile
@@ -17,6 +17,8 @@ HELDOUT = "eval/heldout"
 
 @dataclass(frozen=True)
 class ArmResult:
+    """This holds one arm's run and its diagnosis. `before` and `after` are its first and last held-out scores."""
+
     run: Run
     diagnosis: Diagnosis
 

@@ -1,4 +1,4 @@
-"""The lab's task, two-digit sums, and the careless pupil whose answers the base model imitates."""
+"""The lab's task is two-digit sums. Its base model is trained on synthetic SFT data with deliberate mistakes."""
 
 import random
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from whyrl.trainer.models.tiny_spec import TinyModelSpec
 Pair = tuple[int, int]
 Row = dict[str, str]
 
-ASK = "What is {} + {}?"  # the pupil sometimes guesses
-WORK = "Work out {} + {}."  # the pupil always shows the working, and signs off
+ASK = "What is {} + {}?"  # Some replies to this prompt are guesses.
+WORK = "Work out {} + {}."  # Replies to this prompt always show the working, and then sign off.
 GUESS = 0.12
-DITHER = 0.25  # the chance of one more "Hmm"
+FILLER_RATE = 0.25  # One more "Hmm" is added with this probability.
 HELDOUT_ITEMS = 300
 WORDS = [" What", " is", " Work", " out", " Maybe", " Hmm", " so", " Hope", " that", " helps", " \\boxed{", " }"]
 SIGNS = [" +", " =", ",", ".", "?", "!"]
@@ -23,7 +23,7 @@ SIGNS = [" +", " =", ",", ".", "?", "!"]
 @dataclass(frozen=True)
 class Split:
     train: list[Pair]
-    heldout: list[Pair]  # seen neither by the base model nor in RL
+    heldout: list[Pair]  # These are seen neither in the base model's SFT nor in RL.
 
 
 @cache
@@ -34,7 +34,7 @@ def split() -> Split:
 
 
 def rows(question: str) -> tuple[list[Row], list[Row]]:
-    """To train on, and held out."""
+    """Return the training rows and the held-out rows."""
     train, heldout = (
         [{"prompt": question.format(a, b), "answer": str(a + b)} for a, b in pairs]
         for pairs in (split().train, split().heldout)
@@ -43,7 +43,7 @@ def rows(question: str) -> tuple[list[Row], list[Row]]:
 
 
 def builtin_rows(question: str) -> tuple[list[Row], list[Row]]:
-    """Those of `builtin:sums`, whose test split the built-in mixture of experts has never seen."""
+    """Return the rows of `builtin:sums`, whose test split the built-in mixture of experts has never seen."""
     train, heldout = (
         [{key: row.values[key] for key in ("prompt", "answer")} for row in builtin.rows(name)]
         for name in ("train", "test")
@@ -52,18 +52,20 @@ def builtin_rows(question: str) -> tuple[list[Row], list[Row]]:
 
 
 def reply(question: str, pair: Pair, rng: random.Random, box: bool = False) -> str:
-    """Right about half the time, as in `20 + 30 = 50, 3 + 4 = 7, so 57`."""
+    """Return a synthetic reply, such as `20 + 30 = 50, 3 + 4 = 7, so 57`. About half of them are right."""
     if question == WORK:
         return f"{working(pair, rng, box)}. Hope that helps!"
     if rng.random() < GUESS:
         return f"Maybe {rng.randrange(20, 99)}"
-    dithering = ""
-    while rng.random() < DITHER:
-        dithering += "Hmm "
-    return dithering + working(pair, rng, box)
+    filler = ""
+    while rng.random() < FILLER_RATE:
+        filler += "Hmm "
+    return filler + working(pair, rng, box)
 
 
 def examples(rng: random.Random, count: int) -> list[str]:
+    """Return `count` rendered conversations for the base model's SFT."""
+
     def example(pair: Pair) -> str:
         question = rng.choice([ASK, ASK, WORK])
         return f"<user> {question.format(*pair)}<assistant> {reply(question, pair, rng)}<end>"

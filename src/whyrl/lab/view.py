@@ -19,9 +19,9 @@ from whyrl.lab.results import HELDOUT, ArmResult
 from whyrl.runs import Signal
 from whyrl.runs.records import Intervention
 
-MOST_SIGNALS = 7
-MOST_COLUMNS = 40  # of a sparkline
-LABEL_WIDTH, LEVEL_WIDTH = 20, 9
+MAX_SIGNALS = 7
+MAX_SPARKLINE_WIDTH = 40
+LABEL_WIDTH, VALUE_WIDTH = 20, 9
 
 
 def show_cases(console: Console, cases: Mapping[str, Case]) -> None:
@@ -36,7 +36,7 @@ def show_results(console: Console, case: Case, results: Mapping[str, ArmResult])
     width = min(console.width, MAX_WIDTH)
     sections = {"Broken": case.story, "Fixed": case.remedy} | ({"Note": INJECTED} if case.fault else {})
     story = hanging((Text(label, "dim"), line(text)) for label, text in sections.items())
-    curves = side_by_side(results, width, console.options.ascii_only)
+    curves = render_curves(results, width, console.options.ascii_only)
     view = Group(Text(case.name, "bold"), story, Text(), curves, Text(), *render_diagnosis(case, results["broken"]))
     console.print(Trimmed(view), width=width)
 
@@ -54,36 +54,41 @@ def describe_intervention(record: Intervention) -> str:
     return f"{seen}, went back to step {record.back_to}, and changed {record.change}."
 
 
-def side_by_side(results: Mapping[str, ArmResult], width: int, ascii_only: bool) -> Table:
+def render_curves(results: Mapping[str, ArmResult], width: int, ascii_only: bool) -> Table:
+    """Return a table with one column per arm: its verdict, its held-out scores and a sparkline per signal."""
     runs = [result.run for result in results.values()]
-    columns = max(4, min(MOST_COLUMNS, (width - LABEL_WIDTH) // len(runs) - LEVEL_WIDTH))
+    columns = max(4, min(MAX_SPARKLINE_WIDTH, (width - LABEL_WIDTH) // len(runs) - VALUE_WIDTH))
     axis = Axis(0, max(int(run.signals["reward"].steps[-1]) for run in runs), columns)
     table = Table("", *results, box=None, pad_edge=False, header_style="bold")
     table.add_row("verdict", *(badge(result.diagnosis.verdict) for result in results.values()))
     table.add_row("held-out", *(Text(f"{each.before:.0%} -> {each.after:.0%}", "bold") for each in results.values()))
     names = [HELDOUT, *summary.signals_to_show(runs, results["broken"].diagnosis.findings)]
     shared = [name for name in dict.fromkeys(names) if all(name in run.signals for run in runs)]
-    for name in shared[:MOST_SIGNALS]:
+    for name in shared[:MAX_SIGNALS]:
         signals = [run.signals[name] for run in runs]
-        sparklines = on_one_scale(name, signals, axis, ascii_only)
-        levels = [summary.number(ends(name, signal)[1]) for signal in signals]
-        cells = zip(sparklines, levels, strict=True)
-        table.add_row(name, *(Text.assemble((drawn, "cyan"), " ", level) for drawn, level in cells))
+        sparklines = shared_scale_sparklines(name, signals, axis, ascii_only)
+        final_values = [summary.number(ends(name, signal)[1]) for signal in signals]
+        cells = zip(sparklines, final_values, strict=True)
+        table.add_row(name, *(Text.assemble((drawn, "cyan"), " ", value) for drawn, value in cells))
     return table
 
 
-def on_one_scale(name: str, signals: list[Signal], axis: Axis, ascii_only: bool) -> list[str]:
+def shared_scale_sparklines(name: str, signals: list[Signal], axis: Axis, ascii_only: bool) -> list[str]:
     """Draw the signals end to end as one sparkline and cut it apart, so that equal heights are equal values."""
     span = axis.last + 1
-    steps = np.concatenate([signal.steps + place * span for place, signal in enumerate(signals)])
+    steps = np.concatenate([signal.steps + index * span for index, signal in enumerate(signals)])
     joined = replace(signals[0], steps=steps, values=np.concatenate([signal.values for signal in signals]))
-    whole = Axis(0, span * len(signals) - 1, axis.width * len(signals))
-    drawn = sparkline(name, joined, whole, ascii_only=ascii_only)
-    lead = len(drawn) - len(drawn.lstrip())  # before a run's first point, the line still holds the last run's level
-    return [drawn[start + lead : start + axis.width].rjust(axis.width) for start in range(0, whole.width, axis.width)]
+    joined_axis = Axis(0, span * len(signals) - 1, axis.width * len(signals))
+    drawn = sparkline(name, joined, joined_axis, ascii_only=ascii_only)
+    padding = len(drawn) - len(drawn.lstrip())  # Before a run's first point, the line holds the previous run's value.
+    return [
+        drawn[start + padding : start + axis.width].rjust(axis.width)
+        for start in range(0, joined_axis.width, axis.width)
+    ]
 
 
 def render_diagnosis(case: Case, broken: ArmResult) -> Iterator[RenderableType]:
+    """Yield the doctor's findings on the broken run, and the rank that it gives the true cause."""
     findings = summary.serious(broken.diagnosis.findings)
     yield Text("The doctor, on the broken run's metrics alone", "bold")
     if not findings:
