@@ -15,50 +15,33 @@ HEAD = """\
 
 <!-- Written by scripts/catalogue_page.py from src/whyrl/doctor/catalogue/*.toml. Edit those, then run it. -->
 
-What goes wrong in RL post-training, how to tell one fault from another, and how to fix it. `whyrl doctor` takes its
-advice from these entries, and [`whyrl explain`](#searching-it) searches them."""
+This page describes what goes wrong in RL post-training, how to tell one failure from another, and how to fix each.
+`whyrl doctor` takes its advice from these entries, and [`whyrl explain`](#search-the-catalogue) searches them."""
 
 GUIDE = """\
-## Searching it
+## Search the catalogue
 
     whyrl explain "reward is flat and the logprob gap keeps growing"
     whyrl explain stale-weights --framework trl
     tail -n 50 train.log | whyrl explain -
 
-It takes a description in English, a pasted error or row of metrics, or an id, which may be misspelt. It shows the best
-entry in full and up to four others in brief, or says that nothing matches; either way it exits 0. Text over 200,000
-characters is refused. The search is lexical, and uses no network and no model.
+`whyrl explain` takes an English description, a pasted error or row of metrics, or an id, which may be misspelt. It shows
+the best entry in full and up to four others in brief, and exits 0 even if nothing matches. It refuses text of over
+200,000 characters. The search is lexical and uses no network or model, so it works best if you name a metric and say
+what it does. [Results](results.md#ranking-causes) gives its accuracy.
 
-| option | effect |
-| --- | --- |
-| `--framework NAME` | show the settings of `whyrl`, `trl`, `unsloth` (the same as TRL's) or `verl` only |
-| `--json` | print `{"matches": [...]}`, best first |
+`--json` prints `{"matches": [...]}`, best first. A match has `id`, `kind` (`symptom`, `cause` or `normal`), `title`,
+`summary`, `mechanism`, `check`, `worry_if` (`null` unless the kind is `normal`), `fix`, `settings` (the fix under
+`whyrl`, `trl` and `verl`), `causes` (likeliest first), `basis` ([its grade of evidence](#read-an-entry)) and `sources`.
 
-A match has `id`, `kind` (`symptom`, `cause` or `normal`), `title`, `summary`, `mechanism`, `check`, `worry_if` (of a
-normal thing, else `null`), `fix`, `settings` (the fix under `whyrl`, `trl` and `verl`), `causes` (likeliest first),
-`basis` ([its grade of evidence](#reading-an-entry)) and `sources`.
+## Read an entry
 
-### How often it is right
+Check causes in the order of this page: data, reward, evaluation, the interfaces between components (such as sampler
+and trainer, or a checkpoint and its resume), infrastructure, and only then configuration.
 
-| descriptions | right entry first | in the top five |
-| --- | --- | --- |
-| 22 held out | 12 | 18 (82%; 95% interval 61% to 93%) |
-| 106 used in development | 88 | 106 |
-
-All were written and labelled by a model, most from public bug reports. The held-out ones are not in this repository,
-and were not read while the search was built; a few phrases have been added since they were scored.
-The development cases
-overstate accuracy. `python benchmarks/explain_recall.py` scores them, or a file of your own cases. The search does best
-with a metric's name and what it does, and worst with figures of speech.
-
-## Reading an entry
-
-Check causes in the order of this page: data, reward, evaluation, seams, infrastructure, and only then configuration.
-A seam is a place where two parts must agree, such as sampler and trainer, or a checkpoint and its resume.
-
-The names of settings were checked against TRL 1.20.0 and verl 0.9.1. Their values are starting points, and the fixes
-were not run in those trainers. "The book" and "Ch" are Luv Verma, *What Broke & Why: Practical Lessons from
-Reinforcement Learning Post-Training* (2026, CC BY 4.0, DOI 10.5281/zenodo.21115798). Each entry grades its evidence:"""
+The names of settings follow TRL 1.20.0 and verl 0.9.1. Their values are starting points, and the fixes have not been
+run in those trainers. "Ch" cites a chapter of Luv Verma, *What Broke & Why: Practical Lessons from Reinforcement
+Learning Post-Training* (2026, CC BY 4.0, DOI 10.5281/zenodo.21115798). Each entry has a grade of evidence:"""
 
 
 def page() -> str:
@@ -70,9 +53,9 @@ def _blocks() -> Iterator[str]:
     normal = [entry for entry in entries() if entry.kind == "normal"]
     yield HEAD
     yield "## What do you see?"
-    yield _table(("in", "you see", "id"), _index([*symptoms, *normal]))
+    yield _table(("Area", "What you see", "Entry"), _index([*symptoms, *normal]))
     yield GUIDE
-    yield _table(("evidence", "means"), EVIDENCE.items())
+    yield _table(("Evidence", "Meaning"), EVIDENCE.items())
     causes = {f"Causes: {area}": [entry for entry in entries() if entry.area == area] for area in AREAS}
     for heading, members in {"Symptoms": symptoms, **causes, "Not failures": normal}.items():
         yield f"## {heading}"
@@ -86,8 +69,8 @@ def _blocks() -> Iterator[str]:
 def _index(seen: list[Entry]) -> Iterator[tuple[str, ...]]:
     for place in PLACES:
         for row, entry in enumerate(entry for entry in seen if entry.seen_in == place):
-            comfort = " *(usually normal)*" if entry.kind == "normal" else ""
-            yield "" if row else f"**{place}**", entry.title + comfort, _links([entry.id])
+            suffix = " *(usually normal)*" if entry.kind == "normal" else ""
+            yield "" if row else f"**{place}**", entry.title + suffix, _links([entry.id])
 
 
 def _facts(entry: Entry) -> Iterator[str]:

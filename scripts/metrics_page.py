@@ -1,5 +1,7 @@
 """Write docs/metrics.md from the table of metrics: `python scripts/metrics_page.py`."""
 
+# ruff: noqa: E501 (the rows of a table)
+
 from pathlib import Path
 
 from whyrl.runs.signals import METRICS
@@ -8,27 +10,49 @@ PAGE = Path(__file__).parent.parent / "docs/metrics.md"
 INTRODUCTION = """\
 # Metric reference
 
-<!-- Written by scripts/metrics_page.py from src/whyrl/runs/signals.py. -->
+<!-- Written by scripts/metrics_page.py from the table of metrics in the source. -->
 
-A line of a run's `metrics.jsonl` has `step` and those of these keys that apply. Each name has one meaning and one unit.
-Those that the doctor reads are its *signals*: it maps [other frameworks' keys](logs.md) to them, and so does `--map`.
-A share lies between 0 and 1. NaN and infinity are written as the strings `"nan"`, `"inf"` and `"-inf"`.
+Each line of a run's `metrics.jsonl` has `step` and those of these keys that apply. Each name has one meaning and one unit.
+The metrics that the doctor reads are called *signals*, and it [maps other frameworks' keys](formats.md#mapping-keys-to-metrics)
+to them. Fractions lie between 0 and 1. NaN and infinity are written as the strings `"nan"`, `"inf"` and `"-inf"`. The
+[glossary](#glossary) defines the terms.
 
-| key | meaning | unit | logged | signal |
+| Key | Meaning | Unit | Logged | Signal |
 | --- | --- | --- | --- | --- |
 """
 NOTES = """
-## What each is measured on
+## What each metric covers
 
 - Rewards, lengths, `entropy`, behaviours, the verifier's scores and `teacher_kl` cover every sampled episode, before
   dynamic sampling or a mask drops any. `reward_std` and `zero_variance` need groups with two scored episodes.
-- `mismatch`, `kl` and `correction/*` cover the episodes that went through the trainer, before the update. One group
-  goes through even when all tie. `kl` is the k3 estimate, whichever estimator is trained on.
+- `mismatch`, `kl` and `correction/*` cover the episodes that went through the trainer, and are measured before the update.
+  One group goes through even if all groups have zero variance. `kl` is the k3 estimate, whichever estimator is trained on.
 - `loss`, `grad_norm` and `clip_fraction` are means over the step's updates.
-- A `router/` metric is the mean over layers, and `layer/N/router/...` is that of layer N. [moe.md](moe.md) says on
-  which tokens.
-- Step 0 holds only `eval/<set>`, measured before RL and after any warm start. SFT samples nothing, so it logs only
-  `loss`, `lr`, `grad_norm`, the times, and what is measured on other text or on the routers.
+- A `router/` metric is the mean over layers, and `layer/N/router/...` is the value for layer N.
+  [The MoE guide](distillation-verifier-moe.md) says which tokens they cover.
+- Step 0 holds only `eval/<set>`, which is measured before RL and after any warm start. SFT samples nothing, so it logs only
+  `loss`, `lr`, `grad_norm`, the times, and the metrics for held-out sets, drift and routers.
+
+## Glossary
+
+| Term | Meaning |
+| --- | --- |
+| Recipe | The TOML file that configures a run |
+| Episode | One attempt at one problem: a completion, or all the turns of an agent |
+| Group | The `rollout.group_size` episodes of one prompt |
+| Zero-variance group | A group whose episodes all get the same reward, so that their advantages are 0 |
+| Rollout | The `rollout.prompts` groups that are sampled for one step |
+| Step | One rollout and the training on it |
+| Update | One optimizer step. A step has up to `algorithm.updates` × `algorithm.epochs` of them |
+| Warm start | SFT on demonstrations before RL |
+| Sampler, trainer | The model copy that generates episodes, and the one that computes gradients. `mismatch` is the gap between their log-probs |
+| Grader | A function that scores an answer's correctness |
+| Auxiliary reward | A reward for anything but correctness, such as format or length |
+| Truncated | Stopped by the token limit before the model finished |
+| Unscored | Without a reward, because the grader or the environment failed. Training leaves such an episode out, and a held-out score [allows for it](evaluation.md#statistical-methods) |
+| Target set | The eval set on which a gain is judged: the one named `heldout`, or else the first |
+| Finding | A symptom that the doctor or `whyrl check` has detected, with its evidence and likely causes |
+| Guard | The part of the trainer that runs the doctor after each step, and can stop or roll back the run |
 """
 
 
