@@ -25,10 +25,10 @@ GUIDE = """\
     whyrl explain stale-weights --framework trl
     tail -n 50 train.log | whyrl explain -
 
-`whyrl explain` takes an English description, a pasted error or row of metrics, or an id, which may be misspelt. It shows
-the best entry in full and up to four others in brief, and exits 0 even if nothing matches. It refuses text of over
-200,000 characters. The search is lexical and uses no network or model, so it works best if you name a metric and say
-what it does. [Results](results.md#ranking-causes) gives its accuracy.
+`whyrl explain` takes an English description, a pasted error or row of metrics, or an id, which may be misspelt. It
+shows the best entry in full and up to four others in brief, and exits 0 even if nothing matches. It refuses text of
+over 200,000 characters. The search is lexical and uses no network or model, so it works best if you name a metric and
+say what it does. [Results](results.md#ranking-causes) gives its accuracy.
 
 `--json` prints `{"matches": [...]}`, best first. A match has `id`, `kind` (`symptom`, `cause` or `normal`), `title`,
 `summary`, `mechanism`, `check`, `worry_if` (`null` unless the kind is `normal`), `fix`, `settings` (the fix under

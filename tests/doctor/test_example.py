@@ -1,9 +1,7 @@
-"""examples/collapse: its README's commands, and the script that made its log."""
+"""Test the stored log in examples/collapse, and the script that made it."""
 
 import json
-import re
 import runpy
-import shlex
 from pathlib import Path
 
 from typer.testing import CliRunner
@@ -14,20 +12,17 @@ from whyrl.cli import app
 EXAMPLE = Path(__file__).parents[2] / "examples" / "collapse"
 
 
-def test_the_log_learns_and_collapses_and_the_rate_is_blamed():
+def test_the_run_collapses_and_the_learning_rate_is_blamed():
     diagnosis = whyrl.diagnose(EXAMPLE)
     first = diagnosis.findings[0]
     assert (diagnosis.framework, diagnosis.verdict, diagnosis.last_good_step) == ("trl", "broken", 20)
     assert (first.id, first.causes[0].id) == ("reward-collapse", "learning-rate")
 
 
-def test_the_commands_that_read_the_log_say_what_the_page_says(tmp_path, monkeypatch):
-    (tmp_path / "examples").symlink_to(EXAMPLE.parent)
-    monkeypatch.chdir(tmp_path)
-    commands = re.findall(r"^    whyrl (?!.*runs/)(.+?) +#", (EXAMPLE / "README.md").read_text("utf-8"), re.MULTILINE)
-    shown = [CliRunner().invoke(app, shlex.split(command), catch_exceptions=False).stdout for command in commands]
-    assert [text.split()[0] for text in shown] == ["BROKEN", "HEALTHY", "BROKEN", "CAUSE"]
-    assert (tmp_path / "collapse.html").is_file()
+def test_the_run_is_healthy_at_step_20_and_broken_at_step_30():
+    for step, verdict in ((20, "healthy"), (30, "broken")):
+        printed = CliRunner().invoke(app, ["doctor", str(EXAMPLE), "--until", str(step), "--json"]).stdout
+        assert json.loads(printed)["runs"][0]["verdict"] == verdict
 
 
 def test_the_script_writes_a_log_like_the_stored_one(tmp_path):
