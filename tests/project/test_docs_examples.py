@@ -1,9 +1,10 @@
-"""Run the examples in the guides to data, rewards and agents.
+"""Run the examples in the training tutorial and in the guides to data, rewards and agents.
 
 Each example is found by a piece of its own code, so the pages' prose and the order of their blocks can change freely.
 """
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -85,3 +86,10 @@ def test_the_interpreter_runs_code_in_the_sandbox():
         assert interpreter.python("print(6 * 7)").strip() == "42"
     finally:
         interpreter.close()
+
+
+def test_the_tutorial_loads_a_model_and_prints_its_reply(byte_model, tmp_path, monkeypatch, capsys):
+    shutil.copytree(byte_model, tmp_path / "runs/first/model")
+    monkeypatch.chdir(tmp_path)
+    run_example("tutorial-train.md", "import pipeline")
+    assert capsys.readouterr().out.strip()
