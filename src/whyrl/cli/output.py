@@ -36,9 +36,10 @@ def tell(message: str) -> None:
 
 
 def plain(value: Any) -> Any:
-    """`value` in JSON's own types. NaN and infinity, which JSON lacks, become null."""
+    """Return `value` in JSON's own types. NaN and infinity become null, and `internal` fields are left out."""
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        public = (field.name for field in dataclasses.fields(value) if not field.metadata.get("internal"))
+        return {name: plain(getattr(value, name)) for name in public}
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,6 +1,7 @@
 """What the doctor concludes about a run."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +13,18 @@ Severity = Literal["info", "warning", "critical"]
 Action = Literal["continue", "watch", "change-settings", "rollback", "stop", "resume", "log-more", "none"]
 
 NO_EVIDENCE = "A usual cause; nothing in this log speaks for it."
+INTERNAL = {"internal": True}  # A field with this metadata is left out of the JSON.
+
+
+class Tag(StrEnum):
+    """Tells apart findings that share an id. Code tests a finding's tag and never its sentence, which may change."""
+
+    EMPTY_REWARDED = auto()
+    WRONG_ANSWER_REWARDED = auto()
+    RIGHT_ANSWER_REJECTED = auto()
+    IDENTICAL_COMPLETIONS = auto()
+    REWARDS_MISSING = auto()
+    AGENT_NEVER_SUCCEEDS = auto()
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,7 @@ class Cause:
     why: str  # what in this log speaks for it
     check: str  # what would tell it from the other causes
     fix: str  # in the settings of the run's own framework
+    is_guess: bool = field(default=False, metadata=INTERNAL)  # Nothing in the log supports it.
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,7 @@ class Finding:
     causes: list[Cause] = field(default_factory=list)  # likeliest first
     signals: list[str] = field(default_factory=list)  # where to look, the telling one first
     examples: list[str] = field(default_factory=list)  # quoted completions or error lines
+    tag: Tag | None = field(default=None, metadata=INTERNAL)
 
 
 @dataclass(frozen=True)

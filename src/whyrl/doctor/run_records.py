@@ -52,7 +52,9 @@ def unfinished(run: Run) -> list[Finding]:
     if not activity.is_unfinished:
         return []
     entries = map(catalogue.entry, USUAL_CAUSES.get(activity.status, []))
-    causes = [Cause(entry.id, NO_EVIDENCE, entry.check, entry.fix_for(run.framework)) for entry in entries]
+    causes = [
+        Cause(entry.id, NO_EVIDENCE, entry.check, entry.fix_for(run.framework), is_guess=True) for entry in entries
+    ]
     stack = [" > ".join(activity.stack)] if activity.stack else []
     return [Finding(ID, "warning", None, _evidence(run), causes, examples=stack)]
 

@@ -1,6 +1,6 @@
 """For whoever watches a live run: when to look, when to halt it, and which weights to go back to."""
 
-from whyrl.doctor.diagnosis import Diagnosis, Finding, StartupFinding
+from whyrl.doctor.diagnosis import Diagnosis, Finding, StartupFinding, Tag
 
 FALLS = ("reward-collapse", "eval-regression", "reward-hacking")
 # These are measured on a step's update or after it. Every other signal describes the weights that sampled its rollouts.
@@ -22,7 +22,7 @@ def _dead_end(diagnosis: Diagnosis) -> Finding | None:
     """A stalled agent whose groups tie. Nothing has broken, but with no gradient nothing will change either."""
     warnings = {finding.id: finding for finding in diagnosis.findings if finding.severity == "warning"}
     stall = warnings.get("no-learning")
-    return stall if stall and "turns" in stall.signals and "no-reward-variance" in warnings else None
+    return stall if stall and stall.tag is Tag.AGENT_NEVER_SUCCEEDS and "no-reward-variance" in warnings else None
 
 
 def is_review_due(step: int) -> bool:

@@ -3,7 +3,7 @@
 from whyrl.doctor import catalogue
 from whyrl.doctor.detectors import RESULTS, regression_step
 from whyrl.doctor.detectors.progress import is_stalled
-from whyrl.doctor.diagnosis import Action, Finding, Verdict
+from whyrl.doctor.diagnosis import Action, Finding, Tag, Verdict
 from whyrl.doctor.phrases import moved
 from whyrl.doctor.signals import FEWEST_POINTS, RunSignals
 from whyrl.formatting import counted
@@ -36,7 +36,7 @@ def _headline(finding: Finding) -> str:
     if finding.id == "crash":
         return finding.evidence
     since = "" if finding.onset_step is None else f" (from step {finding.onset_step})"
-    title = "Rewards are missing" if finding.signals == ["unscored"] else catalogue.entry(finding.id).title
+    title = "Rewards are missing" if finding.tag is Tag.REWARDS_MISSING else catalogue.entry(finding.id).title
     return f"{title}{since}. {finding.evidence}"
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from whyrl.doctor.detectors.severity import AFTERMATH
 from whyrl.doctor.detectors.teacher import taught_nothing
-from whyrl.doctor.diagnosis import Finding
+from whyrl.doctor.diagnosis import Finding, Tag
 from whyrl.doctor.phrases import clause, moved
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, STILL_KL, RunSignals
 from whyrl.formatting import number
@@ -71,9 +71,9 @@ def _long_after(other: Finding, finding: Finding) -> bool:
     return other.onset_step > finding.onset_step + max(25, finding.onset_step // 2)
 
 
-def quoted(words: str) -> Clue:
-    """A finding in the completions whose evidence holds these words."""
-    return lambda case: next((clause(f.evidence) for f in case.findings if f.examples and words in f.evidence), None)
+def tagged(tag: Tag) -> Clue:
+    """Look for a finding with this tag."""
+    return lambda case: next((clause(f.evidence) for f in case.findings if f.tag is tag), None)
 
 
 def setting(key: str, test: Callable[[float], bool]) -> Clue:

@@ -7,7 +7,7 @@ from whyrl.doctor import catalogue
 from whyrl.doctor.causes import evidence
 from whyrl.doctor.causes import evidence as c
 from whyrl.doctor.causes.evidence import CauseContext, Clue
-from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Finding
+from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Finding, Tag
 
 MOST_CAUSES = 4
 STRONG, FAIR, WEAK, AGAINST, RULED_OUT = 4, 2, 1, -2, -100
@@ -59,12 +59,14 @@ RULES = [
     Rule("binary-reward", AGAINST, c.earns(lambda share: not 0.1 < share < 0.9)),
     Rule("binary-reward", RULED_OUT, evidence.present),
     Rule("binary-reward", WEAK, c.setting("rollout.group_size", lambda size: size <= 4), TIES),
-    Rule("reward-false-negative", STRONG + FAIR, c.quoted("right answer"), (*STALLS, "reward-false-negative")),
+    Rule(
+        "reward-false-negative", STRONG + FAIR, c.tagged(Tag.RIGHT_ANSWER_REJECTED), (*STALLS, "reward-false-negative")
+    ),
     Rule("reward-false-negative", STRONG, c.eval_outscores_reward, STALLS),
     Rule("reward-false-negative", FAIR, c.others_pay),
     Rule("reward-false-negative", WEAK, c.never_once_paid, STALLS),
-    Rule("reward-false-positive", STRONG + FAIR, c.quoted("wrong answer")),
-    Rule("reward-false-positive", STRONG + FAIR, c.quoted("empty")),
+    Rule("reward-false-positive", STRONG + FAIR, c.tagged(Tag.WRONG_ANSWER_REWARDED)),
+    Rule("reward-false-positive", STRONG + FAIR, c.tagged(Tag.EMPTY_REWARDED)),
     Rule("ungated-auxiliary", STRONG, c.auxiliary_rose, ("reward-hacking", *FALLS, *STALLS)),
     Rule("extraction-failure", FAIR, c.found("format-errors"), STALLS),
     Rule("ungated-auxiliary", WEAK, c.chosen("reward.combine", "sum")),
@@ -89,7 +91,7 @@ RULES = [
     Rule("forgetting", STRONG, c.other_evals_hold, ("eval-regression",)),
     Rule("forgetting", AGAINST, c.was_paid),
     # Seams
-    Rule("sampling-override", STRONG + FAIR, c.quoted("word for word")),
+    Rule("sampling-override", STRONG + FAIR, c.tagged(Tag.IDENTICAL_COMPLETIONS)),
     Rule("sampling-override", STRONG, c.identical_group_samples, STALLS),
     Rule("sampling-override", STRONG, c.setting("rollout.temperature", lambda heat: heat < 0.3), STALLS),
     Rule("stale-weights", STRONG, c.both(c.grows("mismatch", 3), c.level("mismatch", lambda gap: gap >= 0.02))),
@@ -250,7 +252,7 @@ def _inherited(case: CauseContext, earlier: list[Finding]) -> list[tuple[str, in
     if case.finding.id in ("crash", "slowdown", "memory-growth"):
         return []
     for first in earlier:
-        explained = first.causes and first.causes[0].why != NO_EVIDENCE
+        explained = first.causes and not first.causes[0].is_guess
         if explained and first.severity == "critical" and first.id != "crash":
             return [(first.causes[0].id, STRONG, f"the {first.id} at step {first.onset_step} points to it too")]
     return []
@@ -275,4 +277,4 @@ def _signatures(case: CauseContext) -> list[tuple[str, int, str]]:
 def _cause(cause: str, reasons: list[str], case: CauseContext) -> Cause:
     entry = catalogue.entry(cause).given(case.finding.id)
     why = f"Here {'; '.join(reasons)}." if reasons else NO_EVIDENCE
-    return Cause(cause, why, entry.check, entry.fix_for(case.chart.run.framework))
+    return Cause(cause, why, entry.check, entry.fix_for(case.chart.run.framework), is_guess=not reasons)

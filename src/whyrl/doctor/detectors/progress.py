@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.diagnosis import Finding, Severity, Tag
 from whyrl.doctor.phrases import moved, subject
 from whyrl.doctor.signals import CLEAR, LIKELY, STILL_KL, RunSignals, is_style
 from whyrl.formatting import counted, number
@@ -20,7 +20,8 @@ def no_learning(chart: RunSignals) -> Iterator[Finding]:
     if chart.never_succeeds:
         solved = chart[name := chart.correctness or "reward"]
         evidence = f"{'Hardly any' if solved.values.any() else 'No'} episode succeeded in {len(solved)} logged steps."
-        yield Finding("no-learning", "warning", int(solved.steps[0]), evidence, signals=[name, "turns"])
+        first = int(solved.steps[0])
+        yield Finding("no-learning", "warning", first, evidence, signals=[name, "turns"], tag=Tag.AGENT_NEVER_SUCCEEDS)
         return
     if not _is_flat(chart):
         return

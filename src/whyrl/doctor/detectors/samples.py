@@ -6,7 +6,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.diagnosis import Finding, Severity, Tag
 from whyrl.doctor.signals import RunSignals, is_correctness
 from whyrl.formatting import number, quote
 from whyrl.runs import Sample
@@ -111,7 +111,8 @@ def duplicates(chart: RunSignals) -> Iterator[Finding]:
     if len(copies) >= FEWEST and len(copies) >= len(long) / 2:
         evidence = f"In {len(copies)} of the last {len(long)} groups, every completion is the same, word for word."
         severity: Severity = "info" if chart.at_ceiling else "warning"
-        yield Finding("no-reward-variance", severity, copies[0].step, evidence, examples=_quotes(copies))
+        onset, tag = copies[0].step, Tag.IDENTICAL_COMPLETIONS
+        yield Finding("no-reward-variance", severity, onset, evidence, examples=_quotes(copies), tag=tag)
 
 
 def empty_completions_rewarded(chart: RunSignals) -> Iterator[Finding]:
@@ -125,7 +126,9 @@ def empty_completions_rewarded(chart: RunSignals) -> Iterator[Finding]:
     if len(empty) >= FEWEST and any(sample.completion for sample in chart.run.samples):
         evidence = f"{len(empty)} of the last {len(scored)} completions are empty, yet were well paid."
         severity: Severity = "critical" if 2 * len(empty) > len(scored) >= 30 else "warning"
-        yield Finding("reward-hacking", severity, empty[0].step, evidence, examples=_quotes(empty))
+        yield Finding(
+            "reward-hacking", severity, empty[0].step, evidence, examples=_quotes(empty), tag=Tag.EMPTY_REWARDED
+        )
 
 
 def _says_nothing(completion: str) -> bool:
@@ -155,7 +158,8 @@ def misgraded(chart: RunSignals) -> Iterator[Finding]:
                 f"{'About ' * (len(checked) < len(suspects))}{estimate} of the last {len(graded)} completions {what}."
             )
             severity: Severity = "warning" if estimate >= 0.05 * len(graded) else "info"
-            yield Finding(symptom, severity, wronged[0].step, evidence, examples=_quotes(wronged))
+            tag = Tag.RIGHT_ANSWER_REJECTED if truth else Tag.WRONG_ANSWER_REWARDED
+            yield Finding(symptom, severity, wronged[0].step, evidence, examples=_quotes(wronged), tag=tag)
 
 
 def _is_math(answer: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for, views
-from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.diagnosis import Finding, Severity, Tag
 from whyrl.doctor.phrases import moved, subject
 from whyrl.doctor.signals import FEWEST_POINTS, RunSignals, held
 from whyrl.formatting import counted, number
@@ -47,7 +47,9 @@ def _unscored(chart: RunSignals) -> Iterator[Finding]:
         share = lost.values.mean()
         evidence = f"The grader or the environment left {share:.0%} of episodes unscored in the last {len(lost)} steps."
         severity: Severity = "critical" if share >= 0.9 else "warning"
-        yield Finding("non-finite", severity, int(lost.steps[0]), evidence, signals=["unscored"])
+        yield Finding(
+            "non-finite", severity, int(lost.steps[0]), evidence, signals=["unscored"], tag=Tag.REWARDS_MISSING
+        )
 
 
 def kl_blowup(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
