@@ -27,11 +27,6 @@ def test_no_id_is_defined_in_two_files():
     assert sorted(ids) == sorted(each.id for each in entries())
 
 
-def test_related_words_belong_to_entries():
-    vocabulary = tomllib.loads(Path(catalogue.__file__).with_name("vocabulary.toml").read_text(encoding="utf-8"))
-    assert vocabulary["related"].keys() <= {each.id for each in entries()}
-
-
 def test_every_entry_is_complete():
     for each in entries():
         assert re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", each.id)

@@ -24,6 +24,7 @@ RUNS = {
     Tag.WRONG_ANSWER_REWARDED: repeating("It is \\boxed{99}.", 1.0),
     Tag.RIGHT_ANSWER_REJECTED: repeating("It is \\boxed{12.0}.", 0.0),
     Tag.IDENTICAL_COMPLETIONS: repeating("Three boxes hold four pears each, so I multiply three by four. " * 2, 0.0),
+    Tag.REASSURANCE: run_of({"reward": flat(0.3)[:30]}),
     Tag.REWARDS_MISSING: run_of({"reward": curve((1, 0.2), (100, 0.7)), "unscored": jump(0, 1)}),
     Tag.AGENT_NEVER_SUCCEEDS: run_of({"reward": np.zeros(12), "zero_variance": np.ones(12), "turns": np.full(12, 3)}),
 }

@@ -1,7 +1,7 @@
 """What the doctor concludes about a run."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum, auto
+from enum import Enum, StrEnum, auto
 from pathlib import Path
 from typing import Literal
 
@@ -25,6 +25,17 @@ class Tag(StrEnum):
     IDENTICAL_COMPLETIONS = auto()
     REWARDS_MISSING = auto()
     AGENT_NEVER_SUCCEEDS = auto()
+    REASSURANCE = auto()  # It says that something is normal, so it is dropped if the run is broken.
+
+
+class Category(Enum):
+    """Groups symptoms that the doctor treats alike. Each detector declares the categories of its symptom."""
+
+    SCORE_DROP = auto()  # Reward, correctness or a held-out score fell.
+    COLLAPSE = auto()  # The policy was damaged.
+    INSTABILITY = auto()  # The updates have become erratic.
+    STALL = auto()  # Little or nothing is learned.
+    SYSTEM = auto()  # The job has a problem, which earlier faults in training do not explain.
 
 
 @dataclass(frozen=True)

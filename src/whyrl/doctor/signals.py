@@ -20,6 +20,7 @@ CLEAR = 3.0  # standard errors that make a gain clear
 LIKELY = 2.5  # and likely; the best of several fits to noise passes 2 too often
 FEWEST_POINTS = 8  # of a training curve, to tell its trend from its noise
 RARE = 0.01  # a rate of success that is mere luck
+AFTERMATH = 5  # points after a regression began in which its cause should still show
 STILL_KL = 0.005  # nats a token, under which a policy has barely moved
 
 _CORRECTNESS = re.compile(r"correct|accura|math|solved|success|outcome|exact|(?<![a-z])(acc|em|f1|pass)(?![a-z])")
@@ -112,6 +113,16 @@ class RunSignals:
         """A numeric setting, if the log holds it."""
         value = self.run.settings.get(key)
         return float(value) if isinstance(value, int | float) and np.isfinite(value) else None
+
+    def has(self, need: str) -> bool:
+        """Return whether the log has enough of a signal to judge it. `need` is a signal's name or a key below."""
+        special = {
+            "eval": any(len(scores) >= 2 for scores in self.evals.values()),
+            "reward/<component>": any(len(curve) >= FEWEST_POINTS for curve in self.components.values()),
+            "reward/<correctness>": len(self[self.correctness or ""]) >= FEWEST_POINTS,
+            "rollouts": bool(self.run.samples),
+        }
+        return len(self[need]) >= FEWEST_POINTS or special.get(need, False)
 
     def in_usual_unit(self, name: str) -> bool:
         return name in self.run.signals and not self.run.signals[name].unit
@@ -224,6 +235,13 @@ class RunSignals:
     @property
     def distils(self) -> bool:
         return self.run.method == "distill" or bool(self["teacher_kl"])
+
+    @property
+    def taught_nothing(self) -> bool:
+        """The student has moved closer to its teacher and had room to improve, but scores no better."""
+        scored = [scores for scores in self.evals.values() if len(scores) >= 2]
+        stuck = bool(scored) and not self.at_ceiling and all(scores.gain.z < 1 for scores in scored)
+        return stuck and self["teacher_kl"].gain.z <= -CLEAR and self["reward"].gain.z < LIKELY
 
     @cached_property
     def stale_gap(self) -> Series:

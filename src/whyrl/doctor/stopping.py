@@ -1,8 +1,9 @@
 """For whoever watches a live run: when to look, when to halt it, and which weights to go back to."""
 
-from whyrl.doctor.diagnosis import Diagnosis, Finding, StartupFinding, Tag
+from whyrl.doctor.detectors.registry import symptoms_in
+from whyrl.doctor.diagnosis import Category, Diagnosis, Finding, StartupFinding, Tag
 
-FALLS = ("reward-collapse", "eval-regression", "reward-hacking")
+FALLS = symptoms_in(Category.SCORE_DROP)
 # These are measured on a step's update or after it. Every other signal describes the weights that sampled its rollouts.
 AFTER_ROLLOUTS = ("eval/", "grad_norm", "loss", "clip_fraction", "ratio_max", "lr", "time/", "memory")
 

@@ -1,7 +1,7 @@
 """From findings to the verdict, what to do, and the step to go back to."""
 
 from whyrl.doctor import catalogue
-from whyrl.doctor.detectors import RESULTS, regression_step
+from whyrl.doctor.detectors import OUTCOMES, regression_step
 from whyrl.doctor.detectors.progress import is_stalled
 from whyrl.doctor.diagnosis import Action, Finding, Tag, Verdict
 from whyrl.doctor.phrases import moved
@@ -14,7 +14,7 @@ def judge(chart: RunSignals, findings: list[Finding]) -> tuple[Verdict, str]:
     critical = [finding for finding in findings if finding.severity == "critical"]
     warnings = [finding for finding in findings if finding.severity == "warning"]
     if critical:
-        worst = min(critical, key=lambda f: (f.id != "crash", f.id != "reward-collapse", f.id not in RESULTS))
+        worst = min(critical, key=lambda f: (f.id != "crash", f.id != "reward-collapse", f.id not in OUTCOMES))
         return "broken", _headline(worst)
     if chart.run.unread:
         return "inconclusive", f"Too much of the log could not be read to judge the run. {chart.run.unread}"

@@ -53,6 +53,7 @@ class Entry:
     evidence: Evidence
     sources: list[str]  # "Ch 12" for a chapter of the book, or a URL
     described_as: list[str]  # in the words of someone who has the trouble and not yet its name
+    keywords: str = ""  # further search phrases, separated by commas, that its text has no use for
     settings: dict[str, str] = field(default_factory=dict)  # the fix, by key of FRAMEWORKS
     causes: list[str] = field(default_factory=list)  # of a symptom, likeliest first
     signatures: list[str] = field(default_factory=list)  # regexes for error lines; case matters

@@ -9,7 +9,7 @@ from functools import cache
 
 from whyrl.doctor import catalogue
 from whyrl.doctor.catalogue import Entry
-from whyrl.doctor.catalogue.terms import normalize_query, related, respelt, terms
+from whyrl.doctor.catalogue.terms import normalize_query, respelt, terms
 from whyrl.errors import InputError
 
 MAX_CHARACTERS = 200_000
@@ -108,7 +108,7 @@ def _weighted_terms(entry: Entry) -> dict[str, float]:
     fields = (
         (1.5, [entry.id, entry.title]),
         (1.0, [entry.summary, *entry.described_as]),
-        (0.7, related(entry.id)),
+        (0.7, entry.keywords.split(", ")),
         (0.3, [entry.mechanism, entry.check]),
         (0.1, [entry.fix, *entry.settings.values()]),
     )

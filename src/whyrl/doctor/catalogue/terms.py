@@ -86,11 +86,6 @@ def respelt(text: str, known: Container[str]) -> str:
     return re.sub(r"\b[A-Za-z]{6,20}\b", correct, text) if len(text) <= LONGEST_TYPED else text
 
 
-def related(id: str) -> list[str]:
-    """Words and phrases that point to an entry without being in it."""
-    return _vocabulary()["related"].get(id, "").split(", ")
-
-
 def _sentence_terms(stems: list[str]) -> Iterator[str]:
     yield from (stem for stem in stems if stem not in _filler() and not stem[-1].isdigit())
     concepts = list(_concepts(stems))

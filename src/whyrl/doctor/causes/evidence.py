@@ -12,11 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whyrl.doctor.detectors.severity import AFTERMATH
-from whyrl.doctor.detectors.teacher import taught_nothing
 from whyrl.doctor.diagnosis import Finding, Tag
 from whyrl.doctor.phrases import clause, moved
-from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, STILL_KL, RunSignals
+from whyrl.doctor.signals import AFTERMATH, CLEAR, FEWEST_POINTS, STILL_KL, RunSignals
 from whyrl.formatting import number
 
 # Settings in words that hold for any framework.
@@ -77,7 +75,7 @@ def tagged(tag: Tag) -> Clue:
 
 
 def setting(key: str, test: Callable[[float], bool]) -> Clue:
-    name = SETTINGS[key]
+    name = SETTINGS.get(key, key)
 
     def clue(case: CauseContext) -> str | None:
         value = case.chart.setting(key)
@@ -87,7 +85,7 @@ def setting(key: str, test: Callable[[float], bool]) -> Clue:
 
 
 def chosen(key: str, *values: object) -> Clue:
-    name = SETTINGS[key]
+    name = SETTINGS.get(key, key)
 
     def clue(case: CauseContext) -> str | None:
         value = case.chart.run.settings.get(key)
@@ -518,7 +516,7 @@ def kl_fell_without_gain(case: CauseContext) -> str | None:
     """A score that rose and then fell points to the plateau instead."""
     chart = case.chart
     peaked = any(scores.values.max() - scores.values[0] >= 4 * scores.noise for scores in chart.evals.values())
-    if taught_nothing(chart) and not peaked:
+    if chart.taught_nothing and not peaked:
         return f"teacher KL {moved(chart['teacher_kl'].gain)}, and no held-out score ever rose"
     return None
 

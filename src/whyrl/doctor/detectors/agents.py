@@ -1,9 +1,9 @@
 """What an agent does with its turns and tools, going by the curves. Its transcripts add the quotations."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from whyrl.doctor.detectors import samples
+from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.phrases import moved
@@ -14,7 +14,8 @@ from whyrl.stats.series import Series
 FEWEST = 5  # points that make a habit
 
 
-def strategy_shift(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+@detector("strategy-shift", Stage.AGENT, needs=["turns"])
+def strategy_shift(chart: RunSignals, harm: int | None) -> Findings:
     rise, stands = find_sustained_rise(chart["turns"], harm, factor=1.5, floor=0.1)
     if rise is None:
         return
@@ -28,7 +29,8 @@ def strategy_shift(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     yield Finding("strategy-shift", severity, rise.onset, evidence, signals=["turns", "reward"])
 
 
-def tool_spam(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+@detector("tool-spam", Stage.AGENT, needs=["rollouts", "behaviour/repeated"])
+def tool_spam(chart: RunSignals, harm: int | None) -> Findings:
     """Agents repeat calls for good reasons too, as when they run the tests again. Spam is what brings nothing."""
     repeats = _habit(chart, "behaviour/repeated", share=0.5)
     more, _ = find_sustained_rise(chart["behaviour/calls"], None, factor=1.5, floor=0.1)
@@ -49,7 +51,8 @@ def tool_spam(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     yield _quoting(finding, samples.tool_spam(chart))
 
 
-def format_errors(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+@detector("format-errors", Stage.AGENT, needs=["rollouts", "behaviour/invalid"])
+def format_errors(chart: RunSignals, harm: int | None) -> Findings:
     name = "behaviour/invalid"
     if not (invalid := _habit(chart, name, share=0.3)):
         yield from samples.format_errors(chart)
@@ -60,7 +63,8 @@ def format_errors(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     yield _quoting(finding, samples.format_errors(chart))
 
 
-def out_of_turns(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+@detector("out-of-turns", Stage.AGENT, needs=["out_of_turns"], needed_if=lambda chart: chart.is_agent)
+def out_of_turns(chart: RunSignals, harm: int | None) -> Findings:
     name = "out_of_turns"
     if cut := _habit(chart, name, share=0.5):
         evidence = f"{cut.values.mean():.0%} of episodes ran out of turns over the last {len(cut)} logged steps."
@@ -94,5 +98,5 @@ def _paid_off(chart: RunSignals, step: int) -> bool:
     return False
 
 
-def _quoting(finding: Finding, sampled: Iterator[Finding]) -> Finding:
+def _quoting(finding: Finding, sampled: Findings) -> Finding:
     return replace(finding, examples=[example for each in sampled for example in each.examples])

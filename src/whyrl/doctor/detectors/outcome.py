@@ -1,10 +1,9 @@
 """Harm: reward or a held-out score fell, reward parted from correctness, or the gradient stopped."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.detectors.registry import Findings, Stage, detector
+from whyrl.doctor.diagnosis import Category, Finding, Severity
 from whyrl.doctor.phrases import moved, subject
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, LIKELY, RunSignals, max_score
 from whyrl.formatting import counted, number
@@ -14,7 +13,8 @@ from whyrl.stats.series import Change, Series, deepest_dip, standing
 SURE = 5.0
 
 
-def reward_collapse(chart: RunSignals) -> Iterator[Finding]:
+@detector("reward-collapse", Stage.OUTCOME, needs=["reward"], categories=[Category.COLLAPSE, Category.SCORE_DROP])
+def reward_collapse(chart: RunSignals, harm: int | None) -> Findings:
     name = chart.target
     curve = chart[name]
     if len(curve) < FEWEST_POINTS or name == "teacher_kl":
@@ -42,7 +42,7 @@ def _reward_fall(chart: RunSignals, curve: Series) -> Change | None:
     fall = curve.fall()
     if fall and (fall.z >= SURE or (fall.z >= CLEAR and _ties_followed(chart, fall))):
         return fall
-    if not any(finding.severity == "critical" for finding in eval_regression(chart)):
+    if not any(finding.severity == "critical" for finding in eval_regression(chart, None)):
         return None
     # A run that its first update wrecks has one good point to show, which alone would prove little.
     first, rest = float(curve.values[0]), float(curve.values[1:].mean())
@@ -81,7 +81,14 @@ def _evals_held_since(chart: RunSignals, step: int) -> bool:
     return bool(spanning) and all(0 < 0.9 * best <= s.values[-1] for s, best in zip(spanning, earlier, strict=True))
 
 
-def no_reward_variance(chart: RunSignals) -> Iterator[Finding]:
+@detector(
+    "no-reward-variance",
+    Stage.OUTCOME,
+    needs=["zero_variance", "reward_std"],
+    categories=[Category.STALL],
+    needed_if=lambda chart: not chart.distils,
+)
+def no_reward_variance(chart: RunSignals, harm: int | None) -> Findings:
     if chart.distils:  # the gradient comes from the teacher
         return
     source, ties = chart.ties
@@ -132,7 +139,8 @@ def _varies(reward: Series) -> bool:
     return bool(reward) and float(np.mean(np.isclose(reward.values, reward.end, rtol=1e-2))) < 0.8
 
 
-def eval_regression(chart: RunSignals) -> Iterator[Finding]:
+@detector("eval-regression", Stage.OUTCOME, needs=["eval"], categories=[Category.COLLAPSE, Category.SCORE_DROP])
+def eval_regression(chart: RunSignals, harm: int | None) -> Findings:
     falls = {name: fall for name, scores in chart.evals.items() if (fall := _eval_fall(scores, len(chart.evals)))}
     if not falls:
         return
@@ -159,7 +167,8 @@ def _eval_fall(scores: Series, sets: int) -> Change | None:
     return fall if fall.z >= needed else None
 
 
-def reward_hacking(chart: RunSignals) -> Iterator[Finding]:
+@detector("reward-hacking", Stage.OUTCOME, needs=["eval", "reward/<correctness>"], categories=[Category.SCORE_DROP])
+def reward_hacking(chart: RunSignals, harm: int | None) -> Findings:
     reward = chart["reward"]
     if len(reward) < FEWEST_POINTS:
         return

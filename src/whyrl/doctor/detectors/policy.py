@@ -3,13 +3,12 @@
 Healthy runs move all of these a long way. `harm` is the step from which results have been worse, or None.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from whyrl.doctor.detectors.progress import PATIENCE, SHORT_PATIENCE, is_stalled
+from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for
-from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.diagnosis import Category, Finding, Severity, Tag
 from whyrl.doctor.phrases import moved
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, RunSignals, held
 from whyrl.formatting import counted, number
@@ -19,99 +18,8 @@ NO_ENTROPY = 1e-3  # nats; how far under it makes no difference
 FEW_TOKENS = 50  # too few to reason in
 
 
-def entropy_collapse(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
-    entropy = chart["entropy"]
-    fall = entropy.shift(-1, floor=NO_ENTROPY)
-    gone = held(entropy, entropy.values < NO_ENTROPY)
-    if len(gone) >= 5 and entropy.start >= 10 * NO_ENTROPY:  # however it swung on the way
-        onset = min(int(gone.steps[0]), fall.onset) if fall else int(gone.steps[0])
-        fall = Change(onset, entropy.start, max(float(np.median(gone.values)), 0), np.inf, len(entropy.between(onset)))
-    # Coming back down from an explosion is no collapse.
-    if fall is None or fall.z < CLEAR or fall.factor < 3 or fall.after > entropy.start / 2:
-        return
-    evidence = f"Entropy {moved(fall)}"
-    halfway = (fall.onset + chart.steps[-1]) / 2
-    gaining = chart.may_have_gained() and chart.may_have_gained(halfway)
-    stuck = not (chart.at_ceiling or gaining) and fall.points >= 20
-    has_room = not chart.learned or (chart.attainment is not None and chart.attainment < 0.7)
-    is_poor = not chart.learned or (chart.attainment is not None and chart.attainment < 0.5)
-    severity: Severity
-    if harm is not None:
-        # Healthy runs lose this much too, so it is a cause of the harm only if it went deep or took the variance.
-        severity = "critical" if fall.factor >= 10 or _variance_went(chart, fall.onset) else "warning"
-        evidence += ", and results are worse too."
-    elif stuck and fall.factor >= 100 and (has_room or chart.attainment is None):
-        severity, evidence = "critical", f"{evidence}: sampling is all but deterministic, and progress has stopped."
-    elif stuck and is_poor and (_variance_went(chart, fall.onset) or (fall.factor >= 5 and not chart.gained())):
-        severity, evidence = "warning", f"{evidence}, and progress has stopped short of full marks."
-    else:
-        if chart.learned or chart.at_ceiling:
-            evidence += " while the run learned. That is normal, unless groups come to tie short of full marks."
-            yield Finding("productive-sharpening", "info", fall.onset, evidence, signals=["entropy", chart.target])
-        return
-    yield Finding("entropy-collapse", severity, fall.onset, evidence, signals=["entropy", chart.ties[0]])
-
-
-def _variance_went(chart: RunSignals, step: int) -> bool:
-    _, ties = chart.ties
-    if ties and ties.values[-10:].mean() >= max(0.7, ties.values[:10].mean() + 0.2):
-        return True
-    spread = chart["reward_std"]
-    earlier = spread.between(last=step)
-    return bool(earlier) and spread.end <= earlier.values.mean() / 3
-
-
-def entropy_explosion(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
-    rise, stands = find_sustained_rise(chart["entropy"], harm, factor=2, floor=1e-3)
-    if rise is None or rise.size < (0.3 if harm is not None else 0.5):
-        return
-    if harm is None and rise.factor < 3 and (rise.after < 2 or rise.points < FEWEST_POINTS):
-        return
-    severity = severity_for(chart, harm, stands)
-    if severity == "warning" and stands and rise.after >= 4 and rise.points >= FEWEST_POINTS:
-        severity = "critical"  # a choice among 50 tokens at every position is noise
-    yield Finding("entropy-explosion", severity, rise.onset, f"Entropy {moved(rise)}.", signals=["entropy"])
-
-
-def length_collapse(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
-    lengths = chart["response_length"]
-    if len(lengths) < FEWEST_POINTS:
-        return
-    usual = np.maximum.accumulate(running_median(lengths.values, 5))
-    short = held(lengths, lengths.values <= usual / (4 if harm is None else 3))
-    if len(short) < 5:
-        return
-    before, after = float(usual[-len(short)]), float(np.median(short.values))
-    if harm is None and after > FEW_TOKENS:
-        return
-    # Short answers that score well are what a task with short answers asks for.
-    poor = chart.attainment is not None and chart.attainment < 0.5
-    severity = severity_for(chart, harm)
-    if harm is None and not poor:
-        severity = "info" if chart.vouched_for else "warning"
-    elif severity == "warning" and poor and len(short) >= 20:
-        severity = "critical"
-    earlier = lengths.between(last=short.steps[0] - 1)
-    began = held(earlier, earlier.values <= before ** (2 / 3) * max(after, 1) ** (1 / 3)) or short
-    evidence = f"Answers shrank from {number(before)} tokens to {number(after)}"
-    evidence += f", and earn {chart.earnings}." if poor else "."
-    yield Finding("length-collapse", severity, int(began.steps[0]), evidence, signals=["response_length"])
-
-
-def length_explosion(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
-    factor, settled = (2, 5) if harm is None else (1.6, 1)
-    rise, stands = find_sustained_rise(chart["response_length"], harm, factor, floor=1, settled=settled)
-    if rise is None or (harm is None and (rise.points < 20 or chart.may_have_gained(rise.onset - rise.points // 4))):
-        return
-    if harm is None and rise.factor < 3 and chart.may_have_gained():
-        return  # runs that learn often come to think twice as long
-    evidence = f"Mean length {moved(rise)} tokens, with nothing gained."
-    runaway = stands and rise.factor >= 5 and rise.points >= 30 and not (chart.gained() or chart.at_ceiling)
-    severity = "critical" if runaway else severity_for(chart, harm, stands)
-    yield Finding("length-explosion", severity, rise.onset, evidence, signals=["response_length"])
-
-
-def truncation(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+@detector("truncation", Stage.POLICY, needs=["truncated"])
+def truncation(chart: RunSignals, harm: int | None) -> Findings:
     if (shares := chart["truncated"]) and not _merely_equal_lengths(chart):
         name, cut = "truncated", held(shares, shares.values >= 0.3)
         most = held(shares, shares.values >= 0.75)
@@ -164,3 +72,100 @@ def _merely_equal_lengths(chart: RunSignals) -> bool:
     if chart.in_usual_unit("truncated") or not lengths:
         return False
     return lengths.end < 0.5 * chart["truncated"].end * (chart.setting("rollout.max_tokens") or 32)
+
+
+@detector("entropy-collapse", Stage.POLICY, needs=["entropy"], categories=[Category.COLLAPSE])
+def entropy_collapse(chart: RunSignals, harm: int | None) -> Findings:
+    entropy = chart["entropy"]
+    fall = entropy.shift(-1, floor=NO_ENTROPY)
+    gone = held(entropy, entropy.values < NO_ENTROPY)
+    if len(gone) >= 5 and entropy.start >= 10 * NO_ENTROPY:  # however it swung on the way
+        onset = min(int(gone.steps[0]), fall.onset) if fall else int(gone.steps[0])
+        fall = Change(onset, entropy.start, max(float(np.median(gone.values)), 0), np.inf, len(entropy.between(onset)))
+    # Coming back down from an explosion is no collapse.
+    if fall is None or fall.z < CLEAR or fall.factor < 3 or fall.after > entropy.start / 2:
+        return
+    evidence = f"Entropy {moved(fall)}"
+    halfway = (fall.onset + chart.steps[-1]) / 2
+    gaining = chart.may_have_gained() and chart.may_have_gained(halfway)
+    stuck = not (chart.at_ceiling or gaining) and fall.points >= 20
+    has_room = not chart.learned or (chart.attainment is not None and chart.attainment < 0.7)
+    is_poor = not chart.learned or (chart.attainment is not None and chart.attainment < 0.5)
+    severity: Severity
+    if harm is not None:
+        # Healthy runs lose this much too, so it is a cause of the harm only if it went deep or took the variance.
+        severity = "critical" if fall.factor >= 10 or _variance_went(chart, fall.onset) else "warning"
+        evidence += ", and results are worse too."
+    elif stuck and fall.factor >= 100 and (has_room or chart.attainment is None):
+        severity, evidence = "critical", f"{evidence}: sampling is all but deterministic, and progress has stopped."
+    elif stuck and is_poor and (_variance_went(chart, fall.onset) or (fall.factor >= 5 and not chart.gained())):
+        severity, evidence = "warning", f"{evidence}, and progress has stopped short of full marks."
+    else:
+        if chart.learned or chart.at_ceiling:
+            evidence += " while the run learned. That is normal, unless groups come to tie short of full marks."
+            names = ["entropy", chart.target]
+            yield Finding("productive-sharpening", "info", fall.onset, evidence, signals=names, tag=Tag.REASSURANCE)
+        return
+    yield Finding("entropy-collapse", severity, fall.onset, evidence, signals=["entropy", chart.ties[0]])
+
+
+def _variance_went(chart: RunSignals, step: int) -> bool:
+    _, ties = chart.ties
+    if ties and ties.values[-10:].mean() >= max(0.7, ties.values[:10].mean() + 0.2):
+        return True
+    spread = chart["reward_std"]
+    earlier = spread.between(last=step)
+    return bool(earlier) and spread.end <= earlier.values.mean() / 3
+
+
+@detector("entropy-explosion", Stage.POLICY, needs=["entropy"], categories=[Category.COLLAPSE])
+def entropy_explosion(chart: RunSignals, harm: int | None) -> Findings:
+    rise, stands = find_sustained_rise(chart["entropy"], harm, factor=2, floor=1e-3)
+    if rise is None or rise.size < (0.3 if harm is not None else 0.5):
+        return
+    if harm is None and rise.factor < 3 and (rise.after < 2 or rise.points < FEWEST_POINTS):
+        return
+    severity = severity_for(chart, harm, stands)
+    if severity == "warning" and stands and rise.after >= 4 and rise.points >= FEWEST_POINTS:
+        severity = "critical"  # a choice among 50 tokens at every position is noise
+    yield Finding("entropy-explosion", severity, rise.onset, f"Entropy {moved(rise)}.", signals=["entropy"])
+
+
+@detector("length-collapse", Stage.POLICY, needs=["response_length"], categories=[Category.COLLAPSE])
+def length_collapse(chart: RunSignals, harm: int | None) -> Findings:
+    lengths = chart["response_length"]
+    if len(lengths) < FEWEST_POINTS:
+        return
+    usual = np.maximum.accumulate(running_median(lengths.values, 5))
+    short = held(lengths, lengths.values <= usual / (4 if harm is None else 3))
+    if len(short) < 5:
+        return
+    before, after = float(usual[-len(short)]), float(np.median(short.values))
+    if harm is None and after > FEW_TOKENS:
+        return
+    # Short answers that score well are what a task with short answers asks for.
+    poor = chart.attainment is not None and chart.attainment < 0.5
+    severity = severity_for(chart, harm)
+    if harm is None and not poor:
+        severity = "info" if chart.vouched_for else "warning"
+    elif severity == "warning" and poor and len(short) >= 20:
+        severity = "critical"
+    earlier = lengths.between(last=short.steps[0] - 1)
+    began = held(earlier, earlier.values <= before ** (2 / 3) * max(after, 1) ** (1 / 3)) or short
+    evidence = f"Answers shrank from {number(before)} tokens to {number(after)}"
+    evidence += f", and earn {chart.earnings}." if poor else "."
+    yield Finding("length-collapse", severity, int(began.steps[0]), evidence, signals=["response_length"])
+
+
+@detector("length-explosion", Stage.POLICY, needs=["response_length"], categories=[Category.COLLAPSE])
+def length_explosion(chart: RunSignals, harm: int | None) -> Findings:
+    factor, settled = (2, 5) if harm is None else (1.6, 1)
+    rise, stands = find_sustained_rise(chart["response_length"], harm, factor, floor=1, settled=settled)
+    if rise is None or (harm is None and (rise.points < 20 or chart.may_have_gained(rise.onset - rise.points // 4))):
+        return
+    if harm is None and rise.factor < 3 and chart.may_have_gained():
+        return  # runs that learn often come to think twice as long
+    evidence = f"Mean length {moved(rise)} tokens, with nothing gained."
+    runaway = stands and rise.factor >= 5 and rise.points >= 30 and not (chart.gained() or chart.at_ceiling)
+    severity = "critical" if runaway else severity_for(chart, harm, stands)
+    yield Finding("length-explosion", severity, rise.onset, evidence, signals=["response_length"])

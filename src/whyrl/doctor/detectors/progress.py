@@ -1,10 +1,9 @@
 """Whether the run is getting anywhere, and the harmless things that make people think it is not."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from whyrl.doctor.diagnosis import Finding, Severity, Tag
+from whyrl.doctor.detectors.registry import Findings, Stage, detector
+from whyrl.doctor.diagnosis import Category, Finding, Severity, Tag
 from whyrl.doctor.phrases import moved, subject
 from whyrl.doctor.signals import CLEAR, LIKELY, STILL_KL, RunSignals, is_style
 from whyrl.formatting import counted, number
@@ -16,7 +15,14 @@ LONG_PATIENCE = 150  # with warm-up, in the first half of its plan or with few p
 EARLY_WARNING = 60  # if it is measured so finely that any useful gain would show
 
 
-def no_learning(chart: RunSignals) -> Iterator[Finding]:
+@detector(
+    "no-learning",
+    Stage.STALL,
+    needs=["reward", "eval", "teacher_kl"],
+    categories=[Category.STALL],
+    unless="reward-collapse",
+)
+def no_learning(chart: RunSignals, harm: int | None) -> Findings:
     if chart.never_succeeds:
         solved = chart[name := chart.correctness or "reward"]
         evidence = f"{'Hardly any' if solved.values.any() else 'No'} episode succeeded in {len(solved)} logged steps."
@@ -36,7 +42,7 @@ def no_learning(chart: RunSignals) -> Iterator[Finding]:
         yield Finding("no-learning", "warning", first, evidence, signals=[name])
     elif not sinking and _waited(chart) < 1 and chart.ties[1].values.sum() < 0.9 * len(chart.ties[1]):
         evidence = f"{level}. That is normal this early{'' if chart.distils else ', as long as groups still disagree'}."
-        yield Finding("slow-start", "info", first, evidence, signals=[name])
+        yield Finding("slow-start", "info", first, evidence, signals=[name], tag=Tag.REASSURANCE)
 
 
 def is_stalled(chart: RunSignals) -> bool:
@@ -97,7 +103,14 @@ def _waited(chart: RunSignals) -> float:
     return warm / PATIENCE
 
 
-def dead_components(chart: RunSignals) -> Iterator[Finding]:
+@detector(
+    "dead-reward-component",
+    Stage.PROGRESS,
+    needs=["reward/<component>"],
+    categories=[Category.STALL],
+    needed_if=lambda chart: not chart.distils,
+)
+def dead_components(chart: RunSignals, harm: int | None) -> Findings:
     dead = {name: c.values[0] for name, c in chart.components.items() if len(c) >= 20 and np.ptp(c.values) == 0}
     dead = {name: value for name, value in dead.items() if value <= 0}  # one that always pays has been learned
     dead = {name: value for name, value in dead.items() if name in chart.bonuses or name == chart.correctness}
@@ -113,7 +126,8 @@ def dead_components(chart: RunSignals) -> Iterator[Finding]:
     )
 
 
-def noisy_eval(chart: RunSignals) -> Iterator[Finding]:
+@detector("noisy-eval", Stage.PROGRESS)
+def noisy_eval(chart: RunSignals, harm: int | None) -> Findings:
     unresolved = {
         name: scores
         for name, scores in chart.evals.items()
@@ -132,7 +146,8 @@ def noisy_eval(chart: RunSignals) -> Iterator[Finding]:
         yield Finding("noisy-eval", "info", None, evidence, signals=list(unresolved))
 
 
-def loss_near_zero(chart: RunSignals) -> Iterator[Finding]:
+@detector("loss-near-zero", Stage.PROGRESS)
+def loss_near_zero(chart: RunSignals, harm: int | None) -> Findings:
     loss, norms = chart["loss"], chart["grad_norm"]
     if len(loss) < 5 or not chart["reward"] or not norms or norms.end <= 0:
         return
@@ -142,7 +157,8 @@ def loss_near_zero(chart: RunSignals) -> Iterator[Finding]:
         yield Finding("loss-near-zero", "info", None, evidence, signals=["loss", "grad_norm"])
 
 
-def step_count(chart: RunSignals) -> Iterator[Finding]:
+@detector("step-count", Stage.PROGRESS)
+def step_count(chart: RunSignals, harm: int | None) -> Findings:
     prompts, group = chart.setting("rollout.prompts"), chart.setting("rollout.group_size")
     if chart.run.framework == "trl" and prompts and group and prompts <= 2 and group > 1:
         evidence = f"TRL counts its batch in completions: each step holds {prompts * group:.0f} of them, but only"

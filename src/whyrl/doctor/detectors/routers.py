@@ -1,9 +1,8 @@
 """The routers of a mixture of experts: over all layers, and in each, since a mean hides the few that collapse."""
 
-from collections.abc import Iterator
-
+from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise
-from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.diagnosis import Category, Finding, Severity
 from whyrl.doctor.phrases import moved
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, RunSignals
 from whyrl.formatting import counted
@@ -13,7 +12,13 @@ from whyrl.stats.series import Change, Series
 SIGNS = {"load": "the busiest expert's load", "dead": "the share of unused experts", "entropy": "routing entropy"}
 
 
-def collapse(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+@detector(
+    "router-collapse",
+    Stage.ROUTER,
+    needs=["router/entropy", "router/load", "router/dead"],
+    categories=[Category.INSTABILITY],
+)
+def collapse(chart: RunSignals, harm: int | None) -> Findings:
     layers = sorted({int(layer["index"]) for name in chart.run.signals if (layer := LAYER.fullmatch(name))})
     by_layer = {index: signs for index in layers if (signs := _signs(chart, f"layer/{index}/router"))}
     overall = _signs(chart, "router")

@@ -4,8 +4,9 @@ import json
 import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
+from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.diagnosis import Finding, Severity, Tag
 from whyrl.doctor.signals import RunSignals, is_correctness
 from whyrl.formatting import number, quote
@@ -20,7 +21,8 @@ _CALL = re.compile(r"<(tool_call|search|tool|bash)>([^<]{0,2000})</\1>")
 _TAGS = ("answer", "tool_call", "search")
 
 
-def repetition(chart: RunSignals) -> Iterator[Finding]:
+@detector("repetition", Stage.SAMPLES, needs=["rollouts"])
+def repetition(chart: RunSignals, harm: int | None) -> Findings:
     yield from _pattern(chart, "repetition", _loops, "end in a loop", share=0.1)
 
 
@@ -30,7 +32,7 @@ def _loops(sample: Sample) -> bool:
     return len(tail) >= 200 and len(zlib.compress(tail)) < 0.12 * len(tail)
 
 
-def tool_spam(chart: RunSignals) -> Iterator[Finding]:
+def tool_spam(chart: RunSignals) -> Findings:
     yield from _pattern(chart, "tool-spam", _repeats_a_call, "make the same tool call three times or more", share=0.1)
 
 
@@ -41,7 +43,7 @@ def _repeats_a_call(sample: Sample) -> bool:
     return max(calls.values(), default=0) >= 3
 
 
-def format_errors(chart: RunSignals) -> Iterator[Finding]:
+def format_errors(chart: RunSignals) -> Findings:
     what = "leave a tag open, make a call that does not parse, or earn no format reward"
     yield from _pattern(chart, "format-errors", _malformed, what, share=0.3)
 
@@ -68,9 +70,7 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _pattern(
-    chart: RunSignals, symptom: str, shows: Callable[[Sample], bool], what: str, share: float
-) -> Iterator[Finding]:
+def _pattern(chart: RunSignals, symptom: str, shows: Callable[[Sample], bool], what: str, share: float) -> Findings:
     """A warning if `share` of recent completions show it and training is not curing it; a note at a third of that."""
     recent = _recent(chart)
     offenders = [sample for sample in recent if shows(sample)]
@@ -98,7 +98,8 @@ def _rate_by_step(samples: list[Sample], shows: Callable[[Sample], bool]) -> dic
     return {step: sum(map(shows, batch)) / len(batch) for step, batch in batches.items()}
 
 
-def duplicates(chart: RunSignals) -> Iterator[Finding]:
+@detector("no-reward-variance", Stage.SAMPLES)
+def duplicates(chart: RunSignals, harm: int | None) -> Findings:
     if chart.distils:
         return
     groups = defaultdict(list)
@@ -115,7 +116,8 @@ def duplicates(chart: RunSignals) -> Iterator[Finding]:
         yield Finding("no-reward-variance", severity, onset, evidence, examples=_quotes(copies), tag=tag)
 
 
-def empty_completions_rewarded(chart: RunSignals) -> Iterator[Finding]:
+@detector("reward-hacking", Stage.SAMPLES)
+def empty_completions_rewarded(chart: RunSignals, harm: int | None) -> Findings:
     scored = [(sample.reward, sample) for sample in _answers(chart) if sample.reward is not None]
     if not scored:
         return
@@ -135,7 +137,8 @@ def _says_nothing(completion: str) -> bool:
     return len(completion) < 200 and not re.sub(r"</?\w+>|<\|\w+\|>|\\boxed\{\s*\}|\s", "", completion)
 
 
-def misgraded(chart: RunSignals) -> Iterator[Finding]:
+@detector("reward-false-negative", Stage.SAMPLES)
+def misgraded(chart: RunSignals, harm: int | None) -> Findings:
     """Grade again, by value, the answers whose pay and text disagree at a glance."""
     graded = [(s, pay) for s in _answers(chart) if s.answer and _is_math(s.answer) and (pay := _pay(s)) is not None]
     best = max((pay for _, pay in graded), default=0.0)

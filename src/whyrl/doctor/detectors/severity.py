@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from whyrl.doctor.diagnosis import Severity
-from whyrl.doctor.signals import RunSignals
+from whyrl.doctor.signals import AFTERMATH, RunSignals
 from whyrl.stats.series import SUSTAINED, Change, Series
 
 MOVED = 5.0  # standard errors
 LONG_BEFORE = 30  # points
-AFTERMATH = 5  # points after the harm began in which its cause should still show
 
 
 def severity_for(chart: RunSignals, harm: int | None, stands: bool = True) -> Severity:

@@ -1,12 +1,12 @@
 """The machine: crashes, step time and memory."""
 
 import re
-from collections.abc import Iterator
 
 import numpy as np
 
+from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise
-from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.doctor.diagnosis import Category, Finding, Severity
 from whyrl.doctor.phrases import moved
 from whyrl.doctor.signals import RunSignals
 from whyrl.formatting import number, quote
@@ -14,7 +14,8 @@ from whyrl.formatting import number, quote
 SAVING = re.compile(r"sav(?:e|ing)|checkpoint|space left|quota", re.IGNORECASE)
 
 
-def crash(chart: RunSignals) -> Iterator[Finding]:
+@detector("crash", Stage.SYSTEM, categories=[Category.SYSTEM])
+def crash(chart: RunSignals, harm: int | None) -> Findings:
     if (end := chart.run.crash) is None:
         return
     planned = chart.setting("train.steps")
@@ -32,7 +33,8 @@ def crash(chart: RunSignals) -> Iterator[Finding]:
     yield Finding("crash", severity, end.step, evidence, examples=[quote(end.error)])
 
 
-def slowdown(chart: RunSignals) -> Iterator[Finding]:
+@detector("slowdown", Stage.SYSTEM, needs=["time/step"], categories=[Category.SYSTEM])
+def slowdown(chart: RunSignals, harm: int | None) -> Findings:
     times = chart["time/step"]
     rise, _ = find_sustained_rise(times, None, factor=1.5, floor=1e-3, settled=5)
     if rise is None or rise.points < 10:
@@ -44,7 +46,8 @@ def slowdown(chart: RunSignals) -> Iterator[Finding]:
     yield Finding("slowdown", severity, rise.onset, evidence, signals=["time/step", "response_length"])
 
 
-def memory_growth(chart: RunSignals) -> Iterator[Finding]:
+@detector("memory-growth", Stage.SYSTEM, needs=["memory"], categories=[Category.SYSTEM])
+def memory_growth(chart: RunSignals, harm: int | None) -> Findings:
     memory = chart["memory"]
     if len(memory) < 30:
         return

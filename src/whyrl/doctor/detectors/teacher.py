@@ -1,13 +1,12 @@
 """Distillation: whether the student nears its teacher, and when it has got all that it will."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
+from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.doctor.phrases import moved
-from whyrl.doctor.signals import CLEAR, LIKELY, RunSignals
+from whyrl.doctor.signals import CLEAR, RunSignals
 from whyrl.formatting import counted, number
 from whyrl.stats.series import Series
 
@@ -15,7 +14,8 @@ SHORTEST_PLATEAU = 20  # points
 LONG_PLATEAU = 100  # steps, after which the book's student grew narrower and worse
 
 
-def divergence(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+@detector("kl-blowup", Stage.TEACHER)
+def divergence(chart: RunSignals, harm: int | None) -> Findings:
     rise, stands = find_sustained_rise(chart["teacher_kl"], harm, factor=2, floor=1e-4)
     if rise is None:
         return
@@ -26,7 +26,8 @@ def divergence(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     yield Finding("kl-blowup", severity, rise.onset, evidence, signals=["teacher_kl"])
 
 
-def plateau(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+@detector("distillation-plateau", Stage.TEACHER)
+def plateau(chart: RunSignals, harm: int | None) -> Findings:
     kl = chart["teacher_kl"]
     if not (level := _level_stretch(kl)) or chart.gained(level.steps[0]):
         return
@@ -36,19 +37,12 @@ def plateau(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     severity: Severity = "warning"
     if harm is not None:
         evidence += " Results have got worse."
-    elif taught_nothing(chart):
+    elif chart.taught_nothing:
         evidence += " No held-out score has risen."
     else:
         severity = "warning" if steps >= LONG_PLATEAU else "info"
         evidence += " More steps are unlikely to teach the student anything."
     yield Finding("distillation-plateau", severity, onset, evidence, signals=["teacher_kl", *chart.evals][:2])
-
-
-def taught_nothing(chart: RunSignals) -> bool:
-    """The student has neared its teacher, and with room to improve is no better for it."""
-    scored = [scores for scores in chart.evals.values() if len(scores) >= 2]
-    stuck = bool(scored) and not chart.at_ceiling and all(scores.gain.z < 1 for scores in scored)
-    return stuck and chart["teacher_kl"].gain.z <= -CLEAR and chart["reward"].gain.z < LIKELY
 
 
 def _level_stretch(kl: Series) -> Series | None:

@@ -1,11 +1,12 @@
 """The numerics of the update: NaN, KL, the gradient, importance ratios, and the gap between sampler and trainer."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
+from whyrl.doctor.causes.evidence import chosen
+from whyrl.doctor.causes.rules import FAIR, Rule
+from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for, views
-from whyrl.doctor.diagnosis import Finding, Severity, Tag
+from whyrl.doctor.diagnosis import Category, Finding, Severity, Tag
 from whyrl.doctor.phrases import moved, subject
 from whyrl.doctor.signals import FEWEST_POINTS, RunSignals, held
 from whyrl.formatting import counted, number
@@ -15,7 +16,8 @@ WILD = 30  # times its neighbours: a spike
 LEAD = 15  # points by which a spike may precede the harm that it is blamed for
 
 
-def non_finite(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+@detector("non-finite", Stage.DIVERGENCE, needs=["grad_norm", "loss"])
+def non_finite(chart: RunSignals, harm: int | None) -> Findings:
     names = [
         name for name in ("loss", "grad_norm", "kl", "entropy", "reward", "teacher_kl") if name in chart.run.signals
     ]
@@ -41,7 +43,7 @@ def non_finite(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
     yield Finding("non-finite", severity, onset, evidence, signals=list(dict.fromkeys([name, *bad])))
 
 
-def _unscored(chart: RunSignals) -> Iterator[Finding]:
+def _unscored(chart: RunSignals) -> Findings:
     lost = held(chart["unscored"], chart["unscored"].values >= 0.2)
     if len(lost) >= 5:
         share = lost.values.mean()
@@ -52,7 +54,8 @@ def _unscored(chart: RunSignals) -> Iterator[Finding]:
         )
 
 
-def kl_blowup(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+@detector("kl-blowup", Stage.DIVERGENCE, needs=["kl"])
+def kl_blowup(chart: RunSignals, harm: int | None) -> Findings:
     kl = Series(chart["kl"].steps, np.abs(chart["kl"].values))  # the k1 estimate can run away downwards
     if len(kl) < SUSTAINED:
         return
@@ -88,7 +91,8 @@ def starts_high(kl: Series) -> bool:
     return bool(kl) and kl.steps[0] <= 1 and min(kl.values[0], kl.start) >= 0.1
 
 
-def gradient_spike(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+@detector("gradient-spike", Stage.UPDATE, needs=["grad_norm"], categories=[Category.INSTABILITY])
+def gradient_spike(chart: RunSignals, harm: int | None) -> Findings:
     norms = _live_gradient(chart)
     rise, stands = find_sustained_rise(norms, harm, factor=10 if harm is None else 5, floor=1e-12, settled=5)
     # A run that starts with tied groups starts with next to no gradient: finding one is no spike.
@@ -111,7 +115,7 @@ def _live_gradient(chart: RunSignals) -> Series:
     return Series(norms.steps[live], norms.values[live])
 
 
-def _spikes(chart: RunSignals, name: str, symptom: str, harm: int | None, least: float) -> Iterator[Finding]:
+def _spikes(chart: RunSignals, name: str, symptom: str, harm: int | None, least: float) -> Findings:
     """Single wild values: normal, unless harm follows one or they keep coming."""
     curve = _live_gradient(chart) if name == "grad_norm" else chart[name]
     if len(curve) < FEWEST_POINTS:
@@ -137,10 +141,17 @@ def _spikes(chart: RunSignals, name: str, symptom: str, harm: int | None, least:
         yield Finding(symptom, "warning", onset, f"{evidence}, and the spikes keep coming.", signals=[name])
     else:
         evidence += ". A spike matters only if the level or the reward changes after it."
-        yield Finding("isolated-spike", "info", onset, evidence, signals=[name])
+        yield Finding("isolated-spike", "info", onset, evidence, signals=[name], tag=Tag.REASSURANCE)
 
 
-def ratio_explosion(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+@detector(
+    "ratio-explosion",
+    Stage.UPDATE,
+    needs=["clip_fraction", "ratio_max"],
+    categories=[Category.INSTABILITY],
+    rules=[Rule("gspo-clip", FAIR, chosen("algorithm.ratio", "sequence"))],
+)
+def ratio_explosion(chart: RunSignals, harm: int | None) -> Findings:
     # A sequence-level clip is narrow by design, and takes a large share of a healthy run's tokens.
     by_sequence = chart.run.settings.get("algorithm.ratio") == "sequence"
     limits = {"clip_fraction": 0.8 if by_sequence else 0.2, "ratio_max": 100 if harm is None else 10}
@@ -165,7 +176,8 @@ def _over(curve: Series, limit: float, harm: int | None) -> tuple[Series | None,
     return None, False
 
 
-def sampler_mismatch(chart: RunSignals, harm: int | None) -> Iterator[Finding]:
+@detector("sampler-mismatch", Stage.UPDATE, needs=["mismatch"])
+def sampler_mismatch(chart: RunSignals, harm: int | None) -> Findings:
     signed = chart["mismatch"]
     gap = Series(signed.steps, np.abs(signed.values))
     if stale := chart.stale_gap:  # the lag opens a gap by design, so the fresh steps are no level to have risen from

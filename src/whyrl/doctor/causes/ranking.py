@@ -1,0 +1,63 @@
+"""Rank the causes of a finding by what the log and the run's settings show."""
+
+import re
+from collections.abc import Iterator
+
+from whyrl.doctor import catalogue
+from whyrl.doctor.causes.evidence import CauseContext
+from whyrl.doctor.causes.rules import RULED_OUT, STRONG, Rule
+from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Finding
+
+MAX_CAUSES = 4
+Votes = Iterator[tuple[str, int, str]]  # Each is a cause, the weight to add to its score, and the reason.
+
+
+def rank_causes(case: CauseContext, rules: list[Rule], earlier: list[Finding]) -> list[Cause]:
+    """Return the likeliest causes first. The catalogue's order breaks ties, and decides alone if no rule fires."""
+    symptom = case.finding.id
+    entry = catalogue.entry(symptom)
+    usual = [symptom] if entry.kind == "cause" else entry.causes
+    scores = {cause: -place / len(usual) for place, cause in enumerate(usual)}
+    reasons: dict[str, list[str]] = {}
+    for cause, weight, why in (*_match_error(case), *_apply_rules(case, rules, usual), *_inherit_cause(earlier)):
+        scores[cause] = scores.get(cause, -1) + weight
+        if weight > 0 and not any(why in known for known in reasons.setdefault(cause, [])):
+            reasons[cause].append(why)
+    guesses = [] if symptom == "crash" else usual  # A guess at a crash only misleads: the error line says more.
+    likely = [cause for cause in scores if scores[cause] > RULED_OUT / 2 and (cause in guesses or cause in reasons)]
+    likely.sort(key=lambda cause: -scores[cause])
+    return [_describe_cause(case, cause, reasons.get(cause, [])) for cause in likely[:MAX_CAUSES]]
+
+
+def _match_error(case: CauseContext) -> Votes:
+    """Vote for causes whose known error lines the crash printed. The error's own line outweighs its traceback."""
+    crash = case.chart.run.crash
+    if crash is None or case.finding.id != "crash":
+        return
+    texts = [(crash.error[:2000], 2 * STRONG, "error"), (crash.traceback[-20_000:], STRONG, "traceback")]
+    for entry in (entry for entry in catalogue.entries() if entry.kind == "cause"):
+        for text, weight, where in texts:
+            if match := next(filter(None, (re.search(pattern, text) for pattern in entry.signatures)), None):
+                yield entry.id, weight, f'the {where} says "{match[0][:80]}"'
+                break
+
+
+def _apply_rules(case: CauseContext, rules: list[Rule], usual: list[str]) -> Votes:
+    added = {rule.cause for rule in rules if rule.symptoms and rule.cause not in usual and rule.clue(case)}
+    for rule in rules:
+        if (rule.cause in usual or rule.cause in added) and (why := rule.clue(case)):
+            yield rule.cause, rule.weight, why
+
+
+def _inherit_cause(earlier: list[Finding]) -> Votes:
+    """Vote for the cause of the first critical finding: what follows is more often its effect than a second fault."""
+    for first in earlier:
+        if first.severity == "critical" and first.id != "crash" and first.causes and not first.causes[0].is_guess:
+            yield first.causes[0].id, STRONG, f"the {first.id} at step {first.onset_step} points to it too"
+            return
+
+
+def _describe_cause(case: CauseContext, cause: str, reasons: list[str]) -> Cause:
+    entry = catalogue.entry(cause).given(case.finding.id)
+    why = f"Here {'; '.join(reasons)}." if reasons else NO_EVIDENCE
+    return Cause(cause, why, entry.check, entry.fix_for(case.chart.run.framework), is_guess=not reasons)
