@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 
 def quoted_settings(framework):
     """What stands in backticks in each entry's settings, leaving out flags and calls."""
-    for each in [*entries(), *(each.given("reward-collapse") for each in entries() if each.when_unstable)]:
+    for each in [*entries(), *(each.for_symptom("reward-collapse") for each in entries() if each.when_unstable)]:
         quoted = re.findall(r"`([^`]+)`", each.settings.get(framework, ""))
         yield each.id, [code for code in quoted if re.fullmatch(r"[a-z][\w.]*( ?=.+)?", code)]
 
@@ -73,8 +73,8 @@ def test_the_fix_is_in_the_frameworks_own_settings():
 
 def test_a_rate_is_called_too_low_only_in_a_run_that_stands_still():
     rate = entry("learning-rate")
-    assert "raise it" in rate.given("no-learning").fix
-    assert "raise it" not in rate.given("reward-collapse").fix_for("trl")
+    assert "raise it" in rate.for_symptom("no-learning").fix
+    assert "raise it" not in rate.for_symptom("reward-collapse").fix_for("trl")
 
 
 def test_whyrl_accepts_the_settings_that_are_advised():

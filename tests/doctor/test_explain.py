@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from whyrl.cli import app
 from whyrl.doctor.catalogue import entries, entry
 from whyrl.doctor.catalogue.search import MAX_CHARACTERS, explain
-from whyrl.doctor.catalogue.terms import terms
+from whyrl.doctor.catalogue.terms import extract_terms
 from whyrl.errors import InputError
 
 TRACEBACK = """\
@@ -44,7 +44,7 @@ def run(*arguments, stdin=None):
     ],
 )
 def test_what_is_said_of_each_signal(text, claims):
-    assert {term for term in terms(text) if ":" in term and not term.endswith(":low")} == claims
+    assert {term for term in extract_terms(text) if ":" in term and not term.endswith(":low")} == claims
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@ import re
 import pytest
 
 from whyrl.doctor import catalogue
-from whyrl.doctor.fixes import LEAD_IN, applicable
+from whyrl.doctor.fixes import LEAD_IN, narrow_fix
 from whyrl.recipe.load import builtin_recipes, dump_recipe, load_recipe
 
-ENTRIES = [each.given(symptom) for each in catalogue.entries() for symptom in ("no-learning", "reward-collapse")]
+ENTRIES = [each.for_symptom(symptom) for each in catalogue.entries() for symptom in ("no-learning", "reward-collapse")]
 FIXES = sorted({entry.fix_for("whyrl") for entry in ENTRIES if "whyrl" in entry.settings})
 
 
@@ -19,7 +19,7 @@ def options(fix):
 @pytest.fixture(scope="module")
 def printed():
     recipes = {name: load_recipe(name) for name in builtin_recipes()}
-    return {name: {each for fix in FIXES for each in options(applicable(fix, recipes[name]))} for name in recipes}
+    return {name: {each for fix in FIXES for each in options(narrow_fix(fix, recipes[name]))} for name in recipes}
 
 
 @pytest.mark.parametrize("name", builtin_recipes())
@@ -56,5 +56,5 @@ def test_no_fix_is_refused_by_every_recipe():
     ],
 )
 def test_advice_leaves_out_what_the_recipe_holds_or_would_refuse(entry, overrides, advice):
-    fix = applicable(catalogue.entry(entry).fix_for("whyrl"), load_recipe("quickstart", overrides))
+    fix = narrow_fix(catalogue.entry(entry).fix_for("whyrl"), load_recipe("quickstart", overrides))
     assert fix.startswith(catalogue.entry(entry).fix) and fix.partition(LEAD_IN)[2] == advice

@@ -21,7 +21,7 @@ RULES = [Rule("resume-state", STRONG, level("lr", lambda lr: lr > 0, at="start")
 
 
 @detector("lr-zero", Stage.UPDATE, needs=["lr"], rules=RULES)
-def detect_lr_zero(signals, regression_step):
+def detect_lr_zero(signals, regressed_at):
     if (lr := signals["lr"]) and lr.end == 0:
         yield Finding("lr-zero", "warning", int(lr.steps[lr.values == 0][0]), "The learning rate is 0.")
 """

@@ -10,10 +10,10 @@ from whyrl.doctor.detectors import detect, list_unchecked
 from whyrl.doctor.detectors.registry import rules_for, symptoms_in
 from whyrl.doctor.diagnosis import Category, Diagnosis, Finding, SignalSummary
 from whyrl.doctor.fixes import with_applicable_fixes
-from whyrl.doctor.phrases import moved
-from whyrl.doctor.run_records import with_records
+from whyrl.doctor.phrases import describe_change
+from whyrl.doctor.run_records import add_run_records
 from whyrl.doctor.signals import LIKELY, RunSignals
-from whyrl.doctor.verdict import action_for, judge, last_good_step
+from whyrl.doctor.verdict import choose_action, judge_run, last_good_step
 from whyrl.runs import Run, Signal
 
 
@@ -26,22 +26,22 @@ def diagnose_run(run: Run) -> Diagnosis:
         not_rl = Diagnosis(run.name, run.framework, "not-rl", "none", None, summary, [], summaries, [], [])
         return _add_run_context(not_rl, run)
 
-    chart = RunSignals(run)
-    findings = sorted(detect(chart), key=_onset_then_severity)
-    findings = _add_causes(chart, findings)
-    verdict, summary = judge(chart, findings)
-    last_good = last_good_step(chart, findings)
+    signals = RunSignals(run)
+    findings = sorted(detect(signals), key=_onset_then_severity)
+    findings = _add_causes(signals, findings)
+    verdict, summary = judge_run(signals, findings)
+    last_good = last_good_step(signals, findings)
     diagnosis = Diagnosis(
         name=run.name,
         framework=run.framework,
         verdict=verdict,
-        action=action_for(verdict, findings, last_good),
+        action=choose_action(verdict, findings, last_good),
         last_good_step=last_good,
         summary=summary,
-        story=_build_timeline(chart, findings),
+        story=_build_timeline(signals, findings),
         signals=summaries,
         findings=findings,
-        unchecked=list_unchecked(chart, findings),
+        unchecked=list_unchecked(signals, findings),
     )
     return _add_run_context(diagnosis, run)
 
@@ -51,22 +51,22 @@ def _onset_then_severity(finding: Finding) -> tuple[float, int]:
     return onset, ("critical", "warning", "info").index(finding.severity)
 
 
-def _add_causes(chart: RunSignals, findings: list[Finding]) -> list[Finding]:
+def _add_causes(signals: RunSignals, findings: list[Finding]) -> list[Finding]:
     """Rank the causes of each finding in turn. A harmless one needs none, but a noisy eval still has a fix."""
     explained: list[Finding] = []
     for finding in findings:
         if finding.severity != "info" or finding.id == "noisy-eval":
             earlier = [] if finding.id in symptoms_in(Category.SYSTEM) else explained
-            causes = rank_causes(CauseContext(chart, findings, finding), rules_for(finding.id), earlier)
+            causes = rank_causes(CauseContext(signals, findings, finding), rules_for(finding.id), earlier)
             finding = replace(finding, causes=causes)
         explained.append(finding)
     return explained
 
 
-def _build_timeline(chart: RunSignals, findings: list[Finding]) -> list[str]:
+def _build_timeline(signals: RunSignals, findings: list[Finding]) -> list[str]:
     """Return a line for the progress made, then one for each serious finding in order of onset."""
     serious = [finding for finding in findings if finding.severity != "info"]
-    lines = _describe_progress(chart, before=serious[0].onset_step if serious else None)
+    lines = _describe_progress(signals, before=serious[0].onset_step if serious else None)
     previous = None
     for finding in serious:
         step = finding.onset_step
@@ -76,19 +76,19 @@ def _build_timeline(chart: RunSignals, findings: list[Finding]) -> list[str]:
     return lines
 
 
-def _describe_progress(chart: RunSignals, before: int | None) -> list[str]:
-    if not chart.steps:
+def _describe_progress(signals: RunSignals, before: int | None) -> list[str]:
+    if not signals.steps:
         return []
-    last = max((step for step in chart.steps if before is None or step < before), default=chart.steps[0])
-    gains = {name: chart[name].between(last=last).gain for name in [chart.target, *list(chart.evals)[:3]]}
+    last = max((step for step in signals.steps if before is None or step < before), default=signals.steps[0])
+    gains = {name: signals[name].between(last=last).gain for name in [signals.target, *list(signals.evals)[:3]]}
     better = {name: gain for name, gain in gains.items() if (-gain.z if name == "teacher_kl" else gain.z) >= LIKELY}
-    changes = "; ".join(f"{name} {moved(gain)}" for name, gain in better.items())
-    return [f"Steps {chart.steps[0]} to {last}: {changes}."] if changes else []
+    changes = "; ".join(f"{name} {describe_change(gain)}" for name, gain in better.items())
+    return [f"Steps {signals.steps[0]} to {last}: {changes}."] if changes else []
 
 
 def _add_run_context(diagnosis: Diagnosis, run: Run) -> Diagnosis:
     """Add what the run's files show, and leave out the fixes that do not apply to the recipe of a whyrl run."""
-    diagnosis = with_records(diagnosis, run)
+    diagnosis = add_run_records(diagnosis, run)
     if run.framework != "whyrl" or not any(finding.causes for finding in diagnosis.findings):
         return diagnosis
     return replace(diagnosis, findings=with_applicable_fixes(diagnosis.findings, run.settings))

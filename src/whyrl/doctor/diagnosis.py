@@ -1,4 +1,4 @@
-"""What the doctor concludes about a run."""
+"""These are the doctor's results. Their fields are the keys of `whyrl doctor --json`."""
 
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
@@ -17,7 +17,7 @@ INTERNAL = {"internal": True}  # A field with this metadata is left out of the J
 
 
 class Tag(StrEnum):
-    """Tells apart findings that share an id. Code tests a finding's tag and never its sentence, which may change."""
+    """A tag tells apart findings of one id. Code tests the tag and never the sentence, which may be reworded."""
 
     EMPTY_REWARDED = auto()
     WRONG_ANSWER_REWARDED = auto()
@@ -29,7 +29,7 @@ class Tag(StrEnum):
 
 
 class Category(Enum):
-    """Groups symptoms that the doctor treats alike. Each detector declares the categories of its symptom."""
+    """A category holds symptoms that the doctor treats alike. Each detector declares those of its symptom."""
 
     SCORE_DROP = auto()  # Reward, correctness or a held-out score fell.
     COLLAPSE = auto()  # The policy was damaged.
@@ -41,7 +41,7 @@ class Category(Enum):
 @dataclass(frozen=True)
 class Cause:
     id: str
-    why: str  # what in this log speaks for it
+    why: str  # what in this log supports it
     check: str  # what would tell it from the other causes
     fix: str  # in the settings of the run's own framework
     is_guess: bool = field(default=False, metadata=INTERNAL)  # Nothing in the log supports it.
@@ -54,14 +54,14 @@ class Finding:
     onset_step: int | None
     evidence: str
     causes: list[Cause] = field(default_factory=list)  # likeliest first
-    signals: list[str] = field(default_factory=list)  # where to look, the telling one first
+    signals: list[str] = field(default_factory=list)  # where to look, the most relevant first
     examples: list[str] = field(default_factory=list)  # quoted completions or error lines
     tag: Tag | None = field(default=None, metadata=INTERNAL)
 
 
 @dataclass(frozen=True)
 class StartupFinding(Finding):
-    """A critical finding of the checks before step 1. It is no reason to stop or to roll back."""
+    """A check before step 1 gave this critical finding. It is no reason to stop or to roll back."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Diagnosis:
     notes: list[str] = field(default_factory=list)
     status: Status = "unknown"
     planned_steps: int | None = None
-    checkpoint: Checkpoint | None = None  # the one to go on from, if the run is broken or unfinished
+    checkpoint: Checkpoint | None = None  # the one to continue from, if the run is broken or unfinished
     checkpoint_steps: list[int] | None = None  # all that exist; None if the log's folder does not show them
     preflight: list[PreflightFinding] = field(default_factory=list)
     result: RunResult | None = None

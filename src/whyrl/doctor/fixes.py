@@ -37,22 +37,23 @@ def with_applicable_fixes(findings: Iterable[Finding], settings: Mapping[str, An
     except InputError:  # The run's recipe.toml is missing or damaged.
         return list(findings)
     return [
-        replace(finding, causes=[replace(cause, fix=applicable(cause.fix, recipe)) for cause in finding.causes])
+        replace(finding, causes=[replace(cause, fix=narrow_fix(cause.fix, recipe)) for cause in finding.causes])
         for finding in findings
     ]
 
 
-def applicable(fix: str, recipe: Recipe) -> str:
+def narrow_fix(fix: str, recipe: Recipe) -> str:
+    """Return the fix without the options that the recipe would refuse, would ignore or already holds."""
     general, _, advice = fix.partition(LEAD_IN)
-    kept = [option for option in advice.removesuffix(".").split(SEPARATOR) if option and applies(option, recipe)]
+    kept = [option for option in advice.removesuffix(".").split(SEPARATOR) if option and _is_applicable(option, recipe)]
     return f"{general}{LEAD_IN}{SEPARATOR.join(kept)}." if kept else general
 
 
-def applies(option: str, recipe: Recipe) -> bool:
+def _is_applicable(option: str, recipe: Recipe) -> bool:
     named = {key: text for key, text in SETTING.findall(option) if key in DEFAULTS}
     changes = {key: tomllib.loads(f"value = {text}")["value"] for key, text in named.items() if text}
     settings = recipe.flat()
-    if changes and all(holds(key, settings[key], value) for key, value in changes.items()):
+    if changes and all(_is_already_set(key, settings[key], value) for key, value in changes.items()):
         return False
     try:
         changed = revision(recipe.model_dump(), nest(changes), "")[0] if changes else recipe
@@ -62,7 +63,7 @@ def applies(option: str, recipe: Recipe) -> bool:
     return not unused & named.keys()
 
 
-def holds(key: str, present: Any, advised: Any) -> bool:
+def _is_already_set(key: str, present: Any, advised: Any) -> bool:
     if key in AT_LEAST:
         return bool(present >= advised)
     if key in AT_MOST:

@@ -6,17 +6,17 @@ from whyrl.stats.series import Change
 SUBJECTS = {"teacher_kl": "Teacher KL", "grad_norm": "The gradient norm", "kl": "KL"}
 
 
-def moved(change: Change) -> str:
+def describe_change(change: Change) -> str:
     verb = "rose" if change.after > change.before else "fell"
     return f"{verb} from {number(change.before)} to {number(change.after)}"
 
 
-def subject(signal: str) -> str:
-    """A signal's name at the head of a sentence. One that is a key, such as eval/math, keeps its case."""
+def capitalize_signal(signal: str) -> str:
+    """Return a signal's name as the start of a sentence. A key such as eval/math keeps its case."""
     return SUBJECTS.get(signal) or (signal if "/" in signal else signal.capitalize())
 
 
-def clause(evidence: str) -> str:
-    """The first sentence, fit to stand inside another."""
+def as_clause(evidence: str) -> str:
+    """Return the first sentence of a finding's evidence, in a form that fits inside another sentence."""
     sentence = evidence.partition(". ")[0].rstrip(".")
     return sentence if sentence[:2].isupper() else sentence[0].lower() + sentence[1:]

@@ -1,86 +1,31 @@
-"""Add to the diagnosis of a log what the run's files show: its start-up findings, its state and its checkpoints.
+"""Add to a diagnosis what the run's files show: its start-up findings, whether it finished, and its checkpoints.
 
 A run that is read from inside its trainer has none of these, so the guard and the TRL callback never act on them.
-
-What the checks before step 1 found, as part of a diagnosis.
-
-The finding for a run that ended, or hangs, before its last step.
 """
 
 from dataclasses import replace
 
 from whyrl.doctor import catalogue
-from whyrl.doctor.diagnosis import NO_EVIDENCE, Action, Cause, Checkpoint, Diagnosis, Finding, StartupFinding, Verdict
+from whyrl.doctor.diagnosis import NO_EVIDENCE, Action, Cause, Checkpoint, Diagnosis, Finding, StartupFinding
 from whyrl.doctor.stopping import last_good_weights
 from whyrl.formatting import duration
 from whyrl.runs import Run
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.records import PreflightFinding
 
-ID = "unfinished"
 # The usual cause where the log names none. An interruption needs no cause, and a crash has a finding of its own.
 USUAL_CAUSES = {"killed": ["job-killed"], "hung": ["reward-hang", "collective-hang"], "quiet": ["job-killed"]}
 
 
-def critical_findings(run: Run) -> list[StartupFinding]:
-    return [
-        StartupFinding(each.id, each.severity, None, evidence(each), examples=each.examples)
-        for each in run.preflight
-        if each.severity == "critical"
-    ]
-
-
-def evidence(finding: PreflightFinding) -> str:
-    """Return the finding's evidence, with what follows from it for the held-out scores."""
-    if not finding.invalid_sets:
-        return finding.evidence
-    sets = ", ".join(f"`{name}`" for name in finding.invalid_sets)
-    return f"{finding.evidence} A higher score on {sets} therefore shows no gain."
-
-
-def amend(verdict: Verdict, summary: str, critical: list[StartupFinding]) -> tuple[Verdict, str]:
-    """A critical start-up finding puts a run at risk. It cannot break one, as no step is better to go back to."""
-    if not critical or verdict not in ("healthy", "inconclusive"):
-        return verdict, summary
-    failed = ", ".join(dict.fromkeys(finding.id for finding in critical))
-    return "at-risk", f"The run failed a check before step 1 ({failed}), so its results cannot be taken at face value."
-
-
-def unfinished(run: Run) -> list[Finding]:
-    """It has no onset, because the training up to the last logged step is none the worse for it."""
-    activity = run.activity
-    if not activity.is_unfinished:
-        return []
-    entries = map(catalogue.entry, USUAL_CAUSES.get(activity.status, []))
-    causes = [
-        Cause(entry.id, NO_EVIDENCE, entry.check, entry.fix_for(run.framework), is_guess=True) for entry in entries
-    ]
-    stack = [" > ".join(activity.stack)] if activity.stack else []
-    return [Finding(ID, "warning", None, _evidence(run), causes, examples=stack)]
-
-
-def _evidence(run: Run) -> str:
-    activity, last = run.activity, run.last_step
-    planned = f" of {activity.planned_steps}" if activity.planned_steps else ""
-    where = "before its first step" if last is None else f"after step {last}{planned}"
-    if last and activity.planned_steps and last >= activity.planned_steps:
-        where += ", before its model was exported"
-    silence = duration(activity.silence)
-    pace = f", where its longest pause was {duration(activity.longest_pause)}" if activity.longest_pause else ""
-    if activity.status == "hung":
-        return f"The run hangs {where}: its process is alive, but has logged no step for {silence}{pace}."
-    if activity.status == "quiet":
-        doubt = "" if planned else " It does not state its planned steps, so the run may have ended."
-        return f"The log has gone quiet {where}: it has had no new step for {silence}{pace}.{doubt}"
-    if activity.status == "killed":
-        return f"The run stopped {where}: no process is training in this folder, and none left an error."
-    return f"The run {'crashed' if activity.status == 'crashed' else 'was interrupted'} {where}."
-
-
-def with_records(diagnosis: Diagnosis, run: Run) -> Diagnosis:
-    failed = critical_findings(run)
-    cut_short = unfinished(run) if diagnosis.verdict != "not-rl" or run.folder else []
-    verdict, summary = amend(diagnosis.verdict, diagnosis.summary, failed)
+def add_run_records(diagnosis: Diagnosis, run: Run) -> Diagnosis:
+    failed = _failed_startup_checks(run)
+    cut_short = _detect_unfinished(run) if diagnosis.verdict != "not-rl" or run.folder else []
+    verdict, summary = diagnosis.verdict, diagnosis.summary
+    # A failed start-up check cannot make a run broken, because there is no better step to go back to.
+    if failed and verdict in ("healthy", "inconclusive"):
+        ids = ", ".join(dict.fromkeys(finding.id for finding in failed))
+        summary = f"The run failed a check before step 1 ({ids}), so its results cannot be taken at face value."
+        verdict = "at-risk"
     action: Action = "change-settings" if failed and verdict == "at-risk" else diagnosis.action
     story = diagnosis.story
     if cut_short and verdict not in ("broken", "stalled"):
@@ -88,7 +33,7 @@ def with_records(diagnosis: Diagnosis, run: Run) -> Diagnosis:
         action = action if failed else "resume"
     elif cut_short and run.activity.status != "crashed":
         story = [*story, cut_short[0].evidence]
-    checkpoint = _checkpoint(run, diagnosis) if verdict == "broken" or cut_short else None
+    checkpoint = _choose_checkpoint(run, diagnosis) if verdict == "broken" or cut_short else None
     if action == "rollback" and run.checkpoints is not None and checkpoint is None:
         action = "stop"
     return replace(
@@ -108,7 +53,54 @@ def with_records(diagnosis: Diagnosis, run: Run) -> Diagnosis:
     )
 
 
-def _checkpoint(run: Run, diagnosis: Diagnosis) -> Checkpoint | None:
+def _failed_startup_checks(run: Run) -> list[StartupFinding]:
+    return [
+        StartupFinding(each.id, each.severity, None, evidence(each), examples=each.examples)
+        for each in run.preflight
+        if each.severity == "critical"
+    ]
+
+
+def evidence(finding: PreflightFinding) -> str:
+    """Return the finding's evidence, with what follows from it for the held-out scores."""
+    if not finding.invalid_sets:
+        return finding.evidence
+    sets = ", ".join(f"`{name}`" for name in finding.invalid_sets)
+    return f"{finding.evidence} A higher score on {sets} therefore shows no gain."
+
+
+def _detect_unfinished(run: Run) -> list[Finding]:
+    """Report a run that ended early or hangs. The finding has no onset, because the steps so far are sound."""
+    activity = run.activity
+    if not activity.is_unfinished:
+        return []
+    entries = map(catalogue.entry, USUAL_CAUSES.get(activity.status, []))
+    causes = [
+        Cause(entry.id, NO_EVIDENCE, entry.check, entry.fix_for(run.framework), is_guess=True) for entry in entries
+    ]
+    stack = [" > ".join(activity.stack)] if activity.stack else []
+    return [Finding("unfinished", "warning", None, _describe_unfinished(run), causes, examples=stack)]
+
+
+def _describe_unfinished(run: Run) -> str:
+    activity, last = run.activity, run.last_step
+    planned = f" of {activity.planned_steps}" if activity.planned_steps else ""
+    where = "before its first step" if last is None else f"after step {last}{planned}"
+    if last and activity.planned_steps and last >= activity.planned_steps:
+        where += ", before its model was exported"
+    silence = duration(activity.silence)
+    pace = f", where its longest pause was {duration(activity.longest_pause)}" if activity.longest_pause else ""
+    if activity.status == "hung":
+        return f"The run hangs {where}: its process is alive, but has logged no step for {silence}{pace}."
+    if activity.status == "quiet":
+        doubt = "" if planned else " It does not state its planned steps, so the run may have ended."
+        return f"The log has gone quiet {where}: it has had no new step for {silence}{pace}.{doubt}"
+    if activity.status == "killed":
+        return f"The run stopped {where}: no process is training in this folder, and none left an error."
+    return f"The run {'crashed' if activity.status == 'crashed' else 'was interrupted'} {where}."
+
+
+def _choose_checkpoint(run: Run, diagnosis: Diagnosis) -> Checkpoint | None:
     """Return the latest checkpoint that exists, and that is from before the trouble if the run is broken."""
     saved = run.checkpoints or {}
     if diagnosis.verdict == "broken":

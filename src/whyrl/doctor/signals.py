@@ -1,7 +1,4 @@
-"""A run's chart: its curves, and the facts about its progress that every detector leans on.
-
-How far a held-out score can be trusted.
-"""
+"""`RunSignals` holds a run's curves, and the facts about its progress that the detectors share."""
 
 import re
 from dataclasses import dataclass, replace
@@ -13,84 +10,32 @@ from whyrl.formatting import number
 from whyrl.runs import Run
 from whyrl.stats.series import Change, Floats, Series, standing
 
-ASSUMED_ITEMS = 200  # of a set whose size is not logged, until its scores show their own scatter
-SMALL_SET = 50
+ASSUMED_ITEMS = 200  # The size of an eval set that logs none, until its scores show their own scatter.
+SMALL_SET = 50  # items
 
-CLEAR = 3.0  # standard errors that make a gain clear
-LIKELY = 2.5  # and likely; the best of several fits to noise passes 2 too often
-FEWEST_POINTS = 8  # of a training curve, to tell its trend from its noise
-RARE = 0.01  # a rate of success that is mere luck
-AFTERMATH = 5  # points after a regression began in which its cause should still show
-STILL_KL = 0.005  # nats a token, under which a policy has barely moved
+CLEAR = 3.0  # A gain of this many standard errors is clear.
+LIKELY = 2.5  # A gain of this many is likely. The best of several fits to noise exceeds 2 too often.
+FEWEST_POINTS = 8  # A training curve needs this many points to tell its trend from its noise.
+LUCKY_RATE = 0.01  # A success rate this low is mere luck.
+POINTS_AFTER_REGRESSION = 5  # The cause of a regression should still show for this many points after it.
+NEGLIGIBLE_KL = 0.005  # Below this many nats per token, a policy has barely moved.
 
 _CORRECTNESS = re.compile(r"correct|accura|math|solved|success|outcome|exact|(?<![a-z])(acc|em|f1|pass)(?![a-z])")
 _STYLE = re.compile(r"format|length|tag|xml|style|penalty|tool")
 _EMPTY = Series(np.zeros(0, np.int64), np.zeros(0))
 
 
-def max_score(scores: Floats) -> float | None:
-    """1 for fractions, 100 for percentages, None for any other scale."""
-    if scores.min() < 0 or scores.max() > 100:
-        return None
-    if scores.max() <= 1:
-        return 1.0
-    return 100.0 if scores.max() > 10 else None
-
-
-def visible_items(shares: Floats) -> int | None:
-    """The size of a small set, where every score is a whole number of items, as 0.233 and 0.267 are of 30."""
-    distinct = np.unique(shares[(shares > 0) & (shares < 1)])
-    if np.allclose(distinct, distinct.round(2), atol=1e-6):  # that may be mere rounding
-        return None
-    # One score alone fits many sizes, so it must fit exactly, and the tiniest sets are not believed.
-    fewest, tolerance = (5, 5.1e-4) if len(distinct) > 1 else (25, 1e-6)
-    sizes = np.arange(fewest, 65)[:, None]
-    fits = (np.abs(distinct - (distinct * sizes).round() / sizes) < tolerance).all(axis=1)
-    return int(sizes[fits.argmax(), 0]) if fits.any() else None
-
-
-def with_error(scores: Series, items: int | None) -> Series:
-    """The scores with the standard error of one evaluation: from the set's size, their own scatter, or both."""
-    values = scores.values
-    marks = max_score(values)
-    # The typical move between evaluations is about one error, once they are too many for real moves to be typical.
-    scatter = 1.05 * float(np.median(np.abs(np.diff(values)))) if len(values) >= (12 if items else 8) else 0.0
-    if marks is None and items and np.abs(values).max() <= 1:  # the mean of scores such as ±1
-        variance = max(1 - float(values.mean()) ** 2, 1 / items)
-        return Series(scores.steps, values, max(scatter, float(np.sqrt(variance / items))))
-    if marks is None:
-        guess = float(np.abs(values).max()) * (0.01 if scatter else 0.07)
-        return Series(scores.steps, values, max(scatter, guess, 1e-9))
-    items = items or visible_items(values / marks)
-
-    def error(size: int) -> float:
-        share = np.clip(values.mean() / marks, 1 / (size + 2), 1 - 1 / (size + 2))
-        return marks * float(np.sqrt(share * (1 - share) / size))
-
-    # Scatter beyond what even a small set would show is the model swinging, not the measurement.
-    scatter = min(scatter, error(min(items or SMALL_SET, SMALL_SET)))
-    return Series(scores.steps, values, max(scatter, error(items or ASSUMED_ITEMS * (10 if scatter else 1))))
-
-
 @dataclass(frozen=True)
 class Gain:
-    """Progress on one signal. `change.z` is positive for the better, also where lower is better."""
+    """A gain is the progress on one signal. `change.z` is positive for an improvement, even if lower is better."""
 
     signal: str
     change: Change
 
 
-def is_correctness(name: str) -> bool:
-    """Whether a reward component's name says that it pays for the right answer."""
-    return bool(_CORRECTNESS.search(name.lower())) and not is_style(name)
-
-
-def is_style(name: str) -> bool:
-    """Whether it says that it pays for the answer's form."""
-    return bool(_STYLE.search(name.lower()))
-
-
 class RunSignals:
+    """This wraps a run for the detectors. Indexing it by a signal's name gives that signal's curve."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
         self._curves: dict[str, Series] = {}
@@ -98,19 +43,18 @@ class RunSignals:
             if (finite := np.isfinite(signal.values)).any():
                 # Squares of the clipped values still fit in a float.
                 curve = Series(signal.steps[finite], np.clip(signal.values[finite], -1e100, 1e100))
-                self._curves[name] = with_error(curve, run.eval_items.get(name)) if name.startswith("eval/") else curve
-        self.evals = self._family("eval")
-        self.components = self._family("reward")
+                self._curves[name] = (
+                    _with_standard_error(curve, run.eval_items.get(name)) if name.startswith("eval/") else curve
+                )
+        self.evals = {name: self[name] for name in self._curves if name.startswith("eval/")}
+        self.components = {name: self[name] for name in self._curves if name.startswith("reward/")}
 
     def __getitem__(self, name: str) -> Series:
-        """The signal's finite points; empty, and so false, if the log lacks it."""
+        """Return a signal's finite points. The series is empty, and so false, if the log lacks the signal."""
         return self._curves.get(name, _EMPTY)
 
-    def _family(self, family: str) -> dict[str, Series]:
-        return {name: curve for name, curve in self._curves.items() if name.startswith(f"{family}/")}
-
     def setting(self, key: str) -> float | None:
-        """A numeric setting, if the log holds it."""
+        """Return a numeric setting, or None if the log does not hold it."""
         value = self.run.settings.get(key)
         return float(value) if isinstance(value, int | float) and np.isfinite(value) else None
 
@@ -129,39 +73,39 @@ class RunSignals:
 
     @cached_property
     def steps(self) -> list[int]:
-        """Every step at which something was logged."""
+        """List every step at which something was logged."""
         logged = [signal.steps for signal in self.run.signals.values()]
         return np.unique(np.concatenate(logged)).tolist() if logged else []
 
     @cached_property
     def correctness(self) -> str | None:
-        """The reward component that pays for the right answer."""
+        """Return the name of the reward component that scores the right answer."""
         named = "reward/" + str(self.run.settings.get("reward.correctness", "")).rpartition(":")[2]
         return named if named in self.components else next(filter(is_correctness, self.components), None)
 
     @cached_property
-    def bonuses(self) -> dict[str, Series]:
-        """The components besides correctness, less those that are charged for."""
-        return {name: curve for name, curve in self.components.items() if name != self.correctness and self._pays(name)}
+    def auxiliary_rewards(self) -> dict[str, Series]:
+        """Return the reward components other than correctness and penalties."""
+        return {name: self[name] for name in self.components if name != self.correctness and self._is_rewarded(name)}
 
-    def _pays(self, component: str) -> bool:
+    def _is_rewarded(self, component: str) -> bool:
         name, weights = component.removeprefix("reward/"), self.run.settings.get("reward.weights")
         weight = weights.get(name) if isinstance(weights, dict) else self.setting(f"reward.weights.{name}")
         if isinstance(weight, int | float):
             return weight > 0
-        # A behaviour is logged before its weight, so only the total shows whether more of it earns more.
+        # A behaviour is logged before its weight, so only the total shows whether it is rewarded.
         return not self[f"behaviour/{name}"] or self["reward"].gain.z * self[component].gain.z > 0
 
     @cached_property
     def target(self) -> str:
-        """The training curve that the run is there to move."""
-        paid = self["reward"].values
-        if self["teacher_kl"] and len(paid) and (np.ptp(paid) == 0 or np.abs(paid).mean() <= RARE):
+        """Return the name of the training curve that the run is meant to improve."""
+        rewards = self["reward"].values
+        if self["teacher_kl"] and len(rewards) and (np.ptp(rewards) == 0 or np.abs(rewards).mean() <= LUCKY_RATE):
             return "teacher_kl"
         return next((name for name in ("reward", self.correctness, "teacher_kl") if name and self[name]), "reward")
 
     def gain(self, first: float = -np.inf, last: float = np.inf) -> Gain | None:
-        """The clearest progress between two steps, on any measure of it. None if no curve is long enough to tell."""
+        """Return the clearest progress on any measure between two steps, or None if every curve is too short."""
         gains = []
         for name in dict.fromkeys(["reward", self.correctness or "reward", "teacher_kl", *self.evals]):
             curve = self[name].between(first, last)
@@ -181,7 +125,7 @@ class RunSignals:
         return gain is not None and gain.change.z >= z
 
     def may_have_gained(self, first: float = -np.inf) -> bool:
-        """A likely gain, or the hint of one that would matter: the benefit of the doubt for a noisy run."""
+        """Return whether there is a likely gain, or a hint of a large one, which a noisy run is credited with."""
         curve = self[self.target].between(first)
         if self.gained(first):
             return True
@@ -200,52 +144,55 @@ class RunSignals:
         return self.progress is not None and self.progress.change.z >= CLEAR
 
     @cached_property
-    def thriving(self) -> bool:
-        """Still gaining in the later half of the log, or with nothing left to gain."""
+    def still_improving(self) -> bool:
+        """Return whether the run gains in the later half of its log, or has nothing left to gain."""
         return self.at_ceiling or (self.learned and self.gained((self.steps[0] + self.steps[-1]) / 2))
 
     @cached_property
-    def attainment(self) -> float | None:
-        """The share of full marks that the run now earns, where the scale shows."""
-        return self._standing[0] / self._standing[1] if self._standing else None
+    def fraction_of_max_reward(self) -> float | None:
+        """Return the latest score as a fraction of the maximum, or None if the scale is unknown."""
+        return self._latest_score[0] / self._latest_score[1] if self._latest_score else None
 
     @property
-    def earnings(self) -> str:
-        """The same in the reward's own unit. A mean of 0.4 may come from rewards of ±1, so it is no percentage."""
-        return f"a mean of {number(self._standing[0])} out of {number(self._standing[1])}" if self._standing else ""
+    def score_in_words(self) -> str:
+        """Describe the latest score in its own unit. With rewards of ±1, a mean of 0.4 is not 40%."""
+        return "a mean of {} out of {}".format(*map(number, self._latest_score)) if self._latest_score else ""
 
     @cached_property
-    def _standing(self) -> tuple[float, float] | None:
-        """The latest mean score, and full marks on its scale."""
+    def _latest_score(self) -> tuple[float, float] | None:
+        """Return the latest mean score, and the maximum on its scale."""
         for name in (self.correctness, "reward"):
-            if name and (curve := self[name]) and (marks := _top_score(curve)):
-                return float(curve.values[-max(5, len(curve) // 10) :].mean()), marks
-        scores = [(curve.end, marks) for curve in self.evals.values() if (marks := max_score(curve.values))]
+            if name and (curve := self[name]) and (maximum := _max_reward(curve)):
+                return float(curve.values[-max(5, len(curve) // 10) :].mean()), maximum
+        scores = [(curve.end, maximum) for curve in self.evals.values() if (maximum := max_score(curve.values))]
         return max(scores, key=lambda score: score[0] / score[1], default=None)
 
     @property
     def at_ceiling(self) -> bool:
-        return self.attainment is not None and self.attainment >= 0.85
+        return self.fraction_of_max_reward is not None and self.fraction_of_max_reward >= 0.85
+
+    def scores_below(self, fraction: float) -> bool:
+        return self.fraction_of_max_reward is not None and self.fraction_of_max_reward < fraction
 
     @cached_property
-    def vouched_for(self) -> bool:
-        """Whether a measure that style cannot game, correctness or a held-out set, has clearly risen."""
+    def true_score_improved(self) -> bool:
+        """Return whether correctness or a held-out score, which style cannot game, has clearly risen."""
         return any(self[name].gain.z >= CLEAR for name in [self.correctness or "", *self.evals])
 
     @property
-    def distils(self) -> bool:
+    def has_teacher(self) -> bool:
         return self.run.method == "distill" or bool(self["teacher_kl"])
 
     @property
-    def taught_nothing(self) -> bool:
-        """The student has moved closer to its teacher and had room to improve, but scores no better."""
+    def distilled_without_gain(self) -> bool:
+        """Return whether the student got closer to its teacher and had room to improve, but did not."""
         scored = [scores for scores in self.evals.values() if len(scores) >= 2]
         stuck = bool(scored) and not self.at_ceiling and all(scores.gain.z < 1 for scores in scored)
         return stuck and self["teacher_kl"].gain.z <= -CLEAR and self["reward"].gain.z < LIKELY
 
     @cached_property
-    def stale_gap(self) -> Series:
-        """The gap between sampler and trainer on the steps at which the sampler lagged, if it shows on no others."""
+    def mismatch_when_stale(self) -> Series:
+        """Return the sampler-trainer gap at the steps where the sampler lagged, if no other step shows a gap."""
         gap, lag = self["mismatch"], self["staleness"]
         stale = np.isin(gap.steps, lag.steps[lag.values > 0])
         if not stale.any() or np.abs(gap.values[~stale]).max(initial=0) >= 0.05:
@@ -254,56 +201,116 @@ class RunSignals:
 
     @property
     def is_agent(self) -> bool:
-        """whyrl logs turns only where there is an environment; others also log the one turn of a plain answer."""
+        """whyrl logs turns only with an environment, but other trainers also log one turn for a plain answer."""
         turns = self["turns"]
         return bool(turns and self.in_usual_unit("turns") and (turns.values.max() > 1 or self["out_of_turns"]))
 
     @cached_property
-    def never_succeeds(self) -> bool:
-        """An agent has gone ten steps with no more than a fluke. Its steps are dear, so it is not owed a hundred."""
+    def agent_never_succeeds(self) -> bool:
+        """Return whether an agent has had only flukes in ten steps. Its steps cost too much to wait for a hundred."""
         solved = self[self.correctness or "reward"].values
-        if not self.is_agent or self.distils or len(solved) < 10 or solved.min() < 0:
+        if not self.is_agent or self.has_teacher or len(solved) < 10 or solved.min() < 0:
             return False
-        return bool(np.mean(solved > 0) <= 0.1 and solved.mean() <= RARE and not self.vouched_for)
+        return bool(np.mean(solved > 0) <= 0.1 and solved.mean() <= LUCKY_RATE and not self.true_score_improved)
 
     @cached_property
-    def ties(self) -> tuple[str, Series]:
-        """The share of tied groups at each step, and the signal that tells it. Without one it is 0 or 1."""
-        gradient = self["grad_norm"]
-        idle = "grad_norm", Series(gradient.steps, (gradient.values == 0).astype(float))
-        if self.distils:  # the teacher gives a tied group its gradient
-            return idle
-        if self["zero_variance"]:
-            return "zero_variance", self["zero_variance"]
-        reward = self["reward"]
-        if spread := self["reward_std"]:
-            return "reward_std", Series(spread.steps, (spread.values <= 1e-4 * spread.values.max()).astype(float))
-        if reward:  # a mean of samples that disagree does not repeat exactly
-            repeats = np.mean(reward.values[-10:] == np.median(reward.values[-10:])) >= 0.5
-            same = np.isclose(reward.values, reward.end, rtol=5e-3, atol=2e-3 * np.ptp(reward.values))
-            return "reward", Series(reward.steps, (same & repeats).astype(float))
-        return idle
+    def zero_variance_source(self) -> str:
+        """Name the signal that best shows zero-variance groups. With a teacher, they still have a gradient."""
+        usable = () if self.has_teacher else ("zero_variance", "reward_std", "reward")
+        return next((name for name in usable if self[name]), "grad_norm")
+
+    @cached_property
+    def zero_variance_fraction(self) -> Series:
+        """Return the fraction of zero-variance groups at each step. If it is not logged, infer it as 0 or 1."""
+        curve = self[source := self.zero_variance_source]
+        values = curve.values
+        if source == "zero_variance":
+            return curve
+        if source == "reward_std":
+            is_zero = values <= 1e-4 * values.max()
+        elif source == "reward":  # The mean of rewards that vary does not repeat exactly.
+            repeats = np.mean(values[-10:] == np.median(values[-10:])) >= 0.5
+            is_zero = np.isclose(values, curve.end, rtol=5e-3, atol=2e-3 * np.ptp(values)) & repeats
+        else:
+            is_zero = values == 0
+        return Series(curve.steps, is_zero.astype(float))
 
     @cached_property
     def length_cap(self) -> float | None:
-        """The token limit: from the settings, or a round number that the mean length keeps hitting."""
-        lengths = self["response_length"].values
-        cap = self.setting("rollout.max_tokens")
-        if cap or not len(lengths):
-            return cap
-        top = float(lengths.max())
-        return top if top >= 32 and (top % 16 == 0 or top % 50 == 0) and np.sum(lengths == top) >= 5 else None
+        return self.setting("rollout.max_tokens") or _guess_length_cap(self["response_length"].values)
 
 
-def held(curve: Series, holds: np.ndarray) -> Series:
-    """The last stretch of the curve over which a condition has mostly held; empty if it does not hold now."""
+def _guess_length_cap(mean_lengths: Floats) -> float | None:
+    """Return the largest mean length if it looks like a token limit: a round number that is hit again and again."""
+    longest = float(mean_lengths.max(initial=0))
+    is_round = longest >= 32 and (longest % 16 == 0 or longest % 50 == 0)
+    is_hit_often = np.sum(mean_lengths == longest) >= 5
+    return longest if is_round and is_hit_often else None
+
+
+def trailing_run(curve: Series, holds: np.ndarray) -> Series:
+    """Return the final stretch of a curve over which a condition mostly holds. It is empty if it fails now."""
     first = len(curve) - standing(np.where(holds, 1.0, -1.0))
     return Series(curve.steps[first:], curve.values[first:])
 
 
-def _top_score(curve: Series) -> float | None:
-    """Full marks for a reward: 1 if it looks like a rate, else a positive maximum that it keeps touching."""
+def _max_reward(curve: Series) -> float | None:
+    """Return 1 for a reward that looks like a rate, and otherwise a positive maximum that it keeps reaching."""
     top = float(curve.values.max())
     if curve.values.min() >= -1 and top <= 1:
         return 1.0 if top > 0 or curve.values.min() == 0 else None
     return top if top > 0 and np.isclose(curve.values, top, rtol=1e-3).sum() >= 3 else None
+
+
+def is_correctness(name: str) -> bool:
+    """Return whether a reward component's name says that it scores the right answer."""
+    return bool(_CORRECTNESS.search(name.lower())) and not is_style(name)
+
+
+def is_style(name: str) -> bool:
+    """Return whether a reward component's name says that it scores the answer's form."""
+    return bool(_STYLE.search(name.lower()))
+
+
+def max_score(scores: Floats) -> float | None:
+    """Return 1 for fractions, 100 for percentages, and None for any other scale."""
+    if scores.min() < 0 or scores.max() > 100:
+        return None
+    if scores.max() <= 1:
+        return 1.0
+    return 100.0 if scores.max() > 10 else None
+
+
+def _infer_set_size(fractions: Floats) -> int | None:
+    """Return the size of a small eval set if each score is a whole number of items, as 0.233 and 0.267 are of 30."""
+    distinct = np.unique(fractions[(fractions > 0) & (fractions < 1)])
+    if np.allclose(distinct, distinct.round(2), atol=1e-6):  # that may be mere rounding
+        return None
+    # One score alone fits many sizes, so it must fit exactly, and the tiniest sets are not believed.
+    min_points, tolerance = (5, 5.1e-4) if len(distinct) > 1 else (25, 1e-6)
+    sizes = np.arange(min_points, 65)[:, None]
+    fits = (np.abs(distinct - (distinct * sizes).round() / sizes) < tolerance).all(axis=1)
+    return int(sizes[fits.argmax(), 0]) if fits.any() else None
+
+
+def _with_standard_error(scores: Series, items: int | None) -> Series:
+    """Attach the standard error of one evaluation, from the set's size, the scores' scatter, or both."""
+    values = scores.values
+    maximum = max_score(values)
+    # The typical move between evaluations is about one error, once they are too many for real moves to be typical.
+    scatter = 1.05 * float(np.median(np.abs(np.diff(values)))) if len(values) >= (12 if items else 8) else 0.0
+    if maximum is None and items and np.abs(values).max() <= 1:  # the mean of scores such as ±1
+        variance = max(1 - float(values.mean()) ** 2, 1 / items)
+        return Series(scores.steps, values, max(scatter, float(np.sqrt(variance / items))))
+    if maximum is None:
+        guess = float(np.abs(values).max()) * (0.01 if scatter else 0.07)
+        return Series(scores.steps, values, max(scatter, guess, 1e-9))
+    items = items or _infer_set_size(values / maximum)
+
+    def error(size: int) -> float:
+        fraction = np.clip(values.mean() / maximum, 1 / (size + 2), 1 - 1 / (size + 2))
+        return maximum * float(np.sqrt(fraction * (1 - fraction) / size))
+
+    # Scatter beyond what even a small set would show is the model swinging, not the measurement.
+    scatter = min(scatter, error(min(items or SMALL_SET, SMALL_SET)))
+    return Series(scores.steps, values, max(scatter, error(items or ASSUMED_ITEMS * (10 if scatter else 1))))

@@ -1,4 +1,4 @@
-"""For whoever watches a live run: when to look, when to halt it, and which weights to go back to."""
+"""Decide, for a live run, when to diagnose it, when to stop it, and which weights to go back to."""
 
 from whyrl.doctor.detectors.registry import symptoms_in
 from whyrl.doctor.diagnosis import Category, Diagnosis, Finding, StartupFinding, Tag
@@ -9,25 +9,25 @@ AFTER_ROLLOUTS = ("eval/", "grad_norm", "loss", "clip_fraction", "ratio_max", "l
 
 
 def reason_to_stop(diagnosis: Diagnosis) -> Finding | None:
-    """The finding for which the run should halt, if any: a critical fall in its results, or another critical one.
+    """Return the finding for which the run should stop, if any: a critical drop in a score, or another critical one.
 
-    The doctor calls a mechanism critical only beside harm: KL with a falling eval, say, or low entropy with no reward
-    variance and no gain. Low entropy by itself never halts a run. The book's best run had it.
+    Most symptoms are critical only together with worse results, such as high KL with a falling eval. Low entropy alone
+    never stops a run: the best run in What Broke & Why had it.
     """
     logged = [finding for finding in diagnosis.findings if not isinstance(finding, StartupFinding)]
     critical = [f for f in logged if f.severity == "critical" and f.id != "entropy-collapse"]
-    return min(critical, key=lambda finding: finding.id not in FALLS, default=None) or _dead_end(diagnosis)
+    return min(critical, key=lambda finding: finding.id not in FALLS, default=None) or _find_stuck_agent(diagnosis)
 
 
-def _dead_end(diagnosis: Diagnosis) -> Finding | None:
-    """A stalled agent whose groups tie. Nothing has broken, but with no gradient nothing will change either."""
+def _find_stuck_agent(diagnosis: Diagnosis) -> Finding | None:
+    """Return the stall of an agent with zero reward variance. Nothing is broken, but nothing will change either."""
     warnings = {finding.id: finding for finding in diagnosis.findings if finding.severity == "warning"}
     stall = warnings.get("no-learning")
     return stall if stall and stall.tag is Tag.AGENT_NEVER_SUCCEEDS and "no-reward-variance" in warnings else None
 
 
 def is_review_due(step: int) -> bool:
-    """A review reads the whole log, so a long run gets one every few steps."""
+    """Return whether to diagnose now. That reads the whole log, so a long run does it only every few steps."""
     return step % min(10, 1 + step // 200) == 0
 
 

@@ -1,4 +1,4 @@
-"""The failure catalogue: the one source for the doctor's advice, `whyrl explain` and docs/catalogue.md.
+"""The failure catalogue is the one source for the doctor's advice, `whyrl explain` and docs/catalogue.md.
 
 The entries are the TOML files in this folder, a table for each id. A file's name gives its entries' kind and area.
 """
@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 Kind = Literal["symptom", "cause", "normal"]
-Evidence = Literal["derived", "replicated", "reported", "single-study"]
+EvidenceGrade = Literal["derived", "replicated", "reported", "single-study"]
 
-# Where causes lie, in the order in which to check them: the cheap and common ones first.
+# Causes lie in these areas, which are in the order to check them: the cheap and common ones first.
 AREAS = ("data", "reward", "evaluation", "seams", "infrastructure", "configuration")
 
-# Where symptoms show, in the order of the page's index.
+# A symptom shows in one of these places, which are the headings of the page's index.
 PLACES = (
     "reward",
     "held-out score",
@@ -32,7 +32,7 @@ BOOK = "What Broke & Why (Verma, 2026)"
 FRAMEWORKS = {"whyrl": "whyrl", "trl": "TRL", "verl": "verl"}
 SAME_SETTINGS = {"unsloth": "trl"}
 
-EVIDENCE: dict[Evidence, str] = {
+EVIDENCE: dict[EvidenceGrade, str] = {
     "derived": "follows from the maths or the code",
     "replicated": "described by two or more independent sources",
     "reported": "described by one source",
@@ -49,23 +49,23 @@ class Entry:
     summary: str  # a sentence that can stand alone
     mechanism: str
     check: str  # what tells it from its look-alikes
-    fix: str  # in no framework's terms
-    evidence: Evidence
+    fix: str  # in terms that fit any framework
+    evidence: EvidenceGrade
     sources: list[str]  # "Ch 12" for a chapter of the book, or a URL
     described_as: list[str]  # in the words of someone who has the trouble and not yet its name
     keywords: str = ""  # further search phrases, separated by commas, that its text has no use for
     settings: dict[str, str] = field(default_factory=dict)  # the fix, by key of FRAMEWORKS
-    causes: list[str] = field(default_factory=list)  # of a symptom, likeliest first
+    causes: list[str] = field(default_factory=list)  # a symptom's causes, likeliest first
     signatures: list[str] = field(default_factory=list)  # regexes for error lines; case matters
-    seen_in: str = ""  # of a symptom or a normal thing: one of PLACES
-    abnormal: str = ""  # of a normal thing: when to worry after all
+    seen_in: str = ""  # one of PLACES, unless it is a cause
+    abnormal: str = ""  # when to worry after all, if it is normal
     lab: str = ""  # the `whyrl lab` case that reproduces it
-    # Of a cause that can err either way: the check, fix and settings for a run that moved too much, not too little.
+    # A cause that can err either way overrides its check, fix and settings for a run that moved too much.
     when_unstable: dict[str, Any] = field(default_factory=dict)
 
     @property
     def chapters(self) -> str:
-        """Of the book, as "Ch 12, 115"; empty if it cites none."""
+        """Return the chapters of `BOOK` that the entry cites, as "Ch 12, 115", or an empty string."""
         numbers = [source.removeprefix("Ch ") for source in self.sources if source not in self.links]
         return f"Ch {', '.join(numbers)}" if numbers else ""
 
@@ -73,12 +73,12 @@ class Entry:
     def links(self) -> list[str]:
         return [source for source in self.sources if source.startswith("https://")]
 
-    def given(self, symptom: str) -> "Entry":
-        """The cause, with its advice narrowed to a run that shows this symptom."""
+    def for_symptom(self, symptom: str) -> "Entry":
+        """Return this cause with its advice narrowed to a run that shows the symptom."""
         return self if symptom == "no-learning" else replace(self, **self.when_unstable)
 
     def fix_for(self, framework: str) -> str:
-        """The general fix, then the framework's own settings where the entry has them."""
+        """Return the general fix, followed by the framework's own settings if the entry has them."""
         name = SAME_SETTINGS.get(framework.lower(), framework.lower())
         if name not in self.settings:
             return self.fix
@@ -86,21 +86,23 @@ class Entry:
 
 
 def entry(id: str) -> Entry:
-    """Raises KeyError for an unknown id."""
-    return _by_id()[id]
+    """Return the entry with this id, or raise KeyError."""
+    return _entries_by_id()[id]
 
 
 def entries() -> list[Entry]:
-    """Symptoms, then causes in the order of AREAS, then what is normal."""
-    return list(_by_id().values())
+    """Return the symptoms, then the causes in the order of AREAS, then the things that are normal."""
+    return list(_entries_by_id().values())
 
 
 @cache
-def _by_id() -> dict[str, Entry]:
-    causes = [cause for area in AREAS for cause in _read(f"causes_{area}", "cause", area)]
-    return {each.id: each for each in (*_read("symptoms", "symptom"), *causes, *_read("normal", "normal"))}
+def _entries_by_id() -> dict[str, Entry]:
+    causes = [cause for area in AREAS for cause in _read_entries(f"causes_{area}", "cause", area)]
+    return {
+        each.id: each for each in (*_read_entries("symptoms", "symptom"), *causes, *_read_entries("normal", "normal"))
+    }
 
 
-def _read(name: str, kind: Kind, area: str = "") -> list[Entry]:
+def _read_entries(name: str, kind: Kind, area: str = "") -> list[Entry]:
     tables = tomllib.loads(Path(__file__).with_name(f"{name}.toml").read_text(encoding="utf-8"))
     return [Entry(id=id, kind=kind, area=area, **table) for id, table in tables.items()]

@@ -9,23 +9,23 @@ from functools import cache
 
 from whyrl.doctor import catalogue
 from whyrl.doctor.catalogue import Entry
-from whyrl.doctor.catalogue.terms import normalize_query, respelt, terms
+from whyrl.doctor.catalogue.terms import correct_spelling, extract_terms, normalize_query
 from whyrl.errors import InputError
 
 MAX_CHARACTERS = 200_000
-MATCHES = 5
+MAX_MATCHES = 5
 
 K1, B = 1.2, 0.5  # BM25's saturation and length normalisation
 CLAIM_WEIGHT = 1.3  # "entropy:down" says more than "entropy" and "down"
 STEM_WEIGHT = 0.85  # most stems that matter are counted again as concepts
-RANK_DECAY = 0.9  # down a symptom's list of causes
-TO_CAUSES, TO_SYMPTOMS = 0.45, 0.25  # the share of its lead that an entry passes on
+RANK_DECAY = 0.9  # the factor for each place down a symptom's list of causes
+TO_CAUSES, TO_SYMPTOMS = 0.45, 0.25  # the fraction of its lead that an entry passes on
 CAUSE_PRIOR = 0.9  # words that fit a symptom and one of its causes equally do not yet prove the cause
-WEAKEST = 0.2  # of the best score
+MIN_RELATIVE_SCORE = 0.2  # as a fraction of the best score
 
 
 def explain(query: str) -> list[Entry]:
-    """The likeliest entries, best first. Empty if the query is about nothing in the catalogue."""
+    """Return the likeliest entries, best first, or none if the query is about nothing in the catalogue."""
     if not query.strip():
         raise InputError('Nothing to explain. Say what you see, as in: whyrl explain "reward is flat"')
     if len(query) > MAX_CHARACTERS:
@@ -35,20 +35,22 @@ def explain(query: str) -> list[Entry]:
         )
     query = unicodedata.normalize("NFKC", query)  # text copied from a web page has no-break spaces
     scores = dict.fromkeys(_index().documents, 0.0)
-    if named := _named(query):
+    if named := _match_id(query):
         scores[named] = 1.0
-        return _best(_spread(scores), weakest=0)
-    likeness = _relative(_index().search(terms(respelt(normalize_query(query), _index().weight))))
+        return _top_entries(_propagate_scores(scores), min_score=0)
+    similarity = _normalize_scores(
+        _index().search(extract_terms(correct_spelling(normalize_query(query), _index().weight)))
+    )
     for entry in catalogue.entries():
-        scores[entry.id] = likeness.get(entry.id, 0.0) * (CAUSE_PRIOR if entry.kind == "cause" else 1.0)
+        scores[entry.id] = similarity.get(entry.id, 0.0) * (CAUSE_PRIOR if entry.kind == "cause" else 1.0)
         if any(re.search(signature, query) for signature in entry.signatures):
-            # An error's own words outrank any likeness. A cause says more than "it crashed".
+            # An error's own words outrank any similarity. A cause says more than "it crashed".
             scores[entry.id] += 3.0 if entry.kind == "cause" else 1.5
-    return _best(_spread(scores), weakest=WEAKEST)
+    return _top_entries(_propagate_scores(scores), min_score=MIN_RELATIVE_SCORE)
 
 
-def _named(query: str) -> str | None:
-    """The id that the query spells, or nearly spells if it is one word."""
+def _match_id(query: str) -> str | None:
+    """Return the id that the query spells, or nearly spells if it is one word."""
     ids = list(_index().documents)
     spelt = re.sub(r"[\s_]+", "-", query.strip().strip("`").lower())
     if spelt in ids:
@@ -58,8 +60,8 @@ def _named(query: str) -> str | None:
     return next(iter(difflib.get_close_matches(spelt, ids, n=1, cutoff=0.85)), None)
 
 
-def _spread(scores: dict[str, float]) -> dict[str, float]:
-    """A symptom that fits lifts its causes, the usual ones most, and a cause its symptoms; never above itself."""
+def _propagate_scores(scores: dict[str, float]) -> dict[str, float]:
+    """Let a matching symptom raise its causes, the usual ones most, and a cause its symptoms, never above itself."""
     lifted = dict(scores)
     for symptom in catalogue.entries():
         for rank, cause in enumerate(symptom.causes):
@@ -69,31 +71,31 @@ def _spread(scores: dict[str, float]) -> dict[str, float]:
     return lifted
 
 
-def _best(scores: dict[str, float], weakest: float) -> list[Entry]:
-    ranked = sorted(_relative(scores).items(), key=lambda pair: -pair[1])[:MATCHES]
-    return [catalogue.entry(id) for id, score in ranked if score > weakest]
+def _top_entries(scores: dict[str, float], min_score: float) -> list[Entry]:
+    ranked = sorted(_normalize_scores(scores).items(), key=lambda pair: -pair[1])[:MAX_MATCHES]
+    return [catalogue.entry(id) for id, score in ranked if score > min_score]
 
 
-def _relative(scores: dict[str, float]) -> dict[str, float]:
+def _normalize_scores(scores: dict[str, float]) -> dict[str, float]:
     best = max(scores.values(), default=0.0)
     return {id: score / best for id, score in scores.items() if score}
 
 
-class Index:
-    """BM25 over entries whose fields carry different weights."""
+class SearchIndex:
+    """This index scores entries by BM25, with a different weight for each of their fields."""
 
     def __init__(self, entries: list[Entry]) -> None:
         self.documents = {entry.id: _weighted_terms(entry) for entry in entries}
         self.mean_length = sum(sum(document.values()) for document in self.documents.values()) / len(entries)
-        holders = Counter(term for document in self.documents.values() for term in document)
+        document_counts = Counter(term for document in self.documents.values() for term in document)
         self.weight = {
             term: _importance(term) * math.log(1 + (len(entries) - count + 0.5) / (count + 0.5))
-            for term, count in holders.items()
+            for term, count in document_counts.items()
         }
 
     def search(self, query: list[str]) -> dict[str, float]:
         known = set(query) & self.weight.keys()
-        if not _on_topic(set(query), known):
+        if not _is_on_topic(set(query), known):
             return {}
         return {id: self._bm25(known, document) for id, document in self.documents.items()}
 
@@ -114,7 +116,7 @@ def _weighted_terms(entry: Entry) -> dict[str, float]:
     )
     counts: dict[str, float] = {}
     for weight, texts in fields:
-        for term in terms("\n".join(texts)):
+        for term in extract_terms("\n".join(texts)):
             counts[term] = counts.get(term, 0.0) + weight
     return counts
 
@@ -125,12 +127,12 @@ def _importance(term: str) -> float:
     return 1.0 if term.startswith("#") else STEM_WEIGHT
 
 
-def _on_topic(query: set[str], known: set[str]) -> bool:
+def _is_on_topic(query: set[str], known: set[str]) -> bool:
     """Any text shares some word with the catalogue, so the fewer concepts it names, the more words it must share."""
     concepts = sum(not term.isalnum() for term in known)
     return bool(known) and len(known) > (0.6 - 0.2 * concepts) * len(query)
 
 
 @cache
-def _index() -> Index:
-    return Index(catalogue.entries())
+def _index() -> SearchIndex:
+    return SearchIndex(catalogue.entries())

@@ -1,9 +1,7 @@
-"""Text to search terms: word stems, the field's synonyms, and what is said of each signal.
+"""Turn text into search terms: word stems, the field's synonyms, and what is said of each signal.
 
-"Loss and grad_norm are 0.0" gives the stems, the concepts `#loss`, `#gradient` and `#zero`, and the claims
-`loss:zero` and `gradient:zero`. Claims are what tell rising entropy from falling entropy.
-
-Pasted logs and tracebacks, reduced to what they say. Prose passes through unchanged.
+"Loss and grad_norm are 0.0" gives the stems, the concepts `#loss`, `#gradient` and `#zero`, and the claims `loss:zero`
+and `gradient:zero`. Claims are what tell rising entropy from falling entropy.
 """
 
 import difflib
@@ -26,12 +24,9 @@ NEGATED = {"up": "flat", "down": "flat", "moving": "flat", "flat": "moving", "ze
 IMPLIED = {"huge": ["up"], "spike": ["huge"], "zero": ["low"]}  # "KL explodes" also says that it rises
 LONGEST_WORD = 40
 LONGEST_TYPED = 2000  # characters; longer text was pasted, and has no typos
-REACH = 10  # the most words between a signal and its state
-
+MAX_DISTANCE = 10  # the most words between a signal and its state
 
 _stem = lru_cache(maxsize=10_000)(snowballstemmer.stemmer("english").stemWord)
-
-
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # A frame of a traceback, and the line of source under it. Both name code that only passed the error on.
 FRAME = re.compile(r'^.{0,80}File ".{0,400}", line \d+, in \S+$(?:\n.{0,80}?    \S.*)?', re.MULTILINE)
@@ -42,7 +37,7 @@ METRIC = re.compile(
 )
 
 ZERO_LOSS = "loss is zero"
-# In a row of metrics most values are unremarkable. Each rule: keys, the values that are news, and that news in words.
+# In a row of metrics most values are unremarkable. Each rule has keys, a notable range of values, and its meaning.
 REMARKS = (
     (r"frac_reward_zero_std|zero_variance", 0.8, 1, "frac_reward_zero_std stays at 1"),
     (r"clipped_ratio|response_length/clip_ratio|truncated(_rat\w+)?", 0.3, 1, "completions are truncated at the limit"),
@@ -67,14 +62,14 @@ class Concept:
     name: str
 
 
-def terms(text: str) -> list[str]:
+def extract_terms(text: str) -> list[str]:
     text = re.sub(r"n['’]t\b|(?<=does|.did|..do|..is|..wo)nt\b", " not", text.lower())
     text = re.sub(r"!{6,}", " exclamation marks ", text)  # token 0, which is what NaN logits decode to
     return [term for sentence in SENTENCE_END.split(text) for term in _sentence_terms(_stems(sentence))]
 
 
-def respelt(text: str, known: Container[str]) -> str:
-    """`text` with near misses of the vocabulary's words put right. Words with a `known` stem are left alone."""
+def correct_spelling(text: str, known: Container[str]) -> str:
+    """Correct near misses of the vocabulary's words. Words with a `known` stem are left alone."""
 
     def correct(match: re.Match[str]) -> str:
         word = match[0].lower()
@@ -88,26 +83,26 @@ def respelt(text: str, known: Container[str]) -> str:
 
 def _sentence_terms(stems: list[str]) -> Iterator[str]:
     yield from (stem for stem in stems if stem not in _filler() and not stem[-1].isdigit())
-    concepts = list(_concepts(stems))
+    concepts = list(_find_concepts(stems))
     for index, (place, concept) in enumerate(concepts):
         if concept.role == "claims":
             yield concept.name
         elif concept.role != "states":
             yield f"#{concept.name}"
-        elif state := _state(concept.name, stems[max(place - 3, 0) : place]):
+        elif state := _resolve_negation(concept.name, stems[max(place - 3, 0) : place]):
             yield f"#{state}"
-            for signal in _subjects(place, concepts[max(index - REACH, 0) : index + REACH]):
+            for signal in _signals_described(place, concepts[max(index - MAX_DISTANCE, 0) : index + MAX_DISTANCE]):
                 yield from (f"{signal}:{each}" for each in (state, *IMPLIED.get(state, ())))
 
 
-def _state(name: str, preceding: list[str]) -> str | None:
-    denied = sum(stem in NEGATIONS for stem in preceding) % 2  # "never stops rising" affirms
-    state = NEGATED.get(name) if denied else name
+def _resolve_negation(name: str, preceding: list[str]) -> str | None:
+    negated = sum(stem in NEGATIONS for stem in preceding) % 2  # "never stops rising" affirms
+    state = NEGATED.get(name) if negated else name
     return None if state in ("moving", "contrast") else state
 
 
-def _concepts(stems: list[str]) -> Iterator[tuple[int, Concept]]:
-    """Each phrase of the vocabulary in `stems`, with the place of its last word."""
+def _find_concepts(stems: list[str]) -> Iterator[tuple[int, Concept]]:
+    """Yield each phrase of the vocabulary in `stems`, with the position of its last word."""
     phrases, start = _phrases(), 0
     while start < len(stems):
         ends = range(min(start + 5, len(stems)), start, -1)
@@ -117,11 +112,11 @@ def _concepts(stems: list[str]) -> Iterator[tuple[int, Concept]]:
         start = end or start + 1
 
 
-def _subjects(place: int, concepts: list[tuple[int, Concept]]) -> list[str]:
-    """The signals that the state at `place` is said of."""
+def _signals_described(place: int, concepts: list[tuple[int, Concept]]) -> list[str]:
+    """Return the signals that the state at `place` describes."""
     signals = [(at, concept.name) for at, concept in concepts if concept.role == "signals"]
     states = [at for at, concept in concepts if concept.role == "states"]
-    before = [(at, name) for at, name in signals if 0 < place - at <= REACH]
+    before = [(at, name) for at, name in signals if 0 < place - at <= MAX_DISTANCE]
     after = [name for at, name in signals if 0 < at - place <= (2 if before else 4)]
     # As in "zero reward and high entropy": the next signal has no state of its own, so this one is its adjective.
     if not before or (after and not any(0 < at - place <= 6 for at in states) and _has_state(before, states, place)):
@@ -132,16 +127,16 @@ def _subjects(place: int, concepts: list[tuple[int, Concept]]) -> list[str]:
 
 
 def _has_state(signals: list[tuple[int, str]], states: list[int], place: int) -> bool:
-    """Whether something has been said of the last of `signals` already, just before it or after it."""
+    """Return whether the last of `signals` already has a state, just before it or after it."""
     return any(signals[-1][0] - 2 <= at < place for at in states)
 
 
 def _stems(text: str) -> list[str]:
-    return [_stem(_spell_out(word[:LONGEST_WORD])) for word in WORD.findall(text.replace("_", " "))]
+    return [_stem(_name_number(word[:LONGEST_WORD])) for word in WORD.findall(text.replace("_", " "))]
 
 
-def _spell_out(word: str) -> str:
-    """A word for a number that means something by itself. Others, such as step numbers, are left as they are."""
+def _name_number(word: str) -> str:
+    """Return a word for a number that means something by itself. Others, such as step numbers, are unchanged."""
     if not re.fullmatch(f"{NUMBER}%?", word):
         return word
     value = float(word.rstrip("%")) / (100 if word.endswith("%") else 1)
@@ -173,20 +168,21 @@ def _phrases() -> dict[tuple[str, ...], Concept]:
 
 
 def normalize_query(text: str) -> str:
+    """Reduce pasted logs and tracebacks to what they say. Prose passes through unchanged."""
     text = FRAME.sub("", COLOUR.sub("", text))
-    return "\n".join(dict.fromkeys(map(_line, text.splitlines())))
+    return "\n".join(dict.fromkeys(map(_normalize_line, text.splitlines())))
 
 
-def _line(line: str) -> str:
+def _normalize_line(line: str) -> str:
     if len(METRIC.findall(line)) < 3:  # a sentence that quotes a value or two
         return line
-    said = METRIC.sub(_remark, line)
+    described = METRIC.sub(_describe_metric, line)
     # A zero loss is the puzzle only when nothing else in the row is odd.
-    odd = any(words in said for *_, words in REMARKS if words != ZERO_LOSS)
-    return said.replace(ZERO_LOSS, "") if odd else said
+    odd = any(words in described for *_, words in REMARKS if words != ZERO_LOSS)
+    return described.replace(ZERO_LOSS, "") if odd else described
 
 
-def _remark(metric: re.Match[str]) -> str:
+def _describe_metric(metric: re.Match[str]) -> str:
     for keys, low, high, words in REMARKS:
         if re.search(f"(?:^|/)(?:{keys})$", metric["key"]) and low <= float(metric["value"]) <= high:
             return f"; {words};"

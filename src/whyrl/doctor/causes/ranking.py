@@ -12,27 +12,27 @@ MAX_CAUSES = 4
 Votes = Iterator[tuple[str, int, str]]  # Each is a cause, the weight to add to its score, and the reason.
 
 
-def rank_causes(case: CauseContext, rules: list[Rule], earlier: list[Finding]) -> list[Cause]:
+def rank_causes(context: CauseContext, rules: list[Rule], earlier: list[Finding]) -> list[Cause]:
     """Return the likeliest causes first. The catalogue's order breaks ties, and decides alone if no rule fires."""
-    symptom = case.finding.id
+    symptom = context.finding.id
     entry = catalogue.entry(symptom)
     usual = [symptom] if entry.kind == "cause" else entry.causes
     scores = {cause: -place / len(usual) for place, cause in enumerate(usual)}
     reasons: dict[str, list[str]] = {}
-    for cause, weight, why in (*_match_error(case), *_apply_rules(case, rules, usual), *_inherit_cause(earlier)):
+    for cause, weight, why in (*_match_error(context), *_apply_rules(context, rules, usual), *_inherit_cause(earlier)):
         scores[cause] = scores.get(cause, -1) + weight
         if weight > 0 and not any(why in known for known in reasons.setdefault(cause, [])):
             reasons[cause].append(why)
     guesses = [] if symptom == "crash" else usual  # A guess at a crash only misleads: the error line says more.
     likely = [cause for cause in scores if scores[cause] > RULED_OUT / 2 and (cause in guesses or cause in reasons)]
     likely.sort(key=lambda cause: -scores[cause])
-    return [_describe_cause(case, cause, reasons.get(cause, [])) for cause in likely[:MAX_CAUSES]]
+    return [_describe_cause(context, cause, reasons.get(cause, [])) for cause in likely[:MAX_CAUSES]]
 
 
-def _match_error(case: CauseContext) -> Votes:
+def _match_error(context: CauseContext) -> Votes:
     """Vote for causes whose known error lines the crash printed. The error's own line outweighs its traceback."""
-    crash = case.chart.run.crash
-    if crash is None or case.finding.id != "crash":
+    crash = context.signals.run.crash
+    if crash is None or context.finding.id != "crash":
         return
     texts = [(crash.error[:2000], 2 * STRONG, "error"), (crash.traceback[-20_000:], STRONG, "traceback")]
     for entry in (entry for entry in catalogue.entries() if entry.kind == "cause"):
@@ -42,10 +42,10 @@ def _match_error(case: CauseContext) -> Votes:
                 break
 
 
-def _apply_rules(case: CauseContext, rules: list[Rule], usual: list[str]) -> Votes:
-    added = {rule.cause for rule in rules if rule.symptoms and rule.cause not in usual and rule.clue(case)}
+def _apply_rules(context: CauseContext, rules: list[Rule], usual: list[str]) -> Votes:
+    added = {rule.cause for rule in rules if rule.symptoms and rule.cause not in usual and rule.evidence(context)}
     for rule in rules:
-        if (rule.cause in usual or rule.cause in added) and (why := rule.clue(case)):
+        if (rule.cause in usual or rule.cause in added) and (why := rule.evidence(context)):
             yield rule.cause, rule.weight, why
 
 
@@ -57,7 +57,7 @@ def _inherit_cause(earlier: list[Finding]) -> Votes:
             return
 
 
-def _describe_cause(case: CauseContext, cause: str, reasons: list[str]) -> Cause:
-    entry = catalogue.entry(cause).given(case.finding.id)
+def _describe_cause(context: CauseContext, cause: str, reasons: list[str]) -> Cause:
+    entry = catalogue.entry(cause).for_symptom(context.finding.id)
     why = f"Here {'; '.join(reasons)}." if reasons else NO_EVIDENCE
-    return Cause(cause, why, entry.check, entry.fix_for(case.chart.run.framework), is_guess=not reasons)
+    return Cause(cause, why, entry.check, entry.fix_for(context.signals.run.framework), is_guess=not reasons)

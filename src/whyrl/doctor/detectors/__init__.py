@@ -18,39 +18,39 @@ for module in pkgutil.iter_modules(__path__):
 OUTCOMES = {each.id for each in DETECTORS if each.stage is Stage.OUTCOME}
 
 
-def detect(chart: RunSignals) -> list[Finding]:
+def detect(signals: RunSignals) -> list[Finding]:
     """Return the findings of all detectors, without their causes."""
-    findings = [finding for each in DETECTORS if each.stage is Stage.OUTCOME for finding in each.find(chart, None)]
-    harm = regression_step(chart, findings)
+    findings = [finding for each in DETECTORS if each.stage is Stage.OUTCOME for finding in each.find(signals, None)]
+    regressed_at = find_regression_step(signals, findings)
     for each in DETECTORS:
         if each.stage > Stage.OUTCOME and not any(f.id == each.unless and f.severity != "info" for f in findings):
-            findings += each.find(chart, harm)
+            findings += each.find(signals, regressed_at)
     is_broken = any(finding.severity == "critical" and finding.id != "crash" for finding in findings)
     return [finding for finding in findings if not (is_broken and finding.tag is Tag.REASSURANCE)]
 
 
-def regression_step(chart: RunSignals, findings: list[Finding]) -> int | None:
+def find_regression_step(signals: RunSignals, findings: list[Finding]) -> int | None:
     """Return the step from which the run's results have been worse, or None if they have not."""
-    onsets = [f.onset_step for f in findings if f.onset_step is not None and _is_regression(chart, f)]
+    onsets = [f.onset_step for f in findings if f.onset_step is not None and _is_regression(signals, f)]
     return min(onsets, default=None)
 
 
-def _is_regression(chart: RunSignals, finding: Finding) -> bool:
+def _is_regression(signals: RunSignals, finding: Finding) -> bool:
     if finding.severity == "warning" and finding.id == "eval-regression":
         # A modest fall counts once a second evaluation confirms it, on most of the sets.
-        confirmed = [name for name in finding.signals if len(chart[name].between(finding.onset_step or 0)) > 1]
-        return 2 * len(confirmed) > len(chart.evals)
+        confirmed = [name for name in finding.signals if len(signals[name].between(finding.onset_step or 0)) > 1]
+        return 2 * len(confirmed) > len(signals.evals)
     if finding.severity == "warning":
         return finding.id == "reward-collapse"
     return finding.severity == "critical" and finding.id in OUTCOMES
 
 
-def list_unchecked(chart: RunSignals, findings: list[Finding]) -> list[Unchecked]:
+def list_unchecked(signals: RunSignals, findings: list[Finding]) -> list[Unchecked]:
     """Return the symptoms that the log has too little data to rule out, in the catalogue's order."""
     found = {finding.id for finding in findings}
     missing = {
-        each.id: f"more steps of {each.needs[0]}" if chart[each.needs[0]] else each.needs[0]
+        each.id: f"more steps of {each.needs[0]}" if signals[each.needs[0]] else each.needs[0]
         for each in DETECTORS
-        if each.needs and each.id not in found and each.needed_if(chart) and not any(map(chart.has, each.needs))
+        if each.needs and each.id not in found and each.needed_if(signals) and not any(map(signals.has, each.needs))
     }
     return [Unchecked(entry.id, missing[entry.id]) for entry in catalogue.entries() if entry.id in missing]

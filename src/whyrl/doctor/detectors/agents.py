@@ -1,4 +1,4 @@
-"""What an agent does with its turns and tools, going by the curves. Its transcripts add the quotations."""
+"""Detect, in the curves, how an agent misuses its turns and tools. Its transcripts supply the examples."""
 
 from dataclasses import replace
 
@@ -6,97 +6,103 @@ from whyrl.doctor.detectors import samples
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.phrases import moved
-from whyrl.doctor.signals import CLEAR, LIKELY, RunSignals, held
+from whyrl.doctor.phrases import describe_change
+from whyrl.doctor.signals import CLEAR, LIKELY, RunSignals, trailing_run
 from whyrl.formatting import counted
 from whyrl.stats.series import Series
 
-FEWEST = 5  # points that make a habit
+MIN_STRETCH = 5  # A behaviour must last this many points to be reported.
 
 
 @detector("strategy-shift", Stage.AGENT, needs=["turns"])
-def strategy_shift(chart: RunSignals, harm: int | None) -> Findings:
-    rise, stands = find_sustained_rise(chart["turns"], harm, factor=1.5, floor=0.1)
+def detect_strategy_shift(signals: RunSignals, regressed_at: int | None) -> Findings:
+    rise, persists = find_sustained_rise(signals["turns"], regressed_at, factor=1.5, floor=0.1)
     if rise is None:
         return
-    evidence = f"Turns an episode {moved(rise)}."
-    severity = severity_for(chart, harm, stands)
-    if harm is None and (chart.gained(rise.onset) or _paid_off(chart, rise.onset)):
+    evidence = f"Turns an episode {describe_change(rise)}."
+    severity = severity_for(signals, regressed_at, persists)
+    if regressed_at is None and (signals.gained(rise.onset) or _solves_more_since(signals, rise.onset)):
         severity, evidence = "info", f"{evidence} Reward rose with them."
-    elif harm is None:
+    elif regressed_at is None:
         severity = "warning"
         evidence += " Reward has not risen with them, and such a jump can precede a fall."
     yield Finding("strategy-shift", severity, rise.onset, evidence, signals=["turns", "reward"])
 
 
 @detector("tool-spam", Stage.AGENT, needs=["rollouts", "behaviour/repeated"])
-def tool_spam(chart: RunSignals, harm: int | None) -> Findings:
+def detect_tool_spam(signals: RunSignals, regressed_at: int | None) -> Findings:
     """Agents repeat calls for good reasons too, as when they run the tests again. Spam is what brings nothing."""
-    repeats = _habit(chart, "behaviour/repeated", share=0.5)
-    more, _ = find_sustained_rise(chart["behaviour/calls"], None, factor=1.5, floor=0.1)
+    repeats = _find_stretch(signals, "behaviour/repeated", fraction=0.5)
+    more, _ = find_sustained_rise(signals["behaviour/calls"], None, factor=1.5, floor=0.1)
     if not repeats:
-        yield from samples.tool_spam(chart)
+        yield from samples.find_repeated_calls(signals)
         return
     onset = min(int(repeats.steps[0]), more.onset) if more else int(repeats.steps[0])
     evidence = f"{repeats.values.mean():.0%} of episodes repeated a tool call over the last {len(repeats)} logged steps"
-    evidence += f", and calls an episode {moved(more)}." if more else "."
+    evidence += f", and calls an episode {describe_change(more)}." if more else "."
     severity: Severity
-    if more and harm is not None:
+    if more and regressed_at is not None:
         severity = "critical"
     elif more:
-        severity = "info" if _paid_off(chart, more.onset) else "warning"
+        severity = "info" if _solves_more_since(signals, more.onset) else "warning"
     else:  # it has always done so, which is worth a look only if the run goes nowhere
-        severity = "warning" if chart.never_succeeds or (len(repeats) >= 30 and not _is_coping(chart)) else "info"
+        severity = (
+            "warning"
+            if signals.agent_never_succeeds or (len(repeats) >= 30 and not _is_doing_well(signals))
+            else "info"
+        )
     finding = Finding("tool-spam", severity, onset, evidence, signals=["behaviour/repeated", "behaviour/calls"])
-    yield _quoting(finding, samples.tool_spam(chart))
+    yield _with_examples(finding, samples.find_repeated_calls(signals))
 
 
 @detector("format-errors", Stage.AGENT, needs=["rollouts", "behaviour/invalid"])
-def format_errors(chart: RunSignals, harm: int | None) -> Findings:
+def detect_format_errors(signals: RunSignals, regressed_at: int | None) -> Findings:
     name = "behaviour/invalid"
-    if not (invalid := _habit(chart, name, share=0.3)):
-        yield from samples.format_errors(chart)
+    if not (invalid := _find_stretch(signals, name, fraction=0.3)):
+        yield from samples.find_malformed(signals)
         return
     evidence = f"{invalid.values.mean():.0%} of episodes made an invalid tool call"
     evidence += f" over the last {counted(len(invalid), 'logged step')}."
-    finding = Finding("format-errors", _concern(chart, name, harm), int(invalid.steps[0]), evidence, signals=[name])
-    yield _quoting(finding, samples.format_errors(chart))
+    severity = _behaviour_severity(signals, name, regressed_at)
+    finding = Finding("format-errors", severity, int(invalid.steps[0]), evidence, signals=[name])
+    yield _with_examples(finding, samples.find_malformed(signals))
 
 
-@detector("out-of-turns", Stage.AGENT, needs=["out_of_turns"], needed_if=lambda chart: chart.is_agent)
-def out_of_turns(chart: RunSignals, harm: int | None) -> Findings:
+@detector("out-of-turns", Stage.AGENT, needs=["out_of_turns"], needed_if=lambda signals: signals.is_agent)
+def detect_out_of_turns(signals: RunSignals, regressed_at: int | None) -> Findings:
     name = "out_of_turns"
-    if cut := _habit(chart, name, share=0.5):
+    if cut := _find_stretch(signals, name, fraction=0.5):
         evidence = f"{cut.values.mean():.0%} of episodes ran out of turns over the last {len(cut)} logged steps."
-        yield Finding("out-of-turns", _concern(chart, name, harm), int(cut.steps[0]), evidence, signals=[name, "turns"])
+        severity = _behaviour_severity(signals, name, regressed_at)
+        yield Finding("out-of-turns", severity, int(cut.steps[0]), evidence, signals=[name, "turns"])
 
 
-def _habit(chart: RunSignals, name: str, share: float) -> Series | None:
-    stretch = held(chart[name], chart[name].values >= share)
-    return stretch if len(stretch) >= FEWEST else None
+def _find_stretch(signals: RunSignals, name: str, fraction: float) -> Series | None:
+    stretch = trailing_run(signals[name], signals[name].values >= fraction)
+    return stretch if len(stretch) >= MIN_STRETCH else None
 
 
-def _concern(chart: RunSignals, name: str, harm: int | None) -> Severity:
-    """A bad habit is no concern while training cures it, or while the agent learns in spite of it."""
-    trend = chart[name].gain
+def _behaviour_severity(signals: RunSignals, name: str, regressed_at: int | None) -> Severity:
+    """Rate a bad behaviour as info while training reduces it, or while the agent learns in spite of it."""
+    trend = signals[name].gain
     worsens = trend.z >= CLEAR and trend.size >= 0.2
-    if harm is None and not worsens and (trend.z <= -CLEAR or _is_coping(chart)):
+    if regressed_at is None and not worsens and (trend.z <= -CLEAR or _is_doing_well(signals)):
         return "info"
     return "warning"
 
 
-def _is_coping(chart: RunSignals) -> bool:
-    return chart.at_ceiling or _paid_off(chart, chart.steps[0])
+def _is_doing_well(signals: RunSignals) -> bool:
+    return signals.at_ceiling or _solves_more_since(signals, signals.steps[0])
 
 
-def _paid_off(chart: RunSignals, step: int) -> bool:
-    """Whether more tasks have been solved since just before `step`. Reward may have risen for the calls alone."""
-    for name in (chart.correctness or "reward", *chart.evals):
-        earlier = chart[name].between(last=step - 1).steps[-(1 if name in chart.evals else 10) :]
-        if chart[name].between(earlier[0] if len(earlier) else step).gain.z >= LIKELY:
+def _solves_more_since(signals: RunSignals, step: int) -> bool:
+    """Return whether more tasks are solved than just before `step`. Reward may have risen for the calls alone."""
+    for name in (signals.correctness or "reward", *signals.evals):
+        earlier = signals[name].between(last=step - 1).steps[-(1 if name in signals.evals else 10) :]
+        if signals[name].between(earlier[0] if len(earlier) else step).gain.z >= LIKELY:
             return True
     return False
 
 
-def _quoting(finding: Finding, sampled: Findings) -> Finding:
+def _with_examples(finding: Finding, sampled: Findings) -> Finding:
     return replace(finding, examples=[example for each in sampled for example in each.examples])

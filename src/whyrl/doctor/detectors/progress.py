@@ -1,18 +1,18 @@
-"""Whether the run is getting anywhere, and the harmless things that make people think it is not."""
+"""Detect a lack of progress, and the harmless things that people mistake for one."""
 
 import numpy as np
 
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.diagnosis import Category, Finding, Severity, Tag
-from whyrl.doctor.phrases import moved, subject
-from whyrl.doctor.signals import CLEAR, LIKELY, STILL_KL, RunSignals, is_style
+from whyrl.doctor.phrases import capitalize_signal, describe_change
+from whyrl.doctor.signals import CLEAR, LIKELY, NEGLIGIBLE_KL, RunSignals, is_style
 from whyrl.formatting import counted, number
 
-# Steps for which a flat run is left alone, warm-up apart.
+# A flat run is called stalled after this many steps, not counting warm-up.
 PATIENCE = 100
-SHORT_PATIENCE = 30  # if it is over, or has a teacher's signal at every token
-LONG_PATIENCE = 150  # with warm-up, in the first half of its plan or with few points; twice in the first quarter
-EARLY_WARNING = 60  # if it is measured so finely that any useful gain would show
+SHORT_PATIENCE = 30  # The run is over, or a teacher scores every token.
+LONG_PATIENCE = 150  # The run has few points or is not half done. Includes warm-up, and doubles in the first quarter.
+EARLY_WARNING = 60  # The reward is measured so finely that any useful gain would show.
 
 
 @detector(
@@ -22,84 +22,88 @@ EARLY_WARNING = 60  # if it is measured so finely that any useful gain would sho
     categories=[Category.STALL],
     unless="reward-collapse",
 )
-def no_learning(chart: RunSignals, harm: int | None) -> Findings:
-    if chart.never_succeeds:
-        solved = chart[name := chart.correctness or "reward"]
+def detect_no_learning(signals: RunSignals, regressed_at: int | None) -> Findings:
+    if signals.agent_never_succeeds:
+        solved = signals[name := signals.correctness or "reward"]
         evidence = f"{'Hardly any' if solved.values.any() else 'No'} episode succeeded in {len(solved)} logged steps."
         first = int(solved.steps[0])
         yield Finding("no-learning", "warning", first, evidence, signals=[name, "turns"], tag=Tag.AGENT_NEVER_SUCCEEDS)
         return
-    if not _is_flat(chart):
+    if not _is_flat(signals):
         return
-    name = _watched(chart)
-    curve = chart[name]
+    name = _progress_signal(signals)
+    curve, zero_variance = signals[name], signals.zero_variance_fraction.values
     first = int(curve.steps[0])
-    sinking = abs(curve.gain.z) >= LIKELY
-    course = moved(curve.gain) if sinking else f"stayed near {number(curve.values.mean())}"
-    level = f"{subject(name)} {course} over steps {first} to {curve.steps[-1]}"
-    if is_stalled(chart) or _surely_flat(chart):
-        evidence = f"{level}." if sinking else f"{level}, with no gain beyond noise."
+    is_moving = abs(curve.gain.z) >= LIKELY
+    course = describe_change(curve.gain) if is_moving else f"stayed near {number(curve.values.mean())}"
+    level = f"{capitalize_signal(name)} {course} over steps {first} to {curve.steps[-1]}"
+    if is_stalled(signals) or _is_surely_flat(signals):
+        evidence = f"{level}." if is_moving else f"{level}, with no gain beyond noise."
         yield Finding("no-learning", "warning", first, evidence, signals=[name])
-    elif not sinking and _waited(chart) < 1 and chart.ties[1].values.sum() < 0.9 * len(chart.ties[1]):
-        evidence = f"{level}. That is normal this early{'' if chart.distils else ', as long as groups still disagree'}."
+    elif not is_moving and _patience_used(signals) < 1 and zero_variance.sum() < 0.9 * len(zero_variance):
+        proviso = "" if signals.has_teacher else ", as long as groups still disagree"
+        evidence = f"{level}. That is normal this early{proviso}."
         yield Finding("slow-start", "info", first, evidence, signals=[name], tag=Tag.REASSURANCE)
 
 
-def is_stalled(chart: RunSignals) -> bool:
-    """Flat for longer than a run that is going to learn stays flat. Each sign of life earns as long again."""
-    if chart.never_succeeds:
+def is_stalled(signals: RunSignals) -> bool:
+    """Return whether the run has been flat for too long. A hint of a gain or a moving policy each extend the wait."""
+    if signals.agent_never_succeeds:
         return True
-    return _is_flat(chart) and _waited(chart) >= 1 + chart.may_have_gained() + _stirs(chart)
+    return _is_flat(signals) and _patience_used(signals) >= 1 + signals.may_have_gained() + _policy_is_moving(signals)
 
 
-def _stirs(chart: RunSignals) -> bool:
-    """Curves with less noise than the reward show a policy on the move, in a run that may have far to go."""
-    planned, entropy, kl = chart.setting("train.steps"), chart["entropy"].gain, chart["kl"].gain
-    if _is_over(chart) or (planned and chart.steps[-1] >= planned / 2):
+def _policy_is_moving(signals: RunSignals) -> bool:
+    """Return whether curves less noisy than the reward show a change, in a run that may have far to go."""
+    planned, entropy, kl = signals.setting("train.steps"), signals["entropy"].gain, signals["kl"].gain
+    if _is_over(signals) or (planned and signals.steps[-1] >= planned / 2):
         return False
     sharpens = entropy.z <= -CLEAR and entropy.after <= 0.85 * entropy.before
-    departs = kl.z >= CLEAR and kl.after >= max(STILL_KL, 3 * kl.before)
-    return sharpens or departs or any(part.gain.z >= CLEAR for part in chart.components.values())
+    departs = kl.z >= CLEAR and kl.after >= max(NEGLIGIBLE_KL, 3 * kl.before)
+    return sharpens or departs or any(part.gain.z >= CLEAR for part in signals.components.values())
 
 
-def _is_over(chart: RunSignals) -> bool:
-    """It has reached its last planned step, or its learning rate has run down."""
-    planned, rates = chart.setting("train.steps"), chart["lr"].values
-    return bool((planned and chart.steps[-1] >= planned) or (len(rates) and rates[-1] < 0.05 * rates.max()))
+def _is_over(signals: RunSignals) -> bool:
+    """Return whether the run has reached its last planned step, or its learning rate has decayed away."""
+    planned, rates = signals.setting("train.steps"), signals["lr"].values
+    return bool((planned and signals.steps[-1] >= planned) or (len(rates) and rates[-1] < 0.05 * rates.max()))
 
 
-def _watched(chart: RunSignals) -> str:
-    if chart.run.method == "distill" and chart["teacher_kl"]:  # any reward is only logged
+def _progress_signal(signals: RunSignals) -> str:
+    if signals.run.method == "distill" and signals["teacher_kl"]:  # any reward is only logged
         return "teacher_kl"
-    return chart.target if chart[chart.target] or not chart.progress else chart.progress.signal
+    return signals.target if signals[signals.target] or not signals.progress else signals.progress.signal
 
 
-def _is_flat(chart: RunSignals) -> bool:
-    if chart.progress is None or chart.progress.change.z >= LIKELY or chart.at_ceiling:
+def _is_flat(signals: RunSignals) -> bool:
+    if signals.progress is None or signals.progress.change.z >= LIKELY or signals.at_ceiling:
         return False
-    return len(chart[_watched(chart)]) >= 4
+    return len(signals[_progress_signal(signals)]) >= 4
 
 
-def _surely_flat(chart: RunSignals) -> bool:
-    curve, planned = chart[_watched(chart)], chart.setting("train.steps")
-    if len(curve) < EARLY_WARNING or (planned and chart.steps[-1] < planned / 2) or chart.may_have_gained():
+def _is_surely_flat(signals: RunSignals) -> bool:
+    curve, planned = signals[_progress_signal(signals)], signals.setting("train.steps")
+    if len(curve) < EARLY_WARNING or (planned and signals.steps[-1] < planned / 2) or signals.may_have_gained():
         return False
     error = curve.noise * np.sqrt(12 / len(curve))  # of a straight line's rise
     is_rate = curve.values.min() >= 0 and curve.values.max() <= 1
-    return bool(is_rate and 2 * error <= 0.08 and curve.gain.z < 1.5) and _waited(chart) >= EARLY_WARNING / PATIENCE
+    return (
+        bool(is_rate and 2 * error <= 0.08 and curve.gain.z < 1.5)
+        and _patience_used(signals) >= EARLY_WARNING / PATIENCE
+    )
 
 
-def _waited(chart: RunSignals) -> float:
-    """The steps so far, as a multiple of the patience that this run is owed."""
-    planned, rates, last = chart.setting("train.steps"), chart["lr"], chart.steps[-1]
+def _patience_used(signals: RunSignals) -> float:
+    """Return the steps so far, as a multiple of the number for which this run may stay flat."""
+    planned, rates, last = signals.setting("train.steps"), signals["lr"], signals.steps[-1]
     peak = rates.values.max() if rates else 0.0
-    warm = last + 1 - int(rates.steps[(rates.values >= peak / 2).argmax()] if rates else chart.steps[0])
-    if _is_over(chart) or _watched(chart) == "teacher_kl":
+    warm = last + 1 - int(rates.steps[(rates.values >= peak / 2).argmax()] if rates else signals.steps[0])
+    if _is_over(signals) or _progress_signal(signals) == "teacher_kl":
         return warm / SHORT_PATIENCE
     if planned and last < planned / 4:
-        return (last + 1 - chart.steps[0]) / (2 * LONG_PATIENCE)
-    if (planned and last < planned / 2) or len(chart[chart.target]) < 30:
-        return min(warm / PATIENCE, (last + 1 - chart.steps[0]) / LONG_PATIENCE)
+        return (last + 1 - signals.steps[0]) / (2 * LONG_PATIENCE)
+    if (planned and last < planned / 2) or len(signals[signals.target]) < 30:
+        return min(warm / PATIENCE, (last + 1 - signals.steps[0]) / LONG_PATIENCE)
     return warm / PATIENCE
 
 
@@ -108,29 +112,30 @@ def _waited(chart: RunSignals) -> float:
     Stage.PROGRESS,
     needs=["reward/<component>"],
     categories=[Category.STALL],
-    needed_if=lambda chart: not chart.distils,
+    needed_if=lambda signals: not signals.has_teacher,
 )
-def dead_components(chart: RunSignals, harm: int | None) -> Findings:
-    dead = {name: c.values[0] for name, c in chart.components.items() if len(c) >= 20 and np.ptp(c.values) == 0}
-    dead = {name: value for name, value in dead.items() if value <= 0}  # one that always pays has been learned
-    dead = {name: value for name, value in dead.items() if name in chart.bonuses or name == chart.correctness}
-    if not dead or len(chart.components) == 1 or chart.distils:
+def detect_dead_components(signals: RunSignals, regressed_at: int | None) -> Findings:
+    dead = {name: c.values[0] for name, c in signals.components.items() if len(c) >= 20 and np.ptp(c.values) == 0}
+    dead = {name: value for name, value in dead.items() if value <= 0}  # One that is always positive has been learned.
+    dead = {
+        name: value for name, value in dead.items() if name in signals.auxiliary_rewards or name == signals.correctness
+    }
+    if not dead or len(signals.components) == 1 or signals.has_teacher:
         return
-    only_style_lives = all(map(is_style, chart.components.keys() - dead.keys())) and not all(map(is_style, dead))
-    vital = chart.correctness in dead or only_style_lives or is_stalled(chart)
-    severity: Severity = "warning" if vital else "info"
+    only_style_varies = all(map(is_style, signals.components.keys() - dead.keys())) and not all(map(is_style, dead))
+    matters = signals.correctness in dead or only_style_varies or is_stalled(signals)
+    severity: Severity = "warning" if matters else "info"
     evidence = f"{', '.join(f'{name} is always {number(value)}' for name, value in dead.items())}."
-    evidence += " What never varies teaches nothing." if vital else " The other components carry the run."
-    yield Finding(
-        "dead-reward-component", severity, int(chart[next(iter(dead))].steps[0]), evidence, signals=list(dead)
-    )
+    evidence += " What never varies teaches nothing." if matters else " The other components carry the run."
+    onset = int(signals[next(iter(dead))].steps[0])
+    yield Finding("dead-reward-component", severity, onset, evidence, signals=list(dead))
 
 
 @detector("noisy-eval", Stage.PROGRESS)
-def noisy_eval(chart: RunSignals, harm: int | None) -> Findings:
+def detect_noisy_eval(signals: RunSignals, regressed_at: int | None) -> Findings:
     unresolved = {
         name: scores
-        for name, scores in chart.evals.items()
+        for name, scores in signals.evals.items()
         if len(scores) >= 2
         and scores.values[-1] != scores.values[0]
         and abs(scores.gain.z) < LIKELY
@@ -139,7 +144,7 @@ def noisy_eval(chart: RunSignals, harm: int | None) -> Findings:
     if unresolved:
         name, scores = next(iter(unresolved.items()))
         error = f"±{number(1.96 * np.sqrt(2) * scores.noise)}"
-        items = chart.run.eval_items.get(name)
+        items = signals.run.eval_items.get(name)
         error += f" on {counted(items, 'item')}" if items else " (estimated: the log does not give the set's size)"
         evidence = f"{name} went from {number(scores.values[0])} to {number(scores.values[-1])}, with no trend"
         evidence += f" beyond its error. Two evaluations can differ by {error}."
@@ -147,9 +152,9 @@ def noisy_eval(chart: RunSignals, harm: int | None) -> Findings:
 
 
 @detector("loss-near-zero", Stage.PROGRESS)
-def loss_near_zero(chart: RunSignals, harm: int | None) -> Findings:
-    loss, norms = chart["loss"], chart["grad_norm"]
-    if len(loss) < 5 or not chart["reward"] or not norms or norms.end <= 0:
+def detect_loss_near_zero(signals: RunSignals, regressed_at: int | None) -> Findings:
+    loss, norms = signals["loss"], signals["grad_norm"]
+    if len(loss) < 5 or not signals["reward"] or not norms or norms.end <= 0:
         return
     if abs(loss.start) < 1e-3 or abs(loss.values.mean()) < 1e-3 or (loss.values < 0).mean() > 0.2:
         evidence = f"The loss is about {number(loss.end)} while the gradient norm is {number(norms.end)}. Centred"
@@ -158,11 +163,9 @@ def loss_near_zero(chart: RunSignals, harm: int | None) -> Findings:
 
 
 @detector("step-count", Stage.PROGRESS)
-def step_count(chart: RunSignals, harm: int | None) -> Findings:
-    prompts, group = chart.setting("rollout.prompts"), chart.setting("rollout.group_size")
-    if chart.run.framework == "trl" and prompts and group and prompts <= 2 and group > 1:
-        evidence = f"TRL counts its batch in completions: each step holds {prompts * group:.0f} of them, but only"
-        evidence += (
-            f" {counted(int(prompts), 'prompt')}. So an epoch takes many steps, and each step's reward is noisy."
-        )
+def detect_step_count(signals: RunSignals, regressed_at: int | None) -> Findings:
+    prompts, group = signals.setting("rollout.prompts"), signals.setting("rollout.group_size")
+    if signals.run.framework == "trl" and prompts and group and prompts <= 2 and group > 1:
+        evidence = f"TRL counts its batch in completions: each step holds {prompts * group:.0f} of them, but only "
+        evidence += f"{counted(int(prompts), 'prompt')}. So an epoch takes many steps, and each step's reward is noisy."
         yield Finding("step-count", "info", None, evidence)

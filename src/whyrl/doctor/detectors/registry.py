@@ -1,7 +1,7 @@
 """The `@detector` decorator, which declares everything that the doctor needs to know about a detector."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
@@ -10,7 +10,7 @@ from whyrl.doctor.diagnosis import Category, Finding
 from whyrl.doctor.signals import RunSignals
 
 Findings = Iterator[Finding]
-# The second argument is the step from which the run's results have been worse, or None if they have not.
+# The second argument, `regressed_at`, is the step from which the run's results have been worse, or None if they have not.
 DetectorFunction = Callable[[RunSignals, int | None], Findings]
 
 # Detectors run by stage, and as declared within one. That also orders findings of the same onset and severity.
@@ -52,4 +52,4 @@ def rules_for(symptom: str) -> list[Rule]:
     declared = [each for each in DETECTORS if each.id == symptom]
     names = {symptom, *(category for each in declared for category in each.categories)}
     shared = [rule for rule in RULES if not rule.symptoms or names.intersection(rule.symptoms)]
-    return shared + [replace(rule, symptoms=(symptom,)) for each in declared for rule in each.rules]
+    return shared + [Rule(own.cause, own.weight, own.evidence, symptom) for each in declared for own in each.rules]

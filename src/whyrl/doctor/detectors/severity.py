@@ -1,45 +1,45 @@
-"""How much a signal's move matters, given what became of the run's results."""
+"""Find sustained rises in a signal, and rate them by what happened to the run's results."""
 
 from collections.abc import Iterator
 
 from whyrl.doctor.diagnosis import Severity
-from whyrl.doctor.signals import AFTERMATH, RunSignals
+from whyrl.doctor.signals import POINTS_AFTER_REGRESSION, RunSignals
 from whyrl.stats.series import SUSTAINED, Change, Series
 
-MOVED = 5.0  # standard errors
-LONG_BEFORE = 30  # points
+RISE_Z = 5.0  # A sustained rise must be this many standard errors.
+LONG_BEFORE = 30  # A rise more than this many points before a regression may not be its cause.
 
 
-def severity_for(chart: RunSignals, harm: int | None, stands: bool = True) -> Severity:
-    """Critical beside harm, if it still stands; of no concern while the run thrives; else worth a look."""
-    if harm is not None:
-        return "critical" if stands else "warning"
-    return "info" if chart.thriving else "warning"
+def severity_for(signals: RunSignals, regressed_at: int | None, persists: bool = True) -> Severity:
+    """Rate a change: critical if it persists and results got worse, info if the run improves, else a warning."""
+    if regressed_at is not None:
+        return "critical" if persists else "warning"
+    return "info" if signals.still_improving else "warning"
 
 
 def find_sustained_rise(
-    curve: Series, harm: int | None, factor: float, floor: float, settled: int = 1
+    curve: Series, regressed_at: int | None, factor: float, floor: float, settled: int = 1
 ) -> tuple[Change | None, bool]:
-    """A rise by `factor` after `settled` points or more, and whether it still stands."""
+    """Return a rise by `factor` that follows at least `settled` points, and whether it persists to the end."""
 
     def rise_in(part: Series) -> Change | None:
         if not part or part.values[-SUSTAINED:].max() < factor * max(part.values.min(), floor):
             return None  # most signals, at most steps: no need to search
         rise = part.shift(+1, floor)
-        sure = rise and rise.z >= MOVED and rise.factor >= factor and len(part) - rise.points >= settled
+        sure = rise and rise.z >= RISE_Z and rise.factor >= factor and len(part) - rise.points >= settled
         return rise if sure else None
 
-    for part, stands in views(curve, harm):
+    for part, persists in candidate_windows(curve, regressed_at):
         if rise := rise_in(part):
-            if harm is not None and len(part.between(rise.onset, harm)) > LONG_BEFORE:
+            if regressed_at is not None and len(part.between(rise.onset, regressed_at)) > LONG_BEFORE:
                 rise = rise_in(part.between(rise.onset)) or rise  # a second rise is the likelier culprit
-            return rise, stands
+            return rise, persists
     return None, False
 
 
-def views(curve: Series, harm: int | None) -> Iterator[tuple[Series, bool]]:
-    """The whole curve; then, as a collapse can erase its cause, the curve until just after the harm began."""
+def candidate_windows(curve: Series, regressed_at: int | None) -> Iterator[tuple[Series, bool]]:
+    """Yield the whole curve with True, then its part up to the regression, since a collapse can erase its cause."""
     yield curve, True
-    if harm is not None:
-        count = int(curve.steps.searchsorted(harm)) + AFTERMATH
+    if regressed_at is not None:
+        count = int(curve.steps.searchsorted(regressed_at)) + POINTS_AFTER_REGRESSION
         yield Series(curve.steps[:count], curve.values[:count]), False

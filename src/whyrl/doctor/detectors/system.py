@@ -1,4 +1,4 @@
-"""The machine: crashes, step time and memory."""
+"""Detect trouble with the job: a crash, slower steps and growing memory."""
 
 import re
 
@@ -7,7 +7,7 @@ import numpy as np
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise
 from whyrl.doctor.diagnosis import Category, Finding, Severity
-from whyrl.doctor.phrases import moved
+from whyrl.doctor.phrases import describe_change
 from whyrl.doctor.signals import RunSignals
 from whyrl.formatting import number, quote
 
@@ -15,10 +15,10 @@ SAVING = re.compile(r"sav(?:e|ing)|checkpoint|space left|quota", re.IGNORECASE)
 
 
 @detector("crash", Stage.SYSTEM, categories=[Category.SYSTEM])
-def crash(chart: RunSignals, harm: int | None) -> Findings:
-    if (end := chart.run.crash) is None:
+def detect_crash(signals: RunSignals, regressed_at: int | None) -> Findings:
+    if (end := signals.run.crash) is None:
         return
-    planned = chart.setting("train.steps")
+    planned = signals.setting("train.steps")
     severity: Severity = "critical"
     when = "before its first step" if end.step is None else f"after step {end.step}"
     if "KeyboardInterrupt" in end.error:
@@ -28,27 +28,27 @@ def crash(chart: RunSignals, harm: int | None) -> Findings:
         evidence = "The run raised an error after its last step: check that the model was saved."
     else:
         evidence = f"The run died {when}."
-        if chart.run.restarts and chart.steps and chart.steps[-1] > (end.step or 0):
+        if signals.run.restarts and signals.steps and signals.steps[-1] > (end.step or 0):
             evidence += " The log's later steps are from before a restart."
     yield Finding("crash", severity, end.step, evidence, examples=[quote(end.error)])
 
 
 @detector("slowdown", Stage.SYSTEM, needs=["time/step"], categories=[Category.SYSTEM])
-def slowdown(chart: RunSignals, harm: int | None) -> Findings:
-    times = chart["time/step"]
+def detect_slowdown(signals: RunSignals, regressed_at: int | None) -> Findings:
+    times = signals["time/step"]
     rise, _ = find_sustained_rise(times, None, factor=1.5, floor=1e-3, settled=5)
     if rise is None or rise.points < 10:
         return
-    growth = _length_growth(chart, rise.onset)
-    evidence = f"A step's time {moved(rise)} s"
+    growth = _length_growth(signals, rise.onset)
+    evidence = f"A step's time {describe_change(rise)} s"
     evidence += f", as answers grew {growth:.1f} times longer." if growth and growth >= 1.2 else "."
     severity: Severity = "warning" if rise.factor >= 2 * max(growth or 2.5, 1) and rise.size >= 1 else "info"
     yield Finding("slowdown", severity, rise.onset, evidence, signals=["time/step", "response_length"])
 
 
 @detector("memory-growth", Stage.SYSTEM, needs=["memory"], categories=[Category.SYSTEM])
-def memory_growth(chart: RunSignals, harm: int | None) -> Findings:
-    memory = chart["memory"]
+def detect_memory_growth(signals: RunSignals, regressed_at: int | None) -> Findings:
+    memory = signals["memory"]
     if len(memory) < 30:
         return
     # A peak settles once the longest batch has been seen. A leak adds about as much in every fifth of the run.
@@ -57,13 +57,13 @@ def memory_growth(chart: RunSignals, harm: int | None) -> Findings:
     if levels[0] <= 0 or added.min() < added.max() / 3 or levels[-1] < 1.15 * levels[0]:
         return
     onset = int(memory.steps[len(memory) // 5])
-    unexplained = levels[-1] / levels[0] >= 1.3 * max(1.0, _length_growth(chart, onset) or 1.3)
+    unexplained = levels[-1] / levels[0] >= 1.3 * max(1.0, _length_growth(signals, onset) or 1.3)
     evidence = f"Memory grew steadily from {number(levels[0])} to {number(memory.values[-1])} GB, and has not settled."
     yield Finding("memory-growth", "warning" if unexplained else "info", onset, evidence, signals=["memory"])
 
 
-def _length_growth(chart: RunSignals, step: int) -> float | None:
-    """How many times longer answers have grown since `step`: the innocent reason for more time and memory."""
-    lengths = chart["response_length"]
+def _length_growth(signals: RunSignals, step: int) -> float | None:
+    """Return the factor by which completions grew since `step`, which explains some extra time and memory."""
+    lengths = signals["response_length"]
     earlier = lengths.between(last=step)
     return lengths.end / max(min(earlier.end, earlier.start), 1) if earlier else None

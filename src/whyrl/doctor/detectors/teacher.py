@@ -1,52 +1,56 @@
-"""Distillation: whether the student nears its teacher, and when it has got all that it will."""
+"""Detect a distillation whose student moves away from its teacher, or has stopped getting closer."""
 
 import numpy as np
 
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise
 from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.phrases import moved
+from whyrl.doctor.phrases import describe_change
 from whyrl.doctor.signals import CLEAR, RunSignals
 from whyrl.formatting import counted, number
 from whyrl.stats.series import Series
 
 SHORTEST_PLATEAU = 20  # points
-LONG_PLATEAU = 100  # steps, after which the book's student grew narrower and worse
+LONG_PLATEAU = 100  # After this many level steps, the student in What Broke & Why lost diversity and got worse.
 
 
 @detector("kl-blowup", Stage.TEACHER)
-def divergence(chart: RunSignals, harm: int | None) -> Findings:
-    rise, stands = find_sustained_rise(chart["teacher_kl"], harm, factor=2, floor=1e-4)
+def detect_teacher_divergence(signals: RunSignals, regressed_at: int | None) -> Findings:
+    rise, persists = find_sustained_rise(signals["teacher_kl"], regressed_at, factor=2, floor=1e-4)
     if rise is None:
         return
-    evidence = f"KL to the teacher {moved(rise)}: the student is moving away from it."
-    severity: Severity = "critical" if stands and (harm is not None or rise.factor >= 3) else "warning"
-    if harm is None and chart.run.method != "distill" and chart["reward"].between(rise.onset).gain.z >= CLEAR:
+    evidence = f"KL to the teacher {describe_change(rise)}: the student is moving away from it."
+    severity: Severity = "critical" if persists and (regressed_at is not None or rise.factor >= 3) else "warning"
+    if (
+        regressed_at is None
+        and signals.run.method != "distill"
+        and signals["reward"].between(rise.onset).gain.z >= CLEAR
+    ):
         severity, evidence = "info", f"{evidence} Reward rises meanwhile, so it may be outgrowing it."
     yield Finding("kl-blowup", severity, rise.onset, evidence, signals=["teacher_kl"])
 
 
 @detector("distillation-plateau", Stage.TEACHER)
-def plateau(chart: RunSignals, harm: int | None) -> Findings:
-    kl = chart["teacher_kl"]
-    if not (level := _level_stretch(kl)) or chart.gained(level.steps[0]):
+def detect_distillation_plateau(signals: RunSignals, regressed_at: int | None) -> Findings:
+    kl = signals["teacher_kl"]
+    if not (level := _find_plateau(kl)) or signals.gained(level.steps[0]):
         return
     onset, steps = int(level.steps[0]), int(level.steps[-1] - level.steps[0]) + 1
     evidence = f"KL to the teacher fell from {number(kl.start)} to {number(level.values.mean())}"
     evidence += f", and has been level for {counted(steps, 'step')}."
     severity: Severity = "warning"
-    if harm is not None:
+    if regressed_at is not None:
         evidence += " Results have got worse."
-    elif chart.taught_nothing:
+    elif signals.distilled_without_gain:
         evidence += " No held-out score has risen."
     else:
         severity = "warning" if steps >= LONG_PLATEAU else "info"
         evidence += " More steps are unlikely to teach the student anything."
-    yield Finding("distillation-plateau", severity, onset, evidence, signals=["teacher_kl", *chart.evals][:2])
+    yield Finding("distillation-plateau", severity, onset, evidence, signals=["teacher_kl", *signals.evals][:2])
 
 
-def _level_stretch(kl: Series) -> Series | None:
-    """The longest end of the curve, a third or more, that comes after a fall and neither falls nor rises."""
+def _find_plateau(kl: Series) -> Series | None:
+    """Return the longest level stretch at the end of the curve, if it follows a fall and is a third or more of it."""
     if len(kl) <= SHORTEST_PLATEAU or kl.gain.z > -CLEAR:
         return None
     latest = min(2 * len(kl) // 3, len(kl) - SHORTEST_PLATEAU)
