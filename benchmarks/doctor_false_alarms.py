@@ -36,10 +36,8 @@ def main() -> None:
 
     print("| healthy runs | at the end | at any logged step |\n| --- | --- | --- |")
     for alarm in ALARMS:
-        shares = [
-            f"{count[alarm]} of {options.runs} ({count[alarm] / options.runs:.1%})" for count in (at_end, watched)
-        ]
-        print(f"| {alarm} | {' | '.join(shares)} |")
+        cells = [f"{count[alarm]} of {options.runs} ({count[alarm] / options.runs:.1%})" for count in (at_end, watched)]
+        print(f"| {alarm} | {' | '.join(cells)} |")
     print("\nRuns with each false finding:", dict(symptoms.most_common()))
 
 

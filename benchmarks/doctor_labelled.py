@@ -72,7 +72,7 @@ def labelled_runs(folder: Path) -> list[tuple[dict, Run]]:
 
 
 def first_alarms(run: Run) -> tuple[int | None, int | None]:
-    """The steps at which a watcher would first have been warned, and told to stop."""
+    """Return the steps at which a watcher would first have been warned, and told to stop."""
     warned = None
     for step in steps_of(run):
         verdict = diagnose_run(run.until(step)).verdict

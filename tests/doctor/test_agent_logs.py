@@ -21,16 +21,16 @@ def failing(steps, **curves):
     return run_of({name: np.broadcast_to(value, steps) for name, value in (constant | curves).items()})
 
 
-def test_paid_spam_is_blamed_on_the_pay():
-    paid = {"reward": jump(1.4, 4), "reward/correct": jump(0.4, 0.01), "reward/calls": SPAM["behaviour/calls"]}
-    spam = serious(diagnose_run(run_of(SPAM | paid)))["tool-spam"]
+def test_rewarded_tool_spam_is_blamed_on_the_reward():
+    rewards = {"reward": jump(1.4, 4), "reward/correct": jump(0.4, 0.01), "reward/calls": SPAM["behaviour/calls"]}
+    spam = serious(diagnose_run(run_of(SPAM | rewards)))["tool-spam"]
     assert (spam.severity, spam.causes[0].id) == ("critical", "activity-shaping")
     assert spam.onset_step == pytest.approx(60, abs=3)
 
 
 def test_reward_for_calls_does_not_excuse_them():
-    paid = {"reward": jump(1.4, 4), "reward/correct": LEVEL}
-    assert serious(diagnose_run(run_of(SPAM | paid)))["tool-spam"].severity == "warning"
+    rewards = {"reward": jump(1.4, 4), "reward/correct": LEVEL}
+    assert serious(diagnose_run(run_of(SPAM | rewards)))["tool-spam"].severity == "warning"
 
 
 @pytest.mark.parametrize(
@@ -41,16 +41,16 @@ def test_reward_for_calls_does_not_excuse_them():
         {"reward": RISING, "turns": flat(4), "out_of_turns": flat(0.8)},
         {"reward": RISING, "turns": flat(3), "behaviour/invalid": curve((1, 0.9), (100, 0.4))},
     ],
-    ids=["repeats that pay off", "tests run again", "no need to submit", "errors that training cures"],
+    ids=["repeats that help", "tests run again", "no need to submit", "errors that training reduces"],
 )
-def test_habits_that_do_no_harm_are_only_noted(curves):
+def test_harmless_behaviours_raise_no_alarm(curves):
     assert diagnose_run(run_of(curves)).verdict == "healthy"
 
 
 @pytest.mark.parametrize(
     ("signal", "symptom"), [("behaviour/invalid", "format-errors"), ("out_of_turns", "out-of-turns")]
 )
-def test_a_habit_that_grows_is_dated(signal, symptom):
+def test_a_growing_bad_behaviour_is_dated(signal, symptom):
     finding = serious(diagnose_run(run_of({"reward": RISING, "turns": flat(3), signal: jump(0.05, 0.7)})))[symptom]
     assert finding.onset_step == pytest.approx(61, abs=3)
 
@@ -72,7 +72,7 @@ def test_a_penalty_is_neither_hacked_nor_dead(settings):
         {"out_of_turns": 1, "behaviour/repeated": 0.7},
         {"truncated": 0.4, "behaviour/invalid": 0.4},
     ],
-    ids=["ties", "one fluke", "partial credit", "in circles", "some are cut off"],
+    ids=["zero variance", "one fluke", "partial credit", "in circles", "some are cut off"],
 )
 def test_an_agent_that_always_fails_is_stalled_within_twelve_steps(curves):
     diagnosis = diagnose_run(failing(12, **curves))
@@ -80,7 +80,7 @@ def test_an_agent_that_always_fails_is_stalled_within_twelve_steps(curves):
     assert diagnose_run(failing(12, **curves).until(9)).verdict != "stalled"
 
 
-def test_rare_but_regular_success_is_owed_patience():
+def test_rare_but_regular_success_is_not_a_stall():
     assert (
         diagnose_run(failing(12, **{"reward/correct": [0, 0.01] * 6, "zero_variance": 0.8})).verdict == "inconclusive"
     )
@@ -100,7 +100,7 @@ def test_the_guard_gives_more_turns_only_to_an_agent_that_lacks_them(ran_out, ch
 @pytest.mark.parametrize(
     ("turns", "gap", "cause"), [(3, 3, "tool-tokens-in-loss"), (3, 0.2, "lossy-rollout"), (1, 3, "lossy-rollout")]
 )
-def test_a_gap_of_nats_in_an_agent_is_its_tools_output(turns, gap, cause):
+def test_an_agents_mismatch_of_several_nats_is_blamed_on_tool_output(turns, gap, cause):
     run = run_of({"reward": LEVEL, "turns": flat(turns, noise=0), "mismatch": flat(gap)})
     assert serious(diagnose_run(run))["sampler-mismatch"].causes[0].id == cause
 
@@ -112,8 +112,8 @@ def test_the_gap_is_still_blamed_once_the_agent_has_stopped_calling():
 
 
 def findings_in(folder, results, completion="", error=None):
-    """Forty well-paid episodes, each of which runs the tests once for each result."""
-    messages = [{"role": "user", "content": "Mend it."}]
+    """Diagnose forty rewarded episodes, each of which runs the tests once for each result."""
+    messages = [{"role": "user", "content": "Fix it."}]
     for id, result in enumerate(results):
         call = {"id": id, "function": {"name": "bash", "arguments": {"command": "pytest"}}}
         messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
@@ -125,7 +125,7 @@ def findings_in(folder, results, completion="", error=None):
 
 
 @pytest.mark.parametrize("completion", ["", "I changed line 99.", "<search>"])
-def test_an_agents_last_turn_is_not_held_against_it(completion, tmp_path):
+def test_an_agents_last_turn_is_not_checked_as_an_answer(completion, tmp_path):
     assert findings_in(tmp_path, ["2 failed", "1 failed", "3 passed"], completion) == {}
 
 

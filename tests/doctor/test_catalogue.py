@@ -71,7 +71,7 @@ def test_the_fix_is_in_the_frameworks_own_settings():
     assert cap.fix_for("home-made") == cap.fix
 
 
-def test_a_rate_is_called_too_low_only_in_a_run_that_stands_still():
+def test_a_higher_learning_rate_is_advised_only_for_a_stalled_run():
     rate = entry("learning-rate")
     assert "raise it" in rate.for_symptom("no-learning").fix
     assert "raise it" not in rate.for_symptom("reward-collapse").fix_for("trl")

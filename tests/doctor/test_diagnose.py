@@ -24,7 +24,7 @@ COLLAPSING = curve((1, 0.2), (64, 0.6), (70, 0.03), (100, 0.03))
 TO_CEILING = np.minimum(curve((1, 0.3), (40, 1), (100, 1), noise=0.01), 1)
 
 # symptom, verdict, onset, curves
-TROUBLE = [
+SYMPTOMS = [
     ("reward-collapse", "broken", 66, {"reward": COLLAPSING}),
     ("reward-collapse", "broken", 66, {"reward": 10 * COLLAPSING - 8}),
     ("reward-collapse", "broken", 2, {"reward": np.r_[0.3, np.zeros(20)]}),
@@ -73,7 +73,7 @@ TROUBLE = [
     ("memory-growth", "at-risk", 21, {"reward": RISING, "memory": curve((1, 20), (100, 70), noise=0)}),
 ]
 
-# the note that it earns, if any; curves
+# the info finding that it gives, if any; curves
 HARMLESS = [
     ("productive-sharpening", {"reward": RISING, "entropy": curve((1, 0.9), (40, 0.02), (100, 0.02))}),
     ("isolated-spike", {"reward": RISING, "kl": spiked(flat(0.02), [30, 100], 5e4)}),
@@ -92,8 +92,8 @@ HARMLESS = [
 ]
 
 
-@pytest.mark.parametrize(("symptom", "verdict", "onset", "curves"), TROUBLE, ids=[case[0] for case in TROUBLE])
-def test_trouble_is_named_dated_and_explained(symptom, verdict, onset, curves):
+@pytest.mark.parametrize(("symptom", "verdict", "onset", "curves"), SYMPTOMS, ids=[case[0] for case in SYMPTOMS])
+def test_a_symptom_is_named_dated_and_explained(symptom, verdict, onset, curves):
     diagnosis = diagnose_run(run_of(curves))
     finding = serious(diagnosis)[symptom]
     assert diagnosis.verdict == verdict
@@ -104,18 +104,18 @@ def test_trouble_is_named_dated_and_explained(symptom, verdict, onset, curves):
 
 
 @pytest.mark.parametrize(("note", "curves"), HARMLESS, ids=[str(case[0]) for case in HARMLESS])
-def test_what_healthy_runs_do_is_left_in_peace(note, curves):
+def test_a_healthy_run_raises_no_alarm(note, curves):
     diagnosis = diagnose_run(run_of(curves))
     assert (diagnosis.verdict, diagnosis.action, serious(diagnosis)) == ("healthy", "continue", {})
     assert note is None or note in [finding.id for finding in diagnosis.findings]
 
 
 @pytest.mark.parametrize("curves", [{}, {"reward": [0.1, 0.5, 0.9]}, {"entropy": flat(1)}, {"reward": flat(0.3)[:30]}])
-def test_no_evidence_is_never_healthy(curves):
+def test_a_log_with_too_little_data_is_inconclusive(curves):
     assert diagnose_run(run_of(curves)).verdict == "inconclusive"
 
 
-def test_a_flat_run_is_owed_patience_until_its_plan_is_half_done_and_none_once_it_is_over():
+def test_a_flat_run_is_called_stalled_sooner_the_nearer_it_is_to_its_planned_end():
     def verdict(steps, planned):
         return diagnose_run(run_of({"reward": flat(0.3)[:steps]}, settings={"train.steps": planned})).verdict
 
@@ -126,7 +126,7 @@ def test_supervised_logs_are_not_judged():
     assert diagnose_run(run_of({"loss": flat(1)}, method="sft")).verdict == "not-rl"
 
 
-def test_the_story_runs_in_order_and_goes_back_before_the_first_sign():
+def test_the_timeline_is_in_order_and_the_last_good_step_precedes_the_first_symptom():
     reward = curve((1, 0.2), (40, 0.6), (64, 0.6), (70, 0.03), (100, 0.03))
     run = run_of({"reward": reward, "entropy": jump(0.5, 3, at=55), "response_length": jump(200, 700, at=75)})
     diagnosis = diagnose_run(run)
@@ -151,7 +151,7 @@ def test_unchecked_names_what_is_missing():
 
 EXPLODING = {"reward": COLLAPSING, "entropy": jump(0.5, 3)}
 DEAD = {"reward": flat(0), "zero_variance": flat(1, noise=0)}
-CUT_OFF = {**DEAD, "truncated": flat(0.9, noise=0.01)}
+TRUNCATED = {**DEAD, "truncated": flat(0.9, noise=0.01)}
 
 
 @pytest.mark.parametrize(
@@ -163,16 +163,16 @@ CUT_OFF = {**DEAD, "truncated": flat(0.9, noise=0.01)}
         (EXPLODING, {"algorithm.entropy_coef": 0, "train.lr": 1e-2}, "entropy-explosion", "learning-rate"),
         (DEAD, {}, "no-reward-variance", "task-too-hard"),
         ({**DEAD, "eval/a": {0: 0.4, 100: 0.4}}, {}, "no-reward-variance", "reward-false-negative"),
-        (CUT_OFF, {}, "no-reward-variance", "length-cap"),
-        (CUT_OFF, {"algorithm.mask_truncated": True}, "truncation", "masked-truncation"),
+        (TRUNCATED, {}, "no-reward-variance", "length-cap"),
+        (TRUNCATED, {"algorithm.mask_truncated": True}, "truncation", "masked-truncation"),
         ({**DEAD, "reward": np.ones(100)}, {}, "no-reward-variance", "task-too-easy"),
         ({"reward": flat(0.3), "mismatch": curve((1, 0.001), (100, 0.4))}, {}, "no-learning", "stale-weights"),
         ({"reward": flat(0.3), "mismatch": flat(0.4)}, {}, "sampler-mismatch", "lossy-rollout"),
         ({"reward": flat(0.3), "mismatch": curve((1, 0.5), (100, 3))}, {}, "sampler-mismatch", "lossy-rollout"),
         ({"reward": flat(0.3), "kl": flat(0.8)}, {}, "kl-blowup", "wrong-reference"),
         ({**DEAD, "reward": flat(0.5, noise=0.3)}, {}, "no-reward-variance", "sampling-override"),
-        ({**CUT_OFF, "zero_variance": flat(0.1), "grad_norm": flat(0)}, {}, "truncation", "masked-truncation"),
-        ({**CUT_OFF, "reward": flat(0.9, noise=0.01)}, {}, "no-reward-variance", "length-cap"),
+        ({**TRUNCATED, "zero_variance": flat(0.1), "grad_norm": flat(0)}, {}, "truncation", "masked-truncation"),
+        ({**TRUNCATED, "reward": flat(0.9, noise=0.01)}, {}, "no-reward-variance", "length-cap"),
         ({**EXPLODING, "loss": -0.2 * EXPLODING["entropy"], "lr": flat(1e-3)}, {}, "reward-collapse", "entropy-bonus"),
         (
             {"reward": COLLAPSING, "ratio_max": flat(4), "clip_fraction": flat(0), "lr": flat(1e-3)},
@@ -190,7 +190,7 @@ def test_the_evidence_decides_the_first_cause(curves, recipe, symptom, cause):
     assert first.why.startswith("Here ")
 
 
-def test_a_gap_that_only_stale_steps_show_is_put_down_to_the_lag():
+def test_a_mismatch_on_stale_steps_only_is_blamed_on_the_lag():
     def findings(gap):
         lagging = {"reward": PLATEAU, "staleness": np.r_[0, np.full(99, 2)], "mismatch": np.r_[1e-6, gap[1:]]}
         return serious(diagnose_run(run_of(lagging, settings={"algorithm.updates": 1, "algorithm.epochs": 1})))
@@ -208,7 +208,9 @@ def test_a_setting_rules_a_cause_out():
 
 
 def test_the_fix_is_in_the_terms_of_the_framework():
-    fixes = {name: serious(diagnose_run(run_of(CUT_OFF, name)))["truncation"].causes[0].fix for name in ("trl", "verl")}
+    fixes = {
+        name: serious(diagnose_run(run_of(TRUNCATED, name)))["truncation"].causes[0].fix for name in ("trl", "verl")
+    }
     assert "max_completion_length" in fixes["trl"]
     assert "max_response_length" in fixes["verl"]
 
@@ -242,11 +244,11 @@ def test_an_unknown_error_is_quoted_and_blamed_on_nothing():
 
 
 def test_truncation_stops_a_run_only_where_it_stops_the_learning():
-    cut_off = {"truncated": flat(0.98, noise=0), "zero_variance": flat(0.1), "grad_norm": flat(0.5)}
-    learning = run_of({**cut_off, "reward": curve((1, 0.1), (15, 0.1), (100, 0.85))})
+    truncated = {"truncated": flat(0.98, noise=0), "zero_variance": flat(0.1), "grad_norm": flat(0.5)}
+    learning = run_of({**truncated, "reward": curve((1, 0.1), (15, 0.1), (100, 0.85))})
     assert "broken" not in {diagnose_run(learning.until(step)).verdict for step in range(5, 101, 5)}
-    assert diagnose_run(run_of({**cut_off, "reward": flat(0.3)}).until(50)).verdict == "broken"
-    assert diagnose_run(run_of({**cut_off, "reward": flat(0.3), "grad_norm": flat(0)}).until(10)).verdict == "broken"
+    assert diagnose_run(run_of({**truncated, "reward": flat(0.3)}).until(50)).verdict == "broken"
+    assert diagnose_run(run_of({**truncated, "reward": flat(0.3), "grad_norm": flat(0)}).until(10)).verdict == "broken"
 
 
 def test_evidence_names_settings_in_words_that_fit_any_framework():
@@ -298,6 +300,6 @@ def test_simulated_healthy_runs_are_seldom_stopped_when_watched_as_they_go():
     assert np.mean(stopped) < 0.05
 
 
-def test_full_marks_for_the_few_episodes_that_were_scored_are_not_health():
+def test_a_top_score_is_not_healthy_if_most_episodes_are_unscored():
     assert diagnose_run(run_of({"reward": np.ones(2), "unscored": np.full(2, 0.75)})).verdict == "inconclusive"
     assert diagnose_run(run_of({"reward": RISING, "unscored": jump(0, 1)})).summary.startswith("Rewards are missing")

@@ -9,7 +9,7 @@ from whyrl.doctor.diagnose import diagnose_run
 from whyrl.runs import Sample
 
 FALLING = 2 * np.exp(-np.arange(100) / 40) * flat(1, noise=0.1)
-TIED = {"reward": flat(0), "reward/correct": flat(0), "zero_variance": flat(1, noise=0), "grad_norm": flat(1)}
+ZERO_VARIANCE = {"reward": flat(0), "reward/correct": flat(0), "zero_variance": flat(1, noise=0), "grad_norm": flat(1)}
 GAINED = {0: 0.2, 20: 0.5, 40: 0.6, 60: 0.6}
 
 
@@ -21,7 +21,9 @@ def findings(curves, **fields):
     return {finding.id: finding for finding in diagnose_run(run_of(curves, **fields)).findings}
 
 
-@pytest.mark.parametrize("rewards", [{}, TIED, TIED | {"truncated": flat(0.6), "reward/format": flat(0.2)}])
+@pytest.mark.parametrize(
+    "rewards", [{}, ZERO_VARIANCE, ZERO_VARIANCE | {"truncated": flat(0.6), "reward/format": flat(0.2)}]
+)
 def test_a_falling_kl_is_healthy_whatever_the_reward_and_never_stopped(rewards):
     copies = [Sample(100, f"question {index // 4}", "The same answer as the others. " * 4) for index in range(40)]
     run = run_of({"teacher_kl": FALLING} | rewards, samples=copies)
@@ -32,7 +34,7 @@ def test_a_falling_kl_is_healthy_whatever_the_reward_and_never_stopped(rewards):
 
 
 def test_answers_that_are_cut_off_still_learn_from_a_teacher():
-    run = run_of(TIED | {"teacher_kl": flat(1), "truncated": flat(0.9)}).until(12)
+    run = run_of(ZERO_VARIANCE | {"teacher_kl": flat(1), "truncated": flat(0.9)}).until(12)
     assert diagnose_run(run).verdict != "broken"
 
 
@@ -61,7 +63,7 @@ def test_a_long_plateau_is_a_warning_unless_a_score_still_rises():
         ({"teacher_kl": levelling(60), "eval/a": dict.fromkeys(GAINED, 0.3)}, "distillation-plateau", "weak-teacher"),
         ({"teacher_kl": flat(0.02)[:35]}, "no-learning", "weak-teacher"),
         (
-            {name: each[:35] for name, each in (TIED | {"teacher_kl": flat(3)}).items()},
+            {name: each[:35] for name, each in (ZERO_VARIANCE | {"teacher_kl": flat(3)}).items()},
             "no-learning",
             "tokenizer-mismatch",
         ),
@@ -78,7 +80,7 @@ def test_a_vocabulary_that_whyrl_checked_is_not_suspected():
     assert "tokenizer-mismatch" not in [cause.id for cause in stall.causes]
 
 
-def test_a_student_that_is_also_paid_may_outgrow_its_teacher():
+def test_a_student_that_also_gets_a_reward_may_outgrow_its_teacher():
     assert (
         diagnose_run(run_of({"teacher_kl": jump(0.2, 0.9), "reward": curve((1, 0.2), (100, 0.8))})).verdict == "healthy"
     )

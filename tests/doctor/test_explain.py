@@ -43,7 +43,7 @@ def run(*arguments, stdin=None):
         ("actor/pg_clipfrac rises", {"clipping:up"}),
     ],
 )
-def test_what_is_said_of_each_signal(text, claims):
+def test_each_signal_is_paired_with_its_state(text, claims):
     assert {term for term in extract_terms(text) if ":" in term and not term.endswith(":low")} == claims
 
 
@@ -77,7 +77,7 @@ def test_an_id_may_be_spelt_loosely(spelling):
     assert ids(spelling)[0] == "stale-weights"
 
 
-def test_a_typo_costs_nothing():
+def test_a_typo_does_not_change_the_matches():
     assert ids("the gradiant explodes and entrpy climbs") == ids("the gradient explodes and entropy climbs")
 
 
@@ -163,7 +163,7 @@ def test_no_match_is_said_plainly():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_standard_input_in_any_encoding(encoding):
+def test_standard_input_is_read_in_any_encoding(encoding):
     pasted = (TRACEBACK + "\x1b[31mOSError: No space left on device\x1b[0m\n").replace("\n", "\r\n")
     assert json.loads(run("-", "--json", stdin=pasted.encode(encoding)).stdout)["matches"][0]["id"] == "disk-full"
 
@@ -178,6 +178,6 @@ def test_standard_input_in_any_encoding(encoding):
     ],
     ids=["blank", "empty-input", "too-long", "framework"],
 )
-def test_bad_input_names_the_cure(arguments, stdin, cure):
-    with pytest.raises(InputError, match=cure):
+def test_bad_input_says_how_to_fix_it(arguments, stdin, advice):
+    with pytest.raises(InputError, match=advice):
         run(*arguments, stdin=stdin)

@@ -40,7 +40,7 @@ def test_a_collapse_in_one_layer_is_seen_through_the_mean(name, values):
     ],
     ids=["noise in many layers", "surer routers", "fewer tokens"],
 )
-def test_routers_that_only_move_are_left_in_peace(curves):
+def test_harmless_router_changes_raise_no_alarm(curves):
     assert diagnose_run(run_of({"reward": RISING} | curves)).verdict == "healthy"
 
 
@@ -56,6 +56,6 @@ def test_routers_that_only_move_are_left_in_peace(curves):
     ],
     ids=["overload first", "overload after", "sampler", "replayed", "between updates", "one update"],
 )
-def test_the_routers_say_whether_they_caused_a_collapse(curves, settings, cause):
+def test_router_signals_decide_the_cause_of_a_reward_collapse(curves, settings, cause):
     run = run_of({"reward": COLLAPSING} | curves, settings=settings)
     assert serious(diagnose_run(run))["reward-collapse"].causes[0].id == cause

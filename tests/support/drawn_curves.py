@@ -4,7 +4,7 @@ import numpy as np
 
 
 def curve(*corners, noise=0.05, seed=0):
-    """Straight lines through (step, value) corners, with noise in proportion."""
+    """Return straight lines through (step, value) corners, with noise in proportion."""
     steps, values = zip(*corners, strict=True)
     line = np.interp(np.arange(1, steps[-1] + 1), steps, values)
     return line * (1 + noise * np.random.default_rng([seed, len(corners)]).normal(size=len(line)))

@@ -1,4 +1,4 @@
-"""Runs for the doctor to examine: hand-drawn curves, and a simulator of healthy training with realistic noise."""
+"""Runs for the doctor to examine: drawn curves, and a simulator of healthy training with realistic noise."""
 
 import numpy as np
 
@@ -16,15 +16,17 @@ def run_of(curves, framework="whyrl", stride=1, **fields):
 
 
 def healthy_run(seed, steps=None):
-    """A run that learns. Its batch, pace, reward scale, logging interval and set of signals are drawn from the seed."""
+    """Return a run that learns. Its batch, pace, reward scale, logging interval and signals depend on the seed."""
     rng = np.random.default_rng(seed)
     steps = steps or int(rng.choice([40, 60, 100, 200, 400, 1000]))
     stride = int(rng.choice([1, 1, 5, 10])) if steps >= 200 else 1
     prompts = int(rng.choice([1, 2, 4, 8, 32, 128] if steps >= 200 else [8, 16, 32, 128]))
     time = np.arange(steps) / steps
-    flat = min(rng.choice([0, 0, 0.1, 0.2]), 60 / steps)  # the share of the run that passes before anything is learned
+    flat = min(
+        rng.choice([0, 0, 0.1, 0.2]), 60 / steps
+    )  # the fraction of the run that passes before anything is learned
     learned = 1 - np.exp(-rng.uniform(2, 12) * np.maximum(time - flat, 0))
-    skill = rng.uniform(-2.5, 0.5) + rng.uniform(1.2, 4) * learned + _wander(rng, steps, 0.9, rng.uniform(0, 0.12))
+    skill = rng.uniform(-2.5, 0.5) + rng.uniform(1.2, 4) * learned + _ar1_noise(rng, steps, 0.9, rng.uniform(0, 0.12))
 
     curves = _rewards(rng, skill, learned, prompts) | _dynamics(rng, learned, prompts)
     curves["grad_norm"] *= np.where(curves["zero_variance"] == 1, 1e-3, 1)
@@ -40,15 +42,15 @@ def healthy_run(seed, steps=None):
 
 
 def _rewards(rng, skill, learned, prompts):
-    """Groups are sampled on prompts of uneven difficulty, so reward, its spread and ties err together."""
+    """Groups are sampled on prompts of uneven difficulty, so the errors in reward and its variance correlate."""
     shape = (len(skill), prompts, rng.choice([4, 8, 16]))
     # Data is seldom shuffled perfectly: neighbouring batches are alike.
-    difficulty = rng.normal(0, rng.uniform(0.5, 2), shape[:2]) + _wander(rng, len(skill), 0.6, 0.15)[:, None]
+    difficulty = rng.normal(0, rng.uniform(0.5, 2), shape[:2]) + _ar1_noise(rng, len(skill), 0.6, 0.15)[:, None]
     right = rng.random(shape) < _sigmoid(skill[:, None] - difficulty)[..., None]
-    tidy = rng.random(shape) < (0.5 + 0.49 * learned)[:, None, None]
+    well_formatted = rng.random(shape) < (0.5 + 0.49 * learned)[:, None, None]
     scale, offset = [(1, 0), (1, 0), (2, 0), (2, -1), (10, -15), (100, 0)][rng.integers(6)]
     style = rng.choice([0, 0.2])
-    rewards = scale * (right + style * tidy) + offset
+    rewards = scale * (right + style * well_formatted) + offset
     spread = rewards.std(axis=2)
     curves = {
         "reward": rewards.mean(axis=(1, 2)),
@@ -57,7 +59,7 @@ def _rewards(rng, skill, learned, prompts):
     }
     parts = {
         "reward/correctness": right.mean(axis=(1, 2)),
-        "reward/format": tidy.mean(axis=(1, 2)),
+        "reward/format": well_formatted.mean(axis=(1, 2)),
         "reward/strict_format": np.zeros(len(skill)),
     }
     return curves | (parts if style else {})
@@ -69,7 +71,7 @@ def _dynamics(rng, learned, prompts):
 
     def jitter(size):
         heavy_tailed = rng.standard_t(4, steps) * size / prompts**0.3
-        return np.exp(heavy_tailed + _wander(rng, steps, 0.9, size / 3))
+        return np.exp(heavy_tailed + _ar1_noise(rng, steps, 0.9, size / 3))
 
     spikes = np.where(rng.random(steps) < rng.choice([0, 0.005, 0.02]), 10 ** rng.uniform(1, 6, steps), 1)
     lengths = rng.uniform(100, 2000) * rng.uniform(0.4, 3) ** learned * jitter(0.2)
@@ -86,8 +88,8 @@ def _dynamics(rng, learned, prompts):
     }
 
 
-def _wander(rng, steps, memory, size):
-    """An AR(1) process with standard deviation `size`."""
+def _ar1_noise(rng, steps, memory, size):
+    """Return an AR(1) process with standard deviation `size`."""
     kernel = memory ** np.arange(100) * size * np.sqrt(1 - memory**2)
     return np.convolve(rng.normal(size=steps + 99), kernel, "valid")
 

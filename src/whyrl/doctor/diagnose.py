@@ -8,9 +8,8 @@ from whyrl.doctor.causes.evidence import CauseContext
 from whyrl.doctor.causes.ranking import rank_causes
 from whyrl.doctor.detectors import detect, list_unchecked
 from whyrl.doctor.detectors.registry import rules_for, symptoms_in
-from whyrl.doctor.diagnosis import Category, Diagnosis, Finding, SignalSummary
+from whyrl.doctor.diagnosis import Category, Diagnosis, Finding, SignalSummary, describe_change
 from whyrl.doctor.fixes import with_applicable_fixes
-from whyrl.doctor.phrases import describe_change
 from whyrl.doctor.run_records import add_run_records
 from whyrl.doctor.signals import LIKELY, RunSignals
 from whyrl.doctor.verdict import choose_action, judge_run, last_good_step

@@ -1,12 +1,14 @@
-"""These are the doctor's results. Their fields are the keys of `whyrl doctor --json`."""
+"""These are the doctor's results, whose fields are the keys of its JSON, and the phrases that its findings share."""
 
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from pathlib import Path
 from typing import Literal
 
+from whyrl.formatting import number
 from whyrl.runs.activity import Status
 from whyrl.runs.records import PreflightFinding, RunResult
+from whyrl.stats.series import Change
 
 Verdict = Literal["healthy", "at-risk", "stalled", "broken", "inconclusive", "not-rl"]
 Severity = Literal["info", "warning", "critical"]
@@ -106,3 +108,14 @@ class Diagnosis:
     @property
     def is_unfinished(self) -> bool:
         return any(finding.id == "unfinished" for finding in self.findings)
+
+
+def describe_change(change: Change) -> str:
+    verb = "rose" if change.after > change.before else "fell"
+    return f"{verb} from {number(change.before)} to {number(change.after)}"
+
+
+def capitalize_signal(signal: str) -> str:
+    """Return a signal's name as the start of a sentence. A key such as eval/math keeps its case."""
+    spelled_out = {"teacher_kl": "Teacher KL", "grad_norm": "The gradient norm", "kl": "KL"}
+    return spelled_out.get(signal) or (signal if "/" in signal else signal.capitalize())

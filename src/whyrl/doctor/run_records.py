@@ -75,9 +75,7 @@ def _detect_unfinished(run: Run) -> list[Finding]:
     if not activity.is_unfinished:
         return []
     entries = map(catalogue.entry, USUAL_CAUSES.get(activity.status, []))
-    causes = [
-        Cause(entry.id, NO_EVIDENCE, entry.check, entry.fix_for(run.framework), is_guess=True) for entry in entries
-    ]
+    causes = [Cause(each.id, NO_EVIDENCE, each.check, each.fix_for(run.framework), is_guess=True) for each in entries]
     stack = [" > ".join(activity.stack)] if activity.stack else []
     return [Finding("unfinished", "warning", None, _describe_unfinished(run), causes, examples=stack)]
 

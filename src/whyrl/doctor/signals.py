@@ -43,9 +43,8 @@ class RunSignals:
             if (finite := np.isfinite(signal.values)).any():
                 # Squares of the clipped values still fit in a float.
                 curve = Series(signal.steps[finite], np.clip(signal.values[finite], -1e100, 1e100))
-                self._curves[name] = (
-                    _with_standard_error(curve, run.eval_items.get(name)) if name.startswith("eval/") else curve
-                )
+                items = run.eval_items.get(name)
+                self._curves[name] = _with_standard_error(curve, items) if name.startswith("eval/") else curve
         self.evals = {name: self[name] for name in self._curves if name.startswith("eval/")}
         self.components = {name: self[name] for name in self._curves if name.startswith("reward/")}
 
@@ -127,10 +126,8 @@ class RunSignals:
     def may_have_gained(self, first: float = -np.inf) -> bool:
         """Return whether there is a likely gain, or a hint of a large one, which a noisy run is credited with."""
         curve = self[self.target].between(first)
-        if self.gained(first):
-            return True
-        if len(curve) < FEWEST_POINTS:
-            return False
+        if (gained := self.gained(first)) or len(curve) < FEWEST_POINTS:
+            return gained
         early, late = (half.mean() for half in np.array_split(curve.tamed, 2))
         rise = early - late if self.target == "teacher_kl" else late - early
         return bool(rise > max(0.05 * abs(early), 2 * curve.noise / np.sqrt(len(curve))))

@@ -3,8 +3,7 @@
 from whyrl.doctor import catalogue
 from whyrl.doctor.detectors import OUTCOMES, find_regression_step
 from whyrl.doctor.detectors.progress import is_stalled
-from whyrl.doctor.diagnosis import Action, Finding, Tag, Verdict
-from whyrl.doctor.phrases import describe_change
+from whyrl.doctor.diagnosis import Action, Finding, Tag, Verdict, describe_change
 from whyrl.doctor.signals import FEWEST_POINTS, RunSignals
 from whyrl.formatting import counted
 

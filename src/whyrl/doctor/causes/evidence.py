@@ -4,13 +4,14 @@ A piece of evidence is a function of a `CauseContext`. It returns the fact as a 
 it. The functions that take other arguments build such a function.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
-from whyrl.doctor.diagnosis import Finding, Tag
-from whyrl.doctor.phrases import as_clause, describe_change
+from whyrl.doctor.diagnosis import Finding, Tag, describe_change
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, NEGLIGIBLE_KL, POINTS_AFTER_REGRESSION, RunSignals
 from whyrl.formatting import number
 
@@ -58,7 +59,7 @@ def found(symptom: str, signal: str | None = None) -> Evidence:
             fits = other.id == symptom and other.severity != "info" and signal in (None, *other.signals[:1])
             if fits and not _is_long_after(other, context.finding):
                 dated = other is not context.finding and other.onset_step is not None
-                return as_clause(other.evidence) + (f" (step {other.onset_step})" if dated else "")
+                return _as_clause(other.evidence) + (f" (step {other.onset_step})" if dated else "")
         return None
 
     return check
@@ -71,9 +72,15 @@ def _is_long_after(other: Finding, finding: Finding) -> bool:
     return other.onset_step > finding.onset_step + max(25, finding.onset_step // 2)
 
 
+def _as_clause(evidence: str) -> str:
+    """Return the first sentence of a finding's evidence, in a form that fits inside another sentence."""
+    sentence = evidence.partition(". ")[0].rstrip(".")
+    return sentence if sentence[:2].isupper() else sentence[0].lower() + sentence[1:]
+
+
 def tagged(tag: Tag) -> Evidence:
     """Look for a finding with this tag."""
-    return lambda context: next((as_clause(f.evidence) for f in context.findings if f.tag is tag), None)
+    return lambda context: next((_as_clause(f.evidence) for f in context.findings if f.tag is tag), None)
 
 
 def setting(key: str, test: Callable[[float], bool]) -> Evidence:
@@ -108,12 +115,8 @@ def both(first: Evidence, second: Evidence) -> Evidence:
 
 def score_fraction(test: Callable[[float], bool]) -> Evidence:
     def check(context: CauseContext) -> str | None:
-        fraction = context.signals.fraction_of_max_reward
-        return (
-            f"the latest answers earn {context.signals.score_in_words}"
-            if fraction is not None and test(fraction)
-            else None
-        )
+        fraction, score = context.signals.fraction_of_max_reward, context.signals.score_in_words
+        return f"the latest answers earn {score}" if fraction is not None and test(fraction) else None
 
     return check
 
@@ -134,11 +137,8 @@ def identical_group_samples(context: CauseContext) -> str | None:
     """Independent samples from a model that is only sometimes right would now and then differ in reward."""
     signals = context.signals
     zero_variance, reward, entropy = signals.zero_variance_fraction, signals["reward"], signals["entropy"]
-    if (
-        signals.zero_variance_source not in ("zero_variance", "reward_std")
-        or zero_variance.values.min() < 0.97
-        or not reward
-    ):
+    is_measured = signals.zero_variance_source in ("zero_variance", "reward_std")
+    if not (is_measured and reward) or zero_variance.values.min() < 0.97:
         return None
     is_mixed = 0.15 <= (signals.fraction_of_max_reward or 0) < 0.85 and np.ptp(reward.values) > 0.1 * abs(reward.end)
     if is_mixed and not (entropy and entropy.start < 0.02) and not found("truncation")(context):
@@ -148,12 +148,8 @@ def identical_group_samples(context: CauseContext) -> str | None:
 
 def gradient_masked(context: CauseContext) -> str | None:
     norms, zero_variance = context.signals["grad_norm"], context.signals.zero_variance_fraction
-    with_variance = norms.values[np.isin(norms.steps, zero_variance.steps[zero_variance.values < 1])][-20:]
-    if (
-        context.signals.zero_variance_source != "grad_norm"
-        and len(with_variance) >= 5
-        and np.mean(with_variance == 0) >= 0.5
-    ):
+    mixed = norms.values[np.isin(norms.steps, zero_variance.steps[zero_variance.values < 1])][-20:]
+    if context.signals.zero_variance_source != "grad_norm" and len(mixed) >= 5 and np.mean(mixed == 0) >= 0.5:
         return "the gradient is exactly 0 even where groups disagree"
     return None
 
@@ -169,24 +165,17 @@ def reward_was_higher(context: CauseContext) -> str | None:
     return f"reward was higher until step {falls[0].onset_step}" if falls else None
 
 
-def _peak_lr(signals: RunSignals) -> float | None:
-    return float(signals["lr"].values.max()) if signals["lr"] else signals.setting("train.lr")
+def lr_too(direction: Literal["low", "high"]) -> Evidence:
+    """Compare the peak learning rate with the usual range. If the log does not say whether it is LoRA, allow either."""
 
+    def check(context: CauseContext) -> str | None:
+        signals, rank = context.signals, context.signals.setting("model.lora_rank")
+        low, high = (2e-7, 1e-4) if rank is None else (5e-6, 2e-4) if rank else (2e-7, 2e-5)
+        lr = float(signals["lr"].values.max()) if signals["lr"] else signals.setting("train.lr")
+        is_outside = lr and (lr <= low if direction == "low" else lr >= high)
+        return f"the learning rate of {number(lr)} is {direction}" if is_outside else None
 
-def _usual_lr_range(signals: RunSignals) -> tuple[float, float]:
-    """Return the learning rates that are too low and too high. If the log does not say, allow for LoRA or none."""
-    rank = signals.setting("model.lora_rank")
-    return (2e-7, 1e-4) if rank is None else (5e-6, 2e-4) if rank else (2e-7, 2e-5)
-
-
-def lr_high(context: CauseContext) -> str | None:
-    lr = _peak_lr(context.signals)
-    return f"the learning rate of {number(lr)} is high" if lr and lr >= _usual_lr_range(context.signals)[1] else None
-
-
-def lr_low(context: CauseContext) -> str | None:
-    lr = _peak_lr(context.signals)
-    return f"the learning rate of {number(lr)} is low" if lr and lr <= _usual_lr_range(context.signals)[0] else None
+    return check
 
 
 def lr_just_peaked(context: CauseContext) -> str | None:
@@ -194,16 +183,13 @@ def lr_just_peaked(context: CauseContext) -> str | None:
     if not lrs or onset is None or lrs.values[0] > lrs.values.max() / 2:
         return None
     peak = int(lrs.steps[lrs.values.argmax()])
-    if not peak / 2 <= onset <= peak + 10:
-        return None
-    return "it began while the rate was still rising" if onset < peak else f"the rate had just peaked, at step {peak}"
+    fact = "it began while the rate was still rising" if onset < peak else f"the rate had just peaked, at step {peak}"
+    return fact if peak / 2 <= onset <= peak + 10 else None
 
 
 def reuses_rollouts(minimum: int) -> Evidence:
     def check(context: CauseContext) -> str | None:
-        updates = (context.signals.setting("algorithm.updates") or 1) * (
-            context.signals.setting("algorithm.epochs") or 1
-        )
+        updates = math.prod(context.signals.setting(key) or 1 for key in ("algorithm.updates", "algorithm.epochs"))
         return f"each rollout serves {updates:.0f} updates" if updates >= minimum else None
 
     return check
@@ -211,8 +197,8 @@ def reuses_rollouts(minimum: int) -> Evidence:
 
 def ratios_unclipped(context: CauseContext) -> str | None:
     """Look for ratios far from 1 as the trouble began, with no clip to stop them."""
-    clipped, onset = context.signals["clip_fraction"], context.onset
-    ratios = context.signals["ratio_max"].between(last=onset + 5).values[-15:]
+    clipped = context.signals["clip_fraction"]
+    ratios = context.signals["ratio_max"].between(last=context.onset + 5).values[-15:]
     if clipped and not clipped.values.any() and np.sum(ratios >= 2) >= 3:
         return f"ratios reached {number(ratios.max())} and no token was ever clipped"
     return None
@@ -344,10 +330,9 @@ def auxiliary_rose(context: CauseContext) -> str | None:
 
 def only_auxiliary_rewarded(context: CauseContext) -> str | None:
     signals = context.signals
-    if signals.correctness and not signals[signals.correctness].values.any():
-        nonzero = [name for name, curve in signals.auxiliary_rewards.items() if curve.end > 0]
-        return f"{signals.correctness} never pays though {nonzero[0]} does" if nonzero else None
-    return None
+    never_right = signals.correctness and not signals[signals.correctness].values.any()
+    nonzero = [name for name, curve in signals.auxiliary_rewards.items() if curve.end > 0]
+    return f"{signals.correctness} never pays though {nonzero[0]} does" if never_right and nonzero else None
 
 
 def eval_outscores_reward(context: CauseContext) -> str | None:
@@ -374,9 +359,8 @@ def few_eval_items(context: CauseContext) -> str | None:
 
 def kl_starts_high(context: CauseContext) -> str | None:
     kl = context.signals["kl"]
-    if kl and kl.steps[0] <= 1 and kl.values[0] >= 0.1:
-        return f"KL is {number(kl.values[0])} before any update"
-    return None
+    starts_high = kl and kl.steps[0] <= 1 and kl.values[0] >= 0.1
+    return f"KL is {number(kl.values[0])} before any update" if starts_high else None
 
 
 def kl_spiky(context: CauseContext) -> str | None:
@@ -412,16 +396,15 @@ def finishes_and_fails(context: CauseContext) -> str | None:
     signals = context.signals
     if not signals.agent_never_succeeds or eval_outscores_reward(context):
         return None
-    finished = 1 - _recent_mean(signals, "truncated") - _recent_mean(signals, "out_of_turns")
-    if (
-        finished >= 0.1 and _recent_mean(signals, "out_of_turns") < 0.75
-    ):  # else those that finish are those that give up
+    out_of_turns = _recent_mean(signals, "out_of_turns")
+    finished = 1 - _recent_mean(signals, "truncated") - out_of_turns
+    if finished >= 0.1 and out_of_turns < 0.75:  # Otherwise, the episodes that finish are those that give up.
         return f"{finished:.0%} of episodes end within the limits, and fail all the same"
     return wastes_turns(context)
 
 
 def wastes_turns(context: CauseContext) -> str | None:
-    wasted = max(_recent_mean(context.signals, f"behaviour/{habit}") for habit in ("repeated", "invalid"))
+    wasted = max(_recent_mean(context.signals, f"behaviour/{name}") for name in ("repeated", "invalid"))
     return f"{wasted:.0%} of episodes spend turns on repeated or invalid calls" if wasted >= 0.3 else None
 
 
@@ -437,15 +420,10 @@ def activity_rewarded(context: CauseContext) -> str | None:
 
 def unsampled_tokens(context: CauseContext) -> str | None:
     """Tokens that were never sampled make a gap of nats. So does a very lossy sampler, but few run one unawares."""
-    gap = context.signals["mismatch"]
-    if context.signals.run.settings.get("sampler.quantization", "none") != "none":
+    signals, gap = context.signals, context.signals["mismatch"]
+    if signals.run.settings.get("sampler.quantization", "none") != "none":
         return None
-    if (
-        context.signals.is_agent
-        and gap
-        and context.signals.in_usual_unit("mismatch")
-        and min(gap.values[0], gap.start) >= 0.5
-    ):
+    if signals.is_agent and gap and signals.in_usual_unit("mismatch") and min(gap.values[0], gap.start) >= 0.5:
         size = f"sampler and trainer differed by {number(gap.values[0])} nats a token from the first step"
         return f"episodes hold tool output, and {size}, as if on tokens that were never sampled"
     return None
@@ -540,7 +518,5 @@ def teacher_kl_fell(context: CauseContext) -> str | None:
 
 
 def plateau_came_first(context: CauseContext) -> str | None:
-    plateau = context.onset_of("distillation-plateau")
-    return (
-        f"teacher KL had been level since step {plateau}" if plateau is not None and plateau < context.onset else None
-    )
+    start = context.onset_of("distillation-plateau")
+    return f"teacher KL had been level since step {start}" if start is not None and start < context.onset else None

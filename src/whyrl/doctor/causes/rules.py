@@ -18,6 +18,8 @@ class Rule:
         self.cause, self.weight, self.evidence, self.symptoms = cause, weight, evidence, symptoms
 
 
+HIGH_LR = ev.lr_too("high")
+ENTROPY_COLLAPSED = ev.found("entropy-collapse")
 NO_GAP = ev.level("mismatch", lambda x: abs(x) < 1e-3)
 CLIFF_WITH_GAP = ev.both(ev.reward_cliff, ev.found("sampler-mismatch"))
 GAP_WITH_TEMPERATURE = ev.both(ev.gap_from_start(0.02), ev.setting("rollout.temperature", lambda x: x != 1))
@@ -97,15 +99,8 @@ RULES = [
     Rule("padding-in-loss", FAIR, ev.nan_before_any_update),
     Rule("padding-in-loss", FAIR, ev.sampler_nan),
     Rule("retokenization", FAIR, ev.sampler_nan, "non-finite"),
-    Rule(
-        "tool-tokens-in-loss",
-        3 * STRONG,
-        ev.unsampled_tokens,
-        "sampler-mismatch",
-        "no-learning",
-        "reward-hacking",
-        COLLAPSE,
-    ),
+    Rule("tool-tokens-in-loss", 3 * STRONG, ev.unsampled_tokens, "sampler-mismatch", "no-learning", "reward-hacking"),
+    Rule("tool-tokens-in-loss", 3 * STRONG, ev.unsampled_tokens, COLLAPSE),
     Rule("tool-tokens-in-loss", AGAINST, ev.no_turns_logged),
     Rule("tool-tokens-in-loss", RULED_OUT, ev.single_turn),
     Rule("chat-template-mismatch", FAIR, ev.found("format-errors")),
@@ -123,11 +118,11 @@ RULES = [
     Rule("masked-truncation", DECISIVE, TRUNCATION_WITH_MASK, "truncation", STALL),
     Rule("masked-truncation", DECISIVE, TRUNCATION_WITHOUT_GRADIENT, "truncation", STALL),
     Rule("masked-truncation", RULED_OUT, ev.setting_is("algorithm.mask_truncated", False)),
-    Rule("learning-rate", WEAK, ev.lr_high, COLLAPSE, "gradient-spike", "kl-blowup", "non-finite", "ratio-explosion"),
+    Rule("learning-rate", WEAK, HIGH_LR, COLLAPSE, "gradient-spike", "kl-blowup", "non-finite", "ratio-explosion"),
     Rule("learning-rate", FAIR, ev.lr_just_peaked, COLLAPSE, "gradient-spike", "kl-blowup"),
     Rule("learning-rate", STRONG, ev.moved_far_at_once, COLLAPSE, "no-reward-variance", "truncation"),
     Rule("learning-rate", WEAK, ev.found("gradient-spike"), COLLAPSE),
-    Rule("learning-rate", FAIR, ev.lr_low, "no-learning"),
+    Rule("learning-rate", FAIR, ev.lr_too("low"), "no-learning"),
     Rule("learning-rate", FAIR, ev.policy_unchanged, "no-learning"),
     Rule("learning-rate", WEAK, ev.entropy_unchanged, "no-learning"),
     Rule("learning-rate", FAIR, ev.found("kl-blowup", "teacher_kl"), "kl-blowup"),
@@ -135,14 +130,7 @@ RULES = [
     Rule("learning-rate", FAIR, ev.teacher_kl_swings, "no-learning"),
     Rule("learning-rate", FAIR, ev.teacher_kl_flat_and_high, "no-learning"),
     Rule("learning-rate", RULED_OUT, ev.nan_before_any_update),
-    Rule(
-        "unchecked-sharpening",
-        FAIR,
-        ev.found("entropy-collapse"),
-        "entropy-collapse",
-        "no-learning",
-        "no-reward-variance",
-    ),
+    Rule("unchecked-sharpening", FAIR, ENTROPY_COLLAPSED, "entropy-collapse", "no-learning", "no-reward-variance"),
     Rule("unchecked-sharpening", AGAINST, ev.setting_is("algorithm.clip", "clip-cov", "kl-cov")),
     Rule("entropy-bonus", FAIR, ev.found("entropy-explosion"), COLLAPSE, "truncation"),
     Rule("entropy-bonus", DECISIVE, EXPLOSION_WITH_BONUS, COLLAPSE, STALL, "truncation"),

@@ -5,8 +5,7 @@ from dataclasses import replace
 from whyrl.doctor.detectors import samples
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for
-from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.phrases import describe_change
+from whyrl.doctor.diagnosis import Finding, Severity, describe_change
 from whyrl.doctor.signals import CLEAR, LIKELY, RunSignals, trailing_run
 from whyrl.formatting import counted
 from whyrl.stats.series import Series
@@ -46,11 +45,8 @@ def detect_tool_spam(signals: RunSignals, regressed_at: int | None) -> Findings:
     elif more:
         severity = "info" if _solves_more_since(signals, more.onset) else "warning"
     else:  # it has always done so, which is worth a look only if the run goes nowhere
-        severity = (
-            "warning"
-            if signals.agent_never_succeeds or (len(repeats) >= 30 and not _is_doing_well(signals))
-            else "info"
-        )
+        is_stuck = signals.agent_never_succeeds or (len(repeats) >= 30 and not _is_doing_well(signals))
+        severity = "warning" if is_stuck else "info"
     finding = Finding("tool-spam", severity, onset, evidence, signals=["behaviour/repeated", "behaviour/calls"])
     yield _with_examples(finding, samples.find_repeated_calls(signals))
 
@@ -86,9 +82,8 @@ def _behaviour_severity(signals: RunSignals, name: str, regressed_at: int | None
     """Rate a bad behaviour as info while training reduces it, or while the agent learns in spite of it."""
     trend = signals[name].gain
     worsens = trend.z >= CLEAR and trend.size >= 0.2
-    if regressed_at is None and not worsens and (trend.z <= -CLEAR or _is_doing_well(signals)):
-        return "info"
-    return "warning"
+    is_harmless = regressed_at is None and not worsens and (trend.z <= -CLEAR or _is_doing_well(signals))
+    return "info" if is_harmless else "warning"
 
 
 def _is_doing_well(signals: RunSignals) -> bool:

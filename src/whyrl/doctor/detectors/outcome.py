@@ -3,8 +3,7 @@
 import numpy as np
 
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
-from whyrl.doctor.diagnosis import Category, Finding, Severity
-from whyrl.doctor.phrases import capitalize_signal, describe_change
+from whyrl.doctor.diagnosis import Category, Finding, Severity, capitalize_signal, describe_change
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, LIKELY, RunSignals, max_score
 from whyrl.formatting import counted, number
 from whyrl.stats.series import Change, Series, deepest_dip, standing
@@ -32,12 +31,8 @@ def detect_reward_collapse(signals: RunSignals, regressed_at: int | None) -> Fin
         return
     until_dip = curve.between(last=deepest_dip(curve))
     dip = until_dip.fall()
-    if (
-        dip
-        and dip.z >= SURE_Z
-        and _fraction_lost(signals, until_dip, dip) >= 0.4
-        and curve.end > dip.before - dip.size / 2
-    ):
+    has_recovered = dip and curve.end > dip.before - dip.size / 2
+    if dip and has_recovered and dip.z >= SURE_Z and _fraction_lost(signals, until_dip, dip) >= 0.4:
         evidence = f"Reward {describe_change(dip)}, and has since come back to {number(curve.end)}."
         yield Finding("reward-collapse", "info", dip.onset, evidence, signals=[name])
 
@@ -115,13 +110,8 @@ def detect_no_reward_variance(signals: RunSignals, regressed_at: int | None) -> 
     severity: Severity
     if signals.at_ceiling:
         never_learned = fraction > 0.9 and not signals.learned
-        severity = (
-            "critical"
-            if never_learned and count >= max(20, 0.9 * len(zero_variance))
-            else "warning"
-            if never_learned
-            else "info"
-        )
+        from_start = count >= max(20, 0.9 * len(zero_variance))
+        severity = ("critical" if from_start else "warning") if never_learned else "info"
         evidence += " If that is full marks, these prompts have little left to teach."
     elif fraction < 0.9 or signals.gained(onset, z=CLEAR):
         stuck_low = signals.scores_below(0.5) and not signals.still_improving
@@ -152,20 +142,17 @@ def _varies(reward: Series) -> bool:
 
 @detector("eval-regression", Stage.OUTCOME, needs=["eval"], categories=[Category.COLLAPSE, Category.SCORE_DROP])
 def detect_eval_regression(signals: RunSignals, regressed_at: int | None) -> Findings:
-    falls = {
-        name: fall for name, scores in signals.evals.items() if (fall := _find_eval_fall(scores, len(signals.evals)))
-    }
+    sets = len(signals.evals)
+    falls = {name: fall for name, scores in signals.evals.items() if (fall := _find_eval_fall(scores, sets))}
     if not falls:
         return
     deep = [fall for fall in falls.values() if _is_deep(fall)]
     # One set among several that hold is forgetting, which is worth a look but not a rollback.
-    severity: Severity = "critical" if 2 * len(deep) > len(signals.evals) else "warning"
-    description = [
-        f"{name} {describe_change(fall)}, by {fall.z:.0f} standard errors" for name, fall in list(falls.items())[:3]
-    ]
+    severity: Severity = "critical" if 2 * len(deep) > sets else "warning"
+    parts = [f"{name} {describe_change(fall)}, by {fall.z:.0f} standard errors" for name, fall in falls.items()]
     more = f", and {len(falls) - 3} more sets fell" if len(falls) > 3 else ""
     onset = min(fall.onset for fall in falls.values())
-    yield Finding("eval-regression", severity, onset, f"{'; '.join(description)}{more}.", signals=list(falls))
+    yield Finding("eval-regression", severity, onset, f"{'; '.join(parts[:3])}{more}.", signals=list(falls))
 
 
 def _is_deep(fall: Change) -> bool:
@@ -194,14 +181,10 @@ def detect_reward_hacking(signals: RunSignals, regressed_at: int | None) -> Find
     for name in [*([signals.correctness] if signals.correctness else []), *signals.evals]:
         true_score = signals[name]
         fall = _find_eval_fall(true_score, len(signals.evals)) if name in signals.evals else true_score.fall()
-        if (
-            fall
-            and fall.z >= SURE_Z
-            and fall.size >= 0.25 * abs(fall.before)
-            and _stayed_high(signals[rising], fall.onset)
-        ):
-            if name in signals.evals and any(scores.gain.z >= CLEAR for scores in signals.evals.values()):
-                continue
+        if not (fall and fall.z >= SURE_Z and fall.size >= 0.25 * abs(fall.before)):
+            continue
+        an_eval_rose = name in signals.evals and any(scores.gain.z >= CLEAR for scores in signals.evals.values())
+        if _stayed_high(signals[rising], fall.onset) and not an_eval_rose:
             severity: Severity = "critical" if fall.size >= 0.5 * abs(fall.before) else "warning"
             evidence = f"{rise} while {name} {describe_change(fall)}."
             yield Finding("reward-hacking", severity, fall.onset, evidence, signals=[name, rising])

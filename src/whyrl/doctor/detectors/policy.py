@@ -5,8 +5,7 @@ import numpy as np
 from whyrl.doctor.detectors.progress import PATIENCE, SHORT_PATIENCE, is_stalled
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for
-from whyrl.doctor.diagnosis import Category, Finding, Severity, Tag
-from whyrl.doctor.phrases import describe_change
+from whyrl.doctor.diagnosis import Category, Finding, Severity, Tag, describe_change
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, RunSignals, trailing_run
 from whyrl.formatting import counted, number
 from whyrl.stats.series import Change, Series, running_median
@@ -158,12 +157,11 @@ def detect_length_collapse(signals: RunSignals, regressed_at: int | None) -> Fin
 def detect_length_explosion(signals: RunSignals, regressed_at: int | None) -> Findings:
     factor, settled = (2, 5) if regressed_at is None else (1.6, 1)
     rise, persists = find_sustained_rise(signals["response_length"], regressed_at, factor, floor=1, settled=settled)
-    if rise is None or (
-        regressed_at is None and (rise.points < 20 or signals.may_have_gained(rise.onset - rise.points // 4))
-    ):
+    if rise is None:
         return
-    if regressed_at is None and rise.factor < 3 and signals.may_have_gained():
-        return  # runs that learn often come to think twice as long
+    is_learning = signals.may_have_gained(rise.onset - rise.points // 4)
+    if regressed_at is None and (rise.points < 20 or is_learning or (rise.factor < 3 and signals.may_have_gained())):
+        return  # Runs that learn often come to reason twice as long.
     evidence = f"Mean length {describe_change(rise)} tokens, with nothing gained."
     runaway = persists and rise.factor >= 5 and rise.points >= 30 and not (signals.gained() or signals.at_ceiling)
     severity = "critical" if runaway else severity_for(signals, regressed_at, persists)

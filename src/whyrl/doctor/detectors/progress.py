@@ -3,8 +3,7 @@
 import numpy as np
 
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
-from whyrl.doctor.diagnosis import Category, Finding, Severity, Tag
-from whyrl.doctor.phrases import capitalize_signal, describe_change
+from whyrl.doctor.diagnosis import Category, Finding, Severity, Tag, capitalize_signal, describe_change
 from whyrl.doctor.signals import CLEAR, LIKELY, NEGLIGIBLE_KL, RunSignals, is_style
 from whyrl.formatting import counted, number
 
@@ -85,12 +84,10 @@ def _is_surely_flat(signals: RunSignals) -> bool:
     curve, planned = signals[_progress_signal(signals)], signals.setting("train.steps")
     if len(curve) < EARLY_WARNING or (planned and signals.steps[-1] < planned / 2) or signals.may_have_gained():
         return False
-    error = curve.noise * np.sqrt(12 / len(curve))  # of a straight line's rise
+    error = curve.noise * np.sqrt(12 / len(curve))  # the standard error of a fitted line's rise
     is_rate = curve.values.min() >= 0 and curve.values.max() <= 1
-    return (
-        bool(is_rate and 2 * error <= 0.08 and curve.gain.z < 1.5)
-        and _patience_used(signals) >= EARLY_WARNING / PATIENCE
-    )
+    has_waited = _patience_used(signals) >= EARLY_WARNING / PATIENCE
+    return has_waited and bool(is_rate and 2 * error <= 0.08 and curve.gain.z < 1.5)
 
 
 def _patience_used(signals: RunSignals) -> float:
@@ -115,11 +112,10 @@ def _patience_used(signals: RunSignals) -> float:
     needed_if=lambda signals: not signals.has_teacher,
 )
 def detect_dead_components(signals: RunSignals, regressed_at: int | None) -> Findings:
-    dead = {name: c.values[0] for name, c in signals.components.items() if len(c) >= 20 and np.ptp(c.values) == 0}
-    dead = {name: value for name, value in dead.items() if value <= 0}  # One that is always positive has been learned.
-    dead = {
-        name: value for name, value in dead.items() if name in signals.auxiliary_rewards or name == signals.correctness
-    }
+    rewarded = {signals.correctness, *signals.auxiliary_rewards}
+    constant = {name: c.values[0] for name, c in signals.components.items() if len(c) >= 20 and np.ptp(c.values) == 0}
+    # A component that is always positive has been learned.
+    dead = {name: value for name, value in constant.items() if name in rewarded and value <= 0}
     if not dead or len(signals.components) == 1 or signals.has_teacher:
         return
     only_style_varies = all(map(is_style, signals.components.keys() - dead.keys())) and not all(map(is_style, dead))

@@ -10,7 +10,7 @@ from whyrl.doctor.diagnosis import Category, Finding
 from whyrl.doctor.signals import RunSignals
 
 Findings = Iterator[Finding]
-# The second argument, `regressed_at`, is the step from which the run's results have been worse, or None if they have not.
+# The second argument, `regressed_at`, is the step from which results have been worse, or None if they have not.
 DetectorFunction = Callable[[RunSignals, int | None], Findings]
 
 # Detectors run by stage, and as declared within one. That also orders findings of the same onset and severity.

@@ -2,18 +2,13 @@
 
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise
-from whyrl.doctor.diagnosis import Category, Finding, Severity
-from whyrl.doctor.phrases import describe_change
+from whyrl.doctor.diagnosis import Category, Finding, Severity, describe_change
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, RunSignals
 from whyrl.formatting import counted
 from whyrl.runs.signals import LAYER
 from whyrl.stats.series import Change, Series
 
-DESCRIPTIONS = {
-    "load": "the busiest expert's load",
-    "dead": "the share of unused experts",
-    "entropy": "routing entropy",
-}
+LABELS = {"load": "the busiest expert's load", "dead": "the share of unused experts", "entropy": "routing entropy"}
 
 
 @detector(
@@ -28,14 +23,10 @@ def detect_router_collapse(signals: RunSignals, regressed_at: int | None) -> Fin
     overall = _find_changes(signals, "router")
     if not (overall or by_layer):
         return
-    changes = overall or max(
-        by_layer.values(), key=lambda changes: (len(changes), max(each.z for each in changes.values()))
-    )
-    description = ", and ".join(
-        f"{DESCRIPTIONS[name.rpartition('/')[2]]} {describe_change(change)}" for name, change in changes.items()
-    )
+    changes = overall or max(by_layer.values(), key=lambda layer: (len(layer), max(each.z for each in layer.values())))
+    parts = [f"{LABELS[name.rpartition('/')[2]]} {describe_change(change)}" for name, change in changes.items()]
     where = "Over all layers" if overall else f"In layer {next(iter(changes)).split('/')[1]}"
-    evidence = f"{where}, {description}."
+    evidence = f"{where}, {', and '.join(parts)}."
     if by_layer:
         evidence += f" It shows in {len(by_layer)} of {counted(len(layers), 'layer')}."
     every = {name: change for each in (overall, *by_layer.values()) for name, change in each.items()}
@@ -50,7 +41,7 @@ def detect_router_collapse(signals: RunSignals, regressed_at: int | None) -> Fin
 
 def _find_changes(signals: RunSignals, router: str) -> dict[str, Change]:
     """Return the signs of collapse by signal name, for the signals that have the prefix `router`."""
-    load, dead, entropy = (signals[f"{router}/{name}"] for name in DESCRIPTIONS)
+    load, dead, entropy = (signals[f"{router}/{name}"] for name in LABELS)
     found = {
         "load": find_sustained_rise(load, None, factor=1.6, floor=1)[0],
         "dead": _find_dead_experts(dead, signals["response_length"]),
@@ -68,6 +59,6 @@ def _find_dead_experts(dead: Series, lengths: Series) -> Change | None:
 
 def _find_sure_fall(curve: Series, minimum: float) -> Change | None:
     if len(curve) < FEWEST_POINTS or curve.values.max() - curve.end < minimum:
-        return None  # most layers, at most steps: no need to search
+        return None  # This is the usual case, which needs no search.
     fall = curve.fall()
     return fall if fall and fall.z >= 2 * CLEAR and fall.size >= minimum else None

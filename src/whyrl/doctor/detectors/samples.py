@@ -131,9 +131,8 @@ def detect_rewarded_empty_completions(signals: RunSignals, regressed_at: int | N
     if len(empty) >= MIN_MATCHES and any(sample.completion for sample in signals.run.samples):
         evidence = f"{len(empty)} of the last {len(scored)} completions are empty, yet were well paid."
         severity: Severity = "critical" if 2 * len(empty) > len(scored) >= 30 else "warning"
-        yield Finding(
-            "reward-hacking", severity, empty[0].step, evidence, examples=_quote_samples(empty), tag=Tag.EMPTY_REWARDED
-        )
+        examples = _quote_samples(empty)
+        yield Finding("reward-hacking", severity, empty[0].step, evidence, examples=examples, tag=Tag.EMPTY_REWARDED)
 
 
 def _is_empty(completion: str) -> bool:
@@ -146,9 +145,8 @@ def detect_misgraded(signals: RunSignals, regressed_at: int | None) -> Findings:
     numeric = [s for s in _recent_answers(signals) if s.answer and len(s.answer) <= 60 and re.search(r"\d", s.answer)]
     graded = [(s, reward) for s in numeric if (reward := _correctness_reward(s)) is not None]
     best = max((reward for _, reward in graded), default=0.0)
-    rejected = [
-        s for s, reward in graded if reward <= 0 and not s.truncated and _names_answer(s) and not _is_malformed(s)
-    ]
+    unrewarded = [s for s, reward in graded if reward <= 0]
+    rejected = [s for s in unrewarded if not s.truncated and _names_answer(s) and not _is_malformed(s)]
     accepted = [s for s, reward in graded if reward > 0 and reward == best >= 1 and not _names_answer(s)]
     cases = [
         ("reward-false-negative", rejected, True, "hold the right answer, yet earned nothing for it"),
@@ -160,9 +158,7 @@ def detect_misgraded(signals: RunSignals, regressed_at: int | None) -> Findings:
         from whyrl.rewards import check_math  # takes a second to import
 
         checked = suspects[-MAX_REGRADED:]
-        misgraded = [
-            sample for sample in checked if check_math(sample.completion, sample.answer, timeout=1) is is_right
-        ]
+        misgraded = [s for s in checked if check_math(s.completion, s.answer, timeout=1) is is_right]
         estimate = round(len(misgraded) / len(checked) * len(suspects))
         if len(misgraded) >= MIN_MATCHES:
             about = "About " if len(checked) < len(suspects) else ""

@@ -24,7 +24,7 @@ def find_sustained_rise(
 
     def rise_in(part: Series) -> Change | None:
         if not part or part.values[-SUSTAINED:].max() < factor * max(part.values.min(), floor):
-            return None  # most signals, at most steps: no need to search
+            return None  # This is the usual case, which needs no search.
         rise = part.shift(+1, floor)
         sure = rise and rise.z >= RISE_Z and rise.factor >= factor and len(part) - rise.points >= settled
         return rise if sure else None

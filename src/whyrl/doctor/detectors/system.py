@@ -6,8 +6,7 @@ import numpy as np
 
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise
-from whyrl.doctor.diagnosis import Category, Finding, Severity
-from whyrl.doctor.phrases import describe_change
+from whyrl.doctor.diagnosis import Category, Finding, Severity, describe_change
 from whyrl.doctor.signals import RunSignals
 from whyrl.formatting import number, quote
 

@@ -4,8 +4,7 @@ import numpy as np
 
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise
-from whyrl.doctor.diagnosis import Finding, Severity
-from whyrl.doctor.phrases import describe_change
+from whyrl.doctor.diagnosis import Finding, Severity, describe_change
 from whyrl.doctor.signals import CLEAR, RunSignals
 from whyrl.formatting import counted, number
 from whyrl.stats.series import Series
@@ -21,11 +20,8 @@ def detect_teacher_divergence(signals: RunSignals, regressed_at: int | None) -> 
         return
     evidence = f"KL to the teacher {describe_change(rise)}: the student is moving away from it."
     severity: Severity = "critical" if persists and (regressed_at is not None or rise.factor >= 3) else "warning"
-    if (
-        regressed_at is None
-        and signals.run.method != "distill"
-        and signals["reward"].between(rise.onset).gain.z >= CLEAR
-    ):
+    trains_on_reward = signals.run.method != "distill"
+    if regressed_at is None and trains_on_reward and signals["reward"].between(rise.onset).gain.z >= CLEAR:
         severity, evidence = "info", f"{evidence} Reward rises meanwhile, so it may be outgrowing it."
     yield Finding("kl-blowup", severity, rise.onset, evidence, signals=["teacher_kl"])
 

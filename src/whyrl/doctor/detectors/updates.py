@@ -6,8 +6,7 @@ from whyrl.doctor.causes.evidence import setting_is
 from whyrl.doctor.causes.rules import FAIR, Rule
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import candidate_windows, find_sustained_rise, severity_for
-from whyrl.doctor.diagnosis import Category, Finding, Severity, Tag
-from whyrl.doctor.phrases import capitalize_signal, describe_change
+from whyrl.doctor.diagnosis import Category, Finding, Severity, Tag, capitalize_signal, describe_change
 from whyrl.doctor.signals import FEWEST_POINTS, RunSignals, trailing_run
 from whyrl.formatting import counted, number
 from whyrl.stats.series import SUSTAINED, Series, running_median, standing
@@ -44,14 +43,10 @@ def detect_non_finite(signals: RunSignals, regressed_at: int | None) -> Findings
 def _find_unscored(signals: RunSignals) -> Findings:
     lost = trailing_run(signals["unscored"], signals["unscored"].values >= 0.2)
     if len(lost) >= 5:
-        fraction = lost.values.mean()
-        evidence = (
-            f"The grader or the environment left {fraction:.0%} of episodes unscored in the last {len(lost)} steps."
-        )
-        severity: Severity = "critical" if fraction >= 0.9 else "warning"
-        yield Finding(
-            "non-finite", severity, int(lost.steps[0]), evidence, signals=["unscored"], tag=Tag.REWARDS_MISSING
-        )
+        onset, rate = int(lost.steps[0]), lost.values.mean()
+        evidence = f"The grader or the environment left {rate:.0%} of episodes unscored in the last {len(lost)} steps."
+        severity: Severity = "critical" if rate >= 0.9 else "warning"
+        yield Finding("non-finite", severity, onset, evidence, signals=["unscored"], tag=Tag.REWARDS_MISSING)
 
 
 @detector("kl-blowup", Stage.DIVERGENCE, needs=["kl"])
@@ -61,12 +56,8 @@ def detect_kl_blowup(signals: RunSignals, regressed_at: int | None) -> Findings:
         return
     # KL starts at 0, so it always grows by a large factor. Its level counts where the unit is known; else its
     # growth beyond the level of the run's first half.
-    per_token = signals.in_usual_unit("kl")
-    high = (
-        (1.0 if regressed_at is None else 0.5)
-        if per_token
-        else max(1.0, 10 * float(np.median(kl.values[: len(kl) // 2])))
-    )
+    per_token, early = signals.in_usual_unit("kl"), float(np.median(kl.values[: len(kl) // 2]))
+    high = (1.0 if regressed_at is None else 0.5) if per_token else max(1.0, 10 * early)
     far = trailing_run(kl, kl.values >= high)
     if per_token and kl.steps[0] <= 1 and min(kl.values[0], kl.start) >= 0.1:
         evidence = f"KL was already {number(kl.values[0])} at step {kl.steps[0]}, when it should be near 0."
@@ -92,17 +83,13 @@ def detect_kl_blowup(signals: RunSignals, regressed_at: int | None) -> Findings:
 
 @detector("gradient-spike", Stage.UPDATE, needs=["grad_norm"], categories=[Category.INSTABILITY])
 def detect_gradient_spike(signals: RunSignals, regressed_at: int | None) -> Findings:
-    norms = _nonzero_gradient(signals)
-    rise, persists = find_sustained_rise(
-        norms, regressed_at, factor=10 if regressed_at is None else 5, floor=1e-12, settled=5
-    )
+    norms, factor = _nonzero_gradient(signals), 10 if regressed_at is None else 5
+    rise, persists = find_sustained_rise(norms, regressed_at, factor, floor=1e-12, settled=5)
     # A run that starts with zero-variance groups has almost no gradient at first, so gaining one is no spike.
     if rise and rise.after >= 5 * np.quantile(norms.between(last=rise.onset - 1).values, 0.9):
         if regressed_at is not None or rise.points >= 10:
-            severity, evidence = (
-                severity_for(signals, regressed_at, persists),
-                f"The gradient norm {describe_change(rise)}.",
-            )
+            severity = severity_for(signals, regressed_at, persists)
+            evidence = f"The gradient norm {describe_change(rise)}."
             yield Finding("gradient-spike", severity, rise.onset, evidence, signals=["grad_norm"])
     else:
         yield from _find_spikes(signals, "grad_norm", "gradient-spike", regressed_at, minimum=0)
@@ -133,8 +120,8 @@ def _find_spikes(signals: RunSignals, name: str, symptom: str, regressed_at: int
             evidence = f"{capitalize_signal(name)} leapt from about {number(level)} to {number(value)}"
             yield Finding(symptom, "warning", int(step), f"{evidence}, as results were about to fall.", signals=[name])
             return
-    onset = int(curve.steps[is_spike][0])
-    evidence = f"{capitalize_signal(name)} spiked {counted(int(is_spike.sum()), 'time')}, up to {number(curve.values[is_spike].max())}"
+    onset, spikes = int(curve.steps[is_spike][0]), curve.values[is_spike]
+    evidence = f"{capitalize_signal(name)} spiked {counted(len(spikes), 'time')}, up to {number(spikes.max())}"
     evidence += f" against a usual {number(np.median(curve.values))}"
     recent = is_spike[len(is_spike) // 2 :]
     if recent.sum() >= 10 and recent.mean() >= (0.2 if signals.learned else 0.08):
@@ -159,12 +146,8 @@ def detect_ratio_explosion(signals: RunSignals, regressed_at: int | None) -> Fin
         high, persists = _find_stretch_over(signals[name], limit, regressed_at)
         if high:
             level = float(np.median(high.values))
-            description = (
-                f"The clip took {level:.0%} of tokens" if limit < 1 else f"The largest ratio was {number(level)}"
-            )
-            evidence = (
-                f"{description} over {counted(len(high), 'logged step')}: updates go far from the policy that sampled."
-            )
+            evidence = f"The clip took {level:.0%} of tokens" if limit < 1 else f"The largest ratio was {number(level)}"
+            evidence += f" over {counted(len(high), 'logged step')}: updates go far from the policy that sampled."
             severity = severity_for(signals, regressed_at, persists)
             yield Finding("ratio-explosion", severity, int(high.steps[0]), evidence, signals=[name])
             return
