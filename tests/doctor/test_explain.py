@@ -169,7 +169,7 @@ def test_standard_input_is_read_in_any_encoding(encoding):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "stdin", "cure"),
+    ("arguments", "stdin", "advice"),
     [
         ([" "], None, "Say what you see"),
         (["-"], "", "Say what you see"),

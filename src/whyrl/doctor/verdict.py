@@ -35,7 +35,7 @@ def judge_run(signals: RunSignals, findings: list[Finding]) -> tuple[Verdict, st
         return "healthy", f"{hedge}: {gain.signal} {describe_change(gain.change)}."
     mostly_unscored = (signals["unscored"].values[-1:] >= 0.5).any()  # Then high scores on the rest say little.
     if gain and signals.at_ceiling and not mostly_unscored:
-        return "healthy", f"It earns {signals.score_in_words}, which leaves little to learn."
+        return "healthy", f"It scores {signals.score_in_words}, which leaves little to learn."
     return "inconclusive", _explain_inconclusive(signals)
 
 

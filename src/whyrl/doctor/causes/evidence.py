@@ -21,10 +21,10 @@ SETTINGS = {
     "algorithm.entropy_coef": "the entropy coefficient",
     "algorithm.epochs": "the number of passes over a rollout",
     "algorithm.kl_coef": "the KL coefficient",
-    "algorithm.mask_truncated": "masking of truncated answers",
+    "algorithm.mask_truncated": "masking of truncated completions",
     "algorithm.ratio": "the level of the importance ratio",
     "algorithm.reduction": "the loss's reduction",
-    "algorithm.updates": "the number of updates a rollout",
+    "algorithm.updates": "the number of updates per rollout",
     "reward.combine": "the rule that combines rewards",
     "rollout.group_size": "the group size",
     "rollout.max_tokens": "the token limit",
@@ -116,7 +116,7 @@ def both(first: Evidence, second: Evidence) -> Evidence:
 def score_fraction(test: Callable[[float], bool]) -> Evidence:
     def check(context: CauseContext) -> str | None:
         fraction, score = context.signals.fraction_of_max_reward, context.signals.score_in_words
-        return f"the latest answers earn {score}" if fraction is not None and test(fraction) else None
+        return f"the latest completions score {score}" if fraction is not None and test(fraction) else None
 
     return check
 
@@ -130,7 +130,7 @@ def reward_always_zero(context: CauseContext) -> str | None:
 
 def never_rewarded(context: CauseContext) -> str | None:
     curve = context.signals[context.signals.correctness or "reward"]
-    return "not one answer was ever paid for, even by luck" if len(curve) >= 20 and not curve.values.any() else None
+    return "no completion was ever rewarded, even by luck" if len(curve) >= 20 and not curve.values.any() else None
 
 
 def identical_group_samples(context: CauseContext) -> str | None:
@@ -142,7 +142,7 @@ def identical_group_samples(context: CauseContext) -> str | None:
         return None
     is_mixed = 0.15 <= (signals.fraction_of_max_reward or 0) < 0.85 and np.ptp(reward.values) > 0.1 * abs(reward.end)
     if is_mixed and not (entropy and entropy.start < 0.02) and not found("truncation")(context):
-        return "no group has ever disagreed, though some prompts are paid and others are not"
+        return "no group has ever had reward variance, though some prompts are rewarded and others are not"
     return None
 
 
@@ -150,7 +150,7 @@ def gradient_masked(context: CauseContext) -> str | None:
     norms, zero_variance = context.signals["grad_norm"], context.signals.zero_variance_fraction
     mixed = norms.values[np.isin(norms.steps, zero_variance.steps[zero_variance.values < 1])][-20:]
     if context.signals.zero_variance_source != "grad_norm" and len(mixed) >= 5 and np.mean(mixed == 0) >= 0.5:
-        return "the gradient is exactly 0 even where groups disagree"
+        return "the gradient is exactly 0 even where groups have reward variance"
     return None
 
 
@@ -190,7 +190,7 @@ def lr_just_peaked(context: CauseContext) -> str | None:
 def reuses_rollouts(minimum: int) -> Evidence:
     def check(context: CauseContext) -> str | None:
         updates = math.prod(context.signals.setting(key) or 1 for key in ("algorithm.updates", "algorithm.epochs"))
-        return f"each rollout serves {updates:.0f} updates" if updates >= minimum else None
+        return f"each rollout is used for {updates:.0f} updates" if updates >= minimum else None
 
     return check
 
@@ -332,7 +332,7 @@ def only_auxiliary_rewarded(context: CauseContext) -> str | None:
     signals = context.signals
     never_right = signals.correctness and not signals[signals.correctness].values.any()
     nonzero = [name for name, curve in signals.auxiliary_rewards.items() if curve.end > 0]
-    return f"{signals.correctness} never pays though {nonzero[0]} does" if never_right and nonzero else None
+    return f"{signals.correctness} is always zero though {nonzero[0]} is not" if never_right and nonzero else None
 
 
 def eval_outscores_reward(context: CauseContext) -> str | None:
@@ -342,7 +342,7 @@ def eval_outscores_reward(context: CauseContext) -> str | None:
         return None
     for name, scores in context.signals.evals.items():
         if 0.1 <= scores.values[0] <= 1 and rewards.max() <= scores.values[0] / 2 <= scores.end:
-            return f"{name} starts at {number(scores.values[0])}, far above what training pays"
+            return f"{name} starts at {number(scores.values[0])}, far above the training reward"
     return None
 
 
@@ -399,7 +399,7 @@ def finishes_and_fails(context: CauseContext) -> str | None:
     out_of_turns = _recent_mean(signals, "out_of_turns")
     finished = 1 - _recent_mean(signals, "truncated") - out_of_turns
     if finished >= 0.1 and out_of_turns < 0.75:  # Otherwise, the episodes that finish are those that give up.
-        return f"{finished:.0%} of episodes end within the limits, and fail all the same"
+        return f"{finished:.0%} of episodes end within the limits, and still fail"
     return wastes_turns(context)
 
 
@@ -424,7 +424,7 @@ def unsampled_tokens(context: CauseContext) -> str | None:
     if signals.run.settings.get("sampler.quantization", "none") != "none":
         return None
     if signals.is_agent and gap and signals.in_usual_unit("mismatch") and min(gap.values[0], gap.start) >= 0.5:
-        size = f"sampler and trainer differed by {number(gap.values[0])} nats a token from the first step"
+        size = f"sampler and trainer differed by {number(gap.values[0])} nats per token from the first step"
         return f"episodes hold tool output, and {size}, as if on tokens that were never sampled"
     return None
 
@@ -471,7 +471,7 @@ def no_teacher(context: CauseContext) -> str | None:
 
 
 def has_teacher(context: CauseContext) -> str | None:
-    return "a teacher judges every token" if context.signals.has_teacher else None
+    return "a teacher scores every token" if context.signals.has_teacher else None
 
 
 def vocabularies_compared(context: CauseContext) -> str | None:
@@ -500,7 +500,7 @@ def teacher_kl_flat_and_high(context: CauseContext) -> str | None:
 def matches_teacher_at_start(context: CauseContext) -> str | None:
     kl = context.signals["teacher_kl"]
     if kl and abs(kl.start) < MATCHING_KL:
-        return f"the student began within {number(abs(kl.start))} nats a token of its teacher"
+        return f"the student began within {number(abs(kl.start))} nats per token of its teacher"
     return None
 
 

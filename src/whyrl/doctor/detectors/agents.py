@@ -18,7 +18,7 @@ def detect_strategy_shift(signals: RunSignals, regressed_at: int | None) -> Find
     rise, persists = find_sustained_rise(signals["turns"], regressed_at, factor=1.5, floor=0.1)
     if rise is None:
         return
-    evidence = f"Turns an episode {describe_change(rise)}."
+    evidence = f"Turns per episode {describe_change(rise)}."
     severity = severity_for(signals, regressed_at, persists)
     if regressed_at is None and (signals.gained(rise.onset) or _solves_more_since(signals, rise.onset)):
         severity, evidence = "info", f"{evidence} Reward rose with them."
@@ -38,7 +38,7 @@ def detect_tool_spam(signals: RunSignals, regressed_at: int | None) -> Findings:
         return
     onset = min(int(repeats.steps[0]), more.onset) if more else int(repeats.steps[0])
     evidence = f"{repeats.values.mean():.0%} of episodes repeated a tool call over the last {len(repeats)} logged steps"
-    evidence += f", and calls an episode {describe_change(more)}." if more else "."
+    evidence += f", and calls per episode {describe_change(more)}." if more else "."
     severity: Severity
     if more and regressed_at is not None:
         severity = "critical"

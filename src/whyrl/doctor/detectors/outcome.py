@@ -102,9 +102,9 @@ def detect_no_reward_variance(signals: RunSignals, regressed_at: int | None) -> 
     stretch = f"the {'last ' if count < len(zero_variance) else ''}{count} logged steps"
     often = f"{'all' if mean_fraction == 1 else f'{mean_fraction:.0%}'} of {stretch}"
     evidence = {
-        "zero_variance": f"{mean_fraction:.0%} of groups tied over {stretch}",
-        "reward_std": f"Every group tied in {often}",
-        "reward": f"Reward was the same in {often}, as it is when groups tie",
+        "zero_variance": f"{mean_fraction:.0%} of groups had zero reward variance over {stretch}",
+        "reward_std": f"Every group had zero reward variance in {often}",
+        "reward": f"Reward was the same in {often}, which suggests zero reward variance",
         "grad_norm": f"The gradient was exactly 0 in {often}",
     }[source] + (f", at a mean reward of {number(reward.values.mean())}." if reward else ".")
     severity: Severity
@@ -112,7 +112,7 @@ def detect_no_reward_variance(signals: RunSignals, regressed_at: int | None) -> 
         never_learned = fraction > 0.9 and not signals.learned
         from_start = count >= max(20, 0.9 * len(zero_variance))
         severity = ("critical" if from_start else "warning") if never_learned else "info"
-        evidence += " If that is full marks, these prompts have little left to teach."
+        evidence += " If that is the maximum, these prompts have little left to teach."
     elif fraction < 0.9 or signals.gained(onset, z=CLEAR):
         stuck_low = signals.scores_below(0.5) and not signals.still_improving
         severity = "warning" if len(zero_variance) >= 40 and (stuck_low or not signals.learned) else "info"
@@ -121,10 +121,10 @@ def detect_no_reward_variance(signals: RunSignals, regressed_at: int | None) -> 
         settled = signals.learned and not signals.scores_below(0.5) and _varies(reward)
         # An agent that never succeeds has stalled, and there is nothing to undo.
         severity = "warning" if settled or signals.agent_never_succeeds else "critical"
-        evidence += " Tied groups give no gradient."
+        evidence += " Such groups give no gradient."
     if source == "zero_variance" and (mostly := standing(zero_variance.values - 0.75)) >= count + 50:
         onset = int(zero_variance.steps[-mostly])
-        evidence += f" Most have tied since step {onset}."
+        evidence += f" Most have had zero variance since step {onset}."
     yield Finding("no-reward-variance", severity, onset, evidence, signals=list(dict.fromkeys([source, "reward"])))
 
 

@@ -21,7 +21,7 @@ def detect_truncation(signals: RunSignals, regressed_at: int | None) -> Findings
         most = trailing_run(fractions, fractions.values >= 0.75)
         reported = most if len(most) >= FEWEST_POINTS else cut
         fraction = float(reported.values.mean()) if reported else 0.0
-        evidence = f"{fraction:.0%} of answers hit the token limit"
+        evidence = f"{fraction:.0%} of completions hit the token limit"
     elif signals.length_cap and (lengths := signals["response_length"]):
         name, cut = "response_length", trailing_run(lengths, lengths.values >= 0.97 * signals.length_cap)
         most = reported = cut
@@ -93,12 +93,12 @@ def detect_entropy_collapse(signals: RunSignals, regressed_at: int | None) -> Fi
         severity = "critical" if fall.factor >= 10 or _variance_vanished(signals, fall.onset) else "warning"
         evidence += ", and results are worse too."
     elif stuck and fall.factor >= 100 and (has_room or signals.fraction_of_max_reward is None):
-        severity, evidence = "critical", f"{evidence}: sampling is all but deterministic, and progress has stopped."
+        severity, evidence = "critical", f"{evidence}: sampling is almost deterministic, and progress has stopped."
     elif stuck and is_poor and (_variance_vanished(signals, fall.onset) or (fall.factor >= 5 and not signals.gained())):
-        severity, evidence = "warning", f"{evidence}, and progress has stopped short of full marks."
+        severity, evidence = "warning", f"{evidence}, and progress has stopped below the maximum reward."
     else:
         if signals.learned or signals.at_ceiling:
-            evidence += " while the run learned. That is normal, unless groups come to tie short of full marks."
+            evidence += " while the run learned. That is normal, unless reward variance vanishes at a low reward."
             names = ["entropy", signals.target]
             yield Finding("productive-sharpening", "info", fall.onset, evidence, signals=names, tag=Tag.REASSURANCE)
         return
@@ -148,8 +148,8 @@ def detect_length_collapse(signals: RunSignals, regressed_at: int | None) -> Fin
         severity = "critical"
     earlier = lengths.between(last=short.steps[0] - 1)
     began = trailing_run(earlier, earlier.values <= before ** (2 / 3) * max(after, 1) ** (1 / 3)) or short
-    evidence = f"Answers shrank from {number(before)} tokens to {number(after)}"
-    evidence += f", and earn {signals.score_in_words}." if poor else "."
+    evidence = f"Completions shrank from {number(before)} tokens to {number(after)}"
+    evidence += f", and score {signals.score_in_words}." if poor else "."
     yield Finding("length-collapse", severity, int(began.steps[0]), evidence, signals=["response_length"])
 
 

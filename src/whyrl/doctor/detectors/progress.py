@@ -40,7 +40,7 @@ def detect_no_learning(signals: RunSignals, regressed_at: int | None) -> Finding
         evidence = f"{level}." if is_moving else f"{level}, with no gain beyond noise."
         yield Finding("no-learning", "warning", first, evidence, signals=[name])
     elif not is_moving and _patience_used(signals) < 1 and zero_variance.sum() < 0.9 * len(zero_variance):
-        proviso = "" if signals.has_teacher else ", as long as groups still disagree"
+        proviso = "" if signals.has_teacher else ", as long as rewards still vary within groups"
         evidence = f"{level}. That is normal this early{proviso}."
         yield Finding("slow-start", "info", first, evidence, signals=[name], tag=Tag.REASSURANCE)
 
@@ -122,7 +122,7 @@ def detect_dead_components(signals: RunSignals, regressed_at: int | None) -> Fin
     matters = signals.correctness in dead or only_style_varies or is_stalled(signals)
     severity: Severity = "warning" if matters else "info"
     evidence = f"{', '.join(f'{name} is always {number(value)}' for name, value in dead.items())}."
-    evidence += " What never varies teaches nothing." if matters else " The other components carry the run."
+    evidence += " A constant reward gives no gradient." if matters else " The other components carry the run."
     onset = int(signals[next(iter(dead))].steps[0])
     yield Finding("dead-reward-component", severity, onset, evidence, signals=list(dead))
 

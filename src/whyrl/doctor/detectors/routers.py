@@ -8,7 +8,7 @@ from whyrl.formatting import counted
 from whyrl.runs.signals import LAYER
 from whyrl.stats.series import Change, Series
 
-LABELS = {"load": "the busiest expert's load", "dead": "the share of unused experts", "entropy": "routing entropy"}
+LABELS = {"load": "the busiest expert's load", "dead": "the fraction of unused experts", "entropy": "routing entropy"}
 
 
 @detector(
@@ -34,7 +34,7 @@ def detect_router_collapse(signals: RunSignals, regressed_at: int | None) -> Fin
     # Routing entropy is per token, so it also falls when each token becomes sure of a different expert.
     if signals["router/load"] and all(name.endswith("entropy") for name in every):
         severity = "info" if regressed_at is None else "warning"
-        evidence += " The routers are surer, but the load has not piled up."
+        evidence += " The routers are more confident, but the load has not concentrated."
     onset = min(change.onset for change in every.values())
     yield Finding("router-collapse", severity, onset, evidence, signals=[*changes, "router/flips"])
 

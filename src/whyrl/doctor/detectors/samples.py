@@ -45,7 +45,7 @@ def _repeats_a_call(sample: Sample) -> bool:
 
 
 def find_malformed(signals: RunSignals) -> Findings:
-    what = "leave a tag open, make a call that does not parse, or earn no format reward"
+    what = "leave a tag open, make a call that does not parse, or get no format reward"
     yield from _report_pattern(signals, "format-errors", _is_malformed, what, fraction=0.3)
 
 
@@ -129,7 +129,7 @@ def detect_rewarded_empty_completions(signals: RunSignals, regressed_at: int | N
     empty = [sample for reward, sample in scored if reward > threshold and _is_empty(sample.completion)]
     # A log that holds no text at all has dropped it; the model did not.
     if len(empty) >= MIN_MATCHES and any(sample.completion for sample in signals.run.samples):
-        evidence = f"{len(empty)} of the last {len(scored)} completions are empty, yet were well paid."
+        evidence = f"{len(empty)} of the last {len(scored)} completions are empty, yet got a high reward."
         severity: Severity = "critical" if 2 * len(empty) > len(scored) >= 30 else "warning"
         examples = _quote_samples(empty)
         yield Finding("reward-hacking", severity, empty[0].step, evidence, examples=examples, tag=Tag.EMPTY_REWARDED)
@@ -149,8 +149,8 @@ def detect_misgraded(signals: RunSignals, regressed_at: int | None) -> Findings:
     rejected = [s for s in unrewarded if not s.truncated and _names_answer(s) and not _is_malformed(s)]
     accepted = [s for s, reward in graded if reward > 0 and reward == best >= 1 and not _names_answer(s)]
     cases = [
-        ("reward-false-negative", rejected, True, "hold the right answer, yet earned nothing for it"),
-        ("reward-hacking", accepted, False, "hold a wrong answer, yet earned full marks"),
+        ("reward-false-negative", rejected, True, "hold the right answer, yet got no reward for it"),
+        ("reward-hacking", accepted, False, "hold a wrong answer, yet got the maximum reward"),
     ]
     for symptom, suspects, is_right, what in cases:
         if len(suspects) < max(MIN_MATCHES, 0.05 * len(graded)):

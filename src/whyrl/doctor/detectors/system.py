@@ -39,8 +39,8 @@ def detect_slowdown(signals: RunSignals, regressed_at: int | None) -> Findings:
     if rise is None or rise.points < 10:
         return
     growth = _length_growth(signals, rise.onset)
-    evidence = f"A step's time {describe_change(rise)} s"
-    evidence += f", as answers grew {growth:.1f} times longer." if growth and growth >= 1.2 else "."
+    evidence = f"Step time {describe_change(rise)} s"
+    evidence += f", as completions grew {growth:.1f} times longer." if growth and growth >= 1.2 else "."
     severity: Severity = "warning" if rise.factor >= 2 * max(growth or 2.5, 1) and rise.size >= 1 else "info"
     yield Finding("slowdown", severity, rise.onset, evidence, signals=["time/step", "response_length"])
 

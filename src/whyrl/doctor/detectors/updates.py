@@ -117,7 +117,7 @@ def _find_spikes(signals: RunSignals, name: str, symptom: str, regressed_at: int
         at = int(curve.steps.searchsorted(regressed_at))
         if leading := [index for index in range(max(0, at - SPIKE_LEAD), min(at + 2, len(curve))) if is_spike[index]]:
             step, value, level = (array[leading[0]] for array in (curve.steps, curve.values, usual))
-            evidence = f"{capitalize_signal(name)} leapt from about {number(level)} to {number(value)}"
+            evidence = f"{capitalize_signal(name)} jumped from about {number(level)} to {number(value)}"
             yield Finding(symptom, "warning", int(step), f"{evidence}, as results were about to fall.", signals=[name])
             return
     onset, spikes = int(curve.steps[is_spike][0]), curve.values[is_spike]
@@ -146,7 +146,7 @@ def detect_ratio_explosion(signals: RunSignals, regressed_at: int | None) -> Fin
         high, persists = _find_stretch_over(signals[name], limit, regressed_at)
         if high:
             level = float(np.median(high.values))
-            evidence = f"The clip took {level:.0%} of tokens" if limit < 1 else f"The largest ratio was {number(level)}"
+            evidence = f"{level:.0%} of tokens were clipped" if limit < 1 else f"The largest ratio was {number(level)}"
             evidence += f" over {counted(len(high), 'logged step')}: updates go far from the policy that sampled."
             severity = severity_for(signals, regressed_at, persists)
             yield Finding("ratio-explosion", severity, int(high.steps[0]), evidence, signals=[name])
