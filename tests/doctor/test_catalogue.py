@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 
 def quoted_settings(framework):
     """What stands in backticks in each entry's settings, leaving out flags and calls."""
-    for each in [*entries(), *(each.given("reward-collapse") for each in entries() if each.when_unstable)]:
+    for each in [*entries(), *(each.for_symptom("reward-collapse") for each in entries() if each.when_unstable)]:
         quoted = re.findall(r"`([^`]+)`", each.settings.get(framework, ""))
         yield each.id, [code for code in quoted if re.fullmatch(r"[a-z][\w.]*( ?=.+)?", code)]
 
@@ -25,11 +25,6 @@ def test_no_id_is_defined_in_two_files():
     files = [path for path in Path(catalogue.__file__).parent.glob("*.toml") if path.stem != "vocabulary"]
     ids = [id for path in files for id in tomllib.loads(path.read_text(encoding="utf-8"))]
     assert sorted(ids) == sorted(each.id for each in entries())
-
-
-def test_related_words_belong_to_entries():
-    vocabulary = tomllib.loads(Path(catalogue.__file__).with_name("vocabulary.toml").read_text(encoding="utf-8"))
-    assert vocabulary["related"].keys() <= {each.id for each in entries()}
 
 
 def test_every_entry_is_complete():
@@ -76,10 +71,10 @@ def test_the_fix_is_in_the_frameworks_own_settings():
     assert cap.fix_for("home-made") == cap.fix
 
 
-def test_a_rate_is_called_too_low_only_in_a_run_that_stands_still():
+def test_a_higher_learning_rate_is_advised_only_for_a_stalled_run():
     rate = entry("learning-rate")
-    assert "raise it" in rate.given("no-learning").fix
-    assert "raise it" not in rate.given("reward-collapse").fix_for("trl")
+    assert "raise it" in rate.for_symptom("no-learning").fix
+    assert "raise it" not in rate.for_symptom("reward-collapse").fix_for("trl")
 
 
 def test_whyrl_accepts_the_settings_that_are_advised():

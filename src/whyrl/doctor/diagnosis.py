@@ -1,25 +1,52 @@
-"""What the doctor concludes about a run."""
+"""These are the doctor's results, whose fields are the keys of its JSON, and the phrases that its findings share."""
 
 from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
 from pathlib import Path
 from typing import Literal
 
+from whyrl.formatting import number
 from whyrl.runs.activity import Status
 from whyrl.runs.records import PreflightFinding, RunResult
+from whyrl.stats.series import Change
 
 Verdict = Literal["healthy", "at-risk", "stalled", "broken", "inconclusive", "not-rl"]
 Severity = Literal["info", "warning", "critical"]
 Action = Literal["continue", "watch", "change-settings", "rollback", "stop", "resume", "log-more", "none"]
 
 NO_EVIDENCE = "A usual cause; nothing in this log speaks for it."
+INTERNAL = {"internal": True}  # A field with this metadata is left out of the JSON.
+
+
+class Tag(StrEnum):
+    """A tag tells apart findings of one id. Code tests the tag and never the sentence, which may be reworded."""
+
+    EMPTY_REWARDED = auto()
+    WRONG_ANSWER_REWARDED = auto()
+    RIGHT_ANSWER_REJECTED = auto()
+    IDENTICAL_COMPLETIONS = auto()
+    REWARDS_MISSING = auto()
+    AGENT_NEVER_SUCCEEDS = auto()
+    REASSURANCE = auto()  # It says that something is normal, so it is dropped if the run is broken.
+
+
+class Category(Enum):
+    """A category holds symptoms that the doctor treats alike. Each detector declares those of its symptom."""
+
+    SCORE_DROP = auto()  # Reward, correctness or a held-out score fell.
+    COLLAPSE = auto()  # The policy was damaged.
+    INSTABILITY = auto()  # The updates have become erratic.
+    STALL = auto()  # Little or nothing is learned.
+    SYSTEM = auto()  # The job has a problem, which earlier faults in training do not explain.
 
 
 @dataclass(frozen=True)
 class Cause:
     id: str
-    why: str  # what in this log speaks for it
+    why: str  # what in this log supports it
     check: str  # what would tell it from the other causes
     fix: str  # in the settings of the run's own framework
+    is_guess: bool = field(default=False, metadata=INTERNAL)  # Nothing in the log supports it.
 
 
 @dataclass(frozen=True)
@@ -29,13 +56,14 @@ class Finding:
     onset_step: int | None
     evidence: str
     causes: list[Cause] = field(default_factory=list)  # likeliest first
-    signals: list[str] = field(default_factory=list)  # where to look, the telling one first
+    signals: list[str] = field(default_factory=list)  # where to look, the most relevant first
     examples: list[str] = field(default_factory=list)  # quoted completions or error lines
+    tag: Tag | None = field(default=None, metadata=INTERNAL)
 
 
 @dataclass(frozen=True)
 class StartupFinding(Finding):
-    """A critical finding of the checks before step 1. It is no reason to stop or to roll back."""
+    """A check before step 1 gave this critical finding. It is no reason to stop or to roll back."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +100,7 @@ class Diagnosis:
     notes: list[str] = field(default_factory=list)
     status: Status = "unknown"
     planned_steps: int | None = None
-    checkpoint: Checkpoint | None = None  # the one to go on from, if the run is broken or unfinished
+    checkpoint: Checkpoint | None = None  # the one to continue from, if the run is broken or unfinished
     checkpoint_steps: list[int] | None = None  # all that exist; None if the log's folder does not show them
     preflight: list[PreflightFinding] = field(default_factory=list)
     result: RunResult | None = None
@@ -80,3 +108,14 @@ class Diagnosis:
     @property
     def is_unfinished(self) -> bool:
         return any(finding.id == "unfinished" for finding in self.findings)
+
+
+def describe_change(change: Change) -> str:
+    verb = "rose" if change.after > change.before else "fell"
+    return f"{verb} from {number(change.before)} to {number(change.after)}"
+
+
+def capitalize_signal(signal: str) -> str:
+    """Return a signal's name as the start of a sentence. A key such as eval/math keeps its case."""
+    spelled_out = {"teacher_kl": "Teacher KL", "grad_norm": "The gradient norm", "kl": "KL"}
+    return spelled_out.get(signal) or (signal if "/" in signal else signal.capitalize())
