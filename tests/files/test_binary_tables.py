@@ -52,7 +52,7 @@ def with_sheet_xml(path, change):
 
 
 @pytest.mark.parametrize("write", WRITERS)
-def test_arrow_in_each_container(tmp_path, write):
+def test_arrow_is_read_from_each_container(tmp_path, write):
     path = tmp_path / "t"
     write(pyarrow.Table.from_pylist(RECORDS), path)
     assert values(path) == RECORDS
@@ -85,7 +85,7 @@ def test_cells_read_as_the_sheet_shows_them(workbook):
     assert [row["a"] for row in values(path)] == shown
 
 
-def test_no_sheet_with_a_table_is_passed_over(workbook):
+def test_no_sheet_with_a_table_is_skipped_silently(workbook):
     path = workbook(train=[["a", "b"], [1, 2]], Test=[["a", "b"], [3, 4]])
     with pytest.raises(InputError, match="`train`, `Test` each hold a table"):
         read_rows(path)

@@ -47,7 +47,7 @@ WORD = "sword" + "fish"
         "curl -s -u me:%s https://host",
     ],
 )
-def test_a_secret_is_known_by_its_place(text, secret):
+def test_a_secret_is_recognised_by_its_context(text, secret):
     assert mask(text % secret) == text % "***" == mask(text % "***")
 
 
@@ -55,7 +55,7 @@ def test_a_secret_is_known_by_its_place(text, secret):
     "text",
     ["token=%s", "JUDGE_TOKEN: %s is bad", "SERPER_KEY=%s", "sent Bearer %s.", "https://%s@github.com/a/b.git"],
 )
-def test_under_a_doubtful_name_only_a_random_value_is_a_secret(text):
+def test_under_an_ambiguous_name_only_a_random_value_is_a_secret(text):
     assert KEY not in mask(text % KEY)
     assert mask(text % "cat") == text % "cat"
 
@@ -74,7 +74,7 @@ def test_a_password_need_not_be_escaped(password):
         "-----BEGIN RSA " + "PRIVATE KEY-----\n" + KEY * 4 + "\n" + KEY * 2,
     ],
 )
-def test_a_token_is_known_by_its_shape(token):
+def test_a_token_is_recognised_by_its_format(token):
     assert mask(f"Invalid credentials ({token}).") == "Invalid credentials (***)."
 
 
@@ -139,6 +139,6 @@ def test_a_models_own_text_loses_only_what_is_certainly_a_secret(monkeypatch):
 @pytest.mark.parametrize(
     "piece", ["a", "token=", "://a:", "eyJ", "sk-", "password='", "--api-key ", "bearer ", "curl "]
 )
-def test_long_repetitive_text_is_finished(piece):
+def test_masking_long_repetitive_text_does_not_stall(piece):
     """In quadratic time, each of these would take minutes."""
     assert mask(piece * (100_000 // len(piece)) + f"\n\n'\n api_key={KEY}").endswith("api_key=***")

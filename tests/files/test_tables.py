@@ -55,7 +55,7 @@ def test_a_lone_column_may_hold_a_separator(cells):
     assert [row.values["Prompt"] for row in parse_csv("\n".join(["Prompt", *cells]), "t.csv")] == cells
 
 
-def test_places_count_the_lines_of_the_file():
+def test_row_locations_are_line_numbers_of_the_file():
     rows = parse_csv('sep=,\nTitle\na,b\n"two\nlines",1\n\nx,2\n', "t.csv")
     assert [(row.place, row.values["a"]) for row in rows] == [("line 4", "two\nlines"), ("line 7", "x")]
 
@@ -67,7 +67,7 @@ def test_no_column_is_lost():
     ]
 
 
-def test_long_fields_and_separators_inside_them():
+def test_long_cells_with_separators_inside_are_read_whole():
     prompt = "a; b | c,\n" * 30_000
     assert parse_csv(f'prompt,answer\n"{prompt}",1\n', "t.csv")[0].values == {"prompt": prompt, "answer": "1"}
 
@@ -94,7 +94,7 @@ def test_long_fields_and_separators_inside_them():
         ("a,b\n1.250,x\n12.000,x\n56,x\n", ["1.250", "12.000", "56"]),
     ],
 )
-def test_commas_are_settled_only_where_the_file_shows_their_meaning(table, column):
+def test_decimal_commas_are_rewritten_only_where_the_file_shows_their_meaning(table, column):
     assert [row.values["a"] for row in parse_csv(table, "t.csv")] == column
 
 
@@ -117,7 +117,7 @@ def test_a_stray_quote_never_merges_rows(table):
 @pytest.mark.parametrize(
     "cell", ["Hello, Ann.\nWhat is 2+2?", "Take (1,2).\nWhat is x?", "It costs $1,200\nand half?", "Sum:\na,1\nb,2\n?"]
 )
-def test_a_cell_of_several_lines_is_no_stray_quote(cell):
+def test_a_multiline_cell_is_not_taken_for_a_stray_quote(cell):
     assert [row.values["q"] for row in parse_csv(f'q,a\n"{cell}",4\nb,5\n', "t.csv")] == [cell, "b"]
 
 
@@ -126,7 +126,7 @@ def test_a_quotation_at_the_start_of_a_cell_keeps_its_quotes():
     assert values(rows) == [{"q": '"Hamlet" is by whom?', "a": "Shakespeare"}]
 
 
-def test_numbers():
+def test_to_number_reads_spreadsheet_notation():
     spellings = {" 1e-3 ": 0.001, "12,5 %": 0.125, "−2": -2, "1,234.5": 1234.5, "1\u00a0234,5": 1234.5, True: 1}
     assert {cell: to_number(cell) for cell in spellings} == spellings
     assert all(to_number(cell) is None for cell in ["", "n/a", "1,234", "1_0", "1,2,3", None, [1], 10**400])
@@ -148,11 +148,11 @@ def test_numbers():
     ],
     ids=range(9),
 )
-def test_json_in_any_wrapping(read, data):
+def test_json_rows_are_read_in_any_wrapping(read, data):
     assert values(read(data)) == RECORDS
 
 
-def test_parquet(read, tmp_path):
+def test_parquet_rows_are_read(read, tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), tmp_path / "t")
     assert values(read((tmp_path / "t").read_bytes())) == RECORDS
 
@@ -177,7 +177,7 @@ def test_parquet(read, tmp_path):
     ],
     ids=range(14),
 )
-def test_bad_files_are_refused_with_the_place(read, data, message):
+def test_bad_files_are_refused_with_the_location(read, data, message):
     with pytest.raises(InputError, match=message):
         read(data)
 

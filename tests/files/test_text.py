@@ -7,7 +7,7 @@ import pytest
 from whyrl.errors import InputError
 from whyrl.files import text
 from whyrl.files.atomic import write_atomically
-from whyrl.files.text import decode, exact_text, printable, read_bytes, read_stream, read_text
+from whyrl.files.text import decode, decode_strictly, printable, read_bytes, read_stream, read_text
 
 WESTERN = [
     *("é", "à", "naïve", "Größe", "„groß“", "£5 + £3?", "5 × 6 ÷ 2", "€€€€", "90°", "µm² ± ½", "§ 3", "«Été»"),
@@ -19,18 +19,18 @@ WESTERN = [
 def test_western_text_is_read_whole_however_short(encoding):
     for words in WESTERN:
         table = f"q,a\n{words},1\n"
-        assert exact_text(table.encode(encoding), "f") == decode(table.encode(encoding)) == table
+        assert decode_strictly(table.encode(encoding), "f") == decode(table.encode(encoding)) == table
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_only_accent_may_come_late(encoding):
     table = "one,two\n" * 50_000 + "café,€\n"
-    assert exact_text(table.encode(encoding), "f") == table
+    assert decode_strictly(table.encode(encoding), "f") == table
 
 
 def test_text_that_names_an_encoding_is_still_utf8():
     for page in ('<meta charset="windows-1252"> é\n', "# coding: cp1252\né\n"):
-        assert exact_text(page.encode(), "f") == page
+        assert decode_strictly(page.encode(), "f") == page
 
 
 def test_a_log_that_is_cut_inside_a_character_loses_only_that():
@@ -52,14 +52,14 @@ def test_an_endless_line_is_refused_before_the_rest_is_unpacked(tmp_path, monkey
     with pytest.raises(InputError, match="f, line 2: longer than the limit of 2 MiB"):
         read_bytes(tmp_path / "f")
     lines = (b"x" * 2**20 + b"\r") * 8
-    assert read_stream(io.BytesIO(gzip.compress(lines)[:-8]), "f", may_be_cut=True) == lines
+    assert read_stream(io.BytesIO(gzip.compress(lines)[:-8]), "f", allow_truncated=True) == lines
 
 
-def test_escape_codes_are_spelt_out():
+def test_printable_escapes_control_characters():
     assert printable("\x1b[2Jhi\n") == "\\x1b[2Jhi\n"
 
 
-def test_a_failed_write_keeps_the_old_file_and_leaves_no_draft(tmp_path, monkeypatch):
+def test_a_failed_write_keeps_the_old_file_and_leaves_no_temporary_file(tmp_path, monkeypatch):
     def full_disk(descriptor):
         raise OSError("No space left on device")
 

@@ -1,4 +1,4 @@
-"""Logs for the readers' tests."""
+"""These helpers write logs and read them back, for the tests of `whyrl.doctor.logs`."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ WANDB_RUN = TRL_RUN.with_name("run.wandb.gz")
 
 
 def write(path, content):
-    """Text, bytes, or rows as JSON Lines."""
+    """Write text, bytes, or rows as JSON Lines."""
     if isinstance(content, list):
         content = "".join(json.dumps(row) + "\n" for row in content)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -19,7 +19,7 @@ def write(path, content):
 
 
 def read_one(folder, content, mapping=None):
-    """The only run in a file whose name gives nothing away."""
+    """Return the only run in a file whose name does not reveal its format."""
     (run,) = read(write(folder / "unnamed", content), mapping)
     return run
 

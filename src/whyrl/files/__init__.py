@@ -1,1 +1,1 @@
-"""Users' files, as people really save them."""
+"""This package reads and writes users' files, in the formats and with the flaws that real files have."""

@@ -1,4 +1,4 @@
-"""Records from Parquet and from Arrow: an IPC file, which is also Feather, or an IPC stream."""
+"""Read rows from Parquet and from Arrow: an IPC file, which is also Feather, or an IPC stream."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +20,7 @@ def parse_arrow(data: bytes, source: str) -> list[dict[str, Any]]:
     records: list[dict[str, Any]] = []
     size = 0
     try:
-        for batch in _batches(data, source):
+        for batch in _read_batches(data, source):
             batch.validate(full=True)  # damaged offsets would crash the process
             _check_limits(size, (len(records) + batch.num_rows) * max(batch.num_columns, 1), source)
             batch = batch.rename_columns(unique_names(batch.schema.names))
@@ -38,7 +38,7 @@ def parse_arrow(data: bytes, source: str) -> list[dict[str, Any]]:
     return records
 
 
-def _batches(data: bytes, source: str) -> Iterator[Any]:
+def _read_batches(data: bytes, source: str) -> Iterator[Any]:
     import pyarrow.ipc
     import pyarrow.parquet
 

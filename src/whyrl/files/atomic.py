@@ -1,4 +1,4 @@
-"""Writes that a crash or a full disk cannot leave half done."""
+"""Write files and folders so that a crash or a full disk cannot leave them half written."""
 
 import os
 import shutil
@@ -10,46 +10,46 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Afterwards `path` holds all of `text`; after a failure, whatever it held before."""
+    """Write all of `text` to `path`. After a failure, `path` holds whatever it held before."""
     if path.exists() and not (path.is_file() or path.is_dir()):
         path.write_text(text, encoding="utf-8", errors="replace")  # a pipe or /dev/stdout must not be replaced
         return
     path = path.resolve()  # a link keeps pointing at the file
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("x", encoding="utf-8", errors="replace", newline="") as file:
+        with temporary.open("x", encoding="utf-8", errors="replace", newline="") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a hidden folder to fill. It takes the name `path`, which must be free, once all of it is on disk."""
-    draft = path.with_name(f".{path.name}.tmp")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
+    """Yield a hidden folder to fill, and rename it to `path`, which must be free, once all of it is on disk."""
+    temporary = path.with_name(f".{path.name}.tmp")
+    shutil.rmtree(temporary, ignore_errors=True)
+    temporary.mkdir(parents=True)
     try:
-        yield draft
-        for written in (*draft.rglob("*"), draft):
+        yield temporary
+        for written in (*temporary.rglob("*"), temporary):
             if written.is_file():
-                written.chmod(draft.stat().st_mode & 0o666)  # safetensors would hide its files from the user's group
+                written.chmod(temporary.stat().st_mode & 0o666)  # safetensors hides its files from the user's group
             flush(written)
-        draft.rename(path)
+        temporary.rename(path)
         flush(path.parent)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:
-    """Renamed first, so that a kill never leaves half a folder under the real name."""
+    """Remove a folder. It is renamed first, so that a kill never leaves half a folder under the real name."""
     if path.exists():
-        doomed = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        path.rename(doomed)
-        shutil.rmtree(doomed)
+        temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+        path.rename(temporary)
+        shutil.rmtree(temporary)
 
 
 def unused_path(path: Path) -> Path:

@@ -1,20 +1,19 @@
-"""CSV and its relatives: find the separator, and cut the text into rows.
-
-Stray quotes in CSV. The csv module takes everything between two of them for one cell, and says nothing.
-"""
+"""Parse CSV and its relatives: find the separator, split the rows, catch stray quotes, and resolve decimal commas."""
 
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import dropwhile, islice, tee
 
 from whyrl.errors import InputError
-from whyrl.files.decimals import settle_measurements
-from whyrl.files.header import SAMPLE_ROWS, Record, refuse_too_many, under_header
-from whyrl.files.numbers import to_number
+from whyrl.files.header import SAMPLE_ROWS, NumberedRow, check_cell_count, split_header
+from whyrl.files.numbers import decimal_marks, to_number, with_decimal_points
 from whyrl.files.text import MAX_BYTES
+
+PAIR = re.compile(r"\s*([+-]?\d+),(0|[1-9]\d*)\s*")
+ROUND_FRACTIONS = frozenset({"5", "50", "25", "75", "125", "375", "625", "875"})
 
 DOLLAR_AMOUNT = re.compile(r"\$\d{1,3}(?:,\d{3})+\b")
 OPENS_WITH_QUOTATION = re.compile(r'\s*"[^"]+"\s*[^"\s]')
@@ -25,7 +24,140 @@ SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[^\w\n]*(?=\n)', re.IGNORECASE)
 SAMPLE_CHARACTERS = 2**20
 
 
-def with_quotations(line: str, cells: list[str], separator: str) -> list[str]:
+def parse_metric_table(text: str, source: str) -> tuple[list[str], list[NumberedRow]]:
+    """Return the column names and the rows of a table of measurements, with numbers written with a point."""
+    names, body, separator = split_table(text, source)
+    _resolve_metric_decimals(body, separator)
+    return names, body
+
+
+def split_table(text: str, source: str) -> tuple[list[str], list[NumberedRow], str]:
+    """Return the column names, the rows with their cells as written, and the separator."""
+    text = text.removeprefix("\ufeff")
+    separator = guess_separator(text)
+    if declared := SEPARATOR_LINE.match(text):
+        text = text[declared.end() :]
+    # Count before parsing, since a cell takes about fifty times the memory of its separator.
+    check_cell_count(text.count(separator) + text.count("\n"), source)
+    records, multiline = [], {}
+    for line, cells, lines in _read_rows(text, separator):
+        if len(lines) > 1 and "".join(lines[1:]).strip():
+            multiline[line] = lines
+        elif '"' in lines[0]:
+            cells = _restore_quotes(lines[0], cells, separator)
+        records.append((line, cells))
+    _reject_open_quotes(multiline, separator, source)
+    names, body = split_header(records, source, separator)
+    _reject_merged_rows(multiline, body, separator, source)
+    return names, body, separator
+
+
+def guess_separator(text: str) -> str:
+    """Return the separator of a table: the one that a `sep=` line declares, or else the most regular one.
+
+    A spreadsheet quotes only its own separator, so a single column may hold any other. A title is one cell too, but it
+    has a table under it.
+    """
+    csv.field_size_limit(MAX_BYTES)  # a cell may hold a whole completion
+    if declared := SEPARATOR_LINE.match(text):
+        return declared[1]
+    sample = text[:SAMPLE_CHARACTERS]
+    best = max(SEPARATORS, key=lambda candidate: _regularity(sample, candidate))
+    rows = [cells for _, cells, _ in islice(_read_rows(sample, best), SAMPLE_ROWS)]
+    table = list(dropwhile(lambda cells: len(cells) == 1, rows))
+    if not table or len(table) == len(rows):
+        return best
+    unsplit = sum(len(cells) == 1 for cells in table)
+    is_ragged = unsplit >= len(table) / 3 or (unsplit > 0 and sample.count(best) == sample.count(f"{best} "))
+    is_decimal = best == "," and all(cell.lstrip("-").isdecimal() for cell in table[0])
+    return NO_SEPARATOR if len(table) == 1 or is_ragged or is_decimal else best
+
+
+def _regularity(sample: str, separator: str) -> tuple[float, int]:
+    """Return the fraction of rows that `separator` splits into the most common number of cells, and that number."""
+    widths = [len(cells) for _, cells, _ in islice(_read_rows(sample, separator), SAMPLE_ROWS)]
+    split = Counter(width for width in widths if width > 1)
+    return max(((count / len(widths), width) for width, count in split.items()), default=(0.0, 0))
+
+
+def _read_rows(text: str, separator: str) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Yield each row that holds something: the number of its first line, its cells and its lines."""
+    parsed, unparsed = tee(io.StringIO(text, newline=None))
+    reader = csv.reader(parsed, delimiter=separator, skipinitialspace=True)
+    line = 1
+    for cells in reader:
+        lines = list(islice(unparsed, reader.line_num + 1 - line))
+        if any(map(str.strip, cells)):
+            yield line, cells, lines
+        line = reader.line_num + 1
+
+
+def _resolve_metric_decimals(body: list[NumberedRow], separator: str) -> None:
+    """Rewrite the numeric columns that hold commas. An ambiguous one, such as 1,234, follows the rest of the file."""
+    if any("," in "".join(cells) for _, cells in body):
+        columns = _transpose(body)
+        marks = [decimal_marks(column) for column in columns]
+        _rewrite_decimals(body, columns, _narrow_marks(marks, separator))
+
+
+def resolve_dataset_decimals(body: list[NumberedRow], separator: str, source: str) -> None:
+    """Rewrite a data set's decimal commas in place. Here 1,3 may be two roots, and an ambiguous 1.250 is an error."""
+    columns = _transpose(body)
+    fits = [(column, decimal_marks(column)) for column in columns]
+    marks = [set() if fit == {","} and _may_be_pairs(column, separator) else fit for column, fit in fits]
+    marks = _narrow_marks(marks, separator)
+    for index, column in enumerate(columns):
+        dotted = [(line, cell) for (line, _), cell in zip(body, column, strict=True) if "." in cell]
+        if len(marks[index]) < 2 or not dotted:
+            continue
+        # No format writes both 12.000 and 56, unless the point groups digits.
+        is_grouped = len(dotted) < sum(map(bool, column)) and any(cell.endswith(".000") for _, cell in dotted)
+        if is_grouped:
+            marks[index] = {","}
+        elif separator == ";":
+            line, cell = dotted[0]
+            raise InputError(
+                f"{source}, line {line}: in a file with semicolons, {cell} could be {cell.replace('.', '')} or a "
+                f"decimal. Write the column without thousands separators, and a decimal as {cell.replace('.', ',')}0."
+            )
+    _rewrite_decimals(body, columns, marks)
+
+
+def _transpose(body: list[NumberedRow]) -> list[Sequence[str]]:
+    return list(zip(*(cells for _, cells in body), strict=True))
+
+
+def _narrow_marks(marks: list[set[str]], separator: str) -> list[set[str]]:
+    """Narrow each column's possible decimal marks to those of the columns that are unambiguous."""
+    certain = {mark for possible in marks if len(possible) == 1 for mark in possible}
+    file_marks = certain or ({"."} if separator == "," else {".", ","})
+    return [possible if len(possible) == 1 else possible & file_marks for possible in marks]
+
+
+def _rewrite_decimals(body: list[NumberedRow], columns: list[Sequence[str]], marks: list[set[str]]) -> None:
+    for index, (column, column_marks) in enumerate(zip(columns, marks, strict=True)):
+        if column_marks == {","} or (column_marks == {"."} and "," in "".join(column)):
+            for (_, cells), cell in zip(body, with_decimal_points(column, *column_marks), strict=True):
+                cells[index] = cell
+
+
+def _may_be_pairs(column: Sequence[str], separator: str) -> bool:
+    """Return whether cells such as 1,3 are to stay as they are. The math grader then takes either reading."""
+    with_comma = [cell for cell in column if "," in cell]
+    pairs = [match.groups() for cell in with_comma if (match := PAIR.fullmatch(cell))]
+    if len(pairs) < len(with_comma) or "." in "".join(column):  # 0,05 and 1.234,5 are no pairs
+        return False
+    if separator != ";":
+        return len(pairs) < 2 or any(second not in ROUND_FRACTIONS for _, second in pairs)
+    # Semicolons come from spreadsheets that write decimal commas, so here pairs need more evidence.
+    return (
+        len(pairs) == sum(map(bool, column)) > 1
+        and all(float(first) < float(second) for first, second in pairs)
+        and any(len(second) == 1 and second != "5" for _, second in pairs)
+    )
+
+
+def _restore_quotes(line: str, cells: list[str], separator: str) -> list[str]:
     """Restore the quotes of a cell such as `"Hamlet" is by whom?`, which was written without escapes."""
     pieces = line.rstrip("\n").split(separator)
     if len(pieces) != len(cells):
@@ -34,9 +166,9 @@ def with_quotations(line: str, cells: list[str], separator: str) -> list[str]:
     return [piece.lstrip() if OPENS_WITH_QUOTATION.match(piece) else cell for piece, cell in both]
 
 
-def refuse_open_quotes(spans: dict[int, list[str]], separator: str, source: str) -> None:
-    """`spans` holds the lines of each row that has several, by the number of the first."""
-    for start, lines in spans.items():
+def _reject_open_quotes(multiline: dict[int, list[str]], separator: str, source: str) -> None:
+    """Raise if a quote is never closed. `multiline` maps a row's first line number to all of its lines."""
+    for start, lines in multiline.items():
         text = re.sub(rf'" +(?={re.escape(separator)}|$)', '"', "".join(lines))
         try:
             next(csv.reader([text], delimiter=separator, skipinitialspace=True, strict=True))
@@ -46,22 +178,22 @@ def refuse_open_quotes(spans: dict[int, list[str]], separator: str, source: str)
             ) from None
 
 
-def refuse_merged_rows(spans: dict[int, list[str]], body: list[Record], separator: str, source: str) -> None:
-    """Refuse a row of several lines if each of them would do as a row."""
-    plain = [cells for line, cells in body if line not in spans][:SAMPLE_ROWS]
+def _reject_merged_rows(multiline: dict[int, list[str]], body: list[NumberedRow], separator: str, source: str) -> None:
+    """Raise if each line of a multi-line row looks like a row: the csv module joins lines between stray quotes."""
+    single_line = [cells for line, cells in body if line not in multiline][:SAMPLE_ROWS]
     if not body or len(body[0][1]) < 2:
         return
     is_numeric = [
-        bool(plain) and all(to_number(cells[column]) is not None for cells in plain)
+        bool(single_line) and all(to_number(cells[column]) is not None for cells in single_line)
         for column in range(len(body[0][1]))
     ]
-    suspects = [start for start, lines in spans.items() if _are_rows(lines, is_numeric, separator)]
-    if len(suspects) < len(spans):  # cells do have line breaks here, so a few lines may look like rows by chance
-        suspects = [start for start in suspects if any(is_numeric) and len(spans[start]) > 2]
+    suspects = [start for start, lines in multiline.items() if _are_rows(lines, is_numeric, separator)]
+    if len(suspects) < len(multiline):  # cells do have line breaks here, so some lines may look like rows
+        suspects = [start for start in suspects if any(is_numeric) and len(multiline[start]) > 2]
     if suspects and len(suspects) <= max(2, len(body) / 2):  # if most are like that, the cells hold tables
-        start = suspects[0]
+        start, end = suspects[0], suspects[0] + len(multiline[suspects[0]]) - 1
         raise InputError(
-            f"{source}, line {start}: a quote here joins lines {start} to {start + len(spans[start]) - 1} into one "
+            f"{source}, line {start}: a quote here joins lines {start} to {end} into one "
             'row, though each looks like a row of its own. Close the quote; inside a quoted cell, write "". '
             "If they are one row, save the file as JSONL or .xlsx."
         )
@@ -74,7 +206,7 @@ def _are_rows(lines: list[str], is_numeric: list[bool], separator: str) -> bool:
 
 
 def _is_row(line: str, is_numeric: list[bool], separator: str) -> bool:
-    """A separator with a space after it is punctuation, unless a number follows it into a column of numbers."""
+    """Return whether a line fits the columns. A separator before a space is punctuation, unless a number follows."""
     line = DOLLAR_AMOUNT.sub("$", line)
     cells = re.split(rf"{re.escape(separator)}(?! )", line)
     if len(cells) != len(is_numeric) and any(is_numeric):
@@ -85,66 +217,3 @@ def _is_row(line: str, is_numeric: list[bool], separator: str) -> bool:
         to_number(cell) is not None if numeric else sum(map(cell.count, "([{")) == sum(map(cell.count, ")]}"))
         for cell, numeric in zip(cells, is_numeric, strict=True)
     )
-
-
-def parse_table(text: str, source: str) -> tuple[list[str], list[Record]]:
-    """Return the column names and the rows of a table of measurements, with numbers written with a point."""
-    names, body, separator = split_table(text, source)
-    settle_measurements(body, separator)
-    return names, body
-
-
-def split_table(text: str, source: str) -> tuple[list[str], list[Record], str]:
-    """Return the column names, the rows with their cells as written, and the separator."""
-    csv.field_size_limit(MAX_BYTES)
-    text = text.removeprefix("\ufeff")
-    if declared := SEPARATOR_LINE.match(text):
-        separator, text = declared[1], text[declared.end() :]
-    else:
-        separator = _separator(text[:SAMPLE_CHARACTERS])
-    # Counted first: a cell takes some fifty times the memory of its separator.
-    refuse_too_many(text.count(separator) + text.count("\n"), source)
-    records, spans = [], {}
-    for line, cells, lines in _records(text, separator):
-        if len(lines) > 1 and "".join(lines[1:]).strip():
-            spans[line] = lines
-        elif '"' in lines[0]:
-            cells = with_quotations(lines[0], cells, separator)
-        records.append((line, cells))
-    refuse_open_quotes(spans, separator, source)
-    names, body = under_header(records, source, separator)
-    refuse_merged_rows(spans, body, separator, source)
-    return names, body, separator
-
-
-def _records(text: str, separator: str) -> Iterator[tuple[int, list[str], list[str]]]:
-    """Yield each row that holds something: the number of its first line, its cells and its lines."""
-    parsed, unparsed = tee(io.StringIO(text, newline=None))
-    reader = csv.reader(parsed, delimiter=separator, skipinitialspace=True)
-    line = 1
-    for cells in reader:
-        lines = list(islice(unparsed, reader.line_num + 1 - line))
-        if any(map(str.strip, cells)):
-            yield line, cells, lines
-        line = reader.line_num + 1
-
-
-def _separator(sample: str) -> str:
-    """A spreadsheet quotes only its own separator, so a lone column may hold any other. A title, too, is one cell,
-    but a table stands under it."""
-    best = max(SEPARATORS, key=lambda candidate: _regularity(sample, candidate))
-    rows = [cells for _, cells, _ in islice(_records(sample, best), SAMPLE_ROWS)]
-    table = list(dropwhile(lambda cells: len(cells) == 1, rows))
-    if not table or len(table) == len(rows):
-        return best
-    uncut = sum(len(cells) == 1 for cells in table)
-    is_ragged = uncut >= len(table) / 3 or (uncut > 0 and sample.count(best) == sample.count(f"{best} "))
-    is_decimal = best == "," and all(cell.lstrip("-").isdecimal() for cell in table[0])
-    return NO_SEPARATOR if len(table) == 1 or is_ragged or is_decimal else best
-
-
-def _regularity(sample: str, separator: str) -> tuple[float, int]:
-    """The share of rows that `separator` cuts into the commonest number of cells, and that number."""
-    widths = [len(cells) for _, cells, _ in islice(_records(sample, separator), SAMPLE_ROWS)]
-    split = Counter(width for width in widths if width > 1)
-    return max(((count / len(widths), width) for width, count in split.items()), default=(0.0, 0))

@@ -10,26 +10,26 @@ from whyrl.files.numbers import to_number
 SAMPLE_ROWS = 60
 MAX_CELLS = 20_000_000
 
-Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
+NumberedRow = tuple[int, list[str]]  # the line on which a row starts, and its cells
 
 
-def refuse_too_many(cells: int, source: str) -> None:
+def check_cell_count(cells: int, source: str) -> None:
     if cells > MAX_CELLS:
         raise InputError(f"{source}: more than the limit of {MAX_CELLS:,} cells. Split it, or drop some columns.")
 
 
-def under_header(records: list[Record], source: str, separator: str = "") -> tuple[list[str], list[Record]]:
+def split_header(records: list[NumberedRow], source: str, separator: str = "") -> tuple[list[str], list[NumberedRow]]:
     """Return the column names and the rows under them, each with a cell for every name."""
     if not records:
         return [], []
-    start = _header_index([cells for _, cells in records[:SAMPLE_ROWS]])
+    start = _find_header([cells for _, cells in records[:SAMPLE_ROWS]])
     header = [name.removeprefix("# ").strip() for name in records[start][1]]
-    refuse_too_many(len(header) * len(records), source)
-    body = [record for record in records[start + 1 :] if not _repeats(header, record[1])]
+    check_cell_count(len(header) * len(records), source)
+    body = [record for record in records[start + 1 :] if not _is_repeated_header(header, record[1])]
     for line, cells in body:
         if len(cells) == len(header) and cells[0].strip() in header and sorted(map(str.strip, cells)) == sorted(header):
             raise InputError(f"{source}, line {line}: a second header, in another order. Give the parts one order.")
-    _square(body, len(header), separator, source)
+    _pad_rows(body, len(header), separator, source)
     _drop_empty_columns(header, body)
     return unique_names(header), body
 
@@ -45,8 +45,8 @@ def unique_names(header: Iterable[str]) -> list[str]:
     return names
 
 
-def _header_index(rows: list[list[str]]) -> int:
-    """The first row that names the columns in use; titles and notes above it fill fewer."""
+def _find_header(rows: list[list[str]]) -> int:
+    """Return the index of the first row that names the columns in use. Titles and notes above it fill fewer."""
     filled = [{column for column, cell in enumerate(cells) if cell.strip()} for cells in rows]
     uses = Counter(column for columns in filled for column in columns)
     in_use = {column for column, count in uses.items() if count > len(rows) / 2}
@@ -59,21 +59,18 @@ def _header_index(rows: list[list[str]]) -> int:
 
 
 def _is_comment(rows: list[list[str]], index: int) -> bool:
-    """NumPy writes its header as a comment, so one that stands right above numbers is kept."""
+    """Return whether a row is a comment. NumPy writes its header as one, so one right above numbers does not count."""
     below = rows[index + 1] if index + 1 < len(rows) else []
     return rows[index][0].startswith("# ") and all(to_number(cell) is None for cell in below)
 
 
-def _repeats(header: list[str], cells: list[str]) -> bool:
-    """Whether a row is the header again, as where files were joined or a run was resumed."""
-    if len(cells) != len(header):
-        return False
-    return all(
-        cell.lstrip("\ufeff").removeprefix("# ").strip() == name for cell, name in zip(cells, header, strict=True)
-    )
+def _is_repeated_header(header: list[str], cells: list[str]) -> bool:
+    """Return whether a row repeats the header, as happens where files were joined or a run was resumed."""
+    names = (cell.lstrip("\ufeff").removeprefix("# ").strip() for cell in cells)
+    return len(cells) == len(header) and all(map(str.__eq__, names, header))
 
 
-def _square(body: list[Record], width: int, separator: str, source: str) -> None:
+def _pad_rows(body: list[NumberedRow], width: int, separator: str, source: str) -> None:
     for line, cells in body:
         if len(cells) == width:
             continue
@@ -85,7 +82,7 @@ def _square(body: list[Record], width: int, separator: str, source: str) -> None
         cells[:] = cells[:width] + [""] * (width - len(cells))
 
 
-def _drop_empty_columns(header: list[str], body: list[Record]) -> None:
+def _drop_empty_columns(header: list[str], body: list[NumberedRow]) -> None:
     kept = [bool(name) or any(cells[column].strip() for _, cells in body) for column, name in enumerate(header)]
     if not all(kept):
         for cells in (header, *(cells for _, cells in body)):

@@ -1,6 +1,6 @@
 """Replace secrets by `***` in whatever whyrl prints, renders, stores or sends.
 
-A secret is recognised by its place (a URL's password, the value of `--api-key`), by its shape (`hf_...`), or by its
+A secret is recognised by its context (a URL's password, the value of `--api-key`), its format (`hf_...`), or its
 value (that of a secret environment variable, or one given to `remember`). Masking takes time linear in the text.
 """
 
@@ -15,12 +15,12 @@ from urllib.parse import parse_qsl, quote, unquote
 MASK = "***"
 MAX_REMEMBERED = 256
 MAX_RECURRING = 16  # of the secrets that one text gives away, those that are also looked for in the rest of it
-# These keys of a record hold a data set's or a model's own text, in which `password="x"` is the task and no secret.
+# These keys of a record hold a data set's or a model's own text, in which `password="x"` is the task, not a secret.
 CONTENT_KEYS = frozenset("id prompt answer completion patch model_patch system_prompt criteria tools".split())  # noqa: SIM905
 
 Span = tuple[int, int]
 
-SHAPES = re.compile(
+TOKEN_FORMATS = re.compile(
     r"""(?<![A-Za-z0-9])(?:
       (?:hf|api_org|gh[pousr]|gsk|r8|npm)_[A-Za-z0-9]{20,}+
     | (?:github_pat|wandb_v1|[sr]k_live|[sr]k_test|lsv2_[ps][tk])_\w{16,}+
@@ -33,7 +33,7 @@ SHAPES = re.compile(
     re.VERBOSE | re.ASCII,
 )
 # In each of these, the group is the secret.
-PLACES = tuple(
+CONTEXTS = tuple(
     re.compile(pattern, re.IGNORECASE | re.ASCII)
     for pattern in (
         r"://[^\s/:\[\"'<>]{0,128}+:(?!\d{1,5}[/?#,])([^\s\"<>]{1,256})@(?=[\w\[])",  # scheme://user:PASSWORD@host
@@ -70,8 +70,8 @@ SECRET_NAME = re.compile(
     r"|(?:secret|password|passwd|passphrase|_pwd)$"
 )
 # The value of such a name is a secret if it looks like one.
-DOUBTFUL_NAME = re.compile(r"(?:^|_)(?:token|credentials?|auth|authorization|pwd)$")
-DOUBTFUL_VARIABLE = re.compile(r"_(?:KEY|PASS|PAT)$")
+AMBIGUOUS_NAME = re.compile(r"(?:^|_)(?:token|credentials?|auth|authorization|pwd)$")
+AMBIGUOUS_VARIABLE = re.compile(r"_(?:KEY|PASS|PAT)$")
 TOKENIZER_NAME = re.compile(
     r"(?:^|_)(?:[be]o[stm]|pad|unk|sep|cls|mask|stop|special|start|end|next|first|last|per|image|video|audio)_token$"
 )
@@ -89,25 +89,25 @@ remembered: dict[str, None] = {}
 
 def mask(text: str) -> str:
     """Return `text` with each secret in it replaced by `***`."""
-    return _mask(text, _known())
+    return _mask(text, _known_secrets())
 
 
 def masked(document: Any) -> Any:
     """Return a copy of nested mappings and lists with every string masked.
 
     A key or a preceding flag can mark a value as a secret. Under `CONTENT_KEYS`, and in the chat messages that are
-    not a tool's, only known values and well-known shapes are masked, so that the text can still be trained on.
+    not a tool's, only known values and well-known formats are masked, so that the text can still be trained on.
     """
-    return _masked(document, _known(), is_content=False)
+    return _mask_nested(document, _known_secrets(), is_content=False)
 
 
 def remember(document: Any) -> None:
-    """Note the secrets in a text, or in nested settings, so that they are masked wherever they recur."""
-    remember_values(_secrets_in(document))
+    """Record the secrets in a text, or in nested settings, so that they are masked wherever they recur."""
+    remember_values(_find_secrets(document))
 
 
 def remember_values(secrets: Iterable[str]) -> None:
-    """Note values that are known to be secret, so that they are masked wherever they occur."""
+    """Record values that are known to be secret, so that they are masked wherever they occur."""
     for secret in filter(_is_distinctive, secrets):
         remembered.update(dict.fromkeys((secret, unquote(secret), quote(secret, safe="", errors="replace"))))
         while len(remembered) > MAX_REMEMBERED:
@@ -115,7 +115,7 @@ def remember_values(secrets: Iterable[str]) -> None:
 
 
 def _is_random(value: str) -> bool:
-    """Say whether `value` could be a generated key, as opposed to a word, a number or a path."""
+    """Return whether `value` could be a generated key, as opposed to a word, a number or a path."""
     if len(value) < 8 or not re.fullmatch(r"[\w.~+/=%:!@#$^&*-]+", value, re.ASCII) or value[0] in "/~.":
         return False
     has_letters = bool(re.search("[A-Za-z]", value)) and not ARITHMETIC.fullmatch(value)
@@ -123,11 +123,11 @@ def _is_random(value: str) -> bool:
 
 
 def _mask(text: str, known: tuple[str, ...], *, is_content: bool = False) -> str:
-    spans = [found.span() for found in SHAPES.finditer(text)]
+    spans = [found.span() for found in TOKEN_FORMATS.finditer(text)]
     if not is_content:
-        placed = list(_placed(text))
-        recurring = dict.fromkeys(filter(_is_random, (text[start:end] for start, end in placed)))
-        spans, known = spans + placed, (*known, *islice(recurring, MAX_RECURRING))
+        by_context = list(_find_by_context(text))
+        recurring = dict.fromkeys(filter(_is_random, (text[start:end] for start, end in by_context)))
+        spans, known = spans + by_context, (*known, *islice(recurring, MAX_RECURRING))
     for secret in known:
         if secret in text:  # A short one could be a part of an ordinary word or number.
             pattern = re.escape(secret) if len(secret) >= 12 else rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
@@ -140,9 +140,9 @@ def _mask(text: str, known: tuple[str, ...], *, is_content: bool = False) -> str
     return "".join(pieces) + text[done:]
 
 
-def _placed(text: str) -> Iterator[Span]:
-    """Yield the secrets that their surroundings give away."""
-    for pattern in PLACES:
+def _find_by_context(text: str) -> Iterator[Span]:
+    """Yield the spans of the secrets that can be recognised from the text around them."""
+    for pattern in CONTEXTS:
         yield from (found.span(1) for found in pattern.finditer(text) if not PLACEHOLDER.fullmatch(found[1]))
     position = 0
     while label := LABEL.search(text, position):
@@ -191,8 +191,8 @@ def _snake_case(name: str) -> str:
 @lru_cache(maxsize=1024)
 def _may_be_secret(name: str) -> bool:
     words = _snake_case(name)
-    is_doubtful = DOUBTFUL_NAME.search(words) or DOUBTFUL_VARIABLE.search(name)
-    return bool(SECRET_NAME.search(words) or is_doubtful) and not TOKENIZER_NAME.search(words)
+    is_ambiguous = AMBIGUOUS_NAME.search(words) or AMBIGUOUS_VARIABLE.search(name)
+    return bool(SECRET_NAME.search(words) or is_ambiguous) and not TOKENIZER_NAME.search(words)
 
 
 def _is_secret(name: str, value: str) -> bool:
@@ -203,12 +203,12 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def _is_distinctive(secret: str) -> bool:
-    """Say whether a secret is unusual enough to be masked wherever it occurs."""
+    """Return whether a secret is unusual enough to be masked wherever it occurs."""
     return len(secret) >= (10 if secret.isdecimal() else 6) and MASK not in secret and not PLACEHOLDER.fullmatch(secret)
 
 
-def _known() -> tuple[str, ...]:
-    """The environment is read each time, since a reward may load a `.env` file as it is imported."""
+def _known_secrets() -> tuple[str, ...]:
+    """Return the known secret values. The environment is reread, since importing a reward may load a `.env` file."""
     return (*remembered, *_environment_secrets(tuple(os.environ.items())))
 
 
@@ -219,11 +219,11 @@ def _environment_secrets(variables: tuple[tuple[str, str], ...]) -> tuple[str, .
         is_path = value.startswith(("/", "~")) and os.path.exists(value)  # noqa: PTH110 (never raises)
         if name.endswith(("WEBHOOK", "WEBHOOK_URL")) or (_is_secret(name.rstrip("_0123456789"), value.strip())):
             secrets += [] if is_path else [value.strip()]
-        secrets += [found[1] for found in PLACES[0].finditer(value)]  # as in HTTPS_PROXY or DATABASE_URL
+        secrets += [found[1] for found in CONTEXTS[0].finditer(value)]  # as in HTTPS_PROXY or DATABASE_URL
     return tuple(filter(_is_distinctive, secrets))
 
 
-def _named_items(items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+def _pair_with_flags(items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     """Pair each item of an argument list with the flag that it follows."""
     flag = ""
     for item in items:
@@ -233,14 +233,14 @@ def _named_items(items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
             flag = "" if "=" in item else item
 
 
-def _masked(value: Any, known: tuple[str, ...], *, is_content: bool, name: str = "") -> Any:
+def _mask_nested(value: Any, known: tuple[str, ...], *, is_content: bool, name: str = "") -> Any:
     if isinstance(value, str):
         is_whole = not is_content and name and _is_secret(name, value)
         return MASK if is_whole else _mask(value, known, is_content=is_content)
     if isinstance(value, Mapping):
         is_content = is_content or value.get("role") in ("system", "user", "assistant")
         return {
-            _mask(key, known, is_content=True) if isinstance(key, str) else key: _masked(
+            _mask(key, known, is_content=True) if isinstance(key, str) else key: _mask_nested(
                 item, known, is_content=is_content or key in CONTENT_KEYS, name=str(key)
             )
             for key, item in value.items()
@@ -248,19 +248,20 @@ def _masked(value: Any, known: tuple[str, ...], *, is_content: bool, name: str =
     if isinstance(value, list | tuple):
         if set(map(type, value)) <= {int, float}:  # such as token ids, which are many
             return value
-        return [_masked(item, known, is_content=is_content, name=flag or name) for flag, item in _named_items(value)]
+        items = _pair_with_flags(value)
+        return [_mask_nested(item, known, is_content=is_content, name=flag or name) for flag, item in items]
     return value
 
 
-def _secrets_in(value: Any, name: str = "") -> Iterator[str]:
+def _find_secrets(value: Any, name: str = "") -> Iterator[str]:
     if isinstance(value, str):
-        yield from [value] if _is_secret(name, value) else (value[start:end] for start, end in _placed(value))
+        yield from [value] if _is_secret(name, value) else (value[start:end] for start, end in _find_by_context(value))
         if name.endswith("url"):  # A server may give its key any name.
             yield from (item for _, item in parse_qsl(value.partition("?")[2]) if len(item) >= 16 and _is_random(item))
     elif isinstance(value, Mapping):
         for key, item in value.items():
             if str(key).rpartition(".")[2] not in CONTENT_KEYS:
-                yield from _secrets_in(item, str(key))
+                yield from _find_secrets(item, str(key))
     elif isinstance(value, list | tuple):
-        for flag, item in _named_items(value):
-            yield from _secrets_in(item, flag or name)
+        for flag, item in _pair_with_flags(value):
+            yield from _find_secrets(item, flag or name)

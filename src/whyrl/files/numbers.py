@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets and people write them."""
+"""Parse numbers as spreadsheets and people write them."""
 
 import re
 from collections.abc import Sequence
@@ -17,13 +17,13 @@ WITHOUT_DIGITS = MISSING | {"inf", "+inf", "-inf", "infinity", "-infinity"}
 
 
 def to_number(cell: Any) -> float | None:
-    """The number in a cell: 12% is 0.12, True is 1, and "nan" is NaN. None for text, and for an ambiguous 1,234."""
+    """Return the number in a cell, or None for text and an ambiguous 1,234. 12% is 0.12, True is 1, "nan" is NaN."""
     try:
         return None if isinstance(cell, str) and "_" in cell else float(cell)
     except (TypeError, ValueError, OverflowError):
         if not isinstance(cell, str):
             return None
-    text = _plain(cell)
+    text = _normalize_typography(cell)
     styles = ((POINT_STYLE, FROM_POINT_STYLE), (COMMA_STYLE, FROM_COMMA_STYLE))
     readings = {float(text.rstrip("%").translate(table)) for style, table in styles if style.fullmatch(text)}
     if len(readings) != 1:
@@ -32,25 +32,21 @@ def to_number(cell: Any) -> float | None:
 
 
 def decimal_marks(column: Sequence[str]) -> set[str]:
-    """The decimal marks under which every cell of the column is a number or a gap: none, one, or both."""
-    return {
-        mark
-        for mark, style in ((".", POINT_STYLE), (",", COMMA_STYLE))
-        if all(_fits(cell, style) for cell in filterfalse(style.fullmatch, column))
-    }
+    """Return the decimal marks under which every cell of the column is a number or missing: none, one, or both."""
+    return {mark for mark, style in ((".", POINT_STYLE), (",", COMMA_STYLE)) if _fits_style(column, style)}
 
 
-def _fits(cell: str, style: re.Pattern[str]) -> bool:
-    text = _plain(cell).lower()
-    return text in WITHOUT_DIGITS or bool(style.fullmatch(text))
+def _fits_style(column: Sequence[str], style: re.Pattern[str]) -> bool:
+    others = (_normalize_typography(cell).lower() for cell in filterfalse(style.fullmatch, column))
+    return all(text in WITHOUT_DIGITS or style.fullmatch(text) for text in others)
 
 
 def with_decimal_points(column: Sequence[str], mark: str) -> list[str]:
-    """Numbers that were written with the decimal `mark`, without grouping and with a point."""
-    joined = "|".join(column).translate(TYPOGRAPHY)  # one pass is many times faster than one a cell
+    """Rewrite numbers that use the decimal `mark` with a point, and without digit grouping."""
+    joined = "|".join(column).translate(TYPOGRAPHY)  # one pass is many times faster than one per cell
     return joined.translate(FROM_COMMA_STYLE if mark == "," else FROM_POINT_STYLE).split("|")
 
 
-def _plain(cell: str) -> str:
+def _normalize_typography(cell: str) -> str:
     # Spreadsheets put an apostrophe before a number that is stored as text.
     return cell.translate(TYPOGRAPHY).strip().removeprefix("'")

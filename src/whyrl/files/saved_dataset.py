@@ -1,4 +1,4 @@
-"""The Arrow files of a folder that `datasets.save_to_disk` wrote."""
+"""Find the Arrow files in a folder that `datasets.save_to_disk` wrote."""
 
 import json
 from pathlib import Path
@@ -17,16 +17,16 @@ def is_saved_dataset(folder: Path) -> bool:
 def shards(folder: Path, split: str) -> list[Path]:
     """Return the files in order. `split` applies if the folder has splits."""
     if (folder / SPLITS).is_file():
-        if split not in (splits := _names(folder / SPLITS, "splits")):
+        if split not in (splits := _read_names(folder / SPLITS, "splits")):
             raise InputError(
                 f"{folder}: could not load the `{split}` split, since it has only {', '.join(splits)}. "
                 f"Name one, as in {folder}:{next(iter(splits), 'train')}."
             )
         folder /= split
-    return [folder / name for name in _names(folder / STATE, "_data_files")]
+    return [folder / name for name in _read_names(folder / STATE, "_data_files")]
 
 
-def _names(path: Path, key: str) -> list[str]:
+def _read_names(path: Path, key: str) -> list[str]:
     text = read_text(path)
     try:
         entries: list[Any] = json.loads(text)[key]

@@ -1,8 +1,8 @@
-"""Rows from JSONL, JSON, CSV, Parquet, Arrow or Excel. The content tells the format, whatever the file is called."""
+"""Read rows from JSONL, JSON, CSV, Parquet, Arrow or Excel. The format is detected from the content, not the name."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -10,17 +10,18 @@ from typing import Any
 
 from whyrl.errors import InputError
 from whyrl.files import arrow
-from whyrl.files.decimals import settle_data
-from whyrl.files.delimited import split_table
-from whyrl.files.header import under_header
+from whyrl.files.delimited import resolve_dataset_decimals, split_table
+from whyrl.files.header import split_header
+from whyrl.files.jsonl import decode_values
 from whyrl.files.numbers import to_number
-from whyrl.files.text import exact_text, read_bytes, refuse_unreadable, to_text
-from whyrl.files.workbook import is_workbook, sheet_records
+from whyrl.files.text import decode_strictly, is_binary, read_bytes, reject_unsupported_format, to_text
+from whyrl.files.workbook import is_workbook, read_sheet
 
 __all__ = ["Row", "find_column", "parse_csv", "read_rows", "to_number"]
 
 MAX_NESTING = 64
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".xlsx")
+ROW_LIST_KEYS = ("data", "rows", "records", "items", "examples", "samples", "results")
 BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]|(?:#|//).*)*+")  # comment lines too
 JSON_START = re.compile(BETWEEN_VALUES.pattern + r'(\{|\[\s*[\[\]{"\d])')
 CODE_FENCE = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
@@ -38,10 +39,10 @@ def read_rows(path: Path, sheet: str = "") -> list[Row]:
     data = read_bytes(path)
     if is_binary_table(data):
         return parse_binary_table(data, str(path), sheet)
-    refuse_unreadable(data, str(path))
-    if len(re.findall("[\x00-\x06]", to_text(data[:1024]))) > 2:
+    reject_unsupported_format(data, str(path))
+    if is_binary(to_text(data[:1024])):
         raise InputError(f"{path}: this is a binary file. Give JSONL, JSON, CSV, Parquet, Arrow or .xlsx.")
-    text = exact_text(data, str(path))
+    text = decode_strictly(data, str(path))
     if fenced := CODE_FENCE.fullmatch(text):  # pasted from a chat
         text = fenced[1]
     return _parse_json(text, str(path)) if JSON_START.match(text) else parse_csv(text, str(path))
@@ -53,10 +54,10 @@ def is_binary_table(data: bytes) -> bool:
 
 
 def parse_binary_table(data: bytes, source: str, sheet: str = "") -> list[Row]:
-    """Values from Parquet and Arrow keep their types. A workbook's are text, like those of a CSV file."""
+    """Parse Parquet or Arrow, whose values keep their types, or a workbook, whose values are text as in CSV."""
     if not is_workbook(data):
         return arrow_rows(arrow.parse_arrow(data, source))
-    names, records = under_header(sheet_records(data, source, sheet), source)
+    names, records = split_header(read_sheet(data, source, sheet), source)
     return [Row(f"row {number}", dict(zip(names, cells, strict=True))) for number, cells in records]
 
 
@@ -65,30 +66,37 @@ def arrow_rows(records: Iterable[dict[str, Any]]) -> list[Row]:
 
 
 def parse_csv(text: str, source: str) -> list[Row]:
-    """Cells stay strings, and an absent one is empty. `source` names the file in messages."""
+    """Parse a data set in CSV. Cells stay strings, and a missing one is empty. `source` names the file in messages."""
     names, records, separator = split_table(text, source)
-    settle_data(records, separator, source)
+    resolve_dataset_decimals(records, separator, source)
     return [Row(f"line {line}", dict(zip(names, cells, strict=True))) for line, cells in records]
 
 
 def find_column(names: Iterable[str], wanted: Iterable[str]) -> str | None:
-    """The first of `wanted` among `names`, as the file spells it: `Ground Truth` is `ground_truth`."""
+    """Return the first of `wanted` among `names`, as the file spells it: `Ground Truth` matches `ground_truth`."""
     names = list(names)
-    spellings = {_folded(name): name for name in reversed(names)}
+    spellings = {_fold_name(name): name for name in reversed(names)}
     for name in wanted:
-        if found := (name if name in names else spellings.get(_folded(name))):
+        if found := (name if name in names else spellings.get(_fold_name(name))):
             return found
     return None
 
 
 @lru_cache(maxsize=2**12)
-def _folded(name: str) -> str:
+def _fold_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
 def _parse_json(text: str, source: str) -> list[Row]:
-    values = list(_json_values(text, source))
-    if len(values) == 1 and (records := _records_within(values[0][1], source)) is not None:
+    """Parse JSON Lines or one JSON document. A value may span lines, as `jq` prints them."""
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_reject_duplicate_keys)
+    values, line, previous = [], 1, 0
+    for start, value in decode_values(text, decoder, BETWEEN_VALUES):
+        line, previous = line + text.count("\n", previous, start), start
+        if isinstance(value, Exception) or is_too_deep(value):
+            raise InputError(f"{source}, line {line}: {_describe_bad_json(value)}")
+        values.append((f"line {line}", value))
+    if len(values) == 1 and (records := _find_record_list(values[0][1], source)) is not None:
         values = [(f"row {number}", record) for number, record in enumerate(records, 1)]
     for place, value in values:
         if not isinstance(value, dict):
@@ -96,31 +104,18 @@ def _parse_json(text: str, source: str) -> list[Row]:
     return [Row(place, value) for place, value in values]
 
 
-def _json_values(text: str, source: str) -> Iterator[tuple[str, Any]]:
-    """Each top-level value with its line. A value may span lines, as `jq` prints them."""
-    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
-    line, previous, end = 1, 0, 0
-    while (gap := BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
-        line, previous = line + text.count("\n", previous, start), start
-        try:
-            value, end = decoder.raw_decode(text, start)
-            too_deep = is_too_deep(value)
-        except RecursionError:
-            too_deep = True
-        except json.JSONDecodeError as error:
-            # A row that was cut short shows only on the next line, so the row's own line comes first.
-            problem = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-            raise InputError(f"{source}, line {line}: not valid JSON ({problem}). Mend or remove it.") from None
-        except InputError as error:
-            raise InputError(f"{source}, line {line}: {error}") from None
-        except ValueError:
-            raise InputError(f"{source}, line {line}: a number has too many digits. Put it in quotes.") from None
-        if too_deep:
-            raise InputError(f"{source}, line {line}: nested deeper than the limit of {MAX_NESTING}. Flatten it.")
-        yield f"line {line}", value
+def _describe_bad_json(value: Any) -> str:
+    """Say what is wrong, given the decoder's exception or a value that is nested too deep."""
+    if isinstance(value, json.JSONDecodeError):
+        # A truncated row only fails on the next line, so the message gives this line after the row's own.
+        problem = f"{value.msg.removesuffix(' at')} at line {value.lineno}, column {value.colno}"
+        return f"not valid JSON ({problem}). Fix or remove it."
+    if isinstance(value, ValueError):
+        return str(value) if isinstance(value, InputError) else "a number has too many digits. Put it in quotes."
+    return f"nested deeper than the limit of {MAX_NESTING}. Flatten it."
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):
         for name, value in pairs:
@@ -129,22 +124,20 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def is_too_deep(value: Any, room: int = MAX_NESTING) -> bool:
+def is_too_deep(value: Any, depth_left: int = MAX_NESTING) -> bool:
     if not isinstance(value, dict | list):
         return False
     children = value.values() if isinstance(value, dict) else value
-    return room == 0 or any(is_too_deep(child, room - 1) for child in children if isinstance(child, dict | list))
+    nested = (child for child in children if isinstance(child, dict | list))
+    return depth_left == 0 or any(is_too_deep(child, depth_left - 1) for child in nested)
 
 
-def _records_within(document: Any, source: str) -> list[Any] | None:
-    """The rows of a file that is one JSON document: an array, or an array under a name such as `data`."""
+def _find_record_list(document: Any, source: str) -> list[Any] | None:
+    """Return the rows of a file that is one JSON document: an array, or an array under a name such as `data`."""
     if isinstance(document, list):
         return document
-    names = [
-        name
-        for name in ("data", "rows", "records", "items", "examples", "samples", "results")
-        if isinstance(rows := document.get(name), list) and rows and isinstance(rows[0], dict)
-    ]
+    lists = {name: rows for name in ROW_LIST_KEYS if isinstance(rows := document.get(name), list) and rows}
+    names = [name for name, rows in lists.items() if isinstance(rows[0], dict)]
     if len(names) > 1:
-        raise InputError(f"{source}: there are rows under both `{names[0]}` and `{names[1]}`. Keep one list a file.")
+        raise InputError(f"{source}: there are rows under both `{names[0]}` and `{names[1]}`. Keep one list per file.")
     return document[names[0]] if names else None

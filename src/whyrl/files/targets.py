@@ -1,4 +1,4 @@
-"""The files that commands write: whether one can be written, and whether it would replace somebody's work."""
+"""Check and write the output files of commands, without overwriting anything that whyrl did not write."""
 
 import hashlib
 import os
@@ -15,35 +15,37 @@ from whyrl.files.user_dirs import read_state, write_state
 
 LINE_BYTES, HEAD_BYTES = 2**24, 4096  # a signature is in the first line, or soon after it
 
-Kind = Literal["scores", "predictions", "teachable", "sft", "doctor", "audit", "probe", "postmortem"]
+OutputKind = Literal["scores", "predictions", "teachable", "sft", "doctor", "audit", "probe", "postmortem"]
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputFormat:
+    """One kind of output file, and how to recognise an earlier output of that kind."""
+
     description: str
     suffixes: tuple[str, ...]
-    signature: bytes | None = None  # a pattern for its start. Without one, it looks like data, and goes by its hash
+    signature: bytes | None = None  # a pattern for its start. Without one, it is recognised by its hash
     is_costly: bool = True  # sampling comes first, so the name and the folder are checked beforehand
 
 
-def _page(command: str) -> Output:
+def _html_output(command: str) -> OutputFormat:
     signature = f'· whyrl {command}</title>|<meta name="generator" content="whyrl {command}">'
-    return Output(f"a page of `whyrl {command}`", (".html", ".htm"), signature.encode(), command == "probe")
+    return OutputFormat(f"a page of `whyrl {command}`", (".html", ".htm"), signature.encode(), command == "probe")
 
 
-OUTPUTS: dict[Kind, Output] = {
-    "scores": Output("a score file of `whyrl eval`", (".jsonl",), rb'\A\{"id": .*"method": \{"data_hash"'),
-    "predictions": Output("predictions as `whyrl eval` wrote them", (".jsonl",)),
-    "teachable": Output("prompts as `whyrl check` wrote them", (".jsonl",)),
-    "sft": Output("transcripts as `whyrl audit` wrote them", (".jsonl",)),
-    "doctor": _page("doctor"),
-    "audit": _page("audit"),
-    "probe": _page("probe"),
-    "postmortem": Output("a postmortem of `whyrl doctor`", (".md",), rb"\A# Postmortem: ", is_costly=False),
+OUTPUTS: dict[OutputKind, OutputFormat] = {
+    "scores": OutputFormat("a score file of `whyrl eval`", (".jsonl",), rb'\A\{"id": .*"method": \{"data_hash"'),
+    "predictions": OutputFormat("predictions as `whyrl eval` wrote them", (".jsonl",)),
+    "teachable": OutputFormat("prompts as `whyrl check` wrote them", (".jsonl",)),
+    "sft": OutputFormat("transcripts as `whyrl audit` wrote them", (".jsonl",)),
+    "doctor": _html_output("doctor"),
+    "audit": _html_output("audit"),
+    "probe": _html_output("probe"),
+    "postmortem": OutputFormat("a postmortem of `whyrl doctor`", (".md",), rb"\A# Postmortem: ", is_costly=False),
 }
 
 
-def require_writable(path: Path, inputs: Iterable[str | Path], kind: Kind, flag: str = "") -> None:
+def require_writable(path: Path, inputs: Iterable[str | Path], kind: OutputKind, flag: str = "") -> None:
     """Refuse a path that cannot be written, or that holds anything but an earlier output of this kind."""
     output, name = OUTPUTS[kind], f"{flag} {path}".lstrip()
     try:
@@ -65,22 +67,23 @@ def require_writable(path: Path, inputs: Iterable[str | Path], kind: Kind, flag:
         raise InputError(f"Cannot write {path}: {reason}. Name a file in a folder that you can write to.") from None
 
 
-def is_replaceable(path: Path, kind: Kind) -> bool:
+def is_replaceable(path: Path, kind: OutputKind) -> bool:
+    """Return whether the path is free, empty, or an earlier output of this kind."""
     if not path.is_file() or not path.stat().st_size:
         return True
     if (signature := OUTPUTS[kind].signature) is None:
-        return read_state("outputs", str(path.resolve())) == _note(path, kind)
+        return read_state("outputs", str(path.resolve())) == _fingerprint_output(path, kind)
     with path.open("rb") as file:
         return bool(re.search(signature, file.readline(LINE_BYTES) + file.read(HEAD_BYTES)))
 
 
-def note_output(path: Path, kind: Kind) -> None:
+def note_output(path: Path, kind: OutputKind) -> None:
     """Remember a file without a signature, so that the same command may replace it while it is unchanged."""
     if path.is_file():
-        write_state("outputs", str(path.resolve()), _note(path, kind))
+        write_state("outputs", str(path.resolve()), _fingerprint_output(path, kind))
 
 
-def _note(path: Path, kind: Kind) -> dict[str, str]:
+def _fingerprint_output(path: Path, kind: OutputKind) -> dict[str, str]:
     with path.open("rb") as file:
         return {"kind": kind, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 

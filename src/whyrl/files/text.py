@@ -1,10 +1,11 @@
-"""Bytes to text, and text that is safe to show."""
+"""Read files within size limits, decompressing gzip; decode bytes to text; and make text safe to print."""
 
 import gzip
 import io
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -14,13 +15,13 @@ from whyrl.files.masking import mask
 MAX_BYTES = 2**30
 MAX_LINE_BYTES = 2**27
 CHUNK_BYTES = 2**20
-SPLIT_IT = "Split it, or use a part."
+TOO_LARGE_FIX = "Split it, or use a part."
 # With more code pages to choose from, chardet takes short Western text for Cyrillic or Greek.
 ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # Western text has neither of these: a run of accented letters and symbols, or a character in UTF-8.
 NOT_WESTERN = re.compile(rb"(?!(.)\1)[\xa1-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}")
 GZIP_MAGIC = b"\x1f\x8b"
-UNREADABLE = {
+UNSUPPORTED_FORMATS = {
     rb"PK\x03\x04": "a zip archive, and not a whole .xlsx workbook. Unpack it, or save the sheet as .xlsx or CSV",
     rb"\xd0\xcf\x11\xe0": "an .xls workbook, or one with a password. Save it as .xlsx without a password",
     rb"FEA1(?s:.*)FEA1\Z": "a Feather file of version 1. Write it again with a current pyarrow",
@@ -34,7 +35,43 @@ UNREADABLE = {
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def encoding_of(data: bytes) -> str:
+def read_text(path: Path) -> str:
+    """Return the file's text, with every kind of line ending turned into a newline."""
+    return decode_strictly(read_bytes(path), str(path))
+
+
+def read_bytes(path: Path, *, allow_truncated: bool = False, fix: str = TOO_LARGE_FIX) -> bytes:
+    """Return the content of a file. See `read_stream` for the limits and the arguments."""
+    try:
+        check_size(path.stat().st_size, str(path), fix)
+        with path.open("rb") as file:
+            return read_stream(file, str(path), allow_truncated=allow_truncated, fix=fix)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+
+
+def read_stream(file: IO[bytes], source: str, *, allow_truncated: bool = False, fix: str = TOO_LARGE_FIX) -> bytes:
+    """Return the content, decompressed if it is gzip. Reading stops once it passes `MAX_BYTES` or `MAX_LINE_BYTES`.
+
+    `allow_truncated` accepts gzip data without its end, as in a log that is still being written. `fix` is the advice
+    that ends the message about the size limit.
+    """
+    data = _join_within_limits(iter(lambda: file.read(CHUNK_BYTES), b""), source, fix)
+    is_gzip = data.startswith(GZIP_MAGIC)
+    return _join_within_limits(_gunzip(data, source, allow_truncated), source, fix) if is_gzip else data
+
+
+def stream_lines(path: Path, max_line_bytes: int) -> Iterator[bytes]:
+    """Yield the lines of a file that is too large for `read_bytes`, decompressed if it is gzip."""
+    with path.open("rb") as raw, _gzip_errors(str(path)):
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw
+        for number, line in enumerate(iter(lambda: file.readline(max_line_bytes), b""), 1):
+            if len(line) == max_line_bytes:
+                raise _line_too_long(str(path), number, max_line_bytes)
+            yield line
+
+
+def detect_encoding(data: bytes) -> str:
     """Return which of `ENCODINGS` the data is in. Data that is in none of them counts as damaged UTF-8."""
     import chardet
 
@@ -46,102 +83,88 @@ def encoding_of(data: bytes) -> str:
 
 def decode(data: bytes) -> str:
     """Return the text in the data, with U+FFFD for each byte that is damaged."""
-    return data.decode(encoding_of(data), "replace")
+    return data.decode(detect_encoding(data), "replace")
 
 
 def to_text(data: bytes) -> str:
-    """`decode`, with every kind of line ending turned into a newline."""
-    return _with_newlines(decode(data))
+    """Decode the data, and turn every kind of line ending into a newline."""
+    return _normalize_newlines(decode(data))
 
 
 def to_utf8(data: bytes) -> bytes:
-    """`decode`, for text that is too long to copy without need."""
-    encoding = encoding_of(data)
+    """Return the data in UTF-8. Data that already is in UTF-8 is not copied, since a log may be very large."""
+    encoding = detect_encoding(data)
     return data if encoding in ("ascii", "utf-8") else data.decode(encoding, "replace").encode()
 
 
-def exact_text(data: bytes, source: str) -> str:
-    """`to_text` for what a model will see. There a garbled character would go unnoticed, so it is refused."""
-    encoding = encoding_of(data)
+def decode_strictly(data: bytes, source: str) -> str:
+    """Decode text that a model will see. A garbled character would go unnoticed there, so it is an error."""
+    encoding = detect_encoding(data)
     try:
         if encoding == "cp1252" and NOT_WESTERN.search(data):
             encoding = "utf-8"  # so that the error below points at the first byte that is not UTF-8
-        return _with_newlines(data.decode(encoding))
+        return _normalize_newlines(data.decode(encoding))
     except UnicodeDecodeError as error:
-        line = _with_newlines(error.object[: error.start].decode(encoding, "replace")).count("\n") + 1
+        line = _normalize_newlines(error.object[: error.start].decode(encoding, "replace")).count("\n") + 1
         raise InputError(
             f"{source}, line {line}: not UTF-8, UTF-16 or Windows-1252 text, or a mix of them. "
             'Save the file as UTF-8 (in Excel, as "CSV UTF-8").'
         ) from None
 
 
-def _with_newlines(text: str) -> str:
+def _normalize_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def refuse_unreadable(data: bytes, source: str) -> None:
-    """Name the kinds of file that people give by mistake."""
-    for magic, what in UNREADABLE.items():
+def is_binary(head: str, tolerance: int = 2) -> bool:
+    """Return whether the start of a decoded file has more than `tolerance` characters that text never holds."""
+    return len(re.findall("[\x00-\x06]", head)) > tolerance
+
+
+def reject_unsupported_format(data: bytes, source: str) -> None:
+    """Raise an error that names the format, if the data is a kind of file that people give by mistake."""
+    for magic, what in UNSUPPORTED_FORMATS.items():
         if re.match(magic, data):
             raise InputError(f"{source}: this is {what}.")
 
 
-def read_bytes(path: Path, *, may_be_cut: bool = False, cure: str = SPLIT_IT) -> bytes:
-    """Return what `read_stream` reads from the file."""
-    try:
-        refuse_too_large(path.stat().st_size, str(path), cure)
-        with path.open("rb") as file:
-            return read_stream(file, str(path), may_be_cut=may_be_cut, cure=cure)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Check the path.") from None
-
-
-def read_stream(file: IO[bytes], source: str, *, may_be_cut: bool = False, cure: str = SPLIT_IT) -> bytes:
-    """Return the content, unpacked if it is gzip. Reading stops as soon as it passes `MAX_BYTES` or `MAX_LINE_BYTES`.
-
-    `may_be_cut` accepts gzip data without its end, as in a log that is still being written. `cure` ends the message
-    about a limit.
-    """
-    data = _within_limits(iter(lambda: file.read(CHUNK_BYTES), b""), source, cure)
-    return _within_limits(_unpacked(data, source, may_be_cut), source, cure) if data.startswith(GZIP_MAGIC) else data
-
-
-def refuse_too_large(size: int, source: str, cure: str = SPLIT_IT) -> None:
+def check_size(size: int, source: str, fix: str = TOO_LARGE_FIX) -> None:
     if size > MAX_BYTES:
-        raise InputError(f"{source}: larger than the limit of {MAX_BYTES / 2**30:g} GiB. {cure}")
+        raise InputError(f"{source}: larger than the limit of {MAX_BYTES / 2**30:g} GiB. {fix}")
 
 
-def _unpacked(packed: bytes, source: str, may_be_cut: bool) -> Iterator[bytes]:
-    file = gzip.GzipFile(fileobj=io.BytesIO(packed))
-    try:
+def _gunzip(packed: bytes, source: str, allow_truncated: bool) -> Iterator[bytes]:
+    with gzip.GzipFile(fileobj=io.BytesIO(packed)) as file, _gzip_errors(source, allow_truncated):
         yield from iter(lambda: file.read1(CHUNK_BYTES), b"")
+
+
+@contextmanager
+def _gzip_errors(source: str, allow_truncated: bool = False) -> Iterator[None]:
+    try:
+        yield
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        if not (may_be_cut and isinstance(error, EOFError)):
+        if not (allow_truncated and isinstance(error, EOFError)):
             raise InputError(f"{source}: the gzip data is damaged or cut short. Copy the file again.") from None
 
 
-def _within_limits(chunks: Iterator[bytes], source: str, cure: str) -> bytes:
+def _line_too_long(source: str, line: int, limit: int) -> InputError:
+    problem = f"longer than the limit of {limit / 2**20:g} MiB for one line"
+    return InputError(f"{source}, line {line}: {problem}. Write one record on each line.")
+
+
+def _join_within_limits(chunks: Iterator[bytes], source: str, fix: str) -> bytes:
     content = io.BytesIO()
     line_start = 0
     for chunk in chunks:
         if (line_end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r"))) >= 0:
             line_start = content.tell() + line_end + 1
         content.write(chunk)
-        refuse_too_large(content.tell(), source, cure)
+        check_size(content.tell(), source, fix)
         if content.tell() - line_start > MAX_LINE_BYTES:
-            line = content.getvalue().count(b"\n") + 1
-            raise InputError(
-                f"{source}, line {line}: longer than the limit of {MAX_LINE_BYTES / 2**20:g} MiB for one line. "
-                "Write one record on each line."
-            )
+            raise _line_too_long(source, content.getvalue().count(b"\n") + 1, MAX_LINE_BYTES)
     return content.getvalue()
 
 
-def read_text(path: Path) -> str:
-    """The file's text, with every kind of line ending turned into a newline."""
-    return exact_text(read_bytes(path), str(path))
-
-
 def printable(text: str) -> str:
-    """Return `text` with its secrets masked, and its control characters spelt out so that they steer no terminal."""
+    """Return `text` with its secrets masked and its control characters escaped, so they cannot drive a terminal."""
     return CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), mask(text))

@@ -1,7 +1,4 @@
-"""Find a user's function or class from `file.py:name` or `package.module:name`.
-
-A fingerprint of the user's own modules that a reward function or an environment imports.
-"""
+"""Load a user's function or class from `file.py:name` or `package.module:name`, and fingerprint its source."""
 
 import ast
 import hashlib
@@ -30,7 +27,7 @@ def load_function(spec: str, key: str) -> tuple[str, Callable[..., Any]]:
 
 
 def load_object(spec: str, key: str) -> tuple[str, Any]:
-    """Its name, and the object. `key` is the recipe key that holds `spec`, for messages."""
+    """Return the name in `spec` and the object that it names. `key` is the recipe key of `spec`, for messages."""
     source, _, name = spec.rpartition(":")
     if not source or not name.isidentifier():
         raise InputError(f"{key}: `{spec}` names no function. Write it as `file.py:name` or `package.module:name`.")
@@ -57,13 +54,13 @@ def is_file_source(source: str) -> bool:
 
 
 def fingerprint(spec: str) -> str:
-    """A user's code goes by its name and its file's content, not by where the file lies."""
+    """Identify a user's code by its name and the content of its file, wherever the file is."""
     file, _, name = spec.rpartition(":")
     return f"{name}@{hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]}" if file.endswith(".py") else spec
 
 
 def describe(error: BaseException) -> str:
-    """One line for an error in a user's code, with the line of theirs that it came from."""
+    """Summarise an error in a user's code on one line, with the line of their code that raised it."""
     if isinstance(error, SyntaxError) and error.filename and not error.filename.startswith("<"):
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
     summary = f"{type(error).__name__}: {' '.join(mask(str(error)).split())[:300]}"
@@ -110,10 +107,10 @@ def imports_fingerprint(spec: str) -> str | None:
     if is_file_source(source):
         named = [Path(source).resolve()]
     else:
-        named = [] if source.startswith("whyrl.") else list(module_files(source, sys.path))
+        named = [] if source.startswith("whyrl.") else list(_module_files(source, sys.path))
     seen, pending = set(named), list(named)
     while pending:
-        for file in imported_files(pending.pop(), named[0].parent):
+        for file in _imported_files(pending.pop(), named[0].parent):
             if file not in seen and not any(part in INSTALLED for part in file.parts):
                 seen.add(file)
                 pending.append(file)
@@ -122,7 +119,7 @@ def imports_fingerprint(spec: str) -> str | None:
     return hashlib.sha256(b"".join(digests)).hexdigest()[:16] if digests else None
 
 
-def imported_files(file: Path, project: Path) -> Iterator[Path]:
+def _imported_files(file: Path, project: Path) -> Iterator[Path]:
     try:
         tree = ast.parse(file.read_bytes())
     except (SyntaxError, ValueError):  # a compiled module, or one that will fail when it is imported
@@ -138,12 +135,12 @@ def imported_files(file: Path, project: Path) -> Iterator[Path]:
             continue
         for name in names:
             if 0 < level <= len(file.parents):
-                yield from module_files(name, [str(file.parents[level - 1])])
+                yield from _module_files(name, [str(file.parents[level - 1])])
             elif name.partition(".")[0] not in (*sys.stdlib_module_names, "whyrl"):
-                yield from module_files(name, search)
+                yield from _module_files(name, search)
 
 
-def module_files(name: str, search: list[str]) -> Iterator[Path]:
+def _module_files(name: str, search: list[str]) -> Iterator[Path]:
     """Yield the files that importing `name` would run, without running any."""
     parts = name.split(".")
     loaded = getattr(sys.modules.get(parts[0]), "__spec__", None)  # an editable install may not be on `sys.path`

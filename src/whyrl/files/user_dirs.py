@@ -1,6 +1,6 @@
-"""Folders that are built on first use, and kept under `XDG_CACHE_HOME`.
+"""Keep the user's cache under `XDG_CACHE_HOME`, and their private state under `XDG_STATE_HOME`.
 
-What whyrl notes for this user alone, under `XDG_STATE_HOME`. No folder that is passed around can write here.
+State lives outside run folders so that a folder which is passed around cannot forge it.
 """
 
 import hashlib
@@ -20,7 +20,10 @@ def cache_path(name: str) -> Path:
 
 
 def cached(name: str, build: Callable[[Path], None]) -> Path:
-    """`name` must change with whatever it is built from. A second process waits for the first, and finds it there."""
+    """Return the cache folder `name`, calling `build` to fill it on first use. A second process waits for the first.
+
+    `name` must change whenever the inputs of `build` do.
+    """
     from filelock import FileLock
 
     path = cache_path(name)
@@ -29,8 +32,8 @@ def cached(name: str, build: Callable[[Path], None]) -> Path:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{path}.lock"):
                 if not path.is_dir():
-                    with atomic_folder(path) as draft:
-                        build(draft)
+                    with atomic_folder(path) as temporary:
+                        build(temporary)
     except OSError as error:
         raise InputError(f"Cannot cache {path.name} in {path.parent}: {error}. Set XDG_CACHE_HOME.") from None
     return path
@@ -41,24 +44,24 @@ def state_folder() -> Path:
 
 
 def read_state(kind: str, key: str) -> dict[str, Any] | None:
-    """Return the note that `write_state` made, or None if there is none that can be read."""
+    """Return the record that `write_state` stored, or None if there is none that can be read."""
     try:
-        return dict(json.loads(_file(kind, key).read_bytes()))
+        return dict(json.loads(_state_file(kind, key).read_bytes()))
     except (OSError, RuntimeError, ValueError, TypeError):
         return None
 
 
-def write_state(kind: str, key: str, note: dict[str, Any]) -> None:
-    """Store a note where only this user can read it. A read-only home folder gets a warning, and stops no work."""
+def write_state(kind: str, key: str, record: dict[str, Any]) -> None:
+    """Store a record where only this user can read it. A read-only home folder gets a warning, and stops no work."""
     try:
-        file = _file(kind, key)
+        file = _state_file(kind, key)
         state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         file.parent.mkdir(mode=0o700, exist_ok=True)
-        write_atomically(file, json.dumps(note))
+        write_atomically(file, json.dumps(record))
     except (OSError, RuntimeError) as error:
         message = "Warning: whyrl cannot note which %s are yours (%s). Set XDG_STATE_HOME to a folder of your own."
         logging.getLogger("whyrl").warning(message, kind, error)
 
 
-def _file(kind: str, key: str) -> Path:
+def _state_file(kind: str, key: str) -> Path:
     return state_folder() / kind / f"{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:32]}.json"

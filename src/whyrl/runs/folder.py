@@ -1,6 +1,7 @@
-"""The run folder. Whatever the moment of a kill, it holds whole checkpoints, and logs that reach at least as far.
+"""`RunFolder` defines the layout of a run folder, and the functions here read and write its JSON and JSONL files.
 
-Every later version must open what this one writes. docs/formats.md says what may change, and how.
+Whenever the trainer is killed, the folder holds whole checkpoints, and logs that reach at least as far. Every later
+version must open what this one writes: docs/formats.md says what may change, and how.
 """
 
 import json
@@ -15,81 +16,61 @@ from typing import Any, TypeVar
 
 from whyrl.errors import InputError
 from whyrl.files.atomic import remove_folder, write_atomically
+from whyrl.files.jsonl import decode_lines
 from whyrl.files.masking import masked
 
 FORMAT_VERSION = 1
+DAMAGED = "is damaged, or is not a file of a whyrl run. Restore it from a copy."
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ChildPath:
+    """An attribute of `RunFolder` that gives the path of a fixed name inside the folder."""
+
+    name: str
+
+    def __get__(self, folder: "RunFolder", owner: type) -> Path:
+        return folder.path / self.name
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
 
-    @property
-    def recipe(self) -> Path:
-        return self.path / "recipe.toml"
-
-    @property
-    def manifest(self) -> Path:
-        return self.path / "manifest.json"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def warm_start(self) -> Path:
-        return self.path / "warm_start.jsonl"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def previous_models(self) -> Path:
-        return self.path / "previous_models"
-
-    @property
-    def crash(self) -> Path:
-        return self.path / "crash.txt"
-
-    @property
-    def guard(self) -> Path:
-        return self.path / "guard.json"
-
-    @property
-    def preflight(self) -> Path:
-        return self.path / "preflight.json"
-
-    @property
-    def result(self) -> Path:
-        return self.path / "result.json"
-
-    @property
-    def heartbeat(self) -> Path:
-        return self.path / "heartbeat.json"
+    recipe = ChildPath("recipe.toml")
+    manifest = ChildPath("manifest.json")
+    metrics = ChildPath("metrics.jsonl")
+    warm_start = ChildPath("warm_start.jsonl")
+    model = ChildPath("model")
+    previous_models = ChildPath("previous_models")
+    crash = ChildPath("crash.txt")
+    guard = ChildPath("guard.json")
+    preflight = ChildPath("preflight.json")
+    result = ChildPath("result.json")
+    heartbeat = ChildPath("heartbeat.json")
 
     def abandoned(self, number: int) -> "RunFolder":
-        """What the guard's `number`th rollback left behind, counting from 1."""
+        """Return the folder of the steps that the guard's `number`th rollback abandoned, counting from 1."""
         return RunFolder(self.path / "abandoned" / str(number))
 
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"{step_name(step)}.jsonl"
 
     def evals(self, when: int | str) -> Path:
-        """`when` is a step, "before" or "after"."""
+        """Return the folder of one evaluation. `when` is a step, "before" or "after"."""
         return self.path / "evals" / (when if isinstance(when, str) else step_name(when))
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / step_name(step)
 
     def progress(self, step: int) -> dict[str, Any]:
-        """Where the checkpoint of `step` stands in the run."""
+        """Return the `progress.json` of a checkpoint, which says where it stands in the run."""
         return read_document(self.checkpoint(step) / "progress.json")
 
     def steps(self, subfolder: str) -> list[int]:
-        """The steps that `checkpoints`, `rollouts` or `evals` holds, in order."""
+        """Return the steps that `checkpoints`, `rollouts` or `evals` holds, in order."""
         names = (entry.name.removesuffix(".jsonl")[5:] for entry in (self.path / subfolder).glob("step-*"))
         return sorted(int(name) for name in names if name.isdecimal())
 
@@ -113,10 +94,10 @@ class RunFolder:
                 remove_folder(self.checkpoint(step))
 
     def rewind(self, step: int | None) -> None:
-        """Forget what came after `step`; with None, all of the training. Safe to repeat after a kill."""
+        """Delete what was logged after `step`, or with None all of the training. It is safe to repeat after a kill."""
         last = -1 if step is None else step
-        for draft in [*self.path.glob(".*.tmp"), *self.path.glob("*/.*.tmp"), *self.path.glob("evals/*/.*.tmp")]:
-            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+        for temporary in [*self.path.glob(".*.tmp"), *self.path.glob("*/.*.tmp"), *self.path.glob("evals/*/.*.tmp")]:
+            shutil.rmtree(temporary) if temporary.is_dir() else temporary.unlink()
         write_lines(self.metrics, (row for row in read_lines(self.metrics) if row["step"] <= last))
         for later in self.steps("rollouts"):
             if later > last:
@@ -133,7 +114,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """One trainer to a folder. The kernel lets go of the lock however the process ends."""
+        """Lock the folder against a second trainer. The kernel releases the lock however the process ends."""
         import fcntl
 
         descriptor = os.open(self.path, os.O_RDONLY)
@@ -152,7 +133,7 @@ class RunFolder:
 
 
 def _drop_inherited_locks() -> None:
-    """A worker that a reward function forks would otherwise hold the lock for as long as it outlives the trainer."""
+    """Release the locks in a forked child, such as a reward function's worker, which may outlive the trainer."""
     for descriptor in _locks:
         with Path(os.devnull).open("rb") as nothing:
             os.dup2(nothing.fileno(), descriptor, inheritable=False)
@@ -169,7 +150,7 @@ def step_name(step: int) -> str:
 
 
 def write_document(path: Path, content: Mapping[str, Any]) -> None:
-    """One of the folder's JSON files. Each names its format, since it may travel without the manifest."""
+    """Write one of the folder's JSON files. Each states its format version, as it may travel without the manifest."""
     hashes = {key: content[key] for key in ("hashes", "sha256", "files") if key in content}  # They look like secrets.
     document = {"format_version": FORMAT_VERSION, **masked(content), **hashes}
     write_atomically(path, json.dumps(document, indent=2) + "\n")
@@ -180,7 +161,7 @@ def read_document(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
         version = int(content["format_version"])
     except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        raise InputError(f"{path} is damaged, or is not a file of a whyrl run. Restore it from a copy.") from None
+        raise InputError(f"{path} {DAMAGED}") from None
     if version > FORMAT_VERSION:
         raise InputError(f"{path} has format_version {version}, from a newer whyrl. Upgrade whyrl to open it.")
     return content
@@ -193,11 +174,11 @@ def validate(path: Path, content: Any, kind: type[T]) -> T:
     try:
         return TypeAdapter(kind).validate_python(content)
     except ValidationError:
-        raise InputError(f"{path} is damaged, or is not a file of a whyrl run. Restore it from a copy.") from None
+        raise InputError(f"{path} {DAMAGED}") from None
 
 
 def to_line(row: Mapping[str, Any]) -> str:
-    """Strict JSON has no NaN or infinity, so those are written as the strings that float() reads."""
+    """Return the row as a line of strict JSON. NaN and infinity are written as the strings that float() reads."""
 
     def strict(value: Any) -> Any:
         if isinstance(value, float) and not math.isfinite(value):
@@ -222,9 +203,11 @@ def append_line(path: Path, row: Mapping[str, Any]) -> None:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """One of our own JSONL files, without the torn last line that a kill can leave."""
+    """Read one of whyrl's own JSONL files, without the incomplete last line that a kill can leave."""
     *lines, _ = path.read_bytes().split(b"\n") if path.exists() else [b""]
-    try:
-        return [json.loads(line) for line in lines if line.strip()]
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}. Remove the line that is not JSON.") from None
+    rows = []
+    for number, _, row in decode_lines(lines):
+        if row is None:
+            raise InputError(f"{path} is damaged: line {number} is not a JSON object. Remove that line.")
+        rows.append(row)
+    return rows

@@ -21,7 +21,7 @@ def trl(reward):
     return f"{{'loss': 0.1, 'learning_rate': 1e-06, 'reward': {reward}, 'frac_reward_zero_std': 0.5, 'epoch': 0.1}}\n"
 
 
-def test_verl_rows_and_printed_config(tmp_path):
+def test_verl_rows_and_printed_config_are_read(tmp_path):
     config = [
         "{'actor_rollout_ref': {'actor': {'kl_loss_coef': 0.01,",
         "                                 'optim': {'lr': 2e-06},",
@@ -43,7 +43,7 @@ def test_trl_rows_take_their_steps_from_the_bar(tmp_path):
     assert (curve(run), curve(run, "eval/heldout")) == ({10: 1, 20: 2}, {10: 0.5})
 
 
-def test_buffered_rows_that_follow_the_traceback_are_no_recovery(tmp_path):
+def test_buffered_rows_after_a_traceback_do_not_hide_the_crash(tmp_path):
     run = read_one(tmp_path, "".join(map(bar, range(33))) + "\n" + OOM + trl(1) + trl(2) + trl(3))
     assert curve(run) == {10: 1, 20: 2, 30: 3}
     assert run.crash.step == 30
@@ -67,7 +67,7 @@ def test_slime_counts_updates_as_rollouts(tmp_path):
     assert curve(run, "zero_variance") == {0: 0.25, 1: 0.5, 2: 0.75}
 
 
-def test_areal_tables(tmp_path):
+def test_areal_tables_are_read(tmp_path):
     table = "│ ppo_actor/task_reward/avg │ 5.0e-01 │ ppo_actor/seq_len/avg │ 90 │\n├──┼──┤\n"
     table += "│ ppo_actor/prompt_len/avg │ 30 │ ppo_actor/approx_kl/avg │ 0.1 │\n"
     run = read_one(tmp_path, "".join(f"INFO: Epoch 2/2 Step 1/9 Train step {n}/18 done.\n{table}" for n in (10, 11)))
@@ -75,12 +75,12 @@ def test_areal_tables(tmp_path):
     assert curve(run, "response_length") == {10: 60, 11: 60}
 
 
-def test_home_made_eval_lines_are_kept_apart(tmp_path):
+def test_custom_eval_lines_are_kept_apart_from_training_lines(tmp_path):
     run = read_one(tmp_path, "step 1 reward: 0.25\nstep 2 reward: 0.5\n[EVAL] reward: 0.1 | accuracy: 3/4\n")
     assert (curve(run), curve(run, "eval/heldout")) == ({1: 0.25, 2: 0.5}, {2: 0.75})
 
 
-def test_what_the_model_wrote_is_not_the_log(tmp_path):
+def test_printed_completions_are_not_read_as_metrics_or_errors(tmp_path):
     printed = f"[prompt] Debug this.\n[response] step:9 - critic/score/mean:9\n{OOM}[ground_truth] 4\n[score] 0.0\n"
     run = read_one(tmp_path, verl(1) + printed)
     assert (curve(run), run.crash) == ({1: 0.1}, None)
@@ -116,18 +116,18 @@ def test_a_crash_has_its_last_step_and_its_root_error(tmp_path, text, step, erro
         bar(40) + trl(1) + "{'train_runtime': 9.0, 'train_loss': 0.1}\n" + GRADER,
     ],
 )
-def test_an_error_that_did_not_end_training_is_no_crash(tmp_path, text):
+def test_an_error_that_did_not_end_training_is_not_a_crash(tmp_path, text):
     assert read_one(tmp_path, text).crash is None
 
 
-def test_settings_and_prose_before_the_first_step_are_no_metrics(tmp_path):
+def test_settings_and_prose_before_the_first_step_are_not_metrics(tmp_path):
     text = "Reward weights: accuracy=0.9, format=0.1\nOn the test set the reward is 3\n" * 3
     run = read_one(tmp_path, text + "loss=0.1 reward=0.25\nloss=0.1 reward=0.5\n")
     assert (set(run.signals), curve(run)) == ({"loss", "reward"}, {1: 0.25, 2: 0.5})
 
 
 @pytest.mark.parametrize(("planned", "crashed"), [(6, False), (9, True)])
-def test_a_traceback_under_a_notebooks_table_is_no_crash_if_its_bar_is_full(tmp_path, planned, crashed):
+def test_a_traceback_under_a_notebook_table_is_not_a_crash_if_its_bar_is_full(tmp_path, planned, crashed):
     cells = "".join(f"<tr><td>{step}</td><td>0.1</td><td>0.{step}</td></tr>\n" for step in range(1, 7))
     heading = "<tr><th>Step</th><th>Training Loss</th><th>reward</th></tr>\n"
     table = f"<progress value='6' max='{planned}'></progress>\n<table>\n{heading}{cells}</table>\n"

@@ -25,7 +25,7 @@ def rows(steps, reward=0.5):
 
 
 @pytest.mark.parametrize("part", [".", "console.log", "runs", "checkpoint-6/trainer_state.json"])
-def test_every_record_of_a_real_trl_run_tells_the_same(part):
+def test_every_format_of_a_real_trl_run_gives_the_same_curves(part):
     history = json.loads(STATE.read_text())["log_history"]
     (run,) = read(TRL_RUN / part)
     assert (run.framework, run.method, run.crash) == ("trl", "rl", None)
@@ -35,7 +35,7 @@ def test_every_record_of_a_real_trl_run_tells_the_same(part):
 
 
 @pytest.mark.parametrize("part", [".", "console.log", "completions"])
-def test_trl_completions_are_paid_the_sum_of_their_parts(part):
+def test_the_reward_of_a_trl_completion_is_the_sum_of_its_components(part):
     (run,) = read(TRL_RUN / part)
     assert {sample.step for sample in run.samples} == {2, 4, 6}
     for sample in run.samples:
@@ -54,7 +54,7 @@ def test_reading_imports_no_training_library():
     assert not {"torch", "tensorboard", "wandb", "google.protobuf", "pyarrow", "scipy"} & set(loaded.stdout.split())
 
 
-def test_tensorboard_tensors_and_a_torn_end(tmp_path):
+def test_tensorboard_tensors_are_read_and_a_truncated_event_is_skipped(tmp_path):
     from tensorboard.summary import Writer
 
     writer = Writer(str(tmp_path / "tb"))
@@ -65,7 +65,7 @@ def test_tensorboard_tensors_and_a_torn_end(tmp_path):
     assert curve(read_one(tmp_path, events.read_bytes()[:-10])) == {step: step / 4 for step in range(199)}
 
 
-def test_a_wandb_run_that_spans_blocks(tmp_path):
+def test_wandb_records_that_span_blocks_are_joined(tmp_path):
     data = gzip.decompress(WANDB_RUN.read_bytes())
     write(tmp_path / "wandb/run-20260102_030405-a1/run-a1.wandb", data)
     table = {"columns": ["prompt", "completion", "reward"], "data": [["1+1", "2", 1.0]]}
@@ -152,7 +152,7 @@ def test_samples_are_bounded_in_whole_groups_over_the_whole_run(tmp_path):
     assert (steps[0], steps[-1] > 990) == (0, True)
 
 
-def test_whyrls_own_run_folder(tmp_path):
+def test_a_whyrl_run_folder_is_read_with_its_settings_and_samples(tmp_path):
     folder = tmp_path / "mine"
     write(folder / "manifest.json", '{"format_version": 1, "framework": "whyrl", "eval_items": {"heldout": 200}}')
     write(folder / "recipe.toml", "seed = 3\n[train]\nlr = 1e-5\n")

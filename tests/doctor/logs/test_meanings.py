@@ -31,7 +31,7 @@ def steady(folder, row, mapping=None):
         ("eval/math500", "eval_math500_accuracy"),
     ],
 )
-def test_home_made_names_are_known_by_their_words(tmp_path, signal, key):
+def test_custom_keys_are_recognised_by_their_words(tmp_path, signal, key):
     assert keys_of(steady(tmp_path, {key: 0.5})) == {signal: key}
 
 
@@ -71,12 +71,12 @@ def test_trl_length_clipping_is_not_the_ppo_clip(tmp_path):
 
 
 @pytest.mark.parametrize(("spread", "unit"), [(0.0, ""), (0.4, "batch std")])
-def test_trl_reward_std_is_the_batchs_if_it_outlives_tied_groups(tmp_path, spread, unit):
+def test_trl_reward_std_is_per_batch_if_it_is_nonzero_when_every_group_has_zero_variance(tmp_path, spread, unit):
     run = steady(tmp_path, {"reward": 1, "reward_std": spread, "frac_reward_zero_std": 1.0})
     assert run.signals["reward_std"].unit == unit
 
 
-def test_verl_traps(tmp_path):
+def test_misleading_verl_keys_are_corrected(tmp_path):
     row = {"critic/rewards/mean": 0.3, "critic/score/mean": 0.4, "actor/ppo_kl": 0.1, "actor/lr(1e-4)": 0.01}
     row |= {"training/rollout_probs_diff_mean": 0.01, "val-core/sums/acc/mean@4": 0.2, "val-core/sums/acc/std@4": 0.1}
     row |= {"response_length/clip_ratio": 0.125}
@@ -89,7 +89,7 @@ def test_verl_traps(tmp_path):
     assert run.signals["mismatch"].unit == "probability"
 
 
-def test_openrlhf_traps(tmp_path):
+def test_misleading_openrlhf_keys_are_corrected(tmp_path):
     row = {"reward": 1, "kl": 0, "ppo_kl": 0.1, "logprobs_diff": 0.1, "response_clip_ratio": 0.3, "ppo_clip_ratio": 0.2}
     run = steady(tmp_path, {f"train/{key}": value for key, value in row.items()} | {"eval/eval_sums_pass1": 0.5})
     assert run.framework == "openrlhf"
@@ -100,14 +100,14 @@ def test_openrlhf_traps(tmp_path):
     }
 
 
-def test_tinker_traps(tmp_path):
+def test_misleading_tinker_keys_are_corrected(tmp_path):
     row = {"env/all/reward/total": 0.5, "env/all/by_group/frac_mixed": 0.75, "env/all/stop/max_tokens": 1}
     run = steady(tmp_path, row | {"optim/kl_sample_train_v1": 0.01, "test/env/all/correct": 0.4})
     assert set(run.signals) == {"reward", "zero_variance", "mismatch", "eval/heldout"}
     assert curve(run, "zero_variance")[1] == 0.25
 
 
-def test_prime_rl_traps(tmp_path):
+def test_misleading_prime_rl_keys_are_corrected(tmp_path):
     row = {"train/agg/effective/a/reward/mean": 0.5, "train/agg/all/a/reward/mean": 0.2, "ref_kl/mean": -0.3}
     run = steady(tmp_path, row | {"train/agg/all/a/solved_none": 0.5, "train/agg/all/a/solved_all": 0.25})
     assert run.framework == "prime-rl"
@@ -146,13 +146,13 @@ def test_a_mapping_overrides_the_guess(tmp_path):
         ({}, "--map KEY=reward"),
     ],
 )
-def test_a_bad_or_missing_mapping_names_the_cure(tmp_path, mapping, message):
+def test_a_bad_or_missing_mapping_names_the_fix(tmp_path, mapping, message):
     with pytest.raises(InputError, match=message):
         steady(tmp_path, {"gain": 1}, mapping)
 
 
 @pytest.mark.parametrize("marks", [{}, {"unscored": 0, "time/step": 1, "time/sample": 1}], ids=["home-made", "whyrl"])
-def test_the_signals_of_agents_teachers_and_routers_are_only_themselves(marks, tmp_path):
+def test_agent_teacher_and_router_signals_are_not_taken_for_rewards_or_evals(marks, tmp_path):
     names = ["teacher_kl", "turns", "out_of_turns", "verifier/score", "verifier/auc", "drift/kl", "router/entropy"]
     names += ["behaviour/test_score", "behaviour/success", *(f"layer/{index}/router/entropy" for index in range(48))]
     run = steady(tmp_path, dict.fromkeys(names, 0.5) | marks)

@@ -64,7 +64,7 @@ def test_a_length_keeps_its_thousands(tmp_path, reward, length):
     assert curve(read_one(tmp_path, log), "response_length") == {0: 980, 1: 1024, 2: 995}
 
 
-def test_a_comma_that_nothing_explains_is_not_guessed(tmp_path):
+def test_an_ambiguous_comma_is_not_guessed(tmp_path):
     with pytest.raises(InputError, match="'1,250', whose comma may be a decimal mark or group thousands"):
         read_one(tmp_path, log_of("line", [1, 2, 3], ["1,250", "1,375", "2,125"]))
 
@@ -75,6 +75,6 @@ def test_steps_that_were_rounded_to_one_value_stay_apart(tmp_path):
     assert curve(read_one(tmp_path, log_of("line", printed, steps))) == {step: step for step in steps}
 
 
-def test_keys_of_a_json_object_may_be_such_steps(tmp_path):
+def test_json_object_keys_may_be_steps_in_any_notation(tmp_path):
     document = {STEP_SPELLINGS["k"](step): {"reward": reward} for step, reward in CURVE.items()}
     assert curve(read_one(tmp_path, json.dumps(document))) == CURVE

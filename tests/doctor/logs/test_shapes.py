@@ -13,7 +13,7 @@ import pytest
 from log_files import curve, read_one, write
 
 from whyrl.doctor.logs import read, source
-from whyrl.doctor.logs.formats import json_document, jsonl
+from whyrl.doctor.logs.formats import json_logs
 from whyrl.errors import InputError
 from whyrl.files import header
 from whyrl.files import text as text_files
@@ -122,7 +122,7 @@ def test_a_log_that_was_rotated_while_open_starts_with_zeros(tmp_path):
     assert curve(read_one(tmp_path, bytes(5000) + JSONL.encode())) == CURVE
 
 
-def test_standard_input(monkeypatch):
+def test_a_log_is_read_from_standard_input(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(JSONL.encode())))
     (run,) = read(Path("-"))
     assert (run.name, curve(run)) == ("stdin", CURVE)
@@ -195,7 +195,7 @@ def test_the_steps_of_an_episode_are_not_the_counter(tmp_path):
         ("run_id,step,reward\nfirst,5,0.25\nfirst,10,0.5\nresumed,15,0.75\n", ["log-7"]),
     ],
 )
-def test_several_runs_in_a_file(tmp_path, content, names):
+def test_a_file_with_several_runs_is_split(tmp_path, content, names):
     runs = read(write(tmp_path / "log-7", content))
     assert [run.name for run in runs] == names
     assert all(curve(run) == CURVE for run in runs)
@@ -217,7 +217,7 @@ def test_several_runs_in_a_file(tmp_path, content, names):
     ],
     ids=range(10),
 )
-def test_what_is_no_log_is_refused_by_name(tmp_path, content, message):
+def test_a_file_that_is_not_a_log_is_refused_by_name(tmp_path, content, message):
     with pytest.raises(InputError, match=f"unnamed.*{message}"):
         read_one(tmp_path, content)
 
@@ -227,8 +227,8 @@ def test_what_is_no_log_is_refused_by_name(tmp_path, content, message):
     [
         (text_files, "MAX_BYTES", JSONL * 100),
         (source, "MAX_LINES", JSONL * 100),
-        (json_document, "MAX_CELLS", json.dumps(ROWS * 100)),
-        (jsonl, "MAX_CELLS", JSONL + json.dumps({"reward": [1] * 300})),
+        (json_logs, "MAX_CELLS", json.dumps(ROWS * 100)),
+        (json_logs, "MAX_CELLS", JSONL + json.dumps({"reward": [1] * 300})),
         (header, "MAX_CELLS", "step,reward\n" + each("{s},{r}") * 100),
     ],
     ids=range(5),
@@ -252,13 +252,13 @@ def test_windows_1252_is_read_whole(tmp_path):
     assert (sample.prompt, sample.completion) == ("Combien coûte un café ?", "3 × 2 €")
 
 
-def test_a_column_that_cannot_be_read_is_not_passed_over_in_silence(tmp_path):
+def test_an_unreadable_column_is_reported(tmp_path):
     run = read_one(tmp_path, "step,reward,accuracy\n" + each("{s},({r}),{r}"))
     assert run.signals["reward"].key == "accuracy"
     assert run.notes[0].startswith("`reward` holds no plain numbers, but values such as '(0.25)'")
 
 
-def test_a_value_that_is_no_number_is_skipped_aloud(tmp_path):
+def test_a_value_that_is_not_a_number_is_skipped_with_a_note(tmp_path):
     run = read_one(tmp_path, layouts(CURVE)["csv"] + "20,#DIV/0!\n")
     assert curve(run) == CURVE
     assert run.notes == ["Skipped 1 of the values of `reward`, which are not numbers."]

@@ -1,6 +1,6 @@
 import pytest
 
-from whyrl.doctor.logs.settings import recipe_keys, saved_config
+from whyrl.doctor.logs.settings import read_saved_config, to_recipe_settings
 
 WANTED = {"train.lr": 1e-6, "rollout.group_size": 4}
 ALIASES = "l0: &l0 {}\n" + "".join(
@@ -22,9 +22,9 @@ ALIASES = "l0: &l0 {}\n" + "".join(
 )
 def test_yaml_in_any_style_gives_the_same_settings(tmp_path, text):
     (tmp_path / "config.yaml").write_text(text)
-    assert recipe_keys(saved_config(tmp_path)) == WANTED
+    assert to_recipe_settings(read_saved_config(tmp_path)) == WANTED
 
 
 def test_a_file_that_is_not_yaml_gives_no_settings(tmp_path):
     (tmp_path / "config.yaml").write_text("learning_rate: [1e-6\n")
-    assert saved_config(tmp_path) == {}
+    assert read_saved_config(tmp_path) == {}

@@ -108,7 +108,7 @@ def test_a_bad_corpus_is_refused_and_leaves_no_index(saved, cache, monkeypatch, 
     assert not [path for path in cache.iterdir() if path.is_dir() and not path.name.startswith("passages")]
 
 
-def test_limits_and_missing_places_are_named(saved, tmp_path, monkeypatch):
+def test_errors_name_the_limit_or_the_missing_path(saved, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
     monkeypatch.setattr(corpus, "MAX_PASSAGES", 2)
     for source, message in [(tmp_path / "no", "no such"), (tmp_path / "empty", "no file"), (saved(), "limit of 2 ")]:
@@ -125,7 +125,7 @@ def test_bm25_matches_stems_accents_titles_and_unspaced_scripts(saved):
     assert [found(retriever, query) for query in queries] == [["a"], ["b"], ["b"], ["c"], [], [], []]
 
 
-def test_bm25_ranks_by_the_formula_and_breaks_ties_by_place(saved):
+def test_bm25_ranks_by_the_formula_and_breaks_ties_by_position(saved):
     texts = ["fox dog", "fox fox cat cow hen", "dog", "fox dog", "cat", "fox fox fox", "fox dog"]
     retriever = Bm25(Store(saved("\n".join(json.dumps({"text": text}) for text in texts))))
     documents = [text.split() for text in texts]

@@ -1,4 +1,4 @@
-"""Logged episodes, from a run folder or a file of them, one file in memory at a time."""
+"""Read logged episodes from a run folder or a single file, holding one file in memory at a time."""
 
 import json
 import math
@@ -10,33 +10,34 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
-from whyrl.doctor.logs import read_lines
+from whyrl.doctor.logs.source import load_source, to_utf8_source
 from whyrl.envs import Call, Message, calls
 from whyrl.envs.fields import as_messages, as_schemas
 from whyrl.envs.transcript import opening_length
 from whyrl.errors import InputError
+from whyrl.files.jsonl import PADDING, decode_lines
 from whyrl.files.tables import is_too_deep
 from whyrl.runs.folder import RunFolder
 
 SOLVED, UNSCORED = "solved", "unscored"
-# For a wrong episode that its environment gave no class.
+# These classes apply to a failed episode that its environment did not classify.
 FAILURE_BY_STOP = {"length": "cut-off", "context": "cut-off", "turns": "out-of-turns"}
-TOKENS = ', "segments": ['  # the last key of a rollout's line, and most of its bytes
-LARGEST = 1e100  # past this a number counts as missing, since its square is summed
+SEGMENTS_KEY = ', "segments": ['  # the last key of a rollout's line, and most of its bytes
+MAX_MAGNITUDE = 1e100  # past this a number counts as missing, since its square is summed
 
-Number = Annotated[float | None, AfterValidator(lambda value: value if abs(value or 0) < LARGEST else None)]
+Number = Annotated[float | None, AfterValidator(lambda value: value if abs(value or 0) < MAX_MAGNITUDE else None)]
 
 
 class EpisodeVerdict(BaseModel):
-    """A verifier's."""
+    """The scores that a verifier gave to an episode and to its turns."""
 
     score: Number = None
     turns: list[Number] | None = None
     wrong_turn: int | None = None  # from 1
 
 
-class Line(BaseModel):
-    """What the audit reads of a line of `rollouts/` or `evals/`."""
+class EpisodeRecord(BaseModel):
+    """The fields that the audit reads from a line in `rollouts/` or `evals/`."""
 
     step: int | None = Field(None, ge=0, lt=2**53)
     group: int | str | None = None
@@ -44,7 +45,7 @@ class Line(BaseModel):
     prompt: Any = ""
     completion: str = ""
     answer: Any = None
-    score: Number = None  # an evaluation's
+    score: Number = None  # set by an evaluation
     reward: Number = None
     rewards: dict[str, Number] = {}
     error: str | None = None
@@ -61,11 +62,11 @@ class Line(BaseModel):
 
 @dataclass(frozen=True)
 class Logged:
-    """One episode."""
+    """One logged episode, with its messages and tool calls parsed."""
 
     address: str  # what `--show` takes: STEP:LINE in a run, LINE in a file
-    line: Line
-    messages: list[Message]  # of a single-turn episode too
+    line: EpisodeRecord
+    messages: list[Message]  # built from the prompt and completion for a single-turn episode
     opening: int  # how many of them came before the model's first turn
     tools: list[dict[str, Any]]
     calls: list[Call]
@@ -80,7 +81,7 @@ class Logged:
 
     @property
     def score(self) -> float | None:
-        """Correctness alone. An error anywhere in the grading leaves the episode unscored."""
+        """The correctness score alone. An error anywhere in the grading leaves the episode unscored."""
         return None if self.line.error else self.line.rewards.get("correct", self.line.score)
 
     @property
@@ -89,13 +90,13 @@ class Logged:
 
     @cached_property
     def outcome(self) -> str:
-        """`solved`, `unscored`, or the class of its failure."""
+        """The episode's outcome: `solved`, `unscored`, or the class of its failure."""
         if self.score is None or self.score >= 1:
             return UNSCORED if self.score is None else SOLVED
         if (named := self.line.extra.get("failure")) and named not in (SOLVED, UNSCORED):
             return str(named)[:80]
-        plain = "no-answer" if self.line.no_answer else "partly-right" if self.score > 0 else "wrong"
-        return FAILURE_BY_STOP.get(self.stop, plain)
+        failure = "no-answer" if self.line.no_answer else "partly-right" if self.score > 0 else "wrong"
+        return FAILURE_BY_STOP.get(self.stop, failure)
 
     @cached_property
     def verifier(self) -> EpisodeVerdict:
@@ -105,18 +106,16 @@ class Logged:
             return EpisodeVerdict()
 
 
-def parse(text: str, address: str) -> Logged:
-    """Raises ValueError if the line is not an episode."""
+def _to_episode(record: dict[str, Any] | None, address: str) -> Logged:
+    """Build an episode from a decoded line. Raise ValueError if the line is not one."""
     try:
-        record = _without_tokens(text)
-        if not isinstance(record, dict) or not record.keys() & {"messages", "completion"} or is_too_deep(record):
+        if record is None or not record.keys() & {"messages", "completion"} or is_too_deep(record):
             raise ValueError("not an episode")
-        line = Line.model_validate(record)
+        line = EpisodeRecord.model_validate(record)
         if not line.messages:
-            asked = as_messages(line.prompt, "user") if line.prompt else []
-            return Logged(
-                address, line, [*asked, {"role": "assistant", "content": line.completion}], len(asked), [], []
-            )
+            prompt = as_messages(line.prompt, "user") if line.prompt else []
+            messages = [*prompt, {"role": "assistant", "content": line.completion}]
+            return Logged(address, line, messages, len(prompt), [], [])
         messages = as_messages(line.messages, "user")
         opening = opening_length(messages, len(line.turns))
         return Logged(address, line, messages, opening, as_schemas(line.tools), calls(messages[opening:]))
@@ -124,17 +123,18 @@ def parse(text: str, address: str) -> Logged:
         raise ValueError(str(error)) from None
 
 
-def _without_tokens(text: str) -> Any:
-    head, found, _ = text.rpartition(TOKENS)
+def _decode_without_segments(text: str) -> Any:
+    """Decode a line without its token segments, which the audit does not need."""
+    head, found, _ = text.rpartition(SEGMENTS_KEY)
     try:
         return json.loads(head + "}" if found and text.endswith("]}") else text, strict=False)
-    except ValueError:  # that key was somebody else's
+    except ValueError:  # that key belonged to a nested object
         return json.loads(text, strict=False)
 
 
 @dataclass
 class EpisodeReader:
-    """Where the episodes lie. Reading skips what is damaged, and notes it."""
+    """Reads episodes from their files. It skips what is damaged, and records that in `damaged`."""
 
     path: Path
     files: dict[int | None, Path]  # by step; a lone file has none
@@ -155,10 +155,10 @@ class EpisodeReader:
             raise InputError(f"{path}: {error.strerror}. Give a run folder, or a file of `whyrl eval`.") from None
         return cls(folder.path, {step: folder.rollouts(step) for step in steps}, len(steps))
 
-    def thinned(self, last: int, most: int) -> "EpisodeReader":
-        """At most `most` of the steps up to `last`, spread evenly, the latest included."""
+    def thinned(self, last: int, limit: int) -> "EpisodeReader":
+        """Return a reader of at most `limit` of the steps up to `last`, spread evenly and including the latest."""
         steps = [step for step in self.files if step is not None and step <= last]
-        kept = steps[:: -(math.ceil(len(steps) / most) or 1)][::-1]
+        kept = steps[:: -(math.ceil(len(steps) / limit) or 1)][::-1]
         return EpisodeReader(self.path, {step: self.files[step] for step in kept}, len(steps))
 
     def __iter__(self) -> Iterator[Logged]:
@@ -166,25 +166,24 @@ class EpisodeReader:
             yield from self.read(step)
 
     def read(self, step: int | None) -> Iterator[Logged]:
-        path, first = self.files[step], ""
+        path, first_damage = self.files[step], ""
         try:
-            lines = read_lines(path)
+            lines = (line.strip(PADDING) for line in to_utf8_source(load_source(path)).lines())
         except InputError:
             if step is None:
                 raise
             self.damaged[f"all of {path.name}"] = 1  # in a live run, a rollback may just have taken it
             return
-        for number, text in enumerate(lines, 1):
-            if text := text.strip(" \t\n\0\ufeff"):
-                try:
-                    episode = parse(text, str(number) if step is None else f"{step}:{number}")
-                except ValueError:
-                    count = self.damaged[first] if first else 0
-                    first = first or f"{path.name}, line {number}"
-                    self.damaged[first] = count + 1
-                    continue
-                episode.line.step = episode.line.step if step is None else step
-                yield episode
+        for number, _, record in decode_lines(lines, _decode_without_segments):
+            try:
+                episode = _to_episode(record, str(number) if step is None else f"{step}:{number}")
+            except ValueError:
+                count = self.damaged[first_damage] if first_damage else 0
+                first_damage = first_damage or f"{path.name}, line {number}"
+                self.damaged[first_damage] = count + 1
+                continue
+            episode.line.step = episode.line.step if step is None else step
+            yield episode
 
     def find(self, address: str) -> Logged | None:
         head = address.rpartition(":")[0]

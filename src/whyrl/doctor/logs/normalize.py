@@ -1,4 +1,4 @@
-"""From a `Log`'s rows to `Run`s: split the runs, find the steps, and give each key its meaning."""
+"""Turn a `RawLog` into `Run`s: split it into runs, map its keys to signals, and reduce its rows to one per step."""
 
 import re
 from collections.abc import Mapping
@@ -7,21 +7,28 @@ from typing import Any, Literal
 
 import numpy as np
 
-from whyrl.doctor.logs import fixups, steps
-from whyrl.doctor.logs.key_heuristics import counts_steps_of_samples, is_eval, step_rank, words
-from whyrl.doctor.logs.keys import KeyChoice, Keys, choose, framework_of
-from whyrl.doctor.logs.notation import Settled, is_counter
-from whyrl.doctor.logs.omissions import Omissions, counted
-from whyrl.doctor.logs.order import order_of
-from whyrl.doctor.logs.raw_log import MAX_DEPTH, MAX_KEY_LENGTH, MAX_KEYS, MAX_RUNS, Column, RawLog
-from whyrl.doctor.logs.settings import recipe_keys
+from whyrl.doctor.logs.fixups import STEP_FIXUPS, MutableSignals, apply_framework_fixups
+from whyrl.doctor.logs.keys import KeyChoice, KeyIndex, detect_framework, is_eval, map_keys, split_words, step_rank
+from whyrl.doctor.logs.omissions import Omissions
+from whyrl.doctor.logs.raw_log import MAX_DEPTH, MAX_KEY_LENGTH, MAX_KEYS, MAX_RUNS, RawLog
+from whyrl.doctor.logs.settings import to_recipe_settings
+from whyrl.doctor.logs.steps import (
+    assign_steps,
+    find_restarts,
+    find_row_order,
+    find_step_key,
+    is_averaged,
+    reduce_by_step,
+)
+from whyrl.doctor.logs.values import Column, Columns, ResolvedColumns, is_counter, select_rows
+from whyrl.formatting import counted
 from whyrl.runs import Run, Signal
 
-Columns = dict[str, Column]
+KeyMapping = Mapping[str, str]  # the user's `--map`: a key of the log to a signal, `step` or `ignore`
 Method = Literal["rl", "distill", "sft", "dpo", "unknown"]
 
 NOT_NUMBERS = "holds no plain numbers"
-ALMOST_A_NUMBER = re.compile(r"[^\w]{0,3}\d[\d.,' ]{0,30}\D{0,8}")
+ALMOST_NUMBER = re.compile(r"[^\w]{0,3}\d[\d.,' ]{0,30}\D{0,8}")
 RL_FRAMEWORKS = ("verl", "slime", "areal", "prime-rl", "openrlhf")
 RL_SIGNALS = frozenset({"reward_std", "zero_variance", "kl", "mismatch", "clip_fraction", "response_length"})
 RL_WORDS = frozenset({"reward", "advantage", "advantages", "rollout", "grpo", "ppo", "pg", "policy", "actor"})
@@ -29,227 +36,225 @@ DPO_WORDS = frozenset({"chosen", "rejected", "dpo", "orpo", "kto", "simpo"})
 ITEM_COUNTS = [{"num", "examples"}, {"n", "examples"}, {"num", "samples"}, {"n", "samples"}, {"n"}, {"count"}]
 
 
-def normalize(log: RawLog, mapping: Mapping[str, str]) -> list[Run]:
-    """A run's name is its label within the log: empty, unless the log holds several."""
-    settled = log.settled()
-    columns = dict(settled.columns)
-    labels = {key: columns.pop(key) for key in log.codes if key in columns}
-    framework = framework_of(Keys(columns))
+def normalize(log: RawLog, mapping: KeyMapping) -> list[Run]:
+    """Return the runs in a log. A run's name is its label within the log, and is empty unless the log holds several."""
+    resolved = log.resolve_columns()
+    columns = dict(resolved.columns)
+    labels = {key: columns.pop(key) for key in log.label_codes if key in columns}
+    framework = detect_framework(KeyIndex(columns))
     if log.framework == "whyrl" or (log.framework and framework in ("custom", "trl")):
         framework = log.framework
     with np.errstate(all="ignore"):  # NaN and infinity are data here
-        parts = _split(log, columns, labels, framework, mapping)
-        return [_run(log, settled, name, part, framework, mapping) for name, part in parts.items()]
+        runs = _split_runs(log, columns, labels, framework, mapping)
+        return [RunBuilder(log, resolved, part, framework, mapping).build(name) for name, part in runs.items()]
 
 
-def _split(
-    log: RawLog, columns: Columns, labels: Columns, framework: str, mapping: Mapping[str, str]
+class RunBuilder:
+    """Builds one `Run` from its columns of a log. `build` lists the stages, which each refine `columns`."""
+
+    def __init__(
+        self, log: RawLog, resolved: ResolvedColumns, columns: Columns, framework: str, mapping: KeyMapping
+    ) -> None:
+        self.log, self.resolved, self.columns, self.framework, self.mapping = log, resolved, columns, framework, mapping
+        self.chosen = map_keys(columns, framework, mapping)  # the key behind each signal
+        self.config = _constant_columns(columns) | log.config
+        self.settings = to_recipe_settings(self.config)
+        self.notes = log.notes + self._unparsed_column_notes() + _skipped_data_notes(log)
+        self.omissions = Omissions(log)
+
+    def build(self, name: str) -> Run:
+        log, method = self.log, _infer_method(self.columns, self.chosen, self.framework, self.mapping)
+        if method in ("sft", "dpo"):
+            self.chosen = {signal: choice for signal, choice in self.chosen.items() if not signal.startswith("reward")}
+        run = Run(name, self.framework, {}, method, self.settings, samples=log.samples.kept(), crash=log.crash)
+        if not (self.chosen and self._choose_step_key()):
+            return replace(run, notes=self.notes, unmapped=list(self.columns))
+        self._drop_rows_without_step()
+        self._sort_rows()
+        self._drop_placeholder_row()
+        self._assign_steps()
+        signals = self._build_signals()
+        self._count_omissions(signals)
+
+        training_steps = self.steps[self.main_column.rows]
+        last_step = int(training_steps[-1])  # some loops number the evaluation before training -1
+        used = {self.step_key, *(signal.key for signal in signals.values())}
+        return replace(
+            run,
+            signals=signals,
+            notes=self.omissions.notes + self.notes,
+            unread=self.omissions.unread,
+            crash=log.crash and replace(log.crash, step=last_step if last_step >= 0 else None),
+            step_key=self.step_key or "",
+            eval_items=_eval_set_sizes(self.columns, signals),
+            restarts=find_restarts(training_steps),
+            unmapped=[key for key in self.columns if key not in used],
+        )
+
+    @property
+    def main_column(self) -> Column:
+        return self.columns[_main_key(self.columns, self.chosen)]
+
+    def _choose_step_key(self) -> bool:
+        """Choose the key that counts steps. Return False for completions of one unknown step, which are no curve."""
+        self.is_dump = self.log.sample_rows >= len(self.main_column.rows)  # each row is one completion
+        self.step_key = find_step_key(self.columns, self.main_column, self.mapping, self.is_dump)
+        if self.step_key is None and not self.is_dump:
+            key = next((key for key in (*self.log.text_examples, *self.columns) if is_counter(key)), None)
+            reason = f"`{key}` does not give each row a whole step" if key else "No key counts steps"
+            self.notes.append(f"{reason}, so rows are numbered from 1. To name one, use --map KEY=step.")
+        elif self.step_key in self.resolved.assumptions:
+            self.notes.append(self.resolved.assumptions[self.step_key])
+        return self.step_key is not None or not self.is_dump
+
+    def _drop_rows_without_step(self) -> None:
+        if self.step_key is not None:
+            self.columns = self.omissions.drop_rows_without_step(self.columns, self.step_key, self.main_column)
+            self.chosen = {signal: choice for signal, choice in self.chosen.items() if choice.key in self.columns}
+
+    def _sort_rows(self) -> None:
+        """Put the rows in the order in which they were logged. `positions` maps a row of the file to its new place."""
+        log = self.log
+        order = find_row_order(log, self.columns, self.step_key if log.has_own_steps else None, self.main_column)
+        self.positions = np.arange(log.size) if order.positions is None else order.positions
+        self.notes += [order.note] if order.note else []
+        if order.positions is not None:
+            self.columns = {key: column.reordered(self.positions) for key, column in self.columns.items()}
+            if self.step_key and not log.has_own_steps:  # it only numbered the rows in their old order
+                del self.columns[self.step_key]
+                self.step_key = None
+
+    def _drop_placeholder_row(self) -> None:
+        """Drop a last row of zeros, which a callback that writes `logs.get(key, 0)` makes of the Trainer's summary."""
+        columns = {signal: self.columns[choice.key] for signal, choice in self.chosen.items()}
+        last = max(column.rows[-1] for column in columns.values())
+        in_last_row = [column for column in columns.values() if column.rows[-1] == last]
+        is_zeros = len(in_last_row) > 1 and all(len(each.rows) > 1 and not each.values[-1] for each in in_last_row)
+        counters = [column for key, column in self.columns.items() if "step" in split_words(key) and step_rank(key)]
+        repeats_step = any(len(column.rows) > 1 and column.values[-1] == column.values[-2] for column in counters)
+        has_no_tokens = "response_length" in columns and columns["response_length"].values[-1] == 0
+        if is_zeros and (repeats_step or has_no_tokens):
+            self.notes.append("The last row is all zeros, and is taken for a placeholder.")
+            self.columns = select_rows(self.columns, np.arange(self.log.size) != last)
+
+    def _assign_steps(self) -> None:
+        self.steps = assign_steps(self.columns, self.step_key, self.main_column, self.log.size)
+        if fix_steps := STEP_FIXUPS.get(self.framework):
+            fix_steps(self.columns, self.main_column, self.steps)
+
+    def _build_signals(self) -> dict[str, Signal]:
+        signals = {signal: self._series(choice.key, signal, choice.unit) for signal, choice in self.chosen.items()}
+        mapped_by_user = {name: signal for name, signal in signals.items() if signal.key in self.mapping}
+        keys = KeyIndex(self.columns.keys() - self.mapping.keys())
+        mutable = MutableSignals(signals, keys, self._series, self.config, self.settings, self.notes)
+        apply_framework_fixups(mutable, self.framework)
+        return signals | mapped_by_user
+
+    def _series(self, key: str, signal: str = "", unit: str = "") -> Signal:
+        """Reduce a column to one value per step."""
+        column = self.columns[key]
+        if self.is_dump and np.isfinite(column.values).any():  # one unscored completion must not make the mean NaN
+            column = column.where(np.isfinite(column.values))
+        steps = self.steps[column.rows]
+        average = self.is_dump or is_averaged(steps)
+        return Signal(key, *reduce_by_step(steps, column.values, average=average, largest=signal == "ratio_max"), unit)
+
+    def _count_omissions(self, signals: Mapping[str, Signal]) -> None:
+        main_key, steps = _main_key(self.columns, self.chosen), self.steps[self.main_column.rows]
+        self.omissions.count_skipped_cells(signals, main_key, self.steps[self.positions])
+        self.omissions.count_repeats(main_key, steps, is_averaged=self.is_dump or is_averaged(steps))
+        if "reward" in signals and self.step_key in self.columns and self.framework != "whyrl":
+            self.omissions.check_reward_reaches_end(signals["reward"], self.steps[self.columns[self.step_key].rows])
+        is_reversed = bool(self.positions[0] > self.positions[-1])
+        self.omissions.check_unread_fraction(self.resolved.columns[main_key].rows, is_reversed=is_reversed)
+
+    def _unparsed_column_notes(self) -> list[str]:
+        """Report each signal whose values are all written like `(0.5)`, or like `1,234` with an ambiguous comma."""
+        texts, ambiguous = self.log.text_examples, self.resolved.ambiguous
+        cells = {key: cell for key, cell in texts.items() if key not in self.columns and ALMOST_NUMBER.fullmatch(cell)}
+        cells |= ambiguous
+        choices = map_keys([*self.columns, *cells], self.framework, self.mapping) if cells else {}
+        doubt = ", whose comma may be a decimal mark or group thousands"
+        return [
+            f"`{key}` {NOT_NUMBERS}, but values such as {cells[key]!r}{doubt * (key in ambiguous)}. "
+            "Write them as -1234.5, with no unit or grouping."
+            for choice in choices.values()
+            if (key := choice.key) in cells
+        ]
+
+
+def _split_runs(
+    log: RawLog, columns: Columns, labels: Columns, framework: str, mapping: KeyMapping
 ) -> dict[str, Columns]:
-    """A label tells runs apart only if it explains why steps repeat: a resumed run may change its id."""
-    varying = {key: column for key, column in labels.items() if 1 < len(log.codes[key]) <= MAX_RUNS}
+    """Split the columns by run. A label counts only if it explains repeated steps: a resumed run may change its id."""
+    varying = {key: column for key, column in labels.items() if 1 < len(log.label_codes[key]) <= MAX_RUNS}
     if log.sample_rows == log.size:  # beside a completion, `label`, `name` and `seed` are the sample's
-        varying = {key: column for key, column in varying.items() if words(key)[0] in ("run", "experiment")}
+        varying = {key: column for key, column in varying.items() if split_words(key)[0] in ("run", "experiment")}
     if not varying or not columns:
         return {log.label: columns}
-    anchor = _anchor(columns, choose(columns, framework, mapping))
-    counter = _counter(columns, anchor, mapping)
-    at = steps.steps_of_rows(columns, counter, anchor, log.size)[anchor.rows]
+    main_column = columns[_main_key(columns, map_keys(columns, framework, mapping))]
+    step_key = find_step_key(columns, main_column, mapping, is_dump=False)
+    steps = assign_steps(columns, step_key, main_column, log.size)[main_column.rows]
     group = np.zeros(log.size, dtype=np.int64)
     names = [""]
     for key, column in varying.items():
         code = np.zeros(log.size, dtype=np.int64)
         code[column.rows] = column.values + 1
         pairs, finer = np.unique(np.stack([group, code], axis=1), axis=0, return_inverse=True)
-        before, after = (len(np.unique(np.stack([by[anchor.rows], at]), axis=1).T) for by in (group, finer))
+        before, after = (len(np.unique(np.stack([by[main_column.rows], steps]), axis=1).T) for by in (group, finer))
         if after > 1.1 * before and len(pairs) <= min(MAX_RUNS, after / 2):
-            spelt = ["", *log.codes[key]]
-            group, names = finer, [f"{names[old]} {spelt[new]}".strip() for old, new in pairs]
+            label_texts = ["", *log.label_codes[key]]
+            group, names = finer, [f"{names[old]} {label_texts[new]}".strip() for old, new in pairs]
     parts = {}
     for index, name in enumerate(names):
-        if np.any(group[anchor.rows] == index) or name:
-            part = {key: column.where(group[column.rows] == index) for key, column in columns.items()}
-            parts[f"{log.label} {name}".strip()] = {key: column for key, column in part.items() if len(column.rows)}
+        if np.any(group[main_column.rows] == index) or name:
+            parts[f"{log.label} {name}".strip()] = select_rows(columns, group == index)
     return parts
 
 
-def _run(log: RawLog, settled: Settled, name: str, columns: Columns, framework: str, mapping: Mapping[str, str]) -> Run:
-    chosen = choose(columns, framework, mapping)
-    notes = log.notes + _unread_columns(log, settled, columns, framework, mapping) + _left_out(log)
-    method = _method(columns, chosen, mapping)
-    if method == "unknown" and framework in RL_FRAMEWORKS:
-        method = "rl"
-    if method in ("sft", "dpo"):
-        chosen = {signal: choice for signal, choice in chosen.items() if not signal.startswith("reward")}
-    config = _constants(columns) | log.config
-    settings = recipe_keys(config)
-    run = Run(name, framework, {}, method, settings, samples=log.samples.kept(), crash=log.crash, notes=notes)
-    if log.samples.seen > len(run.samples):
-        notes.append(f"Kept {len(run.samples):,} of {log.samples.seen:,} completions, spread over the run.")
-    if not chosen:
-        return replace(run, unmapped=list(columns))
-
-    omissions = Omissions(log)
-    anchor = _anchor(columns, chosen)
-    is_dump = log.sample_rows >= len(anchor.rows)
-    counter = _counter(columns, anchor, mapping, is_dump=is_dump)
-    if counter is None and is_dump:
-        return replace(run, unmapped=list(columns))  # completions of one unknown step are not a curve
-    if counter is None:
-        notes.append(_why_numbered(log, columns))
-    else:
-        columns = omissions.without_bad_steps(columns, counter, anchor)
-        chosen = {signal: choice for signal, choice in chosen.items() if choice.key in columns}
-        notes += [settled.assumed[counter]] if counter in settled.assumed else []
-    order = order_of(log, columns, counter if log.has_own_steps else None, _anchor(columns, chosen))
-    places = np.arange(log.size) if order.places is None else order.places
-    if order.places is not None:
-        columns = {key: column.moved(places) for key, column in columns.items()}
-        if counter and not log.has_own_steps:
-            del columns[counter]
-            counter = None
-    notes += [order.note] if order.note else []
-    columns = _without_placeholder(columns, chosen, notes)
-    anchor_key = _anchor_key(columns, chosen)
-    anchor = columns[anchor_key]
-    at = steps.steps_of_rows(columns, counter, anchor, log.size)
-    if framework == "slime":
-        _updates_to_rollouts(columns, anchor, at)
-
-    def series(key: str, signal: str = "", unit: str = "") -> Signal:
-        column = columns[key]
-        if is_dump:  # one unscored completion does not make the step's mean NaN
-            column = column.where(np.isfinite(column.values)) if np.isfinite(column.values).any() else column
-        average = is_dump or steps.is_averaged(at[column.rows])
-        return Signal(
-            key, *steps.by_step(at[column.rows], column.values, average=average, largest=signal == "ratio_max"), unit
-        )
-
-    signals = {signal: series(choice.key, signal, choice.unit) for signal, choice in chosen.items()}
-    forced = {signal: signals[signal] for signal, choice in chosen.items() if choice.key in mapping}
-    fixups.apply_framework_fixups(
-        fixups.MutableSignals(signals, Keys(columns.keys() - mapping.keys()), series, config, settings, notes),
-        framework,
-    )
-    signals |= forced
-    omissions.count_cells(signals, anchor_key, at[places])
-    omissions.count_repeats(anchor_key, at[anchor.rows], is_averaged=is_dump or steps.is_averaged(at[anchor.rows]))
-    if "reward" in signals and counter in columns and framework != "whyrl":
-        omissions.check_end(signals["reward"], at[columns[counter].rows])
-    omissions.check_count(settled.columns[anchor_key].rows, is_reversed=bool(places[0] > places[-1]))
-    used = {counter, *(signal.key for signal in signals.values())}
-    last = int(at[anchor.rows[-1]])  # some loops number the evaluation before training -1
-    return replace(
-        run,
-        signals=signals,
-        notes=omissions.notes + notes,
-        unread=omissions.unread,
-        crash=log.crash and replace(log.crash, step=last if last >= 0 else None),
-        step_key=counter or "",
-        eval_items=_eval_items(columns, signals),
-        restarts=steps.restarts(at[anchor.rows]),
-        unmapped=[key for key in columns if key not in used],
-    )
-
-
-def _unread_columns(
-    log: RawLog, settled: Settled, columns: Columns, framework: str, mapping: Mapping[str, str]
-) -> list[str]:
-    """A signal whose every value is spelt like `(0.5)`, or `1,234` with nothing to tell what the comma means."""
-    cells = {key: cell for key, cell in log.examples.items() if key not in columns and ALMOST_A_NUMBER.fullmatch(cell)}
-    cells |= settled.ambiguous
-    lost = [choice.key for choice in choose([*columns, *cells], framework, mapping).values()] if cells else []
-    doubt = ", whose comma may be a decimal mark or group thousands"
-    return [
-        f"`{key}` {NOT_NUMBERS}, but values such as {cells[key]!r}{doubt * (key in settled.ambiguous)}. "
-        "Write them as -1234.5, with no unit or grouping."
-        for key in lost
-        if key in cells
-    ]
-
-
-def _left_out(log: RawLog) -> list[str]:
-    notes = [f"Skipped {counted(log.summaries, 'row')} of closing summary."] if log.summaries else []
+def _skipped_data_notes(log: RawLog) -> list[str]:
+    notes = [f"Skipped {counted(log.summary_rows, 'row')} of closing summary."] if log.summary_rows else []
     if log.has_excess_keys:
         limits = f"{MAX_KEYS:,} keys, {MAX_KEY_LENGTH} characters and {MAX_DEPTH} levels"
         notes.append(f"Skipped the keys that are past the limits of {limits}.")
+    if log.samples.seen > (kept := len(log.samples.kept())):
+        notes.append(f"Kept {kept:,} of {log.samples.seen:,} completions, spread over the run.")
     return notes
 
 
-def _why_numbered(log: RawLog, columns: Columns) -> str:
-    key = next((key for key in (*log.examples, *columns) if is_counter(key)), None)
-    reason = f"`{key}` does not give each row a whole step" if key else "No key counts steps"
-    return f"{reason}, so rows are numbered from 1. To name one, use --map KEY=step."
-
-
-def _anchor(columns: Columns, chosen: Mapping[str, KeyChoice]) -> Column:
-    return columns[_anchor_key(columns, chosen)]
-
-
-def _anchor_key(columns: Columns, chosen: Mapping[str, KeyChoice]) -> str:
-    """The key whose rows are the training rows: the reward, or else the one with the most rows."""
+def _main_key(columns: Columns, chosen: Mapping[str, KeyChoice]) -> str:
+    """Return the key whose rows are the training rows: the reward, or else the key with the most rows."""
     if "reward" in chosen:
         return chosen["reward"].key
     keys = [choice.key for choice in chosen.values()] or list(columns)
     return max(keys, key=lambda key: len(columns[key].rows))
 
 
-def _counter(columns: Columns, anchor: Column, mapping: Mapping[str, str], *, is_dump: bool = False) -> str | None:
-    named = next((key for key, target in mapping.items() if target == "step" and key in columns), None)
-    candidates = [key for key in columns if key not in mapping and (counts_steps_of_samples(key) or not is_dump)]
-    return named or steps.counter_of({key: columns[key] for key in candidates}, anchor)
-
-
-def _updates_to_rollouts(columns: Columns, anchor: Column, at: steps.Steps) -> None:
-    """slime numbers its `train/` rows by optimizer update, and the others by rollout."""
-    if updates := columns.get("train/grad_norm") or columns.get("train/loss"):
-        rollouts = at[anchor.rows].max() + 1
-        # The last rollout may not have been trained on yet.
-        at[updates.rows] //= max(int(np.ceil((at[updates.rows].max() + 1) / max(rollouts, 1))), 1)
-
-
-def _without_placeholder(columns: Columns, chosen: Mapping[str, KeyChoice], notes: list[str]) -> Columns:
-    """A callback that writes `logs.get(key, 0)` turns the Trainer's closing summary into a row of zeros."""
-    last = max(columns[choice.key].rows[-1] for choice in chosen.values())
-    ending = [columns[choice.key] for choice in chosen.values() if columns[choice.key].rows[-1] == last]
-    counters = [column for key, column in columns.items() if "step" in words(key) and step_rank(key)]
-    repeats = any(len(column.rows) > 1 and column.values[-1] == column.values[-2] for column in counters)
-    is_empty = "response_length" in chosen and columns[chosen["response_length"].key].values[-1] == 0
-    if (
-        len(ending) < 2
-        or any(column.values[-1] or len(column.rows) < 2 for column in ending)
-        or not (repeats or is_empty)
-    ):
-        return columns
-    notes.append("The last row is all zeros, and is taken for a placeholder.")
-    return {key: kept for key, column in columns.items() if len((kept := column.where(column.rows != last)).rows)}
-
-
-def _method(columns: Columns, chosen: Mapping[str, KeyChoice], mapping: Mapping[str, str]) -> Method:
-    said = {word for key in columns for word in words(key)}
-    reward = set(words(chosen["reward"].key)) if "reward" in chosen else set()
+def _infer_method(columns: Columns, chosen: Mapping[str, KeyChoice], framework: str, mapping: KeyMapping) -> Method:
+    words = {word for key in columns for word in split_words(key)}
+    reward = set(split_words(chosen["reward"].key)) if "reward" in chosen else set()
     if "reward" in mapping.values():
         return "rl"
-    if said & DPO_WORDS and not {"reward_std", "response_length"} & chosen.keys() and "reward" not in columns:
+    if words & DPO_WORDS and not {"reward_std", "response_length"} & chosen.keys() and "reward" not in columns:
         return "dpo"
     if "teacher_kl" in chosen and ("reward" not in chosen or not columns[chosen["reward"].key].values.any()):
         return "distill"
-    # A loss beside an accuracy is supervised learning too.
-    if said & RL_WORDS or RL_SIGNALS & chosen.keys() or (reward and ("loss" not in chosen or "accuracy" not in reward)):
+    is_supervised = "loss" in chosen and "accuracy" in reward  # a loss beside an accuracy is supervised learning too
+    if words & RL_WORDS or RL_SIGNALS & chosen.keys() or (reward and not is_supervised):
         return "rl"
-    return "sft" if "loss" in chosen else "unknown"
+    if "loss" in chosen:
+        return "sft"
+    return "rl" if framework in RL_FRAMEWORKS else "unknown"
 
 
-def _constants(columns: Columns) -> dict[str, Any]:
-    """Home-made loops often repeat their settings in every row."""
-    steady = {key: column.values for key, column in columns.items() if len(column.rows) > 2 and not is_eval(key)}
-    return {key: float(values[0]) for key, values in steady.items() if "/" not in key and np.all(values == values[0])}
+def _constant_columns(columns: Columns) -> dict[str, Any]:
+    """Return the columns that never change, since custom training loops often repeat their settings in every row."""
+    eligible = {key: column.values for key, column in columns.items() if len(column.rows) > 2 and not is_eval(key)}
+    return {key: float(values[0]) for key, values in eligible.items() if "/" not in key and np.all(values == values[0])}
 
 
-def _eval_items(columns: Columns, signals: Mapping[str, Signal]) -> dict[str, int]:
+def _eval_set_sizes(columns: Columns, signals: Mapping[str, Signal]) -> dict[str, int]:
     sets = [name for name in signals if name.startswith("eval/")]
-    counts = [
-        column.values[-1]
-        for key, column in columns.items()
-        if is_eval(key) and set(words(key)) - {"eval"} in ITEM_COUNTS
-    ]
+    keys = [key for key in columns if is_eval(key) and set(split_words(key)) - {"eval"} in ITEM_COUNTS]
+    counts = [columns[key].values[-1] for key in keys]
     return {sets[0]: int(counts[0])} if len(sets) == 1 and counts and 1 <= counts[0] < 1e9 else {}

@@ -1,23 +1,29 @@
-"""What every format is read into: rows of numbers under the log's own keys, before any is given a meaning."""
+"""Every format is parsed into a `RawLog`: rows of numbers under the log's own keys, before any key has a meaning."""
 
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date, time
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from whyrl.doctor.logs.clock import looks_like_time
-from whyrl.doctor.logs.column import Column
-from whyrl.doctor.logs.key_heuristics import reward_rank, step_rank, words
-from whyrl.doctor.logs.notation import Notation, Settled, Written, is_counter, parse_number
-from whyrl.doctor.logs.samples import Samples, completion_key
+from whyrl.doctor.logs.keys import reward_rank, split_words, step_rank
+from whyrl.doctor.logs.samples import SampleBuffer, completion_key
+from whyrl.doctor.logs.values import (
+    Column,
+    FormattedNumber,
+    NotationTracker,
+    ResolvedColumns,
+    is_counter,
+    looks_like_time,
+    parse_number,
+)
 from whyrl.errors import InputError
 from whyrl.files.numbers import MISSING, to_number
 from whyrl.files.tables import find_column
@@ -43,12 +49,13 @@ PLACEHOLDERS = MISSING | {"no log", "--"}  # texts which say that nothing was me
 MAX_EXAMPLE = 60
 
 Cell = TypeVar("Cell")
-Rows = dict[str, "array[float]"]  # by key. What lies between two rows has the number halfway between theirs
+RowsByKey = dict[str, "array[float]"]  # a position between two rows is the number halfway between them
+_rows_by_key: Callable[[], RowsByKey] = partial(defaultdict, partial(array, "d"))
 
 
 @dataclass(frozen=True)
-class Roles:
-    """The keys of a row that say what the row is, rather than hold a measurement."""
+class KeyRoles:
+    """The keys of a row that say what kind of row it is, rather than hold a measurement."""
 
     is_summary: bool
     kinds: tuple[str, ...]
@@ -60,64 +67,66 @@ class Roles:
 
 @dataclass
 class RawLog:
+    """The rows of one log. A parser calls `add` for each row, and `normalize` reads the result as columns."""
+
     path: Path
     label: str = ""  # which run this is, where the file holds several
-    framework: str = ""  # set where the format or a banner tells, and the keys may not
+    framework: str = ""  # set if the format or a banner identifies it, since the keys may not
     config: dict[str, Any] = field(default_factory=dict)  # under dotted keys, as the framework spells them
-    samples: Samples = field(default_factory=Samples)
+    samples: SampleBuffer = field(default_factory=SampleBuffer)
     crash: Crash | None = None
     notes: list[str] = field(default_factory=list)
     size: int = 0
     sample_rows: int = 0
-    lines: "array[int]" = field(default_factory=lambda: array("q"))  # of each row, in console output
-    lost: list[float] = field(default_factory=list)  # where each row that could not be read lies among the others
-    summaries: int = 0  # rows with a reward that were left out as closing summaries
-    has_own_steps: bool = True  # false where `step` only counts the rows as they stand
+    lines: "array[int]" = field(default_factory=lambda: array("q"))  # the line number of each row, in console output
+    lost_rows: list[float] = field(default_factory=list)  # the position of each unreadable row among the others
+    summary_rows: int = 0  # rows with a reward that were left out as closing summaries
+    has_own_steps: bool = True  # false if `step` only numbers the rows in file order
     has_excess_keys: bool = False  # whether a key was left out because of a limit
-    texts: Rows = field(default_factory=lambda: defaultdict(lambda: array("d")))  # where a value is text
-    placeholders: Rows = field(default_factory=lambda: defaultdict(lambda: array("d")))  # where it is such as `n/a`
-    gaps: Rows = field(default_factory=lambda: defaultdict(lambda: array("d")))  # where it is null or empty
-    examples: dict[str, str] = field(default_factory=dict)  # the first text under each key
+    texts: RowsByKey = field(default_factory=_rows_by_key)  # the cells that hold text
+    placeholders: RowsByKey = field(default_factory=_rows_by_key)  # such as `n/a`
+    empty_cells: RowsByKey = field(default_factory=_rows_by_key)  # null or empty
+    text_examples: dict[str, str] = field(default_factory=dict)  # the first text under each key
     times: dict[str, dict[int, str]] = field(default_factory=dict)  # by key and row, texts that give a date or a time
-    notation: Notation = field(default_factory=Notation)
+    notation: NotationTracker = field(default_factory=NotationTracker)
     # A run's name is stored as a number, so that it is a column like any other.
-    codes: dict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
-    # Rows with the same keys share two flat arrays: 8 bytes a value, where a dict a row would take 100.
+    label_codes: dict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
+    # Rows with the same keys share two flat arrays: 8 bytes per value, where one dict per row would take 100.
     _blocks: dict[tuple[str, ...], tuple["array[int]", "array[float]"]] = field(default_factory=dict)
-    _plain: tuple[str, ...] = ()  # the keys of the latest row that held mere numbers
-    _counters: tuple[str, ...] = ()  # those among them that count steps
-    _spellings: dict[str, str] = field(default_factory=dict)  # of a long table's names, by their lower case
+    _fast_keys: tuple[str, ...] = ()  # the keys of the latest row that held only numbers
+    _fast_counters: tuple[str, ...] = ()  # those among them that count steps
+    _spellings: dict[str, str] = field(default_factory=dict)  # a long table's metric names, by their lower case
 
     def add(self, record: Mapping[str, Any]) -> None:
-        """One logged row: nested or flat, wide or long, with numbers as numbers or as text."""
-        if not self._add_like_the_last(record):
-            self._add(record)
+        """Add one logged row. It may be nested or flat, wide or long, with numbers as numbers or as text."""
+        if not self._add_fast(record):
+            self._add_general(record)
 
-    def lose(self, count: int = 1) -> None:
-        """Record that rows which could not be read lie after the latest."""
-        self.lost += [self.size - 0.5] * count
+    def mark_lost(self, count: int = 1) -> None:
+        """Record that `count` unreadable rows follow the latest row."""
+        self.lost_rows += [self.size - 0.5] * count
 
-    def lose_bytes(self, gaps: list[tuple[int, int]], total: int) -> None:
-        """Record the damaged stretches of a binary file, each as the rows before it and its size in bytes."""
-        if not (damaged := sum(size for _, size in gaps)):
+    def mark_damaged_bytes(self, damaged_spans: list[tuple[int, int]], total: int) -> None:
+        """Record the damaged spans of a binary file, each as the number of rows before it and its size in bytes."""
+        if not (damaged := sum(size for _, size in damaged_spans)):
             return
         self.notes.append(f"Skipped {damaged:,} of the {total:,} bytes of {self.path.name}, which are damaged.")
         rows_per_byte = self.size / max(total - damaged, total / 10)
-        for before, size in gaps:
-            self.lost += [before - 0.5] * round(size * rows_per_byte)
+        for before, size in damaged_spans:
+            self.lost_rows += [before - 0.5] * round(size * rows_per_byte)
 
-    def _add(self, record: Mapping[str, Any]) -> None:
+    def _add_general(self, record: Mapping[str, Any]) -> None:
         numbers: dict[str, float] = {}
         texts: dict[str, str] = {}
         self._flatten(record, "", numbers, texts, MAX_DEPTH)
-        gaps = [key for key, text in texts.items() if not text]
+        empty_cells = [key for key, text in texts.items() if not text]
         texts = {key: text for key, text in texts.items() if text}
         if math.isnan(numbers.get("train_runtime", 0)):  # pandas has padded the Trainer's history with NaN
             numbers = {key: value for key, value in numbers.items() if not math.isnan(value)}
-        roles = _roles((*numbers, *texts))
-        kinds = [words(texts[key][:MAX_KEY_LENGTH]) for key in roles.kinds if key in texts]
+        roles = _find_roles((*numbers, *texts))
+        kinds = [split_words(texts[key][:MAX_KEY_LENGTH]) for key in roles.kinds if key in texts]
         if roles.is_summary or SUMMARY_KINDS.intersection(kinds):
-            self.summaries += any(map(reward_rank, numbers))
+            self.summary_rows += any(map(reward_rank, numbers))
             return
         is_flagged = any(numbers.pop(key) for key in roles.eval_flags if numbers.get(key) in (0, 1))
         is_eval = is_flagged or any("eval" in kind or kind == ("held", "out") for kind in kinds)
@@ -128,29 +137,29 @@ class RawLog:
             if self.samples.step is not None and self.samples.seen > seen:
                 numbers.setdefault("step", self.samples.step)
         if roles.long_form:
-            self._widen(*roles.long_form, numbers, texts)
+            self._long_to_wide(*roles.long_form, numbers, texts)
         if is_eval:
             eval_set = texts.get(roles.eval_set or "", "")[:MAX_KEY_LENGTH]
-            numbers, gaps = _as_eval(numbers, eval_set), []
-            texts = {key: texts[key] for key in roles.runs if key in texts} | _as_eval(texts, eval_set)
+            numbers, empty_cells = _prefix_eval_keys(numbers, eval_set), []
+            texts = {key: texts[key] for key in roles.runs if key in texts} | _prefix_eval_keys(texts, eval_set)
         for key in roles.runs:
             if name := texts.get(key) or (key in numbers and f"{key}={numbers.pop(key):g}"):
-                numbers[key] = self.codes[key].setdefault(name, len(self.codes[key]))
-        self._keep_texts(texts, gaps if numbers else [], self.size if numbers else self.size - 0.5)
+                numbers[key] = self.label_codes[key].setdefault(name, len(self.label_codes[key]))
+        self._record_texts(texts, empty_cells if numbers else [], self.size if numbers else self.size - 0.5)
         self._append(numbers)
-        is_plain = not (texts or roles.runs or roles.long_form) and list(record) == list(numbers)
-        if is_plain and not completion_key(tuple(record)) and self._plain != tuple(numbers):
-            self._plain, self._counters = tuple(numbers), tuple(filter(is_counter, numbers))
+        is_all_numbers = not (texts or roles.runs or roles.long_form) and list(record) == list(numbers)
+        if is_all_numbers and not completion_key(tuple(record)) and self._fast_keys != tuple(numbers):
+            self._fast_keys, self._fast_counters = tuple(numbers), tuple(filter(is_counter, numbers))
 
-    def _keep_texts(self, texts: Mapping[str, str], gaps: list[str], row: float) -> None:
-        for key in gaps:
-            if key in self.gaps or len(self.gaps) < MAX_KEYS:
-                self.gaps[key].append(row)
+    def _record_texts(self, texts: Mapping[str, str], empty_cells: list[str], row: float) -> None:
+        for key in empty_cells:
+            if key in self.empty_cells or len(self.empty_cells) < MAX_KEYS:
+                self.empty_cells[key].append(row)
         for key, text in texts.items():
-            if key not in self.examples:
-                if len(self.examples) == MAX_KEYS:
+            if key not in self.text_examples:
+                if len(self.text_examples) == MAX_KEYS:
                     continue
-                self.examples[key] = text[:MAX_EXAMPLE]
+                self.text_examples[key] = text[:MAX_EXAMPLE]
                 if looks_like_time(text) and completion_key((key,)) is None:
                     self.times[key] = {}
             self.texts[key].append(row)
@@ -160,10 +169,10 @@ class RawLog:
                 self.times[key][self.size] = text[:MAX_EXAMPLE]
 
     def columns(self) -> dict[str, Column]:
-        return self.settled().columns
+        return self.resolve_columns().columns
 
-    def settled(self) -> Settled:
-        """The columns, and what had to be decided about the way in which their numbers are written."""
+    def resolve_columns(self) -> ResolvedColumns:
+        """Return the columns, with the assumptions that were needed to read their numbers."""
         pieces: dict[str, list[Column]] = defaultdict(list)
         for keys, (rows, values) in self._blocks.items():
             numbers = np.frombuffer(rows, dtype=np.int64)
@@ -174,7 +183,7 @@ class RawLog:
                 else:
                     self.has_excess_keys = True
         with np.errstate(all="ignore"):  # NaN and infinity are data here
-            return self.notation.settle({key: _joined(columns) for key, columns in pieces.items()})
+            return self.notation.resolve({key: _concatenate(columns) for key, columns in pieces.items()})
 
     def renumber(self, key: str, numbers: list[int]) -> None:
         """Replace each value of `key`, an index, with that entry of `numbers`."""
@@ -183,8 +192,8 @@ class RawLog:
                 column = np.frombuffer(values)[keys.index(key) :: len(keys)]
                 column[:] = np.asarray(numbers)[column.astype(np.int64)]
 
-    def _widen(self, name_key: str, value_key: str, numbers: dict[str, float], texts: dict[str, str]) -> None:
-        """{"metric": "reward", "value": 1} becomes {"reward": 1}."""
+    def _long_to_wide(self, name_key: str, value_key: str, numbers: dict[str, float], texts: dict[str, str]) -> None:
+        """Turn {"metric": "reward", "value": 1} into {"reward": 1}, in place."""
         if name_key in texts and (value_key in numbers or value_key in texts):
             name = texts.pop(name_key)[: MAX_KEY_LENGTH + 1]
             name = self._spellings.setdefault(name.lower(), name)
@@ -193,14 +202,14 @@ class RawLog:
             else:
                 texts[name] = texts.pop(value_key)
 
-    def _add_like_the_last(self, record: Mapping[str, Any]) -> bool:
-        """The quick way, for a row of mere numbers under keys that have been seen to need nothing more."""
-        if not record or tuple(record) != self._plain:
+    def _add_fast(self, record: Mapping[str, Any]) -> bool:
+        """Add a row of plain numbers whose keys are known to need no special handling. Return False for any other."""
+        if not record or tuple(record) != self._fast_keys:
             return False
-        for key in self._counters:  # 1.000 may be a thousand
+        for key in self._fast_counters:  # 1.000 may be a thousand
             if isinstance(record[key], str) and record[key].rstrip()[-4:-3] == ".":
                 return False
-        rows, values = self._blocks[self._plain]
+        rows, values = self._blocks[self._fast_keys]
         try:
             values.fromlist(list(map(float, record.values())))
         except (TypeError, ValueError, OverflowError):
@@ -215,14 +224,14 @@ class RawLog:
         keys = tuple(numbers)
         rows, values = self._blocks.get(keys) or self._blocks.setdefault(keys, (array("q"), array("d")))
         for key, number in numbers.items():
-            if type(number) is Written:
-                self.notation.see(key, self.size, number)
+            if type(number) is FormattedNumber:
+                self.notation.record(key, self.size, number)
         rows.append(self.size)
         values.fromlist(list(numbers.values()))
         self.size += 1
 
     def _flatten(
-        self, record: Mapping[str, Any], prefix: str, numbers: dict[str, float], texts: dict[str, str], room: int
+        self, record: Mapping[str, Any], prefix: str, numbers: dict[str, float], texts: dict[str, str], depth_left: int
     ) -> None:
         for key, value in record.items():
             name = prefix + key
@@ -232,12 +241,12 @@ class RawLog:
                 numbers[name] = value
             elif isinstance(value, dict):
                 if key in CONFIG_KEYS:
-                    self.config.update(dotted(value))
-                elif room:
-                    self._flatten(value, prefix if key in WRAPPERS else f"{name}/", numbers, texts, room - 1)
+                    self.config.update(flatten_config(value))
+                elif depth_left:
+                    self._flatten(value, prefix if key in WRAPPERS else f"{name}/", numbers, texts, depth_left - 1)
                 else:
                     self.has_excess_keys = True
-            elif (number := _number(name, value)) is not None:
+            elif (number := _to_scalar(name, value)) is not None:
                 numbers[name] = number
             elif isinstance(value, str | date | time):
                 texts[name] = str(value).strip()
@@ -247,7 +256,7 @@ class RawLog:
                 texts[name] = "[...]" if value else ""
 
 
-def _joined(columns: list[Column]) -> Column:
+def _concatenate(columns: list[Column]) -> Column:
     if len(columns) == 1:
         return columns[0]
     rows = np.concatenate([column.rows for column in columns])
@@ -255,28 +264,29 @@ def _joined(columns: list[Column]) -> Column:
     return Column(rows[order], np.concatenate([column.values for column in columns])[order])
 
 
-def _as_eval(numbers: Mapping[str, Cell], name: str = "") -> dict[str, Cell]:
-    """An eval row's keys, set apart from the same keys in training rows."""
+def _prefix_eval_keys(numbers: Mapping[str, Cell], name: str = "") -> dict[str, Cell]:
+    """Put an eval row's keys under `eval/`, to keep them apart from the same keys in training rows."""
     prefix = f"eval/{name}/" if name else "eval/"
-    keep = [step_rank(key) or key in RUN_KEYS or (not name and words(key)[:1] == ("eval",)) for key in numbers]
+    keep = [step_rank(key) or key in RUN_KEYS or (not name and split_words(key)[:1] == ("eval",)) for key in numbers]
     return {key if kept else prefix + key: value for kept, (key, value) in zip(keep, numbers.items(), strict=True)}
 
 
-def limit_runs(count: int, path: Path) -> None:
+def check_run_count(count: int, path: Path) -> None:
     if count > MAX_RUNS:
         raise InputError(f"{path}: holds more than the limit of {MAX_RUNS} runs. Export fewer at a time.")
 
 
-def dotted(tree: Mapping[str, Any], prefix: str = "", room: int = MAX_DEPTH) -> Iterator[tuple[str, Any]]:
+def flatten_config(tree: Mapping[str, Any], prefix: str = "", depth_left: int = MAX_DEPTH) -> Iterator[tuple[str, Any]]:
+    """Yield the leaves of nested settings under dotted keys."""
     for key, value in tree.items():
         if not isinstance(value, dict):
             yield f"{prefix}{key}", value
-        elif room and len(f"{prefix}{key}") <= MAX_KEY_LENGTH:
-            yield from dotted(value, f"{prefix}{key}.", room - 1)
+        elif depth_left and len(f"{prefix}{key}") <= MAX_KEY_LENGTH:
+            yield from flatten_config(value, f"{prefix}{key}.", depth_left - 1)
 
 
-def _number(key: str, value: Any) -> float | None:
-    if isinstance(value, list):  # a value for each sample of the step
+def _to_scalar(key: str, value: Any) -> float | None:
+    if isinstance(value, list):  # one value per sample of the step
         with suppress(TypeError, OverflowError, ZeroDivisionError):
             return sum(value) / len(value)
         return None
@@ -284,12 +294,12 @@ def _number(key: str, value: Any) -> float | None:
 
 
 @lru_cache(maxsize=256)
-def _roles(keys: tuple[str, ...]) -> Roles:
+def _find_roles(keys: tuple[str, ...]) -> KeyRoles:
     def among(wanted: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(key for name in wanted for key in keys if key.lower().replace(" ", "_") == name)
 
     name, value = find_column(keys, NAME_KEYS), find_column(keys, VALUE_KEYS)
-    return Roles(
+    return KeyRoles(
         # The Hugging Face Trainer's closing row can repeat `reward`.
         is_summary=any(key.endswith("train_runtime") for key in keys),
         kinds=among(KIND_KEYS),

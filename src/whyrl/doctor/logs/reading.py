@@ -1,83 +1,75 @@
-"""Read a path, check the user's mapping against it, and name the runs."""
+"""Read a file or a folder of logs into `Run`s.
 
+1. `discovery` finds the files under a folder. whyrl's own run folders go to `run_folder`.
+2. `formats.parse` turns each file's bytes into a `RawLog`: rows of numbers under the log's own keys.
+3. `normalize` turns a `RawLog` into `Run`s: signals by step, under whyrl's names.
+4. `merge` joins the files that describe one run, and `activity` adds whether it is still going.
+"""
+
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from whyrl.doctor.logs import run_folder
-from whyrl.doctor.logs.activity import with_activity
-from whyrl.doctor.logs.folder import FileRun, read_file, read_tree, run_root
-from whyrl.doctor.logs.key_heuristics import words
-from whyrl.doctor.logs.merge import merged
+from whyrl.doctor.logs import formats
+from whyrl.doctor.logs.activity import add_activity
+from whyrl.doctor.logs.discovery import find_logs, is_run_folder, read_config_beside, run_root
+from whyrl.doctor.logs.keys import split_words
+from whyrl.doctor.logs.merge import FileRun, merge_runs
 from whyrl.doctor.logs.normalize import NOT_NUMBERS, normalize
-from whyrl.doctor.logs.raw_log import RawLog, dotted
-from whyrl.doctor.logs.source import STDIN
+from whyrl.doctor.logs.raw_log import RawLog, flatten_config
+from whyrl.doctor.logs.run_folder import read_run_folder
+from whyrl.doctor.logs.source import STDIN, load_source
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.masking import mask, masked, remember
 from whyrl.runs import Run
 from whyrl.runs.signals import FAMILIES, SIGNALS, is_signal
 
-# A file whose name has only these words is named for its content, not for its run.
-GENERIC_WORDS = frozenset(words("metrics trainer state log logs logging train output history progress rollouts stdout"))
+# A file name made of only these words says what the file holds, not which run it is from.
+GENERIC_WORDS = set(split_words("metrics trainer state log logging logs train output history progress rollouts stdout"))
 MAX_KEYS_SHOWN = 12
 
 
 def read(path: Path, mapping: Mapping[str, str] | None = None) -> list[Run]:
-    """Every run in a file, a folder, or standard input (`-`). `mapping` sends keys to signals, `step` or `ignore`."""
+    """Return every run in a file, a folder, or standard input (`-`).
+
+    `mapping` assigns keys of the log to a signal, to `step` or to `ignore`, as `--map` does.
+    """
     mapping = dict(mapping or {})
     check_mapping(mapping)
-    own: list[Run] = []
-    found: list[FileRun] = []
+    whyrl_runs: list[Run] = []
+    file_runs: list[FileRun] = []
     problems: list[str] = []
-    if path.name == "metrics.jsonl" and run_folder.is_run_folder(path.parent):
+    if path.name == "metrics.jsonl" and is_run_folder(path.parent):
         path = path.parent
-    if path == STDIN or not _is_folder(path):
-        found = read_file(path, mapping)
-        useful = [entry for entry in found if entry.run.signals or entry.run.samples or entry.run.crash]
-    elif run_folder.is_run_folder(path):
-        own, useful = [run_folder.read(path, mapping)], []
+    if path == STDIN or not os.path.isdir(path):  # noqa: PTH112 (it never raises, and reading reports what is wrong)
+        file_runs = _read_file(path, mapping)
+        useful = [entry for entry in file_runs if entry.has_content]
+    elif is_run_folder(path):
+        whyrl_runs, useful = [read_run_folder(path, mapping)], []
     else:
-        own, found, problems = read_tree(path, mapping)
-        useful = sorted(merged(found), key=lambda entry: "reward" not in entry.run.signals)
-    _check_keys(mapping, own + [entry.run for entry in found], path)
-    runs = own + with_activity(_named(useful, path), useful, found)
+        whyrl_runs, file_runs, problems = _read_folder(path, mapping)
+        useful = sorted(merge_runs(file_runs), key=lambda entry: "reward" not in entry.run.signals)
+    _check_mapped_keys(mapping, whyrl_runs + [entry.run for entry in file_runs], path)
+    runs = whyrl_runs + add_activity(_name_runs(useful, path), useful, file_runs)
     if not runs:
-        raise InputError(problems[0] if problems else _nothing_found(path, found))
+        raise InputError(problems[0] if problems else _explain_no_runs(path, file_runs))
     skipped = [f"Skipped {problem}" for problem in problems[:5]]
-    return [_without_secrets(replace(run, notes=[*run.notes, *skipped])) for run in runs]
-
-
-def _without_secrets(run: Run) -> Run:
-    """Mask now, before any view shortens or escapes a secret into something that is no longer recognised."""
-    remember([run.settings, run.crash.traceback if run.crash else ""])
-    return replace(
-        run,
-        settings=masked(run.settings),
-        crash=run.crash and replace(run.crash, error=mask(run.crash.error), traceback=mask(run.crash.traceback)),
-        notes=masked(run.notes),
-        abandoned={number: _without_secrets(each) for number, each in run.abandoned.items()},
-    )
+    return [_mask_secrets(replace(run, notes=[*run.notes, *skipped])) for run in runs]
 
 
 def read_history(rows: Iterable[Mapping[str, Any]], framework: str, config: Mapping[str, Any]) -> Run:
-    """An unnamed run from the rows that a live trainer holds, and its settings in its own words."""
-    log = RawLog(Path(), framework=framework, config=dict(dotted(config)))
+    """Return an unnamed run from the rows that a live trainer holds, and its settings under its own names."""
+    log = RawLog(Path(), framework=framework, config=dict(flatten_config(config)))
     for row in rows:
         log.add(row)
-    return _without_secrets(normalize(log, {})[0])
-
-
-def _is_folder(path: Path) -> bool:
-    try:
-        return path.is_dir()
-    except OSError:  # reading it will say what is wrong
-        return False
+    return _mask_secrets(normalize(log, {})[0])
 
 
 def check_mapping(mapping: Mapping[str, str]) -> None:
-    """Refuse a mapping that no log could satisfy."""
+    """Raise an InputError for a mapping that no log could satisfy."""
     targets = [*SIGNALS, *(f"{family}/NAME" for family in FAMILIES), "step", "ignore"]
     for key, target in mapping.items():
         if not is_signal(target) and target not in ("step", "ignore"):
@@ -85,49 +77,82 @@ def check_mapping(mapping: Mapping[str, str]) -> None:
             raise InputError(f"--map {key}={target}: `{target}` is not a signal.{hint}")
     for target, count in Counter(mapping.values()).items():
         if count > 1 and target != "ignore":
-            raise InputError(f"--map: {count} keys are sent to `{target}`. Keep one.")
+            raise InputError(f"--map: {count} keys are mapped to `{target}`. Keep one.")
 
 
-def _check_keys(mapping: Mapping[str, str], runs: list[Run], path: Path) -> None:
-    known = _keys(runs)
+def _read_file(path: Path, mapping: Mapping[str, str]) -> list[FileRun]:
+    logs = formats.parse(load_source(path))
+    has_metrics = any(log.size > log.sample_rows or log.crash for log in logs)
+    config = read_config_beside(path) if has_metrics and path != STDIN else {}
+    return [FileRun(path, run) for log in logs for run in normalize(replace(log, config=config | log.config), mapping)]
+
+
+def _read_folder(top: Path, mapping: Mapping[str, str]) -> tuple[list[Run], list[FileRun], list[str]]:
+    """Return whyrl's own runs, the runs in every other file, and the errors of the files that could not be read."""
+    whyrl_runs, file_runs, problems = [], [], []
+    for path in find_logs(top):
+        try:
+            if path.is_dir():
+                whyrl_runs.append(replace(read_run_folder(path, mapping), name=path.relative_to(top).as_posix()))
+            else:
+                file_runs += _read_file(path, mapping)
+        except InputError as error:
+            problems.append(str(error))
+    return whyrl_runs, file_runs, problems
+
+
+def _mask_secrets(run: Run) -> Run:
+    """Mask secrets now, before a report shortens or escapes one into something that is no longer recognised."""
+    remember([run.settings, run.crash.traceback if run.crash else ""])
+    return replace(
+        run,
+        settings=masked(run.settings),
+        crash=run.crash and replace(run.crash, error=mask(run.crash.error), traceback=mask(run.crash.traceback)),
+        notes=masked(run.notes),
+        abandoned={number: _mask_secrets(each) for number, each in run.abandoned.items()},
+    )
+
+
+def _check_mapped_keys(mapping: Mapping[str, str], runs: list[Run], path: Path) -> None:
+    known = _log_keys(runs)
     for key, target in mapping.items():
         if key not in known:
-            hint = did_you_mean(key, known) or (f" It has: {_listed(known)}." if known else "")
+            hint = did_you_mean(key, known) or (f" It has: {_format_keys(known)}." if known else "")
             raise InputError(f"--map {key}={target}: {path} has no numbers under `{key}`.{hint}")
 
 
-def _keys(runs: list[Run]) -> list[str]:
+def _log_keys(runs: list[Run]) -> list[str]:
     signals = [signal.key for run in runs for signal in run.signals.values()]
     others = [key for run in runs for key in (*run.unmapped, run.step_key) if key]
     return list(dict.fromkeys(signals + others))
 
 
-def _listed(keys: list[str]) -> str:
+def _format_keys(keys: list[str]) -> str:
     more = f" and {len(keys) - MAX_KEYS_SHOWN} more" if len(keys) > MAX_KEYS_SHOWN else ""
     return ", ".join(keys[:MAX_KEYS_SHOWN]) + more
 
 
-def _nothing_found(path: Path, found: list[FileRun]) -> str:
-    if unread := [note for entry in found for note in entry.run.notes if NOT_NUMBERS in note]:
+def _explain_no_runs(path: Path, file_runs: list[FileRun]) -> str:
+    if unread := [note for entry in file_runs for note in entry.run.notes if NOT_NUMBERS in note]:
         return f"{path}: {unread[0]}"
-    if keys := _keys([entry.run for entry in found]):
-        return f"{path}: no key is a known signal ({_listed(keys)}). Say which is the reward: --map KEY=reward"
+    if keys := _log_keys([entry.run for entry in file_runs]):
+        return f"{path}: no key is a known signal ({_format_keys(keys)}). Say which is the reward: --map KEY=reward"
     return (
         f"{path}: found no training metrics. Give a run folder, trainer_state.json, console output, "
-        "a TensorBoard or W&B file, or JSONL or CSV with a row a step under named columns."
+        "a TensorBoard or W&B file, or JSONL or CSV with one row per step under named columns."
     )
 
 
-def _named(found: list[FileRun], top: Path) -> list[Run]:
-    """A short name where that tells the runs apart, else the file's path."""
-    names = [_short_name(entry, with_label=len(found) > 1) for entry in found]
+def _name_runs(file_runs: list[FileRun], top: Path) -> list[Run]:
+    """Give each run a short name if that tells it from the others, or else its file's path."""
+    names = [_short_name(entry, with_label=len(file_runs) > 1) for entry in file_runs]
     counts = Counter(names)
     runs = []
-    for entry, name in zip(found, names, strict=True):
+    for entry, name in zip(file_runs, names, strict=True):
         if counts[name] > 1 and entry.path != top:
             path = entry.path.absolute()
-            place = path.relative_to(top.absolute()) if path.is_relative_to(top.absolute()) else path
-            name = f"{place.as_posix()}: {entry.run.name}".removesuffix(": ")
+            relative = path.relative_to(top.absolute()) if path.is_relative_to(top.absolute()) else path
+            name = f"{relative.as_posix()}: {entry.run.name}".removesuffix(": ")
         runs.append(replace(entry.run, name=name))
     return runs
 
@@ -138,5 +163,5 @@ def _short_name(entry: FileRun, *, with_label: bool) -> str:
     if entry.path == STDIN:
         return "stdin"
     stem = Path(entry.path.name.removesuffix(".gz")).stem
-    is_generic = set(words(stem)) <= GENERIC_WORDS or "tfevents" in stem
+    is_generic = set(split_words(stem)) <= GENERIC_WORDS or "tfevents" in stem
     return (run_root(entry.path).resolve().name if is_generic else stem) or stem

@@ -1,50 +1,34 @@
-"""A user's corpus, read a passage at a time: a table, a text file, or a folder of them."""
+"""Read a user's search corpus one passage at a time, from a table, a text file, or a folder of them."""
 
-import gzip
 import hashlib
 import json
 import logging
 import os
 import re
-import zlib
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from whyrl.envs.search import facts
 from whyrl.envs.search.passages import Passage, as_passage
 from whyrl.errors import InputError
+from whyrl.files.jsonl import decode_lines
 from whyrl.files.saved_dataset import is_saved_dataset, shards
 from whyrl.files.tables import SUFFIXES, Row, find_column, read_rows
-from whyrl.files.text import GZIP_MAGIC, printable, read_text
+from whyrl.files.text import printable, read_text, stream_lines
 
 BUILT_IN = "builtin:facts"
-TEXTS = (".txt", ".md", ".rst")
+TEXT_SUFFIXES = (".txt", ".md", ".rst")
 COLUMNS = {
     "id": ("id", "docid", "pid", "passage_id"),  # BEIR's `_id` folds to `id`
     "title": ("title",),
     "text": ("text", "passage", "content", "body", "document"),
     "contents": ("contents",),
 }
-STREAMED_FROM = 2**26  # bytes. A smaller file is read whole, which forgives more
-MAX_LINE = 2**24  # bytes
+STREAMED_FROM = 2**26  # bytes. A smaller file is read whole, by a more tolerant parser
+MAX_LINE_BYTES = 2**24
 MAX_PASSAGES = 50_000_000
 PASSAGE_WORDS, PASSAGE_CHARS = 100, 1000  # for text files. 100 words is how DPR cut Wikipedia
-
-
-def content_hash(source: str) -> str:
-    if source == BUILT_IN:
-        return hashlib.sha256(json.dumps(facts.passages()).encode()).hexdigest()
-    whole = hashlib.sha256()
-    for path, name in files_of(source):
-        try:
-            with path.open("rb") as file:
-                whole.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}. Check `search.corpus`.") from None
-        if suffix(path) in TEXTS:  # its name is its passages' title
-            whole.update(os.fsencode(name))
-    return whole.hexdigest()
 
 
 def read_corpus(source: str) -> Iterator[Passage]:
@@ -52,9 +36,9 @@ def read_corpus(source: str) -> Iterator[Passage]:
         yield from facts.passages()
         return
     count = 0
-    warn_of_other_files(Path(source))
-    for path, name in files_of(source):
-        for passage in cut_text(path, name) if suffix(path) in TEXTS else read_table(path):
+    _warn_of_other_files(Path(source))
+    for path, name in _list_files(source):
+        for passage in _split_text_file(path, name) if _suffix(path) in TEXT_SUFFIXES else _read_table(path):
             if count == MAX_PASSAGES:
                 raise InputError(f"{source}: more than the limit of {MAX_PASSAGES:,} passages. Use a part.")
             yield passage if passage.id else passage._replace(id=str(count))
@@ -63,17 +47,31 @@ def read_corpus(source: str) -> Iterator[Passage]:
         raise InputError(f"{source}: there are no passages. Give rows with `text` or `contents`, or text files.")
 
 
-def warn_of_other_files(root: Path) -> None:
+def content_hash(source: str) -> str:
+    if source == BUILT_IN:
+        return hashlib.sha256(json.dumps(facts.passages()).encode()).hexdigest()
+    digest = hashlib.sha256()
+    for path, name in _list_files(source):
+        try:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}. Check `search.corpus`.") from None
+        if _suffix(path) in TEXT_SUFFIXES:  # its name is its passages' title
+            digest.update(os.fsencode(name))
+    return digest.hexdigest()
+
+
+def _warn_of_other_files(root: Path) -> None:
     if not os.path.isdir(root) or is_saved_dataset(root):  # noqa: PTH112
         return
-    names = (path.relative_to(root).as_posix() for path in root.rglob("*") if suffix(path) not in SUFFIXES + TEXTS)
-    if others := sorted(name for name in names if "/." not in f"/{name}" and (root / name).is_file()):
+    if others := _visible_files(root, supported=False):
         message = "Warning: %s: files that are neither tables nor text are left out of the corpus: %d, such as %s."
         logging.getLogger("whyrl").warning(message, printable(str(root)), len(others), printable(others[0]))
 
 
-def files_of(source: str) -> list[tuple[Path, str]]:
-    """Each with its name within the corpus."""
+def _list_files(source: str) -> list[tuple[Path, str]]:
+    """Return each file of the corpus, with its name relative to the corpus."""
     root = Path(source)
     if os.path.isfile(source):  # noqa: PTH113 (Path's raises on a name that is too long)
         return [(root, root.name)]
@@ -81,25 +79,32 @@ def files_of(source: str) -> list[tuple[Path, str]]:
         raise InputError(f"{source}: no such file or folder. Set `search.corpus` to one, or to {BUILT_IN}.")
     if is_saved_dataset(root):
         return [(path, path.name) for path in shards(root, "train")]
-    names = sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if suffix(path) in SUFFIXES + TEXTS)
-    if files := [(root / name, name) for name in names if "/." not in f"/{name}" and (root / name).is_file()]:
+    if files := [(root / name, name) for name in _visible_files(root, supported=True)]:
         return files
-    raise InputError(f"{source}: the folder has no file that ends in {', '.join(SUFFIXES + TEXTS)}. Add the passages.")
+    raise InputError(
+        f"{source}: the folder has no file that ends in {', '.join(SUFFIXES + TEXT_SUFFIXES)}. Add the passages."
+    )
 
 
-def suffix(path: Path) -> str:
+def _visible_files(root: Path, *, supported: bool) -> list[str]:
+    paths = (path for path in root.rglob("*") if (_suffix(path) in SUFFIXES + TEXT_SUFFIXES) == supported)
+    names = (path.relative_to(root).as_posix() for path in paths)
+    return sorted(name for name in names if "/." not in f"/{name}" and (root / name).is_file())
+
+
+def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def cut_text(path: Path, name: str) -> Iterator[Passage]:
+def _split_text_file(path: Path, name: str) -> Iterator[Passage]:
     text, name = read_text(path), printable(name)
     title = Path(name.removesuffix(".gz")).stem.replace("_", " ")
-    for number, words in enumerate(pieces(text), 1):
+    for number, words in enumerate(_chunk_words(text), 1):
         yield Passage(f"{name}#{number}", title, " ".join(words))
 
 
-def pieces(text: str) -> Iterator[list[str]]:
-    """A full piece is cut after its last sentence, if one ends in its second half."""
+def _chunk_words(text: str) -> Iterator[list[str]]:
+    """Yield the words of each passage. A full one is cut after its last sentence, if that ends in its second half."""
     words: list[str] = []
     size = 0
     for word in re.finditer(rf"\S{{1,{PASSAGE_CHARS // 2}}}", text):  # some scripts have no spaces
@@ -115,11 +120,11 @@ def pieces(text: str) -> Iterator[list[str]]:
         yield words
 
 
-def read_table(path: Path) -> Iterator[Passage]:
-    """A row is a passage. Those whose text is empty are left out, with a warning."""
+def _read_table(path: Path) -> Iterator[Passage]:
+    """Yield one passage per row. Rows whose text is empty are left out, with a warning."""
     empty, first_empty = 0, ""
-    for row in table_rows(path):
-        columns = columns_among(tuple(row.values))
+    for row in _read_table_rows(path):
+        columns = _find_columns(tuple(row.values))
         if not columns.keys() & {"text", "contents"}:
             names = ", ".join(f"`{printable(name[:40])}`" for name in list(row.values)[:20]) or "its columns"
             raise InputError(
@@ -139,47 +144,33 @@ def read_table(path: Path) -> Iterator[Passage]:
 
 
 @lru_cache(maxsize=64)
-def columns_among(names: tuple[str, ...]) -> dict[str, str]:
-    return {key: name for key, usual in COLUMNS.items() if (name := find_column(names, usual))}
+def _find_columns(names: tuple[str, ...]) -> dict[str, str]:
+    return {key: name for key, spellings in COLUMNS.items() if (name := find_column(names, spellings))}
 
 
-def table_rows(path: Path) -> Iterator[Row]:
+def _read_table_rows(path: Path) -> Iterator[Row]:
     is_large = path.stat().st_size >= STREAMED_FROM
-    if is_large and suffix(path) in (".jsonl", ".ndjson"):
-        return stream_lines(path)
-    return stream_parquet(path) if is_large and suffix(path) == ".parquet" else iter(read_rows(path))
+    if is_large and _suffix(path) in (".jsonl", ".ndjson"):
+        return _stream_jsonl(path)
+    return _stream_parquet(path) if is_large and _suffix(path) == ".parquet" else iter(read_rows(path))
 
 
-def stream_lines(path: Path) -> Iterator[Row]:
-    with path.open("rb") as raw:
-        file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == GZIP_MAGIC else raw
-        try:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), b""), 1):
-                if line.strip():
-                    yield Row(f"line {number}", parse_line(line, f"{path}, line {number}"))
-        except (gzip.BadGzipFile, EOFError, zlib.error):
-            raise InputError(f"{path}: the gzip data is damaged or cut short. Copy the file again.") from None
+def _stream_jsonl(path: Path) -> Iterator[Row]:
+    for number, _, record in decode_lines(stream_lines(path, MAX_LINE_BYTES), partial(json.loads, strict=False)):
+        if record is None:
+            raise InputError(
+                f"{path}, line {number}: not a JSON object. A file this large must have one on each line, in UTF-8."
+            )
+        yield Row(f"line {number}", record)
 
 
-def parse_line(line: bytes, place: str) -> dict[str, object]:
-    if len(line) == MAX_LINE:
-        raise InputError(f"{place}: longer than the limit of {MAX_LINE // 2**20} MiB. Put one passage on a line.")
-    try:
-        values = json.loads(line, strict=False)
-    except (ValueError, RecursionError):
-        values = None
-    if not isinstance(values, dict):
-        raise InputError(f"{place}: not a JSON object. A file this large must have one on each line, in UTF-8.")
-    return values
-
-
-def stream_parquet(path: Path) -> Iterator[Row]:
+def _stream_parquet(path: Path) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            wanted = list(columns_among(tuple(file.schema_arrow.names)).values())  # not embeddings, say
+            wanted = list(_find_columns(tuple(file.schema_arrow.names)).values())  # not embeddings, say
             records = (each for batch in file.iter_batches(4096, columns=wanted or None) for each in batch.to_pylist())
             yield from (Row(f"row {number}", record) for number, record in enumerate(records, 1))
     except (pyarrow.ArrowException, OSError):

@@ -1,4 +1,4 @@
-"""A W&B run on disk, run-<id>.wandb: `Record` messages in LevelDB's log format."""
+"""Parse a W&B run on disk, run-<id>.wandb, which holds `Record` messages in LevelDB's log format."""
 
 import json
 import struct
@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from whyrl.doctor.logs.formats import console
-from whyrl.doctor.logs.formats.protobuf import fields
-from whyrl.doctor.logs.key_heuristics import step_rank
-from whyrl.doctor.logs.raw_log import RawLog, dotted
+from whyrl.doctor.logs.formats.console import parse_console
+from whyrl.doctor.logs.formats.protobuf import decode_fields
+from whyrl.doctor.logs.keys import step_rank
+from whyrl.doctor.logs.raw_log import RawLog, flatten_config
 from whyrl.doctor.logs.source import Source
 
 MAGIC = b":W&B"
@@ -30,41 +30,41 @@ def is_wandb(source: Source) -> bool:
     return source.data.startswith(MAGIC)
 
 
-def read(source: Source) -> list[RawLog]:
+def parse_wandb(source: Source) -> list[RawLog]:
     log = RawLog(source.path)
     printed: list[bytes] = []
-    gaps: list[tuple[int, int]] = []
-    for record in _records(source.data, log, gaps):
+    damaged_spans: list[tuple[int, int]] = []
+    for record in _read_records(source.data, log, damaged_spans):
         try:
-            _take(record, log, printed)
+            _add_record(record, log, printed)
         except (ValueError, IndexError, TypeError, AttributeError, RecursionError):
-            gaps.append((log.size, len(record)))
-    log.lose_bytes(gaps, len(source.data))
+            damaged_spans.append((log.size, len(record)))
+    log.mark_damaged_bytes(damaged_spans, len(source.data))
     # The file also holds what the run printed, and so its crash.
-    (screen,) = console.read(Source(source.path, b"".join(printed)))
+    (console,) = parse_console(Source(source.path, b"".join(printed)))
     if not log.size:
-        return [replace(screen, config=screen.config | log.config, notes=log.notes + screen.notes)]
-    return [replace(log, crash=screen.crash, samples=screen.samples, framework=screen.framework)]
+        return [replace(console, config=console.config | log.config, notes=log.notes + console.notes)]
+    return [replace(log, crash=console.crash, samples=console.samples, framework=console.framework)]
 
 
-def _records(data: bytes, log: RawLog, gaps: list[tuple[int, int]]) -> Iterator[bytes]:
-    """A record is cut into chunks where it crosses from one block to the next."""
+def _read_records(data: bytes, log: RawLog, damaged_spans: list[tuple[int, int]]) -> Iterator[bytes]:
+    """Yield each record, joining the chunks into which it was cut where it crosses from one block to the next."""
     pieces: list[bytes] = []
-    is_torn = False
+    is_truncated = False
     for block in range(0, len(data), BLOCK):
         position, end = block or FILE_HEADER, min(block + BLOCK, len(data))
         while position + CHUNK.size <= end:
             _, size, kind = CHUNK.unpack_from(data, position)
             start, position = position, position + CHUNK.size + size
             if position > end or not WHOLE <= kind <= LAST:
-                is_torn = WHOLE <= kind <= LAST and position <= block + BLOCK
+                is_truncated = WHOLE <= kind <= LAST and position <= block + BLOCK
                 # A writer may fill the rest of its last block with zeros.
-                if not is_torn and (end < len(data) or start == block or any(data[start:end])):
-                    gaps.append((log.size, end - start + sum(map(len, pieces))))
+                if not is_truncated and (end < len(data) or start == block or any(data[start:end])):
+                    damaged_spans.append((log.size, end - start + sum(map(len, pieces))))
                 pieces = []
                 break
             if bool(pieces) == (kind in (WHOLE, FIRST)):  # a record has lost its end, or its start
-                gaps.append((log.size, sum(map(len, pieces)) or size))
+                damaged_spans.append((log.size, sum(map(len, pieces)) or size))
                 pieces = []
                 if kind in (MIDDLE, LAST):
                     continue
@@ -72,35 +72,36 @@ def _records(data: bytes, log: RawLog, gaps: list[tuple[int, int]]) -> Iterator[
             if kind in (WHOLE, LAST):
                 yield b"".join(pieces)
                 pieces = []
-    if is_torn or pieces:
+    if is_truncated or pieces:
         log.notes.append(f"{log.path.name} ends in the middle of a record, which was skipped.")
 
 
-def _take(record: bytes, log: RawLog, printed: list[bytes]) -> None:
-    for number, message in fields(record):
+def _add_record(record: bytes, log: RawLog, printed: list[bytes]) -> None:
+    for number, message in decode_fields(record):
         if number == HISTORY:
-            row = _items(message)
+            row = _decode_items(message)
             # Logging a table or a timing moves W&B's own counter on, and makes a row of nothing else.
             if any(not key.startswith("_") and not step_rank(key) for key in row):
                 log.add(row)
         elif number == CONFIG:
-            log.config.update(dotted(_items(message)))
+            log.config.update(flatten_config(_decode_items(message)))
         elif number == RUN:
-            log.config.update(dotted(_items(dict(fields(message)).get(RUN_CONFIG, b""))))
+            log.config.update(flatten_config(_decode_items(dict(decode_fields(message)).get(RUN_CONFIG, b""))))
         elif number in (OUTPUT, OUTPUT_RAW):
-            printed.append(b"" + dict(fields(message)).get(OUTPUT_LINE, b""))
+            printed.append(b"" + dict(decode_fields(message)).get(OUTPUT_LINE, b""))  # TypeError unless it is bytes
 
 
-def _items(message: bytes) -> dict[str, Any]:
+def _decode_items(message: bytes) -> dict[str, Any]:
+    """Decode a list of keys with JSON values. Keys repeat in every row, so their decoding is cached."""
     items = {}
-    for number, item in fields(message):
+    for number, item in decode_fields(message):
         if number != ITEM:
             continue
         head, _, tail = item.rpartition(VALUE_TAG)
         if head and tail and tail[0] == len(tail) - 1 < 0x80:  # a short value, last in the item
-            key, text = _key(head), tail[1:]
+            key, text = _decode_key(head), tail[1:]
         else:
-            key, text = _key.__wrapped__(item), dict(fields(item)).get(VALUE_JSON, b"null")
+            key, text = _decode_key.__wrapped__(item), dict(decode_fields(item)).get(VALUE_JSON, b"null")
         try:
             items[key] = float(text)
         except ValueError:
@@ -109,5 +110,6 @@ def _items(message: bytes) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=2**12)
-def _key(item: bytes) -> str:
-    return "/".join(part.decode(errors="replace") for number, part in fields(item) if number in (KEY, NESTED_KEY))
+def _decode_key(item: bytes) -> str:
+    parts = (part for number, part in decode_fields(item) if number in (KEY, NESTED_KEY))
+    return "/".join(part.decode(errors="replace") for part in parts)
