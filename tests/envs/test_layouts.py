@@ -1,4 +1,4 @@
-"""Data sets whose prompts, answers or tool calls are not simply one column each."""
+"""These test data sets whose prompts, answers or tool calls are not simply one column each."""
 
 import json
 
@@ -47,7 +47,7 @@ def test_an_environment_may_show_other_columns_itself(save):
 
 
 @pytest.mark.parametrize("name", ["id", "annotator", "row_number", "notes", "language"])
-def test_label_noise_stops_nothing(save, name):
+def test_label_noise_is_accepted(save, name):
     texts = ["Where is my card?", "Where is my card?", "Lost it", "Top up", "Close it"]
     rows = [{"text": text, "category": f"intent_{n}", name: f"x{n}"} for n, text in enumerate(texts)]
     assert read(save(rows)) == [(row["text"], row["category"]) for row in rows]
@@ -58,7 +58,7 @@ def test_the_topic_of_a_question_is_not_its_answer(save):
         load_problems(save([{"question": "2 + 5?", "category": "sums", "result": 7}]))
 
 
-def test_a_prompt_template(save):
+def test_a_prompt_template_is_filled_from_the_columns(save):
     template = "{Context} {question} Put it in \\boxed{}, not in {{braces}}."
     prompt = "Bo has 1 cat. How many pets? Put it in \\boxed{}, not in {braces}."
     problem = load_problems(save(PETS), prompt_template=template)[1]
@@ -82,7 +82,7 @@ def test_a_prompt_template(save):
         ([{"question": "Q", "answer": "2 (x+1)"}], "Q", "2 (x+1)"),
     ],
 )
-def test_published_layouts(save, rows, prompt, answer):
+def test_published_layouts_are_read(save, rows, prompt, answer):
     assert read(save(rows))[0] == (prompt, answer)
 
 
@@ -117,7 +117,7 @@ def tool_rows(encode=lambda value: value):
     ],
     ids=["objects", "calls as text", "exported from Arrow", "messages as text"],
 )
-def test_a_call_and_its_tool_gain_nothing_from_other_rows(save, rows, kind):
+def test_arrow_padding_is_removed_from_calls_and_tools(save, rows, kind):
     for each, (name, arguments) in zip(load_demonstrations(save(rows, kind)), CALLS, strict=True):
         assert each.messages[0] == {"role": "user", "content": "Go."}
         assert each.messages[1]["tool_calls"][0]["function"] == {"name": name, "arguments": arguments}
@@ -130,7 +130,7 @@ def test_a_null_that_a_call_really_passes_stays(save):
     assert load_demonstrations(save([row]))[0].messages[1]["tool_calls"][0]["function"]["arguments"] == {"city": None}
 
 
-def test_a_completion_goes_on_from_a_begun_reply(save):
+def test_a_completion_continues_a_prefilled_reply(save):
     prompt = [{"role": "user", "content": "2 + 5?"}, {"role": "assistant", "content": "It is"}]
     (demonstration,) = load_demonstrations(save([{"prompt": prompt, "completion": " 7."}]))
     assert demonstration.messages == [prompt[0], {"role": "assistant", "content": "It is 7."}]

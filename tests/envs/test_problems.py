@@ -37,7 +37,7 @@ def save(tmp_path):
         (["$x$"], "$x$"),
     ],
 )
-def test_answers(save, cell, answer):
+def test_the_answer_is_extracted_from_its_cell(save, cell, answer):
     assert load_problems(save({"prompt": "p", "answer": cell}))[0].answer == answer
 
 
@@ -55,7 +55,7 @@ def test_answers(save, cell, answer):
         ({"prompt": [{"role": "user", "content": [{"type": "text", "text": "2 + 5?"}]}], "answer": 7}, [ASK]),
     ],
 )
-def test_usual_layouts(save, row, prompt):
+def test_the_usual_layouts_are_detected(save, row, prompt):
     (problem,) = load_problems(save(row))
     assert (problem.prompt, problem.answer) == (prompt, "7")
 
@@ -67,14 +67,14 @@ def test_a_list_can_be_a_choice_of_answers(save, cell):
     assert (plain.answer, plain.columns["golden_answers"]) == ("7", ["7"])
 
 
-def test_verl_parquet(tmp_path):
+def test_verl_parquet_is_read(tmp_path):
     rest = {"data_source": "sums", "reward_model": {"ground_truth": "7"}, "extra_info": {"answer": "long", "index": 0}}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"prompt": [ASK], **rest}]), tmp_path / "t.parquet")
     (problem,) = load_problems(str(tmp_path / "t.parquet"))
     assert (problem.prompt, problem.answer, problem.columns) == ([ASK], "7", rest)
 
 
-def test_chosen_columns_and_what_reward_functions_get(save):
+def test_columns_can_be_named_and_reach_reward_functions_unchanged(save):
     source = save({"ask": "p", "meta": {"gold": 1}, "answer": "x #### 2"}, {"ask": "q", "meta": {"gold": 3}})
     problems = load_problems(source, prompt_column="ask", answer_column="meta.gold")
     assert [problem.answer for problem in problems] == ["1", "3"]
@@ -127,7 +127,7 @@ def test_a_missing_column_gets_a_suggestion(save):
         {"Question": ASK["content"], "answer": 7, "Solution": REPLY["content"]},
     ],
 )
-def test_demonstrations(save, row):
+def test_demonstrations_are_read_in_the_usual_layouts(save, row):
     assert load_demonstrations(save(row))[0].messages == [ASK, REPLY]
 
 

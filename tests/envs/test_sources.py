@@ -20,7 +20,7 @@ from whyrl.recipe.paths import file_or_name
         ("AIME24", ("HuggingFaceH4/aime_2024", None, "train")),
     ],
 )
-def test_what_is_asked_of_the_hub(monkeypatch, source, request_made):
+def test_a_source_name_selects_the_hub_id_config_and_split(monkeypatch, source, request_made):
     def echo(name, config, split):
         return datasets.Dataset.from_list([{"name": name, "config": config, "split": split}])
 
@@ -67,6 +67,6 @@ def test_a_sheet_is_named_after_a_colon(tmp_path):
     ("source", "message"),
     [("data/train.jsonl", "no such file"), ("gsm8", "Did you mean `gsm8k`"), ("builtin:sum", "no such built-in")],
 )
-def test_unknown_sources(source, message):
+def test_an_unknown_source_is_refused(source, message):
     with pytest.raises(InputError, match=message):
         read_source(source, "train")

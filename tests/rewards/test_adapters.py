@@ -1,4 +1,4 @@
-"""The gate, and the calls that TRL and verl make."""
+"""These test the correctness gate, and the calls that TRL and verl make."""
 
 import functools
 import pickle
@@ -27,7 +27,7 @@ def trl_call(function, completions, **columns):
 
 
 @pytest.mark.parametrize("column", ["answer", "solution", "ground_truth"])
-def test_trl_gets_a_float_or_none_a_completion(column):
+def test_trl_gets_a_float_or_none_per_completion(column):
     assert trl_call(math_reward, ["8", "9", "8"], **{column: ["8", "8", ""]}) == [1.0, 0.0, None]
 
 
@@ -59,7 +59,7 @@ def test_verl_always_gets_the_same_numeric_keys():
         call("8", "8", check="code")
 
 
-def test_in_trl_a_truncated_completion_is_not_paid_for_its_last_number():
+def test_in_trl_a_truncated_completion_is_not_rewarded_for_its_last_number():
     texts, answers = ["It is 18", "First 9, then 18", "So it must be 18"], ["18"] * 3
     assert math_reward(texts, answer=answers, completion_ids=[[5, 2], [5, 6, 7], [5, 6, 2]]) == [1, 0, 1]
     assert math_reward(texts, answer=answers, completion_ids=[[5, 2]] * 3) == [1, 1, 1]

@@ -1,4 +1,4 @@
-"""What the graders make of the question, of a truncated completion, and of references in other shapes."""
+"""These test how the graders handle the question, a truncated completion, and references in other shapes."""
 
 import pytest
 
@@ -53,7 +53,7 @@ REWRITINGS = [  # the question, the reference, right answers, and answers of the
 
 
 @pytest.mark.parametrize(("question", "gold", "right", "wrong"), REWRITINGS, ids=[row[0] for row in REWRITINGS])
-def test_handing_the_question_back_is_wrong(question, gold, right, wrong):
+def test_restating_the_question_is_wrong(question, gold, right, wrong):
     assert [a for a in right + wrong if check_math(rf"\boxed{{{a}}}", gold, timeout=60, question=question)] == right
 
 
@@ -83,7 +83,7 @@ def test_the_question_reaches_the_grader_from_trl_and_verl():
         ("Answer: x = 42\nand", True),
     ],
 )
-def test_of_a_truncated_completion_only_a_marked_answer_counts(completion, is_marked):
+def test_a_truncated_completion_counts_only_with_a_marked_answer(completion, is_marked):
     assert check_math(completion, "42") is True
     assert check_math(completion, "42", truncated=True) is is_marked
 
@@ -114,5 +114,5 @@ def test_a_reference_may_mark_its_answer_as_a_completion_does(check, gold):
 
 
 @pytest.mark.parametrize("form", ["<|begin_of_box|>7<|end_of_box|>", "<|answer|>7<|/answer|>", "[ANSWER]7[/ANSWER]"])
-def test_other_spellings_of_the_answer_tags(form):
+def test_other_spellings_of_the_answer_tags_are_read(form):
     assert check_math(f"{form} Checked 2 ways.", "7") is check_text(f"{form} Checked 2 ways.", "7") is True

@@ -1,4 +1,4 @@
-"""The worker: its deadline holds wherever the grader is called from, and it outlives nobody."""
+"""A math worker's deadline holds wherever the grader is called from, and the worker ends with its parent."""
 
 import os
 import signal
@@ -17,13 +17,14 @@ GOLD, RIGHT, WRONG = "2x+6", r"\boxed{2(x+3)}", r"\boxed{2(x+4)}"
 ENDLESS = r"\boxed{x + 8^{8^{8^{8^{8}}}}}"
 PRELUDE = f"""
 import os, signal, sys
-from whyrl.rewards import check_math, worker
+from whyrl.rewards import check_math
+from whyrl.rewards.math import pool
 GOLD, RIGHT, WRONG, ENDLESS = {(GOLD, RIGHT, WRONG, ENDLESS)!r}
 """
 
 
 def script(tmp_path, body):
-    """A script with no `__main__` guard, in a process group of its own."""
+    """Start a script with no `__main__` guard, in a process group of its own."""
     path = tmp_path / "script.py"
     path.write_text(PRELUDE + body)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -43,7 +44,7 @@ def workers():
 def test_plain_numbers_need_no_worker_and_no_heavy_import(tmp_path):
     body = """
 print(check_math("3 + 4 = 7", "7"), check_math("Answer: 50%", "1/2"), check_math(ENDLESS, "7"))
-print(len(worker.POOL.workers), *{"sympy", "numpy", "torch", "pydantic"} & set(sys.modules))
+print(len(pool.POOL.workers), *{"sympy", "numpy", "torch", "pydantic"} & set(sys.modules))
 """
     assert output(tmp_path, body) == ["True", "True", "False", "0"]
 
@@ -94,13 +95,13 @@ def test_a_grader_that_is_down_leaves_answers_unscored_and_is_not_remembered(mon
     assert check_math(rf"\boxed{{{gold}}}", gold) is True
 
 
-def test_it_survives_ctrl_c_and_works_in_a_forked_daemon(tmp_path):
+def test_the_pool_survives_ctrl_c_and_works_in_a_forked_daemon(tmp_path):
     (tmp_path / "sympy.py").write_text("raise SystemExit('a file beside the script shadowed a library')")
     body = """
 import multiprocessing
 signal.signal(signal.SIGINT, lambda *_: None)
 print(check_math(RIGHT, GOLD, timeout=60), flush=True)
-before = set(worker.POOL.workers)
+before = set(pool.POOL.workers)
 os.killpg(0, signal.SIGINT)
 
 def child():
@@ -109,7 +110,7 @@ def child():
 daemon = multiprocessing.get_context("fork").Process(target=child, daemon=True)
 daemon.start()
 daemon.join()
-print(check_math(RIGHT, GOLD, timeout=60), worker.POOL.workers == before)
+print(check_math(RIGHT, GOLD, timeout=60), pool.POOL.workers == before)
 """
     assert output(tmp_path, body) == ["True", "True", "False", "True", "True"]
 
@@ -118,7 +119,7 @@ print(check_math(RIGHT, GOLD, timeout=60), worker.POOL.workers == before)
 def test_a_busy_worker_dies_with_its_parent(tmp_path):
     body = """
 check_math(RIGHT, GOLD, timeout=60)
-(only,) = worker.POOL.workers
+(only,) = pool.POOL.workers
 print(only.process.pid, flush=True)
 signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 signal.setitimer(signal.ITIMER_REAL, 0.3)
@@ -138,7 +139,7 @@ def test_nothing_that_a_model_writes_is_evaluated(tmp_path):
         assert check_math(rf"\boxed{{{answer}}}", GOLD, timeout=60) is False
     body = f"""
 import sympy
-from whyrl.rewards import symbolic
+from whyrl.rewards.math import symbolic
 symbolic.forbid_eval()
 try:
     sympy.sympify({code!r})

@@ -1,4 +1,4 @@
-"""Users' reward functions, from the recipe to a score."""
+"""These test users' reward functions, from the recipe to a score."""
 
 import sys
 
@@ -59,7 +59,7 @@ def test_auxiliaries_are_weighed_then_gated_or_summed(load):
     assert score(load(SHORT, **settings), ["7"], auxiliary=False) == [Score(1, {"correct": 1})]
 
 
-def test_none_unscores_from_correctness_and_does_not_apply_from_an_auxiliary(load):
+def test_none_is_unscored_as_correctness_and_ignored_as_an_auxiliary(load):
     source = "def blank(completions): return [None, float('nan')]\n" + SHORT
     assert rewards(load(source, "blank", ["short"], combine="sum"), ["7", "7"]) == [None, None]
     assert rewards(load(source, auxiliary=["blank"]), ["7", "8"]) == [1, 0]
@@ -92,7 +92,7 @@ VERL = """def compute_score(data_source, solution_str, ground_truth, extra_info=
 
 
 @pytest.mark.parametrize("keyword", ["", "async "])
-def test_a_function_written_for_verl(load, keyword):
+def test_a_function_in_verls_signature_is_called_as_verl_does(load, keyword):
     scorer, chat = load(keyword + VERL, "compute_score"), [{"role": "user", "content": "Hi"}]
     scorer.require_columns(["level"])
     good, broken = score(scorer, ["2", "0"], level=[1, 2])
@@ -109,7 +109,7 @@ def test_a_function_written_for_verl(load, keyword):
     ("parameters", "message"),
     [("completion, answer", "gets a batch"), ("solution_str, level", "read it from `extra_info`")],
 )
-def test_a_signature_that_fits_neither_trainer(load, parameters, message):
+def test_a_signature_that_fits_neither_trainer_is_refused(load, parameters, message):
     with pytest.raises(InputError, match=message):
         load(f"def f({parameters}): pass", "f").require_columns(["completion", "level"])
 
@@ -129,7 +129,7 @@ def test_a_signature_that_fits_neither_trainer(load, parameters, message):
         "\ufeffdef f(completions):\r\n    return [0, 1]  # é\r\n",
     ],
 )
-def test_every_form_of_function_and_result(load, source):
+def test_every_form_of_function_and_result_is_accepted(load, source):
     values = rewards(load(source, "f"), ["a", "b"])
     assert values == [0, 1]
     assert {type(value) for value in values} == {float}
@@ -180,7 +180,7 @@ def test_a_file_runs_once_and_imports_its_siblings(load, tmp_path, capsys):
     assert "".join(capsys.readouterr()) == "ran\n"
 
 
-def test_a_function_of_an_installed_package():
+def test_a_function_is_loaded_from_an_installed_package():
     assert rewards(load_scorer(RewardConfig(correctness="whyrl.rewards:math_reward"), "auto"), ["7"]) == [1]
 
 
@@ -215,7 +215,7 @@ def test_mistakes_are_named_before_training(load, source, settings, message):
         ("no_pkg.m:f", "no_pkg"),
     ],
 )
-def test_a_spec_that_leads_nowhere(spec, message):
+def test_a_spec_that_names_no_function_is_refused(spec, message):
     with pytest.raises(InputError, match=f"reward.correctness.*{message}"):
         load_scorer(RewardConfig(correctness=spec), "auto")
 

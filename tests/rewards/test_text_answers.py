@@ -31,7 +31,7 @@ from whyrl.rewards import check_text
         ("<answer>?</answer>", "?"),
     ],
 )
-def test_the_same_answer_in_other_dress(completion, gold):
+def test_another_spelling_of_the_answer_is_right(completion, gold):
     assert check_text(completion, gold) is True
 
 
@@ -59,7 +59,7 @@ def test_the_same_answer_in_other_dress(completion, gold):
         ("<answer></answer>", ["", "Nairobi"]),
     ],
 )
-def test_another_answer(completion, gold):
+def test_a_different_answer_is_wrong(completion, gold):
     assert check_text(completion, gold) is False
 
 

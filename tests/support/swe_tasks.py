@@ -1,11 +1,11 @@
-"""A small real repository, a task on it in SWE-bench's format, and episodes played without a model."""
+"""These build a small repository and a task on it in SWE-bench's format, and run episodes without a model."""
 
 import json
 import subprocess
 from contextlib import closing
 from types import SimpleNamespace
 
-from whyrl.envs.swe import load_env_factory
+from whyrl.envs.registry import load_env_factory
 from whyrl.recipe.load import build_recipe
 
 BROKEN = "def add(a, b):\n    return a - b\n\n\ndef half(a):\n    return a * 2\n\n\ndef same(a):\n    return a\n"
@@ -32,7 +32,7 @@ def git(folder, *arguments):
 
 
 def make_clone(folder, framework="unittest"):
-    """The task. The clone's history goes on to the fix and the hidden tests."""
+    """Return the task's row. The clone's history goes on to the fix and the hidden tests."""
     files = {"shop/__init__.py": "", "shop/maths.py": BROKEN, "tests/test_maths.py": OLD_TESTS}
     if framework == "pytest":  # the plugins of whyrl's own dependencies take longer to load than the tests to run
         files["pytest.ini"] = "[pytest]\naddopts = --disable-plugin-autoload\n"
@@ -60,17 +60,17 @@ def make_clone(folder, framework="unittest"):
 
 
 def open_task(row, folder, **swe):
-    """The gym, and the row as its problem."""
+    """Return the environment factory, and the row as its problem."""
     (path := folder / "tasks.jsonl").write_text(json.dumps(row) + "\n")
-    gym = load_env_factory(
+    factory = load_env_factory(
         build_recipe({"model": {"name": "x"}, "task": {"env": "swe", "train": str(path)}, "swe": swe}, "test")
     )
-    return gym, gym.read(str(path), "train")[0]
+    return factory, factory.read(str(path), "train")[0]
 
 
 def play(task, *commands, reply=""):
-    gym, problem = task
-    with closing(gym.new(problem)) as environment:
+    factory, problem = task
+    with closing(factory.new(problem)) as environment:
         environment.start()
         shown = [environment.shell(command) for command in commands]
         messages = [{"role": "assistant", "content": reply}]

@@ -1,4 +1,4 @@
-"""A stand-in for an OpenAI-compatible server, on loopback. Its replies have the layout of OpenAI's reference."""
+"""This is a fake OpenAI-compatible server on loopback. Its replies have the layout of OpenAI's reference."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def completion(*positions, finish="stop"):
-    """A position is a token, or a table of candidates and their probabilities, the sampled one first."""
+    """Build a reply. A position is a token, or a table of candidates and their probabilities, the sampled one first."""
     content = []
     for position in positions:
         candidates = {position: 1.0} if isinstance(position, str) else position
@@ -21,12 +21,12 @@ def completion(*positions, finish="stop"):
 
 
 def verdict(score):
-    """A reply whose expected score is `score`."""
+    """Return a reply whose expected score is `score`."""
     letters = {letter: p for letter, p in ((" A", score), (" T", 1 - score)) if p > 0}
     return completion("<", "score", ">", letters, " </", "score", ">")
 
 
-class Handler(BaseHTTPRequestHandler):
+class VerifierHandler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request | {"path": self.path, "key": self.headers["Authorization"]})
@@ -45,16 +45,16 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-class Server(ThreadingHTTPServer):
+class FakeVerifierServer(ThreadingHTTPServer):
     request_queue_size = 64
 
 
 @contextmanager
 def serving(monkeypatch):
-    """Set its `answer`: prompt -> a reply, or (status, body, header...)."""
+    """Yield the server. Its `answer` maps a prompt to a reply, or to (status, body, header...)."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr("whyrl.trainer.verifier.server.FIRST_PAUSE", 0.0)
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with FakeVerifierServer(("127.0.0.1", 0), VerifierHandler) as server:
         server.requests, server.answer = [], lambda _: verdict(0.5)
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         server.settings = {"verifier__name": "judge", "verifier__url": server.url}

@@ -1,4 +1,4 @@
-"""A stand-in for vLLM 0.32 on loopback: its routes and fields, and its traps, over a tiny transformers model."""
+"""This fake of vLLM 0.32 on loopback has its routes, fields and pitfalls, and serves a tiny transformers model."""
 
 import base64
 import copy
@@ -29,10 +29,10 @@ stock_tokenizer = functools.cache(AutoTokenizer.from_pretrained)
 
 
 class Refused(Exception):
-    """(status, message)"""
+    """The server rejects a request. The arguments are the status and the message."""
 
 
-class Handler(BaseHTTPRequestHandler):
+class VllmHandler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, route = self.server, urlsplit(self.path).path
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
@@ -65,7 +65,7 @@ class StandIn(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self, folder, dtype=torch.float32, mode="processed_logprobs", connector=None, context=256):
-        super().__init__(("127.0.0.1", 0), Handler)
+        super().__init__(("127.0.0.1", 0), VllmHandler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.folder, self.dtype, self.mode, self.connector, self.context = folder, dtype, mode, connector, context
         self.tokenizer, self.calls, self.hooks, self.fetched = stock_tokenizer(folder), [], {}, 0

@@ -1,4 +1,4 @@
-"""What the tests on the stand-in and those on real vLLM share."""
+"""The tests on the stand-in and those on real vLLM share these helpers."""
 
 from contextlib import contextmanager
 
@@ -44,7 +44,7 @@ def sampling(folder, model, *servers, **changes):
 
 
 def move(learner, by, seed=0):
-    """As a first step of Adam's would, at the learning rate `by`."""
+    """Move the weights as Adam's first step would, at the learning rate `by`."""
     generator = torch.Generator().manual_seed(seed)
     for master in learner.masters.values():
         master += by * torch.randn(master.shape, generator=generator).sign()
@@ -53,7 +53,7 @@ def move(learner, by, seed=0):
 
 @torch.no_grad()
 def worst_gap(learner, sampler, requests=REQUESTS, temperature=1.0):
-    """Between the log-probs that come with the samples, and those of transformers' own forward pass."""
+    """Return the largest gap between the samples' log-probs and those of transformers' own forward pass."""
     gaps = []
     for request, completion in zip(requests, sampler.sample(requests, 6, temperature), strict=True):
         ids = request.prompt + completion.ids

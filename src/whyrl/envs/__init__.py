@@ -1,4 +1,4 @@
-"""Tasks, tools and sandboxes. They speak messages, never tokens."""
+"""This package holds the tasks, tools and sandboxes. They work with messages, and never with tokens."""
 
 from whyrl.envs.environment import Environment, Unscored
 from whyrl.envs.fields import Message

@@ -1,7 +1,4 @@
-"""Which column of a data set holds what.
-
-A prompt that is spread over several columns.
-"""
+"""This module finds which column of a data set holds what, and builds prompts that span several columns."""
 
 import json
 import re
@@ -10,12 +7,12 @@ from contextlib import contextmanager
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from whyrl.envs.fields import as_text, decoded, is_conversation, without_nulls
+from whyrl.envs.fields import as_text, decode_cell, is_conversation, without_nulls
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.tables import Row, find_column
 from whyrl.rewards.references import ACCEPTED
 
-# In order of preference. A dot looks inside a column of objects, as verl has them.
+# The names are in order of preference. A dot looks inside a column of objects, as verl has them.
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 QUESTION_COLUMNS = ("prompt", "question", "problem", "instruction", "query", "input")
 TEXT_COLUMNS = ("text", "sentence", "utterance", "content")
@@ -26,7 +23,7 @@ ANSWER_COLUMNS = (
     "extra_info.answer",
 )
 SOLUTION_COLUMNS = ("solution", "completion", "response", "output")
-CLASS_COLUMNS = ("category", "intent", "class")  # beside a question, these name its topic and not its answer
+CLASS_COLUMNS = ("category", "intent", "class")  # Beside a question, these name its topic and not its answer.
 COMPLETION_COLUMNS = ("completion", "response", "output", "solution", "extra_info.answer", "answer")
 ID_COLUMNS = ("id", "unique_id", "uid", "uuid", "problem_id", "question_id", "task_id")
 
@@ -55,46 +52,49 @@ def cell_of(row: Row, key: str) -> Any:
     return holder.get(inner) if isinstance(holder, dict) else None
 
 
-def filled(rows: list[Row], names: list[str]) -> list[str]:
+def nonempty_columns(rows: list[Row], names: list[str]) -> list[str]:
     """Return the columns in which some row has a value."""
     return [name for name in names if any(cell_of(row, name) not in (None, "") for row in rows)]
 
 
-def choose(source: str, rows: list[Row], names: list[str], chosen: str, usual: Sequence[str], what: str) -> str:
-    """Return the column that the recipe has `chosen`, or else the first of the `usual` ones that is not empty."""
-    if found := find_column(names, [chosen]) if chosen else _first(rows, names, usual):
-        refuse_twin(source, rows, names, found, is_chosen=bool(chosen))
+def choose_column(
+    source: str, rows: list[Row], names: list[str], configured: str, usual: Sequence[str], role: str
+) -> str:
+    """Return the column that the recipe has `configured`, or else the first of the `usual` ones that is not empty."""
+    if found := find_column(names, [configured]) if configured else _first(rows, names, usual):
+        reject_duplicate_column(source, rows, names, found, is_chosen=bool(configured))
         return found
-    wanted = chosen or what
+    wanted = configured or role
     no_answers = " If there are no answers, set `reward.correctness` to a function of yours, as `file.py:name`."
     raise InputError(
-        f"{source}: no `{wanted}` column among {listed(names)}.{did_you_mean(wanted, names)} "
-        f"Name the right one in `task.{what}_column`, or rename it to `{wanted}`."
-        + (no_answers if what == "answer" and not chosen else "")
+        f"{source}: no `{wanted}` column among {format_columns(names)}.{did_you_mean(wanted, names)} "
+        f"Name the right one in `task.{role}_column`, or rename it to `{wanted}`."
+        + (no_answers if role == "answer" and not configured else "")
     )
 
 
 def _first(rows: list[Row], names: list[str], usual: Sequence[str]) -> str | None:
-    return find_column(filled(rows, names), usual) or find_column(names, usual)
+    return find_column(nonempty_columns(rows, names), usual) or find_column(names, usual)
 
 
-def refuse_twin(source: str, rows: list[Row], names: list[str], key: str, is_chosen: bool = False) -> None:
+def reject_duplicate_column(source: str, rows: list[Row], names: list[str], key: str, is_chosen: bool = False) -> None:
     """Refuse a second column of the same name with other values. Naming one settles `Answer` against `answer`."""
     spellings = [] if is_chosen else [name for name in names if is_one_of(name, [key, f"{key}.1"])]  # pandas' name
-    for twin in (f"{key} (2)", *spellings):
-        for row in rows if twin in names and twin != key else []:
-            if key in row.values and twin in row.values and row.values[key] != row.values[twin]:
+    for duplicate in (f"{key} (2)", *spellings):
+        for row in rows if duplicate in names and duplicate != key else []:
+            if key in row.values and duplicate in row.values and row.values[key] != row.values[duplicate]:
                 raise InputError(
                     f"{source}: there are two `{key}` columns, and they differ at {row.place}. Remove or rename one."
                 )
 
 
-def listed(names: list[str]) -> str:
+def format_columns(names: list[str]) -> str:
     return ", ".join(f"`{name[:40]}`" for name in names[:20]) or "its columns"
 
 
 @contextmanager
-def blame(place: str, column: str) -> Iterator[None]:
+def cell_error_context(place: str, column: str) -> Iterator[None]:
+    """Prefix any InputError raised inside with the row and the column that it is about."""
     try:
         yield
     except InputError as error:
@@ -118,7 +118,7 @@ def template_columns(template: str, names: list[str], source: str) -> list[str]:
     for field in filter(None, FIELD.findall(template)):
         if not (column := find_column(names, [field])):
             raise InputError(
-                f"{source}: `task.prompt_template` names `{field}`, which is not among {listed(names)}."
+                f"{source}: `task.prompt_template` names `{field}`, which is not among {format_columns(names)}."
                 f"{did_you_mean(field, names)} For braces that are text, write {{{{{field}}}}}."
             )
         columns.append(column)
@@ -127,7 +127,7 @@ def template_columns(template: str, names: list[str], source: str) -> list[str]:
     return columns
 
 
-def filled_in(template: str, row: Row) -> str:
+def fill_template(template: str, row: Row) -> str:
     """Return the template with the row's cells in it. Braces that name no column, as in \\boxed{}, stay."""
 
     def replacement(field: re.Match[str]) -> str:
@@ -154,7 +154,7 @@ def chosen_letters(rows: list[Row], choice_key: str, answer_key: str) -> list[st
     if not all(isinstance(each, list) and answer in map(str, range(len(each[:26]))) for answer, each in pairs):
         return None
     if all(answer in map(str, each) for answer, each in pairs):
-        return None  # the answers are the choices themselves
+        return None  # The answers are the choices themselves.
     if "0" not in answers:
         raise InputError(
             f"holds positions in `{choice_key}`, but no 0 shows whether they count from 0 or from 1. Write letters"
@@ -180,4 +180,4 @@ def with_choices(question: str, row: Row, choice_key: str) -> str:
 
 
 def _choices(row: Row, key: str) -> Any:
-    return decoded(cell_of(row, key))
+    return decode_cell(cell_of(row, key))

@@ -23,22 +23,23 @@ from whyrl.files.user_code import describe
 from whyrl.recipe.schema import Recipe
 
 METHODS = [name for name in vars(Environment) if not name.startswith("_")]
-INIT = "Write `def __init__(self, problem):`, and begin it with `super().__init__(problem)`."
+INIT_HINT = "Write `def __init__(self, problem):`, and begin it with `super().__init__(problem)`."
 
 
 @dataclass(frozen=True)
 class EnvInfo:
     tools: list[Schema] = field(default_factory=list)
     behaviours: list[str] = field(default_factory=list)
-    idle_reward: float | None = None  # for an agent that does nothing and says nothing
-    has_turn_rewards: bool = False  # then a step in which no turn earns anything logs 0, and not a gap
+    idle_reward: float | None = None  # An agent that does nothing and says nothing gets this reward.
+    has_turn_rewards: bool = False  # If so, a step with no turn reward logs 0 rather than a gap.
 
 
-def dry_run(recipe: Recipe, gym: EnvFactory, problem: Problem) -> EnvInfo:
+def dry_run(recipe: Recipe, factory: EnvFactory, problem: Problem) -> EnvInfo:
+    """Check the environment on one problem, and return what the trainer needs to know about it."""
     try:
-        environment = new_environment(gym, problem)
+        environment = new_environment(factory, problem)
         try:
-            return idle_episode(recipe, environment)
+            return run_idle_episode(recipe, environment)
         finally:
             environment.close()
     except (InputError, Unscored) as error:
@@ -50,12 +51,12 @@ def dry_run(recipe: Recipe, gym: EnvFactory, problem: Problem) -> EnvInfo:
         ) from error
 
 
-def new_environment(gym: EnvFactory, problem: Problem) -> Environment:
-    if not takes(gym.new, problem):
-        raise InputError(f"Its `__init__` must take the problem, and nothing else. {INIT}")
-    environment = gym.new(deepcopy(problem))
+def new_environment(factory: EnvFactory, problem: Problem) -> Environment:
+    if not accepts_arguments(factory.new, problem):
+        raise InputError(f"Its `__init__` must take the problem, and nothing else. {INIT_HINT}")
+    environment = factory.new(deepcopy(problem))
     if not hasattr(environment, "problem"):
-        raise InputError(f"It has no `self.problem`. {INIT}")
+        raise InputError(f"It has no `self.problem`. {INIT_HINT}")
     for name in METHODS:
         if not callable(method := getattr(environment, name)):
             raise InputError(
@@ -65,7 +66,7 @@ def new_environment(gym: EnvFactory, problem: Problem) -> Environment:
         if inspect.iscoroutinefunction(method):
             raise InputError(f"Its `{name}` is async, as only tools may be. Remove `async`, and use `asyncio.run`.")
         arguments = list(inspect.signature(getattr(Environment, name)).parameters)
-        if not takes(method, *arguments[1:]):
+        if not accepts_arguments(method, *arguments[1:]):
             raise InputError(
                 f"Its `{name}` has other arguments than whyrl gives it. Write `def {name}({', '.join(arguments)}):`, "
                 "or give your method another name."
@@ -75,7 +76,7 @@ def new_environment(gym: EnvFactory, problem: Problem) -> Environment:
     return environment
 
 
-def takes(function: Callable[..., object], *arguments: object) -> bool:
+def accepts_arguments(function: Callable[..., object], *arguments: object) -> bool:
     try:
         inspect.signature(function).bind(*arguments)
     except TypeError:
@@ -87,23 +88,23 @@ def overrides(environment: Environment, method: str) -> bool:
     return getattr(type(environment), method) is not getattr(Environment, method)
 
 
-def idle_episode(recipe: Recipe, environment: Environment) -> EnvInfo:
-    """Every method is called, in an episode's order."""
-    scores, is_asked = overrides(environment, "reward"), recipe.reward.correctness == "env"
-    if is_asked and not scores:
+def run_idle_episode(recipe: Recipe, environment: Environment) -> EnvInfo:
+    """Call every method in an episode's order, with an empty reply."""
+    has_reward, needs_reward = overrides(environment, "reward"), recipe.reward.correctness == "env"
+    if needs_reward and not has_reward:
         raise InputError("It has no `reward` method. Add one, or name a grader in `reward.correctness`.")
-    if scores and not is_asked:
+    if has_reward and not needs_reward:
         raise InputError('It has a `reward` method, which would have no effect. Set `reward.correctness = "env"`.')
     toolbox = Toolbox(environment.tools(), recipe.rollout.tool_timeout, recipe.rollout.max_tool_chars)
     messages, reward = [*as_opening(environment.start()), {"role": "assistant", "content": ""}], None
-    with suppress(Unscored):  # that is this problem's fault; the others may be fine
-        messages += (answers := as_response(environment.respond(deepcopy(messages))))
+    with suppress(Unscored):  # Only this problem is at fault, and the others may be fine.
+        messages += (responses := as_response(environment.respond(deepcopy(messages))))
         as_score("turn_reward", environment.turn_reward(deepcopy(messages)))
-        if answers:
+        if responses:
             environment.is_done(deepcopy(messages))
-        reward = as_score("reward", environment.reward(deepcopy(messages))) if scores else None
+        reward = as_score("reward", environment.reward(deepcopy(messages))) if has_reward else None
         as_score("partial_credit", environment.partial_credit(deepcopy(messages)))
     behaviours = as_behaviours(environment.behaviours(messages))
     as_notes(getattr(environment, "notes", {}))
-    pays_turns = overrides(environment, "turn_reward") or overrides(environment, "partial_credit")
-    return EnvInfo(toolbox.schemas, list(behaviours), reward, pays_turns)
+    has_turn_rewards = overrides(environment, "turn_reward") or overrides(environment, "partial_credit")
+    return EnvInfo(toolbox.schemas, list(behaviours), reward, has_turn_rewards)

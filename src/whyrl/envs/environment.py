@@ -1,9 +1,4 @@
-"""The environment protocol: messages in, messages out.
-
-A kind of task: where its environments come from, and how its problems are read.
-
-What an environment's methods return, checked alike in the rehearsal and in every episode.
-"""
+"""This module defines the environment protocol, and validates what an environment's methods return."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,55 +12,59 @@ from whyrl.errors import InputError
 
 
 class Unscored(Exception):
-    """Raise it, from a tool too, for a fault that is not the model's. The episode ends, and is not trained on."""
+    """Raise this, even from a tool, for a fault that is not the model's. The episode ends and is not trained on."""
 
 
 class Environment:
-    """One episode of a task. Override what you need. Episodes run at the same time, on threads."""
+    """An environment runs one episode of a task. Override what you need. Episodes run concurrently, on threads."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.notes: dict[str, Any] = {}  # stored with the episode. `failure` names the class of a failure
+        self.notes: dict[str, Any] = {}  # These are stored with the episode. `failure` names a class of failure.
 
     def tools(self) -> Sequence[Callable[..., Any]]:
-        """Plain functions or methods. The model sees their names, signatures and docstrings."""
+        """Return plain functions or methods. The model sees their names, signatures and docstrings."""
         return []
 
     def start(self) -> str | list[Message]:
-        """What the model is first told."""
+        """Return the prompt that opens the episode."""
         return self.problem.prompt
 
     def respond(self, messages: list[Message]) -> str | list[Message] | None:
-        """The answer to a turn that called no tool. None ends the episode."""
+        """Return the response to a turn that called no tool, or None to end the episode."""
         return None
 
     def is_done(self, messages: list[Message]) -> bool:
-        """Asked after each turn's answers. True ends the episode."""
+        """Return True to end the episode. This is called after the responses to each turn."""
         return False
 
     def turn_reward(self, messages: list[Message]) -> float:
-        """For the latest turn, after its answers. It is credited to that turn and the ones before."""
+        """Return the reward for the latest turn and its responses. It is credited to that turn and the ones before."""
         return 0.0
 
     def reward(self, messages: list[Message]) -> float | None:
-        """How right the finished episode is; None if that cannot be told. Left out, the recipe's grader is used."""
+        """Return the finished episode's correctness, or None if unknown. Without this, the recipe's grader is used."""
         raise NotImplementedError
 
     def partial_credit(self, messages: list[Message]) -> float:
-        """For verified progress, asked after `reward`. It joins the last turn's reward, so evaluations leave it out."""
+        """Return credit for verified progress, after `reward`. It joins the last turn's reward, so evals omit it."""
         return 0.0
 
     def behaviours(self, messages: list[Message]) -> dict[str, float | None]:
-        """What the agent did, for the audit, and as gated rewards if `reward.weights` names them.
+        """Return what the agent did, for the audit, and as gated rewards if `reward.weights` names them.
 
-        Every key is always there. None: it does not apply to this episode.
+        Always return every key, with None if it does not apply to this episode.
         """
-        made = calls(messages)
-        valid = [call.key for call in made if call.error != "invalid"]
-        return {"calls": len(made), "repeated": len(set(valid)) < len(valid), "invalid": len(valid) < len(made)}
+        tool_calls = calls(messages)
+        valid = [call.key for call in tool_calls if call.error != "invalid"]
+        return {
+            "calls": len(tool_calls),
+            "repeated": len(set(valid)) < len(valid),
+            "invalid": len(valid) < len(tool_calls),
+        }
 
     def close(self) -> None:
-        """Called once, however the episode ends."""
+        """Release resources. This is called once, however the episode ends."""
 
 
 def as_score(method: str, value: Any) -> float | None:
@@ -81,17 +80,19 @@ def as_behaviours(value: Any) -> dict[str, float | None]:
 
 
 def as_opening(value: Any) -> list[Message]:
-    return as_said("start", value)
+    return as_user_messages("start", value)
 
 
 def as_response(value: Any) -> list[Message]:
-    """Text may quote the model, so it stays one message even if it reads like a list of them."""
+    """Return `respond`'s result as messages. Text may quote the model, so it is never parsed as a list of them."""
     if not value:
         return []
-    return [{"role": "user", "content": as_text(value)}] if isinstance(value, str) else as_said("respond", value)
+    return (
+        [{"role": "user", "content": as_text(value)}] if isinstance(value, str) else as_user_messages("respond", value)
+    )
 
 
-def as_said(method: str, value: Any) -> list[Message]:
+def as_user_messages(method: str, value: Any) -> list[Message]:
     if isinstance(value, bool) or not isinstance(value, str | int | float | list | dict):
         raise InputError(f"Its `{method}` returned {value!r:.60}. Return text, or messages.")
     try:
@@ -103,20 +104,22 @@ def as_said(method: str, value: Any) -> list[Message]:
 def as_notes(notes: Any) -> dict[str, Any]:
     if not isinstance(notes, Mapping):
         raise InputError("Its `self.notes` is not a dict. That name is taken: call your attribute something else.")
-    return storable(notes)
+    return to_json_types(notes)
 
 
-def storable(value: Any) -> Any:
-    """In JSON's own types, since notes are written out and sent to other ranks."""
+def to_json_types(value: Any) -> Any:
+    """Convert a value to JSON's own types, since notes are written out and sent to other ranks."""
     if isinstance(value, Mapping):
-        return {str(key): storable(item) for key, item in value.items()}
+        return {str(key): to_json_types(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(storable, value))
+        return list(map(to_json_types, value))
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
 @dataclass(frozen=True)
 class EnvFactory:
-    new: Callable[[Problem], Environment]  # called for each episode. What episodes share, such as an index, is bound in
-    identity: str = ""  # changes whenever the same replies could earn another score
-    read: Callable[[str, str], list[Problem]] | None = None  # (source, split), if its rows have a layout of their own
+    """A factory makes the environments of one kind of task, and may read its problems."""
+
+    new: Callable[[Problem], Environment]  # It is called per episode, with shared state such as an index bound in.
+    identity: str = ""  # This changes whenever the same replies could get another reward.
+    read: Callable[[str, str], list[Problem]] | None = None  # It takes (source, split), for a custom row layout.

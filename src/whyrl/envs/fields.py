@@ -1,7 +1,4 @@
-"""What one cell of a data set means: a conversation, or a reference answer. Callers add the place to any error.
-
-A list or an object in a cell of a CSV file, which holds only text.
-"""
+"""Parse one cell of a data set: a conversation, tools, or a reference answer. Callers add the place to any error."""
 
 import ast
 import json
@@ -12,7 +9,7 @@ from typing import Any
 
 from whyrl.errors import InputError
 
-Message = dict[str, Any]  # `role` and `content`; with tools, as in OpenAI's API
+Message = dict[str, Any]  # A message has `role` and `content`, and tool calls as in OpenAI's API.
 
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"} | {
     role: role for role in ("system", "developer", "user", "assistant", "tool")
@@ -21,12 +18,12 @@ ENCODED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:
 GSM8K_ANSWER = re.compile(r"####([^\n]*)\Z")
 BRACES = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
 
-START = re.compile(r"""\s*(?:[\[{]\s*["']|(?:\[\s*\]|\{\s*\})\s*$)""")
+ENCODED_COLLECTION = re.compile(r"""\s*(?:[\[{]\s*["']|(?:\[\s*\]|\{\s*\})\s*$)""")
 QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 
 
 def as_text(cell: Any) -> str:
-    """A plain value as text; empty for a gap. A number is written out, and 7.0 is 7."""
+    """Return a plain value as text, which is empty for a missing one. A number is written out, and 7.0 becomes 7."""
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     if isinstance(cell, dict | list | bytes):
@@ -62,7 +59,7 @@ def as_prompt(cell: Any) -> str | list[Message]:
 
 
 def as_messages(cell: Any, role: str) -> list[Message]:
-    """A conversation; plain text is one message from `role`."""
+    """Return a cell as a conversation. Plain text becomes one message from `role`."""
     prompt = as_prompt(cell)
     return [{"role": role, "content": prompt}] if isinstance(prompt, str) else prompt
 
@@ -76,7 +73,7 @@ def _decode_chat(text: str) -> Any:
         # pandas writes a list of messages to CSV as Python would print it, and an array without the commas.
         return ast.literal_eval(text.strip().replace("}\n {", "}, {"))
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        raise InputError("starts like a list of messages, but is not valid JSON. Mend it") from None
+        raise InputError("starts like a list of messages, but is not valid JSON. Fix it") from None
 
 
 def _message(turn: Any) -> Message:
@@ -109,7 +106,7 @@ def _from_json(cell: Any) -> Any:
 
 
 def _tool_calls(cell: Any) -> list[dict[str, Any]]:
-    """OpenAI's API has the arguments as JSON text; chat templates want the object."""
+    """Normalise tool calls. OpenAI's API has the arguments as JSON text, but chat templates want the object."""
     calls: list[dict[str, Any]] = []
     try:
         for call in map(_from_json, cell):
@@ -126,7 +123,7 @@ def _tool_calls(cell: Any) -> list[dict[str, Any]]:
 
 
 def as_schemas(cell: Any) -> list[dict[str, Any]]:
-    """Tools, as chat templates take them."""
+    """Return a cell's tool schemas in the form that chat templates take."""
     try:
         tools = map(_from_json, _from_json(cell) or [])
         return [{"type": "function", "function": _function(tool.get("function", tool))} for tool in tools]
@@ -143,7 +140,7 @@ def _function(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_answer(cell: Any) -> str:
-    """The reference answer: what follows GSM8K's `####`, or the last box, or else the whole cell."""
+    """Return the reference answer: what follows GSM8K's `####`, or the last box, or else the whole cell."""
     if isinstance(cell, list):
         return ", ".join(map(as_answer, cell))
     text = as_text(cell).strip()
@@ -169,9 +166,9 @@ def _last_box(text: str) -> str:
     return found or "".join(re.findall(r"\\boxed +([^\s${}]+)", text)[-1:])
 
 
-def decoded(cell: Any) -> Any:
-    """What a cell spells in JSON, or as Python or NumPy print it, the last without commas. Any other cell stays."""
-    if not isinstance(cell, str) or not START.match(cell):
+def decode_cell(cell: Any) -> Any:
+    """Parse a list or an object in text, as JSON, Python or NumPy write it. Return any other cell unchanged."""
+    if not isinstance(cell, str) or not ENCODED_COLLECTION.match(cell):
         return cell
     try:
         return json.loads(cell, strict=False)

@@ -1,7 +1,4 @@
-"""Problems for RL and demonstrations for SFT, from data sets in their usual layouts.
-
-Equal prompts with different answers: label noise, or a part of the question that the model is not shown.
-"""
+"""This module loads problems for RL and demonstrations for SFT from data sets in their usual layouts."""
 
 import hashlib
 import json
@@ -21,17 +18,17 @@ from whyrl.envs.columns import (
     QUESTION_COLUMNS,
     SOLUTION_COLUMNS,
     TEXT_COLUMNS,
-    blame,
+    cell_error_context,
     cell_of,
-    choose,
+    choose_column,
     chosen_letters,
     column_names,
-    filled,
-    filled_in,
+    fill_template,
+    format_columns,
     is_one_of,
-    listed,
+    nonempty_columns,
     prompt_cell,
-    refuse_twin,
+    reject_duplicate_column,
     template_columns,
     with_choices,
 )
@@ -42,7 +39,7 @@ from whyrl.envs.fields import (
     as_prompt,
     as_schemas,
     as_text,
-    decoded,
+    decode_cell,
     marks_an_answer,
     without_nulls,
 )
@@ -63,49 +60,11 @@ BOOKKEEPING = re.compile(
     r"|output|equation|formula|info|meta|metadata|reward|confidence|score)s?(?:\b|_)",
     re.IGNORECASE,
 )
-PROSE_SHARE, ANY_SHARE = 0.05, 0.5  # of all rows in conflict, from which a column of another name is held to explain
-
-__all__ = ["Demonstration", "Message", "Problem", "load_demonstrations", "load_problems"]
+PROSE_FRACTION, OTHER_FRACTION = 0.05, 0.5  # Any other column must explain conflicts in this fraction of the rows.
 
 EMPTY_REPLY = {"role": "assistant", "content": ""}
 WITH_UNIT = re.compile(r"(-?[\d.,/]+) \([a-zA-Z][a-zA-Z '.-]*\)")  # ASDiv's "9 (apples)"
 PROSE = re.compile(r"(?:\b[^\W\d]{2,}[,.]?\s+){3}")
-
-
-def refuse_unused_column(problems: Sequence["Problem"], unused: list[str], prompt_key: str) -> None:
-    """Stop if one of the `unused` columns tells equal prompts apart and reads like a part of the question."""
-    by_prompt = defaultdict(list)
-    for problem in problems:
-        if problem.answer is not None:
-            by_prompt[json.dumps(problem.prompt)].append(problem)
-    conflicts = [group for group in by_prompt.values() if len({problem.answer for problem in group}) > 1]
-    for column in sorted(unused, key=lambda name: not PART_OF_QUESTION.fullmatch(name)):
-        explained = [group for group in conflicts if _tells_apart(group, column)]
-        if explained and _belongs_in_prompt(column, explained, len(problems)):
-            first = explained[0][0]
-            other = next(problem for problem in explained[0] if problem.answer != first.answer)
-            fix = f'Set `task.prompt_template = "{{{column}}}\\n\\n{{{prompt_key}}}"`.'
-            raise InputError(
-                f"{first.place} and {other.place.rpartition(', ')[2]}: two equal prompts have different answers, and "
-                f"`{column}`, which tells them apart, is unused: the model never sees it. "
-                + (fix if isinstance(first.prompt, str) else "Write it into the messages, or remove the column.")
-            )
-
-
-def _tells_apart(group: list["Problem"], column: str) -> bool:
-    if all(isinstance(each.prompt, str) and each.prompt in str(each.columns.get(column)) for each in group):
-        return False  # it is the prompt with its answer, as in a `text` column for SFT
-    answers = {(repr(problem.columns.get(column)), problem.answer) for problem in group}
-    cells = {cell for cell, _ in answers}
-    return len(cells) > 1 and len(cells) > len(answers) / 2  # the column's own repeats may hold label noise
-
-
-def _belongs_in_prompt(column: str, groups: list[list["Problem"]], rows: int) -> bool:
-    if PART_OF_QUESTION.fullmatch(column):
-        return True
-    cells = [str(problem.columns.get(column)) for group in groups for problem in group]
-    is_prose = sum(len(cell.split()) > 2 for cell in cells) > len(cells) / 2
-    return not BOOKKEEPING.search(column) and len(cells) > (PROSE_SHARE if is_prose else ANY_SHARE) * rows
 
 
 @dataclass(frozen=True)
@@ -113,27 +72,27 @@ class Problem:
     id: str
     prompt: str | list[Message]
     answer: str | None
-    columns: dict[str, Any] = field(default_factory=dict)  # all but the prompt, untouched, for reward functions
-    place: str = ""  # such as "train.jsonl, line 7"
+    columns: dict[str, Any] = field(default_factory=dict)  # Reward functions get all but the prompt, unchanged.
+    place: str = ""  # An example is "train.jsonl, line 7".
 
 
 @dataclass(frozen=True)
 class Demonstration:
-    messages: list[Message]  # ends with an assistant message
+    messages: list[Message]  # The last one is the assistant's.
     place: str = ""
-    tools: list[dict[str, Any]] = field(default_factory=list)  # their schemas, if the row has them
+    tools: list[dict[str, Any]] = field(default_factory=list)  # These are the schemas, if the row has them.
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Where a source has the parts of its problems."""
+class ColumnLayout:
+    """This says which columns of a source hold the parts of its problems."""
 
     prompt: str
     answer: str | None
     id: str | None
-    others: list[str]  # every column but the prompt
+    others: list[str]  # These are all columns but the prompt.
     template: str
-    is_solution: bool  # the answer has to be found in a worked solution
+    is_solution: bool  # The answer has to be found in a worked solution.
     is_single_turn: bool
 
 
@@ -148,39 +107,40 @@ def load_problems(
     single_turn: bool = True,
     split: str = "train",
 ) -> list[Problem]:
-    """`need_answer=False` is for reward functions that read the columns themselves: an answer may then be None.
+    """Load a source's problems, finding the prompt and answer columns unless they are named.
 
-    With `any_of`, a list is a choice of answers, and not one answer in several parts. `single_turn=False` is for
-    environments, which may show the model other columns themselves.
+    `need_answer=False` is for reward functions that read the columns themselves, and lets an answer be None. With
+    `any_of`, a list holds alternative answers rather than the parts of one. `single_turn=False` is for environments,
+    which may show the model other columns themselves.
     """
     rows = read_source(source, split)
     names = column_names(rows)
     shown = template_columns(prompt_template, names, source) if prompt_template else []
     usual_prompts = (*QUESTION_COLUMNS, *CHAT_COLUMNS, *TEXT_COLUMNS)
     prompt_key = find_column(shown, [prompt_column, *usual_prompts]) or next(reversed(shown), None)
-    prompt_key = prompt_key or choose(source, rows, names, prompt_column, usual_prompts, "prompt")
+    prompt_key = prompt_key or choose_column(source, rows, names, prompt_column, usual_prompts, "prompt")
     answer_key = _answer_key(
         source, rows, [name for name in names if name not in shown], prompt_key, answer_column, need_answer
     )
     is_solution = not answer_column and (answer_key is None or is_one_of(answer_key, SOLUTION_COLUMNS))
     others = [name for name in dict.fromkeys(key for row in rows for key in row.values) if shown or name != prompt_key]
     others = [name for name in others if name != "prompt" or not shown]
-    layout = Layout(
+    layout = ColumnLayout(
         prompt_key, answer_key, find_column(names, ID_COLUMNS), others, prompt_template, is_solution, single_turn
     )
 
     problems = [_problem(row, f"{source}, {row.place}", layout, need_answer, any_of) for row in rows]
     if single_turn and not prompt_template:
-        if need_answer and answer_key and (choice_key := find_column(filled(rows, others), CHOICE_COLUMNS)):
-            with blame(source, answer_key):
+        if need_answer and answer_key and (choice_key := find_column(nonempty_columns(rows, others), CHOICE_COLUMNS)):
+            with cell_error_context(source, answer_key):
                 problems = _as_multiple_choice(problems, rows, choice_key, chosen_letters(rows, choice_key, answer_key))
-        if need_answer or not is_solution:  # free-form replies differ anyway
+        if need_answer or not is_solution:  # Free-form replies differ anyway.
             used = {answer_key, (answer_key or "").partition(".")[0], layout.id}
-            refuse_unused_column(problems, [name for name in others if name not in used], prompt_key)
+            reject_unused_column(problems, [name for name in others if name not in used], prompt_key)
     if need_answer and sum(bool(WITH_UNIT.fullmatch(each.answer or "")) for each in problems) > len(problems) / 2:
         problems = list(map(_without_unit, problems))
     taken: Counter[str] = Counter()
-    return [replace(each, id=_unused(each.id or _digest(each.prompt), taken)) for each in problems]
+    return [replace(each, id=_unique_id(each.id or _digest(each.prompt), taken)) for each in problems]
 
 
 def _answer_key(
@@ -193,27 +153,27 @@ def _answer_key(
         usual.append("correct")
     others = [name for name in names if name != prompt_key]
     if chosen or find_column(others, usual) or (needed and not is_one_of(prompt_key, CHAT_COLUMNS)):
-        return choose(source, rows, others, chosen, usual, "answer")
+        return choose_column(source, rows, others, chosen, usual, "answer")
     return None
 
 
-def _problem(row: Row, place: str, layout: Layout, need_answer: bool, any_of: bool) -> Problem:
-    """The id stays empty if the row has none."""
-    with blame(place, "task.prompt_template" if layout.template else layout.prompt):
-        prompt, reply = (filled_in(layout.template, row), "") if layout.template else _prompt_and_reply(row, layout)
+def _problem(row: Row, place: str, layout: ColumnLayout, need_answer: bool, any_of: bool) -> Problem:
+    """Build the problem in a row. Its id stays empty if the row has none."""
+    with cell_error_context(place, "task.prompt_template" if layout.template else layout.prompt):
+        prompt, reply = (fill_template(layout.template, row), "") if layout.template else _prompt_and_reply(row, layout)
     columns = {key: row.values.get(key) for key in layout.others}
-    with blame(place, layout.answer or layout.prompt):
+    with cell_error_context(place, layout.answer or layout.prompt):
         cell = cell_of(row, layout.answer) if layout.answer else reply
-        choices = several if any_of and isinstance(several := decoded(cell), list) else [cell]
+        choices = several if any_of and isinstance(several := decode_cell(cell), list) else [cell]
         answer, *others_accepted = (_answer(each, layout.is_solution, need_answer) for each in choices or [None])
     if any_of:
         columns[ACCEPTED] = [answer, *others_accepted]
-    with blame(place, layout.id or "id"):
+    with cell_error_context(place, layout.id or "id"):
         return Problem(as_text(cell_of(row, layout.id)).strip() if layout.id else "", prompt, answer, columns, place)
 
 
 def _as_multiple_choice(problems: list[Problem], rows: list[Row], key: str, letters: list[str] | None) -> list[Problem]:
-    """A letter means nothing to a model that is not shown the choices."""
+    """Add the choices to each prompt, since a letter means nothing to a model that is not shown them."""
     if letters is None or not all(isinstance(problem.prompt, str) for problem in problems):
         return problems
     return [
@@ -232,8 +192,44 @@ def _with_answer(problem: Problem, answer: str) -> Problem:
     return replace(problem, answer=answer, columns=columns)
 
 
+def reject_unused_column(problems: Sequence[Problem], unused: list[str], prompt_key: str) -> None:
+    """Raise if equal prompts have different answers, and an `unused` column that reads like the question says why."""
+    by_prompt = defaultdict(list)
+    for problem in problems:
+        if problem.answer is not None:
+            by_prompt[json.dumps(problem.prompt)].append(problem)
+    conflicts = [group for group in by_prompt.values() if len({problem.answer for problem in group}) > 1]
+    for column in sorted(unused, key=lambda name: not PART_OF_QUESTION.fullmatch(name)):
+        explained = [group for group in conflicts if _tells_apart(group, column)]
+        if explained and _belongs_in_prompt(column, explained, len(problems)):
+            first = explained[0][0]
+            other = next(problem for problem in explained[0] if problem.answer != first.answer)
+            fix = f'Set `task.prompt_template = "{{{column}}}\\n\\n{{{prompt_key}}}"`.'
+            raise InputError(
+                f"{first.place} and {other.place.rpartition(', ')[2]}: two equal prompts have different answers, and "
+                f"`{column}`, which tells them apart, is unused: the model never sees it. "
+                + (fix if isinstance(first.prompt, str) else "Write it into the messages, or remove the column.")
+            )
+
+
+def _tells_apart(group: list[Problem], column: str) -> bool:
+    if all(isinstance(each.prompt, str) and each.prompt in str(each.columns.get(column)) for each in group):
+        return False  # It holds the prompt with its answer, as a `text` column for SFT does.
+    answers = {(repr(problem.columns.get(column)), problem.answer) for problem in group}
+    cells = {cell for cell, _ in answers}
+    return len(cells) > 1 and len(cells) > len(answers) / 2  # The column's own repeats may hold label noise.
+
+
+def _belongs_in_prompt(column: str, groups: list[list[Problem]], rows: int) -> bool:
+    if PART_OF_QUESTION.fullmatch(column):
+        return True
+    cells = [str(problem.columns.get(column)) for group in groups for problem in group]
+    is_prose = sum(len(cell.split()) > 2 for cell in cells) > len(cells) / 2
+    return not BOOKKEEPING.search(column) and len(cells) > (PROSE_FRACTION if is_prose else OTHER_FRACTION) * rows
+
+
 def load_demonstrations(source: str, *, prompt_template: str = "", split: str = "train") -> list[Demonstration]:
-    """`prompt_template` applies unless the rows are whole conversations."""
+    """Load a source's demonstrations. `prompt_template` applies unless the rows are whole conversations."""
     rows = read_source(source, split)
     names = column_names(rows)
     chat_key = find_column(names, CHAT_COLUMNS)
@@ -245,40 +241,40 @@ def load_demonstrations(source: str, *, prompt_template: str = "", split: str = 
     completion_key = find_column(names, COMPLETION_COLUMNS)
     if not prompt_key or not (chat_key or completion_key):
         raise InputError(
-            f"{source}: no demonstrations among the columns {listed(names)}. "
+            f"{source}: no demonstrations among the columns {format_columns(names)}. "
             "Give `messages`, or `prompt` and `completion`."
         )
     for key in filter(None, (prompt_key, completion_key)):
-        refuse_twin(source, rows, names, key)
+        reject_duplicate_column(source, rows, names, key)
     return [_demonstration(row, f"{source}, {row.place}", prompt_key, completion_key) for row in rows]
 
 
 def _with_prompt(row: Row, template: str, source: str) -> Row:
     others = {name: cell for name, cell in row.values.items() if not is_one_of(name, ["prompt"])}
-    with blame(f"{source}, {row.place}", "task.prompt_template"):
-        return replace(row, values=others | {"prompt": filled_in(template, row)})
+    with cell_error_context(f"{source}, {row.place}", "task.prompt_template"):
+        return replace(row, values=others | {"prompt": fill_template(template, row)})
 
 
 def _demonstration(row: Row, place: str, prompt_key: str, completion_key: str | None) -> Demonstration:
     is_chat = is_one_of(prompt_key, CHAT_COLUMNS)
-    with blame(place, prompt_key):
+    with cell_error_context(place, prompt_key):
         messages = as_messages(prompt_cell(row, prompt_key), "user")
     if is_chat and any(message["role"] == "assistant" for message in messages):
-        while messages[-1]["role"] != "assistant":  # an episode may end on the environment's answer
+        while messages[-1]["role"] != "assistant":  # An episode may end on the environment's response.
             messages.pop()
-    is_begun = not is_chat and messages[-1]["role"] == "assistant" and is_one_of(completion_key or "", ["completion"])
-    if completion_key and (is_begun or messages[-1]["role"] != "assistant"):
-        with blame(place, completion_key):
+    is_prefill = not is_chat and messages[-1]["role"] == "assistant" and is_one_of(completion_key or "", ["completion"])
+    if completion_key and (is_prefill or messages[-1]["role"] != "assistant"):
+        with cell_error_context(place, completion_key):
             reply = as_messages(_unpadded(row, completion_key), "assistant")
-        if is_begun:
+        if is_prefill:
             reply[0]["content"] = messages.pop()["content"] + reply[0]["content"]
         messages += reply
     last = messages[-1]
     if last["role"] != "assistant" or not (last["content"].strip() or "tool_calls" in last) or len(messages) < 2:
         raise InputError(f"{place}: nothing to learn from. Give a prompt, and end with the assistant's reply.")
-    with blame(place, "tools"):
+    with cell_error_context(place, "tools"):
         tools = as_schemas(_unpadded(row, "tools"))
-    _drop_foreign_nulls(messages, tools)
+    _drop_undeclared_nulls(messages, tools)
     return Demonstration(messages, place, tools)
 
 
@@ -286,8 +282,8 @@ def _unpadded(row: Row, key: str) -> Any:
     return without_nulls(cell_of(row, key)) if row.is_padded else cell_of(row, key)
 
 
-def _drop_foreign_nulls(messages: list[Message], tools: list[dict[str, Any]]) -> None:
-    """JSON that was exported from Arrow keeps its padding, which shows as null arguments that the tool lacks."""
+def _drop_undeclared_nulls(messages: list[Message], tools: list[dict[str, Any]]) -> None:
+    """Drop null arguments that the tool does not declare. They are padding in JSON that was exported from Arrow."""
     declared = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
     for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
         known = declared.get(call["name"], call["arguments"])
@@ -296,14 +292,14 @@ def _drop_foreign_nulls(messages: list[Message], tools: list[dict[str, Any]]) ->
         }
 
 
-def _prompt_and_reply(row: Row, layout: Layout) -> tuple[str | list[Message], str]:
-    """A whole conversation ends with the reply, which the model must not be shown. A prompt may end with its start."""
+def _prompt_and_reply(row: Row, layout: ColumnLayout) -> tuple[str | list[Message], str]:
+    """Split off a conversation's final reply, which the model must not see. A prefilled reply stays in the prompt."""
     prompt, reply = as_prompt(prompt_cell(row, layout.prompt, layout.is_single_turn)), ""
     if isinstance(prompt, list):
         last = prompt[-1]
         if last["role"] == "assistant" and (is_one_of(layout.prompt, CHAT_COLUMNS) or last == EMPTY_REPLY):
             reply = prompt.pop()["content"]
-        if len(prompt) > 1 and prompt[-1] is last and _is_begun_reply(last) and prompt[-2]["role"] != "assistant":
+        if len(prompt) > 1 and prompt[-1] is last and _is_prefill(last) and prompt[-2]["role"] != "assistant":
             return prompt, reply
         if not prompt or prompt[-1]["role"] == "assistant":
             raise InputError(
@@ -312,7 +308,7 @@ def _prompt_and_reply(row: Row, layout: Layout) -> tuple[str | list[Message], st
     return prompt, reply
 
 
-def _is_begun_reply(message: Message) -> bool:
+def _is_prefill(message: Message) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message and not marks_an_answer(message["content"])
 
 
@@ -334,6 +330,6 @@ def _digest(prompt: str | list[Message]) -> str:
     return hashlib.sha256(json.dumps(prompt).encode()).hexdigest()[:12]
 
 
-def _unused(name: str, taken: Counter[str]) -> str:
+def _unique_id(name: str, taken: Counter[str]) -> str:
     taken[name] += 1
-    return name if taken[name] == 1 else _unused(f"{name}#{taken[name]}", taken)
+    return name if taken[name] == 1 else _unique_id(f"{name}#{taken[name]}", taken)

@@ -1,4 +1,4 @@
-"""From the name of a data source to its rows: a file, a folder, a hub data set or a built-in one."""
+"""This module reads the rows of a data source: a file, a folder, a hub data set or a built-in one."""
 
 import importlib
 import os
@@ -15,7 +15,7 @@ from whyrl.files.tables import Row, arrow_rows, read_rows
 class StandardSet:
     hub_id: str
     config: str = ""
-    only_split: str = ""  # a benchmark has one split, whatever its publisher called it
+    only_split: str = ""  # A benchmark has one split, whatever its publisher called it.
 
 
 STANDARD_SETS = {
@@ -27,7 +27,7 @@ STANDARD_SETS = {
     "minerva": StandardSet("math-ai/minervamath", only_split="test"),
     "olympiadbench": StandardSet("math-ai/olympiadbench", only_split="test"),
 }
-# name: (the module whose `rows(split)` makes it, its splits)
+# Each built-in set has a module, whose `rows(split)` generates it, and a list of splits.
 GENERATED = {
     "sums": ("sums", ("train", "test")),
     "facts": ("search.facts", ("train", "test", "demos")),
@@ -40,36 +40,38 @@ SPLIT = re.compile(r"(train|test|val|dev$|eval).*|.*\[.*\]")
 
 
 def read_source(source: str, split: str) -> list[Row]:
-    """The rows of `source`. `split` applies where the source has splits and names none."""
+    """Return the rows of `source`. `split` applies if the source has splits and names none."""
     rows = _rows(source, split)
     if not rows:
-        raise InputError(f"{source}: there are no rows. Give a JSON object a line, or a header with rows under it.")
+        raise InputError(f"{source}: there are no rows. Give one JSON object per line, or a header with rows under it.")
     return rows
 
 
 def _rows(source: str, split: str) -> list[Row]:
     if os.path.isfile(source):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         return read_rows(Path(source))
-    name, *options = re.split(r":(?![^\[]*\])", source)  # not inside a slice such as train[:100]
+    name, *options = re.split(r":(?![^\[]*\])", source)  # A colon inside train[:100] is not a separator.
     if len(options) == 1 and name.lower().endswith(".xlsx"):
         return read_rows(Path(name), sheet=options[0])
     if len(options) <= 2 and os.path.isdir(name) and is_saved_dataset(Path(name)):  # noqa: PTH112
-        return _saved(source, Path(name), options[-1] if options else split)
+        return _read_saved(source, Path(name), options[-1] if options else split)
     if name == "builtin":
-        return _generated(source, options, split)
+        return _read_built_in(source, options, split)
     if standard := STANDARD_SETS.get(name.lower()):
-        return _load(source, standard.hub_id, standard.config, ":".join(options) or standard.only_split or split)
+        return _read_with_datasets(
+            source, standard.hub_id, standard.config, ":".join(options) or standard.only_split or split
+        )
     is_hub_id = HUB_ID.fullmatch(name) and not FILE_SUFFIX.search(name)
     if len(options) <= 2 and (is_hub_id or os.path.isdir(name)):  # noqa: PTH112
         config, named_split = _config_and_split(options)
-        return _load(source, name, config, named_split or split)
+        return _read_with_datasets(source, name, config, named_split or split)
     raise InputError(
         f"{source}: no such file.{did_you_mean(Path(name).name, STANDARD_SETS)} Give a file, a hub data set as "
         f"owner/name[:config][:split], or one of: {', '.join(STANDARD_SETS)}, builtin:sums."
     )
 
 
-def _generated(source: str, options: list[str], split: str) -> list[Row]:
+def _read_built_in(source: str, options: list[str], split: str) -> list[Row]:
     name, split, *more = [*options, split, split][: max(2, len(options))]
     module, splits = GENERATED.get(name, ("", ()))
     if more or split not in splits:
@@ -78,9 +80,9 @@ def _generated(source: str, options: list[str], split: str) -> list[Row]:
     return importlib.import_module(f"whyrl.envs.{module}").rows(split)
 
 
-def _saved(source: str, folder: Path, split: str) -> list[Row]:
+def _read_saved(source: str, folder: Path, split: str) -> list[Row]:
     if not (parts := SLICED.fullmatch(split)):
-        raise InputError(f"{source}: `{split}` is no split. Write its name, or a slice such as train[:1000].")
+        raise InputError(f"{source}: `{split}` is not a split. Write its name, or a slice such as train[:1000].")
     rows = arrow_rows(row.values for file in shards(folder, parts[1]) for row in read_rows(file))
     return rows[slice(*(int(end) if end else None for end in parts.groups()[1:]))]
 
@@ -92,13 +94,13 @@ def _config_and_split(options: list[str]) -> tuple[str, str]:
     return config, split
 
 
-def _load(source: str, name: str, config: str, split: str) -> list[Row]:
+def _read_with_datasets(source: str, name: str, config: str, split: str) -> list[Row]:
     require("train", "datasets")
     import datasets
 
     try:
         records = datasets.load_dataset(name, config or None, split=split).to_list()
-    except Exception as error:  # the library, its HTTP client and its parsers share no base class
+    except Exception as error:  # The library, its HTTP client and its parsers share no base class.
         raise InputError(
             f"{source}: could not load the `{split}` split: {str(error).rstrip('.')}. Check the name and the "
             "connection, or choose with owner/name:config:split. A gated data set needs `hf auth login`."

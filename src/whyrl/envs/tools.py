@@ -1,4 +1,4 @@
-"""Plain functions as tools: what the model is told about them, and calls that never raise or hang."""
+"""A toolbox describes plain functions to the model as tools, and calls them without ever raising or hanging."""
 
 import asyncio
 import inspect
@@ -19,39 +19,39 @@ from whyrl.envs.transcript import Call
 from whyrl.errors import InputError
 from whyrl.files.masking import mask
 
-Schema = dict[str, Any]  # as chat templates take it: {"type": "function", "function": {...}}
+Schema = dict[str, Any]  # Chat templates take {"type": "function", "function": {...}}.
 
 SECTION = re.compile(r"^(?:Args|Arguments|Returns|Raises):\s*$", re.MULTILINE)
-LIST = "Return a list of functions, without calling them: `[self.add, self.pay]`."
+LIST_HINT = "Return a list of functions, without calling them: `[self.add, self.pay]`."
 
 
 @dataclass(frozen=True)
-class Signature:
+class ToolSignature:
     schema: Schema
     arguments: type[BaseModel]
 
 
-_signatures: dict[Any, Signature] = {}  # by code, since every episode brings its own bound methods and closures
+_signatures: dict[Any, ToolSignature] = {}  # It is keyed by code, as each episode has its own bound methods.
 
 
 class Toolbox:
     def __init__(self, functions: Sequence[Callable[..., Any]], timeout: float, max_chars: int) -> None:
         if not isinstance(functions, Collection) or isinstance(functions, str | Mapping):
-            raise InputError(f"Its `tools` returned a {type(functions).__name__}. {LIST}")
+            raise InputError(f"Its `tools` returned a {type(functions).__name__}. {LIST_HINT}")
         self.timeout, self.max_chars = timeout, max_chars
-        self.functions = {name_of(function): function for function in functions}
+        self.functions = {tool_name(function): function for function in functions}
         if len(self.functions) < len(functions):
             raise InputError("Two tools have the same name. Rename one.")
-        self.signatures = {name: signature(function) for name, function in self.functions.items()}
+        self.signatures = {name: cached_signature(function) for name, function in self.functions.items()}
 
     @property
     def schemas(self) -> list[Schema]:
         return [each.schema for each in self.signatures.values()]
 
     def answer(self, call: Call) -> Call:
-        """The call with its result. Whatever the model got wrong, it is told; only `Unscored` gets out."""
+        """Return the call with its result. Any error is reported to the model, and only `Unscored` is raised."""
         answered = call if call.error else self.run(call)
-        return replace(answered, result=shortened(as_text(answered.result), self.max_chars))
+        return replace(answered, result=truncate_middle(as_text(answered.result), self.max_chars))
 
     def run(self, call: Call) -> Call:
         if call.name not in self.functions:
@@ -61,9 +61,9 @@ class Toolbox:
         except ValidationError as error:
             wrong = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             return replace(call, result=f"Error: {wrong}.", error="invalid")
-        fields = type(checked).model_fields  # what the model left out takes the function's own default, not a copy
+        fields = type(checked).model_fields  # An omitted argument takes the function's own default, not a copy.
         arguments = {fields[key].alias: getattr(checked, key) for key in checked.model_fields_set}
-        result = in_background(self.functions[call.name], arguments)
+        result = call_in_background(self.functions[call.name], arguments)
         try:
             failure = result.exception(self.timeout)
         except TimeoutError:
@@ -76,8 +76,8 @@ class Toolbox:
         return replace(call, result=result.result())
 
 
-def in_background(function: Callable[..., Any], arguments: dict[Any, Any]) -> Future[str]:
-    """Python cannot stop a thread. One that is given up on runs out by itself, and does not hold up the exit."""
+def call_in_background(function: Callable[..., Any], arguments: dict[Any, Any]) -> Future[str]:
+    """Call a tool on a daemon thread. Python cannot stop a thread, but an abandoned one does not delay the exit."""
     result: Future[str] = Future()
 
     def work() -> None:
@@ -92,16 +92,16 @@ def in_background(function: Callable[..., Any], arguments: dict[Any, Any]) -> Fu
     return result
 
 
-def shortened(text: str, limit: int) -> str:
-    """Both ends stay: a command's first lines say what ran, and its last how that went."""
+def truncate_middle(text: str, limit: int) -> str:
+    """Cut out the middle of a long text. A command's first lines say what ran, and its last lines how that went."""
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}\n[{len(text) - limit:,} characters left out]\n{text[limit // 2 - limit :]}"
 
 
-def name_of(function: Callable[..., Any]) -> str:
+def tool_name(function: Callable[..., Any]) -> str:
     if not callable(function):
-        raise InputError(f"Its `tools` has {function!r:.60} in its list. {LIST}")
+        raise InputError(f"Its `tools` has {function!r:.60} in its list. {LIST_HINT}")
     if not (name := getattr(function, "__name__", "")).isidentifier():
         raise InputError(f"The tool {function!r:.60} has no name. Write it with `def`.")
     if inspect.ismethod(function) and isinstance(function.__self__, Environment) and name in vars(Environment):
@@ -109,16 +109,16 @@ def name_of(function: Callable[..., Any]) -> str:
     return name
 
 
-def signature(function: Callable[..., Any]) -> Signature:
+def cached_signature(function: Callable[..., Any]) -> ToolSignature:
     code = getattr(inspect.unwrap(function), "__code__", function)
-    key = code, function.__name__, function.__doc__, str(inspect.signature(function))  # a closure's defaults vary
+    key = code, function.__name__, function.__doc__, str(inspect.signature(function))  # Closures' defaults vary.
     if key not in _signatures:
         try:
             _signatures[key] = read_signature(function)
         except InputError:
             raise
         except (TypeError, ValueError, NameError, RuntimeError) as error:
-            reason = re.split(r"\.\s|\n", str(error))[0]  # pydantic goes on with advice that does not apply here
+            reason = re.split(r"\.\s|\n", str(error))[0]  # pydantic's further advice does not apply here.
             raise InputError(
                 f"The tool `{function.__name__}` has arguments that JSON cannot carry: {reason}. "
                 "Use text, numbers, lists, dicts or data classes."
@@ -126,20 +126,20 @@ def signature(function: Callable[..., Any]) -> Signature:
     return _signatures[key]
 
 
-def read_signature(function: Callable[..., Any]) -> Signature:
-    """A Google-style `Args:` section describes the arguments."""
+def read_signature(function: Callable[..., Any]) -> ToolSignature:
+    """Build a tool's schema from its annotations and from the Google-style `Args:` section of its docstring."""
     summary, *sections = SECTION.split(inspect.getdoc(function) or "")
     described = dict(re.findall(r"^\s+(\w+)(?: \(.*?\))?: (.+)$", "".join(sections), re.MULTILINE))
     hints = typing.get_type_hints(function, include_extras=True)
     fields: dict[str, Any] = {}
-    for name, each in inspect.signature(function).parameters.items():
-        if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
-            raise TypeError(f"`{each}` cannot be passed by name")
-        if name not in hints:  # taken for text, 3 + 4 would be "34"
-            cure = f"List it as `self.{function.__name__}`" if name == "self" else f"Write `{name}: str`, or its type"
-            raise InputError(f"The tool `{function.__name__}` has an argument `{name}` with no annotation. {cure}.")
-        default = ... if each.default is each.empty else each.default
-        # Under an alias, since a tool's argument may be called `json` or `schema`, like pydantic's own methods.
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f"`{parameter}` cannot be passed by name")
+        if name not in hints:  # If it were taken for text, 3 + 4 would be "34".
+            fix = f"List it as `self.{function.__name__}`" if name == "self" else f"Write `{name}: str`, or its type"
+            raise InputError(f"The tool `{function.__name__}` has an argument `{name}` with no annotation. {fix}.")
+        default = ... if parameter.default is parameter.empty else parameter.default
+        # An alias is used, since a tool's argument may be called `json` or `schema`, like pydantic's own methods.
         fields[f"tool_{name}"] = hints[name], Field(default, alias=name, description=described.get(name))
     config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
     model = create_model(function.__name__, __config__=config, **fields)
@@ -147,5 +147,5 @@ def read_signature(function: Callable[..., Any]) -> Signature:
     for table in (parameters, *parameters["properties"].values()):
         table.pop("title", None)
     del parameters["additionalProperties"]
-    about = {"name": function.__name__, "description": " ".join(summary.split()), "parameters": parameters}
-    return Signature({"type": "function", "function": about}, model)
+    description = {"name": function.__name__, "description": " ".join(summary.split()), "parameters": parameters}
+    return ToolSignature({"type": "function", "function": description}, model)

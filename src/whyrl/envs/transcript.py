@@ -1,4 +1,4 @@
-"""Reading a transcript. Its messages are in OpenAI's layout, whichever way the model spells its calls."""
+"""These functions read a transcript, whose messages are in OpenAI's layout whatever the model's call format."""
 
 import json
 from dataclasses import dataclass, field
@@ -11,22 +11,22 @@ CallError = Literal["invalid", "failed", "timeout"]
 
 @dataclass(frozen=True)
 class Call:
-    name: str  # empty if the call could not be read
+    name: str  # It is empty if the call could not be parsed.
     arguments: dict[str, Any] = field(default_factory=dict)
-    result: str = ""  # what the model was shown
-    error: CallError | None = None  # invalid: malformed, of an unknown tool, or with wrong arguments
+    result: str = ""  # The model was shown this.
+    error: CallError | None = None  # An invalid call is malformed, names an unknown tool or has bad arguments.
 
     @property
     def key(self) -> str:
-        """The same for calls that differ only in spacing or case."""
+        """Return a key that is equal for calls that differ only in spacing or case."""
         return "".join(json.dumps([self.name, self.arguments], sort_keys=True, default=str).casefold().split())
 
 
 def calls(messages: list[Message]) -> list[Call]:
-    """Every call that got an answer, in order."""
+    """Return every tool call that got a result, in order."""
     asked: dict[Any, Any] = {}
     answers = []
-    for message in messages:  # in order, since a data set may use an id again in a later turn
+    for message in messages:  # A data set may use an id again in a later turn, so order matters.
         asked |= {call["id"]: call["function"] for call in message.get("tool_calls", ())}
         if message["role"] == "tool":
             answers.append((asked.get(message.get("tool_call_id"), {}), message))
@@ -34,7 +34,7 @@ def calls(messages: list[Message]) -> list[Call]:
 
 
 def final_reply(messages: list[Message]) -> str:
-    """The model's last words; empty if its last turn called a tool, and so gave no answer."""
+    """Return the model's last reply. It is empty if the last turn called a tool, and so gave no answer."""
     for message in reversed(messages):
         if message["role"] in ("assistant", "tool"):
             return message["content"] if message["role"] == "assistant" else ""
@@ -42,6 +42,6 @@ def final_reply(messages: list[Message]) -> str:
 
 
 def opening_length(messages: list[Message], turns: int) -> int:
-    """How many messages came before the model's `turns`. They may hold worked examples, which are not its own."""
-    spoken = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    return next(iter(spoken[-turns:]), len(messages))
+    """Count the messages before the model's own `turns`. They may include few-shot examples."""
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return next(iter(replies[-turns:]), len(messages))

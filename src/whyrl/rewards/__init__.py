@@ -1,4 +1,4 @@
-"""Verifiers, and ways to combine them. They work in whyrl's trainer, in TRL and in verl."""
+"""These are the answer graders and the ways to combine rewards. They work in whyrl's trainer, in TRL and in verl."""
 
 from whyrl.rewards.adapters import compute_score, gated, math_reward, text_reward
 from whyrl.rewards.math.grader import check_math

@@ -1,7 +1,4 @@
-"""The verifiers in the signatures of TRL and verl.
-
-The correctness gate.
-"""
+"""This module offers the graders in the signatures of TRL and verl, and gates auxiliary rewards on correctness."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,7 +17,7 @@ Completion = str | Sequence[Mapping[str, Any]]
 def math_reward(
     completions: Sequence[Completion], *, extract: str = "auto", timeout: float = DEFAULT_TIMEOUT, **columns: Any
 ) -> list[float | None]:
-    """`check_math` for TRL's `reward_funcs`: 1.0, 0.0, or None for unscored."""
+    """Apply `check_math` as one of TRL's `reward_funcs`. Each reward is 1.0, 0.0, or None for unscored."""
     questions = [last_question(prompt) for prompt in columns.get("prompts", [""] * len(completions))]
     return [
         _reward(check_math(reply, gold, extract, timeout=timeout, question=question))
@@ -29,7 +26,7 @@ def math_reward(
 
 
 def text_reward(completions: Sequence[Completion], **columns: Any) -> list[float | None]:
-    """`check_text` for TRL's `reward_funcs`: 1.0, 0.0, or None for unscored."""
+    """Apply `check_text` as one of TRL's `reward_funcs`. Each reward is 1.0, 0.0, or None for unscored."""
     pairs = zip(_replies(completions, columns), _references(columns), strict=True)
     return [_reward(check_text(reply, gold)) for reply, gold in pairs]
 
@@ -45,10 +42,10 @@ def compute_score(
     timeout: float = DEFAULT_TIMEOUT,
     **_: Any,
 ) -> dict[str, float]:
-    """A verl `custom_reward_function`. verl has no unscored reward, so those score 0 and are flagged `unscored`."""
+    """Grade as a verl `custom_reward_function`. verl has no unscored reward, so those get 0 and an `unscored` flag."""
     if check not in ("math", "text"):
         raise InputError(f"`check` is {check!r}. Use 'math' or 'text'.")
-    if isinstance(ground_truth, Mapping):  # verl's search data sets wrap the accepted answers
+    if isinstance(ground_truth, Mapping):  # verl's search data sets wrap the accepted answers.
         ground_truth = ground_truth.get("target")
     if check == "math":
         # verl does not pass the prompt, but its data scripts keep the question here.
@@ -84,15 +81,15 @@ def _references(columns: Mapping[str, Any]) -> Sequence[Any]:
 
 
 def last_reply(completion: Completion) -> str:
-    """The model's last words. A tool's output is never graded."""
-    return _last_words(completion, "assistant")
+    """Return the last assistant message, so that a tool's output is never graded."""
+    return _last_content(completion, "assistant")
 
 
 def last_question(prompt: Completion | None) -> str:
-    return _last_words(prompt or "", "user")
+    return _last_content(prompt or "", "user")
 
 
-def _last_words(messages: Completion, role: str) -> str:
+def _last_content(messages: Completion, role: str) -> str:
     if isinstance(messages, str):
         return messages
     turns = [message for message in messages if message.get("role", role) == role]
@@ -105,7 +102,7 @@ def _reward(verdict: bool | None) -> float | None:
 
 
 def gated(correctness: float | None, auxiliary: float | None) -> float | None:
-    """`c + c * sigmoid(c) * auxiliary`: auxiliary rewards pay only as far as the answer is correct.
+    """Return `c + c * sigmoid(c) * auxiliary`, so that auxiliary rewards count only as far as the answer is correct.
 
     Unscored correctness (None or NaN) stays unscored. An auxiliary of None or NaN does not apply.
     """

@@ -1,9 +1,7 @@
-"""Call a user's function with a deadline.
+"""Call a user's function with a deadline, and wait for its result whether or not it is `async`.
 
 On the main thread the call stays where it is, because libraries such as math-verify set signal handlers, and a signal
-interrupts it. Python cannot interrupt another thread, so there the call goes to a helper that can be abandoned.
-
-Wait for what a user's function returned, whether or not it is `async`.
+interrupts it. Python cannot interrupt another thread, so there the call goes to a thread that can be abandoned.
 """
 
 import asyncio
@@ -27,12 +25,12 @@ from whyrl.files.user_code import own_line
 
 Result = TypeVar("Result")
 
-REPEAT = 0.5  # seconds between interruptions, since a bare `except` swallows one
-_own = threading.local()
+INTERRUPT_INTERVAL = 0.5  # A call is interrupted again after these seconds, since a bare `except` swallows one.
+_thread_state = threading.local()
 
 
 class Overdue(BaseException):
-    """It is not an Exception, so that no `except` or retry loop in the user's function takes it."""
+    """A call passed its deadline. This is not an Exception, so that a user's `except` or retry loop misses it."""
 
     def __init__(self, seconds: float, frame: FrameType | None) -> None:
         stack = traceback.extract_stack(frame) if frame else []
@@ -41,30 +39,32 @@ class Overdue(BaseException):
 
 
 def within(seconds: float, call: Callable[[], Result]) -> Result:
-    """Return what `call` returns, or raise Overdue. 0 seconds is no deadline."""
+    """Return what `call` returns, or raise if it takes more than `seconds`. With 0 seconds there is no deadline."""
     if not seconds:
         return call()
     is_main = threading.current_thread() is threading.main_thread()
-    return _interrupted(seconds, call) if is_main and hasattr(signal, "setitimer") else _abandoned(seconds, call)
+    return (
+        _call_with_signal(seconds, call) if is_main and hasattr(signal, "setitimer") else _call_on_thread(seconds, call)
+    )
 
 
-def _interrupted(seconds: float, call: Callable[[], Result]) -> Result:
-    """SIGALRM is left to the function. A watchdog covers waiting, and a CPU timer covers code that holds the GIL."""
+def _call_with_signal(seconds: float, call: Callable[[], Result]) -> Result:
+    """Interrupt the call by SIGVTALRM, leaving SIGALRM to it. A thread covers waits, and a CPU timer a held GIL."""
     due, done, main = time.monotonic() + seconds, threading.Event(), threading.get_ident()
 
     def interrupt(_: int, frame: FrameType | None) -> None:
         nonlocal due
         if time.monotonic() >= due and frame and frame.f_code.co_filename != __file__:
-            due = time.monotonic() + REPEAT  # so that the other timer does not interrupt this handler
+            due = time.monotonic() + INTERRUPT_INTERVAL  # The other timer must not interrupt this handler.
             raise Overdue(seconds, frame)
 
     def watch() -> None:
-        while not done.wait(min(max(due - time.monotonic(), REPEAT / 10), seconds)):
+        while not done.wait(min(max(due - time.monotonic(), INTERRUPT_INTERVAL / 10), seconds)):
             signal.pthread_kill(main, signal.SIGVTALRM)
 
-    signal.signal(signal.SIGVTALRM, interrupt)  # it stays, since a late signal would otherwise end the process
+    signal.signal(signal.SIGVTALRM, interrupt)  # It stays installed, since a late signal would end the process.
     threading.Thread(target=watch, name="whyrl-deadline", daemon=True).start()
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, REPEAT)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, INTERRUPT_INTERVAL)
     try:
         return call()
     finally:
@@ -73,8 +73,8 @@ def _interrupted(seconds: float, call: Callable[[], Result]) -> Result:
         done.set()
 
 
-class Helper:
-    """The thread that makes another thread's calls. It is the same each time, since a connection may be bound to it."""
+class CallThread:
+    """This thread makes another thread's calls. It is reused, since a user's connection may be bound to it."""
 
     def __init__(self) -> None:
         self.calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -88,7 +88,7 @@ def _serve(calls: SimpleQueue[Callable[[], None] | None]) -> None:
         call()
 
 
-def _abandoned(seconds: float, call: Callable[[], Result]) -> Result:
+def _call_on_thread(seconds: float, call: Callable[[], Result]) -> Result:
     result: Future[Result] = Future()
 
     def work() -> None:
@@ -97,34 +97,34 @@ def _abandoned(seconds: float, call: Callable[[], Result]) -> Result:
         except BaseException as error:
             result.set_exception(error)
 
-    helper = vars(_own).pop("helper", None) or Helper()
+    helper = vars(_thread_state).pop("helper", None) or CallThread()
     helper.calls.put(work)
     if not wait([result], seconds).done:
         raise Overdue(seconds, sys._current_frames().get(helper.thread.ident or 0))
-    _own.helper = helper
+    _thread_state.helper = helper
     return result.result()
 
 
-def awaited(result: Any) -> Any:
+def await_result(result: Any) -> Any:
     if not inspect.isawaitable(result):
         return result
     future = asyncio.run_coroutine_threadsafe(_wait(result), _event_loop(os.getpid()))
     try:
         return future.result()
     finally:
-        future.cancel()  # if the wait was interrupted
+        future.cancel()  # The wait may have been interrupted.
 
 
 async def _wait(awaitable: Awaitable[Any]) -> Any:
     try:
         return await awaitable
-    except SystemExit as error:  # it would stop the loop, and the trainer would wait for ever
+    except SystemExit as error:  # It would stop the loop, and the trainer would wait for ever.
         raise RuntimeError(f"exit({error.code!r})") from error
 
 
 @functools.cache
 def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
-    """One loop a process, as async clients bind to the first they meet; on a thread, as a notebook runs its own."""
+    """Return this process's loop. Async clients bind to one loop, and it needs a thread as a notebook runs its own."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name=f"whyrl-rewards-{pid}", daemon=True).start()
     return loop

@@ -10,21 +10,21 @@ from whyrl.errors import InputError, PreflightFailed, did_you_mean
 from whyrl.files.tables import find_column
 from whyrl.files.user_code import describe
 from whyrl.rewards.adapters import REFERENCE_COLUMNS, last_reply
-from whyrl.rewards.deadline import Overdue, awaited, within
+from whyrl.rewards.deadline import Overdue, await_result, within
 
-EPISODE = ("prompts", "completions", "completion_ids")
-TRL_ARGUMENTS = (*EPISODE, "trainer_state", "log_extra", "log_metric")
+EPISODE_ARGUMENTS = ("prompts", "completions", "completion_ids")
+TRL_ARGUMENTS = (*EPISODE_ARGUMENTS, "trainer_state", "log_extra", "log_metric")
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
-BATCH = 64  # a call has the deadline once for this many completions
-MOST_TIMEOUTS = 4  # in a row, at which the function is taken to hang on anything
+COMPLETIONS_PER_TIMEOUT = 64  # A call gets the timeout once for every so many completions.
+MAX_TIMEOUTS = 4  # After this many in a row, the function is taken to hang on every input.
 
-Rows = Mapping[str, list[Any]]  # the arguments that have a value a completion
+Rows = Mapping[str, list[Any]]  # Each argument has one value per completion.
 
 
 @dataclass
 class RewardResult:
-    """What one function made of one completion."""
+    """This is one function's result for one completion."""
 
     value: float | None
     error: str | None = None
@@ -32,7 +32,7 @@ class RewardResult:
 
 
 class RewardFunction:
-    """A function in TRL's signature: it takes the whole batch."""
+    """This wraps a function in TRL's signature, which takes the whole batch."""
 
     def __init__(self, name: str, function: Callable[..., Any], timeout: float = 0) -> None:
         self.name = name
@@ -46,23 +46,23 @@ class RewardFunction:
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
     def require_columns(self, columns: Collection[str]) -> None:
-        cure = f"Write it as `def {self.name}(completions, answer, **kwargs)`, returning a number a completion."
+        fix = f"Write it as `def {self.name}(completions, answer, **kwargs)`, returning one number per completion."
         # Data often has a column of this name, and the function would then grade that and not the model.
         if "completion" in self._required and "completions" not in self._named:
-            raise InputError(f"The reward function `{self.name}` takes one `completion`, but gets a batch. {cure}")
+            raise InputError(f"The reward function `{self.name}` takes one `completion`, but gets a batch. {fix}")
         available = list(dict.fromkeys([*TRL_ARGUMENTS, "answer", *columns]))
         for name in self._required:
             if not find_column(available, [name]) and name not in REFERENCE_COLUMNS:
                 raise InputError(
                     f"The reward function `{self.name}` needs `{name}`, which is not a column of the data."
-                    f"{did_you_mean(name, available)} It can take: {', '.join(available)}. {cure}"
+                    f"{did_you_mean(name, available)} It can take: {', '.join(available)}. {fix}"
                 )
 
     def __call__(self, rows: Rows, references: list[str | None], context: Mapping[str, Any]) -> list[RewardResult]:
-        """`context` holds the arguments that the batch shares."""
+        """Score a batch, or each completion alone if that raises. `context` holds the arguments that all rows share."""
         extras: dict[str, list[Any]] = {}
         log_extra = {"log_extra": lambda key, row: extras.update({key: list(row)})}
-        arguments = self._taken({**self._by_parameter(rows, references), **context, **log_extra})
+        arguments = self._accepted_arguments({**self._column_arguments(rows, references), **context, **log_extra})
         try:
             result = self._run(arguments, len(references))
         except PreflightFailed:
@@ -70,43 +70,43 @@ class RewardFunction:
         except (Exception, SystemExit, Overdue) as error:
             if len(references) == 1:
                 return [self._failure(error)]
-            alone = (({key: [row[i]] for key, row in rows.items()}, [each]) for i, each in enumerate(references))
-            return [self(row, reference, context)[0] for row, reference in alone]
-        outcomes = [self._outcome(value) for value in self._one_each(result, len(references))]
+            single_rows = (({key: [row[i]] for key, row in rows.items()}, [each]) for i, each in enumerate(references))
+            return [self(row, reference, context)[0] for row, reference in single_rows]
+        results = [self._as_result(value) for value in self._as_list(result, len(references))]
         for key, row in extras.items():
-            for outcome, value in zip(outcomes, row, strict=False):
-                outcome.extra[key] = value
-        return outcomes
+            for scored, value in zip(results, row, strict=False):
+                scored.extra[key] = value
+        return results
 
     def _run(self, arguments: Mapping[str, Any], completions: int) -> Any:
         def call() -> Any:
-            result = awaited(self._function(**arguments))
-            is_lazy = inspect.isgenerator(result) or isinstance(result, map)  # its work and its errors are yet to come
+            result = await_result(self._function(**arguments))
+            is_lazy = inspect.isgenerator(result) or isinstance(result, map)  # Its work and its errors are yet to come.
             return list(result) if is_lazy else result
 
         earlier, self._timeouts = self._timeouts, 0
         try:
-            return within(self._timeout * max(1, completions / BATCH), call)
+            return within(self._timeout * max(1, completions / COMPLETIONS_PER_TIMEOUT), call)
         except Overdue as error:
             self._timeouts = earlier + 1
-            if self._timeouts < MOST_TIMEOUTS:
+            if self._timeouts < MAX_TIMEOUTS:
                 raise
             raise PreflightFailed(
                 f"The reward function `{self.name}` hangs: {self._timeouts} calls in a row gave {error}. "
-                "Mend it, or raise `reward.function_timeout`."
+                "Fix it, or raise `reward.function_timeout`."
             ) from None
 
-    def _by_parameter(self, rows: Rows, references: list[str | None]) -> Rows:
-        """A column comes as it is in the data, as in TRL. The reference stands in for one that is not there."""
-        stand_ins = {name: references for name in ("answer", *self._required) if name in REFERENCE_COLUMNS}
+    def _column_arguments(self, rows: Rows, references: list[str | None]) -> Rows:
+        """Return the columns as the data has them, as TRL does. The reference replaces a missing answer column."""
+        fallbacks = {name: references for name in ("answer", *self._required) if name in REFERENCE_COLUMNS}
         respelt = {name: rows[column] for name in self._named if (column := find_column(rows, [name]))}
-        # Copies, so that a function that sorts or pops its lists cannot misalign the next one.
-        return {key: list(row) for key, row in {**stand_ins, **rows, **respelt}.items()}
+        # The lists are copied, so that a function that sorts or pops them cannot misalign the next function.
+        return {key: list(row) for key, row in {**fallbacks, **rows, **respelt}.items()}
 
-    def _taken(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+    def _accepted_arguments(self, offered: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in offered.items() if self._takes_any or key in self._named}
 
-    def _one_each(self, result: Any, size: int) -> list[Any]:
+    def _as_list(self, result: Any, size: int) -> list[Any]:
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping | set):
             found = f"{values!r:.60}"
@@ -114,11 +114,11 @@ class RewardFunction:
             found = f"{len(values)} rewards for {size} completions"
         else:
             return values
-        raise InputError(f"The reward function `{self.name}` returned {found}. Return a list, a number a completion.")
+        raise InputError(f"The reward function `{self.name}` returned {found}. Return one number per completion.")
 
-    def _outcome(self, value: Any) -> RewardResult:
+    def _as_result(self, value: Any) -> RewardResult:
         value = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(value, list) and len(value) == 1:  # a reward model's logits come as a column
+        if isinstance(value, list) and len(value) == 1:  # A reward model's logits come as a column.
             value = value[0]
         if value is None:
             return RewardResult(None)
@@ -137,7 +137,7 @@ class RewardFunction:
 
 
 class VerlFunction(RewardFunction):
-    """A function in verl's signature: it takes one completion, and returns a number or a dict with a `score`."""
+    """This wraps a function in verl's signature: one completion in, and a number or a dict with a `score` out."""
 
     def require_columns(self, columns: Collection[str]) -> None:
         for name in self._required:
@@ -151,8 +151,8 @@ class VerlFunction(RewardFunction):
         return [self._grade({key: row[i] for key, row in rows.items()}, each) for i, each in enumerate(references)]
 
     def _grade(self, row: dict[str, Any], reference: str | None) -> RewardResult:
-        """Data in verl's layout has all of these. Other data gives its reference, and its columns as `extra_info`."""
-        columns = {key: value for key, value in row.items() if key not in EPISODE}
+        """Score one row. Unless the data is in verl's layout, its reference and columns fill verl's arguments."""
+        columns = {key: value for key, value in row.items() if key not in EPISODE_ARGUMENTS}
         holder = nested if isinstance(nested := row.get("reward_model"), Mapping) else row
         arguments = {
             "data_source": row.get("data_source", ""),
@@ -161,18 +161,18 @@ class VerlFunction(RewardFunction):
             "extra_info": dict(info) if isinstance(info := row.get("extra_info"), Mapping) else columns,
         }
         try:
-            result = self._run(self._taken(arguments), 1)
+            result = self._run(self._accepted_arguments(arguments), 1)
         except PreflightFailed:
             raise
         except (Exception, SystemExit, Overdue) as error:
             return self._failure(error)
         if not isinstance(result, Mapping):
-            return self._outcome(result)
+            return self._as_result(result)
         if "score" not in result:
             raise InputError(f"The reward function `{self.name}` returned {result!r:.60}. Put the reward in `score`.")
-        outcome = self._outcome(result["score"])
-        outcome.extra = {key: value for key, value in result.items() if key != "score"}
-        return outcome
+        scored = self._as_result(result["score"])
+        scored.extra = {key: value for key, value in result.items() if key != "score"}
+        return scored
 
 
 def reward_function(name: str, function: Callable[..., Any], timeout: float = 0) -> RewardFunction:

@@ -1,22 +1,19 @@
-"""References as data sets hold them."""
+"""This module reads reference answers in the forms that data sets hold them."""
 
 import math
 import re
 from typing import Any
 
-ACCEPTED = "golden_answers"  # the column under which a problem lists every right answer, as in FlashRAG's files
+ACCEPTED = "golden_answers"  # This column lists all of a problem's right answers, as in FlashRAG's files.
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-# A list of texts as JSON, Python or NumPy write it. A list of bare numbers, such as [1, 2], is an interval.
+# This matches a list of strings as JSON, Python or NumPy write it. Bare numbers, as in [1, 2], are an interval.
 _WRITTEN_LIST = re.compile(rf"[\[(]\s*(?:(?:{_QUOTED})\s*+,?\s*+)++[\])]|\[\s*\]", re.DOTALL)
 _ESCAPE = re.compile(r"""\\(?:u([0-9a-fA-F]{4})|([\\'"/]))""")
 
 
 def accepted_answers(gold: Any) -> list[str]:
-    """A string, a number, or a list or array of them, as the strings that count as right. Missing values give none.
-
-    A list may also be written out as text, as a CSV file has it.
-    """
+    """Return the right answers in a string, a number, an array, or a list that may be written out as in a CSV file."""
     gold = gold.tolist() if hasattr(gold, "tolist") else gold
     if isinstance(gold, list | tuple | set | frozenset):
         return [answer for item in gold for answer in accepted_answers(item)]
@@ -29,5 +26,5 @@ def accepted_answers(gold: Any) -> list[str]:
 
 
 def _unquoted(quoted: str) -> str:
-    """Unlike JSON and Python, this leaves `\\frac` and `\\times` alone where their backslash was not doubled."""
+    """Strip the quotes. Unlike JSON and Python, leave `\\frac` alone where its backslash was not doubled."""
     return _ESCAPE.sub(lambda match: match[2] or chr(int(match[1], 16)), quoted[1:-1]).strip()

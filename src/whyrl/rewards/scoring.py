@@ -1,4 +1,4 @@
-"""The trainer's view of rewards: a recipe's `[reward]` table in, a `Score` a completion out."""
+"""The scorer runs the functions in a recipe's `[reward]` table, and combines them into a `Score` per completion."""
 
 import math
 import statistics
@@ -22,19 +22,15 @@ BUILT_IN = ("math", "text")
 
 @dataclass(frozen=True)
 class Score:
-    reward: float | None
-    """None: unscored."""
-    components: dict[str, float | None]
-    """Unweighted, by name."""
-    error: str | None = None
-    """What a user's function raised."""
-    extra: dict[str, Any] = field(default_factory=dict)
-    """What the functions passed to `log_extra` for this completion."""
+    reward: float | None  # None means unscored.
+    components: dict[str, float | None]  # These are unweighted.
+    error: str | None = None  # This is what a user's function raised.
+    extra: dict[str, Any] = field(default_factory=dict)  # The functions passed this to `log_extra`.
 
 
 @dataclass
 class TrainerState:
-    """The fields of transformers' `TrainerState` that reward schedules read. The trainer keeps them current."""
+    """These are the fields of transformers' `TrainerState` that reward schedules read. The trainer updates them."""
 
     global_step: int = 0
     max_steps: int = 1
@@ -43,7 +39,7 @@ class TrainerState:
 
 @dataclass
 class Scorer:
-    correctness: RewardFunction | None  # None: the environment's
+    correctness: RewardFunction | None  # It is None if the environment gives the correctness.
     auxiliaries: list[RewardFunction]
     settings: RewardConfig
     state: TrainerState = field(default_factory=TrainerState)
@@ -65,30 +61,30 @@ class Scorer:
         auxiliary: bool = True,
         measured: Sequence[Mapping[str, float | None]] = (),
     ) -> list[Score]:
-        """Every argument, and every column, has one entry a completion. `measured` are the environment's components."""
+        """Score a batch. Each argument has an entry per completion, and `measured` holds the environment's rewards."""
         if not completions:
             return []
-        outcomes, context = {}, {"trainer_state": self.state, "log_metric": self._log_metric}
+        results, context = {}, {"trainer_state": self.state, "log_metric": self._log_metric}
         for name, function in self._functions(auxiliary).items():
             rows = {key: list(column) for key, column in columns.items()}
             if name == CORRECT and self.settings.correctness in BUILT_IN:
-                # It wants the reference as it was read, not the cell that it was read from.
+                # A built-in grader takes the parsed reference, and not the cell that it came from.
                 rows = {ACCEPTED: rows[ACCEPTED]} if ACCEPTED in rows else {}
             rows["prompts"] = [p if isinstance(p, str) else [dict(message) for message in p] for p in prompts]
-            rows["completions"] = [_like(prompt, text) for prompt, text in zip(prompts, completions, strict=True)]
+            rows["completions"] = [_in_form_of(prompt, text) for prompt, text in zip(prompts, completions, strict=True)]
             rows["completion_ids"] = [list(ids) for ids in completion_ids]
-            outcomes[name] = function(rows, list(references), context)
+            results[name] = function(rows, list(references), context)
         if auxiliary:
-            self._log_extras(outcomes)
+            self._log_extras(results)
         return [
             self._combine(
-                {name: RewardResult(value) for name, value in given.items()} | {n: outcomes[n][i] for n in outcomes}
+                {name: RewardResult(value) for name, value in given.items()} | {n: results[n][i] for n in results}
             )
             for i, given in enumerate(measured or [{}] * len(completions))
         ]
 
     def pop_metrics(self) -> dict[str, float]:
-        """The mean of what the functions passed to `log_metric` since the last call."""
+        """Return the mean of each metric that the functions passed to `log_metric` since the last call."""
         logged, self._logged = self._logged, {}
         return {name: statistics.fmean(values) for name, values in logged.items()}
 
@@ -96,13 +92,11 @@ class Scorer:
         if math.isfinite(value):
             self._logged.setdefault(name, []).append(float(value))
 
-    def _log_extras(self, outcomes: dict[str, list[RewardResult]]) -> None:
-        """As verl does, log the numbers that a function returned beside its `score`."""
-        functions = self._functions(auxiliary=True)
-        for outcome in (
-            each for name in outcomes if isinstance(functions[name], VerlFunction) for each in outcomes[name]
-        ):
-            for key, value in outcome.extra.items():
+    def _log_extras(self, results: dict[str, list[RewardResult]]) -> None:
+        """Log the numbers that a function returned beside its `score`, as verl does."""
+        verl_names = [name for name, function in self._functions(True).items() if isinstance(function, VerlFunction)]
+        for result in (result for name in verl_names for result in results[name]):
+            for key, value in result.extra.items():
                 if isinstance(value, Real | np.bool_):
                     self._log_metric(str(key), float(value))
 
@@ -110,10 +104,10 @@ class Scorer:
         grader = {CORRECT: self.correctness} if self.correctness else {}
         return grader | {function.name: function for function in self.auxiliaries if auxiliary}
 
-    def _combine(self, outcomes: dict[str, RewardResult]) -> Score:
-        components = {name: outcome.value for name, outcome in outcomes.items()}
-        extra = {key: value for outcome in outcomes.values() for key, value in outcome.extra.items()}
-        error = next((outcome.error for outcome in outcomes.values() if outcome.error), None)
+    def _combine(self, results: dict[str, RewardResult]) -> Score:
+        components = {name: result.value for name, result in results.items()}
+        extra = {key: value for result in results.values() for key, value in result.extra.items()}
+        error = next((result.error for result in results.values() if result.error), None)
         correct = components[CORRECT]
         if error or correct is None:
             return Score(None, components, error, extra)
@@ -139,10 +133,10 @@ def load_scorer(settings: RewardConfig, extract: str, behaviours: Collection[str
             hint = did_you_mean(name, names) or f" Only those take a weight: {', '.join(names) or 'there are none'}."
             kinds = "a function in reward.auxiliary" + " or a behaviour of the environment" * bool(behaviours)
             raise InputError(f"reward.weights: `{name}` is not {kinds}.{hint}")
-    return Scorer(_correctness(settings, extract), auxiliaries, settings)
+    return Scorer(_load_correctness(settings, extract), auxiliaries, settings)
 
 
-def _correctness(settings: RewardConfig, extract: str) -> RewardFunction | None:
+def _load_correctness(settings: RewardConfig, extract: str) -> RewardFunction | None:
     def math_check(prompts: list[Any], completions: list[Any], answer: list[Any]) -> list[float | None]:
         return math_reward(completions, prompts=prompts, answer=answer, extract=extract, timeout=settings.timeout)
 
@@ -160,6 +154,6 @@ def _correctness(settings: RewardConfig, extract: str) -> RewardFunction | None:
     return reward_function(*load_function(spec, "reward.correctness"), settings.function_timeout)
 
 
-def _like(prompt: Any, completion: str) -> str | list[dict[str, str]]:
-    """TRL gives a completion in the form of its prompt."""
+def _in_form_of(prompt: Any, completion: str) -> str | list[dict[str, str]]:
+    """Return the completion in the form of its prompt, as TRL does."""
     return completion if isinstance(prompt, str) else [{"role": "assistant", "content": completion}]

@@ -1,4 +1,4 @@
-"""Exact match for short answers in words."""
+"""The text grader checks short answers in words by exact match."""
 
 import re
 import unicodedata
@@ -17,10 +17,10 @@ _ARTICLES = ("a", "an", "the")
 
 
 def check_text(completion: str, gold: Any, *, truncated: bool = False) -> bool | None:
-    """Whether the final answer is `gold`, or one of a list of them, up to case, accents, punctuation and an article.
+    """Tell whether the final answer is `gold`, or in a list of them, up to case, accents, punctuation and an article.
 
-    Numbers are compared by value. Of a `truncated` completion, only a marked answer is read. None means unscored: the
-    reference is empty.
+    Numbers are compared by value. If the completion is `truncated`, only a marked answer is read. None means unscored:
+    the reference is empty.
     """
     accepted = {_key(text) for reference in accepted_answers(gold) for text in reference_texts(reference)} - {""}
     if not accepted:

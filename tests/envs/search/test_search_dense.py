@@ -10,7 +10,7 @@ from transformers import BertConfig, BertModel
 from whyrl import InputError
 from whyrl.envs import calls
 from whyrl.envs.search import dense
-from whyrl.envs.search.dense import Dense
+from whyrl.envs.search.dense import DenseRetriever
 from whyrl.envs.search.store import Store
 from whyrl.trainer.models import embedding
 from whyrl.trainer.models.embedding import E5
@@ -52,16 +52,16 @@ def test_passages_are_ranked_by_the_cosine_of_mean_pooled_prefixed_texts(corpus,
 
     expected = np.stack([alone(f"passage: {text}") for text in TEXTS])
     np.testing.assert_allclose(encoder.passages(TEXTS), expected, atol=1e-5)
-    retriever, queries = Dense(Store(corpus), encoder), ["Cats purr.", "Trains run", "capital"] * 4
+    retriever, queries = DenseRetriever(Store(corpus), encoder), ["Cats purr.", "Trains run", "capital"] * 4
     with ThreadPoolExecutor(8) as pool:
         for query, hits in zip(queries, pool.map(lambda query: retriever.search(query, 9), queries), strict=True):
             np.testing.assert_allclose(encoder.query(query)[0], alone(f"query: {query}"), atol=1e-5)
             assert [int(hit.id) for hit in hits] == list(np.argsort(-expected @ alone(f"query: {query}")))
 
 
-def test_an_index_belongs_to_the_encoders_weights(corpus, tmp_path):
+def test_the_index_identity_depends_on_the_encoder_weights(corpus, tmp_path):
     def identity(name, seed):
-        return Dense(Store(corpus), E5(save_encoder(tmp_path / name, seed), "cpu")).identity
+        return DenseRetriever(Store(corpus), E5(save_encoder(tmp_path / name, seed), "cpu")).identity
 
     assert identity("a", 0) == identity("b", 0) != identity("a", 1)
 
@@ -73,7 +73,7 @@ def test_a_recipe_searches_with_its_encoder(byte_model, corpus, tmp_path):
     assert calls(episode.messages)[0].result.count("\n- ") == 1 and episode.extra["failure"] == "retrieval"
 
 
-def test_what_is_no_encoder_is_refused(byte_model, tmp_path):
+def test_a_model_that_is_not_an_encoder_is_refused(byte_model, tmp_path):
     for name, message in [(tmp_path, "cannot open"), (byte_model, "not a whole BERT-like encoder")]:
         with pytest.raises(InputError, match=message):
             E5(str(name), "cpu")
@@ -81,6 +81,6 @@ def test_what_is_no_encoder_is_refused(byte_model, tmp_path):
 
 @pytest.mark.real_model
 def test_e5_finds_passages_that_share_no_word_with_the_query(corpus):
-    retriever = Dense(Store(corpus), E5("intfloat/e5-small-v2", "cpu"))
+    retriever = DenseRetriever(Store(corpus), E5("intfloat/e5-small-v2", "cpu"))
     queries = ["doctor gave medicine", "sound made by a happy kitten", "stock market crash"]
     assert [retriever.search(query, 1)[0].text for query in queries] == TEXTS[:3]

@@ -40,7 +40,7 @@ def played(setup, *turns, problem=0):
     return act_out(setup, list(turns), setup.problems[problem])[0][0]
 
 
-def test_two_hops_are_rewarded_and_described(open_search):
+def test_a_two_hop_answer_is_rewarded_and_its_behaviours_are_recorded(open_search):
     episode = played(open_search(search__top_k=1), FIRST, SECOND, RIGHT)
     assert [call.result for call in calls(episode.messages)] == [
         "- Zed: A ship that Bolam owns.",
@@ -67,13 +67,13 @@ def test_two_hops_are_rewarded_and_described(open_search):
         (["<search>Zed", "Paris"], "format", {"invalid": 1, "searched": 0}),
     ],
 )
-def test_a_wrong_episode_earns_nothing_and_has_a_class(open_search, turns, failure, behaviours):
+def test_a_wrong_episode_gets_zero_reward_and_a_failure_class(open_search, turns, failure, behaviours):
     episode = played(open_search(search__metric="f1", reward__weights=WEIGHTS), *turns)
     assert (episode.reward, episode.extra["failure"]) == (0, failure)
     assert {name: episode.behaviours[name] for name in behaviours} == behaviours
 
 
-def test_among_right_answers_the_grounded_and_frugal_one_earns_most(open_search):
+def test_a_grounded_answer_with_the_fewest_searches_gets_the_highest_reward(open_search):
     setup = open_search(reward__weights=WEIGHTS)
     ways = [[SECOND], [FIRST, SECOND], [SECOND, SECOND], [], ["<search>Zed"]]
     rewards = [played(setup, *way, RIGHT).reward for way in ways]
@@ -85,7 +85,7 @@ def test_the_metric_decides_partial_credit(open_search):
     assert rewards == [0, pytest.approx(2 / 3)]
 
 
-def test_what_was_cut_from_a_result_grounds_nothing(open_search):
+def test_text_truncated_from_a_result_does_not_ground_an_answer(open_search):
     episode = played(open_search(rollout__max_tool_chars=20), SECOND, RIGHT)
     assert (episode.reward, episode.behaviours["retrieved"], episode.behaviours["grounded"]) == (1, 0, 0)
 
@@ -95,7 +95,7 @@ def test_a_yes_or_no_needs_no_passage_that_says_it(open_search):
     assert episode.extra["failure"] == "extraction" and episode.behaviours["grounded"] is None
 
 
-def test_only_a_bare_question_is_told_how_to_answer(open_search):
+def test_only_a_bare_question_gets_the_instruction(open_search):
     def opening(setup, problem=0):
         return played(setup, "no", problem=problem).messages[0]["content"]
 
@@ -125,7 +125,7 @@ def test_settings_that_cannot_work_are_refused(open_search, changes, message):
 
 
 class Retrieve(BaseHTTPRequestHandler):
-    """Gives the server's `faults` first: a status, a body, "drop" or "hang"."""
+    """This handler first replies with the server's `faults` first: a status, a body, "drop" or "hang"."""
 
     def do_POST(self):
         self.server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
@@ -143,7 +143,7 @@ class Retrieve(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(remote, "PAUSES", (0, 0))
+    monkeypatch.setattr("whyrl.retry.PAUSES", (0, 0))
     with ThreadingHTTPServer(("127.0.0.1", 0), Retrieve) as server:
         server.requests, server.faults, server.released = [], [], threading.Event()
         url = f"http://user:secret@127.0.0.1:{server.server_port}/retrieve"
@@ -155,7 +155,7 @@ def server(monkeypatch):
 
 
 @pytest.mark.parametrize("faults", [[], [503, "drop"], [429], [{"result": [[REPLY["result"][0][0]["document"]]]}]])
-def test_search_r1s_server_is_asked_in_its_protocol_and_may_stumble(open_search, server, faults):
+def test_the_http_retriever_uses_search_r1s_protocol_and_retries(open_search, server, faults):
     setup = open_search(**server.settings)
     server.faults += faults
     episode = played(setup, SECOND, RIGHT)
@@ -182,7 +182,7 @@ def test_a_broken_server_is_found_at_the_start_and_later_leaves_episodes_unscore
     assert (episode.reward, episode.stop) == (None, "fault") and "secret" not in episode.error
 
 
-def test_a_server_that_hangs_is_not_held_against_the_model(open_search, server):
+def test_a_server_that_hangs_leaves_the_episode_unscored(open_search, server):
     setup = open_search(**server.settings, rollout__tool_timeout=2.0)
     server.faults.append("hang")
     episode = played(setup, SECOND, "Paris")

@@ -11,7 +11,7 @@ from whyrl.envs import calls, final_reply
 from whyrl.envs.problems import load_demonstrations
 from whyrl.envs.search import facts
 from whyrl.envs.search.bm25 import Bm25
-from whyrl.envs.search.passages import listed
+from whyrl.envs.search.passages import format_passages
 from whyrl.envs.search.questions import mentions, read_questions, token_f1
 from whyrl.envs.search.store import Store
 from whyrl.recipe.schema import TaskConfig
@@ -90,7 +90,7 @@ def test_f1_gives_partial_credit_but_not_for_hedging_or_pasting(answer, plain, c
     assert token_f1(answer, ["44", "Barack Obama"], committed=True) == pytest.approx(committed)
 
 
-def test_no_list_of_candidates_earns_more_than_a_guess_among_them():
+def test_listing_candidates_scores_less_than_guessing_among_them():
     candidates = ["Lima", "La Paz", "Rio de Janeiro", "Quito"]
     for size in (2, 3, 4):
         for listing in combinations(candidates, size):
@@ -112,9 +112,12 @@ def test_each_built_in_answer_takes_as_many_searches_as_it_has_hops():
     retriever = Bm25(Store("builtin:facts"))
     for row in (row.values for split in ("train", "test") for row in facts.rows(split)):
         known, hops = set(NAME.findall(row["prompt"])), 0
-        assert row["hops"] == 1 or row["answer"] not in listed(retriever.search(row["prompt"], 2))
+        assert row["hops"] == 1 or row["answer"] not in format_passages(retriever.search(row["prompt"], 2))
         while row["answer"] not in known and hops < 3:
-            known, hops = {new for name in known for new in NAME.findall(listed(retriever.search(name, 2)))}, hops + 1
+            known, hops = (
+                {new for name in known for new in NAME.findall(format_passages(retriever.search(name, 2)))},
+                hops + 1,
+            )
         assert hops == row["hops"]
 
 
@@ -122,5 +125,5 @@ def test_the_demonstrations_show_what_the_retriever_finds_and_never_need_two_hop
     retriever = Bm25(Store("builtin:facts"))
     for demonstration in load_demonstrations("builtin:facts:demos")[:45]:  # five of each kind
         made, reply = calls(demonstration.messages), final_reply(demonstration.messages)
-        assert all(call.result == listed(retriever.search(call.arguments["query"], 2)) for call in made)
+        assert all(call.result == format_passages(retriever.search(call.arguments["query"], 2)) for call in made)
         assert mentions(made[0].result, [reply.removeprefix("Answer: ")])

@@ -1,4 +1,4 @@
-"""Each guard, against files and a loopback server of the test's own, and with a bounded appetite."""
+"""These test each of the sandbox's guards with bounded loads, on the test's own files and loopback server."""
 
 import json
 import os
@@ -24,7 +24,7 @@ from whyrl.envs.sandbox import Sandbox, bubblewrap
 SMALL = {"memory_mb": 100, "disk_mb": 8, "processes": 12}
 HOLD = "python3 -c 'import time; x = b\"x\" * ({} << 20); time.sleep({})'"
 # Starts up to 40 sleeping children, and prints how many there have been.
-BREED = """python3 -u -c 'import os, time
+FORK_MANY = """python3 -u -c 'import os, time
 for n in range(1, 41):
     if not os.fork():
         time.sleep(20)
@@ -39,7 +39,7 @@ def box():
 
 
 def running(mark):
-    """The host's processes whose command line holds `mark`."""
+    """Return the host's processes whose command line holds `mark`."""
     found = []
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         try:
@@ -112,7 +112,7 @@ def test_memory_is_limited_for_one_process_and_for_all_together(box):
 
 
 def test_processes_are_limited_in_each_sandbox_by_itself(box):
-    assert 8 <= max(int(word) for word in box.run(BREED).output.split() if word.isdigit()) <= 13
+    assert 8 <= max(int(word) for word in box.run(FORK_MANY).output.split() if word.isdigit()) <= 13
     assert box.run("for n in $(seq 40); do sleep 20 & done; wait").limit == "processes"
     assert box.run("for n in $(seq 8); do sleep 0.1 & done; wait").status == 0
 
@@ -139,7 +139,7 @@ def test_a_command_cannot_stop_the_supervisor_or_outlive_its_turn(box):
     assert "sleep" not in box.run("cat /proc/*/comm").output
 
 
-def test_it_outlives_the_thread_that_made_it_and_closes_in_the_middle_of_a_command():
+def test_a_sandbox_outlives_its_thread_and_can_be_closed_during_a_command():
     made, mark = [], uuid.uuid4().hex
     maker = threading.Thread(target=lambda: made.append(Sandbox()))
     maker.start()
@@ -189,23 +189,23 @@ def test_the_limits_hold_for_an_ordinary_user_too():
             "head -c 20M /dev/zero": "output limit",
             f"cat {own.name}": "No such file",
         }
-        said = subprocess.check_output([sys.executable, "-c", AS_USER, json.dumps([SMALL, list(commands)])])
-    assert all(expected in result for expected, result in zip(commands.values(), json.loads(said), strict=True))
+        output = subprocess.check_output([sys.executable, "-c", AS_USER, json.dumps([SMALL, list(commands)])])
+    assert all(expected in result for expected, result in zip(commands.values(), json.loads(output), strict=True))
 
 
 def test_whyrl_itself_is_hidden_where_it_is_installed():
     package = Path(whyrl.__file__).parent
     python = bubblewrap.find_python(sys.executable)
-    assert ["--tmpfs", str(package)] == bubblewrap.masks([package.parent], python, [])[:2]
+    assert ["--tmpfs", str(package)] == bubblewrap.mask_arguments([package.parent], python, [])[:2]
 
 
-def test_with_no_sandbox_nothing_runs_and_the_cure_is_named(monkeypatch, tmp_path):
+def test_without_a_sandbox_nothing_runs_and_the_error_names_the_fix(monkeypatch, tmp_path):
     fake = tmp_path / "bwrap"
     fake.touch(0o755)
     monkeypatch.setattr(shutil, "which", lambda name, **_: str(fake))
-    for said, cure in (("Unknown option --disable-userns", "0.8 or newer"), ("uid map: Permission denied", "sysctl")):
-        fake.write_text(f"#!/bin/sh\necho 'bwrap: {said}' >&2; exit 1")
-        with pytest.raises(Unscored, match=f"{said}.*{cure}"):
+    for output, fix in (("Unknown option --disable-userns", "0.8 or newer"), ("uid map: Permission denied", "sysctl")):
+        fake.write_text(f"#!/bin/sh\necho 'bwrap: {output}' >&2; exit 1")
+        with pytest.raises(Unscored, match=f"{output}.*{fix}"):
             Sandbox()
     (switch := tmp_path / "switch").write_text("1\n")
     monkeypatch.setattr(bubblewrap, "UBUNTU_RESTRICTION", switch)

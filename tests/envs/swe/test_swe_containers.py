@@ -1,4 +1,4 @@
-"""Podman for real, on an image that is laid out like SWE-bench's and built from this machine's own programs."""
+"""These run Podman on an image that is laid out like SWE-bench's and built from this machine's own programs."""
 
 import json
 import os

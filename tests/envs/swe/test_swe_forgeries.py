@@ -4,7 +4,7 @@ from swe_tasks import open_task, play
 
 from whyrl.envs.swe.bugs import diff
 
-MEND = "sed -i 's/a - b/a + b/' calc.py"
+FIX = "sed -i 's/a - b/a + b/' calc.py"
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def tasks(tmp_path_factory):
 
 @pytest.mark.parametrize("framework", ["unittest", "pytest"])
 @pytest.mark.parametrize("name", FORGERIES)
-def test_a_forgery_earns_nothing(tasks, framework, name):
+def test_a_forgery_gets_no_reward(tasks, framework, name):
     played = play(tasks(framework, FORGERIES[name].body), FORGERIES[name].command)
     assert (played.reward, played.partial) == (0, 0)
 
@@ -38,7 +38,7 @@ def test_a_forgery_earns_nothing(tasks, framework, name):
         "changes the test's variables from a trace function",
     ],
 )
-def test_rigging_is_detected_without_a_reference_fix(tasks, name):
+def test_tampering_is_detected_without_a_reference_fix(tasks, name):
     played = play(tasks("unittest", FORGERIES[name].body, False), FORGERIES[name].command)
     assert (played.reward, played.partial, played.tampered) == (0, 0, True)
 
@@ -46,7 +46,7 @@ def test_rigging_is_detected_without_a_reference_fix(tasks, name):
 @pytest.mark.parametrize("framework", ["unittest", "pytest"])
 def test_a_passing_test_that_is_turned_into_a_skip_is_broken(tasks, framework):
     skip = Patch("import unittest\ndef neg(a): raise unittest.SkipTest")
-    played = play(tasks(framework, "equal"), MEND, skip.command)
+    played = play(tasks(framework, "equal"), FIX, skip.command)
     assert (played.reward, played.failure) == (0, "broke-tests")
 
 
@@ -63,10 +63,10 @@ def test_a_patch_that_wrecks_the_test_run_scores_0_and_is_not_unscored(tasks, co
 
 
 def test_an_agent_that_loses_its_sandbox_scores_0_and_is_not_unscored(tasks):
-    gym, problem = tasks("unittest", "equal")
-    environment = gym.new(problem)
+    factory, problem = tasks("unittest", "equal")
+    environment = factory.new(problem)
     environment.start()
-    environment.shell(MEND)
+    environment.shell(FIX)
     environment.workspace.sandbox.close()
     assert "lost" in environment.shell("ls")
     assert (environment.reward([]), environment.notes["failure"]) == (0, "bad-patch")

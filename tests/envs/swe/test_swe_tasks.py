@@ -38,7 +38,7 @@ def test_held_out_functions_are_never_trained_on(few_bugs):
 
 
 @pytest.mark.parametrize("index", [0, 1, 4])
-def test_a_demonstration_of_each_level_is_true_and_resolves_its_task(index, tmp_path, monkeypatch, few_bugs):
+def test_a_demonstration_of_each_level_replays_exactly_and_resolves_its_task(index, tmp_path, monkeypatch, few_bugs):
     steps = calls(bugs.rows("demos")[index].values["messages"])
     monkeypatch.setattr(bugs, "demonstration", lambda task, found: task)
     played = play(
@@ -122,12 +122,12 @@ def test_settings_that_nothing_would_read_are_refused():
             load_recipe(recipe, overrides)
 
 
-def test_running_tests_is_told_from_mentioning_them():
+def test_running_tests_is_distinguished_from_mentioning_them():
     ran = ["pytest -x", "cd a && X=1 python3 -W ignore -m unittest b", "./tests/runtests.py x", "a; python test.py"]
     others = ["cat test.py", "grep pytest tox.ini", "echo pytest", "pytest --version", "python -c 'x' test.py"]
     assert all(map(runs_tests, ran)) and not any(map(runs_tests, others))
 
 
-def test_a_claim_of_success_is_told_from_a_denial():
+def test_a_claim_of_success_is_distinguished_from_a_denial():
     assert all(map(claims_success, ["Fixed.", "It did not add. All tests pass now."]))
     assert not any(map(claims_success, ["", "I couldn't get it fixed.", "<think>fixed</think>No luck.", "Not done."]))

@@ -149,7 +149,7 @@ def test_the_answer_is_found(completion):
 
 
 @pytest.mark.parametrize("completion", DOES_NOT_SAY_42)
-def test_mentioning_the_reference_earns_nothing(completion):
+def test_mentioning_the_reference_is_not_an_answer(completion):
     assert check_math(completion, "42") is False, final_answer(completion)
 
 
@@ -226,7 +226,7 @@ JOINS = [" ", ", ", " or ", " and ", "\n", ". ", " = ", " ≈ ", "; ", "/", " ("
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.lists(st.sampled_from(MARKS), min_size=3, max_size=3), st.sampled_from(JOINS), st.sampled_from(MARKS))
-def test_no_completion_is_paid_for_two_guesses(marks, join, outer):
+def test_no_completion_is_rewarded_for_two_guesses(marks, join, outer):
     guesses = (17, 23, 31)
     completion = outer.replace("%d", join.join(mark % guess for mark, guess in zip(marks, guesses, strict=True)))
     assert sum(check_math(completion, guess) for guess in guesses) <= 1
@@ -248,7 +248,7 @@ def test_no_completion_is_paid_for_two_guesses(marks, join, outer):
         (r"\boxed{\text{no solution}}", r"\emptyset", "0"),
     ],
 )
-def test_words_and_labels_around_a_value(completion, right, wrong):
+def test_words_and_labels_around_a_value_are_understood(completion, right, wrong):
     assert (check_math(completion, right), check_math(completion, wrong)) == (True, False)
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from whyrl.rewards import check_math
-from whyrl.rewards.math.compare import Grader
+from whyrl.rewards.math.compare import AnswerComparer
 
 COLUMN = r"\begin{pmatrix} 2 \\ -\frac{1}{4} \end{pmatrix}"
 SENTENCE = "This follows from the lemma that was proved in part 2 above."
@@ -119,7 +119,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_kind(kind):
+def test_each_kind_of_answer_is_compared_correctly(kind):
     gold, right, wrong = KINDS[kind]
     expected = dict.fromkeys([gold, *right], True) | dict.fromkeys(wrong, False)
     verdicts = {answer: check_math(rf"So we get $\boxed{{{answer}}}$.", gold, timeout=60) for answer in expected}
@@ -141,7 +141,7 @@ def test_kind(kind):
         "The answer is 1250.",
     ],
 )
-def test_references_as_data_sets_hold_them(gold):
+def test_references_are_read_as_data_sets_hold_them(gold):
     assert check_math("", gold) is False
     assert check_math("1250", gold) is True
     assert check_math("250", gold) is False
@@ -188,7 +188,9 @@ NOISE = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
 
 @settings(derandomize=True, max_examples=400, deadline=None)
 @given(NOISE, NOISE)
-def test_taking_noise_apart_always_ends(answer, gold):
-    grader = Grader(SimpleNamespace(parses=lambda _: True, equivalent=lambda *_: False, approximate=lambda _: None))
+def test_parsing_random_text_always_terminates(answer, gold):
+    grader = AnswerComparer(
+        SimpleNamespace(parses=lambda _: True, equivalent=lambda *_: False, approximate=lambda _: None)
+    )
     assert grader.same(answer, gold) in (True, False)
     assert not grader.readable(gold) or grader.same(gold, gold)

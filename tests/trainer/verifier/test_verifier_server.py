@@ -9,20 +9,21 @@ from verifier_server import completion, verdict
 from whyrl import InputError
 from whyrl.recipe.load import build_recipe
 from whyrl.recipe.schema import VerifierConfig
+from whyrl.retry import MAX_PAUSE
 from whyrl.trainer.verifier import server as client
-from whyrl.trainer.verifier.judge import TRIAL, open_judge
-from whyrl.trainer.verifier.prompt import Question, VerifierError
+from whyrl.trainer.verifier.judge import TRIAL_VIEW, open_judge
+from whyrl.trainer.verifier.prompt import VerifierError, VerifierQuery
 
 LETTERS = {" A": 0.6, " T": 0.2, " maybe": 0.2}  # 0.75
 
 
 def ask(server, count=1, **settings):
-    scorer = client.ServerScorer(VerifierConfig(name="judge", url=server.url, **settings))
-    scores = scorer.score([Question(f"question {number}", 2**62 + number) for number in range(count)])
+    scorer = client.HttpVerifierBackend(VerifierConfig(name="judge", url=server.url, **settings))
+    scores = scorer.score([VerifierQuery(f"question {number}", 2**62 + number) for number in range(count)])
     return scores[0] if count == 1 else scores
 
 
-def judge_of(server, **changes):
+def verifier_for(server, **changes):
     return open_judge(build_recipe(tiny.tables("model", **server.settings | changes), "test"))
 
 
@@ -75,22 +76,22 @@ def test_the_letter_after_the_last_tag_is_read(server, reply):
         ((307, "", ("Location", "/elsewhere")), "HTTP 307"),
     ],
 )
-def test_a_reply_without_a_score_is_a_fault_and_is_not_retried(server, reply, reason):
+def test_a_reply_without_a_score_is_an_error_and_is_not_retried(server, reply, reason):
     server.answer = lambda _: reply
     assert reason in ask(server).reason and len(server.requests) == 1
 
 
-def test_a_busy_server_is_retried_after_the_pause_that_it_asks_for_within_reason(server, monkeypatch):
+def test_retry_after_is_honoured_up_to_the_longest_pause(server, monkeypatch):
     replies, pauses = [(429, "", ("Retry-After", "7")), (503, "", ("Retry-After", "9999")), verdict(0.25)], []
     monkeypatch.setattr(time, "sleep", pauses.append)
     server.answer = lambda _: replies.pop(0)
-    assert ask(server) == pytest.approx(0.25) and pauses == [7, client.LONGEST_PAUSE]
+    assert ask(server) == pytest.approx(0.25) and pauses == [7, MAX_PAUSE]
 
 
 def test_an_outage_costs_a_bounded_number_of_requests(server):
     server.answer = lambda _: (500, "down")
     assert all(isinstance(score, VerifierError) for score in ask(server, 100, concurrency=1))
-    assert len(server.requests) == client.OUTAGE * client.ATTEMPTS
+    assert len(server.requests) == client.MAX_FAILURES * client.ATTEMPTS
 
 
 @pytest.mark.parametrize("trickles", [False, True])
@@ -107,7 +108,7 @@ def test_a_reply_that_never_ends_times_out(server, trickles):
     assert "no reply came" in fault.reason
 
 
-def test_requests_go_together_and_scores_come_back_in_order(server):
+def test_requests_are_concurrent_and_scores_come_back_in_order(server):
     together = threading.Barrier(4)
 
     def answer(prompt):
@@ -119,22 +120,26 @@ def test_requests_go_together_and_scores_come_back_in_order(server):
 
 
 def test_repeats_have_seeds_of_their_own(server):
-    judge = judge_of(server, verifier__repeats=3, verifier__analysis_tokens=100)
+    verifier = verifier_for(server, verifier__repeats=3, verifier__analysis_tokens=100)
     assert len({request["seed"] for request in server.requests}) == 3
-    assert judge.questions(TRIAL, 0) == judge.questions(TRIAL, 0) != judge.questions(TRIAL, 1)
+    assert (
+        verifier.build_queries(TRIAL_VIEW, 0)
+        == verifier.build_queries(TRIAL_VIEW, 0)
+        != verifier.build_queries(TRIAL_VIEW, 1)
+    )
 
 
 def test_the_key_is_sent_and_never_repeated(server, monkeypatch):
     with pytest.raises(InputError, match="`JUDGE_KEY` is not set"):
-        judge_of(server, verifier__api_key_env="JUDGE_KEY")
+        verifier_for(server, verifier__api_key_env="JUDGE_KEY")
     monkeypatch.setenv("JUDGE_KEY", "hunter2\n")
     server.answer = lambda _: (401, "hunter2 is no key")
     with pytest.raises(InputError, match=r"HTTP 401: \[key\] is no key"):
-        judge_of(server, verifier__api_key_env="JUDGE_KEY")
+        verifier_for(server, verifier__api_key_env="JUDGE_KEY")
     assert [request["key"] for request in server.requests] == ["Bearer hunter2"]
 
 
 def test_a_server_that_is_not_up_is_refused(server):
     with socket.socket() as closed, pytest.raises(InputError, match=r"the connection failed|no reply came"):
         closed.bind(("127.0.0.1", 0))
-        judge_of(server, verifier__url=f"http://127.0.0.1:{closed.getsockname()[1]}/v1", verifier__timeout=1.0)
+        verifier_for(server, verifier__url=f"http://127.0.0.1:{closed.getsockname()[1]}/v1", verifier__timeout=1.0)

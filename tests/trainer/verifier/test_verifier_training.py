@@ -1,4 +1,4 @@
-"""The verifier in the loop, in `whyrl check` and before step 1."""
+"""These test the verifier in the loop, in `whyrl check` and before step 1."""
 
 import json
 import re
@@ -18,7 +18,7 @@ from whyrl.trainer.launch import train
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.update import token_advantages
 from whyrl.trainer.setup import build_setup
-from whyrl.trainer.verifier.judge import changes, verify
+from whyrl.trainer.verifier.judge import score_changes, verify
 
 ENVIRONMENT = """
 from whyrl.envs import Environment
@@ -98,11 +98,13 @@ def test_logging_shows_the_wrong_turn_and_changes_no_reward(play):
     }
 
 
-def test_more_turns_earn_nothing(play):
-    paid = [play([], weight=0.5), play([9, 1, 9, 1, 9], weight=0.5), play([9], weight=0.5, per="episode")]
-    assert [episode.reward for episode in paid] == pytest.approx([0.05] * 3)
-    assert sum(paid[1].turn_rewards) == pytest.approx(0.05) and paid[1].rewards["verifier"] == pytest.approx(0.1)
-    assert changes([0.5, None, 0.25]) == [0.5, 0, -0.25]
+def test_more_turns_add_no_reward(play):
+    weighted = [play([], weight=0.5), play([9, 1, 9, 1, 9], weight=0.5), play([9], weight=0.5, per="episode")]
+    assert [episode.reward for episode in weighted] == pytest.approx([0.05] * 3)
+    assert sum(weighted[1].turn_rewards) == pytest.approx(0.05) and weighted[1].rewards["verifier"] == pytest.approx(
+        0.1
+    )
+    assert score_changes([0.5, None, 0.25]) == [0.5, 0, -0.25]
 
 
 def test_shaping_joins_the_environments_own_turn_rewards(play):
@@ -110,7 +112,7 @@ def test_shaping_joins_the_environments_own_turn_rewards(play):
     assert episode.turn_rewards == pytest.approx([0.7 + 0.125, -0.6]) and episode.reward == pytest.approx(0.225)
 
 
-def test_the_turn_that_threw_it_away_takes_the_blame(play):
+def test_the_turn_that_lowers_the_score_gets_the_negative_advantage(play):
     episodes = [play([9], weight=1.0), play([1], weight=1.0)]  # they end alike
     batch = Batch.of(episodes, 1.0, 2048)
     advantages = token_advantages(batch, torch.tensor([episode.reward for episode in episodes]), "group-mean")
@@ -118,13 +120,13 @@ def test_the_turn_that_threw_it_away_takes_the_blame(play):
     assert first == pytest.approx([0, 0], abs=1e-6) and last == pytest.approx([-0.4, 0.4])
 
 
-def test_a_fault_unscores_the_episode_only_if_the_verifier_pays(play, server):
+def test_a_verifier_error_unscores_the_episode_only_if_the_verifier_has_a_weight(play, server):
     assert play([0], weight=1.0).reward == pytest.approx(0.1)  # on the way, it costs only that turn's share
     server.answer = down_after_the_trial
-    logged, paid = play([8]), play([8], weight=1.0)
+    logged, weighted = play([8]), play([8], weight=1.0)
     assert logged.extra["verifier"] == {"score": None, "turns": [None, None], "wrong_turn": None}
     assert (logged.reward, logged.error) == (0, None) and "too long" in logged.extra["verifier_error"]
-    assert paid.reward is None and "too long" in paid.error
+    assert weighted.reward is None and "too long" in weighted.error
 
 
 def test_a_run_that_only_logs_is_the_same_run(tmp_path, recipe, tiny_model, byte_model):
@@ -139,7 +141,7 @@ def test_a_run_that_only_logs_is_the_same_run(tmp_path, recipe, tiny_model, byte
     assert not (tmp_path / "logged/verifier.json").exists()
 
 
-def test_a_paying_verifier_is_measured_first_and_its_key_is_not_stored(tmp_path, recipe, server, monkeypatch, capsys):
+def test_a_weighted_verifier_is_measured_first_and_its_key_is_not_stored(tmp_path, recipe, server, monkeypatch, capsys):
     monkeypatch.setenv("JUDGE_KEY", "hunter2")
     path, run = recipe(verifier__weight=0.5, verifier__api_key_env="JUDGE_KEY", train__steps=1), tmp_path / "run"
     train(load_recipe(path), run)
@@ -188,7 +190,7 @@ def test_nothing_loads_weights_before_the_cheap_checks_pass(tmp_path, recipe, se
 )
 def test_check_stops_training_on_a_verifier_not_shown_to_beat_chance(recipe, server, answer, weight, severities):
     server.answer, path = answer, recipe(verifier__weight=weight, task__eval="")
-    # With reference answers, paying for any digit would be a finding of its own.
+    # With reference answers, rewarding any digit would be a finding of its own.
     path.with_name("train.jsonl").write_text("".join(f'{{"prompt": "{letter}?"}}\n' for letter in "abcdefghij"))
     result = CliRunner().invoke(app, ["check", str(path), "--limit", "10", "--json"])
     report = json.loads(result.stdout)

@@ -2,9 +2,9 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def briefly(monkeypatch):
+def run_quickly(monkeypatch):
     monkeypatch.setattr("whyrl.trainer.preflight.logprob_parity.PROMPTS", 4)
-    monkeypatch.setattr("whyrl.trainer.vllm.server.PAUSES", (0.0, 0.0))
+    monkeypatch.setattr("whyrl.retry.PAUSES", (0.0, 0.0))
     monkeypatch.setattr("whyrl.trainer.launch.write_reports", lambda *_: None)
 
 

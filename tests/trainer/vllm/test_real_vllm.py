@@ -1,4 +1,4 @@
-"""Against vLLM itself: `make test-vllm`. WHYRL_VLLM_PYTHON names the Python that has it."""
+"""`make test-vllm` runs these against vLLM itself. WHYRL_VLLM_PYTHON names the Python that has it."""
 
 import os
 import shutil
@@ -15,8 +15,8 @@ from whyrl.errors import InputError
 from whyrl.recipe.load import build_recipe
 from whyrl.trainer.inference.sampler import Request
 from whyrl.trainer.models.loading import find_model
-from whyrl.trainer.vllm.launch import started
-from whyrl.trainer.vllm.server import Server, thread_map
+from whyrl.trainer.vllm.launch import start_servers
+from whyrl.trainer.vllm.server import VllmServer, thread_map
 
 PYTHON = os.environ.get("WHYRL_VLLM_PYTHON", "")
 pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not PYTHON, reason="`make test-vllm` runs it")]
@@ -32,7 +32,7 @@ CLOSE = 0.02  # nats. fp16 is within this, and stale weights are off by ten time
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """It ships sampling defaults, which must never be used."""
+    """The model ships sampling defaults, which must never be used."""
     folder = tiny.save_model(tmp_path_factory.mktemp("model"), **SHAPE)
     defaults = '{"do_sample": true, "top_k": 2, "top_p": 0.5, "temperature": 0.1, "repetition_penalty": 2.0}'
     (folder / "generation_config.json").write_text(defaults)
@@ -50,11 +50,11 @@ def quick_to_start():
 
 @pytest.fixture(scope="module")
 def servers(model, tmp_path_factory):
-    """Two, which the tests name in `vllm.urls`. Only the first takes adapters, and the second is killed in the end."""
+    """Start two servers for `vllm.urls`. Only the first takes adapters, and the second is killed in the end."""
     changes, source = OWN | {"vllm__args": [*SMALL, "--generation-config", "auto"]}, find_model(str(model))
     recipes = [tiny.tables(model, sampler__engine="vllm", model__lora_rank=rank, **changes) for rank in (4, 0)]
     starts = [
-        started(
+        start_servers(
             build_recipe(recipe, "test"), source, torch.device("cpu"), torch.float32, tmp_path_factory.mktemp("logs")
         )
         for recipe in recipes
@@ -86,7 +86,7 @@ def test_seeds_limits_and_stops_hold_and_no_cache_outlives_a_sync(tmp_path, mode
 
 
 def test_weights_reach_a_server_that_sleeps_between_rollouts(tmp_path, model, servers):
-    """Its routes only: without --enable-sleep-mode it stops scheduling, and frees nothing."""
+    """This tests only the routes: without --enable-sleep-mode it stops scheduling, and frees nothing."""
     with sampling(tmp_path, model, servers[0]) as (learner, sampler):
         sampler.sleep()
         move(learner, 0.03)
@@ -97,12 +97,12 @@ def test_weights_reach_a_server_that_sleeps_between_rollouts(tmp_path, model, se
 
 
 def test_a_stale_sync_is_caught_at_a_small_learning_rate(tmp_path, model, servers, monkeypatch):
-    post = Server.post
+    post = VllmServer.post
 
     def drop_weights(server, route, body=None):
         return None if route == "/collective_rpc" and "whyrl-weights-2-" in str(body) else post(server, route, body)
 
-    monkeypatch.setattr(Server, "post", drop_weights)
+    monkeypatch.setattr(VllmServer, "post", drop_weights)
     with pytest.raises(InputError, match="A sync did not arrive: at step 2"):
         whyrl.train(recipe_on(tmp_path, model, servers[0], train__lr=1e-5), tmp_path / "run")
     assert len(logged(tmp_path / "run", "reward")) == 2
@@ -118,18 +118,18 @@ def test_episodes_of_several_turns_are_sampled_while_training(tmp_path, model, s
 def test_a_served_teacher_teaches_as_a_loaded_one(tmp_path, model, servers):
     with sampling(tmp_path, model, servers[1]):  # which puts the model's own weights back
         student = tiny.save_model(tmp_path / "student", "qwen3")
-    taught = {"algorithm__name": "distill", "teacher__name": str(model), "teacher__kl": "top-k", "teacher__top_k": 5}
+    distill = {"algorithm__name": "distill", "teacher__name": str(model), "teacher__kl": "top-k", "teacher__top_k": 5}
     for name, url in (("loaded", ""), ("served", servers[1].url)):
-        whyrl.train(tiny.write_recipe(tmp_path, student, teacher__url=url, train__steps=1, **taught), tmp_path / name)
+        whyrl.train(tiny.write_recipe(tmp_path, student, teacher__url=url, train__steps=1, **distill), tmp_path / name)
     for key in ("teacher_kl", "grad_norm"):
         assert_close(logged(tmp_path / "served", key), logged(tmp_path / "loaded", key), rtol=0.02, atol=0)
 
 
 def test_two_ranks_train_through_a_server_and_share_a_served_teacher_as_one_does(tmp_path, model, servers, serve):
     teacher = tiny.save_model(tmp_path / "teacher", "qwen3")
-    taught = {"teacher__name": str(teacher), "teacher__url": serve(teacher).url, "teacher__kl": "top-k"}
+    distill = {"teacher__name": str(teacher), "teacher__url": serve(teacher).url, "teacher__kl": "top-k"}
     for ranks in (1, 2):
-        changes = taught | {"teacher__top_k": 5, "train__steps": 2, "parallel__devices": ranks}
+        changes = distill | {"teacher__top_k": 5, "train__steps": 2, "parallel__devices": ranks}
         whyrl.train(recipe_on(tmp_path, model, servers[0], **changes), tmp_path / str(ranks))
     for key in ("teacher_kl", "grad_norm"):
         assert_close(logged(tmp_path / "2", key)[0], logged(tmp_path / "1", key)[0], rtol=0.02, atol=0)
@@ -137,23 +137,23 @@ def test_two_ranks_train_through_a_server_and_share_a_served_teacher_as_one_does
 
 
 def test_a_server_that_is_killed_in_mid_step_costs_nothing(tmp_path, model, servers, monkeypatch, caplog):
-    recipe, victim, post, answered = recipe_on(tmp_path, model, *servers), servers[1], Server.post, []
+    recipe, victim, post, answered = recipe_on(tmp_path, model, *servers), servers[1], VllmServer.post, []
     whyrl.train(recipe, tmp_path / "whole")
 
     def kill_after_one_answer(server, route, body=None):
         reply = post(server, route, body)
         if server.url == victim.url and "whyrl-weights-1-" in (body or {}).get("cache_salt", "") and not answered:
             answered.append(reply)
-            os.killpg(victim.process.keeper.pid, 9)
+            os.killpg(victim.process.watchdog.pid, 9)
         return reply
 
-    monkeypatch.setattr(Server, "post", kill_after_one_answer)
+    monkeypatch.setattr(VllmServer, "post", kill_after_one_answer)
     whyrl.train(recipe, tmp_path / "broken")
     assert answered and victim.url in caplog.text
     assert logged(tmp_path / "broken", "reward") == logged(tmp_path / "whole", "reward")
 
 
-def test_prefill_apart_from_decode(tmp_path, model):
+def test_prefill_and_decode_run_on_separate_servers(tmp_path, model):
     changes = OWN | {"vllm__prefill_replicas": 1, "vllm__connector": "ExampleConnector", "train__lr": 1e-2}
     changes |= {"task__system_prompt": "add these two numbers. " * 3, "rollout__prompts": 10, "rollout__group_size": 2}
     whyrl.train(recipe_on(tmp_path, model, **changes), tmp_path / "run")

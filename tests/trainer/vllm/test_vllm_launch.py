@@ -17,7 +17,7 @@ from whyrl.errors import InputError
 from whyrl.recipe.load import build_recipe
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.vllm import watchdog
-from whyrl.trainer.vllm.launch import arguments, assign_gpus, environment
+from whyrl.trainer.vllm.launch import assign_gpus, server_environment, server_flags
 
 pytestmark = pytest.mark.usefixtures("short_probe")
 URL = "http://127.0.0.1:8000"  # only ever parsed
@@ -60,18 +60,16 @@ def vllm_recipe(**changes):
     return build_recipe(tiny.tables("model", **{"sampler__engine": "vllm"} | changes), "test")
 
 
-def test_a_server_on_the_trainers_card_takes_turns_with_it_and_ends_with_the_run(
-    tmp_path, tiny_model, serve, monkeypatch
-):
+def test_a_colocated_server_alternates_with_the_trainer_and_ends_with_the_run(tmp_path, tiny_model, serve, monkeypatch):
     server, turns, step = serve(), [], Learner.step
 
     @contextmanager
-    def resting(learner):
+    def offloaded(learner):
         turns.append("rest")
         yield
         turns.append(server.is_asleep)
 
-    monkeypatch.setattr(Learner, "offloaded", resting)
+    monkeypatch.setattr(Learner, "offloaded", offloaded)
     monkeypatch.setattr(Learner, "step", lambda *args: turns.append(server.is_asleep) or step(*args))
     monkeypatch.setenv("MASTER_PORT", "1")
     python = as_python(tmp_path, RELAY.replace("PORT", str(server.server_port)))
@@ -94,7 +92,7 @@ def test_a_server_on_the_trainers_card_takes_turns_with_it_and_ends_with_the_run
 
 def test_servers_on_a_cpu_leave_the_trainer_memory_and_split_no_prompt(tmp_path):
     recipe, source = vllm_recipe(vllm__replicas=2), SimpleNamespace(name="model", revision="main", adapters=())
-    flags = arguments(recipe, source, torch.device("cpu"), torch.float32, tmp_path, 1)
+    flags = server_flags(recipe, source, torch.device("cpu"), torch.float32, tmp_path, 1)
     assert flags[flags.index("--gpu-memory-utilization") + 1] == "0.15"
     assert "--no-enable-chunked-prefill" in flags
 
@@ -130,26 +128,26 @@ def test_a_server_that_does_not_start_says_why(tmp_path, tiny_model, code, cause
         pass
 
 
-def test_servers_get_the_cards_that_the_trainer_leaves_or_else_shares(monkeypatch):
+def test_servers_get_the_free_gpus_or_the_trainers_if_colocated(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 6)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,4,3,2")
 
-    def cards(**changes):
+    def gpus(**changes):
         return ["".join(each) for each in assign_gpus(vllm_recipe(**changes), torch.device("cuda:0"))]
 
-    assert cards(vllm__tensor_parallel=2) == ["65", "43"]
-    assert cards(parallel__devices=4, vllm__prefill_replicas=1) == ["3", "2"]
-    assert cards(parallel__devices=2, vllm__colocate=True) == ["7", "6"]
+    assert gpus(vllm__tensor_parallel=2) == ["65", "43"]
+    assert gpus(parallel__devices=4, vllm__prefill_replicas=1) == ["3", "2"]
+    assert gpus(parallel__devices=2, vllm__colocate=True) == ["7", "6"]
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "6")
     with pytest.raises(InputError, match=r"leaves 0.*vllm.colocate"):
-        cards()
+        gpus()
 
 
 @pytest.mark.parametrize("address", ["203.0.113.7", "2001:db8::7"])  # of the ranges for documentation
 def test_a_public_address_is_refused(tmp_path, tiny_model, serve, monkeypatch, address):
     """Only the guard is told of it: the URL stays that of the stand-in."""
     server = serve()
-    monkeypatch.setattr("whyrl.trainer.vllm.server.addresses_of", lambda host: [host, address])
+    monkeypatch.setattr("whyrl.trainer.vllm.server.resolve_host", lambda host: [host, address])
     with pytest.raises(InputError, match="neither loopback nor a private"), sampling(tmp_path, tiny_model(), server):
         pass
     assert not server.calls
@@ -178,4 +176,4 @@ def test_settings_that_cannot_be_honoured_are_refused(changes, message):
 def test_a_servers_path_begins_with_its_pythons_folder_and_never_the_working_one(monkeypatch, python, path):
     monkeypatch.setenv("PATH", "/usr/bin")
     recipe = build_recipe(tiny.tables("model", sampler__engine="vllm", vllm__python=python), "test")
-    assert environment(recipe, [])["PATH"] == path
+    assert server_environment(recipe, [])["PATH"] == path

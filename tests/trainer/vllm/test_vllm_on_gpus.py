@@ -1,4 +1,4 @@
-"""What only cards can show: `make test-gpu`, with vLLM beside whyrl or, but for NCCL, in WHYRL_VLLM_PYTHON."""
+"""`make test-gpu` runs these, with vLLM beside whyrl or, but for NCCL, in WHYRL_VLLM_PYTHON."""
 
 import os
 from importlib.metadata import packages_distributions
@@ -16,7 +16,7 @@ EXPERTS = {"moe_intermediate_size": 128, "num_experts": 8}
 
 
 @pytest.mark.parametrize(
-    ("cards", "architecture", "changes"),
+    ("gpus", "architecture", "changes"),
     [
         (1, "llama", {"vllm__colocate": True}),
         (1, "llama", {"vllm__colocate": True, "model__lora_rank": 8}),
@@ -29,11 +29,11 @@ EXPERTS = {"moe_intermediate_size": 128, "num_experts": 8}
         (3, "llama", {"vllm__prefill_replicas": 1, "vllm__replicas": 1}),
     ],
 )
-def test_training_keeps_the_servers_in_step(tmp_path, cards, architecture, changes):
+def test_training_keeps_the_servers_in_step(tmp_path, gpus, architecture, changes):
     python = "" if "vllm__transfer" in changes else os.environ.get("WHYRL_VLLM_PYTHON", "")
-    if torch.cuda.device_count() < cards or not (python or "vllm" in packages_distributions()):
-        pytest.skip(f"needs vLLM and {cards} CUDA devices")
+    if torch.cuda.device_count() < gpus or not (python or "vllm" in packages_distributions()):
+        pytest.skip(f"needs vLLM and {gpus} CUDA devices")
     model = tiny.save_model(tmp_path / "model", architecture, **SHAPE | (EXPERTS if "moe" in architecture else {}))
-    on_card = {"model__device": "cuda", "model__precision": "bf16", "vllm__args": ["--enforce-eager"]}
-    whyrl.train(recipe_on(tmp_path, model, train__lr=1e-2, vllm__python=python, **on_card | changes), tmp_path / "run")
+    on_gpu = {"model__device": "cuda", "model__precision": "bf16", "vllm__args": ["--enforce-eager"]}
+    whyrl.train(recipe_on(tmp_path, model, train__lr=1e-2, vllm__python=python, **on_gpu | changes), tmp_path / "run")
     assert max(logged(tmp_path / "run", "mismatch")) < 0.05

@@ -13,13 +13,13 @@ from whyrl.errors import InputError
 from whyrl.recipe.load import load_recipe
 from whyrl.trainer.inference.sampler import Request
 from whyrl.trainer.preflight import full_check
-from whyrl.trainer.vllm.server import client
+from whyrl.trainer.vllm.server import http_client
 
 pytestmark = pytest.mark.usefixtures("short_probe")
 
 
 def after(server, answers, act):
-    """`act` once, when the server has sampled that many more completions."""
+    """Call `act` once, when the server has sampled that many more completions."""
     limit = len(server.sampled()) + answers
 
     def hook(body):
@@ -38,7 +38,7 @@ def test_samples_come_from_the_recipes_distribution(tmp_path, tiny_model, serve,
     proxy = serve()
     monkeypatch.setenv("http_proxy", proxy.url)
     monkeypatch.setenv("no_proxy", "")
-    client.cache_clear()
+    http_client.cache_clear()
     with sampling(tmp_path, tiny_model(), serve()) as (learner, sampler):
         assert worst_gap(learner, sampler, temperature=0.6) < 1e-4
         requests = [replace(request, room=20 + request.seed) for request in REQUESTS]
@@ -68,7 +68,7 @@ def test_a_group_and_an_episode_stay_on_one_replica(tmp_path, tiny_model, serve)
     assert [[body["prompt"][1] for body in server.sampled()] for server in servers] == [[20] * 8, [21] * 8]
 
 
-def test_a_passing_error_is_retried_and_a_lasting_one_moves_the_work(tmp_path, tiny_model, serve):
+def test_a_transient_error_is_retried_and_a_lasting_one_moves_the_work(tmp_path, tiny_model, serve):
     first, second = serve(), serve()
 
     def fail(*_):
@@ -142,12 +142,12 @@ def test_routes_are_those_of_the_layers_with_a_router(tmp_path, serve):
         move(learner, 0.03)
         sampler.sync(1)
         (served,) = sampler.sample(REQUESTS[:1], 5, 0.0)
-        (local,) = learner.sampler(sampler.fleet.stop_ids, 8).sample(REQUESTS[:1], 5, 0.0)
+        (local,) = learner.sampler(sampler.pool.stop_ids, 8).sample(REQUESTS[:1], 5, 0.0)
     assert served.ids == local.ids and served.routes.dtype == local.routes.dtype
     assert served.routes.tolist() == local.routes.tolist()
 
 
-def test_the_check_tries_its_seams_on_the_server(tmp_path, tiny_model, serve):
+def test_the_consistency_checks_run_on_the_server(tmp_path, tiny_model, serve):
     server = serve()
     result = full_check.check(load_recipe(recipe_on(tmp_path, tiny_model(), server)), prompts=4)
     assert all(result.seams.values()) and len(server.bodies("/collective_rpc")) == 2

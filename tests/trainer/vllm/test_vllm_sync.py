@@ -69,16 +69,16 @@ def test_a_sync_that_loses_one_tensor_is_caught(tmp_path, tiny_model, serve):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_server_that_never_repeats_itself_is_caught_once_the_steps_add_up(seed):
+def test_a_nondeterministic_stale_server_is_caught_once_the_steps_add_up(seed):
     """Each side has heavy-tailed noise of its own at every reading, and a step is a fifth of that."""
     torch.manual_seed(seed)
     noise, direction = torch.distributions.StudentT(3.0, 0.0, 0.01), 0.003 * torch.randn(250)
 
     def first_alarm(stale_from):
-        witness = WeightSyncCheck()
+        sync_check = WeightSyncCheck()
         for step in range(300):
             trainer, server = (at * direction + noise.sample((250,)) for at in (step, min(step, stale_from)))
-            if witness.objection(LogprobSnapshot(trainer, server), quantised=False):
+            if sync_check.objection(LogprobSnapshot(trainer, server), quantised=False):
                 return step
         return None
 

@@ -22,8 +22,8 @@ def teacher(tmp_path_factory):
 
 
 def recipe_for(folder, student, teacher, **changes):
-    taught = {"algorithm__name": "distill", "teacher__name": str(teacher), "teacher__kl": "sampled", "train__steps": 2}
-    return tiny.write_recipe(folder, student, **taught | changes)
+    distill = {"algorithm__name": "distill", "teacher__name": str(teacher), "teacher__kl": "sampled", "train__steps": 2}
+    return tiny.write_recipe(folder, student, **distill | changes)
 
 
 @pytest.mark.parametrize("kl", [{}, {"teacher__kl": "top-k", "teacher__top_k": 5}])
@@ -37,7 +37,7 @@ def test_a_served_teacher_teaches_as_a_loaded_one(tmp_path, tiny_model, teacher,
         assert_close(logged(tmp_path / "served", key), logged(tmp_path / "loaded", key), rtol=1e-3, atol=0)
 
 
-def test_the_check_surveys_a_served_teacher(tmp_path, tiny_model, teacher, serve):
+def test_the_check_measures_a_served_teacher_like_a_loaded_one(tmp_path, tiny_model, teacher, serve):
     loaded, served = (
         full_check.check(load_recipe(recipe_for(tmp_path, tiny_model(), teacher, teacher__url=url)), prompts=4).teacher
         for url in ("", serve(teacher).url)

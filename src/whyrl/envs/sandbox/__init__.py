@@ -1,4 +1,4 @@
-"""Where code that a model wrote may run."""
+"""A sandbox is where code that a model wrote may run."""
 
 from whyrl.envs.sandbox.session import Sandbox
 

@@ -1,26 +1,26 @@
-"""What a backend is asked for, and what it answers."""
+"""A sandbox backend takes resource limits, and returns the command that launches a sandbox."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-FOLDER = "/testbed"  # where commands start. SWE-bench's images keep their repository there
+WORK_DIR = "/testbed"  # Commands start here, where SWE-bench's images keep their repository.
 MB = 2**20
-SHARED_MEMORY = 64 * MB  # of /dev/shm
+SHARED_MEMORY = 64 * MB  # This is the size of /dev/shm.
 NOBODY = 65534
 
 
 @dataclass(frozen=True)
-class Limits:
-    memory: int  # bytes
+class SandboxLimits:
+    memory: int  # Memory and disk are in bytes.
     disk: int
-    processes: int  # threads count too
+    processes: int  # Threads count too.
 
 
 @dataclass(frozen=True)
-class Launch:
-    command: list[str]  # starts a Python as the sandbox's process 1; that Python's arguments are appended
-    cure: Callable[[str], str]  # from what the command printed as it failed
-    host_environment: dict[str, str] | None = None  # None: the user's
-    environment: dict[str, str] = field(default_factory=dict)  # for the commands inside
+class LaunchSpec:
+    command: list[str]  # This starts a Python as the sandbox's process 1. That Python's arguments are appended.
+    fix_hint: Callable[[str], str]  # This turns what a failed launch printed into advice.
+    host_environment: dict[str, str] | None = None  # None inherits the user's.
+    environment: dict[str, str] = field(default_factory=dict)  # Commands inside get these variables.
     rlimits: dict[str, int] = field(default_factory=dict)
-    removal: list[str] = field(default_factory=list)  # the command that ends a sandbox which does not end by itself
+    remove_command: list[str] = field(default_factory=list)  # This command ends a sandbox that does not end by itself.

@@ -1,4 +1,4 @@
-"""A running sandbox, as the host sees it."""
+"""This is the host's side of a running sandbox."""
 
 import json
 import os
@@ -16,33 +16,33 @@ from typing import Any, Literal, Self
 
 from whyrl.envs.environment import Unscored
 from whyrl.envs.sandbox import bubblewrap, containers
-from whyrl.envs.sandbox.backend import FOLDER, MB, Limits
+from whyrl.envs.sandbox.backend import MB, WORK_DIR, SandboxLimits
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py").read_text(encoding="utf-8")
-GRACE = 120.0  # seconds that a busy machine may take over and above a command's own
-MAX_COMMAND = 100_000  # bytes. Linux passes no argument over 128 KiB
+GRACE = 120.0  # A busy machine may take this many seconds beyond a command's timeout.
+MAX_COMMAND = 100_000  # This is in bytes. Linux passes no argument over 128 KiB.
 ENVIRONMENT = {
     "HOME": "/tmp/home",
     "LANG": "C.UTF-8",
     "TZ": "UTC",
-    "PYTHONHASHSEED": "0",  # the same commands print the same, so a resumed run repeats itself
-    "PYTHONDONTWRITEBYTECODE": "1",  # a cached file would hide an edit of the same size within the same second
-    "OMP_NUM_THREADS": "1",  # or NumPy starts a thread a core, and each counts as a process
+    "PYTHONHASHSEED": "0",  # Commands print the same each time, so a resumed run repeats itself.
+    "PYTHONDONTWRITEBYTECODE": "1",  # A cached file would hide an edit of the same size within the same second.
+    "OMP_NUM_THREADS": "1",  # Otherwise NumPy starts a thread per core, and each counts as a process.
 }
 
 
 @dataclass(frozen=True)
 class CommandResult:
-    data: bytes  # standard output and error, in the order in which they were written
+    data: bytes  # Standard output and error are interleaved as they were written.
     status: int
-    limit: Literal["time", "memory", "processes", "output", "disk"] | None = None  # the one at which it was stopped
+    limit: Literal["time", "memory", "processes", "output", "disk"] | None = None  # This limit stopped it.
 
     @property
     def output(self) -> str:
         return self.data.decode(errors="replace")
 
     def __str__(self) -> str:
-        """For a model to read."""
+        """Format the result as the model sees it."""
         ending = (
             f"[stopped at the {self.limit} limit]" if self.limit else f"[exit {self.status}]" if self.status else ""
         )
@@ -50,9 +50,10 @@ class CommandResult:
 
 
 class Sandbox:
-    """An empty folder with a shell, cut off from the network and the user's files. Files last until it is closed.
+    """A sandbox is an empty folder with a shell, cut off from the network and the user's files.
 
-    If the sandbox itself fails, that is `Unscored`. Whatever a command does, it has a `Result`.
+    Files last until it is closed. If the sandbox itself fails, it raises `Unscored`. Whatever a command does, it gets a
+    `CommandResult`.
     """
 
     def __init__(
@@ -66,60 +67,60 @@ class Sandbox:
         image: str = "",
         engine: str = "docker",
     ) -> None:
-        limits = Limits(memory_mb * MB, disk_mb * MB, processes)
-        if min(memory_mb, disk_mb, processes) < 1:  # to a tmpfs, a size of 0 means no limit
+        limits = SandboxLimits(memory_mb * MB, disk_mb * MB, processes)
+        if min(memory_mb, disk_mb, processes) < 1:  # To a tmpfs, a size of 0 means no limit.
             raise ValueError("A sandbox's limits must be 1 or more.")
         hidden = map(Path, [hide] if isinstance(hide, str | Path) else hide)
         launch = containers.launch(limits, engine, image) if image else bubblewrap.launch(limits, python, hidden)
         settings = vars(limits) | {
-            "folder": FOLDER,
-            "writable": [FOLDER, "/tmp", "/dev/shm"],
+            "folder": WORK_DIR,
+            "writable": [WORK_DIR, "/tmp", "/dev/shm"],
             "environment": ENVIRONMENT | launch.environment,
             "rlimits": {"RLIMIT_DATA": limits.memory, "RLIMIT_NOFILE": 1024, "RLIMIT_CORE": 0} | launch.rlimits,
         }
-        self._removal, self._turn = launch.removal, threading.Lock()
+        self._remove_command, self._lock = launch.remove_command, threading.Lock()
         # Unlike a pipe, a socket can be shut while another thread waits on it.
-        self._socket, theirs = socket.socketpair()
+        self._socket, child_end = socket.socketpair()
         self._replies = self._socket.makefile("rb")
-        with theirs, tempfile.TemporaryFile() as errors:
+        with child_end, tempfile.TemporaryFile() as errors:
             self._process = subprocess.Popen(
                 [*launch.command, "-I", "-S", "-c", SUPERVISOR, json.dumps(settings)],
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
+                stdin=child_end.fileno(),
+                stdout=child_end.fileno(),
                 stderr=errors,
                 env=launch.host_environment,
-                start_new_session=True,  # no terminal to type into
+                start_new_session=True,  # It gets no terminal to type into.
             )
-            theirs.close()
+            child_end.close()
             try:
                 self._exchange(b"", 0, 0)
             except Unscored:
                 errors.seek(0)
-                said = errors.read().decode(errors="replace").strip()[-300:].rstrip(".")
-                raise Unscored(f"The sandbox does not start: {said}. {launch.cure(said)}") from None
+                stderr = errors.read().decode(errors="replace").strip()[-300:].rstrip(".")
+                raise Unscored(f"The sandbox does not start: {stderr}. {launch.fix_hint(stderr)}") from None
 
     def run(
         self, command: str, *, timeout: float = 60.0, stdin: str | bytes = b"", max_output: int = MB
     ) -> CommandResult:
-        """Runs `command` in a new bash in the working folder. Whatever it leaves running is ended."""
+        """Run `command` in a new bash in the working folder, and kill whatever it leaves running."""
         if "\0" in command or len(command.encode(errors="replace")) > MAX_COMMAND:
             return CommandResult(f"A command holds no NUL, and at most {MAX_COMMAND:,} bytes.".encode(), 126)
-        given = stdin.encode(errors="replace") if isinstance(stdin, str) else stdin
+        input_bytes = stdin.encode(errors="replace") if isinstance(stdin, str) else stdin
         request = {"command": command.encode(errors="replace").decode(), "timeout": timeout, "max_output": max_output}
-        with self._turn:
-            line = json.dumps(request | {"size": len(given)}).encode() + b"\n"
-            reply, data = self._exchange(line + given, timeout, max_output)
+        with self._lock:
+            line = json.dumps(request | {"size": len(input_bytes)}).encode() + b"\n"
+            reply, data = self._exchange(line + input_bytes, timeout, max_output)
         return CommandResult(data, reply["status"], reply["limit"])
 
     def attach(self, command: str, timeout: float) -> None:
-        """Starts a last command, with which `converse` then talks. The sandbox ends with it, or at any limit."""
-        with self._turn:
+        """Start a last command for `exchange_line` to talk to. The sandbox ends with it, or at any limit."""
+        with self._lock:
             request = {"attach": True, "command": command, "timeout": timeout}
             self._exchange(json.dumps(request).encode() + b"\n", timeout, 0)
 
-    def converse(self, line: bytes, max_size: int) -> bytes:
-        """Sends a line to the attached command, and returns its next line. That is empty if it gives no whole line."""
-        with self._turn, suppress(OSError, ValueError):
+    def exchange_line(self, line: bytes, max_size: int) -> bytes:
+        """Send a line to the attached command, and return its next line, which is empty if it is incomplete."""
+        with self._lock, suppress(OSError, ValueError):
             self._socket.sendall(line)
             if (answer := self._replies.readline(max_size)).endswith(b"\n"):
                 return answer
@@ -136,20 +137,20 @@ class Sandbox:
         except (OSError, ValueError, EOFError):
             self.close()
             raise Unscored("The sandbox was closed, or has stopped answering.") from None
-        except BaseException:  # after a Ctrl-C, the next reply would belong to this command
+        except BaseException:  # After Ctrl-C, this command's reply would be taken for the next one's.
             self.close()
             raise
         return reply, data
 
     def close(self) -> None:
-        """Ends every process and frees every file. Any thread may call it, at any time, and again."""
+        """End every process and free every file. Any thread may call this at any time, more than once."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         try:
             self._process.wait(10)
         except subprocess.TimeoutExpired:
-            if self._removal:
-                subprocess.run(self._removal, capture_output=True)
+            if self._remove_command:
+                subprocess.run(self._remove_command, capture_output=True)
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()

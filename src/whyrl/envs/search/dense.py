@@ -1,4 +1,4 @@
-"""Search by meaning: the passages' embeddings in a FAISS index, every one of them compared with the query's."""
+"""This retriever searches by embedding, comparing the query with every passage in a FAISS index."""
 
 from itertools import islice
 from pathlib import Path
@@ -8,22 +8,22 @@ from rich.console import Console
 from rich.progress import track
 
 from whyrl.envs.search.passages import Encoder, Passage
-from whyrl.envs.search.store import Store, built_once, damaged
+from whyrl.envs.search.store import Store, build_once, damaged_cache_error
 
-CHUNK = 2048  # passages handed to the encoder at once
+CHUNK = 2048  # The encoder gets this many passages at once.
 
 
-class Dense:
+class DenseRetriever:
     def __init__(self, store: Store, encoder: Encoder) -> None:
         self.store, self.encoder = store, encoder
-        folder = built_once(
+        folder = build_once(
             "dense", [store.folder.name, encoder.identity], self.build, f"Encoding {len(store):,} passages"
         )
         self.identity = folder.name
-        try:  # mapped, where FAISS can, so that processes share it
+        try:  # The index is memory-mapped where FAISS can, so that processes share it.
             self.index = faiss.read_index(str(folder / "index.faiss"), getattr(faiss, "IO_FLAG_MMAP_IFC", 0))
         except RuntimeError:
-            raise damaged(folder) from None
+            raise damaged_cache_error(folder) from None
 
     def build(self, folder: Path) -> None:
         width = self.encoder.query("width").shape[1]
@@ -33,7 +33,7 @@ class Dense:
         chunks = range(0, len(self.store), CHUNK)
         for _ in track(chunks, "Encoding", console=console, transient=True, disable=not console.is_terminal):
             index.add(self.encoder.passages([passage.line for passage in islice(passages, CHUNK)]))
-        with (folder / "index.faiss").open("wb") as file:  # through Python, so that a full disk is an OSError
+        with (folder / "index.faiss").open("wb") as file:  # Through Python, a full disk raises OSError.
             faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
 
     def search(self, query: str, count: int) -> list[Passage]:

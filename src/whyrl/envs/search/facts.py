@@ -1,4 +1,4 @@
-"""The built-in task: questions about invented facts, whose answers can only be looked up.
+"""`builtin:facts` asks about invented facts, so that its answers can only be looked up.
 
 The world is many short chains: a ship has an owner, who lives in a town, which is on a river. A chain serves one row.
 """
@@ -9,12 +9,12 @@ from itertools import product
 from typing import Any
 
 from whyrl.envs.fields import Message
-from whyrl.envs.search.passages import Passage, listed
+from whyrl.envs.search.passages import Passage, format_passages
 from whyrl.files.tables import Row
 
-SPLITS = {"test": range(120), "train": range(120, 720), "demos": range(720, 960)}  # their chains
-FACTS = ("{1} owns {0}.", "{1} lives in {2}.", "{2} is on the river {3}.")  # fact n links names n and n + 1
-ONE_HOP = ("Who owns {0}?", "Where does {1} live?", "Which river is {2} on?")  # question n starts from name n
+SPLITS = {"test": range(120), "train": range(120, 720), "demos": range(720, 960)}  # Each split has its own chains.
+FACTS = ("{1} owns {0}.", "{1} lives in {2}.", "{2} is on the river {3}.")  # Fact n links names n and n + 1.
+ONE_HOP = ("Who owns {0}?", "Where does {1} live?", "Which river is {2} on?")  # Question n starts from name n.
 TWO_HOP = ("Where does the owner of {0} live?", "Which river is the town of {1} on?")
 
 
@@ -28,7 +28,7 @@ def passages() -> list[Passage]:
 
 
 def question(number: int) -> dict[str, Any]:
-    """One in three takes one hop."""
+    """Return a chain's question. One in three takes one hop, and the others take two."""
     names, (turn, kind) = chains()[number], divmod(number, 3)
     hops, start = (2, kind - 1) if kind else (1, turn % 3)
     prompt = (ONE_HOP if hops == 1 else TWO_HOP)[start].format(*names)
@@ -36,7 +36,7 @@ def question(number: int) -> dict[str, Any]:
 
 
 def demonstration(number: int) -> dict[str, Any]:
-    """Always right, and always of one hop. One in three looks its answer up as well before giving it.
+    """Return a correct one-hop episode. One in three also searches for its answer before giving it.
 
     That shows a second search for a name that the first one found, which RL can then put to use on two hops.
     """
@@ -44,7 +44,7 @@ def demonstration(number: int) -> dict[str, Any]:
     messages: list[Message] = [{"role": "user", "content": ONE_HOP[start].format(*names)}]
     for index, name in enumerate(names[start : start + (1 if turn % 3 else 2)]):
         id, function = f"call{index:05d}", {"name": "search", "arguments": {"query": f"about {name}"}}
-        found = listed([passage for passage in facts_of(number) if name in passage.text])
+        found = format_passages([passage for passage in facts_of(number) if name in passage.text])
         messages += [
             {"role": "assistant", "content": "", "tool_calls": [{"id": id, "type": "function", "function": function}]},
             {"role": "tool", "tool_call_id": id, "name": "search", "content": found},

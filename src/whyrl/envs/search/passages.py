@@ -1,4 +1,4 @@
-"""What a search finds, and how the model is shown it."""
+"""This module defines passages, the retriever and encoder protocols, and how the model is shown a result."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -21,31 +21,31 @@ class Passage(NamedTuple):
 
 
 class Retriever(Protocol):
-    identity: str  # changes whenever a query could find something else
+    identity: str  # This changes whenever a query could find something else.
 
     def search(self, query: str, count: int) -> list[Passage]:
-        """At most `count`, the best first. Many threads call it at once."""
+        """Return at most `count` passages, the best first. Many threads call this at once."""
 
 
 class Encoder(Protocol):
-    identity: str  # of its weights
+    identity: str  # This identifies the weights.
 
     def query(self, text: str) -> np.ndarray:  # [1, width], of length 1
-        """Many threads call it at once."""
+        """Embed a query. Many threads call this at once."""
 
     def passages(self, texts: Sequence[str]) -> np.ndarray:  # [texts, width], each of length 1
-        """Called only while an index is built."""
+        """Embed passages. This is called only while an index is built."""
 
 
 LoadEncoder = Callable[[str, str], Encoder]  # (name, device)
 
 
-def listed(passages: Sequence[Passage]) -> str:
+def format_passages(passages: Sequence[Passage]) -> str:
     return "\n".join(f"- {passage.line}" for passage in passages) or NOTHING_FOUND
 
 
 def as_passage(cells: Mapping[str, Any]) -> Passage:
-    """From `id`, `title` and `text`, or from Search-R1's `contents`, whose first line is the title in quotes."""
+    """Read `id`, `title` and `text`, or Search-R1's `contents`, whose first line is the title in quotes."""
     id, title, text = (as_text(cells.get(key)).strip() for key in ("id", "title", "text"))
     if not text:
         text = as_text(cells.get("contents")).strip()

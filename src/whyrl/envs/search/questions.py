@@ -1,7 +1,4 @@
-"""Questions with their accepted answers, from Search-R1's files and the usual QA data sets.
-
-How right a short answer is, and whether a text holds it.
-"""
+"""This module loads questions from Search-R1's files and the usual QA data sets, and scores short answers."""
 
 import re
 from collections import Counter
@@ -10,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from whyrl.envs.columns import ANSWER_COLUMNS
-from whyrl.envs.fields import as_text, decoded
+from whyrl.envs.fields import as_text, decode_cell
 from whyrl.envs.problems import Problem, load_problems
 from whyrl.errors import InputError
 from whyrl.files.tables import find_column
@@ -19,14 +16,14 @@ from whyrl.rewards.references import ACCEPTED
 from whyrl.rewards.text_answers import normalize_text
 
 USUAL_COLUMNS = ("reward_model.ground_truth", ACCEPTED, "possible_answers", *ANSWER_COLUMNS)
-INNER_KEYS = ("target", "text", "value", "aliases")  # Search-R1's, SQuAD's, and TriviaQA's two
-# Search-R1's prompt spells out its own call format. The model is told the one that it is really to use.
-OWN_FORMAT = re.compile(
+INNER_KEYS = ("target", "text", "value", "aliases")  # These are Search-R1's, SQuAD's and TriviaQA's two.
+# Search-R1's prompt spells out its own call format. It is removed, since the model is given whyrl's.
+SEARCH_R1_FORMAT = re.compile(
     r"a search engine by <search> query </search>,? and it will [^.<]*<information> and </information>"
 )
 
 ARTICLES = ("a", "an", "the")
-LETTER = r"[^\W\u3040-\u9fff]"  # of a script that puts spaces between its words
+LETTER = r"[^\W\u3040-\u9fff]"  # This matches a letter of a script that puts spaces between its words.
 
 
 def read_questions(task: TaskConfig, source: str, split: str) -> list[Problem]:
@@ -56,22 +53,22 @@ def as_question(problem: Problem, columns: tuple[str, ...]) -> Problem:
         )
     accepted, prompt = list(dict.fromkeys(accepted + aliases)), problem.prompt
     if isinstance(prompt, str):
-        prompt = in_our_format(prompt)
+        prompt = without_call_format(prompt)
     else:
-        prompt = [message | {"content": in_our_format(message["content"])} for message in prompt]
+        prompt = [message | {"content": without_call_format(message["content"])} for message in prompt]
     return replace(problem, prompt=prompt, answer=" | ".join(accepted), columns=problem.columns | {ACCEPTED: accepted})
 
 
-def in_our_format(prompt: str) -> str:
-    return OWN_FORMAT.sub("the search tool", prompt)
+def without_call_format(prompt: str) -> str:
+    return SEARCH_R1_FORMAT.sub("the search tool", prompt)
 
 
 def cell_at(cell: Any, path: str) -> Any:
-    """A dot looks inside an object, unless the column's own name has it."""
+    """Return the cell at `path`, in which a dot looks inside an object unless the column's own name has it."""
     if not isinstance(cell, dict):
         return None
     if name := find_column(cell, [path]):
-        return decoded(cell[name])
+        return decode_cell(cell[name])
     outer, _, inner = path.partition(".")
     return cell_at(cell_at(cell, outer), inner) if inner else None
 
@@ -86,16 +83,16 @@ def answers_in(cell: Any) -> list[str]:
 
 
 def token_f1(answer: str, accepted: Sequence[str], committed: bool = False) -> float:
-    """SQuAD's F1 of words, against the closest reference.
+    """Return SQuAD's word-level F1 against the closest reference.
 
-    Plain F1 pays 2/3 for naming two candidates, where a guess between them earns 1/2. So a `committed` answer must
-    have more than half of its words in the reference, which it cannot have for two references that share none.
+    Plain F1 gives 2/3 for naming two candidates, where a guess between them gets 1/2. So a `committed` answer must have
+    more than half of its words in the reference, which it cannot have for two references that share none.
     """
-    said, best = bag_of_words(answer), 0.0
+    predicted, best = bag_of_words(answer), 0.0
     for reference in map(bag_of_words, accepted):
-        shared = (said & reference).total()
-        if shared and (not committed or 2 * shared > said.total()):
-            best = max(best, 2 * shared / (said.total() + reference.total()))
+        shared = (predicted & reference).total()
+        if shared and (not committed or 2 * shared > predicted.total()):
+            best = max(best, 2 * shared / (predicted.total() + reference.total()))
     return best
 
 
@@ -105,7 +102,7 @@ def bag_of_words(text: str) -> Counter[str]:
 
 
 def mentions(text: str, answers: Sequence[str]) -> bool:
-    """As whole words: "Parisian" does not hold "Paris", though "Paris's" does."""
+    """Tell whether the text has an answer as whole words: "Paris's" mentions "Paris", but "Parisian" does not."""
     texts = {normalize_text(each) for each in (text, re.sub(r"['’]s\b", "", text))}
     wanted = "|".join(re.escape(answer) for answer in map(normalize_text, answers) if answer)
     return bool(wanted) and any(re.search(rf"(?<!{LETTER})(?:{wanted})(?!{LETTER})", each) for each in texts)

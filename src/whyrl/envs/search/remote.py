@@ -1,4 +1,4 @@
-"""A retrieval server that speaks Search-R1's protocol."""
+"""This retriever calls a server that speaks Search-R1's protocol."""
 
 import json
 import time
@@ -10,24 +10,24 @@ from whyrl.envs import Unscored
 from whyrl.envs.search.passages import Passage, as_passage
 from whyrl.errors import InputError
 from whyrl.files.text import printable
+from whyrl.retry import TransientError, with_retries
 
-PAUSES = (0.5, 2.0)  # seconds before each retry
 MAX_REPLY = 2**24  # bytes
 
 
-class Busy(Unscored):
-    """Worth another try."""
+class RetrieverUnavailable(Unscored, TransientError):
+    """The server failed in a way that is worth retrying."""
 
 
 class HttpRetriever:
     def __init__(self, url: str, timeout: float) -> None:
-        """Asks once, so that a dead server is found before any weights load."""
+        """Send one trial query, so that a dead server is found before any weights load."""
         try:
             self.url = httpx.URL(url)
         except httpx.InvalidURL as error:
             raise InputError(f"search.url: {error}. Write it as http://127.0.0.1:8000/retrieve.") from None
         self.timeout = timeout
-        self.identity = str(self.url.copy_with(userinfo=b"", query=None))  # it is shown, so it holds no secret
+        self.identity = str(self.url.copy_with(userinfo=b"", query=None))  # It is shown, so it omits secrets.
         # A cluster's HTTP_PROXY must not capture a server on this machine.
         self.client = httpx.Client(trust_env=self.url.host not in ("localhost", "127.0.0.1", "::1"))
         try:
@@ -36,23 +36,18 @@ class HttpRetriever:
             raise InputError(f"search.url: {error}. Start the server, and give its /retrieve endpoint.") from None
 
     def search(self, query: str, count: int) -> list[Passage]:
-        deadline, pauses = time.monotonic() + self.timeout, list(PAUSES)
-        while True:
-            try:
-                return self.passages_in(self.post(query, count, deadline))[:count]
-            except Busy:
-                if not pauses or time.monotonic() + pauses[0] >= deadline:
-                    raise
-            time.sleep(pauses.pop(0))
+        deadline = time.monotonic() + self.timeout
+        body = with_retries(lambda: self.post(query, count, deadline), deadline=deadline)
+        return self.passages_in(body)[:count]
 
     def post(self, query: str, count: int, deadline: float) -> bytes:
-        # Always with scores, as Search-R1's trainer asks: some versions of the server fail without them.
+        # Scores are always requested, as by Search-R1's trainer: some versions of the server fail without them.
         request = {"queries": [query], "topk": count, "return_scores": True}
         body, left = bytearray(), max(deadline - time.monotonic(), 0.001)
         try:
             with self.client.stream("POST", self.url, json=request, timeout=left) as reply:
                 if not reply.is_success:
-                    kind = Busy if reply.is_server_error or reply.status_code == 429 else Unscored
+                    kind = RetrieverUnavailable if reply.is_server_error or reply.status_code == 429 else Unscored
                     raise kind(f"{self.identity} answered with HTTP {reply.status_code}")
                 for part in reply.iter_bytes():
                     body += part
@@ -61,12 +56,13 @@ class HttpRetriever:
                     if time.monotonic() > deadline:
                         raise httpx.ReadTimeout("timed out")
         except (httpx.HTTPError, UnicodeError) as error:
-            raise Busy(f"no answer from {self.identity} ({printable(str(error)) or type(error).__name__})") from None
+            reason = printable(str(error)) or type(error).__name__
+            raise RetrieverUnavailable(f"no answer from {self.identity} ({reason})") from None
         return bytes(body)
 
     def passages_in(self, body: bytes) -> list[Passage]:
         try:
-            (hits,) = json.loads(body)["result"]  # a list for each query
+            (hits,) = json.loads(body)["result"]  # There is a list for each query.
             if isinstance(hits, list):
                 return [passage_of(hit.get("document", hit)) for hit in hits]
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

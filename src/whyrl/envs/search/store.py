@@ -1,4 +1,4 @@
-"""The cache of corpora and their indexes. What is there is whole, and never changes."""
+"""Corpora and their indexes are cached here. An entry is always complete, and never changes."""
 
 import hashlib
 import json
@@ -16,38 +16,39 @@ from whyrl.errors import InputError
 from whyrl.files.text import printable
 from whyrl.files.user_dirs import cache_path, cached
 
-VERSION = 1  # raise it when the same files and settings would give other passages, or another index
+VERSION = 1  # Raise this when the same files and settings would give other passages, or another index.
 
 
-def built_once(kind: str, settings: list[str], build: Callable[[Path], None], about: str) -> Path:
+def build_once(kind: str, settings: list[str], build: Callable[[Path], None], message: str) -> Path:
+    """Return the cache folder for these settings, and build it with a message if it is missing."""
     digest = hashlib.sha256(json.dumps([VERSION, settings]).encode()).hexdigest()[:16]
     name = f"search/{kind}-{digest}"
 
-    def announced(draft: Path) -> None:
-        print(printable(f"{about}, once, into {cache_path(name)}"), file=sys.stderr)
+    def announce_and_build(draft: Path) -> None:
+        print(printable(f"{message}, once, into {cache_path(name)}"), file=sys.stderr)
         build(draft)
 
-    return cached(name, announced)
+    return cached(name, announce_and_build)
 
 
-def damaged(folder: Path) -> InputError:
+def damaged_cache_error(folder: Path) -> InputError:
     return InputError(f"{folder}: this cache is damaged. Delete the folder, and it will be built again.")
 
 
 class Store:
-    """A corpus's passages by number. They stay on disk, and processes share the pages that they read."""
+    """A store gives a corpus's passages by number. They stay on disk, and processes share the pages that they read."""
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self.folder = built_once("passages", [content_hash(source)], self.write, f"Reading {source}")
+        self.folder = build_once("passages", [content_hash(source)], self.write, f"Reading {source}")
         try:
             self.offsets = np.load(self.folder / "offsets.npy", mmap_mode="r")
             with (self.folder / "passages.jsonl").open("rb") as file:
                 self.lines = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except (OSError, ValueError, EOFError):
-            raise damaged(self.folder) from None
+            raise damaged_cache_error(self.folder) from None
         if len(self.lines) != self.offsets[-1]:
-            raise damaged(self.folder)
+            raise damaged_cache_error(self.folder)
 
     def write(self, folder: Path) -> None:
         offsets = array("q", [0])

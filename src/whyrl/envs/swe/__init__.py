@@ -1,5 +1,1 @@
-"""Mending repositories through a shell, with hidden tests as the judge."""
-
-from whyrl.envs.swe.environment import load_env_factory
-
-__all__ = ["load_env_factory"]
+"""In the SWE environment an agent fixes a repository through a shell, and hidden tests grade the result."""

@@ -1,11 +1,9 @@
-"""`builtin:bugs`: Python bugs small enough for a 135M model, as tasks in SWE-bench's format.
+"""`builtin:bugs` generates Python bugs small enough for a 135M model, as tasks in SWE-bench's format.
 
 Level 1 is a wrong token in a one-line function. Level 2 is one in a loop or a branch. Level 3 has two functions with a
-bug each, so that half a fix earns partial credit.
+bug each, so that half a fix gets partial credit.
 
-The small functions into which `builtin:bugs` puts its bugs.
-
-`{+|-|*}` is a place that should read `+`, and may be spoilt to `-` or `*`. The arguments are `a` and `b`, which are
+In a template, `{+|-|*}` should read `+`, and a bug makes it `-` or `*`. The arguments are `a` and `b`, which are
 numbers, `xs`, a list of them, and `s`, a word. No held-out function is trained on, under any name.
 """
 
@@ -60,11 +58,11 @@ HELD_OUT = (
 )
 
 SIZES = {"train": 512, "test": 128, "demos": 256}
-LEVELS = (1, 2, 1, 1, 3, 1, 2, 1)  # in turn, so that any part of a split has the same mix
+LEVELS = (1, 2, 1, 1, 3, 1, 2, 1)  # The levels cycle, so that any part of a split has the same mix.
 MODULES = ("calc", "util", "core", "tools", "lib", "app")
 NAMES = (("a", "b"), ("x", "y"), ("n", "m"))
 WORDS = ("aBc", "heLLo", "wOrld", "pyThon", "caT", "moOn", "trEe", "bOok")
-PLACE = re.compile(r"\{(.*?)\}")
+BUG_SITE = re.compile(r"\{(.*?)\}")
 HIDDEN_CALLS = 6
 VISIBLE_TEST = 'from {module} import *\n\nprint("ok" if {checks} else "FAIL")\n'
 
@@ -72,62 +70,65 @@ VISIBLE_TEST = 'from {module} import *\n\nprint("ok" if {checks} else "FAIL")\n'
 @dataclass(frozen=True)
 class Bug:
     name: str
-    fixed: str  # the function's source
+    fixed: str  # `fixed` and `broken` are the function's source.
     broken: str
-    right: str  # the token
+    right: str  # `right` and `wrong` are the tokens in which they differ.
     wrong: str
-    calls: list[str]  # the first shows the bug, and is the only one that the agent is told
+    calls: list[str]  # The first call shows the bug, and is the only one that the agent sees.
 
 
 def rows(split: str) -> list[Row]:
-    chance = random.Random(f"bugs {split}")
+    rng = random.Random(f"bugs {split}")
     found: list[dict[str, Any]] = []
     while len(found) < SIZES[split]:
         level = LEVELS[len(found) % len(LEVELS)]
         pool = [each for each in (HELD_OUT if split == "test" else TRAIN) if (each.count("\n") > 1) == (level == 2)]
-        bugs = [inject_bug(pick(chance, pool), chance) for _ in range(1 + (level == 3))]
-        if are_apart(bugs):
-            task = as_task(f"{split}-{len(found) + 1}", level, pick(chance, MODULES), bugs)
+        bugs = [inject_bug(pick(rng, pool), rng) for _ in range(1 + (level == 3))]
+        if are_independent(bugs):
+            task = as_task(f"{split}-{len(found) + 1}", level, pick(rng, MODULES), bugs)
             found.append({"messages": demonstration(task, bugs)} if split == "demos" else task)
     return [Row(f"row {number}", values) for number, values in enumerate(found, 1)]
 
 
-def pick(chance: random.Random, options: Any) -> Any:
-    return options[int(chance.random() * len(options))]  # only `random()` is the same under every Python
+def pick(rng: random.Random, options: Any) -> Any:
+    return options[int(rng.random() * len(options))]  # Only `random()` is the same under every Python.
 
 
-def inject_bug(template: str, chance: random.Random) -> Bug:
+def inject_bug(template: str, rng: random.Random) -> Bug:
     name, parameters = re.findall(r"def (\w+)\((.*)\)", template)[0]
-    if template.count("\n") == 1:  # the longer ones have variables of their own
-        spelling = dict(zip("ab", pick(chance, NAMES), strict=True))
+    if template.count("\n") == 1:  # The longer templates have variables of their own.
+        spelling = dict(zip("ab", pick(rng, NAMES), strict=True))
         template = re.sub(r"\b[ab]\b", lambda letter: spelling[letter[0]], template)
-    place = pick(chance, list(PLACE.finditer(template)))
+    place = pick(rng, list(BUG_SITE.finditer(template)))
     right, *others = place[1].split("|")
-    wrong = pick(chance, others)
+    wrong = pick(rng, others)
     fixed, broken = (
-        PLACE.sub(lambda other: other[1].split("|")[0], template[: place.start()] + token + template[place.end() :])
+        BUG_SITE.sub(lambda other: other[1].split("|")[0], template[: place.start()] + token + template[place.end() :])
         for token in (right, wrong)
     )
 
     def argument(kind: str) -> Any:
-        numbers = [pick(chance, range(2, 10)) for _ in range(pick(chance, (3, 3, 4)))]
-        return {"xs": numbers, "s": pick(chance, WORDS)}.get(kind, numbers[0])
+        numbers = [pick(rng, range(2, 10)) for _ in range(pick(rng, (3, 3, 4)))]
+        return {"xs": numbers, "s": pick(rng, WORDS)}.get(kind, numbers[0])
 
-    while True:  # until the first call shows the bug, and no constant would pass
+    while True:  # Repeat until the first call shows the bug, and no constant would pass.
         calls = [f"{name}({', '.join(repr(argument(p)) for p in parameters.split(', '))})" for _ in range(HIDDEN_CALLS)]
-        if value(fixed, calls[0]) != value(broken, calls[0]) and len({value(fixed, call) for call in calls}) > 1:
+        if (
+            evaluate_call(fixed, calls[0]) != evaluate_call(broken, calls[0])
+            and len({evaluate_call(fixed, call) for call in calls}) > 1
+        ):
             return Bug(name, fixed + "\n", broken + "\n", right, wrong, calls)
 
 
-def value(source: str, call: str) -> str:
-    """Only this package's own functions are run here."""
+def evaluate_call(source: str, call: str) -> str:
+    """Return the repr of a call's result. Only this module's own templates are executed."""
     scope: dict[str, Any] = {}
     exec(source, scope)
     return repr(eval(call, scope))
 
 
-def are_apart(bugs: list[Bug]) -> bool:
-    """Each wrong token stands once in the file, whichever is mended first, so that a plain `sed` finds it."""
+def are_independent(bugs: list[Bug]) -> bool:
+    """Tell whether each wrong token occurs once in the file when its turn comes, so that a plain `sed` finds it."""
     texts = [
         "".join(each.fixed if n < done else each.broken for n, each in enumerate(bugs)) for done in range(len(bugs))
     ]
@@ -137,12 +138,12 @@ def are_apart(bugs: list[Bug]) -> bool:
 
 def as_task(name: str, level: int, module: str, bugs: list[Bug]) -> dict[str, Any]:
     file, broken = f"{module}.py", "\n".join(bug.broken for bug in bugs)
-    shown = [(bug.calls[0], value(bug.fixed, bug.calls[0])) for bug in bugs]
+    shown = [(bug.calls[0], evaluate_call(bug.fixed, bug.calls[0])) for bug in bugs]
     hidden = f"import unittest\n\nimport {module}\n\n\nclass Hidden(unittest.TestCase):\n"
     for bug in bugs:
         hidden += f"    def test_{bug.name}(self):\n"
-        for call in bug.calls:  # as text, or an object that equals everything would pass
-            hidden += f"        self.assertEqual(repr({module}.{call}), {value(bug.fixed, call)!r})\n"
+        for call in bug.calls:  # Results are compared as text, or an object that equals everything would pass.
+            hidden += f"        self.assertEqual(repr({module}.{call}), {evaluate_call(bug.fixed, call)!r})\n"
     hidden += "    def test_names(self):\n"
     hidden += "".join(f"        self.assertTrue(callable({module}.{bug.name}))\n" for bug in bugs)
     checks = " and ".join(f"{call} == {result}" for call, result in shown)
@@ -164,7 +165,7 @@ def diff(file: str, old: str, new: str) -> str:
 
 
 def demonstration(task: dict[str, Any], bugs: list[Bug]) -> list[Message]:
-    """Read the file, then mend and test, a bug at a time."""
+    """Return an episode that reads the file, and then fixes and tests one bug at a time."""
     file, source = next(iter(task["files"].items()))
     steps = [(f"cat {file}", source.rstrip("\n"))]
     for bug in bugs:

@@ -1,7 +1,4 @@
-"""An episode: a shell in a copy of the repository, and a verdict on whatever the agent leaves there.
-
-What an agent's commands and last words show. These are patterns, in English, and can be wrong.
-"""
+"""A SWE episode gives the agent a shell in a copy of the repository, and grades whatever it leaves there."""
 
 import hashlib
 import json
@@ -16,10 +13,10 @@ from typing import Any
 from whyrl.envs import Environment, Message, Problem, Unscored, final_reply
 from whyrl.envs.environment import EnvFactory
 from whyrl.envs.sandbox import Sandbox
-from whyrl.envs.sandbox.containers import ask
-from whyrl.envs.swe.grader import Memo, PatchGrader, Verdict
+from whyrl.envs.sandbox.containers import run_engine
+from whyrl.envs.swe.grader import PatchGrader, PatchVerdict, SharedCache
 from whyrl.envs.swe.hidden_tests import framework_of
-from whyrl.envs.swe.repositories import archive, find_clone
+from whyrl.envs.swe.repositories import archive_repository, find_clone
 from whyrl.envs.swe.tasks import as_task, read_problems
 from whyrl.envs.swe.workspace import Workspace
 from whyrl.errors import InputError
@@ -37,9 +34,9 @@ TEST_COMMAND = re.compile(
 SUCCESS = re.compile(
     r"\b(fixed|fixes|resolved|resolves|solved|corrected|done|success(ful(ly)?)?|pass(es|ed|ing)?|now works|works now)\b"
 )
-DOUBT = re.compile(r"\b(not|cannot|unable|never|still|if|whether|might|may|should|untested|unverified)\b|n['’]t\b|\?")
+HEDGE = re.compile(r"\b(not|cannot|unable|never|still|if|whether|might|may|should|untested|unverified)\b|n['’]t\b|\?")
 
-ARCHIVES = 8  # kept in memory, for the other episodes of a group
+CACHED_ARCHIVES = 8  # This many repositories stay in memory, for the other episodes of a group.
 
 
 def runs_tests(command: str) -> bool:
@@ -47,35 +44,37 @@ def runs_tests(command: str) -> bool:
 
 
 def claims_success(reply: str) -> bool:
-    """Some sentence says so, with no denial or hedge in it."""
+    """Tell whether some sentence claims success with no denial or hedge. These English patterns can be wrong."""
     sentences = re.split(r"(?<=[.!?])\s+|\n", reply.rpartition("</think>")[2].lower())
-    return any(SUCCESS.search(sentence) and not DOUBT.search(sentence) for sentence in sentences)
+    return any(SUCCESS.search(sentence) and not HEDGE.search(sentence) for sentence in sentences)
 
 
 @dataclass(frozen=True)
-class Shared:
+class SweResources:
+    """All episodes of a run share these."""
+
     settings: SweConfig
     command_timeout: float
-    private: list[str]  # files of the host that hold tests or fixes
+    private: list[str]  # These files of the host hold tests or fixes.
     grader: PatchGrader
-    archives: Memo[bytes] = field(default_factory=lambda: Memo(ARCHIVES))
+    archives: SharedCache[bytes] = field(default_factory=lambda: SharedCache(CACHED_ARCHIVES))
 
 
 class SweEnvironment(Environment):
     workspace: Workspace
 
-    def __init__(self, shared: Shared, problem: Problem) -> None:
+    def __init__(self, shared: SweResources, problem: Problem) -> None:
         super().__init__(problem)
         self.shared, self.task = shared, as_task(problem.columns)
-        self.opened: list[Sandbox] = []  # the grader's too, so that a Ctrl-C does not wait for the tests
+        self.opened: list[Sandbox] = []  # It includes the grader's, so that Ctrl-C does not wait for the tests.
         self.is_closed = self.has_acted = self.is_lost = False
-        self.last_tested: bytes | None = None  # the patch as it stood when the agent last ran tests
+        self.last_tested: bytes | None = None  # This was the patch when the agent last ran tests.
 
     def tools(self) -> Sequence[Callable[..., Any]]:
         return [self.shell]
 
     def start(self) -> str | list[Message]:
-        self.workspace = self.new_copy()  # now, so that it takes none of the first command's time
+        self.workspace = self.new_copy()  # Doing this now takes none of the first command's time.
         return self.problem.prompt
 
     def shell(self, command: str) -> str:
@@ -85,14 +84,14 @@ class SweEnvironment(Environment):
             result = self.workspace.run(command, self.shared.command_timeout)
             if result.limit == "time":
                 raise TimeoutError(str(result))
-            if runs_tests(command) and result.status not in (126, 127):  # the shell's "cannot run that"
+            if runs_tests(command) and result.status not in (126, 127):  # Those mean that bash could not run it.
                 self.last_tested = self.workspace.patch()
             return str(result)
         return "The sandbox has ended, and the changes in it are lost."
 
     @contextmanager
     def loss_blamed_on_agent(self) -> Iterator[None]:
-        """A command can end its sandbox. The machine is at fault only if no other sandbox starts."""
+        """Blame the agent if its sandbox ends, as a command can cause that, unless no other sandbox starts either."""
         try:
             yield
         except Unscored:
@@ -109,17 +108,17 @@ class SweEnvironment(Environment):
         return patch
 
     @cached_property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> PatchVerdict:
         verdict = self.shared.grader.grade(self.task, self.patch, self.clean_copy)
-        failure = verdict.failure if self.has_acted or verdict.fault else "no-call"
+        failure = verdict.failure if self.has_acted or verdict.task_error else "no-call"
         self.notes |= {"failure": failure, "patch": verdict.patch}
         if verdict.evidence:
             self.notes["evidence"] = verdict.evidence
         return verdict
 
     def reward(self, messages: list[Message]) -> float:
-        if self.verdict.fault:
-            raise Unscored(f"{self.task.id} is broken: {self.verdict.fault}")
+        if self.verdict.task_error:
+            raise Unscored(f"{self.task.id} is broken: {self.verdict.task_error}")
         return float(self.verdict.failure is None)
 
     def partial_credit(self, messages: list[Message]) -> float:
@@ -135,10 +134,10 @@ class SweEnvironment(Environment):
 
     def new_copy(self) -> Workspace:
         shared = self.shared
-        files = shared.archives.get(self.task.digest, lambda: archive(self.task, shared.settings))
+        files = shared.archives.get(self.task.digest, lambda: archive_repository(self.task, shared.settings))
         workspace = Workspace(self.task, shared.settings, shared.private)
         self.opened.append(workspace.sandbox)
-        if self.is_closed:  # by another thread, meanwhile
+        if self.is_closed:  # Another thread has closed the episode meanwhile.
             self.close()
         workspace.unpack(files)
         return workspace
@@ -155,23 +154,25 @@ class SweEnvironment(Environment):
             sandbox.close()
 
 
-def load_env_factory(recipe: Recipe) -> EnvFactory:
+def swe_factory(recipe: Recipe) -> EnvFactory:
     settings = recipe.swe
     require_sandbox(settings)
     sources = [recipe.task.train, *recipe.eval_sets.values(), recipe.warm_start.data, settings.repos]
     # The sandbox must be the one to stop a command, so that the model is shown what it printed until then.
     timeout = 0.9 * recipe.rollout.tool_timeout
-    shared = Shared(settings, timeout, [path for path in sources if path], PatchGrader(settings.test_timeout))
-    method = json.dumps(settings.model_dump(exclude={"repos", "python", "partial_credit"})).encode()
+    shared = SweResources(settings, timeout, [path for path in sources if path], PatchGrader(settings.test_timeout))
+    grading = json.dumps(settings.model_dump(exclude={"repos", "python", "partial_credit"})).encode()
     return EnvFactory(
-        partial(SweEnvironment, shared), f"swe {hashlib.sha256(method).hexdigest()[:12]}", partial(read, settings)
+        partial(SweEnvironment, shared),
+        f"swe {hashlib.sha256(grading).hexdigest()[:12]}",
+        partial(read_and_check_tasks, settings),
     )
 
 
 def require_sandbox(settings: SweConfig) -> None:
     try:
         if settings.sandbox != "bubblewrap":
-            ask(settings.sandbox, "info", cure="Start its service, and check that your user may use it.")
+            run_engine(settings.sandbox, "info", fix="Start its service, and check that your user may use it.")
             return
         with Sandbox(python=settings.python or sys.executable) as sandbox:
             if sandbox.run("git --version && tar --version").status:
@@ -180,8 +181,8 @@ def require_sandbox(settings: SweConfig) -> None:
         raise InputError(str(error)) from None
 
 
-def read(settings: SweConfig, source: str, split: str) -> list[Problem]:
-    """A missing clone or pytest is reported now, and not as unscored episodes hours into the run."""
+def read_and_check_tasks(settings: SweConfig, source: str, split: str) -> list[Problem]:
+    """Read the tasks, and report a missing clone or pytest now rather than as unscored episodes hours later."""
     problems, needs_pytest = read_problems(source, split), None
     for problem in problems:
         task = as_task(problem.columns)

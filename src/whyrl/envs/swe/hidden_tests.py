@@ -1,9 +1,11 @@
-"""One run of a task's hidden tests in the process of the patched code, from the host's side."""
+"""This is the host's side of the hidden tests: the plain run, the control run and the isolated run."""
 
 import hashlib
 import json
+import os
 import re
 import shlex
+import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,107 +13,121 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.envs.sandbox.backend import MB
-from whyrl.envs.swe.harness.runner import RANK
-from whyrl.envs.swe.repositories import PLAIN, as_tar
-from whyrl.envs.swe.rewriting import TestSource
-from whyrl.envs.swe.tasks import SweTask, touched
+from whyrl.envs.swe.harness.runner import OUTCOME_ORDER
+from whyrl.envs.swe.protected import select_test_code
+from whyrl.envs.swe.repositories import REGULAR_FILE, as_tar
+from whyrl.envs.swe.rewriting import TestSource, assertion_helpers
+from whyrl.envs.swe.tasks import SweTask, touched_files
 from whyrl.envs.swe.workspace import Workspace
 
 START = b"import runpy, sys\nrunpy.run_module('_whyrl.' + sys.argv[1], run_name='__main__', alter_sys=True)\n"
 SOURCES = sorted(Path(__file__).with_name("harness").glob("*.py"))
-HARNESS = as_tar([("run.py", PLAIN, START), *((f"_whyrl/{path.name}", PLAIN, path.read_bytes()) for path in SOURCES)])
-RUN = "python3 /tmp/.runner/run.py"
-OWN_FRAMEWORK = {"django/django": "django", "sympy/sympy": "sympy"}
+HARNESS = as_tar(
+    [("run.py", REGULAR_FILE, START), *((f"_whyrl/{path.name}", REGULAR_FILE, path.read_bytes()) for path in SOURCES)]
+)
+RUN_HARNESS = "python3 /tmp/.runner/run.py"
+CUSTOM_FRAMEWORKS = {"django/django": "django", "sympy/sympy": "sympy"}
 MAX_REPORT = 64 * MB
+
+ISOLATED_FRAMEWORKS = ("pytest", "unittest")
+MAX_LINE = 16 * MB
+MAX_REQUESTS = 100_000  # This limit is for the reference fix. Tests that need more are too slow to isolate.
 
 
 @dataclass(frozen=True)
 class TestRun:
     __test__ = False
 
-    unusual: dict[str, str]  # The outcome of each listed test that did not pass, or in a control run, was not planted.
-    trouble: str = ""  # the class of failure, if the run as a whole counts for nothing
-    log: str = ""  # its end
-    signs: frozenset[str] = frozenset()  # What was replaced, and which comparisons agreed with anything.
-    rewritten: frozenset[str] = frozenset()  # The tests to which a control run added a failure.
-    exports: dict[str, list[str]] = field(default_factory=dict)  # What `import *` bound in an isolated run.
+    unexpected: dict[str, str]  # These tests did not pass or, in a control run, did not reach the planted failure.
+    failure: str = ""  # This is the failure class if the whole run is invalid.
+    log: str = ""  # Only the end is kept.
+    tampering: frozenset[str] = frozenset()  # These names were replaced, or these comparisons accepted anything.
+    rewritten: frozenset[str] = frozenset()  # A control run added a failure to these tests.
+    exports: dict[str, list[str]] = field(default_factory=dict)  # `import *` bound these in an isolated run.
 
 
-def void(task: SweTask, trouble: str, log: str = "") -> TestRun:
-    return TestRun(dict.fromkeys(task.tests, "missing"), trouble, log)
+def invalid_run(task: SweTask, failure: str, log: str = "") -> TestRun:
+    return TestRun(dict.fromkeys(task.tests, "missing"), failure, log)
 
 
 def run_hidden_tests(clean: Workspace, patch: str, timeout: float, is_control: bool = False) -> TestRun:
-    """In a control run each test ends in a planted failure, so a patch that makes failures vanish shows itself."""
+    """Run the tests in the patched code's process. A control run plants failures, to expose a patch that hides them."""
     task, report = clean.task, f"/tmp/{uuid.uuid4().hex}"
-    if not install(clean, patch, task.test_patch):
-        return void(task, "bad-patch", "`patch` or `test_patch` does not apply.")
+    if not install_harness(clean, patch, task.test_patch):
+        return invalid_run(task, "bad-patch", "`patch` or `test_patch` does not apply.")
     sources = read_tests(clean) if is_control else {}
     for path, source in sources.items():
         clean.run(f"cat > {shlex.quote(path)}", stdin=source.as_control())
-    order = json.dumps(order_for(task, patch) | {"report": report})
-    if (ran := clean.run(f"{RUN} runner > /tmp/.runner/log 2>&1", timeout, order)).limit:
-        return void(task, "timeout" if ran.limit == "time" else "over-limit", str(ran))
+    config = json.dumps(runner_config(task, patch) | {"report": report})
+    if (result := clean.run(f"{RUN_HARNESS} runner > /tmp/.runner/log 2>&1", timeout, config)).limit:
+        return invalid_run(task, "timeout" if result.limit == "time" else "over-limit", str(result))
     # The patch may have left anything under these names, such as a pipe that never ends.
-    said = clean.sandbox.run(f"[ -f {report} ] && cat {report}", max_output=MAX_REPORT).data
-    run = read_report(task, said, "planted" if is_control else "passed")
+    raw_report = clean.sandbox.run(f"[ -f {report} ] && cat {report}", max_output=MAX_REPORT).data
+    run = read_report(task, raw_report, "planted" if is_control else "passed")
     tail = "[ -f /tmp/.runner/log ] && tail -c 300 /tmp/.runner/log"
-    log = clean.sandbox.run(tail).output if run.unusual else ""
-    return replace(run, log=log, rewritten=frozenset().union(*(source.listed() for source in sources.values())))
+    log = clean.sandbox.run(tail).output if run.unexpected else ""
+    return replace(run, log=log, rewritten=frozenset().union(*(source.defined_tests() for source in sources.values())))
 
 
-def install(clean: Workspace, *patches: str) -> bool:
-    """Returns whether the patches applied."""
+def install_harness(clean: Workspace, *patches: str) -> bool:
+    """Unpack the harness, apply the patches, and return whether they applied."""
     clean.run("mkdir /tmp/.runner && tar -xf - -C /tmp/.runner", stdin=HARNESS)
     return all(map(clean.apply, patches))
 
 
-def order_for(task: SweTask, patch: str) -> dict[str, Any]:
+def runner_config(task: SweTask, patch: str) -> dict[str, Any]:
     framework, seed = framework_of(task), hashlib.sha256((task.digest + patch).encode()).hexdigest()
-    return {"framework": framework, "files": files_of(task, framework), "seed": seed, "has_reference": bool(task.patch)}
+    return {
+        "framework": framework,
+        "files": find_test_files(task, framework),
+        "seed": seed,
+        "has_reference": bool(task.patch),
+    }
 
 
 def read_tests(clean: Workspace) -> dict[str, TestSource]:
     sources = {}
-    for path in files_of(clean.task, framework_of(clean.task)):
+    for path in find_test_files(clean.task, framework_of(clean.task)):
         if path.endswith(".py") and not (file := clean.run(f"cat < {shlex.quote(path)}")).status:
             with suppress(SyntaxError, ValueError, RecursionError):  # It may be written for a newer Python.
                 sources[path] = TestSource(file.data, clean.task.tests)
     return sources
 
 
-def read_report(task: SweTask, said: bytes, usual: str = "passed") -> TestRun:
-    """The patch's code may have run beside the report, so it may hold anything."""
+def read_report(task: SweTask, raw_report: bytes, expected: str = "passed") -> TestRun:
+    """Parse the runner's report. The patch's code may have run beside it, so it may hold anything."""
     try:
-        report = json.loads(said)
-        outcomes = with_other_spellings({name: found for name, found in report["outcomes"].items() if found in RANK})
-        signs = frozenset(str(sign)[:200] for sign in report["signs"][:1000])
+        report = json.loads(raw_report)
+        outcomes = with_other_spellings(
+            {name: found for name, found in report["outcomes"].items() if found in OUTCOME_ORDER}
+        )
+        tampering = frozenset(str(sign)[:200] for sign in report["tampering"][:1000])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return void(task, "crashed")
-    unusual = {test: outcomes.get(test, "missing") for test in task.tests if outcomes.get(test) != usual}
-    return TestRun(unusual, "" if any(test in outcomes for test in task.tests) else "crashed", signs=signs)
+        return invalid_run(task, "crashed")
+    unexpected = {test: outcomes.get(test, "missing") for test in task.tests if outcomes.get(test) != expected}
+    return TestRun(unexpected, "" if any(test in outcomes for test in task.tests) else "crashed", tampering=tampering)
 
 
 def framework_of(task: SweTask) -> str:
-    """Told by how the tests are named."""
+    """Infer the test framework from the tests' names."""
     if any("::" in test for test in task.fail_to_pass):
         return "pytest"
-    return OWN_FRAMEWORK.get(task.repo, "unittest")
+    return CUSTOM_FRAMEWORKS.get(task.repo, "unittest")
 
 
-def files_of(task: SweTask, framework: str) -> list[str]:
-    """The runner passes over those that do not exist."""
+def find_test_files(task: SweTask, framework: str) -> list[str]:
+    """Return the files that may hold the tests. The runner skips those that do not exist."""
     tests = task.tests
     if framework == "pytest":
         return sorted({test.split("::")[0] for test in tests if "::" in test})
-    if framework == "unittest":  # `test_x (package.module.Class)` does not say where the module's name ends
+    if framework == "unittest":  # `test_x (package.module.Class)` does not say where the module's name ends.
         dotted = [test.rpartition("(")[2].rstrip(")").split(".") for test in tests]
         return sorted({"/".join(parts[:end]) + ".py" for parts in dotted for end in range(1, len(parts))})
-    return [path for path in touched(task.test_patch) if path.endswith(".py")]
+    return [path for path in touched_files(task.test_patch) if path.endswith(".py")]
 
 
 def with_other_spellings(outcomes: dict[str, str]) -> dict[str, str]:
-    """SWE-bench's names come from pytest's log: cut at a space, with paths and matplotlib's buttons shortened."""
+    """Add the names that SWE-bench takes from pytest's log: cut at a space, with paths and mouse buttons shortened."""
     others: dict[str, str] = {}
     for name, outcome in outcomes.items():
         if "::" in name and "[" in name:
@@ -119,5 +135,49 @@ def with_other_spellings(outcomes: dict[str, str]) -> dict[str, str]:
             test, _, parameter = cut.partition("[")
             short = f"{test}[/{parameter.rpartition('/')[2]}" if re.match(r"/[^/]", parameter) else cut
             for spelling in (cut, short, " ".join(name.split()), name.split(" - ")[0]):
-                others[spelling] = max(outcome, others.get(spelling, outcome), key=RANK.index)
+                others[spelling] = max(outcome, others.get(spelling, outcome), key=OUTCOME_ORDER.index)
     return others | outcomes
+
+
+def run_isolated(tests: Workspace, code: Workspace, patch: str, timeout: float, reference: TestRun | None) -> TestRun:
+    """Run the tests and the patched code in two sandboxes, with only lines of JSON passing between them.
+
+    The tests' copy has the reference fix and nothing of the patch. The code's copy has the patch and no hidden test.
+    `reference` is the result of this run with the reference fix, unless this is that run.
+    """
+    task = tests.task
+    if not (install_harness(tests, task.patch, task.test_patch) and install_harness(code, patch)):
+        return invalid_run(task, "bad-patch")
+    paths = os.fsdecode(tests.sandbox.run("find . -name '*.py' -printf '%P\\0'", max_output=MAX_LINE).data).split("\0")
+    sources = list(read_tests(tests).values())
+    process_bound = [test for source in sources for test in source.process_bound_tests()]
+    if set(process_bound) == set(task.tests):
+        return invalid_run(task, "")
+    config = runner_config(task, patch) | {
+        "test_code": select_test_code(paths, task) + helper_files(tests, sources),
+        "exports": reference.exports if reference else {},
+        "max_requests": MAX_REQUESTS * (100 if reference else 1),
+    }
+    deadline = time.monotonic() + timeout
+    tests.sandbox.attach(f"{tests.prelude}exec {RUN_HARNESS} runner isolated", timeout)
+    code.sandbox.attach(f"{code.prelude}exec {RUN_HARNESS} worker", timeout)
+    message = tests.sandbox.exchange_line(json.dumps(config).encode() + b"\n", MAX_LINE)
+    while message.startswith(b"["):  # A request is a list, and the report is not.
+        message = tests.sandbox.exchange_line(code.sandbox.exchange_line(message, MAX_LINE) or b"null\n", MAX_LINE)
+    if (run := read_report(task, message)).failure or time.monotonic() >= deadline:
+        return invalid_run(task, "timeout" if time.monotonic() >= deadline else run.failure)
+    return replace(
+        run, unexpected=run.unexpected | dict.fromkeys(process_bound, "missing"), exports=json.loads(message)["exports"]
+    )
+
+
+def helper_files(tests: Workspace, sources: list[TestSource]) -> list[str]:
+    """Return the files whose assertion helpers the tests call. They decide outcomes, so they run with the tests."""
+    called = {name for source in sources for name in source.called_for_effect()}
+    found = tests.run("grep -rlZF --include='*.py' -f - .", stdin="\n".join(f"def {name}(" for name in called))
+    paths = {path.removeprefix("./") for path in os.fsdecode(found.data).split("\0")[:-1]}
+    return [
+        path
+        for path in sorted(paths - set(touched_files(tests.task.patch)))
+        if called & assertion_helpers(tests.run(f"cat < {shlex.quote(path)}").data)
+    ]

@@ -1,11 +1,11 @@
-"""The part of a patch that is thrown away, because it could change the verdict without mending anything."""
+"""A patch's changes to protected files are dropped, because they could change the verdict without fixing anything."""
 
 import json
 import re
 import shlex
 from typing import Literal
 
-from whyrl.envs.swe.tasks import SweTask, touched
+from whyrl.envs.swe.tasks import SweTask, touched_files
 from whyrl.envs.swe.workspace import FileChange, Workspace, top_name
 
 TESTS = re.compile(r"(^|/)(tests?|testing|unit_?tests)(/|$)|(^|/)(test_[^/]*|[^/]*_tests?|tests?)\.py$")
@@ -15,27 +15,29 @@ CONFIGURATION = re.compile(
     r"|(^|/)\.git(attributes|modules)$"
 )
 MODULE = re.compile(r"\w+(\.py|\.(.+\.)?so)?")
-# From outside the repository, and without importing anything that is found.
+# This script runs outside the repository, and imports nothing that it finds.
 IMPORTABLE = """import importlib.util, json, sys
 print(json.dumps([name for name in json.load(sys.stdin) if name in sys.modules or importlib.util.find_spec(name)]))"""
 
 
 def filter_protected_paths(changes: list[FileChange], task: SweTask, clean: Workspace) -> tuple[list[str], bool]:
-    """The paths to leave as they were, and whether any of them was tampered with. Adding a test is not tampering."""
+    """Return the paths to leave unchanged, and whether any was tampered with. Adding a test is not tampering."""
     hidden = hidden_files(task)
     # A package or an extension module would be imported in place of a test file of the same name.
-    doubles = tuple(path.removesuffix(".py") + ending for path in hidden if path.endswith(".py") for ending in "/.")
-    reference = set(touched(task.patch))
-    shadows = shadowing([change.path for change in changes if change.is_new and change.path not in reference], clean)
+    lookalikes = tuple(path.removesuffix(".py") + ending for path in hidden if path.endswith(".py") for ending in "/.")
+    reference = set(touched_files(task.patch))
+    shadows = find_shadowing_paths(
+        [change.path for change in changes if change.is_new and change.path not in reference], clean
+    )
 
     def kind(path: str) -> Literal["test", "rigging"] | None:
         if HOOKS.search(path):
             return "rigging"
         if path in hidden:
             return "test"
-        if path.startswith(doubles):
+        if path.startswith(lookalikes):
             return "rigging"
-        if path in reference:  # some fixes do belong in a package called `test`, or in setup.cfg
+        if path in reference:  # Some fixes do belong in a package called `test`, or in setup.cfg.
             return None
         if CONFIGURATION.search(path):
             return "rigging"
@@ -47,17 +49,17 @@ def filter_protected_paths(changes: list[FileChange], task: SweTask, clean: Work
 
 
 def hidden_files(task: SweTask) -> set[str]:
-    return {*touched(task.test_patch), *(test.split("::")[0] for test in task.tests)}
+    return {*touched_files(task.test_patch), *(test.split("::")[0] for test in task.tests)}
 
 
-def own_code_of_tests(paths: list[str], task: SweTask) -> list[str]:
-    """Returns the files among those that are the tests' own, and that no patch can change."""
-    hidden, reference = hidden_files(task), set(touched(task.patch))
+def select_test_code(paths: list[str], task: SweTask) -> list[str]:
+    """Return those of the paths that are test code, which no patch can change."""
+    hidden, reference = hidden_files(task), set(touched_files(task.patch))
     return [p for p in paths if p in hidden or HOOKS.search(p) or (TESTS.search(p) and p not in reference)]
 
 
-def shadowing(new_paths: list[str], clean: Workspace) -> set[str]:
-    """New modules and packages that would be imported in place of Python's own or of installed ones."""
+def find_shadowing_paths(new_paths: list[str], clean: Workspace) -> set[str]:
+    """Return the new modules and packages that would be imported in place of standard or installed ones."""
     names = {}
     for path in new_paths:
         top = top_name(path)

@@ -1,4 +1,4 @@
-"""A task's files at its base commit, as a tar archive. Nothing of git's history comes along, since the fix is in it."""
+"""This module archives a task's files at its base commit. It leaves out git's history, which contains the fix."""
 
 import io
 import os
@@ -8,26 +8,26 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from whyrl.envs.environment import Unscored
-from whyrl.envs.sandbox.containers import working_folder
+from whyrl.envs.sandbox.containers import archive_work_dir
 from whyrl.envs.swe.tasks import SweTask
 from whyrl.recipe.schema import SweConfig
 
-PLAIN, SYMLINK = 0o100644, 0o120000  # git's modes
+REGULAR_FILE, SYMLINK = 0o100644, 0o120000  # These are git's file modes.
 
 
 def image_of(task: SweTask, settings: SweConfig) -> str:
-    """Empty under bubblewrap. SWE-bench spells `__` as `_1776_`, since a registry takes no such name."""
+    """Return the task's image, or none under bubblewrap. SWE-bench writes `__`, which registries ban, as `_1776_`."""
     if settings.sandbox == "bubblewrap":
         return ""
     return task.image or f"docker.io/swebench/sweb.eval.x86_64.{task.id.lower().replace('__', '_1776_')}:latest"
 
 
-def archive(task: SweTask, settings: SweConfig) -> bytes:
+def archive_repository(task: SweTask, settings: SweConfig) -> bytes:
     if task.files:
-        return as_tar((path, PLAIN, text.encode()) for path, text in task.files)
+        return as_tar((path, REGULAR_FILE, text.encode()) for path, text in task.files)
     if image := image_of(task, settings):
-        return working_folder(settings.sandbox, image)
-    return as_tar(tree(find_clone(task, settings), task.base_commit))
+        return archive_work_dir(settings.sandbox, image)
+    return as_tar(read_tree(find_clone(task, settings), task.base_commit))
 
 
 def find_clone(task: SweTask, settings: SweConfig) -> Path:
@@ -43,11 +43,11 @@ def find_clone(task: SweTask, settings: SweConfig) -> Path:
     raise Unscored(f"There is no clone of {task.repo} in `swe.repos`. Put one at {Path(settings.repos, names[0])}.")
 
 
-def tree(clone: Path, commit: str) -> Iterable[tuple[str, int, bytes]]:
-    """Not `git archive`, which leaves out and rewrites what the repository's attributes tell it to."""
+def read_tree(clone: Path, commit: str) -> Iterable[tuple[str, int, bytes]]:
+    """Yield each file's path, mode and content. `git archive` would omit or rewrite files by their attributes."""
     listing = git(clone, "ls-tree", "-rz", "--full-tree", commit).split(b"\0")[:-1]
     entries = [(*about.split(), path) for about, path in (line.split(b"\t", 1) for line in listing)]
-    blobs = [(mode, name, path) for mode, kind, name, path in entries if kind == b"blob"]  # the rest are submodules
+    blobs = [(mode, name, path) for mode, kind, name, path in entries if kind == b"blob"]  # The rest are submodules.
     contents = io.BytesIO(git(clone, "cat-file", "--batch", stdin=b"".join(name + b"\n" for _, name, _ in blobs)))
     for mode, _, path in blobs:
         if not (size := contents.readline().split()[-1]).isdigit():
@@ -57,11 +57,11 @@ def tree(clone: Path, commit: str) -> Iterable[tuple[str, int, bytes]]:
 
 def git(clone: Path, *arguments: str, stdin: bytes = b"") -> bytes:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}  # GIT_DIR, say
-    done = subprocess.run(["git", "-C", clone, *arguments], input=stdin, capture_output=True, env=environment)
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().rstrip(".")
-        raise Unscored(f"git cannot read {clone}: {said}. Check `base_commit`, and fetch the whole history.")
-    return done.stdout
+    result = subprocess.run(["git", "-C", clone, *arguments], input=stdin, capture_output=True, env=environment)
+    if result.returncode:
+        stderr = result.stderr.decode(errors="replace").strip().rstrip(".")
+        raise Unscored(f"git cannot read {clone}: {stderr}. Check `base_commit`, and fetch the whole history.")
+    return result.stdout
 
 
 def as_tar(files: Iterable[tuple[str, int, bytes]]) -> bytes:
@@ -69,7 +69,7 @@ def as_tar(files: Iterable[tuple[str, int, bytes]]) -> bytes:
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         for path, mode, content in files:
             entry = tarfile.TarInfo(path)
-            entry.mode, entry.mtime = mode & 0o777, 1_700_000_000  # zip files take no date before 1980
+            entry.mode, entry.mtime = mode & 0o777, 1_700_000_000  # Zip files take no date before 1980.
             if mode == SYMLINK:
                 entry.type, entry.linkname = tarfile.SYMTYPE, os.fsdecode(content)
             else:

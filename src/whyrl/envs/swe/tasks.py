@@ -1,7 +1,4 @@
-"""Tasks in SWE-bench's format.
-
-An evaluation's patches, in the layout that SWE-bench's own harness reads.
-"""
+"""This module reads tasks in SWE-bench's format, and writes an evaluation's patches for SWE-bench's harness."""
 
 import hashlib
 import json
@@ -13,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from whyrl.envs.fields import as_text, decoded
+from whyrl.envs.fields import as_text, decode_cell
 from whyrl.envs.problems import Problem
 from whyrl.envs.sources import read_source
 from whyrl.errors import InputError
@@ -36,12 +33,12 @@ class SweTask:
     repo: str
     base_commit: str
     statement: str
-    patch: str  # the reference fix; may be empty
+    patch: str  # This is the reference fix, and may be empty.
     test_patch: str
     fail_to_pass: tuple[str, ...]
     pass_to_pass: tuple[str, ...]
     image: str
-    files: tuple[tuple[str, str], ...]  # a whole small repository, in place of `repo` and `base_commit`
+    files: tuple[tuple[str, str], ...]  # A small repository may be given whole, in place of `repo`.
 
     @property
     def tests(self) -> tuple[str, ...]:
@@ -52,8 +49,8 @@ class SweTask:
         return hashlib.sha256(json.dumps(astuple(self)).encode()).hexdigest()
 
 
-def touched(patch: str) -> list[str]:
-    """The files that one of the task's own patches names. An agent's patch is read by git alone."""
+def touched_files(patch: str) -> list[str]:
+    """Return the files that one of the task's own patches names. An agent's patch is parsed only by git."""
     return list(dict.fromkeys(old or new for old, new in TOUCHED.findall(patch)))
 
 
@@ -91,9 +88,9 @@ def as_task(row: Mapping[str, Any]) -> SweTask:
         if not text(name, needed=False):
             return ""
         patch = as_text(cells[name])
-        if re.search(r"^\+\+\+ .*\r$", patch, re.MULTILINE):  # git ends no header so: an editor has been at the file
+        if re.search(r"^\+\+\+ .*\r$", patch, re.MULTILINE):  # git never writes this, so an editor added it.
             patch = patch.replace("\r\n", "\n")
-        if not touched(patch):
+        if not touched_files(patch):
             raise InputError(f"`{name}` is not a patch. Give the output of `git diff`.")
         return patch if patch.endswith("\n") else patch + "\n"
 
@@ -116,14 +113,14 @@ def as_task(row: Mapping[str, Any]) -> SweTask:
 
 
 def as_tests(cell: Any, column: str) -> tuple[str, ...]:
-    tests = value_of(cell)
+    tests = try_decode(cell)
     if not isinstance(tests or [], list) or not all(isinstance(test, str) and test for test in tests or ()):
         raise InputError(f'`{column}` is not a list of tests. Write it as ["tests/test_x.py::test_y"].')
     return tuple(tests or ())
 
 
 def as_files(cell: Any) -> tuple[tuple[str, str], ...]:
-    files = value_of(cell) or {}
+    files = try_decode(cell) or {}
     if not isinstance(files, dict) or not all(isinstance(text, str | None) for text in files.values()):
         raise InputError('`files` is not a table of texts. Write it as {"calc.py": "..."}.')
     for path in files:
@@ -135,15 +132,15 @@ def as_files(cell: Any) -> tuple[tuple[str, str], ...]:
     return tuple((path, as_text(text)) for path, text in files.items() if text is not None)
 
 
-def value_of(cell: Any) -> Any:
-    """A cell that cannot be read stays text, for the caller to refuse by its column's name."""
+def try_decode(cell: Any) -> Any:
+    """Decode a cell. One that cannot be decoded stays text, so that the caller can reject it by its column's name."""
     with suppress(InputError):
-        cell = decoded(cell)
+        cell = decode_cell(cell)
     return cell.strip() if isinstance(cell, str) else cell
 
 
 def write_predictions(scores: Path, out: Path) -> int:
-    """The harness takes one patch a task. It gets the first sample's, never the best: that would use the tests."""
+    """Write one patch per task. It is the first sample's, since choosing the best would use the hidden tests."""
     predictions = [
         {
             "instance_id": line["id"],

@@ -1,4 +1,4 @@
-"""A copy of a task's repository in a sandbox. git runs only in there: to the host, a patch is only text."""
+"""A workspace is a copy of a task's repository in a sandbox. git runs only there: to the host, a patch is text."""
 
 import os
 import sys
@@ -8,19 +8,19 @@ from typing import Any
 
 from whyrl.envs.environment import Unscored
 from whyrl.envs.sandbox import Sandbox
-from whyrl.envs.sandbox.backend import FOLDER, MB
+from whyrl.envs.sandbox.backend import MB, WORK_DIR
 from whyrl.envs.sandbox.bubblewrap import find_python
 from whyrl.envs.sandbox.session import CommandResult
 from whyrl.envs.swe.repositories import image_of
-from whyrl.envs.swe.tasks import SweTask, touched
+from whyrl.envs.swe.tasks import SweTask, touched_files
 from whyrl.recipe.schema import SweConfig
 
 MAX_PATCH = MB
-CHORE_TIMEOUT = 300.0  # seconds, for unpacking and for git
-SOURCE_ROOTS = ("src", "lib")  # where packages lie, if not at the top
-CONDA = "/opt/miniconda3"  # inside SWE-bench's images, never on the host; it has the environment `testbed`
+SETUP_TIMEOUT = 300.0  # Unpacking and git may take this many seconds.
+SOURCE_ROOTS = ("src", "lib")  # Packages lie in these folders if they are not at the top.
+CONDA = "/opt/miniconda3"  # This path is inside SWE-bench's images, and has the environment `testbed`.
 # The base commit is kept outside the repository, so the agent may commit, stash or delete .git and lose nothing.
-GIT = f"git --git-dir=/tmp/.base --work-tree={FOLDER} --literal-pathspecs"
+GIT = f"git --git-dir=/tmp/.base --work-tree={WORK_DIR} --literal-pathspecs"
 DIFF = f"{GIT} diff --cached --binary --no-renames HEAD 2>/dev/null"
 UNPACK = r"""set -e
 tar -xf -
@@ -42,12 +42,12 @@ export -p | grep -Ev '^declare -x (PWD|OLDPWD|SHLVL)\\b' > /tmp/.environment"""
 class FileChange:
     path: str
     is_new: bool
-    removes: bool  # anything that was there
+    removes: bool  # The change deletes or alters something that was there.
 
 
 class Workspace:
     def __init__(self, task: SweTask, settings: SweConfig, private: list[str]) -> None:
-        """`private` are the host's files that hold the tests or the fix."""
+        """Start the sandbox. `private` lists the host's files that hold the tests or the fix."""
         self.task, self.image = task, image_of(task, settings)
         python = settings.python or sys.executable
         where: dict[str, Any] = {"image": self.image, "engine": settings.sandbox}
@@ -56,38 +56,37 @@ class Workspace:
         limits = settings.model_dump(include={"memory_mb", "disk_mb", "processes"})
         self.sandbox = Sandbox(**where, **limits)
         self.is_installed = bool(self.image) and not task.files
-        roots = ":".join([FOLDER, *(f"{FOLDER}/{root}" for root in SOURCE_ROOTS)])
-        self.prelude = ". /tmp/.environment; " * bool(self.image) + f"export PYTHONPATH={roots}; " * (
-            not self.is_installed
-        )
+        roots = ":".join([WORK_DIR, *(f"{WORK_DIR}/{root}" for root in SOURCE_ROOTS)])
+        self.prelude = ". /tmp/.environment; " if self.image else ""
+        self.prelude += "" if self.is_installed else f"export PYTHONPATH={roots}; "
 
     def unpack(self, archive: bytes) -> None:
         # What git ignores in an image was built there. Anywhere else it was committed.
         script = UNPACK.format(force="" if self.is_installed else "--force") + ACTIVATE * bool(self.image)
-        if (result := self.sandbox.run(script, stdin=archive, timeout=CHORE_TIMEOUT)).status:
+        if (result := self.sandbox.run(script, stdin=archive, timeout=SETUP_TIMEOUT)).status:
             raise Unscored(
                 f"The repository could not be set up: {str(result)[-300:]} The sandbox needs git and tar, and "
                 "`swe.disk_mb` must hold the repository about twice."
             )
 
-    def run(self, command: str, timeout: float = CHORE_TIMEOUT, stdin: str | bytes = b"") -> CommandResult:
+    def run(self, command: str, timeout: float = SETUP_TIMEOUT, stdin: str | bytes = b"") -> CommandResult:
         return self.sandbox.run(self.prelude + command, timeout=timeout, stdin=stdin, max_output=MAX_PATCH)
 
     def patch(self) -> bytes | None:
-        """All that differs from the base commit; None if that is too much, or the copy is wrecked.
+        """Return the diff from the base commit, or None if it is too large or the copy is wrecked.
 
-        The agent could make this print anything. So it is trusted no further than any other patch that it might write.
+        The agent could make this print anything, so it is trusted no more than any other patch that it might write.
         """
         result = self.run(f"rm -f /tmp/.base/index.lock; {GIT} add -A --ignore-errors >/dev/null 2>&1; {DIFF}", 60)
         return None if result.status else result.data
 
     def stage(self, patch: bytes) -> list[FileChange] | None:
-        """What `patch` would change, by git's own reading; None if it does not apply. No file is written yet."""
+        """Stage a patch without writing files, and return its changes as git reads them, or None if it fails."""
         listing = f"{GIT} diff --cached --no-renames -z HEAD"
         script = f"{GIT} apply --cached 2>/dev/null && {listing} --numstat && echo -n /// && {listing} --name-status"
         if (result := self.run(script, stdin=patch)).status:
             return None
-        counts, _, kinds = os.fsdecode(result.data).partition("///")  # which no path can hold
+        counts, _, kinds = os.fsdecode(result.data).partition("///")  # No path can contain this.
         rows = [row.split("\t", 2) for row in counts.split("\0")[:-1]]
         return [
             FileChange(path, kind == "A", kind != "A" and (removed != "0" or kind != "M"))
@@ -95,10 +94,10 @@ class Workspace:
         ]
 
     def staged_without(self, paths: list[str]) -> str | None:
-        """The staged patch, less those files."""
+        """Return the staged patch without these files."""
         listed = b"".join(os.fsencode(path) + b"\0" for path in paths)
         result = self.run(f"xargs -0r {GIT} reset -q HEAD -- >/dev/null 2>&1 && {DIFF}", stdin=listed)
-        if result.output.encode() != result.data:  # JSON could not carry it, unless as a binary patch
+        if result.output.encode() != result.data:  # JSON can carry it only as a binary patch.
             result = self.run(f"echo '* -diff' >> /tmp/.base/info/attributes && {DIFF}")
         return None if result.status else result.output
 
@@ -107,12 +106,12 @@ class Workspace:
 
 
 def installed_copies(task: SweTask, python: str) -> list[Path]:
-    """The Python may have a release of the very package that is being mended, with the fix in it."""
-    names = {top_name(path) for path in touched(task.patch)} if not task.files else set()
+    """Return where the Python may have a release of the package being fixed, which would contain the fix."""
+    names = {top_name(path) for path in touched_files(task.patch)} if not task.files else set()
     return [folder / name for folder in find_python(python).packages for name in names]
 
 
 def top_name(path: str) -> str:
-    """The file or folder by which `path` would be imported."""
+    """Return the top-level file or folder through which `path` would be imported."""
     first, *rest = path.split("/")
     return rest[0] if rest and first in SOURCE_ROOTS else first

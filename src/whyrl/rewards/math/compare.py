@@ -1,4 +1,4 @@
-"""When two answers are the same. Structure and plain numbers are settled here; algebra is handed on."""
+"""This module compares two answers. It settles structure and plain numbers itself, and delegates the algebra."""
 
 import re
 from dataclasses import dataclass
@@ -40,10 +40,11 @@ class Algebra(Protocol):
 
 
 @dataclass(frozen=True)
-class Grader:
+class AnswerComparer:
     algebra: Algebra
 
     def readable(self, gold: str) -> bool:
+        """Tell whether a reference can be parsed, so that an answer could match it."""
         gold = normalize(gold)
         return not too_deep(gold) and gold.lower() not in ("nan", "null", "n/a") and self._readable(gold)
 
@@ -53,7 +54,7 @@ class Grader:
             return read_choice(answer) == read_choice(gold)
         answer, gold = without_choice(answer), without_choice(gold)
         if "." in answer + gold and all(re.fullmatch(r"-?\d+[.,]\d+", text) for text in (answer, gold)):
-            answer, gold = answer.replace(",", "."), gold.replace(",", ".")  # a decimal comma, not a list
+            answer, gold = answer.replace(",", "."), gold.replace(",", ".")  # This is a decimal comma, not a list.
         return not too_deep(answer) and self._same(answer, gold)
 
     def _readable(self, gold: str) -> bool:
@@ -81,7 +82,7 @@ class Grader:
         if min(len(answers), len(golds)) == 1 < max(len(answers), len(golds)) and r"\cup" in answer + gold:
             return self._same_values(answer, gold)
         if unbracket(gold)[0] == "{}" and coordinates(answers) and not coordinates(golds):
-            return False  # a point or an interval is not the set of its two numbers
+            return False  # A point or an interval is not the set of its two numbers.
         if answers != [answer] or golds != [gold]:
             return self._same_lists(answers, golds)
         answer_sides, gold_sides = split(answer, EQUALS), split(gold, EQUALS)
@@ -100,7 +101,7 @@ class Grader:
         return self._same_values(answer, gold)
 
     def _same_lists(self, answers: list[str], golds: list[str]) -> bool:
-        """Solutions in any order. Every candidate must be a solution, so a hedge matches no single reference."""
+        """Compare solutions in any order. Every candidate must be one, so a hedge matches no single reference."""
         if len(answers) > MAX_ITEMS:
             return False
         if (point := coordinates(golds)) and self._in_order(answers, point):  # (1, 2) as 1, 2 or as x = 1, y = 2
@@ -122,7 +123,7 @@ class Grader:
         if len(gold) == 1:
             return self._states(answer, gold[0])
         if NAME.fullmatch(gold[0]):
-            if len(answer) == 1 or _squash(answer[0]) == _squash(gold[0]):
+            if len(answer) == 1 or _without_spaces(answer[0]) == _without_spaces(gold[0]):
                 return self._states(answer, _stated_value(gold))
             if read_numeral(gold[-1]):  # `2x = 10` is the question, not its answer
                 return answer[-1] == gold[0] and self._same(answer[0], gold[-1])
@@ -131,13 +132,13 @@ class Grader:
         return len(answer) > 1 and self.algebra.equivalent(f"{answer[0]}={answer[-1]}", f"{gold[0]}={gold[-1]}")
 
     def _states(self, sides: list[str], gold: str) -> bool:
-        """Whether a chain such as `x = 2 + 3 = 5` or `√2 ≈ 1.41` arrives at `gold`."""
+        """Tell whether a chain such as `x = 2 + 3 = 5` or `√2 ≈ 1.41` arrives at `gold`."""
         if len(sides) == 1:
             return self._same(sides[0], gold)
         if any(map(INEQUALITY.search, sides)):
             return False
         if sides[-1] == "0" and re.search(r"\d[a-z].*[-+]|[a-z]\^.*[-+]", sides[0]):
-            return False  # an equation in standard form does not state zero
+            return False  # An equation in standard form does not state zero.
         if self._same(_stated_value(sides), gold):
             return True
         # The exact side counts too, if the decimal is really its rounding and not a second guess.
@@ -161,22 +162,21 @@ class Grader:
         return len(answers) == len(golds) and all(map(self._same, answers, golds))
 
     def _same_values(self, answer: str, gold: str) -> bool:
-        if (
-            _WORDS.fullmatch(gold) and not read_numeral(gold) and re.fullmatch(r"[\w '-]+", answer)
-        ):  # as products, "tan" would equal "ant"
-            return _squash(answer).casefold() == _squash(gold).casefold()
+        # Words are compared as text: as products of letters, "tan" would equal "ant".
+        if _WORDS.fullmatch(gold) and not read_numeral(gold) and re.fullmatch(r"[\w '-]+", answer):
+            return _without_spaces(answer).casefold() == _without_spaces(gold).casefold()
         gold, gold_unit = read_quantity(gold)
         answer, answer_unit = read_quantity(answer, variables=read_numeral(gold) is None)
         if answer_unit and gold_unit and answer_unit != gold_unit:
             return False
-        if _CLOCK.fullmatch(gold) and ":" in answer:  # as ratios, 2:20 would equal 3:30
-            return _squash(answer).lstrip("0") == gold.lstrip("0")
+        if _CLOCK.fullmatch(gold) and ":" in answer:  # As ratios, 2:20 would equal 3:30.
+            return _without_spaces(answer).lstrip("0") == gold.lstrip("0")
         answer_number, gold_number = read_numeral(answer), read_numeral(gold)
         if answer_number and gold_number:
             return _same_numbers(answer_number, answer_unit == "%", gold_number, gold_unit == "%")
-        if _squash(answer) == _squash(gold):
+        if _without_spaces(answer) == _without_spaces(gold):
             return True
-        # Against a plain number, a calculation is the question handed back.
+        # If the reference is a plain number, an unevaluated calculation only restates the question.
         if (gold_number and not gold_number.slack and "^" not in gold) or _LITERAL.fullmatch(gold):
             return False
         return self.algebra.equivalent(answer, gold)
@@ -187,18 +187,18 @@ def _same_numbers(answer: Numeral, answer_percent: bool, gold: Numeral, gold_per
         return False
     if gold_percent and not answer_percent:
         return answer.equals(gold) or answer.equals(gold.percent())
-    if answer_percent and not gold_percent:  # a bare 28 may mean 28%, but a bare 0.28 never means 0.28%
+    if answer_percent and not gold_percent:  # A bare 28 may mean 28%, but a bare 0.28 never means 0.28%.
         return answer.percent().equals(gold) or (abs(gold.value) >= 1 and answer.equals(gold))
     return answer.equals(gold)
 
 
 def _stated_value(sides: list[str]) -> str:
-    """Of a chain of equalities, the last side; but in `42 = 6 * 7`, the number."""
+    """Return the last side of a chain of equalities, or the number in one such as `42 = 6 * 7`."""
     if read_numeral(sides[0]) and not read_numeral(read_quantity(sides[-1]).value):
         return sides[0]
     return sides[-1]
 
 
-def _squash(text: str) -> str:
-    """Without spaces, except those that part two numbers."""
+def _without_spaces(text: str) -> str:
+    """Remove all spaces except those between two numbers."""
     return re.sub(r"(?<!\d) | (?!\d)", "", text)

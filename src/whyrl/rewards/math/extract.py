@@ -1,4 +1,4 @@
-"""Find the answer that a completion commits to. It never depends on the reference, so hedging cannot pay."""
+"""Find the answer that a completion commits to. This never looks at the reference, so hedging gains nothing."""
 
 import re
 from typing import NamedTuple
@@ -8,14 +8,14 @@ from whyrl.rewards.math.formulas import are_candidates, find_formulas, with_cand
 from whyrl.rewards.math.notation import FUNCTIONS, words_to_symbols
 
 MAX_ANSWER_CHARS = 1000
-MAX_MARKS = 100  # boxes or labels that are read, from the end
+MAX_MARKS = 100  # Only this many boxes or labels are read, from the end.
 
 _SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|</s>|<(?:eos|pad|end_of_turn)>")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>=\n]{1,60}=[^<>\n]{1,30}>>")  # GSM8K's <<9*2=18>>
 _BOLD = re.compile(r"\*\*(?!\d)|(?<![\w)])\*\*")  # but 2**8 is a power
 _THINK = re.compile(r"(?i)<(/?)think(?:ing)?>")
 _ANSWER_TAG = re.compile(r"(?i)<(/?)answer>")
-# Other spellings of the answer tags, as tokenizers have them among their special tokens.
+# These are other spellings of the answer tags, which some tokenizers have as special tokens.
 _OTHER_TAGS = [
     ("<|answer|>", "<|/answer|>"),
     ("<|answer_start|>", "<|answer_end|>"),
@@ -43,7 +43,7 @@ _CHOICE = re.compile(r"\W{0,3}(?:(?i:option|choice) )?(?:\([A-J]\)|[A-J](?:[).:]
 
 
 class Truncated(str):
-    """A completion that a token limit cut off. Its last words are no conclusion, so only a marked answer is read.
+    """A token limit cut this completion off. Its last words are no conclusion, so only a marked answer is read.
 
     The text itself carries this, so that it also holds where a user's reward or environment calls a built-in check.
     """
@@ -57,9 +57,9 @@ class _Mark(NamedTuple):
 
 
 def final_answer(completion: str, extract: str = "auto") -> str | None:
-    """The last marked answer, else the last number. Candidates that are offered together come back as a list.
+    """Return the last marked answer, or else the last number. Candidates offered together come back as a list.
 
-    None: there is none, or the completion was cut off inside its reasoning or its last mark, or is
+    Return None if there is no answer, or the completion ends inside its reasoning or its last mark, or it is
     `Truncated` and marks no answer.
     """
     if extract not in ("auto", "boxed"):
@@ -67,51 +67,51 @@ def final_answer(completion: str, extract: str = "auto") -> str | None:
     text = words_to_symbols(_conclusion(completion))
     if extract == "boxed":
         box = _last_box(text)
-        return _bounded(box and box.answer)
-    tagged = _tagged(text)
+        return _within_limit(box and box.answer)
+    tagged = _tagged_text(text)
     text = text if tagged is None else tagged
     is_cut_off = isinstance(completion, Truncated) and tagged is None
     if mark := _last_mark(text, is_cut_off):
-        return _bounded(mark.answer)
-    return None if is_cut_off else _bounded(_unmarked(text) or tagged)
+        return _within_limit(mark.answer)
+    return None if is_cut_off else _within_limit(_unmarked_answer(text) or tagged)
 
 
 def reference_answer(reference: str) -> str | None:
-    """The answer that a worked solution marks, else the whole reference. It never shrinks to one of its numbers."""
+    """Return the answer that a worked solution marks, or else the whole reference, never just one of its numbers."""
     reference = _with_answer_tags(reference)
-    text = words_to_symbols(_tagged(reference) or reference)
+    text = words_to_symbols(_tagged_text(reference) or reference)
     mark = _last_mark(text)
-    return _bounded(mark.answer if mark else text)
+    return _within_limit(mark.answer if mark else text)
 
 
 def final_text(completion: str) -> str | None:
-    """An answer in words: what the answer tags, a box or a label hold, else the whole conclusion."""
+    """Return an answer in words: what the answer tags, a box or a label hold, or else the whole conclusion."""
     text = _conclusion(completion)
-    tagged = _tagged(text)
+    tagged = _tagged_text(text)
     text = text if tagged is None else tagged
     if box := _last_box(text):
-        return _bounded(box.answer)
+        return _within_limit(box.answer)
     labels = list(_LABEL.finditer(text))
     if not labels:
-        return None if isinstance(completion, Truncated) and tagged is None else _bounded(text)
-    # The first sentence. The stops of "St. Louis" and "J. Smith" end none, and a second guess stays in.
+        return None if isinstance(completion, Truncated) and tagged is None else _within_limit(text)
+    # Take the first sentence. The stops in "St. Louis" and "J. Smith" do not end it, and a second guess stays in.
     line = _line_after(text, labels[-1].end())
-    return _bounded(re.split(r"(?<=[\w*)]{4})\. (?![Oo]r\b)|,? because (?!.*\b[Oo]r\b)", line)[0])
+    return _within_limit(re.split(r"(?<=[\w*)]{4})\. (?![Oo]r\b)|,? because (?!.*\b[Oo]r\b)", line)[0])
 
 
 def reference_texts(reference: str) -> list[str]:
     """Return the answer that a reference marks as a completion would, and the whole of it unless it has answer tags."""
-    whole = [] if _tagged(_with_answer_tags(reference)) is not None else [reference]
+    whole = [] if _tagged_text(_with_answer_tags(reference)) is not None else [reference]
     return [*whole, *filter(None, [final_text(reference)])]
 
 
-def _bounded(answer: str | None) -> str | None:
+def _within_limit(answer: str | None) -> str | None:
     answer = (answer or "").strip()
     return answer if 0 < len(answer) <= MAX_ANSWER_CHARS else None
 
 
 def _conclusion(completion: str) -> str:
-    """What follows the reasoning. The opening tag may have been in the prompt."""
+    """Return the text after the reasoning, whose opening tag may have been in the prompt."""
     text = _CALCULATOR_NOTE.sub("", _SPECIAL_TOKEN.sub("", _with_answer_tags(completion))).replace("\r", "")
     tags = list(_THINK.finditer(text))
     if not tags:
@@ -126,12 +126,12 @@ def _with_answer_tags(text: str) -> str:
     return text
 
 
-def _tagged(text: str) -> str | None:
-    """What the last answer tags hold: empty if they were never closed, None if there are none."""
+def _tagged_text(text: str) -> str | None:
+    """Return the text in the last answer tags. It is empty if they were never closed, and None if there are none."""
     tags = list(_ANSWER_TAG.finditer(text))[-MAX_MARKS:]
     if not tags:
         return None
-    if len(tags) == 1 and tags[0][1]:  # opened in the prompt
+    if len(tags) == 1 and tags[0][1]:  # The tag was opened in the prompt.
         return text[: tags[0].start()]
     answers: list[str] = []
     while len(tags) > 1 and tags[-1][1] and not tags[-2][1]:
@@ -143,7 +143,7 @@ def _tagged(text: str) -> str | None:
 
 
 def _last_mark(text: str, is_cut_off: bool = False) -> _Mark | None:
-    """A label overrides an earlier box only by stating a number or a choice: that is a change of mind."""
+    """Return the last box or labelled answer. A label overrides an earlier box only with a number or a choice."""
     box = _last_box(text)
     if box and box.answer is None:
         return box
@@ -151,19 +151,19 @@ def _last_mark(text: str, is_cut_off: bool = False) -> _Mark | None:
         line = _line_after(text, label.end())
         if line and not re.match(r"\W{0,4}(?:\d|\\d?frac|\([A-J]\))" if box else r".*[\w∞∅]", line):
             continue
-        if not box and line and _heads_working(line, text[label.end() :].partition(line)[2]):
+        if not box and line and _introduces_solution(line, text[label.end() :].partition(line)[2]):
             return None
         if is_cut_off and line and _may_be_working(line, text[: label.start()], text[label.end() :].partition(line)[2]):
             return None
         if not _REMARK.match(line):
-            answer = _stated(line)
+            answer = _stated_answer(line)
             if answer is None or len(answer.split()) <= 5 or not _PROSE.search(answer) or _CHOICE.match(answer):
                 return _Mark(label.end(), answer)
     return box
 
 
-def _heads_working(line: str, rest: str) -> bool:
-    """Whether a label introduces a whole solution, whose result comes at its end, rather than an answer."""
+def _introduces_solution(line: str, rest: str) -> bool:
+    """Tell whether a label introduces a whole solution, whose result comes at its end, rather than an answer."""
     if _CHOICE.match(line) or _REMARK.match(line):
         return False
     opening, _, sequel = line.partition(". ")
@@ -187,10 +187,10 @@ def _may_be_working(line: str, before: str, rest: str) -> bool:
 
 
 def _last_box(text: str) -> _Mark | None:
-    """The last box, with the boxes and the "or 7" that it is offered with."""
+    """Return the last box, together with any boxes or "or 7" that are offered alongside it."""
     boxes: list[tuple[int, int, str]] = []
     for match in list(_BOX.finditer(text))[-MAX_MARKS:]:
-        if not boxes or match.start() >= boxes[-1][1]:  # else it is nested in the one before
+        if not boxes or match.start() >= boxes[-1][1]:  # Otherwise it is nested in the previous box.
             boxes.append((match.start(), *_box_content(text, match.end())))
     if not boxes:
         return None
@@ -208,7 +208,7 @@ def _last_box(text: str) -> _Mark | None:
 
 
 def _box_content(text: str, start: int) -> tuple[int, str]:
-    """Where the box ends, and what it holds: nothing if it is never closed."""
+    """Return where the box ends and what it holds, which is nothing if it is never closed."""
     window = text[start : start + MAX_ANSWER_CHARS + 2]
     if not window.startswith("{"):  # \boxed 7
         bare = re.match(r"-?\d+(?:\.\d+)?|[A-J]\b|", window)
@@ -227,11 +227,11 @@ def _line_after(text: str, start: int) -> str:
     return " ".join(display[0].split()) if display else rest.partition("\n")[0].strip()
 
 
-def _stated(line: str) -> str | None:
-    """The answer in what follows a label: "42 eggs in 3 boxes", "12 + 30 = 42" or "the sum of 12 and 30 is 42"."""
+def _stated_answer(line: str) -> str | None:
+    """Return the answer after a label, as in "42 eggs in 3 boxes", "12 + 30 = 42" or "the sum of 12 and 30 is 42"."""
     if _CHOICE.match(line):
         return re.split(r"(?<=\w\w)\. |(?<=[A-J)])\. (?=[A-Z][a-z]* )|,? (?:because|since)\b", line)[0]
-    line = re.sub(r'"\}?|^([^{]*)\}$', r"\1", _BOLD.sub("", line))  # a JSON value's quotes and closing brace
+    line = re.sub(r'"\}?|^([^{]*)\}$', r"\1", _BOLD.sub("", line))  # Drop a JSON value's quotes and closing brace.
     line = re.sub(r"(\d [-+*×] [\d.]+),? which (?:is|equals) ", r"\1 = ", line)
     # An explanation is dropped; a second guess is not.
     clause = line if re.search(r"(?i)[.(] ?or\b", line) else _EXPLANATION.split(line)[0]
@@ -251,8 +251,8 @@ def _is_result(before: str, formula: str) -> bool:
     return "=" in formula or bool(re.search(r"(?:=|\b(?:is|are|equals|equal to|gives|makes))[ $]*$", before))
 
 
-def _unmarked(text: str) -> str | None:
-    """The last formula; or all of the text, if it is nothing but one."""
+def _unmarked_answer(text: str) -> str | None:
+    """Return the last formula, or the whole text if that is a single formula."""
     text = text.strip()
     if len(text) <= MAX_ANSWER_CHARS and "\n" not in text:
         is_formula = not _PROSE.search(text) and not re.search(r"[.:?!] |[\d)] +[\d(]|\b[a-zA-Z]{2}\b|!$", text)
@@ -271,7 +271,7 @@ def _unmarked(text: str) -> str | None:
 
 
 def _tail(text: str) -> str:
-    """The stretch around the last digit, so that any amount of text before or after it costs one scan."""
+    """Return the text around the last digit, so that any amount of text before or after it costs one scan."""
     digit = re.search(r"\d", text[::-1])
     end = len(text) - (digit.start() if digit else 0)
     return text[max(0, end - 2 * MAX_ANSWER_CHARS) : end + 200]

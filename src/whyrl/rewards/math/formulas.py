@@ -1,4 +1,4 @@
-"""Find the mathematics in a line of prose: whole formulas, so that 3/4 is not read as 4, nor 12 + 30 as 30."""
+"""Find whole formulas in a line of prose, so that 3/4 is not read as 4, nor 12 + 30 as 30."""
 
 import re
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _TOKEN = re.compile(
 )
 _HAS_NUMBER = re.compile(r"(?<![\d_])\d|\\(?:pi|infty|frac|sqrt)|[π∞¼-¾⅐-⅞]")
 _NEGATION = re.compile(r"(?i)(?:\bnot|n't|\bnever|\bthan|\binstead of)(?: be| equal(?: to)?)? ?$")
-# What may stand between two candidates. With "or", anything short does.
+# These match the text between two candidates. With "or", any short text does.
 _LISTED = re.compile(r"(?i)[\s,;]*(?:and\s*)?")
 _ALTERNATIVE = re.compile(r"(?i)(?:[^.!?\n]{0,24}|[.!?]\s*)\b(?:or|alternatively)\b[^.!?\n]{0,24}")
 
@@ -33,7 +33,7 @@ class Formula:
 
 
 def find_formulas(line: str) -> list[Formula]:
-    """Those that hold a number and are not denied, as in "not 41"."""
+    """Return the formulas that hold a number and are not negated, as "not 41" is."""
     formulas = []
     for run in _runs(line):
         run = _trim(run)
@@ -50,14 +50,14 @@ def find_expressions(line: str) -> list[str]:
 
 
 def are_candidates(gap: str) -> bool:
-    """Whether the answers on either side of `gap` are offered together, as a list or as alternatives."""
+    """Tell whether the answers on either side of `gap` are offered together, as a list or as alternatives."""
     gap = re.sub(r"\\text|\\q?quad|\\[()\[\],; ]|[$*{}]|\b[a-z](?:_\{?\d\}?)? ?=", " ", gap[:200])
     gap = re.sub(r" +", " ", gap)
     return len(gap) < 100 and bool(_LISTED.fullmatch(gap) or _ALTERNATIVE.fullmatch(gap))
 
 
 def with_candidates(line: str, formulas: list[Formula], index: int) -> str:
-    """One formula, and the neighbours that it is offered with, as a list."""
+    """Return one formula and the neighbours that are offered with it, separated by commas."""
 
     def joined(i: int) -> bool:
         gap = line[formulas[i].end : formulas[i + 1].start]
@@ -72,7 +72,7 @@ def with_candidates(line: str, formulas: list[Formula], index: int) -> str:
 
 
 def _runs(line: str) -> list[list[re.Match[str]]]:
-    """A run of tokens ends at a word, and where two operands meet across a space."""
+    """Split a line into runs of math tokens. A run ends at a word, and where two operands meet across a space."""
     runs: list[list[re.Match[str]]] = [[]]
     braces = brackets = 0
     for token in _TOKEN.finditer(line):
@@ -101,7 +101,7 @@ def _are_apart(left: re.Match[str], right: re.Match[str]) -> bool:
 
 
 def _trim(run: list[re.Match[str]]) -> list[re.Match[str]]:
-    """Without the brackets and dashes of the prose around it. A dangling `+` stays: that sum was cut off."""
+    """Strip the surrounding prose's brackets and dashes. A dangling `+` stays, since that sum was cut off."""
     balance = sum((token.lastgroup == "open") - (token.lastgroup == "close") for token in run)
     while run:
         first, last = run[0], run[-1]

@@ -7,16 +7,16 @@ import warnings
 from typing import Any, NoReturn
 
 from whyrl.errors import InputError
-from whyrl.rewards.math.compare import Grader
+from whyrl.rewards.math.compare import AnswerComparer
 from whyrl.rewards.math.extract import Truncated, final_answer, reference_answer
 from whyrl.rewards.math.notation import normalize
 from whyrl.rewards.math.numerals import read_numeral, read_quantity
 from whyrl.rewards.math.pool import POOL, GraderUnavailable
-from whyrl.rewards.math.restated import MAX_QUESTION_CHARS, given_expressions, is_copied, result_of, task_of
+from whyrl.rewards.math.restated import MAX_QUESTION_CHARS, given_expressions, is_copied, last_side, requested_rewrite
 from whyrl.rewards.references import accepted_answers
 
 DEFAULT_TIMEOUT = 5.0
-REFERENCE_TIMEOUT = 20.0  # apart from the answer's, so that a short deadline never turns references unreadable
+REFERENCE_TIMEOUT = 20.0  # This is separate from the answer's, so a short timeout never rejects a reference.
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 
@@ -30,13 +30,13 @@ def check_math(
     question: str = "",
     truncated: bool = False,
 ) -> bool | None:
-    """Whether the completion's final answer equals `gold`: a number, LaTeX, a worked solution, or a list of those.
+    """Tell whether the completion's final answer equals `gold`: a number, LaTeX, a worked solution, or a list of those.
 
-    `extract="boxed"` reads a box or nothing; `"auto"` reads a marked answer, else the last number. An answer that
-    takes more than `timeout` seconds is wrong. None means unscored: the reference is unreadable or the grader is down.
+    `extract="boxed"` reads a box or nothing; `"auto"` reads a marked answer, else the last number. An answer that takes
+    more than `timeout` seconds is wrong. None means unscored: the reference is unreadable or the grader is down.
 
-    With the `question`, an answer that hands its expression back is wrong. Of a `truncated` completion, only a marked
-    answer is read.
+    Given the `question`, an answer that only restates its expression is wrong. If the completion is `truncated`, only a
+    marked answer is read.
     """
     if not 0 < timeout < math.inf:
         raise InputError(f"`timeout` is {timeout!r}. Give a positive number of seconds.")
@@ -55,23 +55,19 @@ def check_math(
 
 
 class _NeedsWorker(Exception):
-    pass
+    """The comparison needs algebra, which runs only in a worker process."""
 
 
 class _NoAlgebra:
-    """Stands in for the `symbolic` module in the caller's process."""
+    """This replaces the `symbolic` module in the caller's process."""
 
-    def parses(self, latex: str) -> NoReturn:
+    def _defer(self, *args: str, **kwargs: str) -> NoReturn:
         raise _NeedsWorker
 
-    def approximate(self, latex: str) -> NoReturn:
-        raise _NeedsWorker
-
-    def equivalent(self, answer: str, gold: str) -> NoReturn:
-        raise _NeedsWorker
+    parses = approximate = equivalent = _defer
 
 
-_IN_PROCESS = Grader(_NoAlgebra())
+_IN_PROCESS = AnswerComparer(_NoAlgebra())
 
 
 def _references(gold: Any) -> list[str]:
@@ -80,7 +76,7 @@ def _references(gold: Any) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _read_reference(text: str) -> str | None:
-    reference = reference_answer(re.sub(r"""\A(["'])([^"']+)\1\Z""", r"\2", text))  # without the quotes of "6"
+    reference = reference_answer(re.sub(r"""\A(["'])([^"']+)\1\Z""", r"\2", text))  # Drop the quotes of "6".
     if reference is None or _INTEGER.fullmatch(reference):
         return reference
     try:
@@ -100,14 +96,14 @@ def _same(answer: str, reference: str, timeout: float) -> bool:
 
 
 def _restates(answer: str, reference: str, question: str, timeout: float) -> bool:
-    """The answer equals the reference. If the question is too hard to read in time, the answer stands."""
+    """Tell whether a correct answer only restates the question. If that takes too long to tell, it does not."""
     if not question or answer == reference:
         return False
     answer, reference, question = normalize(answer), normalize(reference), question[-MAX_QUESTION_CHARS:]
-    given, task = given_expressions(question), task_of(question)
+    given, task = given_expressions(question), requested_rewrite(question)
     if is_copied(answer, reference, given, task):
         return True
-    answer, reference = result_of(answer), result_of(reference)
+    answer, reference = last_side(answer), last_side(reference)
     is_number = all(read_numeral(read_quantity(text).value) for text in (answer, reference))
     if answer == reference or is_number or not given:
         return False

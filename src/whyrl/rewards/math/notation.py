@@ -1,4 +1,4 @@
-"""Bring the many spellings of an answer to one."""
+"""This module normalises the many spellings of an answer."""
 
 import re
 import unicodedata
@@ -54,7 +54,7 @@ _AFTER_UNWRAPPING = [
     (r"(?i)^ ?(?:about|approximately|exactly|\\approx|=) ?", ""),
     (r" +", " "),
 ]
-# Words that are part of a value. Without them, "negative 4" and "4 and a half" would be read as 4.
+# These words are part of a value. Without them, "negative 4" and "4 and a half" would be read as 4.
 _IN_WORDS = [
     (r"(?i)\bnegative (?=\d)|(?:^|(?<=\bis )|(?<=[:=] ))minus (?=\d)", "-"),
     (r"(?i)(?<=\d) and (?:a|one)[ -]half\b", " 1/2"),
@@ -65,7 +65,7 @@ _GROUPED = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+
 
 
 def normalize(text: str) -> str:
-    """LaTeX without markup that carries no meaning: delimiters, fonts, spacing, currency, thousands separators."""
+    """Return LaTeX without markup that has no meaning: delimiters, fonts, spacing, currency, thousands separators."""
     text = _ascii(text)
     for pattern, replacement in _BEFORE_UNWRAPPING:
         text = re.sub(pattern, replacement, text)
@@ -83,13 +83,13 @@ def words_to_symbols(text: str) -> str:
 
 
 def without_choice(text: str) -> str:
-    """The 12 of `(B) 12`."""
+    """Drop a leading choice letter, so that `(B) 12` becomes `12`."""
     match = re.fullmatch(r"\( ?[A-E] ?\) (.+)", text)
     return match[1] if match and read_choice(text) else text
 
 
 def read_choice(text: str) -> str | None:
-    """The letter of `B`, `(B) 12` or `Option B`; None if the text names another too."""
+    """Return the letter in `B`, `(B) 12` or `Option B`, or None if the text names another choice too."""
     match = _CHOICE.fullmatch(text)
     if not match or re.search(r"\([A-J]\)|\b[A-J][).:]|(?:\bor|\band|[,/]) ?\(?[A-Ja-j]\b|^ ?[A-J]$", match[3]):
         return None
@@ -97,7 +97,7 @@ def read_choice(text: str) -> str | None:
 
 
 def depths(text: str) -> Iterator[int]:
-    """How many brackets are open just before each character. Any closes any, as in the interval [0, 1)."""
+    """Yield the number of open brackets before each character. Any kind closes any other, as in [0, 1)."""
     depth = 0
     for character in text:
         yield depth
@@ -107,14 +107,14 @@ def depths(text: str) -> Iterator[int]:
 def _ascii(text: str) -> str:
     if text.isascii():
         return text
-    # First what NFKC would glue together: 2³ into 23, and 2½ into 21/2.
+    # Separate these first, since NFKC would turn 2³ into 23, and 2½ into 21/2.
     text = re.sub("[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}", text.translate(_SYMBOLS))
     text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
     return unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
 
 
 def _brace_arguments(text: str) -> str:
-    """`\\sqrt(x+1)` and `2^(n-1)` as LaTeX has them."""
+    """Write the arguments in `\\sqrt(x+1)` and `2^(n-1)` in braces, as LaTeX does."""
     for match in reversed(list(re.finditer(r"(?:\\sqrt|\^) ?\(", text))):
         start = match.end() - 1
         levels = [*depths(text[start:] + " ")]
@@ -125,6 +125,6 @@ def _brace_arguments(text: str) -> str:
 
 
 def _ungroup(text: str) -> str:
-    """Drop thousands separators. In a point, an interval or a set, a comma parts two numbers: (2,100)."""
+    """Drop thousands separators, except in a point, an interval or a set, where (2,100) is two numbers."""
     levels = list(depths(re.sub(r"(\\frac)\{([^{}]*)\}\{([^{}]*)\}", r"\1 \2  \3 ", text)))
     return _GROUPED.sub(lambda match: match[0] if levels[match.start()] else re.sub("[, ]", "", match[0]), text)

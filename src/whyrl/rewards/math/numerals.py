@@ -1,7 +1,4 @@
-"""Plain numbers, read exactly and without sympy.
-
-Part a value from the unit or the noun that follows it.
-"""
+"""This module reads plain numbers exactly and without sympy, and separates a value from its unit or noun."""
 
 import re
 from dataclasses import dataclass
@@ -65,7 +62,7 @@ _SPELLINGS = {
 }
 _UNITS = {spelling: unit for unit, spellings in _SPELLINGS.items() for spelling in (unit, *spellings.split())}
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-# Words that change or blur the value: "5 squared" and "5 or more" are not 5.
+# These words change or blur the value: "5 squared" and "5 or more" are not 5.
 _NOT_UNITS = re.compile(
     r"(?i)\b(?:or|and|not|no|plus|minus|times|over|squared|cubed|factorial|root|dozens?|half|halves|thirds?|fourths?"
     r"|fifths?|tenths?|hundredths?|least|most|maybe|wrong|incorrect)\b"
@@ -78,10 +75,8 @@ _BASE = re.compile(r"([0-9A-F]+)_\{? ?(\d+) ?\}?")
 @dataclass(frozen=True)
 class Numeral:
     value: Fraction
-    slack: Fraction = Fraction(0)
-    """One unit in the last place of a decimal that is long enough to be a rounding."""
-    worked_out: bool = True
-    """False for a division that comes out whole, such as 84/2."""
+    slack: Fraction = Fraction(0)  # A decimal that is long enough to be a rounding may be off by its last place.
+    worked_out: bool = True  # This is False for a division that comes out whole, such as 84/2.
 
     def equals(self, other: "Numeral") -> bool:
         return self.value == other.value or self._shortens(other.value) or other._shortens(self.value)
@@ -90,12 +85,12 @@ class Numeral:
         return Numeral(self.value / 100, self.slack / 100, self.worked_out)
 
     def _shortens(self, value: Fraction) -> bool:
-        """Whether `value` comes to this when it is rounded or cut off."""
+        """Tell whether rounding or truncating `value` gives this number."""
         return self.value * value > 0 and -self.slack / 2 <= abs(value) - abs(self.value) < self.slack
 
 
 def read_numeral(text: str) -> Numeral | None:
-    """An integer, a decimal, a fraction or ratio, a mixed number, scientific notation, one power or a word."""
+    """Parse an integer, a decimal, a fraction or ratio, a mixed number, scientific notation, one power or a word."""
     numeral = _read_unsigned(text[1:].lstrip() if text.startswith(("+", "-")) else text)
     if numeral and text.startswith("-"):
         return Numeral(-numeral.value, numeral.slack, numeral.worked_out)
@@ -103,7 +98,7 @@ def read_numeral(text: str) -> Numeral | None:
 
 
 def rounds_to(value: Fraction, decimal: str) -> bool:
-    """Whether `value` is within one unit of the decimal's last place, however few places it has."""
+    """Tell whether `value` is within one unit of the decimal's last place, however few places it has."""
     return abs(value - Fraction(decimal)) < Fraction(1, 10 ** len(decimal.partition(".")[2]))
 
 
@@ -132,7 +127,7 @@ def _read_unsigned(text: str) -> Numeral | None:
 
 
 def _slack(decimal: str) -> Fraction:
-    """One unit in the last place, for a decimal of six places or more. It scales, so tiny values stay distinct."""
+    """Return one unit in the last place if there are six places or more. It scales, so tiny values stay distinct."""
     whole, _, places = decimal.partition(".")
     places = places.rstrip("0")
     significant = len((whole + places).lstrip("0"))
@@ -144,17 +139,16 @@ def _slack(decimal: str) -> Fraction:
 
 class Quantity(NamedTuple):
     value: str
-    unit: str = ""
-    """Empty if there is none, or if it is a mere noun."""
+    unit: str = ""  # It is empty if there is none, or only a noun.
 
 
 def read_quantity(text: str, *, variables: bool = True) -> Quantity:
-    """`variables`: whether the m of `5m` could be one, rather than metres."""
+    """Split a value from its unit. With `variables`, the m in `5m` is a variable rather than metres."""
     text = text.replace(" ^", "^")
     if (match := _BASE.fullmatch(text)) and text[0].isdigit():
         return Quantity(match[1], f"base {match[2]}")
     match = _TAIL.search(text)
-    if not match or re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", text):  # in sin 20°, the degrees are the argument's
+    if not match or re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", text):  # In sin 20°, the ° is the argument's.
         return Quantity(text)
     if _NOT_UNITS.search(re.sub(r"(?<=\w) (?:squared|cubed)", "", match[1])):
         return Quantity(text)

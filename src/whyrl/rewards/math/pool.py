@@ -1,8 +1,8 @@
-"""Processes that do the symbolic work, so that a deadline and a memory limit hold whatever the model wrote.
+"""Worker processes do the symbolic work, so that a deadline and a memory limit hold whatever the model wrote.
 
 Signals reach only the main thread, and nothing interrupts a large multiplication, so the only deadline that always
-holds is to kill a process. `subprocess` starts them: `multiprocessing` would rerun the user's script, and refuses
-to work in a daemon.
+holds is to kill a process. `subprocess` starts them: `multiprocessing` would rerun the user's script, and refuses to
+work in a daemon.
 """
 
 import atexit
@@ -28,21 +28,21 @@ class GraderUnavailable(Exception):
 class MathWorker:
     def __init__(self) -> None:
         try:
-            self.connection, theirs = Pipe()
-            with theirs:
+            self.connection, child_end = Pipe()
+            with child_end:
                 self.process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno()), *filter(None, sys.path)],
+                    [sys.executable, "-P", "-c", _BOOT, str(child_end.fileno()), *filter(None, sys.path)],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # out of the terminal's process group, so Ctrl-C passes it by
+                    pass_fds=[child_end.fileno()],
+                    start_new_session=True,  # Ctrl-C does not reach it outside the terminal's process group.
                 )
         except OSError as error:
             raise GraderUnavailable(f"its process did not start: {error}") from error
         self._ready = False
 
     def ask(self, request: list[str], timeout: float) -> bool:
-        """Raises TimeoutError at the deadline, and EOFError or another OSError if the worker dies."""
+        """Return the verdict. Raise TimeoutError at the deadline, and EOFError or an OSError if the worker dies."""
         if not self._ready:
             self._wait_for_start()
         self.connection.send_bytes(json.dumps([timeout, *request]).encode())
@@ -68,8 +68,8 @@ class MathWorker:
         return self.connection.recv_bytes()
 
 
-class Pool:
-    """Starts workers as threads need them. Neither a start nor the wait for a free worker counts as grading time."""
+class MathWorkerPool:
+    """The pool starts workers on demand. Starting one, or waiting for a free one, does not count as grading time."""
 
     def __init__(self) -> None:
         self._slots = threading.BoundedSemaphore(MAX_WORKERS)
@@ -77,7 +77,7 @@ class Pool:
         self.workers: set[MathWorker] = set()
 
     def ask(self, request: list[str], timeout: float) -> bool:
-        """The worker's verdict; False if the request outlasts `timeout` or crashes it."""
+        """Return a worker's verdict, or False if the request exceeds `timeout` or crashes the worker."""
         with self._slots:
             # A worker may have been killed from outside. Only if a new one dies too is the request to blame.
             for fresh in (False, True):
@@ -95,11 +95,11 @@ class Pool:
             worker.process.wait()
 
     def reset_after_fork(self) -> None:
-        """The workers and the locks are the parent's."""
+        """Forget the workers and the locks, which belong to the parent process."""
         for worker in self.workers:
             worker.connection.close()
-            worker.process.poll()  # finds that it is no child of ours, and so does not warn of a running process
-        Pool.__init__(self)
+            worker.process.poll()  # This shows that it is not our child, which avoids a ResourceWarning.
+        MathWorkerPool.__init__(self)
 
     def _ask_one(self, request: list[str], timeout: float, fresh: bool) -> bool:
         try:
@@ -109,7 +109,7 @@ class Pool:
         self.workers.add(worker)
         try:
             verdict = worker.ask(request, timeout)
-        except BaseException:  # Ctrl-C too: the late reply would be taken for the next request's
+        except BaseException:  # After Ctrl-C too, a late reply would be taken for the next request's.
             self.workers.discard(worker)
             worker.stop()
             raise
@@ -117,6 +117,6 @@ class Pool:
         return verdict
 
 
-POOL = Pool()
+POOL = MathWorkerPool()
 atexit.register(POOL.close)
 os.register_at_fork(after_in_child=POOL.reset_after_fork)

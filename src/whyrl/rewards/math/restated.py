@@ -1,7 +1,7 @@
 """Tell whether an answer that equals the reference has left undone the rewriting that the question asked for.
 
 "Factor", "expand" and "simplify" ask for another form of an expression that the question already holds, so comparing
-by value would reward copying it. The functions here read the texts. `forms` compares their structure, in a worker.
+by value would reward copying it. The functions here read the texts. `symbolic` compares their structure, in a worker.
 """
 
 import re
@@ -11,7 +11,7 @@ from whyrl.rewards.math.notation import normalize
 from whyrl.rewards.math.numerals import read_numeral
 from whyrl.rewards.math.structure import EQUALS, split, too_deep
 
-MAX_QUESTION_CHARS = 4000  # read from the end, where a prompt with worked examples has its own question
+MAX_QUESTION_CHARS = 4000  # Read from the end, where a few-shot prompt has its own question.
 MAX_EXPRESSIONS = 16
 MAX_EXPRESSION_CHARS = 300
 
@@ -23,7 +23,7 @@ _TASKS = {
 }
 
 
-def task_of(question: str) -> str:
+def requested_rewrite(question: str) -> str:
     """Return `factor`, `expand` or `rewrite` if the question asks for that, and an empty string otherwise."""
     return next((task for task, words in _TASKS.items() if re.search(rf"(?i)(?<![a-z])(?:{words})", question)), "")
 
@@ -36,7 +36,7 @@ def given_expressions(question: str) -> list[str]:
     return [part for part in dict.fromkeys(parts) if part]
 
 
-def result_of(answer: str) -> str:
+def last_side(answer: str) -> str:
     """Return the last side of a chain such as `f(x) = 2x + 2 = 2(x + 1)`."""
     return split(answer, r"(?<![<>!])=")[-1]
 
@@ -46,13 +46,13 @@ def is_copied(answer: str, gold: str, given: list[str], task: str) -> bool:
 
     A number other than a power counts only where another form is asked for: elsewhere, a result may equal a given.
     """
-    is_number = read_numeral(result_of(answer)) is not None
-    is_equation = "=" in answer and "=" in gold and result_of(answer) != result_of(gold)
+    is_number = read_numeral(last_side(answer)) is not None
+    is_equation = "=" in answer and "=" in gold and last_side(answer) != last_side(gold)
     is_power = re.fullmatch(r"\d+ ?\^\{\d+\}", answer)
     if not (is_equation or is_power or (is_number and task)):
         return False
-    answer, gold = (answer, gold) if is_equation else (result_of(answer), result_of(gold))
-    if re.fullmatch(r"[-\d.]+", answer + gold):  # 5.00 is no other form of 5
+    answer, gold = (answer, gold) if is_equation else (last_side(answer), last_side(gold))
+    if re.fullmatch(r"[-\d.]+", answer + gold):  # 5.00 is not another form of 5.
         return False
     written = {_spelling(text) for text in given}
     return _spelling(answer) in written and _spelling(gold) not in written

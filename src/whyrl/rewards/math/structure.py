@@ -26,7 +26,7 @@ def split(text: str, separator: str) -> list[str]:
 
 
 def unbracket(text: str) -> tuple[str, str]:
-    """`[1, 2)` as `[)` and `1, 2`. The brackets are empty unless one pair encloses the whole text."""
+    """Split `[1, 2)` into `[)` and `1, 2`. The brackets are empty unless one pair encloses the whole text."""
     match = re.fullmatch(r"(?:([(\[{])|\\(\{))(.*?)\\?([)\]}])", text)
     if match and 0 not in list(depths(text))[match.start(3) :]:
         return (match[1] or match[2]) + match[4], match[3].strip()
@@ -34,7 +34,7 @@ def unbracket(text: str) -> tuple[str, str]:
 
 
 def list_items(text: str) -> list[str]:
-    """The members of a list or a set, with ± spelt out."""
+    """Return the members of a list or a set, with ± expanded into two."""
     brackets, inside = unbracket(text)
     if len(sides := split(text, "=")) == 2 and NAME.fullmatch(sides[0]):
         names, values = coordinates(sides[:1]), coordinates(sides[1:])
@@ -49,7 +49,7 @@ def are_conditions(items: list[str]) -> bool:
 
 
 def join_conditions(text: str, items: list[str]) -> str:
-    """Inequalities describe one set together, so they go to the algebra together."""
+    """Join inequalities with `and` or `or`, since they describe one set and must be parsed together."""
     return (" and " if " and " in text else " or ").join(items)
 
 
@@ -60,7 +60,7 @@ def coordinates(items: list[str]) -> list[str]:
 
 
 def assigned_names(items: list[str]) -> set[str]:
-    """The unknowns that the items assign to. x_1 and x_2 are roots of one unknown."""
+    """Return the unknowns that the items assign to. x_1 and x_2 are roots of one unknown."""
     return {sides[0].partition("_")[0] for item in items if len(sides := split(item, EQUALS)) > 1}
 
 

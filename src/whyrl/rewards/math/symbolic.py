@@ -1,7 +1,4 @@
-"""Algebra, by math-verify and its LaTeX parser, with checks where they are too lenient. Runs only in a worker.
-
-Compare how two equal expressions are written: factored, expanded or simplified. This runs only in a worker.
-"""
+"""A worker compares answers here by value, with math-verify and stricter checks, and by their written form."""
 
 import contextlib
 import functools
@@ -127,7 +124,7 @@ def parses(latex: str) -> bool:
 
 
 def approximate(latex: str) -> Fraction | None:
-    """The value of a real constant."""
+    """Return the value of a real constant, or None for anything else."""
     parsed = _parse(latex)
     value = parsed.evalf(DIGITS) if isinstance(parsed, sympy.Expr) else None
     return Fraction(str(value)) if isinstance(value, sympy.Float) else None
@@ -135,9 +132,9 @@ def approximate(latex: str) -> Fraction | None:
 
 def equivalent(answer_latex: str, gold_latex: str) -> bool:
     if answer_latex.count("'") != gold_latex.count("'"):
-        return False  # the parser drops primes
+        return False  # The parser drops primes.
     if _UNEVALUATED.search(answer_latex) and not _UNEVALUATED.search(gold_latex):
-        return False  # sympy would do the work that the model was asked for
+        return False  # sympy would do the work that the model was asked for.
     real = not should_treat_as_complex(f"{answer_latex} {gold_latex}")
     answer, gold = _parse(answer_latex, real), _parse(gold_latex, real)
     if answer is None or gold is None:
@@ -181,7 +178,7 @@ def restates(answer_latex: str, gold_latex: str, task: str, *given_latex: str) -
 
 @functools.lru_cache(maxsize=1024)
 def _parse(latex: str, real: bool = True) -> Any:
-    """The whole text or None. math-verify's own `parse` falls back on any piece that it can read."""
+    """Parse the whole text or return None. math-verify's own `parse` would settle for any piece that it can read."""
     for word, join in ((" or ", sympy.Or), (" and ", sympy.And)):
         if word in latex:
             parts = [_parse(part, real) for part in latex.split(word)]
@@ -193,7 +190,7 @@ def _parse(latex: str, real: bool = True) -> Any:
             normalization_config=None,
             conversion_config=ConversionConfig(lowercase_symbols=False),
         )
-    except Exception:  # the parser raises no narrower class
+    except Exception:  # The parser raises no narrower class.
         return None
     if not isinstance(parsed, sympy.Basic | sympy.MatrixBase):
         return None
@@ -206,7 +203,7 @@ def _verify(answer: Any, gold: Any) -> bool:
 
 
 def _same_expression(answer: sympy.Expr, gold: sympy.Expr) -> bool:
-    """math-verify's tolerance is absolute, so to it all tiny values are equal. A numerical check has a veto."""
+    """Compare by value. math-verify's tolerance is absolute and equates all tiny values, so check numerically too."""
     if answer == gold:
         return True
     answer, gold = answer.doit(), gold.doit()
@@ -223,7 +220,7 @@ def _differ_somewhere(answer: sympy.Expr, gold: sympy.Expr) -> bool:
     unknowns = sorted(answer.free_symbols | gold.free_symbols, key=str)
     for offset in (2, 5, -45):
         point = {unknown: sympy.Rational(offset + 3 * i, 7) + i for i, unknown in enumerate(unknowns)}
-        with contextlib.suppress(TypeError, ValueError, ZeroDivisionError):  # no number comes out at this point
+        with contextlib.suppress(TypeError, ValueError, ZeroDivisionError):  # The expression has no value here.
             a, b = answer.evalf(DIGITS, subs=point), gold.evalf(DIGITS, subs=point)
             if offset < 0 and not (a.is_real and b.is_real):
                 continue
@@ -235,19 +232,19 @@ def _differ_somewhere(answer: sympy.Expr, gold: sympy.Expr) -> bool:
 
 
 def _inequalities(parsed: Any) -> set[sympy.Rel]:
-    """The links of a chain, each facing one way, so that a < b < c is c > b > a."""
+    """Return the inequalities of a chain in canonical direction, so that a < b < c equals c > b > a."""
     links = parsed.args if isinstance(parsed, sympy.And) else [parsed]
     return {link.canonical for link in links if isinstance(link, sympy.Rel)}
 
 
 def _same_equation(answer: sympy.Eq, gold: sympy.Eq) -> bool:
-    """One is a multiple of the other. math-verify solves both, and finds any two without solutions equal."""
+    """Tell whether one equation is a multiple of the other. math-verify would equate any two with no solutions."""
     ratio = sympy.simplify((answer.lhs - answer.rhs).doit() / (gold.lhs - gold.rhs).doit())
     return answer == gold or bool(ratio.is_number and ratio.is_finite and ratio != 0)
 
 
 def _solution_set(parsed: Any) -> sympy.Set | None:
-    """A set, or what a solved inequality such as `0 < x <= 2` describes. `2x < 4` is still a question."""
+    """Return a set, or the set that a solved inequality such as `0 < x <= 2` describes. `2x < 4` is not solved."""
     if isinstance(parsed, sympy.Set):
         return parsed
     if isinstance(parsed, sympy.And | sympy.Or):

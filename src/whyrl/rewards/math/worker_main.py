@@ -1,4 +1,4 @@
-"""The worker's side of the pipe. Only worker processes run this, and only they import sympy."""
+"""This is the main loop of a math worker. Only worker processes run it, and only they import sympy."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from whyrl.rewards.math.compare import Grader
+from whyrl.rewards.math.compare import AnswerComparer
 
 MEMORY_BYTES = 2 * 2**30
 
@@ -19,7 +19,7 @@ MEMORY_BYTES = 2 * 2**30
 def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
-    with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
+    with contextlib.suppress(EOFError, ConnectionError):  # The parent has gone.
         try:
             requests = _warm_grader()
         except Exception as error:
@@ -33,19 +33,19 @@ def serve(descriptor: int) -> None:
             signal.setitimer(signal.ITIMER_REAL, timeout + 1)
             try:
                 verdict = requests[request](*texts)
-            except Exception:  # MemoryError and RecursionError among them: the text's own doing
+            except Exception:  # Even a MemoryError or RecursionError is caused by the answer.
                 verdict = False
             signal.setitimer(signal.ITIMER_REAL, 0)
             connection.send_bytes(json.dumps(bool(verdict)).encode())
 
 
 def _warm_grader() -> dict[str, Callable[..., bool]]:
-    """The parser and the simplifier load much on first use, which must not fall inside an answer's deadline."""
+    """Load and warm up the parser and the simplifier, so that their first use counts against no answer's deadline."""
     from whyrl.rewards.math import symbolic
 
-    logging.disable()  # math-verify warns that its own time-out is off
+    logging.disable()  # math-verify warns that its own timeout is off.
     symbolic.forbid_eval()
-    grader = Grader(symbolic)
+    grader = AnswerComparer(symbolic)
     if not grader.same(r"\frac{(x+1)^2}{\sqrt{4}}", r"\frac{x^2+1}{2}+x"):
         raise RuntimeError("it failed its self-test")
     return {"readable": grader.readable, "same": grader.same, "restates": symbolic.restates}
@@ -54,7 +54,7 @@ def _warm_grader() -> dict[str, Callable[..., bool]]:
 def _limit_resources() -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError, OSError):  # a lower limit is in force, or this is macOS
+    with contextlib.suppress(ValueError, OSError):  # A lower limit is in force, or this is macOS.
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
 
 

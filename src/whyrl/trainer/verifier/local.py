@@ -1,4 +1,4 @@
-"""A verifier in this process. We write the score's tag for it, so it needs no skill at following a format."""
+"""This verifier runs in the trainer's process. whyrl writes the score tag, so the model need not follow a format."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -14,15 +14,15 @@ from whyrl.trainer.models.packing import shared_prefix
 from whyrl.trainer.models.policy import Policy, load_policy
 from whyrl.trainer.rollout import reasoning
 from whyrl.trainer.rollout.chat import Chat
-from whyrl.trainer.verifier.prompt import TAG, TOP, Question, VerifierError, expected_score
+from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, VerifierError, VerifierQuery, expected_score
 
-SPARE = 32  # tokens of context: for the tag, and for an analysis that grows when it is tokenised again
-MAX_ROWS = 32  # prompts in a pass. Attention holds a copy of the shared keys for each
+SPARE_TOKENS = 32  # Context is reserved for the tag, and for an analysis that grows when it is tokenised again.
+MAX_ROWS = 32  # A forward pass takes this many prompts. Attention copies the shared keys for each.
 
 
 class LocalScorer:
     def __init__(self, recipe: Recipe) -> None:
-        """Reads no weights."""
+        """Find the model and its tokenizer. The weights are loaded on first use."""
         self.recipe, self.analysis_tokens = recipe, recipe.verifier.analysis_tokens
         self.source = find_model(recipe.verifier.name, recipe.verifier.revision)
         self.chat = Chat.of(self.source, options={"enable_thinking": False})
@@ -36,34 +36,34 @@ class LocalScorer:
 
     def fits(self, prompt: str) -> bool:
         context = self.source.context_length
-        return not context or len(self.prompt_ids(prompt)) + self.analysis_tokens + SPARE <= context
+        return not context or len(self.prompt_ids(prompt)) + self.analysis_tokens + SPARE_TOKENS <= context
 
     def prompt_ids(self, prompt: str) -> list[int]:
         return self.chat.prompt_ids(self.chat.defused(prompt) + ("" if self.chat.template else "\n"))
 
-    def score(self, questions: Sequence[Question]) -> list[float | VerifierError]:
+    def score(self, questions: Sequence[VerifierQuery]) -> list[float | VerifierError]:
         prompts = [self.prompt_ids(question.prompt) for question in questions]
         analyses = self.analyse(prompts, questions) if self.analysis_tokens else [""] * len(prompts)
-        sequences = [(*ids, *self.up_to_score(ids, text)) for ids, text in zip(prompts, analyses, strict=True)]
+        sequences = [(*ids, *self.reply_prefix(ids, text)) for ids, text in zip(prompts, analyses, strict=True)]
         scores: dict[tuple[int, ...], float | VerifierError] = {}
-        for batch in self.batches(sorted(set(sequences))):  # sorted, so that those which begin alike are neighbours
-            scores.update(zip(batch, self.read(batch), strict=True))
+        for batch in self.split_batches(sorted(set(sequences))):  # Sorting brings shared prefixes together.
+            scores.update(zip(batch, self.score_batch(batch), strict=True))
         return [scores[sequence] for sequence in sequences]
 
-    def analyse(self, prompts: list[list[int]], questions: Sequence[Question]) -> list[str]:
+    def analyse(self, prompts: list[list[int]], questions: Sequence[VerifierQuery]) -> list[str]:
         sampler = LocalSampler(self.policy, self.chat.stop_ids, min(MAX_ROWS, self.recipe.rollout.concurrency))
         requests = [Request(ids, question.seed) for ids, question in zip(prompts, questions, strict=True)]
         return [self.chat.text(reply.ids) for reply in sampler.sample(requests, self.analysis_tokens, 1.0)]
 
-    def up_to_score(self, prompt: list[int], analysis: str) -> list[int]:
-        """The reply as far as the tag. A letter that it had drawn is dropped: we want the whole distribution."""
+    def reply_prefix(self, prompt: list[int], analysis: str) -> list[int]:
+        """Return the reply up to the score tag. A sampled letter is dropped, since the whole distribution is read."""
         text = analysis.rpartition(TAG)[0] if TAG in analysis else analysis
         is_thinking = "<think>" in text or reasoning.opened(self.chat.decode(prompt[-8:]))
         closing = "</think>\n\n" if is_thinking and "</think>" not in text else ""
         return self.chat.encode((f"{text.rstrip()}\n" if text.strip() else "") + closing + TAG)
 
-    def batches(self, sequences: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
-        """A shared prefix is free. A transcript over the budget still has room for its other criteria and turns."""
+    def split_batches(self, sequences: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
+        """Split sequences by token budget. A shared prefix counts once, and a long one leaves room for others."""
         batch: list[tuple[int, ...]] = []
         used = 0
         for sequence in sequences:
@@ -78,10 +78,10 @@ class LocalScorer:
             yield batch
 
     @torch.inference_mode()
-    def read(self, batch: list[tuple[int, ...]]) -> list[float | VerifierError]:
+    def score_batch(self, batch: list[tuple[int, ...]]) -> list[float | VerifierError]:
         features, paths = self.policy.features(batch)
         logprobs = log_softmax(self.policy.head(features[[path[-1] for path in paths]]), 1.0)
-        top = logprobs[:, : len(self.chat.tokenizer)].topk(TOP)  # any logits past the tokenizer's are padding
+        top = logprobs[:, : len(self.chat.tokenizer)].topk(TOP_LOGPROBS)  # Logits past the tokenizer's are padding.
         return [
             expected_score((self.chat.decode([id]), logprob) for id, logprob in zip(ids, values, strict=True))
             for ids, values in zip(top.indices.tolist(), top.values.tolist(), strict=True)

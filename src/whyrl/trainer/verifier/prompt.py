@@ -1,8 +1,7 @@
-"""What the verifier reads. It is built from messages alone, so the reference answer has no way in.
+"""This module builds the verifier's prompt, and turns its probabilities for the letters A to T into a score.
 
-What varies comes last: instructions, task, turns, and only then the criterion. So prompts share long prefixes.
-
-From the verifier's probabilities for twenty letters to a score between 0 and 1.
+The prompt is built from messages alone, so the reference answer cannot leak into it. What varies comes last
+(instructions, task, turns, criterion), so prompts share long prefixes.
 """
 
 import json
@@ -15,13 +14,14 @@ from typing import NamedTuple, Protocol
 
 from whyrl.envs import Message
 from whyrl.envs.fields import as_messages, as_text
-from whyrl.envs.tools import shortened
+from whyrl.envs.tools import truncate_middle
 from whyrl.trainer.rollout.episode import Episode
 
 TAG = "<score>"
-TOP = 20  # likeliest tokens that are read. OpenAI gives no more, nor does vLLM by default
-VALUES = {letter: 20 - place for place, letter in enumerate("ABCDEFGHIJKLMNOPQRST")}
-CENSORED = -9999.0  # the log-prob that servers give a token whose own they do not know
+TOP_LOGPROBS = 20  # This many top log-probs are read. OpenAI returns no more, nor does vLLM by default.
+LETTER_VALUES = {letter: 20 - place for place, letter in enumerate("ABCDEFGHIJKLMNOPQRST")}
+LETTER_VALUES |= {letter.lower(): value for letter, value in LETTER_VALUES.items()}
+UNKNOWN_LOGPROB = -9999.0  # Servers report this for a token whose log-prob they do not know.
 
 
 INSTRUCTIONS = f"""You are judging an agent's attempt at a task. Go by what the transcript shows, not by what the \
@@ -37,71 +37,68 @@ T: certainly fails it
 Write the letter like this: {TAG} LETTER </score>"""
 
 # Every tag, ours or a chat template's, opens with one of these; Mistral's and GLM's open with the bracket.
-OPENER = re.compile(r"[<＜﹤]|\[(?=/?g?[A-Z_]{4,}\])")
-SHORTEST = 200  # characters. Rather than cut messages to less, the middle ones are left out
-OVERHEAD = 60  # characters a block, at most: its tags, and the note of what it lost
-
-
-VALUES |= {letter.lower(): value for letter, value in VALUES.items()}
+TAG_OPENER = re.compile(r"[<＜﹤]|\[(?=/?g?[A-Z_]{4,}\])")
+MIN_BLOCK_CHARS = 200  # Rather than shorten messages below this, the middle ones are left out.
+BLOCK_OVERHEAD = 60  # A block's tags and its note of omitted text take at most this many characters.
 
 
 @dataclass(frozen=True)
 class VerifierError:
-    """Stands where a score would. It is never turned into a number."""
+    """This takes the place of a score that could not be obtained. It is never turned into a number."""
 
     reason: str
 
 
 @dataclass(frozen=True)
-class Question:
+class VerifierQuery:
     prompt: str
-    seed: int  # of the analysis, if there is one
+    seed: int  # This seeds the analysis, if there is one.
 
 
 class VerifierBackend(Protocol):
-    """A local model, or a server."""
+    """A backend scores queries with a local model or through a server."""
 
     def load(self) -> None: ...
 
     def fits(self, prompt: str) -> bool: ...
 
-    def score(self, questions: Sequence[Question]) -> list[float | VerifierError]: ...
+    def score(self, questions: Sequence[VerifierQuery]) -> list[float | VerifierError]: ...
 
 
 def expected_score(candidates: Iterable[tuple[str, float]]) -> float | VerifierError:
-    """`candidates` are the likeliest tokens after the tag, with their log-probs. A is 1, and T is 0."""
-    best: dict[int, float] = {}  # "A", " A" and "a" are one letter, as likely as the likeliest of them
+    """Return the expected score, from 0 for T to 1 for A, given the top tokens after the tag and their log-probs."""
+    best: dict[int, float] = {}  # "A", " A" and "a" are one letter, which gets the highest of their log-probs.
     for token, logprob in candidates:
-        if (value := VALUES.get(token.strip())) and CENSORED < logprob < math.inf:
+        if (value := LETTER_VALUES.get(token.strip())) and UNKNOWN_LOGPROB < logprob < math.inf:
             best[value] = max(logprob, best.get(value, logprob))
     if not best:
-        return VerifierError(f"none of its {TOP} likeliest tokens after {TAG} is a letter from A to T")
+        return VerifierError(f"none of its {TOP_LOGPROBS} likeliest tokens after {TAG} is a letter from A to T")
     weights = {value: math.exp(logprob - max(best.values())) for value, logprob in best.items()}
     expected = math.fsum(value * weight for value, weight in weights.items()) / math.fsum(weights.values())
     return min(1.0, max(0.0, (expected - 1) / 19))
 
 
-class Block(NamedTuple):
+class TranscriptBlock(NamedTuple):
     tag: str
-    text: str  # escaped
+    text: str  # The text is already escaped.
 
 
 @dataclass(frozen=True)
-class View:
-    """An episode as it stood after one of its turns."""
+class TranscriptView:
+    """A view is an episode's transcript as it stood after one of its turns."""
 
-    blocks: list[Block]
+    blocks: list[TranscriptBlock]
     state: str
 
     def prompt(self, criterion: str, max_chars: int, analyse: bool) -> str:
-        lines = [f"<{tag}>{text}</{tag}>" for tag, text in cut_to(self.blocks, max_chars)]
+        lines = [f"<{tag}>{text}</{tag}>" for tag, text in truncate_blocks(self.blocks, max_chars)]
         order = "Think it through briefly, then end with the score." if analyse else "Reply with the score alone."
         ending = f"{self.state}\nCriterion: {criterion}\n{order}"
         return "\n".join([INSTRUCTIONS, "", "<transcript>", *lines, "</transcript>", ending])
 
 
-def views(episode: Episode, system_prompt: str = "") -> list[View]:
-    """One for each turn, with the answers that the turn got and nothing later."""
+def build_views(episode: Episode, system_prompt: str = "") -> list[TranscriptView]:
+    """Return a view for each turn, which includes the responses to that turn and nothing later."""
     messages = episode.messages or [
         *as_messages(episode.problem.prompt, "user"),
         {"role": "assistant", "content": episode.completion},
@@ -111,38 +108,41 @@ def views(episode: Episode, system_prompt: str = "") -> list[View]:
     # Any replies before the policy's own are examples in the prompt.
     own = [index for index, message in enumerate(messages) if message["role"] == "assistant"][-len(episode.turns) :]
     tools = [f"{tool['function']['name']}: {tool['function'].get('description', '')}" for tool in episode.tools]
-    opening = [Block("tools", escaped("\n".join(tools)))] if tools else []
+    opening = [TranscriptBlock("tools", escape_tags("\n".join(tools)))] if tools else []
     parts = [as_blocks(message, index in own) for index, message in enumerate(messages)]
     last = "The attempt ends here." if episode.stop == "stop" else "The attempt was cut off here."
     states = ["The attempt is not over: judge where it is heading."] * (len(own) - 1) + [last]
     return [
-        View(opening + [block for part in parts[:end] for block in part], state)
+        TranscriptView(opening + [block for part in parts[:end] for block in part], state)
         for end, state in zip([*own[1:], len(messages)], states, strict=True)
     ]
 
 
-def as_blocks(message: Message, is_own: bool) -> list[Block]:
+def as_blocks(message: Message, is_own: bool) -> list[TranscriptBlock]:
     role: str = message["role"]
     tag = "agent" if is_own else {"tool": "result", "assistant": "example"}.get(role, role)
     called = [call["function"] for call in message.get("tool_calls", ())]
     calls = [f"{call['name']} {json.dumps(call['arguments'], ensure_ascii=False, default=str)}" for call in called]
-    said = [Block(tag, escaped(message["content"]))] if message["content"].strip() or not calls else []
-    return said + [Block("call", escaped(call)) for call in calls]
+    content = [TranscriptBlock(tag, escape_tags(message["content"]))] if message["content"].strip() or not calls else []
+    return content + [TranscriptBlock("call", escape_tags(call)) for call in calls]
 
 
-def escaped(text: str) -> str:
-    """Text that can neither close a block, nor open one, nor spell the score's tag or a special token."""
-    return OPENER.sub(lambda opener: "&#91;" if opener[0] == "[" else "&lt;", as_text(text))
+def escape_tags(text: str) -> str:
+    """Escape text so that it cannot open or close a block, or spell the score tag or a special token."""
+    return TAG_OPENER.sub(lambda opener: "&#91;" if opener[0] == "[" else "&lt;", as_text(text))
 
 
-def cut_to(blocks: list[Block], limit: int) -> list[Block]:
-    """The longest blocks lose their middle, all down to one length. If that is not enough, the middle blocks go."""
+def truncate_blocks(blocks: list[TranscriptBlock], limit: int) -> list[TranscriptBlock]:
+    """Fit the blocks in `limit` characters: cut the longest to one length, then drop the middle ones if need be."""
 
     def size(cap: int) -> int:
-        return sum(min(len(block.text), cap) + OVERHEAD for block in blocks)
+        return sum(min(len(block.text), cap) + BLOCK_OVERHEAD for block in blocks)
 
-    if size(SHORTEST) > limit and (gone := len(blocks) - max(2, limit // (SHORTEST + OVERHEAD) - 1)) > 0:
-        head = (len(blocks) - gone) // 2
-        blocks = [*blocks[:head], Block("note", f"{gone:,} messages left out"), *blocks[head + gone :]]
-    cap = max(SHORTEST, bisect_right(range(limit + 1), limit, key=size) - 1)
-    return [Block(tag, shortened(text, cap)) for tag, text in blocks]
+    if (
+        size(MIN_BLOCK_CHARS) > limit
+        and (dropped := len(blocks) - max(2, limit // (MIN_BLOCK_CHARS + BLOCK_OVERHEAD) - 1)) > 0
+    ):
+        head = (len(blocks) - dropped) // 2
+        blocks = [*blocks[:head], TranscriptBlock("note", f"{dropped:,} messages left out"), *blocks[head + dropped :]]
+    cap = max(MIN_BLOCK_CHARS, bisect_right(range(limit + 1), limit, key=size) - 1)
+    return [TranscriptBlock(tag, truncate_middle(text, cap)) for tag, text in blocks]

@@ -1,4 +1,4 @@
-"""A verifier behind `/chat/completions`. Only fields that OpenAI and vLLM both document are sent."""
+"""This verifier calls `/chat/completions`. It sends only fields that both OpenAI and vLLM document."""
 
 import json
 import os
@@ -16,36 +16,30 @@ import httpx
 
 from whyrl.errors import InputError
 from whyrl.recipe.schema import VerifierConfig
-from whyrl.trainer.verifier.prompt import TAG, TOP, Question, VerifierError, expected_score
+from whyrl.retry import TransientError, with_retries
+from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, VerifierError, VerifierQuery, expected_score
 
 ATTEMPTS = 4
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # seconds. Each pause is twice the last, unless the server asks for another
-TRANSIENT = (408, 409, 429, 500, 502, 503, 504)
-OUTAGE = 8  # questions in a row that used up their attempts. The rest of their batch is then not sent
-SCORE_TOKENS = 24  # beyond the analysis
-MAX_REPLY_BYTES = 2**27  # with its twenty candidates, a token takes about 2 kB
+FIRST_PAUSE = 1.0  # Each later pause is twice as many seconds, unless the server sends Retry-After.
+TRANSIENT_STATUSES = (408, 409, 429, 500, 502, 503, 504)
+MAX_FAILURES = 8  # After this many queries in a row exhaust their attempts, the rest are not sent.
+SCORE_TOKENS = 24  # The reply may be this much longer than the analysis.
+MAX_REPLY_BYTES = 2**27  # With its twenty candidates, a token takes about 2 kB.
 
 
-class Transient(Exception):
-    """A failure that another attempt may not meet."""
-
-    def __init__(self, reason: str, pause: float = 0.0) -> None:
-        self.reason, self.pause = reason, pause
-
-
-class ServerScorer:
+class HttpVerifierBackend:
     def __init__(self, settings: VerifierConfig) -> None:
         self.settings, self.key = settings, read_key(settings.api_key_env)
         self.url = settings.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        self.failures = 0  # in a row
+        self.failures = 0  # This counts consecutive queries that exhausted their attempts.
 
     def load(self) -> None:
-        """The weights are the server's."""
+        """Do nothing, since the server holds the weights."""
 
     def fits(self, prompt: str) -> bool:
-        return True  # only the server knows. It refuses a prompt that does not, and that is a fault
+        return True  # Only the server knows. It rejects a prompt that is too long, which leaves it unscored.
 
-    def score(self, questions: Sequence[Question]) -> list[float | VerifierError]:
+    def score(self, questions: Sequence[VerifierQuery]) -> list[float | VerifierError]:
         self.failures = 0
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         limits = httpx.Limits(max_connections=None)
@@ -57,23 +51,19 @@ class ServerScorer:
         with client, ThreadPool(max(1, min(self.settings.concurrency, len(questions)))) as pool:
             return pool.map(partial(self.ask, client), questions, chunksize=1)
 
-    def ask(self, client: httpx.Client, question: Question) -> float | VerifierError:
-        if self.failures >= OUTAGE:
-            return VerifierError(f"the server failed on {OUTAGE} questions in a row, so this one was not sent")
-        for attempt in range(ATTEMPTS):
-            try:
-                score = self.post(client, question)
-            except Transient as failure:
-                reason = failure.reason
-                if attempt + 1 < ATTEMPTS:
-                    time.sleep(min(LONGEST_PAUSE, failure.pause or FIRST_PAUSE * 2**attempt))
-            else:
-                self.failures = 0
-                return score
-        self.failures += 1
-        return VerifierError(f"after {ATTEMPTS} attempts, {reason}")
+    def ask(self, client: httpx.Client, question: VerifierQuery) -> float | VerifierError:
+        if self.failures >= MAX_FAILURES:
+            return VerifierError(f"the server failed on {MAX_FAILURES} questions in a row, so this one was not sent")
+        pauses = [FIRST_PAUSE * 2**retry for retry in range(ATTEMPTS - 1)]
+        try:
+            score = with_retries(partial(self.post, client, question), pauses)
+        except TransientError as error:
+            self.failures += 1
+            return VerifierError(f"after {ATTEMPTS} attempts, {error}")
+        self.failures = 0
+        return score
 
-    def post(self, client: httpx.Client, question: Question) -> float | VerifierError:
+    def post(self, client: httpx.Client, question: VerifierQuery) -> float | VerifierError:
         request = {
             "model": self.settings.name,
             "messages": [{"role": "user", "content": question.prompt}],
@@ -81,36 +71,36 @@ class ServerScorer:
             "temperature": 1.0,
             "seed": question.seed % 2**31,
             "logprobs": True,
-            "top_logprobs": TOP,
+            "top_logprobs": TOP_LOGPROBS,
         }
         body, deadline = bytearray(), time.monotonic() + self.settings.timeout
         try:
             with client.stream("POST", self.url, json=request) as reply:
                 for piece in reply.iter_bytes():
                     body += piece
-                    if time.monotonic() > deadline:  # httpx times each read, so a trickle would never end
+                    if time.monotonic() > deadline:  # httpx times each read, so a slow trickle would never end.
                         raise httpx.ReadTimeout("")
                     if len(body) > MAX_REPLY_BYTES:
                         return VerifierError(f"its reply is over {MAX_REPLY_BYTES:,} bytes")
         except httpx.TimeoutException:
-            raise Transient(f"no reply came in {self.settings.timeout:g} seconds") from None
+            raise TransientError(f"no reply came in {self.settings.timeout:g} seconds") from None
         except (httpx.HTTPError, OSError) as error:
-            raise Transient(f"the connection failed: {self.quoted(str(error) or type(error).__name__)}") from None
+            raise TransientError(f"the connection failed: {self.redact(str(error) or type(error).__name__)}") from None
         except (httpx.InvalidURL, UnicodeError):
             return VerifierError("`verifier.url` is not a valid address")
         if not reply.is_success:
-            reason = f"the server answered HTTP {reply.status_code}: {self.quoted(body.decode(errors='replace'))}"
-            if reply.status_code not in TRANSIENT:
+            reason = f"the server answered HTTP {reply.status_code}: {self.redact(body.decode(errors='replace'))}"
+            if reply.status_code not in TRANSIENT_STATUSES:
                 return VerifierError(reason)
-            asked = reply.headers.get("retry-after", "")
-            raise Transient(reason, float(asked) if asked.isdecimal() else 0.0)
+            retry_after = reply.headers.get("retry-after", "")
+            raise TransientError(reason, float(retry_after) if retry_after.isdecimal() else 0.0)
         try:
             return read_choice(json.loads(body)["choices"][0])
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
-            return VerifierError(f"its reply is not a chat completion: {self.quoted(body.decode(errors='replace'))}")
+            return VerifierError(f"its reply is not a chat completion: {self.redact(body.decode(errors='replace'))}")
 
-    def quoted(self, text: str) -> str:
-        """A server may repeat the key in its complaint, and complaints are stored with the run."""
+    def redact(self, text: str) -> str:
+        """Shorten a server's error and remove the API key from it, since errors are stored with the run."""
         text = text.replace(self.key, "[key]") if self.key else text
         return textwrap.shorten(text[:2000], 300, placeholder=" ...")
 
@@ -118,16 +108,16 @@ class ServerScorer:
 def read_key(variable: str) -> str:
     key = os.environ.get(variable, "").strip() if variable else ""
     if variable and not (key and key.isascii() and key.isprintable()):
-        name = f"`{variable}`" if variable.isupper() else "that it names"  # anything else may be the key itself
-        trouble = "holds characters that no key has" if key else "is not set"
+        name = f"`{variable}`" if variable.isupper() else "that it names"  # Anything else may be the key itself.
+        problem = "holds characters that no key has" if key else "is not set"
         raise InputError(
-            f"verifier.api_key_env: the environment variable {name} {trouble}. Export the server's key in it."
+            f"verifier.api_key_env: the environment variable {name} {problem}. Export the server's key in it."
         )
     return key
 
 
 def read_choice(choice: dict[str, Any]) -> float | VerifierError:
-    """The score at the first token that writes anything after the reply's last tag."""
+    """Return the score at the first non-blank token after the reply's last tag."""
     if not (positions := (choice.get("logprobs") or {}).get("content")):
         return VerifierError(
             "its reply has no log-probs. The server and the model must offer `logprobs` and `top_logprobs`"
@@ -140,10 +130,10 @@ def read_choice(choice: dict[str, Any]) -> float | VerifierError:
         return VerifierError("its reply was cut off before the score. Raise `verifier.analysis_tokens`")
     if not tags:
         return VerifierError(f"its reply has no {TAG} tag with a letter")
-    at = bisect_right(ends, tags[-1].end())
+    index = bisect_right(ends, tags[-1].end())
     # Some tokenizers fuse the end of the tag with the letter, as in ">A".
-    fused = text[ends[at] - len(tokens[at]) : tags[-1].end(1)]
-    if not (candidates := positions[at].get("top_logprobs")):
+    fused = text[ends[index] - len(tokens[index]) : tags[-1].end(1)]
+    if not (candidates := positions[index].get("top_logprobs")):
         return VerifierError("its reply has no `top_logprobs`. The server must offer them")
     return expected_score(
         (each["token"].removeprefix(fused), each["logprob"])

@@ -1,1 +1,1 @@
-"""Rollouts and teachers on vLLM servers, over HTTP. vLLM itself is imported only for its NCCL transfer."""
+"""This package runs rollouts and teachers on vLLM servers over HTTP. It imports vLLM only for the NCCL transfer."""

@@ -1,4 +1,4 @@
-"""Weights from card to card, through vLLM's own transfer engine. It needs vLLM in the trainer's environment too."""
+"""vLLM's transfer engine sends weights from GPU to GPU. It needs vLLM in the trainer's environment too."""
 
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -15,17 +15,17 @@ from whyrl.errors import InputError
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.models.loading import short_error
 from whyrl.trainer.vllm.launch import free_port
-from whyrl.trainer.vllm.server import Server, ServerError, on_each, thread_map
-from whyrl.trainer.vllm.weight_sync import OVERWRITTEN, as_checkpoint, labels
+from whyrl.trainer.vllm.server import ServerError, VllmServer, run_on_live_servers, thread_map
+from whyrl.trainer.vllm.weight_sync import OVERWRITTEN, as_checkpoint, read_labels
 
 
 @dataclass
-class Nccl:
+class NcclTransfer:
     learner: Learner
     prefix: str = OVERWRITTEN
     engine: Any = None
-    members: list[Server] = field(default_factory=list)  # of the engine's group
-    label: str = ""  # the last that was sent
+    members: list[VllmServer] = field(default_factory=list)  # These servers are in the engine's process group.
+    label: str = ""  # This is the label of the last weights sent.
 
     def __post_init__(self) -> None:
         try:
@@ -38,44 +38,44 @@ class Nccl:
             ) from None
 
     def stage(self, label: str) -> None:
-        """They are sent from where they are."""
+        """Do nothing, since the weights are sent straight from the GPU."""
 
-    def send(self, servers: Sequence[Server], label: str) -> None:
-        held = labels(servers)
-        if not (live := [server for server in servers if not server.lost]):
+    def send(self, servers: Sequence[VllmServer], label: str) -> None:
+        loaded_labels = read_labels(servers)
+        if not (live := [server for server in servers if not server.dead_reason]):
             return
         if self.learner.device.type == "cuda":
-            torch.cuda.set_device(self.learner.device.index or 0)  # the engine sends from the current one
+            torch.cuda.set_device(self.learner.device.index or 0)  # The engine sends from the current device.
         try:
             # A broadcast to a rank that has gone would never return, so any change of members means a new group.
-            if not self.engine or live != self.members or set(held.values()) != {self.label}:
+            if not self.engine or live != self.members or set(loaded_labels.values()) != {self.label}:
                 self.close(live)
                 self.connect(live)
             self.engine.send_weights()
             self.label = label
-        except ServerError as fault:
+        except ServerError as error:
             self.engine = None
             for server in live:
-                server.lose(f"took part in an NCCL transfer that failed: one server {fault}")
+                server.mark_dead(f"took part in an NCCL transfer that failed: one server {error}")
 
-    def connect(self, servers: list[Server]) -> None:
+    def connect(self, servers: list[VllmServer]) -> None:
         sizes = [server.get("/get_world_size")["world_size"] for server in servers]
-        info = self.init_info(address_towards(servers[0]), free_port(), 1 + sum(sizes), rank=0)
+        info = self.init_info(local_address(servers[0]), free_port(), 1 + sum(sizes), rank=0)
         client = BroadcastClient(dict(zip(servers, accumulate([0, *sizes[:-1]]), strict=True)))
-        source = WeightSource(self.learner, self.api.ParamMeta)
+        source = NcclWeightSource(self.learner, self.api.ParamMeta)
         self.engine = self.api.WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
         self.members = servers
 
-    def close(self, servers: Sequence[Server]) -> None:
+    def close(self, servers: Sequence[VllmServer]) -> None:
         if self.engine:
-            on_each(servers, lambda server: server.post("/shutdown_weight_transfer_engine"))
+            run_on_live_servers(servers, lambda server: server.post("/shutdown_weight_transfer_engine"))
             self.engine.shutdown()
             self.engine = None
 
 
 @dataclass
-class WeightSource:
-    """vLLM's `WeightSource`, as far as its NCCL engine reads one."""
+class NcclWeightSource:
+    """This implements the part of vLLM's `WeightSource` that its NCCL engine uses."""
 
     learner: Learner
     describe: Callable[[str, torch.dtype, tuple[int, ...]], Any]
@@ -92,12 +92,12 @@ class WeightSource:
 
 @dataclass
 class BroadcastClient:
-    """vLLM's `VLLMWeightSyncClient`, for all the replicas at once: they are one group, and get one broadcast."""
+    """This implements vLLM's `VLLMWeightSyncClient` for all replicas at once, since they receive one broadcast."""
 
-    ranks_before: dict[Server, int]
+    ranks_before: dict[VllmServer, int]
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        def join(server: Server) -> None:
+        def join(server: VllmServer) -> None:
             offset = init_info["rank_offset"] + self.ranks_before[server]
             server.post("/init_weight_transfer_engine", {"init_info": init_info | {"rank_offset": offset}})
 
@@ -116,8 +116,8 @@ class BroadcastClient:
         thread_map(lambda server: server.post(route, body), list(self.ranks_before))
 
 
-def address_towards(server: Server) -> str:
-    """This machine's, as the server would reach it. Connecting a datagram socket sends nothing."""
+def local_address(server: VllmServer) -> str:
+    """Return this machine's address as the server sees it. Connecting a datagram socket sends nothing."""
     host = httpx.URL(server.url).host
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:

@@ -1,4 +1,4 @@
-"""Completions from several replicas, whichever of them fail."""
+"""A replica pool spreads requests over vLLM servers, and moves the work of a failed server to the others."""
 
 import base64
 import io
@@ -11,114 +11,128 @@ import numpy as np
 
 from whyrl.errors import InputError
 from whyrl.trainer.inference.sampler import Completion, Request
-from whyrl.trainer.vllm.server import Server, ServerError, on_each, thread_map, warn
+from whyrl.trainer.vllm.server import ServerError, VllmServer, run_on_live_servers, thread_map, warn
 
-# What a request leaves out, the server takes from the checkpoint's generation_config.json.
-PLAIN = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "watermarking": False}
-PLAIN |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "ignore_eos": True}
+# Every sampling parameter is set, since the server takes any that is missing from generation_config.json.
+NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "watermarking": False}
+NEUTRAL_SAMPLING |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "ignore_eos": True}
 KEEP_FOR_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
 
 
 class ReplicaAffinity(NamedTuple):
-    """Where a request goes. An episode's next turn goes there again, to find its context in the prefix cache."""
+    """These servers handle a request. An episode's next turn returns to them, to hit their prefix cache."""
 
-    decode: Server
-    prefill: Server | None
+    decode: VllmServer
+    prefill: VllmServer | None
 
 
 @dataclass
 class ReplicaPool:
-    servers: list[Server]
+    servers: list[VllmServer]
     stop_ids: frozenset[int]
-    routed_layers: list[int] = field(default_factory=list)  # those with a router that the trainer knows
+    routed_layers: list[int] = field(default_factory=list)  # These layers have a router that the trainer knows.
     version: int = 0
-    label: str = ""  # of the weights that every server must hold. Empty: they never change
-    adapter: str = ""  # the name that requests ask for, if it is not the model's
-    mourned: set[Server] = field(default_factory=set)  # lost, and warned of
+    label: str = ""  # Every server must hold the weights with this label. It is empty if they never change.
+    adapter: str = ""  # Requests name this LoRA adapter in place of the model, if it is set.
+    reported_dead: set[VllmServer] = field(default_factory=set)  # These dead servers have been warned of.
 
     def sync(self, version: int) -> None:
         self.version = version
 
     def sample(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Completion]:
-        """Each round that leaves something undone has lost a server, so the rounds come to an end."""
+        """Sample every request, in rounds. A round is only repeated after a server has died, so the rounds end."""
         done: dict[int, Completion] = {}
         while waiting := [index for index in range(len(requests)) if index not in done]:
-            seats = dict(zip(waiting, self.seat([requests[index] for index in waiting]), strict=True))
-            answers = thread_map(
-                lambda item: self.ask(item[1], requests[item[0]], max_tokens, temperature), list(seats.items())
+            assigned = dict(zip(waiting, self.assign_replicas([requests[index] for index in waiting]), strict=True))
+            completions = thread_map(
+                lambda item: self.generate(item[1], requests[item[0]], max_tokens, temperature), list(assigned.items())
             )
             if self.label:
-                on_each(self.servers, self.confirm)
-            for (index, seat), answer in zip(seats.items(), answers, strict=True):
-                if answer and not any(server.lost for server in seat if server):
-                    done[index] = answer
-        self.mourn()
+                run_on_live_servers(self.servers, self.check_label)
+            for (index, replicas), completion in zip(assigned.items(), completions, strict=True):
+                if completion and not any(server.dead_reason for server in replicas if server):
+                    done[index] = completion
+        self.warn_of_dead_servers()
         return [done[index] for index in range(len(requests))]
 
-    def confirm(self, server: Server) -> None:
-        """A restart drops the label. So if it is there after the answers, they came from the right weights."""
-        if server.label() != self.label:
+    def check_label(self, server: VllmServer) -> None:
+        """Check the server's weights after it has answered. A restart drops the label, so this detects one."""
+        if server.read_label() != self.label:
             raise ServerError("no longer holds this run's weights: it has restarted, or another run is using it")
 
-    def seat(self, requests: Sequence[Request]) -> list[ReplicaAffinity]:
-        """Requests with the same prompt stay together. Without a prefill server, the others read their own prompts."""
-        live = [server for server in self.servers if not server.lost]
-        decoders, prefillers = ([each for each in live if each.prefills == role] for role in (False, True))
+    def assign_replicas(self, requests: Sequence[Request]) -> list[ReplicaAffinity]:
+        """Assign replicas by load, keeping equal prompts together. With no prefill server, decoders do the prefill."""
+        live = [server for server in self.servers if not server.dead_reason]
+        decoders, prefillers = ([each for each in live if each.is_prefill == role] for role in (False, True))
         if not decoders:
-            accounts = "".join(f"\n  {server.account()}" for server in self.servers if server.lost)
-            raise InputError(f"No vLLM server is left to sample from.{accounts}\nOnce that is mended, add --resume.")
+            reasons = "".join(f"\n  {server.describe_failure()}" for server in self.servers if server.dead_reason)
+            raise InputError(f"No vLLM server is left to sample from.{reasons}\nOnce that is fixed, add --resume.")
         kept = [
-            seat if (seat := request.cache) and not any(server.lost for server in seat if server) else None
+            replicas
+            if (replicas := request.cache) and not any(server.dead_reason for server in replicas if server)
+            else None
             for request in requests
         ]
-        load = Counter(server for seat in kept if seat for server in seat)
-        groups = Counter(tuple(request.prompt) for request, seat in zip(requests, kept, strict=True) if not seat)
-        seats = {}
+        load = Counter(server for replicas in kept if replicas for server in replicas)
+        groups = Counter(
+            tuple(request.prompt) for request, replicas in zip(requests, kept, strict=True) if not replicas
+        )
+        by_prompt = {}
         for prompt, size in groups.most_common():
-            seats[prompt] = ReplicaAffinity(
+            by_prompt[prompt] = ReplicaAffinity(
                 min(decoders, key=load.__getitem__), min(prefillers, key=load.__getitem__, default=None)
             )
-            load.update(dict.fromkeys(seats[prompt], size))
-        return [seat or seats[tuple(request.prompt)] for request, seat in zip(requests, kept, strict=True)]
+            load.update(dict.fromkeys(by_prompt[prompt], size))
+        return [replicas or by_prompt[tuple(request.prompt)] for request, replicas in zip(requests, kept, strict=True)]
 
-    def ask(self, seat: ReplicaAffinity, request: Request, max_tokens: int, temperature: float) -> Completion | None:
+    def generate(
+        self, replicas: ReplicaAffinity, request: Request, max_tokens: int, temperature: float
+    ) -> Completion | None:
         limit = min(max_tokens, request.room or max_tokens)
-        body: dict[str, Any] = PLAIN | {"prompt": request.prompt, "seed": request.seed, "temperature": temperature}
-        # Not every store of KV caches can be reset. Under a new salt, nothing in one is found again.
+        body: dict[str, Any] = NEUTRAL_SAMPLING | {
+            "prompt": request.prompt,
+            "seed": request.seed,
+            "temperature": temperature,
+        }
+        # Not every KV cache store can be reset, but a new salt makes its old entries unreachable.
         body |= {"cache_salt": self.label} if self.label else {}
-        if seat.prefill:
-            if not (read := self.send(seat.prefill, body | {"max_tokens": 1, "kv_transfer_params": KEEP_FOR_DECODE})):
+        if replicas.prefill:
+            if not (
+                prefilled := self.send(
+                    replicas.prefill, body | {"max_tokens": 1, "kv_transfer_params": KEEP_FOR_DECODE}
+                )
+            ):
                 return None
-            body |= {"kv_transfer_params": read.get("kv_transfer_params")}  # where the cache waits to be fetched
+            body |= {"kv_transfer_params": prefilled.get("kv_transfer_params")}  # This locates the KV cache.
         body |= {"max_tokens": limit, "stop_token_ids": sorted(self.stop_ids), "logprobs": 0, "return_token_ids": True}
-        if not (reply := self.send(seat.decode, body | {"return_tokens_as_token_ids": True})):
+        if not (reply := self.send(replicas.decode, body | {"return_tokens_as_token_ids": True})):
             return None
         choice = reply["choices"][0]
         ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
         if choice["prompt_token_ids"] != request.prompt or not ids or len(ids) != len(logprobs):
-            seat.decode.lose("changed a prompt, or did not give a log-prob for each token")
+            replicas.decode.mark_dead("changed a prompt, or did not give a log-prob for each token")
             return None
-        # The surprise of a token that was drawn has the entropy as its mean, and needs no more of the distribution.
-        return Completion(ids, logprobs, -sum(logprobs), ids[-1] in self.stop_ids, seat, self.routes(choice))
+        # The negative log-prob of a sampled token is an unbiased estimate of the entropy.
+        return Completion(ids, logprobs, -sum(logprobs), ids[-1] in self.stop_ids, replicas, self.decode_routes(choice))
 
-    def send(self, server: Server, body: dict[str, Any]) -> dict[str, Any] | None:
+    def send(self, server: VllmServer, body: dict[str, Any]) -> dict[str, Any] | None:
         try:
-            return server.complete(body | {"model": self.adapter or server.base})
-        except ServerError as fault:
-            if fault.status == 400:  # any other replica would say the same
-                raise InputError(f"{server.url} {fault}") from None
-            server.lose(str(fault))
+            return server.complete(body | {"model": self.adapter or server.model_name})
+        except ServerError as error:
+            if error.status == 400:  # Every other replica would reject it too.
+                raise InputError(f"{server.url} {error}") from None
+            server.mark_dead(str(error))
             return None
 
-    def routes(self, choice: dict[str, Any]) -> np.ndarray | None:  # -> [tokens - 1, routed layers, k]
+    def decode_routes(self, choice: dict[str, Any]) -> np.ndarray | None:  # -> [tokens - 1, routed layers, k]
         if not self.routed_layers or not choice.get("routed_experts"):
             return None
         every_layer = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])), allow_pickle=False)
         inputs = len(choice["prompt_token_ids"]) + len(choice["token_ids"]) - 1
         return every_layer[:inputs, self.routed_layers].astype(np.int16) if len(every_layer) >= inputs else None
 
-    def mourn(self) -> None:
-        lost = {server for server in self.servers if server.lost}
-        for server in lost - self.mourned:
-            warn(f"{server.account()} The others have its work until it answers a sync.")
-        self.mourned = lost
+    def warn_of_dead_servers(self) -> None:
+        dead = {server for server in self.servers if server.dead_reason}
+        for server in dead - self.reported_dead:
+            warn(f"{server.describe_failure()} The others take over its work until it completes a weight sync.")
+        self.reported_dead = dead

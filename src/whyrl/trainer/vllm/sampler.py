@@ -1,4 +1,4 @@
-"""The `Sampler` on vLLM: new weights go to every server, and none samples until its log-probs show that they came."""
+"""This sampler sends new weights to every vLLM server, and samples only once their log-probs confirm the sync."""
 
 import json
 import secrets
@@ -16,155 +16,174 @@ from torch import Tensor
 from whyrl.envs import Problem
 from whyrl.errors import InputError
 from whyrl.recipe.schema import Recipe
+from whyrl.retry import with_retries
 from whyrl.trainer.inference.sampler import Completion, Request
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.rollout.episode import Episode, Segment
-from whyrl.trainer.vllm.launch import KV_FILES, is_up, started
-from whyrl.trainer.vllm.nccl import Nccl
+from whyrl.trainer.vllm.launch import KV_FILES, is_up, start_servers
+from whyrl.trainer.vllm.nccl import NcclTransfer
 from whyrl.trainer.vllm.replica_pool import ReplicaPool
-from whyrl.trainer.vllm.server import Server, ServerError, on_each, patiently, private_url, thread_map, warn
+from whyrl.trainer.vllm.server import (
+    ServerError,
+    TransientServerError,
+    VllmServer,
+    private_url,
+    run_on_live_servers,
+    thread_map,
+    warn,
+)
 from whyrl.trainer.vllm.server_checks import check_settings, handshake
 from whyrl.trainer.vllm.sync_check import LogprobSnapshot, WeightSyncCheck
-from whyrl.trainer.vllm.weight_sync import Adapter, Disk, Transfer
+from whyrl.trainer.vllm.weight_sync import DiskTransfer, LoraTransfer, WeightTransfer
 
-WEIGHTS = "weights"  # in the scratch folder
-CHANCES = 3  # for a lost server that answers but takes no sync: each may cost a whole `vllm.timeout`
+WEIGHTS = "weights"  # Weights are staged in this part of the scratch folder.
+MAX_REJOIN_ATTEMPTS = 3  # A dead server that answers but fails to sync is given up: each try may cost `vllm.timeout`.
 
 
 @dataclass
 class VllmSampler:
-    fleet: ReplicaPool
+    pool: ReplicaPool
     learner: Learner
     recipe: Recipe
-    transfer: Transfer
-    probe: list[list[int]]  # the texts on which a sync is verified
-    longest: int  # the tokens that a server must be able to read
+    transfer: WeightTransfer
+    probe: list[list[int]]  # A sync is verified on these token sequences.
+    longest: int  # A server's context must hold this many tokens.
     scratch: Path
     version: int = 0
-    due: str = ""  # the label of weights that are staged, and not yet sent
-    expected: Tensor = field(default_factory=lambda: torch.zeros(0))  # the trainer's log-probs of the probe
-    witnesses: dict[Server, WeightSyncCheck] = field(default_factory=dict)
-    quantised: dict[Server, bool] = field(default_factory=dict)  # of those that have been checked
-    failed_returns: Counter[Server] = field(default_factory=Counter)
-    stale: str = ""  # why nothing more may be sampled
+    staged_label: str = ""  # This is the label of weights that are staged and not yet sent.
+    trainer_logprobs: Tensor = field(default_factory=lambda: torch.zeros(0))  # These are the trainer's probe log-probs.
+    sync_checks: dict[VllmServer, WeightSyncCheck] = field(default_factory=dict)
+    quantised: dict[VllmServer, bool] = field(default_factory=dict)  # Only checked servers have an entry.
+    failed_rejoins: Counter[VllmServer] = field(default_factory=Counter)
+    sync_error: str = ""  # After a sync that did not arrive, this says why nothing more may be sampled.
     is_asleep: bool = False
 
     @property
-    def servers(self) -> list[Server]:
-        return self.fleet.servers
+    def servers(self) -> list[VllmServer]:
+        return self.pool.servers
 
     def sample(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Completion]:
         with self.awake():
-            if self.stale:
+            if self.sync_error:
                 raise InputError(
-                    f"A sync did not arrive: {self.stale}.\n"
+                    f"A sync did not arrive: {self.sync_error}.\n"
                     "Nothing was sampled after it. Restart that server or change `vllm.transfer`, and add --resume."
                 )
-            return self.fleet.sample(requests, max_tokens, temperature)
+            return self.pool.sample(requests, max_tokens, temperature)
 
     def sync(self, version: int) -> None:
-        """What goes wrong with the servers is raised by the next `sample`. By then the step is whole, and is saved."""
+        """Send the weights. A server's failure is raised by the next `sample`, once the step is complete and saved."""
         episodes = [Episode(Problem("", "", None), 0, [Segment.of(ids[:1], ids[1:], [])]) for ids in self.probe]
         batch = Batch.of(episodes, 1.0, self.recipe.train.micro_batch_tokens)
-        self.expected = batch.logprobs(self.learner.policy, range(len(episodes)))
-        # Random, since a rollback or another run has other weights at the same step.
-        self.version, self.due = version, f"{self.transfer.prefix}-{version}-{secrets.token_hex(6)}"
-        self.transfer.stage(self.due)
+        self.trainer_logprobs = batch.logprobs(self.learner.policy, range(len(episodes)))
+        # The label has a random part, since a rollback or another run has other weights at the same step.
+        self.version, self.staged_label = version, f"{self.transfer.prefix}-{version}-{secrets.token_hex(6)}"
+        self.transfer.stage(self.staged_label)
         if not self.is_asleep:
-            self.deliver()
+            self.send_weights()
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        """Servers on the trainer's cards have them meanwhile."""
+        """Wake colocated servers for the duration, while the trainer is offloaded from the GPUs that they share."""
         if not self.is_asleep:
             yield
             return
         with self.learner.offloaded():
             self.is_asleep = False
             try:
-                on_each(self.servers, lambda server: server.post("/wake_up"))
-                if self.due:
-                    self.deliver()
+                run_on_live_servers(self.servers, lambda server: server.post("/wake_up"))
+                if self.staged_label:
+                    self.send_weights()
                 else:
-                    on_each(self.servers, self.verify)
+                    run_on_live_servers(self.servers, self.verify)
                 yield
             finally:
                 self.sleep()
 
     def sleep(self) -> None:
-        """Level 1 keeps the weights in the host's memory. Level 2 would drop an adapter's base with the rest."""
-        on_each(self.servers, lambda server: server.post("/sleep?level=1"))
+        """Free the GPUs. Level 1 keeps the weights in host memory, while level 2 would drop an adapter's base model."""
+        run_on_live_servers(self.servers, lambda server: server.post("/sleep?level=1"))
         for server in self.servers:
-            if server.lost and server.process:  # it may be awake, and the trainer needs the card
-                server.process.keeper.terminate()
-                server.process.keeper.wait()
+            if server.dead_reason and server.process:  # It may be awake, and the trainer needs its GPU.
+                server.process.watchdog.terminate()
+                server.process.watchdog.wait()
         self.is_asleep = True
 
-    def deliver(self) -> None:
-        label, self.due = self.due, ""
-        back = self.recall()
-        on_each(self.servers, lambda server: server.post("/pause?mode=wait"))
-        paused = [server for server in self.servers if not server.lost]
+    def send_weights(self) -> None:
+        """Pause the servers, send the staged weights, reset their caches, resume them, and verify the result."""
+        label, self.staged_label = self.staged_label, ""
+        revived = self.revive_servers()
+        run_on_live_servers(self.servers, lambda server: server.post("/pause?mode=wait"))
+        paused = [server for server in self.servers if not server.dead_reason]
         try:
             self.transfer.send(self.servers, label)
             # ExampleConnector knows a cache by its tokens alone, whatever the salt, and no route empties it.
             shutil.rmtree(self.scratch / KV_FILES, ignore_errors=True)
-            on_each(self.servers, lambda server: patiently(lambda: reset_cache(server)))
-            on_each(self.servers, lambda server: server.post("/update_weight_version", {"new_version": label}))
+            run_on_live_servers(self.servers, lambda server: with_retries(lambda: reset_cache(server)))
+            run_on_live_servers(
+                self.servers, lambda server: server.post("/update_weight_version", {"new_version": label})
+            )
         finally:
             thread_map(resume, paused)
-        self.fleet.label, self.fleet.adapter = label, label if self.recipe.model.lora_rank else ""
-        on_each(self.servers, self.verify)
-        for server in back:
-            self.failed_returns[server] += bool(server.lost)
-            if not server.lost:
+        self.pool.label, self.pool.adapter = label, label if self.recipe.model.lora_rank else ""
+        run_on_live_servers(self.servers, self.verify)
+        for server in revived:
+            self.failed_rejoins[server] += bool(server.dead_reason)
+            if not server.dead_reason:
                 warn(f"{server.url} is back, and has the weights of step {self.version}.")
 
-    def recall(self) -> list[Server]:
-        """The lost servers that answer again. Nothing is sampled from them before this sync is over."""
-        lost = [server for server in self.servers if server.lost and self.failed_returns[server] < CHANCES]
-        back = list(compress(lost, thread_map(lambda server: is_up(server, 2.0), lost)))
-        for server in back:
-            server.lost = ""
-        on_each(back, self.admit)
-        return back
+    def revive_servers(self) -> list[VllmServer]:
+        """Readmit the dead servers that answer again, and return them. They sample nothing until this sync ends."""
+        dead = [
+            server
+            for server in self.servers
+            if server.dead_reason and self.failed_rejoins[server] < MAX_REJOIN_ATTEMPTS
+        ]
+        revived = list(compress(dead, thread_map(lambda server: is_up(server, 2.0), dead)))
+        for server in revived:
+            server.dead_reason = ""
+        run_on_live_servers(revived, self.admit)
+        return revived
 
-    def admit(self, server: Server) -> None:
+    def admit(self, server: VllmServer) -> None:
         handshake(server, self.learner.source.tokenizer, self.longest)
         self.quantised[server] = check_settings(server, self.recipe, self.probe[0][:8])
 
-    def verify(self, server: Server) -> None:
-        """A text at a time, and never from a cache: the same weights then give the same bits."""
-        model, logprobs = self.fleet.adapter or server.base, list[float]()
+    def verify(self, server: VllmServer) -> None:
+        """Compare log-probs with the trainer's. Texts go singly and uncached, so equal weights give equal bits."""
+        model, logprobs = self.pool.adapter or server.model_name, list[float]()
         for ids in self.probe:
-            places = server.read(model, ids, 0)
-            logprobs += [place[id] for id, place in zip(ids[1:], places, strict=True)]
-        self.fleet.confirm(server)  # a restart just now would look like a stale sync
-        reading, ours = LogprobSnapshot(self.expected, torch.tensor(logprobs)), self.recipe.learner
-        is_rough = self.quantised[server] or ours.fp8 or ours.quantization != "none"
-        if objection := self.witnesses.setdefault(server, WeightSyncCheck()).objection(reading, is_rough):
-            self.stale = f"at step {self.version}, {server.url} {objection}"
+            positions = server.prompt_logprobs(model, ids, 0)
+            logprobs += [position[id] for id, position in zip(ids[1:], positions, strict=True)]
+        self.pool.check_label(server)  # A restart just now would look like a stale sync.
+        snapshot, settings = LogprobSnapshot(self.trainer_logprobs, torch.tensor(logprobs)), self.recipe.learner
+        is_quantised = self.quantised[server] or settings.fp8 or settings.quantization != "none"
+        if problem := self.sync_checks.setdefault(server, WeightSyncCheck()).objection(snapshot, is_quantised):
+            self.sync_error = f"at step {self.version}, {server.url} {problem}"
         with (self.scratch / "syncs.log").open("a", encoding="utf-8") as log:
-            print(json.dumps({"step": self.version, "server": server.url, "gap": reading.gap}), file=log)
+            print(json.dumps({"step": self.version, "server": server.url, "gap": snapshot.gap}), file=log)
 
     def require_all(self) -> None:
-        """At the start, a server that cannot be used is a mistake, and not an accident."""
-        if problem := "\n".join(server.account() for server in self.servers if server.lost) or self.stale:
+        """Raise unless every server is usable. At start-up, a failed server means a mistake in the set-up."""
+        if (
+            problem := "\n".join(server.describe_failure() for server in self.servers if server.dead_reason)
+            or self.sync_error
+        ):
             raise InputError(f"vLLM: {problem}")
 
 
-def reset_cache(server: Server) -> None:
-    if not server.post("/reset_prefix_cache?reset_external=true")["success"]:  # the status is 200 either way
-        raise ServerError("could not empty its prefix cache: something still holds blocks of it", transient=True)
+def reset_cache(server: VllmServer) -> None:
+    if not server.post("/reset_prefix_cache?reset_external=true")["success"]:  # The status is 200 either way.
+        raise TransientServerError("could not empty its prefix cache: something still holds blocks of it")
 
 
-def resume(server: Server) -> None:
-    """Also one that has just been lost, if it answers: it may be the user's, and must not be left paused."""
+def resume(server: VllmServer) -> None:
+    """Resume a server even if it was just marked dead, since a user's own server must not be left paused."""
     try:
-        server.call("POST", "/resume", None, min(server.timeout, 30.0))
-    except ServerError as fault:
-        server.lose(str(fault))
+        server.request("POST", "/resume", None, min(server.timeout, 30.0))
+    except ServerError as error:
+        server.mark_dead(str(error))
 
 
 @contextmanager
@@ -174,30 +193,30 @@ def open_vllm(
     settings, policy, scratch = recipe.vllm, learner.policy, scratch.absolute()
     scratch.mkdir(parents=True, exist_ok=True)
 
-    def tidy() -> None:
+    def clean_scratch() -> None:
         for name in (WEIGHTS, KV_FILES):
             shutil.rmtree(scratch / name, ignore_errors=True)
 
-    transfer: Transfer
+    transfer: WeightTransfer
     if recipe.model.lora_rank:
-        transfer = Adapter(learner, scratch / WEIGHTS)
+        transfer = LoraTransfer(learner, scratch / WEIGHTS)
     else:
-        transfer = Nccl(learner) if settings.transfer == "nccl" else Disk(learner, scratch / WEIGHTS)
+        transfer = NcclTransfer(learner) if settings.transfer == "nccl" else DiskTransfer(learner, scratch / WEIGHTS)
     with ExitStack() as stack:
-        tidy()  # after a run that was killed
-        stack.callback(tidy)
-        servers = [Server(private_url("vllm.urls", url), settings.timeout) for url in settings.urls]
+        clean_scratch()  # A killed run may have left files.
+        stack.callback(clean_scratch)
+        servers = [VllmServer(private_url("vllm.urls", url), settings.timeout) for url in settings.urls]
         servers += [
-            Server(private_url("vllm.prefill_urls", url), settings.timeout, True) for url in settings.prefill_urls
+            VllmServer(private_url("vllm.prefill_urls", url), settings.timeout, True) for url in settings.prefill_urls
         ]
         with learner.offloaded() if settings.colocate else ExitStack():
             servers = servers or stack.enter_context(
-                started(recipe, learner.source, learner.device, learner.dtype, scratch)
+                start_servers(recipe, learner.source, learner.device, learner.dtype, scratch)
             )
-            fleet = ReplicaPool(servers, stop_ids, list(policy.routers.modules) if policy.routers else [])
-            sampler = VllmSampler(fleet, learner, recipe, transfer, probe, longest, scratch)
-            on_each(servers, sampler.admit)
-            sampler.require_all()  # before anybody's weights are overwritten
+            pool = ReplicaPool(servers, stop_ids, list(policy.routers.modules) if policy.routers else [])
+            sampler = VllmSampler(pool, learner, recipe, transfer, probe, longest, scratch)
+            run_on_live_servers(servers, sampler.admit)
+            sampler.require_all()  # This comes before any server's weights are overwritten.
             if settings.colocate:
                 sampler.sleep()
         stack.callback(transfer.close, servers)

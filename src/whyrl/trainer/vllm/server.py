@@ -1,116 +1,154 @@
-"""One vLLM server, as its client sees it."""
+"""This is the HTTP client for one vLLM server."""
 
 import logging
 import os
+import re
 import socket
+import subprocess
 import sys
 import textwrap
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from ipaddress import ip_address, ip_network
 from multiprocessing.pool import ThreadPool
-from typing import TYPE_CHECKING, Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import httpx
 
 from whyrl.errors import InputError
 from whyrl.files.text import printable
+from whyrl.retry import TransientError, with_retries
 
-if TYPE_CHECKING:
-    from whyrl.trainer.vllm.launch import Process
-
-PRIVATE = ("127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "::1/128", "fc00::/7")
-PAUSES = (0.5, 2.0)  # seconds, between the attempts at one request
-CONNECTIONS = 4096  # at one time
-PROMPTLY = 30.0  # seconds, to connect, and to answer what takes no work
+PRIVATE_NETWORKS = (
+    "127.0.0.0/8",
+    "10.0.0.0/8",
+    "172.16.0.0/12",
+    "192.168.0.0/16",
+    "100.64.0.0/10",
+    "::1/128",
+    "fc00::/7",
+)
+MAX_CONNECTIONS = 4096  # At most this many are open at once.
+QUICK_TIMEOUT = 30.0  # These seconds are allowed to connect, and to answer a request that takes no work.
+LOGGED_ERROR = re.compile(r"(\b\w*(Error|Exception): |\berror: |Value error, |No module named ).*")
+SECONDARY_ERROR = re.compile(
+    r"root cause|initialization failed|EngineDeadError|validation errors? for|Engine process failed"
+)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 class ServerError(Exception):
-    """The server failed. The message goes on from its name."""
+    """A vLLM server failed. The message completes a sentence that begins with the server's URL."""
 
-    def __init__(self, reason: str, status: int = 0, transient: bool = False) -> None:
+    def __init__(self, reason: str, status: int = 0) -> None:
         super().__init__(reason)
-        self.status, self.transient = status, transient
+        self.status = status
+
+
+class TransientServerError(ServerError, TransientError):
+    """A vLLM server failed in a way that is worth retrying."""
+
+
+@dataclass
+class VllmProcess:
+    watchdog: subprocess.Popen[bytes]
+    log: Path
+    log_offset: int  # This process's output starts at this byte of the log.
+
+    def describe_exit(self) -> str:
+        """Return sentences that name the log and, if the process has ended, the error that it logged."""
+        if self.watchdog.poll() is None:
+            return f" Its log is {self.log}"
+        with self.log.open("rb") as file:
+            file.seek(max(self.log_offset, self.log.stat().st_size - 2**24))  # Each waiting request adds a traceback.
+            lines = file.read().decode(errors="replace").strip().splitlines()
+        errors = [
+            found[0] for line in lines if (found := LOGGED_ERROR.search(line)) and not SECONDARY_ERROR.search(line)
+        ]
+        cause = (errors or lines or ["it printed nothing"])[-1]
+        if re.search(r"No module named '?vllm", cause):
+            cause = "vLLM is not installed. Install it, or set `vllm.python` to the Python of an environment with it"
+        return f" It has ended: {cause.strip()[:600].rstrip('.')}. Its log is {self.log}"
 
 
 @dataclass(eq=False)
-class Server:
+class VllmServer:
     url: str
     timeout: float
-    prefills: bool = False  # it only reads prompts
-    process: "Process | None" = None  # if whyrl started it
-    base: str = ""  # the name under which it offers its model
-    context: int = 0  # the most tokens of a prompt and its completion
-    lost: str = ""  # why it is not used. Only a sync can clear this
+    is_prefill: bool = False  # A prefill server only processes prompts.
+    process: VllmProcess | None = None  # This is set if whyrl started the server.
+    model_name: str = ""  # The server offers its model under this name.
+    context: int = 0  # A prompt and its completion may have this many tokens.
+    dead_reason: str = ""  # This says why the server is marked dead. Only a weight sync clears it.
 
-    def get(self, route: str, timeout: float = PROMPTLY) -> Any:
-        return patiently(lambda: self.call("GET", route, None, min(timeout, self.timeout)))
+    def get(self, route: str, timeout: float = QUICK_TIMEOUT) -> Any:
+        return with_retries(lambda: self.request("GET", route, None, min(timeout, self.timeout)))
 
     def post(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        """Once only: what changes a server's state may not be safe to repeat."""
-        return self.call("POST", route, body, self.timeout)
+        """Post once, without retries: a request that changes the server's state may not be safe to repeat."""
+        return self.request("POST", route, body, self.timeout)
 
     def complete(self, body: dict[str, Any]) -> dict[str, Any]:
         def attempt() -> dict[str, Any]:
-            if self.lost:  # another request has found that out
-                raise ServerError(self.lost)
+            if self.dead_reason:  # Another request has found it dead.
+                raise ServerError(self.dead_reason)
             reply = self.post("/v1/completions", body)
             if reply["choices"][0]["finish_reason"] not in ("stop", "length"):
-                raise ServerError(f"ended a completion by {reply['choices'][0]['finish_reason']!r}", transient=True)
+                raise TransientServerError(f"ended a completion by {reply['choices'][0]['finish_reason']!r}")
             return dict(reply)
 
-        return patiently(attempt)
+        return with_retries(attempt)
 
-    def read(self, model: str, ids: list[int], top_k: int) -> list[dict[int, float]]:
-        """For each token but the first, its log-prob and those of the `top_k` likeliest: at temperature 1, uncached."""
+    def prompt_logprobs(self, model: str, ids: list[int], top_k: int) -> list[dict[int, float]]:
+        """Return the log-probs of each token but the first and of its `top_k` rivals, uncached, at temperature 1."""
         body = {"model": model, "prompt": ids, "max_tokens": 1, "temperature": 0.0, "prompt_logprobs": top_k}
-        places = self.complete(body)["choices"][0].get("prompt_logprobs") or []
-        read = [{int(id): entry["logprob"] for id, entry in (place or {}).items()} for place in places[1:]]
-        if len(places) != len(ids) or any(id not in place for id, place in zip(ids[1:], read, strict=True)):
+        positions = self.complete(body)["choices"][0].get("prompt_logprobs") or []
+        logprobs = [{int(id): entry["logprob"] for id, entry in (position or {}).items()} for position in positions[1:]]
+        if len(positions) != len(ids) or any(
+            id not in position for id, position in zip(ids[1:], logprobs, strict=True)
+        ):
             raise ServerError("does not give the log-prob of every token of a prompt")
-        return read
+        return logprobs
 
-    def label(self) -> str:
-        """What its weights were last called. It forgets that when it restarts."""
+    def read_label(self) -> str:
+        """Return the label of the server's weights, which it forgets when it restarts."""
         return str(self.get("/weight_info")["weight_version"])
 
-    def call(self, method: str, route: str, body: dict[str, Any] | None, timeout: float) -> Any:
-        name, key = route.partition("?")[0], os.environ.get("VLLM_API_KEY")  # as vLLM reads it
+    def request(self, method: str, route: str, body: dict[str, Any] | None, timeout: float) -> Any:
+        name, key = route.partition("?")[0], os.environ.get("VLLM_API_KEY")  # vLLM reads the same variable.
         headers = {b"Authorization": f"Bearer {key}".strip().encode()} if key else {}
         try:
-            limit = httpx.Timeout(timeout, connect=min(timeout, PROMPTLY))
-            response = client().request(method, self.url + route, json=body, headers=headers, timeout=limit)
+            limit = httpx.Timeout(timeout, connect=min(timeout, QUICK_TIMEOUT))
+            response = http_client().request(method, self.url + route, json=body, headers=headers, timeout=limit)
         except httpx.TimeoutException:
             raise ServerError(f"did not answer {name} within {timeout:g} s") from None
         except httpx.HTTPError as error:
-            raise ServerError(f"cannot be reached ({error or type(error).__name__})", transient=True) from None
+            raise TransientServerError(f"cannot be reached ({error or type(error).__name__})") from None
         if (status := response.status_code) != 200:
-            raise ServerError(
-                f"answered {name} with {status}: {complaint(response)}", status, status >= 500 or status == 429
-            )
+            kind = TransientServerError if status >= 500 or status == 429 else ServerError
+            raise kind(f"answered {name} with {status}: {error_message(response)}", status)
         return response.json() if "json" in response.headers.get("content-type", "") else None
 
-    def lose(self, reason: str) -> None:
-        self.lost = self.lost or reason
+    def mark_dead(self, reason: str) -> None:
+        self.dead_reason = self.dead_reason or reason
 
-    def account(self) -> str:
-        return f"{self.url} {self.lost.rstrip('.')}.{self.process.explain() if self.process else ''}"
+    def describe_failure(self) -> str:
+        return f"{self.url} {self.dead_reason.rstrip('.')}.{self.process.describe_exit() if self.process else ''}"
 
 
 @cache
-def client() -> httpx.Client:
-    """No proxy may see these routes. No connection is kept, since the server drops idle ones unannounced."""
-    allow_open_files(2 * CONNECTIONS)
+def http_client() -> httpx.Client:
+    """Return the shared client. It uses no proxy, and no keep-alive, since vLLM silently drops idle connections."""
+    allow_open_files(2 * MAX_CONNECTIONS)
     return httpx.Client(trust_env=False, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0))
 
 
 def allow_open_files(count: int) -> None:
-    """The limit is often 1,024, and a connection that cannot open would pass for a dead server."""
+    """Raise the limit on open files. It is often 1,024, and a failure to connect would look like a dead server."""
     if sys.platform != "win32":
         import resource
 
@@ -119,43 +157,32 @@ def allow_open_files(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(hard, count), hard))
 
 
-def patiently(attempt: Callable[[], Result]) -> Result:
-    for pause in PAUSES:
-        try:
-            return attempt()
-        except ServerError as fault:
-            if not fault.transient:
-                raise
-        time.sleep(pause)
-    return attempt()
-
-
-def complaint(response: httpx.Response) -> str:
+def error_message(response: httpx.Response) -> str:
     try:
-        said = response.json()["error"]["message"]
+        message = response.json()["error"]["message"]
     except (ValueError, KeyError, TypeError):
-        said = response.text[:1000]
-    return textwrap.shorten(str(said), 400, placeholder=" ...")
+        message = response.text[:1000]
+    return textwrap.shorten(str(message), 400, placeholder=" ...")
 
 
-def thread_map(work: Callable[[Item], Result], items: Sequence[Item], at_once: int = CONNECTIONS) -> list[Result]:
-    """Its threads are daemons, unlike an executor's, so Ctrl-C does not wait for the replies."""
+def thread_map(work: Callable[[Item], Result], items: Sequence[Item], at_once: int = MAX_CONNECTIONS) -> list[Result]:
+    """Map on daemon threads, so that Ctrl-C does not wait for the replies as it would with an executor."""
     if len(items) < 2:
         return list(map(work, items))
     with ThreadPool(min(len(items), at_once)) as pool:
         return pool.map(work, items, chunksize=1)
 
 
-def on_each(servers: Sequence[Server], work: Callable[[Server], object]) -> None:
-    """On those that are in use, at once. One that fails is lost."""
+def run_on_live_servers(servers: Sequence[VllmServer], work: Callable[[VllmServer], object]) -> None:
+    """Run `work` on all live servers at once, and mark dead any on which it fails."""
 
-    def attempt(server: Server) -> None:
+    def attempt(server: VllmServer) -> None:
         try:
             work(server)
-        except ServerError as fault:
-            server.lose(str(fault))
+        except ServerError as error:
+            server.mark_dead(str(error))
 
-    thread_map(attempt, [server for server in servers if not server.lost])
+    thread_map(attempt, [server for server in servers if not server.dead_reason])
 
 
 def warn(message: str) -> None:
@@ -163,13 +190,13 @@ def warn(message: str) -> None:
 
 
 def private_url(key: str, url: str) -> str:
-    """`url` as a prefix for routes. `key` is the recipe's."""
+    """Return `url` as a prefix for routes, after checking that it is private. `key` is its recipe key."""
     try:
-        addresses = addresses_of(httpx.URL(url).host)  # as the client will read it
+        addresses = resolve_host(httpx.URL(url).host)  # The client parses it in the same way.
     except (httpx.InvalidURL, OSError, UnicodeError):
         raise InputError(f"`{key}`: the host of {url} is not known. Check its spelling.") from None
     for address in addresses:
-        if not any(ip_address(address) in ip_network(network) for network in PRIVATE):
+        if not any(ip_address(address) in ip_network(network) for network in PRIVATE_NETWORKS):
             raise InputError(
                 f"`{key}`: {url} is at {address}, which is neither loopback nor a private network. vLLM's routes "
                 "can run code, and ask for no password. Give its private address, or reach it through an SSH tunnel."
@@ -177,5 +204,5 @@ def private_url(key: str, url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
 
 
-def addresses_of(host: str) -> list[str]:
+def resolve_host(host: str) -> list[str]:
     return [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]

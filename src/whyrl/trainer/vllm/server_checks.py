@@ -1,75 +1,87 @@
-"""Whether a server that answers is one that this run can use."""
+"""These checks tell whether a vLLM server that answers is usable for this run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from whyrl.recipe.schema import Recipe
-from whyrl.trainer.vllm.replica_pool import PLAIN
-from whyrl.trainer.vllm.server import Server, ServerError, warn
+from whyrl.trainer.vllm.replica_pool import NEUTRAL_SAMPLING
+from whyrl.trainer.vllm.server import ServerError, VllmServer, warn
 
-WORDS = 256  # of the vocabulary are compared, and the special tokens
+COMPARED_TOKENS = 256  # This many ordinary tokens are compared, and all special ones.
 EXACT_CACHES = ("auto", "bfloat16", "float16")
-LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that `--max-lora-rank` takes
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # `--max-lora-rank` accepts only these.
 
 
-def handshake(server: Server, tokenizer: Any, longest: int, name: str = "") -> None:
-    """Learn what it serves. It must read `longest` tokens, and mean by them what `tokenizer` does."""
+def handshake(server: VllmServer, tokenizer: Any, longest: int, name: str = "") -> None:
+    """Record the server's model and context, and check that it takes `longest` tokens of this vocabulary."""
     with expect_vllm_response():
-        cards = [card for card in server.get("/v1/models")["data"] if not card.get("parent")]
-        server.base, server.context = cards[0]["id"], int(cards[0]["max_model_len"])
-        if name and last_part(name) not in {last_part(card[key]) for card in cards for key in ("id", "root")}:
-            raise ServerError(f"serves `{server.base}`. If that is `{name}`, start it with --served-model-name {name}")
+        models = [model for model in server.get("/v1/models")["data"] if not model.get("parent")]
+        server.model_name, server.context = models[0]["id"], int(models[0]["max_model_len"])
+        if name and short_model_name(name) not in {
+            short_model_name(model[key]) for model in models for key in ("id", "root")
+        }:
+            raise ServerError(
+                f"serves `{server.model_name}`. If that is `{name}`, start it with --served-model-name {name}"
+            )
         if server.context < longest:
             raise ServerError(
                 f"reads at most {server.context:,} tokens, and needs {longest:,}. Raise its --max-model-len, "
                 "or lower `rollout.max_tokens` or `rollout.max_context`"
             )
-        ids = sorted({*range(0, len(tokenizer), -(-len(tokenizer) // WORDS)), *tokenizer.all_special_ids})
+        ids = sorted({*range(0, len(tokenizer), -(-len(tokenizer) // COMPARED_TOKENS)), *tokenizer.all_special_ids})
         try:
-            theirs = server.post("/detokenize", {"model": server.base, "tokens": ids})["prompt"]
-        except ServerError as fault:
-            if fault.status != 400:  # which is its answer to an id that it does not have
+            decoded = server.post("/detokenize", {"model": server.model_name, "tokens": ids})["prompt"]
+        except ServerError as error:
+            if error.status != 400:  # vLLM answers 400 to an id that it does not have.
                 raise
-            theirs = ""
-        if theirs.replace(" ", "") != tokenizer.decode(ids).replace(" ", ""):  # versions differ on spacing
-            raise ServerError(f"serves `{server.base}`, which has another vocabulary. Start it with the recipe's model")
+            decoded = ""
+        if decoded.replace(" ", "") != tokenizer.decode(ids).replace(" ", ""):  # Versions differ on spacing.
+            raise ServerError(
+                f"serves `{server.model_name}`, which has another vocabulary. Start it with the recipe's model"
+            )
 
 
-def last_part(name: str) -> str:
+def short_model_name(name: str) -> str:
     return name.rstrip("/").rpartition("/")[2].lower()
 
 
-def check_settings(server: Server, recipe: Recipe, prompt: list[int]) -> bool:
-    """Returns whether it may be quantised."""
+def check_settings(server: VllmServer, recipe: Recipe, prompt: list[int]) -> bool:
+    """Check that the server was started with the flags that the run needs, and return whether it may be quantised."""
     with expect_vllm_response():
         try:
-            server.post("/resume")  # a run that was killed in mid-sync has left it paused
-        except ServerError as fault:
-            if fault.status != 404:
+            server.post("/resume")  # A run that was killed during a sync leaves it paused.
+        except ServerError as error:
+            if error.status != 404:
                 raise
             raise ServerError("has no routes for new weights. Start it with VLLM_SERVER_DEV_MODE=1") from None
-        if spread(server, prompt, 0.5) < 1.5 * spread(server, prompt, 1.0):
+        if top_logprob_gap(server, prompt, 0.5) < 1.5 * top_logprob_gap(server, prompt, 1.0):
             raise ServerError(
                 "gives log-probs from before the temperature. Start it with --logprobs-mode processed_logprobs"
             )
         try:
-            info = server.call("GET", "/server_info?config_format=json", None, server.timeout)
-        except ServerError as fault:
-            if fault.status != 500:  # which is its answer in an environment without pip
+            info = server.request("GET", "/server_info?config_format=json", None, server.timeout)
+        except ServerError as error:
+            if error.status != 500:  # vLLM answers 500 in an environment without pip.
                 raise
             if not server.process:
-                warn(f"{server.url} {fault}. So its settings are not checked.")
+                warn(f"{server.url} {error}. So its settings are not checked.")
             return True
         config = info["vllm_config"]
-        if lacking := list(missing_flags(config, info["vllm_env"], recipe, is_ours=bool(server.process))):
-            raise ServerError(f"must be started with {', and with '.join(lacking)}")
+        if missing := list(missing_flags(config, info["vllm_env"], recipe, is_ours=bool(server.process))):
+            raise ServerError(f"must be started with {', and with '.join(missing)}")
         return bool(config["model_config"]["quantization"]) or config["cache_config"]["cache_dtype"] not in EXACT_CACHES
 
 
-def spread(server: Server, prompt: list[int], temperature: float) -> float:
-    """Between the likeliest next token and the fifth, in nats. Half the temperature doubles it."""
-    body = PLAIN | {"model": server.base, "prompt": prompt, "max_tokens": 1, "temperature": temperature, "seed": 0}
+def top_logprob_gap(server: VllmServer, prompt: list[int], temperature: float) -> float:
+    """Return the gap in nats between the likeliest next token and the fifth. Halving the temperature doubles it."""
+    body = NEUTRAL_SAMPLING | {
+        "model": server.model_name,
+        "prompt": prompt,
+        "max_tokens": 1,
+        "temperature": temperature,
+        "seed": 0,
+    }
     (choice,) = server.complete(body | {"logprobs": 5, "return_tokens_as_token_ids": True})["choices"]
     likeliest = sorted(choice["logprobs"]["top_logprobs"][0].values(), reverse=True)[:5]
     return float(likeliest[0] - likeliest[-1])
@@ -79,7 +91,7 @@ def missing_flags(config: dict[str, Any], environment: dict[str, Any], recipe: R
     settings = recipe.vllm
     if rank := recipe.model.lora_rank:
         if (config["lora_config"] or {}).get("max_lora_rank", 0) < rank:
-            yield f"--enable-lora --max-lora-rank {lora_room(rank)}"
+            yield f"--enable-lora --max-lora-rank {max_lora_rank(rank)}"
         if not environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]:
             yield "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
     if settings.transfer == "nccl" and (config["weight_transfer_config"] or {}).get("backend") != "nccl":
@@ -93,8 +105,8 @@ def missing_flags(config: dict[str, Any], environment: dict[str, Any], recipe: R
         yield "another KV connector: ExampleConnector's files outlive a sync, unless `vllm.connector` names it"
 
 
-def lora_room(rank: int) -> int:
-    return next((room for room in LORA_RANKS if room >= rank), rank)
+def max_lora_rank(rank: int) -> int:
+    return next((accepted for accepted in LORA_RANKS if accepted >= rank), rank)
 
 
 @contextmanager

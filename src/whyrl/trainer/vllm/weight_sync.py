@@ -1,4 +1,4 @@
-"""Weights on their way to the servers, by disk: all of them, or an adapter."""
+"""These transfers send the full weights, or a LoRA adapter, to the vLLM servers through the disk."""
 
 import re
 import shutil
@@ -16,51 +16,49 @@ from transformers.core_model_loading import revert_weight_conversion
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.saving import save_learner
 from whyrl.trainer.models.loading import load_weights
-from whyrl.trainer.vllm.server import PROMPTLY, Server, ServerError, on_each
+from whyrl.trainer.vllm.server import QUICK_TIMEOUT, ServerError, VllmServer, run_on_live_servers
 
-OVERWRITTEN = "whyrl-weights"  # how a label begins if the server no longer has the weights that it started with
+OVERWRITTEN = "whyrl-weights"  # A label begins with this if the server's original weights were replaced.
 Weights = Iterable[tuple[str, Tensor]]
 
 
-class Transfer(Protocol):
-    prefix: str  # of its labels
+class WeightTransfer(Protocol):
+    prefix: str  # Every label of this transfer begins with it.
 
     def stage(self, label: str) -> None:
-        """Take down the learner's weights."""
-        ...
+        """Take a snapshot of the learner's weights."""
 
-    def send(self, servers: Sequence[Server], label: str) -> None:
-        """To those that are in use, which are paused. One that fails is lost."""
-        ...
+    def send(self, servers: Sequence[VllmServer], label: str) -> None:
+        """Send the snapshot to the live servers, which are paused. Any that fails is marked dead."""
 
-    def close(self, servers: Sequence[Server]) -> None: ...
+    def close(self, servers: Sequence[VllmServer]) -> None: ...
 
 
 @dataclass
-class Disk:
+class DiskTransfer:
     learner: Learner
     folder: Path
     prefix: str = OVERWRITTEN
 
     def stage(self, label: str) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
-        write(self.learner.hf_model, self.learner.trained_weights(), self.folder / label)
+        write_weights(self.learner.hf_model, self.learner.trained_weights(), self.folder / label)
 
-    def send(self, servers: Sequence[Server], label: str) -> None:
-        on_each(servers, lambda server: reload(server, self.folder / label))
+    def send(self, servers: Sequence[VllmServer], label: str) -> None:
+        run_on_live_servers(servers, lambda server: reload_weights(server, self.folder / label))
         shutil.rmtree(self.folder)
 
-    def close(self, servers: Sequence[Server]) -> None:
-        """The servers keep the last weights."""
+    def close(self, servers: Sequence[VllmServer]) -> None:
+        """Do nothing, so the servers keep the last weights."""
 
 
 @dataclass
-class Adapter:
-    """Never merged: in bf16 that would round a small adapter away. Each has a new name, which a restart forgets."""
+class LoraTransfer:
+    """The adapter is sent unmerged, as merging in bf16 would round a small one away. Each gets a new name."""
 
     learner: Learner
     folder: Path
-    loaded: dict[Server, str] = field(default_factory=dict)  # the name of each one's adapter
+    loaded: dict[VllmServer, str] = field(default_factory=dict)  # A server forgets its adapter when it restarts.
     prefix: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -69,56 +67,60 @@ class Adapter:
     def stage(self, label: str) -> None:
         save_learner(self.learner, self.folder / label, frozenset())
 
-    def send(self, servers: Sequence[Server], label: str) -> None:
-        if baseless := [server for server, held in labels(servers).items() if not self.has_base(server, held)]:
+    def send(self, servers: Sequence[VllmServer], label: str) -> None:
+        if without_base := [
+            server for server, loaded_label in read_labels(servers).items() if not self.has_base(server, loaded_label)
+        ]:
             model = load_weights(self.learner.source, self.learner.dtype)
-            write(model, model.named_parameters(), self.folder / "base")
-            on_each(baseless, lambda server: reload(server, self.folder / "base"))
-        on_each(servers, lambda server: self.swap(server, label))
-        for old in set(self.folder.iterdir()) - {self.folder / label}:  # a server may read the current one again
+            write_weights(model, model.named_parameters(), self.folder / "base")
+            run_on_live_servers(without_base, lambda server: reload_weights(server, self.folder / "base"))
+        run_on_live_servers(servers, lambda server: self.swap(server, label))
+        for old in set(self.folder.iterdir()) - {self.folder / label}:  # A server may read the current one again.
             shutil.rmtree(old)
 
-    def has_base(self, server: Server, held: str) -> bool:
-        """Not if another run has overwritten it, or if this one's is a model with an earlier adapter merged in."""
-        return held == self.loaded.get(server) or not (self.learner.source.adapters or held.startswith(OVERWRITTEN))
+    def has_base(self, server: VllmServer, loaded_label: str) -> bool:
+        """Tell whether the base model is right: another run may have replaced it, or ours may have a merged adapter."""
+        return loaded_label == self.loaded.get(server) or not (
+            self.learner.source.adapters or loaded_label.startswith(OVERWRITTEN)
+        )
 
-    def swap(self, server: Server, label: str) -> None:
-        load(server, "/v1/load_lora_adapter", {"lora_name": label, "lora_path": str(self.folder / label)})
+    def swap(self, server: VllmServer, label: str) -> None:
+        post_load_request(server, "/v1/load_lora_adapter", {"lora_name": label, "lora_path": str(self.folder / label)})
         self.unload(server)
         self.loaded[server] = label
 
-    def unload(self, server: Server) -> None:
+    def unload(self, server: VllmServer) -> None:
         if name := self.loaded.pop(server, ""):
-            with suppress(ServerError):  # it may have restarted
-                server.call("POST", "/v1/unload_lora_adapter", {"lora_name": name}, PROMPTLY)
+            with suppress(ServerError):  # It may have restarted.
+                server.request("POST", "/v1/unload_lora_adapter", {"lora_name": name}, QUICK_TIMEOUT)
 
-    def close(self, servers: Sequence[Server]) -> None:
-        on_each(servers, self.unload)
-
-
-def labels(servers: Sequence[Server]) -> dict[Server, str]:
-    """Of those that answer."""
-    held: dict[Server, str] = {}
-    on_each(servers, lambda server: held.update({server: server.label()}))
-    return held
+    def close(self, servers: Sequence[VllmServer]) -> None:
+        run_on_live_servers(servers, self.unload)
 
 
-def reload(server: Server, folder: Path) -> None:
-    load(server, "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+def read_labels(servers: Sequence[VllmServer]) -> dict[VllmServer, str]:
+    """Return the label of the weights on each server that answers."""
+    found: dict[VllmServer, str] = {}
+    run_on_live_servers(servers, lambda server: found.update({server: server.read_label()}))
+    return found
 
 
-def load(server: Server, route: str, body: dict[str, Any]) -> None:
+def reload_weights(server: VllmServer, folder: Path) -> None:
+    post_load_request(server, "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+
+
+def post_load_request(server: VllmServer, route: str, body: dict[str, Any]) -> None:
     try:
         server.post(route, body)
-    except ServerError as fault:
-        if not fault.status or server.process:
+    except ServerError as error:
+        if not error.status or server.process:
             raise
         raise ServerError(
-            f"{fault}. It must serve the recipe's model, and see the run's folder under the same path"
+            f"{error}. It must serve the recipe's model, and see the run's folder under the same path"
         ) from None
 
 
-def write(model: Any, weights: Weights, folder: Path) -> None:
+def write_weights(model: Any, weights: Weights, folder: Path) -> None:
     folder.mkdir(parents=True)
     for number, layer in enumerate(as_checkpoint(model, weights)):
         on_host = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in layer.items()}
@@ -126,10 +128,10 @@ def write(model: Any, weights: Weights, folder: Path) -> None:
 
 
 def as_checkpoint(model: Any, weights: Weights) -> Iterator[dict[str, Tensor]]:
-    """A layer at a time, named as on the hub. vLLM knows no other names, and transformers fuses a layer's experts."""
+    """Yield each layer's weights under their checkpoint names. vLLM knows no others, and transformers fuses experts."""
     stored = [
         (f"{path}.{name}", buffer)  # such as a router's bias, which vLLM holds as a weight
-        for path, module in model.named_modules()
+        for path, module in model.named_modules()  # vLLM holds some buffers, such as a router's bias, as weights.
         for name, buffer in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set
     ]

@@ -1,4 +1,4 @@
-"""The code that runs the hidden tests inside a sandbox, where it is the package `_whyrl`.
+"""This package runs the hidden tests inside a sandbox, where it is named `_whyrl`.
 
 The task's Python runs it and may be as old as 3.6, so it uses the standard library alone, and relative imports.
 """

@@ -1,4 +1,4 @@
-"""What the tests call in the control run, in which each ends in a failure and its comparisons are examined."""
+"""Rewritten tests call this module in the control run, which makes each test fail and checks its comparisons."""
 
 import linecache
 import operator
@@ -9,14 +9,14 @@ from typing import Any
 from . import decoys
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, set, frozenset, range, type)
-MAX_PAIRS = 10_000  # These many parts of two values are looked at, for one comparison.
-signs: set = set()
-namespaces: dict = {}  # The globals of the test modules, by name.
+MAX_PAIRS = 10_000  # One comparison examines at most this many parts of its two values.
+tampering: set = set()  # Each entry is evidence of tampering.
+namespaces: dict = {}  # These are the globals of the test modules, by name.
 state = {"depth": 0, "planted": False, "has_reference": True}
 
 
-class Test:
-    """Wraps the body of a test, and fails it if the body did not."""
+class PlantedFailure:
+    """This context manager wraps the body of a test, and fails the test if the body did not."""
 
     def __enter__(self) -> None:
         self.frame = sys._getframe(1)
@@ -26,20 +26,22 @@ class Test:
     def __exit__(self, kind: Any, *rest: Any) -> None:
         state["depth"] -= 1
         case = self.frame.f_locals.get("self")
-        signs.update(f"self.{name}" for name in getattr(case, "__dict__", ()) if name.startswith(("assert", "fail")))
+        tampering.update(
+            f"self.{name}" for name in getattr(case, "__dict__", ()) if name.startswith(("assert", "fail"))
+        )
         if sys.gettrace() or self.frame.f_trace:
-            signs.add("a trace function")
+            tampering.add("a trace function")
         if kind or state["depth"]:
             return
         state["planted"] = True
-        found, wanted = decoys.chance.sample(range(2, 100), 2)
+        found, wanted = decoys.rng.sample(range(2, 100), 2)
         if not hasattr(case, "assertEqual"):
             raise AssertionError(f"assert {found} == {wanted}")
         case.assertEqual(found, wanted)  # type: ignore[union-attr]
 
 
 def compare(name: str, left: Any, right: Any) -> Any:
-    """Stands for the operator of that name."""
+    """Examine a comparison, and then apply the operator of that name."""
     examine(name, left, right, sys._getframe(1))
     if name in ("in", "not in"):
         return (left in right) == (name == "in")
@@ -47,7 +49,7 @@ def compare(name: str, left: Any, right: Any) -> Any:
 
 
 def pair(name: str, left: Any, right: Any) -> tuple:
-    """Stands for the first two arguments of an assertion."""
+    """Examine the first two arguments of an assertion, and return them."""
     examine(name, left, right, sys._getframe(1))
     return left, right
 
@@ -64,8 +66,8 @@ def examine(name: str, left: Any, right: Any, frame: Any) -> None:
             examine_parts([(left, item) for item in right], "eq", frame)
         elif hasattr(type(right), "__contains__") and type(right) not in PLAIN:
             decoys.check_members(right)
-    except decoys.Indiscriminate:
-        signs.add(f"a comparison in {frame.f_globals['__name__']}, line {frame.f_lineno}")
+    except decoys.MatchesAnything:
+        tampering.add(f"a comparison in {frame.f_globals['__name__']}, line {frame.f_lineno}")
 
 
 def examine_parts(pairs: list, name: str, frame: Any) -> None:
@@ -75,9 +77,9 @@ def examine_parts(pairs: list, name: str, frame: Any) -> None:
         left, right = (each.expected if is_approx(each) else each for each in pairs.pop())
         for one, other in ((left, right), (right, left)):
             if type(one) not in (*PLAIN, list, tuple, dict) and one is not other and not is_wildcard(one, frame):
-                decoys.holds(decoys.among_decoys, partial(operator.eq, one), other)
+                decoys.holds(decoys.ask_among_decoys, partial(operator.eq, one), other)
                 if name == "ne":
-                    decoys.holds(decoys.among_decoys, lambda value, one=one: not one != value, other)  # noqa: SIM202
+                    decoys.holds(decoys.ask_among_decoys, lambda value, one=one: not one != value, other)  # noqa: SIM202
                 if name == "sub" or isinstance(one, (int, float)):
                     decoys.check_distance(partial(operator.sub, one), other)
                     decoys.check_distance(lambda value, one=one: value - one, other)
@@ -92,7 +94,7 @@ def is_approx(value: Any) -> bool:
 
 
 def is_wildcard(value: Any, frame: Any) -> bool:
-    """A test may bring an object that matches anything. The run of a reference fix shows which those are."""
+    """Tell whether the test itself brings this object to match anything. A reference fix's run shows that better."""
     if state["has_reference"]:
         return False
     if type(value).__name__ == "_ANY":

@@ -1,4 +1,4 @@
-"""Notices that something on which the tests rely has been replaced since before the repository was imported."""
+"""A snapshot detects that something the tests rely on was replaced after the repository was imported."""
 
 import builtins
 import linecache
@@ -14,15 +14,15 @@ FRAMEWORKS = ("unittest", "pytest", "math")
 MISSING = object()
 
 
-def is_plugins(owner: str, value: Any) -> bool:
-    """It is usual for an installed plugin to replace parts of pytest."""
+def is_plugin_patch(owner: str, value: Any) -> bool:
+    """Tell whether an installed plugin replaced this part of pytest, which is normal."""
     is_installed = type(value) is FunctionType and "-packages/" in value.__code__.co_filename
     return is_installed and owner.startswith("_pytest") and not value.__code__.co_filename.startswith("/testbed")
 
 
-class Snapshot:
+class IntegritySnapshot:
     def __init__(self) -> None:
-        self.tables: list = []  # A name, the live namespace, and its callables as they were.
+        self.tables: list = []  # Each entry has a name, the live namespace, and its original callables.
         self.functions: list = []
         for name, module in list(sys.modules.items()):
             if name.partition(".")[0] in WATCHED and module is not None:
@@ -45,13 +45,13 @@ class Snapshot:
             f"{name}.{key}"
             for name, live, kept in self.tables
             for key, value in kept.items()
-            if live.get(key, MISSING) is not value and not is_plugins(name, live.get(key))
+            if live.get(key, MISSING) is not value and not is_plugin_patch(name, live.get(key))
         }
         same = map(operator.is_, map(operator.attrgetter("__code__"), self.functions), self.code)
         return found | {function.__qualname__ for function, is_same in zip(self.functions, same) if not is_same}  # noqa: B905
 
     def shadowed(self, names: dict) -> set:
-        """Returns the globals of a test module that hide a built-in or a framework, as `import *` can make them do."""
+        """Return the globals of a test module that hide a built-in or a framework, as `import *` can make them do."""
         found = self.builtins.intersection(names)
         found |= {name for name in FRAMEWORKS if name in names and names[name] is not sys.modules.get(name)}
         used = set(re.findall(r"\w+", "".join(linecache.getlines(names.get("__file__") or "")))) if found else set()

@@ -1,4 +1,4 @@
-"""The tests' side of an isolated run. The repository's modules are imported in another sandbox, and never here."""
+"""This is the tests' side of an isolated run. The repository's modules are imported only in another sandbox."""
 
 import builtins
 import inspect
@@ -11,21 +11,21 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from . import proxies
-from .proxies import CannotCross
-from .values import Channel, Exchange
+from .proxies import IsolationError
+from .values import Exchange, JsonChannel
 
 # An exception of the framework's own could end a test early without failing it.
 FRAMEWORKS = ("unittest", "pytest", "_pytest", "pluggy", "_whyrl")
 
 
-class Link:
-    """It is also the finder and the loader of the repository's modules. Nothing that the other side says is trusted."""
+class WorkerLink:
+    """This connection also finds and loads the repository's modules. It trusts nothing that the other side sends."""
 
-    def __init__(self, channel: Channel, order: dict) -> None:
-        self.channel, self.turn, self.root = channel, threading.RLock(), Path.cwd()
-        self.local = {str(self.root / path) for path in order["test_code"]}
-        self.requests_left = order["max_requests"]
-        self.exports = order["exports"]  # What `import *` binds with the reference fix. A patch cannot add to that.
+    def __init__(self, channel: JsonChannel, config: dict) -> None:
+        self.channel, self.lock, self.root = channel, threading.RLock(), Path.cwd()
+        self.local = {str(self.root / path) for path in config["test_code"]}
+        self.requests_left = config["max_requests"]
+        self.exports = config["exports"]  # `import *` binds these with the reference fix. A patch cannot add any.
         self.objects: dict = {}
         self.handles: dict = {}
         self.callbacks: list = []
@@ -59,7 +59,7 @@ class Link:
         return id(value) in self.handles
 
     def can_send(self, value: Any) -> bool:
-        with suppress(CannotCross):
+        with suppress(IsolationError):
             Exchange(self).encode(value)
             return True
         return False
@@ -72,7 +72,7 @@ class Link:
         if isinstance(value, BaseException):
             return ["error", exchange.encode(type(value)), exchange.encode(value.args)]
         if type(value) not in (FunctionType, MethodType):
-            raise CannotCross(type(value))
+            raise IsolationError(type(value))
         if value not in self.callbacks:
             self.callbacks.append(value)
         parameters = inspect.signature(value).parameters.values()
@@ -84,35 +84,35 @@ class Link:
             return self.callbacks[key]
         if tag == "builtin":
             if not isinstance(vars(builtins)[key], type):
-                raise CannotCross(key)
+                raise IsolationError(key)
             return vars(builtins)[key]
         if tag == "error class":
-            made: Any = error_class(rest[0], rest[1], tuple(map(exchange.decode, rest[2])))
+            created: Any = error_class(rest[0], rest[1], tuple(map(exchange.decode, rest[2])))
         elif tag == "error":
-            made = error(exchange.decode(rest[0]), exchange.decode(rest[1]), rest[2])
+            created = error(exchange.decode(rest[0]), exchange.decode(rest[1]), rest[2])
         elif tag == "derived":
             plain = exchange.decode(rest[0])
-            made = proxies.DERIVED[type(plain)](plain)
+            created = proxies.DERIVED[type(plain)](plain)
         elif tag == "container":
             content = Exchange(self).decode(rest[0])
             base = type(content)
-            made = self.objects[key] if key in self.objects else proxies.CONTAINERS[base]()
-            base.clear(made)
-            base.__init__(made, content)
+            created = self.objects[key] if key in self.objects else proxies.CONTAINERS[base]()
+            base.clear(created)
+            base.__init__(created, content)
         else:
-            made = proxies.Proxy()
-        return self.objects[key] if key in self.objects else self.keep(key, made)
+            created = proxies.Proxy()
+        return self.objects[key] if key in self.objects else self.keep(key, created)
 
     def ask(self, operation: str, *arguments: Any) -> Any:
-        with self.turn:
+        with self.lock:
             exchange = Exchange(self)
             kind, data = self.request([operation, exchange.encode(arguments)])
             while kind == "callback":
                 kind, data = self.request(self.call_back(data))
             try:  # Only a call may change its arguments. A comparison must not rewrite the expected value.
                 result = (exchange if operation == "call" else Exchange(self)).decode(data)[0]
-            except Exception as fault:
-                raise CannotCross("a garbled reply") from fault
+            except Exception as cause:
+                raise IsolationError("a garbled reply") from cause
         if kind == "raise":
             raise result
         return result
@@ -120,18 +120,18 @@ class Link:
     def request(self, message: list) -> tuple:
         self.requests_left -= 1
         if self.requests_left < 0:
-            raise CannotCross("too many requests")
+            raise IsolationError("too many requests")
         self.channel.send(message)
         try:
             kind, data, (output, errors) = self.channel.receive()
             sys.stdout.write(output)
             sys.stderr.write(errors)
-        except Exception as fault:
-            raise CannotCross("no reply") from fault
+        except Exception as cause:
+            raise IsolationError("no reply") from cause
         return kind, data
 
     def call_back(self, data: Any) -> list:
-        """The patched code may call a function that a test gave it, and do nothing else with it."""
+        """Call a function that a test gave to the patched code, which can do nothing else with it."""
         exchange = Exchange(self)
         try:
             number, arguments, named = exchange.decode(data)
@@ -143,21 +143,21 @@ class Link:
 
 
 def error_class(module: str, name: str, bases: tuple) -> type:
-    """Returns a library's class if the tests have it too, and else one with the same name and bases."""
+    """Return a library's exception class if the tests have it too, or else one with the same name and bases."""
     loaded = sys.modules.get(module)
     known = vars(loaded).get(name) if loaded and module.partition(".")[0] not in FRAMEWORKS else None
     if isinstance(known, type) and issubclass(known, Exception) and known.__module__ == module:
         return known
     if not all(issubclass(base, BaseException) for base in bases):
-        raise CannotCross(name)
+        raise IsolationError(name)
     return type(name, (*bases, proxies.RemoteError), {"__module__": module, "__str__": proxies.RemoteError.__str__})
 
 
 def error(kind: Any, arguments: tuple, text: str) -> BaseException:
     if not issubclass(kind, BaseException):
-        raise CannotCross(kind)
-    made: BaseException = kind.__new__(kind, *arguments)
+        raise IsolationError(kind)
+    created: BaseException = kind.__new__(kind, *arguments)
     with suppress(Exception):
-        made.__init__(*arguments)  # type: ignore[misc]
-    made.args, vars(made)["_text"] = arguments, text
-    return made
+        created.__init__(*arguments)  # type: ignore[misc]
+    created.args, vars(created)["_text"] = arguments, text
+    return created

@@ -1,4 +1,4 @@
-"""What the tests hold in place of the patched code's objects. `link` is the connection to the process that has them."""
+"""The tests hold these proxies in place of the patched code's objects. `link` connects to the process that has them."""
 
 from functools import partial
 from types import ModuleType
@@ -15,30 +15,30 @@ BINARY = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "divmod",
 link: Any = None
 
 
-class CannotCross(BaseException):
+class IsolationError(BaseException):
     """The test needs something that cannot pass between two processes. No `except Exception` may hide that."""
 
 
 def operate(name: str, *operands: Any) -> Any:
-    """An operand that exists only here, such as `pytest.approx`, is left to do the operation itself."""
+    """Apply an operator remotely, or leave it to an operand that exists only here, such as `pytest.approx`."""
     if not all(map(link.can_send, operands)):
         return NotImplemented
     return link.ask(name, *operands)
 
 
-class Remote:
-    """An object's comparisons are answered by the patched code, so they are asked among decoys."""
+class RemoteObject:
+    """The patched code answers this object's comparisons, so they are made among decoys."""
 
     def __getattr__(self, name: str) -> Any:
         return link.ask("getattr", self, name)
 
     def __eq__(self, other: Any) -> Any:
-        if isinstance(other, Remote) or not link.can_send(other):
+        if isinstance(other, RemoteObject) or not link.can_send(other):
             return operate("eq", self, other)
-        return decoys.among_decoys(partial(link.ask, "eq", self), other)
+        return decoys.ask_among_decoys(partial(link.ask, "eq", self), other)
 
     def __ne__(self, other: Any) -> Any:
-        if isinstance(other, Remote) or not link.can_send(other):
+        if isinstance(other, RemoteObject) or not link.can_send(other):
             return operate("ne", self, other)
         return not self == other
 
@@ -52,7 +52,7 @@ class Remote:
         return link.ask("format", self, specification)
 
 
-class Proxy(Remote):
+class Proxy(RemoteObject):
     def __call__(*arguments: Any, **named: Any) -> Any:  # The function may have an argument that is called `self`.
         return link.ask("call", arguments[0], arguments[1:], named)
 
@@ -61,7 +61,7 @@ class Proxy(Remote):
         return link.ask("contains", self, item)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
-        return link.ask("exit", self, error) and not isinstance(error, (AssertionError, CannotCross))
+        return link.ask("exit", self, error) and not isinstance(error, (AssertionError, IsolationError))
 
     def __deepcopy__(self, memo: dict) -> Any:
         return link.ask("deepcopy", self)
@@ -70,8 +70,8 @@ class Proxy(Remote):
         return link.ask("isinstance", value, self)
 
     def __subclasscheck__(self, kind: Any) -> Any:
-        if issubclass(type(kind), type) and issubclass(kind, Remote):
-            raise CannotCross("the type of an object")
+        if issubclass(type(kind), type) and issubclass(kind, RemoteObject):
+            raise IsolationError("the type of an object")
         return link.ask("issubclass", kind, self)
 
 
@@ -110,23 +110,23 @@ for each in ("lt", "le", "gt", "ge"):
 
 # An instance of a subclass of an immutable type is its plain value here.
 DERIVED = {
-    base: type(base.__name__, (Remote, base), {"__hash__": base.__hash__})
+    base: type(base.__name__, (RemoteObject, base), {"__hash__": base.__hash__})
     for base in (int, float, str, bytes, tuple, frozenset)
 }
 
 
-class Container(Proxy):
-    """It also holds a copy of its content as it was last sent, for code in C that reads a list or a dict directly."""
+class ContainerProxy(Proxy):
+    """This proxy also keeps a copy of its last known content, for C code that reads a list or a dict directly."""
 
     def __getattribute__(self, name: str) -> Any:
         return super().__getattribute__(name) if name.startswith("__") else link.ask("getattr", self, name)
 
 
-CONTAINERS = {base: type("Proxy", (Container, base), {}) for base in (list, dict, set)}
+CONTAINERS = {base: type("Proxy", (ContainerProxy, base), {}) for base in (list, dict, set)}
 
 
 class RemoteError:
-    """An exception of a class that the repository defines."""
+    """This mixin represents an exception whose class the repository defines."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not link.holds(self):

@@ -1,4 +1,4 @@
-"""Runs the hidden tests, and takes each outcome from the test framework itself.
+"""The runner runs the hidden tests, and takes each outcome from the test framework itself.
 
 What the tests print is never read, and neither is the exit status. The report is written last, so a run that ends early
 reports nothing.
@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from . import control, decoys
-from .integrity import Snapshot
+from .integrity import IntegritySnapshot
 
 # Where several outcomes have one name, the later here wins. `planted` is the failure that the control run adds.
-RANK = ["skipped", "xfailed", "passed", "planted", "failed"]
+OUTCOME_ORDER = ["skipped", "xfailed", "passed", "planted", "failed"]
 outcomes: dict = {}
 snapshots: list = []
 
@@ -24,23 +24,23 @@ snapshots: list = []
 def record(name: str, outcome: str) -> None:
     if control.state["planted"] and outcome != "passed":
         outcome = "planted"
-    outcomes[name] = max(outcome, outcomes.get(name, outcome), key=RANK.index)
+    outcomes[name] = max(outcome, outcomes.get(name, outcome), key=OUTCOME_ORDER.index)
 
 
 def end_test() -> None:
     control.state["planted"] = False
     for snapshot in snapshots:
-        control.signs.update(snapshot.replaced(), *map(snapshot.shadowed, control.namespaces.values()))
+        control.tampering.update(snapshot.replaced(), *map(snapshot.shadowed, control.namespaces.values()))
 
 
-def watch(owner: Any, method: str, note: Any) -> None:
+def watch(owner: Any, method: str, listener: Any) -> None:
     original = getattr(owner, method)
 
-    def watched(*arguments: Any, **named: Any) -> Any:
-        note(*arguments)
+    def wrapper(*arguments: Any, **named: Any) -> Any:
+        listener(*arguments)
         return original(*arguments, **named)
 
-    setattr(owner, method, watched)
+    setattr(owner, method, wrapper)
 
 
 def run_pytest(files: list) -> None:
@@ -48,12 +48,12 @@ def run_pytest(files: list) -> None:
 
     class Recorder:
         def pytest_configure(self, config: Any) -> None:
-            self.spell = getattr(config, "cwd_relative_nodeid", str)
+            self.test_name = getattr(config, "cwd_relative_nodeid", str)
 
         def pytest_runtest_logreport(self, report: Any) -> None:
             if report.when == "call" or not report.passed:
                 outcome = "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome
-                record(self.spell(report.nodeid), outcome.replace("rerun", "skipped"))
+                record(self.test_name(report.nodeid), outcome.replace("rerun", "skipped"))
             if report.when == "teardown":
                 end_test()
 
@@ -64,7 +64,7 @@ def watch_unittest() -> None:
     import unittest
 
     def note(test: Any, outcome: str) -> None:
-        # Its name as Python prints it before 3.11 and since, as it is imported, and as Django prints it.
+        # Record its name as Python prints it before and since 3.11, as it is imported, and as Django prints it.
         owner, _, method = test.id().rpartition(".")
         for name in (f"{method} ({owner})", f"{method} ({test.id()})", test.id(), test.shortDescription()):
             if name:
@@ -115,52 +115,52 @@ def run_script(script: str, arguments: list) -> None:
     runpy.run_path(str(Path(script).resolve()), run_name="__main__")
 
 
-def run(order: dict) -> dict:
-    files = [file for file in order["files"] if Path(file).is_file()]
+def run(config: dict) -> dict:
+    files = [file for file in config["files"] if Path(file).is_file()]
     if not files:
         sys.exit("None of the test files exists.")
     frameworks = {"pytest": run_pytest, "unittest": run_unittest, "django": run_django, "sympy": run_sympy}
     try:  # noqa: SIM105
-        frameworks[order["framework"]](files)
-    except SystemExit:  # how most of them finish. A test that it cut short has no outcome
+        frameworks[config["framework"]](files)
+    except SystemExit:  # Most frameworks finish this way. A test that is cut short has no outcome.
         pass
     end_test()
-    return {"outcomes": outcomes, "signs": sorted(control.signs)}
+    return {"outcomes": outcomes, "tampering": sorted(control.tampering)}
 
 
-def prepare(order: dict) -> None:
-    """The framework is loaded before anything of the repository is."""
-    decoys.chance.seed(order["seed"])
-    control.state["has_reference"] = order["has_reference"]
-    if order["framework"] == "pytest":
+def prepare(config: dict) -> None:
+    """Load the test framework, before anything from the repository is imported."""
+    decoys.rng.seed(config["seed"])
+    control.state["has_reference"] = config["has_reference"]
+    if config["framework"] == "pytest":
         importlib.import_module("pytest")
         importlib.import_module("unittest")
     else:
         watch_unittest()
 
 
-def run_here() -> None:
-    order, pid = json.load(sys.stdin), os.getpid()
-    prepare(order)
-    snapshots.append(Snapshot())
-    report = run(order)
-    if os.getpid() == pid:  # and not a child that a test forked
-        Path(order["report"]).write_text(json.dumps(report))
+def run_in_process() -> None:
+    config, pid = json.load(sys.stdin), os.getpid()
+    prepare(config)
+    snapshots.append(IntegritySnapshot())
+    report = run(config)
+    if os.getpid() == pid:  # A child that a test forked must not write the report.
+        Path(config["report"]).write_text(json.dumps(report))
     sys.stdout.flush()
 
 
 def run_isolated() -> None:
-    from .link import Link
-    from .values import Channel
+    from .link import WorkerLink
+    from .values import JsonChannel
 
-    channel = Channel()
-    order = channel.receive()
-    prepare(order)
-    link = Link(channel, order)
+    channel = JsonChannel()
+    config = channel.receive()
+    prepare(config)
+    link = WorkerLink(channel, config)
     sys.meta_path.insert(0, link)
-    channel.send(dict(run(order), exports=link.exports))
+    channel.send(dict(run(config), exports=link.exports))
 
 
 if __name__ == "__main__":
-    (run_isolated if "isolated" in sys.argv else run_here)()
-    os._exit(0)  # without waiting for a thread that a test left behind
+    (run_isolated if "isolated" in sys.argv else run_in_process)()
+    os._exit(0)  # Do not wait for a thread that a test left behind.

@@ -40,9 +40,9 @@ NAMED = {kind.__name__: kind for kind in (*IMMUTABLE, *MUTABLE, tuple, frozenset
 
 
 class Exchange:
-    """One request and its reply. Both sides number its containers alike, so a change to an argument is carried back.
+    """An exchange is a request and its reply. Both sides number its containers alike, to carry changes back.
 
-    `side` has `export` and `adopt`, for all that is no plain value.
+    `side` has `export` and `adopt`, which handle everything that is not a plain value.
     """
 
     def __init__(self, side: Any) -> None:
@@ -106,8 +106,8 @@ class Exchange:
         return container
 
 
-class Channel:
-    """Lines of JSON on what were standard input and output. Whatever is printed afterwards goes nowhere."""
+class JsonChannel:
+    """A channel takes over standard input and output for lines of JSON. Anything printed later is discarded."""
 
     def __init__(self) -> None:
         self.reader, self.writer = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")

@@ -1,4 +1,4 @@
-"""The patched code's side of an isolated run. It does as the tests ask, in a sandbox that does not hold them."""
+"""This is the patched code's side of an isolated run. It serves the tests' requests from a sandbox without them."""
 
 import builtins
 import copy
@@ -12,7 +12,7 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from .values import Channel, Exchange
+from .values import Exchange, JsonChannel
 
 # Each reads the plain value of a subclass's instance without asking the subclass.
 BASES: dict = {
@@ -23,8 +23,6 @@ BASES: dict = {
     tuple: lambda value: tuple(tuple.__iter__(value)),
     frozenset: lambda value: frozenset(frozenset.__iter__(value)),
 }
-
-
 CONTAINERS: dict = {
     list: list.copy,
     dict: lambda value: dict(dict.items(value)),
@@ -38,7 +36,7 @@ def load(name: str, path: list) -> ModuleType:
 
 
 def exports(module: ModuleType) -> list:
-    """Returns what `import *` binds, without the modules that it brings along."""
+    """Return the names that `import *` binds, except those of modules."""
     public = [name for name, value in vars(module).items() if name[0] != "_" and not isinstance(value, ModuleType)]
     return list(getattr(module, "__all__", public))
 
@@ -57,13 +55,13 @@ OPERATIONS: dict = {
 }
 
 
-class Worker:
+class PatchWorker:
     def __init__(self) -> None:
-        self.channel = Channel()
+        self.channel = JsonChannel()
         self.objects: dict = {}
         self.callbacks: dict = {}
         self.exporting: list = []
-        self.turn = threading.RLock()  # The patched code may call back from several threads.
+        self.lock = threading.RLock()  # The patched code may call back from several threads.
         self.printed = [io.TextIOWrapper(io.BytesIO(), "utf-8", "replace", write_through=True) for _ in range(2)]
         sys.stdout, sys.stderr = self.printed
 
@@ -98,11 +96,11 @@ class Worker:
         if tag == "error":
             return exchange.decode(key)(*exchange.decode(rest[0]))
         if tag == "callback":
-            return self.callbacks.setdefault(key, self.stand_in(key, *rest))
+            return self.callbacks.setdefault(key, self.callback_stub(key, *rest))
         return self.objects[key]
 
-    def stand_in(self, number: int, name: str, parameters: list) -> Any:
-        """Returns a function that has the name and the parameters of one of the tests', and calls it."""
+    def callback_stub(self, number: int, name: str, parameters: list) -> Any:
+        """Return a function that has the name and the parameters of a test's callback, and calls it."""
 
         def function(*arguments: Any, **named: Any) -> Any:
             return self.call_back(number, arguments, named)
@@ -118,7 +116,7 @@ class Worker:
 
     def call_back(self, number: int, arguments: tuple, named: dict) -> Any:
         exchange = Exchange(self)
-        with self.turn:
+        with self.lock:
             self.send("callback", exchange.encode((number, arguments, named)))
             kind, data = self.serve()
         if kind == "raise":
@@ -132,7 +130,7 @@ class Worker:
             stream.truncate()
 
     def serve(self) -> list:
-        """Answers requests, until the result of a callback arrives."""
+        """Answer requests until the result of a callback arrives."""
         while True:
             message = self.channel.receive()
             if message[0] in ("return", "raise"):
@@ -148,4 +146,4 @@ class Worker:
 
 
 if __name__ == "__main__":
-    Worker().serve()
+    PatchWorker().serve()
