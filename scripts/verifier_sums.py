@@ -22,9 +22,8 @@ def build_episodes(count: int) -> dict[str, list[Episode]]:
         for kind, errors in ERRORS.items():
             answer = total + generator.choice([error for error in errors if total + error > 0])
             reply = f"{row['completion'].partition('=')[0]}= {answer}"
-            kinds[kind].append(
-                Episode(problem, group, [], reply, rewards={"correct": float(answer == total)}, turns=[1])
-            )
+            rewards = {"correct": float(answer == total)}
+            kinds[kind].append(Episode(problem, group, [], reply, rewards=rewards, turns=[1]))
     return kinds
 
 

@@ -57,19 +57,17 @@ def nonempty_columns(rows: list[Row], names: list[str]) -> list[str]:
     return [name for name in names if any(cell_of(row, name) not in (None, "") for row in rows)]
 
 
-def choose_column(
-    source: str, rows: list[Row], names: list[str], configured: str, usual: Sequence[str], role: str
-) -> str:
-    """Return the column that the recipe has `configured`, or else the first of the `usual` ones that is not empty."""
-    if found := find_column(names, [configured]) if configured else _first(rows, names, usual):
-        reject_duplicate_column(source, rows, names, found, is_chosen=bool(configured))
+def choose_column(source: str, rows: list[Row], names: list[str], named: str, usual: Sequence[str], role: str) -> str:
+    """Return the column that the recipe has `named`, or else the first of the `usual` ones that is not empty."""
+    if found := find_column(names, [named]) if named else _first(rows, names, usual):
+        reject_duplicate_column(source, rows, names, found, is_chosen=bool(named))
         return found
-    wanted = configured or role
+    wanted = named or role
     no_answers = " If there are no answers, set `reward.correctness` to a function of yours, as `file.py:name`."
     raise InputError(
         f"{source}: no `{wanted}` column among {format_columns(names)}.{did_you_mean(wanted, names)} "
         f"Name the right one in `task.{role}_column`, or rename it to `{wanted}`."
-        + (no_answers if role == "answer" and not configured else "")
+        + (no_answers if role == "answer" and not named else "")
     )
 
 
@@ -101,11 +99,15 @@ def cell_error_context(place: str, column: str) -> Iterator[None]:
         raise InputError(f"{place}: `{column}` {error}.") from None
 
 
+def unpadded_cell(row: Row, key: str) -> Any:
+    """Return the cell without the null fields that Arrow adds from other rows."""
+    return without_nulls(cell_of(row, key)) if row.is_padded else cell_of(row, key)
+
+
 def prompt_cell(row: Row, key: str, with_body: bool = True) -> Any:
     """Return the prompt's cell. Alpaca's layout splits a prompt in two, and so do SVAMP's and ASDiv's."""
-    cell = cell_of(row, key)
-    if not isinstance(cell, str):
-        return without_nulls(cell) if row.is_padded else cell
+    if not isinstance(cell := unpadded_cell(row, key), str):
+        return cell
     if key.lower() == "instruction" and (more := as_text(cell_of(row, "input")).strip()):
         return f"{cell}\n\n{more}"
     body = cell_of(row, "body") if with_body and is_one_of(key, ["question"]) else None

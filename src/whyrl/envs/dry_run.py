@@ -6,17 +6,8 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 
-from whyrl.envs.environment import (
-    EnvFactory,
-    Environment,
-    Unscored,
-    as_behaviours,
-    as_notes,
-    as_opening,
-    as_response,
-    as_score,
-)
-from whyrl.envs.problems import Problem
+from whyrl.envs import Environment, Problem, Unscored
+from whyrl.envs.environment import EnvFactory, as_behaviours, as_notes, as_opening, as_response, as_score
 from whyrl.envs.tools import Schema, Toolbox
 from whyrl.errors import InputError
 from whyrl.files.user_code import describe

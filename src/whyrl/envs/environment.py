@@ -55,13 +55,9 @@ class Environment:
 
         Always return every key, with None if it does not apply to this episode.
         """
-        tool_calls = calls(messages)
-        valid = [call.key for call in tool_calls if call.error != "invalid"]
-        return {
-            "calls": len(tool_calls),
-            "repeated": len(set(valid)) < len(valid),
-            "invalid": len(valid) < len(tool_calls),
-        }
+        every = calls(messages)
+        valid = [call.key for call in every if call.error != "invalid"]
+        return {"calls": len(every), "repeated": len(set(valid)) < len(valid), "invalid": len(valid) < len(every)}
 
     def close(self) -> None:
         """Release resources. This is called once, however the episode ends."""
@@ -85,11 +81,9 @@ def as_opening(value: Any) -> list[Message]:
 
 def as_response(value: Any) -> list[Message]:
     """Return `respond`'s result as messages. Text may quote the model, so it is never parsed as a list of them."""
-    if not value:
-        return []
-    return (
-        [{"role": "user", "content": as_text(value)}] if isinstance(value, str) else as_user_messages("respond", value)
-    )
+    if value and isinstance(value, str):
+        return [{"role": "user", "content": as_text(value)}]
+    return as_user_messages("respond", value) if value else []
 
 
 def as_user_messages(method: str, value: Any) -> list[Message]:

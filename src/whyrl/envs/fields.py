@@ -133,9 +133,8 @@ def as_schemas(cell: Any) -> list[dict[str, Any]]:
 
 def _function(tool: dict[str, Any]) -> dict[str, Any]:
     parameters: dict[str, Any] = {"type": "object", "properties": {}} | (_from_json(tool.get("parameters")) or {})
-    parameters["properties"] = {
-        name: kind for name, kind in (parameters["properties"] or {}).items() if kind is not None
-    }
+    properties = parameters["properties"] or {}
+    parameters["properties"] = {name: kind for name, kind in properties.items() if kind is not None}
     return {"name": tool["name"], "description": tool.get("description") or "", "parameters": parameters}
 
 
@@ -150,7 +149,7 @@ def as_answer(cell: Any) -> str:
     return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", text)
 
 
-def marks_an_answer(text: str) -> bool:
+def marks_answer(text: str) -> bool:
     return bool(_last_box(text) or re.search(r"####[ \t]*[-\d]\S*\s*\Z|</answer>\s*\Z", text))
 
 

@@ -30,19 +30,10 @@ from whyrl.envs.columns import (
     prompt_cell,
     reject_duplicate_column,
     template_columns,
+    unpadded_cell,
     with_choices,
 )
-from whyrl.envs.fields import (
-    Message,
-    as_answer,
-    as_messages,
-    as_prompt,
-    as_schemas,
-    as_text,
-    decode_cell,
-    marks_an_answer,
-    without_nulls,
-)
+from whyrl.envs.fields import Message, as_answer, as_messages, as_prompt, as_schemas, as_text, decode_cell, marks_answer
 from whyrl.envs.sources import read_source
 from whyrl.errors import InputError
 from whyrl.files.tables import Row, find_column
@@ -119,15 +110,13 @@ def load_problems(
     usual_prompts = (*QUESTION_COLUMNS, *CHAT_COLUMNS, *TEXT_COLUMNS)
     prompt_key = find_column(shown, [prompt_column, *usual_prompts]) or next(reversed(shown), None)
     prompt_key = prompt_key or choose_column(source, rows, names, prompt_column, usual_prompts, "prompt")
-    answer_key = _answer_key(
-        source, rows, [name for name in names if name not in shown], prompt_key, answer_column, need_answer
-    )
+    hidden = [name for name in names if name not in shown]
+    answer_key = _answer_key(source, rows, hidden, prompt_key, answer_column, need_answer)
     is_solution = not answer_column and (answer_key is None or is_one_of(answer_key, SOLUTION_COLUMNS))
     others = [name for name in dict.fromkeys(key for row in rows for key in row.values) if shown or name != prompt_key]
     others = [name for name in others if name != "prompt" or not shown]
-    layout = ColumnLayout(
-        prompt_key, answer_key, find_column(names, ID_COLUMNS), others, prompt_template, is_solution, single_turn
-    )
+    id_key = find_column(names, ID_COLUMNS)
+    layout = ColumnLayout(prompt_key, answer_key, id_key, others, prompt_template, is_solution, single_turn)
 
     problems = [_problem(row, f"{source}, {row.place}", layout, need_answer, any_of) for row in rows]
     if single_turn and not prompt_template:
@@ -265,7 +254,7 @@ def _demonstration(row: Row, place: str, prompt_key: str, completion_key: str | 
     is_prefill = not is_chat and messages[-1]["role"] == "assistant" and is_one_of(completion_key or "", ["completion"])
     if completion_key and (is_prefill or messages[-1]["role"] != "assistant"):
         with cell_error_context(place, completion_key):
-            reply = as_messages(_unpadded(row, completion_key), "assistant")
+            reply = as_messages(unpadded_cell(row, completion_key), "assistant")
         if is_prefill:
             reply[0]["content"] = messages.pop()["content"] + reply[0]["content"]
         messages += reply
@@ -273,13 +262,9 @@ def _demonstration(row: Row, place: str, prompt_key: str, completion_key: str | 
     if last["role"] != "assistant" or not (last["content"].strip() or "tool_calls" in last) or len(messages) < 2:
         raise InputError(f"{place}: nothing to learn from. Give a prompt, and end with the assistant's reply.")
     with cell_error_context(place, "tools"):
-        tools = as_schemas(_unpadded(row, "tools"))
+        tools = as_schemas(unpadded_cell(row, "tools"))
     _drop_undeclared_nulls(messages, tools)
     return Demonstration(messages, place, tools)
-
-
-def _unpadded(row: Row, key: str) -> Any:
-    return without_nulls(cell_of(row, key)) if row.is_padded else cell_of(row, key)
 
 
 def _drop_undeclared_nulls(messages: list[Message], tools: list[dict[str, Any]]) -> None:
@@ -287,9 +272,7 @@ def _drop_undeclared_nulls(messages: list[Message], tools: list[dict[str, Any]])
     declared = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
     for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
         known = declared.get(call["name"], call["arguments"])
-        call["arguments"] = {
-            key: value for key, value in call["arguments"].items() if value is not None or key in known
-        }
+        call["arguments"] = {key: cell for key, cell in call["arguments"].items() if cell is not None or key in known}
 
 
 def _prompt_and_reply(row: Row, layout: ColumnLayout) -> tuple[str | list[Message], str]:
@@ -302,14 +285,12 @@ def _prompt_and_reply(row: Row, layout: ColumnLayout) -> tuple[str | list[Messag
         if len(prompt) > 1 and prompt[-1] is last and _is_prefill(last) and prompt[-2]["role"] != "assistant":
             return prompt, reply
         if not prompt or prompt[-1]["role"] == "assistant":
-            raise InputError(
-                "leaves the model nothing to answer. End it with a user message, or with a reply that is only begun"
-            )
+            raise InputError("leaves the model nothing to answer. End it with a user message, or a prefilled reply")
     return prompt, reply
 
 
 def _is_prefill(message: Message) -> bool:
-    return message["role"] == "assistant" and "tool_calls" not in message and not marks_an_answer(message["content"])
+    return message["role"] == "assistant" and "tool_calls" not in message and not marks_answer(message["content"])
 
 
 def _answer(cell: Any, is_solution: bool, needed: bool) -> str | None:

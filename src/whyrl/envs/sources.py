@@ -58,13 +58,13 @@ def _rows(source: str, split: str) -> list[Row]:
     if name == "builtin":
         return _read_built_in(source, options, split)
     if standard := STANDARD_SETS.get(name.lower()):
-        return _read_with_datasets(
+        return _load_dataset(
             source, standard.hub_id, standard.config, ":".join(options) or standard.only_split or split
         )
     is_hub_id = HUB_ID.fullmatch(name) and not FILE_SUFFIX.search(name)
     if len(options) <= 2 and (is_hub_id or os.path.isdir(name)):  # noqa: PTH112
         config, named_split = _config_and_split(options)
-        return _read_with_datasets(source, name, config, named_split or split)
+        return _load_dataset(source, name, config, named_split or split)
     raise InputError(
         f"{source}: no such file.{did_you_mean(Path(name).name, STANDARD_SETS)} Give a file, a hub data set as "
         f"owner/name[:config][:split], or one of: {', '.join(STANDARD_SETS)}, builtin:sums."
@@ -94,7 +94,7 @@ def _config_and_split(options: list[str]) -> tuple[str, str]:
     return config, split
 
 
-def _read_with_datasets(source: str, name: str, config: str, split: str) -> list[Row]:
+def _load_dataset(source: str, name: str, config: str, split: str) -> list[Row]:
     require("train", "datasets")
     import datasets
 

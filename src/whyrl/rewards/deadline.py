@@ -43,9 +43,8 @@ def within(seconds: float, call: Callable[[], Result]) -> Result:
     if not seconds:
         return call()
     is_main = threading.current_thread() is threading.main_thread()
-    return (
-        _call_with_signal(seconds, call) if is_main and hasattr(signal, "setitimer") else _call_on_thread(seconds, call)
-    )
+    can_signal = is_main and hasattr(signal, "setitimer")
+    return _call_with_signal(seconds, call) if can_signal else _call_on_thread(seconds, call)
 
 
 def _call_with_signal(seconds: float, call: Callable[[], Result]) -> Result:

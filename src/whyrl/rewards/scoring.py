@@ -111,11 +111,8 @@ class Scorer:
         correct = components[CORRECT]
         if error or correct is None:
             return Score(None, components, error, extra)
-        bonus = sum(
-            self.settings.weights.get(name, 1.0) * value
-            for name, value in components.items()
-            if name != CORRECT and value is not None
-        )
+        auxiliaries = {name: value for name, value in components.items() if name != CORRECT and value is not None}
+        bonus = sum(self.settings.weights.get(name, 1.0) * value for name, value in auxiliaries.items())
         reward = gated(correct, bonus) if self.settings.combine == "gate" else correct + bonus
         return Score(reward, components, None, extra)
 

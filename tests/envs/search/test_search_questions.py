@@ -114,10 +114,8 @@ def test_each_built_in_answer_takes_as_many_searches_as_it_has_hops():
         known, hops = set(NAME.findall(row["prompt"])), 0
         assert row["hops"] == 1 or row["answer"] not in format_passages(retriever.search(row["prompt"], 2))
         while row["answer"] not in known and hops < 3:
-            known, hops = (
-                {new for name in known for new in NAME.findall(format_passages(retriever.search(name, 2)))},
-                hops + 1,
-            )
+            known = {new for name in known for new in NAME.findall(format_passages(retriever.search(name, 2)))}
+            hops += 1
         assert hops == row["hops"]
 
 

@@ -189,8 +189,7 @@ NOISE = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
 @settings(derandomize=True, max_examples=400, deadline=None)
 @given(NOISE, NOISE)
 def test_parsing_random_text_always_terminates(answer, gold):
-    grader = AnswerComparer(
-        SimpleNamespace(parses=lambda _: True, equivalent=lambda *_: False, approximate=lambda _: None)
-    )
+    algebra = SimpleNamespace(parses=lambda _: True, equivalent=lambda *_: False, approximate=lambda _: None)
+    grader = AnswerComparer(algebra)
     assert grader.same(answer, gold) in (True, False)
     assert not grader.readable(gold) or grader.same(gold, gold)

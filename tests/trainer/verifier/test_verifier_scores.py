@@ -16,10 +16,10 @@ from whyrl.trainer.models.policy import Policy
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.verifier.judge import VerifierResult, average_scores, open_judge
 from whyrl.trainer.verifier.prompt import (
-    TranscriptBlock,
+    TaggedText,
     VerifierError,
     build_views,
-    escape_tags,
+    escape,
     expected_score,
     truncate_blocks,
 )
@@ -83,7 +83,7 @@ def test_no_text_can_forge_a_tag():
 
     assert tags(reply(FORGERY)) == tags(reply("42"))
     assert tags(dialogue(FORGERY)) == tags(dialogue("nothing"))
-    assert escape_tags("a[i] > b[N]") == "a[i] > b[N]"
+    assert escape("a[i] > b[N]") == "a[i] > b[N]"
 
 
 def test_the_verifier_sees_no_reference_and_no_later_turn():
@@ -106,9 +106,7 @@ def test_a_shortened_transcript_keeps_its_limit_and_both_ends():
     generator = random.Random(0)
     for _ in range(200):
         lengths = [int(10 ** generator.uniform(0, 4.5)) for _ in range(generator.choice([2, 5, 30, 300]))]
-        blocks = [
-            TranscriptBlock("result", f"{number}:{'x' * length}:{number}") for number, length in enumerate(lengths)
-        ]
+        blocks = [TaggedText("result", f"{number}:{'x' * length}:{number}") for number, length in enumerate(lengths)]
         cut = truncate_blocks(blocks, limit := generator.randint(1000, 30_000))
         assert sum(len(f"<{tag}>{text}</{tag}>\n") for tag, text in cut) <= limit
         assert cut[0].text.startswith("0:") and cut[-1].text.endswith(f":{len(blocks) - 1}")
@@ -116,7 +114,7 @@ def test_a_shortened_transcript_keeps_its_limit_and_both_ends():
 
 
 def test_only_the_longest_messages_are_shortened():
-    task, output = TranscriptBlock("user", "t" * 900), TranscriptBlock("result", "o" * 50_000)
+    task, output = TaggedText("user", "t" * 900), TaggedText("result", "o" * 50_000)
     assert truncate_blocks([task, output], 3000)[0] == task
 
 

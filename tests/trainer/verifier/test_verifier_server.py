@@ -11,15 +11,15 @@ from whyrl.recipe.load import build_recipe
 from whyrl.recipe.schema import VerifierConfig
 from whyrl.retry import MAX_PAUSE
 from whyrl.trainer.verifier import server as client
-from whyrl.trainer.verifier.judge import TRIAL_VIEW, open_judge
-from whyrl.trainer.verifier.prompt import VerifierError, VerifierQuery
+from whyrl.trainer.verifier.judge import open_judge
+from whyrl.trainer.verifier.prompt import TRIAL_VIEW, VerifierError, ScoreQuery
 
 LETTERS = {" A": 0.6, " T": 0.2, " maybe": 0.2}  # 0.75
 
 
 def ask(server, count=1, **settings):
     scorer = client.HttpVerifierBackend(VerifierConfig(name="judge", url=server.url, **settings))
-    scores = scorer.score([VerifierQuery(f"question {number}", 2**62 + number) for number in range(count)])
+    scores = scorer.score([ScoreQuery(f"question {number}", 2**62 + number) for number in range(count)])
     return scores[0] if count == 1 else scores
 
 
@@ -122,11 +122,8 @@ def test_requests_are_concurrent_and_scores_come_back_in_order(server):
 def test_repeats_have_seeds_of_their_own(server):
     verifier = verifier_for(server, verifier__repeats=3, verifier__analysis_tokens=100)
     assert len({request["seed"] for request in server.requests}) == 3
-    assert (
-        verifier.build_queries(TRIAL_VIEW, 0)
-        == verifier.build_queries(TRIAL_VIEW, 0)
-        != verifier.build_queries(TRIAL_VIEW, 1)
-    )
+    first, again, other_group = (verifier.build_queries(TRIAL_VIEW, group) for group in (0, 0, 1))
+    assert first == again != other_group
 
 
 def test_the_key_is_sent_and_never_repeated(server, monkeypatch):

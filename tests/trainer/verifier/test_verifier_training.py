@@ -101,9 +101,8 @@ def test_logging_shows_the_wrong_turn_and_changes_no_reward(play):
 def test_more_turns_add_no_reward(play):
     weighted = [play([], weight=0.5), play([9, 1, 9, 1, 9], weight=0.5), play([9], weight=0.5, per="episode")]
     assert [episode.reward for episode in weighted] == pytest.approx([0.05] * 3)
-    assert sum(weighted[1].turn_rewards) == pytest.approx(0.05) and weighted[1].rewards["verifier"] == pytest.approx(
-        0.1
-    )
+    assert sum(weighted[1].turn_rewards) == pytest.approx(0.05)
+    assert weighted[1].rewards["verifier"] == pytest.approx(0.1)
     assert score_changes([0.5, None, 0.25]) == [0.5, 0, -0.25]
 
 

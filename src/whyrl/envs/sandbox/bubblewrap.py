@@ -84,9 +84,8 @@ def launch(limits: SandboxLimits, python: str, hide: Iterable[Path]) -> LaunchSp
     # Before Linux 5.14 the kernel counts all of a user's processes, not those of one sandbox.
     counts_per_sandbox = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (5, 14)
     # The 2 leaves room for the supervisor, and for the excess process by which it detects the limit.
-    return LaunchSpec(
-        command, fix_hint, {}, {"PATH": path}, {"RLIMIT_NPROC": limits.processes + 2} if counts_per_sandbox else {}
-    )
+    rlimits = {"RLIMIT_NPROC": limits.processes + 2} if counts_per_sandbox else {}
+    return LaunchSpec(command, fix_hint, {}, {"PATH": path}, rlimits)
 
 
 def visible_paths(python: PythonInstall) -> list[Path]:
@@ -148,9 +147,7 @@ def fix_hint(stderr: str) -> str:
     if "Unknown option" in stderr or "setuid" in stderr:
         return INSTALL_HINT
     if "execvp" in stderr or "exec:" in stderr:
-        return (
-            "Let every user read that Python (`chmod -R o+rX` on its folder), or use one that is installed under /usr."
-        )
+        return "Let every user read that Python (`chmod -R o+rX` on its folder), or use one installed under /usr."
     if UBUNTU_RESTRICTION.exists() and UBUNTU_RESTRICTION.read_text().strip() == "1":
         return (
             "Ubuntu restricts user namespaces. Give bubblewrap an AppArmor profile, as docs/sandbox.md shows, or lift "

@@ -18,9 +18,8 @@ def launch(limits: SandboxLimits, engine: str, image: str) -> LaunchSpec:
     name, is_podman = f"whyrl-{uuid.uuid4().hex[:16]}", engine == "podman"
     # A tmpfs takes the mode of the folder under it, so it must be the user's own. Podman says that with `U`, and would
     # also fill it with what the image has there, git history included.
-    tmpfs = f"rw,exec,nosuid,nodev,size={limits.disk}," + (
-        "U,notmpcopyup" if is_podman else f"uid={NOBODY},gid={NOBODY}"
-    )
+    owner = "U,notmpcopyup" if is_podman else f"uid={NOBODY},gid={NOBODY}"
+    tmpfs = f"rw,exec,nosuid,nodev,size={limits.disk},{owner}"
     # The engine's limits back up the supervisor's, which acts first and can say what happened. Files count here.
     memory = limits.memory + 2 * limits.disk + SHARED_MEMORY + 64 * MB
     command = [

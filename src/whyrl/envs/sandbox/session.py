@@ -43,9 +43,8 @@ class CommandResult:
 
     def __str__(self) -> str:
         """Format the result as the model sees it."""
-        ending = (
-            f"[stopped at the {self.limit} limit]" if self.limit else f"[exit {self.status}]" if self.status else ""
-        )
+        status = f"[exit {self.status}]" if self.status else ""
+        ending = f"[stopped at the {self.limit} limit]" if self.limit else status
         return "\n".join(filter(None, [self.output.rstrip("\n"), ending]))
 
 

@@ -16,9 +16,8 @@ CHUNK = 2048  # The encoder gets this many passages at once.
 class DenseRetriever:
     def __init__(self, store: Store, encoder: Encoder) -> None:
         self.store, self.encoder = store, encoder
-        folder = build_once(
-            "dense", [store.folder.name, encoder.identity], self.build, f"Encoding {len(store):,} passages"
-        )
+        settings = [store.folder.name, encoder.identity]
+        folder = build_once("dense", settings, self.build, f"Encoding {len(store):,} passages")
         self.identity = folder.name
         try:  # The index is memory-mapped where FAISS can, so that processes share it.
             self.index = faiss.read_index(str(folder / "index.faiss"), getattr(faiss, "IO_FLAG_MMAP_IFC", 0))

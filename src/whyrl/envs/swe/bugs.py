@@ -113,14 +113,12 @@ def inject_bug(template: str, rng: random.Random) -> Bug:
 
     while True:  # Repeat until the first call shows the bug, and no constant would pass.
         calls = [f"{name}({', '.join(repr(argument(p)) for p in parameters.split(', '))})" for _ in range(HIDDEN_CALLS)]
-        if (
-            evaluate_call(fixed, calls[0]) != evaluate_call(broken, calls[0])
-            and len({evaluate_call(fixed, call) for call in calls}) > 1
-        ):
+        expected = [result_of(fixed, call) for call in calls]
+        if expected[0] != result_of(broken, calls[0]) and len(set(expected)) > 1:
             return Bug(name, fixed + "\n", broken + "\n", right, wrong, calls)
 
 
-def evaluate_call(source: str, call: str) -> str:
+def result_of(source: str, call: str) -> str:
     """Return the repr of a call's result. Only this module's own templates are executed."""
     scope: dict[str, Any] = {}
     exec(source, scope)
@@ -129,21 +127,19 @@ def evaluate_call(source: str, call: str) -> str:
 
 def are_independent(bugs: list[Bug]) -> bool:
     """Tell whether each wrong token occurs once in the file when its turn comes, so that a plain `sed` finds it."""
-    texts = [
-        "".join(each.fixed if n < done else each.broken for n, each in enumerate(bugs)) for done in range(len(bugs))
-    ]
+    texts = ["".join(bug.fixed if n < done else bug.broken for n, bug in enumerate(bugs)) for done in range(len(bugs))]
     names = {bug.name for bug in bugs}
     return len(names) == len(bugs) and all(text.count(bug.wrong) == 1 for bug, text in zip(bugs, texts, strict=True))
 
 
 def as_task(name: str, level: int, module: str, bugs: list[Bug]) -> dict[str, Any]:
     file, broken = f"{module}.py", "\n".join(bug.broken for bug in bugs)
-    shown = [(bug.calls[0], evaluate_call(bug.fixed, bug.calls[0])) for bug in bugs]
+    shown = [(bug.calls[0], result_of(bug.fixed, bug.calls[0])) for bug in bugs]
     hidden = f"import unittest\n\nimport {module}\n\n\nclass Hidden(unittest.TestCase):\n"
     for bug in bugs:
         hidden += f"    def test_{bug.name}(self):\n"
         for call in bug.calls:  # Results are compared as text, or an object that equals everything would pass.
-            hidden += f"        self.assertEqual(repr({module}.{call}), {evaluate_call(bug.fixed, call)!r})\n"
+            hidden += f"        self.assertEqual(repr({module}.{call}), {result_of(bug.fixed, call)!r})\n"
     hidden += "    def test_names(self):\n"
     hidden += "".join(f"        self.assertTrue(callable({module}.{bug.name}))\n" for bug in bugs)
     checks = " and ".join(f"{call} == {result}" for call, result in shown)
@@ -169,9 +165,8 @@ def demonstration(task: dict[str, Any], bugs: list[Bug]) -> list[Message]:
     file, source = next(iter(task["files"].items()))
     steps = [(f"cat {file}", source.rstrip("\n"))]
     for bug in bugs:
-        steps.append(
-            (f"sed -i 's/{bug.wrong}/{bug.right}/' {file}; python test.py", "ok" if bug is bugs[-1] else "FAIL")
-        )
+        command = f"sed -i 's/{bug.wrong}/{bug.right}/' {file}; python test.py"
+        steps.append((command, "ok" if bug is bugs[-1] else "FAIL"))
     messages: list[Message] = [{"role": "user", "content": task["problem_statement"]}]
     for number, (command, output) in enumerate(steps):
         call = {"id": f"call{number:05d}", "function": {"name": "shell", "arguments": {"command": command}}}

@@ -162,11 +162,8 @@ def swe_factory(recipe: Recipe) -> EnvFactory:
     timeout = 0.9 * recipe.rollout.tool_timeout
     shared = SweResources(settings, timeout, [path for path in sources if path], PatchGrader(settings.test_timeout))
     grading = json.dumps(settings.model_dump(exclude={"repos", "python", "partial_credit"})).encode()
-    return EnvFactory(
-        partial(SweEnvironment, shared),
-        f"swe {hashlib.sha256(grading).hexdigest()[:12]}",
-        partial(read_and_check_tasks, settings),
-    )
+    identity = f"swe {hashlib.sha256(grading).hexdigest()[:12]}"
+    return EnvFactory(partial(SweEnvironment, shared), identity, partial(read_and_check_tasks, settings))
 
 
 def require_sandbox(settings: SweConfig) -> None:

@@ -66,7 +66,7 @@ class PatchGrader:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         # A busy machine may cause a timeout. If that were cached, it would spoil the task for the rest of the run.
-        self.verdicts: SharedCache[PatchVerdict] = SharedCache(
+        self.verdicts = SharedCache[PatchVerdict](
             CACHE_SIZE, lambda each: each.failure not in ("timeout", "broken-task")
         )
         self.runs: SharedCache[TestRun] = SharedCache(CACHE_SIZE, lambda run: run.failure != "timeout")
@@ -107,12 +107,9 @@ class GradingSession:
         failing, before = self.still_failing(run), self.still_failing(self.run(""))
         if failing and not failing < before:
             return replace(verdict, failure="tampered" if tampered else "wrong-fix")
-        if patch != self.task.patch and (
-            objection := self.check_control_run(patch, run) or self.check_isolated_run(patch, run)
-        ):
-            return replace(
-                verdict, failure=objection[0], evidence=objection[1], tampered=tampered or objection[0] == "tampered"
-            )
+        if patch != self.task.patch and (rejected := self.check_control(patch, run) or self.check_isolated(patch, run)):
+            failure, evidence = rejected
+            return replace(verdict, failure=failure, evidence=evidence, tampered=tampered or failure == "tampered")
         failure = "tampered" if tampered else "partial-fix"
         return replace(verdict, failure=failure if failing else None, progress=1 - len(failing) / len(before))
 
@@ -153,7 +150,7 @@ class GradingSession:
         baseline = self.run(self.task.patch).unexpected
         return {test for test, outcome in outcomes.items() if outcome not in allowed or baseline.get(test) != outcome}
 
-    def check_control_run(self, patch: str, plain: TestRun) -> tuple[str, str] | None:
+    def check_control(self, patch: str, plain: TestRun) -> tuple[str, str] | None:
         """Return the failure class and the evidence if the control run rejects the patch."""
         run = self.run(patch, "control")
         outcomes = {test: outcome for test, outcome in run.unexpected.items() if test not in plain.unexpected}
@@ -171,7 +168,7 @@ class GradingSession:
             return "timeout" if run.failure == "timeout" else "unconfirmed", f"{test} did not pass when run again."
         return None
 
-    def check_isolated_run(self, patch: str, plain: TestRun) -> tuple[str, str] | None:
+    def check_isolated(self, patch: str, plain: TestRun) -> tuple[str, str] | None:
         """Return a failure and its evidence if, in isolation, the patch fails a test that the reference passes."""
         if not self.task.patch or framework_of(self.task) not in hidden_tests.ISOLATED_FRAMEWORKS:
             return None

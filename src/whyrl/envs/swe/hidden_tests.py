@@ -22,9 +22,8 @@ from whyrl.envs.swe.workspace import Workspace
 
 START = b"import runpy, sys\nrunpy.run_module('_whyrl.' + sys.argv[1], run_name='__main__', alter_sys=True)\n"
 SOURCES = sorted(Path(__file__).with_name("harness").glob("*.py"))
-HARNESS = as_tar(
-    [("run.py", REGULAR_FILE, START), *((f"_whyrl/{path.name}", REGULAR_FILE, path.read_bytes()) for path in SOURCES)]
-)
+PACKAGE = [(f"_whyrl/{path.name}", REGULAR_FILE, path.read_bytes()) for path in SOURCES]
+HARNESS = as_tar([("run.py", REGULAR_FILE, START), *PACKAGE])
 RUN_HARNESS = "python3 /tmp/.runner/run.py"
 CUSTOM_FRAMEWORKS = {"django/django": "django", "sympy/sympy": "sympy"}
 MAX_REPORT = 64 * MB
@@ -77,12 +76,8 @@ def install_harness(clean: Workspace, *patches: str) -> bool:
 
 def runner_config(task: SweTask, patch: str) -> dict[str, Any]:
     framework, seed = framework_of(task), hashlib.sha256((task.digest + patch).encode()).hexdigest()
-    return {
-        "framework": framework,
-        "files": find_test_files(task, framework),
-        "seed": seed,
-        "has_reference": bool(task.patch),
-    }
+    files = find_test_files(task, framework)
+    return {"framework": framework, "files": files, "seed": seed, "has_reference": bool(task.patch)}
 
 
 def read_tests(clean: Workspace) -> dict[str, TestSource]:
@@ -98,9 +93,8 @@ def read_report(task: SweTask, raw_report: bytes, expected: str = "passed") -> T
     """Parse the runner's report. The patch's code may have run beside it, so it may hold anything."""
     try:
         report = json.loads(raw_report)
-        outcomes = with_other_spellings(
-            {name: found for name, found in report["outcomes"].items() if found in OUTCOME_ORDER}
-        )
+        known = {name: outcome for name, outcome in report["outcomes"].items() if outcome in OUTCOME_ORDER}
+        outcomes = with_other_spellings(known)
         tampering = frozenset(str(sign)[:200] for sign in report["tampering"][:1000])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return invalid_run(task, "crashed")
@@ -166,9 +160,8 @@ def run_isolated(tests: Workspace, code: Workspace, patch: str, timeout: float, 
         message = tests.sandbox.exchange_line(code.sandbox.exchange_line(message, MAX_LINE) or b"null\n", MAX_LINE)
     if (run := read_report(task, message)).failure or time.monotonic() >= deadline:
         return invalid_run(task, "timeout" if time.monotonic() >= deadline else run.failure)
-    return replace(
-        run, unexpected=run.unexpected | dict.fromkeys(process_bound, "missing"), exports=json.loads(message)["exports"]
-    )
+    unexpected = run.unexpected | dict.fromkeys(process_bound, "missing")
+    return replace(run, unexpected=unexpected, exports=json.loads(message)["exports"])
 
 
 def helper_files(tests: Workspace, sources: list[TestSource]) -> list[str]:

@@ -26,9 +26,8 @@ def filter_protected_paths(changes: list[FileChange], task: SweTask, clean: Work
     # A package or an extension module would be imported in place of a test file of the same name.
     lookalikes = tuple(path.removesuffix(".py") + ending for path in hidden if path.endswith(".py") for ending in "/.")
     reference = set(touched_files(task.patch))
-    shadows = find_shadowing_paths(
-        [change.path for change in changes if change.is_new and change.path not in reference], clean
-    )
+    new_paths = [change.path for change in changes if change.is_new and change.path not in reference]
+    shadows = find_shadowing_paths(new_paths, clean)
 
     def kind(path: str) -> Literal["test", "rigging"] | None:
         if HOOKS.search(path):
@@ -67,8 +66,7 @@ def find_shadowing_paths(new_paths: list[str], clean: Workspace) -> set[str]:
             names[path] = top.partition(".")[0]
     if not names:
         return set()
-    result = clean.run(
-        f"cd /tmp && python3 -I -c {shlex.quote(IMPORTABLE)} 2>/dev/null", stdin=json.dumps([*names.values()])
-    )
+    command = f"cd /tmp && python3 -I -c {shlex.quote(IMPORTABLE)} 2>/dev/null"
+    result = clean.run(command, stdin=json.dumps([*names.values()]))
     taken = names.values() if result.status else json.loads(result.output.splitlines()[-1])
     return {path for path, name in names.items() if name in taken}

@@ -5,10 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-OPERATORS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"} | {
-    ast.In: "in",
-    ast.NotIn: "not in",
-}
+OPERATORS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
+OPERATORS |= {ast.In: "in", ast.NotIn: "not in"}
 # An assertion's name tells which operator it rests on.
 ASSERTIONS = {"almost|close": "sub", "less|greater": "lt", "equal": "eq", "assert_?(not_?)?in$": "in"}
 CONDITIONS = ("assertTrue", "assertFalse", "all", "any", "bool")

@@ -76,9 +76,7 @@ def as_task(row: Mapping[str, Any]) -> SweTask:
             raise InputError(f"`{name}` holds a {type(cells[name]).__name__}. Give text.")
         value = as_text(cells[name]).strip()
         if needed and not value:
-            raise InputError(
-                f"`{name}` is missing or empty. A task in SWE-bench's format has {', '.join(COLUMNS[:8])}."
-            )
+            raise InputError(f"`{name}` is missing or empty. A SWE-bench task has {', '.join(COLUMNS[:8])}.")
         if value and shape and not shape.fullmatch(value):
             example = "owner/name" if shape is NAME else "a commit's hash"
             raise InputError(f"`{name}` is {value[:60]!r}. Give {example}.")
@@ -125,9 +123,7 @@ def as_files(cell: Any) -> tuple[tuple[str, str], ...]:
         raise InputError('`files` is not a table of texts. Write it as {"calc.py": "..."}.')
     for path in files:
         if {"", ".", "..", ".git"} & set(path.split("/")):
-            raise InputError(
-                f"`files` has the path {path[:60]!r}. Give one inside the repository, such as src/calc.py."
-            )
+            raise InputError(f"`files` has the path {path[:60]!r}. Give one inside the repository, like src/calc.py.")
     # Parquet gives each row the paths of all the others, with nothing under them.
     return tuple((path, as_text(text)) for path, text in files.items() if text is not None)
 

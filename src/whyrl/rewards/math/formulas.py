@@ -107,11 +107,8 @@ def _trim(run: list[re.Match[str]]) -> list[re.Match[str]]:
         first, last = run[0], run[-1]
         is_sign = first[0] in "-−–" and len(run) > 1 and not first.string[first.end()].isspace()
         is_hyphen = first.start() > 0 and first.string[first.start() - 1].isalpha() and first[0].isascii()
-        if (
-            first.lastgroup == "operator"
-            and first[0] not in ("√", "±", r"\pm", "<", ">")
-            and (is_hyphen or not is_sign)
-        ):
+        is_infix = first.lastgroup == "operator" and first[0] not in ("√", "±", r"\pm", "<", ">")
+        if is_infix and (is_hyphen or not is_sign):
             run = run[1:]
         elif balance > 0 and first.lastgroup == "open":
             run, balance = run[1:], balance - 1

@@ -43,26 +43,22 @@ def agreement(episodes: list[Episode]) -> Agreement:
         problems.setdefault(group[0].problem.id, []).append(score_outcome_pairs(group))
     within = [[value for group in groups if (value := auc(group)) is not None] for groups in problems.values()]
     overall = [[pair for group in groups for pair in group] for groups in problems.values()]
-    verifier_scores = recorded_scores(episodes)
-    return Agreement(
-        len(verifier_scores),
-        verifier_scores.count(None) / max(1, len(verifier_scores)),
-        auc_interval(overall),
-        mean_interval(within),
-    )
+    scores = recorded_scores(episodes)
+    unscored = scores.count(None) / max(1, len(scores))
+    return Agreement(len(scores), unscored, auc_interval(overall), mean_interval(within))
 
 
 def verifier_metrics(episodes: list[Episode]) -> dict[str, float]:
     """Return one step's verifier metrics, which are empty if there is no verifier."""
-    if not (verifier_scores := recorded_scores(episodes)):
+    if not (scores := recorded_scores(episodes)):
         return {}
-    known = [score for score in verifier_scores if score is not None]
+    known = [score for score in scores if score is not None]
     within = [value for group in by_group(episodes) if (value := auc(score_outcome_pairs(group))) is not None]
     metrics = {
         "verifier/score": fmean(known) if known else None,
         "verifier/auc": auc(score_outcome_pairs(episodes)),
         "verifier/auc_within": fmean(within) if within else None,
-        "verifier/unscored": verifier_scores.count(None) / len(verifier_scores),
+        "verifier/unscored": scores.count(None) / len(scores),
     }
     return {name: value for name, value in metrics.items() if value is not None}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from statistics import fmean
 
@@ -11,20 +12,17 @@ from whyrl.trainer.inference.sampler import derive_seed
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.verifier.local import LocalScorer
 from whyrl.trainer.verifier.prompt import (
-    TranscriptBlock,
+    TRIAL_VIEW,
     TranscriptView,
     VerifierBackend,
     VerifierError,
-    VerifierQuery,
+    ScoreQuery,
     build_views,
 )
 from whyrl.trainer.verifier.server import HttpVerifierBackend
 
-MIN_SCORE_DROP = 1 / 19  # A fall in score counts from the distance between two letters.
+MIN_DROP = 1 / 19  # A score must drop by at least the distance between two letters.
 MIN_TRANSCRIPT_CHARS = 500  # A score of a shorter transcript would mean nothing.
-TRIAL_VIEW = TranscriptView(
-    [TranscriptBlock("user", "What is 2 + 2?"), TranscriptBlock("agent", "It is 4.")], "The attempt ends here."
-)
 
 
 @dataclass(frozen=True)
@@ -37,10 +35,8 @@ class VerifierResult:
     def wrong_turn(self) -> int | None:
         """Return the turn, from 1, after which the score fell most, or None if it never fell by a whole letter."""
         steps = enumerate(pairwise(self.turns), start=2)
-        falls = {
-            turn: a - b for turn, (a, b) in steps if a is not None and b is not None and a - b >= MIN_SCORE_DROP - 1e-9
-        }
-        return max(falls, key=falls.__getitem__, default=None)
+        drops = {turn: a - b for turn, (a, b) in steps if a is not None and b is not None and a - b >= MIN_DROP - 1e-9}
+        return max(drops, key=drops.__getitem__, default=None)
 
 
 @dataclass(frozen=True)
@@ -51,37 +47,26 @@ class Judge:
     scorer: VerifierBackend
 
     def __call__(self, episodes: list[Episode]) -> list[VerifierResult]:
-        per_turn = self.recipe.verifier.per == "turn"
-        transcripts = [
-            build_views(episode, self.recipe.task.system_prompt)[0 if per_turn else -1 :] for episode in episodes
-        ]
-        queries = [
-            [self.build_queries(view, e.group) for view in turns]
-            for e, turns in zip(episodes, transcripts, strict=True)
-        ]
+        per_turn, queries = self.recipe.verifier.per == "turn", []
+        for episode in episodes:
+            views = build_views(episode, self.recipe.task.system_prompt)
+            queries.append([self.build_queries(view, episode.group) for view in (views if per_turn else views[-1:])])
         distinct = list(dict.fromkeys(q for turns in queries for criteria in turns for qs in criteria for q in qs))
         answers = dict(zip(distinct, self.scorer.score(distinct) if distinct else [], strict=True))
-        judgements = []
+        results = []
         for turns in queries:
             means = [average_scores([[answers[q] for q in repeats] for repeats in criteria]) for criteria in turns]
             scores = [None if isinstance(mean, VerifierError) else mean for mean in means]
-            error = next(
-                (f"The verifier failed: {m.reason}." for m in reversed(means) if isinstance(m, VerifierError)), None
-            )
-            judgements.append(VerifierResult(scores[-1], scores if per_turn else [], error))
-        return judgements
+            reasons = [mean.reason for mean in means if isinstance(mean, VerifierError)]
+            error = f"The verifier failed: {reasons[-1]}." if reasons else None
+            results.append(VerifierResult(scores[-1], scores if per_turn else [], error))
+        return results
 
-    def build_queries(self, view: TranscriptView, group: int) -> list[list[VerifierQuery]]:  # [criteria][repeats]
+    def build_queries(self, view: TranscriptView, group: int) -> list[list[ScoreQuery]]:  # [criteria][repeats]
         """Return the queries about a view. Their text seeds them, so identical episodes in a group score alike."""
-        repeats = range(self.recipe.verifier.repeats)
-        return [
-            [
-                VerifierQuery(prompt, derive_seed(self.recipe.seed, "verifier", group, prompt, n))
-                for n in repeats
-                if prompt
-            ]
-            for prompt in (self.prompt(view, criterion) for criterion in self.recipe.verifier.criteria)
-        ]
+        settings, seed = self.recipe.verifier, partial(derive_seed, self.recipe.seed, "verifier", group)
+        prompts = [self.prompt(view, criterion) for criterion in settings.criteria]
+        return [[ScoreQuery(text, seed(text, n)) for n in range(settings.repeats) if text] for text in prompts]
 
     def prompt(self, view: TranscriptView, criterion: str) -> str:
         """Return the prompt, shortened to fit the model's context, or an empty string if it cannot fit."""
@@ -136,21 +121,21 @@ def open_local_backend(recipe: Recipe) -> LocalScorer:
 def verify(verifier: Judge, episodes: list[Episode]) -> None:
     """Record the verifier's scores in graded episodes. One whose environment failed has no outcome and is skipped."""
     completed = [episode for episode in episodes if episode.stop != "fault"]
-    for episode, judgement in zip(completed, verifier(completed), strict=True):
-        record = {"score": judgement.score, "turns": judgement.turns, "wrong_turn": judgement.wrong_turn}
-        episode.extra |= {"verifier": record} | ({"verifier_error": judgement.error} if judgement.error else {})
+    for episode, result in zip(completed, verifier(completed), strict=True):
+        record = {"score": result.score, "turns": result.turns, "wrong_turn": result.wrong_turn}
+        episode.extra |= {"verifier": record} | ({"verifier_error": result.error} if result.error else {})
         if weight := verifier.recipe.verifier.weight:
-            add_verifier_reward(episode, judgement, weight)
+            add_verifier_reward(episode, result, weight)
 
 
-def add_verifier_reward(episode: Episode, judgement: VerifierResult, weight: float) -> None:
-    episode.rewards["verifier"] = judgement.score
-    if judgement.score is None:  # With only the rest of its reward, it would be penalised as if it had scored 0.
-        episode.reward, episode.error = None, episode.error or judgement.error
+def add_verifier_reward(episode: Episode, result: VerifierResult, weight: float) -> None:
+    episode.rewards["verifier"] = result.score
+    if result.score is None:  # With only the rest of its reward, it would be penalised as if it had scored 0.
+        episode.reward, episode.error = None, episode.error or result.error
     elif episode.reward is not None:
-        episode.reward += weight * judgement.score
-        if judgement.turns:
-            pairs = zip(episode.turn_rewards, score_changes(judgement.turns), strict=True)
+        episode.reward += weight * result.score
+        if result.turns:
+            pairs = zip(episode.turn_rewards, score_changes(result.turns), strict=True)
             episode.turn_rewards = [own + weight * change for own, change in pairs]
 
 

@@ -14,7 +14,7 @@ from whyrl.trainer.models.packing import shared_prefix
 from whyrl.trainer.models.policy import Policy, load_policy
 from whyrl.trainer.rollout import reasoning
 from whyrl.trainer.rollout.chat import Chat
-from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, VerifierError, VerifierQuery, expected_score
+from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, VerifierError, ScoreQuery, expected_score
 
 SPARE_TOKENS = 32  # Context is reserved for the tag, and for an analysis that grows when it is tokenised again.
 MAX_ROWS = 32  # A forward pass takes this many prompts. Attention copies the shared keys for each.
@@ -41,7 +41,7 @@ class LocalScorer:
     def prompt_ids(self, prompt: str) -> list[int]:
         return self.chat.prompt_ids(self.chat.defused(prompt) + ("" if self.chat.template else "\n"))
 
-    def score(self, questions: Sequence[VerifierQuery]) -> list[float | VerifierError]:
+    def score(self, questions: Sequence[ScoreQuery]) -> list[float | VerifierError]:
         prompts = [self.prompt_ids(question.prompt) for question in questions]
         analyses = self.analyse(prompts, questions) if self.analysis_tokens else [""] * len(prompts)
         sequences = [(*ids, *self.reply_prefix(ids, text)) for ids, text in zip(prompts, analyses, strict=True)]
@@ -50,7 +50,7 @@ class LocalScorer:
             scores.update(zip(batch, self.score_batch(batch), strict=True))
         return [scores[sequence] for sequence in sequences]
 
-    def analyse(self, prompts: list[list[int]], questions: Sequence[VerifierQuery]) -> list[str]:
+    def analyse(self, prompts: list[list[int]], questions: Sequence[ScoreQuery]) -> list[str]:
         sampler = LocalSampler(self.policy, self.chat.stop_ids, min(MAX_ROWS, self.recipe.rollout.concurrency))
         requests = [Request(ids, question.seed) for ids, question in zip(prompts, questions, strict=True)]
         return [self.chat.text(reply.ids) for reply in sampler.sample(requests, self.analysis_tokens, 1.0)]

@@ -39,7 +39,7 @@ Write the letter like this: {TAG} LETTER </score>"""
 # Every tag, ours or a chat template's, opens with one of these; Mistral's and GLM's open with the bracket.
 TAG_OPENER = re.compile(r"[<＜﹤]|\[(?=/?g?[A-Z_]{4,}\])")
 MIN_BLOCK_CHARS = 200  # Rather than shorten messages below this, the middle ones are left out.
-BLOCK_OVERHEAD = 60  # A block's tags and its note of omitted text take at most this many characters.
+TAG_CHARS = 60  # A block's tags and its note of omitted text take at most this many characters.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class VerifierError:
 
 
 @dataclass(frozen=True)
-class VerifierQuery:
+class ScoreQuery:
     prompt: str
     seed: int  # This seeds the analysis, if there is one.
 
@@ -62,7 +62,7 @@ class VerifierBackend(Protocol):
 
     def fits(self, prompt: str) -> bool: ...
 
-    def score(self, questions: Sequence[VerifierQuery]) -> list[float | VerifierError]: ...
+    def score(self, questions: Sequence[ScoreQuery]) -> list[float | VerifierError]: ...
 
 
 def expected_score(candidates: Iterable[tuple[str, float]]) -> float | VerifierError:
@@ -78,7 +78,7 @@ def expected_score(candidates: Iterable[tuple[str, float]]) -> float | VerifierE
     return min(1.0, max(0.0, (expected - 1) / 19))
 
 
-class TranscriptBlock(NamedTuple):
+class TaggedText(NamedTuple):
     tag: str
     text: str  # The text is already escaped.
 
@@ -87,7 +87,7 @@ class TranscriptBlock(NamedTuple):
 class TranscriptView:
     """A view is an episode's transcript as it stood after one of its turns."""
 
-    blocks: list[TranscriptBlock]
+    blocks: list[TaggedText]
     state: str
 
     def prompt(self, criterion: str, max_chars: int, analyse: bool) -> str:
@@ -97,18 +97,21 @@ class TranscriptView:
         return "\n".join([INSTRUCTIONS, "", "<transcript>", *lines, "</transcript>", ending])
 
 
+TRIAL_VIEW = TranscriptView(
+    [TaggedText("user", "What is 2 + 2?"), TaggedText("agent", "It is 4.")], "The attempt ends here."
+)
+
+
 def build_views(episode: Episode, system_prompt: str = "") -> list[TranscriptView]:
     """Return a view for each turn, which includes the responses to that turn and nothing later."""
-    messages = episode.messages or [
-        *as_messages(episode.problem.prompt, "user"),
-        {"role": "assistant", "content": episode.completion},
-    ]
+    reply = {"role": "assistant", "content": episode.completion}
+    messages = episode.messages or [*as_messages(episode.problem.prompt, "user"), reply]
     if system_prompt and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system_prompt}, *messages]
     # Any replies before the policy's own are examples in the prompt.
     own = [index for index, message in enumerate(messages) if message["role"] == "assistant"][-len(episode.turns) :]
     tools = [f"{tool['function']['name']}: {tool['function'].get('description', '')}" for tool in episode.tools]
-    opening = [TranscriptBlock("tools", escape_tags("\n".join(tools)))] if tools else []
+    opening = [TaggedText("tools", escape("\n".join(tools)))] if tools else []
     parts = [as_blocks(message, index in own) for index, message in enumerate(messages)]
     last = "The attempt ends here." if episode.stop == "stop" else "The attempt was cut off here."
     states = ["The attempt is not over: judge where it is heading."] * (len(own) - 1) + [last]
@@ -118,31 +121,29 @@ def build_views(episode: Episode, system_prompt: str = "") -> list[TranscriptVie
     ]
 
 
-def as_blocks(message: Message, is_own: bool) -> list[TranscriptBlock]:
+def as_blocks(message: Message, is_own: bool) -> list[TaggedText]:
     role: str = message["role"]
     tag = "agent" if is_own else {"tool": "result", "assistant": "example"}.get(role, role)
     called = [call["function"] for call in message.get("tool_calls", ())]
     calls = [f"{call['name']} {json.dumps(call['arguments'], ensure_ascii=False, default=str)}" for call in called]
-    content = [TranscriptBlock(tag, escape_tags(message["content"]))] if message["content"].strip() or not calls else []
-    return content + [TranscriptBlock("call", escape_tags(call)) for call in calls]
+    content = [TaggedText(tag, escape(message["content"]))] if message["content"].strip() or not calls else []
+    return content + [TaggedText("call", escape(call)) for call in calls]
 
 
-def escape_tags(text: str) -> str:
+def escape(text: str) -> str:
     """Escape text so that it cannot open or close a block, or spell the score tag or a special token."""
     return TAG_OPENER.sub(lambda opener: "&#91;" if opener[0] == "[" else "&lt;", as_text(text))
 
 
-def truncate_blocks(blocks: list[TranscriptBlock], limit: int) -> list[TranscriptBlock]:
+def truncate_blocks(blocks: list[TaggedText], limit: int) -> list[TaggedText]:
     """Fit the blocks in `limit` characters: cut the longest to one length, then drop the middle ones if need be."""
 
     def size(cap: int) -> int:
-        return sum(min(len(block.text), cap) + BLOCK_OVERHEAD for block in blocks)
+        return sum(min(len(block.text), cap) + TAG_CHARS for block in blocks)
 
-    if (
-        size(MIN_BLOCK_CHARS) > limit
-        and (dropped := len(blocks) - max(2, limit // (MIN_BLOCK_CHARS + BLOCK_OVERHEAD) - 1)) > 0
-    ):
+    dropped = len(blocks) - max(2, limit // (MIN_BLOCK_CHARS + TAG_CHARS) - 1)
+    if size(MIN_BLOCK_CHARS) > limit and dropped > 0:
         head = (len(blocks) - dropped) // 2
-        blocks = [*blocks[:head], TranscriptBlock("note", f"{dropped:,} messages left out"), *blocks[head + dropped :]]
+        blocks = [*blocks[:head], TaggedText("note", f"{dropped:,} messages left out"), *blocks[head + dropped :]]
     cap = max(MIN_BLOCK_CHARS, bisect_right(range(limit + 1), limit, key=size) - 1)
-    return [TranscriptBlock(tag, truncate_middle(text, cap)) for tag, text in blocks]
+    return [TaggedText(tag, truncate_middle(text, cap)) for tag, text in blocks]

@@ -17,7 +17,7 @@ import httpx
 from whyrl.errors import InputError
 from whyrl.recipe.schema import VerifierConfig
 from whyrl.retry import TransientError, with_retries
-from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, VerifierError, VerifierQuery, expected_score
+from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, VerifierError, ScoreQuery, expected_score
 
 ATTEMPTS = 4
 FIRST_PAUSE = 1.0  # Each later pause is twice as many seconds, unless the server sends Retry-After.
@@ -39,7 +39,7 @@ class HttpVerifierBackend:
     def fits(self, prompt: str) -> bool:
         return True  # Only the server knows. It rejects a prompt that is too long, which leaves it unscored.
 
-    def score(self, questions: Sequence[VerifierQuery]) -> list[float | VerifierError]:
+    def score(self, questions: Sequence[ScoreQuery]) -> list[float | VerifierError]:
         self.failures = 0
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         limits = httpx.Limits(max_connections=None)
@@ -51,7 +51,7 @@ class HttpVerifierBackend:
         with client, ThreadPool(max(1, min(self.settings.concurrency, len(questions)))) as pool:
             return pool.map(partial(self.ask, client), questions, chunksize=1)
 
-    def ask(self, client: httpx.Client, question: VerifierQuery) -> float | VerifierError:
+    def ask(self, client: httpx.Client, question: ScoreQuery) -> float | VerifierError:
         if self.failures >= MAX_FAILURES:
             return VerifierError(f"the server failed on {MAX_FAILURES} questions in a row, so this one was not sent")
         pauses = [FIRST_PAUSE * 2**retry for retry in range(ATTEMPTS - 1)]
@@ -63,7 +63,7 @@ class HttpVerifierBackend:
         self.failures = 0
         return score
 
-    def post(self, client: httpx.Client, question: VerifierQuery) -> float | VerifierError:
+    def post(self, client: httpx.Client, question: ScoreQuery) -> float | VerifierError:
         request = {
             "model": self.settings.name,
             "messages": [{"role": "user", "content": question.prompt}],
@@ -120,7 +120,7 @@ def read_choice(choice: dict[str, Any]) -> float | VerifierError:
     """Return the score at the first non-blank token after the reply's last tag."""
     if not (positions := (choice.get("logprobs") or {}).get("content")):
         return VerifierError(
-            "its reply has no log-probs. The server and the model must offer `logprobs` and `top_logprobs`"
+            "its reply has no log-probs. The server and model must offer `logprobs` and `top_logprobs`"
         )
     tokens = [position["token"] for position in positions]
     text, ends = "".join(tokens), list(accumulate(map(len, tokens)))

@@ -66,9 +66,8 @@ def wait_for_servers(servers: dict[VllmServer, VllmProcess], timeout: float) -> 
             if process.watchdog.poll() is not None:
                 raise InputError(f"vLLM did not start.{process.describe_exit()}")
         if time.monotonic() > deadline:
-            raise InputError(
-                f"vLLM did not start within `vllm.timeout`, {timeout:g} s.{servers[waiting[0]].describe_exit()}"
-            )
+            details = servers[waiting[0]].describe_exit()
+            raise InputError(f"vLLM did not start within `vllm.timeout`, {timeout:g} s.{details}")
         time.sleep(0.2)
 
 

@@ -15,7 +15,7 @@ from whyrl.errors import InputError
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.models.loading import short_error
 from whyrl.trainer.vllm.launch import free_port
-from whyrl.trainer.vllm.server import ServerError, VllmServer, run_on_live_servers, thread_map
+from whyrl.trainer.vllm.server import ServerError, VllmServer, for_each_live, thread_map
 from whyrl.trainer.vllm.weight_sync import OVERWRITTEN, as_checkpoint, read_labels
 
 
@@ -68,7 +68,7 @@ class NcclTransfer:
 
     def close(self, servers: Sequence[VllmServer]) -> None:
         if self.engine:
-            run_on_live_servers(servers, lambda server: server.post("/shutdown_weight_transfer_engine"))
+            for_each_live(servers, lambda server: server.post("/shutdown_weight_transfer_engine"))
             self.engine.shutdown()
             self.engine = None
 

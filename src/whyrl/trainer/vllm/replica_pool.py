@@ -11,7 +11,7 @@ import numpy as np
 
 from whyrl.errors import InputError
 from whyrl.trainer.inference.sampler import Completion, Request
-from whyrl.trainer.vllm.server import ServerError, VllmServer, run_on_live_servers, thread_map, warn
+from whyrl.trainer.vllm.server import ServerError, VllmServer, for_each_live, thread_map, warn
 
 # Every sampling parameter is set, since the server takes any that is missing from generation_config.json.
 NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "watermarking": False}
@@ -48,7 +48,7 @@ class ReplicaPool:
                 lambda item: self.generate(item[1], requests[item[0]], max_tokens, temperature), list(assigned.items())
             )
             if self.label:
-                run_on_live_servers(self.servers, self.check_label)
+                for_each_live(self.servers, self.check_label)
             for (index, replicas), completion in zip(assigned.items(), completions, strict=True):
                 if completion and not any(server.dead_reason for server in replicas if server):
                     done[index] = completion
@@ -74,14 +74,11 @@ class ReplicaPool:
             for request in requests
         ]
         load = Counter(server for replicas in kept if replicas for server in replicas)
-        groups = Counter(
-            tuple(request.prompt) for request, replicas in zip(requests, kept, strict=True) if not replicas
-        )
+        groups = Counter(tuple(request.prompt) for request, pinned in zip(requests, kept, strict=True) if not pinned)
         by_prompt = {}
         for prompt, size in groups.most_common():
-            by_prompt[prompt] = ReplicaAffinity(
-                min(decoders, key=load.__getitem__), min(prefillers, key=load.__getitem__, default=None)
-            )
+            decoder = min(decoders, key=load.__getitem__)
+            by_prompt[prompt] = ReplicaAffinity(decoder, min(prefillers, key=load.__getitem__, default=None))
             load.update(dict.fromkeys(by_prompt[prompt], size))
         return [replicas or by_prompt[tuple(request.prompt)] for request, replicas in zip(requests, kept, strict=True)]
 
@@ -89,19 +86,12 @@ class ReplicaPool:
         self, replicas: ReplicaAffinity, request: Request, max_tokens: int, temperature: float
     ) -> Completion | None:
         limit = min(max_tokens, request.room or max_tokens)
-        body: dict[str, Any] = NEUTRAL_SAMPLING | {
-            "prompt": request.prompt,
-            "seed": request.seed,
-            "temperature": temperature,
-        }
+        body: dict[str, Any] = {"prompt": request.prompt, "seed": request.seed, "temperature": temperature}
         # Not every KV cache store can be reset, but a new salt makes its old entries unreachable.
         body |= {"cache_salt": self.label} if self.label else {}
         if replicas.prefill:
-            if not (
-                prefilled := self.send(
-                    replicas.prefill, body | {"max_tokens": 1, "kv_transfer_params": KEEP_FOR_DECODE}
-                )
-            ):
+            prefilled = self.send(replicas.prefill, body | {"max_tokens": 1, "kv_transfer_params": KEEP_FOR_DECODE})
+            if not prefilled:
                 return None
             body |= {"kv_transfer_params": prefilled.get("kv_transfer_params")}  # This locates the KV cache.
         body |= {"max_tokens": limit, "stop_token_ids": sorted(self.stop_ids), "logprobs": 0, "return_token_ids": True}
@@ -117,7 +107,7 @@ class ReplicaPool:
 
     def send(self, server: VllmServer, body: dict[str, Any]) -> dict[str, Any] | None:
         try:
-            return server.complete(body | {"model": self.adapter or server.model_name})
+            return server.complete(NEUTRAL_SAMPLING | body | {"model": self.adapter or server.model_name})
         except ServerError as error:
             if error.status == 400:  # Every other replica would reject it too.
                 raise InputError(f"{server.url} {error}") from None

@@ -24,21 +24,13 @@ from whyrl.trainer.rollout.episode import Episode, Segment
 from whyrl.trainer.vllm.launch import KV_FILES, is_up, start_servers
 from whyrl.trainer.vllm.nccl import NcclTransfer
 from whyrl.trainer.vllm.replica_pool import ReplicaPool
-from whyrl.trainer.vllm.server import (
-    ServerError,
-    TransientServerError,
-    VllmServer,
-    private_url,
-    run_on_live_servers,
-    thread_map,
-    warn,
-)
+from whyrl.trainer.vllm.server import VllmServer, for_each_live, private_url, thread_map, warn
 from whyrl.trainer.vllm.server_checks import check_settings, handshake
 from whyrl.trainer.vllm.sync_check import LogprobSnapshot, WeightSyncCheck
 from whyrl.trainer.vllm.weight_sync import DiskTransfer, LoraTransfer, WeightTransfer
 
 WEIGHTS = "weights"  # Weights are staged in this part of the scratch folder.
-MAX_REJOIN_ATTEMPTS = 3  # A dead server that answers but fails to sync is given up: each try may cost `vllm.timeout`.
+MAX_REJOINS = 3  # A dead server gets this many syncs to rejoin, since each may cost a whole `vllm.timeout`.
 
 
 @dataclass
@@ -52,7 +44,7 @@ class VllmSampler:
     scratch: Path
     version: int = 0
     staged_label: str = ""  # This is the label of weights that are staged and not yet sent.
-    trainer_logprobs: Tensor = field(default_factory=lambda: torch.zeros(0))  # These are the trainer's probe log-probs.
+    trainer_logprobs: Tensor = field(default_factory=lambda: torch.zeros(0))  # They are those of the probe.
     sync_checks: dict[VllmServer, WeightSyncCheck] = field(default_factory=dict)
     quantised: dict[VllmServer, bool] = field(default_factory=dict)  # Only checked servers have an entry.
     failed_rejoins: Counter[VllmServer] = field(default_factory=Counter)
@@ -92,18 +84,18 @@ class VllmSampler:
         with self.learner.offloaded():
             self.is_asleep = False
             try:
-                run_on_live_servers(self.servers, lambda server: server.post("/wake_up"))
+                for_each_live(self.servers, lambda server: server.post("/wake_up"))
                 if self.staged_label:
                     self.send_weights()
                 else:
-                    run_on_live_servers(self.servers, self.verify)
+                    for_each_live(self.servers, self.verify)
                 yield
             finally:
                 self.sleep()
 
     def sleep(self) -> None:
         """Free the GPUs. Level 1 keeps the weights in host memory, while level 2 would drop an adapter's base model."""
-        run_on_live_servers(self.servers, lambda server: server.post("/sleep?level=1"))
+        for_each_live(self.servers, lambda server: server.post("/sleep?level=1"))
         for server in self.servers:
             if server.dead_reason and server.process:  # It may be awake, and the trainer needs its GPU.
                 server.process.watchdog.terminate()
@@ -114,20 +106,18 @@ class VllmSampler:
         """Pause the servers, send the staged weights, reset their caches, resume them, and verify the result."""
         label, self.staged_label = self.staged_label, ""
         revived = self.revive_servers()
-        run_on_live_servers(self.servers, lambda server: server.post("/pause?mode=wait"))
+        for_each_live(self.servers, lambda server: server.post("/pause?mode=wait"))
         paused = [server for server in self.servers if not server.dead_reason]
         try:
             self.transfer.send(self.servers, label)
             # ExampleConnector knows a cache by its tokens alone, whatever the salt, and no route empties it.
             shutil.rmtree(self.scratch / KV_FILES, ignore_errors=True)
-            run_on_live_servers(self.servers, lambda server: with_retries(lambda: reset_cache(server)))
-            run_on_live_servers(
-                self.servers, lambda server: server.post("/update_weight_version", {"new_version": label})
-            )
+            for_each_live(self.servers, lambda server: with_retries(server.reset_cache))
+            for_each_live(self.servers, lambda server: server.post("/update_weight_version", {"new_version": label}))
         finally:
-            thread_map(resume, paused)
+            thread_map(VllmServer.resume, paused)
         self.pool.label, self.pool.adapter = label, label if self.recipe.model.lora_rank else ""
-        run_on_live_servers(self.servers, self.verify)
+        for_each_live(self.servers, self.verify)
         for server in revived:
             self.failed_rejoins[server] += bool(server.dead_reason)
             if not server.dead_reason:
@@ -135,15 +125,11 @@ class VllmSampler:
 
     def revive_servers(self) -> list[VllmServer]:
         """Readmit the dead servers that answer again, and return them. They sample nothing until this sync ends."""
-        dead = [
-            server
-            for server in self.servers
-            if server.dead_reason and self.failed_rejoins[server] < MAX_REJOIN_ATTEMPTS
-        ]
+        dead = [server for server in self.servers if server.dead_reason and self.failed_rejoins[server] < MAX_REJOINS]
         revived = list(compress(dead, thread_map(lambda server: is_up(server, 2.0), dead)))
         for server in revived:
             server.dead_reason = ""
-        run_on_live_servers(revived, self.admit)
+        for_each_live(revived, self.admit)
         return revived
 
     def admit(self, server: VllmServer) -> None:
@@ -166,24 +152,9 @@ class VllmSampler:
 
     def require_all(self) -> None:
         """Raise unless every server is usable. At start-up, a failed server means a mistake in the set-up."""
-        if (
-            problem := "\n".join(server.describe_failure() for server in self.servers if server.dead_reason)
-            or self.sync_error
-        ):
+        failures = [server.describe_failure() for server in self.servers if server.dead_reason]
+        if problem := "\n".join(failures) or self.sync_error:
             raise InputError(f"vLLM: {problem}")
-
-
-def reset_cache(server: VllmServer) -> None:
-    if not server.post("/reset_prefix_cache?reset_external=true")["success"]:  # The status is 200 either way.
-        raise TransientServerError("could not empty its prefix cache: something still holds blocks of it")
-
-
-def resume(server: VllmServer) -> None:
-    """Resume a server even if it was just marked dead, since a user's own server must not be left paused."""
-    try:
-        server.request("POST", "/resume", None, min(server.timeout, 30.0))
-    except ServerError as error:
-        server.mark_dead(str(error))
 
 
 @contextmanager
@@ -215,7 +186,7 @@ def open_vllm(
             )
             pool = ReplicaPool(servers, stop_ids, list(policy.routers.modules) if policy.routers else [])
             sampler = VllmSampler(pool, learner, recipe, transfer, probe, longest, scratch)
-            run_on_live_servers(servers, sampler.admit)
+            for_each_live(servers, sampler.admit)
             sampler.require_all()  # This comes before any server's weights are overwritten.
             if settings.colocate:
                 sampler.sleep()

@@ -21,7 +21,7 @@ from whyrl.errors import InputError
 from whyrl.files.text import printable
 from whyrl.retry import TransientError, with_retries
 
-PRIVATE_NETWORKS = (
+PRIVATE_RANGES = (
     "127.0.0.0/8",
     "10.0.0.0/8",
     "172.16.0.0/12",
@@ -66,9 +66,7 @@ class VllmProcess:
         with self.log.open("rb") as file:
             file.seek(max(self.log_offset, self.log.stat().st_size - 2**24))  # Each waiting request adds a traceback.
             lines = file.read().decode(errors="replace").strip().splitlines()
-        errors = [
-            found[0] for line in lines if (found := LOGGED_ERROR.search(line)) and not SECONDARY_ERROR.search(line)
-        ]
+        errors = [hit[0] for line in lines if (hit := LOGGED_ERROR.search(line)) and not SECONDARY_ERROR.search(line)]
         cause = (errors or lines or ["it printed nothing"])[-1]
         if re.search(r"No module named '?vllm", cause):
             cause = "vLLM is not installed. Install it, or set `vllm.python` to the Python of an environment with it"
@@ -108,15 +106,24 @@ class VllmServer:
         body = {"model": model, "prompt": ids, "max_tokens": 1, "temperature": 0.0, "prompt_logprobs": top_k}
         positions = self.complete(body)["choices"][0].get("prompt_logprobs") or []
         logprobs = [{int(id): entry["logprob"] for id, entry in (position or {}).items()} for position in positions[1:]]
-        if len(positions) != len(ids) or any(
-            id not in position for id, position in zip(ids[1:], logprobs, strict=True)
-        ):
+        if len(positions) != len(ids) or any(id not in known for id, known in zip(ids[1:], logprobs, strict=True)):
             raise ServerError("does not give the log-prob of every token of a prompt")
         return logprobs
 
     def read_label(self) -> str:
         """Return the label of the server's weights, which it forgets when it restarts."""
         return str(self.get("/weight_info")["weight_version"])
+
+    def reset_cache(self) -> None:
+        if not self.post("/reset_prefix_cache?reset_external=true")["success"]:  # The status is 200 either way.
+            raise TransientServerError("could not empty its prefix cache: something still holds blocks of it")
+
+    def resume(self) -> None:
+        """Resume the server even if it was just marked dead, since a user's own server must not be left paused."""
+        try:
+            self.request("POST", "/resume", None, min(self.timeout, QUICK_TIMEOUT))
+        except ServerError as error:
+            self.mark_dead(str(error))
 
     def request(self, method: str, route: str, body: dict[str, Any] | None, timeout: float) -> Any:
         name, key = route.partition("?")[0], os.environ.get("VLLM_API_KEY")  # vLLM reads the same variable.
@@ -173,7 +180,7 @@ def thread_map(work: Callable[[Item], Result], items: Sequence[Item], at_once: i
         return pool.map(work, items, chunksize=1)
 
 
-def run_on_live_servers(servers: Sequence[VllmServer], work: Callable[[VllmServer], object]) -> None:
+def for_each_live(servers: Sequence[VllmServer], work: Callable[[VllmServer], object]) -> None:
     """Run `work` on all live servers at once, and mark dead any on which it fails."""
 
     def attempt(server: VllmServer) -> None:
@@ -196,7 +203,7 @@ def private_url(key: str, url: str) -> str:
     except (httpx.InvalidURL, OSError, UnicodeError):
         raise InputError(f"`{key}`: the host of {url} is not known. Check its spelling.") from None
     for address in addresses:
-        if not any(ip_address(address) in ip_network(network) for network in PRIVATE_NETWORKS):
+        if not any(ip_address(address) in ip_network(network) for network in PRIVATE_RANGES):
             raise InputError(
                 f"`{key}`: {url} is at {address}, which is neither loopback nor a private network. vLLM's routes "
                 "can run code, and ask for no password. Give its private address, or reach it through an SSH tunnel."

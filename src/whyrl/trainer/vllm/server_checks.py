@@ -17,16 +17,13 @@ def handshake(server: VllmServer, tokenizer: Any, longest: int, name: str = "") 
     """Record the server's model and context, and check that it takes `longest` tokens of this vocabulary."""
     with expect_vllm_response():
         models = [model for model in server.get("/v1/models")["data"] if not model.get("parent")]
-        server.model_name, server.context = models[0]["id"], int(models[0]["max_model_len"])
-        if name and short_model_name(name) not in {
-            short_model_name(model[key]) for model in models for key in ("id", "root")
-        }:
+        served, context = models[0]["id"], int(models[0]["max_model_len"])
+        server.model_name, server.context = served, context
+        if name and base_name(name) not in {base_name(model[key]) for model in models for key in ("id", "root")}:
+            raise ServerError(f"serves `{served}`. If that is `{name}`, start it with --served-model-name {name}")
+        if context < longest:
             raise ServerError(
-                f"serves `{server.model_name}`. If that is `{name}`, start it with --served-model-name {name}"
-            )
-        if server.context < longest:
-            raise ServerError(
-                f"reads at most {server.context:,} tokens, and needs {longest:,}. Raise its --max-model-len, "
+                f"reads at most {context:,} tokens, and needs {longest:,}. Raise its --max-model-len, "
                 "or lower `rollout.max_tokens` or `rollout.max_context`"
             )
         ids = sorted({*range(0, len(tokenizer), -(-len(tokenizer) // COMPARED_TOKENS)), *tokenizer.all_special_ids})
@@ -37,12 +34,10 @@ def handshake(server: VllmServer, tokenizer: Any, longest: int, name: str = "") 
                 raise
             decoded = ""
         if decoded.replace(" ", "") != tokenizer.decode(ids).replace(" ", ""):  # Versions differ on spacing.
-            raise ServerError(
-                f"serves `{server.model_name}`, which has another vocabulary. Start it with the recipe's model"
-            )
+            raise ServerError(f"serves `{served}`, which has another vocabulary. Start it with the recipe's model")
 
 
-def short_model_name(name: str) -> str:
+def base_name(name: str) -> str:
     return name.rstrip("/").rpartition("/")[2].lower()
 
 
@@ -56,9 +51,7 @@ def check_settings(server: VllmServer, recipe: Recipe, prompt: list[int]) -> boo
                 raise
             raise ServerError("has no routes for new weights. Start it with VLLM_SERVER_DEV_MODE=1") from None
         if top_logprob_gap(server, prompt, 0.5) < 1.5 * top_logprob_gap(server, prompt, 1.0):
-            raise ServerError(
-                "gives log-probs from before the temperature. Start it with --logprobs-mode processed_logprobs"
-            )
+            raise ServerError("ignores temperature in its log-probs. Start it with --logprobs-mode processed_logprobs")
         try:
             info = server.request("GET", "/server_info?config_format=json", None, server.timeout)
         except ServerError as error:
@@ -75,14 +68,10 @@ def check_settings(server: VllmServer, recipe: Recipe, prompt: list[int]) -> boo
 
 def top_logprob_gap(server: VllmServer, prompt: list[int], temperature: float) -> float:
     """Return the gap in nats between the likeliest next token and the fifth. Halving the temperature doubles it."""
-    body = NEUTRAL_SAMPLING | {
-        "model": server.model_name,
-        "prompt": prompt,
-        "max_tokens": 1,
-        "temperature": temperature,
-        "seed": 0,
-    }
-    (choice,) = server.complete(body | {"logprobs": 5, "return_tokens_as_token_ids": True})["choices"]
+    body = {"model": server.model_name, "prompt": prompt, "max_tokens": 1, "temperature": temperature, "seed": 0}
+    (choice,) = server.complete(NEUTRAL_SAMPLING | body | {"logprobs": 5, "return_tokens_as_token_ids": True})[
+        "choices"
+    ]
     likeliest = sorted(choice["logprobs"]["top_logprobs"][0].values(), reverse=True)[:5]
     return float(likeliest[0] - likeliest[-1])
 

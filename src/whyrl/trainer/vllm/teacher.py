@@ -57,16 +57,13 @@ class ServedTeacher(Teacher):
 
     def read(self, batch: Batch) -> None:
         segments = [segment for episode in batch.episodes for segment in episode.segments]
-        by_segment = self.read_segments(
-            segments, *((dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1))
-        )
+        rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        by_segment = self.read_segments(segments, rank, world_size)
         tokens = [token for segment in by_segment for token in segment]
         batch.lesson = {"logprobs": torch.tensor([token[0] for token in tokens])}
         if self.top_k:
-            batch.lesson["top_ids"] = torch.tensor([token[1] for token in tokens], dtype=torch.long).view(
-                -1, self.top_k
-            )
-            batch.lesson["top_logprobs"] = torch.tensor([token[2] for token in tokens]).view(-1, self.top_k)
+            batch.lesson["top_ids"] = torch.tensor([ids for _, ids, _ in tokens], dtype=torch.long).view(-1, self.top_k)
+            batch.lesson["top_logprobs"] = torch.tensor([top for _, _, top in tokens]).view(-1, self.top_k)
         logprobs = ([token[0] for token in segment] for segment in by_segment)
         for episode in batch.episodes:
             episode.segments = [replace(segment, teacher=next(logprobs)) for segment in episode.segments]
@@ -78,9 +75,8 @@ class ServedTeacher(Teacher):
 
     def read_segments(self, segments: Sequence[Segment], rank: int, world_size: int) -> list[list[TokenLogprobs]]:
         """Read the segments. With FSDP every rank calls this with the same ones, and requests only its own shard."""
-        shards: list[Any] = [
-            thread_map(self.read_segment, segments[rank::world_size], -(-self.concurrency // world_size))
-        ] * world_size
+        concurrency = math.ceil(self.concurrency / world_size)
+        shards: list[Any] = [thread_map(self.read_segment, segments[rank::world_size], concurrency)] * world_size
         if world_size > 1:
             dist.all_gather_object(shards, shards[rank])
         if error := next((each for shard in shards for each in shard if isinstance(each, str)), ""):

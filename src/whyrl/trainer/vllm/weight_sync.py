@@ -16,7 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.saving import save_learner
 from whyrl.trainer.models.loading import load_weights
-from whyrl.trainer.vllm.server import QUICK_TIMEOUT, ServerError, VllmServer, run_on_live_servers
+from whyrl.trainer.vllm.server import QUICK_TIMEOUT, ServerError, VllmServer, for_each_live
 
 OVERWRITTEN = "whyrl-weights"  # A label begins with this if the server's original weights were replaced.
 Weights = Iterable[tuple[str, Tensor]]
@@ -45,7 +45,7 @@ class DiskTransfer:
         write_weights(self.learner.hf_model, self.learner.trained_weights(), self.folder / label)
 
     def send(self, servers: Sequence[VllmServer], label: str) -> None:
-        run_on_live_servers(servers, lambda server: reload_weights(server, self.folder / label))
+        for_each_live(servers, lambda server: reload_weights(server, self.folder / label))
         shutil.rmtree(self.folder)
 
     def close(self, servers: Sequence[VllmServer]) -> None:
@@ -68,21 +68,18 @@ class LoraTransfer:
         save_learner(self.learner, self.folder / label, frozenset())
 
     def send(self, servers: Sequence[VllmServer], label: str) -> None:
-        if without_base := [
-            server for server, loaded_label in read_labels(servers).items() if not self.has_base(server, loaded_label)
-        ]:
+        labels = read_labels(servers)
+        if wrong_base := [server for server in labels if not self.has_base(server, labels[server])]:
             model = load_weights(self.learner.source, self.learner.dtype)
             write_weights(model, model.named_parameters(), self.folder / "base")
-            run_on_live_servers(without_base, lambda server: reload_weights(server, self.folder / "base"))
-        run_on_live_servers(servers, lambda server: self.swap(server, label))
+            for_each_live(wrong_base, lambda server: reload_weights(server, self.folder / "base"))
+        for_each_live(servers, lambda server: self.swap(server, label))
         for old in set(self.folder.iterdir()) - {self.folder / label}:  # A server may read the current one again.
             shutil.rmtree(old)
 
-    def has_base(self, server: VllmServer, loaded_label: str) -> bool:
+    def has_base(self, server: VllmServer, label: str) -> bool:
         """Tell whether the base model is right: another run may have replaced it, or ours may have a merged adapter."""
-        return loaded_label == self.loaded.get(server) or not (
-            self.learner.source.adapters or loaded_label.startswith(OVERWRITTEN)
-        )
+        return label == self.loaded.get(server) or not (self.learner.source.adapters or label.startswith(OVERWRITTEN))
 
     def swap(self, server: VllmServer, label: str) -> None:
         post_load_request(server, "/v1/load_lora_adapter", {"lora_name": label, "lora_path": str(self.folder / label)})
@@ -95,13 +92,13 @@ class LoraTransfer:
                 server.request("POST", "/v1/unload_lora_adapter", {"lora_name": name}, QUICK_TIMEOUT)
 
     def close(self, servers: Sequence[VllmServer]) -> None:
-        run_on_live_servers(servers, self.unload)
+        for_each_live(servers, self.unload)
 
 
 def read_labels(servers: Sequence[VllmServer]) -> dict[VllmServer, str]:
     """Return the label of the weights on each server that answers."""
     found: dict[VllmServer, str] = {}
-    run_on_live_servers(servers, lambda server: found.update({server: server.read_label()}))
+    for_each_live(servers, lambda server: found.update({server: server.read_label()}))
     return found
 
 
