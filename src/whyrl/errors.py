@@ -1,4 +1,4 @@
-"""The one error that users are meant to see."""
+"""The errors that users are meant to see, and helpers for their messages."""
 
 import difflib
 import importlib.util
@@ -7,32 +7,32 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """Bad input or usage. The message names the file, the place and the cure; the command line exits 2 with it."""
+    """The input or usage is bad. The message names the file, the place and the fix, and the command exits with 2."""
 
 
 class PreflightFailed(InputError):
-    """A run that is set up, and found unfit to begin or to go on. Nothing has crashed."""
+    """A check found that a run should not start or continue. Nothing has crashed."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message about a misspelt `word`; empty if nothing is close."""
+    """Return a sentence that suggests the known name closest to `word`, or "" if none is close."""
     spellings = {name.lower(): name for name in known}
     word = word.lower()
-    # One letter turns a short name into another name, as `dapo` into `dpo`, so it must be shuffled or cut short.
-    alike = [name for name in spellings if len(word) > 4 or sorted(name) == sorted(word) or name.startswith(word)]
-    close = difflib.get_close_matches(word, alike, n=1, cutoff=0.7)
+    # One letter turns a short name into another name, as `dapo` into `dpo`, so accept only an anagram or a prefix.
+    candidates = [name for name in spellings if len(word) > 4 or sorted(name) == sorted(word) or name.startswith(word)]
+    close = difflib.get_close_matches(word, candidates, n=1, cutoff=0.7)
     return f" Did you mean `{spellings[close[0]]}`?" if close else ""
 
 
 def require(extra: str, *modules: str) -> None:
-    """Name the install command if one of an extra's modules is missing."""
+    """Raise an error that gives the install command if one of an extra's modules is missing."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise InputError(f"This needs {module}. {how_to_install(extra)}")
 
 
 def how_to_install(extra: str) -> str:
-    """From wherever this copy came, as the installer recorded it. The bare name could fetch a stranger's package."""
+    """Return a pip command for this copy's recorded origin, since the bare name could fetch a stranger's package."""
     from importlib.metadata import distributions
 
     records = (found.read_text("direct_url.json") for found in distributions(name="whyrl"))

@@ -11,7 +11,7 @@ def budget(*flags):
     return CliRunner().invoke(app, ["budget", *flags], catch_exceptions=False).stdout
 
 
-def test_one_figure():
+def test_a_single_flag_gives_a_single_figure():
     assert json.loads(budget("--delta", "0.03", "--sigma", "0.05", "--json"))["seeds"] == 44
     assert json.loads(budget("--items", "36", "--json"))["half_width"] == pytest.approx(0.163, abs=5e-4)
 

@@ -50,7 +50,7 @@ def refused(message, *arguments):
         ("id,score", "{},{}", "100", "0"),
     ],
 )
-def test_anyones_table_pairs_by_id_in_any_order(header, row, right, wrong):
+def test_tables_in_many_formats_pair_by_id_in_any_order(header, row, right, wrong):
     scores("a.jsonl", 10)
     write("b.csv", [header, *(row.format(item, right if item < 30 else wrong) for item in reversed(range(40)))])
     result = compare("a.jsonl", "b.csv")
@@ -58,7 +58,7 @@ def test_anyones_table_pairs_by_id_in_any_order(header, row, right, wrong):
     assert 0 < result["ci"][0] < 0.5 < result["ci"][1]
 
 
-def test_chosen_columns_lists_of_samples_and_a_total_row():
+def test_chosen_columns_and_lists_of_samples_are_read_and_a_total_row_is_skipped():
     write("a.csv", ["key,mine", "x,0", "y,1", "Total,1"])
     write("b.jsonl", [{"key": "x", "mine": [1, 0]}, {"key": "y", "mine": [True]}])
     refused("--id COLUMN", "a.csv", "b.jsonl")
@@ -99,7 +99,7 @@ def test_a_table_that_went_through_a_spreadsheet_gives_the_same_result():
     assert any("leading zeros" in note for note in result["notes"])
 
 
-def test_ids_that_cannot_be_paired_for_sure_are_not():
+def test_ambiguous_ids_are_refused():
     write("a.csv", ["id,score", "1.9,1", "1.10,1", "07,1", "7,0"])
     write("b.csv", ["id,score", "1.9,1", "1.1,1", "007,1", "7,0"])
     refused(r"lacks 2 of 6 items \(`07`, `1.10`\).*a spreadsheet may have rewritten", "a.csv", "b.csv")
@@ -151,13 +151,13 @@ def test_the_interval_allows_for_unscored_samples():
         (["id,top_p,score", "0,1,1", "1,0.9,1"], "line 3: `top_p` is not as in line 2"),
     ],
 )
-def test_bad_files(rows, message):
+def test_a_bad_score_file_is_refused_with_the_reason(rows, message):
     scores("a.jsonl", 1, n=2)
     write("b.csv", rows)
     refused(message, "a.jsonl", "b.csv")
 
 
-def test_seeds_as_a_folder_a_pattern_a_list_or_a_column():
+def test_seeds_can_be_a_folder_a_pattern_a_list_or_a_column():
     rights = (12, 30, 14)
     for seed, right in enumerate(rights):
         scores(f"a/seed{seed}.jsonl", 10 + seed)
@@ -177,7 +177,7 @@ def test_files_that_could_be_seeds_or_sets_are_not_guessed_at():
     assert compare("a", "b", "--files", "seeds")["n"] == 40
 
 
-def test_run_folders():
+def test_run_folders_are_compared_set_by_set():
     for run in ("runs/one", "runs/two"):
         for stage, heldout, other in (("before", 5, 30), ("after", 30, 10)):
             scores(f"{run}/evals/{stage}/heldout.jsonl", heldout, method=METHOD)
@@ -195,7 +195,7 @@ def test_run_folders():
     refused("from a newer whyrl", "runs/two")
 
 
-def test_a_picked_checkpoint_pays_for_the_picking():
+def test_picking_among_checkpoints_widens_the_interval():
     scores("run/evals/before/heldout.jsonl", 10)
     for step in range(10):
         scores(f"run/evals/step-{step:06}/heldout.jsonl", 8 + step)
@@ -235,7 +235,7 @@ def test_lm_evaluation_harness_filters_are_never_mixed():
     refused("temperature is unset against 0.7", "a", "hot")
 
 
-def test_names_stay_text():
+def test_markup_in_a_set_name_is_escaped():
     for arm in "ab":
         scores(f"{arm}/[red]\x1b[2J.jsonl", 10)
     assert "[red]\\x1b[2J" in shown("a", "b")
@@ -261,7 +261,7 @@ def test_a_run_column_holds_seeds():
     assert compare("a.jsonl", "a.jsonl")["seeds"] == [3, 3]
 
 
-def test_an_object_from_ids_to_scores_and_a_table_without_a_header():
+def test_a_json_object_of_scores_is_read_and_a_table_without_a_header_is_refused():
     scores("a.jsonl", 10)
     write("b.json", [{str(item): item < 30 for item in range(40)}])
     assert compare("a.jsonl", "b.json")["delta"] == 0.5

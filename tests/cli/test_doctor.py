@@ -58,7 +58,7 @@ def test_json_keeps_its_keys_and_is_strict(doctor, logs):
     assert (logs / "out/page.html").read_text(encoding="utf-8").startswith("<!doctype html>")
 
 
-def test_an_unreadable_path_costs_the_others_nothing(doctor, logs):
+def test_an_unreadable_path_does_not_stop_the_others(doctor, logs):
     code, out, err = doctor("gone.log", "bad.jsonl", "--json", "--postmortem", "why.md")
     assert code == 2
     assert "gone.log" in err
@@ -67,7 +67,7 @@ def test_an_unreadable_path_costs_the_others_nothing(doctor, logs):
     assert "entropy-explosion" in (logs / "why.md").read_text()
 
 
-def test_runs_that_share_a_name_are_told_apart(doctor, logs):
+def test_runs_that_share_a_name_get_unique_names(doctor, logs):
     for folder in ("a/run", "b/run"):
         (logs / folder).mkdir(parents=True)
         (logs / folder / "metrics.jsonl").write_text("".join(log_lines(30)))
@@ -82,7 +82,7 @@ def test_a_key_can_be_mapped(doctor, logs):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cure"),
+    ("arguments", "fix"),
     [
         ("gone.log --json", "gone.log"),
         ("good.jsonl --map reward", "KEY=SIGNAL"),
@@ -98,15 +98,15 @@ def test_a_key_can_be_mapped(doctor, logs):
         ("- --watch", "tee"),
     ],
 )
-def test_bad_usage_names_the_cure_and_touches_nothing(doctor, logs, arguments, cure):
+def test_bad_usage_names_the_fix_and_touches_nothing(doctor, logs, arguments, fix):
     before = {path: path.read_bytes() for path in logs.iterdir()}
     code, out, err = doctor(*arguments.split())
     assert (code, out) == (2, "")
-    assert cure in err
+    assert fix in err
     assert {path: path.read_bytes() for path in logs.iterdir()} == before
 
 
-def test_a_page_that_cannot_be_written_does_not_cost_the_verdict(doctor):
+def test_the_verdict_is_printed_even_if_the_page_cannot_be_written(doctor):
     code, out, err = doctor("bad.jsonl", "--html", "good.jsonl/page.html")
     assert code == 2
     assert out.startswith("BROKEN")

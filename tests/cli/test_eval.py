@@ -6,9 +6,9 @@ from typer.testing import CliRunner
 
 import whyrl
 from whyrl.cli import app
-from whyrl.cli.eval import recipe_in_force
 from whyrl.errors import InputError
-from whyrl.evaluation.standalone import pass_rates
+from whyrl.evaluation.request import read_effective_recipe
+from whyrl.evaluation.standalone import estimate_pass_at_k
 from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.load import build_recipe
 from whyrl.runs.folder import RunFolder, read_lines
@@ -39,7 +39,7 @@ def test_a_run_is_measured_as_it_measured_itself(run, tmp_path, part):
     assert f"--recipe {run}" in result.stderr
 
 
-def test_the_base_model_by_a_runs_recipe(run, tiny_model, tmp_path):
+def test_the_base_model_under_a_runs_recipe_matches_its_first_evaluation(run, tiny_model, tmp_path):
     call("eval", tiny_model(), "--recipe", run, "--out", tmp_path / "base.jsonl")
     assert outcomes(tmp_path / "base.jsonl") == outcomes(run / "evals/before/heldout.jsonl")
 
@@ -51,7 +51,7 @@ def test_the_defaults_measure_a_base_and_an_export_alike(run, tiny_model, tmp_pa
     assert json.loads(call("compare", tmp_path / "a.jsonl", tmp_path / "b.jsonl", "--json").stdout)["n"] == 6
 
 
-def test_flags_and_the_summary(tiny_model, tmp_path):
+def test_flags_set_the_method_and_the_summary_matches_the_samples(tiny_model, tmp_path):
     out = tmp_path / "deep" / "a.jsonl"
     flags = ["--data", "builtin:sums", "--limit", 7, "--samples", 6, "--max-tokens", 5, "--extract", "boxed"]
     summary = json.loads(call("eval", tiny_model(), *flags, "--out", out, "--json").stdout)
@@ -66,9 +66,9 @@ def test_flags_and_the_summary(tiny_model, tmp_path):
 
 
 def test_pass_at_k_is_unbiased_and_only_for_pass_or_fail():
-    rates = pass_rates([[1, 0, 0, 0], [0, 0, 0, 0]])
+    rates = estimate_pass_at_k([[1, 0, 0, 0], [0, 0, 0, 0]])
     assert [rate.mean for rate in rates.values()] == pytest.approx([0.125, 0.25, 0.5])
-    assert pass_rates([[0.5, 1]]) == {}
+    assert estimate_pass_at_k([[0.5, 1]]) == {}
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_the_output_is_checked_before_the_model_is_opened(tmp_path, out, message
     assert data.read_text() == text
 
 
-def test_refusals(run, tiny_model, tmp_path):
+def test_overwriting_a_record_missing_data_and_unused_keys_are_refused(run, tiny_model, tmp_path):
     with pytest.raises(InputError, match="run's record"):
         call("eval", run, "--out", run / "evals/before/heldout.jsonl")
     with pytest.raises(InputError, match="--data"):
@@ -109,4 +109,4 @@ def test_a_cap_that_the_guard_raised_is_the_runs_cap(tmp_path):
     tiny.write_recipe(tmp_path, "m")
     change = ({"rollout.max_tokens": 8}, {"rollout.max_tokens": 16})
     write_interventions(RunFolder(tmp_path), [Intervention("rollback", 9, "truncation", "", "length-cap", 0, *change)])
-    assert recipe_in_force(str(tmp_path)).rollout.max_tokens == 16
+    assert read_effective_recipe(str(tmp_path)).rollout.max_tokens == 16

@@ -26,7 +26,17 @@ def decision(run):
 
 
 def write_run(
-    folder, *, items=500, after=0.6, other=0.5, tied=0.3, kl=0.05, cut=0.0, blank=0.0, collapse=False, **limits
+    folder,
+    *,
+    items=500,
+    after=0.6,
+    other=0.5,
+    zero_variance=0.3,
+    kl=0.05,
+    truncated=0.0,
+    no_answer=0.0,
+    collapse=False,
+    **limits,
 ):
     """A finished run that went from 0.4 to `after` on its target set, and from 0.5 to `other` on another."""
     (folder / "model").mkdir(parents=True)
@@ -42,7 +52,9 @@ def write_run(
     (folder / "recipe.toml").write_text("")
     (folder / "preflight.json").write_text('{"format_version": 1, "findings": []}')
     rewards = {step: 0.02 if collapse and step > 25 else 0.4 + step / 200 for step in range(1, 41)}
-    steps = [{"step": step, "reward": reward, "zero_variance": tied, "kl": kl} for step, reward in rewards.items()]
+    steps = [
+        {"step": step, "reward": reward, "zero_variance": zero_variance, "kl": kl} for step, reward in rewards.items()
+    ]
     write_lines(folder / "metrics.jsonl", steps)
     for name, rate in {
         "before/heldout": 0.4,
@@ -51,7 +63,12 @@ def write_run(
         "after/other": other,
     }.items():
         rows = [
-            {"id": n, "score": float(n < rate * items), "truncated": n < cut * items, "no_answer": n < blank * items}
+            {
+                "id": n,
+                "score": float(n < rate * items),
+                "truncated": n < truncated * items,
+                "no_answer": n < no_answer * items,
+            }
             for n in range(items)
         ]
         write_lines(folder / "evals" / f"{name}.jsonl", rows)
@@ -70,10 +87,10 @@ def test_a_good_run_passes_every_gate(tmp_path):
         ({"after": 0.404}, "gain"),  # within noise
         ({"min_gain": 0.3}, "gain"),
         ({"other": 0.45}, "regression"),
-        ({"tied": 0.97}, "variance"),
+        ({"zero_variance": 0.97}, "variance"),
         ({"kl": 0.2, "max_kl": 0.1}, "kl"),
-        ({"blank": 0.06}, "format"),
-        ({"cut": 0.2}, "truncation"),
+        ({"no_answer": 0.06}, "format"),
+        ({"truncated": 0.2}, "truncation"),
         ({"collapse": True}, "doctor"),
     ],
 )
@@ -97,7 +114,7 @@ def test_a_run_without_a_reference_says_that_kl_is_off(tmp_path):
     assert decision(write_run(tmp_path, kl=0.0))["gates"]["kl"]["status"] == "off"
 
 
-def test_an_unfinished_run_and_a_folder_that_is_none(tmp_path):
+def test_an_unfinished_run_is_rejected_and_another_folder_is_refused(tmp_path):
     shutil.rmtree(write_run(tmp_path / "run") / "model")
     assert decision(tmp_path / "run")["failed"] == ["finished"]
     with pytest.raises(InputError, match="not a whyrl run"):
@@ -119,7 +136,8 @@ def test_gates_are_those_from_before_the_run(tmp_path, tiny_model):
 
 
 def test_it_needs_no_pytorch(tmp_path):
-    code = "import sys, whyrl.evaluation.promote as p; p.decide(p.Path(sys.argv[1])); assert 'torch' not in sys.modules"
+    code = "import sys, whyrl.evaluation.promote as p; p.decide_promotion(p.Path(sys.argv[1]))"
+    code += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, write_run(tmp_path)], check=True)
 
 
@@ -131,7 +149,7 @@ def test_the_gain_has_the_interval_that_compare_gives(tmp_path):
     assert f"({low:+.3f} to {high:+.3f})" in evidence
 
 
-def test_an_edited_grader_is_named_and_earns_no_gain(tmp_path):
+def test_an_edited_grader_is_named_and_leaves_the_gain_unmeasured(tmp_path):
     write_run(tmp_path)
     for when, grader in (("before", "strict"), ("after", "lenient")):
         path = tmp_path / "evals" / when / "heldout.jsonl"
@@ -149,7 +167,7 @@ def test_a_kl_term_that_the_guard_added_is_judged(tmp_path):
     assert decision(tmp_path)["gates"]["kl"]["status"] == "failed"
 
 
-def test_a_run_that_the_guard_stopped_is_not_told_to_go_on(tmp_path):
+def test_a_run_that_the_guard_stopped_is_reported_as_stopped(tmp_path):
     shutil.rmtree(write_run(tmp_path) / "model")
     write_interventions(RunFolder(tmp_path), [Intervention("stop", 40, "reward-collapse", "", None, 20)])
     assert "guard stopped it at step 40" in decision(tmp_path)["gates"]["finished"]["evidence"]

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import pytest
 from run_states import PLANNED, export, learning, own_run, trl_console
 
-from whyrl.cli.visit import DoctorRequest
-from whyrl.cli.watch import Watch
+from whyrl.cli.doctor_steps import DoctorRequest
+from whyrl.cli.watch import LogWatcher
 from whyrl.runs.folder import append_line
 from whyrl.runs.heartbeat import Heartbeat
 
@@ -20,7 +20,7 @@ def watching(capsys):
     class Watching:
         def __init__(self, path):
             self.path, self.now = path, time.time()
-            self.watch = Watch(DoctorRequest([path], {}, None, None, None, True, False), clock=lambda: self.now)
+            self.watch = LogWatcher(DoctorRequest([path], {}, None, None, None, True, False), clock=lambda: self.now)
 
         def after(self, seconds, *rows):
             """Let time pass, log the rows, and return the ids of the new alerts."""

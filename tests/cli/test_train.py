@@ -41,7 +41,7 @@ def test_with_json_standard_output_holds_nothing_else(whyrl, tiny_model, tmp_pat
     assert all(text in err for text in ("noise", "2/2", "95% interval", "report.html"))
 
 
-def test_text_from_the_data_cannot_steer_the_terminal(whyrl, tiny_model, tmp_path):
+def test_escape_codes_in_the_data_do_not_reach_the_terminal(whyrl, tiny_model, tmp_path):
     recipe = tiny.write_recipe(tmp_path, tiny_model(), train__steps=1)
     (tmp_path / "train.jsonl").write_text(json.dumps({"prompt": "[/bold]\x1b[2J", "answer": 1}) + "\n")
     status, _, err = whyrl("train", recipe, "--out", tmp_path / "run")

@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import view_fixtures as made
 
-from whyrl.cli import watch, webhook
-from whyrl.cli.visit import DoctorRequest
+from whyrl.cli import doctor_steps, watch, webhook
+from whyrl.cli.doctor_steps import DoctorRequest
 from whyrl.doctor.report.alerts import Alerts
 
 LINES = made.log_lines(120, collapse_at=60)
@@ -42,7 +42,7 @@ def server(monkeypatch):
 
 
 def watching(path, html=None):
-    return watch.Watch(DoctorRequest([path], {}, None, html, None, as_json=True, verbose=False))
+    return watch.LogWatcher(DoctorRequest([path], {}, None, html, None, as_json=True, verbose=False))
 
 
 def alerts_in(output):
@@ -71,17 +71,19 @@ def test_a_watch_waits_for_its_log_survives_torn_lines_and_starts_over_with_it(t
 
 
 def test_a_folder_is_read_again_only_when_a_log_in_it_changes(tmp_path, monkeypatch):
-    visits, examine_paths = [], watch.examine_paths
-    monkeypatch.setattr(watch, "examine_paths", lambda request: visits.append(1) or examine_paths(request))
+    reads, read_and_diagnose = [], doctor_steps.read_and_diagnose
+    monkeypatch.setattr(
+        doctor_steps, "read_and_diagnose", lambda request: reads.append(1) or read_and_diagnose(request)
+    )
     (tmp_path / "metrics.jsonl").write_text("".join(LINES[:50]))
     watcher = watching(tmp_path, html=tmp_path / "live.html")
     watcher.poll()
     watcher.poll()
     assert (tmp_path / "live.html").exists()
-    assert len(visits) == 1
+    assert len(reads) == 1
     (tmp_path / "metrics.jsonl").write_text("".join(LINES))
     watcher.poll()
-    assert len(visits) == 2
+    assert len(reads) == 2
 
 
 def test_a_finding_alerts_once_and_again_only_when_it_turns_critical():

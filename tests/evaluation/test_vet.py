@@ -43,7 +43,7 @@ def test_the_first_gate_estimates_the_exact_kl_in_both_directions(tmp_path, tiny
     )
 
 
-def test_a_failed_first_gate_spares_the_runs(tmp_path, tiny_model):
+def test_a_failed_first_gate_skips_the_training_runs(tmp_path, tiny_model):
     result = run_vet(
         tiny.write_recipe(tmp_path, tiny_model()), "--try", "sampler.quantization=int4", "--try", "sampler.max_kl=0.001"
     )
@@ -53,7 +53,7 @@ def test_a_failed_first_gate_spares_the_runs(tmp_path, tiny_model):
 
 def test_fp8_passes_the_first_gate(tmp_path, tiny_model):
     recipe = load_recipe(tiny.write_recipe(tmp_path, tiny_model(), sampler__quantization="fp8"))
-    assert 0 < vet.first_gate(recipe, tmp_path / "out").kl.mean < 0.05
+    assert 0 < vet.measure_sampler_fidelity(recipe, tmp_path / "out").kl.mean < 0.05
 
 
 def test_a_faithful_change_goes_through_all_three_gates(tmp_path, tiny_model):
@@ -68,21 +68,21 @@ def test_a_faithful_change_goes_through_all_three_gates(tmp_path, tiny_model):
     ("fast", "expected"), [([5, 6, 5, 6], "passed"), ([12, 13, 12, 14], "failed"), ([7, 13, 8, 11], "unresolved")]
 )
 def test_speed_must_be_gained_beyond_the_steps_noise(fast, expected):
-    assert vet.speed_gate(vet.time_change([10, 11, 10, 10], fast)).status == expected
+    assert vet.judge_speed(vet.compare_step_times([10, 11, 10, 10], fast)).status == expected
 
 
 @pytest.mark.parametrize(
     ("items", "lost", "expected"), [(500, 0, "passed"), (20, 0, "unresolved"), (500, 60, "failed")]
 )
-def test_no_difference_on_a_small_set_is_no_pass(items, lost, expected):
+def test_no_difference_on_a_small_set_does_not_pass(items, lost, expected):
     plain, fast = (
         Measurement("", {str(i): [ScoredSample(float(i >= gone))] for i in range(items)}) for gone in (0, lost)
     )
-    assert vet.heldout_gate(gain(plain, fast), 0.05).status == expected
+    assert vet.judge_heldout(gain(plain, fast), 0.05).status == expected
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [("train.lr=0.5", "no setting of the sampler"), ("seed=0", "changes nothing")]
+    ("change", "message"), [("train.lr=0.5", "not a sampler setting"), ("seed=0", "changes nothing")]
 )
 def test_only_a_change_to_the_sampler_is_vetted(tmp_path, tiny_model, change, message):
     with pytest.raises(InputError, match=message):

@@ -1,7 +1,7 @@
 import shutil
 
 from whyrl.doctor.diagnosis import Diagnosis, Finding
-from whyrl.integrations.checkpoints import Checkpoints
+from whyrl.integrations.checkpoints import TrainerCheckpoints
 
 
 def diagnosis(verdict, severity, onset):
@@ -17,7 +17,7 @@ def save(folder, *steps):
 
 def test_the_checkpoint_before_a_warning_is_kept_until_a_later_one_proves_good(tmp_path):
     save(tmp_path, 10, 20, 30)
-    checkpoints = Checkpoints.resumed(tmp_path, 30)
+    checkpoints = TrainerCheckpoints.resumed(tmp_path, 30)
     checkpoints.keep(checkpoints.last_good(diagnosis("at-risk", "warning", 20)))
     shutil.rmtree(tmp_path / "checkpoint-10")
     assert (checkpoints.path(10) / "weights").read_text() == "10"
@@ -27,4 +27,4 @@ def test_the_checkpoint_before_a_warning_is_kept_until_a_later_one_proves_good(t
 
 def test_a_checkpoint_of_an_earlier_run_is_never_called_good(tmp_path):
     save(tmp_path, 10)
-    assert Checkpoints.resumed(tmp_path, 0).last_good(diagnosis("broken", "critical", 25)) is None
+    assert TrainerCheckpoints.resumed(tmp_path, 0).last_good(diagnosis("broken", "critical", 25)) is None

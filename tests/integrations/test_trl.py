@@ -11,7 +11,6 @@ from runs_on_disk import PROCESSES
 from trl_runs import STEPS, WRECKED_AT, Wreck, trainer_for
 
 import whyrl
-from whyrl.integrations import trl as integration
 from whyrl.integrations.trl import DoctorCallback
 
 
@@ -32,7 +31,7 @@ def test_a_broken_run_is_saved_and_stopped_and_its_last_good_checkpoint_outlives
     assert resumed.state.log_history[-2]["learning_rate"] == 5e-3  # the checkpoint's, as the docs warn
 
 
-def test_warn_tells_once_and_lets_the_run_finish(tiny_model, tmp_path, capsys):
+def test_warn_mode_prints_a_finding_once_and_lets_the_run_finish(tiny_model, tmp_path, capsys):
     trainer = trainer_for(tiny_model(), tmp_path, Wreck(), DoctorCallback())
     trainer.train()
     said = capsys.readouterr().err
@@ -56,15 +55,15 @@ def test_a_healthy_run_is_left_alone(tiny_model, tmp_path, capsys):
     assert not (tmp_path / "watched/postmortem.md").exists()
 
 
-def test_a_fault_in_the_doctor_is_told_once_and_training_goes_on(tiny_model, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(integration, "diagnose_run", lambda run: 1 / 0)
+def test_an_error_in_the_doctor_is_printed_once_and_training_continues(tiny_model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("whyrl.integrations.trl.diagnose_run", lambda run: 1 / 0)
     trainer = trainer_for(tiny_model(), tmp_path, DoctorCallback("stop"), max_steps=4)
     trainer.train()
     assert trainer.state.global_step == 4
     assert capsys.readouterr().err.count("ZeroDivisionError") == 1
 
 
-def test_two_ranks_stop_together_and_one_speaks(tiny_model, tmp_path, request):
+def test_two_ranks_stop_together_and_only_one_prints(tiny_model, tmp_path, request):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]

@@ -1,37 +1,36 @@
-"""`whyrl doctor`: say what broke in a run, when and why."""
+"""`whyrl doctor` diagnoses what broke in a run, when and why."""
 
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
+from whyrl.cli.options import VerboseFlag
 from whyrl.cli.output import JsonFlag
 from whyrl.errors import InputError
 
 
 def doctor(
     paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH", help="Logs or folders; - is standard input.", readable=False)
+        list[Path], Argument(metavar="PATH", help="Log files or folders. Use - for standard input.", readable=False)
     ],
     as_json: JsonFlag = False,
-    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show everything, not one screen.")] = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one offline page with charts.")] = None,
-    postmortem: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a postmortem in Markdown.")] = None,
-    until: Annotated[
-        int | None, typer.Option(metavar="STEP", min=0, help="Judge from what was known at this step.")
-    ] = None,
+    verbose: VerboseFlag = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write an offline HTML report with charts.")] = None,
+    postmortem: Annotated[Path | None, Option(metavar="FILE", help="Write a postmortem in Markdown.")] = None,
+    until: Annotated[int | None, Option(metavar="STEP", min=0, help="Diagnose the run as it was at this step.")] = None,
     maps: Annotated[
-        list[str] | None, typer.Option("--map", metavar="KEY=SIGNAL", help="Read a key as a signal. May be repeated.")
+        list[str] | None, Option("--map", metavar="KEY=SIGNAL", help="Read a logged key as a signal. May be repeated.")
     ] = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Follow the logs; alert on findings and on silence.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Follow the logs, and alert on findings and on silence.")] = False,
     webhook: Annotated[
-        str | None, typer.Option(metavar="URL", help="With --watch, post alerts to Slack, Discord or the like.")
+        str | None, Option(metavar="URL", help="With --watch, post alerts to this Slack or Discord webhook.")
     ] = None,
 ) -> None:
-    """Say what broke in a run, when and why.
+    """Diagnose what broke in a run, when and why.
 
     Exits 0 if the run is healthy or at risk, 1 if it is stalled, broken or unfinished, 2 if a path cannot be read,
-    and 3 if there is too little to judge or the log is not of RL.
+    and 3 if there is too little to judge or the log is not from RL training.
 
     \b
     Examples:
@@ -39,26 +38,27 @@ def doctor(
       whyrl doctor runs/a runs/b --html overlay.html
       whyrl doctor train.log --map avg_score=reward --watch
     """
-    from whyrl.cli.visit import DoctorRequest, examine_paths, exit_status, show, write_files
+    from whyrl.cli import doctor_steps
 
-    request = DoctorRequest(paths, _parse_mapping(maps or []), until, html, postmortem, as_json, verbose)
+    request = doctor_steps.DoctorRequest(paths, _parse_mapping(maps or []), until, html, postmortem, as_json, verbose)
     request.check_outputs()
     if watch:
-        from whyrl.cli.watch import follow
+        from whyrl.cli.watch import watch_logs
 
-        raise typer.Exit(follow(request, webhook))
+        raise Exit(watch_logs(request, webhook))
     if webhook is not None:
         raise InputError("--webhook posts the alerts of a watch. Add --watch.")
-    visit = examine_paths(request)
+
+    result = doctor_steps.read_and_diagnose(request)
     try:
-        show(visit, request)
+        doctor_steps.print_result(result, request)
     finally:  # `| head` may have closed standard output
-        write_files(visit, request)
-    raise typer.Exit(2 if visit.unread else exit_status(visit.diagnoses))
+        doctor_steps.write_files(result, request)
+    raise Exit(2 if result.errors else doctor_steps.exit_status(result.diagnoses))
 
 
 def _parse_mapping(pairs: list[str]) -> dict[str, str]:
-    """Checked before any log is read: a watch would otherwise wait for ever on a misspelt signal."""
+    """Parse and check `--map` before any log is read, since a watch would wait for ever on a misspelt signal."""
     from whyrl.doctor.logs import check_mapping
 
     mapping = {}

@@ -1,9 +1,9 @@
-"""`whyrl explain`: look up what you see in the failure catalogue."""
+"""`whyrl explain` looks up a symptom or an error in the failure catalogue."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from whyrl.cli.output import JsonFlag, console, print_json
 from whyrl.errors import InputError, did_you_mean
@@ -14,16 +14,16 @@ if TYPE_CHECKING:
 
 def explain(
     words: Annotated[
-        list[str], typer.Argument(metavar="TEXT", help="What you see, an error, or an id; - is standard input.")
+        list[str], Argument(metavar="TEXT", help="A symptom, an error or an id. Use - for standard input.")
     ],
     framework: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Give the fix for whyrl, trl, unsloth or verl only.")
+        str | None, Option(metavar="NAME", help="Show the fix for one framework: whyrl, trl, unsloth or verl.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Look up a symptom, an error or an id in the failure catalogue.
 
-    It needs no network and no model, and says so when what you see is normal.
+    It needs no network and no model. It also tells you when what you see is normal.
 
     \b
     Examples:
@@ -34,15 +34,16 @@ def explain(
     from whyrl.doctor.catalogue import search
     from whyrl.doctor.report.findings import show_entries
 
-    framework = _known(framework) if framework is not None else ""
-    entries = search.explain(_standard_input(search.MAX_CHARACTERS) if words == ["-"] else " ".join(words))
+    framework = _resolve_framework(framework) if framework is not None else ""
+    entries = search.explain(_read_stdin(search.MAX_CHARACTERS) if words == ["-"] else " ".join(words))
     if as_json:
-        print_json({"matches": [_document(entry, framework) for entry in entries]})
+        print_json({"matches": [_entry_to_json(entry, framework) for entry in entries]})
     else:
         show_entries(console(), entries, framework)
 
 
-def _known(framework: str) -> str:
+def _resolve_framework(framework: str) -> str:
+    """Return the catalogue's name for the framework whose settings apply."""
     from whyrl.doctor.catalogue import FRAMEWORKS, SAME_SETTINGS
 
     names = [*FRAMEWORKS, *SAME_SETTINGS]
@@ -54,7 +55,7 @@ def _known(framework: str) -> str:
     return SAME_SETTINGS.get(framework.lower(), framework.lower())
 
 
-def _standard_input(characters: int) -> str:
+def _read_stdin(characters: int) -> str:
     from whyrl.files.text import to_text
 
     if sys.stdin is None:  # closed by the shell
@@ -63,7 +64,7 @@ def _standard_input(characters: int) -> str:
     return to_text(sys.stdin.buffer.read(4 * characters + 8))
 
 
-def _document(entry: "Entry", framework: str) -> dict[str, Any]:
+def _entry_to_json(entry: "Entry", framework: str) -> dict[str, Any]:
     return {
         "id": entry.id,
         "kind": entry.kind,

@@ -1,9 +1,9 @@
-"""`whyrl lab`"""
+"""`whyrl lab` reproduces a training failure on a tiny model, and then its fix."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Exit, Option
 
 from whyrl.cli.output import JsonFlag, console, print_json, tell
 from whyrl.errors import InputError, did_you_mean, require
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 def lab(
-    name: Annotated[str | None, typer.Argument(metavar="NAME", help="A case. Without one, list them all.")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder for the runs.")] = None,
-    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**32 - 1, help="The seed of every run.")] = 0,
-    guard: Annotated[bool, typer.Option("--guard", help="Also train the broken run with the guard on.")] = False,
+    name: Annotated[str | None, Argument(metavar="NAME", help="The case to run. Without one, list all cases.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="A new or empty folder for the runs.")] = None,
+    seed: Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="The seed of every run.")] = 0,
+    guard: Annotated[bool, Option("--guard", help="Also train the broken run with the guard on.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Break a tiny model's training on purpose, then fix it.
@@ -33,28 +33,29 @@ def lab(
     if name is None:
         if out or guard or seed:
             raise InputError(f"Name a case to run: {', '.join(CASES)}.")
-        list_cases(CASES, as_json)
+        _list_cases(CASES, as_json)
     elif name not in CASES:
         raise InputError(f"`{name}` is not a lab case; `whyrl lab` lists them.{did_you_mean(name, CASES)}")
     elif out is None:
         raise InputError(f"Give a folder for the runs: whyrl lab {name} --out lab/{name}")
     else:
         arms: list[Arm] = ["broken", "fixed", "guarded"] if guard else ["broken", "fixed"]
-        report(CASES[name], train_arms(CASES[name], arms, out, seed), out, as_json)
+        _report_results(CASES[name], _train_arms(CASES[name], arms, out, seed), out, as_json)
 
 
-def list_cases(cases: "dict[str, Case]", as_json: bool) -> None:
+def _list_cases(cases: "dict[str, Case]", as_json: bool) -> None:
     from whyrl.lab.view import show_cases
 
     if as_json:
-        print_json({"cases": [describe(case) for case in cases.values()]})
+        print_json({"cases": [_case_to_json(case) for case in cases.values()]})
     else:
         show_cases(console(), cases)
 
 
-def train_arms(case: "Case", arms: "list[Arm]", out: Path, seed: int) -> "dict[str, ArmResult]":
+def _train_arms(case: "Case", arms: "list[Arm]", out: Path, seed: int) -> "dict[str, ArmResult]":
+    """Train each arm of the case, after the base models that are not yet cached, and diagnose the runs."""
     require("train", "torch", "transformers")
-    claim(out)
+    _make_empty_folder(out)
     from whyrl.files.user_dirs import cache_path
     from whyrl.lab.experiment import train_arm, write_inputs
     from whyrl.lab.results import judge_arm
@@ -68,21 +69,22 @@ def train_arms(case: "Case", arms: "list[Arm]", out: Path, seed: int) -> "dict[s
     for arm in arms:
         tell(f"Training {out / arm}")
         if signal := train_arm(case, arm, out, seed).interrupted_by:
-            raise typer.Exit(128 + signal)
+            raise Exit(128 + signal)
     return {arm: judge_arm(case, arm, out) for arm in arms}
 
 
-def claim(out: Path) -> None:
+def _make_empty_folder(out: Path) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
-        taken = any(out.iterdir())
+        has_files = any(out.iterdir())
     except OSError as error:
         raise InputError(f"Cannot use {out} as a folder: {error.strerror}. Give --out a new folder.") from None
-    if taken:
+    if has_files:
         raise InputError(f"{out} is not empty. Give --out a new folder.")
 
 
-def report(case: "Case", results: "dict[str, ArmResult]", out: Path, as_json: bool) -> None:
+def _report_results(case: "Case", results: "dict[str, ArmResult]", out: Path, as_json: bool) -> None:
+    """Write the page that overlays the arms, and print the results."""
     from whyrl.doctor.report.page import render_page
     from whyrl.files.atomic import write_atomically
     from whyrl.lab.view import show_interventions, show_results
@@ -95,7 +97,7 @@ def report(case: "Case", results: "dict[str, ArmResult]", out: Path, as_json: bo
             arm: {"folder": out / arm, "before": each.before, "after": each.after, "diagnosis": each.diagnosis}
             for arm, each in results.items()
         }
-        print_json(describe(case) | {"arms": arms, "interventions": interventions})
+        print_json(_case_to_json(case) | {"arms": arms, "interventions": interventions})
     else:
         show_results(console(), case, results)
         if "guarded" in results:
@@ -103,6 +105,6 @@ def report(case: "Case", results: "dict[str, ArmResult]", out: Path, as_json: bo
     tell(f"The runs are overlaid in {out / 'report.html'}")
 
 
-def describe(case: "Case") -> dict[str, Any]:
-    told = {"name": case.name, "symptom": case.symptom, "cause": case.cause, "summary": case.story}
-    return told | {"fix": case.remedy, "injected": bool(case.fault)}
+def _case_to_json(case: "Case") -> dict[str, Any]:
+    about = {"name": case.name, "symptom": case.symptom, "cause": case.cause, "summary": case.story}
+    return about | {"fix": case.remedy, "injected": bool(case.fault)}

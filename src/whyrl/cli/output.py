@@ -1,4 +1,4 @@
-"""What every command prints with: consoles that keep text as text, and strict JSON."""
+"""Every command prints through these helpers: a console that interprets no markup, and strict JSON."""
 
 import dataclasses
 import io
@@ -21,7 +21,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on stand
 
 
 def console(*, stderr: bool = False) -> "Console":
-    """A console that reads no markup in strings. Style with `rich.text.Text`; pass users' text through `printable`."""
+    """Return a console that reads no markup. Style with `rich.text.Text`, and pass users' text through `printable`."""
     from rich.console import Console
 
     stream = sys.stderr if stderr else sys.stdout
@@ -31,7 +31,7 @@ def console(*, stderr: bool = False) -> "Console":
 
 
 def tell(message: str) -> None:
-    """A line on standard error, where it cannot spoil JSON."""
+    """Print a line on standard error, where it cannot corrupt the JSON on standard output."""
     print(f"whyrl: {printable(message)}", file=sys.stderr, flush=True)
 
 

@@ -1,52 +1,48 @@
-"""`whyrl probe`: what training did to a model."""
+"""`whyrl probe` shows what training changed in a model."""
 
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
-from whyrl.cli.eval import DataOption, recipe_in_force
+from whyrl.cli.options import DataOption, SetOption, TrustFlag
 from whyrl.cli.output import JsonFlag, console, plain, print_json, tell
-from whyrl.cli.train import SetOption, TrustFlag
 from whyrl.errors import InputError, require
 
 
 def probe(
     base: Annotated[
-        str, typer.Argument(metavar="BASE", help="A hub id, folder, adapter or checkpoint. Or, alone, a run folder.")
+        str, Argument(metavar="BASE", help="The base: a hub id, folder, adapter or checkpoint. Or a run folder alone.")
     ],
-    trained: Annotated[str | None, typer.Argument(metavar="TRAINED", help="What training made of it.")] = None,
+    trained: Annotated[str | None, Argument(metavar="TRAINED", help="The model that was trained from BASE.")] = None,
     data: DataOption = None,
     recipe: Annotated[
         str | None,
-        typer.Option(
-            "--recipe", metavar="RECIPE", help="Prompt and grade as this recipe or run does. `none`: defaults."
-        ),
+        Option("--recipe", metavar="RECIPE", help="Prompt and grade as this recipe or run does. `none` uses defaults."),
     ] = None,
     parts: Annotated[
         str | None,
-        typer.Option(metavar="PART,PART", help="Of pass-at-k, forks, weights and drift. Default: all that can run."),
+        Option(metavar="PART,PART", help="Run only these of pass-at-k, forks, weights and drift. Default: all."),
     ] = None,
     samples: Annotated[
-        int | None,
-        typer.Option(min=2, max=4096, metavar="N", help="Completions per problem: the largest k. Default: 16."),
+        int | None, Option(min=2, max=4096, metavar="N", help="The completions per problem, or largest k. Default: 16.")
     ] = None,
     limit: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Only the first N problems. Default: 64. 0: all.")
+        int | None, Option(min=0, metavar="N", help="Use the first N problems, or all with 0. Default: 64.")
     ] = None,
     text: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Neutral text for drift: paragraphs, or a `text` column.")
+        Path | None, Option(metavar="FILE", help="Measure drift on this file of paragraphs, or on its `text` column.")
     ] = None,
     html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The page with plots. Default: probe.html, in RUN or here.")
+        Path | None, Option(metavar="FILE", help="The HTML report. Default: probe.html in the run or current folder.")
     ] = None,
     overrides: SetOption = None,
     trust_code: TrustFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show what training did to a model: pass@k, fork tokens, weight movement, and drift on neutral text.
+    """Show what training changed in a model: pass@k, fork tokens, weight movement, and drift on neutral text.
 
     A run folder alone is probed from the start of RL to its end, with its own prompts, environment and grader.
     pass@k and fork tokens need problems; weights and drift do not.
@@ -57,7 +53,8 @@ def probe(
       whyrl probe Qwen/Qwen3-1.7B ./tuned --data math500 --samples 64 --set rollout.max_tokens=2048
       whyrl probe Qwen/Qwen3-1.7B ./adapter --parts weights,drift
     """
-    from whyrl.evaluation.probes.pair import NEED_DATA, choose_parts, pair_of, start_of
+    from whyrl.evaluation.probes.pair import NEED_DATA, build_model_pair, choose_parts, find_starting_model
+    from whyrl.evaluation.request import choose_recipe, read_effective_recipe
     from whyrl.files.atomic import write_atomically
     from whyrl.files.targets import require_writable
     from whyrl.recipe.evaluation import run_of
@@ -65,44 +62,41 @@ def probe(
     from whyrl.runs.stored_recipe import require_usable
     from whyrl.trainer.drift_corpus import read_texts
 
-    run, home = run_of(trained or base), Path()
+    run, page_folder = run_of(trained or base), Path()
     if trained is None:
         if run is None:
             raise InputError(f"{base} is not a whyrl run folder. Give one, or two models: whyrl probe BASE TRAINED")
-        base, trained, home = start_of(run, recipe_in_force(str(run))), base, run
+        base, trained, page_folder = find_starting_model(run, read_effective_recipe(str(run))), base, run
     run = run or run_of(base)
-    origin = None if recipe == "none" else recipe or (str(run) if run else None)
-    source = recipe_in_force(origin) if origin else None
+    origin, source = choose_recipe(recipe, run)
     chosen = choose_parts(parts, has_data=bool(data or (source and source.eval_sets)))
-    _refuse_idle_flags(chosen, {"--data": data, "--limit": limit, "--samples": samples, "--text": text})
+    _refuse_unused_flags(chosen, {"--data": data, "--limit": limit, "--samples": samples, "--text": text})
     flags = {key: value for key, value in {"eval.samples": samples, "eval.limit": limit}.items() if value is not None}
     changes = dict(map(parse_override, overrides or ())) | flags
-    pair = pair_of(base, trained, data, source, changes)
+    pair = build_model_pair(base, trained, data, source, changes)
     if origin:
         require_usable(origin, pair.trained, changes, trust_code=trust_code)
     if text:
         read_texts(text)
-    page = html or home / "probe.html"
+    page = html or page_folder / "probe.html"
     require_writable(page, [*pair.base.eval_sets.values(), str(text)], "probe", "--html")
     require("train", "torch", "transformers", "peft")
-    from whyrl.evaluation.probes.page import render_page
-    from whyrl.evaluation.probes.probe import probe as measure
-    from whyrl.evaluation.probes.summary import caveats, render
+    from whyrl.evaluation.probes.probe import run_probes
+    from whyrl.evaluation.probes.report import collect_notes, render_page, show_result
 
-    if set(chosen) & set(NEED_DATA):
-        tell(
-            f"Prompting and grading as {origin} does" if origin else "Prompting and grading by `whyrl eval`'s defaults"
-        )
+    uses_data = bool(set(chosen) & set(NEED_DATA))
+    if uses_data:
+        tell(f"Prompting and grading as {origin or '`whyrl eval` by default'} does")
     with redirect_stdout(sys.stderr):  # a reward function may print
-        result = measure(pair, chosen, str(text or ""), tell)
-    if parts is None and not set(chosen) & set(NEED_DATA):
+        result = run_probes(pair, chosen, str(text or ""), tell)
+    if parts is None and not uses_data:
         result.notes.append("pass@k and fork tokens need problems. Give --data a file or a standard set's name.")
-    document = {**plain(result), "notes": caveats(result)}
-    # The figures first: a full disk must not cost the sampling.
+    document = {**plain(result), "notes": collect_notes(result)}
+    # Print before writing the page, so that a full disk does not waste the sampling.
     if as_json:
         print_json(document | {"html": page})
     else:
-        console().print(render(result))
+        show_result(console(), result)
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(page, render_page(result, document))
@@ -111,10 +105,11 @@ def probe(
     tell(f"The plots are in {page}")
 
 
-def _refuse_idle_flags(parts: list[str], given: dict[str, Any]) -> None:
-    readers = {"--samples": ["pass-at-k"], "--text": ["drift"]}
+def _refuse_unused_flags(parts: list[str], given: dict[str, Any]) -> None:
+    """Refuse a flag that none of the chosen parts reads."""
+    parts_by_flag = {"--samples": ["pass-at-k"], "--text": ["drift"]}
     for flag, value in given.items():
-        needs = readers.get(flag, ["pass-at-k", "forks"])
+        needs = parts_by_flag.get(flag, ["pass-at-k", "forks"])
         if value is not None and not set(needs) & set(parts):
-            cure = "Add it to --parts" if flag in ("--data", "--text") else "Give --data, or add it to --parts"
-            raise InputError(f"{flag} would have no effect without {' or '.join(needs)}. {cure}.")
+            fix = "Add it to --parts" if flag in ("--data", "--text") else "Give --data, or add it to --parts"
+            raise InputError(f"{flag} would have no effect without {' or '.join(needs)}. {fix}.")

@@ -1,22 +1,24 @@
-"""`whyrl recipes`"""
+"""`whyrl recipes` lists the built-in recipes, or prints one."""
 
 import re
 from typing import Annotated
 
-import typer
+from typer import Argument
 
 from whyrl.cli.output import JsonFlag, print_json
 from whyrl.errors import InputError, did_you_mean
 
-PROGRAMS = ("quickstart", "math", "search", "entropy", "moe", "swe", "distill")  # in the order of docs/journey.md
+TOPICS = ("quickstart", "math", "search", "entropy", "moe", "swe", "distill")  # in the order of docs/journey.md
 HEADINGS = {
     False: "On a CPU:",
-    True: "On one or eight GPUs of 80 GB. These have never run; `whyrl check NAME --gpu CARD` fits one to your cards:",
+    True: "\nOn one or eight GPUs of 80 GB. These have never run; `whyrl check NAME --gpu GPU` fits one to your GPUs:",
 }
 
 
 def recipes(
-    name: Annotated[str | None, typer.Argument(metavar="NAME", help="The recipe to print.")] = None,
+    name: Annotated[
+        str | None, Argument(metavar="NAME", help="The recipe to print. Without one, list all recipes.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List the built-in recipes, or print one to start from.
@@ -31,34 +33,29 @@ def recipes(
     from whyrl.recipe.load import builtin_recipes
 
     texts = {name: path.read_text(encoding="utf-8") for name, path in builtin_recipes().items()}
-    about = {name: text.partition("\n")[0].lstrip("# ") for name, text in texts.items()}
-    listed = {name: {"name": name, "summary": about[name], "gpus": _gpus(name)} for name in sorted(about, key=_place)}
+    summaries = {name: text.partition("\n")[0].lstrip("# ") for name, text in texts.items()}
+    names = sorted(texts, key=_sort_key)
+    listed = {name: {"name": name, "summary": summaries[name], "gpus": _count_gpus(name)} for name in names}
     if name is None and as_json:
         print_json({"recipes": list(listed.values())})
     elif name is None:
-        print(_listing(about))
+        width = max(map(len, names))
+        for on_gpus, heading in HEADINGS.items():
+            rows = (f"  {each:{width}}  {summaries[each]}" for each in names if bool(_count_gpus(each)) == on_gpus)
+            print(heading, *rows, sep="\n")
     elif name not in texts:
-        raise InputError(
-            f"No built-in recipe is called `{name}`.{did_you_mean(name, texts)} There are: {', '.join(listed)}."
-        )
+        hint = did_you_mean(name, texts)
+        raise InputError(f"No built-in recipe is called `{name}`.{hint} There are: {', '.join(names)}.")
     elif as_json:
         print_json(listed[name] | {"recipe": tomllib.loads(texts[name])})
     else:
         print(texts[name], end="")
 
 
-def _gpus(name: str) -> int:
+def _count_gpus(name: str) -> int:
     return int(suffix[1]) if (suffix := re.search(r"-(\d+)gpu$", name)) else 0
 
 
-def _place(name: str) -> tuple[bool, int, str]:
-    program = name.partition("-")[0]
-    return _gpus(name) > 0, PROGRAMS.index(program) if program in PROGRAMS else len(PROGRAMS), name
-
-
-def _listing(about: dict[str, str]) -> str:
-    names, width = sorted(about, key=_place), max(map(len, about))
-    return "\n\n".join(
-        "\n".join([heading, *(f"  {name:{width}}  {about[name]}" for name in names if bool(_gpus(name)) == on_gpus)])
-        for on_gpus, heading in HEADINGS.items()
-    )
+def _sort_key(name: str) -> tuple[bool, int, str]:
+    topic = name.partition("-")[0]
+    return _count_gpus(name) > 0, TOPICS.index(topic) if topic in TOPICS else len(TOPICS), name

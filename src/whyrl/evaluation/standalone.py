@@ -1,4 +1,4 @@
-"""`whyrl eval`: one model on one set, outside a run, by the code that evaluates inside one."""
+"""`whyrl eval` scores one model on one set outside a run, with the same code that evaluates inside one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -23,8 +23,8 @@ class EvalResult:
     items: int
     score: Estimate
     pass_at_k: dict[int, Estimate]  # empty unless every score is 0 or 1
-    truncated: float  # shares of the samples
-    no_answer: float | None  # finished without one. None: a user's function does its own extraction
+    truncated: float  # this and the next two are fractions of the samples
+    no_answer: float | None  # finished without an answer; None if a user's function does its own extraction
     unscored: float
     response_length: float
     method: dict[str, Any]
@@ -33,7 +33,7 @@ class EvalResult:
 
 
 def benchmark(recipe: Recipe, out: Path, confounds: Sequence[str] = ()) -> EvalResult:
-    """Evaluates the recipe's model on its target set, and writes a line a sample to `out`."""
+    """Evaluate the recipe's model on its target set, and write one line per sample to `out`."""
     require_writable(out, recipe.eval_sets.values(), "scores")
     setup = build_setup(recipe, training=False)
     policy = load_policy(setup.source, recipe.model.device, recipe.model.precision)
@@ -51,13 +51,13 @@ def benchmark(recipe: Recipe, out: Path, confounds: Sequence[str] = ()) -> EvalR
 
 def summarise(records: list[dict[str, Any]]) -> EvalResult:
     measurement = Measurement.of_records(records)
-    scores, lacking = list(measurement.scores.values()), [record["no_answer"] for record in records]
+    scores, no_answers = list(measurement.scores.values()), [record["no_answer"] for record in records]
     return EvalResult(
         items=len(scores),
         score=mean_interval(scores),
-        pass_at_k=pass_rates(scores) if measurement.is_scored else {},
+        pass_at_k=estimate_pass_at_k(scores) if measurement.is_scored else {},
         truncated=fmean(record["truncated"] for record in records),
-        no_answer=None if None in lacking else fmean(lacking),
+        no_answer=None if None in no_answers else fmean(no_answers),
         unscored=fmean(record["score"] is None for record in records),
         response_length=fmean(record["tokens"] for record in records),
         method=records[0]["method"],
@@ -66,7 +66,7 @@ def summarise(records: list[dict[str, Any]]) -> EvalResult:
     )
 
 
-def pass_rates(scores: Sequence[Samples]) -> dict[int, Estimate]:
+def estimate_pass_at_k(scores: Sequence[Samples]) -> dict[int, Estimate]:
     """Return pass@k at powers of two and at the number of samples. Only the interval lets an unscored sample pass."""
     if any(score not in (0, 1, None) for item in scores for score in item):
         return {}

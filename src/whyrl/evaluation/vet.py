@@ -1,4 +1,4 @@
-"""`whyrl vet`: three gates for a change to the sampler. The fields of `Vetting` are its JSON."""
+"""`whyrl vet` tests a change to the sampler with three gates. The fields of `VetResult` are its JSON."""
 
 import tempfile
 from collections.abc import Callable
@@ -12,6 +12,7 @@ import numpy as np
 
 from whyrl.errors import InputError
 from whyrl.evaluation.standalone import benchmark
+from whyrl.formatting import interval
 from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.load import with_changes
 from whyrl.recipe.schema import Recipe
@@ -36,7 +37,7 @@ class SamplerGate:
 
 @dataclass(frozen=True)
 class Speed:
-    """A whole step's mean seconds, without and with the change."""
+    """The mean seconds of a whole step, without and with the change."""
 
     before: float
     after: float
@@ -45,7 +46,7 @@ class Speed:
 
 
 @dataclass(frozen=True)
-class Vetting:
+class VetResult:
     verdict: Literal["adopt", "reject", "unresolved"]
     gates: dict[str, SamplerGate]  # fidelity, speed, heldout
     fidelity: Fidelity
@@ -53,52 +54,52 @@ class Vetting:
     heldout: EvalGain | None = None  # `before` is without the change
 
 
-def vet(plain: Recipe, fast: Recipe, out: Path, steps: int, margin: float, tell: Callable[[str], None]) -> Vetting:
-    """Stops at a failed first gate: it takes seconds, and the others take two runs."""
-    check_request(plain, fast, out)
+def vet_change(
+    baseline: Recipe, candidate: Recipe, out: Path, steps: int, margin: float, tell: Callable[[str], None]
+) -> VetResult:
+    """Apply the gates. A failed fidelity gate ends the test, since it takes seconds and the others take two runs."""
+    check_request(baseline, candidate, out)
     tell("Comparing the sampler with the trainer")
-    fidelity = first_gate(fast, out)
-    first = SamplerGate("passed" if fidelity.passed else "failed", fidelity.describe())
+    fidelity = measure_sampler_fidelity(candidate, out)
+    fidelity_gate = SamplerGate("passed" if fidelity.passed else "failed", fidelity.describe())
     if not fidelity.passed:
-        return Vetting(
-            "reject", {"fidelity": first, "speed": SamplerGate("skipped"), "heldout": SamplerGate("skipped")}, fidelity
-        )
+        skipped = SamplerGate("skipped")
+        return VetResult("reject", {"fidelity": fidelity_gate, "speed": skipped, "heldout": skipped}, fidelity)
 
     seconds, scores = [], []
-    for name, recipe in (("plain", plain), ("fast", fast)):
-        tell(f"Training for {steps} steps {'with' if recipe is fast else 'without'} the change, in {out / name}")
-        outcome = launch.train(short_run(recipe, steps), out / name, quiet=True)
+    for name, recipe in (("plain", baseline), ("fast", candidate)):
+        tell(f"Training for {steps} steps {'with' if recipe is candidate else 'without'} the change, in {out / name}")
+        outcome = launch.train(shorten_recipe(recipe, steps), out / name, quiet=True)
         if outcome.interrupted_by:
             raise KeyboardInterrupt
         # The first step warms caches up, and has nothing to overlap with.
         seconds.append([row["time/step"] for row in read_lines(RunFolder(out / name).metrics)[2:]])
-        # Both by the same unquantised sampler: the question is what was learnt.
-        benchmark(eval_recipe(str(out / name / "model"), None, plain, {}), out / f"{name}.jsonl")
+        # Score both models with the same unquantised sampler, since the question is what they learnt.
+        benchmark(eval_recipe(str(out / name / "model"), None, baseline, {}), out / f"{name}.jsonl")
         scores.append(Measurement.of_records(read_lines(out / f"{name}.jsonl")))
-    speed, heldout = time_change(*seconds), gain(scores[0], scores[1])
-    gates = {"fidelity": first, "speed": speed_gate(speed), "heldout": heldout_gate(heldout, margin)}
-    found = {gate.status for gate in gates.values()}
-    if "failed" in found:
-        return Vetting("reject", gates, fidelity, speed, heldout)
-    return Vetting("adopt" if found == {"passed"} else "unresolved", gates, fidelity, speed, heldout)
+    speed, heldout = compare_step_times(*seconds), gain(scores[0], scores[1])
+    gates = {"fidelity": fidelity_gate, "speed": judge_speed(speed), "heldout": judge_heldout(heldout, margin)}
+    statuses = {gate.status for gate in gates.values()}
+    if "failed" in statuses:
+        return VetResult("reject", gates, fidelity, speed, heldout)
+    return VetResult("adopt" if statuses == {"passed"} else "unresolved", gates, fidelity, speed, heldout)
 
 
-def check_request(plain: Recipe, fast: Recipe, out: Path) -> None:
-    before = plain.flat()
-    changed = [key for key, value in fast.flat().items() if before[key] != value]
+def check_request(baseline: Recipe, candidate: Recipe, out: Path) -> None:
+    before = baseline.flat()
+    changed = [key for key, value in candidate.flat().items() if before[key] != value]
     if not changed:
-        raise InputError(
-            "--try changes nothing. Name a setting of the sampler, such as --try sampler.quantization=int8"
-        )
+        raise InputError("--try changes nothing. Name a sampler setting, such as --try sampler.quantization=int8")
     if other := [key for key in changed if not key.startswith(SAMPLER_KEYS)]:
-        raise InputError(f"--try {other[0]}: that is no setting of the sampler's. Use --set to change it in both runs.")
-    if plain.algorithm.is_supervised or not plain.eval_sets:
+        raise InputError(f"--try {other[0]}: that is not a sampler setting. Use --set to change it in both runs.")
+    if baseline.algorithm.is_supervised or not baseline.eval_sets:
         raise InputError("vet needs a recipe that samples, and has a held-out set in `task.eval`.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty. Give --out a new folder.")
 
 
-def first_gate(recipe: Recipe, out: Path) -> Fidelity:
+def measure_sampler_fidelity(recipe: Recipe, out: Path) -> Fidelity:
+    """Measure how far the sampler's log-probs are from the trainer's."""
     setup = build_setup(recipe)
     setup.teacher = None  # it has no part in sampling
     out.mkdir(parents=True, exist_ok=True)
@@ -109,41 +110,37 @@ def first_gate(recipe: Recipe, out: Path) -> Fidelity:
         return measure_fidelity(setup, learner.policy, sampler)
 
 
-def short_run(recipe: Recipe, steps: int) -> Recipe:
+def shorten_recipe(recipe: Recipe, steps: int) -> Recipe:
+    """Return the recipe for a run of `steps` steps, with no guard, evaluation or external logging."""
     quiet = {"guard.mode": "off", "eval.every": 0, "train.log_to": [], "train.keep_checkpoints": 1}
-    length = {
-        "train.steps": steps,
-        "train.checkpoint_every": steps,
-        "train.warmup_steps": min(steps, recipe.train.warmup_steps),
-    }
+    warmup = min(steps, recipe.train.warmup_steps)
+    length = {"train.steps": steps, "train.checkpoint_every": steps, "train.warmup_steps": warmup}
     return with_changes(recipe, quiet | length | {"task.eval": {}})
 
 
-def time_change(plain: list[float], fast: list[float]) -> Speed:
-    changes = np.subtract(fast, plain)
+def compare_step_times(baseline: list[float], candidate: list[float]) -> Speed:
+    changes = np.subtract(candidate, baseline)
     delta, half = fmean(changes), t_quantile(len(changes) - 1) * float(changes.var(ddof=1) / len(changes)) ** 0.5
-    return Speed(fmean(plain), fmean(fast), delta, (delta - half, delta + half))
+    return Speed(fmean(baseline), fmean(candidate), delta, (delta - half, delta + half))
 
 
-def speed_gate(speed: Speed) -> SamplerGate:
+def judge_speed(speed: Speed) -> SamplerGate:
     low, high = speed.ci
-    return SamplerGate(
-        status(high < 0, low >= 0),
-        f"{speed.before:.3g} s a step without it and {speed.after:.3g} with it: {low:+.2g} to {high:+.2g} s",
-    )
+    evidence = f"{speed.before:.3g} s per step without it, {speed.after:.3g} with it: {interval(low, high, '+.2g')} s"
+    return SamplerGate(_status(high < 0, low >= 0), evidence)
 
 
-def heldout_gate(change: EvalGain | None, margin: float) -> SamplerGate:
-    """It holds if a loss of `margin` is ruled out. Showing no difference is not enough: a small set shows none."""
+def judge_heldout(change: EvalGain | None, margin: float) -> SamplerGate:
+    """Pass if a loss of `margin` is ruled out. Finding no difference is not enough, since a small set finds none."""
     if change is None:
         return SamplerGate("unresolved", "no item was scored in both runs")
     low, high = change.ci
     return SamplerGate(
-        status(low > -margin, high < 0),
+        _status(low > -margin, high < 0),
         f"{change.before:.3f} without it and {change.after:.3f} with it, on {change.n} items: a change of "
-        f"{low:+.3f} to {high:+.3f}, where {-margin:+g} must be ruled out",
+        f"{interval(low, high, '+.3f')}, where {-margin:+g} must be ruled out",
     )
 
 
-def status(passed: bool, failed: bool) -> Status:
+def _status(passed: bool, failed: bool) -> Status:
     return "passed" if passed else "failed" if failed else "unresolved"

@@ -1,4 +1,4 @@
-"""A Hugging Face Trainer's checkpoints: which is the last good one, and keeping it from `save_total_limit`."""
+"""The last good checkpoint of a Hugging Face Trainer is found here, and protected from `save_total_limit`."""
 
 import os
 import shutil
@@ -11,51 +11,53 @@ from whyrl.doctor.stopping import last_good_weights
 from whyrl.files.atomic import remove_folder
 
 # The Trainer rotates `checkpoint-*`, and pushes to the hub whatever does not start with that or with `_`.
-KEPT = "_last_good_step"
+KEPT_PREFIX = "_last_good_step"
 
 
 @dataclass
-class Checkpoints:
+class TrainerCheckpoints:
     folder: Path
-    saved: set[int] = field(default_factory=set)  # by this run: the folder may hold another's too
+    saved: set[int] = field(default_factory=set)  # the steps that this run saved; the folder may hold another's too
     resumed_at: int = 0
     kept: int | None = None
 
     @classmethod
-    def resumed(cls, folder: Path, step: int) -> "Checkpoints":
-        numbers = (path.name.rpartition("-")[2] for name in ("checkpoint", KEPT) for path in folder.glob(f"{name}-*"))
+    def resumed(cls, folder: Path, step: int) -> "TrainerCheckpoints":
+        """Return the checkpoints of a run that starts at `step`: those in the folder up to that step."""
+        paths = [*folder.glob("checkpoint-*"), *folder.glob(f"{KEPT_PREFIX}-*")]
+        numbers = (path.name.rpartition("-")[2] for path in paths)
         return cls(folder, {int(number) for number in numbers if number.isdecimal() and int(number) <= step}, step)
 
     def path(self, step: int) -> Path | None:
-        """The kept copy if this run made one, since that will last."""
-        kept, original = self._places(step)
-        places = (kept, original) if step == self.kept or step <= self.resumed_at else (original,)
-        return next((path for path in places if path.is_dir()), None)
+        """Return a step's folder if it exists. The kept copy is preferred if this run made one, since it will last."""
+        kept, original = self._kept_and_original(step)
+        paths = (kept, original) if step == self.kept or step <= self.resumed_at else (original,)
+        return next((path for path in paths if path.is_dir()), None)
 
     def last_good(self, diagnosis: Diagnosis) -> int | None:
-        """Of a run that is not yet broken, the last before a warning: that may be tomorrow's collapse."""
+        """Return the last good step. If the run is not broken, it is the last before a warning, which may worsen."""
         if diagnosis.verdict == "broken":
-            return self._until(last_good_weights(diagnosis) or 0)
-        before = (self._until((finding.onset_step or 0) - 1) for finding in summary.serious(diagnosis.findings))
+            return self._latest_up_to(last_good_weights(diagnosis) or 0)
+        before = (self._latest_up_to((finding.onset_step or 0) - 1) for finding in summary.serious(diagnosis.findings))
         return min((step for step in before if step is not None), default=None)
 
     def keep(self, step: int) -> None:
-        """By hard links, which take no time, and no room until the original is deleted. One is kept at a time."""
-        kept, original = self._places(step)
+        """Replace the kept checkpoint. It is hard-linked, which takes no time, and no room until the original goes."""
+        kept, original = self._kept_and_original(step)
         if step != self.kept and original.is_dir():
-            remove_folder(kept)  # an earlier run's
-            draft = kept.with_name(f".{kept.name}.tmp")
+            remove_folder(kept)  # left by an earlier run
+            temporary = kept.with_name(f".{kept.name}.tmp")
             try:
-                shutil.copytree(original, draft, copy_function=os.link)
-                draft.rename(kept)
+                shutil.copytree(original, temporary, copy_function=os.link)
+                temporary.rename(kept)
             finally:
-                shutil.rmtree(draft, ignore_errors=True)
+                shutil.rmtree(temporary, ignore_errors=True)
         if self.kept not in (None, step):
-            remove_folder(self.folder / f"{KEPT}-{self.kept}")
+            remove_folder(self.folder / f"{KEPT_PREFIX}-{self.kept}")
         self.kept = step
 
-    def _until(self, step: int) -> int | None:
+    def _latest_up_to(self, step: int) -> int | None:
         return max((saved for saved in self.saved if saved <= step and self.path(saved)), default=None)
 
-    def _places(self, step: int) -> tuple[Path, Path]:
-        return self.folder / f"{KEPT}-{step}", self.folder / f"checkpoint-{step}"
+    def _kept_and_original(self, step: int) -> tuple[Path, Path]:
+        return self.folder / f"{KEPT_PREFIX}-{step}", self.folder / f"checkpoint-{step}"

@@ -1,4 +1,4 @@
-"""The doctor inside TRL: `GRPOTrainer(..., callbacks=[DoctorCallback()])`."""
+"""The doctor runs inside TRL as a callback: `GRPOTrainer(..., callbacks=[DoctorCallback()])`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +21,7 @@ from whyrl.doctor.report.findings import render_findings
 from whyrl.doctor.report.rich_text import line
 from whyrl.doctor.stopping import is_review_due, last_good_weights, reason_to_stop
 from whyrl.errors import InputError
-from whyrl.integrations.checkpoints import Checkpoints
+from whyrl.integrations.checkpoints import TrainerCheckpoints
 from whyrl.runs import Run
 from whyrl.runs.records import Intervention
 
@@ -31,56 +31,56 @@ __all__ = ["DoctorCallback"]
 class DoctorCallback(TrainerCallback):
     """Prints each finding once, and writes report.html and postmortem.md into `output_dir`.
 
-    With `mode="stop"` it also saves and stops a run that has broken. A fault of its own never ends the training.
+    With `mode="stop"` it also saves and stops a run that has broken. An error of its own never ends the training.
     """
 
     def __init__(self, mode: Literal["warn", "stop"] = "warn") -> None:
         if mode not in ("warn", "stop"):
             raise InputError(f'DoctorCallback: `mode` is {mode!r}. Use "warn" or "stop".')
         self.mode = mode
-        self._watch: _Watch | None = None  # on the main process only
+        self._monitor: _RunMonitor | None = None  # on the main process only
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Any = None, **_: Any
     ) -> None:
-        self._watch = None
+        self._monitor = None
         if state.is_world_process_zero:
-            with _shielded(set()):
-                self._watch = _Watch(args, state, model, may_stop=self.mode == "stop")
+            with _catch_errors(set()):
+                self._monitor = _RunMonitor(args, state, model, may_stop=self.mode == "stop")
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        """Not `on_log`: every rank comes here once a step, and a script may log from one rank alone."""
-        if watch := self._watch:
-            with _shielded(watch.faults):
-                watch.step_ended(state)
-        if self.mode == "stop" and _on_any_rank(bool(watch and watch.stop), args.device):
+        """Review the run. Every rank comes here once per step, whereas `on_log` may be called on one rank alone."""
+        if monitor := self._monitor:
+            with _catch_errors(monitor.warnings):
+                monitor.review(state)
+        if self.mode == "stop" and _on_any_rank(bool(monitor and monitor.stop), args.device):
             control.should_log = control.should_save = control.should_training_stop = True
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._watch:
-            self._watch.checkpoints.saved.add(state.global_step)
+        if self._monitor:
+            self._monitor.checkpoints.saved.add(state.global_step)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if watch := self._watch:
-            with _shielded(watch.faults):
-                watch.conclude(state)
+        if monitor := self._monitor:
+            with _catch_errors(monitor.warnings):
+                monitor.finish(state)
 
 
-class _Watch:
-    """The doctor's watch over one call of `train`."""
+class _RunMonitor:
+    """Diagnoses the run during one call of `train`, and protects its last good checkpoint."""
 
     def __init__(self, args: TrainingArguments, state: TrainerState, model: Any, *, may_stop: bool) -> None:
         self.folder = Path(args.output_dir)
-        self.config = _config(args, state, model)
+        self.config = _collect_config(args, state, model)
         self.may_stop = may_stop
         self.rotates = bool(args.save_total_limit)
-        self.checkpoints = Checkpoints.resumed(self.folder, state.global_step)
+        self.checkpoints = TrainerCheckpoints.resumed(self.folder, state.global_step)
         self.alerts = Alerts()
-        self.faults: set[str] = set()
+        self.warnings: set[str] = set()
         self.rows_seen = 0
         self.stop: Intervention | None = None
 
-    def step_ended(self, state: TrainerState) -> None:
+    def review(self, state: TrainerState) -> None:
         step = state.global_step
         may_rotate = step % max(state.save_steps, 1) == 0  # the last chance to keep a checkpoint
         if len(state.log_history) == self.rows_seen or not (is_review_due(step) or may_rotate):
@@ -88,14 +88,14 @@ class _Watch:
         self.rows_seen = len(state.log_history)
         run, diagnosis = self.diagnose(state)
         if self.may_stop and step < state.max_steps and (finding := reason_to_stop(diagnosis)):
-            self.stop = self.stop_for(finding, diagnosis, step)
-        self.protect(diagnosis)
-        # Now, and not only at the end, which a broken run may never reach.
+            self.stop = self.build_stop(finding, diagnosis, step)
+        self.keep_last_good(diagnosis)
+        # Write the reports now, and not only at the end, which a broken run may never reach.
         if any(finding.severity == "critical" for finding in self.announce(run, diagnosis)) and not self.stop:
-            _say(line(f"whyrl: {self.way_back(diagnosis)}"))
+            _print(line(f"whyrl: {self.describe_last_good(diagnosis)}"))
             write_reports(self.folder, run, diagnosis)
 
-    def conclude(self, state: TrainerState) -> None:
+    def finish(self, state: TrainerState) -> None:
         run, diagnosis = self.diagnose(state)
         write_reports(self.folder, run, diagnosis)
         self.announce(run, diagnosis)
@@ -103,8 +103,8 @@ class _Watch:
         if self.stop:
             lines.append(f"Stopped at step {self.stop.step} for {self.stop.symptom}. {self.stop.reason}")
         if self.stop or diagnosis.verdict == "broken":
-            lines += [self.way_back(diagnosis), f"Postmortem: {self.folder / 'postmortem.md'}"]
-        _say(*(line(f"whyrl: {text}") for text in [*lines, f"Report: {report_path(self.folder)}"]))
+            lines += [self.describe_last_good(diagnosis), f"Postmortem: {self.folder / 'postmortem.md'}"]
+        _print(*(line(f"whyrl: {text}") for text in [*lines, f"Report: {report_path(self.folder)}"]))
 
     def diagnose(self, state: TrainerState) -> tuple[Run, Diagnosis]:
         run = read_history(state.log_history, "trl", self.config)
@@ -114,26 +114,27 @@ class _Watch:
         return run, diagnose_run(run)
 
     def announce(self, run: Run, diagnosis: Diagnosis) -> list[Finding]:
-        news = [alert.finding for alert in self.alerts.new(run, diagnosis)]
-        if news:
-            _say(line(f"whyrl, at step {summary.last_step(run)}:", "bold"), render_findings(news, causes=1))
-        return news
+        """Print the findings that have not been printed before, and return them."""
+        findings = [alert.finding for alert in self.alerts.new(run, diagnosis)]
+        if findings:
+            _print(line(f"whyrl, at step {summary.last_step(run)}:", "bold"), render_findings(findings, causes=1))
+        return findings
 
-    def stop_for(self, finding: Finding, diagnosis: Diagnosis, step: int) -> Intervention:
+    def build_stop(self, finding: Finding, diagnosis: Diagnosis, step: int) -> Intervention:
         cause = finding.causes[0].id if finding.causes else None
         reason = 'The mode of `DoctorCallback` is "stop". To overrule it, resume with "warn".'
         good = self.checkpoints.last_good(diagnosis)
         return Intervention("stop", step, finding.id, finding.evidence, cause, good, reason=reason)
 
-    def protect(self, diagnosis: Diagnosis) -> None:
+    def keep_last_good(self, diagnosis: Diagnosis) -> None:
         if self.rotates and (good := self.checkpoints.last_good(diagnosis)) is not None:
             try:
                 self.checkpoints.keep(good)
             except OSError:
                 risk = f"{self.checkpoints.path(good)} could not be kept from `save_total_limit`. Copy it elsewhere."
-                _say_once(risk, self.faults)
+                _print_once(risk, self.warnings)
 
-    def way_back(self, diagnosis: Diagnosis) -> str:
+    def describe_last_good(self, diagnosis: Diagnosis) -> str:
         good = self.stop.back_to if self.stop else self.checkpoints.last_good(diagnosis)
         if good is not None and (path := self.checkpoints.path(good)):
             return f"Last good checkpoint: {path}"
@@ -142,15 +143,15 @@ class _Watch:
         return "No checkpoint was saved before the trouble began."
 
 
-def _config(args: TrainingArguments, state: TrainerState, model: Any) -> dict[str, Any]:
-    """The settings as TRL spells them, with those that only the trainer and the model know."""
+def _collect_config(args: TrainingArguments, state: TrainerState, model: Any) -> dict[str, Any]:
+    """Return the settings under TRL's names, with those that only the trainer and the model know."""
     adapter = next(iter(getattr(model, "peft_config", {}).values()), None)
     known = {"model_name": getattr(model, "name_or_path", None), "lora_rank": getattr(adapter, "r", None)}
     return args.to_dict() | known | {"max_steps": state.max_steps, "save_steps": state.save_steps}
 
 
 def _on_any_rank(flag: bool, device: torch.device) -> bool:
-    """A rank that stopped alone would leave the others waiting for it."""
+    """Return whether the flag is set on any rank. A rank that stopped alone would leave the others waiting."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return flag
     votes = torch.tensor(int(flag), device=device)
@@ -159,22 +160,23 @@ def _on_any_rank(flag: bool, device: torch.device) -> bool:
 
 
 @contextmanager
-def _shielded(told: set[str]) -> Iterator[None]:
+def _catch_errors(printed: set[str]) -> Iterator[None]:
+    """Turn an exception into a warning, printed once, so that the doctor never ends the training."""
     try:
         yield
     except Exception as error:
-        _say_once(f"the doctor failed, and training goes on. {type(error).__name__}: {error}", told)
+        _print_once(f"the doctor failed, and training goes on. {type(error).__name__}: {error}", printed)
 
 
-def _say_once(text: str, told: set[str]) -> None:
-    if text not in told:
-        told.add(text)
-        _say(line(f"whyrl: {text}", "yellow"))
+def _print_once(text: str, printed: set[str]) -> None:
+    if text not in printed:
+        printed.add(text)
+        _print(line(f"whyrl: {text}", "yellow"))
 
 
-def _say(*parts: RenderableType) -> None:
+def _print(*parts: RenderableType) -> None:
     with suppress(OSError, ValueError, SystemExit):  # Rich exits on a broken pipe
         console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-        console.print()  # off the progress bar's line
+        console.print()  # leave the progress bar's line
         for part in parts:
             console.print(part, soft_wrap=isinstance(part, Text))  # a path must stay in one piece

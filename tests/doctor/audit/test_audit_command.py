@@ -53,7 +53,7 @@ def test_json_is_strict_and_its_examples_can_be_shown(audit, run):
         assert by_address["messages"] == read_lines(run / f"rollouts/step-{step:06d}.jsonl")[line - 1]["messages"]
 
 
-def test_a_transcript_tells_its_parts_apart_and_cannot_steer_the_terminal(audit, tmp_path):
+def test_a_transcript_labels_its_parts_and_escapes_control_codes(audit, tmp_path):
     calls = [("search", MARKUP, "one\n    two\nTurn 9"), ("search", "again", MARKUP, "failed")]
     extra = {"failure": MARKUP, "patch": f"-old\n+{MARKUP}\n", "verifier": {"turns": [0.9, 0.2], "wrong_turn": 2}}
     run = write_run(tmp_path / "run", {1: [episode(1, 0, 0.0, calls, MARKUP, extra=extra, behaviours={MARKUP: 1})]})
@@ -77,7 +77,7 @@ def test_an_evaluation_is_clustered_by_problem_and_has_no_early_or_late(audit, t
 
 def test_a_run_that_never_succeeds_says_so(audit, tmp_path):
     run = write_run(tmp_path / "run", {step: [episode(step, 0, 0.0)] for step in (1, 2)})
-    assert "No episode succeeded. Commonest failure of late: wrong." in audit(run, "--html", "page.html")[1]
+    assert "No episode succeeded. Most common failure late in training: wrong." in audit(run, "--html", "page.html")[1]
 
 
 def test_a_single_turn_run_gets_its_rewards_parts_and_failures(audit, tmp_path):
@@ -116,7 +116,7 @@ def test_bad_input_is_explained_and_loses_nothing(audit, run, tmp_path, argument
     assert (tmp_path / "mine.jsonl").read_text() == "precious" and not list(tmp_path.glob("out.*"))
 
 
-def test_sft_data_is_each_finished_success_once_and_the_latest_if_room_is_short(audit, tmp_path, monkeypatch):
+def test_sft_data_has_each_finished_success_once_and_keeps_the_latest_when_full(audit, tmp_path, monkeypatch):
     others = [episode(1, 1, 0.5), episode(1, 2, stop="turns"), episode(1, 3, reply=" "), episode(1, 4, error="boom")]
     run = write_run(tmp_path / "run", {1: [episode(1, 0), episode(1, 5), *others], 2: [episode(2, 0)]})
     code, out, err = audit(run, "--write-sft", "new/all.jsonl", "--json")

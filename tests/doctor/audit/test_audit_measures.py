@@ -5,20 +5,20 @@ import numpy as np
 import pytest
 from agent_logs import episode, learning_run, turn, write_run
 
-from whyrl.doctor.audit.analysis import audit
+from whyrl.doctor.audit.analysis import audit_episodes
 from whyrl.doctor.audit.episodes import EpisodeReader
-from whyrl.doctor.audit.statistics import ClusteredMean, difference, direction, total
+from whyrl.doctor.audit.statistics import ClusteredMean, direction, merge_means, subtract_estimates
 
 
 def audited(path):
-    return audit(EpisodeReader.at(path))
+    return audit_episodes(EpisodeReader.at(path))
 
 
 def named(measures):
     return {measure.name: measure for measure in measures}
 
 
-def tally(groups):
+def clustered_mean(groups):
     made = ClusteredMean()
     for group in groups:
         made.add(list(group))
@@ -34,7 +34,7 @@ def test_real_changes_are_named_and_a_steady_behaviour_is_not(tmp_path):
     assert named(found.failures)["never-searched"].trend == "fell"
     assert behaviours["grounded"].success_with.low > 0.8 > 0.1 > behaviours["grounded"].success_without.high
     assert {each.name: each.weight for each in found.behaviours if each.paid} == {"grounded": 0.2, "repeated": -0.1}
-    assert direction(behaviours["searched"].advantage) == 1  # unpaid, and reinforced all the same
+    assert direction(behaviours["searched"].advantage) == 1  # not rewarded, and reinforced all the same
     assert direction(behaviours["invalid"].advantage) == 0
     for index in range(len(found.stretches)):
         assert sum(each.curve[index].mean for each in (found.success, *found.failures)) == pytest.approx(1)
@@ -42,9 +42,11 @@ def test_real_changes_are_named_and_a_steady_behaviour_is_not(tmp_path):
 
 def test_copies_within_a_group_do_not_narrow_the_interval():
     outcomes = [1.0] * 8 + [0.0] * 12
-    alone, copied = (tally([value] * size for value in outcomes).estimate(is_share=True) for size in (1, 64))
+    alone, copied = (
+        clustered_mean([value] * size for value in outcomes).estimate(is_fraction=True) for size in (1, 64)
+    )
     assert (copied.low, copied.high) == pytest.approx((alone.low, alone.high), abs=0.005)
-    mixed = tally([outcomes] * 20).estimate(is_share=True)
+    mixed = clustered_mean([outcomes] * 20).estimate(is_fraction=True)
     assert mixed.mean == copied.mean and mixed.high - mixed.low < (copied.high - copied.low) / 2
 
 
@@ -55,25 +57,25 @@ def test_noise_is_seldom_called_a_change(kind, groups):
 
     def window():
         rates = {"alike": chance.beta(0.2, 0.2, groups), "rare": chance.beta(0.1, 2, groups)}.get(kind, [0.4] * groups)
-        shares = chance.random((groups, 8)) < np.array(rates)[:, None]
-        values = chance.poisson(chance.gamma(1, 3, (groups, 1)), (groups, 8)) if kind == "count" else shares
-        return tally(values.astype(float).tolist()).estimate(is_share=kind != "count")
+        successes = chance.random((groups, 8)) < np.array(rates)[:, None]
+        values = chance.poisson(chance.gamma(1, 3, (groups, 1)), (groups, 8)) if kind == "count" else successes
+        return clustered_mean(values.astype(float).tolist()).estimate(is_fraction=kind != "count")
 
-    assert np.mean([direction(difference(window(), window())) != 0 for _ in range(400)]) <= 0.06
+    assert np.mean([direction(subtract_estimates(window(), window())) != 0 for _ in range(400)]) <= 0.06
 
 
-def test_one_group_or_a_few_that_tie_prove_nothing():
+def test_one_or_two_identical_groups_do_not_show_a_change():
     for groups in (1, 2):
-        before, after = (tally([[value] * 8] * groups).estimate(is_share=False) for value in (2.0, 3.0))
-        assert direction(difference(before, after)) == 0
-    before, after = (tally([[value] * 8] * 30).estimate(is_share=False) for value in (2.0, 3.0))
-    assert direction(difference(before, after)) == 1
+        before, after = (clustered_mean([[value] * 8] * groups).estimate(is_fraction=False) for value in (2.0, 3.0))
+        assert direction(subtract_estimates(before, after)) == 0
+    before, after = (clustered_mean([[value] * 8] * 30).estimate(is_fraction=False) for value in (2.0, 3.0))
+    assert direction(subtract_estimates(before, after)) == 1
 
 
-def test_tallies_add_up_however_they_are_split():
+def test_clustered_means_merge_however_they_are_split():
     chance = random.Random(0)
     groups = [[float(chance.randrange(5)) for _ in range(chance.randrange(6))] for _ in range(40)]
-    assert total([tally(groups[:7]), tally(groups[7:])]) == tally(groups)
+    assert merge_means([clustered_mean(groups[:7]), clustered_mean(groups[7:])]) == clustered_mean(groups)
 
 
 def test_advantage_is_not_fooled_by_hard_problems_that_invite_a_behaviour(tmp_path):
@@ -128,7 +130,7 @@ def test_a_class_for_every_episode_is_bounded(tmp_path):
     assert "Past 50 names" in found.notes[0]
 
 
-def test_damage_costs_only_its_own_lines_and_a_vanished_step_only_itself(tmp_path):
+def test_damaged_lines_and_a_deleted_step_are_skipped_and_noted(tmp_path):
     run = learning_run(tmp_path / "run", steps=3, groups=2)
     whole = json.dumps(episode(3, 9))
     odd = [episode(3, 9, messages=[7]), episode(3, 9, turns="x"), episode(3, 9, tools=3), {"step": 3}, [], None]
@@ -136,9 +138,9 @@ def test_damage_costs_only_its_own_lines_and_a_vanished_step_only_itself(tmp_pat
         file.writelines(line + "\n" for line in [*map(json.dumps, odd), "[" * 100_000])
         file.write(json.dumps(episode(3, 9, reply="half a pair: \ud800", extra={"verifier": "mine"})) + "\n")
         file.write(whole[:-20])
-    logbook = EpisodeReader.at(run)
+    reader = EpisodeReader.at(run)
     (run / "rollouts/step-000002.jsonl").unlink()
-    found = audit(logbook)
+    found = audit_episodes(reader)
     assert found.episodes == 17
     assert found.notes == ["Skipped what is not a whole episode: all of step-000002.jsonl and 8 more."]
 
@@ -152,6 +154,6 @@ def test_a_tools_own_key_named_segments_is_not_taken_for_the_tokens(tmp_path):
 
 
 @pytest.mark.parametrize(("steps", "early", "late"), [(1, None, None), (5, (1, 2), (4, 5)), (16, (1, 6), (11, 16))])
-def test_a_short_run_compares_more_of_itself(tmp_path, steps, early, late):
+def test_a_short_run_gets_wider_early_and_late_windows(tmp_path, steps, early, late):
     found = audited(learning_run(tmp_path / "run", steps, groups=8, size=1))
     assert (found.early_steps, found.late_steps) == (early, late)

@@ -12,7 +12,7 @@ from whyrl.doctor.audit.episodes import EpisodeReader
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.logs import read
 from whyrl.doctor.report import page, terminal, transcript
-from whyrl.doctor.report.charts import heat_map
+from whyrl.doctor.report.charts import build_heat_map
 from whyrl.runs import Run
 
 
@@ -36,14 +36,14 @@ def test_a_run_whose_rollouts_were_deleted_still_gets_its_report(tmp_path):
 def test_a_long_episode_keeps_its_ends_and_the_turn_that_went_wrong(tmp_path):
     played = episode(1, 0, 0.0, [("search", "a", "b")] * 19, extra={"verifier": {"wrong_turn": 10}})
     (logged,) = EpisodeReader.at(write_run(tmp_path / "run", {1: [played]}))
-    shown = transcript.abridged(transcript.turns(logged), 4)
+    shown = transcript.abridge_turns(transcript.split_turns(logged), 4)
     assert [-each if isinstance(each, int) else each.number for each in shown] == [0, 1, 2, -7, 10, -8, 19, 20]
 
 
 def test_only_the_layer_that_collapsed_reaches_the_terminal_and_the_charts(tmp_path):
     (run,) = read(moe_run(tmp_path / "run", range(6), 12))
     console = Console(record=True, width=120)
-    terminal.show(console, run, diagnose_run(run), verbose=True)
+    terminal.show_run(console, run, diagnose_run(run), verbose=True)
     for text in (console.export_text(), rendered(run)):
         assert "router/flips" in text and set(re.findall(r"layer/\d+/router/\w+", text)) == {"layer/5/router/entropy"}
 
@@ -52,7 +52,7 @@ def test_a_heat_map_of_a_large_run_is_small_and_keeps_its_levels():
     values = np.repeat([1.0, 3.0], 2500)
     values[0] = np.nan
     signals = {f"layer/{n}/router/entropy": signal(values * (n + 1)) for n in reversed(range(48))}
-    made = heat_map(Run("moe", "whyrl", signals))
+    made = build_heat_map(Run("moe", "whyrl", signals))
     grid = made.grids["router/entropy"]
     assert grid["layers"] == list(range(48)) and (grid["edges"][0], grid["edges"][-1]) == (0.5, 5000.5)
-    assert grid["values"][9] == [None] + [10] * 124 + [30] * 125 and made.steps_a_column == 20
+    assert grid["values"][9] == [None] + [10] * 124 + [30] * 125 and made.steps_per_column == 20

@@ -6,7 +6,7 @@ import pytest
 import view_fixtures as made
 from agent_logs import episode, learning_run, moe_run, write_run
 
-from whyrl.doctor.audit.analysis import audit
+from whyrl.doctor.audit.analysis import audit_episodes
 from whyrl.doctor.audit.episodes import EpisodeReader
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.logs import read
@@ -27,7 +27,7 @@ def browser():
 @pytest.fixture
 def open_page(browser, tmp_path):
     """Every page must also load with no error, and ask for nothing but itself."""
-    file, troubles, pages = tmp_path / "report.html", [], []
+    file, errors, pages = tmp_path / "report.html", [], []
 
     def open_page(*cases, width=1280, scheme="light", html=None, scripts=True):
         file.write_text(html or render_page(*map(list, zip(*cases, strict=True))), encoding="utf-8")
@@ -35,16 +35,16 @@ def open_page(browser, tmp_path):
         page = browser.new_page(offline=True, viewport=size, color_scheme=scheme, java_script_enabled=scripts)
         pages.append(page)
         page.set_default_timeout(120_000)
-        page.on("pageerror", troubles.append)
-        page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
-        page.on("request", lambda request: request.url != file.as_uri() and troubles.append(request.url))
+        page.on("pageerror", errors.append)
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("request", lambda request: request.url != file.as_uri() and errors.append(request.url))
         page.goto(file.as_uri())
         return page
 
     yield open_page
     for page in pages:
         page.close()
-    assert troubles == []
+    assert errors == []
 
 
 def plot(page, signal):
@@ -118,8 +118,8 @@ def test_an_agents_report_has_its_audit_and_whole_episodes(open_page, tmp_path):
     assert "rose" in searched.inner_text() and searched.locator("polyline").bounding_box()["height"] > 15
     assert page.locator(".stack > div").count() == 12
     assert page.locator(".examples[open] .went-wrong meter").first.get_attribute("value") == "0.15"
-    assert page.locator(".exhibit .transcript").count() == 6 and page.locator(".sample").count() == 0
-    assert "born in Lima" in page.locator(".exhibit .result").first.inner_text()
+    assert page.locator(".samples .transcript").count() == 6 and page.locator(".sample").count() == 0
+    assert "born in Lima" in page.locator(".samples .result").first.inner_text()
 
 
 @pytest.mark.parametrize("alone", [True, False])
@@ -131,7 +131,7 @@ def test_markup_in_an_episode_stays_text(open_page, tmp_path, alone):
     steps = {at: [episode(at, 0, 0.0, calls, text, **odd), episode(at, 1, None, error=text)] for at in (1, 2)}
     folder = write_run(tmp_path / "<img src=x>", steps)
     page = open_page(
-        case(folder), width=360, scheme="dark", html=alone and render_audit(audit(EpisodeReader.at(folder)))
+        case(folder), width=360, scheme="dark", html=alone and render_audit(audit_episodes(EpisodeReader.at(folder)))
     )
     page.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
     assert page.evaluate("window.ran") is None and page.locator("img, main script").count() == 0

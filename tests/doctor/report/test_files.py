@@ -5,10 +5,9 @@ import view_fixtures as made
 from markdown_it import MarkdownIt
 
 from whyrl.doctor.diagnosis import NO_EVIDENCE
-from whyrl.doctor.report import charts as overlay
-from whyrl.doctor.report.charts import charts
+from whyrl.doctor.report.charts import MatchedValues, build_charts, compare_at_matched_steps, differing_settings
 from whyrl.doctor.report.files import write_reports
-from whyrl.doctor.report.page import exhibits, render_page
+from whyrl.doctor.report.page import choose_samples, render_page
 from whyrl.doctor.report.postmortem import render_postmortem
 from whyrl.runs import Run
 
@@ -54,28 +53,28 @@ def test_markup_stays_text_in_a_postmortem():
 
 
 def test_samples_come_from_just_before_the_onset_and_from_the_end():
-    before, after = exhibits(made.broken()[0].samples, onset=60)
+    before, after = choose_samples(made.broken()[0].samples, onset=60)
     assert [(sample.step, sample.reward) for sample in before.samples] == [(50, 1), (50, 0.5), (50, 0)]
     assert after.heading == "After the onset: step 120"
 
 
 def test_samples_are_not_called_before_an_onset_that_they_follow():
-    assert [each.heading.split()[0] for each in exhibits(made.broken()[0].samples, onset=3)] == ["After", "After"]
+    assert [each.heading.split()[0] for each in choose_samples(made.broken()[0].samples, onset=3)] == ["After", "After"]
 
 
 def test_only_settings_that_differ_are_listed():
     runs = [made.broken()[0], made.healthy()[0], made.empty()[0]]
-    assert overlay.differences(runs) == {"train.lr": ["0.0001", "1e-06", "not logged"]}
+    assert differing_settings(runs) == {"train.lr": ["0.0001", "1e-06", "not logged"]}
 
 
-def test_runs_are_compared_where_both_have_been():
+def test_runs_are_compared_at_steps_that_both_reached():
     long, short = (Run("run", "trl", {"reward": made.signal(range(1, steps + 1))}) for steps in (100, 10))
-    assert overlay.at_matched_steps([long, short]) == [overlay.Matched("reward", 10, 10, [10.0, 10.0])]
+    assert compare_at_matched_steps([long, short]) == [MatchedValues("reward", 10, 10, [10.0, 10.0])]
 
 
 def test_a_thinned_curve_keeps_every_step_near_an_onset():
     run, diagnosis = made.broken(steps=50_000)
-    (curve,) = charts([run], [diagnosis])[0].curves
+    (curve,) = build_charts([run], [diagnosis])[0].curves
     assert set(range(1, 170)) <= set(curve["steps"])
     assert len(curve["steps"]) < 4200
 

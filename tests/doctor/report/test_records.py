@@ -40,7 +40,7 @@ def views(tmp_path, monkeypatch):
 
 def advice(path):
     (run,) = read(path)
-    return summary.advice(diagnose_run(run))
+    return summary.describe_next_step(diagnose_run(run))
 
 
 def test_a_critical_finding_from_before_step_1_is_in_every_view_and_the_run_is_not_healthy(tmp_path, views):
@@ -96,7 +96,7 @@ def test_rewards_of_plus_and_minus_one_are_no_percentages(tmp_path, views):
     rows = [{"step": step, "reward": 0.9 + (-1) ** step / 50, "eval/heldout": 0.9} for step in range(1, 41)]
     folder = export(own_run(tmp_path / "run", rows, planned=40), 40)
     write(folder.manifest, [{"framework": "whyrl", "format_version": 1, "eval_items": {"heldout": 100}}])
-    write(folder.rollouts(40), [{"step": 40, "prompt": "p", "completion": "c", "reward": paid} for paid in (1, -1)])
+    write(folder.rollouts(40), [{"step": 40, "prompt": "p", "completion": "c", "reward": reward} for reward in (1, -1)])
     run, texts = views(folder.path)
     assert re.search(r"a mean of 0\.9\d* out of 1", run["summary"])
     assert not any("%" in text for text in texts)

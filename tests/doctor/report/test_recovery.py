@@ -1,4 +1,4 @@
-"""What the reader and the three views make of a run that the guard has been at."""
+"""What the reader and the three views make of a run in which the guard intervened."""
 
 import io
 import json
@@ -12,7 +12,7 @@ from rich.console import Console
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.logs import read
 from whyrl.doctor.report import terminal
-from whyrl.doctor.report.charts import charts
+from whyrl.doctor.report.charts import build_charts
 from whyrl.doctor.report.files import write_reports
 from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.runs.records import Intervention, write_interventions
@@ -47,7 +47,7 @@ def views(path):
     (run,) = read(path)
     diagnosis, screen = diagnose_run(run), io.StringIO()
     write_reports(path, run, diagnosis)
-    terminal.show(Console(file=screen, width=132, height=50), run, diagnosis)
+    terminal.show_run(Console(file=screen, width=132, height=50), run, diagnosis)
     return (path / "postmortem.md").read_text(), (path / "report.html").read_text(), screen.getvalue()
 
 
@@ -59,29 +59,29 @@ def test_the_guards_change_is_in_force_from_the_rollback_on(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("interventions", "shape", "told", "status"),
+    ("interventions", "shape", "phrases", "status"),
     [
         ([ROLLBACK], {}, ["ended healthy", "0.2 at step 0 to 0.75 at step 60"], "Recovered."),
         ([ROLLBACK], {"steps": 45}, ["Too soon to say"], "Open."),
         ([ROLLBACK], {"steps": 55, "falls_at": 44}, ["trouble returned at step 44"], "Open."),
         ([ROLLBACK, STOP], {"steps": 50, "falls_at": 44}, ["returned at step 50", "No setting is left."], "Open."),
-        ([replace(ROLLBACK, done=False)], {"steps": 40, "falls_at": 30}, ["cut short"], "Open."),
+        ([replace(ROLLBACK, done=False)], {"steps": 40, "falls_at": 30}, ["was interrupted"], "Open."),
     ],
 )
-def test_every_view_tells_what_was_changed_and_whether_it_worked(tmp_path, interventions, shape, told, status):
+def test_every_view_tells_what_was_changed_and_whether_it_worked(tmp_path, interventions, shape, phrases, status):
     guarded(tmp_path, *interventions, **shape)
     shown = views(tmp_path)
     for view in shown:
         text = " ".join(view.split())
-        expected = ["Rolled back from step 40 to 25", "from 0.01 to 0.001", "learning-rate", *told]
+        expected = ["Rolled back from step 40 to 25", "from 0.01 to 0.001", "learning-rate", *phrases]
         assert [phrase for phrase in expected if phrase not in text] == []
     assert f"## Status\n\n{status}" in shown[0]
 
 
-def test_an_abandoned_stretch_branches_at_the_rollback(tmp_path):
+def test_abandoned_steps_are_drawn_as_a_branch_from_the_rollback(tmp_path):
     guarded(tmp_path, ROLLBACK)
     runs = read(tmp_path)
-    (curve,) = charts(runs, [diagnose_run(runs[0])])[0].curves
+    (curve,) = build_charts(runs, [diagnose_run(runs[0])])[0].curves
     (stretch,) = curve["abandoned"]
     assert stretch["steps"] == list(range(25, 41))
     assert stretch["values"][0] == curve["values"][curve["steps"].index(25)]
@@ -94,7 +94,7 @@ def test_the_story_survives_the_deletion_of_the_abandoned_folder(tmp_path):
 
 
 @pytest.mark.parametrize("damage", [{"step": "soon"}, {"before": {}}, {"after": 3}, {"colour": "red"}])
-def test_a_damaged_guard_file_costs_only_a_note(tmp_path, damage):
+def test_a_damaged_guard_file_is_skipped_with_a_note(tmp_path, damage):
     guarded(tmp_path).guard.write_text(json.dumps({"format_version": 1, "interventions": [vars(ROLLBACK) | damage]}))
     (run,) = read(tmp_path)
     assert (run.interventions, "guard.json is damaged" in run.notes[-1]) == ([], True)

@@ -18,7 +18,7 @@ def printed(show, *arguments, width=80, encoding="utf-8", **options):
 
 
 def test_the_verdict_comes_first_and_the_rest_follows():
-    text = printed(terminal.show, *made.broken())
+    text = printed(terminal.show_run, *made.broken())
     assert text.startswith("BROKEN run-a")
     expected = [
         "Roll back to step 58",
@@ -36,14 +36,14 @@ def test_a_crowded_diagnosis_still_fits_one_screen(width):
     run, diagnosis = made.broken()
     signals = run.signals | {f"reward/{'long_' * 20}{index}": run.signals["reward"] for index in range(30)}
     diagnosis = replace(diagnosis, story=["A long sentence. " * 9] * 8, notes=["A note."] * 9)
-    lines = printed(terminal.show, replace(run, signals=signals), diagnosis, width=width).splitlines()
+    lines = printed(terminal.show_run, replace(run, signals=signals), diagnosis, width=width).splitlines()
     assert len(lines) < 24
     assert max(map(len, lines)) <= width
     assert any("Fix for learning-rate" in line for line in lines)
 
 
 def test_verbose_leaves_nothing_out():
-    text = printed(terminal.show, *made.broken(), verbose=True)
+    text = printed(terminal.show_run, *made.broken(), verbose=True)
     expected = ["Evidence of reward-collapse", "Fix for entropy-bonus", "val/acc", "needs kl", "train.lr"]
     assert [part for part in expected if part not in text] == []
 
@@ -52,13 +52,13 @@ def test_verbose_leaves_nothing_out():
 @pytest.mark.parametrize("width", [30, 80])
 def test_an_ascii_terminal_gets_only_ascii(case, width):
     run, diagnosis = case()
-    assert diagnosis.verdict.upper() in printed(terminal.show, run, diagnosis, encoding="ascii", width=width)
+    assert diagnosis.verdict.upper() in printed(terminal.show_run, run, diagnosis, encoding="ascii", width=width)
     assert printed(terminal.show_table, [run], [diagnosis], encoding="ascii", width=width).isascii()
 
 
 @pytest.mark.parametrize("verbose", [False, True])
 def test_text_from_a_log_stays_text(verbose):
-    text = printed(terminal.show, *made.marked_up(), verbose=verbose, width=132)
+    text = printed(terminal.show_run, *made.marked_up(), verbose=verbose, width=132)
     assert "\x1b" not in text
     assert "[bold red]x[/]" in text
 
@@ -71,7 +71,7 @@ def test_many_runs_take_a_row_each():
     assert printed(terminal.show_table, runs, diagnoses, width=100).splitlines()[1].endswith("learning-rate")
 
 
-def test_long_names_that_differ_in_the_middle_are_told_apart():
+def test_long_names_that_differ_in_the_middle_stay_distinct():
     run, diagnosis = made.healthy()
     names = [
         f"/data/experiments/{name}/baseline" for name in ("a", "sweep-of-rates-1e-5-long", "sweep-of-rates-3e-5-long")
@@ -97,7 +97,7 @@ def test_beside_a_cause_with_evidence_a_guess_is_only_named():
     run, diagnosis = made.broken()
     finding = made.finding()
     causes = [finding.causes[0], replace(finding.causes[1], why=NO_EVIDENCE)]
-    text = printed(terminal.show, run, replace(diagnosis, findings=[replace(finding, causes=causes)]), width=100)
+    text = printed(terminal.show_run, run, replace(diagnosis, findings=[replace(finding, causes=causes)]), width=100)
     assert "Less likely off-policy-drift" in text
     assert "Fix for off-policy-drift" not in text
     assert text.endswith("whyrl explain learning-rate\n")

@@ -94,7 +94,7 @@ def test_kills_and_rollbacks_leave_the_same_drift(tiny_model, tmp_path, rank, mo
     assert log(tmp_path / "killed")[-1]["drift/kl"] == pytest.approx(expected, rel=0.01)
 
 
-def test_a_run_outlives_the_loss_of_its_start(tiny_model, tmp_path):
+def test_a_run_resumes_without_drift_if_its_baseline_is_deleted(tiny_model, tmp_path):
     recipe = recipe_for(tmp_path, tiny_model())
     run(recipe, tmp_path / "run", "train.steps=2")
     shutil.rmtree(tmp_path / "run/drift")
@@ -121,7 +121,7 @@ def test_a_bad_table_is_refused_before_anything_is_written(tiny_model, tmp_path,
         ("sheet.csv", b"id;Text\n1;one two\n2;three\n"),
     ],
 )
-def test_neutral_text_as_people_save_it(tmp_path, name, content):
+def test_neutral_text_is_read_from_common_formats(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     assert read_texts(tmp_path / name) == ["one two", "three"]
 

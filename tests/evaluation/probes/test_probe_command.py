@@ -15,8 +15,7 @@ from typer.testing import CliRunner
 
 from whyrl.cli import app
 from whyrl.errors import InputError
-from whyrl.evaluation.probes import forks as forks_module
-from whyrl.evaluation.probes import probe as probe_module
+from whyrl.evaluation.probes import forks, probe
 from whyrl.runs.folder import read_lines
 from whyrl.trainer.inference.local import LocalSampler
 
@@ -37,7 +36,7 @@ class Again(Environment):
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(forks_module, "RESAMPLES", 50)
+    monkeypatch.setattr(forks, "RESAMPLES", 50)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -100,7 +99,7 @@ def test_the_change_of_a_token_is_that_of_its_log_prob(trained, tiny_model):
 
 
 def test_one_model_is_gone_before_the_other_loads(trained, monkeypatch):
-    alive, load = [], probe_module.load_policy
+    alive, load = [], probe.load_policy
 
     def watched(*arguments):
         assert not any(each() for each in alive)
@@ -108,11 +107,11 @@ def test_one_model_is_gone_before_the_other_loads(trained, monkeypatch):
         alive.extend(map(weakref.ref, policy.model.parameters()))
         return policy
 
-    monkeypatch.setattr(probe_module, "load_policy", watched)
+    monkeypatch.setattr(probe, "load_policy", watched)
     assert "pass@k: " in call(trained, "--samples", 2).stdout
 
 
-def test_adapters_after_a_warm_start_in_an_environment(tiny_model, tmp_path):
+def test_a_lora_agent_run_is_probed_from_the_end_of_its_warm_start(tiny_model, tmp_path):
     (tmp_path / "env.py").write_text(ENVIRONMENT)
     warm = {"warm_start__data": "train.jsonl", "warm_start__steps": 2, "warm_start__lr": 0.01, "model__lora_rank": 2}
     agent = {"task__env": "env.py:Again", "reward__correctness": "env", "rollout__max_turns": 2}
@@ -145,7 +144,7 @@ def test_a_model_that_has_become_nan_can_be_probed(trained, tiny_model, tmp_path
     assert probed(tiny_model(), broken)["weights"]["total"]["moved"] == 1
 
 
-def test_models_that_do_not_match(trained, tiny_model, byte_model, tmp_path):
+def test_mismatched_models_are_refused_except_for_the_parts_that_can_run(trained, tiny_model, byte_model, tmp_path):
     with pytest.raises(InputError, match=r"different vocabularies.*--parts pass-at-k$"):
         call(byte_model, trained)
     assert probed(byte_model, trained, "--parts", "pass-at-k", "--samples", 2)["pass_at_k"]["curve"]
@@ -168,7 +167,7 @@ def test_models_that_do_not_match(trained, tiny_model, byte_model, tmp_path):
         (["--set", "train.lr=1"], "no effect"),
     ],
 )
-def test_slips_are_refused_before_a_model_is_opened(flags, message):
+def test_bad_flags_are_refused_before_a_model_is_opened(flags, message):
     with pytest.raises(InputError, match=message):
         call("./absent", "./gone", *flags)
 
@@ -193,20 +192,20 @@ def test_the_page_draws_offline_and_keeps_markup_as_text(byte_model, tmp_path, m
     said = iter([MARKUP, MARKUP, "1"])  # the base's samples, its greedy replies, and the trained model's samples
 
     def sample(sampler, requests, *settings):
-        chat = probe_module.build_setup(tiny.build_recipe(tiny.tables(byte_model), "test"), training=False).chat
+        chat = probe.build_setup(tiny.build_recipe(tiny.tables(byte_model), "test"), training=False).chat
         return scripted.ScriptedSampler(chat, [next(said)]).sample(requests, *settings)
 
     monkeypatch.setattr(LocalSampler, "sample", sample)
     assert "\x1b" not in call(byte_model, tuned, "--data", "data.jsonl", "--samples", 4).output
 
-    file, troubles = (tmp_path / "probe.html").as_uri(), []
+    file, errors = (tmp_path / "probe.html").as_uri(), []
     with playwright.sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=CHROMIUM).new_context(offline=True).new_page()
         page.set_default_timeout(120_000)
         page.set_viewport_size({"width": 390, "height": 800})
-        page.on("pageerror", troubles.append)
-        page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
-        page.on("request", lambda request: request.url != file and troubles.append(request.url))
+        page.on("pageerror", errors.append)
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("request", lambda request: request.url != file and errors.append(request.url))
         page.goto(file)
         assert page.locator(".plot").count() == page.locator(".js-plotly-plot").count() == 8
         assert page.locator("[data-chart=difference]").evaluate("plot => plot.data.at(-1).y") == [1, 1, 1]
@@ -215,4 +214,4 @@ def test_the_page_draws_offline_and_keeps_markup_as_text(byte_model, tmp_path, m
         assert page.locator(".reply mark").count() > 0
         assert "<img src=x onerror" in page.locator("details").first.text_content()
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    assert troubles == []
+    assert errors == []

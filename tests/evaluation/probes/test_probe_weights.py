@@ -6,13 +6,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from whyrl.evaluation.probes import weights as weights_module
-from whyrl.evaluation.probes.weights import paired_tensors, weights
+from whyrl.evaluation.probes import weights
+from whyrl.evaluation.probes.weights import compare_weights, paired_tensors
 from whyrl.trainer.models.loading import find_model
 
 
 def between(base, trained):
-    return weights(paired_tensors(find_model(str(base)), find_model(str(trained))))
+    return compare_weights(paired_tensors(find_model(str(base)), find_model(str(trained))))
 
 
 def saved(model, folder, **options):
@@ -21,12 +21,12 @@ def saved(model, folder, **options):
     return folder
 
 
-def test_movement_is_that_of_its_definition(monkeypatch):
-    monkeypatch.setattr(weights_module, "BLOCK", 7)
+def test_weight_movement_matches_its_definition(monkeypatch):
+    monkeypatch.setattr(weights, "BLOCK", 7)
     torch.manual_seed(0)
     base = {"model.layers.0.mlp.up.weight": torch.randn(9, 9) + 3, "model.layers.10.mlp.up.weight": torch.randn(50) * 9}
     change = {name: torch.randn_like(each) * 0.03 * (torch.rand_like(each) < 0.5) for name, each in base.items()}
-    found = weights((name, base[name], base[name] + change[name]) for name in base)
+    found = compare_weights((name, base[name], base[name] + change[name]) for name in base)
     whole, moves = (torch.cat([each.flatten() for each in side.values()]) for side in (base, change))
     assert found.total.relative_l2 == pytest.approx((moves.norm() / whole.norm()).item(), rel=1e-4)
     assert found.total.moved == sum((change[name].abs() > 0.01 * base[name].std()).sum().item() for name in base) / 131

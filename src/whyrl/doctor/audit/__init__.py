@@ -1,1 +1,1 @@
-"""What an agent does over training, read from the episodes that its run logged."""
+"""The audit measures what an agent does over training, from the episodes that its run logged."""

@@ -1,45 +1,44 @@
-"""A run's successes, as data for SFT."""
+"""A run's successful episodes are exported here as data for SFT."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from pathlib import Path
 
 from whyrl.doctor.audit.episodes import SOLVED, EpisodeReader, Logged
+from whyrl.errors import InputError
+from whyrl.files.targets import note_output, write_output
 from whyrl.files.text import MAX_BYTES
 from whyrl.runs.folder import to_line
 
 MAX_SIZE = MAX_BYTES // 4  # well within what `warm_start.data` reads
 
 
-@dataclass(frozen=True)
-class Harvest:
-    lines: list[str]  # of JSON
-    solved: int  # episodes looked at, repeats and unfinished ones included
-    is_full: bool  # earlier steps were left out for their size
-
-
-def export_sft_data(logbook: EpisodeReader) -> Harvest:
-    """Each distinct transcript once, from the latest step backwards."""
+def export_sft_data(reader: EpisodeReader, path: Path, *, is_evaluation: bool) -> str:
+    """Write each distinct successful transcript once, from the latest step backwards, and return a message about it."""
     lines: dict[int, str] = {}
     solved = size = 0
-    for episode in _successes(logbook):
+    for episode in (each for step in reversed(reader.files) for each in reader.read(step) if each.outcome == SOLVED):
         solved += 1
         key = hash(json.dumps([episode.messages, episode.tools]))
         if key not in lines and _is_worth_imitating(episode):
             tools = {"tools": episode.tools} if episode.tools else {}
             line = to_line({"messages": episode.messages, **tools, "id": episode.line.id, "episode": episode.address})
             if (size := size + len(line)) > MAX_SIZE:
-                return Harvest(list(lines.values()), solved, is_full=True)
+                break
             lines[key] = line
-    return Harvest(list(lines.values()), solved, is_full=False)
-
-
-def _successes(logbook: EpisodeReader) -> Iterator[Logged]:
-    return (episode for step in reversed(logbook.files) for episode in logbook.read(step) if episode.outcome == SOLVED)
+    if not lines:
+        raise InputError(
+            f"--write-sft: no episode of {reader.path} both scored 1 and ended by itself, so {path} was not written. "
+            "Train for longer, or take them from a stronger model's `whyrl eval`."
+        )
+    write_output(path, "".join(lines.values()))
+    note_output(path, "sft")
+    limit = " Earlier steps were left out, to limit the file's size." * (size > MAX_SIZE)
+    warning = " They come from an evaluation: do not judge a model that learns them on that set." * is_evaluation
+    return f"Wrote {len(lines):,} distinct transcripts, of {solved:,} successes, to {path}.{limit}{warning}"
 
 
 def _is_worth_imitating(episode: Logged) -> bool:
-    """One that hit a limit would teach the model never to finish, or to stop in mid-sentence."""
-    own = [message for message in episode.messages[episode.opening :] if message["role"] == "assistant"]
-    has_last_word = bool(own) and bool(own[-1]["content"].strip() or own[-1].get("tool_calls"))
-    return episode.stop == "stop" and episode.opening > 0 and has_last_word
+    """Return whether the episode ended by itself. One that hit a limit would teach the model not to finish."""
+    replies = [message for message in episode.messages[episode.opening :] if message["role"] == "assistant"]
+    has_final_reply = bool(replies) and bool(replies[-1]["content"].strip() or replies[-1].get("tool_calls"))
+    return episode.stop == "stop" and episode.opening > 0 and has_final_reply

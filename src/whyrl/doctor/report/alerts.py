@@ -1,4 +1,4 @@
-"""Which findings are news."""
+"""A run that is diagnosed again and again should alert on each finding only once. This module tracks which are new."""
 
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ from whyrl.runs import Run
 @dataclass(frozen=True)
 class Alert:
     run: str
-    step: int | None  # the last one logged when the alert was raised
+    step: int | None  # the last step logged when the alert was raised
     verdict: str
     advice: str
     finding: Finding
@@ -18,28 +18,29 @@ class Alert:
 
 @dataclass
 class Alerts:
-    """A warning alerts once, and once more if it turns critical, however often it comes and goes."""
+    """Remembers the alerts raised. A finding alerts once, and again if it turns critical, even if it comes and goes."""
 
-    raised: dict[tuple[str, str], Alert] = field(default_factory=dict)  # by run and finding
+    raised: dict[tuple[str, str], Alert] = field(default_factory=dict)  # by run name and finding id
 
     def new(self, run: Run, diagnosis: Diagnosis) -> list[Alert]:
-        step = logged[1] if (logged := summary.span(run)) else None
+        """Return an alert for each serious finding that has not been raised yet, and remember it."""
+        step = logged[1] if (logged := summary.step_span(run)) else None
         findings = summary.serious(diagnosis.findings)
         if diagnosis.status == "crashed":  # the crash is the alert
             findings = [finding for finding in findings if finding.id != "unfinished"]
         self._forget_rewound(run.name, step, {finding.id for finding in findings})
-        news = []
+        alerts = []
         for finding in findings:
             earlier = self.raised.get((run.name, finding.id))
             if earlier is None or (earlier.finding.severity, finding.severity) == ("warning", "critical"):
-                news.append(Alert(run.name, step, diagnosis.verdict, summary.advice(diagnosis), finding))
-                self.raised[run.name, finding.id] = news[-1]
-        return news
+                alerts.append(Alert(run.name, step, diagnosis.verdict, summary.describe_next_step(diagnosis), finding))
+                self.raised[run.name, finding.id] = alerts[-1]
+        return alerts
 
-    def _forget_rewound(self, run: str, step: int | None, standing: set[str]) -> None:
-        """The log has started over, or the run was rolled back or resumed: if the trouble returns, that is news."""
+    def _forget_rewound(self, run: str, step: int | None, current_ids: set[str]) -> None:
+        """Forget alerts from before a restart, rollback or resume, so that a problem that returns alerts again."""
         for (name, id), alert in list(self.raised.items()):
             rewound = (step or 0) < (alert.step or 0)
             trained_past = id == "crash" and (step or 0) > (alert.step or 0)
-            if name == run and id not in standing and (rewound or trained_past or id == "unfinished"):
+            if name == run and id not in current_ids and (rewound or trained_past or id == "unfinished"):
                 del self.raised[name, id]

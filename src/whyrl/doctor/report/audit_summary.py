@@ -1,100 +1,89 @@
-"""What the audit's terminal view and its page both say.
-
-The audit's charts, as coordinates. They need no script, so its own page is small.
-"""
+"""The audit's terminal view and its HTML page share this wording. The page's charts are SVG, so it needs no script."""
 
 from dataclasses import dataclass
 
-from whyrl.doctor.audit.analysis import Audit, Behaviour, Measure, Tool
+from whyrl.doctor.audit.analysis import Audit, BehaviourMeasure, Measure, ToolUse
 from whyrl.doctor.audit.episodes import SOLVED, UNSCORED
 from whyrl.doctor.audit.statistics import direction
-from whyrl.doctor.report import summary as words
-from whyrl.formatting import counted
+from whyrl.formatting import counted, figure, interval, step_range
 from whyrl.stats.intervals import Estimate
 
-MAX_NAMED = 6
-
-
+MAX_NAMED = 6  # behaviours in the summary
 FAILURE_COLOURS = ("run-1", "run-3", "run-4", "run-0", "run-6", "run-5", "critical", "run-7")
 
 
-def extent(audit: Audit) -> str:
-    steps = [words.steps(audit.stretches[0][0], audit.stretches[-1][1])] if audit.stretches else []
+def describe_extent(audit: Audit) -> str:
+    steps = [step_range(audit.stretches[0][0], audit.stretches[-1][1])] if audit.stretches else []
     return ", ".join([*steps, f"{counted(audit.episodes, 'episode')} in {counted(audit.groups, 'group')}"])
 
 
-def summary(audit: Audit) -> str:
-    sentences = [_success(audit.success)]
+def summarize(audit: Audit) -> str:
+    """Summarize the audit: the success rate, the behaviours that changed, and the most common failure."""
+    sentences = [_describe_success(audit.success)]
     for trend, heading in (("rose", "More"), ("fell", "Less")):
         if names := [each.name for each in audit.behaviours if each.trend == trend]:
-            sentences.append(
-                f"{heading} than early on: {', '.join(names[:MAX_NAMED])}{', ...' * bool(names[MAX_NAMED:])}."
-            )
+            listed = ", ".join(names[:MAX_NAMED]) + ", ..." * bool(names[MAX_NAMED:])
+            sentences.append(f"{heading} than early on: {listed}.")
     if audit.late_steps and audit.behaviours and len(sentences) == 1:
         sentences.append("No behaviour has changed beyond noise.")
     if (worst := next((each for each in audit.failures if each.name != UNSCORED), None)) and worst.latest:
-        sentences.append(f"Commonest failure{' of late' * bool(worst.late)}: {worst.name}.")
+        sentences.append(f"Most common failure{' late in training' * bool(worst.late)}: {worst.name}.")
     return " ".join(sentences)
 
 
-def _success(success: Measure | None) -> str:
+def _describe_success(success: Measure | None) -> str:
     if success is None:
         return "No episode was scored."
     if success.overall.mean in (0, 1):
         return f"{'Every scored' if success.overall.mean else 'No'} episode succeeded."
     if success.change is None:
-        return f"Success is {mean(success.overall)} ({interval(success.overall)})."
+        return f"Success is {format_mean(success.overall)} ({format_interval(success.overall)})."
     if success.trend == "unresolved":
-        return f"Success went from {mean(success.early)} to {mean(success.late)}, which could be noise."
-    return f"Success {success.trend} from {mean(success.early)} to {mean(success.late)}."
+        return f"Success went from {format_mean(success.early)} to {format_mean(success.late)}, which could be noise."
+    return f"Success {success.trend} from {format_mean(success.early)} to {format_mean(success.late)}."
 
 
-def windows(audit: Audit) -> str:
+def describe_windows(audit: Audit) -> str:
     if not (audit.early_steps and audit.late_steps):
         return ""
-    return f"Early is {words.steps(*audit.early_steps)}, late {words.steps(*audit.late_steps)}."
+    return f"Early is {step_range(*audit.early_steps)}, late {step_range(*audit.late_steps)}."
 
 
-def figure(value: float, sign: str = "") -> str:
-    """Two decimals, which is as fine as an interval here gets; fewer for a large count."""
-    if abs(value) >= 1e5:
-        return f"{value:{sign}.2g}"
-    return f"{value:{sign},.{2 if abs(value) < 9.995 else 1 if abs(value) < 99.95 else 0}f}"
-
-
-def mean(estimate: Estimate | None) -> str:
+def format_mean(estimate: Estimate | None) -> str:
     return figure(estimate.mean) if estimate else "-"
 
 
-def interval(estimate: Estimate | None, sign: str = "") -> str:
+def format_interval(estimate: Estimate | None, sign: str = "") -> str:
+    """Format an estimate's interval, or say that it rests on too few groups."""
     if estimate is None or estimate.n < 2:
         return "too few" if estimate else "-"
-    return f"{figure(estimate.low, sign)} to {figure(estimate.high, sign)}"
+    return interval(estimate.low, estimate.high, sign)
 
 
-def pay(behaviour: Behaviour) -> str:
+def format_weight(behaviour: BehaviourMeasure) -> str:
+    """Return the behaviour's reward weight, "yes" if the weight is unknown, or "" if it is not rewarded."""
     if not behaviour.paid:
         return ""
     return "yes" if behaviour.weight is None else f"{behaviour.weight:+.2g}"
 
 
-def advantage(behaviour: Behaviour) -> str:
-    """Empty unless its interval leaves out zero."""
+def format_advantage(behaviour: BehaviourMeasure) -> str:
+    """Format the behaviour's advantage, or return "" if its interval includes zero."""
     return figure(behaviour.advantage.mean, "+") if behaviour.advantage and direction(behaviour.advantage) else ""
 
 
-def errors(tool: Tool) -> str:
+def format_errors(tool: ToolUse) -> str:
     return ", ".join(f"{count:,} {kind}" for kind, count in tool.errors.items())
 
 
-def top(measure: Measure) -> float:
-    """Of its chart, which starts from zero, so that a rare thing's wobble does not look like a trend."""
+def chart_top(measure: Measure) -> float:
+    """Return the top of the measure's chart. The axis starts at zero, so that a rare event's noise is not a trend."""
     return max([0.25, *(each.mean for each in measure.curve if each)])
 
 
 @dataclass(frozen=True)
 class Polyline:
-    """SVG points in a box of 100 by 100."""
+    """A curve, as SVG points in a box of 100 by 100."""
 
     line: str
     band: str  # the 95% intervals
@@ -106,12 +95,12 @@ class Polyline:
 class Band:
     name: str
     colour: str
-    shares: list[float]  # one for each stretch
+    fractions: list[float]  # one for each range of steps
 
 
-def course(measure: Measure) -> Polyline:
+def build_polyline(measure: Measure) -> Polyline:
     known = [(100 * index / (len(measure.curve) - 1), each) for index, each in enumerate(measure.curve) if each]
-    low, high = min([0, *(each.mean for _, each in known)]), top(measure)
+    low, high = min([0, *(each.mean for _, each in known)]), chart_top(measure)
     high = 1 if 0.5 < high < 1 else high
 
     def points(pairs: list[tuple[float, float]]) -> str:
@@ -121,16 +110,16 @@ def course(measure: Measure) -> Polyline:
     return Polyline(points([(x, each.mean) for x, each in known]), points(band), low, high)
 
 
-def colours(audit: Audit) -> dict[str, str]:
-    """Of each outcome, as the name of a CSS variable."""
+def outcome_colours(audit: Audit) -> dict[str, str]:
+    """Return the colour of each outcome, as the name of a CSS variable."""
     failures = {each.name: FAILURE_COLOURS[n % len(FAILURE_COLOURS)] for n, each in enumerate(audit.failures)}
     return failures | {SOLVED: "good", UNSCORED: "quiet"}
 
 
 def outcome_bands(audit: Audit) -> list[Band]:
-    """The scored episodes' outcomes, which add up to 1 in each stretch."""
+    """Return a band for each outcome of the scored episodes. Their fractions add up to 1 in each range of steps."""
     if not audit.success:
         return []
     named = [(SOLVED, audit.success), *((each.name, each) for each in audit.failures if each.name != UNSCORED)]
-    colour = colours(audit)
+    colour = outcome_colours(audit)
     return [Band(name, colour[name], [each.mean if each else 0 for each in measure.curve]) for name, measure in named]

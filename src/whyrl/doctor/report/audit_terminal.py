@@ -1,4 +1,4 @@
-"""An audit on a terminal, in one screen; and one transcript, whole."""
+"""The terminal shows an audit on one screen, or one whole transcript."""
 
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -8,81 +8,86 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from whyrl.doctor.audit.analysis import Audit, Behaviour, Measure, Tool
+from whyrl.doctor.audit.analysis import Audit, BehaviourMeasure, Measure, ToolUse
 from whyrl.doctor.audit.episodes import SOLVED, Logged
-from whyrl.doctor.report import audit_summary as say
-from whyrl.doctor.report import summary, transcript
-from whyrl.doctor.report.rich_text import Trimmed, cut, hanging, line
+from whyrl.doctor.report import audit_summary, transcript
+from whyrl.doctor.report.audit_summary import (
+    format_advantage,
+    format_errors,
+    format_interval,
+    format_mean,
+    format_weight,
+)
+from whyrl.doctor.report.rich_text import MAX_WIDTH, cut, fits_on_screen, hanging, labelled, line, print_view
 from whyrl.doctor.report.sparkline import Axis, sparkline
-from whyrl.doctor.report.terminal import MAX_WIDTH, MIN_HEIGHT
 from whyrl.files.text import printable
+from whyrl.formatting import abridge, number
 from whyrl.runs import Signal
 
 Row = tuple[Measure | None, list[Text], Text]  # what its sparkline shows, its cells, and what follows them
-Kind = TypeVar("Kind", bound=Measure)
+AnyMeasure = TypeVar("AnyMeasure", bound=Measure)
 ENTRY_STYLES = {"system": "dim", "user": "", "model": "bold", "call": "cyan", "result": "dim", "error": "red"}
 DIFF_STYLES = {"file": "bold", "hunk": "cyan", "added": "green", "removed": "red", "": ""}
-PAYOFF = "{:>4} {:>4} {:>5} {:>5}"
+OUTCOME_COLUMNS = "{:>4} {:>4} {:>6} {:>5}"
 
 
-def show(console: Console, audit: Audit, *, verbose: bool = False) -> None:
+def show_audit(console: Console, audit: Audit, *, verbose: bool = False) -> None:
+    """Print the audit, with fewer and fewer rows until it fits on the screen, unless `verbose`."""
     options = console.options.update_width(min(console.width, MAX_WIDTH))
-    # From most to least: how many behaviours, how many of each other kind, and whether there are blank lines.
-    rooms = [(None, None, True), (None, None, False), *((max(8, 2 * n), n, False) for n in range(6, 1, -1))]
-    for behaviours, others, gaps in [*rooms, *((n, 2, False) for n in range(7, 2, -1))]:
-        view = Group(*_view(audit, options, behaviours, others, gaps=gaps, verbose=verbose))
-        if verbose or len(console.render_lines(view, options)) < max(console.height, MIN_HEIGHT):
+    # Each layout gives the most behaviours, the most rows of each other kind, and whether there are blank lines.
+    layouts = [(None, None, True), (None, None, False), *((max(8, 2 * n), n, False) for n in range(6, 1, -1))]
+    for behaviours, others, gaps in [*layouts, *((n, 2, False) for n in range(7, 2, -1))]:
+        view = Group(*_render_audit(audit, options, behaviours, others, gaps=gaps, verbose=verbose))
+        if verbose or fits_on_screen(console, view, options):
             break
-    console.print(Trimmed(view), width=options.max_width)
+    print_view(console, view)
 
 
-def _view(
+def _render_audit(
     audit: Audit, options: ConsoleOptions, behaviours: int | None, others: int | None, *, gaps: bool, verbose: bool
 ) -> Iterator[RenderableType]:
-    yield Text.assemble(line(audit.name, "bold"), (f" ({say.extent(audit)})", "dim"))
-    yield line(say.summary(audit))
-    pay = ("", "") if audit.is_evaluation else ("paid", "adv.")
+    yield Text.assemble(line(audit.name, "bold"), (f" ({audit_summary.describe_extent(audit)})", "dim"))
+    yield line(audit_summary.summarize(audit))
+    reward_headings = ("", "") if audit.is_evaluation else ("reward", "adv.")
     sections: list[tuple[str, str, Sequence[Measure], int | None]] = [
         ("Overall", "", audit.measures, others),
-        ("Behaviour", PAYOFF.format("with", "w/o", *pay), audit.behaviours, behaviours),
+        ("Behaviour", OUTCOME_COLUMNS.format("with", "w/o", *reward_headings), audit.behaviours, behaviours),
         ("Tool calls", "errors", audit.tools, others),
         ("Stop", "", [each for each in audit.stops if each.name != "stop" or verbose], others),
         ("Failure", "latest (--show)", audit.failures, others and others + 1),
     ]
     rows: list[Row] = []
-    for heading, tail, measures, most in sections:
+    for heading, tail, measures, limit in sections:
         if measures:
-            shown = _most_telling(measures, most)
+            shown = _most_important(measures, limit)
             more = f" (+{len(measures) - len(shown)})" * (len(shown) < len(measures))
             headings = [Text(heading + more, "bold"), *(Text(each, "dim") for each in _headings(audit) if not rows)]
             rows += [(None, [], Text())] * gaps + [(None, headings, Text(tail, "dim"))]
-            rows += [(each, _cells(audit, each, options), _tail(audit, each)) for each in shown]
-    yield from _table(audit, rows, options)
+            rows += [(each, _render_cells(audit, each, options), _render_tail(audit, each)) for each in shown]
+    yield from _align_rows(audit, rows, options)
     if gaps:
         yield Text()
     footer = [("Note", note) for note in audit.notes]
     if verbose:
-        footer += [
-            ("Error", f"{tool.name}: {summary.abridge(tool.last_error, 200)}")
-            for tool in audit.tools
-            if tool.last_error
-        ]
+        errors = (f"{tool.name}: {abridge(tool.last_error, 200)}" for tool in audit.tools if tool.last_error)
+        footer += [("Error", error) for error in errors]
     if gaps and audit.behaviours:
         advantage = "" if audit.is_evaluation else " adv.: its extra reward within a group."
         footer.append(("Key", f"with, w/o: success with and without it.{advantage}"))
-    footer.append(("More", f"--show EPISODE, --html FILE{', -v' * (not verbose)}. {say.windows(audit)}"))
-    yield hanging((Text(label, "dim"), line(text, "" if label == "Note" else "dim")) for label, text in footer)
+    windows = audit_summary.describe_windows(audit)
+    footer.append(("More", f"--show EPISODE, --html FILE{', -v' * (not verbose)}. {windows}"))
+    yield labelled((label, line(text, "" if label == "Note" else "dim")) for label, text in footer)
 
 
-def _most_telling(measures: Sequence[Kind], most: int | None) -> list[Kind]:
-    """In their order. Of behaviours, those that changed or are paid for stay longest."""
+def _most_important(measures: Sequence[AnyMeasure], limit: int | None) -> list[AnyMeasure]:
+    """Keep `limit` measures, in their order. Behaviours that changed or are rewarded are the last to be dropped."""
 
-    def is_dull(each: Measure) -> tuple[bool, bool]:
-        if not isinstance(each, Behaviour):
+    def drop_priority(each: Measure) -> tuple[bool, bool]:
+        if not isinstance(each, BehaviourMeasure):
             return False, False
         return each.trend == "unresolved" and not each.paid, each.overall.mean == 0
 
-    kept = {each.name for each in sorted(measures, key=is_dull)[:most]}
+    kept = {each.name for each in sorted(measures, key=drop_priority)[:limit]}
     return [each for each in measures if each.name in kept]
 
 
@@ -90,22 +95,23 @@ def _headings(audit: Audit) -> list[str]:
     return ["early", "late", "change", ""] if audit.late_steps else ["mean", "95% interval"]
 
 
-def _cells(audit: Audit, measure: Measure, options: ConsoleOptions) -> list[Text]:
+def _render_cells(audit: Audit, measure: Measure, options: ConsoleOptions) -> list[Text]:
     name = Text(" ") + cut(measure.name, max(14, options.max_width // 6))
     if not audit.late_steps:
-        return [name, Text(say.mean(measure.overall)), Text(say.interval(measure.overall), "dim")]
+        return [name, Text(format_mean(measure.overall)), Text(format_interval(measure.overall), "dim")]
     is_change = measure.trend != "unresolved"
-    change = Text(say.interval(measure.change, "+").replace(" to ", ".."), "" if is_change else "dim")
-    levels = [Text(say.mean(each)) for each in (measure.early, measure.late)]
+    change = Text(format_interval(measure.change, "+").replace(" to ", ".."), "" if is_change else "dim")
+    levels = [Text(format_mean(each)) for each in (measure.early, measure.late)]
     return [name, *levels, change, Text(measure.trend * is_change, "bold yellow")]
 
 
-def _tail(audit: Audit, measure: Measure) -> Text:
-    if isinstance(measure, Behaviour):
-        successes = map(say.mean, (measure.success_with, measure.success_without))
-        return Text(PAYOFF.format(*successes, say.pay(measure), say.advantage(measure)))
-    if isinstance(measure, Tool):
-        return line(f"{say.errors(measure)} of {measure.calls:,}", "red") if measure.errors else Text()
+def _render_tail(audit: Audit, measure: Measure) -> Text:
+    """Return what follows a measure's numbers: its outcomes, its errors or an example, depending on its kind."""
+    if isinstance(measure, BehaviourMeasure):
+        successes = map(format_mean, (measure.success_with, measure.success_without))
+        return Text(OUTCOME_COLUMNS.format(*successes, format_weight(measure), format_advantage(measure)))
+    if isinstance(measure, ToolUse):
+        return line(f"{format_errors(measure)} of {measure.calls:,}", "red") if measure.errors else Text()
     if any(measure is failure for failure in audit.failures):
         episode = audit.examples[measure.name][-1]
         return line(episode.address) + Text(" ") + line((episode.line.error or episode.line.completion)[:200], "dim")
@@ -114,61 +120,63 @@ def _tail(audit: Audit, measure: Measure) -> Text:
     return Text()
 
 
-def _table(audit: Audit, rows: list[Row], options: ConsoleOptions) -> Iterator[Text]:
-    """The sparklines take the width that is left, and go if there is none."""
+def _align_rows(audit: Audit, rows: list[Row], options: ConsoleOptions) -> Iterator[Text]:
+    """Align the rows. The sparklines take the width that is left, and are dropped if there is none."""
     columns = range(1 + len(_headings(audit)))
     widths = [max(cells[column].cell_len for _, cells, _ in rows if len(cells) > column) for column in columns]
     gap = Text(" " if options.max_width < 100 else "  ")
-    spare = options.max_width - sum(widths) - len(gap) * (len(widths) + 1) - len(PAYOFF.format(*"    "))
+    spare = options.max_width - sum(widths) - len(gap) * (len(widths) + 1) - len(OUTCOME_COLUMNS.format(*"    "))
     spark = min(40, spare, 4 * len(audit.stretches)) if audit.late_steps and spare >= 5 else 0
     for measure, cells, tail in rows:
         cells = [*cells, *(Text() for _ in widths[len(cells) :])]
         for column, (cell, width) in enumerate(zip(cells, widths, strict=True)):
             cell.align("right" if column else "left", width)
         if spark:
-            cells.insert(1, Text(_course(measure, spark, options) if measure else " " * spark, "cyan"))
+            cells.insert(1, Text(_draw_sparkline(measure, spark, options) if measure else " " * spark, "cyan"))
         row = gap.join([*cells, tail])
         row.truncate(options.max_width, overflow="crop" if options.ascii_only else "ellipsis")
         yield row
 
 
-def _course(measure: Measure, width: int, options: ConsoleOptions) -> str:
+def _draw_sparkline(measure: Measure, width: int, options: ConsoleOptions) -> str:
     known = {index: each.mean for index, each in enumerate(measure.curve) if each}
     if not known:
         return " " * width
     signal = Signal("", np.array(list(known)), np.array(list(known.values())))
-    top = say.top(measure) if min(known.values()) >= 0 else 0
+    top = audit_summary.chart_top(measure) if min(known.values()) >= 0 else 0
     return sparkline("reward", signal, Axis(0, len(measure.curve) - 1, width), ascii_only=options.ascii_only, top=top)
 
 
 def show_episode(console: Console, episode: Logged) -> None:
     problem = f"(problem {episode.line.id})" if episode.line.id is not None else ""
     outcome = line(episode.outcome, "bold green" if episode.outcome == SOLVED else "bold red")
-    parts: list[RenderableType] = [
-        Text(" ").join([Text(f"Episode {episode.address}", "bold"), outcome, line(problem, "dim")])
-    ]
-    parts += [line(", ".join(told)) for told in (transcript.facts(episode), transcript.behaviours(episode)) if told]
+    heading = Text(" ").join([Text(f"Episode {episode.address}", "bold"), outcome, line(problem, "dim")])
+    parts: list[RenderableType] = [heading]
+    facts = (transcript.describe_result(episode), transcript.describe_behaviours(episode))
+    parts += [line(", ".join(phrases)) for phrases in facts if phrases]
     if episode.line.error:
         parts.append(line(episode.line.error, "red"))
-    for turn in transcript.turns(episode):
-        parts += [Text(), *([_turn_heading(turn)] if turn.number and episode.is_agent else []), _entries(turn)]
-    if (patch := transcript.patch(episode)) is not None:
+    for turn in transcript.split_turns(episode):
+        headings = [_render_turn_heading(turn)] if turn.number and episode.is_agent else []
+        parts += [Text(), *headings, _render_entries(turn)]
+    if (patch := transcript.find_patch(episode)) is not None:
         parts += [Text(), Text("Patch" if patch.strip() else "The patch is empty.", "bold")]
-        parts += [_verbatim(row, DIFF_STYLES[kind]) for kind, row in transcript.diff_lines(patch) if patch.strip()]
-    console.print(Trimmed(Group(*parts)))
+        rows = transcript.classify_diff_lines(patch) if patch.strip() else []
+        parts += [_verbatim(row, DIFF_STYLES[kind]) for kind, row in rows]
+    print_view(console, *parts, max_width=console.width)
 
 
-def _turn_heading(turn: transcript.Turn) -> Text:
+def _render_turn_heading(turn: transcript.Turn) -> Text:
     return Text.assemble(
         (f"Turn {turn.number}", "bold"),
-        f"  reward {summary.number(turn.reward)}" * bool(turn.reward),
-        f"  verifier {summary.number(turn.verifier)}" * (turn.verifier is not None),
+        f"  reward {number(turn.reward)}" * bool(turn.reward),
+        f"  verifier {number(turn.verifier)}" * (turn.verifier is not None),
         ("  <- it went wrong here" * turn.went_wrong, "bold red"),
     )
 
 
-def _entries(turn: transcript.Turn) -> Table:
-    """Every line of text stands right of the labels, so that none can pass for a label or a heading."""
+def _render_entries(turn: transcript.Turn) -> Table:
+    """Render a turn. All text stays to the right of the labels, so that none can pass for a label or a heading."""
     rows = []
     for entry in turn.entries:
         style = ENTRY_STYLES[entry.kind]
@@ -179,5 +187,5 @@ def _entries(turn: transcript.Turn) -> Table:
 
 
 def _verbatim(text: str, style: str) -> Text:
-    """With its lines and indentation, and nothing that could steer a terminal."""
+    """Return the text with its lines and indentation, and with anything that could control a terminal escaped."""
     return Text(printable(text.replace("\r\n", "\n")).expandtabs(4), style, overflow="fold")

@@ -1,8 +1,6 @@
-"""What the page's script draws. It is all numbers: titles and legends are HTML, so no log text reaches Plotly.
+"""The HTML page's charts, heat maps and comparison of runs are computed here.
 
-A mixture of experts' router signals, as grids of layers by steps.
-
-Several runs side by side: how their settings differ, and where each stood at the same step.
+The script is given only numbers. Titles and legends are HTML, so no text from a log reaches Plotly.
 """
 
 import math
@@ -15,44 +13,45 @@ from numpy.typing import NDArray
 
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.report import summary
-from whyrl.doctor.report.curves import SMOOTH_FROM, Floats, keep_extremes, level, smooth, suits_log_scale
-from whyrl.doctor.signals import RunSignals as DoctorChart
+from whyrl.doctor.report.curves import SMOOTH_FROM, Floats, keep_extremes, smooth, suits_log_scale, typical_value
+from whyrl.doctor.signals import RunSignals
+from whyrl.formatting import sort_by_severity
 from whyrl.runs import Run, Signal
 from whyrl.runs.signals import LAYER
+from whyrl.stats.intervals import wilson
 
-MAX_POINTS = 4000  # a curve; more than a screen has pixels, and few enough to zoom smoothly
-NEAR_ONSET = 100  # steps
-
+MAX_POINTS = 4000  # per curve; more than a screen has pixels, and few enough to zoom smoothly
+NEAR_ONSET = 100  # steps on each side of an onset that are never thinned
 MAX_COLUMNS = 250  # 48 layers and seven metrics then take half a megabyte, however long the run
-
 NOT_LOGGED = "not logged"
 
 
 @dataclass(frozen=True)
 class Chart:
     signal: str
-    severity: str  # of the gravest finding that points here; empty if none does
+    severity: str  # of the most severe finding whose main signal this is; empty if there is none
     caption: str
     log_scale: bool
     curves: list[dict[str, Any]]
 
 
-def charts(runs: list[Run], diagnoses: list[Diagnosis]) -> list[Chart]:
+def build_charts(runs: list[Run], diagnoses: list[Diagnosis]) -> list[Chart]:
+    """Return a chart per signal, with a curve for each run that logged it."""
     findings = [finding for diagnosis in diagnoses for finding in diagnosis.findings]
-    gravest_first = summary.sort_by_severity(summary.serious(findings))
-    made = []
+    by_severity = sort_by_severity(summary.serious(findings))
+    charts_ = []
     for name in summary.signals_to_show(runs, findings):
-        having = [index for index, run in enumerate(runs) if name in run.signals]
-        curves = [_curve(index, name, runs[index], diagnoses[index]) for index in having]
-        values = np.concatenate([signal.values for index in having for signal in _paths(name, runs[index])])
-        severity = next((finding.severity for finding in gravest_first if name in finding.signals[:1]), "")
-        caption = _caption(name, [runs[index] for index in having], curves)
-        made.append(Chart(name, severity, caption, suits_log_scale(name, values), curves))
-    return made
+        run_indices = [index for index, run in enumerate(runs) if name in run.signals]
+        curves = [_build_curve(index, name, runs[index], diagnoses[index]) for index in run_indices]
+        values = np.concatenate([signal.values for index in run_indices for signal in _branches(name, runs[index])])
+        severity = next((finding.severity for finding in by_severity if name in finding.signals[:1]), "")
+        caption = _build_caption(name, [runs[index] for index in run_indices], curves)
+        charts_.append(Chart(name, severity, caption, suits_log_scale(name, values), curves))
+    return charts_
 
 
-def _caption(name: str, runs: list[Run], curves: list[dict[str, Any]]) -> str:
-    parts = [summary.meaning(name), *dict.fromkeys(run.signals[name].unit for run in runs)]
+def _build_caption(name: str, runs: list[Run], curves: list[dict[str, Any]]) -> str:
+    parts = [summary.describe_signal(name), *dict.fromkeys(run.signals[name].unit for run in runs)]
     if any("interval" in curve for curve in curves):
         parts.append("bars are 95% Wilson intervals")
     if any(len(run.signals[name].values) > MAX_POINTS for run in runs):
@@ -60,7 +59,8 @@ def _caption(name: str, runs: list[Run], curves: list[dict[str, Any]]) -> str:
     return "; ".join(filter(None, parts))
 
 
-def _curve(index: int, name: str, run: Run, diagnosis: Diagnosis) -> dict[str, Any]:
+def _build_curve(index: int, name: str, run: Run, diagnosis: Diagnosis) -> dict[str, Any]:
+    """Return one run's curve as JSON for charts.js, with its onsets and either error bars or a smoothed line."""
     signal = run.signals[name]
     kept = keep_extremes(signal.values, MAX_POINTS)
     for finding in summary.serious(diagnosis.findings):  # where a reader zooms in, every point is kept
@@ -70,30 +70,30 @@ def _curve(index: int, name: str, run: Run, diagnosis: Diagnosis) -> dict[str, A
     curve = {
         "run": index,
         "steps": steps.tolist(),
-        "values": _listed(values),
-        "onsets": _onsets(name, diagnosis),
-        "abandoned": [_thinned(stretch) for stretch in _paths(name, run)[1:]],
+        "values": _to_json_values(values),
+        "onsets": _find_onsets(name, diagnosis),
+        "abandoned": [_thin_curve(branch) for branch in _branches(name, run)[1:]],
     }
     items = run.eval_items.get(name)
     if items and np.all((values >= 0) & (values <= 1)) and not _has_negative_rewards(run):
-        curve["interval"] = _intervals(values, items)
+        curve["interval"] = [list(map(float, wilson(round(score * items), items))) for score in values]
     elif len(signal.values) >= SMOOTH_FROM:
         centres, levels = smooth(name, signal)
-        curve["smooth"] = {"steps": centres.tolist(), "values": _listed(levels)}
+        curve["smooth"] = {"steps": centres.tolist(), "values": _to_json_values(levels)}
     return curve
 
 
 def _has_negative_rewards(run: Run) -> bool:
-    """Whether a mean between 0 and 1 may come from scores such as ±1, and so be no pass rate."""
-    correctness = DoctorChart(run).correctness
+    """Return whether a mean between 0 and 1 may come from scores such as ±1, and so is not a pass rate."""
+    correctness = RunSignals(run).correctness
     curve = run.signals.get(correctness or "reward")
     name = (correctness or "").removeprefix("reward/")
     scores = (sample.components.get(name, sample.reward) for sample in run.samples)
     return bool(curve and (curve.values < 0).any()) or any(score is not None and score < 0 for score in scores)
 
 
-def _paths(name: str, run: Run) -> list[Signal]:
-    """The signal, then each abandoned stretch of it, from its last point before the fork."""
+def _branches(name: str, run: Run) -> list[Signal]:
+    """Return the signal, and then each branch that a rollback abandoned, from its last point before the fork."""
     paths = [run.signals[name]]
     for number, abandoned in run.abandoned.items():
         if signal := abandoned.signals.get(name):
@@ -104,28 +104,22 @@ def _paths(name: str, run: Run) -> list[Signal]:
     return paths
 
 
-def _thinned(signal: Signal) -> dict[str, Any]:
+def _thin_curve(signal: Signal) -> dict[str, Any]:
     kept = keep_extremes(signal.values, MAX_POINTS)
-    return {"steps": signal.steps[kept].tolist(), "values": _listed(signal.values[kept])}
+    return {"steps": signal.steps[kept].tolist(), "values": _to_json_values(signal.values[kept])}
 
 
-def _onsets(name: str, diagnosis: Diagnosis) -> list[dict[str, Any]]:
-    """Of the findings that this signal tells of. If it tells of none, of the first that it bears on."""
+def _find_onsets(name: str, diagnosis: Diagnosis) -> list[dict[str, Any]]:
+    """Return the onsets of the findings whose main signal this is, or else of the first that involves it."""
     dated = [
         each for each in summary.serious(diagnosis.findings) if name in each.signals and each.onset_step is not None
     ]
-    telling = [each for each in dated if each.signals[0] == name]
-    return [{"step": each.onset_step, "severity": each.severity} for each in telling or dated[:1]]
+    main = [each for each in dated if each.signals[0] == name]
+    return [{"step": each.onset_step, "severity": each.severity} for each in main or dated[:1]]
 
 
-def _intervals(scores: Floats, items: int) -> list[list[float]]:
-    from whyrl.stats.intervals import wilson
-
-    return [list(map(float, wilson(round(score * items), items))) for score in scores]
-
-
-def _listed(values: Floats) -> list[float | None]:
-    """To six digits, which keeps the page small; null where a value is not finite."""
+def _to_json_values(values: Floats) -> list[float | None]:
+    """Round to six digits, which keeps the page small. A value that is not finite becomes None."""
     return [float(f"{value:.6g}") if np.isfinite(value) else None for value in values]
 
 
@@ -133,10 +127,11 @@ def _listed(values: Floats) -> list[float | None]:
 class HeatMap:
     grids: dict[str, dict[str, Any]]  # by metric, for the page's script
     layers: int
-    steps_a_column: int
+    steps_per_column: int
 
 
-def heat_map(run: Run) -> HeatMap | None:
+def build_heat_map(run: Run) -> HeatMap | None:
+    """Return a mixture of experts' router signals as grids of layers by steps, or None if the run has none."""
     by_metric: dict[str, dict[int, Signal]] = defaultdict(dict)
     for name, signal in run.signals.items():
         if layer := LAYER.fullmatch(name):
@@ -145,22 +140,22 @@ def heat_map(run: Run) -> HeatMap | None:
         return None
     names = sorted(by_metric, key=lambda name: name not in summary.READING_ORDER)
     longest = max(len(signal.steps) for layers in by_metric.values() for signal in layers.values())
-    grids = {name: _grid(by_metric[name]) for name in names}
+    grids = {name: _build_grid(by_metric[name]) for name in names}
     return HeatMap(grids, max(map(len, by_metric.values())), math.ceil(longest / MAX_COLUMNS))
 
 
-def _grid(layers: dict[int, Signal]) -> dict[str, Any]:
+def _build_grid(layers: dict[int, Signal]) -> dict[str, Any]:
     steps = np.unique(np.concatenate([signal.steps for signal in layers.values()]))
     starts = np.array([part[0] for part in np.array_split(steps, min(len(steps), MAX_COLUMNS))])
     return {
         "layers": sorted(layers),
         "edges": [*(starts - 0.5).tolist(), float(steps[-1]) + 0.5],  # one more than there are columns
-        "values": [_row(layers[index], starts) for index in sorted(layers)],
+        "values": [_column_means(layers[index], starts) for index in sorted(layers)],
     }
 
 
-def _row(signal: Signal, starts: NDArray[np.int64]) -> list[float | None]:
-    """Each column's mean; null where the layer logged nothing, or something that is not finite."""
+def _column_means(signal: Signal, starts: NDArray[np.int64]) -> list[float | None]:
+    """Return each column's mean, or None where the layer logged nothing, or a value that is not finite."""
     column = np.searchsorted(starts, signal.steps, side="right") - 1
     with np.errstate(all="ignore"):
         means = np.bincount(column, signal.values, len(starts)) / np.bincount(column, minlength=len(starts))
@@ -168,15 +163,17 @@ def _row(signal: Signal, starts: NDArray[np.int64]) -> list[float | None]:
 
 
 @dataclass(frozen=True)
-class Matched:
+class MatchedValues:
+    """One signal's value in each run, over the same steps."""
+
     signal: str
-    first: int  # the steps over which each level is taken
+    first: int  # the first and last step that each value covers
     last: int
-    levels: list[float | None]  # a run
+    levels: list[float | None]  # one per run
 
 
-def differences(runs: list[Run]) -> dict[str, list[str]]:
-    """Each setting that not all runs share, with every run's value. A log with no settings at all makes none differ."""
+def differing_settings(runs: list[Run]) -> dict[str, list[str]]:
+    """Return every run's value of each setting that differs. A log with no settings at all makes none differ."""
     keys = sorted({key for run in runs for key in run.settings})
     known = [run.settings for run in runs if run.settings]
     return {
@@ -186,8 +183,8 @@ def differences(runs: list[Run]) -> dict[str, list[str]]:
     }
 
 
-def at_matched_steps(runs: list[Run]) -> list[Matched]:
-    """Each shared signal's level over the last twentieth of the steps that every run with it has reached."""
+def compare_at_matched_steps(runs: list[Run]) -> list[MatchedValues]:
+    """Return each shared signal's value over the last twentieth of the steps that all its runs have reached."""
     rows = []
     for name in summary.signals_to_show(runs, []):
         signals = [run.signals.get(name) for run in runs]
@@ -196,7 +193,7 @@ def at_matched_steps(runs: list[Run]) -> list[Matched]:
         if len(logged) < 2 or start > last:
             continue
         first = last - (last - start) // 20
-        rows.append(Matched(name, first, last, [_level_between(name, each, first, last) for each in signals]))
+        rows.append(MatchedValues(name, first, last, [_level_between(name, each, first, last) for each in signals]))
     return rows
 
 
@@ -204,4 +201,4 @@ def _level_between(name: str, signal: Signal | None, first: int, last: int) -> f
     if signal is None:
         return None
     window = signal.values[(signal.steps >= first) & (signal.steps <= last)]
-    return level(name, window) if len(window) else None
+    return typical_value(name, window) if len(window) else None

@@ -1,4 +1,4 @@
-"""Signals made fit to draw. Each function's cost is linear in the number of points."""
+"""Signals are thinned and smoothed here for drawing. Each function's cost is linear in the number of points."""
 
 import math
 
@@ -16,20 +16,20 @@ SMOOTH_POINTS = 400
 
 
 def keep_extremes(values: Floats, limit: int) -> NDArray[np.int64]:
-    """Indices of about `limit` points: both ends, and each stretch's lowest, highest and first non-finite value."""
+    """Return about `limit` indices: both ends, and each bucket's lowest, highest and first non-finite value."""
     if len(values) <= limit:
         return np.arange(len(values))
     finite = np.isfinite(values)
     lows, highs = np.where(finite, values, np.inf), np.where(finite, values, -np.inf)
     kept = {0, len(values) - 1}
-    for stretch in np.array_split(np.arange(len(values)), limit // 2):
-        kept.update((stretch[lows[stretch].argmin()], stretch[highs[stretch].argmax()]))
-        kept.update(stretch[~finite[stretch]][:1])
+    for bucket in np.array_split(np.arange(len(values)), limit // 2):
+        kept.update((bucket[lows[bucket].argmin()], bucket[highs[bucket].argmax()]))
+        kept.update(bucket[~finite[bucket]][:1])
     return np.array(sorted(kept))
 
 
-def level(name: str, values: Floats) -> float:
-    """The typical one of `values`; NaN if most of them are not finite."""
+def typical_value(name: str, values: Floats) -> float:
+    """Return the mean of `values`, or the median for a heavy-tailed signal. It is NaN if most are not finite."""
     finite = values[np.isfinite(values)]
     if not len(finite) or 2 * len(finite) < len(values):
         return float("nan")
@@ -38,18 +38,18 @@ def level(name: str, values: Floats) -> float:
 
 
 def ends(name: str, signal: Signal) -> tuple[float, float]:
-    """The level over the first and over the last twentieth of the points."""
+    """Return the signal's typical value over the first and over the last twentieth of its points."""
     count = max(1, len(signal.values) // 20)
-    return level(name, signal.values[:count]), level(name, signal.values[-count:])
+    return typical_value(name, signal.values[:count]), typical_value(name, signal.values[-count:])
 
 
 def smooth(name: str, signal: Signal) -> tuple[NDArray[np.int64], Floats]:
-    """Steps and levels of a window that widens with the run. It is centred, so that it does not lag an onset."""
+    """Return the steps and values of a moving window that widens with the run. It is centred, so it lags no onset."""
     points = len(signal.values)
-    reach = max(2, min(points // 30, math.isqrt(points)), points // (2 * SMOOTH_POINTS))
+    radius = max(2, min(points // 30, math.isqrt(points)), points // (2 * SMOOTH_POINTS))
     centres = np.unique(np.linspace(0, points - 1, SMOOTH_POINTS).round().astype(np.int64))
-    windows = (signal.values[max(0, centre - reach) : centre + reach + 1] for centre in centres)
-    return signal.steps[centres], np.array([level(name, window) for window in windows])
+    windows = (signal.values[max(0, centre - radius) : centre + radius + 1] for centre in centres)
+    return signal.steps[centres], np.array([typical_value(name, window) for window in windows])
 
 
 def suits_log_scale(name: str, values: Floats) -> bool:

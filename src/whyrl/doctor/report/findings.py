@@ -1,7 +1,4 @@
-"""Findings and their causes on a terminal.
-
-The catalogue's entries on a terminal.
-"""
+"""Findings, their causes and the catalogue's entries are rendered for the terminal here."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,9 +10,10 @@ from rich.text import Text
 from whyrl.doctor.catalogue import BOOK, EVIDENCE, FRAMEWORKS, Entry
 from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Finding
 from whyrl.doctor.report import summary
-from whyrl.doctor.report.rich_text import COLOURS, Trimmed, hanging, indented, line, with_code
+from whyrl.doctor.report.rich_text import COLOURS, Trimmed, hanging, indented, line, print_view, with_code
+from whyrl.formatting import abridge
 
-MAX_WIDTH = 110
+MAX_ENTRY_WIDTH = 110
 KIND_COLOURS = {"symptom": "yellow", "cause": "red", "normal": "green"}
 NO_MATCH = (
     "Nothing in the catalogue matches. Name a signal and what it does, as in "
@@ -24,9 +22,9 @@ NO_MATCH = (
 
 
 def render_findings(findings: Sequence[Finding], *, causes: int | None = None) -> RenderableType:
-    """Each finding with its evidence, its examples and its likeliest `causes` (by default, all).
+    """Render each finding with its evidence, its examples and its likeliest `causes` (by default, all of them).
 
-    One fault makes many findings, so a cause's check and fix are given only where it first comes up.
+    One fault produces many findings, so a cause's check and fix are shown only where it first comes up.
     """
     blocks: list[RenderableType] = []
     advised: set[tuple[str, str]] = set()
@@ -35,16 +33,16 @@ def render_findings(findings: Sequence[Finding], *, causes: int | None = None) -
         shown = [replace(each, check="", fix="") if (each.id, each.fix) in advised else each for each in likeliest]
         advised.update((each.id, each.fix) for each in likeliest)
         body = Group(line(finding.evidence), render_examples(finding.examples), render_causes(shown))
-        blocks += [Text(), _headline(finding), indented(body)]
+        blocks += [Text(), _render_headline(finding), indented(body)]
     return Trimmed(Group(*blocks[1:]))
 
 
 def render_examples(examples: Sequence[str], limit: int = 300) -> RenderableType:
-    return hanging((Text(">", "dim"), line(summary.abridge(text, limit), "italic")) for text in examples)
+    return hanging((Text(">", "dim"), line(abridge(text, limit), "italic")) for text in examples)
 
 
 def render_causes(causes: Sequence[Cause]) -> RenderableType:
-    """In the order given, each with its check and its fix."""
+    """Render the causes in the order given, each with its check and its fix."""
     rows = []
     for rank, cause in enumerate(causes, start=1):
         why = Text.assemble(line(cause.id, "bold"), ": " if cause.why else "", line(cause.why))
@@ -56,37 +54,36 @@ def render_causes(causes: Sequence[Cause]) -> RenderableType:
     return hanging(rows)
 
 
-def _headline(finding: Finding) -> Text:
+def _render_headline(finding: Finding) -> Text:
     parts = [line(finding.severity, f"bold {COLOURS[finding.severity]}"), line(finding.id, "bold")]
     if finding.onset_step is not None:
-        parts.append(line(f"from {summary.when(finding)}"))
+        parts.append(line(f"from {summary.format_onset(finding)}"))
     return Text(" ").join(parts)
 
 
 def show_entries(console: Console, entries: list[Entry], framework: str) -> None:
-    """The first in full, and the others in brief. With a `framework`, only its settings."""
-    console.print(Trimmed(Group(*_view(entries, framework))), width=min(console.width, MAX_WIDTH))
+    """Print the first entry in full and the others in brief. With a `framework`, show only its settings."""
+    print_view(console, *_render_entries(entries, framework), max_width=MAX_ENTRY_WIDTH)
 
 
-def _view(entries: list[Entry], framework: str) -> Iterator[RenderableType]:
+def _render_entries(entries: list[Entry], framework: str) -> Iterator[RenderableType]:
     if not entries:
         yield Text(NO_MATCH)
         return
     best, *others = entries
-    yield Text.assemble(
-        (best.kind.upper(), f"bold {KIND_COLOURS[best.kind]}"), "  ", (best.title, "bold"), f"  ({best.id})"
-    )
+    kind = Text(best.kind.upper(), f"bold {KIND_COLOURS[best.kind]}")
+    yield Text.assemble(kind, "  ", (best.title, "bold"), f"  ({best.id})")
     yield with_code(Text(best.summary + "\n"))
-    yield _grid([(Text(label, "bold"), with_code(Text(text))) for label, text in _details(best, framework) if text])
+    details = [(label, text) for label, text in _entry_details(best, framework) if text]
+    yield _render_grid([(Text(label, "bold"), with_code(Text(text))) for label, text in details])
     if others:
         yield Text("\nAlso possible", "bold")
-        yield _grid(
-            [(Text(e.id, "bold"), Text(e.kind, KIND_COLOURS[e.kind]), with_code(Text(e.summary))) for e in others]
-        )
+        rows = [(Text(e.id, "bold"), Text(e.kind, KIND_COLOURS[e.kind]), with_code(Text(e.summary))) for e in others]
+        yield _render_grid(rows)
         yield Text(f"\nFor one of these in full: whyrl explain {others[0].id}", "dim")
 
 
-def _details(entry: Entry, framework: str) -> Iterator[tuple[str, str]]:
+def _entry_details(entry: Entry, framework: str) -> Iterator[tuple[str, str]]:
     yield "Why", entry.mechanism
     yield "Check", entry.check
     yield "Worry if", entry.abnormal
@@ -100,7 +97,7 @@ def _details(entry: Entry, framework: str) -> Iterator[tuple[str, str]]:
     yield "Sources", "\n".join(filter(None, [entry.chapters and f"{BOOK}, {entry.chapters}", *entry.links]))
 
 
-def _grid(rows: list[tuple[Text, ...]]) -> Table:
+def _render_grid(rows: Sequence[tuple[Text, ...]]) -> Table:
     grid = Table.grid(padding=(0, 2))
     for _ in rows[0][:-1]:
         grid.add_column(no_wrap=True)

@@ -1,16 +1,18 @@
-"""Rich's building blocks for the terminal views. Text from a log enters only through `line`, which disarms it."""
+"""Every terminal view is built from these blocks. Text from a log enters only through `line`, which escapes it."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rich.cells import cell_len, set_cell_size
-from rich.console import Console, ConsoleOptions, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from whyrl.files.text import printable
 
+MAX_WIDTH = 132  # longer lines are hard to read
+MIN_HEIGHT = 24
 COLOURS = {
     "healthy": "green",
     "at-risk": "yellow",
@@ -27,7 +29,7 @@ COLOURS = {
 
 @dataclass(frozen=True)
 class Trimmed:
-    """Rich pads tables with spaces, which would litter a saved or pasted report."""
+    """Renders its content without the trailing spaces that Rich pads tables with, which would litter a saved report."""
 
     content: RenderableType
 
@@ -38,19 +40,27 @@ class Trimmed:
             yield row
 
 
+def print_view(console: Console, *parts: RenderableType, max_width: int = MAX_WIDTH) -> None:
+    console.print(Trimmed(Group(*parts)), width=min(console.width, max_width))
+
+
+def fits_on_screen(console: Console, view: RenderableType, options: ConsoleOptions) -> bool:
+    return len(console.render_lines(view, options)) < max(console.height, MIN_HEIGHT)  # leaves a line for the prompt
+
+
 def line(text: str, style: str = "") -> Text:
-    """`text` as one paragraph, with no markup, escape code or line break of its own."""
+    """Return `text` as one paragraph, with no markup, escape code or line break of its own."""
     return Text(printable(" ".join(text.split())), style=style, overflow="fold")
 
 
 def with_code(text: Text) -> Text:
-    """Colours what stands in backticks, which is how advice names a setting."""
+    """Colour the text in backticks, which is how advice names a setting."""
     text.highlight_regex("`[^`]+`", "cyan")
     return text
 
 
 def cut(text: str, width: int) -> Text:
-    """Cuts the middle, as names differ at either end."""
+    """Shorten a name to `width` cells by removing its middle, since names differ at either end."""
     shown = line(text).plain
     if cell_len(shown) > width:
         tail = max(0, width - 2) // 3
@@ -63,13 +73,28 @@ def badge(verdict: str) -> Text:
 
 
 def hanging(rows: Iterable[tuple[Text, RenderableType]]) -> Table:
-    """Labels on the left; what they label wraps beside them."""
+    """Return a grid with labels on the left, and their content wrapping beside them."""
     table = Table.grid(padding=(0, 1))
     table.add_column(no_wrap=True, overflow="crop")
     table.add_column(overflow="fold")
     for label, content in rows:
         table.add_row(label, content)
     return table
+
+
+def labelled(rows: Iterable[tuple[str, str | Text]]) -> Table:
+    """Return `hanging` rows with dim labels. A row whose text is empty is left out."""
+    return hanging((Text(label, "dim"), line(text) if isinstance(text, str) else text) for label, text in rows if text)
+
+
+def table(headings: list[str], rows: Iterable[Iterable[str | Text]], text_columns: tuple[int, ...] = (0,)) -> Table:
+    """Return a borderless table. Columns are aligned to the right, as numbers are, except the `text_columns`."""
+    grid = Table(box=None, header_style="dim", pad_edge=False)
+    for index, heading in enumerate(headings):
+        grid.add_column(heading, justify="left" if index in text_columns else "right", overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    return grid
 
 
 def indented(content: RenderableType) -> Padding:

@@ -1,4 +1,4 @@
-"""What the terminal, the page and the postmortem all say, so that they say it alike."""
+"""The terminal, the HTML page and the postmortem share this wording and ordering, so that they agree."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +9,9 @@ from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Diagnosis, Finding, StartupFinding
 from whyrl.doctor.stopping import last_good_weights
 from whyrl.formatting import number as number
+from whyrl.formatting import sort_by_severity, step_range
 from whyrl.runs import Run
 from whyrl.runs.signals import FAMILIES, LAYER, SIGNALS
-
-SEVERITY_RANK = {"info": 0, "warning": 1, "critical": 2}
 
 ACTIONS = {
     "continue": "Nothing needs changing.",
@@ -25,7 +24,7 @@ ACTIONS = {
     "none": "",
 }
 
-# The order in which a reader wants signals: what the run is for, then what gives the earliest warning.
+# The order in which a reader wants signals: the run's objective first, then the earliest warning signs.
 READING_ORDER = (
     *("reward", "eval", "teacher_kl", "entropy", "response_length", "turns", "kl", "router/flips", "router/entropy"),
     *("grad_norm", "zero_variance", "verifier/auc", "drift/kl"),
@@ -42,17 +41,17 @@ class RankedCause:
         return self.cause.why == NO_EVIDENCE
 
 
-def advice(diagnosis: Diagnosis) -> str:
-    """What to do now. It names a checkpoint only if that exists."""
+def describe_next_step(diagnosis: Diagnosis) -> str:
+    """Return what to do now. The advice names a checkpoint only if that checkpoint exists."""
     action, good = ACTIONS[diagnosis.action], last_good_weights(diagnosis)
     if diagnosis.action == "resume":
-        return _how_to_resume(diagnosis)
+        return _advise_resume(diagnosis)
     if diagnosis.verdict == "healthy" and diagnosis.preflight:
         return "The training needs no change, but read the warnings from before step 1."
     if good is None or diagnosis.verdict == "healthy":
         return action
     if diagnosis.action == "change-settings":  # a crash
-        return f"{action} Last good step: {good}. {_latest_checkpoint(diagnosis)}".strip()
+        return f"{action} Last good step: {good}. {_describe_latest_checkpoint(diagnosis)}".strip()
     if saved := diagnosis.checkpoint:
         return f"Roll back to step {saved.step} ({_short_path(saved.path)}), and fix the cause."
     if diagnosis.checkpoint_steps is not None:
@@ -60,8 +59,8 @@ def advice(diagnosis: Diagnosis) -> str:
     return f"Roll back to step {good} or earlier, if you have that checkpoint, and fix the cause."
 
 
-def _how_to_resume(diagnosis: Diagnosis) -> str:
-    first = {"hung": "Stop the process, and fix what holds it.", "quiet": "Check whether the job is still alive."}
+def _advise_resume(diagnosis: Diagnosis) -> str:
+    first = {"hung": "Stop the process, and fix what blocks it.", "quiet": "Check whether the job is still alive."}
     resume = "Resume it" + " with `whyrl train --resume`" * (diagnosis.framework == "whyrl")
     if saved := diagnosis.checkpoint:
         then = f"{resume} from step {saved.step} ({_short_path(saved.path)})."
@@ -72,40 +71,41 @@ def _how_to_resume(diagnosis: Diagnosis) -> str:
     return f"{first.get(diagnosis.status, '')} {then}".strip()
 
 
-def _latest_checkpoint(diagnosis: Diagnosis) -> str:
+def _describe_latest_checkpoint(diagnosis: Diagnosis) -> str:
     if saved := diagnosis.checkpoint:
         return f"Resume from step {saved.step} ({_short_path(saved.path)})."
     return "" if diagnosis.checkpoint_steps is None else "No checkpoint exists to resume from."
 
 
 def _short_path(checkpoint: Path) -> str:
-    """Return the path within the run's folder, which stays right when that is moved."""
+    """Return the checkpoint's path within the run folder, which stays correct when the folder is moved."""
     return f"checkpoints/{checkpoint.name}" if checkpoint.parent.name == "checkpoints" else f"{checkpoint.name}/"
 
 
-def exported(diagnosis: Diagnosis) -> str:
-    """Say which step's weights `model/` holds, if there is one."""
+def describe_export(diagnosis: Diagnosis) -> str:
+    """Say which step's weights `model/` holds, or return "" if the run exported no model."""
     if (result := diagnosis.result) is None:
         return ""
     earlier = f", not those of step {result.step}" if result.model_step != result.step else ""
     return f"`model/` holds the weights of step {result.model_step}{earlier}. {result.reason}".strip()
 
 
-def state(run: Run, diagnosis: Diagnosis) -> str:
-    """Return the logged steps, with the plan and the state of a run that has not completed it."""
+def describe_progress(run: Run, diagnosis: Diagnosis) -> str:
+    """Return the range of logged steps, with the planned steps and the status if the run has not finished."""
+    steps = step_range(*logged) if (logged := step_span(run)) else "no steps"
     if diagnosis.status in ("finished", "unknown"):
-        return extent(run)
+        return steps
     planned = f" of {diagnosis.planned_steps}" if diagnosis.planned_steps else ""
-    return f"{extent(run)}{planned}, {diagnosis.status}"
+    return f"{steps}{planned}, {diagnosis.status}"
 
 
-def from_the_log(findings: list[Finding]) -> list[Finding]:
+def drop_startup_findings(findings: list[Finding]) -> list[Finding]:
     """Leave out the start-up findings, which every view shows in a section of their own."""
     return [finding for finding in findings if not isinstance(finding, StartupFinding)]
 
 
-def summary(diagnosis: Diagnosis, story: list[str]) -> str:
-    """The summary, less any evidence that the `story` shown beside it repeats."""
+def describe_verdict(diagnosis: Diagnosis, story: list[str]) -> str:
+    """Return the diagnosis's summary, without any evidence that the `story` shown beside it repeats."""
     text = diagnosis.summary
     for finding in diagnosis.findings:
         if any(finding.evidence in sentence for sentence in story):
@@ -113,32 +113,30 @@ def summary(diagnosis: Diagnosis, story: list[str]) -> str:
     return text.strip() or diagnosis.summary
 
 
-def title(id: str) -> str:
+def find_title(id: str) -> str:
+    """Return the catalogue's title for a symptom or cause, or one made from the id if the catalogue has none."""
     try:
         return catalogue.entry(id).title
     except KeyError:
         return id.replace("-", " ").capitalize()
 
 
-def when(finding: Finding) -> str:
+def format_onset(finding: Finding) -> str:
     return "" if finding.onset_step is None else f"step {finding.onset_step}"
 
 
 def serious(findings: list[Finding]) -> list[Finding]:
+    """Return the warnings and the critical findings."""
     return [finding for finding in findings if finding.severity != "info"]
 
 
-def sort_by_severity(findings: list[Finding]) -> list[Finding]:
-    """Equally grave findings stay in order of onset, as what moved first says most about the cause."""
-    return sorted(findings, key=lambda finding: -SEVERITY_RANK[finding.severity])
-
-
-def first_onset(diagnosis: Diagnosis) -> Finding | None:
+def find_first_onset(diagnosis: Diagnosis) -> Finding | None:
+    """Return the earliest serious finding that has an onset step."""
     return next((finding for finding in serious(diagnosis.findings) if finding.onset_step is not None), None)
 
 
 def suspects(findings: list[Finding]) -> list[RankedCause]:
-    """Each cause once: every serious finding's likeliest, then their second likeliest, and so on. Guesses last."""
+    """List each cause once: every serious finding's likeliest, then their second likeliest, and so on. Guesses last."""
     ranked = [
         (rank, cause, finding.id)
         for finding in sort_by_severity(serious(findings))
@@ -151,34 +149,35 @@ def suspects(findings: list[Finding]) -> list[RankedCause]:
 
 
 def signals_to_show(runs: list[Run], findings: list[Finding]) -> list[str]:
-    """Every signal of the runs: the reward, the first to move, those of the other serious findings, the rest.
+    """Order the runs' signals: the reward, the first to move, those of the other serious findings, and then the rest.
 
-    But a single layer's only if a finding rests on it: a model has hundreds, and they have the heat map.
+    A per-layer signal is included only if a finding rests on it, because a model has hundreds and the heat map shows
+    them.
     """
-    troubles = serious(findings)
-    telling = [name for finding in (*troubles[:1], *sort_by_severity(troubles)) for name in finding.signals[:1]]
-    blamed = ["lr"] if _schedule_is_suspect(runs, findings) else []
-    order = list(dict.fromkeys(["reward", *telling[:2], *blamed, *telling, *READING_ORDER, "reward/", *SIGNALS]))
+    problems = serious(findings)
+    main = [name for finding in (*problems[:1], *sort_by_severity(problems)) for name in finding.signals[:1]]
+    schedule = ["lr"] if _is_schedule_suspected(runs, findings) else []
+    order = list(dict.fromkeys(["reward", *main[:2], *schedule, *main, *READING_ORDER, "reward/", *SIGNALS]))
 
-    def place(name: str) -> int:
-        if name not in (*telling, "reward") and all(_says_nothing_new(run, name) for run in runs):
+    def sort_key(name: str) -> int:
+        if name not in (*main, "reward") and all(_is_redundant(run, name) for run in runs):
             return len(order) + 1
         family = name.partition("/")[0]
         return next((order.index(key) for key in (name, f"{family}/", family) if key in order), len(order))
 
     names = dict.fromkeys(name for run in runs for name in run.signals)
-    return sorted((name for name in names if name in telling or not is_per_layer(name)), key=place)
+    return sorted((name for name in names if name in main or not is_per_layer(name)), key=sort_key)
 
 
-def _says_nothing_new(run: Run, name: str) -> bool:
-    """It is missing, always 0, or the reward's only component."""
+def _is_redundant(run: Run, name: str) -> bool:
+    """Return whether the signal is missing, always 0, or the reward's only component."""
     signal, reward = run.signals.get(name), run.signals.get("reward")
     if signal is None or not signal.values.any():
         return True
     return reward is not None and np.array_equal(signal.values, reward.values)
 
 
-def _schedule_is_suspect(runs: list[Run], findings: list[Finding]) -> bool:
+def _is_schedule_suspected(runs: list[Run], findings: list[Finding]) -> bool:
     varies = any("lr" in run.signals and len(np.unique(run.signals["lr"].values)) > 1 for run in runs)
     return varies and any(each.cause.id == "learning-rate" for each in suspects(findings)[:1])
 
@@ -187,19 +186,19 @@ def is_per_layer(name: str) -> bool:
     return LAYER.fullmatch(name) is not None
 
 
-def meaning(signal: str) -> str:
+def describe_signal(signal: str) -> str:
     if layer := LAYER.fullmatch(signal):
         signal = layer["signal"]
     return SIGNALS.get(signal) or FAMILIES.get(signal.partition("/")[0], "")
 
 
-def source(run: Run, name: str) -> str:
+def describe_source(run: Run, name: str) -> str:
     signal = run.signals[name]
     return f"{signal.key} ({signal.unit})" if signal.unit else signal.key
 
 
-def span(run: Run) -> tuple[int, int] | None:
-    """The first and the last step that the log shows."""
+def step_span(run: Run) -> tuple[int, int] | None:
+    """Return the first and the last step in the log, or None if it has no steps."""
     known = [int(signal.steps[end]) for signal in run.signals.values() if len(signal.steps) for end in (0, -1)]
     if run.crash and run.crash.step is not None:
         known.append(run.crash.step)
@@ -207,21 +206,4 @@ def span(run: Run) -> tuple[int, int] | None:
 
 
 def last_step(run: Run) -> int:
-    return logged[1] if (logged := span(run)) else 0
-
-
-def steps(first: int, last: int) -> str:
-    return f"step {first}" if first == last else f"steps {first}-{last}"
-
-
-def extent(run: Run) -> str:
-    logged = span(run)
-    return steps(*logged) if logged else "no steps"
-
-
-def abridge(text: str, limit: int) -> str:
-    """Cut the middle: a completion's answer, like a traceback's error, comes last."""
-    if len(text) <= limit:
-        return text
-    kept = limit // 2
-    return f"{text[:kept]} [... {len(text) - 2 * kept:,} characters ...] {text[-kept:]}"
+    return logged[1] if (logged := step_span(run)) else 0

@@ -1,4 +1,4 @@
-"""A diagnosis on a terminal: the verdict first, then as much as fits on the screen."""
+"""A diagnosis is printed on the terminal here: the verdict first, and then as much as fits on the screen."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -13,21 +13,19 @@ from rich.text import Text
 
 from whyrl.doctor import run_records
 from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
-from whyrl.doctor.report import summary
+from whyrl.doctor.report import rich_text, summary
 from whyrl.doctor.report.curves import ends
 from whyrl.doctor.report.findings import render_causes, render_examples, render_findings
-from whyrl.doctor.report.interventions import InterventionSummary, accounts
-from whyrl.doctor.report.rich_text import COLOURS, Trimmed, badge, cut, hanging, indented, line, with_code
-from whyrl.doctor.report.sparkline import Axis, signal_rows, sparkline
+from whyrl.doctor.report.interventions import InterventionSummary, summarize_interventions
+from whyrl.doctor.report.rich_text import COLOURS, MAX_WIDTH, badge, cut, hanging, indented, labelled, line, with_code
+from whyrl.doctor.report.sparkline import Axis, render_signal_rows, sparkline
+from whyrl.formatting import number, sort_by_severity
 from whyrl.runs import Run
-
-MAX_WIDTH = 132  # longer lines are hard to read
-MIN_HEIGHT = 24
 
 
 @dataclass(frozen=True)
 class DisplayLimits:
-    """How many of each thing to show."""
+    """The most items of each kind that one screen shows."""
 
     signals: int
     story: int
@@ -37,8 +35,8 @@ class DisplayLimits:
     gaps: bool = True  # blank lines between sections
 
 
-# From most to least. The likeliest cause, with its check and fix, is never left out.
-ROOMS = (
+# These go from the most generous to the least. The likeliest cause, with its check and fix, is never left out.
+LIMITS = (
     DisplayLimits(signals=8, story=8, causes=3, examples=2, notes=4),
     DisplayLimits(signals=8, story=6, causes=3, examples=1, notes=2),
     DisplayLimits(signals=8, story=6, causes=2, examples=1, notes=2),
@@ -53,21 +51,33 @@ ROOMS = (
 )
 
 
-def show(console: Console, run: Run, diagnosis: Diagnosis, *, verbose: bool = False) -> None:
+def show_diagnoses(console: Console, runs: list[Run], diagnoses: list[Diagnosis], *, verbose: bool) -> None:
+    """Print a single run's diagnosis, or a table of several. With `verbose`, each run follows the table in full."""
+    if len(runs) == 1:
+        show_run(console, runs[0], diagnoses[0], verbose=verbose)
+        return
+    show_table(console, runs, diagnoses)
+    for run, diagnosis in zip(runs, diagnoses, strict=True) if verbose else ():
+        console.print("\n")
+        show_run(console, run, diagnosis, verbose=True)
+
+
+def show_run(console: Console, run: Run, diagnosis: Diagnosis, *, verbose: bool = False) -> None:
+    """Print one run: everything if `verbose`, and otherwise with the most generous limits that fit on the screen."""
     options = console.options.update_width(min(console.width, MAX_WIDTH))
-    told = accounts(run, diagnosis)
+    events = summarize_interventions(run, diagnosis)
 
-    def one_screen(room: DisplayLimits) -> Group:
-        return _stack(_one_screen(run, diagnosis, told, room, options), gaps=room.gaps)
+    def one_screen(limits: DisplayLimits) -> Group:
+        return _stack(_brief_sections(run, diagnosis, events, limits, options), gaps=limits.gaps)
 
-    def fits(room: DisplayLimits) -> bool:  # with a line to spare for the prompt
-        return len(console.render_lines(one_screen(room), options)) < max(console.height, MIN_HEIGHT)
+    def fits(limits: DisplayLimits) -> bool:
+        return rich_text.fits_on_screen(console, one_screen(limits), options)
 
     if verbose:
-        view = _stack(_everything(run, diagnosis, told, options), gaps=True)
+        view = _stack(_all_sections(run, diagnosis, events, options), gaps=True)
     else:
-        view = one_screen(ROOMS[bisect_left(ROOMS, True, hi=len(ROOMS) - 1, key=fits)])
-    console.print(Trimmed(view), width=options.max_width)
+        view = one_screen(LIMITS[bisect_left(LIMITS, True, hi=len(LIMITS) - 1, key=fits)])
+    rich_text.print_view(console, view)
 
 
 def _stack(sections: Iterator[RenderableType], *, gaps: bool) -> Group:
@@ -75,48 +85,48 @@ def _stack(sections: Iterator[RenderableType], *, gaps: bool) -> Group:
     return Group(first, *(Group(Text(), section) if gaps else section for section in rest))
 
 
-def _one_screen(
-    run: Run, diagnosis: Diagnosis, told: list[InterventionSummary], room: DisplayLimits, options: ConsoleOptions
+def _brief_sections(
+    run: Run, diagnosis: Diagnosis, events: list[InterventionSummary], limits: DisplayLimits, options: ConsoleOptions
 ) -> Iterator[RenderableType]:
-    story = diagnosis.story[: room.story]
+    story = diagnosis.story[: limits.story]
     names = summary.signals_to_show([run], diagnosis.findings)
-    yield _verdict(run, diagnosis, story)
+    yield _render_verdict(run, diagnosis, story)
     if diagnosis.preflight:
-        yield _preflight(diagnosis, limit=max(1, room.story), with_fixes=room.gaps)
-    if told:
-        yield _guard(told, in_full=room.gaps)
+        yield _render_preflight(diagnosis, limit=max(1, limits.story), with_fixes=limits.gaps)
+    if events:
+        yield _render_guard(events, in_full=limits.gaps)
     if names:
-        yield signal_rows(run, diagnosis, names[: room.signals], options)
-    gravest = summary.sort_by_severity(summary.serious(summary.from_the_log(diagnosis.findings)))
-    quotes = [example for each in gravest for example in each.examples]
-    if story or quotes[: room.examples]:
-        yield Group(_story(story), render_examples(quotes[: room.examples], limit=options.max_width * 3 // 2))
-    suspects = summary.suspects(diagnosis.findings)
-    causes = [suspect.cause for suspect in suspects]
-    # Beside a cause with evidence, a guess is worth its name and no more.
-    likeliest = ([suspect.cause for suspect in suspects if not suspect.is_guess] or causes)[: room.causes]
+        yield render_signal_rows(run, diagnosis, names[: limits.signals], options)
+    most_severe = sort_by_severity(summary.serious(summary.drop_startup_findings(diagnosis.findings)))
+    quotes = [example for each in most_severe for example in each.examples]
+    if story or quotes[: limits.examples]:
+        yield Group(_render_story(story), render_examples(quotes[: limits.examples], limit=options.max_width * 3 // 2))
+    ranking = summary.suspects(diagnosis.findings)
+    causes = [ranked.cause for ranked in ranking]
+    # Beside a cause with evidence, a guess is only named, in the footer.
+    likeliest = ([ranked.cause for ranked in ranking if not ranked.is_guess] or causes)[: limits.causes]
     if likeliest:
         yield render_causes(likeliest)
-    yield _footer(run, diagnosis, names, causes, len(likeliest), room, options.max_width)
+    yield _render_footer(run, diagnosis, names, causes, len(likeliest), limits, options.max_width)
 
 
-def _everything(
-    run: Run, diagnosis: Diagnosis, told: list[InterventionSummary], options: ConsoleOptions
+def _all_sections(
+    run: Run, diagnosis: Diagnosis, events: list[InterventionSummary], options: ConsoleOptions
 ) -> Iterator[RenderableType]:
     names = summary.signals_to_show([run], diagnosis.findings)
-    yield _verdict(run, diagnosis, diagnosis.story)
+    yield _render_verdict(run, diagnosis, diagnosis.story)
     if diagnosis.preflight:
-        yield _preflight(diagnosis, limit=len(diagnosis.preflight), with_fixes=True, with_examples=True)
-    if told:
-        yield _guard(told, in_full=True)
+        yield _render_preflight(diagnosis, limit=len(diagnosis.preflight), with_fixes=True, with_examples=True)
+    if events:
+        yield _render_guard(events, in_full=True)
     if names:
-        yield signal_rows(run, diagnosis, names, options)
+        yield render_signal_rows(run, diagnosis, names, options)
     if diagnosis.story:
-        yield _story(diagnosis.story)
-    if findings := summary.from_the_log(diagnosis.findings):
+        yield _render_story(diagnosis.story)
+    if findings := summary.drop_startup_findings(diagnosis.findings):
         yield render_findings(findings)
     lists = {
-        "Keys (correct one with --map KEY=SIGNAL)": [(name, summary.source(run, name)) for name in names],
+        "Keys (correct one with --map KEY=SIGNAL)": [(name, summary.describe_source(run, name)) for name in names],
         "Keys not used": [("", ", ".join(run.unmapped))] if run.unmapped else [],
         "Not checked": [(unchecked.id, f"needs {unchecked.needs}") for unchecked in diagnosis.unchecked],
         "Settings": [(key, str(value)) for key, value in run.settings.items()],
@@ -124,21 +134,19 @@ def _everything(
     }
     for heading, rows in lists.items():
         if rows:
-            labelled = [(cut(label, options.max_width // 2), line(text)) for label, text in rows]
-            yield Group(Text(heading, "bold"), indented(hanging(labelled)))
+            cells = [(cut(label, options.max_width // 2), line(text)) for label, text in rows]
+            yield Group(Text(heading, "bold"), indented(hanging(cells)))
 
 
-def _verdict(run: Run, diagnosis: Diagnosis, story: list[str]) -> Group:
-    lines = (
-        line(summary.summary(diagnosis, story)),
-        line(summary.advice(diagnosis), "bold"),
-        line(summary.exported(diagnosis)),
-    )
-    return Group(title(run, diagnosis), *filter(None, lines))
+def _render_verdict(run: Run, diagnosis: Diagnosis, story: list[str]) -> Group:
+    reason = line(summary.describe_verdict(diagnosis, story))
+    advice = line(summary.describe_next_step(diagnosis), "bold")
+    export = line(summary.describe_export(diagnosis))
+    return Group(render_title(run, diagnosis), *filter(None, [reason, advice, export]))
 
 
-def _preflight(diagnosis: Diagnosis, *, limit: int, with_fixes: bool, with_examples: bool = False) -> Table:
-    findings = sorted(diagnosis.preflight, key=lambda finding: finding.severity != "critical")
+def _render_preflight(diagnosis: Diagnosis, *, limit: int, with_fixes: bool, with_examples: bool = False) -> Table:
+    findings = sort_by_severity(diagnosis.preflight)
     rows: list[tuple[Text, RenderableType]] = []
     for finding in findings[:limit]:
         heading = line(f"{finding.severity} {finding.id}:", COLOURS[finding.severity])
@@ -152,52 +160,53 @@ def _preflight(diagnosis: Diagnosis, *, limit: int, with_fixes: bool, with_examp
     return hanging(rows)
 
 
-def title(run: Run, diagnosis: Diagnosis) -> Text:
-    about = line(f"({diagnosis.framework}, {summary.state(run, diagnosis)})", "dim")
+def render_title(run: Run, diagnosis: Diagnosis) -> Text:
+    about = line(f"({diagnosis.framework}, {summary.describe_progress(run, diagnosis)})", "dim")
     badges = [badge(diagnosis.verdict), *[badge("unfinished")] * diagnosis.is_unfinished]
     return Text(" ", overflow="fold").join([*badges, line(diagnosis.name, "bold"), about])
 
 
-def _guard(told: list[InterventionSummary], *, in_full: bool) -> Table:
+def _render_guard(events: list[InterventionSummary], *, in_full: bool) -> Table:
     rows = []
-    for account in told:
-        changed = f" Changed {account.changed}" if account.changed else ""
-        rows.append((Text("Guard", "bold"), line(f"{account.heading} for {account.intervention.symptom}.{changed}")))
+    for event in events:
+        changed = f" Changed {event.changed}" if event.changed else ""
+        rows.append((Text("Guard", "bold"), line(f"{event.heading} for {event.intervention.symptom}.{changed}")))
         if in_full:
-            details = (("saw", account.happened), ("cause", account.why))
+            details = (("saw", event.happened), ("cause", event.why))
             rows += [(Text(label, "dim"), line(text)) for label, text in details if text]
-        if in_full or account is told[-1]:
-            rows.append((Text("result" if changed else "why", "dim"), line(account.outcome, COLOURS[account.tone])))
+        if in_full or event is events[-1]:
+            rows.append((Text("result" if changed else "why", "dim"), line(event.outcome, COLOURS[event.tone])))
     return hanging(rows)
 
 
-def _story(story: list[str]) -> Table:
-    return hanging((Text("-", "dim"), line(sentence)) for sentence in story)
+def _render_story(story: list[str]) -> Table:
+    return labelled(("-", sentence) for sentence in story)
 
 
-def _footer(
-    run: Run, diagnosis: Diagnosis, names: list[str], causes: list[Cause], shown: int, room: DisplayLimits, width: int
+def _render_footer(
+    run: Run, diagnosis: Diagnosis, names: list[str], causes: list[Cause], shown: int, limits: DisplayLimits, width: int
 ) -> Table:
     width -= len("Not checked ")
     keys = [f"{run.signals[name].key}={name}" for name in names if run.signals[name].key != name]
     rows = [
-        ("Findings", Text(", ").join(map(_tag, summary.serious(diagnosis.findings)))),
-        ("Less likely", _as_many_as_fit([cause.id for cause in causes[shown:]] if room.gaps else [], width)),
-        ("Harmless", _as_many_as_fit([each.id for each in diagnosis.findings if each.severity == "info"], width)),
-        ("Not checked", _as_many_as_fit([each.id for each in diagnosis.unchecked], width)),
-        ("Keys", _as_many_as_fit(keys, width * 3 // 2 if room.gaps else width)),
-        *(("Note", line(note)) for note in diagnosis.notes[: room.notes]),
+        ("Findings", Text(", ").join(map(_render_tag, summary.serious(diagnosis.findings)))),
+        ("Less likely", _join_to_fit([cause.id for cause in causes[shown:]] if limits.gaps else [], width)),
+        ("Harmless", _join_to_fit([each.id for each in diagnosis.findings if each.severity == "info"], width)),
+        ("Not checked", _join_to_fit([each.id for each in diagnosis.unchecked], width)),
+        ("Keys", _join_to_fit(keys, width * 3 // 2 if limits.gaps else width)),
+        *(("Note", line(note)) for note in diagnosis.notes[: limits.notes]),
         ("More", Text(f"--verbose, --html FILE, whyrl explain {causes[0].id if causes else 'ID'}", "dim")),
     ]
-    return hanging((Text(label, "dim"), text) for label, text in rows if text)
+    return labelled(rows)
 
 
-def _tag(finding: Finding) -> Text:
+def _render_tag(finding: Finding) -> Text:
     onset = "" if finding.onset_step is None else f"@{finding.onset_step}"
     return Text.assemble((finding.id, COLOURS[finding.severity]), onset)
 
 
-def _as_many_as_fit(items: list[str], width: int) -> Text:
+def _join_to_fit(items: list[str], width: int) -> Text:
+    """Join as many items as fit in `width`, and count the rest."""
     text = ""
     for count in range(len(items), 0, -1):
         text = ", ".join(items[:count]) + (f" and {len(items) - count} more" if count < len(items) else "")
@@ -207,30 +216,32 @@ def _as_many_as_fit(items: list[str], width: int) -> Text:
 
 
 def show_table(console: Console, runs: list[Run], diagnoses: list[Diagnosis]) -> None:
-    """Several runs, a row each."""
+    """Print a table with one row per run."""
     width = min(console.width, MAX_WIDTH)
     table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
     has_causes = width >= 100
     for heading in ("verdict", "run", "score", "", "finding@step", *["likeliest cause"] * has_causes):
         table.add_column(heading, no_wrap=True, overflow="crop")
-    names = _told_apart([diagnosis.name for diagnosis in diagnoses], max(12, width - (84 if has_causes else 62)))
+    names = _shorten_names([diagnosis.name for diagnosis in diagnoses], max(12, width - (84 if has_causes else 62)))
     for name, run, diagnosis in zip(names, runs, diagnoses, strict=True):
-        course, levels = Text(), Text()
+        spark, levels = Text(), Text()
         if reward := run.signals.get("reward") or next(iter(run.family("eval").values()), None):
-            axis = Axis(*(summary.span(run) or (0, 0)), width=width // 9)
-            course = Text(sparkline("reward", reward, axis, ascii_only=console.options.ascii_only), "cyan")
-            levels = Text(" -> ".join(summary.number(level) for level in ends("reward", reward)))
-        findings = summary.sort_by_severity(summary.serious(diagnosis.findings))
+            axis = Axis(*(summary.step_span(run) or (0, 0)), width=width // 9)
+            spark = Text(sparkline("reward", reward, axis, ascii_only=console.options.ascii_only), "cyan")
+            levels = Text(" -> ".join(number(level) for level in ends("reward", reward)))
+        findings = sort_by_severity(summary.serious(diagnosis.findings))
         others = Text(f" +{len(findings) - 1}" if len(findings) > 1 else "", "dim")
-        gravest = _tag(findings[0]) + others if findings else Text("running" * (diagnosis.status == "running"), "dim")
+        status = Text("running" * (diagnosis.status == "running"), "dim")
+        most_severe = _render_tag(findings[0]) + others if findings else status
         causes = [Text(each.cause.id) for each in summary.suspects(findings)[:1] if not each.is_guess]
-        table.add_row(badge(diagnosis.verdict), name, course, levels, gravest, *causes * has_causes)
-    console.print(Trimmed(table), width=width)
-    console.print(Text("\nMore: --verbose for each run in full, --html FILE to overlay them", "dim"))
+        table.add_row(badge(diagnosis.verdict), name, spark, levels, most_severe, *causes * has_causes)
+    rich_text.print_view(
+        console, table, Text("\nMore: --verbose for each run in full, --html FILE to overlay them", "dim")
+    )
 
 
-def _told_apart(names: list[str], width: int) -> list[Text]:
-    """Names for a narrow column. Paths lose the folder that they share, and those that a cut makes alike are folded."""
+def _shorten_names(names: list[str], width: int) -> list[Text]:
+    """Fit names in a narrow column. Paths lose their common folder, and names that would be cut alike are wrapped."""
     folders = [name.split("/")[:-1] for name in names if "/" in name]
     shared = takewhile(lambda level: len(level) > 1 and len(set(level)) == 1, zip(*folders, strict=False))
     prefix = "".join(f"{level[0]}/" for level in shared)

@@ -1,11 +1,11 @@
-"""An episode laid out turn by turn, for the terminal and the page alike."""
+"""An episode is laid out turn by turn here, for both the terminal and the HTML page."""
 
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from whyrl.doctor.audit.episodes import Logged
-from whyrl.doctor.report import summary
+from whyrl.formatting import abridge, number
 
 STOPS = {
     "stop": "ended by itself",
@@ -21,37 +21,35 @@ DIFF_MARKS = {"+++": "file", "---": "file", "diff ": "file", "@@": "hunk", "+": 
 class TranscriptEntry:
     kind: str  # system, user, model, call, result or error
     text: str
-    label: str = ""  # a call's tool; an error's kind
+    label: str = ""  # the tool of a call, or the kind of an error
 
 
 @dataclass(frozen=True)
 class Turn:
-    number: int  # from 1; 0 is the opening
+    number: int  # from 1; turn 0 is the prompt
     entries: list[TranscriptEntry] = field(default_factory=list)
     verifier: float | None = None
     reward: float | None = None
-    went_wrong: bool = False  # says the verifier
+    went_wrong: bool = False  # according to the verifier
 
 
-def turns(episode: Logged) -> list[Turn]:
-    """A turn of the model's has the answers that it got."""
+def split_turns(episode: Logged) -> list[Turn]:
+    """Split an episode into turns. Each holds one message of the model's and the replies to it."""
     scores, rewards = (dict(enumerate(each or (), 1)) for each in (episode.verifier.turns, episode.line.turn_rewards))
-    made = [Turn(0)]
+    result = [Turn(0)]
     for index, message in enumerate(episode.messages):
         if index >= episode.opening and message["role"] == "assistant":
-            number = len(made)
-            made.append(
-                Turn(number, [], scores.get(number), rewards.get(number), episode.verifier.wrong_turn == number)
-            )
-        made[-1].entries.extend(_entries(message))
-    return made
+            turn = len(result)
+            result.append(Turn(turn, [], scores.get(turn), rewards.get(turn), episode.verifier.wrong_turn == turn))
+        result[-1].entries.extend(_message_entries(message))
+    return result
 
 
-def abridged(whole: list[Turn], most: int) -> list[Turn | int]:
-    """Both ends, and the turn that went wrong. A number stands for so many turns left out."""
+def abridge_turns(all_turns: list[Turn], limit: int) -> list[Turn | int]:
+    """Keep about `limit` turns at both ends, and the turn that went wrong. An integer counts the turns left out."""
     shown: list[Turn | int] = []
-    for turn in whole:
-        if turn.went_wrong or not most // 2 < turn.number < len(whole) - most // 2:
+    for turn in all_turns:
+        if turn.went_wrong or not limit // 2 < turn.number < len(all_turns) - limit // 2:
             shown.append(turn)
         elif isinstance(shown[-1], int):
             shown[-1] += 1
@@ -60,50 +58,53 @@ def abridged(whole: list[Turn], most: int) -> list[Turn | int]:
     return shown
 
 
-def _entries(message: dict[str, Any]) -> list[TranscriptEntry]:
+def _message_entries(message: dict[str, Any]) -> list[TranscriptEntry]:
     role, text = message["role"], message["content"]
     if role == "tool":
-        return [
-            TranscriptEntry("error", text, str(message["error"]))
-            if message.get("error")
-            else TranscriptEntry("result", text)
-        ]
-    asked = [call["function"] for call in message.get("tool_calls", ())]
-    said = TranscriptEntry({"assistant": "model", "developer": "system"}.get(role, role), text)
-    return [said] * bool(text or not asked) + [
-        TranscriptEntry("call", _spelt(call["arguments"]), call["name"]) for call in asked
-    ]
+        error = message.get("error")
+        return [TranscriptEntry("error", text, str(error)) if error else TranscriptEntry("result", text)]
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = [TranscriptEntry("call", _format_arguments(each["arguments"]), each["name"]) for each in functions]
+    spoken = TranscriptEntry({"assistant": "model", "developer": "system"}.get(role, role), text)
+    return [spoken, *calls] if text or not calls else calls
 
 
-def _spelt(arguments: dict[str, Any]) -> str:
-    """A lone text, such as a command, is easier to read without JSON's escapes."""
+def _format_arguments(arguments: dict[str, Any]) -> str:
+    """Return a call's arguments as JSON, or bare if there is a single string, which reads better unescaped."""
     values = list(arguments.values())
     return values[0] if len(values) == 1 and isinstance(values[0], str) else json.dumps(arguments, ensure_ascii=False)
 
 
-def facts(episode: Logged) -> list[str]:
-    """How it was scored, and how it ended."""
+def describe_result(episode: Logged) -> list[str]:
+    """Return short phrases that say how the episode was scored and how it ended."""
     line = episode.line
     parts = {name: value for name, value in line.rewards.items() if name not in line.behaviours}
     numbers = {"reward": line.reward, "score": line.score, **parts, "verifier": episode.verifier.score}
     if parts == {"correct": line.reward}:
         del numbers["correct"]
-    told = [f"{name} {summary.number(value)}" for name, value in numbers.items() if value is not None]
-    told += [STOPS.get(episode.stop, episode.stop)] * (episode.stop != "stop")
-    return told + [f"reference {summary.abridge(str(line.answer), 80)}"] * (line.answer not in (None, ""))
+    phrases = [f"{name} {number(value)}" for name, value in numbers.items() if value is not None]
+    phrases += [STOPS.get(episode.stop, episode.stop)] * (episode.stop != "stop")
+    return phrases + [f"reference {abridge(str(line.answer), 80)}"] * (line.answer not in (None, ""))
 
 
-def behaviours(episode: Logged) -> list[str]:
-    return [f"{name} {summary.number(value)}" for name, value in episode.line.behaviours.items() if value is not None]
+def describe_behaviours(episode: Logged) -> list[str]:
+    return [f"{name} {number(value)}" for name, value in episode.line.behaviours.items() if value is not None]
 
 
-def patch(episode: Logged) -> str | None:
-    """Empty if it changed nothing; None if its environment has no patches."""
+def find_patch(episode: Logged) -> str | None:
+    """Return the episode's patch, which is empty if it changed nothing, or None if its environment has no patches."""
     text = episode.line.extra.get("patch")
     return text if isinstance(text, str) else None
 
 
-def diff_lines(text: str) -> list[tuple[str, str]]:
-    """Each line with its kind: file, hunk, added, removed, or none."""
+def classify_diff_lines(text: str) -> list[tuple[str, str]]:
+    """Return each line of a diff with its kind: "file", "hunk", "added", "removed" or ""."""
     lines = text.removesuffix("\n").split("\n")
     return [(next((kind for mark, kind in DIFF_MARKS.items() if row.startswith(mark)), ""), row) for row in lines]
+
+
+def episode_to_json(episode: Logged) -> dict[str, Any]:
+    logged = {"step", "id", "answer", "reward", "rewards", "error", "turn_rewards", "behaviours", "extra"}
+    derived = {key: getattr(episode, key) for key in ("outcome", "score", "stop", "messages", "tools")}
+    rest = {key: value for key, value in episode.line if key in logged}
+    return {"episode": episode.address} | derived | rest

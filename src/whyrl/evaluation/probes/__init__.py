@@ -1,1 +1,1 @@
-"""What RL did to a model: `whyrl probe`."""
+"""The probes of `whyrl probe` measure what training changed in a model."""

@@ -1,4 +1,4 @@
-"""Drift on neutral text, with intervals over the texts."""
+"""The drift probe summarizes how far the model moved on neutral text, with intervals over the texts."""
 
 import math
 from dataclasses import dataclass
@@ -10,28 +10,28 @@ from whyrl.trainer.drift import Shift
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerDrift:
     signed: Estimate
     norm: Estimate
     distance: Estimate
 
 
 @dataclass(frozen=True)
-class Drift:
+class DriftResult:
     tokens: int
-    kl: Estimate  # KL(base ‖ trained), in nats a token
+    kl: Estimate  # KL(base ‖ trained), in nats per token
     residual: Estimate | None  # `signed`, averaged over layers. None if the two streams cannot be compared
-    layers: list[Layer]
+    layers: list[LayerDrift]
 
 
-def drift(shift: Shift, tokens: int) -> Drift:
+def summarize_drift(shift: Shift, tokens: int) -> DriftResult:
     columns = zip(shift.signed.T, shift.norm.T, shift.distance.T, strict=True)
-    layers = [Layer(over_texts(signed), over_texts(norm), over_texts(far, least=0)) for signed, norm, far in columns]
-    return Drift(tokens, over_texts(shift.kl, least=0), over_texts(shift.signed.mean(1)) if layers else None, layers)
+    layers = [LayerDrift(_mean(signed), _mean(norm), _mean(distance, floor=0)) for signed, norm, distance in columns]
+    return DriftResult(tokens, _mean(shift.kl, floor=0), _mean(shift.signed.mean(1)) if layers else None, layers)
 
 
-def over_texts(values: Tensor, least: float = -math.inf) -> Estimate:  # [texts]
-    """Student's t. `mean_interval` would take small positive values for shares."""
+def _mean(values: Tensor, floor: float = -math.inf) -> Estimate:  # [texts]
+    """Return the mean with a Student's t interval. `mean_interval` would take small positive values for fractions."""
     n, mean = len(values), values.mean().item()
     half_width = t_quantile(n - 1) * values.std().item() / math.sqrt(n) if n > 1 else math.nan
-    return Estimate(mean, max(mean - half_width, least), mean + half_width, n)
+    return Estimate(mean, max(mean - half_width, floor), mean + half_width, n)

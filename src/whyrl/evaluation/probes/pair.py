@@ -1,4 +1,4 @@
-"""Which two models are probed, and by which recipe. No PyTorch, so that a slip is answered at once."""
+"""The two models to probe, and their recipes, are chosen here without PyTorch, so that mistakes show at once."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,33 +13,31 @@ from whyrl.runs.folder import RunFolder
 
 PARTS = ("pass-at-k", "forks", "weights", "drift")
 NEED_DATA = ("pass-at-k", "forks")
-SAMPLES, PROBLEMS = 16, 64
+DEFAULT_SAMPLES, DEFAULT_PROBLEMS = 16, 64
 
 
 @dataclass(frozen=True)
-class Pair:
+class ModelPair:
     """Two recipes that differ only in their model."""
 
     base: Recipe
     trained: Recipe
 
 
-def choose_parts(asked: str | None, has_data: bool) -> list[str]:
-    if asked is None:
+def choose_parts(requested: str | None, has_data: bool) -> list[str]:
+    if requested is None:
         return [part for part in PARTS if has_data or part not in NEED_DATA]
-    parts = [part.strip().lower() for part in asked.split(",")]
+    parts = [part.strip().lower() for part in requested.split(",")]
     for part in parts:
         if part not in PARTS:
             raise InputError(f"--parts: `{part}` is not one of {', '.join(PARTS)}.{did_you_mean(part, PARTS)}")
         if part in NEED_DATA and not has_data:
-            raise InputError(
-                f"`{part}` needs problems. Give --data a file or a standard set's name, or --recipe a run."
-            )
+            raise InputError(f"`{part}` needs problems. Give --data a file or a standard set, or --recipe a run.")
     return [part for part in PARTS if part in parts]
 
 
-def start_of(run: Path, recipe: Recipe) -> str:
-    """The policy as RL started."""
+def find_starting_model(run: Path, recipe: Recipe) -> str:
+    """Return the model that RL started from: the recipe's own, or the checkpoint after the warm start."""
     if not recipe.warm_start.data:
         return recipe.model.name
     if not (checkpoint := RunFolder(run).checkpoint(0)).is_dir():
@@ -50,8 +48,8 @@ def start_of(run: Path, recipe: Recipe) -> str:
     return str(checkpoint)
 
 
-def end_of(model: str) -> str:
-    """A run folder stands for its export, or for its last checkpoint if it has not finished."""
+def _resolve_model(model: str) -> str:
+    """Resolve a run folder to its exported model, or to its last checkpoint if it has not finished."""
     run = run_of(model)
     if run is None or Path(model).expanduser().resolve() != run:
         return model
@@ -63,28 +61,27 @@ def end_of(model: str) -> str:
     return str(folder.checkpoint(saved[-1]))
 
 
-def pair_of(base: str, trained: str, data: str | None, source: Recipe | None, changes: Mapping[str, Any]) -> Pair:
-    """`changes` win over `source`. `model.revision` among them is the base's: hub repositories share no commits."""
-    sampling = {
-        "eval.samples": SAMPLES,
-        "eval.limit": min(source.eval.limit or PROBLEMS, PROBLEMS) if source else PROBLEMS,
-    }
+def build_model_pair(
+    base: str, trained: str, data: str | None, source: Recipe | None, changes: Mapping[str, Any]
+) -> ModelPair:
+    """Build both recipes. A `model.revision` in `changes` is the base's only, since hub repos share no commits."""
+    limit = min(source.eval.limit or DEFAULT_PROBLEMS, DEFAULT_PROBLEMS) if source else DEFAULT_PROBLEMS
+    sampling = {"eval.samples": DEFAULT_SAMPLES, "eval.limit": limit}
     if data is None and not (source and source.eval_sets):
         data = "none"  # never read: the parts that need data have been ruled out
     recipes: list[Recipe] = []
     for model in (base, trained):
         own = {key: value for key, value in changes.items() if key != "model.revision" or not recipes}
-        recipe = eval_recipe(
-            end_of(model), data, source, sampling | pinned(model, run_of(model) or run_of(trained)) | own
-        )
+        path, revision = _resolve_model(model), _pin_revision(model, run_of(model) or run_of(trained))
+        recipe = eval_recipe(path, data, source, sampling | revision | own)
         if recipe.eval.samples < 2:
             raise InputError("pass@k needs several samples of each problem. Give --samples 2 or more.")
         recipes.append(recipe)
-    return Pair(*recipes)
+    return ModelPair(*recipes)
 
 
-def pinned(model: str, run: Path | None) -> dict[str, str]:
-    """The hub commit that a run began from, if `model` is its base or one of its adapters. `main` may have moved."""
+def _pin_revision(model: str, run: Path | None) -> dict[str, str]:
+    """Pin the hub commit that a run began from, if `model` is its base or its adapter, since `main` may have moved."""
     if run is None:
         return {}
     began = RunFolder(run).read_manifest().get("model", {})

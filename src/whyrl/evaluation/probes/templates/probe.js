@@ -44,22 +44,22 @@ const charts = {
   curves: () => byTries(["base", "trained"], [series(0), series(1)], { y: { range: [-0.03, 1.03] } }),
   difference: () => byTries(["change"], [series(2)], { y: { rangemode: "tozero" }, shapes: [level(0)] }),
   problems: () => {
-    const shares = (side) => data.pass_at_k.problems.map((each) => each[side][0] / each[side][1]);
+    const fractions = (side) => data.pass_at_k.problems.map((each) => each[side][0] / each[side][1]);
     const marker = { color: series(2), size: 8, opacity: 0.45 };
     const range = [-0.05, 1.05];
     return {
-      traces: [{ x: shares("base"), y: shares("trained"), mode: "markers", marker, hoverinfo: "x+y" }],
+      traces: [{ x: fractions("base"), y: fractions("trained"), mode: "markers", marker, hoverinfo: "x+y" }],
       x: { ...title("base"), range },
       y: { ...title("trained"), range },
       shapes: [rule({ x0: 0, y0: 0, x1: 1, y1: 1 })],
     };
   },
   deciles: () => {
-    const shares = data.forks.deciles;
-    const reach = (end) => shares.map((each) => (each[end] === null ? 0 : Math.abs(each[end] - each.mean)));
+    const fractions = data.forks.deciles;
+    const reach = (end) => fractions.map((each) => (each[end] === null ? 0 : Math.abs(each[end] - each.mean)));
     const error_y = { type: "data", symmetric: false, array: reach("high"), arrayminus: reach("low"), color: colour("ink"), thickness: 1, width: 3 };
-    const bars = { type: "bar", x: shares.map((_, index) => index + 1), y: shares.map((each) => each.mean), marker: { color: series(2) }, error_y, hoverinfo: "x+y" };
-    return { traces: [bars], x: { ...title("from the surest tokens to the forks"), dtick: 1 }, y: { tickformat: ".0%", rangemode: "tozero" }, shapes: [level(0.1)] };
+    const bars = { type: "bar", x: fractions.map((_, index) => index + 1), y: fractions.map((each) => each.mean), marker: { color: series(2) }, error_y, hoverinfo: "x+y" };
+    return { traces: [bars], x: { ...title("entropy decile, from the lowest to the forks"), dtick: 1 }, y: { tickformat: ".0%", rangemode: "tozero" }, shapes: [level(0.1)] };
   },
   relative: () => weightsByLayer("relative_l2", {}),
   moved: () => weightsByLayer("moved", { tickformat: ".3~%" }),

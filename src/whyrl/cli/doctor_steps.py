@@ -1,0 +1,126 @@
+"""These are the steps of `whyrl doctor`, which `--watch` repeats: read, diagnose, print, and write the files."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from whyrl.cli.output import console, print_json, tell
+from whyrl.doctor.diagnose import diagnose_run
+from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.doctor.logs import read
+from whyrl.doctor.report.files import read_manifest, write_postmortem
+from whyrl.errors import InputError
+from whyrl.files.targets import require_writable, write_output
+from whyrl.runs import Run
+
+FORMAT_VERSION = 1
+# From the worst verdict to the best.
+EXIT_STATUS = {"broken": 1, "stalled": 1, "inconclusive": 3, "not-rl": 3, "at-risk": 0, "healthy": 0}
+
+
+@dataclass(frozen=True)
+class DoctorRequest:
+    paths: list[Path]
+    mapping: dict[str, str]
+    until: int | None
+    html: Path | None
+    postmortem: Path | None
+    as_json: bool
+    verbose: bool
+
+    def check_outputs(self) -> None:
+        if self.html:
+            require_writable(self.html, self.paths, "doctor", "--html")
+        if self.postmortem:
+            require_writable(self.postmortem, self.paths, "postmortem", "--postmortem")
+        if self.html and self.html == self.postmortem:
+            raise InputError(f"--html and --postmortem both name {self.html}. Give each its own file.")
+
+
+@dataclass(frozen=True)
+class ReadError:
+    path: Path
+    message: str
+
+
+@dataclass(frozen=True)
+class DoctorResult:
+    """The diagnoses of all paths. `sources`, `runs` and `diagnoses` each have one item per run."""
+
+    sources: list[Path]
+    runs: list[Run]
+    diagnoses: list[Diagnosis]
+    errors: list[ReadError]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "runs": self.diagnoses, "errors": self.errors}
+
+
+def read_and_diagnose(request: DoctorRequest) -> DoctorResult:
+    """Diagnose every run under the paths. A path that cannot be read becomes an error, and does not stop the others."""
+    found: list[tuple[Path, Run]] = []
+    errors = []
+    for path in dict.fromkeys(request.paths):
+        try:
+            found += [(path, run) for run in read(path, request.mapping)]
+        except InputError as error:
+            errors.append(ReadError(path, str(error)))
+        except OSError as error:
+            errors.append(ReadError(path, f"{error.filename or path}: {error.strerror}. Check the path."))
+    runs = [run if request.until is None else run.until(request.until) for run in _with_unique_names(found)]
+    diagnoses = [diagnose_run(run) for run in runs]
+    return DoctorResult([path for path, _ in found], runs, diagnoses, errors)
+
+
+def _with_unique_names(found: list[tuple[Path, Run]]) -> list[Run]:
+    """Return the runs, with the path added to every name that several of them share."""
+    uses = Counter(run.name for _, run in found)
+    return [
+        replace(run, name=str(path) if str(path).endswith(run.name) else f"{path}: {run.name}")
+        if uses[run.name] > 1
+        else run
+        for path, run in found
+    ]
+
+
+def print_result(result: DoctorResult, request: DoctorRequest) -> None:
+    if result.runs and request.as_json:
+        print_json(result.to_json())
+    elif result.runs:
+        from whyrl.doctor.report.terminal import show_diagnoses
+
+        show_diagnoses(console(), result.runs, result.diagnoses, verbose=request.verbose)
+    for error in result.errors:
+        tell(error.message)
+
+
+def write_files(result: DoctorResult, request: DoctorRequest) -> None:
+    if not result.runs:
+        return
+    if request.html:
+        from whyrl.doctor.report.page import render_page
+
+        write_output(request.html, render_page(result.runs, result.diagnoses))
+    if request.postmortem:
+        write_output(request.postmortem, _render_postmortems(result), write_postmortem)
+
+
+def _render_postmortems(result: DoctorResult) -> str:
+    from whyrl.doctor.report.postmortem import render_postmortem
+
+    postmortems = []
+    for source, run, diagnosis in zip(result.sources, result.runs, result.diagnoses, strict=True):
+        # A manifest.json beside another framework's log, or above several runs, may describe anything.
+        is_own = run.framework == "whyrl" and result.sources.count(source) == 1
+        manifest = read_manifest(source if source.is_dir() else source.parent) if is_own else None
+        postmortems.append(render_postmortem(run, diagnosis, manifest))
+    return "\n".join(postmortems)
+
+
+def exit_status(diagnoses: list[Diagnosis]) -> int:
+    """Return the exit status of the worst verdict. An unfinished run counts as a failure."""
+    if any(diagnosis.is_unfinished for diagnosis in diagnoses):
+        return 1
+    verdicts = {diagnosis.verdict for diagnosis in diagnoses}
+    return next(status for verdict, status in EXIT_STATUS.items() if verdict in verdicts)
