@@ -3,13 +3,13 @@
 # ruff: noqa: E501 (the rows of a table)
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from whyrl.recipe.load import MAX_BYTES
+from whyrl.recipe.markers import PathKind, Trait, Unused
 from whyrl.recipe.schema import Recipe, Section
 
 PAGE = Path(__file__).parent.parent / "docs/recipe.md"
@@ -47,35 +47,46 @@ These are refused before the run. Other features combine: the tests train mixes 
 | QLoRA | `learner.fp8`, `sampler.quantization` | each rounds the same layers |
 | LoRA | `moe.freeze_router`, NCCL transfer | routers are frozen already, and an adapter goes by disk |
 | vLLM | `sampler.device`, `sampler.quantization` | those are the local sampler's |
-| `vllm.colocate` | `sampler.max_staleness`, NCCL transfer, prefill servers | trainer and server take turns on a card |
+| `vllm.colocate` | `sampler.max_staleness`, NCCL transfer, prefill servers | trainer and server take turns on a GPU |
 | `teacher.url` | the full KL, a temperature other than 1, `teacher.stands_in_for` | vLLM gives only the top tokens, at temperature 1 |
 
 ## Keys
+
+Setting a key while it is *unused* is an error. `--resume` refuses a change to any key that is not marked *may change on
+resume*, except that a path may name the same file in another folder.
 """
 
 
 def page() -> str:
     blocks = [INTRODUCTION, table({"seed": Recipe.model_fields["seed"]})]
     for name, field in Recipe.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            blocks += [f"### `[{name}]`\n", table(field.annotation.model_fields)]
+        if isinstance(section := field.annotation, type) and issubclass(section, Section):
+            about = f"{section.__doc__} *For every key: {shared}.*" if (shared := notes(field)) else section.__doc__
+            blocks += [f"### `[{name}]`\n", f"{about}\n", table(section.model_fields)]
     return "\n".join(blocks)
 
 
 def table(fields: dict[str, FieldInfo]) -> str:
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows(fields))
-
-
-def rows(fields: dict[str, FieldInfo]) -> Iterator[list[str]]:
-    yield ["key", "default", "meaning"]
-    yield ["---"] * 3
+    rows = [["key", "default", "meaning", "notes"], ["---"] * 4]
     for name, field in fields.items():
-        meaning = " ".join((field.description or "").split())
-        if get_origin(field.annotation) is Literal and len(choices := get_args(field.annotation)) > 1:
-            meaning = f"One of {', '.join(f'`{choice}`' for choice in choices)}. {meaning}"
-        elif get_origin(field.annotation) is list and (choices := get_args(get_args(field.annotation)[0])):
-            meaning = f"Any of {', '.join(f'`{choice}`' for choice in choices)}. {meaning}"
-        yield [f"`{name}`", "required" if field.is_required() else f"`{json.dumps(field.default)}`", meaning]
+        default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+        rows.append([f"`{name}`", default, meaning(field), notes(field)])
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
+
+
+def meaning(field: FieldInfo) -> str:
+    is_list = get_origin(field.annotation) is list
+    kind = get_args(field.annotation)[0] if is_list else field.annotation
+    choices = ", ".join(f"`{choice}`" for choice in get_args(kind)) if get_origin(kind) is Literal else ""
+    description = " ".join((field.description or "").split())
+    return f"{'Any' if is_list else 'One'} of {choices}. {description}" if choices else description
+
+
+def notes(field: FieldInfo) -> str:
+    """Describe the markers of a key or a section."""
+    facts = [marker.value for marker in field.metadata if isinstance(marker, Trait | PathKind)]
+    unused = ", or ".join(marker.when for marker in field.metadata if isinstance(marker, Unused))
+    return "; ".join([*facts, f"unused when {unused}"] if unused else facts)
 
 
 if __name__ == "__main__":

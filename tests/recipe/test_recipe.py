@@ -1,3 +1,4 @@
+import runpy
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ def test_a_resolved_recipe_loads_as_itself(file, tmp_path, name, prompts):
     assert load_recipe(tmp_path / "resolved.toml").flat() == recipe.flat()
 
 
-def test_a_name_brings_its_settings_and_yours_win(file):
+def test_a_preset_applies_and_explicit_keys_override_it(file):
     grpo = load_recipe(file).algorithm
     assert (grpo.kl_coef, grpo.updates, grpo.epochs) == (0, 1, 1)
     dapo = load_recipe(file, ["algorithm.name=dapo", "rollout.max_tokens=100", "algorithm.clip_low=0.1"]).algorithm
@@ -56,7 +57,7 @@ def test_a_runs_recipe_takes_overrides_as_its_source_did(file, name, overrides):
     assert load_recipe(file, overrides.split()) == load_recipe(name, overrides.split())
 
 
-def test_what_an_override_switches_off_is_set_aside_with_a_warning(file, caplog):
+def test_keys_that_an_override_leaves_unused_are_dropped_with_a_warning(file, caplog):
     local = load_recipe("math-1gpu", ["sampler.engine=local"])
     assert not local.vllm.colocate and "`vllm.colocate`: `sampler.engine` is not vllm" in caplog.text
     assert load_recipe("search", ["algorithm.name=sft"]).warm_start == load_recipe(file).warm_start
@@ -67,7 +68,7 @@ def test_what_an_override_switches_off_is_set_aside_with_a_warning(file, caplog)
         load_recipe(file, ["train.steps=3"])
 
 
-def test_a_recipe_as_people_type_it_reads_like_a_clean_one(file, tmp_path):
+def test_loose_spellings_are_normalised(file, tmp_path):
     clean = "algorithm.name=dr-grpo train.lr=1e-5 rollout.group_size=4 train.log_to=['wandb'] learner.fp8=true"
     expected = load_recipe(file, [*clean.split(), "task.eval.Hard=sets/h.csv"])
     file.write_text(
@@ -116,7 +117,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(file, encoding):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "complaint"),
+    ("overrides", "error"),
     [
         ("rollout.group_sise=4", "unknown key `rollout.group_sise`. Did you mean `group_size`"),
         ("trian.lr=1", "Did you mean `train`"),
@@ -159,13 +160,13 @@ def test_a_recipe_saved_on_windows_reads_the_same(file, encoding):
         ("algorithm.name=distill teacher.name=t algorithm.correction=token-mask", "no effect: under `distill`"),
     ],
 )
-def test_mistakes_are_named(file, overrides, complaint):
-    with pytest.raises(InputError, match=complaint):
+def test_a_bad_override_gets_a_specific_error(file, overrides, error):
+    with pytest.raises(InputError, match=error):
         load_recipe(file, overrides.split())
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "error"),
     [
         ("", "`model.name` is missing"),
         ("[model\n", "line 1"),
@@ -187,10 +188,15 @@ def test_mistakes_are_named(file, overrides, complaint):
     ],
     ids=lambda text: ascii(text[-20:]),
 )
-def test_a_bad_file_is_named(file, text, complaint):
+def test_a_bad_file_gets_a_specific_error(file, text, error):
     file.write_text(text)
-    with pytest.raises(InputError, match=f"(?s)my.toml.*{complaint}"):
+    with pytest.raises(InputError, match=f"(?s)my.toml.*{error}"):
         load_recipe(file)
+
+
+def test_the_recipe_reference_is_current():
+    script = runpy.run_path(Path(__file__).parents[2] / "scripts/recipe_page.py")
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "Run scripts/recipe_page.py"
 
 
 def test_a_prompt_template_may_have_line_breaks():

@@ -1,1 +1,1 @@
-"""The typed recipe, its validation, and the built-in recipes."""
+"""A recipe is the typed configuration of a run. `schema.py` declares its keys, and `load.py` reads one."""

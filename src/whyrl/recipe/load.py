@@ -1,4 +1,4 @@
-"""From a TOML file or a built-in name, and `--set` overrides, to a checked `Recipe`."""
+"""A recipe is loaded in one pass: read the file and the overrides, merge them, and validate the result."""
 
 import logging
 import tomllib
@@ -11,76 +11,86 @@ from pydantic import ValidationError
 
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.text import read_text
-from whyrl.recipe.messages import explain, explain_syntax, swallowed_backslashes
+from whyrl.recipe.messages import control_character_errors, explain_syntax_error, explain_validation_error
 from whyrl.recipe.paths import resolve_paths
-from whyrl.recipe.presets import implied, non_default_values
+from whyrl.recipe.presets import implied_defaults, non_default_values
 from whyrl.recipe.schema import DEFAULTS, AlgorithmConfig, Recipe
-from whyrl.recipe.spelling import known_key, normalize_keys, toml_value, value_for
+from whyrl.recipe.spelling import normalize_key, normalize_keys, normalize_value, parse_toml_value
 from whyrl.recipe.validate import unused_keys, validation_errors
 
 BUILTIN = Path(__file__).parent / "builtin"
 MAX_BYTES = 100_000
 
-
-def builtin_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(BUILTIN.glob("*.toml"))}
+Tables = dict[str, Any]  # a recipe as TOML gives it, with a dict for each section
 
 
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """Paths in the file are relative to the file; paths in `overrides` to the working directory."""
+    """Read a recipe file or a built-in recipe, merge the `--set` overrides into it, and validate the result."""
     path = find_recipe(source)
     tables, changes = normalize_keys(read_toml(path)), nest(dict(map(parse_override, overrides)))
     resolve_paths(tables, path.parent)
     resolve_paths(changes, Path.cwd())
-    return revise(tables, changes, str(source))
-
-
-def revise(tables: dict[str, Any], changes: dict[str, Any], source: str) -> Recipe:
-    """The recipe of `tables` with `changes`. What only those leave without effect is set aside, with a warning."""
-    recipe, unused = revision(tables, changes, source)
-    for why in dict.fromkeys(unused.values()):
-        keys = ", ".join(f"`{key}`" for key in unused if unused[key] == why)
-        logging.getLogger("whyrl").warning("Warning: going without the recipe's %s: %s.", keys, why)
+    merged, dropped = merge_changes(tables, changes, str(source))
+    recipe = build_recipe(merged, str(source))
+    warn_of_dropped(dropped)
     return recipe
 
 
-def revision(tables: dict[str, Any], changes: dict[str, Any], source: str) -> tuple[Recipe, dict[str, str]]:
-    """Return what `revise` does, and the keys that were set aside, each with the reason."""
+def merge_changes(tables: Tables, changes: Tables, source: str) -> tuple[Tables, dict[str, str]]:
+    """Return `tables` with `changes` merged in, and the keys that were dropped, each with the reason.
+
+    A key is dropped if the changes leave it unused. One that was unused already, or that is itself among the changes,
+    stays, so that validation refuses it.
+    """
     try:
         before = resolve(tables, source)
     except InputError:  # the changes may complete it
-        return build_recipe(merge(tables, changes), source), {}
+        return merge(tables, changes), {}
     if tables.get("algorithm", {}).keys() == AlgorithmConfig.model_fields.keys():
-        tables = nest(non_default_values(before))  # a run's: there a new algorithm's name, say, would change nothing
-    recipe, changed, set_aside = resolve(merge(tables, changes), source), flatten(changes), dict[str, str]()
-    kept = changed.keys() | unused_keys(before).keys()  # if these have no effect, they are refused below
-    while unused := {key: why for key, why in unused_keys(recipe).items() if key not in kept}:
-        set_aside |= unused
+        # A run's stored recipe spells out every value, which would override the preset of a new `algorithm.name`.
+        tables = nest(non_default_values(before))
+    kept, dropped = flatten(changes).keys() | unused_keys(before).keys(), dict[str, str]()
+    while True:  # dropping one key can leave others unused
+        merged = merge(tables, changes)
+        unused = {key: why for key, why in unused_keys(resolve(merged, source)).items() if key not in kept}
+        if not unused:
+            return merged, dropped
+        dropped |= unused
         tables = nest({key: value for key, value in flatten(tables).items() if key not in unused})
-        recipe = resolve(merge(tables, changes), source)
-    return build_recipe(merge(tables, changes), source), set_aside
 
 
 def build_recipe(tables: Mapping[str, Any], source: str) -> Recipe:
-    """`source` names it in messages."""
+    """Validate each value of `tables`, then how they go together. `source` names the recipe in errors."""
     recipe = resolve(tables, source)
-    if problems := list(swallowed_backslashes(recipe.flat())) or validation_errors(recipe):
-        raise refusal(source, problems)
+    if errors := list(control_character_errors(recipe.flat())) or validation_errors(recipe):
+        raise _recipe_error(source, errors)
     return recipe
 
 
 def resolve(tables: Mapping[str, Any], source: str) -> Recipe:
-    """With the values that others imply. Each is checked, but not how they go together."""
+    """Validate each value of `tables` on its own, and fill in the defaults, including the algorithm's preset."""
     try:
         given = Recipe.model_validate(tables)
     except ValidationError as error:
-        raise refusal(source, explain(error, list(DEFAULTS))) from None
+        raise _recipe_error(source, explain_validation_error(error)) from None
     given.task.eval = given.task.eval or {}
-    return Recipe.model_validate(nest(implied(given) | flatten(given.model_dump(exclude_unset=True))))
+    return Recipe.model_validate(nest(implied_defaults(given) | flatten(given.model_dump(exclude_unset=True))))
+
+
+def revision(tables: Tables, changes: Tables, source: str) -> tuple[Recipe, dict[str, str]]:
+    """Merge and validate tables that are already read. Return the recipe, and the keys that were dropped."""
+    merged, dropped = merge_changes(tables, changes, source)
+    return build_recipe(merged, source), dropped
+
+
+def warn_of_dropped(dropped: Mapping[str, str]) -> None:
+    for why in dict.fromkeys(dropped.values()):
+        keys = ", ".join(f"`{key}`" for key in dropped if dropped[key] == why)
+        logging.getLogger("whyrl").warning("Warning: going without the recipe's %s: %s.", keys, why)
 
 
 def with_changes(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
-    """By dotted key. Unlike `revise`, it changes nothing else, and does not ask whether the settings go together."""
+    """Return a copy with these dotted keys changed. It changes nothing else, and does not look for conflicts."""
     return Recipe.model_validate(merge(recipe.model_dump(), nest(changes)))
 
 
@@ -89,12 +99,17 @@ def dump_recipe(recipe: Recipe) -> str:
     return header + tomli_w.dumps(recipe.model_dump())
 
 
-def refusal(source: str, problems: list[str]) -> InputError:
-    separator = " " if len(problems) == 1 else "\n  "
-    return InputError(separator.join([f"{source}:", *problems]))
+def _recipe_error(source: str, errors: list[str]) -> InputError:
+    separator = " " if len(errors) == 1 else "\n  "
+    return InputError(separator.join([f"{source}:", *errors]))
+
+
+def builtin_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUILTIN.glob("*.toml"))}
 
 
 def find_recipe(source: str | Path) -> Path:
+    """Return the file that `source` names: itself, a built-in recipe, or a run folder's recipe.toml."""
     path, builtin = Path(source).expanduser(), builtin_recipes()
     if path.is_file():
         return path.absolute()
@@ -108,14 +123,14 @@ def find_recipe(source: str | Path) -> Path:
     )
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> Tables:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path}: a recipe is at most {MAX_BYTES:,} bytes. Is this the data file?")
     text = read_text(path)
     try:
         return tomllib.loads(text)
     except ValueError as error:
-        raise InputError(f"{path}: not valid TOML: {explain_syntax(error, text)}") from None
+        raise InputError(f"{path}: not valid TOML: {explain_syntax_error(error, text)}") from None
     except RecursionError:
         raise InputError(f"{path}: values are nested too deeply. A recipe has tables of plain values.") from None
 
@@ -124,14 +139,15 @@ def parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not key or not equals:
         raise InputError(f"--set {override}: write KEY=VALUE, as in --set train.lr=1e-6")
-    key, value = known_key(key), toml_value(text)
+    key, value = normalize_key(key), parse_toml_value(text)
     if isinstance(DEFAULTS.get(key), str) and not isinstance(value, str | dict if key == "eval.grader" else str):
         value = text  # a revision such as 1234 is still text
-    return key, value_for(key, value)
+    return key, normalize_value(key, value)
 
 
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    tables: dict[str, Any] = {}
+def nest(flat: Mapping[str, Any]) -> Tables:
+    """Turn dotted keys into nested tables."""
+    tables: Tables = {}
     for key, value in flat.items():
         for name in reversed(key.split(".", maxsplit=2)):
             value = {name: value}
@@ -140,17 +156,18 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key, as in `Recipe.flat`."""
+    """Turn nested tables into dotted keys, as `Recipe.flat` does."""
     flat = {name: value for name, value in tables.items() if not isinstance(value, dict)}
     return flat | {f"{name}.{key}": tables[name][key] for name in tables if name not in flat for key in tables[name]}
 
 
-def merge(tables: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def merge(tables: Tables, changes: Tables) -> Tables:
+    """Return `tables` with `changes` laid over them, table by table. An empty table replaces the old one."""
     merged = dict(tables)
     for key, value in changes.items():
         old = merged.get(key)
         if key == "eval" and isinstance(old, str) and isinstance(value, dict) and value:
-            old = {"heldout": old}  # a second eval set joins the lone one
+            old = {"heldout": old}  # a second eval set joins the single one
         if key == "grader" and isinstance(old, str) and isinstance(value, dict) and old:
             old = {"default": old}  # the other sets keep their grader
         merged[key] = merge(old, value) if isinstance(old, dict) and isinstance(value, dict) and value else value

@@ -1,4 +1,4 @@
-"""What tomllib and pydantic find wrong with a recipe, in the recipe's own terms."""
+"""The errors of tomllib and pydantic are reworded here in terms of recipe keys, with a hint at the fix."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,9 +8,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from whyrl.errors import did_you_mean
+from whyrl.recipe.markers import Trait
+from whyrl.recipe.schema import DEFAULTS, keys_marked
 
-# What TRL, verl and common usage call our keys. Spelling distance would not find these.
-OTHER_NAMES = {
+# TRL, verl and common usage have these names for our keys. Spelling distance would not find these.
+SYNONYMS = {
     "learning_rate": "train.lr",
     "max_steps": "train.steps",
     "save_steps": "train.checkpoint_every",
@@ -36,16 +38,16 @@ OTHER_NAMES = {
     "reward_funcs": "reward.correctness",
     "reward": "reward.correctness",
 }
-# These tables describe the training itself, and people put a key of one in another.
-RUN_TABLES = ("", "model", "task", "reward", "rollout", "algorithm", "train")
-SHARED = {"eval.max_tokens": ["rollout.max_tokens"], "eval.data": ["task.eval"], "eval.dataset": ["task.eval"]}
+# These sections describe the training itself, and people put a key of one in another.
+CORE_SECTIONS = ("", "model", "task", "reward", "rollout", "algorithm", "train")
+MISPLACED_KEYS = {"eval.max_tokens": ["rollout.max_tokens"], "eval.data": ["task.eval"], "eval.dataset": ["task.eval"]}
 RUN_LENGTH = ("train.steps", "rollout.prompts")
-NOT_OFFERED = dict.fromkeys(
+UNSUPPORTED = dict.fromkeys(
     ("top_p", "top_k", "min_p", "repetition_penalty"),
     " whyrl samples from the whole distribution, since cutting it would bias every importance ratio.",
 )
 BACKSLASH = "Between double quotes, a backslash begins an escape. Use 'single quotes', or double the backslash."
-SLIPS = {  # in a line that is not TOML, the first that matches
+SYNTAX_HINTS = {  # a line that is not TOML gets the hint of the first pattern that it matches
     r"=[\s\[]*[“”„‘’«»]|[“”‘’«»]\]?\s*(#.*)?$": "Its quotes are curly. Retype them as \" or '.",
     r"[\xa0\u2000-\u200f\u202f\u3000\ufeff]": "It has a no-break or invisible space. Retype its spaces.",
     r'".*\\': BACKSLASH,
@@ -55,36 +57,35 @@ SLIPS = {  # in a line that is not TOML, the first that matches
     r"=\s*-?(\d+,\d|\.\d|\d+\.(?!\d))": "Write a number as 0.5, 1e-5 or 1000.",
     r"=\s*(?!true|false)[A-Za-z./~]": 'Put text in quotes, as in name = "grpo".',
 }
-# These may have line breaks.
-PROSE = ("task.system_prompt", "task.prompt_template", "verifier.criteria", "model.chat_template_kwargs", "vllm.args")
+MULTILINE_KEYS = keys_marked(Trait.MULTILINE)
 
 
-def explain_syntax(error: ValueError, text: str) -> str:
+def explain_syntax_error(error: ValueError, text: str) -> str:
     lines = text.rstrip().split("\n")
     number = int(place[1]) if (place := re.search(r"at line (\d+)", str(error))) else len(lines)
     line = lines[min(number, len(lines)) - 1]
     if re.search("twice|overwrite|redefine", str(error)):
-        cure = "It is given twice. Keep one."
+        hint = "It is given twice. Keep one."
     else:
-        cure = next((cure for slip, cure in SLIPS.items() if re.search(slip, line[:1000])), "")
-    return f"{error}.\n  {line.strip()[:200]}\n{cure or '`whyrl recipes quickstart` prints an example.'}"
+        hint = next((hint for pattern, hint in SYNTAX_HINTS.items() if re.search(pattern, line[:1000])), "")
+    return f"{error}.\n  {line.strip()[:200]}\n{hint or '`whyrl recipes quickstart` prints an example.'}"
 
 
-def swallowed_backslashes(values: Mapping[str, Any]) -> Iterator[str]:
-    r"""In TOML, "\boxed{}" begins with a backspace, and "data\train.jsonl" has a tab."""
+def control_character_errors(values: Mapping[str, Any]) -> Iterator[str]:
+    r"""Yield an error for each accidental escape: "\boxed{}" begins with a backspace, and "data\train" has a tab."""
     for key, value in values.items():
         texts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-        if found := re.search("[\b\f]" if key in PROSE else "[\b\f\n\r\t]", "".join(map(str, texts))):
+        if found := re.search("[\b\f]" if key in MULTILINE_KEYS else "[\b\f\n\r\t]", "".join(map(str, texts))):
             escape = {"\b": r"\b", "\f": r"\f"}.get(found[0], repr(found[0]).strip("'"))
             yield f"`{key}` has `{escape}`, which is a control character. {BACKSLASH}"
 
 
-def explain(error: ValidationError, keys: list[str]) -> list[str]:
-    problems: dict[str, str] = {}  # one a key, though a key of two types fails twice
+def explain_validation_error(error: ValidationError) -> list[str]:
+    problems: dict[str, str] = {}  # one per key, although a key with two types fails twice
     for issue in error.errors():
         key = ".".join(map(str, issue["loc"][:2]))
         if issue["type"] == "extra_forbidden":
-            message = f"unknown key `{key}`.{suggestion(key, keys)}"
+            message = f"unknown key `{key}`.{_suggest_key(key)}"
         elif issue["type"] == "missing":
             needed = {"model": "model.name", "task": "task.train"}.get(key, key)
             message = f"`{needed}` is missing."
@@ -99,21 +100,25 @@ def explain(error: ValidationError, keys: list[str]) -> list[str]:
     return list(problems.values())
 
 
-def suggestion(key: str, keys: list[str]) -> str:
-    table, _, name = key.lower().rpartition(".")
-    if name in NOT_OFFERED:
-        return NOT_OFFERED[name]
-    if re.fullmatch(r"(num_|n_|max_|total_)?(train_)?epochs?", name) and (table, name) != ("algorithm", "epoch"):
-        steps, size = ("warm_start.steps", "warm_start.batch_size") if table == "warm_start" else RUN_LENGTH
+def _suggest_key(key: str) -> str:
+    """Return a sentence that says what an unknown key may have been meant to be."""
+    section, _, name = key.lower().rpartition(".")
+    if name in UNSUPPORTED:
+        return UNSUPPORTED[name]
+    if re.fullmatch(r"(num_|n_|max_|total_)?(train_)?epochs?", name) and (section, name) != ("algorithm", "epoch"):
+        steps, size = ("warm_start.steps", "warm_start.batch_size") if section == "warm_start" else RUN_LENGTH
         return f" Length is set in steps: for one pass over the data, set `{steps}` to its rows divided by `{size}`."
-    meant = [OTHER_NAMES[close] for close in get_close_matches(name, OTHER_NAMES, n=1, cutoff=0.9)]
-    meant = meant or [known for known in keys if known.endswith(f".{name}")]
-    if table not in RUN_TABLES:  # `warm_start.learning_rate` is not `train.lr`, and `teacher.dtype` not the policy's.
-        own = [f"{table}.{known.partition('.')[2]}" for known in meant]
-        meant = [known for known in own if known in keys][:1] or SHARED.get(key, [])
-    elif "_" not in name:  # A plain word means something else in a table with its own subject.
-        meant = [known for known in meant if known.partition(".")[0] in RUN_TABLES]
-    if meant:
-        return f" Did you mean {' or '.join(f'`{known}`' for known in meant)}?"
-    siblings = sorted({known.split(".")[bool(table)] for known in keys if not table or known.startswith(f"{table}.")})
+    matches = [SYNONYMS[close] for close in get_close_matches(name, SYNONYMS, n=1, cutoff=0.9)]
+    matches = matches or [known for known in DEFAULTS if known.endswith(f".{name}")]
+    if (
+        section not in CORE_SECTIONS
+    ):  # `warm_start.learning_rate` is not `train.lr`, and `teacher.dtype` not the policy's.
+        own = [f"{section}.{known.partition('.')[2]}" for known in matches]
+        matches = [known for known in own if known in DEFAULTS][:1] or MISPLACED_KEYS.get(key, [])
+    elif "_" not in name:  # A plain word means something else in a section with its own subject.
+        matches = [known for known in matches if known.partition(".")[0] in CORE_SECTIONS]
+    if matches:
+        return f" Did you mean {' or '.join(f'`{known}`' for known in matches)}?"
+    prefix = f"{section}." if section else ""
+    siblings = sorted({known.removeprefix(prefix).split(".")[0] for known in DEFAULTS if known.startswith(prefix)})
     return did_you_mean(name, siblings) or f" Known here: {', '.join(siblings)}."

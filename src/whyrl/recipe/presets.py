@@ -1,4 +1,4 @@
-"""Defaults that follow from other keys: above all, an algorithm's name as settings on its five axes."""
+"""Some defaults depend on other keys. Above all, an algorithm's name is a preset for the `[algorithm]` section."""
 
 from typing import Any
 
@@ -19,23 +19,23 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def preset(algorithm: AlgorithmConfig, rollout: RolloutConfig) -> AlgorithmConfig:
-    """What `algorithm`'s name alone would give, at this size of rollout."""
+def _preset(algorithm: AlgorithmConfig, rollout: RolloutConfig) -> AlgorithmConfig:
+    """Return the settings that the algorithm's name gives at this size of rollout."""
     settings: dict[str, Any] = dict(PRESETS[algorithm.name], name=algorithm.name)
     if algorithm.name == "dapo":
         settings["overlong_buffer"] = rollout.max_tokens // 5  # published: 4,096 of 20,480
     if settings.get("updates", 1) > rollout.prompts:
-        # An update takes whole groups. A lone group is visited twice, so that the clip still has work to do.
+        # An update takes whole groups. A single group is visited twice, so that the clip still has work to do.
         settings |= {"updates": rollout.prompts, "epochs": 2 if rollout.prompts == 1 else 1}
     if algorithm.kl_in == "reward":
         settings["kl_estimator"] = "k1"
     return AlgorithmConfig(**settings)
 
 
-def implied(recipe: Recipe) -> dict[str, Any]:
-    """By dotted key, the value that each has in `recipe` unless it is given."""
+def implied_defaults(recipe: Recipe) -> dict[str, Any]:
+    """Return the default that each dotted key has, given the recipe's other keys."""
     values = DEFAULTS | {
-        f"algorithm.{key}": value for key, value in preset(recipe.algorithm, recipe.rollout) if key != "name"
+        f"algorithm.{key}": value for key, value in _preset(recipe.algorithm, recipe.rollout) if key != "name"
     }
     if recipe.sampler.max_staleness and recipe.has_advantages:
         values["algorithm.correction"] = "token-truncate"
@@ -45,6 +45,6 @@ def implied(recipe: Recipe) -> dict[str, Any]:
 
 
 def non_default_values(recipe: Recipe) -> dict[str, Any]:
-    """The values that differ from the implied ones. They alone give the same recipe again."""
-    unasked = implied(recipe)
-    return {key: value for key, value in recipe.flat().items() if value != unasked[key]}
+    """Return the values that differ from their implied defaults. They alone give the same recipe again."""
+    defaults = implied_defaults(recipe)
+    return {key: value for key, value in recipe.flat().items() if value != defaults[key]}

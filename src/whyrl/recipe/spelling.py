@@ -1,4 +1,4 @@
-"""Keys and values as people type them: `Group-Size`, `"GRPO"`, `"1e-5"`. What is unclear is left to be refused."""
+"""Loose spellings such as `Group-Size`, `"GRPO"` and `"1e-5"` are normalised. Validation refuses the unclear ones."""
 
 import re
 import shlex
@@ -6,54 +6,48 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args, get_origin
 
-from whyrl.recipe.schema import DEFAULTS, ENVIRONMENTS, GRADERS, Recipe
-
-TYPES = {
-    f"{name}.{key}": field.annotation
-    for name, table in Recipe.model_fields.items()
-    for key, field in getattr(table.annotation, "model_fields", {}).items()
-}
-NAMES = {"task.env": ENVIRONMENTS, "reward.correctness": GRADERS, "eval.grader": GRADERS}  # or `file.py:name`
+from whyrl.recipe.markers import BuiltinNames
+from whyrl.recipe.schema import DEFAULTS, FIELDS, MARKERS, Recipe
 
 
 def normalize_keys(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A recipe's tables; or with `prefix`, the keys of one."""
-    meant: dict[str, Any] = {}
+    """Return a recipe's tables, or with `prefix` one table, with keys and values in the schema's spelling."""
+    normalized: dict[str, Any] = {}
     for typed, value in tables.items():
-        name = known_key(prefix + typed).removeprefix(prefix)
-        if name != typed and (name in tables or name in meant):
+        name = normalize_key(prefix + typed).removeprefix(prefix)
+        if name != typed and (name in tables or name in normalized):
             name = typed  # given twice: the schema refuses this spelling
         is_table = not prefix and isinstance(value, dict)
-        meant[name] = normalize_keys(value, f"{name}.") if is_table else value_for(prefix + name, value)
-    return meant
+        normalized[name] = normalize_keys(value, f"{name}.") if is_table else normalize_value(prefix + name, value)
+    return normalized
 
 
-def known_key(typed: str) -> str:
-    """Past a table and its key come the user's own names, such as an eval set's. Those stay as they are."""
+def normalize_key(typed: str) -> str:
+    """Return a dotted key in the schema's spelling. A third part is the user's own name, and stays as it is."""
     parts = typed.split(".", maxsplit=2)
     key = ".".join(parts[:2]).lower().replace("-", "_")
     return ".".join([key, *parts[2:]]) if key in DEFAULTS or key in Recipe.model_fields else typed
 
 
-def value_for(key: str, value: Any) -> Any:
+def normalize_value(key: str, value: Any) -> Any:
     default = DEFAULTS.get(key)
     if isinstance(default, list):
-        items = as_list(key, value) if isinstance(value, str) else value
-        return [choice(item, choices_of(key)) for item in items] if isinstance(items, list) else items
+        items = _split_list(key, value) if isinstance(value, str) else value
+        return [_match_choice(key, item) for item in items] if isinstance(items, list) else items
     if isinstance(default, int | float) and isinstance(value, str):
-        return toml_value(value)
-    return choice(value, choices_of(key))
+        return parse_toml_value(value)
+    return _match_choice(key, value)
 
 
-def toml_value(text: str) -> Any:
-    """The text itself if it is no TOML value: a shell has usually taken the quotes."""
+def parse_toml_value(text: str) -> Any:
+    """Parse a TOML value, or return the text itself if it is none: a shell has usually removed the quotes."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
         return {"true": True, "false": False}.get(text.lower(), text)
 
 
-def as_list(key: str, text: str) -> list[str] | str:
+def _split_list(key: str, text: str) -> list[str] | str:
     if key == "verifier.criteria" and not text.startswith("["):
         return [text]  # a sentence, commas and all
     if key == "vllm.args" and not text.startswith("["):
@@ -64,16 +58,20 @@ def as_list(key: str, text: str) -> list[str] | str:
     return [item.strip(" '\"") for item in text.strip("[]").split(",") if item.strip()]
 
 
-def choices_of(key: str) -> Iterable[str]:
-    kind = TYPES.get(key)
+def _choices(key: str) -> Iterable[str]:
+    """Return the names that a key, or each item of its list, can take."""
+    if key not in FIELDS:
+        return ()
+    kind = FIELDS[key].annotation
     kind = get_args(kind)[0] if get_origin(kind) is list else kind
-    return get_args(kind) if get_origin(kind) is Literal else NAMES.get(key, ())
+    builtin = (marker.names for marker in MARKERS[key] if isinstance(marker, BuiltinNames))
+    return get_args(kind) if get_origin(kind) is Literal else next(builtin, ())
 
 
-def choice(value: Any, choices: Iterable[str]) -> Any:
-    """`Dr. GRPO` is `dr-grpo`."""
-    return next((each for each in choices if isinstance(value, str) and letters(each) == letters(value)), value)
+def _match_choice(key: str, value: Any) -> Any:
+    """Return the choice that `value` spells, as `Dr. GRPO` spells `dr-grpo`, or else `value` itself."""
+    return next((each for each in _choices(key) if isinstance(value, str) and _letters(each) == _letters(value)), value)
 
 
-def letters(text: str) -> str:
+def _letters(text: str) -> str:
     return re.sub(r"[\W_]", "", text.lower())

@@ -1,35 +1,72 @@
-"""Settings that are valid one by one, but impossible together, or without effect."""
+"""These rules find settings that are valid one by one, but that conflict or would have no effect together."""
 
 import re
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 from whyrl.errors import did_you_mean
+from whyrl.recipe.markers import Unused
 from whyrl.recipe.presets import non_default_values
-from whyrl.recipe.schema import DEFAULTS, ENVIRONMENTS, AlgorithmConfig, Recipe
+from whyrl.recipe.schema import ENVIRONMENTS, MARKERS, ONE_UPDATE, Recipe, unshardable
 
-SHAPING = ("reward.auxiliary", "reward.weights", "reward.combine")  # evaluation reads none of these
-ONE_UPDATE = "with one update a rollout the importance ratio is always 1. Set `algorithm.updates` to 2 or more"
+MIN_VLLM_TEMPERATURE = 0.01  # vLLM raises a lower temperature to this
+RESERVED_VLLM_FLAGS = {  # each with the reason why `vllm.args` cannot set it
+    "--host": "its routes can run code, so it listens on loopback only",
+    "--port": "whyrl picks a free one",
+    "--uds": "whyrl reaches it over loopback",
+    "--model": "it is `model.name`",
+    "--logprobs-mode": "training needs the log-probs after temperature",
+    **dict.fromkeys(("--tensor-parallel-size", "-tp"), "set `vllm.tensor_parallel`"),
+    **dict.fromkeys(("--data-parallel-size", "-dp"), "set `vllm.replicas`"),
+}
 
 
 def validation_errors(recipe: Recipe) -> list[str]:
-    """What is impossible comes alone: a misspelt `task.env` would also leave all of its table without effect."""
-    return list(impossible(recipe)) or [
-        f"`{key}` would have no effect: {why}." for key, why in unused_keys(recipe).items()
-    ]
+    """Return the conflicts or, if there are none, the unused keys. A misspelt `task.env` would cause both."""
+    conflicts = list(impossible(recipe))
+    return conflicts or [f"`{key}` would have no effect: {why}." for key, why in unused_keys(recipe).items()]
 
 
 def unused_keys(recipe: Recipe) -> dict[str, str]:
-    """The keys that were asked for and that nothing reads, each with the reason."""
-    asked, reasons = non_default_values(recipe), dict[str, str]()
-    for keys, reason in without_effect(recipe):
-        reasons |= {key: reason for key in keys if key in asked and key not in reasons}
+    """Return the keys that are not at their default although nothing reads them, each with the reason."""
+    given = non_default_values(recipe)
+    return {key: why for key, why in inactive_keys(recipe).items() if key in given}
+
+
+def inactive_keys(recipe: Recipe) -> dict[str, str]:
+    """Return every key that nothing reads in this recipe, with the reason of its first `Unused` marker that holds."""
+    reasons: dict[str, str] = {}
+    for key, markers in MARKERS.items():
+        for marker in markers:
+            if isinstance(marker, Unused) and marker.holds(recipe):
+                reasons.setdefault(key, marker.because or marker.when)
     return reasons
 
 
+def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
+    return (([key], why) for key, why in inactive_keys(recipe).items())
+
+
 def impossible(recipe: Recipe) -> Iterator[str]:
-    algorithm, rollout = recipe.algorithm, recipe.rollout
-    for part in recipe.parts.values():
-        yield from part.impossible(recipe)
+    """Yield an error for each group of settings that conflict."""
+    yield from _eval_grader_errors(recipe)
+    if recipe.task.env == "search":
+        yield from _search_errors(recipe)
+    if recipe.task.env == "swe":
+        yield from _swe_errors(recipe)
+    yield from _verifier_errors(recipe)
+    yield from _teacher_errors(recipe)
+    if recipe.sampler.engine == "vllm":
+        yield from _vllm_errors(recipe)
+    if recipe.learner.quantization != "none":
+        yield from _qlora_errors(recipe)
+    if recipe.parallel.devices > 1:
+        yield from unshardable(recipe)
+    yield from _task_errors(recipe)
+    yield from _training_errors(recipe)
+
+
+def _task_errors(recipe: Recipe) -> Iterator[str]:
     for name in recipe.eval_sets:
         if not re.fullmatch(r"\w[\w.-]{0,63}", name):
             yield f"`task.eval`: {name!r} will name a file. Use letters, digits, `.`, `_` and `-`."
@@ -38,15 +75,19 @@ def impossible(recipe: Recipe) -> Iterator[str]:
         yield f"`task.env` is {env!r}, but should be {', '.join(ENVIRONMENTS)} or `file.py:Class`.{hint}"
     if recipe.reward.correctness == "env" and not recipe.task.multi_turn:
         yield "`reward.correctness` is env, but there is no environment. Set `task.env`, or choose a grader."
+
+
+def _training_errors(recipe: Recipe) -> Iterator[str]:
+    algorithm, rollout = recipe.algorithm, recipe.rollout
     if algorithm.uses_reward and rollout.group_size < 2:
         yield "`rollout.group_size` must be 2 or more: a completion is judged against the others of its group."
     if algorithm.updates > rollout.prompts:
         yield f"`algorithm.updates` must be at most `rollout.prompts` ({rollout.prompts}): updates take whole groups."
-    if algorithm.updates * algorithm.epochs == 1:
+    if ONE_UPDATE.holds(recipe):
         if algorithm.clip in ("cispo", "kl-cov"):
-            yield f"{algorithm.clip} would have no effect: {ONE_UPDATE}."
+            yield f"{algorithm.clip} would have no effect: {ONE_UPDATE.because}."
         elif algorithm.ratio == "sequence":
-            yield f"A sequence-level ratio would have no effect: {ONE_UPDATE}."
+            yield f"A sequence-level ratio would have no effect: {ONE_UPDATE.because}."
     if algorithm.overlong_buffer > rollout.max_tokens:
         yield f"`algorithm.overlong_buffer` must be at most `rollout.max_tokens` ({rollout.max_tokens})."
     if algorithm.cov_low >= algorithm.cov_high:
@@ -65,63 +106,100 @@ def impossible(recipe: Recipe) -> Iterator[str]:
         yield "`eval.samples` would have no effect: greedy samples are all alike. Set `eval.temperature` above 0."
 
 
-def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
-    """Keys that nothing reads in this recipe, and why."""
-    if recipe.algorithm.is_supervised:
-        keys = [f"algorithm.{key}" for key in AlgorithmConfig.model_fields if key not in ("name", "reduction")]
-        yield [*keys, *SHAPING], "SFT has no rewards and no importance ratio"
-        yield ["rollout.group_size", "rollout.temperature"], "SFT samples only to evaluate, and `[eval]` says how"
-        yield ["warm_start.data"], "the run itself is SFT. Put the examples in `task.train`"
-    else:
-        if not recipe.has_advantages:
-            yield (
-                [key for key in DEFAULTS if re.match(r"algorithm\.(ratio|clip|cov_|correction)", key)],
-                'under `distill`, only `teacher.kl = "sampled"` goes through the importance ratio',
-            )
-        for names, reason in idle_algorithm_keys(recipe.algorithm):
-            yield [f"algorithm.{name}" for name in names], reason
-    for name, part in recipe.parts.items():
-        yield from (([f"{name}.{key}" for key in keys], reason) for keys, reason in part.without_effect(recipe))
-    if recipe.algorithm.is_teacher_only:
-        keys = ["algorithm.baseline", "algorithm.sampling", "algorithm.overlong_buffer"]
-        yield [*keys, *SHAPING], "`distill` trains on no reward. Choose grpo, and keep the `[teacher]`"
-    if not recipe.task.multi_turn:
-        limits = ("max_turns", "max_context", "tool_timeout", "max_tool_chars", "tool_concurrency")
-        yield [f"rollout.{key}" for key in limits], "`task.env` is math, which has one turn and no tools"
-    if "math" not in (recipe.reward.correctness, *map(recipe.grader_of, recipe.eval_sets)):
-        yield ["task.extract", "reward.timeout"], "it is the math grader's, and `reward.correctness` is not math"
-    if recipe.guard.mode != "recover":
-        yield ["guard.max_recoveries"], "`guard.mode` is not recover"
+def _eval_grader_errors(recipe: Recipe) -> Iterator[str]:
+    graders = recipe.eval.grader if isinstance(recipe.eval.grader, dict) else {"default": recipe.eval.grader}
+    for name, grader in graders.items():
+        if recipe.eval_sets and name not in (*recipe.eval_sets, "default"):
+            hint = did_you_mean(name, recipe.eval_sets) or f" The sets are: {', '.join(recipe.eval_sets)}."
+            yield f"`eval.grader` has a grader for {name!r}, which is not a set of `task.eval`.{hint}"
+        if grader not in ("", "math", "text", recipe.reward.correctness) and ":" not in grader:
+            hint = did_you_mean(grader, ("math", "text"))
+            yield f"`eval.grader` is {grader!r}, but should be math, text or a function as `file.py:name`.{hint}"
+
+
+def _search_errors(recipe: Recipe) -> Iterator[str]:
+    search = recipe.search
+    if search.retriever != "http" and not search.corpus:
+        yield '`search.corpus` is missing. Name the passages to search, or set `search.retriever = "http"`.'
+    if search.retriever == "http" and not re.match(r"https?://[^\s/]", search.url):
+        yield "`search.url` must be the retriever's endpoint, such as http://127.0.0.1:8000/retrieve."
+    if recipe.rollout.max_turns < 2:
+        yield "`rollout.max_turns` must be 2 or more: one turn to search, and one to answer."
+
+
+def _swe_errors(recipe: Recipe) -> Iterator[str]:
+    if recipe.task.prompt_column or recipe.task.answer_column:
+        yield "`task.prompt_column` and `task.answer_column` would have no effect: SWE-bench's columns are fixed."
+    if recipe.task.prompt_template:
+        yield "`task.prompt_template` would have no effect: SWE-bench's columns are fixed."
+
+
+def _verifier_errors(recipe: Recipe) -> Iterator[str]:
+    verifier = recipe.verifier
+    if verifier.url and not _is_plain_url(verifier.url):
+        yield (
+            "`verifier.url` should be like http://localhost:8000/v1, with no password and no query: the recipe is "
+            "stored with the run. Put a key in an environment variable, and name that in `verifier.api_key_env`."
+        )
+    if verifier.api_key_env and not verifier.api_key_env.isidentifier():
+        yield "`verifier.api_key_env` should be the name of an environment variable, never the key itself."
+    if len({criterion.strip() for criterion in verifier.criteria} - {""}) < len(verifier.criteria):
+        yield "`verifier.criteria` has an empty or a repeated entry. Remove it."
+
+
+def _teacher_errors(recipe: Recipe) -> Iterator[str]:
+    teacher = recipe.teacher
+    if recipe.algorithm.is_teacher_only and not teacher.name:
+        yield "`teacher.name` is missing: distillation needs a model to learn from."
+    if not teacher.url or not teacher.name:
+        return
+    if not _is_plain_url(teacher.url):
+        yield "`teacher.url` should be like http://127.0.0.1:8001, with no password and no query."
+    if teacher.kl == "full":
+        yield 'A served teacher cannot give its whole vocabulary. Set `teacher.kl` to "top-k" or "sampled".'
+    if recipe.rollout.temperature != 1:
+        yield "`rollout.temperature` must be 1 with `teacher.url`: vLLM gives a prompt's log-probs at no other."
+    if teacher.stands_in_for:
+        yield "`teacher.stands_in_for` needs a teacher that is loaded here. Remove it, or `teacher.url`."
+
+
+def _vllm_errors(recipe: Recipe) -> Iterator[str]:
+    vllm = recipe.vllm
+    for flag in (arg.partition("=")[0].replace("_", "-") for arg in vllm.args):
+        if flag in RESERVED_VLLM_FLAGS:
+            yield f"`vllm.args` cannot have {flag}: {RESERVED_VLLM_FLAGS[flag]}."
+    for key in ("urls", "prefill_urls"):
+        if not all(map(_is_plain_url, getattr(vllm, key))):
+            yield f"`vllm.{key}` should be like http://127.0.0.1:8000, with no password and no query."
+    urls = [url.rstrip("/").removesuffix("/v1") for url in (*vllm.urls, *vllm.prefill_urls)]
+    if len(set(urls)) < len(urls):
+        yield "`vllm.urls` and `vllm.prefill_urls` name one server twice. Name each once."
+    if vllm.colocate and recipe.sampler.max_staleness:
+        yield "With `vllm.colocate`, sampling and training take turns. Remove it, or `sampler.max_staleness`."
+    if vllm.colocate and vllm.transfer == "nccl":
+        yield 'NCCL cannot send from a GPU to itself. With `vllm.colocate`, set `vllm.transfer = "disk"`.'
+    if vllm.colocate and vllm.prefill_replicas:
+        yield "A KV connector's memory cannot sleep. Remove `vllm.colocate`, or `vllm.prefill_replicas`."
+    if vllm.connector == "ExampleConnector" and vllm.prefill_replicas > 1:
+        yield "`vllm.prefill_replicas` must be 1 with ExampleConnector: two would write the same files."
+    if 0 < recipe.rollout.temperature < MIN_VLLM_TEMPERATURE:
+        yield f"`rollout.temperature` must be at least {MIN_VLLM_TEMPERATURE}: vLLM allows none lower."
+
+
+def _qlora_errors(recipe: Recipe) -> Iterator[str]:
     if not recipe.model.lora_rank:
-        yield ["model.lora_alpha", "model.lora_targets"], "`model.lora_rank` is 0"
-    if not recipe.reward.auxiliary and not recipe.task.multi_turn:
-        yield ["reward.weights", "reward.combine"], "`reward.auxiliary` is empty"
-    if not recipe.warm_start.data:
-        yield ["warm_start.steps", "warm_start.batch_size", "warm_start.lr"], "`warm_start.data` is not set"
-    if not recipe.algorithm.kl_coef:
-        yield ["promote.max_kl"], "KL is measured only when `algorithm.kl_coef` is above 0"
-    if not recipe.task.eval:
-        yield ["eval.every"], "`task.eval` is not set"
+        yield "`learner.quantization` needs an adapter: 4-bit weights cannot be trained. Set `model.lora_rank`."
+    if recipe.learner.fp8:
+        yield "`learner.fp8` and `learner.quantization` both replace the linear layers. Choose one."
+    if recipe.sampler.quantization != "none":
+        yield "`sampler.quantization` would round weights that `learner.quantization` has rounded. Choose one."
 
 
-def idle_algorithm_keys(algorithm: AlgorithmConfig) -> Iterator[tuple[list[str], str]]:
-    if algorithm.updates * algorithm.epochs == 1:
-        yield ["clip_low", "clip_high"], ONE_UPDATE
-    elif algorithm.clip in ("kl-cov", "none"):
-        yield ["clip_low", "clip_high"], f"`algorithm.clip` is {algorithm.clip}"
-    if algorithm.clip not in ("clip-cov", "kl-cov"):
-        yield ["cov_fraction"], "only clip-cov and kl-cov read it"
-    if algorithm.clip != "clip-cov":
-        yield ["cov_low", "cov_high"], "only clip-cov reads it"
-    if algorithm.clip != "kl-cov":
-        yield ["cov_coef"], "only kl-cov reads it"
-    if algorithm.sampling != "dynamic":
-        yield ["sampling_rounds"], "`algorithm.sampling` is not dynamic"
-    if not algorithm.overlong_buffer:
-        yield ["overlong_penalty"], "`algorithm.overlong_buffer` is 0"
-    if not algorithm.kl_coef:
-        yield ["kl_estimator", "kl_in"], "`algorithm.kl_coef` is 0"
-    if algorithm.correction == "none":
-        yield ["correction_cap"], "`algorithm.correction` is none"
-    if not algorithm.correction.endswith("mask"):
-        yield ["correction_floor"], "only the masking corrections read it"
+def _is_plain_url(text: str) -> bool:
+    """Return whether the text is an HTTP URL with no password and no query, and so safe to store with a run."""
+    try:
+        url = urlsplit(text)
+        is_complete = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
+    return is_complete and "@" not in url.netloc and not (url.query or url.fragment) and text.isprintable()

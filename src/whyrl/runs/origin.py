@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
-from whyrl.recipe.paths import PATHS, function
+from whyrl.recipe.markers import PathKind
+from whyrl.recipe.paths import PATH_KEYS
 from whyrl.runs.folder import RunFolder, read_document, validate, write_document
 
 FILE = "origin.json"
@@ -80,7 +81,7 @@ def relocated(settings: Mapping[str, Any], moved: Mapping[str, str]) -> dict[str
         path = _path_in(key, value)
         return moved[path] + value.removeprefix(path) if path in moved else value
 
-    followed = {key: follow(key, settings[key]) for key in PATHS if key in settings}
+    followed = {key: follow(key, settings[key]) for key in PATH_KEYS if key in settings}
     return {key: value for key, value in followed.items() if value != settings[key]}
 
 
@@ -104,9 +105,9 @@ def strings_in(value: Any) -> Iterator[str]:
 
 
 def _paths(settings: Mapping[str, Any]) -> list[str]:
-    paths = (_path_in(key, value) for key in PATHS for value in strings_in(settings.get(key)))
+    paths = (_path_in(key, value) for key in PATH_KEYS for value in strings_in(settings.get(key)))
     return [path for path in dict.fromkeys(paths) if PurePath(path).is_absolute()]
 
 
 def _path_in(key: str, value: str) -> str:
-    return value.rpartition(":")[0] if PATHS[key] is function else value
+    return value.rpartition(":")[0] if PATH_KEYS[key] is PathKind.FUNCTION else value

@@ -9,12 +9,13 @@ from whyrl.errors import InputError
 from whyrl.files.atomic import write_atomically
 from whyrl.files.masking import MASK, masked, remember
 from whyrl.recipe.load import dump_recipe, find_recipe, load_recipe, parse_override, with_changes
-from whyrl.recipe.schema import Recipe
+from whyrl.recipe.markers import Trait
+from whyrl.recipe.schema import Recipe, keys_marked
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.origin import moved_inputs, relocated, strings_in, write_origin
 from whyrl.runs.trust import note_of, record_run, require_trust
 
-SECRET_KEYS = ("search.url", "vllm.args")  # the keys that may hold a secret
+SECRET_KEYS = keys_marked(Trait.SECRET)
 
 
 def store_recipe(run: RunFolder, recipe: Recipe) -> None:

@@ -15,12 +15,13 @@ from typing import Any
 
 from whyrl.errors import InputError
 from whyrl.files.user_dirs import read_state, write_state
-from whyrl.recipe.paths import PATHS, function
+from whyrl.recipe.markers import PathKind, Trait
+from whyrl.recipe.paths import PATH_KEYS
+from whyrl.recipe.schema import keys_marked
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.origin import file_hash, read_origin, strings_in
 
-# These start a program, pass it flags that can load code, run git in a repository, or send a variable to a server.
-PROGRAM_KEYS = ("swe.python", "swe.repos", "vllm.python", "vllm.args", "verifier.api_key_env")
+PROGRAM_KEYS, FUNCTION_KEYS = keys_marked(Trait.PROGRAM), keys_marked(PathKind.FUNCTION)
 MAX_ENTRIES = 2000  # modules and folders beside a user's file, past which a copy of them is not recognised
 CLOCK_SLACK = 3.0  # seconds between the time that a manifest names and its writing
 SHORTEST_RUN = 0.1  # seconds; a copy writes the manifest and the metrics at once
@@ -58,7 +59,7 @@ def require_trust(run: RunFolder, settings: Mapping[str, Any], given: Collection
 
 def code_in(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
     """List each key and value that runs something which is not a part of whyrl."""
-    functions = [(key, value) for key in PATHS if PATHS[key] is function for value in strings_in(settings.get(key))]
+    functions = [(key, value) for key in FUNCTION_KEYS for value in strings_in(settings.get(key))]
     programs = {key: " ".join(strings_in(settings.get(key))) for key in PROGRAM_KEYS}
     if programs["verifier.api_key_env"]:
         programs["verifier.api_key_env"] += f", sent to {settings['verifier.url']}"
@@ -73,7 +74,7 @@ def _is_noted(run: RunFolder, note: dict[str, Any], key: str, value: str) -> boo
     is_same_run, file = note["manifest"] == _stamp(run.manifest), _file_of(key, value)
     earlier = [old for old in trained_with if Path(old).name == Path(value).name]
     if not file:
-        return bool(earlier) and is_same_run and key in PATHS and _predates(Path(value), run)
+        return bool(earlier) and is_same_run and key in PATH_KEYS and _predates(Path(value), run)
     for old in earlier:
         if (then := note["folders"].get(str(Path(old).parent))) and file.is_file():
             if is_same_run and then["inode"] == file.parent.stat().st_ino:
