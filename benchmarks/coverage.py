@@ -14,22 +14,22 @@ from whyrl.stats.paired import Scores, compare
 
 
 @dataclass(frozen=True)
-class World:
-    """Items differ in difficulty; B masters a share of them outright; a seed scales its model's chances."""
+class Scenario:
+    """Items differ in difficulty, B always solves a fraction of them, and a seed scales its model's chances."""
 
     items: int
-    accuracy: float  # A's
+    accuracy: float  # of arm A
     samples: int = 1
     gain: float = 0.0  # the true delta
     seeds: tuple[int, int] = (1, 1)
-    seed_sd: float = 0.0  # of accuracy, in an arm with several seeds
+    seed_sd: float = 0.0  # the standard deviation of accuracy, in an arm with several seeds
     correlation: float = 0.5  # between two samples of an item
 
-    def chances(self, rng: np.random.Generator) -> np.ndarray:
+    def draw_chances(self, rng: np.random.Generator) -> np.ndarray:
         weight = 1 / self.correlation - 1
         return rng.beta(self.accuracy * weight, (1 - self.accuracy) * weight, self.items)
 
-    def arm(self, chances: np.ndarray, mean: float, seeds: int, rng: np.random.Generator) -> list[Scores]:
+    def draw_arm(self, chances: np.ndarray, mean: float, seeds: int, rng: np.random.Generator) -> list[Scores]:
         arm: list[Scores] = []
         for shift in rng.normal(0, self.seed_sd if seeds > 1 else 0, seeds):
             # Towards 1 or towards 0, so that the expected accuracy moves by exactly `shift`.
@@ -38,28 +38,28 @@ class World:
             arm.append({str(item): scores for item, scores in enumerate(right.astype(float).tolist())})
         return arm
 
-    def arms(self, rng: np.random.Generator) -> tuple[list[Scores], list[Scores]]:
-        before = self.chances(rng)
+    def draw_arms(self, rng: np.random.Generator) -> tuple[list[Scores], list[Scores]]:
+        before = self.draw_chances(rng)
         after = np.where(rng.random(self.items) < self.gain / (1 - self.accuracy), 1.0, before)
-        a = self.arm(before, self.accuracy, self.seeds[0], rng)
-        return a, self.arm(after, self.accuracy + self.gain, self.seeds[1], rng)
+        a = self.draw_arm(before, self.accuracy, self.seeds[0], rng)
+        return a, self.draw_arm(after, self.accuracy + self.gain, self.seeds[1], rng)
 
 
-def mean_coverage(world: World, trials: int) -> float:
+def mean_coverage(scenario: Scenario, trials: int) -> float:
     rng = np.random.default_rng(0)
-    scores = (world.arm(world.chances(rng), world.accuracy, 1, rng)[0] for _ in range(trials))
+    scores = (scenario.draw_arm(scenario.draw_chances(rng), scenario.accuracy, 1, rng)[0] for _ in range(trials))
     estimates = (mean_interval(list(seed.values())) for seed in scores)
-    return float(np.mean([estimate.low <= world.accuracy <= estimate.high for estimate in estimates]))
+    return float(np.mean([estimate.low <= scenario.accuracy <= estimate.high for estimate in estimates]))
 
 
-def paired_rates(world: World, trials: int) -> tuple[float, float, float]:
-    """How often the interval covers, how often there is a verdict, and how often a paired t test gives one."""
+def paired_rates(scenario: Scenario, trials: int) -> tuple[float, float, float]:
+    """Return how often the interval covers, how often there is a verdict, and how often a paired t test gives one."""
     rng = np.random.default_rng(0)
     outcomes, differences = [], []
     for _ in range(trials):
-        a, b = world.arms(rng)
+        a, b = scenario.draw_arms(rng)
         result = compare(a, b)
-        outcomes.append((result.ci[0] <= world.gain <= result.ci[1], result.verdict != "unresolved"))
+        outcomes.append((result.ci[0] <= scenario.gain <= result.ci[1], result.verdict != "unresolved"))
         means_a, means_b = (np.mean([list(seed.values()) for seed in arm], axis=(0, 2)) for arm in (a, b))
         differences.append(means_b - means_a)
     covered, resolved = np.mean(outcomes, axis=0)
@@ -89,14 +89,14 @@ def main(trials: int) -> None:
     print("| items | samples |", " | ".join(f"accuracy {accuracy}" for accuracy in accuracies), "|")
     print("| --- " * 7 + "|")
     for items, samples in ((10, 1), (36, 1), (200, 1), (10, 8), (30, 16), (200, 4)):
-        rates = (mean_coverage(World(items, accuracy, samples), trials) for accuracy in accuracies)
+        rates = (mean_coverage(Scenario(items, accuracy, samples), trials) for accuracy in accuracies)
         print(f"| {items} | {samples} |", " | ".join(f"{rate:.1%}" for rate in rates), "|")
 
     print("\n| items | samples | A's accuracy | seeds | seed sd | false verdicts | true gain | coverage | power |")
     print("| --- " * 9 + "|")
     for items, accuracy, samples, gain, seeds, seed_sd in PAIRED:
-        _, false, plain_false = paired_rates(World(items, accuracy, samples, 0.0, seeds, seed_sd), trials)
-        covered, power, plain_power = paired_rates(World(items, accuracy, samples, gain, seeds, seed_sd), trials)
+        _, false, plain_false = paired_rates(Scenario(items, accuracy, samples, 0.0, seeds, seed_sd), trials)
+        covered, power, plain_power = paired_rates(Scenario(items, accuracy, samples, gain, seeds, seed_sd), trials)
         print(
             f"| {items} | {samples} | {accuracy} | {seeds[0]}, {seeds[1]} | {seed_sd} "
             f"| {false:.1%} ({plain_false:.1%}) | {gain} | {covered:.1%} | {power:.0%} ({plain_power:.0%}) |"

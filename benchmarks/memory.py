@@ -1,4 +1,4 @@
-"""The estimate of `whyrl check --gpu`, against the bytes that real steps allocate on this machine.
+"""Compare the estimate of `whyrl check --gpu` with the bytes that real steps allocate on this machine.
 
     python benchmarks/memory.py [CASE...]
 
@@ -30,10 +30,9 @@ from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.loop import learn
 from whyrl.trainer.models import packing
 from whyrl.trainer.models.loading import find_model
-from whyrl.trainer.preflight.memory.activations import Lengths
 from whyrl.trainer.preflight.memory.gpus import Gpu
-from whyrl.trainer.preflight.memory.model_dims import models_of
-from whyrl.trainer.preflight.memory.trainer import Trainer
+from whyrl.trainer.preflight.memory.model_dims import read_recipe_dims
+from whyrl.trainer.preflight.memory.trainer import EpisodeLengths, TrainerMemory
 from whyrl.trainer.rollout.episode import Episode
 
 SMALL = {"hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 4, "head_dim": 16, "vocab_size": 512}
@@ -61,7 +60,7 @@ CASES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "wide, NF4": ("llama", WIDE, FEW | LORA | {"learner__quantization": "nf4"}),
     "wide, two ranks": ("llama", WIDE, FEW | KL | {"parallel__devices": 2, "rollout__prompts": 4}),
 }
-USUAL = {"prompt": 32, "uneven": False, "rollout__max_tokens": 64, "train__micro_batch_tokens": 576}
+BASE_SETTINGS = {"prompt": 32, "uneven": False, "rollout__max_tokens": 64, "train__micro_batch_tokens": 576}
 
 
 @contextmanager
@@ -81,17 +80,16 @@ def open_learner(recipe: Recipe, stack: ExitStack) -> Learner:
     from whyrl.trainer.fsdp.learner import ShardedLearner
     from whyrl.trainer.fsdp.world import start_driver
 
-    return ShardedLearner.of(
-        stack.enter_context(start_driver(recipe, recipe.parallel.devices)), source, recipe, teacher
-    )
+    ranks = stack.enter_context(start_driver(recipe, recipe.parallel.devices))
+    return ShardedLearner.of(ranks, source, recipe, teacher)
 
 
 def take_step(learner: Learner, recipe: Recipe, prompt: int, uneven: bool) -> None:
     rollout, generator = recipe.rollout, torch.Generator().manual_seed(0)
     prompts = torch.randint(4, 500, (rollout.prompts, prompt), generator=generator).tolist()
     groups = [group for group in range(rollout.prompts) for _ in range(rollout.group_size)]
-    rooms = torch.randint(rollout.max_tokens // 8, rollout.max_tokens, (len(groups),), generator=generator).tolist()
-    requests = [Request(prompts[group], n, rooms[n] if uneven and n else None) for n, group in enumerate(groups)]
+    limits = torch.randint(rollout.max_tokens // 8, rollout.max_tokens, (len(groups),), generator=generator).tolist()
+    requests = [Request(prompts[group], n, limits[n] if uneven and n else None) for n, group in enumerate(groups)]
     if recipe.algorithm.kl_coef:
         learner.set_reference()
     with record_function("phase/sampling"):
@@ -104,7 +102,7 @@ def take_step(learner: Learner, recipe: Recipe, prompt: int, uneven: bool) -> No
         learner.run_on_all_ranks(learn, episodes, recipe, 1)
 
 
-def peaks(events: list[Any]) -> dict[str, int]:
+def peak_bytes(events: list[Any]) -> dict[str, int]:
     phases = {event.name().removeprefix("phase/"): event for event in events if event.name().startswith("phase/")}
     found, live = dict.fromkeys(phases, 0), 0
     for event in sorted((each for each in events if each.name() == "[memory]"), key=lambda each: each.start_ns()):
@@ -115,8 +113,8 @@ def peaks(events: list[Any]) -> dict[str, int]:
     return found
 
 
-def unmap(learner: Learner) -> None:
-    """One frozen weight keeps its whole file mapped, which the profiler counts. A card would get copies."""
+def copy_mapped_weights(learner: Learner) -> None:
+    """Copy weights out of their mapped file, as a GPU would. The profiler counts the whole file otherwise."""
     for policy in (learner.policy, *([learner.teacher.policy] if learner.teacher else [])):
         for weight in policy.model.parameters():
             if type(weight) is torch.nn.Parameter and not weight.untyped_storage().resizable():
@@ -124,8 +122,8 @@ def unmap(learner: Learner) -> None:
 
 
 def compare(folder: Path, architecture: str, sizes: dict[str, Any], changes: dict[str, Any]) -> dict[str, list[float]]:
-    """The measured and the estimated bytes of each phase."""
-    model, changes = tiny.save_model(folder, architecture, **sizes), USUAL | changes
+    """Return the measured and the estimated bytes of each phase."""
+    model, changes = tiny.save_model(folder, architecture, **sizes), BASE_SETTINGS | changes
     prompt, uneven = changes.pop("prompt"), changes.pop("uneven")
     changes |= {"teacher__name": str(model)} if "teacher__name" in changes else {}
     recipe = build_recipe(tiny.tables(model, **changes), "benchmark")
@@ -133,11 +131,12 @@ def compare(folder: Path, architecture: str, sizes: dict[str, Any], changes: dic
     in_this_thread = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")  # the profiler sees no other
     with in_this_thread, attention_as_on_cuda(), ExitStack() as stack, profile(profile_memory=True) as profiler:
         learner = open_learner(recipe, stack)
-        unmap(learner)
+        copy_mapped_weights(learner)
         gc.collect()
         take_step(learner, recipe, prompt, uneven)
-    measured = peaks(profiler.profiler.kineto_results.events())
-    trainer = Trainer(recipe, models_of(recipe), Lengths.of(recipe, prompt, None), Gpu("any", 2**40))
+    measured = peak_bytes(profiler.profiler.kineto_results.events())
+    lengths = EpisodeLengths.of(recipe, prompt, None)
+    trainer = TrainerMemory(recipe, read_recipe_dims(recipe), lengths, Gpu("any", 2**40))
     estimated = {"sampling": trainer.sampling(), "update": trainer.update()}
     return {phase: [measured[phase], sum(parts.values())] for phase, parts in estimated.items()}
 

@@ -69,7 +69,7 @@ def test_a_beat_records_progress_only_when_a_step_was_logged_and_a_resumed_run_k
         assert read_heartbeat(folder).longest_pause == 40
 
 
-def test_a_damaged_heartbeat_is_no_heartbeat(tmp_path):
+def test_a_damaged_heartbeat_is_ignored(tmp_path):
     for damage in ("", "{", '{"format_version": 1, "time": "soon"}'):
         RunFolder(tmp_path).heartbeat.write_text(damage)
         assert read_heartbeat(RunFolder(tmp_path)) is None

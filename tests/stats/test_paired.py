@@ -38,7 +38,7 @@ def test_whatever_the_exact_sign_test_resolves_is_resolved(n):
 
 
 @pytest.mark.parametrize("n", [1, 2, 5])
-def test_a_few_items_settle_nothing(n):
+def test_a_few_items_leave_the_verdict_unresolved(n):
     result = compare(*flips(n, 0, n))
     assert result.verdict == "unresolved"
     assert -1 <= result.ci[0] <= 0
@@ -46,7 +46,7 @@ def test_a_few_items_settle_nothing(n):
     assert result.to_settle.items >= 6
 
 
-def test_equal_arms_leave_room_for_what_was_not_drawn():
+def test_identical_arms_still_get_an_interval_with_a_width():
     assert compare(*flips(0, 0, 30)).ci[1] > 0.09
     assert compare(*flips(0, 0, 2000)).to_settle is None
 
@@ -76,7 +76,7 @@ def test_the_planned_number_of_items_settles_it_four_times_in_five():
     assert 0.72 < np.mean([compare(*flips(g, w, n)).verdict == "better" for g, w, _ in draws]) < 0.92
 
 
-def test_the_best_of_many_equal_sets_is_seldom_crowned():
+def test_the_best_of_many_equal_sets_seldom_gets_a_verdict():
     rng = np.random.default_rng(0)
     crowned, naive = [], []
     for _ in range(100):

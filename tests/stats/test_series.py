@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from whyrl.stats.series import Series, long_run_noise, standing, tame
+from whyrl.stats.series import Series, clip_outliers, long_run_noise, standing
 
 
 def series(values):
@@ -25,10 +25,10 @@ def test_noise_counts_correlation_between_neighbours():
     assert long_run_noise(smoothed) > 0.7
 
 
-def test_one_wild_point_does_not_move_the_mean():
+def test_one_outlier_does_not_move_the_mean():
     values = noise(100)
     values[40] = 1e9
-    assert abs(tame(values).mean()) < 0.3
+    assert abs(clip_outliers(values).mean()) < 0.3
 
 
 def test_pure_noise_seldom_shows_a_gain_and_never_a_sure_fall():
@@ -47,12 +47,12 @@ def test_a_fall_is_dated_and_measured_however_long_the_history(count):
     assert fall.z > 8
 
 
-def test_a_sag_long_before_a_cliff_is_not_its_onset():
+def test_a_slow_decline_long_before_a_sharp_fall_is_not_its_onset():
     values = np.r_[np.full(50, 0.5), np.full(60, 0.35), np.zeros(40)] + 0.01 * noise(150)
     assert series(values).fall().onset == pytest.approx(111, abs=3)
 
 
-def test_a_dip_that_recovered_does_not_stand():
+def test_a_dip_that_recovered_is_not_a_fall():
     values = np.r_[np.ones(50), np.zeros(30), np.ones(8)] + 0.02 * noise(88)
     fall = series(values).fall()
     assert fall is None or fall.size < 0.2
@@ -65,7 +65,7 @@ def test_shift_measures_factors_and_ignores_a_spike():
     assert (rise.onset, rise.factor) == (pytest.approx(71, abs=2), pytest.approx(20, rel=0.2))
 
 
-def test_standing_forgives_lapses_but_not_a_recovery():
+def test_a_trailing_run_survives_lapses_but_not_a_recovery():
     assert standing(np.array([-1, -1, 1, 1, -1, 1, 1, 1, -1, 1.0])) == 8
     assert standing(np.r_[np.ones(12), -np.ones(4)]) == 0
 

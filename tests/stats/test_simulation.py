@@ -10,37 +10,37 @@ import pytest
 from whyrl.stats.paired import compare
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "coverage.py"))
-World, mean_coverage, paired_rates = (BENCHMARK[name] for name in ("World", "mean_coverage", "paired_rates"))
+Scenario, mean_coverage, paired_rates = (BENCHMARK[name] for name in ("Scenario", "mean_coverage", "paired_rates"))
 TRIALS = 500
 
 
 @pytest.mark.parametrize("correlation", [0.05, 0.5, 0.9])
 @pytest.mark.parametrize(("items", "accuracy"), [(8, 0.5), (30, 0.02), (30, 0.3), (60, 0.97)])
 def test_a_mean_of_clustered_samples_is_covered(items, accuracy, correlation):
-    assert mean_coverage(World(items, accuracy, samples=8, correlation=correlation), TRIALS) >= 0.93
+    assert mean_coverage(Scenario(items, accuracy, samples=8, correlation=correlation), TRIALS) >= 0.93
 
 
 @pytest.mark.parametrize(
-    "world",
+    "scenario",
     [
-        World(10, 0.5, gain=0.3),
-        World(36, 0.02, gain=0.1),
-        World(60, 0.95, gain=0.04),
-        World(30, 0.02, samples=16, gain=0.03),
-        World(30, 0.3, samples=16, gain=0.1),
-        World(60, 0.4, gain=0.1, seeds=(2, 2), seed_sd=0.1),
-        World(60, 0.4, gain=0.1, seeds=(1, 3), seed_sd=0.1),
+        Scenario(10, 0.5, gain=0.3),
+        Scenario(36, 0.02, gain=0.1),
+        Scenario(60, 0.95, gain=0.04),
+        Scenario(30, 0.02, samples=16, gain=0.03),
+        Scenario(30, 0.3, samples=16, gain=0.1),
+        Scenario(60, 0.4, gain=0.1, seeds=(2, 2), seed_sd=0.1),
+        Scenario(60, 0.4, gain=0.1, seeds=(1, 3), seed_sd=0.1),
     ],
     ids=str,
 )
-def test_a_gain_is_covered_and_none_is_invented(world):
-    assert paired_rates(world, TRIALS)[0] >= 0.93
-    assert paired_rates(replace(world, gain=0), TRIALS)[1] <= 0.07
+def test_a_true_gain_is_covered_and_false_verdicts_are_rare(scenario):
+    assert paired_rates(scenario, TRIALS)[0] >= 0.93
+    assert paired_rates(replace(scenario, gain=0), TRIALS)[1] <= 0.07
 
 
-@pytest.mark.parametrize("world", [World(100, 0.5, gain=0.15), World(100, 0.5, samples=4, gain=0.1)], ids=str)
-def test_power_is_close_to_that_of_a_t_test(world):
-    _, power, plain_power = paired_rates(world, TRIALS)
+@pytest.mark.parametrize("scenario", [Scenario(100, 0.5, gain=0.15), Scenario(100, 0.5, samples=4, gain=0.1)], ids=str)
+def test_power_is_close_to_that_of_a_t_test(scenario):
+    _, power, plain_power = paired_rates(scenario, TRIALS)
     assert power >= plain_power - 0.05 > 0.5
 
 

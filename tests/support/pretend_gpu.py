@@ -1,6 +1,6 @@
-"""A second device with no hardware. Its tensors lie in main memory, but say that they are on MPS, and obey its rules.
+"""This fake GPU keeps its tensors in main memory, but they report that they are on MPS, and obey its rules.
 
-So what a CPU forgives fails here: tensors of two devices in one operation, `.numpy()`, float64, a CPU's generator.
+So what a CPU allows fails here: tensors of two devices in one operation, `.numpy()`, float64, and a CPU's generator.
 """
 
 import torch
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 GPU, CPU = torch.device("mps", 0), torch.device("cpu")
-MAY_CROSS = {"copy_", "_has_compatible_shallow_copy_type", "_parse_to", "view_as", "expand_as"}
+CROSS_DEVICE_OPS = {"copy_", "_has_compatible_shallow_copy_type", "_parse_to", "view_as", "expand_as"}
 
 
 def tensors(*values):
@@ -22,10 +22,10 @@ class PretendGpu(TorchFunctionMode):
         super().__init__()
         self.storages, self.operations = WeakIdKeyDictionary(), 0
 
-    def holds(self, tensor):
+    def is_on_gpu(self, tensor):
         return tensor.untyped_storage() in self.storages
 
-    def take(self, result):
+    def mark_on_gpu(self, result):
         for tensor in tensors(result):
             assert tensor.dtype != torch.float64, "MPS has no float64"
             self.storages[tensor.untyped_storage()] = True
@@ -35,44 +35,44 @@ class PretendGpu(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = func.__name__, kwargs or {}
         if name in ("__get__", "__set__"):
-            return self.attribute(func, *args)
+            return self.access_attribute(func, *args)
         if name in ("to", "cpu"):
             return self.move(args[0], ("cpu",) if name == "cpu" else args[1:], kwargs)
         if name == "backward":  # with this mode on, for the hooks and for what is recomputed
             seed = torch.ones_like(args[0])
             with self:
                 return torch.autograd.graph._engine_run_backward(args[:1], (seed,), False, False, (), True, True)
-        if name in MAY_CROSS:
+        if name in CROSS_DEVICE_OPS:
             return func(*args, **kwargs)
         given = tensors(args, kwargs)
         if name in ("__getitem__", "__setitem__"):  # the index may be on the CPU, and a slice is filled by a copy
             index = args[1] if isinstance(args[1], tuple) else args[1:2]
             is_slice = not any(isinstance(each, Tensor | list) for each in index)
-            given = [args[0], *filter(self.holds, tensors(args[1])), *([] if is_slice else tensors(args[2:]))]
-        here = any(map(self.holds, given))
-        assert not (here and any(each.ndim and not self.holds(each) for each in given)), f"{name}: two devices"
-        assert not (here and name in ("numpy", "__array__")), f"{name}: not on the CPU"
-        if kwargs.get("device") is not None and (here := torch.device(kwargs["device"]).type == GPU.type):
+            given = [args[0], *filter(self.is_on_gpu, tensors(args[1])), *([] if is_slice else tensors(args[2:]))]
+        on_gpu = any(map(self.is_on_gpu, given))
+        assert not (on_gpu and any(each.ndim and not self.is_on_gpu(each) for each in given)), f"{name}: two devices"
+        assert not (on_gpu and name in ("numpy", "__array__")), f"{name}: not on the CPU"
+        if kwargs.get("device") is not None and (on_gpu := torch.device(kwargs["device"]).type == GPU.type):
             kwargs["device"] = CPU
-        assert not (here and kwargs.get("generator")), f"{name}: the generator is the CPU's"
+        assert not (on_gpu and kwargs.get("generator")), f"{name}: the generator is the CPU's"
         result = func(*args, **kwargs)
-        return self.take(result) if here else result
+        return self.mark_on_gpu(result) if on_gpu else result
 
-    def attribute(self, func, tensor, *value):
+    def access_attribute(self, func, tensor, *value):
         name = func.__self__.__name__
-        if name in ("device", "is_cpu") and self.holds(tensor):
+        if name in ("device", "is_cpu") and self.is_on_gpu(tensor):
             return GPU if name == "device" else False
         if name == "grad" and tensors(value):
-            assert self.holds(tensor) == self.holds(*value), "a gradient on another device"
+            assert self.is_on_gpu(tensor) == self.is_on_gpu(*value), "a gradient on another device"
         result = func(tensor, *value)
-        return self.take(result) if name == "grad" and self.holds(tensor) else result
+        return self.mark_on_gpu(result) if name == "grad" and self.is_on_gpu(tensor) else result
 
     def move(self, tensor, args, kwargs):
         copy = kwargs.pop("copy", False)
         device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
-        there = self.holds(tensor) if device is None else device.type == GPU.type
+        to_gpu = self.is_on_gpu(tensor) if device is None else device.type == GPU.type
         if args and isinstance(args[0], Tensor):
-            there = self.holds(args[0])
-        device = None if there else device
-        moved = tensor.to(device=device, dtype=dtype, copy=copy or there != self.holds(tensor))
-        return self.take(moved) if there else moved
+            to_gpu = self.is_on_gpu(args[0])
+        device = None if to_gpu else device
+        moved = tensor.to(device=device, dtype=dtype, copy=copy or to_gpu != self.is_on_gpu(tensor))
+        return self.mark_on_gpu(moved) if to_gpu else moved

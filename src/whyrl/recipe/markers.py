@@ -4,7 +4,7 @@ The values of `Trait` and `PathKind` are what the recipe reference prints for th
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from operator import attrgetter
 from typing import Any
@@ -42,25 +42,24 @@ class Unused:
 
     when: str  # the condition, in words
     holds: Callable[[Any], object]  # takes the `Recipe`
-    because: str = ""  # replaces `when` in the error
+    reason: str = ""  # replaces `when` in the error
+
+    def because(self, reason: str) -> "Unused":
+        return replace(self, reason=reason)
 
 
-def unused_if(key: str, value: object, because: str = "") -> Unused:
+def unused_if(key: str, value: object) -> Unused:
     """Mark a key as unused while the dotted `key` equals `value`."""
     when = f"`{key}` is {'not set' if value == '' else value}"
-    return Unused(when, lambda recipe: attrgetter(key)(recipe) == value, because)
+    return Unused(when, lambda recipe: attrgetter(key)(recipe) == value)
 
 
-def unused_unless(key: str, *values: str, because: str = "") -> Unused:
+def unused_unless(key: str, *values: str) -> Unused:
     """Mark a key as unused while the dotted `key` has none of `values`."""
     when = f"`{key}` is not {' or '.join(values)}"
-    return Unused(when, lambda recipe: attrgetter(key)(recipe) not in values, because)
+    return Unused(when, lambda recipe: attrgetter(key)(recipe) not in values)
 
 
-def unused_with(key: str, because: str) -> Unused:
+def unused_with(key: str) -> Unused:
     """Mark a key as unused while the dotted `key` is neither empty nor 0."""
-    return Unused(f"`{key}` is set", attrgetter(key), because)
-
-
-def unused_in_sft(because: str) -> Unused:
-    return Unused("the algorithm is `sft`", attrgetter("algorithm.is_supervised"), because)
+    return Unused(f"`{key}` is set", attrgetter(key))

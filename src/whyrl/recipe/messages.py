@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from whyrl.errors import did_you_mean
 from whyrl.recipe.markers import Trait
+from whyrl.recipe.paths import strings_in
 from whyrl.recipe.schema import DEFAULTS, keys_marked
 
 # TRL, verl and common usage have these names for our keys. Spelling distance would not find these.
@@ -74,8 +75,7 @@ def explain_syntax_error(error: ValueError, text: str) -> str:
 def control_character_errors(values: Mapping[str, Any]) -> Iterator[str]:
     r"""Yield an error for each accidental escape: "\boxed{}" begins with a backspace, and "data\train" has a tab."""
     for key, value in values.items():
-        texts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-        if found := re.search("[\b\f]" if key in MULTILINE_KEYS else "[\b\f\n\r\t]", "".join(map(str, texts))):
+        if found := re.search("[\b\f]" if key in MULTILINE_KEYS else "[\b\f\n\r\t]", "".join(strings_in(value))):
             escape = {"\b": r"\b", "\f": r"\f"}.get(found[0], repr(found[0]).strip("'"))
             yield f"`{key}` has `{escape}`, which is a control character. {BACKSLASH}"
 

@@ -1,6 +1,8 @@
 """Make a recipe's paths absolute, so that the run's copy of it works from anywhere."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +19,26 @@ def resolve_paths(tables: dict[str, Any], base: Path) -> None:
     """Make the paths in `tables` absolute, in place. A relative path starts from `base`."""
     for dotted, kind in PATH_KEYS.items():
         table, key = dotted.split(".")
-        values = tables.get(table)
-        if not isinstance(values, dict):
-            continue  # the schema reports it
-        match values.get(key):
-            case str(value) if value:
-                values[key] = _resolve_path(value, kind, base)
-            case list(items):
-                values[key] = [_resolve_path(item, kind, base) for item in items]
-            case dict(named):
-                values[key] = {k: _resolve_path(item, kind, base) for k, item in named.items()}
+        if isinstance(values := tables.get(table), dict) and values.get(key):  # the schema reports other types
+            values[key] = map_strings(partial(_resolve_path, kind=kind, base=base), values[key])
 
 
-def _resolve_path(value: Any, kind: PathKind, base: Path) -> Any:
-    if not isinstance(value, str):
-        return value  # the schema reports it
+def map_strings(function: Callable[[str], str], value: Any) -> Any:
+    """Apply `function` to a setting that is a string, or to each string in one that is a list or a table."""
+    if isinstance(value, dict):
+        return {name: function(item) if isinstance(item, str) else item for name, item in value.items()}
+    if isinstance(value, list):
+        return [function(item) if isinstance(item, str) else item for item in value]
+    return function(value) if isinstance(value, str) else value
+
+
+def strings_in(value: Any) -> list[str]:
+    """Return the strings in a setting, which is one value, a list or a table."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    return [item for item in items if isinstance(item, str)]
+
+
+def _resolve_path(value: str, kind: PathKind, base: Path) -> str:
     if kind is PathKind.TEMPLATE:
         return "none" if value.lower() == "none" else _absolute(value, base)
     if kind is PathKind.FUNCTION:

@@ -10,19 +10,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from whyrl.recipe.markers import (
-    BuiltinNames,
-    PathKind,
-    Trait,
-    Unused,
-    unused_if,
-    unused_in_sft,
-    unused_unless,
-    unused_with,
-)
+from whyrl.recipe.markers import BuiltinNames, PathKind, Trait, Unused, unused_if, unused_unless, unused_with
 
 AlgorithmName = Literal["grpo", "dr-grpo", "dapo", "rloo", "gspo", "cispo", "clip-cov", "kl-cov", "distill", "sft"]
 Correction = Literal["none", "token-truncate", "token-mask", "sequence-truncate", "sequence-mask"]
+Connector = Literal["NixlConnector", "ExampleConnector"]
 Gate = Literal["preflight", "items", "gain", "regression", "variance", "kl", "format", "truncation", "doctor"]
 ENVIRONMENTS = ("math", "search", "swe")
 GRADERS = ("math", "text", "env")
@@ -31,21 +23,15 @@ COLOCATED_SHARE = 0.75  # the fraction of each GPU's memory that a colocated vLL
 PATH, FUNCTION = PathKind.FILE_OR_NAME, PathKind.FUNCTION
 RESUMABLE, EVAL_METHOD, EVAL_OPTION = Trait.RESUMABLE, Trait.EVAL_METHOD, Trait.EVAL_OPTION
 
-# Each of these conditions leaves several keys unused.
-NO_LORA = unused_if("model.lora_rank", 0)
-NO_KL = unused_if("algorithm.kl_coef", 0)
-NO_WARM_START = unused_if("warm_start.data", "")
-NO_DRIFT = unused_if("drift.every", 0)
-NO_EVAL_SET = Unused("`task.eval` is not set", lambda recipe: not recipe.task.eval)
-SINGLE_TURN = unused_if("task.env", "math", "`task.env` is math, which has one turn and no tools")
-SFT = unused_in_sft("SFT has no rewards and no importance ratio")
-SFT_NO_ROLLOUT = unused_in_sft("SFT samples only to evaluate, and `[eval]` says how")
-SFT_NO_SAMPLER = unused_in_sft("SFT trains on no samples")
-DISTILL = Unused(
-    "the algorithm is `distill`",
-    lambda recipe: recipe.algorithm.is_teacher_only,
-    "`distill` trains on no reward. Choose grpo, and keep the `[teacher]`",
-)
+# A key that is marked with one of these conditions is unused while it holds.
+IS_SFT = Unused("the algorithm is `sft`", lambda recipe: recipe.algorithm.is_supervised)
+SFT = IS_SFT.because("SFT has no rewards and no importance ratio")
+SFT_NO_ROLLOUT = IS_SFT.because("SFT samples only to evaluate, and `[eval]` says how")
+SFT_NO_SAMPLER = IS_SFT.because("SFT trains on no samples")
+SFT_NO_VERIFIER = IS_SFT.because("SFT samples nothing to score")
+SFT_NO_TEACHER = IS_SFT.because("SFT learns from its examples alone")
+IS_DISTILL = Unused("the algorithm is `distill`", lambda recipe: recipe.algorithm.is_teacher_only)
+DISTILL = IS_DISTILL.because("`distill` trains on no reward. Choose grpo, and keep the `[teacher]`")
 NO_RATIO = Unused(
     "`distill` has a `teacher.kl` other than sampled",
     lambda recipe: not recipe.has_advantages,
@@ -57,12 +43,17 @@ ONE_UPDATE = Unused(
     "with one update per rollout the importance ratio is always 1. Set `algorithm.updates` to 2 or more",
 )
 KL_COV, NO_CLIP = unused_if("algorithm.clip", "kl-cov"), unused_if("algorithm.clip", "none")
-NOT_COV = unused_unless("algorithm.clip", "clip-cov", "kl-cov", because="only clip-cov and kl-cov read it")
-NOT_CLIP_COV = unused_unless("algorithm.clip", "clip-cov", because="only clip-cov reads it")
-NOT_KL_COV = unused_unless("algorithm.clip", "kl-cov", because="only kl-cov reads it")
-NOT_MASKING = unused_unless(
-    "algorithm.correction", "token-mask", "sequence-mask", because="only the masking corrections read it"
-)
+NOT_COV = unused_unless("algorithm.clip", "clip-cov", "kl-cov").because("only clip-cov and kl-cov read it")
+NOT_CLIP_COV = unused_unless("algorithm.clip", "clip-cov").because("only clip-cov reads it")
+NOT_KL_COV = unused_unless("algorithm.clip", "kl-cov").because("only kl-cov reads it")
+NOT_MASKING = unused_unless("algorithm.correction", "token-mask", "sequence-mask")
+NO_KL = unused_if("algorithm.kl_coef", 0)
+KL_UNMEASURED = NO_KL.because("KL is measured only when `algorithm.kl_coef` is above 0")
+
+IS_MATH = unused_if("task.env", "math")
+SINGLE_TURN = IS_MATH.because("`task.env` is math, which has one turn and no tools")
+TURN_IS_EPISODE = IS_MATH.because("`task.env` is math, whose one turn is the episode")
+NO_EVAL_SET = Unused("`task.eval` is not set", lambda recipe: not recipe.task.eval)
 NO_MATH_GRADER = Unused(
     "no grader is `math`",
     lambda recipe: "math" not in (recipe.reward.correctness, *map(recipe.grader_of, recipe.eval_sets)),
@@ -73,20 +64,25 @@ NO_AUXILIARY = Unused(
     lambda recipe: not (recipe.reward.auxiliary or recipe.task.multi_turn),
     "`reward.auxiliary` is empty",
 )
-IN_CONTAINER = unused_unless("swe.sandbox", "bubblewrap", because="a task's image brings its repository and its Python")
+NO_WARM_START, NO_DRIFT = unused_if("warm_start.data", ""), unused_if("drift.every", 0)
+REMOTE_CORPUS = unused_if("search.retriever", "http").because("`search.retriever` is http, and the server has its own")
+NOT_DENSE = unused_unless("search.retriever", "dense")
+IN_CONTAINER = unused_unless("swe.sandbox", "bubblewrap").because("a task's image brings its repository and its Python")
 LOCAL_VERIFIER = unused_if("verifier.url", "")
-NOT_LOCAL = unused_unless("sampler.engine", "local", because="it is the local engine's. Use the keys of `[vllm]`")
-LOSSLESS = Unused(
-    "the sampler is local and not quantised",
-    lambda recipe: not recipe.sampler.may_be_lossy,
-    "this sampler has the trainer's own arithmetic",
+NO_ANALYSIS = unused_if("verifier.analysis_tokens", 0).because(
+    "without an analysis, every repeat has the same score. Set `verifier.analysis_tokens`"
 )
-OWN_SERVERS = unused_with("vllm.urls", "the servers of `vllm.urls` are yours to start")
-NO_OWN_SERVERS = Unused(
-    "`vllm.urls` is not set",
-    lambda recipe: not recipe.vllm.urls,
-    "`vllm.urls` is not set. Set it, or `vllm.prefill_replicas`",
-)
+SERVED_TEACHER = unused_with("teacher.url").because("the server at `teacher.url` has its own")
+
+LORA, NO_LORA = unused_with("model.lora_rank"), unused_if("model.lora_rank", 0)
+FROZEN_ROUTER = LORA.because("under LoRA a router is frozen unless `model.lora_targets` names it")
+ON_CPU = unused_if("model.device", "cpu").because("`model.device` is cpu, so everything is in host memory already")
+NOT_LOCAL = unused_unless("sampler.engine", "local").because("it is the local engine's. Use the keys of `[vllm]`")
+LOSSLESS = Unused("this sampler has the trainer's own arithmetic", lambda recipe: not recipe.sampler.may_be_lossy)
+OWN_SERVERS = unused_with("vllm.urls").because("the servers of `vllm.urls` are yours to start")
+NO_URLS = Unused("`vllm.urls` is not set", lambda recipe: not recipe.vllm.urls)
+PREFILL_ONLY = NO_URLS.because("`vllm.urls` is not set. Set it, or `vllm.prefill_replicas`")
+NO_PREFILL = unused_if("vllm.prefill_replicas", 0)
 
 
 class Section(BaseModel):
@@ -287,7 +283,7 @@ class TrainConfig(Section):
 class WarmStartConfig(Section):
     """This section adds SFT before RL."""
 
-    data: Annotated[str, PATH, unused_in_sft("the run itself is SFT. Put the examples in `task.train`")] = ""
+    data: Annotated[str, PATH, IS_SFT.because("the run itself is SFT. Put the examples in `task.train`")] = ""
     """Each of these examples has `messages`, or a prompt and a `completion`. Without data there is no warm start."""
     steps: Annotated[int, NO_WARM_START] = Field(50, ge=1)
     """The warm start takes this many optimizer steps."""
@@ -338,9 +334,7 @@ class PromoteConfig(Section):
     """No other eval set may fall by more than this."""
     max_zero_variance: float = Field(0.95, ge=0, le=1)
     """Over the last steps, at most this fraction of groups may have zero reward variance."""
-    max_kl: Annotated[
-        float, unused_if("algorithm.kl_coef", 0, "KL is measured only when `algorithm.kl_coef` is above 0")
-    ] = Field(0.5, gt=0)
+    max_kl: Annotated[float, KL_UNMEASURED] = Field(0.5, gt=0)
     """Over the last steps, the KL to the reference may be at most this many nats per token."""
     max_format_errors: float = Field(0.05, ge=0, le=1)
     """At most this fraction of the target set's final samples may be unscored, or finish with no answer."""
@@ -353,15 +347,11 @@ class PromoteConfig(Section):
 class SearchConfig(Section):
     """This section sets the corpus and the retriever of the `search` environment."""
 
-    corpus: Annotated[
-        str, PATH, unused_if("search.retriever", "http", "`search.retriever` is http, and the server has its own")
-    ] = ""
+    corpus: Annotated[str, PATH, REMOTE_CORPUS] = ""
     """The passages come from a JSONL, JSON, CSV, Parquet or text file, a folder of those, or `builtin:facts`."""
     retriever: Literal["bm25", "dense", "http"] = "bm25"
     """Passages are found by their words, by E5 embeddings, or by a server that speaks Search-R1's protocol."""
-    encoder: Annotated[str, PATH, unused_unless("search.retriever", "dense")] = Field(
-        "intfloat/e5-small-v2", min_length=1
-    )
+    encoder: Annotated[str, PATH, NOT_DENSE] = Field("intfloat/e5-small-v2", min_length=1)
     """The `dense` retriever uses this E5 model, which is a hub id or a folder."""
     url: Annotated[str, RESUMABLE, Trait.SECRET, unused_unless("search.retriever", "http")] = ""
     """The `http` retriever calls this endpoint, such as `http://127.0.0.1:8000/retrieve`."""
@@ -397,7 +387,7 @@ class VerifierConfig(Section):
 
     name: Annotated[str, PATH] = ""
     """The verifier is a hub id or a folder or, with `url`, the name under which the server offers the model."""
-    revision: Annotated[str, unused_with("verifier.url", "the server chooses its own weights")] = "main"
+    revision: Annotated[str, unused_with("verifier.url").because("the server chooses its own weights")] = "main"
     """The verifier is loaded from this hub branch, tag or commit."""
     url: Annotated[str, RESUMABLE] = ""
     """This OpenAI-compatible server runs the verifier, as in `http://localhost:8000/v1`. By default whyrl loads it."""
@@ -407,20 +397,11 @@ class VerifierConfig(Section):
         ["The agent solves the task correctly."], min_length=1, max_length=20
     )
     """These statements are true of a good episode. Each is scored separately, and the scores are averaged."""
-    per: Annotated[
-        Literal["episode", "turn"], unused_if("task.env", "math", "`task.env` is math, whose one turn is the episode")
-    ] = "episode"
+    per: Annotated[Literal["episode", "turn"], TURN_IS_EPISODE] = "episode"
     """`episode` scores the whole transcript once. `turn` scores it as it stood after each turn."""
     analysis_tokens: int = Field(0, ge=0)
     """The verifier may write this many tokens of analysis before its score. With 0, it scores at once."""
-    repeats: Annotated[
-        int,
-        unused_if(
-            "verifier.analysis_tokens",
-            0,
-            "without an analysis, every repeat has the same score. Set `verifier.analysis_tokens`",
-        ),
-    ] = Field(1, ge=1, le=64)
+    repeats: Annotated[int, NO_ANALYSIS] = Field(1, ge=1, le=64)
     """This many analyses are sampled per criterion, and their scores are averaged."""
     weight: Annotated[float, DISTILL] = Field(0.0, ge=0)
     """The score, from 0 to 1, times this weight is added to the reward. With 0, the score is only logged."""
@@ -449,9 +430,7 @@ class TeacherConfig(Section):
     """The KL is taken over this many of the teacher's likeliest tokens. All the others count as one more token."""
     coef: float = Field(1.0, gt=0)
     """The KL has this weight, relative to the task's advantage."""
-    precision: Annotated[
-        Literal["auto", "bf16", "fp32"], unused_with("teacher.url", "the server at `teacher.url` has its own")
-    ] = "auto"
+    precision: Annotated[Literal["auto", "bf16", "fp32"], SERVED_TEACHER] = "auto"
     """The teacher runs in this dtype. `auto` means the student's."""
     stands_in_for: Annotated[str, PATH] = ""
     """`name` is a proxy for this larger teacher. `whyrl check` compares the two; training never loads this one."""
@@ -460,15 +439,13 @@ class TeacherConfig(Section):
 class MoeConfig(Section):
     """This section says how the routers of a mixture of experts are trained."""
 
-    freeze_router: Annotated[
-        bool, unused_with("model.lora_rank", "under LoRA a router is frozen unless `model.lora_targets` names it")
-    ] = False
+    freeze_router: Annotated[bool, FROZEN_ROUTER] = False
     """The routers' weights are not trained. Routes can still change, since the routers' inputs do."""
     jitter: float = Field(0.0, ge=0, le=1)
     """The trainer multiplies each router's input by noise between `1 - jitter` and `1 + jitter`."""
     balance_coef: float = Field(0.0, ge=0)
     """The load-balancing loss has this weight. That loss is 1 when the experts are used evenly."""
-    replay: Annotated[bool, unused_in_sft("SFT samples nothing, so there are no routes to replay")] = False
+    replay: Annotated[bool, IS_SFT.because("SFT samples nothing, so there are no routes to replay")] = False
     """The trainer uses the experts that the sampler chose. The gate still gets its gradient."""
 
 
@@ -512,19 +489,15 @@ class VllmConfig(Section):
     """This section sets up the vLLM servers that generate the rollouts."""
 
     urls: list[str] = Field([], max_length=256)
-    """You run these servers, on loopback or a private network, as in `http://10.0.0.2:8000`. By default whyrl starts
-    its own."""
-    prefill_urls: Annotated[list[str], NO_OWN_SERVERS] = Field([], max_length=256)
+    """You run these servers, on loopback or a private network, as `http://10.0.0.2:8000`. If empty, whyrl does."""
+    prefill_urls: Annotated[list[str], PREFILL_ONLY] = Field([], max_length=256)
     """These servers of yours only prefill prompts, and pass their KV cache to those of `urls`."""
     replicas: Annotated[int, OWN_SERVERS] = Field(0, ge=0, le=64)
     """whyrl starts this many servers. 0 means as many as there are GPUs for."""
     prefill_replicas: Annotated[int, OWN_SERVERS] = Field(0, ge=0, le=64)
     """whyrl starts this many more servers, which only prefill prompts."""
-    connector: Annotated[
-        Literal["NixlConnector", "ExampleConnector"], OWN_SERVERS, unused_if("vllm.prefill_replicas", 0)
-    ] = "NixlConnector"
-    """Prefill servers pass on their KV cache through this. `ExampleConnector` uses files: it is slow, but needs no
-    GPU."""
+    connector: Annotated[Connector, OWN_SERVERS, NO_PREFILL] = "NixlConnector"
+    """Prefill servers send their KV cache this way. `ExampleConnector` uses files: it is slow, but needs no GPU."""
     tensor_parallel: Annotated[int, OWN_SERVERS] = Field(1, ge=1, le=64)
     """Each server that whyrl starts takes this many GPUs."""
     colocate: Annotated[bool, OWN_SERVERS] = False
@@ -533,9 +506,7 @@ class VllmConfig(Section):
     """This Python has vLLM installed. By default it is the trainer's."""
     args: Annotated[list[str], Trait.PROGRAM, Trait.SECRET, Trait.MULTILINE, OWN_SERVERS] = []
     """These arguments are added to `vllm serve`, as in `["--quantization", "fp8"]`."""
-    transfer: Annotated[Literal["disk", "nccl"], unused_with("model.lora_rank", "an adapter always goes by disk")] = (
-        "disk"
-    )
+    transfer: Annotated[Literal["disk", "nccl"], LORA.because("an adapter always goes by disk")] = "disk"
     """Weights reach the servers this way. With `disk`, the servers must see the run's folder under the same path."""
     timeout: float = Field(1800.0, gt=0, le=1e6)
     """A server has this many seconds to start, to load weights, or to answer one request."""
@@ -548,11 +519,7 @@ class LearnerConfig(Section):
     """`nf4` is QLoRA: bitsandbytes keeps the frozen linear layers in 4 bits."""
     optimizer: Literal["adamw", "adamw-8bit"] = "adamw"
     """With `adamw-8bit`, bitsandbytes keeps Adam's moments in 2 bytes per weight instead of 8."""
-    offload: Annotated[
-        bool,
-        RESUMABLE,
-        unused_if("model.device", "cpu", "`model.device` is cpu, so everything is in the host's memory already"),
-    ] = False
+    offload: Annotated[bool, RESUMABLE, ON_CPU] = False
     """Master weights, gradients, Adam's moments and the reference stay in host memory, where the optimizer steps."""
     fp8: bool = False
     """torchao runs the decoder's linear layers in FP8. A CPU emulates it."""
@@ -582,12 +549,8 @@ class Recipe(Section):
     promote: PromoteConfig = PromoteConfig()
     search: Annotated[SearchConfig, EVAL_METHOD, unused_unless("task.env", "search")] = SearchConfig()
     swe: Annotated[SweConfig, EVAL_METHOD, unused_unless("task.env", "swe")] = SweConfig()
-    verifier: Annotated[
-        VerifierConfig, unused_in_sft("SFT samples nothing to score"), unused_if("verifier.name", "")
-    ] = VerifierConfig()
-    teacher: Annotated[
-        TeacherConfig, unused_in_sft("SFT learns from its examples alone"), unused_if("teacher.name", "")
-    ] = TeacherConfig()
+    verifier: Annotated[VerifierConfig, SFT_NO_VERIFIER, unused_if("verifier.name", "")] = VerifierConfig()
+    teacher: Annotated[TeacherConfig, SFT_NO_TEACHER, unused_if("teacher.name", "")] = TeacherConfig()
     moe: MoeConfig = MoeConfig()
     drift: DriftConfig = DriftConfig()
     sampler: SamplerConfig = SamplerConfig()

@@ -39,7 +39,7 @@ def inactive_keys(recipe: Recipe) -> dict[str, str]:
     for key, markers in MARKERS.items():
         for marker in markers:
             if isinstance(marker, Unused) and marker.holds(recipe):
-                reasons.setdefault(key, marker.because or marker.when)
+                reasons.setdefault(key, marker.reason or marker.when)
     return reasons
 
 
@@ -85,9 +85,9 @@ def _training_errors(recipe: Recipe) -> Iterator[str]:
         yield f"`algorithm.updates` must be at most `rollout.prompts` ({rollout.prompts}): updates take whole groups."
     if ONE_UPDATE.holds(recipe):
         if algorithm.clip in ("cispo", "kl-cov"):
-            yield f"{algorithm.clip} would have no effect: {ONE_UPDATE.because}."
+            yield f"{algorithm.clip} would have no effect: {ONE_UPDATE.reason}."
         elif algorithm.ratio == "sequence":
-            yield f"A sequence-level ratio would have no effect: {ONE_UPDATE.because}."
+            yield f"A sequence-level ratio would have no effect: {ONE_UPDATE.reason}."
     if algorithm.overlong_buffer > rollout.max_tokens:
         yield f"`algorithm.overlong_buffer` must be at most `rollout.max_tokens` ({rollout.max_tokens})."
     if algorithm.cov_low >= algorithm.cov_high:

@@ -1,4 +1,4 @@
-"""`Run`, the run folder and its manifest."""
+"""The trainer writes runs and the doctor reads them. This package holds their common formats, `Run` above all."""
 
 from whyrl.runs.run import Crash, Run, Sample, Signal
 

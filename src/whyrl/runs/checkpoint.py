@@ -1,7 +1,4 @@
-"""What a checkpoint says of itself, for whoever opens it as a model.
-
-Checksums of a checkpoint's files, which show whether it is still what was written.
-"""
+"""A checkpoint's `progress.json` shows whether its files are intact, and how its base model was quantised."""
 
 import hashlib
 import json
@@ -15,18 +12,6 @@ from whyrl.errors import InputError
 from whyrl.runs.folder import RunFolder, read_document
 
 TENSOR_FILES = (".safetensors", ".state")
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def checksums(folder: Path) -> dict[str, str]:
-    """Return the SHA-256 of every file in `folder`, by its relative path."""
-    files = sorted(file for file in folder.rglob("*") if file.is_file())
-    with ThreadPoolExecutor() as pool:
-        return dict(zip((file.relative_to(folder).as_posix() for file in files), pool.map(sha256, files), strict=True))
 
 
 def find_damage(checkpoint: Path) -> str | None:
@@ -61,7 +46,7 @@ def find_damage(checkpoint: Path) -> str | None:
 
 def require_intact_weights(folder: Path) -> None:
     """Refuse weights that differ from their checksums. The optimizer's state may have been deleted."""
-    for name, checksum in _progress(folder).get("sha256", {}).items():
+    for name, checksum in _read_progress(folder).get("sha256", {}).items():
         is_weights = name.startswith(("model", "adapter_model")) and name.endswith(".safetensors")
         if is_weights and (folder / name).is_file() and sha256(folder / name) != checksum:
             raise InputError(f"{folder} is damaged: {name} does not match its checksum. Use another checkpoint.")
@@ -69,7 +54,7 @@ def require_intact_weights(folder: Path) -> None:
 
 def quantized_from(adapter: Path) -> str | None:
     """Return the dtype from which QLoRA rounded this adapter's base to NF4, or None if it was not rounded."""
-    if "nf4_from" in (progress := _progress(adapter)) or not progress:
+    if "nf4_from" in (progress := _read_progress(adapter)) or not progress:
         return progress.get("nf4_from")
     run = RunFolder(adapter.resolve().parent.parent)  # format 1 may say so only in the run's own files
     with suppress(OSError, ValueError, KeyError):
@@ -78,8 +63,20 @@ def quantized_from(adapter: Path) -> str | None:
     return None
 
 
-def _progress(folder: Path) -> dict[str, Any]:
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    """Return the SHA-256 of every file in `folder`, by its relative path."""
+    files = sorted(file for file in folder.rglob("*") if file.is_file())
+    with ThreadPoolExecutor() as pool:
+        return dict(zip((file.relative_to(folder).as_posix() for file in files), pool.map(sha256, files), strict=True))
+
+
+def _read_progress(folder: Path) -> dict[str, Any]:
     try:
         return read_document(folder / "progress.json")
-    except InputError:  # it is no checkpoint of whyrl's
+    except InputError:  # the folder is not a whyrl checkpoint
         return {}

@@ -1,4 +1,4 @@
-"""From what the user typed to the score files of two arms, sorted into sets and seeds."""
+"""The score files of the two arms of a comparison are found here, and grouped into eval sets and seeds."""
 
 import glob
 import re
@@ -12,7 +12,7 @@ from whyrl.runs.measurement import Measurement
 from whyrl.runs.records import confounds, read_preflight, read_result
 from whyrl.runs.scores import ScoreSelection, read_scores
 
-Arm = dict[str, list[Measurement]]  # set name -> a measurement a seed
+Arm = dict[str, list[Measurement]]  # set name -> one measurement per seed
 FilesAre = Literal["auto", "seeds", "sets"]
 
 SCORE_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet)(\.gz)?$", re.IGNORECASE)
@@ -23,16 +23,42 @@ CHECKPOINT = re.compile(r"(?<![a-z])(step|checkpoint|ckpt)[-_]?\d+", re.IGNORECA
 
 
 def find_files(arm: str, stage: str = "after") -> list[Path]:
-    """`arm` is a file, a folder, a pattern, or several of those joined by commas. A run folder means its `stage`."""
+    """Return the score files of an arm, which is a file, a folder, a pattern, or several joined by commas.
+
+    A run folder stands for the scores of its `stage`.
+    """
     try:
-        paths = [Path(arm)] if arm and Path(arm).exists() else [p for part in arm.split(",") for p in _matches(part)]
+        paths = [Path(arm)] if arm and Path(arm).exists() else [p for part in arm.split(",") for p in _glob(part)]
         files = [file for path in paths for file in _files_in(path, stage)]
     except OSError as error:
         raise InputError(f"{arm[:200]}: {error.strerror}. Check the path.") from None
     return list({file.resolve(): file for file in files}.values())
 
 
-def _matches(pattern: str) -> list[Path]:
+def read_arms(
+    a: list[Path], b: list[Path], selection: ScoreSelection, files_are: FilesAre, notes: list[str]
+) -> tuple[Arm, Arm]:
+    """Read both arms. Files of one name are seeds of one set, as are files whose names the other arm lacks."""
+    arm_a, arm_b = _read_arm(a, selection, files_are, notes), _read_arm(b, selection, files_are, notes)
+    if files_are == "auto" and not all(map(_is_named_after_set, [*a, *b])):
+        files_are = _guess_seeds_or_sets(arm_a, arm_b)
+    if files_are == "seeds" or len(arm_a) == len(arm_b) == 1:
+        name = next(iter(arm_a)) if len(arm_a) == 1 and list(arm_a) == list(arm_b) else "scores"
+        arm_a, arm_b = ({name: [seed for seeds in arm.values() for seed in seeds]} for arm in (arm_a, arm_b))
+    return arm_a, arm_b
+
+
+def checkpoints_beside(files: list[Path]) -> int:
+    """Return the number of evaluated checkpoints from which the one with these scores could have been picked."""
+    folder = files[0].resolve().parent
+    if folder.name == "after" and (run := _run_of(files[0])) and (result := read_result(run)):
+        return result.candidates
+    if folder.parent.name != "evals" or not CHECKPOINT.fullmatch(folder.name):
+        return 1
+    return sum(bool(CHECKPOINT.fullmatch(other.name)) for other in folder.parent.iterdir())
+
+
+def _glob(pattern: str) -> list[Path]:
     pattern = pattern.strip()
     found = sorted(glob.glob(str(Path(pattern).expanduser()), recursive=True)) if pattern else []  # noqa: PTH207
     if not found:
@@ -43,7 +69,7 @@ def _matches(pattern: str) -> list[Path]:
 def _files_in(path: Path, stage: str) -> list[Path]:
     if _is_run(path):
         if (run := RunFolder(path)).manifest.is_file() and run.recipe.is_file():
-            run.read_manifest()  # which refuses a newer format
+            run.read_manifest()  # this refuses a newer format
         if files := _score_files(path / "evals" / stage):
             return files
         raise InputError(f"{path}: nothing in evals/{stage}. The run has no `task.eval`, or has not finished.")
@@ -51,7 +77,7 @@ def _files_in(path: Path, stage: str) -> list[Path]:
         raise InputError(f"{path}: not a run folder. Give one, or two arms: whyrl compare A B.")
     if not path.is_dir():
         return [path]
-    # One level down lie a folder's runs, its seeds' folders, or lm-evaluation-harness's folder for the model.
+    # The subfolders may be runs, seeds, or lm-evaluation-harness's folder for the model.
     folders = [child for child in sorted(path.iterdir()) if child.is_dir()]
     files = _score_files(path) or [
         file for child in folders for file in (_files_in(child, stage) if _is_run(child) else _score_files(child))
@@ -70,41 +96,18 @@ def _score_files(folder: Path) -> list[Path]:
     return [path for path in files if not LM_EVAL_SUMMARY.match(path.name)]
 
 
-def checkpoints_beside(files: list[Path]) -> int:
-    """If these are one checkpoint's scores, how many evaluations of its run it could have been picked from."""
-    folder = files[0].resolve().parent
-    if folder.name == "after" and (run := _run_of(files[0])) and (result := read_result(run)):
-        return result.candidates
-    if folder.parent.name != "evals" or not CHECKPOINT.fullmatch(folder.name):
-        return 1
-    return sum(bool(CHECKPOINT.fullmatch(other.name)) for other in folder.parent.iterdir())
-
-
-def read_arms(
-    a: list[Path], b: list[Path], choice: ScoreSelection, files_are: FilesAre, notes: list[str]
-) -> tuple[Arm, Arm]:
-    """Files of one name are seeds of one set. Names that the other arm does not share say nothing: those are seeds."""
-    arm_a, arm_b = _by_name(a, choice, files_are, notes), _by_name(b, choice, files_are, notes)
-    if files_are == "auto" and not all(map(_names_its_set, [*a, *b])):
-        files_are = _guess(arm_a, arm_b)
-    if files_are == "seeds" or len(arm_a) == len(arm_b) == 1:
-        name = next(iter(arm_a)) if len(arm_a) == 1 and list(arm_a) == list(arm_b) else "scores"
-        arm_a, arm_b = ({name: [seed for seeds in arm.values() for seed in seeds]} for arm in (arm_a, arm_b))
-    return arm_a, arm_b
-
-
-def _by_name(files: list[Path], choice: ScoreSelection, files_are: FilesAre, notes: list[str]) -> Arm:
+def _read_arm(files: list[Path], selection: ScoreSelection, files_are: FilesAre, notes: list[str]) -> Arm:
     _refuse_checkpoints_as_seeds(files, files_are)
     arm: Arm = {}
     for path in files:
         name = SCORE_FILE.sub("", path.name)
         if task := LM_EVAL_FILE.fullmatch(name):
             name = task[1]
-        elif files_are != "sets" and not _names_its_set(path):
+        elif files_are != "sets" and not _is_named_after_set(path):
             name = SEED_IN_NAME.sub("", name).strip("-_.") or "scores"
-        measurements = read_scores(path, choice, notes)
+        measurements = read_scores(path, selection, notes)
         if (run := _run_of(path)) and path.resolve().parent.name != "before":
-            notes.extend(_notes_on(run, path))
+            notes.extend(_run_notes(run, path))
             for measurement in measurements:
                 measurement.confounds = confounds(run, path.stem)
         arm.setdefault(name, []).extend(measurements)
@@ -116,7 +119,7 @@ def _run_of(file: Path) -> RunFolder | None:
     return RunFolder(evals.parent) if evals.name == "evals" else None
 
 
-def _notes_on(run: RunFolder, file: Path) -> Iterator[str]:
+def _run_notes(run: RunFolder, file: Path) -> Iterator[str]:
     result = read_result(run)
     if file.resolve().parent.name == "after" and result and result.model_step != result.step:
         yield f"{run.path.name}: the scores are those of step {result.model_step} of {result.step}. {result.reason}"
@@ -126,7 +129,7 @@ def _notes_on(run: RunFolder, file: Path) -> Iterator[str]:
 
 
 def _refuse_checkpoints_as_seeds(files: list[Path], files_are: FilesAre) -> None:
-    """Checkpoints of one run share its luck, so their agreement is no evidence."""
+    """Refuse checkpoints of one run as seeds. They share its noise, so their agreement is no evidence."""
     runs = [CHECKPOINT.sub("", str(path)) for path in files]
     if files_are == "auto" and len(set(runs)) < len(runs):
         raise InputError(
@@ -135,11 +138,11 @@ def _refuse_checkpoints_as_seeds(files: list[Path], files_are: FilesAre) -> None
         )
 
 
-def _names_its_set(path: Path) -> bool:
+def _is_named_after_set(path: Path) -> bool:
     return path.resolve().parent.parent.name == "evals" or bool(LM_EVAL_FILE.match(path.name))
 
 
-def _guess(a: Arm, b: Arm) -> FilesAre:
+def _guess_seeds_or_sets(a: Arm, b: Arm) -> FilesAre:
     if not a.keys() & b.keys():
         return "seeds"
     first, *others = [seeds[0] for arm in (a, b) for seeds in arm.values()]

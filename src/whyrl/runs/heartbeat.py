@@ -1,10 +1,8 @@
-"""The heartbeat of a training process, from which a reader tells a live run, a hung one and a dead one apart.
+"""A training process keeps a heartbeat, from which a reader tells a live run, a hung one and a dead one apart.
 
 A thread rewrites `heartbeat.json` every few seconds, and the process holds a lock that the kernel frees when it dies.
 The lock answers at once wherever it is visible, and the age of the last beat answers on other machines. Every time is
 stored inside the file, because copying a folder changes its modification times.
-
-The state of a whyrl run, from its heartbeat and from what its folder holds. A watch asks for it every second.
 """
 
 import json
@@ -32,15 +30,15 @@ INTERVAL = 2.0  # seconds between beats
 TIMEOUT = 120.0  # seconds without a beat; it allows for NFS's attribute cache and for clocks that differ a little
 STACK_DEPTH = 4
 
-LOCK, DRAFT = ".heartbeat.lock", ".heartbeat.new"
-FILES = ("heartbeat.json", LOCK, DRAFT)  # everything that a heartbeat puts in the run folder
+LOCK_FILE, TEMP_FILE = ".heartbeat.lock", ".heartbeat.new"
+FILES = ("heartbeat.json", LOCK_FILE, TEMP_FILE)  # everything that a heartbeat puts in the run folder
 
-_locks: set[int] = set()  # the descriptors that this process holds
+_held_locks: set[int] = set()  # the descriptors that this process holds
 
 
 @dataclass(frozen=True)
 class Beat:
-    """The content of `heartbeat.json`. Times are Unix seconds on the trainer's clock."""
+    """This is the content of `heartbeat.json`. Times are Unix seconds on the trainer's clock."""
 
     host: str
     pid: int
@@ -49,12 +47,12 @@ class Beat:
     progressed: FiniteFloat  # when the run last logged a step; `started` until it has
     longest_pause: FiniteFloat = 0.0  # the most seconds between two steps, with their evaluation and saving
     holds_lock: bool = False  # false on a file system that has no locks
-    exited: bool = False  # the process left in an orderly way, whether or not the run was complete
+    exited: bool = False  # the process exited cleanly, whether or not the run was complete
     stack: list[str] = field(default_factory=list)  # where the training thread was, innermost call last
 
 
 class Heartbeat:
-    """Keeps the heartbeat of a run folder. Enter it from the training thread, while holding the folder's lock."""
+    """This context keeps a run's heartbeat. Enter it from the training thread, while holding the folder's lock."""
 
     def __init__(self, folder: RunFolder, interval: float = INTERVAL) -> None:
         self.folder, self.interval = folder, interval
@@ -65,9 +63,9 @@ class Heartbeat:
         import fcntl
 
         now, earlier = time.time(), read_heartbeat(self.folder)
-        self._trainer, self._sizes = threading.get_ident(), self._log_sizes()
-        self._lock = os.open(self.folder.path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        _locks.add(self._lock)
+        self._training_thread, self._sizes = threading.get_ident(), self._log_sizes()
+        self._lock = os.open(self.folder.path / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
+        _held_locks.add(self._lock)
         self._beat = Beat(socket.gethostname(), os.getpid(), now, now, now, earlier.longest_pause if earlier else 0.0)
         with suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_EX)  # this waits only for the probe of a reader
@@ -77,15 +75,15 @@ class Heartbeat:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._lock not in _locks:  # a forked worker is unwinding the stack that it inherited
+        if self._lock not in _held_locks:  # a forked worker is unwinding the stack that it inherited
             return
         self._stop.set()
         self._thread.join()
         self._beat = replace(self._beat, time=time.time(), exited=True, stack=[])
         self._write()
         with suppress(OSError):
-            (self.folder.path / LOCK).unlink()
-        _locks.remove(self._lock)
+            (self.folder.path / LOCK_FILE).unlink()
+        _held_locks.remove(self._lock)
         os.close(self._lock)
 
     def beat(self, now: float) -> None:
@@ -108,77 +106,29 @@ class Heartbeat:
         return sizes
 
     def _stack(self) -> list[str]:
-        frame = sys._current_frames().get(self._trainer)
+        frame = sys._current_frames().get(self._training_thread)
         calls = list(traceback.walk_stack(frame))[:STACK_DEPTH] if frame else []
         return [f"{Path(at.f_code.co_filename).name}:{line} in {at.f_code.co_name}" for at, line in reversed(calls)]
 
     def _write(self) -> None:
-        """A beat that cannot be written must not end the run. The draft's name is one that a rollback leaves alone."""
-        draft = self.folder.path / DRAFT
+        """Write the beat, by way of a file name that a rollback leaves alone. A failure must not end the run."""
+        temp = self.folder.path / TEMP_FILE
         with suppress(OSError):
             content = {"format_version": FORMAT_VERSION, **asdict(self._beat)}
-            draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-            draft.replace(self.folder.heartbeat)
-
-
-def read_heartbeat(folder: RunFolder) -> Beat | None:
-    """Return the last beat, or None if the folder has none that can be read."""
-    try:
-        return validate(folder.heartbeat, read_document(folder.heartbeat), Beat)
-    except InputError:
-        return None
-
-
-def is_alive(folder: RunFolder, beat: Beat, now: float) -> bool:
-    """Whether the process that wrote `beat` is still training in this very folder, and not in its original."""
-    if beat.exited:
-        return False
-    if is_locked(folder.path / LOCK):
-        return True
-    if beat.holds_lock and beat.host == socket.gethostname():
-        return False
-    return now - beat.time <= TIMEOUT
-
-
-def is_locked(path: Path) -> bool:
-    """Whether any process holds a lock on the file or folder."""
-    if os.name != "posix":  # logs are also read on Windows
-        return False
-    import fcntl
-
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        return False
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    finally:
-        os.close(descriptor)
-    return False
-
-
-def _drop_locks() -> None:
-    """A forked worker can outlive the trainer, and must not keep the run looking alive."""
-    while _locks:
-        os.close(_locks.pop())
-
-
-if os.name == "posix":
-    os.register_at_fork(after_in_child=_drop_locks)
+            temp.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+            temp.replace(self.folder.heartbeat)
 
 
 def activity_of(run: Run, folder: RunFolder, now: float) -> Activity:
-    """Return the activity at `now` of `run`, which was read from `folder`."""
+    """Return the activity at `now` of `run`, which was read from `folder`. `--watch` calls this every second."""
     beat = read_heartbeat(folder)
     planned = run.settings.get("train.steps")
     planned = planned if isinstance(planned, int) else None
-    alive = is_alive(folder, beat, now) if beat else is_locked(folder.path)
+    alive = is_alive(folder, beat, now) if beat else _is_locked(folder.path)
     if beat and not alive and (again := read_heartbeat(folder)) and again != beat:  # it exited or started meanwhile
         beat, alive = again, is_alive(folder, again, now)
-    pause, silence = _longest_pause(run, beat), _silence(folder, beat, now)
-    if status := _ending(run, folder, beat, planned, alive=alive):
+    pause, silence = _longest_pause(run, beat), _seconds_since_last_step(folder, beat, now)
+    if status := _final_status(run, folder, beat, planned, alive=alive):
         return Activity(status, planned, silence, pause)
     limit = silence_limit(pause)
     is_starting = beat is None or beat.progressed == beat.started or not run.last_step
@@ -192,7 +142,7 @@ def activity_of(run: Run, folder: RunFolder, now: float) -> Activity:
     return Activity("hung", planned, silence, pause, stack)
 
 
-def _ending(run: Run, folder: RunFolder, beat: Beat | None, planned: int | None, *, alive: bool) -> Status | None:
+def _final_status(run: Run, folder: RunFolder, beat: Beat | None, planned: int | None, *, alive: bool) -> Status | None:
     """Return how the run ended, or None if it has not. A process writes its report after its run has ended."""
     if _is_complete(run, folder, beat, planned, alive=alive):
         return "finished"
@@ -213,7 +163,7 @@ def _has_reached(run: Run, planned: int | None) -> bool:
 
 
 def _is_complete(run: Run, folder: RunFolder, beat: Beat | None, planned: int | None, *, alive: bool) -> bool:
-    """Whether the last step was trained and exported. The user may since have moved the weights away."""
+    """Return whether the last step was trained and exported. The user may since have moved the weights away."""
     exited = bool(beat and beat.exited)
     # A run that ended while it was being read has more steps than `run` shows.
     is_trained = _has_reached(run, planned)
@@ -224,9 +174,8 @@ def _is_complete(run: Run, folder: RunFolder, beat: Beat | None, planned: int | 
                 return True
     if not is_trained or folder.model.is_dir():  # `model/` is written last, and stays while a run is lengthened
         return is_trained
-    return not (alive or beat or run.crash) and (
-        (folder.path / "report.html").exists() or not folder.steps("checkpoints")
-    )
+    has_ended = (folder.path / "report.html").exists() or not folder.steps("checkpoints")
+    return has_ended and not (alive or beat or run.crash)
 
 
 def _longest_pause(run: Run, beat: Beat | None) -> float | None:
@@ -235,7 +184,7 @@ def _longest_pause(run: Run, beat: Beat | None) -> float | None:
     return max(slowest, beat.longest_pause if beat else 0.0) or None
 
 
-def _silence(folder: RunFolder, beat: Beat | None, now: float) -> float:
+def _seconds_since_last_step(folder: RunFolder, beat: Beat | None, now: float) -> float:
     """Return the seconds since the last step, on the trainer's clock as far as possible: ours may differ from it."""
     if beat is None:
         with suppress(OSError):
@@ -243,3 +192,51 @@ def _silence(folder: RunFolder, beat: Beat | None, now: float) -> float:
         return 0.0
     age = max(0.0, now - beat.time)
     return beat.time - beat.progressed + (age if age > TIMEOUT or beat.host == socket.gethostname() else 0.0)
+
+
+def read_heartbeat(folder: RunFolder) -> Beat | None:
+    """Return the last beat, or None if the folder has none that can be read."""
+    try:
+        return validate(folder.heartbeat, read_document(folder.heartbeat), Beat)
+    except InputError:
+        return None
+
+
+def is_alive(folder: RunFolder, beat: Beat, now: float) -> bool:
+    """Return whether the process that wrote `beat` is still training in this folder, which may be only a copy."""
+    if beat.exited:
+        return False
+    if _is_locked(folder.path / LOCK_FILE):
+        return True
+    if beat.holds_lock and beat.host == socket.gethostname():
+        return False
+    return now - beat.time <= TIMEOUT
+
+
+def _is_locked(path: Path) -> bool:
+    """Return whether any process holds a lock on the file or folder."""
+    if os.name != "posix":  # logs are also read on Windows
+        return False
+    import fcntl
+
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def _drop_locks() -> None:
+    """Close the locks in a forked worker, which can outlive the trainer and must not keep the run looking alive."""
+    while _held_locks:
+        os.close(_held_locks.pop())
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_drop_locks)

@@ -1,11 +1,11 @@
-"""One model's scores on one set, in the form in which they are compared."""
+"""A `Measurement` holds one model's scores on one eval set, in the form in which they are compared."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
-# Keys of `method` that the oldest score files lack, so that their absence is no difference.
+# The oldest score files lack these keys of `method`, so their absence does not count as a difference.
 OPTIONAL_METHOD_KEYS = ("imports",)
 
 
@@ -14,7 +14,7 @@ class ScoredSample(NamedTuple):
     matches_reference: bool | None = None  # by a built-in grader, where the training reward gave the score
     acc: float | None = None  # what a function in verl's signature returned under that key
     trained_on: bool = False
-    reply: int | None = None  # a hash of what was graded, where the file holds it
+    text_hash: int | None = None  # a hash of what was graded, where the file holds it
 
 
 @dataclass
@@ -24,12 +24,12 @@ class Measurement:
     problems: dict[str, str] = field(default_factory=dict)  # id -> a key that the ids of a repeated problem share
     content: dict[str, dict[str, str]] = field(default_factory=dict)  # id -> its prompt, or hashes of it
     method: dict[str, Any] = field(default_factory=dict)
-    tool: str = ""  # that wrote it, if known. Between files of one tool, a setting that only one has is a difference
+    tool: str = ""  # the tool that wrote it. Between files of one tool, a missing setting counts as a difference
     confounds: list[str] = field(default_factory=list)  # why a high score here shows no gain
 
     @classmethod
     def of_records(cls, records: Iterable[Mapping[str, Any]]) -> "Measurement":
-        """Take the records of one of whyrl's evaluations."""
+        """Build a measurement from the records of one of whyrl's evaluations."""
         measurement = cls("", tool="whyrl")
         for record in records:
             measurement.add_record(record["id"], record["score"], record)
@@ -37,12 +37,11 @@ class Measurement:
         return measurement
 
     def add_record(self, id: str, score: float | None, record: Mapping[str, Any]) -> None:
-        """In one turn the model sees only the prompt. An environment's records name their repeats."""
-        reply = hash(str((record["completion"], record.get("messages")))) if "completion" in record else None
-        sample = ScoredSample(
-            score, record.get("matches_reference"), record.get("acc"), bool(record.get("trained_on")), reply
-        )
+        text_hash = hash(str((record["completion"], record.get("messages")))) if "completion" in record else None
+        trained_on = bool(record.get("trained_on"))
+        sample = ScoredSample(score, record.get("matches_reference"), record.get("acc"), trained_on, text_hash)
         self.samples.setdefault(id, []).append(sample)
+        # In one turn the model sees only the prompt. An environment's records name their repeats.
         by_prompt = "environment" not in record["method"] and "prompt" in record
         self.problems[id] = str(record["prompt"] if by_prompt else record.get("repeat_of", record["id"]))
         self.confounds = record.get("confounds") or self.confounds
@@ -52,7 +51,7 @@ class Measurement:
 
     @property
     def by_item(self) -> dict[str, list[ScoredSample]]:
-        """Rows that repeat a problem are samples of one item, which goes by the least of their ids."""
+        """Return the samples by item. Rows that repeat a problem are one item, under the least of their ids."""
         first: dict[str, str] = {}
         items: dict[str, list[ScoredSample]] = {}
         for id in sorted(self.samples):
@@ -70,7 +69,7 @@ class Measurement:
 
     @property
     def accuracy(self) -> float | None:
-        """The mean of `acc` over items, if the grader returned it. A sample without it counts as wrong."""
+        """Return the mean of `acc` over items, if the grader gave it. A sample without it counts as wrong."""
         items = [[sample.acc for sample in samples] for samples in self.by_item.values()]
         if all(acc is None for item in items for acc in item):
             return None

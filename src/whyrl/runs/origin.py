@@ -1,20 +1,19 @@
 """Find a run's inputs again after the run has moved together with them."""
 
-import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path, PurePath
 from typing import Any
 
 from whyrl.recipe.markers import PathKind
-from whyrl.recipe.paths import PATH_KEYS
+from whyrl.recipe.paths import PATH_KEYS, map_strings, strings_in
+from whyrl.runs.checkpoint import sha256
 from whyrl.runs.folder import RunFolder, read_document, validate, write_document
 
 FILE = "origin.json"
-LEVELS = 4  # of folders above a run, in which its project may begin
-
-Move = tuple[PurePath, Path]  # a folder's old place, and its new one
+MAX_PROJECT_DEPTH = 4  # a run's project may begin this many folders above it
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ def read_origin(run: RunFolder) -> Origin:
 
 
 def moved_inputs(run: RunFolder, settings: Mapping[str, Any]) -> dict[str, str]:
-    """Map the old place of each input that has moved with the run to its new one.
+    """Map the old path of each input that has moved with the run to its new path.
 
     The inputs are taken to have moved as one tree. They stay where the recipe says unless that finds more of them,
     or more with the content that the run recorded.
@@ -42,66 +41,47 @@ def moved_inputs(run: RunFolder, settings: Mapping[str, Any]) -> dict[str, str]:
     origin, here, paths = read_origin(run), run.path.resolve(), _paths(settings)
     if origin.folder == str(here) or (not origin.folder and all(map(os.path.exists, paths))):
         return {}
-    hashes: dict[str, str] = {}
+    hash_of = cache(file_hash)
 
-    def places(move: Move) -> dict[str, str]:
-        old, new = move
-        found = {
-            path: str(new / PurePath(path).relative_to(old)) for path in paths if PurePath(path).is_relative_to(old)
-        }
+    def find_moved(old: PurePath, new: Path) -> dict[str, str]:
+        inside = [path for path in paths if PurePath(path).is_relative_to(old)]
+        found = {path: str(new / PurePath(path).relative_to(old)) for path in inside}
         return {path: place for path, place in found.items() if place != path and os.path.exists(place)}  # noqa: PTH110
 
-    def merit(moved: dict[str, str]) -> tuple[int, int]:
+    def rank(moved: dict[str, str]) -> tuple[int, int]:
         """Count the inputs that have their recorded content, and those that exist."""
         now = {path: moved.get(path, path) for path in paths}
-        hashes.update(
-            {now[path]: file_hash(Path(now[path])) for path in origin.files.keys() & now if now[path] not in hashes}
-        )
-        same = sum(hashes[now[path]] == digest for path, digest in origin.files.items() if path in now)
+        same = sum(hash_of(Path(now[path])) == digest for path, digest in origin.files.items() if path in now)
         return same, sum(map(os.path.exists, now.values()))
 
-    above = [here, *here.parents][: LEVELS + 1]
-    was = [PurePath(origin.folder), *PurePath(origin.folder).parents] if origin.folder else []
-    alike = [places(move) for move in zip(was, above, strict=False)]
+    new_roots = [here, *here.parents][: MAX_PROJECT_DEPTH + 1]
+    old_roots = [PurePath(origin.folder), *PurePath(origin.folder).parents] if origin.folder else []
+    same_depth = list(map(find_moved, old_roots, new_roots))
     # The run may also have moved within its project. A file of the same name elsewhere proves little by itself.
     roots = dict.fromkeys(root for path in paths for root in PurePath(path).parents)
-    others = [places((root, folder)) for folder in above for root in sorted(roots, key=lambda root: len(root.parts))]
-    least = merit({})[0] + bool(origin.files)
-    return max([{}, *alike, *(moved for moved in others if moved and merit(moved)[0] >= least)], key=merit)
+    by_depth = sorted(roots, key=lambda root: len(root.parts))
+    others = [find_moved(root, folder) for folder in new_roots for root in by_depth]
+    min_matches = rank({})[0] + bool(origin.files)
+    return max([{}, *same_depth, *(moved for moved in others if moved and rank(moved)[0] >= min_matches)], key=rank)
 
 
 def relocated(settings: Mapping[str, Any], moved: Mapping[str, str]) -> dict[str, Any]:
     """Return the settings that `moved` changes, with their new values."""
 
-    def follow(key: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: follow(key, item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [follow(key, item) for item in value]
+    def relocate(key: str, value: str) -> str:
         path = _path_in(key, value)
         return moved[path] + value.removeprefix(path) if path in moved else value
 
-    followed = {key: follow(key, settings[key]) for key in PATH_KEYS if key in settings}
-    return {key: value for key, value in followed.items() if value != settings[key]}
+    settings_now = {key: map_strings(partial(relocate, key), settings[key]) for key in PATH_KEYS if key in settings}
+    return {key: value for key, value in settings_now.items() if value != settings[key]}
 
 
 def file_hash(path: Path) -> str:
     """Return the SHA-256 of a regular file, and an empty string for anything else."""
     try:
-        if not path.is_file():
-            return ""
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return sha256(path) if path.is_file() else ""
     except (OSError, ValueError):
         return ""
-
-
-def strings_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from strings_in(item)
 
 
 def _paths(settings: Mapping[str, Any]) -> list[str]:

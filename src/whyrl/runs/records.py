@@ -1,9 +1,4 @@
-"""How a run ended, and which step's weights its `model/` folder holds.
-
-What the guard did to a run, as its folder's `guard.json` keeps it.
-
-The findings of the checks that `train` runs before step 1, as a run folder stores them.
-"""
+"""A run folder keeps three small records: the preflight findings, the guard's interventions, and the result."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
@@ -14,28 +9,37 @@ from whyrl.runs.folder import RunFolder, read_document, validate, write_document
 
 
 @dataclass(frozen=True)
-class RunResult:
-    step: int  # the last step that was trained
-    model_step: int  # the step whose weights are in `model/`, and whose scores are in `evals/after`
-    reason: str = ""  # why `model_step` is not `step`, as a sentence
-    candidates: int = 1  # the steps among which the target set's scores chose `model_step`
+class PreflightFinding:
+    id: str  # an entry of the catalogue
+    severity: Literal["warning", "critical"]
+    evidence: str
+    fix: str = ""
+    examples: list[str] = field(default_factory=list)
+    invalid_sets: list[str] = field(default_factory=list)  # eval sets on which a higher score shows no gain
 
 
-def write_result(folder: RunFolder, result: RunResult) -> None:
-    write_document(folder.result, asdict(result))
+def write_preflight(folder: RunFolder, findings: Iterable[PreflightFinding]) -> None:
+    write_document(folder.preflight, {"findings": [asdict(finding) for finding in findings]})
 
 
-def read_result(folder: RunFolder) -> RunResult | None:
-    """Return the stored result. Without one, `model/` holds the last step, if it exists."""
-    if not folder.result.exists():
-        return None
-    return validate(folder.result, read_document(folder.result), RunResult)
+def read_preflight(folder: RunFolder) -> list[PreflightFinding]:
+    """Return the stored findings, or none if the run has no record of its checks."""
+    if not folder.preflight.exists():
+        return []
+    return validate(folder.preflight, read_document(folder.preflight).get("findings"), list[PreflightFinding])
+
+
+def confounds(folder: RunFolder, eval_set: str) -> list[str]:
+    """Return a sentence for each preflight finding that invalidates a gain on `eval_set`."""
+    return [f"{each.id}: {each.evidence}" for each in read_preflight(folder) if eval_set in each.invalid_sets]
 
 
 @dataclass(frozen=True)
 class Intervention:
+    """An intervention is one rollback or stop by the guard, as `guard.json` stores it."""
+
     action: Literal["rollback", "stop"]
-    step: int  # at which the guard acted
+    step: int  # the step at which the guard acted
     symptom: str
     evidence: str
     cause: str | None
@@ -67,31 +71,26 @@ def write_interventions(folder: RunFolder, interventions: list[Intervention]) ->
 
 
 def changed_settings(interventions: list[Intervention]) -> dict[str, Any]:
-    """`recipe.toml` stays as the user wrote it. These are in force on top of it."""
+    """Return the settings that the guard changed. They apply on top of `recipe.toml`, which stays as it was."""
     return {key: value for intervention in interventions for key, value in intervention.after.items()}
 
 
 @dataclass(frozen=True)
-class PreflightFinding:
-    id: str  # an entry of the catalogue
-    severity: Literal["warning", "critical"]
-    evidence: str
-    fix: str = ""
-    examples: list[str] = field(default_factory=list)
-    invalid_sets: list[str] = field(default_factory=list)  # eval sets on which a higher score shows no gain
+class RunResult:
+    """The result says at which step a run ended, and which step's weights are in `model/`."""
+
+    step: int  # the last step that was trained
+    model_step: int  # the step whose weights are in `model/`, and whose scores are in `evals/after`
+    reason: str = ""  # why `model_step` is not `step`, as a sentence
+    candidates: int = 1  # the steps among which the target set's scores chose `model_step`
 
 
-def write_preflight(folder: RunFolder, findings: Iterable[PreflightFinding]) -> None:
-    write_document(folder.preflight, {"findings": [asdict(finding) for finding in findings]})
+def write_result(folder: RunFolder, result: RunResult) -> None:
+    write_document(folder.result, asdict(result))
 
 
-def read_preflight(folder: RunFolder) -> list[PreflightFinding]:
-    """Return the stored findings, or none if the run has no record of its checks."""
-    if not folder.preflight.exists():
-        return []
-    return validate(folder.preflight, read_document(folder.preflight).get("findings"), list[PreflightFinding])
-
-
-def confounds(folder: RunFolder, eval_set: str) -> list[str]:
-    """Return a sentence for each finding that voids a gain on `eval_set`."""
-    return [f"{each.id}: {each.evidence}" for each in read_preflight(folder) if eval_set in each.invalid_sets]
+def read_result(folder: RunFolder) -> RunResult | None:
+    """Return the stored result. Without one, `model/` holds the last step, if it exists."""
+    if not folder.result.exists():
+        return None
+    return validate(folder.result, read_document(folder.result), RunResult)

@@ -1,4 +1,4 @@
-"""A training run as the doctor sees it, whichever framework logged it."""
+"""A `Run` is a training run as the doctor sees it, whichever framework logged it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,7 +27,7 @@ class Signal:
 
 @dataclass(frozen=True)
 class Sample:
-    """One logged completion."""
+    """A sample is one logged completion."""
 
     step: int | None
     prompt: str
@@ -36,13 +36,13 @@ class Sample:
     components: dict[str, float] = field(default_factory=dict)
     answer: str | None = None  # the reference, where the log holds it
     truncated: bool | None = None
-    calls: list[str] | None = None  # an agent's, each with its result. Its `completion` is then only its last turn
+    calls: list[str] | None = None  # an agent's tool calls, with results. `completion` is then only its last turn
     invalid_calls: int = 0
 
 
 @dataclass(frozen=True)
 class Crash:
-    """An error that the run did not train past."""
+    """A crash is an error that the run did not train past."""
 
     step: int | None  # the last step logged before it
     error: str  # the line that names it
@@ -64,9 +64,9 @@ class Run:
     notes: list[str] = field(default_factory=list)  # what the reader assumed or skipped
     unread: str = ""  # how much the reader had to leave out, where that is too much to judge the run by the rest
     step_key: str = ""  # the key that counts steps, as the log spells it
-    interventions: list[Intervention] = field(default_factory=list)  # the guard's, in order
+    interventions: list[Intervention] = field(default_factory=list)  # what the guard did, in order
     abandoned: dict[int, "Run"] = field(default_factory=dict)  # the log up to each rollback, counting from 1
-    folder: Path | None = None  # of a run of whyrl's own, whose whole episodes lie there
+    folder: Path | None = None  # set for whyrl's own runs, whose full episodes are stored there
     activity: Activity = field(default_factory=Activity)  # unknown for a log that is read from inside its trainer
     checkpoints: dict[int, Path] | None = None  # the weights that exist, by step; None if the files do not show
     preflight: list[PreflightFinding] = field(default_factory=list)  # what `train` found before step 1
@@ -74,7 +74,7 @@ class Run:
 
     @classmethod
     def of_rows(cls, name: str, framework: str, rows: Sequence[Mapping[str, Any]]) -> "Run":
-        """From rows of metrics under our own names, each with a later `step` than the last."""
+        """Build a run from rows of metrics under whyrl's own names, in increasing order of `step`."""
         signals = {}
         for key in filter(is_signal, dict.fromkeys(key for row in rows for key in row)):
             logged = [row for row in rows if key in row]
@@ -87,11 +87,11 @@ class Run:
         return max((int(signal.steps[-1]) for signal in self.signals.values() if len(signal.steps)), default=None)
 
     def family(self, name: str) -> dict[str, Signal]:
-        """Every `<name>/...` signal, such as the reward components or the eval sets."""
+        """Return every `<name>/...` signal, such as the reward components or the eval sets."""
         return {key: signal for key, signal in self.signals.items() if key.startswith(f"{name}/")}
 
     def until(self, step: int) -> "Run":
-        """The run as it was known at `step`."""
+        """Return the run as it was known at `step`."""
         signals = {name: signal.until(step) for name, signal in self.signals.items()}
         known = list(self.interventions)
         undone: dict[str, Any] = {}
@@ -113,5 +113,5 @@ class Run:
 
 
 def _is_after(intervention: Intervention, step: int) -> bool:
-    """On the path that survives, a rollback comes just after the step that it went back to."""
+    """Return whether the guard acted after `step`. A rollback counts as just after the step that it went back to."""
     return intervention.step > step if intervention.action == "stop" else (intervention.back_to or 0) >= step

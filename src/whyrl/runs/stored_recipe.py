@@ -1,4 +1,4 @@
-"""A run's recipe.toml: written without its secrets, and opened only as far as it can be trusted."""
+"""A run's recipe.toml is written without its secrets, and is opened only as far as it can be trusted."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -10,21 +10,22 @@ from whyrl.files.atomic import write_atomically
 from whyrl.files.masking import MASK, masked, remember
 from whyrl.recipe.load import dump_recipe, find_recipe, load_recipe, parse_override, with_changes
 from whyrl.recipe.markers import Trait
+from whyrl.recipe.paths import strings_in
 from whyrl.recipe.schema import Recipe, keys_marked
 from whyrl.runs.folder import RunFolder
-from whyrl.runs.origin import moved_inputs, relocated, strings_in, write_origin
-from whyrl.runs.trust import note_of, record_run, require_trust
+from whyrl.runs.origin import moved_inputs, relocated, write_origin
+from whyrl.runs.trust import read_trust_record, record_run, require_trust
 
 SECRET_KEYS = keys_marked(Trait.SECRET)
 
 
 def store_recipe(run: RunFolder, recipe: Recipe) -> None:
-    """Write recipe.toml and origin.json beside the manifest, and note that this user made the run."""
-    settings, shared = recipe.flat(), without_secrets(recipe)
-    secrets = {key: settings[key] for key in SECRET_KEYS if settings[key] != shared.flat()[key]}
+    """Write recipe.toml and origin.json beside the manifest, and record that this user made the run."""
+    settings, public = recipe.flat(), without_secrets(recipe)
+    secrets = {key: settings[key] for key in SECRET_KEYS if settings[key] != public.flat()[key]}
     record_run(run, settings, secrets)
     write_origin(run, settings)
-    write_atomically(run.recipe, dump_recipe(shared))
+    write_atomically(run.recipe, dump_recipe(public))
 
 
 def without_secrets(recipe: Recipe) -> Recipe:
@@ -33,24 +34,24 @@ def without_secrets(recipe: Recipe) -> Recipe:
 
 
 def open_recipe(source: str | Path, overrides: Sequence[str] = (), *, trust_code: bool = False) -> Recipe:
-    """Load a recipe for a command that will run its code. That of somebody else's run needs `trust_code`."""
+    """Load a recipe for a command that will run its code. The recipe of somebody else's run needs `trust_code`."""
     recipe = read_recipe(source, overrides)
     require_usable(source, recipe, [key for key, _ in map(parse_override, overrides)], trust_code=trust_code)
     return recipe
 
 
 def read_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """Load a recipe, and give that of a run its secrets back and its inputs' present places.
+    """Load a recipe. If it is a run's, restore its secrets and follow inputs that have moved.
 
     Call `require_usable` before any of its code runs.
     """
     recipe = load_recipe(source, overrides)
-    if run := run_behind(source):
+    if run := _run_of_recipe(source):
         stored, settings = load_recipe(source).flat(), recipe.flat()
         moved = moved_inputs(run, stored)
         for old, new in moved.items():
             logging.getLogger("whyrl").warning("The run has moved, so %s stands for %s.", new, old)
-        secrets = (note_of(run) or {}).get("secrets", {})
+        secrets = (read_trust_record(run) or {}).get("secrets", {})
         remember(secrets)
         # Only where the rest is unchanged: an edited recipe.toml must not send a password to another host.
         restored = {key: value for key, value in secrets.items() if settings[key] == masked(value)}
@@ -61,7 +62,7 @@ def read_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 def require_usable(source: str | Path, recipe: Recipe, given: Collection[str], *, trust_code: bool) -> None:
     """Refuse what `recipe` took from a run's folder at `source`, if it is foreign code or lacks a secret."""
-    if not (run := run_behind(source)):
+    if not (run := _run_of_recipe(source)):
         return
     settings = recipe.flat()
     if not trust_code:
@@ -74,7 +75,7 @@ def require_usable(source: str | Path, recipe: Recipe, given: Collection[str], *
             )
 
 
-def run_behind(source: str | Path) -> RunFolder | None:
+def _run_of_recipe(source: str | Path) -> RunFolder | None:
     """Return the run whose stored recipe `source` names. A recipe file that the user names is the user's own choice."""
     file = find_recipe(source)
     run = RunFolder(file.parent)
@@ -83,8 +84,5 @@ def run_behind(source: str | Path) -> RunFolder | None:
     with suppress(InputError):
         run.read_manifest()
         return run
-    return (
-        run
-        if run.metrics.is_file() or run.steps("checkpoints") or (run.model.is_dir() and run.manifest.exists())
-        else None
-    )
+    is_run = run.metrics.is_file() or run.steps("checkpoints") or (run.model.is_dir() and run.manifest.exists())
+    return run if is_run else None

@@ -1,13 +1,14 @@
-"""Whether the code that a run folder names may run: only if this user made the run, with that code.
+"""The code that a run folder names may run only if this user made the run, with that code.
 
-A folder cannot vouch for itself, so `train` leaves a note in the user's state folder. A run's id is only the key of
-that note, since anyone who was sent the run knows it.
+A folder cannot vouch for itself, so `train` leaves a record in the user's state folder. A run's id is only the key of
+that record, since anyone who was sent the run knows it.
 """
 
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from importlib.machinery import SourceFileLoader, all_suffixes
 from importlib.util import cache_from_source
 from pathlib import Path
@@ -16,48 +17,51 @@ from typing import Any
 from whyrl.errors import InputError
 from whyrl.files.user_dirs import read_state, write_state
 from whyrl.recipe.markers import PathKind, Trait
-from whyrl.recipe.paths import PATH_KEYS
+from whyrl.recipe.paths import PATH_KEYS, strings_in
 from whyrl.recipe.schema import keys_marked
 from whyrl.runs.folder import RunFolder
-from whyrl.runs.origin import file_hash, read_origin, strings_in
+from whyrl.runs.origin import file_hash, read_origin
 
 PROGRAM_KEYS, FUNCTION_KEYS = keys_marked(Trait.PROGRAM), keys_marked(PathKind.FUNCTION)
 MAX_ENTRIES = 2000  # modules and folders beside a user's file, past which a copy of them is not recognised
 CLOCK_SLACK = 3.0  # seconds between the time that a manifest names and its writing
-SHORTEST_RUN = 0.1  # seconds; a copy writes the manifest and the metrics at once
+MIN_RUN_SECONDS = 0.1  # seconds; a copy writes the manifest and the metrics at once
 
 
 def record_run(run: RunFolder, settings: Mapping[str, Any], secrets: Mapping[str, Any]) -> None:
-    """Note that this user trains `run` with `settings`. `secrets` are those that its recipe.toml holds masked."""
-    code = code_in(settings)
+    """Record that this user trains `run` with `settings`. `secrets` are those that its recipe.toml holds masked."""
+    code = _code_settings(settings)
     folders = {file.parent for key, value in code if (file := _file_of(key, value))}
-    note = {
+    record = {
         "code": code,
-        "manifest": _stamp(run.manifest),
-        "folders": {str(folder): {"inode": folder.stat().st_ino, "modules": _modules(folder)} for folder in folders},
+        "manifest": _file_identity(run.manifest),
+        "folders": {
+            str(folder): {"inode": folder.stat().st_ino, "modules": _hash_modules(folder)} for folder in folders
+        },
         "secrets": dict(secrets),
     }
-    write_state("runs", str(run.read_manifest()["id"]), note)
+    write_state("runs", str(run.read_manifest()["id"]), record)
 
 
-def note_of(run: RunFolder) -> dict[str, Any] | None:
+def read_trust_record(run: RunFolder) -> dict[str, Any] | None:
     return read_state("runs", str(run.read_manifest().get("id"))) if run.manifest.is_file() else None
 
 
 def require_trust(run: RunFolder, settings: Mapping[str, Any], given: Collection[str] = ()) -> None:
     """Refuse any code in `settings` that this user has not run for `run`. The user set the keys in `given` just now."""
-    code = [(key, value) for key, value in code_in(settings) if key not in given]
-    note = note_of(run) if code else None
-    if foreign := [each for each in code if not (_is_noted(run, note, *each) if note else _made_here(run, *each))]:
-        why = "that is not the code that you trained it with" if note else "whyrl has no record that you made this run"
-        listing = "".join(f"\n  {key} = {value}" for key, value in foreign)
+    code = [(key, value) for key, value in _code_settings(settings) if key not in given]
+    record = read_trust_record(run) if code else None
+    is_own = partial(_matches_record, run, record) if record else partial(_was_made_here, run)
+    listing = "".join(f"\n  {key} = {value}" for key, value in code if not is_own(key, value))
+    why = "that is not the code that you trained it with" if record else "whyrl has no record that you made this run"
+    if listing:
         raise InputError(
             f"{run.path} names code that would run with your permissions, and {why}:{listing}\n"
             "Read it and what it imports. If you trust it, add --trust-code."
         )
 
 
-def code_in(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _code_settings(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
     """List each key and value that runs something which is not a part of whyrl."""
     functions = [(key, value) for key in FUNCTION_KEYS for value in strings_in(settings.get(key))]
     programs = {key: " ".join(strings_in(settings.get(key))) for key in PROGRAM_KEYS}
@@ -66,27 +70,27 @@ def code_in(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [(key, value) for key, value in functions if ":" in value] + [item for item in programs.items() if item[1]]
 
 
-def _is_noted(run: RunFolder, note: dict[str, Any], key: str, value: str) -> bool:
-    """The code is the user's if it lies where it did, if its folder was only renamed, or if it is an exact copy."""
-    trained_with = [old for _, old in note["code"]]
+def _matches_record(run: RunFolder, record: dict[str, Any], key: str, value: str) -> bool:
+    """Return whether the code is where it was, has only had its folder renamed, or is an exact copy."""
+    trained_with = [old for _, old in record["code"]]
     if value in trained_with:
         return True
-    is_same_run, file = note["manifest"] == _stamp(run.manifest), _file_of(key, value)
+    is_same_run, file = record["manifest"] == _file_identity(run.manifest), _file_of(key, value)
     earlier = [old for old in trained_with if Path(old).name == Path(value).name]
     if not file:
         return bool(earlier) and is_same_run and key in PATH_KEYS and _predates(Path(value), run)
     for old in earlier:
-        if (then := note["folders"].get(str(Path(old).parent))) and file.is_file():
-            if is_same_run and then["inode"] == file.parent.stat().st_ino:
+        if (recorded := record["folders"].get(str(Path(old).parent))) and file.is_file():
+            if is_same_run and recorded["inode"] == file.parent.stat().st_ino:
                 return True
-            now = _modules(file.parent)
-            if now and file.name in now and now.items() <= (then["modules"] or {}).items():
-                return all(_runs_as_written(file.parent / name) for name in now)
+            now = _hash_modules(file.parent)
+            if now and file.name in now and now.items() <= (recorded["modules"] or {}).items():
+                return all(_bytecode_matches(file.parent / name) for name in now)
     return False
 
 
-def _made_here(run: RunFolder, key: str, value: str) -> bool:
-    """Recognise a run from before the notes by its files' change times, which no archive or download can set.
+def _was_made_here(run: RunFolder, key: str, value: str) -> bool:
+    """Recognise a run older than trust records by its files' change times, which no archive or download can set.
 
     The manifest must have come into being on this file system, as this user's, at the very time that it names.
     """
@@ -98,7 +102,7 @@ def _made_here(run: RunFolder, key: str, value: str) -> bool:
             not read_origin(run).folder
             and manifest.st_uid == recipe.st_uid == os.getuid()
             and abs(manifest.st_ctime - created) < CLOCK_SLACK
-            and run.metrics.lstat().st_ctime - manifest.st_ctime > SHORTEST_RUN
+            and run.metrics.lstat().st_ctime - manifest.st_ctime > MIN_RUN_SECONDS
             and all(abs(stat.st_ctime - stat.st_mtime) < 0.01 for stat in (manifest, recipe))
             and not (file and file.resolve().is_relative_to(run.path.resolve()))
             and (not file or str(file) in run.recipe.read_text(encoding="utf-8") or _predates(file, run))
@@ -107,12 +111,12 @@ def _made_here(run: RunFolder, key: str, value: str) -> bool:
 
 
 def _predates(path: Path, run: RunFolder) -> bool:
-    """Say whether `path` has been on this file system, unchanged, since before the run began."""
+    """Return whether `path` has been on this file system, unchanged, since before the run began."""
     return path.exists() and path.lstat().st_ctime_ns <= run.manifest.lstat().st_ctime_ns
 
 
-def _stamp(file: Path) -> list[int]:
-    """These stay the same when a folder above the file is renamed, and no copy has them."""
+def _file_identity(file: Path) -> list[int]:
+    """Return the inode and change time, which survive the renaming of a parent folder, and which no copy has."""
     stat = file.lstat()
     return [stat.st_ino, stat.st_ctime_ns]
 
@@ -124,7 +128,7 @@ def _file_of(key: str, value: str) -> Path | None:
     return None if key in PROGRAM_KEYS or is_module else Path(source)
 
 
-def _modules(folder: Path) -> dict[str, str] | None:
+def _hash_modules(folder: Path) -> dict[str, str] | None:
     """Hash all that Python can import from `folder`, which goes on its path. Return None if that is too much."""
     files: list[Path] = []
     for count, (parent, folders, names) in enumerate(os.walk(folder, followlinks=True)):
@@ -135,8 +139,8 @@ def _modules(folder: Path) -> dict[str, str] | None:
     return {file.relative_to(folder).as_posix(): file_hash(file) for file in files}
 
 
-def _runs_as_written(file: Path) -> bool:
-    """Python prefers a module's cached bytecode, which came with the copy."""
+def _bytecode_matches(file: Path) -> bool:
+    """Return whether any cached bytecode matches the source. It came with the copy, and Python would prefer it."""
     if file.suffix != ".py" or not Path(cache_from_source(str(file))).exists():
         return True
     loader = SourceFileLoader(file.stem, str(file))

@@ -1,1 +1,1 @@
-"""Intervals, paired tests, pass@k, budgets and change points."""
+"""This package holds confidence intervals, paired comparisons, and the analysis of training curves."""

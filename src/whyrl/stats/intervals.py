@@ -1,7 +1,4 @@
-"""How far a mean score can be trusted. The item is the unit: its samples are one cluster, never independent.
-
-AUC: of two cases with different outcomes, how often the better one has the higher score. A tie counts half.
-"""
+"""This estimates mean scores, pass@k and AUC. The item is the unit: its samples are a cluster, not independent."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,9 +10,7 @@ import numpy as np
 ALPHA = 0.05
 
 Samples = Sequence[float | None]  # the scores of one item; None is unscored
-
-
-Pair = tuple[float, float]  # a score, and the outcome. Outcomes may be graded, not only 0 or 1
+Pair = tuple[float, float]  # a score and the true outcome, which need not be 0 or 1
 
 
 @dataclass(frozen=True)
@@ -24,38 +19,6 @@ class Estimate:
     low: float
     high: float
     n: int  # items
-
-
-def z_quantile(alpha: float = ALPHA) -> float:
-    """Standard errors to each end of a two-sided interval."""
-    return -NormalDist().inv_cdf(alpha / 2)
-
-
-def t_quantile(freedom: float, alpha: float = ALPHA) -> float:
-    """The same, when the standard error is itself an estimate with `freedom` degrees of freedom."""
-    from scipy.special import stdtrit
-
-    return -float(stdtrit(freedom, alpha / 2)) if freedom > 0 else math.inf
-
-
-def wilson(successes: float, n: float) -> tuple[float, float]:
-    """The 95% score interval of a proportion."""
-    if n == 0:
-        return 0.0, 1.0
-    z = z_quantile()
-    centre = (successes + z**2 / 2) / (n + z**2)
-    half_width = z * math.sqrt(successes * (1 - successes / n) + z**2 / 4) / (n + z**2)
-    return (centre - half_width if successes > 0 else 0.0), (centre + half_width if successes < n else 1.0)
-
-
-def score_range(clusters: Iterable[Samples]) -> tuple[float, float]:
-    """Return the lowest and the highest score that a sample can be taken to have. The range covers at least 0 to 1."""
-    scores = {0.0, 1.0, *(score for cluster in clusters for score in cluster if score is not None)}
-    return min(scores), max(scores)
-
-
-def filled(samples: Samples, value: float) -> list[float]:
-    return [value if score is None else score for score in samples]
 
 
 def mean_interval(clusters: Sequence[Samples]) -> Estimate:
@@ -81,9 +44,10 @@ def _scored_interval(clusters: Sequence[Sequence[float]], is_proportion: bool) -
 
 
 def variance_of_mean(values: np.ndarray) -> float:
-    """The usual estimate, raised where most values tie: a handful of exceptions says little about how rare they are.
+    """Return the variance of the mean, raised where most values are equal: a few exceptions say little about their
+    rate.
 
-    Up to two more exceptions are imagined, as large as the largest seen. Without ties, none is.
+    Up to two more exceptions are assumed, each as large as the largest seen. If no values are equal, none is.
     """
     n = len(values)
     levels, counts = np.unique(values.round(12), return_counts=True)
@@ -93,18 +57,18 @@ def variance_of_mean(values: np.ndarray) -> float:
 
 
 def _effective_size(means: np.ndarray) -> float:
-    """How many pass-or-fail items would be as precise as these. Never fewer than there are."""
+    """Return how many pass-or-fail items would be as precise as these. It is never fewer than there are."""
     n, mean = len(means), means.mean()
     if n == 1:
         return 1.0
-    spread = n * means.var(ddof=1) * (t_quantile(n - 1) / z_quantile()) ** 2
+    variance = n * means.var(ddof=1) * (t_quantile(n - 1) / z_quantile()) ** 2
     # Where items are mostly all-or-nothing, one that goes wholly the other way may just not have been drawn.
     unseen = max(np.isin(means, (0, 1)).mean(), 1 / n)
-    return n * max(1.0, float((n * mean * (1 - mean) + unseen) / (spread + unseen)))
+    return n * max(1.0, float((n * mean * (1 - mean) + unseen) / (variance + unseen)))
 
 
 def _proportion_interval(mean: float, n: float) -> tuple[float, float]:
-    """Wilson's, but with a Poisson bound within three counts of an edge, where Wilson's covers as little as 84%."""
+    """Return Wilson's interval, with a Poisson bound within 3 counts of an edge, where it covers as little as 84%."""
     from scipy.special import gammaincinv
 
     low, high = wilson(mean * n, n)
@@ -115,47 +79,82 @@ def _proportion_interval(mean: float, n: float) -> tuple[float, float]:
     return max(low, 0.0), min(high, 1.0)
 
 
+def z_quantile(alpha: float = ALPHA) -> float:
+    """Return the number of standard errors from the mean to each end of a two-sided interval."""
+    return -NormalDist().inv_cdf(alpha / 2)
+
+
+def t_quantile(dof: float, alpha: float = ALPHA) -> float:
+    """Return the equivalent of `z_quantile` for a standard error that is estimated with `dof` degrees of freedom."""
+    from scipy.special import stdtrit
+
+    return -float(stdtrit(dof, alpha / 2)) if dof > 0 else math.inf
+
+
+def wilson(successes: float, n: float) -> tuple[float, float]:
+    """Return the 95% Wilson score interval of a proportion."""
+    if n == 0:
+        return 0.0, 1.0
+    z = z_quantile()
+    centre = (successes + z**2 / 2) / (n + z**2)
+    half_width = z * math.sqrt(successes * (1 - successes / n) + z**2 / 4) / (n + z**2)
+    return (centre - half_width if successes > 0 else 0.0), (centre + half_width if successes < n else 1.0)
+
+
+def score_range(clusters: Iterable[Samples]) -> tuple[float, float]:
+    """Return the lowest and the highest score that a sample can be taken to have. The range covers at least 0 to 1."""
+    scores = {0.0, 1.0, *(score for cluster in clusters for score in cluster if score is not None)}
+    return min(scores), max(scores)
+
+
+def filled(samples: Samples, value: float) -> list[float]:
+    return [value if score is None else score for score in samples]
+
+
 def pass_at_k(n: int, c: int, k: int) -> float:
-    """The chance that one of `k` samples is right, estimated without bias from `c` right among `n`."""
+    """Estimate, without bias, the probability that one of `k` samples is right, given `c` right among `n`."""
     if not (0 <= c <= n and 1 <= k <= n):
         raise ValueError(f"pass@{k} cannot be estimated from {c} right among {n} samples")
     return 1 - math.comb(n - c, k) / math.comb(n, k)
 
 
 def tries_up_to(samples: int) -> list[int]:
-    """The values of k at which pass@k is reported: the powers of two, and the number of samples."""
+    """Return the values of k at which pass@k is reported: the powers of two, and the number of samples."""
     return sorted({2**power for power in range(samples.bit_length())} | {samples})
 
 
 def auc(cases: Sequence[Pair]) -> float | None:
-    """None if all the outcomes are alike."""
-    agreeing, compared = _tally(cases, cases)
-    return float(agreeing / compared) if compared else None
+    """Return how often the case with the better outcome has the higher score, or None if all outcomes are equal.
+
+    Equal scores count half.
+    """
+    concordant, compared = _count_concordant(cases, cases)
+    return float(concordant / compared) if compared else None
 
 
 def auc_interval(clusters: Sequence[Sequence[Pair]]) -> Estimate:
-    """Over all cases, with a 95% interval from leaving out one cluster at a time."""
+    """Return the AUC over all cases, with a 95% jackknife interval that leaves out one cluster at a time."""
     clusters = [cluster for cluster in clusters if cluster]
     cases, n = np.array([case for cluster in clusters for case in cluster]), len(clusters)
-    against_all = np.array([_tally(cluster, cases) for cluster in clusters]).reshape(-1, 2)
+    against_all = np.array([_count_concordant(cluster, cases) for cluster in clusters]).reshape(-1, 2)
     total = against_all.sum(0)
     if not total[1]:
         return Estimate(math.nan, math.nan, math.nan, 0)
     mean = float(total[0] / total[1])
-    rest = total - 2 * against_all + np.array([_tally(cluster, cluster) for cluster in clusters])
+    rest = total - 2 * against_all + np.array([_count_concordant(cluster, cluster) for cluster in clusters])
     if not rest[:, 1].all():  # one cluster holds every success, or every failure
         return Estimate(mean, 0.0, 1.0, n)
-    # The rarer outcome is what the estimate rests on.
+    # The precision depends on how many clusters have the rarer outcome.
     worst, best = cases[:, 1].min(), cases[:, 1].max()
     rarer = min(sum(any(outcome != end for _, outcome in cluster) for cluster in clusters) for end in (worst, best))
     variance = (n - 1) * float(np.var(rest[:, 0] / rest[:, 1])) * (t_quantile(max(1, rarer - 1)) / z_quantile()) ** 2
-    # As a proportion of so many trials, so that it stays inside 0 to 1, and has a width where nothing varied.
+    # Treat the AUC as a proportion, so that the interval stays within 0 to 1 and has a width even if nothing varied.
     trials = mean * (1 - mean) / variance if variance > 1e-12 else rarer
     return Estimate(mean, *wilson(mean * trials, trials), n)
 
 
-def _tally(some: Sequence[Pair] | np.ndarray, others: Sequence[Pair] | np.ndarray) -> np.ndarray:
-    """Of the pairs with one case from each whose outcomes differ: how many the scores order rightly, and how many."""
+def _count_concordant(some: Sequence[Pair] | np.ndarray, others: Sequence[Pair] | np.ndarray) -> np.ndarray:
+    """Among pairs of one case from each whose outcomes differ, return the number ordered correctly, and the total."""
     gaps = np.reshape(some, (-1, 1, 2)) - np.reshape(others, (1, -1, 2))
     by_score, by_outcome = np.moveaxis(np.sign(gaps.round(9)), -1, 0)
     compared = np.count_nonzero(by_outcome)

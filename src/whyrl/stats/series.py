@@ -1,4 +1,4 @@
-"""Noise, trends and level shifts in a training curve. NumPy only, and linear in the number of points."""
+"""Noise, trends and level shifts of a training curve are measured here, with NumPy only and in linear time."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +14,7 @@ SUSTAINED = 3  # the fewest points that make a level rather than a spike
 
 @dataclass(frozen=True)
 class Change:
-    """A move from one level to another. `z` is its size in standard errors."""
+    """A curve moved from one level to another. `z` is the size of the move in standard errors."""
 
     onset: int  # the step at which it began
     before: float
@@ -28,7 +28,7 @@ class Change:
 
     @property
     def factor(self) -> float:
-        """How many times the larger level is the smaller, for a positive signal."""
+        """Return the ratio of the larger level to the smaller, for a positive signal."""
         return max(self.before, self.after) / max(min(self.before, self.after), 1e-30)
 
 
@@ -36,7 +36,7 @@ class Change:
 class Series:
     steps: NDArray[np.int64]  # [points], increasing
     values: Floats  # [points], finite
-    known_noise: float | None = None  # where the sampling error is known better than the points can tell
+    known_noise: float | None = None  # set if the sampling error is known better than the points can show
 
     def __len__(self) -> int:
         return len(self.values)
@@ -49,7 +49,7 @@ class Series:
 
     @cached_property
     def tamed(self) -> Floats:
-        return tame(self.values) if self.known_noise is None else self.values
+        return clip_outliers(self.values) if self.known_noise is None else self.values
 
     @cached_property
     def noise(self) -> float:
@@ -65,7 +65,7 @@ class Series:
 
     @cached_property
     def gain(self) -> Change:
-        """The rise from start to end, by the best fit among learning curves from late to early."""
+        """Return the rise from start to end, by the best fit among learning curves that rise late or early."""
         count = len(self)
         first = int(self.steps[0]) if count else 0
         if count < 2:
@@ -84,12 +84,12 @@ class Series:
         before, after = np.clip([before, after], self.values.min(), self.values.max())
         z = fits[best] / self.noise
         if self.known_noise is None:  # noise measured on few points is itself unsure: map Student's t to z
-            freedom = 2 * count / 3
-            z = np.sign(z) * np.sqrt(freedom * np.log1p(z**2 / freedom))
+            dof = 2 * count / 3
+            z = np.sign(z) * np.sqrt(dof * np.log1p(z**2 / dof))
         return Change(first, float(before), float(after), float(z), count)
 
     def fall(self, points: int = SUSTAINED) -> Change | None:
-        """The clearest drop that has lasted `points` points and still stands, from the best level held before it."""
+        """Return the clearest drop from the best earlier level that has lasted `points` points and not recovered."""
         values = self.tamed
         split = _clearest_split(values, points)
         if split is None:
@@ -101,7 +101,7 @@ class Series:
         after = max(float(values[-recent:].mean()), median(values[-points:]))
         if after >= before:
             return None
-        onset = _departure(values, peak, before, after)
+        onset = _onset_index(values, peak, before, after)
         earlier = long_run_noise(values[:onset]) if onset >= 10 and self.known_noise is None else 0.0
         # The clearest split may rest on a brief peak that is no level: then the level before it sets the limit.
         contrast = min(contrast, (before - after) * np.sqrt(min(index, len(values) - index)))
@@ -109,7 +109,7 @@ class Series:
         return Change(int(self.steps[onset]), before, after, z, len(values) - onset)
 
     def shift(self, direction: int, floor: float, points: int = SUSTAINED) -> Change | None:
-        """Like `fall`, up (+1) or down (-1), for a positive signal that moves by factors. It is cut off at `floor`."""
+        """Return a lasting rise (+1) or fall (-1) of a signal that moves by factors. It is cut off at `floor`."""
         logs = -direction * np.log(np.maximum(running_median(self.values, 3), floor))
         found = Series(self.steps, logs).fall(points)
         if found is None:
@@ -119,14 +119,14 @@ class Series:
 
 
 def median(values: Floats) -> float:
-    """As `np.median`, whose overhead would be much of the cost of examining a short run."""
+    """Return the median without the overhead of `np.median`, which would be much of the cost of a short run."""
     middle = [(len(values) - 1) // 2, len(values) // 2]
     low, high = np.partition(values, middle)[middle]
     return float(low + high) / 2
 
 
 def running_median(values: Floats, width: int) -> Floats:
-    """Centred. The first point is trusted, as runs move fastest at their start; the last is not."""
+    """Return the centred running median. It keeps the first point, as runs move fastest then, but not the last."""
     if len(values) < width:
         return values
     half = width // 2
@@ -135,23 +135,23 @@ def running_median(values: Floats, width: int) -> Floats:
 
 
 def running_mean(values: Floats, width: int) -> Floats:
-    """[points] -> [points - width + 1]"""
+    """Return the mean of each full window, which makes `len(values) - width + 1` points."""
     sums = np.concatenate([[0.0], np.cumsum(values)])
     return (sums[width:] - sums[:-width]) / width
 
 
-def tame(values: Floats) -> Floats:
-    """Pull wild single points in towards their neighbours, so that one of them cannot move a mean."""
+def clip_outliers(values: Floats) -> Floats:
+    """Pull single outliers in towards their neighbours, so that one of them cannot move a mean."""
     if len(values) < 10:
         return values
     centre = running_median(values, 5)
     residuals = values - centre
-    reach = 4 * np.sort(np.abs(residuals))[int(0.9 * (len(values) - 1))]
-    return centre + np.clip(residuals, -reach, reach) if reach else values
+    limit = 4 * np.sort(np.abs(residuals))[int(0.9 * (len(values) - 1))]
+    return centre + np.clip(residuals, -limit, limit) if limit else values
 
 
 def long_run_noise(values: Floats) -> float:
-    """The σ for which a mean of k neighbouring points errs by σ/√k. Differences keep trends out of it.
+    """Return the σ for which a mean of k neighbouring points errs by σ/√k. Differences keep trends out of it.
 
     Neighbours share data and weights, so their errors are correlated and point-to-point differences understate σ.
     Differences between the means of adjacent blocks do not.
@@ -159,19 +159,20 @@ def long_run_noise(values: Floats) -> float:
     if len(values) < SUSTAINED:
         return np.inf
     jumps = np.diff(values)
-    point = float(np.sqrt(np.sum((jumps - median(jumps)) ** 2) / (2 * (len(jumps) - 1))))
-    point = max(point, 1e-9 * float(np.abs(values).max()), 1e-30)
+    point_noise = float(np.sqrt(np.sum((jumps - median(jumps)) ** 2) / (2 * (len(jumps) - 1))))
+    point_noise = max(point_noise, 1e-9 * float(np.abs(values).max()), 1e-30)
     if len(values) < 12:
-        return point
+        return point_noise
     width = round(np.sqrt(len(values)) / 1.5)
     means = running_mean(values, width)
     gaps = means[width:] - means[:-width]
-    block = 1.4826 * median(np.abs(gaps - median(gaps))) * np.sqrt(width / 2)
-    return float(np.clip(block, point, 4 * point))  # beyond that it is the curve that moves, not noise
+    block_noise = 1.4826 * median(np.abs(gaps - median(gaps))) * np.sqrt(width / 2)
+    # Beyond four times the point noise, it is the curve that moves.
+    return float(np.clip(block_noise, point_noise, 4 * point_noise))
 
 
 def standing(excess: Floats) -> int:
-    """For how many of the last points a condition has held, lapses allowed. `excess` is positive where it holds."""
+    """Return for how many of the last points `excess` has been positive, allowing for brief lapses."""
     if not len(excess):
         return 0
     totals = np.cumsum(excess[::-1])
@@ -179,13 +180,13 @@ def standing(excess: Floats) -> int:
     return count if totals[count - 1] > 0 and totals[min(count, max(SUSTAINED, count // 4)) - 1] > 0 else 0
 
 
-def _widths(count: int, least: int = SUSTAINED) -> list[int]:
-    """At most eight window widths, from `least` to `count`."""
-    return sorted({round(least * (count / least) ** (rung / 7)) for rung in range(8)}) if count >= least else []
+def _window_widths(count: int, least: int = SUSTAINED) -> list[int]:
+    """Return at most eight window widths, from `least` to `count`."""
+    return sorted({round(least * (count / least) ** (index / 7)) for index in range(8)}) if count >= least else []
 
 
 def _clearest_split(values: Floats, points: int) -> tuple[int, float] | None:
-    """Where all that follows lies furthest under a stretch just before it, and how far, in errors of one point."""
+    """Return the index after which the curve lies most clearly below a window before it, and that contrast."""
     count = len(values)
     if count <= points:
         return None
@@ -193,7 +194,7 @@ def _clearest_split(values: Floats, points: int) -> tuple[int, float] | None:
     splits = np.arange(1, count - points + 1)
     after = (sums[-1] - sums[splits]) / (count - splits)
     contrasts = np.zeros(len(splits))
-    for width in _widths(count) or [count]:
+    for width in _window_widths(count) or [count]:
         held = np.minimum(splits, width)
         before = (sums[splits] - sums[splits - held]) / held
         contrasts = np.maximum(contrasts, (before - after) / np.sqrt(1 / held + 1 / (count - splits)))
@@ -202,27 +203,27 @@ def _clearest_split(values: Floats, points: int) -> tuple[int, float] | None:
 
 
 def _best_level(values: Floats, noise: float) -> tuple[float, int]:
-    """The highest level that was surely held, and the index of its middle. A short stretch must be higher to count."""
+    """Return the highest level that was surely held, and its middle index. A short window must be higher to count."""
     count = len(values)
     candidates = [(float(values.mean()), count // 2, count)]
     if count < 16:  # a run can be thrown off within its first update
         candidates.append((float(values[0]), 0, 1))
     # Of many short stretches some are high by luck, so the longer the history, the longer a level must be held.
-    for width in _widths(count, least=min(max(SUSTAINED, count // 10), 50)):
+    for width in _window_widths(count, least=min(max(SUSTAINED, count // 10), 50)):
         means = running_mean(values, width)
         candidates.append((float(means.max()), int(means.argmax()) + width // 2, width))
     level, middle, _ = max(candidates, key=lambda held: held[0] - 3 * noise / np.sqrt(held[2]))
     return level, middle
 
 
-def _departure(values: Floats, peak: int, before: float, after: float) -> int:
-    """The index from which the values stay more than a quarter of the way down from `before` to `after`."""
+def _onset_index(values: Floats, peak: int, before: float, after: float) -> int:
+    """Return the index from which the values stay more than a quarter of the way down from `before` to `after`."""
     with np.errstate(over="ignore"):  # a huge value beside a tiny fall is as deep as can be
         depth = (before - values[peak + 1 :]) / (before - after)
 
-    def crossing(share: float) -> int:
+    def crossing(fraction: float) -> int:
         # Clipping gives each point one vote, so that a deep dip with a recovery after it does not date the fall.
-        return len(values) - 1 - int(np.cumsum(np.clip(depth - share, -0.25, 0.25)[::-1]).argmax())
+        return len(values) - 1 - int(np.cumsum(np.clip(depth - fraction, -0.25, 0.25)[::-1]).argmax())
 
     # A long sag before a cliff is not the cliff: look back only as far as the pace of the fall allows.
     halfway = crossing(0.5)

@@ -6,14 +6,13 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
-from typing import Any
 
 from safetensors import SafetensorError
 
 from whyrl.errors import InputError
 from whyrl.recipe.load import read_toml, resolve
 from whyrl.recipe.markers import Trait
-from whyrl.recipe.paths import PATH_KEYS
+from whyrl.recipe.paths import PATH_KEYS, map_strings
 from whyrl.recipe.schema import Recipe, keys_marked
 from whyrl.runs import heartbeat
 from whyrl.runs.folder import RunFolder, read_lines
@@ -51,7 +50,8 @@ def validate_output_dir(folder: RunFolder, recipe: Recipe, resume: bool) -> None
             f"To train its export further, start a new run with --set model.name={folder.model}"
         )
     stored, wanted = earlier.flat(), recipe.flat()
-    moved = {key for key in PATH_KEYS if _strip_directories(wanted[key]) == _strip_directories(stored[key])}
+    # Files may move with a run. Their content is checked later.
+    moved = {key for key in PATH_KEYS if map_strings(_file_name, wanted[key]) == map_strings(_file_name, stored[key])}
     if changed := [key for key in wanted if key not in MAY_CHANGE | moved and wanted[key] != stored[key]]:
         changes = ", ".join(f"`{key}` from {stored[key]!r} to {wanted[key]!r}" for key in changed)
         weights = f" with --set model.name={folder.checkpoint(saved[-1])}" if saved else ""
@@ -64,13 +64,8 @@ def validate_output_dir(folder: RunFolder, recipe: Recipe, resume: bool) -> None
         raise InputError(f"{folder.path} has reached step {saved[-1]}. Set `train.steps` to at least that.")
 
 
-def _strip_directories(value: Any) -> Any:
-    """Cut each path in a setting to its last part. Files may move with a run; their content is checked later."""
-    if isinstance(value, dict):
-        return {key: _strip_directories(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_strip_directories, value))
-    return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value
+def _file_name(value: str) -> str:
+    return PurePath(value).name if PurePath(value).is_absolute() else value
 
 
 def resume_command(folder: RunFolder) -> str:
@@ -87,6 +82,5 @@ def explain_disk_errors(folder: RunFolder) -> Iterator[None]:
             raise
         saved = folder.steps("checkpoints") if os.path.isdir(folder.path) else []  # noqa: PTH112 (never raises)
         advice = f" The checkpoint of step {saved[-1]} is intact: once this is fixed, add --resume." if saved else ""
-        raise InputError(
-            f"Cannot write to {folder.path}: {error}.{advice or ' Fix that, or give another --out.'}"
-        ) from None
+        advice = advice or " Fix that, or give another --out."
+        raise InputError(f"Cannot write to {folder.path}: {error}.{advice}") from None

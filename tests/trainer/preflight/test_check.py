@@ -70,21 +70,21 @@ def rambler(a, right, chance):
     return f"it is {right}" if chance < 10 else f"it is {right + chance}" + " and so on" * (3 if chance > 33 else 0)
 
 
-def test_a_weak_model_that_often_runs_on_may_go(check_speaker):
+def test_a_weak_model_that_is_often_truncated_passes(check_speaker):
     result = check_speaker(rambler)
     assert result.verdict == "go"
     assert result.sampled.score.low < 0.1 < result.sampled.score.high
     assert 0.55 < result.sampled.truncated < 0.75
 
 
-def test_a_cap_is_told_from_a_hard_task(check_speaker):
+def test_a_length_limit_is_distinguished_from_a_hard_task(check_speaker):
     assert critical(check_speaker(rambler, rollout__max_tokens=3)) == ["length-cap", "no-reward-variance"]
     hopeless = check_speaker(lambda a, right, chance: rambler(a, right + 1, chance))
     assert critical(hopeless) == ["task-too-hard", "no-reward-variance"]
     assert "length-cap" not in [finding.id for finding in hopeless.findings]
 
 
-def test_lucky_groups_do_not_excuse_a_cap(check_speaker):
+def test_a_length_limit_is_critical_despite_a_few_lucky_groups(check_speaker):
     result = check_speaker(lambda a, right, c: f"{right}" if c < 6 else rambler(a, right, c - 6), rollout__max_tokens=3)
     assert result.sampled.teaching.mean > 0.2
     assert critical(result) == ["length-cap"]
@@ -100,17 +100,17 @@ def test_lucky_groups_do_not_excuse_a_cap(check_speaker):
         (rambler, {"reward__correctness": "text"}, "reward-false-negative"),
     ],
 )
-def test_ties_get_their_cause(check_speaker, speak, changes, cause):
+def test_zero_variance_groups_get_their_cause(check_speaker, speak, changes, cause):
     assert critical(check_speaker(speak, **changes)) == [cause, "no-reward-variance"]
 
 
-def test_a_doubtful_share_gets_a_second_look(check_speaker):
+def test_a_borderline_fraction_doubles_the_sample(check_speaker):
     result = check_speaker(lambda a, right, chance: f"{right + (chance if a else chance % 2) + (a > 0)}")
     assert result.sampled.groups == 64
 
 
 @pytest.mark.parametrize(
-    ("disagreeing", "prompts", "verdict"),
+    ("with_variance", "prompts", "verdict"),
     [
         (10, 2, "too-few-to-tell"),
         (3, 10, "too-few-to-tell"),
@@ -119,9 +119,9 @@ def test_a_doubtful_share_gets_a_second_look(check_speaker):
         (3, None, "go"),
     ],
 )
-def test_go_needs_a_sample_that_shows_it(check_speaker, disagreeing, prompts, verdict):
+def test_go_needs_a_sample_that_shows_it(check_speaker, with_variance, prompts, verdict):
     changes = {"prompts": prompts, "rollout__group_size": 16}
-    result = check_speaker(lambda a, right, c: f"{c} no {right + (c % 2 if a < disagreeing else a % 2)}", **changes)
+    result = check_speaker(lambda a, right, c: f"{c} no {right + (c % 2 if a < with_variance else a % 2)}", **changes)
     assert (result.verdict, bool(result.doubt)) == (verdict, verdict != "go")
 
 
@@ -132,7 +132,7 @@ def test_progress_goes_to_standard_error_batch_by_batch(recipe, monkeypatch):
     assert result.stdout.startswith("TOO FEW TO TELL") and "Sampling" not in result.stdout and result.exit_code == 0
 
 
-def test_a_long_stage_is_repeated(monkeypatch):
+def test_the_progress_line_of_a_long_stage_is_repeated(monkeypatch):
     monkeypatch.setattr(initial_rollouts, "INTERVAL", 0.01)
     repeated = threading.Event()
     with initial_rollouts.repeating(lambda line: line.startswith("Sampling (") and repeated.set()) as tell:
@@ -149,7 +149,7 @@ def test_the_labs_tokenizer_keeps_the_labs_data(tmp_path):
     assert not list(consistency.round_trip(build_setup(load_recipe(path)), []))
 
 
-def test_masking_most_of_the_batch(check_speaker):
+def test_masking_most_of_the_batch_is_critical(check_speaker):
     result = check_speaker(
         lambda a, right, c: f"answer: {right + c % 2}\n" + " so" * 20, algorithm__mask_truncated=True
     )
@@ -169,19 +169,15 @@ def test_teachable_prompts_are_written_as_training_data(check_speaker, tmp_path)
 
 
 @pytest.mark.parametrize("changes", [{"model__lora_rank": 2}, {"model__precision": "bf16"}])
-def test_every_seam_holds_on_a_real_model(recipe, tmp_path, changes):
+def test_every_consistency_check_passes_on_a_real_model(recipe, tmp_path, changes):
     result = run_check(recipe(**changes), "--json", "--limit", 4, "--out", tmp_path / "run")
     document = json.loads(result.stdout)
     assert document["seams"] == dict.fromkeys(
         ["template", "round_trip", "mask", "forward_pass", "sync", "checkpoint"], True
     )
     assert result.exit_code == (document["verdict"] == "fix-first")
-    assert sorted(path.name for path in tmp_path.iterdir()) == [
-        "heldout.jsonl",
-        "recipe.toml",
-        "reward.py",
-        "train.jsonl",
-    ]
+    files = sorted(path.name for path in tmp_path.iterdir())
+    assert files == ["heldout.jsonl", "recipe.toml", "reward.py", "train.jsonl"]
 
 
 def test_fix_first_exits_1_and_shows_the_numbers(recipe):
@@ -192,66 +188,62 @@ def test_fix_first_exits_1_and_shows_the_numbers(recipe):
 
 
 def test_the_verdict_is_on_the_model_after_its_warm_start(recipe):
-    warm = {
-        "warm_start__data": "train.jsonl",
-        "warm_start__steps": 30,
-        "warm_start__lr": 1e-2,
-        "warm_start__batch_size": 10,
-    }
+    warm = {"warm_start__data": "train.jsonl", "warm_start__steps": 30}
+    warm |= {"warm_start__lr": 1e-2, "warm_start__batch_size": 10}
     assert full_check.check(load_recipe(recipe()), prompts=10).sampled.score.mean < 0.2
     assert full_check.check(load_recipe(recipe(**warm)), prompts=10).sampled.score.mean > 0.3
 
 
-def test_sft_gets_what_applies(recipe):
+def test_sft_gets_only_the_checks_that_apply(recipe):
     result = full_check.check(load_recipe(recipe(algorithm__name="sft")))
     assert (result.verdict, result.sampled) == ("go", None)
     assert result.seams == dict.fromkeys(["template", "round_trip", "mask", "forward_pass", "checkpoint"], True)
 
 
-def broken(path):
+def failed_checks(path):
     result = full_check.check(load_recipe(path), prompts=2)
     return [name for name, held in result.seams.items() if not held], result.findings[0].id
 
 
-def test_a_template_that_drops_the_question(recipe, tmp_path):
+def test_a_template_that_drops_the_question_is_caught(recipe, tmp_path):
     (tmp_path / "chat.jinja").write_text(tiny.TEMPLATE.replace("message.content", "message.text"))
-    assert broken(recipe(model__chat_template="chat.jinja")) == (["template"], "chat-template-mismatch")
+    assert failed_checks(recipe(model__chat_template="chat.jinja")) == (["template"], "chat-template-mismatch")
 
 
-def test_text_that_the_tokenizer_loses(recipe, tmp_path):
+def test_text_that_the_tokenizer_loses_is_caught(recipe, tmp_path):
     (tmp_path / "greek.jsonl").write_text(json.dumps({"prompt": "2×3=?", "answer": "6"}))
-    assert broken(recipe(task__train="greek.jsonl")) == (["round_trip"], "retokenization")
+    assert failed_checks(recipe(task__train="greek.jsonl")) == (["round_trip"], "retokenization")
 
 
-def test_a_mask_that_is_one_token_off(recipe, monkeypatch):
+def test_a_mask_that_is_one_token_off_is_caught(recipe, monkeypatch):
     of = Segment.of
     monkeypatch.setattr(Segment, "of", lambda prompt, reply, *rest: of(prompt[:-1], prompt[-1:] + reply, *rest))
-    assert broken(recipe()) == (["mask"], "chat-template-mismatch")
+    assert failed_checks(recipe()) == (["mask"], "chat-template-mismatch")
 
 
-def test_a_sampler_at_another_temperature(recipe, monkeypatch):
+def test_a_sampler_at_another_temperature_is_caught(recipe, monkeypatch):
     class Cold(LocalSampler):
         def sample(self, requests, max_tokens, temperature):
             return super().sample(requests, max_tokens, temperature / 2)
 
     monkeypatch.setattr("whyrl.trainer.learner.learner.LocalSampler", Cold)
-    assert broken(recipe()) == (["forward_pass"], "numerics-mismatch")
+    assert failed_checks(recipe()) == (["forward_pass"], "numerics-mismatch")
 
 
-def test_a_sampler_that_keeps_its_own_weights(recipe, monkeypatch):
+def test_a_sampler_that_keeps_its_own_weights_is_caught(recipe, monkeypatch):
     monkeypatch.setattr(
         "whyrl.trainer.learner.learner.LocalSampler", lambda policy, *rest: LocalSampler(copy.deepcopy(policy), *rest)
     )
-    assert broken(recipe()) == (["sync"], "stale-weights")
+    assert failed_checks(recipe()) == (["sync"], "stale-weights")
 
 
 @pytest.mark.parametrize(("rank", "id"), [(0, "resume-state"), (2, "export-loses-adapter")])
-def test_a_checkpoint_that_holds_the_starting_model(recipe, monkeypatch, rank, id):
+def test_a_checkpoint_that_holds_the_starting_model_is_caught(recipe, monkeypatch, rank, id):
     def save_start(learner, folder, stop_ids):
         saving.save_learner(tiny.learner_for(learner.source.name)[0], folder, stop_ids)
 
     monkeypatch.setattr(consistency, "save_learner", save_start)
-    assert broken(recipe(model__lora_rank=rank)) == (["checkpoint"], id)
+    assert failed_checks(recipe(model__lora_rank=rank)) == (["checkpoint"], id)
 
 
 def test_the_example_of_an_own_reward_runs(byte_model, tmp_path):

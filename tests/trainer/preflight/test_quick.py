@@ -12,7 +12,7 @@ from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
 from whyrl.recipe.load import load_recipe
 from whyrl.trainer.learner.learner import Learner
-from whyrl.trainer.preflight.inputs import Size, learning_rate, model_size
+from whyrl.trainer.preflight.inputs import ModelSize, check_learning_rate, model_size
 from whyrl.trainer.preflight.quick_check import quick, to_records
 from whyrl.trainer.preflight.rewards import probe_reward
 from whyrl.trainer.rollout.episode import Episode
@@ -165,7 +165,7 @@ def test_sound_rewards_raise_no_alarm(findings, changes):
 
 
 @pytest.mark.parametrize("function", ["box", "tags", "anything", "contains"])
-def test_paying_for_worthless_answers_is_critical(findings, function):
+def test_rewarding_worthless_answers_is_critical(findings, function):
     assert findings(reward__correctness=f"own.py:{function}")["reward-false-positive"] == "critical"
 
 
@@ -181,7 +181,7 @@ def test_paying_for_worthless_answers_is_critical(findings, function):
         ("lenient_on_some", "6 of 20 wrong answers"),
     ],
 )
-def test_a_faulty_reward_is_named_and_voids_the_gain(set_up, tmp_path, function, evidence):
+def test_a_faulty_reward_is_named_and_invalidates_the_gain(set_up, tmp_path, function, evidence):
     record = to_records(quick(set_up(reward__correctness=f"own.py:{function}"), tmp_path))[0]
     assert (record.id, record.severity, record.invalid_sets) == ("reward-false-positive", "critical", ["heldout"])
     assert evidence in record.evidence
@@ -197,7 +197,7 @@ def test_a_reward_that_is_always_zero_is_warned_of(findings):
 
 
 @pytest.mark.parametrize("function", ["partial", "counts"])
-def test_lesser_overpayment_is_a_warning(findings, function):
+def test_a_small_false_positive_is_a_warning(findings, function):
     assert findings(reward__correctness=f"own.py:{function}")["reward-false-positive"] == "warning"
 
 
@@ -208,13 +208,13 @@ def test_a_summed_format_reward_is_ungated(findings, weight, severity):
 
 
 def test_records_name_the_sets_whose_gain_is_void(set_up, tmp_path):
-    def voided(**changes):
+    def invalidated(**changes):
         sets = {"task__eval": {"heldout": "heldout.jsonl", "seen": "train.jsonl"}}
         return {r.id: r.invalid_sets for r in to_records(quick(set_up(**sets | changes), tmp_path)) if r.invalid_sets}
 
-    assert voided() == {"eval-overlap": ["seen"]}
-    assert voided(reward__correctness="own.py:partial") == {"eval-overlap": ["seen"]}
-    assert voided(reward__correctness="own.py:anything")["reward-false-positive"] == ["heldout", "seen"]
+    assert invalidated() == {"eval-overlap": ["seen"]}
+    assert invalidated(reward__correctness="own.py:partial") == {"eval-overlap": ["seen"]}
+    assert invalidated(reward__correctness="own.py:anything")["reward-false-positive"] == ["heldout", "seen"]
 
 
 def test_a_strict_grader_is_only_noted(findings):
@@ -222,15 +222,15 @@ def test_a_strict_grader_is_only_noted(findings):
 
 
 @pytest.mark.parametrize(
-    ("function", "prompt", "cure"),
+    ("function", "prompt", "fix"),
     [
         ("chatty", "3+4=?", "The prompts are text"),
         ("fragile", [{"role": "user", "content": "3+4=?"}], "The prompts are messages"),
         ("one_number", "3+4=?", "Return a list"),
     ],
 )
-def test_a_reward_that_can_never_work_is_refused(findings, function, prompt, cure):
-    with pytest.raises(InputError, match=cure):
+def test_a_reward_that_can_never_work_is_refused(findings, function, prompt, fix):
+    with pytest.raises(InputError, match=fix):
         findings(reward__correctness=f"own.py:{function}", train=[{"prompt": prompt, "answer": "7"}])
 
 
@@ -250,7 +250,7 @@ def test_a_reward_that_raises_is_reported(findings):
 @pytest.mark.parametrize(
     ("function", "severity"), [("none_if_wrong", "critical"), ("asserts", "critical"), ("none_if_unread", "warning")]
 )
-def test_a_reward_that_leaves_bad_answers_unscored(findings, function, severity):
+def test_a_reward_that_leaves_bad_answers_unscored_is_reported(findings, function, severity):
     assert findings(reward__correctness=f"own.py:{function}")["missing-reward"] == severity
 
 
@@ -267,7 +267,7 @@ def test_an_unknown_format_is_learnt_from_the_samples(set_up):
     assert [(f.id, f.severity) for f in probe_reward(setup, [sample])] == [("reward-false-positive", "critical")]
 
 
-def test_it_leaves_no_trace(set_up, tmp_path, capsys):
+def test_the_quick_check_has_no_side_effects(set_up, tmp_path, capsys):
     def states():
         return (
             random.getstate(),
@@ -290,12 +290,12 @@ def test_overlap_ignores_case_spacing_and_layout(findings):
     assert findings(train=[{"prompt": "What is 1 + 1", "answer": "2"}], heldout=heldout) == {"eval-overlap": "critical"}
 
 
-@pytest.mark.parametrize(("answer", "is_spoilt"), [("\\frac{1}{", False), ("2-Jan", True), ("#NAME?", True)])
-def test_unreadable_references_are_named(set_up, tmp_path, answer, is_spoilt):
+@pytest.mark.parametrize(("answer", "is_damaged"), [("\\frac{1}{", False), ("2-Jan", True), ("#NAME?", True)])
+def test_unreadable_references_are_named(set_up, tmp_path, answer, is_damaged):
     setup = set_up(train=[{"prompt": "a", "answer": "4"}, {"prompt": "b", "answer": answer}])
     (finding,) = [f for f in quick(setup, tmp_path) if f.id == "bad-reference"]
     assert "line 2" in finding.examples[0]
-    assert ("spreadsheet" in finding.causes[0].fix) == is_spoilt
+    assert ("spreadsheet" in finding.causes[0].fix) == is_damaged
 
 
 @pytest.mark.parametrize(
@@ -310,14 +310,14 @@ def test_unreadable_references_are_named(set_up, tmp_path, answer, is_spoilt):
         ({"rollout__group_size": 2}, "binary-reward"),
     ],
 )
-def test_settings_known_to_fail(findings, changes, id):
+def test_risky_settings_get_a_warning(findings, changes, id):
     assert findings(**changes) == {id: "warning"}
 
 
 def test_a_learning_rate_is_judged_by_the_size_of_the_model(set_up):
     recipe = set_up(train__lr=3e-5).recipe
-    assert not list(learning_rate(recipe, Size(10**8, 10**8)))
-    assert list(learning_rate(recipe, Size(7 * 10**9, 7 * 10**9)))
+    assert not list(check_learning_rate(recipe, ModelSize(10**8, 10**8)))
+    assert list(check_learning_rate(recipe, ModelSize(7 * 10**9, 7 * 10**9)))
 
 
 @pytest.mark.parametrize(
@@ -328,6 +328,6 @@ def test_weights_are_counted_without_loading_them(set_up, changes):
     assert model_size(setup).trained == sum(w.numel() for w in Learner(setup.source, setup.recipe).masters.values())
 
 
-def test_a_disk_too_small_for_the_checkpoints(findings, monkeypatch):
+def test_a_disk_too_small_for_the_checkpoints_is_critical(findings, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
     assert findings() == {"disk-full": "critical"}

@@ -1,4 +1,4 @@
-"""What the checks share: findings in the catalogue's terms, and a way to look without leaving a trace."""
+"""The preflight checks share these helpers, which mostly build findings from the catalogue's entries."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,19 +17,31 @@ from whyrl.runs.records import PreflightFinding
 
 Item = TypeVar("Item")
 
-MEND_ERROR = "Mend that line of the function. If a bad completion is what trips it, return the lowest score for that."
+FIX_ERROR = "Fix that line of the function. If a bad completion causes the error, return the lowest score for that."
 
 
 @dataclass(frozen=True)
-class Invalidating(Finding):
-    """A finding after which a higher score on some eval sets shows no gain."""
+class InvalidatingFinding(Finding):
+    """After this finding, a higher score on `invalid_sets` is no evidence of a gain."""
 
     invalid_sets: list[str] = field(default_factory=list)
 
 
-def invalidating(finding: Finding, sets: Iterable[str]) -> Finding:
-    """Return the finding, marked as voiding the gain on `sets` if it is critical."""
-    return Invalidating(**vars(finding), invalid_sets=list(sets)) if finding.severity == "critical" else finding
+def make_finding(
+    id: str, severity: Severity, evidence: str, examples: Iterable[str] = (), causes: Sequence[str] = (), fix: str = ""
+) -> Finding:
+    """Build the finding for a catalogue id. A symptom takes `causes`; for a cause, `fix` replaces the catalogue's."""
+    if catalogue.entry(id).kind == "cause":
+        advice = [Cause(id, catalogue.entry(id).summary, "", fix or catalogue.entry(id).fix_for("whyrl"))]
+    else:
+        entries = map(catalogue.entry, causes)
+        advice = [Cause(entry.id, entry.summary, entry.check, entry.fix_for("whyrl")) for entry in entries]
+    return Finding(id, severity, None, evidence, advice, examples=[quote(text) for text in examples][:2])
+
+
+def mark_invalidating(finding: Finding, sets: Iterable[str]) -> Finding:
+    """Return the finding, marked as invalidating any gain on `sets` if it is critical."""
+    return InvalidatingFinding(**vars(finding), invalid_sets=list(sets)) if finding.severity == "critical" else finding
 
 
 def to_records(findings: Iterable[Finding]) -> list[PreflightFinding]:
@@ -41,23 +53,11 @@ def to_records(findings: Iterable[Finding]) -> list[PreflightFinding]:
             finding.evidence,
             finding.causes[0].fix if finding.causes else "",
             finding.examples,
-            finding.invalid_sets if isinstance(finding, Invalidating) else [],
+            finding.invalid_sets if isinstance(finding, InvalidatingFinding) else [],
         )
         for finding in findings
         if finding.severity != "info"
     ]
-
-
-def make_finding(
-    id: str, severity: Severity, evidence: str, examples: Iterable[str] = (), causes: Sequence[str] = (), fix: str = ""
-) -> Finding:
-    """A cause is its own explanation; a symptom names its `causes`. `fix` replaces the catalogue's general one."""
-    if catalogue.entry(id).kind == "cause":
-        advice = [Cause(id, catalogue.entry(id).summary, "", fix or catalogue.entry(id).fix_for("whyrl"))]
-    else:
-        entries = map(catalogue.entry, causes)
-        advice = [Cause(entry.id, entry.summary, entry.check, entry.fix_for("whyrl")) for entry in entries]
-    return Finding(id, severity, None, evidence, advice, examples=[quote(text) for text in examples][:2])
 
 
 def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
@@ -65,18 +65,18 @@ def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:
-    """Up to `count` items from all over the sequence: files are often sorted by source or difficulty."""
+    """Return up to `count` evenly spaced items, because files are often sorted by source or difficulty."""
     count = min(count, len(items))
     return [items[index * len(items) // count] for index in range(count)]
 
 
 def question(prompt: str | list[Message]) -> str:
-    """What the user says in a prompt."""
+    """Return the text of the user's messages in a prompt."""
     return prompt if isinstance(prompt, str) else "\n".join(m["content"] for m in prompt if m["role"] == "user")
 
 
 @contextmanager
-def generators_restored() -> Iterator[None]:
+def preserve_rng_state() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:

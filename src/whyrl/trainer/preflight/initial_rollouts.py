@@ -1,7 +1,4 @@
-"""Sample the starting model as training would, and count what came out.
-
-Progress lines for `check`. They are whole lines, so that a log file shows them as well as a terminal does.
-"""
+"""The starting model is sampled here as training would sample it, and its rollouts are summarised."""
 
 import threading
 import time
@@ -11,6 +8,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from whyrl.envs.problems import Problem
+from whyrl.recipe.load import with_changes
 from whyrl.rewards.scoring import CORRECT
 from whyrl.stats.intervals import Estimate, mean_interval, wilson
 from whyrl.trainer.evaluate import lacks_answer
@@ -20,10 +18,9 @@ from whyrl.trainer.rollout.episode import Episode, by_group
 from whyrl.trainer.setup import RunSetup
 
 Group = list[Episode]
+Tell = Callable[[str], None]  # reports a line of progress
 
-Tell = Callable[[str], None]
-
-INTERVAL = 10.0  # seconds
+INTERVAL = 10.0  # seconds between repeats of a progress line
 
 
 @dataclass(frozen=True)
@@ -31,48 +28,50 @@ class InitialRolloutStats:
     groups: int
     episodes: int
     score: Estimate  # the mean of the correctness reward
-    teaching: Estimate  # the share of groups that disagree
-    all_wrong: float  # shares of groups
+    teaching: Estimate  # the fraction of groups with reward variance
+    all_wrong: float  # this and the next are fractions of groups
     all_right: float
-    truncated: float  # shares of episodes
-    no_answer: float | None  # finished without one. None: a user's function does its own extraction
+    truncated: float  # this and the next two are fractions of episodes
+    no_answer: float | None  # finished without an answer. None if a user's function does its own extraction
     unscored: float
     response_length: float  # the mean, in tokens
 
 
 def sample(setup: RunSetup, sampler: Sampler, problems: dict[int, Problem], max_tokens: int = 0) -> list[Group]:
-    """With the run's own seeds, so a larger `max_tokens` continues the very same completions."""
-    rollout = setup.recipe.rollout.model_copy(update={"max_tokens": max_tokens or setup.recipe.rollout.max_tokens})
-    setup = replace(setup, recipe=setup.recipe.model_copy(update={"rollout": rollout}))
+    """Sample and score a group per problem. The seeds are the run's, so a larger `max_tokens` extends the text."""
+    rollout = setup.recipe.rollout
+    setup = replace(setup, recipe=with_changes(setup.recipe, {"rollout.max_tokens": max_tokens or rollout.max_tokens}))
     episodes = generate_episodes(setup, sampler, problems, rollout.group_size, rollout.temperature, "train")
     compute_rewards(setup, episodes, auxiliary=True)
     return by_group(episodes)
 
 
 def summarise(setup: RunSetup, groups: list[Group]) -> InitialRolloutStats:
-    episodes, teaching = flatten(groups), sum(map(has_reward_variance, groups))
-    ties = [scores[0] for group in groups if (scores := correctness(group)) and not has_reward_variance(group)]
+    episodes, varied = flatten(groups), sum(map(has_reward_variance, groups))
+    uniform = [
+        scores[0] for group in groups if (scores := correctness_scores(group)) and not has_reward_variance(group)
+    ]
     lacking = [lacks_answer(setup.recipe, episode) for episode in episodes]
     return InitialRolloutStats(
         groups=len(groups),
         episodes=len(episodes),
-        score=mean_interval(list(map(correctness, groups))),
-        teaching=Estimate(teaching / len(groups), *wilson(teaching, len(groups)), len(groups)),
-        all_wrong=sum(score <= 0 for score in ties) / len(groups),
-        all_right=sum(score > 0 for score in ties) / len(groups),
-        truncated=cut_off(groups),
+        score=mean_interval(list(map(correctness_scores, groups))),
+        teaching=Estimate(varied / len(groups), *wilson(varied, len(groups)), len(groups)),
+        all_wrong=sum(score <= 0 for score in uniform) / len(groups),
+        all_right=sum(score > 0 for score in uniform) / len(groups),
+        truncated=truncated_fraction(groups),
         no_answer=None if None in lacking else lacking.count(True) / len(episodes),
         unscored=fmean(episode.reward is None for episode in episodes),
         response_length=fmean(episode.length for episode in episodes),
     )
 
 
-def correctness(group: Group) -> list[float]:
-    """Of the scored episodes. Groups that differ only in an auxiliary reward teach nothing about the task."""
+def correctness_scores(group: Group) -> list[float]:
+    """Return the correctness of the scored episodes. Auxiliary rewards teach nothing about the task."""
     return [score for each in group if each.reward is not None and (score := each.rewards[CORRECT]) is not None]
 
 
-def cut_off(groups: list[Group]) -> float:
+def truncated_fraction(groups: list[Group]) -> float:
     return fmean(episode.truncated for episode in flatten(groups))
 
 
@@ -81,19 +80,22 @@ def flatten(groups: list[Group]) -> list[Episode]:
 
 
 @contextmanager
-def repeating(tell: Tell) -> Iterator[Tell]:
-    """Yield a `tell` whose latest message is repeated, with its age, whenever `INTERVAL` passes without another."""
+def repeating(report: Tell) -> Iterator[Tell]:
+    """Yield a `report` whose latest message is repeated, with its age, whenever `INTERVAL` passes without another.
+
+    Progress goes out in whole lines, so that a log file shows it as well as a terminal does.
+    """
     stage, since, done = "", time.monotonic(), threading.Event()
 
     def begin(message: str) -> None:
         nonlocal stage, since
         stage, since = message, time.monotonic()
-        tell(message)
+        report(message)
 
     def repeat() -> None:
         while not done.wait(INTERVAL):
             if (age := time.monotonic() - since) >= INTERVAL / 2:
-                tell(f"{stage} ({age:.0f} s so far)")
+                report(f"{stage} ({age:.0f} s so far)")
 
     thread = threading.Thread(target=repeat, name="whyrl-check-progress", daemon=True)
     thread.start()

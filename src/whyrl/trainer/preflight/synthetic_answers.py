@@ -1,10 +1,4 @@
-"""Made-up completions to try a reward on.
-
-Score right and wrong answers to many problems in one batch, each of them twice.
-
-Probing one problem at a time misses a reward that is random, that returns its scores out of order, or that is wrong
-on only part of the data.
-"""
+"""Synthetic completions, which are known to be right or wrong, are built here to test a reward on."""
 
 import random
 import re
@@ -23,7 +17,7 @@ from whyrl.trainer.setup import RunSetup
 SLOT = "\0"  # where a form takes its answer
 REASONING = "Let me work through this step by step."
 
-# A user's function may want any of these, so all are tried and the best paid is taken as its own.
+# A user's function may want any of these, so all are tried, and the highest-scoring is taken as its format.
 FORMS = (
     f"\\boxed{{{SLOT}}}",
     f"The answer is {SLOT}.",
@@ -37,11 +31,11 @@ FORMS = (
     f"<think>\n{REASONING}\n</think>\nThe final answer is $\\boxed{{{SLOT}}}$.",
 )
 
-PROBLEMS = 12
+BATCH_PROBLEMS = 12
 COPIES = 2
 
 
-def made_up(setup: RunSetup, problem: Problem, text: str) -> Episode:
+def synthetic_episode(setup: RunSetup, problem: Problem, text: str) -> Episode:
     """Return an episode in which the model replies with `text` at once."""
     episode = Episode(problem, 0, [Segment.of([], setup.chat.encode(text), [])], text)
     if setup.recipe.task.multi_turn:
@@ -50,12 +44,12 @@ def made_up(setup: RunSetup, problem: Problem, text: str) -> Episode:
     return episode
 
 
-def fill(form: str, answer: str) -> str:
+def fill_form(form: str, answer: str) -> str:
     return form.replace(SLOT, answer)
 
 
-def asked_forms(instructions: str) -> list[str]:
-    """The tags that a prompt asks for, in its order, with the answer inside the last two."""
+def forms_from_prompt(instructions: str) -> list[str]:
+    """Return forms made of the tags that a prompt asks for, in its order, with the answer inside the last two."""
     tags = list(dict.fromkeys(re.findall(r"</?[A-Za-z_]{2,30}>", instructions)))
     if not 2 <= len(tags) <= 8:
         return []
@@ -64,8 +58,8 @@ def asked_forms(instructions: str) -> list[str]:
     return ["".join(parts), "\n".join(parts)]
 
 
-def own_forms(episodes: Sequence[Episode], count: int = 2) -> list[str]:
-    """The model's best-paid samples with their answer taken out: they show a format that no prompt spells out."""
+def forms_from_samples(episodes: Sequence[Episode], count: int = 2) -> list[str]:
+    """Return the model's best samples with their answer taken out. They show a format that no prompt spells out."""
     scored = [episode for episode in episodes if episode.reward is not None and episode.problem.answer]
     forms = []
     for episode in sorted(scored, key=lambda episode: episode.reward or 0.0, reverse=True):
@@ -76,7 +70,7 @@ def own_forms(episodes: Sequence[Episode], count: int = 2) -> list[str]:
 
 
 def wrong_answer(answer: str, problems: Sequence[Problem]) -> str:
-    """As like the right one as possible, so that only being right tells them apart."""
+    """Return a wrong answer that looks as much like `answer` as possible, so that only correctness separates them."""
     has_words = re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2}", answer)
     if re.search("[0-9]", answer) and not has_words:
         return answer.translate(str.maketrans("0123456789", "5678912344"))
@@ -85,8 +79,8 @@ def wrong_answer(answer: str, problems: Sequence[Problem]) -> str:
     return next((other for other in others if other.casefold() not in own and own not in other.casefold()), "unknown")
 
 
-def same_value(answer: str) -> Iterator[str]:
-    """Other ways to write a number."""
+def equivalent_spellings(answer: str) -> Iterator[str]:
+    """Yield other ways to write a number."""
     if re.fullmatch(r"-?[0-9]{1,15}", answer):
         yield from (f"{answer}.0", f"{int(answer):,}")
     elif re.fullmatch(r"-?[0-9]+\.[0-9]+", answer):
@@ -99,31 +93,36 @@ def same_value(answer: str) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class MixedBatch:
-    wrong: int  # the wrong answers that were scored
-    overpaid: list[Episode]  # those that scored as high as the right answer to their problem
-    texts: int  # the distinct completions whose copies were all scored
+    wrong: int  # the number of wrong answers that were scored
+    false_positives: list[Episode]  # those that scored as high as the right answer to their problem
+    texts: int  # the number of distinct completions whose copies were all scored
     unstable: int  # those whose copies scored far apart
 
 
 def score_mixed_batch(setup: RunSetup, problems: list[Problem], form: str, low: float, high: float) -> MixedBatch:
-    """Score answers written in `form`. `low` and `high` are what the reward gives to no answer and to a right one."""
-    order, groups, batch = random.Random(0), [], []
-    for problem in spread(problems, PROBLEMS):
+    """Score right and wrong answers to many problems in one shuffled batch, each of them twice.
+
+    Probing one problem at a time misses a reward that is random, that returns its scores out of order, or that is wrong
+    on only part of the data. `low` and `high` are what the reward gives to no answer and to a right one.
+    """
+    rng, groups, batch = random.Random(0), [], []
+    for problem in spread(problems, BATCH_PROBLEMS):
         answers = problem.answer or "", wrong_answer(problem.answer or "", problems)
-        right, wrong = ([made_up(setup, problem, fill(form, answer)) for _ in range(COPIES)] for answer in answers)
+        texts = [fill_form(form, answer) for answer in answers]
+        right, wrong = ([synthetic_episode(setup, problem, text) for _ in range(COPIES)] for text in texts)
         groups.append((right, wrong))
-        batch += order.sample([*right, *wrong], 2 * COPIES)
+        batch += rng.sample([*right, *wrong], 2 * COPIES)
     compute_rewards(setup, batch, auxiliary=False)
 
     margin = (high - low) / 2
-    overpaid = []
+    false_positives = []
     for right, wrong in groups:
-        bar = max([low + margin, *scores(right)]) - ZERO_VARIANCE_TOLERANCE
-        overpaid += [episode for episode in wrong if any(score >= bar for score in scores([episode]))]
-    copies = [scored for group in groups for each in group if len(scored := scores(each)) == COPIES]
+        threshold = max([low + margin, *_scores(right)]) - ZERO_VARIANCE_TOLERANCE
+        false_positives += [episode for episode in wrong if any(score >= threshold for score in _scores([episode]))]
+    copies = [scored for group in groups for each in group if len(scored := _scores(each)) == COPIES]
     unstable = sum(max(scored) - min(scored) >= margin for scored in copies)
-    return MixedBatch(sum(len(scores(wrong)) for _, wrong in groups), overpaid, len(copies), unstable)
+    return MixedBatch(sum(len(_scores(wrong)) for _, wrong in groups), false_positives, len(copies), unstable)
 
 
-def scores(episodes: list[Episode]) -> list[float]:
+def _scores(episodes: list[Episode]) -> list[float]:
     return [score for each in episodes if not each.error and (score := each.rewards.get(CORRECT)) is not None]

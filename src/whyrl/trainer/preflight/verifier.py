@@ -1,4 +1,4 @@
-"""Whether the verifier agrees with the true outcome on the starting model's own episodes."""
+"""This check measures whether the verifier agrees with the true outcome on the starting model's episodes."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,33 +14,33 @@ SOME_UNSCORED, MOST_UNSCORED = 0.05, 0.5
 
 
 def try_verifier(judge: Judge, episodes: list[Episode]) -> tuple[Agreement, list[Finding]]:
-    """The graded `episodes` are left as they were."""
+    """Run the verifier on copies of the graded `episodes`, and return its agreement with them and any findings."""
     episodes = [replace(episode, extra=dict(episode.extra), rewards=dict(episode.rewards)) for episode in episodes]
     verify(judge, episodes)
-    measured, pays = agreement(episodes), judge.recipe.verifier.weight > 0
-    return measured, [*faults(measured, episodes, pays), *disagreement(measured, pays)]
+    measured, has_weight = agreement(episodes), judge.recipe.verifier.weight > 0
+    return measured, [*check_unscored_episodes(measured, episodes, has_weight), *check_ranking(measured, has_weight)]
 
 
-def faults(measured: Agreement, episodes: list[Episode], pays: bool) -> Iterator[Finding]:
+def check_unscored_episodes(measured: Agreement, episodes: list[Episode], has_weight: bool) -> Iterator[Finding]:
     if measured.unscored >= SOME_UNSCORED:
         errors = dict.fromkeys(error for episode in episodes if (error := episode.extra.get("verifier_error")))
         evidence = f"The verifier gave no score for {measured.unscored:.0%} of the episodes."
-        severity: Severity = "critical" if pays and measured.unscored >= MOST_UNSCORED else "warning"
-        fix = "Mend what its error names. While `verifier.weight` is above 0, those episodes are not trained on."
+        severity: Severity = "critical" if has_weight and measured.unscored >= MOST_UNSCORED else "warning"
+        fix = "Fix the error that it reports. While `verifier.weight` is above 0, those episodes are not trained on."
         yield make_finding("missing-reward", severity, evidence, errors, fix=fix)
 
 
-def disagreement(measured: Agreement, pays: bool) -> Iterator[Finding]:
+def check_ranking(measured: Agreement, has_weight: bool) -> Iterator[Finding]:
     if measured.beats_chance or measured.unscored == 1:
         return
     within, fix = measured.within, ""
     if within.n < FEW_PROBLEMS:
         evidence = (
             f"{counted(within.n, 'problem')} had both a better and a worse episode with a score. It takes "
-            f"{FEW_PROBLEMS} to tell whether the verifier ranks them rightly."
+            f"{FEW_PROBLEMS} to tell whether the verifier ranks them correctly."
         )
         fix = "Sample more prompts with --limit, or add easier problems."
-        if pays:
+        if has_weight:
             fix = "Raise `verifier.trial_prompts`, or add easier problems. Until then, set `verifier.weight = 0`."
     else:
         verdict = "worse than chance" if measured.is_backwards else "not shown to be better than chance"
@@ -50,5 +50,5 @@ def disagreement(measured: Agreement, pays: bool) -> Iterator[Finding]:
         )
         if measured.overall.low > 0.5:
             evidence += f" Its overall AUC of {measured.overall.mean:.2f} includes telling easy problems from hard."
-    severity: Severity = "critical" if pays else "warning" if measured.is_backwards else "info"
+    severity: Severity = "critical" if has_weight else "warning" if measured.is_backwards else "info"
     yield make_finding("weak-verifier", severity, evidence, fix=fix)

@@ -33,10 +33,10 @@ def qwen(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def offline(qwen):
-    """A built-in recipe, with those folders in place of the hub's models; and the models' shapes."""
-    from whyrl.trainer.preflight.memory.model_dims import models_of
+    """Return a loader of built-in recipes that uses those folders for the hub's models, and also gives their dims."""
+    from whyrl.trainer.preflight.memory.model_dims import read_recipe_dims
 
-    shapes = {}
+    cache = {}
 
     def load(name, *overrides):
         named = load_recipe(name, overrides)
@@ -44,7 +44,7 @@ def offline(qwen):
         local = [f"{table}.name={qwen(id.removeprefix('Qwen/Qwen3-'))}" for table, id in tables.items() if id]
         recipe = load_recipe(name, [*overrides, *local])
         key = (*local, recipe.teacher.url, recipe.verifier.url)
-        shapes[key] = shapes.get(key) or models_of(recipe)
-        return recipe, shapes[key]
+        cache[key] = cache.get(key) or read_recipe_dims(recipe)
+        return recipe, cache[key]
 
     return load

@@ -9,21 +9,21 @@ from whyrl.trainer.preflight.memory.estimate import estimate
 from whyrl.trainer.preflight.memory.gpus import Machine, find_gpu
 
 PROGRAMS = ["math", "search", "entropy", "moe", "swe", "distill"]
-NAMES = [f"{program}-{cards}gpu" for program in PROGRAMS for cards in (1, 8)]
+NAMES = [f"{program}-{gpus}gpu" for program in PROGRAMS for gpus in (1, 8)]
 
 
-@pytest.mark.parametrize("card", ["h100", "a100-80gb"])
+@pytest.mark.parametrize("gpu", ["h100", "a100-80gb"])
 @pytest.mark.parametrize("name", NAMES)
-def test_a_recipe_fits_its_cards_and_uses_them_all(offline, name, card):
+def test_a_recipe_fits_its_gpus_and_uses_them_all(offline, name, gpu):
     recipe, models = offline(name)
-    result = estimate(recipe, models, Machine(find_gpu(card), int(name[-4])))
+    result = estimate(recipe, models, Machine(find_gpu(gpu), int(name[-4])))
     assert (result.verdict, result.walls, result.notes) == ("fits", [], [])
     assert result.cache_tokens is None or result.cache_tokens >= 8 * result.lengths.episode
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_one_card_and_eight_differ_by_a_few_settings(offline, program):
-    one, eight = (offline(f"{program}-{cards}gpu")[0].flat() for cards in (1, 8))
+def test_one_gpu_and_eight_differ_by_a_few_settings(offline, program):
+    one, eight = (offline(f"{program}-{gpus}gpu")[0].flat() for gpus in (1, 8))
     changed = {key for key in one if one[key] != eight[key]}
     assert "parallel.devices" in changed
     assert len(changed) <= 8

@@ -1,4 +1,4 @@
-"""The example script against stand-ins for Slurm's commands and for torchrun, which note how they are called."""
+"""The example script runs against stubs of Slurm's commands and of torchrun, which record how they are called."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).parents[4] / "examples/slurm/train.sbatch"
-STAND_INS = {
+STUBS = {
     "scontrol": 'if [ "$1" = show ]; then printf "node-a\\nnode-b\\n"; else echo "scontrol $*" >> calls; fi',
     "scancel": 'echo "scancel $*" >> calls; kill -TERM "$(cat pid)"',
     "srun": 'while [[ $1 = --* ]]; do shift; done; SLURM_NODEID=1 exec "$@"',
@@ -25,7 +25,7 @@ STAND_INS = {
 
 @pytest.fixture
 def submit(tmp_path):
-    for name, body in STAND_INS.items():
+    for name, body in STUBS.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
         (tmp_path / name).chmod(0o755)
     (tmp_path / "calls").touch()
@@ -39,13 +39,13 @@ def submit(tmp_path):
     return run
 
 
-def test_it_is_queued_again_only_once_the_run_has_saved(submit):
+def test_the_job_is_requeued_only_once_the_run_has_saved(submit):
     calls = ["scancel --signal=TERM 70042", "saved", "scontrol requeue 70042"]
     assert submit("time-limit", "my.toml", "run") == (0, calls)
 
 
 @pytest.mark.parametrize("status", [0, 1])
-def test_a_run_that_ends_by_itself_is_not(submit, status):
+def test_a_run_that_ends_by_itself_is_not_requeued(submit, status):
     assert submit(str(status), "my.toml", "run") == (status, [])
 
 

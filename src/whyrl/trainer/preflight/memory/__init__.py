@@ -1,1 +1,1 @@
-"""Will it fit? The memory that a recipe needs on given cards, from its models' configs alone."""
+"""This package estimates the memory that a recipe needs on given GPUs, from its models' configs alone."""

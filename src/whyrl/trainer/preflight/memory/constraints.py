@@ -1,4 +1,4 @@
-"""What stops a layout from starting, however much memory there is."""
+"""Some layouts cannot start however much memory there is. These checks find them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from whyrl.recipe.schema import Recipe
 from whyrl.trainer.preflight.memory.gpus import Machine
 from whyrl.trainer.preflight.memory.model_dims import ModelDims
-from whyrl.trainer.preflight.memory.serving import flag, quantization, starts_servers
+from whyrl.trainer.preflight.memory.serving import flag_value, quantization, starts_servers
 
-BLOCK = 128
+FP8_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,55 @@ class LayoutConstraint:
     stops: bool = True
 
 
-def sampler_card(recipe: Recipe) -> int:
-    """The number of the card that holds a local sampler's own weights."""
+def find_violations(recipe: Recipe, dims: ModelDims, machine: Machine) -> list[LayoutConstraint]:
+    """Return the constraints that the recipe violates on this machine."""
+    violated = [LayoutConstraint("device-layout", evidence) for evidence in _device_errors(recipe, dims, machine)]
+    return [*violated, *_fp8_block_constraints(recipe, dims)] if starts_servers(recipe) else violated
+
+
+def _device_errors(recipe: Recipe, dims: ModelDims, machine: Machine) -> Iterator[str]:
+    gpu, vllm = machine.gpu, recipe.vllm
+    if (needed := cards_needed(recipe)) > machine.gpus:
+        yield f"The recipe needs {needed} GPUs, and has {machine.gpus}."
+    if recipe.learner.fp8 and not gpu.has_fp8:
+        yield f"`learner.fp8` needs compute capability 8.9, and {gpu.name} has {gpu.capability}."
+    if recipe.model.precision == "bf16" and not gpu.has_bf16:
+        yield f"bf16 needs compute capability 8.0, and {gpu.name} has {gpu.capability}."
+    if not starts_servers(recipe):
+        return
+    tp_size, devices = vllm.tensor_parallel, recipe.parallel.devices
+    if vllm.colocate and (needed := (vllm.replicas or 1) * tp_size) > devices:
+        yield f"The servers need {needed} of the trainer's GPUs, and it has {devices}."
+    if dims.heads % tp_size or (dims.key_heads % tp_size and tp_size % dims.key_heads):
+        heads = f"{dims.heads} attention heads and {dims.key_heads} key heads"
+        yield f"`vllm.tensor_parallel` is {tp_size}, which cannot split {heads}."
+
+
+def _fp8_block_constraints(recipe: Recipe, dims: ModelDims) -> Iterator[LayoutConstraint]:
+    """Yield a constraint if FP8's blocks do not divide a layer. Per-tensor and per-channel scales have no blocks."""
+    kind, tp_size = quantization(recipe), recipe.vllm.tensor_parallel
+    if kind not in ("fp8", "fp8_per_block"):
+        return
+    has_whole_experts = flag_value(recipe.vllm.args, "--enable-expert-parallel", "-ep") is not None
+    widths = [
+        ("An expert's", dims.expert, 1 if has_whole_experts else tp_size),
+        *(("An MLP's", width, tp_size) for width in dims.mlps),
+        ("Attention's", dims.queries, tp_size),
+    ]
+    for whose, width, parts in widths:
+        if width % (FP8_BLOCK * parts):
+            evidence = (
+                f"{whose} width of {width:,} is {width / parts:g} on each GPU, which FP8's blocks of "
+                f"{FP8_BLOCK} do not divide. vLLM refuses such a split of block-scaled weights, or at best pads it."
+            )
+            if kind == "fp8":
+                evidence += " Write `fp8_per_tensor` to be sure that it takes one scale per tensor, and no blocks."
+            yield LayoutConstraint("fp8-block-size", evidence, stops=kind != "fp8")
+            return
+
+
+def sampler_gpu(recipe: Recipe) -> int:
+    """Return the index of the GPU that holds a local sampler's own weights."""
     return int(recipe.sampler.device.partition(":")[2][:6] or 0)
 
 
@@ -27,52 +74,4 @@ def cards_needed(recipe: Recipe) -> int:
     vllm, devices = recipe.vllm, recipe.parallel.devices
     if starts_servers(recipe) and not vllm.colocate:
         return devices + ((vllm.replicas or 1) + vllm.prefill_replicas) * vllm.tensor_parallel
-    return max(devices, sampler_card(recipe) + 1)
-
-
-def walls(recipe: Recipe, shape: ModelDims, machine: Machine) -> Iterator[LayoutConstraint]:
-    gpu, vllm = machine.gpu, recipe.vllm
-    if (needed := cards_needed(recipe)) > machine.gpus:
-        yield LayoutConstraint("device-layout", f"The recipe needs {needed} cards, and has {machine.gpus}.")
-    if recipe.learner.fp8 and not gpu.has_fp8:
-        yield LayoutConstraint(
-            "device-layout", f"`learner.fp8` needs compute capability 8.9, and {gpu.name} has {gpu.capability}."
-        )
-    if recipe.model.precision == "bf16" and not gpu.has_bf16:
-        yield LayoutConstraint(
-            "device-layout", f"bf16 needs compute capability 8.0, and {gpu.name} has {gpu.capability}."
-        )
-    if not starts_servers(recipe):
-        return
-    cards, devices = vllm.tensor_parallel, recipe.parallel.devices
-    if vllm.colocate and (needed := (vllm.replicas or 1) * cards) > devices:
-        yield LayoutConstraint(
-            "device-layout", f"The servers need {needed} of the trainer's cards, and it has {devices}."
-        )
-    if shape.heads % cards or (shape.key_heads % cards and cards % shape.key_heads):
-        heads = f"{shape.heads} attention heads and {shape.key_heads} key heads"
-        yield LayoutConstraint("device-layout", f"`vllm.tensor_parallel` is {cards}, which cannot share out {heads}.")
-    yield from fp8_blocks(recipe, shape)
-
-
-def fp8_blocks(recipe: Recipe, shape: ModelDims) -> Iterator[LayoutConstraint]:
-    """With a scale for each tensor or each channel there are no blocks."""
-    kind, cards = quantization(recipe), recipe.vllm.tensor_parallel
-    if kind not in ("fp8", "fp8_per_block"):
-        return
-    has_whole_experts = flag(recipe.vllm.args, "--enable-expert-parallel", "-ep") is not None
-    widths = [
-        ("An expert's", shape.expert, 1 if has_whole_experts else cards),
-        *(("An MLP's", width, cards) for width in shape.mlps),
-        ("Attention's", shape.queries, cards),
-    ]
-    for whose, width, parts in widths:
-        if width % (BLOCK * parts):
-            evidence = (
-                f"{whose} width of {width:,} is {width / parts:g} on each card, which FP8's blocks of "
-                f"{BLOCK} do not divide. vLLM refuses such a split of block-scaled weights, or at best pads it."
-            )
-            if kind == "fp8":
-                evidence += " Write `fp8_per_tensor` to be sure that it takes one scale a tensor, and no blocks."
-            yield LayoutConstraint("fp8-block-size", evidence, stops=kind != "fp8")
-            return
+    return max(devices, sampler_gpu(recipe) + 1)

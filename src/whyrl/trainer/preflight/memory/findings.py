@@ -1,4 +1,4 @@
-"""The estimate of memory, as findings."""
+"""The memory estimate is turned into findings here, each with a layout that would fit as its fix."""
 
 import shlex
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ from whyrl.recipe.schema import Recipe
 from whyrl.trainer.preflight.findings import gravest_first, make_finding
 from whyrl.trainer.preflight.memory.estimate import MemoryEstimate, estimate, gigabytes
 from whyrl.trainer.preflight.memory.gpus import Machine
-from whyrl.trainer.preflight.memory.model_dims import models_of
-from whyrl.trainer.preflight.memory.proposal import GpuLayout, propose
+from whyrl.trainer.preflight.memory.model_dims import read_recipe_dims
+from whyrl.trainer.preflight.memory.proposal import GpuLayout, propose_layouts
 
-HOPELESS = "No layout of this model fits. Take more or larger cards, a smaller model, or shorter episodes."
+NO_LAYOUT_FITS = "No layout of this model fits. Take more or larger GPUs, a smaller model, or shorter episodes."
 
 
 @dataclass(frozen=True)
@@ -22,16 +22,14 @@ class Fit:
 
 
 def check_memory(recipe: Recipe, machine: Machine, prompt: int) -> Fit:
-    models = models_of(recipe)
-    memory, layouts = estimate(recipe, models, machine, prompt), propose(recipe, models, machine, prompt)
-    faults: list[tuple[str, Severity, str]] = [
-        (wall.id, "critical" if wall.stops else "warning", wall.evidence) for wall in memory.walls
-    ]
-    for card in memory.cards:
-        if card.evidence:
-            faults.append(("out-of-memory", "warning" if card.verdict == "tight" else "critical", card.evidence))
-    fix = " Or: ".join(map(advice, layouts)) or (HOPELESS if memory.verdict == "does-not-fit" else "")
-    findings = [make_finding(id, severity, evidence, fix=fix) for id, severity, evidence in faults]
+    models = read_recipe_dims(recipe)
+    memory, layouts = estimate(recipe, models, machine, prompt), propose_layouts(recipe, models, machine, prompt)
+    fix = " Or: ".join(map(_describe_layout, layouts)) or (NO_LAYOUT_FITS if memory.verdict == "does-not-fit" else "")
+    findings = [make_finding(c.id, "critical" if c.stops else "warning", c.evidence, fix=fix) for c in memory.walls]
+    for usage in memory.cards:
+        if usage.evidence:
+            severity: Severity = "warning" if usage.verdict == "tight" else "critical"
+            findings.append(make_finding("out-of-memory", severity, usage.evidence, fix=fix))
     if machine.host and memory.host_peak > machine.host:
         most = max(memory.host, key=memory.host.__getitem__)
         evidence = f"The host needs {gigabytes(memory.host_peak)}, most for {most}, and has {gigabytes(machine.host)}."
@@ -39,8 +37,8 @@ def check_memory(recipe: Recipe, machine: Machine, prompt: int) -> Fit:
     return Fit(memory, layouts, gravest_first(findings))
 
 
-def advice(layout: GpuLayout) -> str:
+def _describe_layout(layout: GpuLayout) -> str:
     arguments = shlex.join(word for override in layout.set for word in ("--set", override))
-    needs = f"takes {gigabytes(layout.peak)} of a card and {gigabytes(layout.host_peak)} of the host"
+    needs = f"takes {gigabytes(layout.peak)} of a GPU and {gigabytes(layout.host_peak)} of the host"
     tight = ", which is tight" if layout.verdict == "tight" else ""
-    return f"`{arguments}` {needs}{tight}. {' '.join(layout.notes) or 'It trains the same.'}"
+    return f"`{arguments}` {needs}{tight}. {' '.join(layout.notes) or 'What it learns does not change.'}"

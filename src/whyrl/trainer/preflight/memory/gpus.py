@@ -1,4 +1,4 @@
-"""The cards that a recipe is held against: named ones, or those of this machine."""
+"""A memory estimate is made either for GPUs that the user names, or for those of this machine."""
 
 import os
 import re
@@ -8,8 +8,8 @@ from pathlib import Path
 
 from whyrl.errors import InputError, did_you_mean
 
-NOISE = r"nvidia|geforce|tesla|quadro|generation|sxm\d?|pcie|hbm\d?e?|rtx|[^a-z0-9]"
-USUAL = {"a100": "a100-80gb", "v100": "v100-32gb"}
+IGNORED_IN_NAMES = r"nvidia|geforce|tesla|quadro|generation|sxm\d?|pcie|hbm\d?e?|rtx|[^a-z0-9]"
+DEFAULT_VARIANTS = {"a100": "a100-80gb", "v100": "v100-32gb"}
 
 
 @dataclass(frozen=True)
@@ -40,36 +40,37 @@ def known_gpus() -> dict[str, Gpu]:
 
 
 def find_gpu(name: str) -> Gpu:
-    """A name of the table, also as nvidia-smi spells it; or a size, in the GB of 2**30 bytes that cards are sold by."""
-    gpus, key = known_gpus(), bare(name)
-    spellings = {bare(known): gpu for known, gpu in gpus.items()} | {short: gpus[USUAL[short]] for short in USUAL}
-    spellings |= {f"{bare(gpu.name)}{sold}gb": gpu for gpu in gpus.values() for sold in sold_as(gpu)}
+    """Return the GPU for a name in gpus.toml, also as nvidia-smi spells it, or for a size in GB of 2**30 bytes."""
+    gpus, key = known_gpus(), _normalize_name(name)
+    spellings = {_normalize_name(known): gpu for known, gpu in gpus.items()}
+    spellings |= {short: gpus[variant] for short, variant in DEFAULT_VARIANTS.items()}
+    spellings |= {f"{_normalize_name(gpu.name)}{size}gb": gpu for gpu in gpus.values() for size in _nominal_memory(gpu)}
     if key in spellings:
         return spellings[key]
     size = re.fullmatch(r"(\d{1,3}(?:\.\d{1,3})?)\s*(?:gi?b?)?", name.strip().lower())
     if size and float(size[1]):
         return Gpu(f"{float(size[1]):g} GB", int(float(size[1]) * 2**30))
     raise InputError(
-        f"--gpu {name}: no such card.{did_you_mean(name, gpus)} Give a size such as 24GB, or one of: {', '.join(gpus)}."
+        f"--gpu {name}: no such GPU.{did_you_mean(name, gpus)} Give a size such as 24GB, or one of: {', '.join(gpus)}."
     )
 
 
-def bare(name: str) -> str:
-    return re.sub(NOISE, "", name.lower())
+def _normalize_name(name: str) -> str:
+    return re.sub(IGNORED_IN_NAMES, "", name.lower())
 
 
-def sold_as(gpu: Gpu) -> range:
-    """Error correction and the driver take up to a sixteenth of what is on the box."""
+def _nominal_memory(gpu: Gpu) -> range:
+    """Return the sizes in GB that the GPU may be sold with. Error correction and the driver take up to a sixteenth."""
     return range(gpu.memory // 2**30, int(gpu.memory / 2**30 * 16 / 15) + 2)
 
 
 def this_machine() -> Machine | None:
-    """Its smallest card stands for all."""
+    """Return this machine, with its smallest GPU standing for all, or None if it has no CUDA."""
     import torch
 
     if not torch.cuda.is_available():
         return None
-    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    card = min(cards, key=lambda each: each.total_memory)
+    devices = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    smallest = min(devices, key=lambda each: each.total_memory)
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return Machine(Gpu(card.name, card.total_memory, card.major + card.minor / 10), len(cards), host)
+    return Machine(Gpu(smallest.name, smallest.total_memory, smallest.major + smallest.minor / 10), len(devices), host)

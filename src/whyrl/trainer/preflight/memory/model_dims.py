@@ -1,4 +1,4 @@
-"""A model's sizes, read off a skeleton that is built from its config and holds no weights."""
+"""A model's dimensions are read from a copy on the meta device, which is built from its config and has no weights."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -15,22 +15,22 @@ from whyrl.recipe.schema import ModelConfig, Recipe
 from whyrl.trainer.models.loading import find_config, linear_layers, short_error
 
 MAX_LAYERS = 1024
-ATTENDING = ("full_attention", "sliding_attention", "chunked_attention", "attention")
+ATTENTION_KINDS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 
 
 @dataclass(frozen=True)
 class ModelDims:
-    # Counts of weights. A tied tensor counts once.
+    # These count weights. A tied tensor counts once.
     weights: int
     layer: int  # the largest decoder layer's
-    outside: int  # of no layer: embeddings, the last norm, the head
+    outside: int  # outside the layers: embeddings, the last norm, the head
     embeddings: int
     experts: int  # stacked, and so not linear layers
-    largest: int  # tensor
-    linears: dict[str, tuple[int, int]]  # the sides of each of the decoder's linear layers
+    largest: int  # the largest tensor
+    linears: dict[str, tuple[int, int]]  # the shape of each of the decoder's linear layers
 
     layers: int
-    windows: list[int | None]  # of each layer that attends; None if it sees everything
+    windows: list[int | None]  # for each attention layer; None if it sees everything
     width: int
     heads: int
     key_heads: int
@@ -38,14 +38,14 @@ class ModelDims:
     vocabulary: int
     context: int | None
 
-    # What a token goes through in a layer.
+    # A token goes through these in each layer.
     normed: int  # the widths of all its norms
     mlp: int  # the width of a dense MLP, or of the shared experts
     expert: int  # one routed expert's width
     top_k: int
     mlps: list[int]  # every width that a dense MLP has in any layer
 
-    packs: bool  # it takes the prefix trees and the cache that the estimate was made for
+    supports_packing: bool  # it takes the prefix trees and the cache that the estimate was made for
     eager: bool  # its attention keeps a score for every pair of tokens
 
     @property
@@ -69,37 +69,37 @@ class ModelDims:
 
 
 @dataclass(frozen=True)
-class Models:
-    """Those that a recipe loads."""
+class RecipeDims:
+    """These are the dimensions of the models that a recipe loads."""
 
     policy: ModelDims
     teacher: ModelDims | None = None
     verifier: ModelDims | None = None
 
 
-def models_of(recipe: Recipe) -> Models:
+def read_recipe_dims(recipe: Recipe) -> RecipeDims:
     def read(table: Any) -> ModelDims:
         name, *_, config = find_config(table.name, table.revision)
-        return shape_of(config, name)
+        return dims_of(config, name)
 
     teacher, verifier = recipe.teacher, recipe.verifier
-    return Models(
+    return RecipeDims(
         read(recipe.model),
         read(teacher) if teacher.name and not teacher.url else None,
         read(verifier) if verifier.name and not verifier.url else None,
     )
 
 
-def shape_of(config: Any, name: str) -> ModelDims:
-    model, text = skeleton(config, name), config.get_text_config()
+def dims_of(config: Any, name: str) -> ModelDims:
+    model, text = _meta_model(config, name), config.get_text_config()
     width = model.get_input_embeddings().weight.shape[1]
     layers = [each for each in model.get_decoder().modules() if isinstance(each, GradientCheckpointingLayer)] or [model]
     heads = getattr(text, "num_attention_heads", None) or 1
     key_heads = getattr(text, "num_key_value_heads", None) or heads
     head_dim = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None) or width // heads
     top_k = getattr(text, "num_experts_per_tok", None) or 0
-    widths = [(mlp_width(layer, width), expert_width(layer, width)) for layer in layers]
-    mlp, expert = max(widths, key=lambda pair: pair[::-1])  # a mixture's few dense layers are passed over
+    widths = [(_mlp_width(layer, width), _expert_width(layer, width)) for layer in layers]
+    mlp, expert = max(widths, key=lambda pair: pair[::-1])  # a mixture's few dense layers are ignored
 
     window = getattr(text, "sliding_window", None)
     usual = "sliding_attention" if window else "full_attention"
@@ -107,15 +107,15 @@ def shape_of(config: Any, name: str) -> ModelDims:
     eager = bool(getattr(text, "attn_logit_softcapping", None)) or not model._supports_sdpa
     norms = {"q_norm": heads * head_dim, "k_norm": key_heads * head_dim}
     return ModelDims(
-        weights=count(model),
-        layer=max(map(count, layers)),
-        outside=count(model) - sum(map(count, layers)),
-        embeddings=sum(count(each) for each in model.modules() if isinstance(each, nn.Embedding)),
-        experts=sum(weight.numel() for layer in layers for weight in stacked(layer).values()),
+        weights=_count_weights(model),
+        layer=max(map(_count_weights, layers)),
+        outside=_count_weights(model) - sum(map(_count_weights, layers)),
+        embeddings=sum(_count_weights(each) for each in model.modules() if isinstance(each, nn.Embedding)),
+        experts=sum(weight.numel() for layer in layers for weight in _expert_weights(layer).values()),
         largest=max(weight.numel() for weight in model.parameters()),
         linears={each: tuple(model.get_submodule(each).weight.shape) for each in linear_layers(model)},
         layers=len(layers),
-        windows=[window if kind == "sliding_attention" else None for kind in kinds if kind in ATTENDING],
+        windows=[window if kind == "sliding_attention" else None for kind in kinds if kind in ATTENTION_KINDS],
         width=width,
         heads=heads,
         key_heads=key_heads,
@@ -131,12 +131,12 @@ def shape_of(config: Any, name: str) -> ModelDims:
         expert=expert,
         top_k=top_k if expert else 0,
         mlps=sorted({each for each, _ in widths}),
-        packs=not eager and set(kinds) <= {"full_attention", "sliding_attention"},
+        supports_packing=not eager and set(kinds) <= {"full_attention", "sliding_attention"},
         eager=eager,
     )
 
 
-def skeleton(config: Any, name: str) -> Any:
+def _meta_model(config: Any, name: str) -> Any:
     if not 0 < (layers := getattr(config.get_text_config(), "num_hidden_layers", 1)) <= MAX_LAYERS:
         raise InputError(f"`{name}` has {layers:,} layers in its config.json. It must have from 1 to {MAX_LAYERS:,}.")
     try:
@@ -146,25 +146,25 @@ def skeleton(config: Any, name: str) -> Any:
         raise InputError(f"No model can be built from the config.json of `{name}`: {short_error(error)}") from None
 
 
-def count(module: nn.Module) -> int:
+def _count_weights(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def stacked(layer: nn.Module) -> dict[str, nn.Parameter]:
+def _expert_weights(layer: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in layer.named_parameters() if weight.ndim == 3 and "conv" not in name}
 
 
-def expert_width(layer: nn.Module, width: int) -> int:
-    """Gate and up may be one tensor, so the smallest is the way down: [experts, width, an expert's width]."""
-    return min((weight[0].numel() // width for weight in stacked(layer).values()), default=0)
+def _expert_width(layer: nn.Module, width: int) -> int:
+    """Return an expert's width. Gate and up may be one tensor, so it is read from the smallest: the down projection."""
+    return min((weight[0].numel() // width for weight in _expert_weights(layer).values()), default=0)
 
 
-def mlp_width(layer: nn.Module, width: int) -> int:
-    """Likewise: an MLP's last linear layer leads from its own width back to the model's."""
+def _mlp_width(layer: nn.Module, width: int) -> int:
+    """Return the total width of a layer's dense MLPs, read from the last linear layer of each."""
 
-    def way_down(children: Sequence[Any]) -> int:
+    def down_projection_width(children: Sequence[Any]) -> int:
         weights = [child.weight for child in children if type(child).__name__ in ("Linear", "Conv1D")]
         return weights[-1].numel() // width if len(weights) > 1 else 0
 
     parents = (module for name, module in layer.named_modules() if "att" not in name)
-    return sum(way_down(list(parent.children())) for parent in parents)
+    return sum(down_projection_width(list(parent.children())) for parent in parents)

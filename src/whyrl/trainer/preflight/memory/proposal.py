@@ -1,4 +1,4 @@
-"""The least change to a recipe that is estimated to fit. Lengths, batch sizes and the algorithm are never touched."""
+"""This search finds the smallest change that makes a recipe fit. It never alters lengths, batches or the algorithm."""
 
 import json
 from collections.abc import Iterator
@@ -6,27 +6,28 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
+from whyrl.recipe.load import nest
 from whyrl.recipe.schema import Recipe
 from whyrl.recipe.validate import validation_errors
-from whyrl.trainer.preflight.memory.constraints import sampler_card
+from whyrl.trainer.preflight.memory.constraints import sampler_gpu
 from whyrl.trainer.preflight.memory.estimate import PROMPT, VERDICTS, MemoryEstimate, Verdict, estimate
 from whyrl.trainer.preflight.memory.gpus import Machine
-from whyrl.trainer.preflight.memory.model_dims import Models
-from whyrl.trainer.preflight.memory.serving import SHARE, share, starts_servers, with_flag
+from whyrl.trainer.preflight.memory.model_dims import RecipeDims
+from whyrl.trainer.preflight.memory.serving import MEMORY_FLAG, memory_fraction, starts_servers, with_flag
 
-BUSY, IDLE = (1024, 8), (256, 1)  # the fewest tokens a micro-batch and episodes a card: to keep it busy, or at all
-RANK, LORA_LR = 32, 10  # an adapter wants a rate this many times that of full fine-tuning
-NODE = 8  # cards that tensor parallelism can span
+EFFICIENT, MINIMAL = (1024, 8), (256, 1)  # floors on (tokens per micro-batch, episodes per GPU)
+LORA_RANK, LORA_LR_FACTOR = 32, 10  # an adapter needs this many times the learning rate of full fine-tuning
+GPUS_PER_NODE = 8  # tensor parallelism cannot span more
 
 Changes = dict[str, Any]  # by dotted key
 
 
 @dataclass(frozen=True)
 class ConfigChange:
-    cost: int = 0  # to the user. From 100 up it changes what is learnt
+    cost: int = 0  # cheaper changes are tried first. From 100 up, a change alters what is learnt
     changes: Changes = field(default_factory=dict)
     caveat: str = ""
-    least: tuple[int, int] = BUSY
+    floor: tuple[int, int] = EFFICIENT
 
 
 @dataclass(frozen=True)
@@ -34,86 +35,87 @@ class GpuLayout:
     set: list[str]  # as `--set` takes them
     notes: list[str]  # how the result would differ; none if only the speed does
     verdict: Verdict
-    peak: int  # bytes, on the fullest card
+    peak: int  # bytes, on the fullest GPU
     host_peak: int
 
 
 @dataclass
-class ConfigSearch:
+class LayoutSearch:
     recipe: Recipe
-    models: Models
+    models: RecipeDims
     machine: Machine
     prompt: int
 
-    def tried(self, changes: Changes) -> MemoryEstimate:
-        return estimate(changed(self.recipe, changes), self.models, self.machine, self.prompt)
+    def estimate_with(self, changes: Changes) -> MemoryEstimate:
+        return estimate(_with_changes(self.recipe, changes), self.models, self.machine, self.prompt)
 
     def reaches(self, changes: Changes, goal: Verdict) -> bool:
-        result = self.tried(changes)
+        result = self.estimate_with(changes)
         has_room = not changes.get("learner.offload") or result.host_peak <= (self.machine.host or result.host_peak)
         return VERDICTS.index(result.verdict) <= VERDICTS.index(goal) and has_room and not result.walls
 
-    def first(self, choices: list[tuple[ConfigChange, ...]], goal: Verdict) -> GpuLayout | None:
-        """Each choice is tried with the dials turned right down. Then they go back as far as they can."""
-        for moves in choices:
-            changes = {key: value for move in moves for key, value in move.changes.items()}
-            dials = self.dials(changes, *min(move.least for move in moves))
-            changes |= {key: values[-1] for key, values in dials.items()}
-            if not self.reaches(changes, goal) and not (changes := self.with_another_share(changes, goal)):
+    def first_fitting(self, choices: list[tuple[ConfigChange, ...]], goal: Verdict) -> GpuLayout | None:
+        """Return the first choice that fits at the most frugal speed settings, with those raised as far as fits."""
+        for choice in choices:
+            changes = {key: value for change in choice for key, value in change.changes.items()}
+            settings = self.speed_settings(changes, *min(change.floor for change in choice))
+            changes |= {key: values[-1] for key, values in settings.items()}
+            if not self.reaches(changes, goal) and not (changes := self.with_other_fraction(changes, goal)):
                 continue
-            if any(validation_errors(changed(self.recipe, changes))):
+            if any(validation_errors(_with_changes(self.recipe, changes))):
                 continue
-            for key, values in dials.items():
+            for key, values in settings.items():
                 changes[key] = next(value for value in values if self.reaches(changes | {key: value}, goal))
-            result, own = self.tried(changes), self.recipe.flat()
-            overrides = [override(key, value) for key, value in changes.items() if value != own[key]]
-            peak = max(card.peak for card in result.cards)
-            return GpuLayout(overrides, [m.caveat for m in moves if m.caveat], result.verdict, peak, result.host_peak)
+            result, current = self.estimate_with(changes), self.recipe.flat()
+            overrides = [_format_override(key, value) for key, value in changes.items() if value != current[key]]
+            peak, caveats = max(usage.peak for usage in result.cards), [each.caveat for each in choice if each.caveat]
+            return GpuLayout(overrides, caveats, result.verdict, peak, result.host_peak)
         return None
 
-    def dials(self, changes: Changes, tokens: int, rows: int) -> dict[str, list[Any]]:
-        """Settings that only trade time for memory, each from the recipe's value to the most frugal."""
-        recipe = changed(self.recipe, changes)
+    def speed_settings(self, changes: Changes, tokens: int, rows: int) -> dict[str, list[Any]]:
+        """Return the settings that only trade time for memory, each from the recipe's value to the most frugal."""
+        recipe = _with_changes(self.recipe, changes)
         return {
-            "rollout.concurrency": halves(recipe.rollout.concurrency, rows * recipe.parallel.devices),
+            "rollout.concurrency": _halvings(recipe.rollout.concurrency, rows * recipe.parallel.devices),
             "model.gradient_checkpointing": [recipe.model.gradient_checkpointing, True],
-            "train.micro_batch_tokens": halves(recipe.train.micro_batch_tokens, tokens),
+            "train.micro_batch_tokens": _halvings(recipe.train.micro_batch_tokens, tokens),
         }
 
-    def with_another_share(self, changes: Changes, goal: Verdict) -> Changes:
-        """The most of a card that the servers can have. Empty if no share of it helps."""
-        recipe = changed(self.recipe, changes)
+    def with_other_fraction(self, changes: Changes, goal: Verdict) -> Changes:
+        """Return `changes` with the largest vLLM memory fraction that reaches the goal, or {} if none does."""
+        recipe = _with_changes(self.recipe, changes)
         if not starts_servers(recipe):
             return {}
-        result = self.tried(changes)
-        if result.walls or max(sum(card.phases["update"].values()) for card in result.cards) > result.capacity:
+        result = self.estimate_with(changes)
+        if result.walls or max(sum(usage.phases["update"].values()) for usage in result.cards) > result.capacity:
             return {}
-        for part in (twentieths / 20 for twentieths in range(18, 3, -1)):
-            trial = changes | {"vllm.args": with_flag(recipe.vllm.args, SHARE, f"{part:g}")}
-            if part != share(recipe) and self.reaches(trial, goal):
+        for fraction in (twentieths / 20 for twentieths in range(18, 3, -1)):
+            trial = changes | {"vllm.args": with_flag(recipe.vllm.args, MEMORY_FLAG, f"{fraction:g}")}
+            if fraction != memory_fraction(recipe) and self.reaches(trial, goal):
                 return trial
         return {}
 
 
-def propose(recipe: Recipe, models: Models, machine: Machine, prompt: int = PROMPT) -> list[GpuLayout]:
-    """None for a recipe that fits. One that must offload gets a second without, since a host may be small too."""
-    search = ConfigSearch(recipe, models, machine, prompt)
+def propose_layouts(recipe: Recipe, models: RecipeDims, machine: Machine, prompt: int = PROMPT) -> list[GpuLayout]:
+    """Return layouts that would fit, unless the recipe does. One that offloads gets a second, for a small host."""
+    search = LayoutSearch(recipe, models, machine, prompt)
     if search.reaches({}, "fits"):
         return []
-    choices = sorted(product(*axes(recipe, machine)), key=lambda moves: sum(move.cost for move in moves))
-    if search.tried({}).verdict != "does-not-fit":  # it may well run, so what it learns is left alone
-        layout = search.first([moves for moves in choices if not any(move.caveat for move in moves)], "fits")
+    choices = sorted(product(*_change_options(recipe, machine)), key=lambda choice: sum(each.cost for each in choice))
+    if search.estimate_with({}).verdict != "does-not-fit":  # it may well run, so what it learns is left alone
+        harmless = [choice for choice in choices if not any(change.caveat for change in choice)]
+        layout = search.first_fitting(harmless, "fits")
         return [layout] if layout else []
-    if not (layout := search.first(choices, "fits") or search.first(choices, "tight")):
+    if not (layout := search.first_fitting(choices, "fits") or search.first_fitting(choices, "tight")):
         return []
     if "learner.offload=true" not in layout.set:
         return [layout]
-    on_card = [moves for moves in choices if not any("learner.offload" in move.changes for move in moves)]
-    return [each for each in (layout, search.first(on_card, "fits")) if each]
+    no_offload = [choice for choice in choices if not any("learner.offload" in change.changes for change in choice)]
+    return [each for each in (layout, search.first_fitting(no_offload, "fits")) if each]
 
 
-def axes(recipe: Recipe, machine: Machine) -> Iterator[list[ConfigChange]]:
-    """A layout takes one move from each."""
+def _change_options(recipe: Recipe, machine: Machine) -> Iterator[list[ConfigChange]]:
+    """Yield the options for each independent decision. A layout takes one option from each list."""
     counts = {2**power for power in range(7)} | {machine.gpus}
     if starts_servers(recipe):
         counts |= {machine.gpus - 2**power for power in range(4)}
@@ -122,57 +124,49 @@ def axes(recipe: Recipe, machine: Machine) -> Iterator[list[ConfigChange]]:
     if starts_servers(recipe):
         vllm = recipe.vllm
         widths = sorted((2**power for power in range(4)), key=lambda width: abs(width - vllm.tensor_parallel))
-        splits = [width for width in widths if width != vllm.tensor_parallel and width <= min(machine.gpus, NODE)]
+        splits = [n for n in widths if n != vllm.tensor_parallel and n <= min(machine.gpus, GPUS_PER_NODE)]
         yield [ConfigChange(), *(ConfigChange(2, {"vllm.tensor_parallel": width}) for width in splits)]
-        yield optional(vllm.replicas > 0, ConfigChange(1, {"vllm.replicas": 0}))
-        yield optional(not vllm.colocate, ConfigChange(8, {"vllm.colocate": True, "vllm.transfer": "disk"}))
-    yield optional(sampler_card(recipe) >= machine.gpus, ConfigChange(1, {"sampler.device": ""}))
-    yield optional(not recipe.learner.offload, ConfigChange(20, {"learner.offload": True}))
-    yield [ConfigChange(), ConfigChange(50, least=IDLE)]
+        yield _optional(vllm.replicas > 0, ConfigChange(1, {"vllm.replicas": 0}))
+        yield _optional(not vllm.colocate, ConfigChange(8, {"vllm.colocate": True, "vllm.transfer": "disk"}))
+    yield _optional(sampler_gpu(recipe) >= machine.gpus, ConfigChange(1, {"sampler.device": ""}))
+    yield _optional(not recipe.learner.offload, ConfigChange(20, {"learner.offload": True}))
+    yield [ConfigChange(), ConfigChange(50, floor=MINIMAL)]
 
     stale = ConfigChange(100, {"sampler.max_staleness": 0}, "Sampling no longer overlaps training.")
-    yield optional(recipe.sampler.max_staleness > 0, stale)
-    yield optional(
-        recipe.learner.fp8, ConfigChange(100, {"learner.fp8": False}, "The trainer no longer multiplies in FP8.")
-    )
-    precision = ConfigChange(
-        100, {"model.precision": "auto"}, f"Arithmetic is in {'bf16' if machine.gpu.has_bf16 else 'fp32'}."
-    )
-    yield optional(recipe.model.precision == ("fp32" if machine.gpu.has_bf16 else "bf16"), precision)
-    yield [ConfigChange(), *smaller_states(recipe)]
+    yield _optional(recipe.sampler.max_staleness > 0, stale)
+    no_fp8 = ConfigChange(100, {"learner.fp8": False}, "The trainer no longer multiplies in FP8.")
+    yield _optional(recipe.learner.fp8, no_fp8)
+    native, other = ("bf16", "fp32") if machine.gpu.has_bf16 else ("fp32", "bf16")
+    precision = ConfigChange(100, {"model.precision": "auto"}, f"Arithmetic is in {native}.")
+    yield _optional(recipe.model.precision == other, precision)
+    yield [ConfigChange(), *_smaller_state_options(recipe)]
 
 
-def smaller_states(recipe: Recipe) -> Iterator[ConfigChange]:
+def _smaller_state_options(recipe: Recipe) -> Iterator[ConfigChange]:
     adapter, caveat = Changes(), ""
     if not recipe.model.lora_rank:
         yield ConfigChange(200, {"learner.optimizer": "adamw-8bit"}, "Adam's moments are rounded to 8 bits.")
-        adapter = {
-            "model.lora_rank": RANK,
-            "train.lr": float(f"{LORA_LR * recipe.train.lr:.3g}"),
-            "vllm.transfer": "disk",
-        }
-        caveat = f"It trains a LoRA adapter and not every weight, at {LORA_LR} times the rate. "
+        lr = float(f"{LORA_LR_FACTOR * recipe.train.lr:.3g}")
+        adapter = {"model.lora_rank": LORA_RANK, "train.lr": lr, "vllm.transfer": "disk"}
+        caveat = f"It trains a LoRA adapter and not every weight, at {LORA_LR_FACTOR} times the learning rate. "
         yield ConfigChange(400, adapter, caveat.strip())
-    yield ConfigChange(
-        800, adapter | {"learner.quantization": "nf4"}, caveat + "The frozen weights are rounded to 4 bits."
-    )
+    caveat += "The frozen weights are rounded to 4 bits."
+    yield ConfigChange(800, adapter | {"learner.quantization": "nf4"}, caveat)
 
 
-def optional(applies: bool, move: ConfigChange) -> list[ConfigChange]:
-    return [ConfigChange(), move] if applies else [ConfigChange()]
+def _optional(applies: bool, change: ConfigChange) -> list[ConfigChange]:
+    return [ConfigChange(), change] if applies else [ConfigChange()]
 
 
-def halves(value: int, least: int) -> list[int]:
+def _halvings(value: int, least: int) -> list[int]:
     return [value, *(value >> shift for shift in range(1, value.bit_length()) if value >> shift >= least)]
 
 
-def changed(recipe: Recipe, changes: Changes) -> Recipe:
-    tables: dict[str, Changes] = {}
-    for key, value in changes.items():
-        table, name = key.split(".")
-        tables.setdefault(table, {})[name] = value
-    return recipe.model_copy(update={name: getattr(recipe, name).model_copy(update=tables[name]) for name in tables})
+def _with_changes(recipe: Recipe, changes: Changes) -> Recipe:
+    """Return a changed copy of the recipe, without validating it."""
+    sections = {name: getattr(recipe, name).model_copy(update=values) for name, values in nest(changes).items()}
+    return recipe.model_copy(update=sections)
 
 
-def override(key: str, value: Any) -> str:
+def _format_override(key: str, value: Any) -> str:
     return f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"

@@ -1,4 +1,4 @@
-"""An estimate on a terminal: a table for each kind of card."""
+"""A memory estimate is shown on a terminal as one table for each kind of GPU."""
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -13,7 +13,7 @@ ORDER = "weights optimizer gradients reference teacher verifier activations logi
 
 def render_estimate(estimate: MemoryEstimate) -> RenderableType:
     lengths = estimate.lengths
-    cards = f"on {estimate.gpus} x {estimate.gpu}, of {gigabytes(estimate.capacity)} each"
+    machine = f"on {estimate.gpus} x {estimate.gpu}, of {gigabytes(estimate.capacity)} each"
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in estimate.host.items())
     rows = [("Episodes", f"{lengths.episode:,} tokens each, with a prompt of {lengths.prompt:,}")]
     if (tokens := estimate.cache_tokens) is not None:
@@ -23,21 +23,21 @@ def render_estimate(estimate: MemoryEstimate) -> RenderableType:
     return Trimmed(
         Group(
             Text.assemble(
-                (estimate.verdict.replace("-", " ").capitalize(), STYLES[estimate.verdict]), " ", line(cards)
+                (estimate.verdict.replace("-", " ").capitalize(), STYLES[estimate.verdict]), " ", line(machine)
             ),
-            *(Group(Text(), table(card)) for card in estimate.cards),
+            *(Group(Text(), _usage_table(usage)) for usage in estimate.cards),
             Text(),
             hanging((Text(label, "dim"), line(text)) for label, text in rows),
         )
     )
 
 
-def table(card: GpuUsage) -> Table:
+def _usage_table(usage: GpuUsage) -> Table:
     grid = Table(box=None, pad_edge=False, header_style="dim")
-    grid.add_column(f"GB a card: {card.count} x {card.role}")
-    for phase in card.phases:
+    grid.add_column(f"GB per GPU: {usage.count} x {usage.role}")
+    for phase in usage.phases:
         grid.add_column(phase, justify="right")
-    phases = card.phases.values()
+    phases = usage.phases.values()
     for name in ORDER.split():
         if any(name in parts for parts in phases):
             grid.add_row(name, *(f"{parts[name] / 1e9:.1f}" if name in parts else "" for parts in phases))

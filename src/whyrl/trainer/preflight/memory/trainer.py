@@ -1,4 +1,4 @@
-"""The tensors on a card of the trainer, phase by phase, and those that it keeps in the host's memory."""
+"""The trainer's tensors are counted here, phase by phase. Results are in bytes, and `size` is bytes per number."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -6,58 +6,96 @@ from functools import cached_property
 from math import ceil
 
 from whyrl.recipe.schema import Recipe
-from whyrl.trainer.preflight.memory.activations import (
-    CHARS_A_TOKEN,
-    Lengths,
-    Load,
-    activations,
-    forward_only,
-    sampling,
-    training_logits,
-)
+from whyrl.trainer.models.logprobs import CHUNK_LOGITS
+from whyrl.trainer.models.packing import MAX_PADDING
 from whyrl.trainer.preflight.memory.gpus import Gpu
-from whyrl.trainer.preflight.memory.model_dims import Models
+from whyrl.trainer.preflight.memory.model_dims import ModelDims, RecipeDims
 from whyrl.trainer.verifier.local import MAX_ROWS
 
-NF4 = 0.5 + 1 / 64 + 4 / 64 / 256  # bytes a weight, with the scales of its blocks and the scales of those
+CHARS_PER_TOKEN = 3  # for tool output, which is often code
+PADDING = MAX_PADDING**0.5  # the factor by which padding grows each side of a bucket of uneven branches
+NF4 = 0.5 + 1 / 64 + 4 / 64 / 256  # bytes per weight, with the scales of its blocks and the scales of those
 EIGHT_BIT_MOMENTS = 2 + 8 / 256
-NCCL_BUFFERS = 2 * 2**30  # vLLM's, on both ends of a transfer
+NCCL_BUFFERS = 2 * 2**30  # vLLM allocates these on both ends of a transfer
 
-Parts = dict[str, float]  # bytes, by what they hold
-
-
-def added(*parts: Parts) -> Parts:
-    total: Counter[str] = Counter()
-    for each in parts:
-        total.update(each)
-    return dict(total)
+Usage = dict[str, float]  # bytes, by what they hold
 
 
-def number_size(precision: str, gpu: Gpu) -> int:
-    return 2 if precision == "bf16" or (precision == "auto" and gpu.has_bf16) else 4
+@dataclass(frozen=True)
+class EpisodeLengths:
+    """These are the lengths of the longest episode, in tokens. Every episode is assumed to be that long."""
+
+    prompt: int
+    written: int
+    episode: int  # with tool output
+    turns: int
+
+    @classmethod
+    def of(cls, recipe: Recipe, prompt: int, context: int | None) -> "EpisodeLengths":
+        rollout = recipe.rollout
+        turns = rollout.max_turns if recipe.task.multi_turn else 1
+        tool_output = (turns - 1) * rollout.max_tool_chars // CHARS_PER_TOKEN
+        episode = rollout.max_context or prompt + rollout.max_tokens + tool_output
+        episode = min(episode, context or episode)
+        written = min(rollout.max_tokens, episode)
+        return cls(min(prompt, episode - written), written, episode, turns)
+
+
+@dataclass(frozen=True)
+class MicroBatchSize:
+    """These are the sizes of the largest micro-batch."""
+
+    tokens: float  # the tokens that go through the model
+    queries: float  # this and `keys` count positions as attention lays them out, branch by branch
+    keys: float
+    masked: float  # the query-key pairs of a mask that is held in memory
+    scored: float
+
+    @classmethod
+    def of(cls, dims: ModelDims, recipe: Recipe, lengths: EpisodeLengths) -> "MicroBatchSize":
+        """Return the sizes for a recipe. An episode is never split, so it may exceed `train.micro_batch_tokens`."""
+        budget, prompt, length = recipe.train.micro_batch_tokens, lengths.prompt, lengths.episode
+        group = 1 if recipe.algorithm.is_supervised else recipe.rollout.group_size
+        groups = ceil(recipe.rollout.prompts / recipe.algorithm.updates)
+        if recipe.warm_start.data:
+            groups = max(groups, ceil(recipe.warm_start.batch_size / group))
+        own_tokens = length - prompt
+        tokens = max(length, min(budget, groups * (prompt + group * own_tokens) / recipe.parallel.devices))
+        rows = min((tokens - prompt) / own_tokens, tokens / (own_tokens + prompt / group))
+        scored, keys = rows * lengths.written, rows * length * (PADDING if rows > 1 else 1)
+        if not dims.supports_packing:
+            return cls(keys, keys, keys, keys * length, scored)
+        if lengths.turns > 1:
+            # A template may rewrite earlier turns. Then each turn is a branch, with its own copy of the keys before it.
+            tokens = max(tokens, length + lengths.written)
+            return cls(tokens, PADDING * tokens, max(keys, (lengths.turns + 1) / 2 * length), tokens * length, scored)
+        is_causal = rows == 1 or own_tokens >= prompt
+        queries = keys if is_causal else PADDING * tokens
+        has_window = any(window and window < length for window in dims.windows)
+        return cls(tokens, queries, keys, queries * length if has_window or not is_causal else 0, scored)
 
 
 @dataclass
-class Trainer:
-    """On several cards this is the first rank's, which also holds a verifier, and gathers the weights for a sync."""
+class TrainerMemory:
+    """This counts the memory of the first rank, which also holds any verifier and gathers the weights for a sync."""
 
     recipe: Recipe
-    models: Models
-    lengths: Lengths
+    models: RecipeDims
+    lengths: EpisodeLengths
     gpu: Gpu
 
     def __post_init__(self) -> None:
         recipe, self.shape = self.recipe, self.models.policy
         self.ranks, self.offload = recipe.parallel.devices, recipe.learner.offload
-        self.size = self.teacher_size = number_size(recipe.model.precision, self.gpu)
+        self.size = self.teacher_size = dtype_size(recipe.model.precision, self.gpu)
         if recipe.teacher.precision != "auto":
-            self.teacher_size = number_size(recipe.teacher.precision, self.gpu)
+            self.teacher_size = dtype_size(recipe.teacher.precision, self.gpu)
         self.trained = self.shape.trained(recipe.model)
         self.frozen = self.shape.weights if recipe.model.lora_rank else 0
 
     @cached_property
-    def state(self) -> Parts:
-        """What `learner.offload` moves to the host, over all the ranks."""
+    def state(self) -> Usage:
+        """Return what `learner.offload` moves to the host, summed over all ranks."""
         recipe, trained, teacher = self.recipe, self.trained, self.models.teacher
         moments = 8.0 * trained
         if recipe.learner.optimizer == "adamw-8bit":
@@ -75,91 +113,93 @@ class Trainer:
         }
 
     @cached_property
-    def at_rest(self) -> Parts:
-        shape, teacher, verifier = self.shape, self.models.teacher, self.models.verifier
+    def resident(self) -> Usage:
+        dims, teacher, verifier = self.shape, self.models.teacher, self.models.verifier
         weights: float
         if self.ranks > 1:  # embeddings and head stay gathered
-            weights, taught = self.size * shape.outside, teacher.outside if teacher else 0
+            weights, teacher_weights = self.size * dims.outside, teacher.outside if teacher else 0
         else:
-            small = shape.linear_weights if self.recipe.learner.quantization == "nf4" else 0
-            weights = self.size * (self.frozen + self.trained - small) + NF4 * small
-            taught = teacher.weights if teacher else 0
-        whole: Parts = {"weights": weights, "teacher": self.teacher_size * taught}
-        whole["verifier"] = self.size * verifier.weights if verifier else 0
-        return added(whole, {} if self.offload else {name: each / self.ranks for name, each in self.state.items()})
+            quantised = dims.linear_weights if self.recipe.learner.quantization == "nf4" else 0
+            weights = self.size * (self.frozen + self.trained - quantised) + NF4 * quantised
+            teacher_weights = teacher.weights if teacher else 0
+        unsharded: Usage = {"weights": weights, "teacher": self.teacher_size * teacher_weights}
+        unsharded["verifier"] = self.size * verifier.weights if verifier else 0
+        shard = {} if self.offload else {name: each / self.ranks for name, each in self.state.items()}
+        return add_usage(unsharded, shard)
 
-    def offloaded(self) -> Parts:
-        """While a server has the card."""
-        return self.at_rest | ({"weights": 0} if self.offload and self.ranks == 1 else {})
+    def offloaded(self) -> Usage:
+        """Return what stays on the GPU while a colocated server is using it."""
+        return self.resident | ({"weights": 0} if self.offload and self.ranks == 1 else {})
 
-    def update(self) -> Parts:
-        shape, recipe, size, teacher = self.shape, self.recipe, self.size, self.models.teacher
-        load = Load.of(shape, recipe, self.lengths)
-        held = activations(shape, recipe, load, self.lengths.episode, size)
+    def update(self) -> Usage:
+        dims, recipe, size, teacher = self.shape, self.recipe, self.size, self.models.teacher
+        batch = MicroBatchSize.of(dims, recipe, self.lengths)
+        held = activation_bytes(dims, recipe, batch, self.lengths.episode, size)
         if teacher:
-            held = max(held, forward_only(teacher, load.tokens, self.teacher_size))
-        logits = training_logits(shape, recipe, load, size)
+            held = max(held, inference_bytes(teacher, batch.tokens, self.teacher_size))
+        logits = logit_bytes(dims, recipe, batch, size)
         # A gradient is whole until it is added to its master's. The head's is summed over chunks, so there are two.
-        buffers = 0.0 if self.frozen else size * max(2 * shape.vocabulary * shape.width, shape.largest)
+        buffers = 0.0 if self.frozen else size * max(2 * dims.vocabulary * dims.width, dims.largest)
         if self.ranks > 1:
             # Layers being gathered and run, and a gradient on its way to the other ranks in fp32. That of the
             # embeddings and the head goes last, when the activations are gone.
-            leaving = (size + 4) * (self.trained / shape.layers if self.frozen else shape.layer)
-            last = 0 if self.frozen else (size + 4 + 4 / self.ranks) * shape.outside + 4 * shape.layer
+            outgoing = (size + 4) * (self.trained / dims.layers if self.frozen else dims.layer)
+            last = 0 if self.frozen else (size + 4 + 4 / self.ranks) * dims.outside + 4 * dims.layer
             reading = 3 * self.teacher_size * teacher.layer if teacher else 0
-            buffers = max(buffers + 3 * size * shape.layer + leaving, max(last, reading) - held - logits)
-        elif self.offload and recipe.algorithm.kl_coef:  # the reference comes to the card for a pass of its own
-            buffers = max(buffers, size * self.trained + forward_only(shape, load.tokens, size) - held)
+            buffers = max(buffers + 3 * size * dims.layer + outgoing, max(last, reading) - held - logits)
+        elif self.offload and recipe.algorithm.kl_coef:  # the reference comes to the GPU for a pass of its own
+            buffers = max(buffers, size * self.trained + inference_bytes(dims, batch.tokens, size) - held)
         if recipe.learner.fp8 or recipe.learner.quantization != "none":  # a layer's weights, in the other format
-            buffers += size * max(rows * columns for rows, columns in shape.linears.values())
+            buffers += size * max(rows * columns for rows, columns in dims.linears.values())
         gradients = 0 if self.offload else 4 * self.trained / self.ranks
-        return added(self.at_rest, {"gradients": gradients, "activations": held, "logits": logits, "buffers": buffers})
+        working = {"gradients": gradients, "activations": held, "logits": logits, "buffers": buffers}
+        return add_usage(self.resident, working)
 
-    def decoding(self, ranks: int = 1) -> Parts:
-        """What the local engine needs besides weights, when its episodes are shared among so many `ranks`."""
+    def decoding_usage(self, ranks: int = 1) -> Usage:
+        """Return what the local engine needs besides weights, when its episodes are split over `ranks`."""
         recipe, rollout = self.recipe, self.recipe.rollout
-        waves = [] if recipe.algorithm.is_supervised else [(rollout.prompts * rollout.group_size, rollout.group_size)]
+        batches = [] if recipe.algorithm.is_supervised else [(rollout.prompts * rollout.group_size, rollout.group_size)]
         if recipe.eval_sets:  # with a prompt for each row, it may be the larger
-            waves.append(((recipe.eval.limit or rollout.concurrency) * recipe.eval.samples, recipe.eval.samples))
-        rows = [(ceil(min(episodes, rollout.concurrency) / ranks), group) for episodes, group in waves]
-        needs = [sampling(self.shape, self.lengths, each, ceil(each / group), self.size) for each, group in rows]
+            batches.append(((recipe.eval.limit or rollout.concurrency) * recipe.eval.samples, recipe.eval.samples))
+        rows = [(ceil(min(episodes, rollout.concurrency) / ranks), group) for episodes, group in batches]
+        needs = [sampling_usage(self.shape, self.lengths, each, ceil(each / group), self.size) for each, group in rows]
         return max(needs, key=lambda parts: sum(parts.values()), default={})
 
-    def sampling(self) -> Parts:
-        """On the learner's own weights. Every rank gathers all of them."""
+    def sampling(self) -> Usage:
+        """Return the usage while sampling from the learner's own weights. Every rank gathers all of them."""
         layers = self.shape.weights - self.shape.outside + (self.trained if self.frozen else 0)
-        gathered: Parts = {"sampler": self.size * layers, "buffers": self.size * self.shape.layer}
-        return added(self.at_rest, gathered if self.ranks > 1 else {}, self.decoding(self.ranks))
+        gathered: Usage = {"sampler": self.size * layers, "buffers": self.size * self.shape.layer}
+        return add_usage(self.resident, gathered if self.ranks > 1 else {}, self.decoding_usage(self.ranks))
 
-    def verifying(self) -> Parts:
+    def verifier_usage(self) -> Usage:
         verifier, settings = self.models.verifier, self.recipe.verifier
         if not verifier:
             return {}
-        length = min(settings.max_chars // CHARS_A_TOKEN, self.lengths.episode)
+        length = min(settings.max_chars // CHARS_PER_TOKEN, self.lengths.episode)
         if settings.analysis_tokens:
-            analysis = Lengths(length, settings.analysis_tokens, length + settings.analysis_tokens, 1)
+            analysis = EpisodeLengths(length, settings.analysis_tokens, length + settings.analysis_tokens, 1)
             rows = min(MAX_ROWS, self.recipe.rollout.concurrency)
-            return {"verifier": sum(sampling(verifier, analysis, rows, rows, self.size).values())}
-        return {"verifier": forward_only(verifier, max(self.recipe.train.micro_batch_tokens, 2 * length), self.size)}
+            return {"verifier": sum(sampling_usage(verifier, analysis, rows, rows, self.size).values())}
+        return {"verifier": inference_bytes(verifier, max(self.recipe.train.micro_batch_tokens, 2 * length), self.size)}
 
-    def replica(self) -> Parts:
-        """A local sampler's own weights. torchao keeps even 4 bits in a byte."""
-        small = self.shape.linear_weights if self.recipe.sampler.quantization != "none" else 0
-        return {"sampler": self.size * (self.frozen + self.trained - small) + small}
+    def replica(self) -> Usage:
+        """Return the size of a local sampler's own weights. torchao stores even 4 bits in a byte."""
+        quantised = self.shape.linear_weights if self.recipe.sampler.quantization != "none" else 0
+        return {"sampler": self.size * (self.frozen + self.trained - quantised) + quantised}
 
-    def sync(self) -> Parts:
-        """Weights leave a layer at a time. Sharded, one is gathered while the one before it is still held."""
+    def sync(self) -> Usage:
+        """Return the buffers for sending weights a layer at a time. Sharded, two gathered layers are held at once."""
         piece = self.trained / self.shape.layers if self.frozen else max(self.shape.layer, self.shape.largest)
         held = self.size * piece * (2 + 1 / self.ranks if self.ranks > 1 else 1)
         return {"buffers": held + NCCL_BUFFERS * (self.recipe.vllm.transfer == "nccl")}
 
-    def host(self) -> Parts:
-        """Loading and exporting come before and after the run, and pass through the first rank's host."""
+    def host(self) -> Usage:
+        """Return the host's usage. Loading and export come before and after the run, on the first rank's host."""
         recipe, teacher, weights = self.recipe, self.models.teacher, self.shape.weights
-        taught = self.teacher_size * teacher.weights if teacher else 0
+        teacher_weights = self.teacher_size * teacher.weights if teacher else 0
         loading = (self.size if self.frozen else 4) * weights
-        parts: Parts = {"loading": loading + taught if self.ranks > 1 else max(loading, taught)}
-        if self.frozen or self.ranks > 1 or not self.offload:  # offloaded masters are saved where they lie
+        parts: Usage = {"loading": loading + teacher_weights if self.ranks > 1 else max(loading, teacher_weights)}
+        if self.frozen or self.ranks > 1 or not self.offload:  # offloaded masters are saved in place
             parts["export"] = 4 * weights
         if self.offload:
             parts["offload"] = sum(self.state.values()) + 4 * self.trained
@@ -167,3 +207,62 @@ class Trainer:
             tokens = recipe.rollout.prompts * recipe.rollout.group_size * self.lengths.written
             parts["teacher"] = 2 * self.ranks * tokens * teacher.width * self.teacher_size
         return parts
+
+
+def activation_bytes(dims: ModelDims, recipe: Recipe, batch: MicroBatchSize, length: int, size: int) -> float:
+    """Return what the forward pass keeps for the backward pass, plus what the backward pass needs for one layer."""
+    is_full = not recipe.model.lora_rank
+    norms = dims.normed * (4 + size * is_full)  # the input in fp32, and for a trained scale the output before it
+    inputs = 2 * dims.width + dims.queries + dims.mlp  # of the linear layers, or of their adapters
+    adapters = recipe.model.lora_rank * len(dims.linears) / dims.layers
+    experts = dims.top_k * (dims.width + 3 * dims.expert + (dims.width + dims.expert) * is_full)
+    layer = batch.tokens * (norms + size * (inputs + adapters + 3 * dims.mlp + experts))
+    layer += 2 * size * dims.queries * (batch.queries + batch.keys)  # on CUDA each query head has its own keys
+    scores = dims.heads * batch.tokens * length * (4 + size) * dims.eager
+
+    widest = max(2 * dims.mlp + 2 * dims.top_k * max(dims.width, dims.expert), dims.queries)
+    backward = max(batch.tokens * size * (widest + 2 * dims.width) + scores, 10 * batch.masked)
+    ends = batch.tokens * dims.width * (4 + 3 * size) + size * batch.masked
+    if recipe.model.gradient_checkpointing:
+        return dims.layers * batch.tokens * dims.width * size + layer + scores + backward + ends
+    return dims.layers * layer + len(dims.windows) * scores + backward + ends
+
+
+def inference_bytes(dims: ModelDims, tokens: float, size: int) -> float:
+    """Return what a pass without gradients needs, which is only the widest part of one layer."""
+    mlp = 3 * dims.mlp + dims.top_k * (2 * dims.width + 4 * dims.expert)
+    return tokens * size * (4 * dims.width + max(mlp, 8 * dims.queries))
+
+
+def logit_bytes(dims: ModelDims, recipe: Recipe, batch: MicroBatchSize, size: int) -> float:
+    """Count a chunk's fp32 log-probs and two gradients. A loss on the whole distribution holds more copies."""
+    copies = bool(recipe.algorithm.entropy_coef) + 2 * bool(recipe.teacher.name and recipe.teacher.kl == "full")
+    return min(CHUNK_LOGITS, batch.scored * dims.vocabulary) * (12 + 8 * copies)
+
+
+def sampling_usage(dims: ModelDims, lengths: EpisodeLengths, rows: int, prompts: int, size: int) -> dict[str, float]:
+    """Return the local engine's usage for `rows` episodes of that many `prompts`. Its cache ignores sliding windows."""
+    columns, read = lengths.episode, prompts * lengths.prompt
+    if lengths.turns > 1:
+        # Room to write after the longest context; and for each episode a copy from its last turn and one for its next.
+        columns = 3 * lengths.episode + lengths.written
+        read = max(read, rows * (lengths.episode - lengths.prompt - lengths.written) // (lengths.turns - 1))
+    layer = rows * columns * dims.keys * size
+    return {
+        "cache": 2 * len(dims.windows) * layer,
+        "activations": max(
+            inference_bytes(dims, read if dims.supports_packing else rows * lengths.prompt, size), layer
+        ),
+        "logits": rows * dims.vocabulary * (size + 16),
+    }
+
+
+def add_usage(*parts: Usage) -> Usage:
+    total: Counter[str] = Counter()
+    for each in parts:
+        total.update(each)
+    return dict(total)
+
+
+def dtype_size(precision: str, gpu: Gpu) -> int:
+    return 2 if precision == "bf16" or (precision == "auto" and gpu.has_bf16) else 4
