@@ -17,10 +17,10 @@ from whyrl.trainer.fsdp.learner import ShardedLearner
 from whyrl.trainer.fsdp.world import start_driver
 from whyrl.trainer.inference.sampler import Request
 from whyrl.trainer.learner.learner import Learner
-from whyrl.trainer.learner.update import assign_credit, update
+from whyrl.trainer.learner.update import build_batch, compute_advantages, update_policy
 from whyrl.trainer.models.loading import ModelSource, find_model
 from whyrl.trainer.rollout.chat import Chat
-from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.rollout.episode import Episode, Segment
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE = {"model.name": MODEL, "model.device": "cpu", "model.precision": "fp32", "task.train": "builtin:sums"}
@@ -36,31 +36,37 @@ SETTINGS = {  # each is compared with the last before it that has no `learner` o
 
 
 def rollout(learner: Learner, source: ModelSource) -> list[Episode]:
-    """Two groups of four, with rewards of 0 and 1 in turn."""
+    """Sample two groups of four, with rewards of 0 and 1 in turn."""
     chat = Chat.of(source, "", "", {})
     prompts = [chat.prompt_ids([{"role": "user", "content": f"Why is the {what} blue?"}]) for what in ("sky", "sea")]
     requests = [Request(prompts[seed // 4], seed) for seed in range(8)]
     completions = learner.sampler(chat.stop_ids, 8).sample(requests, 16, 1.0)
     return [
-        Episode(Problem("", "", None), n // 4, [completion.after(requests[n].prompt, 0)], reward=float(n % 2))
+        Episode(
+            Problem("", "", None),
+            n // 4,
+            [Segment.from_completion(requests[n].prompt, completion, 0)],
+            reward=float(n % 2),
+        )
         for n, completion in enumerate(completions)
     ]
 
 
 def measure(learner: Any, episodes: list[Episode], recipe: Recipe) -> tuple[Tensor, float, float]:
-    """Every seventh entry of the gradient, the mean gap to the sampler's log-probs, and this rank's megabytes."""
+    """Return every seventh entry of the gradient, the mean gap to the sampler's log-probs, and this rank's MB."""
     parts: list[Tensor] = []
 
     def keep_gradient(lr: float) -> float:
         learner.gradient_norm()
         for master in learner.masters.values():
-            parts.append(
-                torch.cat(learner.policy.all_gather_object(master.grad)).flatten()[::7].clone()
-            )  # to spare memory
+            whole = torch.cat(learner.policy.all_gather_object(master.grad))
+            parts.append(whole.flatten()[::7].clone())  # to save memory
         return 0.0
 
     learner.step = keep_gradient
-    gap = update(learner, assign_credit(learner, episodes, recipe), recipe, 1, 0.0)["mismatch"]
+    batch = build_batch(learner, episodes, recipe)
+    compute_advantages(batch, recipe)
+    gap = update_policy(learner, batch, recipe, 1, 0.0)["mismatch"]
     frozen = [weight for weight in learner.policy.model.parameters() if not weight.requires_grad]
     scales = [weight.quant_state.absmax for weight in frozen if hasattr(weight, "quant_state")]
     held = [*frozen, *scales, *learner.masters.values(), *Learner.training_state(learner).values()]
@@ -69,7 +75,7 @@ def measure(learner: Any, episodes: list[Episode], recipe: Recipe) -> tuple[Tens
 
 def main() -> None:
     source, episodes, exact = find_model(MODEL), [], torch.zeros(0)
-    print("| learner | weights and moments, MB a rank | gap, nats a token | gradient's error | its cosine |")
+    print("| learner | weights and moments, MB per rank | gap, nats per token | gradient's error | its cosine |")
     for name, settings in SETTINGS.items():
         recipe = build_recipe(nest(BASE | settings), name)
         with ExitStack() as stack:

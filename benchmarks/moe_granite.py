@@ -14,18 +14,19 @@ from whyrl.recipe.load import build_recipe
 from whyrl.recipe.schema import Recipe
 from whyrl.trainer.generate import collect
 from whyrl.trainer.inference.local import LocalSampler
+from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.learner import Learner
-from whyrl.trainer.learner.update import assign_credit, update
+from whyrl.trainer.learner.update import build_batch, compute_advantages, update_policy
 from whyrl.trainer.metrics import rollout_metrics
-from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.objectives.mismatch import LogprobGap
 from whyrl.trainer.setup import build_setup
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROUTER = ("entropy", "load", "dead", "flips", "overlap", "sampler_flips", "sampler_overlap")
 
 
-def products(folder: Path) -> Path:
-    """Hard enough that a group's completions disagree."""
+def write_products(folder: Path) -> Path:
+    """Write multiplication problems that are hard enough for a group's rewards to differ."""
     rng, path = random.Random(0), folder / "products.jsonl"
     pairs = [(rng.randrange(12, 100), rng.randrange(12, 30)) for _ in range(64)]
     path.write_text("".join(json.dumps({"prompt": f"What is {a} * {b}?", "answer": a * b}) + "\n" for a, b in pairs))
@@ -50,7 +51,7 @@ def main() -> None:
     parser.add_argument("--replay", action="store_true", help="also print the mismatch that there would be without it")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        recipe = recipe_for(products(Path(folder)), options)
+        recipe = recipe_for(write_products(Path(folder)), options)
         setup = build_setup(recipe)
     learner = Learner(setup.source, recipe)
     sampler = LocalSampler(learner.policy, setup.chat.stop_ids)
@@ -58,22 +59,21 @@ def main() -> None:
     for step in range(1, options.steps + 1):
         episodes = collect(setup, recipe, sampler, (step - 1) * recipe.rollout.prompts)
         row: dict[str, float] = {"step": step, "tokens": sum(episode.length for episode in episodes)}
+        batch = build_batch(learner, episodes, recipe)
+        compute_advantages(batch, recipe)
         if options.replay:
-            row |= unforced_mismatch(learner, recipe, episodes)
-        metrics = rollout_metrics(episodes) | update(
-            learner, assign_credit(learner, episodes, recipe), recipe, step, recipe.train.lr
-        )
+            row |= unforced_mismatch(learner, recipe, batch)
+        metrics = rollout_metrics(episodes) | update_policy(learner, batch, recipe, step, recipe.train.lr)
         sampler.sync(step)
         names = ("reward", "zero_variance", "grad_norm", "mismatch", "mismatch_max", *(f"router/{n}" for n in ROUTER))
         print(json.dumps(row | {name: float(f"{metrics[name]:.4g}") for name in names}), flush=True)
 
 
-def unforced_mismatch(learner: Learner, recipe: Recipe, episodes: list[Episode]) -> dict[str, float]:
-    """On the tokens that `mismatch` will be measured on: those of the groups that do not tie."""
-    batch = assign_credit(learner, episodes, recipe)
+def unforced_mismatch(learner: Learner, recipe: Recipe, batch: Batch) -> dict[str, float]:
+    """Measure the mismatch without replay, on the tokens of `mismatch`: those of groups with reward variance."""
     subset = batch.tokens.episode[batch.tokens.advantage != 0].unique().tolist() or range(recipe.rollout.group_size)
-    gap = (batch.logprobs(learner.policy, subset) - batch.tokens.sampler[batch.places(subset)]).abs()
-    return {"unforced_mismatch": round(gap.mean().item(), 5), "unforced_mismatch_max": round(gap.max().item(), 5)}
+    gap = LogprobGap(batch.logprobs(learner.policy, subset), batch.tokens.sampler[batch.token_indices(subset)])
+    return {"unforced_mismatch": round(gap.mean, 5), "unforced_mismatch_max": round(gap.max, 5)}
 
 
 if __name__ == "__main__":

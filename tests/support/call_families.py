@@ -18,8 +18,8 @@ class Family:
     escapes: bool = True
 
     def calling(self, text, thought=None):
-        spelt = json.dumps(text)[1:-1] if self.escapes else text
-        return self.thinking(thought) + self.call.replace("TEXT", spelt) + self.stop
+        escaped = json.dumps(text)[1:-1] if self.escapes else text
+        return self.thinking(thought) + self.call.replace("TEXT", escaped) + self.stop
 
     def answering(self, text, thought=None):
         return self.thinking(thought) + self.answer.replace("TEXT", text) + (self.end or self.stop)

@@ -1,4 +1,4 @@
-"""An awkward rollout, and a way to watch the learner train on it."""
+"""A rollout full of edge cases, and a way to record the learner's steps on it."""
 
 import random
 from dataclasses import dataclass, replace
@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import tiny
 import torch
 
-from whyrl.trainer.learner.update import assign_credit, update
+from whyrl.trainer.learner.optimizer import local_shard
+from whyrl.trainer.learner.update import build_batch, compute_advantages, update_policy
 from whyrl.trainer.rollout.episode import Segment
 
 REWARDS = {
@@ -22,8 +23,8 @@ REWARDS = {
 }
 
 
-def awkward_rollout():
-    """Uneven, interleaved groups: tied, unscored and passed over; truncated episodes, tool output, two segments."""
+def edge_case_rollout():
+    """Return uneven, interleaved groups: zero-variance, unscored, dropped, truncated, with tools, in two segments."""
     draw, episodes = random.Random(0), []
 
     def words(most):
@@ -57,11 +58,12 @@ def flat(weights):
 
 
 @torch.no_grad()
-def wander(learner, size=0.02):
-    """Move the policy, as earlier steps would have."""
+def perturb_policy(learner):
+    """Move the policy as earlier steps would have, by the same amounts however it is sharded."""
     generator = torch.Generator().manual_seed(1)
-    for master in learner.masters.values():
-        master += size * torch.randn(master.shape, generator=generator)
+    for name, master in learner.masters.items():
+        move = 0.02 * torch.randn(learner.weights[name].shape, generator=generator)
+        master += local_shard([move], *learner.policy.rank_and_world_size()).to(master)
     learner.copy_master_to_model()
 
 
@@ -72,7 +74,7 @@ class Step:
 
 
 def train(learner, recipe, episodes, step=1):
-    """One rollout through the real calls. Returns its optimizer steps and its metrics."""
+    """Train on one rollout, and return its optimizer steps and its metrics."""
     steps, apply = [], learner.step
 
     def watched(lr):
@@ -82,7 +84,9 @@ def train(learner, recipe, episodes, step=1):
         return apply(lr)
 
     learner.step = watched
-    metrics = update(learner, assign_credit(learner, episodes, recipe), recipe, step, recipe.train.lr)
+    batch = build_batch(learner, episodes, recipe)
+    compute_advantages(batch, recipe)
+    metrics = update_policy(learner, batch, recipe, step, recipe.train.lr)
     del learner.step
     return steps, metrics
 

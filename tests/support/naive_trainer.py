@@ -53,7 +53,7 @@ class NaiveTrainer:
         return {"k1": d, "k2": d**2 / 2, "k3": k3, "k3-corrected": (logprobs - self.old).exp() * k3}[estimator]
 
     def updates(self):
-        """Each update's mask. Groups are dealt out in turn."""
+        """Return each minibatch's mask. Groups are assigned round robin."""
         trained = [
             episode
             for episode in self.episodes
@@ -66,7 +66,7 @@ class NaiveTrainer:
         return [self.mask * (turns == turn)[:, None] for turn in range(count)] * self.algorithm.epochs
 
     def correction(self):
-        """The raw ratios, and the weights made of them."""
+        """Return the raw importance ratios, and the weights made of them."""
         level, _, kind = self.algorithm.correction.partition("-")
         if level == "none":
             return self.mask, self.mask
@@ -75,7 +75,7 @@ class NaiveTrainer:
         return raw, raw.clamp(max=cap) if kind == "truncate" else torch.where((raw < floor) | (raw > cap), 0, raw)
 
     def policy_term(self, logprobs, mask):
-        """Each token's loss, and what is logged about them."""
+        """Return each token's loss, and the metrics about them."""
         algorithm, advantage, valid = self.algorithm, self.advantage.expand_as(mask), mask.bool()
         ratio = (logprobs - self.old).exp()
         if algorithm.ratio == "sequence":
@@ -101,7 +101,7 @@ class NaiveTrainer:
         return loss, logged
 
     def gradient(self, weights, mask):
-        """Of one update's loss at these weights, with its metrics."""
+        """Return the gradient of one minibatch's loss at these weights, and its metrics."""
         algorithm = self.algorithm
         weights = {name: weight.clone().requires_grad_() for name, weight in weights.items()}
         logprobs, entropy = self.forward(weights)

@@ -1,4 +1,4 @@
-"""Real chat templates, read from TRL's package, on a tokenizer that spells a byte a token."""
+"""Real chat templates, read from TRL's package, on a tokenizer with one token per byte."""
 
 import re
 from functools import cache

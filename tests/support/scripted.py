@@ -19,7 +19,7 @@ CHATML = (
 
 
 def byte_tokenizer(template=CHATML, special=("<|im_start|>",), eos="<|im_end|>"):
-    """Spells anything, a byte a token. Its one merge, "ab", gives a text two spellings."""
+    """Return a tokenizer with one token per byte. Its one merge, "ab", gives a text two tokenizations."""
     words = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
     backend = Tokenizer(models.BPE({word: id for id, word in enumerate(words)}, [("a", "b")]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -63,7 +63,7 @@ def setup_for(model, **changes):
 
 
 def act_out(setup, turns, problem=None, samples=1):
-    """The graded episodes, and the sampler."""
+    """Run episodes with scripted turns, and return them, graded, with the sampler."""
     sampler = ScriptedSampler(setup.chat, turns)
     episodes = generate_episodes(setup, sampler, {0: problem or setup.problems[0]}, samples, 1.0, "train")
     compute_rewards(setup, episodes, auxiliary=True)

@@ -8,7 +8,7 @@ from whyrl.trainer.guard.review import Guard
 from whyrl.trainer.job import Job
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.optimizer import learning_rate
-from whyrl.trainer.learner.update import assign_credit, update
+from whyrl.trainer.learner.update import build_batch, compute_advantages, update_policy
 from whyrl.trainer.rollout.episode import Episode
 
 
@@ -37,5 +37,6 @@ def run(job: Job) -> None:
 
 def learn(learner: Learner, episodes: list[Episode], recipe: Recipe, step: int) -> dict[str, float]:
     """On every rank, if the learner is sharded."""
-    batch = assign_credit(learner, episodes, recipe)
-    return update(learner, batch, recipe, step, learning_rate(recipe.train, step))
+    batch = build_batch(learner, episodes, recipe)
+    compute_advantages(batch, recipe)
+    return update_policy(learner, batch, recipe, step, learning_rate(recipe.train, step))

@@ -9,7 +9,7 @@ import pytest
 import sharded_trials as trials
 import tiny
 import torch
-from learner_trials import assert_same_gradient, awkward_rollout
+from learner_trials import assert_same_gradient, edge_case_rollout, perturb_policy
 from runs_on_disk import forked_rank
 from safetensors.torch import load_file
 
@@ -28,7 +28,7 @@ from whyrl.trainer.models.loading import find_model
 STOPS = moe_trials.STOPS
 TERMS = {  # every preset but GRPO, which the other tests use, each with some other term
     "dr-grpo": {"kl_coef": 0.2, "kl_estimator": "k1", "kl_in": "reward"},
-    "rloo": {"updates": 7},  # some of them wholly tied
+    "rloo": {"updates": 7},  # some of them with zero variance
     "dapo": {"kl_coef": 0.5, "updates": 2},
     "gspo": {"correction": "sequence-mask", "correction_floor": 0.2, "updates": 2},
     "cispo": {"correction": "token-truncate", "updates": 2, "epochs": 2},
@@ -48,7 +48,7 @@ def ranks(request):
 
 
 def learners(ranks, model, **changes):
-    """A single process's and a sharded one, both some way from their reference, and their recipe."""
+    """Return a single-process learner and a sharded one, both some way from their reference, and their recipe."""
     settings = {"rollout__prompts": 9, "rollout__temperature": 0.7, "train__micro_batch_tokens": 40, "train__lr": 1e-4}
     device = "auto" if changes.get("learner__offload") and not torch.cuda.is_available() else ranks.device.type
     recipe = build_recipe(tiny.tables(model, model__device=device, **settings | changes), "test")
@@ -56,7 +56,7 @@ def learners(ranks, model, **changes):
     both = Learner(source, recipe, teacher), ShardedLearner.of(ranks, source, recipe, teacher)
     for learner in both:
         learner.set_reference()
-        learner.run_on_all_ranks(trials.wander)
+        learner.run_on_all_ranks(perturb_policy)
     return *both, recipe
 
 
@@ -71,15 +71,15 @@ def compare(one, sharded, recipe, episodes):
 
 
 @pytest.mark.parametrize("case", TERMS)
-def test_every_objective_has_one_processs_gradient(ranks, tiny_model, case):
+def test_every_objective_gives_the_single_process_gradient(ranks, tiny_model, case):
     terms = {f"algorithm__{key}": value for key, value in TERMS[case].items()}
-    assert compare(*learners(ranks, tiny_model(), algorithm__name=case, **terms), awkward_rollout())[0]
+    assert compare(*learners(ranks, tiny_model(), algorithm__name=case, **terms), edge_case_rollout())[0]
 
 
 @pytest.mark.parametrize(("name", "kl"), [("distill", "full"), ("distill", "sampled"), ("grpo", "top-k")])
-def test_so_has_a_sharded_teachers(ranks, tiny_model, name, kl):
+def test_a_sharded_teacher_gives_the_single_process_gradient(ranks, tiny_model, name, kl):
     teacher = {"algorithm__name": name, "teacher__name": str(tiny_model("qwen3")), "teacher__kl": kl}
-    assert compare(*learners(ranks, tiny_model(), **teacher), awkward_rollout()[:14])[1]["teacher_kl"]
+    assert compare(*learners(ranks, tiny_model(), **teacher), edge_case_rollout()[:14])[1]["teacher_kl"]
 
 
 @pytest.mark.parametrize(
@@ -87,16 +87,16 @@ def test_so_has_a_sharded_teachers(ranks, tiny_model, name, kl):
     [
         ("qwen3", {"model__gradient_checkpointing": True}),  # its head is its embedding
         ("llama", {"model__lora_rank": 1, "model__gradient_checkpointing": True}),  # rank 1 has no row of an A
-        ("gemma2", {}),  # the probe of our attention raises in mid-pass
+        ("gemma2", {}),  # the parity check of our attention raises in mid-pass
         ("lfm2", {"learner__offload": True}),
     ],
 )
-def test_so_have_other_models(ranks, tiny_model, architecture, settings):
+def test_other_architectures_give_the_single_process_gradient(ranks, tiny_model, architecture, settings):
     one, sharded, recipe = learners(ranks, tiny_model(architecture), **EVERYTHING | settings)
-    assert (sharded.policy.packs, sharded.policy.splits) == (one.policy.packs, one.policy.splits)
-    assert compare(one, sharded, recipe, awkward_rollout()[:14])[0]
+    assert (sharded.policy.packs, sharded.policy.separate_head) == (one.policy.packs, one.policy.separate_head)
+    assert compare(one, sharded, recipe, edge_case_rollout()[:14])[0]
     assert not any(weight.numel() for weight in sharded.hf_model.parameters())  # rank 0 keeps no second copy
-    assert sharded.run_on_all_ranks(trials.held) == pytest.approx([0.5, 0.5], abs=0.02)
+    assert sharded.run_on_all_ranks(trials.local_fraction) == pytest.approx([0.5, 0.5], abs=0.02)
     requests = [Request([0, 5, 6 + seed // 2], seed) for seed in range(3)]  # one rank samples twice, the other once
     ours, theirs = (each.sampler(STOPS, 1).sample(requests, 4, 1.0) for each in (sharded, one))
     assert [each.ids for each in ours] == [each.ids for each in theirs]
@@ -109,7 +109,7 @@ def test_so_have_other_models(ranks, tiny_model, architecture, settings):
         {"moe__replay": True, "moe__freeze_router": True, "algorithm__updates": 2},
     ],
 )
-def test_so_has_a_mixture_of_experts(ranks, tiny_model, settings):
+def test_a_mixture_of_experts_gives_the_single_process_gradient(ranks, tiny_model, settings):
     one, sharded, recipe = learners(ranks, tiny_model("qwen3_moe"), **settings)
     episodes = moe_trials.rollout(one)
     if recipe.moe.replay:  # no token of the last group, and so none of one rank's, goes to experts 2 and 3
@@ -120,17 +120,17 @@ def test_so_has_a_mixture_of_experts(ranks, tiny_model, settings):
 
 def test_ranks_stay_in_step_when_one_has_nothing_to_do_or_neither_has(ranks, tiny_model):
     one, sharded, recipe = learners(ranks, tiny_model(), algorithm__mask_truncated=True)
-    tied = [replace(episode, reward=1.0) for episode in awkward_rollout()]
+    zero_variance = [replace(episode, reward=1.0) for episode in edge_case_rollout()]
     lone = [tiny.episode([0, 5], [6, 7], 99, 1.0), tiny.episode([0, 5], [8], 99, 0.0, stop="length")]
-    assert not compare(one, sharded, recipe, tied)[0]
-    assert compare(one, sharded, recipe, tied + lone)[0]
+    assert not compare(one, sharded, recipe, zero_variance)[0]
+    assert compare(one, sharded, recipe, zero_variance + lone)[0]
 
 
 @pytest.mark.parametrize("settings", [{"model__precision": "bf16"}, {"model__precision": "bf16", "learner__fp8": True}])
-def test_fewer_bits_round_alike(ranks, tiny_model, settings):
+def test_bf16_and_fp8_gradients_match_a_single_process(ranks, tiny_model, settings):
     *both, recipe = learners(ranks, tiny_model(), train__micro_batch_tokens=1, **settings)
     (expected,), (found,) = (
-        each.run_on_all_ranks(trials.gradients, recipe, awkward_rollout()[:14])[0] for each in both
+        each.run_on_all_ranks(trials.gradients, recipe, edge_case_rollout()[:14])[0] for each in both
     )
     assert found.dtype == torch.float32 and (found - expected).norm() < 0.01 * expected.norm()
 
@@ -141,23 +141,21 @@ def test_a_checkpoint_passes_between_one_process_and_two(ranks, tiny_model, tmp_
 
     def save(learner, name):
         (tmp_path / name).mkdir()
-        learner.run_on_all_ranks(trials.gradients, recipe, awkward_rollout()[:14])
+        learner.run_on_all_ranks(trials.gradients, recipe, edge_case_rollout()[:14])
         save_learner(learner, tmp_path / name, STOPS)
         learner.save_state(tmp_path / name)
-        return learner.run_on_all_ranks(trials.state), learner.run_on_all_ranks(trials.steps_counted)
+        return learner.run_on_all_ranks(trials.state), learner.run_on_all_ranks(trials.optimizer_steps)
 
     for writer, name in ((sharded, "two"), (one, "one")):
         saved, steps = save(writer, name)
         for reader in (one, sharded):
-            reader.run_on_all_ranks(trials.wander)
+            reader.run_on_all_ranks(perturb_policy)
             reader.reset_optimizer()
             reader.set_reference()
             restore(reader, tmp_path / name)
-            assert (
-                reader.run_on_all_ranks(trials.state).equal(saved)
-                and reader.run_on_all_ranks(trials.steps_counted) == steps
-            )
-    assert compare(one, sharded, recipe, awkward_rollout()[:14])[0]
+            assert reader.run_on_all_ranks(trials.state).equal(saved)
+            assert reader.run_on_all_ranks(trials.optimizer_steps) == steps
+    assert compare(one, sharded, recipe, edge_case_rollout()[:14])[0]
     names = [{file.name for file in (tmp_path / name).iterdir()} for name in ("one", "two")]
     assert names[0] ^ names[1] == {"training.state", "training.shards"}
     (weights,) = (name for name in names[0] if name.endswith(".safetensors"))
@@ -175,12 +173,12 @@ def test_later_turns_go_to_the_rank_that_has_their_cache(ranks, tiny_model):
         first = sampler.sample(requests, 30, 1.0)
         turns = [Request([*r.prompt, *c.ids, 9], r.seed, cache=c.cache) for r, c in zip(requests, first, strict=True)]
         played.append(first + sampler.sample(turns[::-1], 30, 1.0))
-    assert ranks.order(trials.cached_turns) == [4, 3]
+    assert ranks.broadcast_call(trials.cached_turns) == [4, 3]
     for expected, found in zip(*played, strict=True):
         assert found.ids == expected.ids and found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
     del played, first, turns, found
     sampler.sample(requests[:1], 1, 1.0)
-    assert ranks.order(trials.cached_turns)[1] == 0
+    assert ranks.broadcast_call(trials.cached_turns)[1] == 0
 
 
 def test_a_signal_cuts_sampling_short_and_leaves_the_ranks_in_step(ranks, tiny_model, request):
@@ -197,7 +195,7 @@ def test_a_signal_cuts_sampling_short_and_leaves_the_ranks_in_step(ranks, tiny_m
     with sharded.policy.model.get_input_embeddings().register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         sharded.sampler(frozenset(), 8).sample([Request([0, 5], seed) for seed in range(4)], 200, 1.0)
     assert len(passes) == 1
-    assert compare(one, sharded, recipe, awkward_rollout()[:14])[0]
+    assert compare(one, sharded, recipe, edge_case_rollout()[:14])[0]
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "lfm2"])
@@ -209,7 +207,7 @@ def test_rank_0_can_sample_from_the_teacher_by_itself(ranks, tiny_model, archite
 
 def test_rank_0_can_use_the_model_by_itself(ranks, tiny_model):
     one, sharded, recipe = learners(ranks, tiny_model())
-    batch, texts = Batch.of(awkward_rollout(), 1.0, 100), [[0, 5, 6, 7], [0, 9, 8]]
+    batch, texts = Batch.of(edge_case_rollout(), 1.0, 100), [[0, 5, 6, 7], [0, 9, 8]]
     assert torch.allclose(*(batch.logprobs(each.policy, range(12)) for each in (one, sharded)), atol=1e-4)
     moved = drift.shift(sharded.policy, drift.read(one.policy, texts))
     assert moved.distance.shape == (2, 2) and moved.distance.max() < 1e-5 and moved.kl.max() < 1e-5

@@ -85,14 +85,14 @@ def test_warm_start_drift_overlap_and_rollbacks_go_as_in_one_process(tiny_model,
     ],
 )
 def test_a_lost_rank_ends_the_job_with_a_diagnosis(tiny_model, tmp_path, kind, said, cause):
-    def mishap(job):
+    def fail_rank_1(job):
         if kind == "stuck":
             job.learner.ranks.timeout = 0.2
-        job.learner.run_on_all_ranks(trials.mishap, kind)
+        job.learner.run_on_all_ranks(trials.fail_rank_1, kind)
 
     recipe, folder = write_recipe(tmp_path, tiny_model(), train__checkpoint_every=1), tmp_path / "run"
     with pytest.raises(RankLostError, match=said):
-        run(recipe, folder, TWO, fault=after_step(2, mishap))
+        run(recipe, folder, TWO, fault=after_step(2, fail_rank_1))
     assert said in (folder / "crash.txt").read_text() and (folder / "postmortem.md").exists()
     (crash,) = (finding for finding in whyrl.diagnose(folder).findings if finding.id == "crash")
     assert crash.causes[0].id == cause
@@ -101,10 +101,10 @@ def test_a_lost_rank_ends_the_job_with_a_diagnosis(tiny_model, tmp_path, kind, s
         assert run(recipe, folder, resume=True).step == 3
 
 
-def test_if_rank_0_is_killed_the_other_says_so_and_leaves(tiny_model, tmp_path):
+def test_if_rank_0_is_killed_rank_1_reports_it_and_exits(tiny_model, tmp_path):
     alive, held_by_both = PROCESSES.Pipe(duplex=False)
     recipe = write_recipe(tmp_path, tiny_model())
-    process = PROCESSES.Process(target=trials.lead_until_killed, args=(recipe, tmp_path / "run", held_by_both))
+    process = PROCESSES.Process(target=trials.drive_until_killed, args=(recipe, tmp_path / "run", held_by_both))
     process.start()
     held_by_both.close()
     assert alive.poll(600)  # the end of the pipe, once neither holds it
@@ -142,7 +142,9 @@ def test_torchrun_trains_and_only_rank_0_prints(tiny_model, tmp_path):
         (["learner.quantization=nf4", "model.lora_rank=2"], "cannot be sharded"),
     ],
 )
-def test_what_torchruns_ranks_cannot_do_is_refused_at_once(tiny_model, tmp_path, monkeypatch, overrides, reason):
+def test_a_recipe_that_torchruns_ranks_cannot_run_is_refused_at_once(
+    tiny_model, tmp_path, monkeypatch, overrides, reason
+):
     for name, value in {"TORCHELASTIC_RUN_ID": "x", "RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match=reason):

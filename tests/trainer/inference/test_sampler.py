@@ -27,18 +27,18 @@ def ids(completions):
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_logprobs_and_entropy_are_those_of_the_sampled_distribution(tiny_model, architecture):
-    stock = AutoModelForCausalLM.from_pretrained(tiny_model(architecture), attn_implementation="eager").eval()
+    hf = AutoModelForCausalLM.from_pretrained(tiny_model(architecture), attn_implementation="eager").eval()
     completions = sampler_for(tiny_model(architecture)).sample(REQUESTS, 14, 0.6)
     for request, completion in zip(REQUESTS, completions, strict=True):
-        logprobs, entropies = tiny.plain_logprobs(stock, Segment.of(request.prompt, completion.ids, []), 0.6)
+        logprobs, entropies = tiny.plain_logprobs(hf, Segment.of(request.prompt, completion.ids, []), 0.6)
         assert completion.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
         assert completion.entropy == pytest.approx(entropies.sum().item(), abs=1e-3)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.3, 1.0])
 def test_forking_rows_give_the_tokens_of_transformers_own_cache(tiny_model, temperature):
-    stock = Policy(AutoModelForCausalLM.from_pretrained(tiny_model()).eval())
-    expected = LocalSampler(stock, STOPS).sample(REQUESTS, 20, temperature)
+    hf = Policy(AutoModelForCausalLM.from_pretrained(tiny_model()).eval())
+    expected = LocalSampler(hf, STOPS).sample(REQUESTS, 20, temperature)
     assert ids(sampler_for(tiny_model()).sample(REQUESTS, 20, temperature)) == ids(expected)
 
 
@@ -61,8 +61,8 @@ def test_any_stop_token_ends_a_completion_and_truncation_edits_nothing(tiny_mode
 
 def test_tokens_are_drawn_with_their_probabilities():
     probs, count = torch.tensor([[0.0, 0.5, 0.0, 0.3, 0.19, 0.01, 0.0]]), 5000
-    draws = DecodeState([Request([0], seed) for seed in range(count)], 1, 1.0, STOPS)
-    drawn = Counter(draws.draw(probs.log(), [0] * count, list(range(count))))
+    decoding = DecodeState([Request([0], seed) for seed in range(count)], 1, 1.0, STOPS)
+    drawn = Counter(decoding.sample_tokens(probs.log(), [0] * count, list(range(count))))
     assert set(drawn) == {1, 3, 4, 5}
     assert [drawn[token] / count for token in range(7)] == pytest.approx(probs[0].tolist(), abs=0.02)
 

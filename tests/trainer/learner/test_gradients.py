@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 import tiny
-from learner_trials import assert_same_gradient, awkward_rollout, train, wander, weights_of
+from learner_trials import assert_same_gradient, edge_case_rollout, perturb_policy, train, weights_of
 from naive_trainer import NaiveTrainer
 from transformers import AutoModelForCausalLM
 
@@ -17,7 +17,7 @@ CASES = {name: {"name": name} for name in PRESETS if name != "distill"} | {
     "clip-cov-one-update": {"name": "clip-cov", "updates": 1, **WIDE_DRAW},
     "kl-cov-many-tokens": {"name": "kl-cov", "cov_fraction": 0.4, "cov_coef": 0.5, "updates": 2, "epochs": 2},
     "updates-and-epochs": {"updates": 2, "epochs": 2},
-    "wholly-tied-updates": {"updates": 7},
+    "zero-variance-minibatches": {"updates": 7},
     "no-clip": {"clip": "none", "epochs": 2},
     "cispo-two-sided": {"name": "cispo", "clip_low": 0.1, "clip_high": 0.1, "updates": 2},
     "gspo-wide": {"name": "gspo", "clip_low": 0.2, "clip_high": 0.2, "updates": 2},
@@ -46,7 +46,7 @@ def both_trainers(folder, algorithm, budget, episodes):
     )
     learner.set_reference()
     reference = weights_of(learner)
-    wander(learner)
+    perturb_policy(learner)
     model = AutoModelForCausalLM.from_pretrained(folder)
     return learner, recipe, NaiveTrainer(model, recipe, episodes, weights_of(learner), reference)
 
@@ -72,34 +72,32 @@ def check(folder, algorithm, budget, episodes):
     [(case, 40) for case in CASES] + [(case, budget) for case in ("gspo", "all-at-once") for budget in (1, 4096)],
 )
 def test_every_step_has_the_naive_gradient_and_logs_the_naive_numbers(tiny_model, case, budget):
-    metrics = check(tiny_model(), CASES[case], budget, awkward_rollout())
+    metrics = check(tiny_model(), CASES[case], budget, edge_case_rollout())
     if case in ("updates-and-epochs", "cispo-two-sided", "gspo"):
         assert 0 < metrics["clip_fraction"] < 1  # or the clip went untested
     assert metrics.get("cov_tokens", 1) > 0
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma3_text", "gpt2", "lfm2"])
-def test_so_it_is_on_other_architectures_with_micro_batches_that_cut_through_groups(tiny_model, architecture):
-    episodes = sorted(awkward_rollout(), key=lambda episode: episode.group)
+def test_other_architectures_have_the_naive_gradient_when_micro_batches_split_groups(tiny_model, architecture):
+    episodes = sorted(edge_case_rollout(), key=lambda episode: episode.group)
     check(tiny_model(architecture), CASES["all-at-once"], 24, episodes)
 
 
 @pytest.mark.parametrize(("case", "budget"), [("dr-grpo", 1), ("k3-in-loss", 1), ("k1-in-reward", 1), ("grpo", 4096)])
 def test_an_episode_with_no_tokens_counts_in_the_baseline_and_in_no_denominator(tiny_model, case, budget):
-    check(tiny_model(), CASES[case], budget, [tiny.episode([0, 5], [], group=8, reward=0.0), *awkward_rollout()])
+    check(tiny_model(), CASES[case], budget, [tiny.episode([0, 5], [], group=8, reward=0.0), *edge_case_rollout()])
 
 
-def test_kl_cov_penalises_no_rounding_error_when_the_first_update_is_tied(tiny_model):
-    episodes = sorted(awkward_rollout(), key=lambda episode: [8, 11, 20, 6, 3, 5, 1, 2, 9].index(episode.group))
+def test_kl_cov_penalises_no_rounding_error_when_the_first_minibatch_has_zero_variance(tiny_model):
+    episodes = sorted(edge_case_rollout(), key=lambda episode: [8, 11, 20, 6, 3, 5, 1, 2, 9].index(episode.group))
     episodes = [replace(e, reward=1.0) if e.group in (3, 1) else e for e in episodes]
     check(tiny_model(), {"name": "kl-cov", "cov_fraction": 0.3, "updates": 2}, 4096, episodes)
 
 
 @pytest.mark.parametrize(("correction", "budget"), [("token-truncate", 4096), ("sequence-mask", 1)])
-def test_drift_from_the_sampler_and_the_reference_is_logged_raw_and_over_the_whole_batch(
-    tiny_model, correction, budget
-):
-    episodes = awkward_rollout()
+def test_mismatch_and_kl_are_logged_raw_and_over_the_whole_batch(tiny_model, correction, budget):
+    episodes = edge_case_rollout()
     algorithm = {"correction": correction, "kl_coef": 0.1, "updates": 3}
     learner, recipe, naive = both_trainers(tiny_model(), algorithm, budget, episodes)
     steps, metrics = train(learner, recipe, episodes)

@@ -5,7 +5,7 @@ import math
 import pytest
 import tiny
 import torch
-from learner_trials import assert_same_gradient, awkward_rollout, flat, train, wander, weights_of
+from learner_trials import assert_same_gradient, edge_case_rollout, flat, perturb_policy, train, weights_of
 from torch.testing import assert_close
 
 from whyrl.recipe.schema import TrainConfig
@@ -15,9 +15,12 @@ from whyrl.trainer.learner.optimizer import learning_rate
 PAIR = [tiny.episode([0, 5, 6], [7, 8], reward=1.0), tiny.episode([0, 5, 6], [9, 10, 11], reward=0.0)]
 
 
-def test_steps_are_adamws_on_the_clipped_gradient_with_decay_on_matrices_only(tiny_model):
+@pytest.mark.parametrize("built_with_other_recipe", [False, True])  # as it is after a rollback
+def test_steps_are_adamws_on_the_clipped_gradient_with_decay_on_matrices_only(tiny_model, built_with_other_recipe):
     settings = {"weight_decay": 0.5, "max_grad_norm": 0.1}
     learner, recipe = tiny.learner_for(tiny_model(), train=settings, algorithm__epochs=3, algorithm__clip="none")
+    if built_with_other_recipe:
+        learner, _ = tiny.learner_for(tiny_model())
     weights = weights_of(learner)
     optimizer = torch.optim.AdamW([{"params": w, "weight_decay": 0.5 * (w.ndim > 1)} for w in weights.values()], 1e-3)
     steps, metrics = train(learner, recipe, PAIR)
@@ -91,7 +94,7 @@ def test_the_reference_is_the_policy_as_rl_starts_with_its_adapter(tiny_model):
     learner, recipe = tiny.learner_for(tiny_model(), model__lora_rank=4, algorithm__kl_coef=0.1)
     batch = Batch.of(PAIR, 1.0, 4096)
     base = batch.logprobs(learner.policy, [0, 1])
-    wander(learner)
+    perturb_policy(learner)
     learner.set_reference()
     assert (batch.logprobs(learner.policy, [0, 1]) - base).abs().mean() > 0.05
     assert train(learner, recipe, PAIR)[1]["kl"] == pytest.approx(0, abs=1e-7)
@@ -104,18 +107,18 @@ def test_dropout_in_the_models_config_stays_off(tiny_model, checkpointing):
     learner, recipe = tiny.learner_for(tiny_model("gpt2"), **settings)
     assert learner.policy.model.config.resid_pdrop > 0
     learner.set_reference()
-    _, metrics = train(learner, recipe, awkward_rollout())
+    _, metrics = train(learner, recipe, edge_case_rollout())
     assert (metrics["kl"], metrics["ratio_max"], metrics["clip_fraction"]) == pytest.approx((0, 1, 0), abs=1e-5)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_gradient_checkpointing_and_micro_batches_change_no_gradient(tiny_model, lora_rank):
     gradients = []
-    for thrift in ({}, {"model__gradient_checkpointing": True, "train__micro_batch_tokens": 30}):
-        learner, recipe = tiny.learner_for(tiny_model(), model__lora_rank=lora_rank, algorithm__kl_coef=0.5, **thrift)
+    for options in ({}, {"model__gradient_checkpointing": True, "train__micro_batch_tokens": 30}):
+        learner, recipe = tiny.learner_for(tiny_model(), model__lora_rank=lora_rank, algorithm__kl_coef=0.5, **options)
         learner.set_reference()
-        wander(learner)
-        gradients.append(train(learner, recipe, awkward_rollout())[0][0].gradient)
+        perturb_policy(learner)
+        gradients.append(train(learner, recipe, edge_case_rollout())[0][0].gradient)
     assert_same_gradient(*gradients)
 
 

@@ -7,7 +7,7 @@ import pytest
 import sharded_trials as trials
 import tiny
 import torch
-from learner_trials import awkward_rollout, flat
+from learner_trials import edge_case_rollout, flat, perturb_policy
 from runs_on_disk import assert_same_run, log, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -15,7 +15,7 @@ from whyrl.errors import InputError
 from whyrl.recipe.load import build_recipe
 from whyrl.runs.folder import RunFolder
 from whyrl.trainer.learner.batch import Batch
-from whyrl.trainer.learner.quantization import compiled
+from whyrl.trainer.learner.quantization import compile_fp8_forward
 from whyrl.trainer.learner.replica import Replica
 from whyrl.trainer.learner.saving import export, save_learner
 from whyrl.trainer.models.loading import find_model
@@ -50,7 +50,7 @@ def model(tmp_path_factory):
 
 
 def logprobs(policy):
-    return Batch.of(awkward_rollout(), 1.0, 4096).logprobs(policy, range(12))
+    return Batch.of(edge_case_rollout(), 1.0, 4096).logprobs(policy, range(12))
 
 
 @pytest.mark.parametrize("option", OPTIONS)
@@ -74,7 +74,7 @@ def test_qlora_holds_4_bits_and_its_export_and_its_replica_are_the_policy_that_w
     learner, recipe = tiny.learner_for(model, model__device=device, **QLORA)
     layer = learner.hf_model.model.layers[0].mlp.up_proj.base_layer
     assert layer.weight.nbytes == layer.in_features * layer.out_features / 2
-    learner.run_on_all_ranks(trials.wander)
+    learner.run_on_all_ranks(perturb_policy)
     save_learner(learner, tmp_path / "adapter", frozenset({2}))
     export(learner, tmp_path / "adapter", tmp_path / "model", frozenset({2}))
     replica = Replica.of(learner, recipe, frozenset({2}))
@@ -102,10 +102,10 @@ def test_a_qlora_checkpoint_opens_on_the_base_that_it_was_trained_on(model, tmp_
 
 
 def moved(model, device, **settings):
-    """The learner after three updates, and how they changed its weights."""
+    """Return the learner after three updates, and how they changed its weights."""
     learner, recipe = tiny.learner_for(model, model__device=device, algorithm__epochs=3, train__lr=1e-5, **settings)
     before = flat(learner.masters).cpu()
-    learner.run_on_all_ranks(trials.gradients, recipe, awkward_rollout())
+    learner.run_on_all_ranks(trials.gradients, recipe, edge_case_rollout())
     return learner, flat(learner.masters).cpu() - before
 
 
@@ -120,7 +120,7 @@ def test_8_bit_moments_take_a_byte_each_and_follow_adamw(model, device):
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
-def test_offload_changes_no_update_and_a_rest_changes_no_weight(model, device, lora_rank):
+def test_offloading_changes_no_update_and_no_weight(model, device, lora_rank):
     settings = {"model__precision": "bf16", "model__lora_rank": lora_rank}
     (_, expected), (learner, found) = (moved(model, device, learner__offload=on, **settings) for on in (False, True))
     assert torch.cosine_similarity(found, expected, 0) > 0.99 if device == "cuda" else found.equal(expected)
@@ -137,7 +137,7 @@ def test_fp8_is_near_the_exact_gradient_and_does_not_depend_on_micro_batches(mod
     def gradient(**settings):
         precision = "bf16" if device == "cuda" else "fp32"
         learner, recipe = tiny.learner_for(model, model__device=device, model__precision=precision, **settings)
-        return learner.run_on_all_ranks(trials.gradients, recipe, awkward_rollout()[:14])[0][0]
+        return learner.run_on_all_ranks(trials.gradients, recipe, edge_case_rollout()[:14])[0][0]
 
     exact, whole = gradient(), gradient(learner__fp8=True)
     assert 0.98 < torch.cosine_similarity(whole, exact, 0) < 0.9999
@@ -148,7 +148,7 @@ def test_fp8_is_near_the_exact_gradient_and_does_not_depend_on_micro_batches(mod
 @pytest.mark.parametrize("settings", [{"learner__fp8": True}, {"model__lora_rank": 4, "model__precision": "bf16"}])
 def test_a_replica_rounds_as_the_learner_does(model, settings):
     learner, recipe = tiny.learner_for(model, **settings)
-    learner.run_on_all_ranks(trials.wander)
+    learner.run_on_all_ranks(perturb_policy)
     replica = Replica.of(learner, recipe, frozenset({2}))
     replica.sync(1)
     assert logprobs(replica.policy).equal(logprobs(learner.policy))
@@ -158,13 +158,13 @@ def test_sampling_does_not_use_up_the_compilations_that_training_needs(monkeypat
     graphs = []
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph))
     with torch._dynamo.config.patch(recompile_limit=8):
-        forward = compiled(lambda x: x + 1)
+        forward = compile_fp8_forward(lambda x: x + 1)
         for dimensions in range(10):
             forward(torch.zeros([1] * dimensions))
     assert len(graphs) == 10
 
 
-def test_no_fp8_product_has_a_side_that_the_hardware_would_refuse(model):
+def test_no_fp8_matmul_has_a_shape_that_the_hardware_would_refuse(model):
     """Emulation takes any shape. A GPU needs the second matrix's sides to be multiples of 16."""
     from torchao.float8.float8_training_tensor import Float8TrainingTensor
 
@@ -191,7 +191,7 @@ def test_no_fp8_product_has_a_side_that_the_hardware_would_refuse(model):
         ({"learner__offload": True}, "would have no effect"),
     ],
 )
-def test_what_cannot_work_is_refused_with_the_recipe(settings, reason):
+def test_impossible_memory_options_are_refused_when_the_recipe_loads(settings, reason):
     with pytest.raises(InputError, match=reason):
         build_recipe(tiny.tables("unread", **settings), "test")
 

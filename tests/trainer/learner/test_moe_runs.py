@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 from learner_trials import train
-from moe_trials import stock_model
+from moe_trials import hf_model
 from runs_on_disk import assert_same_run, log, run
 
 from whyrl import InputError
@@ -48,7 +48,7 @@ def test_the_recipe_builds_its_model_logs_routing_and_exports(tmp_path, monkeypa
     run("moe", tmp_path / "run", "train.steps=2", "rollout.prompts=4", "eval.limit=2")
     assert all({"router/flips", "layer/1/router/entropy"} <= row.keys() for row in log(tmp_path / "run")[1:])
     assert "router/entropy" in read(tmp_path / "run")[0].signals
-    assert type(stock_model(tmp_path / "run" / "model")).__name__ == "MixtralForCausalLM"
+    assert type(hf_model(tmp_path / "run" / "model")).__name__ == "MixtralForCausalLM"
 
 
 def test_the_built_in_model_never_sees_a_held_out_sum():

@@ -1,4 +1,4 @@
-"""What is trained on and what is not, through `assign_credit` and `update`."""
+"""What is trained on and what is not, through `build_batch`, `compute_advantages` and `update_policy`."""
 
 import math
 from dataclasses import replace
@@ -6,18 +6,18 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
-from learner_trials import assert_same_gradient, awkward_rollout, flat, train, wander, weights_of
+from learner_trials import assert_same_gradient, edge_case_rollout, flat, perturb_policy, train, weights_of
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from whyrl.recipe.presets import PRESETS
 from whyrl.trainer.learner.batch import Batch
-from whyrl.trainer.learner.update import assign_credit, update
+from whyrl.trainer.learner.update import build_batch, compute_advantages, update_policy
 from whyrl.trainer.models.logprobs import entropy
 from whyrl.trainer.rollout.episode import Segment
 
 PAIR = [tiny.episode([0, 5, 6], [7], reward=1.0), tiny.episode([0, 5, 6], [8, 9, 10], reward=0.0)]
-TIED = [tiny.episode([0, 4 + group], [11 + n] * (n + 1), group, 0.5) for group in (1, 2, 3) for n in range(2)]
+ZERO_VARIANCE = [tiny.episode([0, 4 + group], [11 + n] * (n + 1), group, 0.5) for group in (1, 2, 3) for n in range(2)]
 
 
 def gradient_on(folder, episodes, **settings):
@@ -53,21 +53,21 @@ def plain(folder, learner):
     return model
 
 
-def test_tied_groups_stay_in_the_denominator_but_never_reach_the_model(tiny_model):
+def test_zero_variance_groups_stay_in_the_denominator_but_never_reach_the_model(tiny_model):
     learner, recipe = tiny.learner_for(tiny_model())
     seen = set()
     learner.policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.update(*ids[0].tolist()))
-    (step,), _ = train(learner, recipe, PAIR + TIED)
+    (step,), _ = train(learner, recipe, PAIR + ZERO_VARIANCE)
     assert seen == {0, 5, 6, 8, 9}
     assert_same_gradient(step.gradient, gradient_on(tiny_model(), PAIR) * 2 / 8)
 
 
 @pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"sft", "distill"}))
-def test_a_wholly_tied_rollout_takes_no_step_though_adam_has_momentum(tiny_model, name):
+def test_a_zero_variance_rollout_takes_no_step_though_adam_has_momentum(tiny_model, name):
     learner, recipe = tiny.learner_for(tiny_model(), algorithm__name=name, train__weight_decay=0.1)
     train(learner, recipe, PAIR)
     before = weights_of(learner)
-    _, metrics = train(learner, recipe, TIED)
+    _, metrics = train(learner, recipe, ZERO_VARIANCE)
     assert torch.equal(flat(learner.masters), flat(before))
     assert (metrics["loss"], metrics["grad_norm"]) == (0, 0) and metrics["mismatch"] > 0
 
@@ -100,12 +100,12 @@ def test_a_masked_truncated_episode_still_counts_in_its_groups_baseline(tiny_mod
 
 
 def test_the_order_of_episodes_does_not_matter(tiny_model):
-    assert_same_gradient(*(gradient_on(tiny_model(), awkward_rollout()[::order]) for order in (1, -1)))
+    assert_same_gradient(*(gradient_on(tiny_model(), edge_case_rollout()[::order]) for order in (1, -1)))
 
 
 def test_log_probs_come_back_in_the_order_asked_for_and_as_each_segment_has_them_alone(tiny_model):
     learner, _ = tiny.learner_for(tiny_model())
-    episodes, model = awkward_rollout(), plain(tiny_model(), learner)
+    episodes, model = edge_case_rollout(), plain(tiny_model(), learner)
     subset = [17, 0, 9, 22, 3, 10]
     alone = [tiny.plain_logprobs(model, segment, 0.7) for index in subset for segment in episodes[index].segments]
     together = Batch.of(episodes, 0.7, 4096).forward(learner.policy, subset, [entropy]).values()
@@ -125,18 +125,18 @@ def test_a_tools_output_is_not_scored_but_is_attended_to(tiny_model):
     [{"kl_estimator": "k2"}, {"kl_estimator": "k3"}, {"kl_estimator": "k3-corrected"}, {"kl_in": "reward"}],
     ids=str,
 )
-def test_with_tied_rewards_the_kl_term_pulls_the_policy_back_to_the_reference(tiny_model, algorithm):
+def test_with_equal_rewards_the_kl_term_pulls_the_policy_back_to_the_reference(tiny_model, algorithm):
     learner, recipe = tiny.learner_for(tiny_model(), algorithm={"kl_coef": 1.0, **algorithm}, train__lr=1e-4)
     learner.set_reference()
-    wander(learner)
+    perturb_policy(learner)
     every_reply = [tiny.episode([0, 5], [token]) for token in range(len(tiny.WORDS))]
     before, after = (train(learner, recipe, every_reply)[1]["kl"] for _ in range(2))
     assert after < before
 
 
-def test_with_tied_rewards_the_entropy_bonus_raises_entropy(tiny_model):
+def test_with_equal_rewards_the_entropy_bonus_raises_entropy(tiny_model):
     learner, recipe = tiny.learner_for(tiny_model(), algorithm__entropy_coef=1.0)
-    before, after = (-train(learner, recipe, TIED)[1]["loss"] for _ in range(2))
+    before, after = (-train(learner, recipe, ZERO_VARIANCE)[1]["loss"] for _ in range(2))
     assert 0 < before < after < math.log(len(tiny.WORDS))
 
 
@@ -145,10 +145,11 @@ def test_the_covariance_methods_choose_the_same_tokens_for_every_split(tiny_mode
     def chosen(budget, step):
         algorithm = {"name": name, "updates": 1, "epochs": 2, "cov_fraction": 0.05}
         learner, recipe = tiny.learner_for(tiny_model(), algorithm=algorithm, train__micro_batch_tokens=budget)
-        batch = assign_credit(learner, awkward_rollout(), recipe)
-        update(learner, batch, recipe, step, 1e-4)
-        assert batch.tokens.chosen.sum() == int(0.05 * (batch.tokens.weight > 0).sum()) > 1
-        return batch.tokens.chosen.tolist()
+        batch = build_batch(learner, edge_case_rollout(), recipe)
+        compute_advantages(batch, recipe)
+        update_policy(learner, batch, recipe, step, 1e-4)
+        assert batch.tokens.cov_selected.sum() == int(0.05 * (batch.tokens.weight > 0).sum()) > 1
+        return batch.tokens.cov_selected.tolist()
 
     assert chosen(1, step=1) == chosen(4096, step=1)
     assert (chosen(4096, step=1) != chosen(4096, step=2)) == (name == "clip-cov")
@@ -158,6 +159,6 @@ def test_the_covariance_methods_choose_the_same_tokens_for_every_split(tiny_mode
     ("budget", "expected"),
     [(1, [[0], [1], [2], [3]]), (7, [[0, 1], [2, 3]]), (6, [[0], [1], [2, 3]]), (11, [[0, 1, 2, 3]])],
 )
-def test_micro_batches_hold_whole_episodes_and_pay_once_for_a_shared_prompt(budget, expected):
+def test_micro_batches_hold_whole_episodes_and_count_a_shared_prompt_once(budget, expected):
     episodes = [*PAIR, tiny.episode([4, 5], [6]), tiny.episode([4, 5], [7])]
     assert list(Batch.of(episodes, 1.0, budget).micro_batches(range(4))) == expected

@@ -11,7 +11,7 @@ except ImportError:
 """
 
 
-def test_its_import_cannot_reach_the_hub_and_later_ones_can(tmp_path, monkeypatch):
+def test_importing_bitsandbytes_cannot_reach_the_hub_but_later_imports_can(tmp_path, monkeypatch):
     (tmp_path / "bitsandbytes.py").write_text(FETCHES)
     monkeypatch.syspath_prepend(tmp_path)
     kernels = ModuleType("kernels")

@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 FALLS_BACK = {"gemma2": "soft-capping", "lfm2": "conv layers", "phimoe": "sliding window"}
 
 
-def stock_model(folder):
+def hf_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
 
 
@@ -42,21 +42,21 @@ def uneven_segments():
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 @pytest.mark.parametrize(("checkpointing", "short"), [(False, 512), (True, 0)], ids=["short", "long-recomputed"])
-def test_values_and_gradients_are_the_plain_ones(tiny_model, monkeypatch, architecture, checkpointing, short):
-    monkeypatch.setattr(packing, "SHORT", short)  # 0: the kernels that long sequences and GPUs take
+def test_fast_paths_match_the_plain_values_and_gradients(tiny_model, monkeypatch, architecture, checkpointing, short):
+    monkeypatch.setattr(packing, "MAX_PLAIN_KEYS", short)  # 0: the kernels that long sequences and GPUs take
     monkeypatch.setattr(logprobs_module, "CHUNK_LOGITS", 7 * len(tiny.WORDS) + 3)
     learner, _ = tiny.learner_for(tiny_model(architecture), model__gradient_checkpointing=checkpointing)
-    segments, stock = uneven_segments(), stock_model(tiny_model(architecture))
+    segments, hf = uneven_segments(), hf_model(tiny_model(architecture))
 
     fast = score_tokens(learner.policy, [s.ids for s in segments], [s.mask for s in segments], 0.6, [entropy])
     fast = fast["logprobs"], fast["entropy"]
-    plain = [torch.cat(parts) for parts in zip(*(tiny.plain_logprobs(stock, s, 0.6) for s in segments), strict=True)]
+    plain = [torch.cat(parts) for parts in zip(*(tiny.plain_logprobs(hf, s, 0.6) for s in segments), strict=True)]
     weights = torch.randn(2, len(plain[0]), generator=torch.Generator().manual_seed(0)) / len(plain[0])
     for scores in (fast, plain):
         (torch.stack(list(scores)) * weights).sum().backward()
 
     torch.testing.assert_close(list(fast), plain, atol=1e-4, rtol=1e-4)
-    for name, parameter in stock.named_parameters():
+    for name, parameter in hf.named_parameters():
         torch.testing.assert_close(learner.masters[name].grad, parameter.grad, atol=1e-5, rtol=1e-3)
 
 
@@ -64,14 +64,14 @@ def test_values_and_gradients_are_the_plain_ones(tiny_model, monkeypatch, archit
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_fallback_is_taken_only_when_needed_and_is_announced(tiny_model, architecture, precision):
     policy = tiny.learner_for(tiny_model(architecture), model__precision=precision)[0].policy
-    assert policy.splits
+    assert policy.separate_head
     assert policy.packs == (architecture not in FALLS_BACK)
     notes = [note for note in policy.notes if not note.startswith("Routing")]
     assert [FALLS_BACK[architecture] in note for note in notes] == ([] if policy.packs else [True])
 
 
 def test_a_head_that_we_do_not_know_is_noticed(tiny_model):
-    model = stock_model(tiny_model())
+    model = hf_model(tiny_model())
 
     def halve(module, inputs, output):
         output.logits = output.logits / 2
@@ -80,7 +80,7 @@ def test_a_head_that_we_do_not_know_is_noticed(tiny_model):
     segment = uneven_segments()[0]
     expected = tiny.plain_logprobs(model, segment)[0]
     policy = Policy.of(model, tiny.tokenizer())
-    assert not policy.splits
+    assert not policy.separate_head
     assert "chunks" in policy.notes[0]
     torch.testing.assert_close(score_tokens(policy, [segment.ids], [segment.mask], 1.0)["logprobs"], expected)
 
@@ -95,7 +95,7 @@ def test_attention_over_any_tree_is_each_sequences_own(sequences, window, short)
     tree = pack(sequences, CPU)
     assert len(tree.ids) == len({tuple(s[: end + 1]) for s in sequences for end in range(len(s))})
     states = torch.randn(3, 1, 2, len(tree.ids), 4, generator=torch.Generator().manual_seed(0))
-    with patch.object(packing, "SHORT", short):
+    with patch.object(packing, "MAX_PLAIN_KEYS", short):
         packed = tree.attend(0, *states, None, window)
     for sequence, path in zip(sequences, tree.paths, strict=True):
         assert tree.ids[path].tolist() == sequence
@@ -137,8 +137,7 @@ def test_no_tensor_holds_more_than_a_chunk_of_logits(tmp_path, monkeypatch):
         return tensor
 
     with Watch(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        score_tokens(learner.policy, [s.ids for s in segments], [s.mask for s in segments], 1.0)[
-            "logprobs"
-        ].sum().backward()
+        scores = score_tokens(learner.policy, [s.ids for s in segments], [s.mask for s in segments], 1.0)
+        scores["logprobs"].sum().backward()
     assert max(sizes) == 40 * vocabulary
     assert sum(kept) <= 40 * vocabulary

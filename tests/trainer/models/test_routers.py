@@ -1,4 +1,4 @@
-"""Which models have routers that whyrl can hook, and that the sampler hears what the model itself chooses."""
+"""Which models have routers that whyrl can hook, and that the sampler records what the model itself chooses."""
 
 import shutil
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from moe_trials import STOPS, stock_model, stock_routing
+from moe_trials import STOPS, hf_model, hf_routing
 from safetensors.torch import load_file, save_file
 
 from whyrl import InputError
@@ -17,7 +17,7 @@ from whyrl.trainer.learner import learner as learner_module
 from whyrl.trainer.learner.saving import save_learner
 from whyrl.trainer.models import routers
 from whyrl.trainer.models.logprobs import score_tokens
-from whyrl.trainer.rollout.episode import add_turn
+from whyrl.trainer.rollout.episode import Segment, add_turn
 
 PROMPTS = [[0, 5, 6, 7, 8], [0, 5, 9], [0, 5, 6, 7, 8, 20, 21, 22]]
 
@@ -25,11 +25,11 @@ PROMPTS = [[0, 5, 6, 7, 8], [0, 5, 9], [0, 5, 6, 7, 8, 20, 21, 22]]
 @pytest.mark.parametrize("architecture", tiny.MIXTURES)
 def test_the_samplers_routes_are_the_models_own_over_two_turns(tiny_model, architecture):
     policy = tiny.learner_for(tiny_model(architecture))[0].policy
-    sampler, stock = LocalSampler(policy, frozenset(range(1, 9))), stock_model(tiny_model(architecture))
+    sampler, hf = LocalSampler(policy, frozenset(range(1, 9))), hf_model(tiny_model(architecture))
     requests = [Request(prompt, seed, keep_cache=True) for seed, prompt in enumerate(PROMPTS * 3)]
     episodes, caches = [], []
     for request, completion in zip(requests, sampler.sample(requests, 6, 1.0), strict=True):
-        episodes.append([completion.after(request.prompt, 0)])
+        episodes.append([Segment.from_completion(request.prompt, completion, 0)])
         caches.append(completion.cache)
     assert not policy.packs or 0 < sum(map(bool, caches)) < len(caches)
 
@@ -37,10 +37,10 @@ def test_the_samplers_routes_are_the_models_own_over_two_turns(tiny_model, archi
     prompts[0][3], prompts[1][2] = 12, 12  # the template has rewritten the first turn
     requests = [Request(prompt, 0, cache=cache) for prompt, cache in zip(prompts, caches, strict=True)]
     for segments, prompt, completion in zip(episodes, prompts, sampler.sample(requests, 4, 1.0), strict=True):
-        add_turn(segments, completion.after(prompt, 0))
+        add_turn(segments, Segment.from_completion(prompt, completion, 0))
     assert [len(segments) for segments in episodes] == [2, 2] + [1] * 7
     for segment in (segment for segments in episodes for segment in segments):
-        np.testing.assert_array_equal(segment.routes, stock_routing(stock, segment)[1])
+        np.testing.assert_array_equal(segment.routes, hf_routing(hf, segment)[1])
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "deepseek_v3"])
@@ -58,7 +58,9 @@ def test_a_dense_model_has_no_hooks_and_no_routes(tiny_model):
     ("architecture", "reason"), [("llama", "dense model"), ("phimoe", "know the router of Phimoe")]
 )
 @pytest.mark.parametrize("asked", [{"freeze_router": True}, {"jitter": 0.1}, {"balance_coef": 0.1}, {"replay": True}])
-def test_what_cannot_apply_is_refused_before_the_weights_load(tiny_model, monkeypatch, architecture, reason, asked):
+def test_moe_options_that_cannot_apply_are_refused_before_the_weights_load(
+    tiny_model, monkeypatch, architecture, reason, asked
+):
     monkeypatch.setattr(learner_module, "load_weights", None)
     with pytest.raises(InputError, match=reason):
         tiny.learner_for(tiny_model(architecture), moe=asked)
@@ -82,7 +84,7 @@ def test_a_router_that_chooses_everything_is_refused(tmp_path):
         ({"moe__replay": True, "algorithm__name": "sft"}, "`moe.replay` would have no effect"),
     ],
 )
-def test_an_idle_key_is_refused(tiny_model, settings, reason):
+def test_an_unused_key_is_refused(tiny_model, settings, reason):
     with pytest.raises(InputError, match=reason):
         tiny.learner_for(tiny_model("mixtral"), **settings)
 
@@ -131,4 +133,4 @@ def test_saved_experts_reload_to_the_same_output(tiny_model, tmp_path, architect
     save_learner(learner, tmp_path, STOPS)
     segment = tiny.episode([0, 5], range(6, 20)).segments[0]
     expected = score_tokens(learner.policy, [segment.ids], [segment.mask], 1.0)["logprobs"]
-    torch.testing.assert_close(tiny.plain_logprobs(stock_model(tmp_path), segment)[0], expected)
+    torch.testing.assert_close(tiny.plain_logprobs(hf_model(tmp_path), segment)[0], expected)

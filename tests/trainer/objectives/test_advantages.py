@@ -21,7 +21,7 @@ def test_one_right_answer_in_four(baseline, winner):
 
 
 @every_baseline
-def test_an_unscored_episode_gets_zero_and_its_siblings_do_not_notice_it(baseline):
+def test_an_unscored_episode_gets_zero_and_is_left_out_of_the_baseline(baseline):
     assert advantages([math.nan, 1, 0, 0.5], baseline) == [0, *advantages([1, 0, 0.5], baseline)]
 
 

@@ -10,11 +10,11 @@ from whyrl.recipe.schema import AlgorithmConfig
 from whyrl.trainer.objectives.advantages import group_advantages, overlong_penalty
 from whyrl.trainer.objectives.losses import (
     LossInputs,
-    choose_tokens,
-    clipped,
+    compute_loss,
+    is_clipped,
     kl_estimate,
-    objective,
     reduction_weights,
+    select_covariance_tokens,
 )
 
 VERL = json.loads((Path(__file__).parents[2] / "fixtures" / "verl.json").read_text())
@@ -33,12 +33,12 @@ def close_to(expected):
 
 
 @cases("advantages")
-def test_advantages_are_verls(case):
+def test_advantages_match_verl(case):
     assert group_advantages(given("rewards"), given("groups"), case["name"]).tolist() == close_to(case["advantages"])
 
 
 @cases("losses")
-def test_losses_and_their_gradients_are_verls(case):
+def test_losses_and_their_gradients_match_verl(case):
     algorithm, logprobs = AlgorithmConfig(**case["algorithm"]), given("logprobs").requires_grad_()
     episode = torch.repeat_interleave(given("lengths"))
     tokens = LossInputs(
@@ -46,25 +46,25 @@ def test_losses_and_their_gradients_are_verls(case):
         advantage=given("advantages")[episode],
         weight=reduction_weights(episode, algorithm.reduction, VERL["inputs"]["max_tokens"]),
         sampler=given("sampler"),
-        old=given("old"),
-        reference=given("reference"),
-        chosen=torch.zeros_like(episode, dtype=torch.bool),
+        old_logprobs=given("old"),
+        ref_logprobs=given("reference"),
+        cov_selected=torch.zeros_like(episode, dtype=torch.bool),
     )
     if algorithm.clip.endswith("cov"):
-        tokens.chosen = choose_tokens(logprobs.detach(), tokens, algorithm, torch.Generator())
-        assert tokens.chosen.any()
+        tokens.cov_selected = select_covariance_tokens(logprobs.detach(), tokens, algorithm, torch.Generator())
+        assert tokens.cov_selected.any()
 
-    loss = objective(logprobs, None, tokens, algorithm)
+    loss = compute_loss(logprobs, None, tokens, algorithm)
     loss.backward()
 
     assert loss.item() == close_to(case["loss"])
     assert logprobs.grad.tolist() == close_to(case["gradient"])
     if "clip_fraction" in case:
-        assert clipped(logprobs, tokens, algorithm).float().mean().item() == close_to(case["clip_fraction"])
+        assert is_clipped(logprobs, tokens, algorithm).float().mean().item() == close_to(case["clip_fraction"])
 
 
 @cases("kl")
-def test_kl_estimates_and_their_gradients_are_verls(case):
+def test_kl_estimates_and_their_gradients_match_verl(case):
     logprobs = given("logprobs").requires_grad_()
     estimates = kl_estimate(logprobs, given("old"), given("reference"), case["name"])
     estimates.sum().backward()
@@ -72,7 +72,7 @@ def test_kl_estimates_and_their_gradients_are_verls(case):
     assert logprobs.grad.tolist() == close_to(case["gradient"])
 
 
-def test_the_overlong_penalty_is_trls():
+def test_the_overlong_penalty_matches_trl():
     case = VERL["overlong"]
     limit, buffer = case["arguments"]["max_completion_len"], case["arguments"]["soft_punish_cache"]
     assert [overlong_penalty(length, limit, buffer, 1.0) for length in case["lengths"]] == close_to(case["penalties"])

@@ -7,11 +7,11 @@ from torch.testing import assert_close
 from whyrl.recipe.schema import AlgorithmConfig
 from whyrl.trainer.objectives.losses import (
     LossInputs,
-    choose_tokens,
+    compute_loss,
     kl_estimate,
     mismatch_weights,
-    objective,
     reduction_weights,
+    select_covariance_tokens,
 )
 
 
@@ -23,7 +23,7 @@ def one_episode(advantages):
 
 def loss_and_gradient(ratios, advantages, **settings):
     logprobs = torch.tensor(ratios).log().requires_grad_()
-    loss = objective(logprobs, None, one_episode(advantages), AlgorithmConfig(**settings))
+    loss = compute_loss(logprobs, None, one_episode(advantages), AlgorithmConfig(**settings))
     loss.backward()
     return loss.item(), logprobs.grad.tolist()
 
@@ -61,9 +61,9 @@ def test_reductions_of_a_short_and_a_long_episode(reduction, weights):
     assert reduction_weights(torch.tensor([2, 7, 7, 7]), reduction, max_tokens=10).tolist() == pytest.approx(weights)
 
 
-def test_a_small_gap_on_every_token_sinks_a_long_sequences_weight_but_no_tokens():
+def test_a_small_mismatch_per_token_shrinks_sequence_weights_but_not_token_weights():
     tokens = one_episode([1.0] * 2000)
-    tokens.sampler = tokens.old + 0.002
+    tokens.sampler = tokens.old_logprobs + 0.002
     for correction, weight in (("sequence-truncate", 0.0183), ("token-truncate", 0.998)):
         weights = mismatch_weights(tokens, AlgorithmConfig(correction=correction))
         assert weights.tolist() == pytest.approx([weight] * 2000, abs=1e-4)
@@ -72,8 +72,8 @@ def test_a_small_gap_on_every_token_sinks_a_long_sequences_weight_but_no_tokens(
 @pytest.mark.parametrize("clip", ["ppo", "cispo", "none"])
 def test_an_absurd_ratio_leaves_the_loss_finite(clip):
     tokens, logprobs = one_episode([-1.0, 0.0]), torch.zeros(2, requires_grad=True)
-    tokens.old, tokens.sampler = torch.full((2,), -200.0), torch.full((2,), -400.0)
-    loss = objective(logprobs, None, tokens, AlgorithmConfig(clip=clip, correction="sequence-mask", kl_coef=0.1))
+    tokens.old_logprobs, tokens.sampler = torch.full((2,), -200.0), torch.full((2,), -400.0)
+    loss = compute_loss(logprobs, None, tokens, AlgorithmConfig(clip=clip, correction="sequence-mask", kl_coef=0.1))
     loss.backward()
     assert loss.isfinite() and logprobs.grad.isfinite().all()
 
@@ -109,11 +109,14 @@ def test_corrected_k3_stays_exact_when_an_older_policy_sampled():
 def test_clip_cov_draws_at_random_from_the_unclipped_tokens_in_its_band():
     logprobs = torch.tensor([0.5, 2.0, 3.0, 4.0, 4.5, 6.0]).repeat(2) * torch.tensor([1] * 6 + [-1] * 6) - 7
     tokens = one_episode([1.0] * 6 + [-1.0] * 6)  # so the covariances are those six numbers, twice
-    tokens.old = logprobs.clone()
-    tokens.old[4] -= 1  # PPO has clipped this one already
+    tokens.old_logprobs = logprobs.clone()
+    tokens.old_logprobs[4] -= 1  # PPO has clipped this one already
     algorithm = AlgorithmConfig(clip="clip-cov", cov_fraction=0.2)
     draws = torch.stack(
-        [choose_tokens(logprobs, tokens, algorithm, torch.Generator().manual_seed(seed)) for seed in range(50)]
+        [
+            select_covariance_tokens(logprobs, tokens, algorithm, torch.Generator().manual_seed(seed))
+            for seed in range(50)
+        ]
     )
     assert (draws.sum(1) == 2).all()
     assert draws.any(0).nonzero().flatten().tolist() == [1, 2, 3, 7, 8, 9, 10]

@@ -38,7 +38,7 @@ def turn(*calls):
 def read_back(chat, *calls):
     (segment,) = chat.demonstration([ASK, turn(*calls)])
     start = segment.mask.index(True)
-    return chat.read_turn(segment.ids[start:], segment.ids[:start], make_calls=True)[1]
+    return chat.parse_turn(segment.ids[start:], segment.ids[:start], make_calls=True)[1]
 
 
 def calls_template(calls):
@@ -50,16 +50,15 @@ def calls_template(calls):
 @pytest.mark.parametrize("name", [*NATIVE, "gemma3"])
 def test_any_arguments_read_back_as_the_template_wrote_them(name):
     chat, rng = chat_of(name).with_tools(TOOLS), random.Random(0)
-    pieces = [*"\"'\\\n\t {}[](),:=é😀", "\\n", "42", "null", "<b>", "</think>", "<think>"][
-        : 19 if name == "gemma3" else None
-    ]
+    pieces = [*"\"'\\\n\t {}[](),:=é😀", "\\n", "42", "null", "<b>", "</think>", "<think>"]
+    pieces = pieces[:19] if name == "gemma3" else pieces
     for _ in range(5):
         text = "".join(rng.choices(pieces, k=rng.randrange(8)))
         values = {"count": rng.randrange(-9, 9), "share": rng.random() / 1e9, "flag": rng.random() < 0.5}
         call = Call("mixed", {"text": text, "items": [text, [], 1], "table": {"k": {"v": text}}, "note": "7"} | values)
         assert read_back(chat, call) == [call]
     assert read_back(chat, Call("nothing")) == [Call("nothing")]
-    if getattr(chat.calls, "takes_several", True):
+    if getattr(chat.calls, "allows_parallel_calls", True):
         several = [Call("echo", {"text": "1"}), Call("nothing"), Call("echo", {"text": "2"})]
         assert read_back(chat, *several) == several
 
@@ -68,8 +67,7 @@ def test_any_arguments_read_back_as_the_template_wrote_them(name):
 @pytest.mark.parametrize("value", ["NaN", "-Infinity", "1e999", "[" * 40 + "]" * 40])
 def test_arguments_that_json_or_a_template_cannot_carry_are_invalid(name, value):
     chat = chat_of(name).with_tools(TOOLS)
-    (segment,) = chat.demonstration([ASK, turn(Call("mixed", {"items": [8642]}))])
-    written = chat.decode(segment.ids[segment.mask.index(True) : -1])
+    written = written_by(chat, Call("mixed", {"items": [8642]}))
     assert [call.error for call in chat.calls.parse(written)[1]] == [None]
     assert [call.error for call in chat.calls.parse(written.replace("8642", value))[1]] == ["invalid"]
 
@@ -89,14 +87,14 @@ def test_no_text_makes_reading_or_the_next_prompt_fail(name):
         cuts = (sorted(rng.choices(range(len(call) + 1), k=2)) for _ in range(3))
         text = "".join(rng.choice([call, call[a:b], call[:a], rng.choice(scraps)]) for a, b in cuts)
         ids = [*chat.encode(text), min(chat.stop_ids)]
-        message, calls = chat.read_turn(ids, prompt, make_calls=True)
+        message, calls = chat.parse_turn(ids, prompt, make_calls=True)
         message |= {"tool_calls": turn(*made)["tool_calls"]} if (made := [c for c in calls if c.name]) else {}
         answers = [{"role": "tool", "content": "seen"} for _ in calls] or [{"role": "user", "content": "seen"}]
         assert chat.decode(chat.next_prompt_ids([ASK, message, *answers], prompt + ids)).count("seen") == len(answers)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "llama3_1", "gptoss", "gemma4:on", "lfm2_v2", "gemma3"])
-def test_a_flood_of_unfinished_markup_is_read(name):
+def test_long_unfinished_markup_is_parsed_in_linear_time(name):
     """In quadratic time this would take many minutes."""
     parse, opening = chat_of(name).with_tools(TOOLS).calls.parse, FAMILIES[name].call.partition("TEXT")[0]
     for filler in (opening, opening[:5], "<think>", " ", "\\", "[", "{", '{"name": "'):
@@ -164,7 +162,7 @@ def test_results_in_a_data_set_are_matched_by_id_and_cannot_forge_a_turn():
 def test_without_tools_a_conversation_goes_on_under_gpt_oss():
     chat = chat_of("gptoss")
     prompt, ids = chat.prompt_ids([ASK]), chat.encode(FAMILIES["gptoss"].answering("41", "so"))
-    message, _ = chat.read_turn(ids, prompt, make_calls=True)
+    message, _ = chat.parse_turn(ids, prompt, make_calls=True)
     assert message["content"] == "<think>so</think>41"
     expected = chat.prompt_ids([ASK, {"role": "assistant", "content": "41"}, ASK])
     assert chat.next_prompt_ids([ASK, message, ASK], prompt + ids) == expected
@@ -206,7 +204,7 @@ def test_a_call_without_its_opening_tag_is_not_taken_for_the_answer(name):
 @pytest.mark.parametrize("name", ELEMENTS)
 def test_a_value_may_spell_the_tag_that_closes_it(name):
     chat = chat_of(name).with_tools(FIND)
-    closing = chat.calls.reader.shape.after_value
+    closing = chat.calls.parser.syntax.after_value
     call = Call("echo", {"text": f"<a>{closing.replace('/', '')}x{closing}</a> end"})
     assert chat.calls.parse(written_by(chat, call))[1] == [call]
 

@@ -24,7 +24,7 @@ def chat_with(tiny_model, tmp_path):
 
 
 def split(chat, segment):
-    """The segment's context, and its trained part."""
+    """Return the segment's context, and its trained part."""
     cut = segment.mask.index(True)
     assert all(segment.mask[cut:])
     return chat.tokenizer.decode(segment.ids[:cut]), chat.tokenizer.decode(segment.ids[cut:])
@@ -75,8 +75,8 @@ def test_under_a_template_that_drops_earlier_reasoning_each_reply_keeps_its_own_
         (tiny.TEMPLATE, "2<end>or 3", "holds a stop token"),
     ],
 )
-def test_a_mask_that_would_be_wrong_is_refused(chat_with, template, reply, complaint):
-    with pytest.raises(InputError, match=complaint):
+def test_a_mask_that_would_be_wrong_is_refused(chat_with, template, reply, message):
+    with pytest.raises(InputError, match=message):
         chat_with(template).demonstration([CONVERSATION[0], {"role": "assistant", "content": reply}])
 
 

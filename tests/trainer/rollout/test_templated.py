@@ -17,7 +17,7 @@ LLAMA = (
 )
 
 
-def begun(text):
+def prefilled(text):
     return [ASK, {"role": "assistant", "content": text}]
 
 
@@ -61,20 +61,20 @@ def test_a_templated_demonstration_is_templated_once(prompt):
 
 def test_a_thought_that_the_template_opens_is_not_opened_twice():
     chat = chat_for(CHATML.replace("assistant\n", "assistant\n<think>\n"))
-    assert chat.decode(chat.prompt_ids(begun("<think>\nFirst"))) == TEMPLATED + "<think>\nFirst"
+    assert chat.decode(chat.prompt_ids(prefilled("<think>\nFirst"))) == TEMPLATED + "<think>\nFirst"
 
 
 @pytest.mark.parametrize(
     ("prompt", "start", "said", "reward"),
     [
-        (begun("It is \\boxed{"), "It is \\boxed{", "7}, not 8.", 1),
-        (begun("<think>"), "<think>", "Maybe 7", 0),
-        (begun("Working:\n<think>"), "Working:\n<think>", "Hm.</think> 7", 1),
+        (prefilled("It is \\boxed{"), "It is \\boxed{", "7}, not 8.", 1),
+        (prefilled("<think>"), "<think>", "Maybe 7", 0),
+        (prefilled("Working:\n<think>"), "Working:\n<think>", "Hm.</think> 7", 1),
         (TEMPLATED, "", "7", 1),
         (LLAMA + "So", "So", " 7", 1),
     ],
 )
-def test_the_model_continues_a_begun_reply_and_only_its_own_tokens_are_trained(
+def test_the_model_continues_a_prefilled_reply_and_only_its_own_tokens_are_trained(
     model, tmp_path, prompt, start, said, reward
 ):
     (tmp_path / "data.jsonl").write_text(json.dumps({"prompt": prompt, "answer": 7}))

@@ -1,9 +1,9 @@
-"""Training on several devices with FSDP2. Rank 0 runs the loop, and the other ranks carry out its orders."""
+"""Training on several devices with FSDP2. Rank 0 runs the loop, and the other ranks execute its calls."""
 
 import os
 
 
 def torchrun_rank() -> int | None:
-    """This process's rank, if torchrun has started it as one of several."""
+    """Return this process's rank, if torchrun has started it as one of several."""
     is_one_of_several = "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
     return int(os.environ["RANK"]) if is_one_of_several else None

@@ -1,4 +1,4 @@
-"""A rank that `parallel.devices` has started."""
+"""The entry point of a worker rank that `parallel.devices` has started."""
 
 import sys
 

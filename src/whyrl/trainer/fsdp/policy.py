@@ -21,9 +21,9 @@ from whyrl.trainer.models.policy import Policy
 
 @dataclass
 class ShardedPolicy(Policy):
-    ranks: WorkerGroup | None = None  # None while it is being probed
-    # Runs a pass that rank 0 wants for itself, such as a probe's, while the other ranks make an empty one.
-    escort: Callable[[Callable[[], Any]], Any] | None = None
+    ranks: WorkerGroup | None = None  # None during the parity checks
+    # Runs a pass that only rank 0 wants, such as a drift measurement, while the other ranks make a dummy one.
+    dummy_forward: Callable[[Callable[[], Any]], Any] | None = None
     layers: list[FSDPModule] = field(default_factory=list)
     is_gathered: bool = False  # every rank holds all the layers, and can make passes of its own
 
@@ -31,25 +31,27 @@ class ShardedPolicy(Policy):
     def device(self) -> torch.device:
         return self.model.compute_device  # offloaded shards are on the CPU
 
-    def place(self) -> tuple[int, int]:
+    def rank_and_world_size(self) -> tuple[int, int]:
         return (self.ranks.rank, self.ranks.size) if self.ranks and self.ranks.busy else (0, 1)
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        values = [value] * self.place()[1]
+        values = [value] * self.rank_and_world_size()[1]
         if len(values) > 1:
             dist.all_gather_object(values, value)
         return values
 
     def trunk(self, ids: Tensor, **kwargs: Any) -> Tensor:
-        return self.enter(self.model.trunk, ids, **kwargs) if self.splits else super().trunk(ids, **kwargs)
+        if self.separate_head:
+            return self.guarded_forward(self.model.trunk, ids, **kwargs)
+        return super().trunk(ids, **kwargs)
 
-    def enter(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Every pass through the layers begins here, before any of FSDP's hooks."""
+    def guarded_forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Begin a pass through the layers, before any of FSDP's hooks run."""
         if self.ranks and not self.ranks.busy:
-            assert self.escort
-            return self.escort(partial(forward, *args, **kwargs))
-        if self.ranks and self.ranks.hurried and self.is_gathered:  # when no other rank waits for this one's passes
-            raise CancelledError
+            assert self.dummy_forward
+            return self.dummy_forward(partial(forward, *args, **kwargs))
+        if self.ranks and self.ranks.cancel_requested and self.is_gathered:
+            raise CancelledError  # with the layers gathered, no other rank waits for this one's passes
         return forward(*args, **kwargs)
 
     def keep_gathered(self, wanted: bool) -> None:

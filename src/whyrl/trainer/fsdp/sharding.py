@@ -1,7 +1,4 @@
-"""From the model that rank 0 has loaded to one that FSDP2 shards, with no rank's device ever holding all of it.
-
-A weight, between whole on rank 0 and cut into the ranks' rows. Every rank must make the same call.
-"""
+"""Sharding the model that rank 0 has loaded, with no device ever holding all of it. Every rank makes each call."""
 
 from copy import deepcopy
 from functools import partial
@@ -24,13 +21,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from whyrl.errors import InputError
 from whyrl.trainer.fsdp.policy import ShardedPolicy
 from whyrl.trainer.fsdp.ranks import WorkerGroup
-from whyrl.trainer.learner.optimizer import own_rows, rows_per_rank
-from whyrl.trainer.models.policy import FILLER, Policy
+from whyrl.trainer.learner.optimizer import local_shard, rows_per_rank
+from whyrl.trainer.models.policy import DUMMY_SEQUENCE, Policy
 from whyrl.trainer.models.routers import has_experts
+
+# A tensor's first name (weights may be tied), its shape and dtype, and whether it trains (None for a buffer).
+TensorInfo = tuple[str, torch.Size, torch.dtype, bool | None]
 
 
 def meta_model(loaded: PreTrainedModel | None) -> PreTrainedModel:
-    """On every rank, the model that rank 0 has loaded, with no weights yet."""
+    """Build, on every rank, the model that rank 0 has loaded, with no weights yet."""
     kind, config = from_rank_0(loaded and (type(loaded), deepcopy(loaded.config)))
     with torch.device("meta"):
         return kind._from_config(config).eval()
@@ -44,7 +44,7 @@ def shard(
     dtype: torch.dtype,
     offload: bool,
 ) -> ShardedPolicy:
-    """Fills the skeleton `model` from rank 0's `loaded`, a layer at a time. `loaded` is left with empty weights."""
+    """Fill the meta `model` from rank 0's `loaded`, a layer at a time. `loaded` is left with empty weights."""
     layers = [layer for layer in model.get_decoder().modules() if isinstance(layer, GradientCheckpointingLayer)]
     if not layers:
         raise InputError(f"{type(model).__name__} does not mark its decoder layers, so it cannot be sharded.")
@@ -54,37 +54,37 @@ def shard(
         "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if offload else OffloadPolicy(),
     }
-    layout, names = from_rank_0(loaded and layout_of(loaded)), {module: name for name, module in model.named_modules()}
+    layout = from_rank_0(loaded and describe_tensors(loaded))
+    names = {module: name for name, module in model.named_modules()}
     for unit in [*layers, model]:
         prefix, made = f"{names[unit]}.".lstrip("."), dict[str, Tensor]()
         for name in [name for name in layout if name.startswith(prefix)]:
-            owner, shape, kind, trained = layout.pop(name)
+            owner, shape, _, trained = info = layout.pop(name)
             if name == owner:
-                made[name] = receive(loaded, name, shape, kind, trained, ranks.device)
+                made[name] = broadcast_tensor(loaded, name, info, ranks.device)
             if owner not in made or (trained is not None and not shape):
                 raise InputError(f"This model cannot be sharded: {name} is a scalar, or is shared between layers.")
             module, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(module), attribute, made[owner])
         sharded = fully_shard(unit, reshard_after_forward=unit is not model, **settings)
-        # Each token's weight is fixed over the whole update, so the ranks' gradients add. FSDP would average them.
+        # Each token's weight is fixed over the whole minibatch, so the ranks' gradients add. FSDP would average them.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
     if has_experts(model) and hasattr(model, "set_reduce_scatter_unused_params"):
         model.set_reduce_scatter_unused_params(True)  # where each expert is a module, a rank may never call one
 
-    model.compute_device, model.trunk = ranks.device, Policy(model, splits=True).trunk
+    model.compute_device, model.trunk = ranks.device, Policy(model, separate_head=True).trunk
     register_fsdp_forward_method(model, "trunk")
     policy = ShardedPolicy.of(model, tokenizer)
     with torch.no_grad():
-        policy.features([FILLER])  # a probe that raised has left FSDP in mid-pass, and a whole pass puts that right
+        policy.features([DUMMY_SEQUENCE])  # resets FSDP, if a parity check raised in mid-pass
     policy.ranks, policy.layers = ranks, layers
-    model._call_impl = partial(policy.enter, model._call_impl)
-    model.generate = partial(model.generate, synced_gpus=False)  # or it would wait for ranks that have no share
+    model._call_impl = partial(policy.guarded_forward, model._call_impl)
+    model.generate = partial(model.generate, synced_gpus=False)  # or it would wait for ranks that have no requests
     return policy
 
 
-def layout_of(model: nn.Module) -> dict[str, tuple[str, torch.Size, torch.dtype, bool | None]]:
-    """For each weight: its first name if it is tied, its shape and type, and whether it trains. None for a buffer."""
+def describe_tensors(model: nn.Module) -> dict[str, TensorInfo]:
     first: dict[Tensor, str] = {}
     return {
         name: (first.setdefault(weight, name), weight.shape, weight.dtype, weight.requires_grad)
@@ -92,15 +92,9 @@ def layout_of(model: nn.Module) -> dict[str, tuple[str, torch.Size, torch.dtype,
     } | {name: (name, buffer.shape, buffer.dtype, None) for name, buffer in model.named_buffers(remove_duplicate=False)}
 
 
-def receive(
-    loaded: nn.Module | None,
-    name: str,
-    shape: torch.Size,
-    kind: torch.dtype,
-    trained: bool | None,
-    device: torch.device,
-) -> Tensor:
-    tensor = torch.empty(shape, dtype=torch.float32 if trained else kind, device=device)
+def broadcast_tensor(loaded: nn.Module | None, name: str, info: TensorInfo, device: torch.device) -> Tensor:
+    _, shape, dtype, trained = info
+    tensor = torch.empty(shape, dtype=torch.float32 if trained else dtype, device=device)
     if loaded and trained is None:
         tensor.copy_(loaded.get_buffer(name))
     elif loaded:
@@ -117,7 +111,7 @@ def from_rank_0(value: Any) -> Any:
 
 
 def gather_rows(ranks: WorkerGroup, rows: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor | None:
-    """The whole weight, on rank 0's device."""
+    """Return the whole weight on rank 0's device, and None on the other ranks."""
     padded = torch.zeros(rows_per_rank(shape[0], ranks.size), *shape[1:], dtype=dtype, device=ranks.device)
     padded[: len(rows)] = rows
     if ranks.rank:
@@ -129,9 +123,9 @@ def gather_rows(ranks: WorkerGroup, rows: Tensor, shape: torch.Size, dtype: torc
 
 
 def scatter_shards(ranks: WorkerGroup, weight: Tensor | None, shape: torch.Size) -> Tensor:
-    """This rank's rows of the `weight` that rank 0 gives, in fp32."""
+    """Return this rank's rows of the `weight` that rank 0 gives, in fp32."""
     whole = torch.empty(shape, device=ranks.device)
     if weight is not None:
         whole.copy_(weight)
     dist.broadcast(whole, 0)
-    return own_rows([whole], ranks.rank, ranks.size)
+    return local_shard([whole], ranks.rank, ranks.size)

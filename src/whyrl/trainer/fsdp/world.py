@@ -1,7 +1,4 @@
-"""How the ranks come to be: torchrun has started them, or rank 0 starts the others on this machine.
-
-The run's folder, as the other ranks need it: each writes its own shards there, and rank 1 may report a crash.
-"""
+"""Starting the ranks: either torchrun has started them, or rank 0 starts the others on this machine."""
 
 import json
 import os
@@ -31,7 +28,7 @@ TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "T
 
 
 def count_ranks(recipe: Recipe) -> int:
-    """How many processes will train. Whatever they could not do is refused here."""
+    """Return how many processes will train, and raise if the recipe cannot run on that many."""
     size = here = devices = recipe.parallel.devices
     if torchrun_rank() is not None:
         size, here = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
@@ -54,8 +51,8 @@ def count_ranks(recipe: Recipe) -> int:
 
 @contextmanager
 def start_driver(recipe: Recipe, size: int) -> Iterator[WorkerGroup]:
-    """Be rank 0. The others are gone when this ends."""
-    terms = {"device": pick_device(recipe.model.device).type, "timeout": recipe.parallel.timeout}
+    """Act as rank 0. The other ranks have exited when this ends."""
+    settings = {"device": pick_device(recipe.model.device).type, "timeout": recipe.parallel.timeout}
     is_local = torchrun_rank() is None
     with ExitStack() as stack:
         children: dict[int, subprocess.Popen[bytes]] = {}
@@ -65,15 +62,15 @@ def start_driver(recipe: Recipe, size: int) -> Iterator[WorkerGroup]:
             children = {rank: stack.enter_context(child(file, rank, size)) for rank in range(1, size)}
         else:
             store = torchrun_store()
-        store.set("terms", json.dumps(terms))
+        store.set("terms", json.dumps(settings))
         await_ranks(store, size, children, recipe.parallel.timeout)
-        ranks = join(store, 0, size, 0, is_local)
+        ranks = join_process_group(store, 0, size, 0, is_local)
         for name in [name for name in os.environ if name.startswith(TORCHRUN)]:
             del os.environ[name]  # or a server that this process starts would take itself for a rank
         try:
             yield ranks
         finally:
-            ranks.dismiss()
+            ranks.shutdown()
             if ranks.device.type == "cuda":
                 abort_collectives()  # an orderly end would wait for ranks that have left
             dist.destroy_process_group()
@@ -81,13 +78,13 @@ def start_driver(recipe: Recipe, size: int) -> Iterator[WorkerGroup]:
 
 
 def run_worker(file: str = "", rank: int = 0, size: int = 0) -> NoReturn:
-    """Be another rank, until rank 0 is done: one that rank 0 started, or with no arguments one of torchrun's."""
+    """Act as a worker until rank 0 is done. With no arguments, this is one of torchrun's ranks."""
     store, local_rank = dist.FileStore(file, -1) if file else torchrun_store(), rank
     if not file:
         rank, size, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
     store.wait(["terms"], FOREVER)  # rank 0 may be downloading, or indexing a corpus
     store.set(f"here/{rank}", "")
-    ranks = join(store, rank, size, local_rank, is_local=bool(file))
+    ranks = join_process_group(store, rank, size, local_rank, is_local=bool(file))
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # rank 0 gets them too, and needs this rank in order to save
     ranks.serve()
@@ -123,10 +120,10 @@ def await_ranks(store: Any, size: int, children: dict[int, subprocess.Popen[byte
             time.sleep(0.05)
 
 
-def join(store: Any, rank: int, size: int, local_rank: int, is_local: bool) -> WorkerGroup:
-    terms = json.loads(store.get("terms"))
+def join_process_group(store: Any, rank: int, size: int, local_rank: int, is_local: bool) -> WorkerGroup:
+    settings = json.loads(store.get("terms"))
     device, backend = torch.device("cpu"), "gloo"
-    if terms["device"] == "cuda":
+    if settings["device"] == "cuda":
         device, backend = torch.device("cuda", local_rank), "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(device)
         # On a time-out NCCL is to raise an error. By default it aborts the process, and no diagnosis is written.
@@ -135,19 +132,20 @@ def join(store: Any, rank: int, size: int, local_rank: int, is_local: bool) -> W
         if is_local and "GLOO_SOCKET_IFNAME" not in os.environ:
             os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
             stack.callback(os.environ.pop, "GLOO_SOCKET_IFNAME")
-        hook, timeout = sys.excepthook, timedelta(seconds=terms["timeout"])
+        hook, timeout = sys.excepthook, timedelta(seconds=settings["timeout"])
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         sys.excepthook = hook  # PyTorch's would start each line of a traceback with the rank
-        return WorkerGroup(dist.new_group(backend="gloo", timeout=FOREVER), device, terms["timeout"])
+        return WorkerGroup(dist.new_group(backend="gloo", timeout=FOREVER), device, settings["timeout"])
 
 
 def share_folder(ranks: WorkerGroup, folder: Path, crash_file: Path) -> None:
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=".tmp") as mark:
-        seen = ranks.order(look_for, Path(mark.name).absolute(), crash_file.absolute())
+    """Check that every rank sees the run's folder: each writes its shards there, and rank 1 may report a crash."""
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=".tmp") as marker:
+        seen = ranks.broadcast_call(can_see_file, Path(marker.name).absolute(), crash_file.absolute())
     if not all(seen):
         raise InputError(f"Rank {seen.index(False)} cannot see {folder}. Put --out on a disk that all nodes share.")
 
 
-def look_for(ranks: WorkerGroup, mark: Path, crash_file: Path) -> bool:
+def can_see_file(ranks: WorkerGroup, marker: Path, crash_file: Path) -> bool:
     ranks.crash_file = crash_file
-    return mark.exists()
+    return marker.exists()

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from whyrl.trainer.models.packing import gather, pack, share_heads, shared_prefix
+from whyrl.trainer.models.packing import gather, pack, repeat_kv_heads, shared_prefix
 from whyrl.trainer.models.policy import Attend, Policy
-from whyrl.trainer.models.routers import RouterHookState, tapped
+from whyrl.trainer.models.routers import RouterHookState, router_hooks
 
 
 @dataclass(frozen=True)
 class KVPrefix:
-    """What a finished turn leaves for the next."""
+    """The KV cache of a finished turn, kept for the episode's next turn."""
 
     ids: list[int]
     states: dict[int, tuple[Tensor, Tensor]]  # by layer: keys and values, [heads, tokens, dim]
@@ -36,11 +36,11 @@ class Decoder:
         self.routes: Tensor | None = None  # [slots, columns, layers, k], in a mixture of experts
 
     def run(self, ids: Tensor, positions: Tensor, attend: Attend) -> tuple[Tensor, Tensor | None]:
-        """The trunk's output, and the experts that it chose for the flattened `ids`, [tokens, layers, k]."""
+        """Return the trunk's output, and the experts that it chose for the flattened `ids`, [tokens, layers, k]."""
         if not self.policy.routers:
             return self.policy.trunk(ids, position_ids=positions, attend=attend), None
-        with tapped(RouterHookState()) as tap:
-            return self.policy.trunk(ids, position_ids=positions, attend=attend), tap.take()
+        with router_hooks(RouterHookState()) as state:
+            return self.policy.trunk(ids, position_ids=positions, attend=attend), state.pop_routes()
 
     def prefill(self, prompts: list[list[int]]) -> Tensor:  # -> [prompts, vocabulary]
         device, tree = self.policy.device, pack(prompts, self.policy.device)
@@ -62,11 +62,11 @@ class Decoder:
             self.store_routes([routes[path] for path in tree.paths])
         return self.policy.head(features[0, nodes[:, -1]])
 
-    def resume(self, prompts: list[list[int]], pasts: list[KVPrefix | None]) -> Tensor:  # -> [prompts, vocabulary]
-        """As `prefill`, but only the tokens that a prompt does not share with its past go through the model."""
+    def prefill_from_cache(self, prompts: list[list[int]], prefixes: list[KVPrefix | None]) -> Tensor:
+        """Do as `prefill` does, but run the model only on the tokens that the cached prefixes do not cover."""
         device = self.policy.device
-        known = [shared_prefix(p[:-1], past.ids) if past else 0 for p, past in zip(prompts, pasts, strict=True)]
-        fresh = [range(start, len(prompt)) for start, prompt in zip(known, prompts, strict=True)]
+        cached = [shared_prefix(ids[:-1], kv.ids) if kv else 0 for ids, kv in zip(prompts, prefixes, strict=True)]
+        fresh = [range(start, len(prompt)) for start, prompt in zip(cached, prompts, strict=True)]
         counts = list(map(len, fresh))
         self.filled = max(map(len, prompts))
         self.starts = torch.tensor([self.filled - len(prompt) for prompt in prompts], device=device)
@@ -75,23 +75,21 @@ class Decoder:
             self.cache[layer] = self.new_cache(k), self.new_cache(v)
             outputs = []
             for row, (query, *new) in enumerate(zip(*(x.split(counts, dim=2) for x in (q, k, v)), strict=True)):
-                keys, values = (
-                    c[row : row + 1, :, self.filled - len(prompts[row]) : self.filled] for c in self.cache[layer]
-                )
-                keys[:, :, known[row] :], values[:, :, known[row] :] = new
-                if past := pasts[row]:
-                    keys[0, :, : known[row]], values[0, :, : known[row]] = (
-                        x[:, : known[row]] for x in past.states[layer]
-                    )
+                columns = slice(self.filled - len(prompts[row]), self.filled)
+                keys, values = (cache[row : row + 1, :, columns] for cache in self.cache[layer])
+                keys[:, :, cached[row] :], values[:, :, cached[row] :] = new
+                if prefix := prefixes[row]:
+                    for target, source in zip((keys, values), prefix.states[layer], strict=True):
+                        target[0, :, : cached[row]] = source[:, : cached[row]]
                 outputs.append(attend_at_end(query, keys, values, scale, window))
             return torch.cat(outputs, dim=2).transpose(1, 2)
 
-        ids = torch.tensor([[id for prompt, start in zip(prompts, known, strict=True) for id in prompt[start:]]])
+        ids = torch.tensor([[id for prompt, start in zip(prompts, cached, strict=True) for id in prompt[start:]]])
         positions = torch.tensor([[position for span in fresh for position in span]])
         features, routes = self.run(ids.to(device), positions.to(device), attend)
         if routes is not None:
-            earlier = [past.routes if past and past.routes is not None else routes[:0] for past in pasts]
-            parts = zip(earlier, known, routes.split(counts), strict=True)
+            earlier = [kv.routes if kv and kv.routes is not None else routes[:0] for kv in prefixes]
+            parts = zip(earlier, cached, routes.split(counts), strict=True)
             self.store_routes([torch.cat([old[:start], new]) for old, start, new in parts])
         return self.policy.head(features[0, torch.tensor(counts).cumsum(0) - 1])
 
@@ -110,8 +108,8 @@ class Decoder:
             return None
         return self.routes[row, int(self.starts[row]) : self.filled].to("cpu", copy=True).numpy()
 
-    def past(self, row: int, ids: list[int]) -> KVPrefix:
-        """A copy of what the row holds, which is `ids`."""
+    def copy_prefix(self, row: int, ids: list[int]) -> KVPrefix:
+        """Copy the cache of a row, whose tokens are `ids`."""
         columns = slice(self.filled - len(ids), self.filled)
         states = {n: (k[row, :, columns].clone(), v[row, :, columns].clone()) for n, (k, v) in self.cache.items()}
         return KVPrefix(ids, states, None if self.routes is None else self.routes[row, columns].clone())
@@ -154,9 +152,9 @@ class Decoder:
 
 
 def attend_at_end(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-    """The queries are the keys' last tokens. [1, heads, Q, dim], twice [1, key heads, K, dim] -> [1, heads, Q, dim]"""
+    """Attend from the keys' last Q tokens. [1, heads, Q, dim], twice [1, key heads, K, dim] -> [1, heads, Q, dim]"""
     columns = torch.arange(key.shape[2], device=key.device)
     distance = columns[-query.shape[2] :, None] - columns
     visible = (distance >= 0) & (distance < (window or key.shape[2]))
-    key, value = share_heads(key, query), share_heads(value, query)
+    key, value = repeat_kv_heads(key, query), repeat_kv_heads(value, query)
     return F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)

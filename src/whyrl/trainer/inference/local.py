@@ -14,7 +14,7 @@ from whyrl.trainer.inference.sampler import Completion, Request
 from whyrl.trainer.models.hardware import prepacked
 from whyrl.trainer.models.logprobs import log_softmax
 from whyrl.trainer.models.policy import Policy
-from whyrl.trainer.models.routers import RouterHookState, tapped
+from whyrl.trainer.models.routers import RouterHookState, router_hooks
 
 
 class DecodeRow(NamedTuple):
@@ -37,18 +37,20 @@ class DecodeState:
         generators = (torch.Generator().manual_seed(request.seed) for request in requests)
         self.uniforms = torch.stack([torch.rand(max_tokens, generator=generator) for generator in generators])
 
-    def is_open(self, member: int) -> bool:
+    def is_unfinished(self, member: int) -> bool:
         completion = self.completions[member]
         return not completion.stopped and len(completion.ids) < self.limits[member]
 
-    def draw(self, logits: Tensor, rows: list[int], members: list[int]) -> list[int]:  # logits: [rows, vocabulary]
-        """Give completion `members[i]` one more token, from `logits[rows[i]]`."""
+    def sample_tokens(
+        self, logits: Tensor, rows: list[int], members: list[int]
+    ) -> list[int]:  # logits: [rows, vocabulary]
+        """Append one token to each completion `members[i]`, sampled from `logits[rows[i]]`."""
         logprobs = log_softmax(logits, self.temperature or 1.0)
         probs, row = logprobs.exp(), torch.tensor(rows, device=logits.device)
         if self.temperature == 0:
             tokens = logprobs.argmax(-1)[row]
         else:
-            # Inverse CDF: one random number a token, where torch.multinomial draws one for each word in the vocabulary.
+            # Inverse CDF: one random number per token, where torch.multinomial draws one per vocabulary entry.
             # CUDA's parallel scan in fp32 is not monotone, so the search could land on a token of no probability.
             cdf = probs.cumsum(-1, dtype=torch.float64 if probs.is_cuda else None).float().index_select(0, row)
             uniform = self.uniforms[members, len(self.completions[members[0]].ids), None].to(logits.device)
@@ -76,79 +78,79 @@ class LocalSampler:
 
     @torch.inference_mode()
     def sample(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Completion]:
-        decode = self.decode_tree if self.policy.packs else self.decode_stock
+        decode = self.decode_tree if self.policy.packs else self.decode_with_generate
         completions = []
         with prepacked(self.policy.model, min(len(requests), self.concurrency)):
             for start in range(0, len(requests), self.concurrency):
                 batch = requests[start : start + self.concurrency]
-                draws = DecodeState(batch, max_tokens, temperature, self.stop_ids)
-                decode(batch, draws, max_tokens)
-                completions += draws.completions
+                decoding = DecodeState(batch, max_tokens, temperature, self.stop_ids)
+                decode(batch, decoding, max_tokens)
+                completions += decoding.completions
         return completions
 
-    def decode_tree(self, requests: Sequence[Request], draws: DecodeState, max_tokens: int) -> None:
-        """A group starts as one row, forks where its completions differ, and loses each one as it finishes."""
-        pasts = {tuple(request.prompt): request.cache for request in requests}
-        row_of, prompts = {prompt: row for row, prompt in enumerate(pasts)}, list(map(list, pasts))
+    def decode_tree(self, requests: Sequence[Request], decoding: DecodeState, max_tokens: int) -> None:
+        """Decode with our KV cache. A group starts as one row, which forks where its completions differ."""
+        prefixes = {tuple(request.prompt): request.cache for request in requests}
+        row_of, prompts = {prompt: row for row, prompt in enumerate(prefixes)}, list(map(list, prefixes))
         rows, members = [row_of[tuple(request.prompt)] for request in requests], list(range(len(requests)))
         decoder = Decoder(self.policy, len(requests), max_tokens)
-        logits = decoder.resume(prompts, list(pasts.values())) if any(pasts.values()) else decoder.prefill(prompts)
+        caches = list(prefixes.values())
+        logits = decoder.prefill_from_cache(prompts, caches) if any(caches) else decoder.prefill(prompts)
         while True:
             forks: dict[tuple[int, int], list[int]] = {}
-            left: dict[int, KVPrefix] = {}  # by row
-            for row, member, token in zip(rows, members, draws.draw(logits, rows, members), strict=True):
-                request, completion = requests[member], draws.completions[member]
-                if draws.is_open(member):
+            saved: dict[int, KVPrefix] = {}  # by row
+            for row, member, token in zip(rows, members, decoding.sample_tokens(logits, rows, members), strict=True):
+                request, completion = requests[member], decoding.completions[member]
+                if decoding.is_unfinished(member):
                     forks.setdefault((row, token), []).append(member)
                     continue
                 completion.routes = decoder.routes_of(row)
                 if completion.stopped and request.keep_cache:
-                    completion.cache = left[row] = left.get(row) or decoder.past(
-                        row, request.prompt + completion.ids[:-1]
-                    )
+                    ids = request.prompt + completion.ids[:-1]
+                    completion.cache = saved[row] = saved.get(row) or decoder.copy_prefix(row, ids)
             if not forks:
                 return
-            live = seat([DecodeRow(parent, token, sharing) for (parent, token), sharing in forks.items()])
+            live = assign_cache_slots([DecodeRow(parent, token, sharing) for (parent, token), sharing in forks.items()])
             rows = [slot for slot, row in enumerate(live) for _ in row.members]
             members = [member for row in live for member in row.members]
             logits = decoder.step([row.parent for row in live], [row.token for row in live])
 
-    def decode_stock(self, requests: Sequence[Request], draws: DecodeState, max_tokens: int) -> None:
-        """For any architecture: transformers runs the model and its cache, and is handed our choice of token."""
+    def decode_with_generate(self, requests: Sequence[Request], decoding: DecodeState, max_tokens: int) -> None:
+        """Decode any architecture: `generate` runs the model and its cache, and is forced to take our tokens."""
         prompts = [request.prompt for request in requests]
         model, width, stop_ids = self.policy.model, max(map(len, prompts)), sorted(self.stop_ids)
         padded = [[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts]
         ids = torch.tensor(padded, device=self.policy.device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
 
-        tap, routes = RouterHookState(), list[Tensor]()  # of each forward pass: [rows, columns, layers, k]
+        state, routes = RouterHookState(), list[Tensor]()  # of each forward pass: [rows, columns, layers, k]
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             if self.policy.routers:
-                routes.append(tap.take().unflatten(0, (len(prompts), -1)))
+                routes.append(state.pop_routes().unflatten(0, (len(prompts), -1)))
             forced = torch.full_like(logits, -torch.inf)
-            forced[:, stop_ids[0]] = -1  # what a row that is out of room ends with
-            if live := [row for row in range(len(prompts)) if draws.is_open(row)]:
-                forced[live, draws.draw(logits, live, live)] = 0
+            forced[:, stop_ids[0]] = -1  # what a row that has reached its limit ends with
+            if live := [row for row in range(len(prompts)) if decoding.is_unfinished(row)]:
+                forced[live, decoding.sample_tokens(logits, live, live)] = 0
             return forced
 
         # The checkpoint's own settings, such as a repetition penalty, must not touch the logits.
-        shipped = model.generation_config
+        original = model.generation_config
         model.generation_config = GenerationConfig(
             max_new_tokens=max_tokens, do_sample=False, eos_token_id=stop_ids, pad_token_id=stop_ids[0], use_cache=True
         )
         try:
-            with tapped(tap) if self.policy.routers else nullcontext():
+            with router_hooks(state) if self.policy.routers else nullcontext():
                 model.generate(input_ids=ids, attention_mask=mask, logits_processor=[choose])
         finally:
-            model.generation_config = shipped
+            model.generation_config = original
         if routes:
             rows = torch.cat(routes, dim=1).cpu().numpy()
-            for row, prompt, completion in zip(rows, prompts, draws.completions, strict=True):
+            for row, prompt, completion in zip(rows, prompts, decoding.completions, strict=True):
                 completion.routes = row[width - len(prompt) : width + len(completion.ids) - 1].copy()
 
 
-def seat(rows: list[DecodeRow]) -> list[DecodeRow]:
+def assign_cache_slots(rows: list[DecodeRow]) -> list[DecodeRow]:
     """Order the rows so that as many as possible stay in their parent's slot: only the others are copied."""
     staying = {row.parent: row for row in rows if row.parent < len(rows)}
     moving = (row for row in rows if staying.get(row.parent) is not row)

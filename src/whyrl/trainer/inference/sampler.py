@@ -1,25 +1,20 @@
-"""What the loop asks of a sampler: tokens in, tokens out.
-
-Randomness by name. Every draw is a function of the run's seed and its place, so resuming needs no saved state.
-"""
+"""The protocol that every sampler implements: prompt tokens in, completion tokens out."""
 
 import hashlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
-
-from whyrl.trainer.rollout.episode import Segment
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
-    seed: int  # its own, so that a completion does not depend on what shares its batch
+    seed: int  # per request, so that a completion does not depend on the rest of its batch
     room: int | None = None  # the most tokens, if that is under the batch's limit
-    cache: Any = None  # of an earlier turn, from its completion
+    cache: Any = None  # the KV cache of an earlier turn, from its completion
     keep_cache: bool = False  # another turn may follow
 
 
@@ -29,29 +24,25 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)  # after temperature
     entropy: float = 0.0  # summed over the tokens
     stopped: bool = False  # by a stop token, and not by the limit
-    cache: Any = field(default=None, compare=False)  # the sampler's own business; good until its next sync
-    routes: np.ndarray | None = field(default=None, compare=False, repr=False)  # as a segment's, the prompt included
-
-    def after(self, prompt: list[int], version: int) -> Segment:
-        return replace(Segment.of(prompt, self.ids, self.logprobs, version), routes=self.routes)
+    cache: Any = field(default=None, compare=False)  # opaque to callers; valid until the sampler's next sync
+    routes: np.ndarray | None = field(default=None, compare=False, repr=False)  # see `Segment.routes`
 
 
 class Sampler(Protocol):
     version: int  # the training steps behind its weights
 
     def sample(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Completion]:
-        """A completion for each request, in order. Temperature 0 is greedy."""
-        ...
+        """Return a completion for each request, in order. Temperature 0 is greedy."""
 
     def sync(self, version: int) -> None:
-        """Take up the learner's weights."""
-        ...
+        """Load the learner's current weights."""
 
 
 def keep_awake(sampler: Sampler) -> AbstractContextManager[None]:
-    """Around several calls of `sample`. A sampler that takes turns with the trainer on a card then wakes only once."""
+    """Wrap several calls of `sample`, so that a sampler which shares a GPU with the trainer wakes only once."""
     return getattr(sampler, "awake", nullcontext)()
 
 
-def derive_seed(*place: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(place).encode()).digest()[:8]) >> 1
+def derive_seed(*key: object) -> int:
+    """Hash a key, such as (run seed, purpose, step), into a seed. Resuming then needs no saved random state."""
+    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8]) >> 1

@@ -1,7 +1,4 @@
-"""A rollout's episodes, as the objective's flat tokens and the model's micro-batches.
-
-Episodes into micro-batches, and micro-batches to ranks.
-"""
+"""A rollout's episodes as flat per-token tensors for the loss, and as micro-batches for the model."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -12,37 +9,141 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from whyrl.trainer.models.logprobs import Measure, score_tokens
+from whyrl.trainer.models.logprobs import LogitStatistic, score_tokens
 from whyrl.trainer.models.packing import shared_prefix
-from whyrl.trainer.models.policy import FILLER, Policy
+from whyrl.trainer.models.policy import DUMMY_SEQUENCE, Policy
 from whyrl.trainer.models.routers import RoutingOverride
-from whyrl.trainer.objectives.losses import LossInputs
+from whyrl.trainer.objectives.losses import LossInputs, reduction_weights
+from whyrl.trainer.objectives.mismatch import LogprobGap
 from whyrl.trainer.rollout.episode import Episode, Segment
+
+
+@dataclass
+class Batch:
+    """The episodes of one step, and a row of `tokens` for each token that the policy wrote.
+
+    A subset is a list of indices into `episodes`. The fields of `tokens` are filled in this order:
+
+    1. `Batch.of`: the episode indices, and the sampler's log-probs (NaN in SFT, where nothing was sampled).
+    2. `build_batch`: `ref_logprobs` (NaN without a KL term), and all `old_logprobs` if the KL goes in the reward.
+    3. `compute_advantages`: `advantage`.
+    4. `update_policy`: `weight` (0 outside the trained minibatches), `old_logprobs` (NaN for the tokens that never
+       go through the model) and `cov_selected` (False without Clip-Cov or KL-Cov).
+    """
+
+    episodes: list[Episode]
+    tokens: LossInputs  # on the CPU
+    spans: list[range]  # each episode's indices in `tokens`
+    temperature: float
+    micro_batch_tokens: int
+    lesson: dict[str, Tensor] = field(default_factory=dict)  # per token; empty unless a teacher scored them
+    all_episodes: list[Episode] = field(default_factory=list)  # `episodes` and those that dynamic sampling dropped
+    routing_override: Callable[[list[Segment]], RoutingOverride] | None = None  # set while `StepRouting` is active
+
+    @classmethod
+    def of(cls, episodes: list[Episode], temperature: float, micro_batch_tokens: int) -> "Batch":
+        lengths = [episode.length for episode in episodes]
+        spans = [range(end - length, end) for end, length in zip(accumulate(lengths), lengths, strict=True)]
+        sampled = [logprob for episode in episodes for segment in episode.segments for logprob in segment.logprobs]
+        nan = torch.full((sum(lengths),), torch.nan)
+        tokens = LossInputs(
+            episode=torch.repeat_interleave(torch.tensor(lengths, dtype=torch.long)),
+            advantage=torch.zeros_like(nan),
+            weight=torch.zeros_like(nan),
+            sampler=torch.tensor(sampled) if sampled else nan.clone(),
+            old_logprobs=nan.clone(),
+            ref_logprobs=nan.clone(),
+            cov_selected=torch.zeros_like(nan, dtype=torch.bool),
+        )
+        return cls(episodes, tokens, spans, temperature, micro_batch_tokens, all_episodes=episodes)
+
+    @property
+    def has_teacher(self) -> bool:
+        return bool(self.lesson)
+
+    def token_indices(self, subset: Sequence[int]) -> Tensor:  # -> [the subset's tokens]
+        return torch.tensor([token for index in subset for token in self.spans[index]], dtype=torch.long)
+
+    def set_loss_weights(self, minibatch: Sequence[int], reduction: str, max_tokens: int) -> None:
+        indices = self.token_indices(minibatch)
+        self.tokens.weight[indices] = reduction_weights(self.tokens.episode[indices], reduction, max_tokens)
+
+    def micro_batches(self, subset: Sequence[int], rank: int = 0, ranks: int = 1) -> list[list[int]]:
+        """Return one rank's micro-batches. Empty ones pad the list, so that all ranks have equally many."""
+        sizes, previous = [], list[int]()
+        for index in subset:
+            sequences = [segment.ids for segment in self.episodes[index].segments]
+            sizes.append(TokenCount(sum(map(len, sequences)), shared_prefix(previous, sequences[0])))
+            previous = sequences[0]
+        return [[subset[n] for n in run] for run in balance_across_ranks(sizes, self.micro_batch_tokens, ranks)[rank]]
+
+    def local_microbatches(self, policy: Policy, subset: Sequence[int]) -> Iterator[list[int]]:
+        """Yield this rank's micro-batches. In place of an empty one, make a dummy pass to keep FSDP in step."""
+        for microbatch in self.micro_batches(subset, *policy.rank_and_world_size()):
+            if microbatch:
+                yield microbatch
+                continue
+            logprobs = score_tokens(policy, [DUMMY_SEQUENCE], [[False, True, True]], 1.0)["logprobs"]
+            if logprobs.requires_grad:
+                (0 * logprobs.sum()).backward()
+
+    def forward(
+        self, policy: Policy, microbatch: Sequence[int], statistics: Sequence[LogitStatistic] = ()
+    ) -> dict[str, Tensor]:
+        """Run one forward pass, and return the log-probs and the `statistics` of its trained tokens."""
+        segments = [segment for index in microbatch for segment in self.episodes[index].segments]
+        ids, masks = [segment.ids for segment in segments], [segment.mask for segment in segments]
+        override = self.routing_override(segments) if self.routing_override else None
+        return score_tokens(policy, ids, masks, self.temperature, statistics, override)
+
+    @torch.no_grad()
+    def measure(
+        self, policy: Policy, subset: Sequence[int] | None = None, statistics: Sequence[LogitStatistic] = ()
+    ) -> dict[str, Tensor]:
+        """Run `forward` without gradients over a subset (by default all), and gather the outputs on each rank's CPU."""
+        subset = range(len(self.episodes)) if subset is None else subset
+        position = {index: position for position, index in enumerate(subset) if self.spans[index]}
+        local = {}
+        for microbatch in self.local_microbatches(policy, list(position)):
+            outputs = self.forward(policy, microbatch, statistics)
+            local[position[microbatch[0]]] = {name: value.cpu() for name, value in outputs.items()}
+        gathered = {start: piece for each in policy.all_gather_object(local) for start, piece in each.items()}
+        pieces = [gathered[start] for start in sorted(gathered)] or [{"logprobs": torch.zeros(0)}]
+        return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+
+    def logprobs(self, policy: Policy, subset: Sequence[int] | None = None) -> Tensor:  # -> [the subset's tokens]
+        return self.measure(policy, subset)["logprobs"]
+
+    def sampler_gap(self, policy: Policy, dtype: torch.dtype = torch.float32) -> LogprobGap:
+        """Score every token with `policy`, and compare that with the sampler's log-probs."""
+        return LogprobGap(self.logprobs(policy).to(dtype), self.tokens.sampler.to(dtype))
 
 
 class TokenCount(NamedTuple):
     tokens: int
-    shared: int  # with the episode before it. These are free if both are in one micro-batch
+    shared: int  # the prefix in common with the previous episode, which is free if both are in one micro-batch
 
 
 def balance_across_ranks(sizes: Sequence[TokenCount], budget: int, ranks: int) -> list[list[range]]:
-    """Runs of episodes for each rank. In order, so that a group's episodes mostly share their prompt's pass.
+    """Return each rank's micro-batches, as consecutive episodes, so that a group mostly shares its prompt.
 
-    Ranks meet at every layer, so a round of passes takes as long as its largest. There are as few rounds as the
-    budget allows, the largest run is as small as it can be, and runs of like size go in the same round.
+    Ranks meet at every layer, so a round of passes takes as long as its largest. There are as few rounds as the budget
+    allows, the largest run is as small as it can be, and runs of similar size go in the same round.
     """
     runs = pack_by_token_budget(sizes, budget)
     if ranks == 1:
         return [runs]
-    places = -(-len(runs) // ranks) * ranks
-    least = bisect_left(range(budget), True, key=lambda smaller: len(pack_by_token_budget(sizes, smaller)) <= places)
-    runs = sorted(pack_by_token_budget(sizes, least), key=lambda run: -cost(sizes, run))
+    slots = -(-len(runs) // ranks) * ranks
+    smallest_budget = bisect_left(
+        range(budget), True, key=lambda smaller: len(pack_by_token_budget(sizes, smaller)) <= slots
+    )
+    runs = sorted(pack_by_token_budget(sizes, smallest_budget), key=lambda run: -count_tokens(sizes, run))
     runs += [range(0)] * (-len(runs) % ranks)
     return [runs[rank::ranks] for rank in range(ranks)]
 
 
 def pack_by_token_budget(sizes: Sequence[TokenCount], budget: int) -> list[range]:
-    """Whole episodes, up to the budget. One that is larger goes alone."""
+    """Split into runs of whole episodes within the budget. An episode that exceeds it goes alone."""
     runs, start, used = [], 0, 0
     for index, (tokens, shared) in enumerate(sizes):
         if index > start and used + tokens - shared > budget:
@@ -52,80 +153,5 @@ def pack_by_token_budget(sizes: Sequence[TokenCount], budget: int) -> list[range
     return [*runs, range(start, len(sizes))] if sizes else []
 
 
-def cost(sizes: Sequence[TokenCount], run: range) -> int:
+def count_tokens(sizes: Sequence[TokenCount], run: range) -> int:
     return sum(sizes[index].tokens for index in run) - sum(sizes[index].shared for index in run[1:])
-
-
-@dataclass
-class Batch:
-    """A subset of it is a list of episode indices. `tokens` stays on the CPU."""
-
-    episodes: list[Episode]
-    tokens: LossInputs
-    spans: list[range]  # each episode's place in `tokens`
-    temperature: float
-    micro_batch_tokens: int
-    lesson: dict[str, Tensor] = field(default_factory=dict)  # what the teacher made of each token, if there is one
-    rollout: list[Episode] = field(default_factory=list)  # `episodes` and those that dynamic sampling passed over
-    steer: Callable[[list[Segment]], RoutingOverride] | None = None  # what the routers are to do in a pass over them
-
-    @classmethod
-    def of(cls, episodes: list[Episode], temperature: float, micro_batch_tokens: int) -> "Batch":
-        lengths = [episode.length for episode in episodes]
-        spans = [range(end - length, end) for end, length in zip(accumulate(lengths), lengths, strict=True)]
-        sampled = [logprob for episode in episodes for segment in episode.segments for logprob in segment.logprobs]
-        unknown = torch.full((sum(lengths),), torch.nan)
-        tokens = LossInputs(
-            episode=torch.repeat_interleave(torch.tensor(lengths, dtype=torch.long)),
-            advantage=torch.zeros_like(unknown),
-            weight=torch.zeros_like(unknown),
-            sampler=torch.tensor(sampled) if sampled else unknown.clone(),
-            old=unknown.clone(),
-            reference=unknown.clone(),
-            chosen=torch.zeros_like(unknown, dtype=torch.bool),
-        )
-        return cls(episodes, tokens, spans, temperature, micro_batch_tokens, rollout=episodes)
-
-    def places(self, subset: Sequence[int]) -> Tensor:  # -> [the subset's tokens]
-        return torch.tensor([place for index in subset for place in self.spans[index]], dtype=torch.long)
-
-    def micro_batches(self, subset: Sequence[int], rank: int = 0, ranks: int = 1) -> list[list[int]]:
-        """A rank has as many as any other. Those that are empty only keep it in step."""
-        sizes, previous = [], list[int]()
-        for index in subset:
-            sequences = [segment.ids for segment in self.episodes[index].segments]
-            sizes.append(TokenCount(sum(map(len, sequences)), shared_prefix(previous, sequences[0])))
-            previous = sequences[0]
-        return [[subset[n] for n in run] for run in balance_across_ranks(sizes, self.micro_batch_tokens, ranks)[rank]]
-
-    def passes(self, policy: Policy, subset: Sequence[int]) -> Iterator[list[int]]:
-        """This rank's micro-batches. Where another rank has one more, this makes a pass that counts for nothing."""
-        for micro in self.micro_batches(subset, *policy.place()):
-            if micro:
-                yield micro
-                continue
-            logprobs = score_tokens(policy, [FILLER], [[False, True, True]], 1.0)["logprobs"]
-            if logprobs.requires_grad:
-                (0 * logprobs.sum()).backward()
-
-    def forward(self, policy: Policy, micro: Sequence[int], measures: Sequence[Measure] = ()) -> dict[str, Tensor]:
-        segments = [segment for index in micro for segment in self.episodes[index].segments]
-        ids, masks = [segment.ids for segment in segments], [segment.mask for segment in segments]
-        return score_tokens(
-            policy, ids, masks, self.temperature, measures, self.steer(segments) if self.steer else None
-        )
-
-    @torch.no_grad()
-    def measure(self, policy: Policy, subset: Sequence[int], measures: Sequence[Measure] = ()) -> dict[str, Tensor]:
-        """As `forward`, for a subset of any size, with no gradient, and on the CPU."""
-        order = {index: place for place, index in enumerate(subset) if self.spans[index]}
-        own = {
-            order[micro[0]]: {name: value.cpu() for name, value in self.forward(policy, micro, measures).items()}
-            for micro in self.passes(policy, list(order))
-        }
-        by_place = {place: piece for each in policy.all_gather_object(own) for place, piece in each.items()}
-        pieces = [by_place[place] for place in sorted(by_place)] or [{"logprobs": torch.zeros(0)}]
-        return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
-
-    def logprobs(self, policy: Policy, subset: Sequence[int]) -> Tensor:  # -> [the subset's tokens]
-        return self.measure(policy, subset)["logprobs"]

@@ -1,10 +1,6 @@
-"""AdamW on the master weights, with its moments in fp32 or in 8 bits.
+"""AdamW on the master weights: its creation, its learning rate, and its state on disk.
 
-The learning rate at each step.
-
-The optimizer's state and the reference on disk, as safetensors: one file, or one for each rank with its rows.
-
-Either is read by any number of ranks.
+The state is safetensors, in one file or in one for each rank. Any number of ranks can read either form.
 """
 
 import math
@@ -19,22 +15,25 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from whyrl.errors import require
-from whyrl.recipe.schema import Recipe, TrainConfig
+from whyrl.recipe.schema import TrainConfig
 from whyrl.trainer.models.bitsandbytes import import_offline
 
-FILE, SHARDS = "training.state", "training.shards"
+STATE_FILE, SHARD_FOLDER = "training.state", "training.shards"
 
 Shards = Sequence[Mapping[str, Tensor]]
 
 
-def new_optimizer(masters: Collection[Tensor], embeddings: Collection[Tensor], recipe: Recipe) -> Optimizer:
-    """Its state is made now, not in the first step: there it would land between the gradients, and leave holes."""
+def create_optimizer(masters: Collection[Tensor], embeddings: Collection[Tensor], name: str) -> Optimizer:
+    """Create AdamW with two groups: the matrices, which take weight decay, and the rest.
+
+    Its state is allocated now. In the first step it would land between the gradients, and fragment memory.
+    """
     groups: list[dict[str, Any]] = [
-        {"params": [master for master in masters if master.ndim > 1], "weight_decay": recipe.train.weight_decay},
+        {"params": [master for master in masters if master.ndim > 1]},
         {"params": [master for master in masters if master.ndim <= 1]},
     ]
-    if recipe.learner.optimizer == "adamw-8bit":
-        return eight_bit_adamw(groups, set(embeddings))
+    if name == "adamw-8bit":
+        return create_8bit_adamw(groups, set(embeddings))
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
     for master in masters:
         zeros = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
@@ -42,36 +41,36 @@ def new_optimizer(masters: Collection[Tensor], embeddings: Collection[Tensor], r
     return optimizer
 
 
-def eight_bit_adamw(groups: list[dict[str, Any]], embeddings: set[Tensor]) -> Optimizer:
-    """Embeddings keep fp32 moments: most of their rows see no gradient for long, and would round to nothing."""
+def create_8bit_adamw(groups: list[dict[str, Any]], embeddings: set[Tensor]) -> Optimizer:
+    """Keep the moments in 8 bits, except those of embeddings, whose rarely updated rows would round to zero."""
     import_offline()
     require("quant", "bitsandbytes")
     from bitsandbytes.optim import AdamW8bit
 
     optimizer: Any = AdamW8bit(groups, weight_decay=0.0)
     for number, group in enumerate(optimizer.param_groups):
-        for place, master in enumerate(group["params"]):
+        for index, master in enumerate(group["params"]):
             optimizer.args.optim_bits = 32 if master in embeddings else 8  # read only here
-            optimizer.init_state(group, master, number, place)
+            optimizer.init_state(group, master, number, index)
 
-    def count_in(kind: Any) -> None:
+    def cast_step_counts(cast: Any) -> None:
         for state in optimizer.state.values():
-            state["step"] = kind(state["step"])
+            state["step"] = cast(state["step"])
 
     # bitsandbytes counts its steps in an int. Between steps it is a tensor, saved and restored like the rest.
-    count_in(torch.tensor)
-    optimizer.register_step_pre_hook(lambda *_: count_in(int))
-    optimizer.register_step_post_hook(lambda *_: count_in(torch.tensor))
+    cast_step_counts(torch.tensor)
+    optimizer.register_step_pre_hook(lambda *_: cast_step_counts(int))
+    optimizer.register_step_post_hook(lambda *_: cast_step_counts(torch.tensor))
     return optimizer
 
 
-def moments(optimizer: Optimizer, master: Tensor) -> dict[str, Tensor]:
-    """What the optimizer has learnt about a weight: its state, less the constant tables of the 8-bit format."""
+def optimizer_moments(optimizer: Optimizer, master: Tensor) -> dict[str, Tensor]:
+    """Return a weight's optimizer state, without the constant tables of the 8-bit format."""
     return {key: value for key, value in optimizer.state[master].items() if not key.startswith("qmap")}
 
 
 def learning_rate(train: TrainConfig, step: int) -> float:
-    """Steps count from 1. Neither the first nor the last has a rate of 0, which would waste its rollout."""
+    """Return the rate of a step, counted from 1. It is never 0, which would waste that step's rollout."""
     if step <= train.warmup_steps:
         return train.lr * step / train.warmup_steps
     if train.schedule == "constant":
@@ -80,36 +79,38 @@ def learning_rate(train: TrainConfig, step: int) -> float:
     return train.lr * (1 + math.cos(math.pi * progress)) / 2
 
 
-def write_state(state: Mapping[str, Tensor], folder: Path, rank: int, ranks: int) -> None:
-    file = folder / FILE if ranks == 1 else folder / SHARDS / f"rank-{rank:05}.state"
+def write_training_state(state: Mapping[str, Tensor], folder: Path, rank: int, ranks: int) -> None:
+    file = folder / STATE_FILE if ranks == 1 else folder / SHARD_FOLDER / f"rank-{rank:05}.state"
     file.parent.mkdir(exist_ok=True)
     save_file({key: value.contiguous() for key, value in state.items()}, file)
 
 
-def open_state(folder: Path) -> Shards:
-    """Mapped, so only what is copied is read."""
-    return [load_file(file) for file in sorted((folder / SHARDS).glob("rank-*.state")) or [folder / FILE]]
+def open_training_state(folder: Path) -> Shards:
+    """Memory-map the state files, so that only what is copied is read."""
+    return [load_file(file) for file in sorted((folder / SHARD_FOLDER).glob("rank-*.state")) or [folder / STATE_FILE]]
 
 
-def fill_state(state: Mapping[str, Tensor], shards: Shards, rank: int, ranks: int) -> None:
+def load_training_state(state: Mapping[str, Tensor], shards: Shards, rank: int, ranks: int) -> None:
+    """Copy this rank's rows of each stored tensor into `state`, in place."""
     for key, target in state.items():
         if not all(key in shard for shard in shards):
             raise ValueError(f"its training state lacks {key}")
-        # The count of steps is rank 0's: a rank with no rows of a weight never counts.
-        stored = own_rows([shard[key] for shard in shards], rank, ranks) if target.ndim else shards[0][key]
+        # Step counts come from rank 0: a rank with no rows of a weight does not count its steps.
+        stored = local_shard([shard[key] for shard in shards], rank, ranks) if target.ndim else shards[0][key]
         if stored.shape != target.shape:
             raise ValueError(f"its training state lacks part of {key}")
         target.copy_(stored)
 
 
 def rows_per_rank(rows: int, ranks: int) -> int:
-    """As FSDP cuts a weight. The last ranks may have fewer, or none."""
+    """Return the size of a shard, as FSDP splits a weight. The last ranks may have fewer rows, or none."""
     return -(-rows // ranks)
 
 
-def own_rows(pieces: Sequence[Tensor], rank: int, ranks: int) -> Tensor:
-    """Of the tensor that `pieces` make up."""
+def local_shard(pieces: Sequence[Tensor], rank: int, ranks: int) -> Tensor:
+    """Return this rank's rows of the tensor that `pieces` make up."""
     *starts, total = accumulate(map(len, pieces), initial=0)
     rows = rows_per_rank(total, ranks)
     first, end = rank * rows, (rank + 1) * rows
-    return torch.cat([piece[max(0, first - at) : max(0, end - at)] for piece, at in zip(pieces, starts, strict=True)])
+    located = zip(pieces, starts, strict=True)
+    return torch.cat([piece[max(0, first - start) : max(0, end - start)] for piece, start in located])

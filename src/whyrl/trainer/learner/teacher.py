@@ -1,4 +1,4 @@
-"""A frozen teacher. It reads each rollout once, and leaves what the chosen KL needs: never a vocabulary a token."""
+"""The frozen teacher of distillation. It scores each rollout once, and never stores a whole vocabulary per token."""
 
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -10,7 +10,7 @@ from whyrl.errors import InputError
 from whyrl.recipe.schema import Recipe
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.models.loading import ModelSource
-from whyrl.trainer.models.logprobs import Chunk, Measure, log_softmax
+from whyrl.trainer.models.logprobs import Chunk, LogitStatistic, log_softmax
 from whyrl.trainer.models.policy import Policy, load_policy
 from whyrl.trainer.objectives.losses import full_kl, top_k_kl
 
@@ -20,43 +20,44 @@ class Teacher:
     policy: Policy
     kl: str
     top_k: int
-    words: int  # the tokenizer's; any logits past these are padding
+    words: int  # the tokenizer's size; any logits past these are padding
 
     @classmethod
     def of(cls, source: ModelSource, recipe: Recipe, policy: Policy | None = None) -> "Teacher":
         settings, policy = recipe.teacher, policy or load_policy(source, recipe.model.device, teacher_precision(recipe))
-        if settings.kl == "full" and not policy.splits:
+        if settings.kl == "full" and not policy.separate_head:
             raise InputError(f'`{source.name}` cannot form its logits in chunks. Set `teacher.kl = "top-k"`.')
         return cls(policy, settings.kl, settings.top_k, len(source.tokenizer))
 
     def read(self, batch: Batch) -> None:
-        """Fills `batch.lesson`, and puts the teacher's log-probs in the episodes' record."""
-        batch.lesson = batch.measure(self.policy, range(len(batch.episodes)), [self.notes])
+        """Store the teacher's outputs on the batch, and its log-probs on the episodes' segments."""
+        batch.lesson = batch.measure(self.policy, statistics=[self.notes])
         logprobs = iter(batch.lesson["logprobs"].tolist())
         for episode in batch.episodes:
             episode.segments = [replace(s, teacher=list(islice(logprobs, sum(s.mask)))) for s in episode.segments]
 
     def notes(self, chunk: Chunk) -> dict[str, Tensor]:
+        """Return what the chosen KL needs besides log-probs: the top K tokens, or the last hidden states."""
         if self.kl == "top-k":
             logprobs, ids = chunk.logprobs[:, : self.words].topk(min(self.top_k, self.words))
             return {"top_logprobs": logprobs[chunk.rows], "top_ids": ids[chunk.rows]}
         return {"features": chunk.features[chunk.rows]} if self.kl == "full" else {}
 
-    def divergence(self, batch: Batch, places: Tensor) -> Measure:
-        """Measures the student's KL at the batch's tokens `places`, with a gradient."""
+    def kl_statistic(self, batch: Batch, indices: Tensor) -> LogitStatistic:
+        """Return a statistic that computes KL(student ‖ teacher), with a gradient, at the tokens `indices`."""
 
-        def measure(chunk: Chunk) -> dict[str, Tensor]:
-            tokens, device = places[chunk.tokens], chunk.logprobs.device
+        def statistic(chunk: Chunk) -> dict[str, Tensor]:
+            tokens, device = indices[chunk.tokens], chunk.logprobs.device
             if self.kl == "top-k":
                 ids, logprobs = (batch.lesson[name][tokens].to(device) for name in ("top_ids", "top_logprobs"))
                 return {"teacher_kl": top_k_kl(chunk.at(ids), logprobs)}
-            one_a_row = tokens.new_zeros(len(chunk.logprobs)).scatter_reduce(0, chunk.rows.cpu(), tokens, "amax")
+            token_of_row = tokens.new_zeros(len(chunk.logprobs)).scatter_reduce(0, chunk.rows.cpu(), tokens, "amax")
             with torch.no_grad():
-                logits = self.policy.head(batch.lesson["features"][one_a_row].to(device))
+                logits = self.policy.head(batch.lesson["features"][token_of_row].to(device))
             kl = full_kl(chunk.logprobs, log_softmax(logits, batch.temperature))
             return {"teacher_kl": kl.index_select(0, chunk.rows)}
 
-        return measure
+        return statistic
 
 
 def teacher_precision(recipe: Recipe) -> str:

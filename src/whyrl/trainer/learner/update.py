@@ -1,4 +1,8 @@
-"""From a scored rollout to new weights."""
+"""The policy update: from scored episodes to new weights.
+
+Every rank calls `build_batch`, `compute_advantages` and `update_policy`, in that order. A minibatch is the episodes of
+one optimizer step, and a micro-batch is those of one forward pass. Both are lists of indices into `Batch.episodes`.
+"""
 
 from statistics import fmean
 
@@ -9,198 +13,212 @@ from whyrl.recipe.schema import AlgorithmConfig, Recipe
 from whyrl.trainer.inference.sampler import derive_seed
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.learner import Learner
-from whyrl.trainer.learner.routing import Routing
-from whyrl.trainer.models.logprobs import Measure, entropy
+from whyrl.trainer.learner.routing import StepRouting
+from whyrl.trainer.models.logprobs import LogitStatistic, entropy
+from whyrl.trainer.objectives import losses
 from whyrl.trainer.objectives.advantages import group_advantages, turn_advantages
-from whyrl.trainer.objectives.losses import (
-    choose_tokens,
-    clipped,
-    importance_ratio,
-    kl_estimate,
-    mismatch_ratio,
-    mismatch_weights,
-    objective,
-    reduction_weights,
-)
+from whyrl.trainer.objectives.mismatch import LogprobGap
 from whyrl.trainer.rollout.episode import Episode
 
-BY_COVARIANCE = ("clip-cov", "kl-cov")  # the clips that choose tokens over a whole update
+COVARIANCE_CLIPS = ("clip-cov", "kl-cov")  # these select tokens over a whole minibatch
 
 
-def assign_credit(learner: Learner, rollout: list[Episode], recipe: Recipe) -> Batch:
+def build_batch(learner: Learner, episodes: list[Episode], recipe: Recipe) -> Batch:
+    """Flatten the episodes into per-token tensors, and add the reference's and the teacher's log-probs."""
     algorithm = recipe.algorithm
     temperature = 1.0 if algorithm.is_supervised else recipe.rollout.temperature
-    # With nothing kept, one group stays for the comparison with the sampler. It is not trained on.
-    episodes = [episode for episode in rollout if episode.kept] or rollout[: recipe.rollout.group_size]
-    batch = Batch.of(episodes, temperature, recipe.train.micro_batch_tokens)
-    batch.rollout = rollout
-    tokens, everything = batch.tokens, range(len(episodes))
+    # If dynamic sampling kept nothing, one group stays for the comparison with the sampler. It is not trained on.
+    kept = [episode for episode in episodes if episode.kept] or episodes[: recipe.rollout.group_size]
+    batch = Batch.of(kept, temperature, recipe.train.micro_batch_tokens)
+    batch.all_episodes = episodes
     if algorithm.is_supervised:
-        tokens.advantage.fill_(1.0)
         return batch
 
-    rewards = torch.tensor([torch.nan if e.reward is None else e.reward for e in episodes], dtype=torch.float64)
     if algorithm.kl_coef:
-        with learner.using(learner.reference):
-            tokens.reference = batch.logprobs(learner.policy, everything)
-    if algorithm.kl_coef and algorithm.kl_in == "reward":
-        tokens.old = batch.logprobs(learner.policy, everything)
-        kl = kl_estimate(tokens.old, tokens.old, tokens.reference, algorithm.kl_estimator)
-        rewards.index_add_(0, tokens.episode, kl.double(), alpha=-algorithm.kl_coef)
-    if not algorithm.is_teacher_only:
-        tokens.advantage = token_advantages(batch, rewards, algorithm.baseline)
+        with learner.with_weights(learner.reference):
+            batch.tokens.ref_logprobs = batch.logprobs(learner.policy)
+        if algorithm.kl_in == "reward":  # then the advantages depend on these
+            batch.tokens.old_logprobs = batch.logprobs(learner.policy)
     if learner.teacher:
         learner.teacher.read(batch)
-        trained = set(map(id, episodes))
-        if rest := [each for each in rollout if each.length and id(each) not in trained]:  # for `teacher_kl`
-            learner.teacher.read(Batch.of(rest, temperature, recipe.train.micro_batch_tokens))
-        if recipe.teacher.kl == "sampled":
-            tokens.advantage -= recipe.teacher.coef * (tokens.sampler - batch.lesson["logprobs"])
+        kept_ids = set(map(id, kept))
+        if dropped := [episode for episode in episodes if episode.length and id(episode) not in kept_ids]:
+            learner.teacher.read(Batch.of(dropped, temperature, recipe.train.micro_batch_tokens))  # for `teacher_kl`
     return batch
 
 
-def token_advantages(batch: Batch, rewards: Tensor, baseline: str) -> Tensor:  # [episodes] -> [tokens]
-    episodes, groups = batch.episodes, torch.tensor([episode.group for episode in batch.episodes])
-    if not any(any(episode.turn_rewards) for episode in episodes):
-        return group_advantages(rewards, groups, baseline)[batch.tokens.episode]
-    turns = max(len(episode.turns) for episode in episodes)
-    earned = [episode.turn_rewards + [0.0] * (turns - len(episode.turn_rewards)) for episode in episodes]
-    turn_of = [turn for episode in episodes for turn, length in enumerate(episode.turns) for _ in range(length)]
-    by_turn = turn_advantages(rewards, torch.tensor(earned, dtype=torch.float64), groups, baseline)
-    return by_turn[batch.tokens.episode, torch.tensor(turn_of)]
-
-
-def update(learner: Learner, batch: Batch, recipe: Recipe, step: int, lr: float) -> dict[str, float]:
-    """All of a rollout's optimizer steps. Returns their metrics."""
+def compute_advantages(batch: Batch, recipe: Recipe) -> None:
+    """Set each token's advantage, from the rewards and from any KL term that acts as a reward."""
     algorithm, tokens = recipe.algorithm, batch.tokens
-    # A share with nothing to teach is no update: on a zero gradient, Adam's momentum would still move the weights.
-    shares = [share for share in split_minibatches(batch, algorithm) if episodes_with_gradient(batch, share, recipe)]
-    for share in shares:
-        places = batch.places(share)
-        tokens.weight[places] = reduction_weights(
-            tokens.episode[places], algorithm.reduction, recipe.rollout.max_tokens
-        )
-    routing = Routing(learner.policy, batch, recipe, step) if learner.policy.routers else None
-    record_old_logprobs(learner, batch, shares, recipe)
+    if algorithm.is_supervised:
+        tokens.advantage.fill_(1.0)
+        return
+
+    rewards = torch.tensor([torch.nan if e.reward is None else e.reward for e in batch.episodes], dtype=torch.float64)
+    if algorithm.kl_coef and algorithm.kl_in == "reward":
+        kl = losses.kl_estimate(tokens.old_logprobs, tokens.old_logprobs, tokens.ref_logprobs, algorithm.kl_estimator)
+        rewards.index_add_(0, tokens.episode, kl.double(), alpha=-algorithm.kl_coef)
+    if not algorithm.is_teacher_only:
+        tokens.advantage = token_advantages(batch, rewards, algorithm.baseline)
+    if batch.has_teacher and recipe.teacher.kl == "sampled":
+        teacher_kl = tokens.sampler - batch.lesson["logprobs"]
+        tokens.advantage -= recipe.teacher.coef * teacher_kl
+
+
+def update_policy(learner: Learner, batch: Batch, recipe: Recipe, step: int, lr: float) -> dict[str, float]:
+    """Take one optimizer step for each minibatch in each epoch, and return the step's metrics."""
+    algorithm = recipe.algorithm
+    # Skip minibatches with no gradient: Adam's momentum would still move the weights.
+    minibatches = [each for each in split_minibatches(batch, algorithm) if episodes_with_gradient(batch, each, recipe)]
+    for minibatch in minibatches:
+        batch.set_loss_weights(minibatch, algorithm.reduction, recipe.rollout.max_tokens)
+    routing = StepRouting(learner.policy, batch, recipe, step) if learner.policy.routers else None  # MoE only
+    record_old_logprobs(learner, batch, minibatches, recipe)
 
     results = []
-    for number, share in enumerate(shares * algorithm.epochs):
+    for number, minibatch in enumerate(minibatches * algorithm.epochs):
         if routing:
-            routing.before_update(share)
-        generator = torch.Generator().manual_seed(derive_seed(recipe.seed, "covariance", step, number))
-        result = accumulate_gradient(learner, batch, share, recipe, generator, first=number == 0)
-        results.append(result | {"grad_norm": learner.step(lr)})
-    metrics = {"lr": lr} | summarise(results or [{"loss": 0.0, "grad_norm": 0.0}]) | kl_metrics(batch, algorithm)
+            routing.before_minibatch(minibatch)
+        seed = derive_seed(recipe.seed, "covariance", step, number)
+        result = forward_backward(learner, batch, minibatch, recipe, seed, is_first=number == 0)
+        result["grad_norm"] = optimizer_step(learner, recipe, lr)
+        results.append(result)
+    metrics = {"lr": lr} | reduce_metrics(results) | kl_metrics(batch, algorithm)
     return metrics | routing.finish() if routing else metrics
 
 
-def record_old_logprobs(learner: Learner, batch: Batch, shares: list[list[int]], recipe: Recipe) -> None:
-    """For every update but the first, which finds its own in its forward pass: so one update needs no extra pass."""
-    subsets = shares[1:]
-    if recipe.algorithm.clip not in BY_COVARIANCE:  # those two rank every token, tied or not
-        subsets = [episodes_with_gradient(batch, share, recipe) for share in subsets]
-    if not shares:  # nothing will be trained, but one group is still compared with the sampler
-        subsets = [list(range(min(len(batch.episodes), recipe.rollout.group_size)))]
-    for subset in subsets:
-        batch.tokens.old[batch.places(subset)] = batch.logprobs(learner.policy, subset)
-
-
-def accumulate_gradient(
-    learner: Learner, batch: Batch, share: list[int], recipe: Recipe, generator: torch.Generator, first: bool
+def forward_backward(
+    learner: Learner, batch: Batch, minibatch: list[int], recipe: Recipe, seed: int, is_first: bool
 ) -> dict[str, float]:
-    algorithm, tokens, everywhere = recipe.algorithm, batch.tokens, batch.places(share)
-    if algorithm.clip in BY_COVARIANCE:
-        current = batch.logprobs(learner.policy, share)
-        if first:
-            tokens.old[everywhere] = current
-        tokens.chosen[everywhere] = choose_tokens(current, tokens[everywhere], algorithm, generator)
+    """Accumulate a minibatch's gradient over its micro-batches. The first also records its own old log-probs."""
+    algorithm, tokens, minibatch_indices = recipe.algorithm, batch.tokens, batch.token_indices(minibatch)
+    if algorithm.clip in COVARIANCE_CLIPS:
+        logprobs, generator = batch.logprobs(learner.policy, minibatch), torch.Generator().manual_seed(seed)
+        if is_first:
+            tokens.old_logprobs[minibatch_indices] = logprobs
+        selected = losses.select_covariance_tokens(logprobs, tokens[minibatch_indices], algorithm, generator)
+        tokens.cov_selected[minibatch_indices] = selected
 
-    total, clips, ratio_max, mine = 0.0, 0, 0.0, list[int]()
-    for micro in batch.passes(learner.policy, episodes_with_gradient(batch, share, recipe)):
-        places, mine = batch.places(micro), mine + micro
-        scores = batch.forward(learner.policy, micro, logit_statistics(learner, batch, places, algorithm))
-        logprobs = scores["logprobs"]
-        if first:
-            tokens.old[places] = logprobs.detach().cpu()
-        part = tokens[places].to(logprobs.device)
-        loss = objective(logprobs, scores.get("entropy"), part, algorithm)
-        if "teacher_kl" in scores:
-            loss = loss + recipe.teacher.coef * (part.weight * scores["teacher_kl"]).sum()
-        if "balance" in scores:
-            loss = loss + scores["balance"].sum()
+    total_loss, clipped, ratio_max, local_episodes = 0.0, 0, 0.0, list[int]()
+    for microbatch in batch.local_microbatches(learner.policy, episodes_with_gradient(batch, minibatch, recipe)):
+        indices = batch.token_indices(microbatch)
+        outputs = batch.forward(learner.policy, microbatch, logit_statistics(learner, batch, indices, algorithm))
+        logprobs = outputs["logprobs"]
+        if is_first:
+            tokens.old_logprobs[indices] = logprobs.detach().cpu()
+        inputs = tokens[indices].to(logprobs.device)
+        loss = losses.compute_loss(logprobs, outputs.get("entropy"), inputs, algorithm)
+        if "teacher_kl" in outputs:
+            loss = loss + recipe.teacher.coef * (inputs.weight * outputs["teacher_kl"]).sum()
+        if "balance" in outputs:
+            loss = loss + outputs["balance"].sum()
         loss.backward()
-        total += loss.item()
-        clips += int(clipped(logprobs.detach(), part, algorithm).sum())
-        ratio_max = max(ratio_max, importance_ratio(logprobs.detach(), part, algorithm.ratio).max().item())
+
+        total_loss += loss.item()
+        clipped += int(losses.is_clipped(logprobs.detach(), inputs, algorithm).sum())
+        ratio_max = max(ratio_max, losses.importance_ratio(logprobs.detach(), inputs, algorithm.ratio).max().item())
+        local_episodes += microbatch
 
     # Every rank ends with the same batch and the same metrics, and so takes the same branches.
-    reports = learner.policy.all_gather_object((total, clips, ratio_max, mine, tokens.old[batch.places(mine)]))
-    totals, counts, ratios, subsets, olds = zip(*reports, strict=True)
-    tokens.old[torch.cat([batch.places(subset) for subset in subsets])] = torch.cat(olds)
+    local = batch.token_indices(local_episodes)
+    for indices, old_logprobs in learner.policy.all_gather_object((local, tokens.old_logprobs[local])):
+        tokens.old_logprobs[indices] = old_logprobs
+    totals, counts, ratios = zip(*learner.policy.all_gather_object((total_loss, clipped, ratio_max)), strict=True)
     metrics = {"loss": sum(totals)}
     if algorithm.updates * algorithm.epochs > 1:
-        metrics |= {"clip_fraction": sum(counts) / len(everywhere), "ratio_max": max(ratios)}
-    if algorithm.clip in BY_COVARIANCE:
-        metrics["cov_tokens"] = tokens.chosen[everywhere].sum().item()
+        metrics |= {"clip_fraction": sum(counts) / len(minibatch_indices), "ratio_max": max(ratios)}
+    if algorithm.clip in COVARIANCE_CLIPS:
+        metrics["cov_tokens"] = tokens.cov_selected[minibatch_indices].sum().item()
     return metrics
 
 
-def logit_statistics(learner: Learner, batch: Batch, places: Tensor, algorithm: AlgorithmConfig) -> list[Measure]:
-    """What the loss needs of the whole distribution at the tokens `places`."""
-    needed: list[Measure] = [entropy] if algorithm.entropy_coef else []
-    if learner.teacher and learner.teacher.kl != "sampled" and not algorithm.is_supervised:  # as a warm start is
-        needed.append(learner.teacher.divergence(batch, places))
-    return needed
+def optimizer_step(learner: Learner, recipe: Recipe, lr: float) -> float:
+    """Apply the gradient under this step's recipe, which a rollback may have changed. Return its unclipped norm."""
+    learner.set_hyperparameters(recipe.train)
+    return learner.step(lr)
+
+
+def token_advantages(batch: Batch, rewards: Tensor, baseline: str) -> Tensor:  # [episodes] -> [tokens]
+    """Give each token the advantage of its episode, or that of its turn if turns have rewards of their own."""
+    episodes, groups = batch.episodes, torch.tensor([episode.group for episode in batch.episodes])
+    if not any(any(episode.turn_rewards) for episode in episodes):
+        return group_advantages(rewards, groups, baseline)[batch.tokens.episode]
+    max_turns = max(len(episode.turns) for episode in episodes)
+    turn_rewards = [episode.turn_rewards + [0.0] * (max_turns - len(episode.turn_rewards)) for episode in episodes]
+    token_turns = [turn for episode in episodes for turn, length in enumerate(episode.turns) for _ in range(length)]
+    by_turn = turn_advantages(rewards, torch.tensor(turn_rewards, dtype=torch.float64), groups, baseline)
+    return by_turn[batch.tokens.episode, torch.tensor(token_turns)]
 
 
 def split_minibatches(batch: Batch, algorithm: AlgorithmConfig) -> list[list[int]]:
-    """The episodes of each update, in whole groups. Those left out count in no denominator either."""
+    """Assign whole groups to minibatches, round robin. An episode that is left out counts in no denominator."""
     groups: dict[int, list[int]] = {}
     for index, episode in enumerate(batch.episodes):
-        unscored = episode.stop == "fault" if not algorithm.uses_reward else episode.reward is None
-        masked = algorithm.mask_truncated and episode.truncated
-        if episode.kept and episode.length and not unscored and not masked:
+        is_unscored = episode.reward is None if algorithm.uses_reward else episode.stop == "fault"
+        is_masked = algorithm.mask_truncated and episode.truncated
+        if episode.kept and episode.length and not is_unscored and not is_masked:
             groups.setdefault(episode.group, []).append(index)
-    dealt = [list(groups.values())[start :: algorithm.updates] for start in range(algorithm.updates)]
-    return [[index for group in share for index in group] for share in dealt if share]
+    assigned = [list(groups.values())[start :: algorithm.updates] for start in range(algorithm.updates)]
+    return [[index for group in minibatch for index in group] for minibatch in assigned if minibatch]
 
 
-def episodes_with_gradient(batch: Batch, share: list[int], recipe: Recipe) -> list[int]:
-    """The episodes that can have a gradient. The others, such as tied groups, never go through the model."""
+def episodes_with_gradient(batch: Batch, minibatch: list[int], recipe: Recipe) -> list[int]:
+    """Return the episodes that can have a gradient. The others, such as zero-variance groups, skip the model."""
     algorithm = recipe.algorithm
-    regularised = algorithm.entropy_coef or recipe.moe.balance_coef or (algorithm.kl_coef and algorithm.kl_in == "loss")
-    if batch.lesson or regularised:
-        return share
-    matters = batch.tokens.advantage != 0
+    has_kl_loss = algorithm.kl_coef and algorithm.kl_in == "loss"
+    if batch.has_teacher or has_kl_loss or algorithm.entropy_coef or recipe.moe.balance_coef:
+        return minibatch
+    has_gradient = batch.tokens.advantage != 0
     if algorithm.clip == "kl-cov":
-        matters |= batch.tokens.chosen
-    live = set(batch.tokens.episode[matters].tolist())
-    return [index for index in share if index in live]
+        has_gradient |= batch.tokens.cov_selected
+    episodes = set(batch.tokens.episode[has_gradient].tolist())
+    return [index for index in minibatch if index in episodes]
 
 
-def summarise(results: list[dict[str, float]]) -> dict[str, float]:
+def record_old_logprobs(learner: Learner, batch: Batch, minibatches: list[list[int]], recipe: Recipe) -> None:
+    """Score every minibatch but the first, which records its own: a single minibatch then needs no extra pass."""
+    subsets = minibatches[1:]
+    if recipe.algorithm.clip not in COVARIANCE_CLIPS:  # those rank every token, with or without an advantage
+        subsets = [episodes_with_gradient(batch, minibatch, recipe) for minibatch in subsets]
+    if not minibatches:  # nothing will be trained, but one group is still compared with the sampler
+        subsets = [list(range(min(len(batch.episodes), recipe.rollout.group_size)))]
+    for subset in subsets:
+        batch.tokens.old_logprobs[batch.token_indices(subset)] = batch.logprobs(learner.policy, subset)
+
+
+def logit_statistics(
+    learner: Learner, batch: Batch, indices: Tensor, algorithm: AlgorithmConfig
+) -> list[LogitStatistic]:
+    """Return what the loss needs from the distribution over the whole vocabulary, at the tokens `indices`."""
+    statistics: list[LogitStatistic] = [entropy] if algorithm.entropy_coef else []
+    if batch.has_teacher and learner.teacher and learner.teacher.kl != "sampled":
+        statistics.append(learner.teacher.kl_statistic(batch, indices))
+    return statistics
+
+
+def reduce_metrics(results: list[dict[str, float]]) -> dict[str, float]:
+    """Combine the metrics of a step's minibatches."""
+    results = results or [{"loss": 0.0, "grad_norm": 0.0}]
     return {key: (max if key == "ratio_max" else fmean)([result[key] for result in results]) for key in results[0]}
 
 
 def kl_metrics(batch: Batch, algorithm: AlgorithmConfig) -> dict[str, float]:
-    """How far the trainer was from sampler, reference and teacher before the update, on the tokens that it saw."""
-    seen = batch.tokens[~batch.tokens.old.isnan()]
-    if algorithm.is_supervised or not len(seen.old):
+    """Measure how far the policy was from the sampler, the reference and the teacher before the update."""
+    tokens = batch.tokens[~batch.tokens.old_logprobs.isnan()]  # those that went through the model
+    if algorithm.is_supervised or not len(tokens.episode):
         return {}
-    gap = (seen.old - seen.sampler).abs()
-    metrics: dict[str, Tensor] = {"mismatch": gap.mean(), "mismatch_max": gap.max()}
+    metrics = LogprobGap(tokens.old_logprobs, tokens.sampler).metrics()
     if algorithm.kl_coef:
-        metrics["kl"] = kl_estimate(seen.old, seen.old, seen.reference, "k3").mean()
-    if batch.lesson:  # the same unbiased estimate, whichever KL is trained on
-        segments = [segment for episode in batch.rollout for segment in episode.segments]
+        kl = losses.kl_estimate(tokens.old_logprobs, tokens.old_logprobs, tokens.ref_logprobs, "k3")
+        metrics["kl"] = kl.mean().item()
+    if batch.has_teacher:  # the same unbiased estimate, whichever KL is trained on
+        segments = [segment for episode in batch.all_episodes for segment in episode.segments]
         pairs = [pair for segment in segments for pair in zip(segment.logprobs, segment.teacher, strict=True)]
-        own, taught = torch.tensor(pairs).unbind(1)
-        metrics["teacher_kl"] = (own - taught).mean()
+        student, teacher = torch.tensor(pairs).unbind(1)
+        metrics["teacher_kl"] = (student - teacher).mean().item()
     if algorithm.correction != "none":
-        raw, weights = mismatch_ratio(seen, algorithm.correction), mismatch_weights(seen, algorithm)
-        metrics |= {
-            "correction/raw_max": raw.max(),
-            "correction/weight": weights.mean(),
-            "correction/changed": (weights != raw).float().mean(),
-        }
-    return {name: value.item() for name, value in metrics.items()}
+        ratio, weights = losses.mismatch_ratio(tokens, algorithm.correction), losses.mismatch_weights(tokens, algorithm)
+        metrics["correction/raw_max"] = ratio.max().item()
+        metrics["correction/weight"] = weights.mean().item()
+        metrics["correction/changed"] = (weights != ratio).float().mean().item()
+    return metrics

@@ -1,4 +1,4 @@
-"""Importing bitsandbytes, which peft also does wherever it is installed, without a request to the hub."""
+"""Helpers for bitsandbytes, which peft also imports wherever it is installed."""
 
 import logging
 import sys
@@ -12,7 +12,7 @@ from whyrl.errors import require
 
 
 def import_offline() -> None:
-    """On a CPU with bf16 its import fetches and loads a kernel through `kernels`. whyrl never uses that kernel."""
+    """Import it without the hub request that it makes on a bf16 CPU, for a kernel that whyrl never uses."""
     if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
         return
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would say to install `kernels`

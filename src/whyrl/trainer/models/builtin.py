@@ -11,7 +11,7 @@ from whyrl.trainer.models.tiny_spec import TinyModelSpec
 
 @cache
 def training_sums() -> list[tuple[str, tuple[int, int]]]:
-    """Of `builtin:sums`, so that its test split is held out from the model too."""
+    """Return the training split of `builtin:sums`, so that its test split is held out from the model too."""
     split = ((row.values["prompt"], row.values["id"].split("+")) for row in sums.rows("train"))
     return [(prompt, (int(a), int(b))) for prompt, (a, b) in split]
 

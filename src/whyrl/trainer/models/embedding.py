@@ -43,7 +43,7 @@ class E5:
         self.identity = digest.hexdigest()
 
     def query(self, text: str) -> np.ndarray:  # [1, width]
-        """Alone and on the CPU: what it finds must not depend on a batch, and the GPU is the policy's."""
+        """Embed one query alone, on the CPU: the result must not depend on a batch, and the policy has the GPU."""
         with self.lock:  # a fast tokenizer cannot be shared
             return self.embed([f"query: {text}"])
 
@@ -62,5 +62,5 @@ class E5:
     def embed(self, texts: list[str]) -> np.ndarray:  # [texts, width]
         inputs = self.tokenizer(texts, max_length=self.limit, truncation=True, padding=True, return_tensors="pt")
         hidden = self.model(**inputs.to(self.model.device)).last_hidden_state  # [texts, tokens, width]
-        summed = (hidden * inputs["attention_mask"][..., None]).sum(1)  # the mean, up to the length that goes next
+        summed = (hidden * inputs["attention_mask"][..., None]).sum(1)  # normalizing makes this as good as the mean
         return torch.nn.functional.normalize(summed, dim=-1).cpu().numpy()

@@ -1,4 +1,4 @@
-"""Which device and precision to use, and what makes them fast."""
+"""The choice of device and precision, and speed-ups for CPUs."""
 
 import ctypes
 import sys
@@ -28,7 +28,7 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than fp32."""
+    """Return whether the hardware supports bf16. Emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
@@ -44,12 +44,12 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def prepacked(model: nn.Module, rows: int) -> Iterator[None]:
-    """For inference on a CPU: put the weights in oneDNN's layout once, which it otherwise does on every call."""
+    """Put the weights in oneDNN's layout once for CPU inference. Otherwise it does that on every call."""
     layers = [
         layer
         for layer in model.modules()
         if type(layer) is nn.Linear
-        and type(layer.weight) is nn.Parameter  # not one that is quantised or sharded
+        and type(layer.weight) is nn.Parameter  # not one that is quantized or sharded
         and layer.weight.dtype == torch.bfloat16
         and layer.weight.is_cpu
     ]

@@ -1,11 +1,9 @@
-"""Find a model and read it: the small files first, so that mistakes surface before any weights load.
-
-Whether two models mean the same by their token ids.
-"""
+"""Finding and loading a model. The small files are read first, so that mistakes surface before any weights load."""
 
 import gc
 import json
 import textwrap
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,7 +34,7 @@ class ModelSource:
 
     @property
     def commit(self) -> str | None:
-        """The hub commit that `revision` stands for today: the name of the snapshot that its config came from."""
+        """The hub commit that `revision` resolves to, read from the snapshot that the config came from."""
         if Path(self.name).is_dir():
             return None
         config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
@@ -53,7 +51,7 @@ class ModelSource:
 
 
 def find_config(name: str, revision: str = "main") -> tuple[str, str, tuple[str, ...], Any]:
-    """The base model's name and revision, the adapters on it, and its config. A folder needs only config.json."""
+    """Return the base model's name and revision, its adapters and its config. A folder needs only config.json."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if name.startswith("builtin:"):
@@ -68,15 +66,15 @@ def find_config(name: str, revision: str = "main") -> tuple[str, str, tuple[str,
     try:
         config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
     except Exception as error:  # the hub raises many kinds
-        raise unopenable(base, error) from None
+        raise open_error(base, error) from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise InputError(f"`{base}` is a {config.model_type} model, not a causal language model. Choose another.")
     if getattr(config, "quantization_config", None):
-        raise InputError(f"`{base}` is quantised, and whyrl needs unquantised weights. Choose its bf16 release.")
+        raise InputError(f"`{base}` is quantized, and whyrl needs unquantized weights. Choose its bf16 release.")
     return base, revision, adapters, config
 
 
-def unopenable(name: str, error: Exception) -> InputError:
+def open_error(name: str, error: Exception) -> InputError:
     return InputError(
         f"Cannot open the model `{name}`: {short_error(error)}\n"
         "Give a folder that holds config.json and a tokenizer, or a hub id; a gated model needs `hf auth login`."
@@ -88,19 +86,18 @@ def find_model(name: str, revision: str = "main") -> ModelSource:
     for folder in (base, *adapters):
         require_intact_weights(Path(folder))
     has_tokenizer = adapters and (Path(adapters[-1]) / "tokenizer_config.json").is_file()
+    tokenizer_source = adapters[-1] if has_tokenizer else base
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            adapters[-1] if has_tokenizer else base, revision=revision, trust_remote_code=False
-        )
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer_source, revision=revision, trust_remote_code=False)
     except Exception as error:
-        raise unopenable(base, error) from None
+        raise open_error(base, error) from None
     if not tokenizer.encode("What is 2 + 2?", add_special_tokens=False):
         raise InputError(f"`{base}` has no tokenizer files. Save the tokenizer beside the weights.")
     return ModelSource(base, revision, adapters, config, tokenizer, declared_stop_ids(base, revision, config))
 
 
 def unstack_adapters(name: str) -> tuple[str, str, tuple[str, ...]]:
-    """The base, its revision as the lowest adapter names it, and the adapters from that one up."""
+    """Return the base model, its revision as the lowest adapter names it, and the adapters from that one up."""
     adapters: tuple[str, ...] = ()
     revision = "main"
     while (file := Path(name) / "adapter_config.json").is_file():
@@ -117,17 +114,15 @@ def unstack_adapters(name: str) -> tuple[str, str, tuple[str, ...]]:
 
 def declared_stop_ids(name: str, revision: str, config: Any) -> frozenset[int]:
     declared = [getattr(config.get_text_config(), "eos_token_id", None)]
-    try:
+    with suppress(OSError, ValueError):  # the file is optional
         declared.append(GenerationConfig.from_pretrained(name, revision=revision).eos_token_id)
-    except (OSError, ValueError):
-        declared.append(None)  # the file is optional
     return frozenset(id for ids in declared if ids is not None for id in (ids if isinstance(ids, list) else [ids]))
 
 
 def load_weights(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
-    """On the CPU, and in eval mode for good: with dropout on, the same weights would give different log-probs."""
+    """Load on the CPU, in eval mode for good: with dropout on, the same weights would give different log-probs."""
     if torch.cuda.is_initialized():
-        gc.collect()  # an earlier model may lie in a reference cycle, and still hold the card
+        gc.collect()  # an earlier model may lie in a reference cycle, and still hold GPU memory
     # The fused attention kernels leave out Gemma 2's soft cap.
     soft_capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
     try:
@@ -153,7 +148,7 @@ def load_weights(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
 
 
 def linear_layers(model: Any) -> list[str]:
-    """Those of the language model itself: no vision tower, no output head, and no router that subclasses Linear."""
+    """Name the decoder's linear layers: no vision tower, no output head, and no router that subclasses Linear."""
     plain = {layer for layer in model.get_decoder().modules() if type(layer) in (torch.nn.Linear, Conv1D)}
     return [name for name, layer in model.named_modules() if layer in plain - {model.get_output_embeddings()}]
 
@@ -172,7 +167,7 @@ def short_error(error: Exception) -> str:
 
 
 def vocabulary_difference(first: Any, second: Any, *, may_grow: bool = False) -> str:
-    """Of two tokenizers, in words; empty if there is none. With `may_grow`, the second may have further tokens."""
+    """Describe how two tokenizers' ids differ, or return "". With `may_grow`, the second may have more tokens."""
     ours, theirs = ({id: word for word, id in tokenizer.get_vocab().items()} for tokenizer in (first, second))
     ids = ours.keys() if may_grow else ours.keys() | theirs.keys()
     if not (differing := [id for id in ids if ours.get(id) != theirs.get(id)]):

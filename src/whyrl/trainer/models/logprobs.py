@@ -20,15 +20,15 @@ class Chunk:
     features: Tensor  # [rows, width]
     logprobs: Tensor  # [rows, vocabulary]
     rows: Tensor  # [tokens]
-    tokens: Tensor  # [tokens], their places among all the scored tokens; on the CPU
+    tokens: Tensor  # [tokens], their indices among all the scored tokens; on the CPU
 
     def at(self, ids: Tensor) -> Tensor:  # [tokens, ids] -> [tokens, ids], log-probs
-        places = self.rows[:, None] * self.logprobs.shape[1] + ids
-        return self.logprobs.flatten().index_select(0, places.flatten()).view_as(ids)
+        indices = self.rows[:, None] * self.logprobs.shape[1] + ids
+        return self.logprobs.flatten().index_select(0, indices.flatten()).view_as(ids)
 
 
-# Whatever needs the whole distribution: named tensors, each with an entry a token.
-Measure = Callable[[Chunk], dict[str, Tensor]]
+# Computes whatever needs the whole distribution, as named tensors with one entry per token.
+LogitStatistic = Callable[[Chunk], dict[str, Tensor]]
 
 
 def entropy(chunk: Chunk) -> dict[str, Tensor]:
@@ -40,11 +40,11 @@ def score_tokens(
     sequences: Sequence[Sequence[int]],
     masks: Sequence[Sequence[bool]],  # the tokens to score; never a sequence's first
     temperature: float,
-    measures: Sequence[Measure] = (),
-    steering: RoutingOverride | None = None,
-) -> dict[str, Tensor]:  # `logprobs` and what was measured, each [scored tokens, ...], in the order given
+    statistics: Sequence[LogitStatistic] = (),
+    override: RoutingOverride | None = None,
+) -> dict[str, Tensor]:  # `logprobs` and the statistics, each [scored tokens, ...], in the order given
     # A sequence's last token predicts nothing, so it need not go through the model.
-    features, paths = policy.features([sequence[:-1] for sequence in sequences], steering)
+    features, paths = policy.features([sequence[:-1] for sequence in sequences], override)
     scored = [
         (path[position - 1], sequence[position])
         for sequence, mask, path in zip(sequences, masks, paths, strict=True)
@@ -52,26 +52,27 @@ def score_tokens(
         if mask[position]
     ]
     rows, targets = torch.tensor(scored).unbind(1)
-    routed = steering.read(rows.to(policy.device)) if steering else {}
+    router_outputs = override.compute_statistic(rows.to(policy.device)) if override else {}
     rows, row_of = rows.unique(return_inverse=True)
     size = max(1, CHUNK_LOGITS // policy.model.config.get_text_config().vocab_size)
 
     def score(features: Tensor, rows: Tensor, targets: Tensor, tokens: Tensor) -> dict[str, Tensor]:
         chunk = Chunk(features, log_softmax(policy.head(features), temperature), rows, tokens)
-        chosen = chunk.at(targets[:, None])[:, 0]
-        return {"logprobs": chosen} | {name: value for measure in measures for name, value in measure(chunk).items()}
+        outputs = {"logprobs": chunk.at(targets[:, None])[:, 0]}
+        return outputs | {name: value for statistic in statistics for name, value in statistic(chunk).items()}
 
     # Indices cross to the device once, in the order of the chunks: each crossing makes the host wait for a GPU.
     order, counts = (row_of // size).argsort(stable=True), (row_of // size).bincount().tolist()
     indices = torch.stack([row_of[order] % size, targets[order], order.argsort()])
-    inner_rows, targets, places = indices.to(policy.device)
+    inner_rows, targets, inverse_order = indices.to(policy.device)
     parts = features.index_select(0, rows.to(policy.device)).split(size)
     chunks = zip(parts, inner_rows.split(counts), targets.split(counts), order.split(counts), strict=True)
-    # The backward pass forms a chunk's logits again, and so does not have to keep them.
+    # The backward pass recomputes a chunk's logits, so they need not be kept.
     pieces = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
-    return {name: torch.cat([piece[name] for piece in pieces]).index_select(0, places) for name in pieces[0]} | routed
+    outputs = {name: torch.cat([piece[name] for piece in pieces]).index_select(0, inverse_order) for name in pieces[0]}
+    return outputs | router_outputs
 
 
 def log_softmax(logits: Tensor, temperature: float) -> Tensor:  # [rows, vocabulary], in fp32
-    """The sampled distribution. Sampler and learner both take it from here, so they cannot differ on it."""
+    """Return the sampled distribution. Sampler and learner both call this, so they cannot differ on it."""
     return torch.log_softmax(logits if temperature == 1 else logits.float() / temperature, -1, dtype=torch.float32)

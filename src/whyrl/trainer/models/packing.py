@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 MAX_PADDING = 2.0  # a bucket's padded attention may cost this many times its useful part
-SHORT = 512  # keys. Up to here a CPU does better with plain matrix products, and their scores take little memory
-MASK_ALIGNMENT = 8  # of its rows. CUDA pads any other mask, and each layer keeps its own copy for the backward pass
+MAX_PLAIN_KEYS = 512  # up to here plain matmuls are faster on a CPU, and their scores take little memory
+MASK_ALIGNMENT = 8  # CUDA pads a mask whose rows are not aligned, and each layer keeps its copy for the backward pass
 
 # cuDNN's attention builds a plan for each new shape, and here nearly every pass and every sampled token has one.
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -39,14 +39,13 @@ class Bucket:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         """[nodes, heads, dim] each -> [branches * Q, heads, dim]"""
         query, key, value = gather(query, self.queries), gather(key, self.keys), gather(value, self.keys)
-        if query.is_cpu and key.shape[2] <= SHORT:
-            return (
-                plain_attention(query, key, value, self.mask(window, query.dtype), scale).transpose(1, 2).flatten(0, 1)
-            )
+        if query.is_cpu and key.shape[2] <= MAX_PLAIN_KEYS:
+            out = plain_attention(query, key, value, self.mask(window, query.dtype), scale)
+            return out.transpose(1, 2).flatten(0, 1)
         # With a query for every key the mask is the plain causal one, for which there are faster kernels.
         causal = self.queries is self.keys and (window is None or window >= self.keys.shape[1])
         mask = None if causal else self.mask(window, query.dtype)
-        key, value = share_heads(key, query), share_heads(value, query)
+        key, value = repeat_kv_heads(key, query), repeat_kv_heads(value, query)
         out = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True)
         return out.transpose(1, 2).flatten(0, 1)
 
@@ -61,7 +60,7 @@ class Bucket:
 
 
 @dataclass
-class Pack:
+class PrefixTree:
     ids: Tensor  # [nodes]
     positions: Tensor  # [nodes]
     paths: list[list[int]]  # each sequence's nodes
@@ -78,36 +77,39 @@ class Pack:
 
 
 def pack(
-    sequences: Sequence[Sequence[int]], device: torch.device, marks: Sequence[Sequence[Hashable]] | None = None
-) -> Pack:
-    """Where tokens have `marks`, only those with the same mark are shared."""
-    children: dict[tuple[int, int, Hashable], int] = {}  # (parent node, token, mark) -> node
+    sequences: Sequence[Sequence[int]], device: torch.device, route_keys: Sequence[Sequence[Hashable]] | None = None
+) -> PrefixTree:
+    """Build the prefix tree. If tokens have `route_keys`, only those with the same key share a node."""
+    children: dict[tuple[int, int, Hashable], int] = {}  # (parent node, token, route key) -> node
     positions: list[int] = []
     branches = []
     for number, sequence in enumerate(sequences):
         known, node, path = len(children), -1, []
-        for token, mark in zip(sequence, marks[number] if marks else repeat(None), strict=False):
-            node = children.setdefault((node, token, mark), len(children))
+        for token, route_key in zip(sequence, route_keys[number] if route_keys else repeat(None), strict=False):
+            node = children.setdefault((node, token, route_key), len(children))
             path.append(node)
         branches.append(Branch(path, len(children) - known))
         positions += range(len(path) - branches[-1].new, len(path))
-    buckets, order = lay_out([branch for branch in branches if branch.new], len(children), device)
+    buckets, order = make_buckets([branch for branch in branches if branch.new], len(children), device)
     ids = torch.tensor([token for _, token, _ in children], device=device)
-    return Pack(ids, torch.tensor(positions, device=device), [branch.path for branch in branches], buckets, order)
+    return PrefixTree(ids, torch.tensor(positions, device=device), [branch.path for branch in branches], buckets, order)
 
 
 def shared_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def lay_out(branches: list[Branch], nodes: int, device: torch.device) -> tuple[list[Bucket], Tensor]:
+def make_buckets(branches: list[Branch], nodes: int, device: torch.device) -> tuple[list[Bucket], Tensor]:
+    """Return the attention buckets, and the row of each node in their concatenated outputs."""
     buckets, order, row = [], [0] * nodes, 0
-    for members in similar_sizes(branches):
-        keys = padded([branch.path for branch in members], device)
+    for members in group_by_size(branches):
+        keys = pad_right([branch.path for branch in members], device)
         # A masked Q x K block costs more than a causal K x K one once Q passes K / 2: then every node is a query.
         whole = 2 * max(branch.new for branch in members) > keys.shape[1]
         starts = [0 if whole else len(path) - new for path, new in members]
-        positions = padded([range(start, len(path)) for start, (path, _) in zip(starts, members, strict=True)], device)
+        positions = pad_right(
+            [range(start, len(path)) for start, (path, _) in zip(starts, members, strict=True)], device
+        )
         buckets.append(Bucket(keys if whole else keys.gather(1, positions), keys, positions))
         for start, (path, new) in zip(starts, members, strict=True):
             for position in range(len(path) - new, len(path)):
@@ -116,22 +118,22 @@ def lay_out(branches: list[Branch], nodes: int, device: torch.device) -> tuple[l
     return buckets, torch.tensor(order, device=device)
 
 
-def similar_sizes(branches: list[Branch]) -> list[list[Branch]]:
+def group_by_size(branches: list[Branch]) -> list[list[Branch]]:
     buckets: list[list[Branch]] = []
     for branch in sorted(branches, key=lambda branch: -branch.new):
-        if buckets and padding([*buckets[-1], branch]) <= MAX_PADDING:
+        if buckets and padding_factor([*buckets[-1], branch]) <= MAX_PADDING:
             buckets[-1].append(branch)
         else:
             buckets.append([branch])
     return buckets
 
 
-def padding(branches: list[Branch]) -> float:
+def padding_factor(branches: list[Branch]) -> float:
     block = max(new for _, new in branches) * max(len(path) for path, _ in branches)
     return len(branches) * block / sum(new * len(path) for path, new in branches)
 
 
-def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:  # -> [rows, longest], zeros on the right
+def pad_right(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:  # -> [rows, longest], zeros on the right
     width = max(map(len, rows))
     return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], device=device)
 
@@ -149,6 +151,6 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sca
     return (weights.view_as(scores) @ value).view(rows, heads, length, -1)
 
 
-def share_heads(states: Tensor, query: Tensor) -> Tensor:
-    """On CUDA the memory-efficient kernel, which masks need, wants a key head for each query head."""
+def repeat_kv_heads(states: Tensor, query: Tensor) -> Tensor:
+    """Repeat the key or value heads on a GPU, whose memory-efficient masked kernel needs one per query head."""
     return states if states.is_cpu else states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)

@@ -1,7 +1,7 @@
-"""A stock causal language model, cut into a trunk and a head.
+"""A Hugging Face causal language model, split into a trunk (the decoder) and a head (the output projection).
 
-The trunk can run with our attention, through the hook that transformers offers for that. The head can run on a few
-tokens at a time. Neither is taken on trust: `Policy.of` compares each with the model's own forward pass.
+There are two fast paths. The trunk can run with our attention, through transformers' `AttentionInterface`, and the head
+can run on a few tokens at a time. `Policy.of` enables each only if it matches the model's own forward pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,12 +15,12 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from whyrl.trainer.models.hardware import pick_device, pick_dtype
 from whyrl.trainer.models.loading import ModelSource, load_weights
-from whyrl.trainer.models.packing import pack, padded
+from whyrl.trainer.models.packing import pack, pad_right
 from whyrl.trainer.models.routers import Routers, RoutingOverride
 
 # (layer, query, key, value, scale, sliding window) -> output
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
-FILLER = [1, 2, 3]  # for a pass that a rank makes only to stay in step with the others
+DUMMY_SEQUENCE = [1, 2, 3]  # for a pass that a rank makes only to stay in step with the others
 
 
 class UnsupportedError(Exception):
@@ -39,8 +39,8 @@ def attention_hook(
 AttentionInterface.register("whyrl", attention_hook)
 
 
-def probe(tokenizer: Any) -> list[list[int]]:
-    """A few sequences that share prefixes. Ordinary text, since on arbitrary tokens bf16 rounding alone is chaotic."""
+def parity_test_inputs(tokenizer: Any) -> list[list[int]]:
+    """Return sequences that share prefixes. They are ordinary text: on random tokens, bf16 rounding is chaotic."""
     ids = list(dict.fromkeys([*tokenizer.encode("what is the sum of two and five? it is 7."), *range(10)]))
     return [ids[:10], ids[:3] + ids[7:10], ids[:1] + ids[4:8]]
 
@@ -49,34 +49,34 @@ def probe(tokenizer: Any) -> list[list[int]]:
 class Policy:
     model: PreTrainedModel
     packs: bool = False  # the trunk takes our attention: prefix trees in training, our cache in sampling
-    splits: bool = False  # the head can run apart from the trunk; if not, the "features" are the logits themselves
+    separate_head: bool = False  # the head can run apart from the trunk; if not, the "features" are the logits
     notes: list[str] = field(default_factory=list)  # the fast paths that are off, and why
     routers: Routers | None = None  # of a mixture of experts, once the learner has hooked them
 
     @classmethod
     @torch.no_grad()
     def of(cls, model: PreTrainedModel, tokenizer: Any) -> Self:
-        policy, stock = cls(model), model.config._attn_implementation
-        sequences = probe(tokenizer)
+        policy, original_attention = cls(model), model.config._attn_implementation
+        sequences = parity_test_inputs(tokenizer)
         expected = policy.logits(sequences)
-        if reason := cls(model, splits=True).disagreement(sequences, expected):
-            policy.notes.append(f"Logits cannot be formed in chunks for this model ({reason}): it needs more memory.")
+        if reason := cls(model, separate_head=True).parity_error(sequences, expected):
+            policy.notes.append(f"Logits cannot be computed in chunks for this model ({reason}): it needs more memory.")
         else:
-            policy.splits = True
+            policy.separate_head = True
 
         config = model.config.get_text_config()
-        kinds = set(getattr(config, "layer_types", None) or ())
-        if other := kinds - {"full_attention", "sliding_attention"}:
+        layer_types = set(getattr(config, "layer_types", None) or ())
+        if other := layer_types - {"full_attention", "sliding_attention"}:
             reason = f"it has {' and '.join(sorted(other))} layers"
         else:
             model.config._attn_implementation = "whyrl"
-            fast = cls(model, packs=True, splits=policy.splits)
-            reason = fast.disagreement(sequences, expected)
-            slides = getattr(config, "sliding_window", None) and kinds != {"full_attention"}
-            if slides and not reason and not fast.hands_over_its_window():
+            fast = cls(model, packs=True, separate_head=policy.separate_head)
+            reason = fast.parity_error(sequences, expected)
+            has_window = getattr(config, "sliding_window", None) and layer_types != {"full_attention"}
+            if has_window and not reason and not fast.passes_sliding_window():
                 reason = "it applies its sliding window through a mask"
         if reason:
-            model.config._attn_implementation = stock
+            model.config._attn_implementation = original_attention
             policy.notes.append(f"Prompts cannot be shared for this model ({reason}): using the slower stock path.")
         policy.packs = not reason
         return policy
@@ -85,39 +85,36 @@ class Policy:
     def device(self) -> torch.device:
         return self.model.device
 
-    def place(self) -> tuple[int, int]:
-        """This process's rank, and the number of ranks that share the work at hand."""
+    def rank_and_world_size(self) -> tuple[int, int]:
+        """Return this process's rank, and the number of ranks that share the current work."""
         return 0, 1
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        """The `value` of each of those ranks."""
+        """Return the `value` of each of those ranks."""
         return [value]
 
     def features(
-        self, sequences: Sequence[Sequence[int]], steering: RoutingOverride | None = None
+        self, sequences: Sequence[Sequence[int]], override: RoutingOverride | None = None
     ) -> tuple[Tensor, list[list[int]]]:
-        """The trunk's output, [rows, width], and for each sequence the row of each of its tokens."""
+        """Return the trunk's output, [rows, width], and for each sequence the row of each of its tokens."""
         if self.packs:
-            tree = pack(sequences, self.device, steering.marks() if steering else None)
-            ids, paths, layout = (
-                tree.ids[None],
-                tree.paths,
-                {"position_ids": tree.positions[None], "attend": tree.attend},
-            )
+            tree = pack(sequences, self.device, override.route_keys() if override else None)
+            ids, paths = tree.ids[None], tree.paths
+            layout = {"position_ids": tree.positions[None], "attend": tree.attend}
         else:
-            ids, layout = padded(sequences, self.device), {}  # on the right, where no real token looks
+            ids, layout = pad_right(sequences, self.device), {}  # on the right, where no real token attends
             starts = range(0, ids.numel(), ids.shape[1])
             paths = [list(range(start, start + len(each))) for start, each in zip(starts, sequences, strict=True)]
-        with steering.over(sequences, paths, ids) if steering else nullcontext():
+        with override.applied(sequences, paths, ids) if override else nullcontext():
             return self.trunk(ids, **layout).flatten(0, 1), paths
 
     def trunk(self, ids: Tensor, **kwargs: Any) -> Tensor:  # [batch, length] -> [batch, length, width]
-        if self.splits:
+        if self.separate_head:
             return self.model.base_model(input_ids=ids, use_cache=False, **kwargs).last_hidden_state
         return self.model(input_ids=ids, use_cache=False, **kwargs).logits
 
     def head(self, features: Tensor) -> Tensor:  # [rows, width] -> [rows, vocabulary]
-        if not self.splits:
+        if not self.separate_head:
             return features
         config = self.model.config.get_text_config()
         output: nn.Module = self.model.get_output_embeddings()
@@ -134,8 +131,8 @@ class Policy:
         features, rows = self.features(sequences)
         return self.head(features[[row for path in rows for row in path]]).float()
 
-    def hands_over_its_window(self) -> bool:
-        """A short probe cannot show that a long window is missing, so this looks at what attention is told."""
+    def passes_sliding_window(self) -> bool:
+        """Return whether attention is given its window. A short parity test cannot show a long one missing."""
         tree, windows = pack([[1, 2]], self.device), []
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
@@ -145,8 +142,8 @@ class Policy:
         self.trunk(tree.ids[None], position_ids=tree.positions[None], attend=attend)
         return any(windows)
 
-    def disagreement(self, sequences: Sequence[Sequence[int]], expected: Tensor) -> str:
-        """Why this path does not give the model's own logits; empty if it does."""
+    def parity_error(self, sequences: Sequence[Sequence[int]], expected: Tensor) -> str:
+        """Return why this path does not give the model's own logits, or "" if it does."""
         try:
             error = (self.logits(sequences) - expected).norm() / expected.norm()
         except UnsupportedError as reason:
@@ -158,7 +155,7 @@ class Policy:
 
 
 def load_policy(source: ModelSource, device_name: str = "auto", precision: str = "auto") -> Policy:
-    """A frozen model, to sample from or to score with."""
+    """Load a frozen model, to sample from or to score with."""
     device = pick_device(device_name)
     model = load_weights(source, pick_dtype(precision, device)).requires_grad_(False)
     return Policy.of(model.to(device), source.tokenizer)

@@ -1,9 +1,7 @@
-"""The routers of a stock mixture of experts: hooks that hear what they choose, and can change it.
+"""Hooks that record, and can override, the choices of a mixture of experts' routers.
 
-In transformers a router is a module from hidden states to (logits, weights, experts). Noise on its input and a record
-of its output need no more than that. Forcing other experts on it also needs its formula for the weights: a `Gate`.
-
-Routing for whole sequences, however a forward pass lays them out in rows.
+In transformers a router maps hidden states to (logits, weights, experts). That is enough to add noise to its input and
+to record its output. Forcing other experts also needs its formula for the weights, which is a `RouterGate`.
 """
 
 import re
@@ -20,19 +18,17 @@ import torch
 from torch import Tensor, nn
 
 FAMILIES = "Qwen2-MoE, Qwen3-MoE, Qwen3-Next, Mixtral, OLMoE, Granite-MoE, gpt-oss, DeepSeek-V3 and GLM-4.5"
-
-
 PRIME = 2**31 - 1
 
-# (shares [tokens, layers, experts], routes [tokens, layers, k]) -> named tensors, each with an entry a token
-Reader = Callable[[Tensor, Tensor], dict[str, Tensor]]
+# (probs [tokens, layers, experts], routes [tokens, layers, k]) -> named tensors, each with one entry per token
+RouterStatistic = Callable[[Tensor, Tensor], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class RouterGate:
-    shares: Callable[[Tensor], Tensor]  # logits -> each expert's share of the router's preference, summing to 1
+    shares: Callable[[Tensor], Tensor]  # logits -> each expert's probability
     weights: Callable[[Any, Tensor, Tensor], Tensor]  # router, logits [rows, experts], experts [rows, k] -> [rows, k]
-    ranks: bool  # the router lists its heaviest expert first
+    is_sorted: bool  # the router lists its heaviest expert first
 
 
 def softmax_weights(router: Any, logits: Tensor, experts: Tensor) -> Tensor:
@@ -43,15 +39,15 @@ def softmax_weights(router: Any, logits: Tensor, experts: Tensor) -> Tensor:
 
 def sigmoid_weights(router: Any, logits: Tensor, experts: Tensor) -> Tensor:
     logits = logits.gather(1, experts)
-    return (sigmoid_shares(logits) if router.norm_topk_prob else logits.sigmoid()) * router.routed_scaling_factor
+    return (sigmoid_probs(logits) if router.norm_topk_prob else logits.sigmoid()) * router.routed_scaling_factor
 
 
-def sigmoid_shares(logits: Tensor) -> Tensor:
+def sigmoid_probs(logits: Tensor) -> Tensor:
     return nn.functional.logsigmoid(logits).softmax(-1)
 
 
-SOFTMAX = RouterGate(partial(torch.softmax, dim=-1), softmax_weights, ranks=True)
-SIGMOID = RouterGate(sigmoid_shares, sigmoid_weights, ranks=False)
+SOFTMAX = RouterGate(partial(torch.softmax, dim=-1), softmax_weights, is_sorted=True)
+SIGMOID = RouterGate(sigmoid_probs, sigmoid_weights, is_sorted=False)
 GATES = {  # by the router's class
     "DeepseekV3TopkRouter": SIGMOID,
     "Glm4MoeTopkRouter": SIGMOID,
@@ -68,31 +64,31 @@ GATES = {  # by the router's class
 
 @dataclass
 class RouterHookState:
-    """What the routers are to do in a forward pass, and what they did. Rows are the model's input, flattened."""
+    """The inputs and outputs of the hooks in one forward pass. Rows are the model's input tokens, flattened."""
 
     forced: Tensor | None = None  # [rows, layers, k]
     noise: Callable[[int], Tensor] | None = None  # a router's number -> [rows, width], factors for its input
-    heard: list[tuple[Tensor, Tensor]] | None = field(default_factory=list)  # each router's logits and experts
+    recorded: list[tuple[Tensor, Tensor]] | None = field(default_factory=list)  # each router's logits and experts
 
-    def take(self) -> Tensor:  # -> [rows, layers, k], the heaviest expert first
-        """The routes of the last pass. The tap is then ready for another."""
-        assert self.heard
-        routes, self.heard = torch.stack([experts for _, experts in self.heard], dim=1).short(), []
+    def pop_routes(self) -> Tensor:  # -> [rows, layers, k], the heaviest expert first
+        """Return the routes of the last pass, and clear the record for the next."""
+        assert self.recorded
+        routes, self.recorded = torch.stack([experts for _, experts in self.recorded], dim=1).short(), []
         return routes
 
 
-# Not an attribute of the hooks: gradient checkpointing runs a layer again later, in a copy of this context.
-CURRENT: ContextVar[RouterHookState | None] = ContextVar("tap", default=None)
+# This is a context variable because gradient checkpointing reruns a layer later, in a copy of the context.
+HOOK_STATE: ContextVar[RouterHookState | None] = ContextVar("router_hook_state", default=None)
 
 
 @contextmanager
-def tapped(tap: RouterHookState) -> Iterator[RouterHookState]:
-    token = CURRENT.set(tap)
+def router_hooks(state: RouterHookState) -> Iterator[RouterHookState]:
+    token = HOOK_STATE.set(state)
     try:
-        yield tap
+        yield state
     finally:
-        CURRENT.reset(token)
-        tap.heard = None  # a layer that runs again is steered as before, but is not heard twice
+        HOOK_STATE.reset(token)
+        state.recorded = None  # a layer that runs again keeps its override, but is not recorded twice
 
 
 @dataclass
@@ -104,7 +100,7 @@ class Routers:
 
     @classmethod
     def of(cls, model: nn.Module) -> "Routers | None":
-        """None unless the model has routers that we know. It may be on the meta device."""
+        """Find the model's routers, or return None if it has no known ones. It may be on the meta device."""
         modules: dict[int, Any] = {
             int(layer[1]): module
             for name, module in model.named_modules()
@@ -115,32 +111,33 @@ class Routers:
         first = next(iter(modules.values()))
         return cls(modules, GATES[type(first).__name__], first.num_experts, first.top_k)
 
-    def hook(self) -> None:
-        """Outside `tapped`, the hooks do nothing."""
+    def register_hooks(self) -> None:
+        """Register the hooks, which do nothing outside `router_hooks`."""
         for number, module in enumerate(self.modules.values()):
-            module.register_forward_pre_hook(partial(before_router, number))
-            module.register_forward_hook(partial(after_router, number, self.gate))
+            module.register_forward_pre_hook(partial(add_router_noise, number))
+            module.register_forward_hook(partial(force_and_record_routes, number, self.gate))
 
 
-def before_router(number: int, router: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
-    tap, (states,) = CURRENT.get(), inputs
-    if tap is None or tap.noise is None:
+def add_router_noise(number: int, router: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+    state, (states,) = HOOK_STATE.get(), inputs
+    if state is None or state.noise is None:
         return None
-    return (states * tap.noise(number).view(states.shape)).to(states.dtype)
+    return (states * state.noise(number).view(states.shape)).to(states.dtype)
 
 
-def after_router(
+def force_and_record_routes(
     number: int, gate: RouterGate, router: nn.Module, inputs: object, output: tuple[Tensor, Tensor, Tensor]
 ) -> tuple[Tensor, Tensor, Tensor] | None:
-    if (tap := CURRENT.get()) is None:
+    if (state := HOOK_STATE.get()) is None:
         return None
     logits, weights, experts = output
-    if tap.forced is not None:
-        experts = tap.forced[:, number].long()
+    if state.forced is not None:
+        experts = state.forced[:, number].long()
         weights = gate.weights(router, logits.float(), experts).to(weights.dtype)
-    if tap.heard is not None:
-        ranked = experts if gate.ranks else experts.gather(1, weights.detach().argsort(descending=True, stable=True))
-        tap.heard.append((logits, ranked))
+    if state.recorded is not None:
+        order = None if gate.is_sorted else weights.detach().argsort(descending=True, stable=True)
+        ranked = experts if order is None else experts.gather(1, order)
+        state.recorded.append((logits, ranked))
     return logits, weights, experts
 
 
@@ -150,42 +147,43 @@ def has_experts(model: nn.Module) -> bool:
 
 @dataclass
 class RoutingOverride:
-    """For one forward pass. What a token gets depends on its own sequence alone, never on the rest of the batch."""
+    """Routing for whole sequences in one forward pass. A token's routing never depends on the rest of the batch."""
 
     routers: Routers
     routes: Sequence[np.ndarray] | None = None  # to force: for each sequence, [tokens, layers, k]
-    noise: Tensor | None = None  # [draws, width], factors for a router's input. A token's prefix picks its draw
-    reader: Reader | None = None
-    heard: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    noise: Tensor | None = None  # [draws, width], factors for a router's input. A token's prefix picks its row
+    statistic: RouterStatistic | None = None
+    recorded: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
-    def marks(self) -> list[list[bytes]] | None:
-        """Tokens that were routed differently are different computations, and cannot share a node of a prefix tree."""
+    def route_keys(self) -> list[list[bytes]] | None:
+        """Return a key per token, so that differently routed tokens do not share a node of the prefix tree."""
         return None if self.routes is None else [[token.tobytes() for token in routes] for routes in self.routes]
 
     @contextmanager
-    def over(self, sequences: Sequence[Sequence[int]], paths: list[list[int]], ids: Tensor) -> Iterator[None]:
-        """The model is about to run on `ids`, where `paths` has the row of each token of `sequences`."""
-        tap, rows = RouterHookState(heard=self.heard if self.reader else None), [row for path in paths for row in path]
+    def applied(self, sequences: Sequence[Sequence[int]], paths: list[list[int]], ids: Tensor) -> Iterator[None]:
+        """Override a pass over `ids`, where `paths` gives the row of each token of `sequences`."""
+        state = RouterHookState(recorded=self.recorded if self.statistic else None)
+        rows = [row for path in paths for row in path]
         if self.routes is not None:
             shape = (ids.numel(), len(self.routers.modules), 1)
             forced = np.tile(np.arange(self.routers.top_k, dtype=np.int16), shape)  # padding goes anywhere
             forced[rows] = np.concatenate(self.routes)
-            tap.forced = torch.from_numpy(forced).to(ids.device)
+            state.forced = torch.from_numpy(forced).to(ids.device)
         if (noise := self.noise) is not None:
             keys = np.zeros(ids.numel(), dtype=np.int64)
             keys[rows] = [key for sequence in sequences for key in prefix_keys(sequence)]
             draws = torch.from_numpy(keys).to(ids.device)
-            tap.noise = lambda number: noise[draws * (number + 1) % PRIME % len(noise)]
-        with tapped(tap):
+            state.noise = lambda number: noise[draws * (number + 1) % PRIME % len(noise)]
+        with router_hooks(state):
             yield
 
-    def read(self, rows: Tensor) -> dict[str, Tensor]:  # rows: [tokens]
-        if not self.reader:
+    def compute_statistic(self, rows: Tensor) -> dict[str, Tensor]:  # rows: [tokens]
+        if not self.statistic:
             return {}
-        logits, routes = (torch.stack(each, dim=1).index_select(0, rows) for each in zip(*self.heard, strict=True))
-        return self.reader(self.routers.gate.shares(logits.float()), routes)
+        logits, routes = (torch.stack(each, dim=1).index_select(0, rows) for each in zip(*self.recorded, strict=True))
+        return self.statistic(self.routers.gate.shares(logits.float()), routes)
 
 
 def prefix_keys(sequence: Sequence[int]) -> list[int]:
-    """For each token, a hash of the sequence up to and including it."""
+    """Return, for each token, a hash of the sequence up to and including it."""
     return list(accumulate(sequence, lambda key, token: (key + token + 1) * 48271 % PRIME, initial=0))[1:]

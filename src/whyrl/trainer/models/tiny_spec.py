@@ -1,4 +1,4 @@
-"""What a tiny model, of the lab or built in, is made from."""
+"""The specification of a tiny model. It is apart from `tiny_models` so that declaring one needs no PyTorch."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -14,9 +14,9 @@ TEMPLATE = (
 @dataclass(frozen=True)
 class TinyModelSpec:
     name: str
-    examples: Callable[[random.Random, int], list[str]]  # so many fresh conversations to imitate, as rendered
+    examples: Callable[[random.Random, int], list[str]]  # returns that many rendered conversations for SFT
     words: Sequence[str]  # its vocabulary, besides the numbers
     steps: int
     tags: Sequence[str] = ()  # tokens that are never split
     template: str = TEMPLATE
-    experts: int = 0  # in a layer; 0 is a dense model
+    experts: int = 0  # per layer; 0 is a dense model

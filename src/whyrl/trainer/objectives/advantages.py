@@ -1,4 +1,4 @@
-"""Credit: from rewards to advantages."""
+"""Advantages, computed from rewards."""
 
 import torch
 from torch import Tensor
@@ -7,12 +7,11 @@ STD_EPS = 1e-6
 ZERO_VARIANCE_TOLERANCE = 1e-9  # rewards closer than this differ by rounding alone
 
 
-def group_advantages(
-    rewards: Tensor,  # [episodes]; NaN where unscored
-    groups: Tensor,  # [episodes], the id of each episode's group, in any order
-    baseline: str,
-) -> Tensor:  # [episodes]
-    """An unscored episode gets 0 and leaves its siblings' baseline. A tied group gets exact zeros."""
+def group_advantages(rewards: Tensor, groups: Tensor, baseline: str) -> Tensor:  # [episodes] each
+    """Return each reward relative to the baseline of its group. `groups` holds ids, in any order.
+
+    An unscored episode (NaN) gets 0 and is left out of the baseline. A zero-variance group gets exact zeros.
+    """
     advantages = torch.zeros_like(rewards, dtype=torch.float64)
     for group in groups.unique():
         members = (groups == group) & rewards.isfinite()
@@ -28,17 +27,15 @@ def group_advantages(
     return advantages.float()
 
 
-def turn_advantages(
-    rewards: Tensor,  # [episodes], in all, the turns' own included
-    turn_rewards: Tensor,  # [episodes, turns], 0 past an episode's end
-    groups: Tensor,
-    baseline: str,
-) -> Tensor:  # [episodes, turns]
-    """A turn is credited with what came from it onwards, against what came to its siblings from the same turn on."""
-    to_go = rewards[:, None] - (turn_rewards.cumsum(1) - turn_rewards)
-    return torch.stack([group_advantages(column, groups, baseline) for column in to_go.T], dim=1)
+def turn_advantages(rewards: Tensor, turn_rewards: Tensor, groups: Tensor, baseline: str) -> Tensor:
+    """Return each turn's reward-to-go relative to its group's from the same turn on, as [episodes, turns].
+
+    `rewards` are totals, which include `turn_rewards`. Those are [episodes, turns], and 0 past an episode's end.
+    """
+    reward_to_go = rewards[:, None] - (turn_rewards.cumsum(1) - turn_rewards)
+    return torch.stack([group_advantages(column, groups, baseline) for column in reward_to_go.T], dim=1)
 
 
 def overlong_penalty(length: int, max_tokens: int, buffer: int, penalty: float) -> float:
-    """DAPO's soft limit: 0 until the last `buffer` tokens, then linearly down to `-penalty`."""
+    """Return DAPO's soft length penalty: 0 until the last `buffer` tokens, then linear down to `-penalty`."""
     return min(0.0, penalty * (max_tokens - buffer - length) / buffer)

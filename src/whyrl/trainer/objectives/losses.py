@@ -1,16 +1,4 @@
-"""One objective for every algorithm. Losses are minimised.
-
-The objective's input: trained tokens in one flat row, so there is no padding to mask.
-
-Clip-Cov and KL-Cov: find the few tokens that drive entropy down.
-
-Entropy falls with the covariance of advantage and log-prob. The choice is made once an update, over all its tokens,
-so it does not depend on micro-batches.
-
-The load-balancing loss of the Switch Transformer, over a whole update.
-
-Reverse KL from the student to its teacher, at the places that the student itself reached.
-"""
+"""The loss of every algorithm, as pure functions of per-token tensors. `logprobs` are the current policy's."""
 
 from dataclasses import dataclass, fields
 
@@ -19,22 +7,21 @@ from torch import Tensor
 
 from whyrl.recipe.schema import AlgorithmConfig
 
-LEAST_REST = 1e-7  # fp32 cannot tell a smaller remainder from 0
-
+MIN_REMAINDER = 1e-7  # fp32 cannot tell a smaller remainder from 0
 MAX_LOG_RATIO = 20.0  # keeps exp() finite
 
 
 @dataclass
 class LossInputs:
-    """Each field is [tokens]. An episode's tokens are always together in one `Tokens`."""
+    """The trained tokens in one flat row, with no padding. Each field is [tokens], and no episode is ever split."""
 
     episode: Tensor  # the index of the token's episode
     advantage: Tensor
-    weight: Tensor  # its share of the update's loss, from `reduction_weights`
-    sampler: Tensor  # log-prob under the sampler
-    old: Tensor  # log-prob under the trainer, before the rollout's first update
-    reference: Tensor  # log-prob under the reference
-    chosen: Tensor  # picked by Clip-Cov or KL-Cov
+    weight: Tensor  # the token's weight in its minibatch's loss, from `reduction_weights`
+    sampler: Tensor  # under the sampler that generated the token
+    old_logprobs: Tensor  # under the trainer, before the rollout's first optimizer step
+    ref_logprobs: Tensor  # under the reference model
+    cov_selected: Tensor  # whether Clip-Cov or KL-Cov selected the token
 
     def __getitem__(self, index: Tensor) -> "LossInputs":
         return LossInputs(*(getattr(self, field.name)[index] for field in fields(self)))
@@ -43,77 +30,21 @@ class LossInputs:
         return LossInputs(*(getattr(self, field.name).to(device) for field in fields(self)))
 
 
-def episode_sum(values: Tensor, episode: Tensor) -> Tensor:  # [tokens], [tokens] -> [tokens]
-    """For each token, the sum of `values` over its episode."""
-    return values.new_zeros(int(episode.max()) + 1).index_add(0, episode, values).index_select(0, episode)
-
-
-def reduction_weights(episode: Tensor, reduction: str, max_tokens: int) -> Tensor:  # [tokens] -> [tokens]
-    """Weights that turn a sum over tokens into the chosen mean.
-
-    They are fixed over the whole update, tied groups included, before anything is split or skipped. The loss of any
-    micro-batch is then a plain weighted sum, and the sums add up to the same gradient however the batch is cut.
-    """
-    ones = torch.ones(len(episode), device=episode.device)
-    if reduction == "token-mean":
-        return ones / len(episode)
-    episodes = len(episode.unique())
-    if reduction == "constant":
-        return ones / (episodes * max_tokens)
-    return ones / (episodes * episode_sum(ones, episode))
-
-
-def expert_counts(routes: Tensor, experts: int) -> Tensor:  # [tokens, layers, k] -> [layers, experts]
-    layers = routes.shape[1]
-    slots = routes.long() + experts * torch.arange(layers, device=routes.device)[:, None]
-    return slots.flatten().bincount(minlength=layers * experts).view(layers, experts)
-
-
-def balance_loss(
-    shares: Tensor,  # [tokens, layers, experts], the routers' probabilities at some of the update's tokens
-    counts: Tensor,  # [layers, experts], over all of them
-    top_k: int,
-) -> Tensor:  # [tokens]
-    """Summed over the update: experts × Σ load × mean probability, averaged over layers. Even use gives 1."""
-    choices = counts[0].sum()
-    load, tokens = counts / choices, choices / top_k
-    return counts.shape[1] * (shares * load).sum(-1).mean(-1) / tokens
-
-
-def full_kl(student: Tensor, teacher: Tensor) -> Tensor:  # log-probs, [rows, vocabulary] each -> [rows]
-    """Models of one family pad their vocabularies to different sizes, with tokens that are never written."""
-    size = min(student.shape[1], teacher.shape[1])
-    return (student[:, :size].exp() * (student[:, :size] - teacher[:, :size])).sum(-1)
-
-
-def top_k_kl(student: Tensor, teacher: Tensor) -> Tensor:  # log-probs of the same K tokens, [rows, K] each -> [rows]
-    """All other tokens count as one more. Without that, a student could lower the sum by leaving the K altogether."""
-    return full_kl(with_rest(student), with_rest(teacher))
-
-
-def with_rest(logprobs: Tensor) -> Tensor:  # [rows, K] -> [rows, K + 1]
-    rest = (1 - logprobs.exp().sum(-1, keepdim=True)).clamp(min=LEAST_REST)
-    return torch.cat([logprobs, rest.log()], dim=-1)
-
-
-def objective(
-    logprobs: Tensor,  # [tokens], under the current policy
-    entropy: Tensor | None,  # [tokens], needed for an entropy bonus
-    tokens: LossInputs,
-    algorithm: AlgorithmConfig,
-) -> Tensor:  # []
-    """These tokens' part of the update's loss."""
+def compute_loss(logprobs: Tensor, entropy: Tensor | None, tokens: LossInputs, algorithm: AlgorithmConfig) -> Tensor:
+    """Return these tokens' part of the minibatch's loss. `entropy` is needed only for an entropy bonus."""
     if algorithm.is_supervised:
         return -(tokens.weight * logprobs).sum()
     loss = policy_loss(logprobs, tokens, algorithm) * mismatch_weights(tokens, algorithm)
     if algorithm.kl_coef and algorithm.kl_in == "loss":
-        loss = loss + algorithm.kl_coef * kl_estimate(logprobs, tokens.old, tokens.reference, algorithm.kl_estimator)
+        kl = kl_estimate(logprobs, tokens.old_logprobs, tokens.ref_logprobs, algorithm.kl_estimator)
+        loss = loss + algorithm.kl_coef * kl
     if entropy is not None:
         loss = loss - algorithm.entropy_coef * entropy
     return (tokens.weight * loss).sum()
 
 
 def policy_loss(logprobs: Tensor, tokens: LossInputs, algorithm: AlgorithmConfig) -> Tensor:  # [tokens] -> [tokens]
+    """Return the clipped policy-gradient loss of each token."""
     ratio, advantage = importance_ratio(logprobs, tokens, algorithm.ratio), tokens.advantage
     bounded = ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)
     match algorithm.clip:
@@ -122,24 +53,24 @@ def policy_loss(logprobs: Tensor, tokens: LossInputs, algorithm: AlgorithmConfig
         case "cispo":  # bounds the weight, and so keeps every token's gradient
             return -advantage * bounded.detach() * logprobs
         case "kl-cov":
-            return -advantage * ratio + algorithm.cov_coef * (logprobs - tokens.old).abs() * tokens.chosen
-        case "ppo" | "clip-cov":  # the latter is PPO without the chosen tokens
-            return torch.maximum(-advantage * ratio, -advantage * bounded) * ~tokens.chosen
+            penalty = algorithm.cov_coef * (logprobs - tokens.old_logprobs).abs()
+            return -advantage * ratio + penalty * tokens.cov_selected
+        case "ppo" | "clip-cov":  # the latter is PPO without the selected tokens
+            return torch.maximum(-advantage * ratio, -advantage * bounded) * ~tokens.cov_selected
 
 
 def importance_ratio(logprobs: Tensor, tokens: LossInputs, level: str) -> Tensor:  # [tokens] -> [tokens]
-    log_ratio = logprobs - tokens.old
+    """Return the current probability over the old one, per token or as the episode's geometric mean (GSPO)."""
+    log_ratio = logprobs - tokens.old_logprobs
     if level == "sequence":
-        # The episode's value with the token's own gradient, so that masking or weighing a token acts on that token.
+        # This has the episode's value and the token's gradient, so a token's mask or weight acts on that token.
         mean = episode_sum(log_ratio, tokens.episode) / episode_sum(torch.ones_like(log_ratio), tokens.episode)
         log_ratio = mean.detach() + (logprobs - logprobs.detach())
     return safe_exp(log_ratio)
 
 
-def clipped(
-    logprobs: Tensor, tokens: LossInputs, algorithm: AlgorithmConfig
-) -> Tensor:  # [tokens] -> [tokens], boolean
-    """The tokens whose gradient the clip removes, or under CISPO limits."""
+def is_clipped(logprobs: Tensor, tokens: LossInputs, algorithm: AlgorithmConfig) -> Tensor:  # -> [tokens], boolean
+    """Return which tokens have their gradient removed by the clip, or limited by it under CISPO."""
     ratio = importance_ratio(logprobs, tokens, algorithm.ratio)
     low, high = ratio < 1 - algorithm.clip_low, ratio > 1 + algorithm.clip_high
     match algorithm.clip:
@@ -151,53 +82,108 @@ def clipped(
             return low & (tokens.advantage < 0) | high & (tokens.advantage > 0)
 
 
-def kl_estimate(logprobs: Tensor, old: Tensor, reference: Tensor, estimator: str) -> Tensor:  # all [tokens]
-    """KL(policy ‖ reference) from sampled tokens.
+def kl_estimate(logprobs: Tensor, old_logprobs: Tensor, ref_logprobs: Tensor, estimator: str) -> Tensor:
+    """Estimate KL(policy ‖ reference) at each sampled token.
 
-    As a loss, plain k3 has the gradient of the KL in the other direction. Times the importance ratio, it has the
-    right one.
+    As a loss, plain k3 has the gradient of the KL in the other direction. Times the importance ratio, it has the right
+    one.
     """
-    gap = logprobs - reference
+    log_ratio = logprobs - ref_logprobs
     if estimator == "k1":
-        return gap
+        return log_ratio
     if estimator == "k2":
-        return gap.square() / 2
-    k3 = safe_exp(-gap) - 1 + gap
-    return k3 if estimator == "k3" else safe_exp(logprobs - old) * k3
-
-
-def mismatch_ratio(tokens: LossInputs, correction: str) -> Tensor:  # -> [tokens]
-    """Trainer over sampler probability: of the token, or of its whole episode."""
-    gap = tokens.old - tokens.sampler
-    return safe_exp(episode_sum(gap, tokens.episode) if correction.startswith("sequence") else gap)
+        return log_ratio.square() / 2
+    k3 = safe_exp(-log_ratio) - 1 + log_ratio
+    return k3 if estimator == "k3" else safe_exp(logprobs - old_logprobs) * k3
 
 
 def mismatch_weights(tokens: LossInputs, algorithm: AlgorithmConfig) -> Tensor:  # -> [tokens]
-    """Truncated or masked importance sampling, for tokens that came from a slightly different policy."""
+    """Return truncated or masked importance weights, for tokens that a slightly different policy sampled."""
     if algorithm.correction == "none":
-        return torch.ones_like(tokens.old)
+        return torch.ones_like(tokens.old_logprobs)
     ratio = mismatch_ratio(tokens, algorithm.correction)
     if algorithm.correction.endswith("truncate"):
         return ratio.clamp(max=algorithm.correction_cap)
     return ratio * ((ratio >= algorithm.correction_floor) & (ratio <= algorithm.correction_cap))
 
 
-def safe_exp(log_ratio: Tensor) -> Tensor:
-    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+def mismatch_ratio(tokens: LossInputs, correction: str) -> Tensor:  # -> [tokens]
+    """Return the trainer's probability over the sampler's, for each token or for its whole episode."""
+    log_ratio = tokens.old_logprobs - tokens.sampler
+    return safe_exp(episode_sum(log_ratio, tokens.episode) if correction.startswith("sequence") else log_ratio)
 
 
-def choose_tokens(
-    logprobs: Tensor,  # [tokens], under the current policy
-    tokens: LossInputs,
-    algorithm: AlgorithmConfig,
-    generator: torch.Generator,
+def select_covariance_tokens(
+    logprobs: Tensor, tokens: LossInputs, algorithm: AlgorithmConfig, generator: torch.Generator
 ) -> Tensor:  # [tokens], boolean
+    """Select the few tokens that drive entropy down, for Clip-Cov and KL-Cov.
+
+    Entropy falls with the covariance of advantage and log-prob. `tokens` is a whole minibatch, so that the selection
+    does not depend on micro-batches.
+    """
     covariance = (tokens.advantage - tokens.advantage.mean()) * (logprobs - logprobs.mean())
     count = max(1, int(algorithm.cov_fraction * len(covariance)))
     if algorithm.clip == "kl-cov":
-        picks = covariance.topk(count).indices
+        selected = covariance.topk(count).indices
     else:
         in_band = (covariance > algorithm.cov_low) & (covariance < algorithm.cov_high)
-        eligible = (in_band & ~clipped(logprobs, tokens, algorithm)).nonzero().flatten()
-        picks = eligible[torch.randperm(len(eligible), generator=generator)[:count]]
-    return torch.zeros_like(tokens.chosen).index_fill(0, picks, True)
+        eligible = (in_band & ~is_clipped(logprobs, tokens, algorithm)).nonzero().flatten()
+        selected = eligible[torch.randperm(len(eligible), generator=generator)[:count]]
+    return torch.zeros_like(tokens.cov_selected).index_fill(0, selected, True)
+
+
+def reduction_weights(episode: Tensor, reduction: str, max_tokens: int) -> Tensor:  # [tokens] -> [tokens]
+    """Return the weights that turn a sum over a minibatch's tokens into the chosen mean.
+
+    They are fixed before anything is split or skipped, zero-variance groups included. A micro-batch's loss is then a
+    plain weighted sum, and the sums add up to the same gradient however the minibatch is split.
+    """
+    ones = torch.ones(len(episode), device=episode.device)
+    if reduction == "token-mean":
+        return ones / len(episode)
+    episodes = len(episode.unique())
+    if reduction == "constant":
+        return ones / (episodes * max_tokens)
+    return ones / (episodes * episode_sum(ones, episode))
+
+
+def full_kl(student: Tensor, teacher: Tensor) -> Tensor:  # log-probs, [rows, vocabulary] each -> [rows]
+    """Return KL(student ‖ teacher), ignoring the unused tokens with which models pad their vocabularies."""
+    size = min(student.shape[1], teacher.shape[1])
+    return (student[:, :size].exp() * (student[:, :size] - teacher[:, :size])).sum(-1)
+
+
+def top_k_kl(student: Tensor, teacher: Tensor) -> Tensor:  # log-probs of the same K tokens, [rows, K] each -> [rows]
+    """Return that KL with all other tokens as one outcome, or the student could lower it by leaving the top K."""
+    return full_kl(append_remainder(student), append_remainder(teacher))
+
+
+def append_remainder(logprobs: Tensor) -> Tensor:  # [rows, K] -> [rows, K + 1]
+    remainder = (1 - logprobs.exp().sum(-1, keepdim=True)).clamp(min=MIN_REMAINDER)
+    return torch.cat([logprobs, remainder.log()], dim=-1)
+
+
+def expert_counts(routes: Tensor, experts: int) -> Tensor:  # [tokens, layers, k] -> [layers, experts]
+    layers = routes.shape[1]
+    slots = routes.long() + experts * torch.arange(layers, device=routes.device)[:, None]
+    return slots.flatten().bincount(minlength=layers * experts).view(layers, experts)
+
+
+def balance_loss(
+    probs: Tensor,  # [tokens, layers, experts], the routers' probabilities at some of the minibatch's tokens
+    counts: Tensor,  # [layers, experts], over all of them
+    top_k: int,
+) -> Tensor:  # [tokens]
+    """Return the Switch Transformer's loss: experts × Σ load × mean probability. Under even use it sums to 1."""
+    choices = counts[0].sum()
+    load, tokens = counts / choices, choices / top_k
+    return counts.shape[1] * (probs * load).sum(-1).mean(-1) / tokens
+
+
+def episode_sum(values: Tensor, episode: Tensor) -> Tensor:  # [tokens], [tokens] -> [tokens]
+    """Return, for each token, the sum of `values` over its episode."""
+    return values.new_zeros(int(episode.max()) + 1).index_add(0, episode, values).index_select(0, episode)
+
+
+def safe_exp(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()

@@ -1,33 +1,32 @@
-"""The first gate for a faster sampler: does it draw from the policy that is being trained?"""
+"""The fidelity gate for a faster sampler: does it sample from the policy that is being trained?"""
 
 from dataclasses import dataclass
 
-from torch import Tensor
+import torch
 
 from whyrl.errors import PreflightFailed
 from whyrl.formatting import number
 from whyrl.stats.intervals import Estimate
 from whyrl.trainer.generate import generate_episodes, next_prompts
 from whyrl.trainer.inference.sampler import Sampler
-from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.routing import RouterMetrics
 from whyrl.trainer.models.policy import Policy
-from whyrl.trainer.objectives.losses import safe_exp
 from whyrl.trainer.preflight.consistency import as_batch, by_episode
 from whyrl.trainer.setup import RunSetup
 
 PROMPTS = 100
+CLIP = 0.2  # PPO's usual clip range
 
 
 @dataclass(frozen=True)
 class Fidelity:
-    """Both score the tokens that the sampler wrote. KLs are in nats a token."""
+    """How well sampler and trainer agree on the sampled tokens. KLs are in nats per token. Fields are JSON keys."""
 
     kl: Estimate  # from the trainer to the sampler
     reverse_kl: Estimate  # it sees what the other misses: tokens that only the sampler likes
-    outside_clip: float  # the share of tokens whose ratio starts outside 0.8 to 1.2
+    outside_clip: float  # the fraction of tokens whose ratio starts outside 0.8 to 1.2
     worst_gap: float  # nats
-    router_flips: float | None  # the share of tokens whose top expert differs. None: not an MoE, or not reported
+    router_flips: float | None  # the fraction of tokens whose top expert differs. None: not an MoE, or not reported
     tokens: int
     max_kl: float
 
@@ -46,26 +45,15 @@ class Fidelity:
 
 
 def measure_fidelity(setup: RunSetup, policy: Policy, sampler: Sampler) -> Fidelity:
-    """By sampling, and not by scoring given text: a lossy cache or a draft model acts only while decoding."""
+    """Measure on freshly sampled tokens, since a lossy KV cache or a draft model acts only while decoding."""
     recipe = setup.recipe
     problems = next_prompts(setup.problems, 0, PROMPTS, recipe.seed)
-    played = generate_episodes(setup, sampler, problems, 1, recipe.rollout.temperature, "fidelity")
-    if not (episodes := [episode for episode in played if episode.length]):
-        raise PreflightFailed(f"No episode could start. {played[0].error}")
+    generated = generate_episodes(setup, sampler, problems, 1, recipe.rollout.temperature, "fidelity")
+    if not (episodes := [episode for episode in generated if episode.length]):
+        raise PreflightFailed(f"No episode could start. {generated[0].error}")
     batch = as_batch(setup, episodes)
-    gap = batch.logprobs(policy, range(len(episodes))).double() - batch.tokens.sampler.double()
-    ratio = safe_exp(gap)
-    # Each has its KL as its mean over the sampler's draws, and is never negative.
-    kl, reverse = by_episode(batch, ratio * gap - ratio + 1), by_episode(batch, ratio - 1 - gap)
-    worst = gap.abs().max().item()
-    return Fidelity(kl, reverse, outside(ratio), worst, flips(policy, batch), len(gap), recipe.sampler.max_kl)
-
-
-def outside(ratio: Tensor) -> float:
-    return ((ratio - 1).abs() > 0.2).double().mean().item()
-
-
-def flips(policy: Policy, batch: Batch) -> float | None:
-    return (
-        RouterMetrics(policy, batch).metrics(has_updated=False).get("router/sampler_flips") if policy.routers else None
-    )
+    gap = batch.sampler_gap(policy, torch.float64)
+    kl, reverse_kl = (by_episode(batch, values) for values in gap.kl_per_token())
+    routing = RouterMetrics(policy, batch).metrics(has_updated=False) if policy.routers else {}
+    flips, tokens = routing.get("router/sampler_flips"), len(gap.log_ratio)
+    return Fidelity(kl, reverse_kl, gap.fraction_outside(CLIP), gap.max, flips, tokens, recipe.sampler.max_kl)

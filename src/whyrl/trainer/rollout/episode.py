@@ -1,13 +1,15 @@
-"""The one record of an episode. It keeps the sampled tokens, so nothing is ever tokenised twice."""
+"""The record of an episode. It keeps the sampled tokens, so nothing is ever tokenized twice."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
 
 from whyrl.envs import Message, Problem
+from whyrl.trainer.inference.sampler import Completion
 
-# It ended by itself; it reached `max_tokens`, `max_context` or `max_turns`; the environment failed.
+# Why an episode ended: by itself; at `max_tokens`, `max_context` or `max_turns`; or on an environment error.
 Stop = Literal["stop", "length", "context", "turns", "fault"]
 
 
@@ -19,7 +21,7 @@ class Segment:
     mask: list[bool]  # the tokens that the policy wrote. The rest are attended to, and never trained on
     logprobs: list[float] = field(default_factory=list)  # the sampler's, one for each of those; none in SFT
     version: int = 0  # the training steps behind the policy that sampled
-    teacher: list[float] = field(default_factory=list)  # its log-probs of the same tokens, if there is one
+    teacher: list[float] = field(default_factory=list)  # the teacher's log-probs of the same tokens, if any
     # The experts that the sampler chose, heaviest first: [tokens - 1, layers, k], as the last token is never an input.
     routes: np.ndarray | None = field(default=None, compare=False, repr=False)
 
@@ -27,8 +29,12 @@ class Segment:
     def of(cls, prompt: list[int], reply: list[int], logprobs: list[float], version: int = 0) -> "Segment":
         return cls(prompt + reply, [False] * len(prompt) + [True] * len(reply), logprobs, version)
 
+    @classmethod
+    def from_completion(cls, prompt: list[int], completion: Completion, version: int) -> "Segment":
+        return replace(cls.of(prompt, completion.ids, completion.logprobs, version), routes=completion.routes)
+
     def extended_by(self, turn: "Segment") -> "Segment":
-        """`turn` begins with this segment's tokens, as its context."""
+        """Append a turn whose context begins with this segment's tokens."""
         mask, routes = self.mask + turn.mask[len(self.ids) :], None
         if self.routes is not None and turn.routes is not None:  # a token keeps the route that it was sampled under
             routes = np.concatenate([self.routes, turn.routes[len(self.routes) :]])
@@ -47,9 +53,9 @@ class Episode:
     rewards: dict[str, float | None] = field(default_factory=dict)  # its components
     error: str | None = None  # why it is unscored
     extra: dict[str, Any] = field(default_factory=dict)  # what the reward functions logged about it
-    kept: bool = True  # False if dynamic sampling passed its group over
-    turns: list[int] = field(default_factory=list)  # the tokens written in each
-    turn_rewards: list[float] = field(default_factory=list)  # one a turn, or none. `reward` includes them
+    kept: bool = True  # False if dynamic sampling dropped its group
+    turns: list[int] = field(default_factory=list)  # the number of tokens generated in each
+    turn_rewards: list[float] = field(default_factory=list)  # one per turn, or none. `reward` includes them
     # Only where there is an environment:
     messages: list[Message] = field(default_factory=list)
     tools: list[dict[str, Any]] = field(default_factory=list)  # their schemas
@@ -65,11 +71,11 @@ class Episode:
 
     @property
     def written(self) -> list[int]:
-        return [id for segment in self.segments for id, own in zip(segment.ids, segment.mask, strict=True) if own]
+        return [id for segment in self.segments for id in compress(segment.ids, segment.mask)]
 
 
 def add_turn(segments: list[Segment], turn: Segment) -> None:
-    """It extends the last segment, unless the template has rewritten what came before: then it opens another."""
+    """Extend the last segment with the turn, or start another if the template has rewritten the history."""
     if segments and turn.ids[: len(segments[-1].ids)] == segments[-1].ids:
         turn = segments.pop().extended_by(turn)
     segments.append(turn)

@@ -1,8 +1,8 @@
-"""Reasoning in a turn: how models mark it, and how much of it a chat template has written for them."""
+"""Reasoning in a turn: how models mark it, and how much of it a chat template has already written."""
 
 import re
 
-# Other models' marks, as the tags that graders and transcripts know.
+# Other models' markers, mapped to the tags that graders and transcripts know.
 CHANNELS = {
     "<|channel|>analysis<|message|>": "<think>",  # gpt-oss
     "<|end|><|start|>assistant<|channel|>final<|message|>": "</think>",
@@ -25,36 +25,37 @@ def with_think_tags(text: str) -> str:
 
 
 def prefill(context: str) -> str:
-    """What a prompt has already written of the reply: the opening of a thought, an empty one, or nothing."""
+    """Return what a prompt has already written of the reply: an opening think tag, an empty thought, or ""."""
     return PREFILL.findall(context[-64:])[0]
 
 
 def opened(context: str) -> str:
-    """The prefill, if it leaves the model in a thought."""
+    """Return the prefill if it leaves a thought open, and "" otherwise."""
     return "" if CLOSE.search(start := prefill(context)) else start
 
 
-def set_apart(written: str) -> tuple[str, str]:
-    """A turn up to the end of its last thought, and the rest."""
+def split_after_reasoning(written: str) -> tuple[str, str]:
+    """Return a turn up to the end of its last thought, and the rest."""
     end = max((close.end() for close in CLOSE.finditer(written)), default=0)
     return written[:end], written[end:]
 
 
 def split(content: str) -> tuple[str | None, str]:
-    """A message's thought (None if it has not even an empty one), and its other words."""
-    thought, end, words = content.rpartition("</think>")
+    """Return a message's reasoning (None if it has no think tags), and the rest of its text."""
+    thought, end, answer = content.rpartition("</think>")
     if not end and not content.lstrip().startswith("<think>"):
         return None, content
-    thought, words = (thought, words) if end else (content, "")
-    return thought.strip().removeprefix("<think>").strip(), words.strip()
+    thought, answer = (thought, answer) if end else (content, "")
+    return thought.strip().removeprefix("<think>").strip(), answer.strip()
 
 
 def continuation(context: str, reply: str) -> str:
+    """Return the text that the model must write after `context` to give `reply`."""
     if not opened(context):
         return reply
     return reply.lstrip().removeprefix("<think>").lstrip() if "</think>" in reply else f"</think>\n\n{reply}"
 
 
-def unwritten(context: str, begun: str) -> str:
-    """Return a begun reply without the opening of a thought, if the context has already written that."""
-    return begun.lstrip().removeprefix("<think>").lstrip() if opened(context) else begun
+def strip_repeated_opening(context: str, prefilled: str) -> str:
+    """Return a prefilled reply without its opening think tag, if the context has already written that."""
+    return prefilled.lstrip().removeprefix("<think>").lstrip() if opened(context) else prefilled

@@ -1,7 +1,4 @@
-"""One episode in progress: the model's turns go to the environment, and its answers come back.
-
-Play episodes side by side: the sampler writes everybody's next turn, then all the environments answer at once.
-"""
+"""Running episodes: the model's turns go to the environment, and its responses come back."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,15 +18,16 @@ from whyrl.rewards.deadline import Overdue, within
 from whyrl.rewards.math.extract import Truncated
 from whyrl.trainer.inference.sampler import Completion, Request, Sampler, derive_seed
 from whyrl.trainer.rollout.chat import Chat
-from whyrl.trainer.rollout.episode import Episode, Stop, add_turn
+from whyrl.trainer.rollout.episode import Episode, Segment, Stop, add_turn
+from whyrl.trainer.rollout.tool_calls.format import tool_call_entry
 
-MAX_CALLS = 16  # in a turn
-TOO_MANY = Call("", result=f"Error: only the first {MAX_CALLS} calls of a turn are made.", error="invalid")
+MAX_CALLS = 16  # per turn
+TOO_MANY_CALLS = Call("", result=f"Error: only the first {MAX_CALLS} calls of a turn are made.", error="invalid")
 
 
 @dataclass(frozen=True)
 class EpisodeConfig:
-    """What the episodes of a rollout have in common."""
+    """The settings that all the episodes of a rollout share."""
 
     new_environment: Callable[[Problem], Environment]
     chat: Chat
@@ -41,7 +39,7 @@ class EpisodeConfig:
 
 
 class EpisodeRunner:
-    """Nothing that the model or the environment does raises here: it becomes an observation or a stop reason."""
+    """Runs one episode. Errors of the model or the environment become observations or stop reasons."""
 
     environment: Environment
     toolbox: Toolbox
@@ -49,89 +47,87 @@ class EpisodeRunner:
     messages: list[Message]
     context: list[int]  # what the next turn is sampled after
 
-    def __init__(self, rules: EpisodeConfig, problem: Problem, group: int, place: tuple[object, ...]) -> None:
-        self.rules, self.place = rules, place
+    def __init__(self, config: EpisodeConfig, problem: Problem, group: int, seed_key: tuple[object, ...]) -> None:
+        self.config, self.seed_key = config, seed_key
         self.episode = Episode(problem, group, [])
-        self.live = True
+        self.is_running = True
         self.cache: Any = None
 
-    def begin(self) -> None:
-        with self.faults_recorded():
-            # Its own copy: an environment that keeps its state in a column must not hand it to the next episode.
-            problem = deepcopy(self.episode.problem) if self.rules.multi_turn else self.episode.problem
-            self.environment = within(self.rules.timeout, partial(self.rules.new_environment, problem))
-            limits = self.rules.limits
-            self.toolbox = Toolbox(
-                within(self.rules.timeout, self.environment.tools), limits.tool_timeout, limits.max_tool_chars
-            )
-            self.messages = as_opening(within(self.rules.timeout, self.environment.start))
+    def start(self) -> None:
+        with self.recording_errors():
+            # Copy it: an environment that keeps its state in a column must not pass that to the next episode.
+            problem = deepcopy(self.episode.problem) if self.config.multi_turn else self.episode.problem
+            self.environment = within(self.config.timeout, partial(self.config.new_environment, problem))
+            tools, limits = within(self.config.timeout, self.environment.tools), self.config.limits
+            self.toolbox = Toolbox(tools, limits.tool_timeout, limits.max_tool_chars)
+            self.messages = as_opening(within(self.config.timeout, self.environment.start))
 
-    def request(self) -> Request | None:
-        """For the next turn; None once the episode is over. This tokenises, so it stays on the main thread."""
-        with self.faults_recorded():
-            if self.live and self.episode.segments:
+    def next_request(self) -> Request | None:
+        """Return the next turn's request, or None at the end. This tokenizes, so it stays on the main thread."""
+        with self.recording_errors():
+            if self.is_running and self.episode.segments:
                 self.context = self.chat.next_prompt_ids(self.messages, self.episode.segments[-1].ids)
-            elif self.live:
-                self.chat = self.rules.chat.with_tools(self.toolbox.schemas)
+            elif self.is_running:
+                self.chat = self.config.chat.with_tools(self.toolbox.schemas)
                 self.messages = self.chat.conversation(self.messages)
                 self.context = self.chat.prompt_ids(self.messages)
-            if self.live and self.room() < 1:
+            if self.is_running and self.remaining_tokens() < 1:
                 if not self.episode.segments:
                     raise Unscored(f"its opening, of {len(self.context):,} tokens, fills the context")
                 self.end(self.limit_reached())
-        if not self.live:
+        if not self.is_running:
             return None
         turn = len(self.episode.turns)
-        seed = derive_seed(*self.place, turn) if turn else derive_seed(*self.place)
-        may_go_on = self.rules.multi_turn and turn + 1 < self.rules.limits.max_turns
-        return Request(self.context, seed, self.room(), self.cache, keep_cache=may_go_on)
+        seed = derive_seed(*self.seed_key, turn) if turn else derive_seed(*self.seed_key)
+        may_continue = self.config.multi_turn and turn + 1 < self.config.limits.max_turns
+        return Request(self.context, seed, self.remaining_tokens(), self.cache, keep_cache=may_continue)
 
-    def room(self) -> int:
-        unwritten = self.rules.limits.max_tokens - sum(self.episode.turns)
-        return int(min(unwritten, self.rules.max_context - len(self.context)))
+    def remaining_tokens(self) -> int:
+        remaining = self.config.limits.max_tokens - sum(self.episode.turns)
+        return int(min(remaining, self.config.max_context - len(self.context)))
 
     def limit_reached(self) -> Stop:
-        return "length" if sum(self.episode.turns) >= self.rules.limits.max_tokens else "context"
+        return "length" if sum(self.episode.turns) >= self.config.limits.max_tokens else "context"
 
-    def hear(self, completion: Completion, version: int) -> None:
-        """Take down the model's turn."""
-        add_turn(self.episode.segments, completion.after(self.context, version))
+    def record_turn(self, completion: Completion, version: int) -> None:
+        """Add the model's turn to the episode, and parse its tool calls."""
+        add_turn(self.episode.segments, Segment.from_completion(self.context, completion, version))
         self.episode.turns.append(len(completion.ids))
         self.episode.entropy += completion.entropy
-        self.cache, self.is_cut_off = completion.cache, not completion.stopped
+        self.cache, self.is_truncated = completion.cache, not completion.stopped
         if len(self.messages) > 1 and self.messages[-1]["role"] == "assistant" and len(self.episode.turns) == 1:
-            message, self.calls = self.chat.read_continuation(self.messages, completion.ids, completion.stopped)
+            message, calls = self.chat.parse_prefilled(self.messages, completion.ids, completion.stopped)
             self.messages = self.messages[:-1]
         else:
-            message, self.calls = self.chat.read_turn(completion.ids, self.context, make_calls=completion.stopped)
-        if self.is_cut_off:
+            message, calls = self.chat.parse_turn(completion.ids, self.context, make_calls=completion.stopped)
+        if self.is_truncated:
             message["content"] = Truncated(message["content"])
-        self.calls = self.calls[:MAX_CALLS] + [TOO_MANY] * (len(self.calls) > MAX_CALLS)
+        self.tool_calls = calls[:MAX_CALLS] + [TOO_MANY_CALLS] * (len(calls) > MAX_CALLS)
         earlier = sum(len(each.get("tool_calls", ())) for each in self.messages)
-        if readable := [call for call in self.calls if call.name]:
-            message["tool_calls"] = [as_tool_call(call, earlier + n) for n, call in enumerate(readable)]
+        if valid := [call for call in self.tool_calls if call.name]:
+            message["tool_calls"] = [tool_call_entry(c.name, c.arguments, earlier + n) for n, c in enumerate(valid)]
         self.messages.append(message)
         self.episode.completion = message["content"]
 
-    def act(self) -> None:
-        """Let the environment answer that turn."""
+    def step_environment(self) -> None:
+        """Let the environment respond to the last turn, and end the episode if it is over."""
         environment = self.environment
-        with self.faults_recorded():
-            answers = [] if self.is_cut_off else self.results() or self.response()
+        with self.recording_errors():
+            answers = [] if self.is_truncated else self.run_tool_calls() or self.get_response()
             self.messages += answers
-            if self.rules.multi_turn:
-                earned = as_score("turn_reward", self.ask(environment.turn_reward))
-                self.episode.turn_rewards.append(earned or 0.0)
-            if self.is_cut_off:
+            if self.config.multi_turn:
+                reward = as_score("turn_reward", self.call_environment(environment.turn_reward))
+                self.episode.turn_rewards.append(reward or 0.0)
+            if self.is_truncated:
                 self.end(self.limit_reached())
-            elif not answers or self.ask(environment.is_done):
+            elif not answers or self.call_environment(environment.is_done):
                 self.end("stop")
-            elif len(self.episode.turns) >= self.rules.limits.max_turns:
+            elif len(self.episode.turns) >= self.config.limits.max_turns:
                 self.end("turns")
 
-    def results(self) -> list[Message]:
+    def run_tool_calls(self) -> list[Message]:
         ids = [call["id"] for call in self.messages[-1].get("tool_calls", ())]
-        ordered = sorted(self.calls, key=lambda call: not call.name)  # the unreadable ones, which have no id, last
+        ordered = sorted(self.tool_calls, key=lambda call: not call.name)  # the malformed ones, which have no id, last
         return [
             {"role": "tool", "content": self.chat.defused(call.result)}
             | ({"tool_call_id": ids[index], "name": call.name} if call.name else {})
@@ -139,42 +135,42 @@ class EpisodeRunner:
             for index, call in enumerate(map(self.toolbox.answer, ordered))
         ]
 
-    def response(self) -> list[Message]:
-        messages = as_response(self.ask(self.environment.respond))
+    def get_response(self) -> list[Message]:
+        messages = as_response(self.call_environment(self.environment.respond))
         return [message | {"content": self.chat.defused(message["content"])} for message in messages]
 
-    def conclude(self) -> None:
+    def finish(self) -> None:
         episode = self.episode
-        if self.rules.multi_turn and episode.segments:
+        if self.config.multi_turn and episode.segments:
             episode.messages, episode.tools = self.transcript(), self.toolbox.schemas
-        if self.rules.multi_turn and episode.stop != "fault":
-            with self.faults_recorded():
-                if self.rules.environment_scores:
-                    episode.rewards["correct"] = as_score("reward", self.ask(self.environment.reward))
-                credit = as_score("partial_credit", self.ask(self.environment.partial_credit))
+        if self.config.multi_turn and episode.stop != "fault":
+            with self.recording_errors():
+                if self.config.environment_scores:
+                    episode.rewards["correct"] = as_score("reward", self.call_environment(self.environment.reward))
+                credit = as_score("partial_credit", self.call_environment(self.environment.partial_credit))
                 episode.turn_rewards[-1] += credit or 0.0
-                episode.behaviours = as_behaviours(self.ask(self.environment.behaviours))
-        with self.faults_recorded():
+                episode.behaviours = as_behaviours(self.call_environment(self.environment.behaviours))
+        with self.recording_errors():
             episode.extra |= as_notes(getattr(getattr(self, "environment", None), "notes", {}))
         self.close()
 
     def close(self) -> None:
         if (environment := vars(self).pop("environment", None)) is not None:
-            with self.faults_recorded():
-                within(self.rules.timeout, environment.close)
+            with self.recording_errors():
+                within(self.config.timeout, environment.close)
 
-    def ask(self, method: Callable[[list[Message]], Any]) -> Any:
-        return within(self.rules.timeout, partial(method, self.transcript()))
+    def call_environment(self, method: Callable[[list[Message]], Any]) -> Any:
+        return within(self.config.timeout, partial(method, self.transcript()))
 
     def transcript(self) -> list[Message]:
-        """A copy, so that an environment cannot change what the model saw."""
+        """Return a copy of the messages, so that an environment cannot change what the model saw."""
         return [{key: deepcopy(m[key]) for key in m if key != "written"} for m in self.messages]
 
     def end(self, stop: Stop) -> None:
-        self.episode.stop, self.live, self.cache = stop, False, None
+        self.episode.stop, self.is_running, self.cache = stop, False, None
 
     @contextmanager
-    def faults_recorded(self) -> Iterator[None]:
+    def recording_errors(self) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit, Overdue) as error:
@@ -183,27 +179,23 @@ class EpisodeRunner:
             self.end("fault")
 
 
-def as_tool_call(call: Call, number: int) -> dict[str, Any]:
-    # Mistral's templates insist on an id of nine characters.
-    return {"id": f"call{number:05d}", "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+def run_episodes(runners: Sequence[EpisodeRunner], config: EpisodeConfig, sampler: Sampler, temperature: float) -> None:
+    """Run episodes in lockstep: the sampler generates every next turn, then all environments respond at once."""
+    pool = ThreadPoolExecutor(config.limits.tool_concurrency, "whyrl-environment")
 
-
-def run_episodes(agents: Sequence[EpisodeRunner], rules: EpisodeConfig, sampler: Sampler, temperature: float) -> None:
-    pool = ThreadPoolExecutor(rules.limits.tool_concurrency, "whyrl-environment")
-
-    def each(work: Callable[[EpisodeRunner], None], among: Sequence[EpisodeRunner]) -> None:
-        list((pool.map if rules.multi_turn else map)(work, among))
+    def run_all(method: Callable[[EpisodeRunner], None], subset: Sequence[EpisodeRunner]) -> None:
+        list((pool.map if config.multi_turn else map)(method, subset))
 
     try:
-        each(EpisodeRunner.begin, agents)
-        while waiting := {agent: request for agent in agents if (request := agent.request())}:
+        run_all(EpisodeRunner.start, runners)
+        while waiting := {runner: request for runner in runners if (request := runner.next_request())}:
             longest = max(request.room or 0 for request in waiting.values())
             completions = sampler.sample(list(waiting.values()), longest, temperature)
-            for agent, completion in zip(waiting, completions, strict=True):
-                agent.hear(completion, sampler.version)
-            each(EpisodeRunner.act, list(waiting))
-        each(EpisodeRunner.conclude, agents)
+            for runner, completion in zip(waiting, completions, strict=True):
+                runner.record_turn(completion, sampler.version)
+            run_all(EpisodeRunner.step_environment, list(waiting))
+        run_all(EpisodeRunner.finish, runners)
     finally:  # a Ctrl-C must not wait for the tools, nor leave their sandboxes behind
         pool.shutdown(wait=False, cancel_futures=True)
-        for agent in agents:
-            agent.close()
+        for runner in runners:
+            runner.close()

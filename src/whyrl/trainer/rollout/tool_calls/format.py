@@ -1,4 +1,4 @@
-"""What a way of spelling tool calls has to provide."""
+"""The protocol that every tool-call format implements."""
 
 from typing import Any, Protocol
 
@@ -8,25 +8,30 @@ from whyrl.envs import Call, Message
 class CallFormat(Protocol):
     @property
     def name(self) -> str:
-        """For the terminal: which format this is, and why."""
+        """The name of the format and the reason for it, as shown in the terminal."""
 
     @property
     def template_options(self) -> dict[str, Any]:
-        """What the chat template gets besides the messages."""
+        """The keyword arguments that the chat template gets besides the messages."""
 
-    def present(self, messages: list[Message]) -> list[Message]:
-        """A transcript as the chat template must get it. A turn that was sampled has its exact text in `written`."""
+    def format_messages(self, messages: list[Message]) -> list[Message]:
+        """Return a transcript as the chat template must get it. A sampled turn has its exact text in `written`."""
 
     def parse(self, written: str, finished: bool = True) -> tuple[str, list[Call]]:
-        """A turn's other text, and its calls. One that cannot be read is invalid, and stays in a finished turn."""
+        """Return a turn's other text and its calls. A malformed call is invalid, and stays in a finished turn."""
 
 
-def unreadable(advice: str) -> Call:
+def tool_call_entry(name: str, arguments: Any, number: int) -> dict[str, Any]:
+    # Mistral's templates insist on an id of nine characters.
+    return {"id": f"call{number:05d}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def invalid_call(advice: str) -> Call:
     return Call("", result=f"Error: {advice}.", error="invalid")
 
 
-def with_manual(messages: list[Message], manual: str) -> list[Message]:
-    """In the first message, whoever's it is: some templates have no system role."""
+def with_instructions(messages: list[Message], instructions: str) -> list[Message]:
+    """Add the tool instructions to the first message, whatever its role: some templates have no system role."""
     first = messages[0]
-    joint = [first["content"], manual] if first["role"] == "system" else [manual, first["content"]]
-    return [first | {"content": "\n\n".join(joint)}, *messages[1:]]
+    parts = [first["content"], instructions] if first["role"] == "system" else [instructions, first["content"]]
+    return [first | {"content": "\n\n".join(parts)}, *messages[1:]]

@@ -1,4 +1,4 @@
-"""The four shapes that templates give one call. Each learns its punctuation from a call that the template wrote."""
+"""The four syntaxes in which templates write one call. Each infers its punctuation from a rendered test call."""
 
 import re
 from dataclasses import dataclass
@@ -6,28 +6,28 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 from whyrl.envs.tools import Schema
-from whyrl.trainer.rollout.tool_calls.values import KEY, NAME, Cursor, is_blank, typed
+from whyrl.trainer.rollout.tool_calls.values import KEY, NAME, Cursor, coerce_to_schema, is_blank
 
-# That call. Its arguments are in alphabetical order, since some templates sort them.
+# The test call. Its arguments are in alphabetical order, since some templates sort them.
 TOOL, ARGUMENTS = "probe_tool", {"key_a": "value_a", "key_b": 7531}
 TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
 
 
 class CallSyntax(Protocol):
     @classmethod
-    def learn(cls, call: str) -> "tuple[CallSyntax, int]":
-        """With the place in `call` at which it begins. A ValueError if the call has another shape."""
+    def infer(cls, call: str) -> "tuple[CallSyntax, int]":
+        """Return the syntax and the index in `call` at which it begins. Raise ValueError if it has another."""
 
     def read(self, cursor: Cursor, tools: list[Schema]) -> tuple[Any, Any]:
-        """The tool's name, and its arguments."""
+        """Return the tool's name and its arguments."""
 
 
 @dataclass(frozen=True)
-class Object:
+class JsonSyntax:
     """`{"name": "add", "arguments": {"a": 1}}`"""
 
     @classmethod
-    def learn(cls, call: str) -> tuple[CallSyntax, int]:
+    def infer(cls, call: str) -> tuple[CallSyntax, int]:
         return cls(), call.rindex("{", 0, call.index(f'"{TOOL}"'))
 
     def read(self, cursor: Cursor, tools: list[Schema]) -> tuple[Any, Any]:
@@ -38,40 +38,40 @@ class Object:
 
 
 @dataclass(frozen=True)
-class Named:
+class NameAndObjectSyntax:
     """`add[ARGS]{"a": 1}`, or `add{a:<|"|>one<|"|>}`"""
 
-    joint: re.Pattern[str]
+    separator: re.Pattern[str]
     quote: str
 
     @classmethod
-    def learn(cls, call: str) -> tuple[CallSyntax, int]:
+    def infer(cls, call: str) -> tuple[CallSyntax, int]:
         quote = between(call, "key_a", "value_a").partition(":")[2].strip()
-        return cls(spaced(between(call, TOOL, "{")), "" if quote == '"' else quote), call.index(TOOL)
+        return cls(flexible_whitespace(between(call, TOOL, "{")), "" if quote == '"' else quote), call.index(TOOL)
 
     def read(self, cursor: Cursor, tools: list[Schema]) -> tuple[Any, Any]:
-        name = cursor.need(KEY)
-        cursor.need(self.joint)
+        name = cursor.expect(KEY)
+        cursor.expect(self.separator)
         cursor.quote = self.quote
         return name, cursor.literal() if self.quote else cursor.json()
 
 
 @dataclass(frozen=True)
-class Keywords:
+class PythonSyntax:
     """`add(a=1)`"""
 
     @classmethod
-    def learn(cls, call: str) -> tuple[CallSyntax, int]:
+    def infer(cls, call: str) -> tuple[CallSyntax, int]:
         return cls(), call.index(f"{TOOL}(")
 
     def read(self, cursor: Cursor, tools: list[Schema]) -> tuple[Any, Any]:
-        name = cursor.need(KEY)
-        cursor.need("(")
+        name = cursor.expect(KEY)
+        cursor.expect("(")
         return name, cursor.pairs("=", ")")
 
 
 @dataclass(frozen=True)
-class Elements:
+class XmlSyntax:
     """`add><parameter=a>1</parameter>`, or `add<arg_key>a</arg_key><arg_value>1</arg_value>`"""
 
     after_name: re.Pattern[str]
@@ -81,31 +81,32 @@ class Elements:
     padding: tuple[str, str]  # the template's own white space around a value; any more belongs to the value
 
     @classmethod
-    def learn(cls, call: str) -> tuple[CallSyntax, int]:
+    def infer(cls, call: str) -> tuple[CallSyntax, int]:
         to_text, to_number = between(call, "key_a", "value_a"), between(call, "key_b", "7531")
         joint = between(call, "value_a", "key_b")
         if not (closing := TAG.search(joint)) or not (before_key := joint[closing.end() :].strip()):
             raise ValueError("no tags")
         after_name = between(call, TOOL, "key_a").rstrip().removesuffix(before_key)
-        after_key = re.compile(f"{spaced(to_text).pattern}|{spaced(to_number).pattern}")
+        after_key = re.compile(f"{flexible_whitespace(to_text).pattern}|{flexible_whitespace(to_number).pattern}")
         padding = to_text[len(to_text.rstrip()) :], joint[: closing.start()]
-        return cls(spaced(after_name), spaced(before_key), after_key, closing[0], padding), call.index(TOOL)
+        syntax = cls(flexible_whitespace(after_name), flexible_whitespace(before_key), after_key, closing[0], padding)
+        return syntax, call.index(TOOL)
 
     def read(self, cursor: Cursor, tools: list[Schema]) -> tuple[Any, Any]:
-        name, arguments = cursor.need(KEY), {}
-        cursor.need(self.after_name)
+        name, arguments = cursor.expect(KEY), {}
+        cursor.expect(self.after_name)
         parameters = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}.get(name, {})
         while cursor.take(self.before_key):
-            key = cursor.need(KEY)
-            cursor.need(self.after_key)
+            key = cursor.expect(KEY)
+            cursor.expect(self.after_key)
             schema = parameters.get("properties", {}).get(key) or {}
-            value = typed(self.value(cursor, key), schema)
+            value = coerce_to_schema(self.value(cursor, key), schema)
             if key in parameters.get("required", ()) or not is_blank(value, schema):
                 arguments[key] = value
         return name, arguments
 
     def value(self, cursor: Cursor, key: str) -> str:
-        """A value may hold whole elements of its own kind, so it ends only before the next key or the call's end."""
+        """Read a value. It may hold nested elements, so it ends only before the next key or the end of the call."""
         following = f"{self.before_key.pattern}|{cursor.call_end}"
         closing = re.compile(rf"{re.escape(self.after_value)}(?=\s*+(?:{following}))").search(cursor.text, cursor.at)
         if not closing:
@@ -117,11 +118,16 @@ class Elements:
         return text.removeprefix(self.padding[0]).removesuffix(self.padding[1])
 
 
-SHAPES: dict[str, type[CallSyntax]] = {"JSON": Object, "Python": Keywords, "name and object": Named, "XML": Elements}
+SYNTAXES: dict[str, type[CallSyntax]] = {
+    "JSON": JsonSyntax,
+    "Python": PythonSyntax,
+    "name and object": NameAndObjectSyntax,
+    "XML": XmlSyntax,
+}
 
 
-def checked_name(name: Any) -> str:
-    """Some templates repeat the name beside the result, where it must not pass for markup."""
+def validate_name(name: Any) -> str:
+    """Check a tool's name. Some templates repeat it beside the result, where it must not pass for markup."""
     if not isinstance(name, str) or not re.fullmatch(NAME, name):
         raise ValueError("it needs the name of a tool")
     return name
@@ -132,7 +138,7 @@ def between(text: str, start: str, end: str) -> str:
     return text[begin : text.index(end, begin)]
 
 
-def spaced(markup: str) -> re.Pattern[str]:
-    """The markup, with any white space between its parts."""
+def flexible_whitespace(markup: str) -> re.Pattern[str]:
+    """Return a pattern for the markup with any white space between its parts."""
     parts = re.split(r"\s+|(?<=[>\]])|(?=[<\[])", markup)
     return re.compile(r"\s*".join(re.escape(part) for part in parts if part))

@@ -9,13 +9,13 @@ from typing import Any
 from whyrl.envs import Call, Message
 from whyrl.envs.tools import Schema
 from whyrl.trainer.rollout import reasoning
-from whyrl.trainer.rollout.tool_calls.format import unreadable, with_manual
-from whyrl.trainer.rollout.tool_calls.values import checked
+from whyrl.trainer.rollout.tool_calls.format import invalid_call, with_instructions
+from whyrl.trainer.rollout.tool_calls.values import validate_arguments
 
 
 @dataclass
-class Tags:
-    """A tool that takes one text has it between the tags as it is. Any other has a JSON object there."""
+class TagFormat:
+    """A tool with one text argument has it between the tags as it is. Any other has a JSON object there."""
 
     tools: list[Schema]
     name: str = "tags"
@@ -24,22 +24,24 @@ class Tags:
     def template_options(self) -> dict[str, Any]:
         return {}
 
-    def present(self, messages: list[Message]) -> list[Message]:
-        shown = []
+    def format_messages(self, messages: list[Message]) -> list[Message]:
+        formatted = []
         for is_result, run in groupby(messages, key=lambda message: message["role"] == "tool"):
             if is_result:
-                shown.append({"role": "user", "content": "\n".join(f"<result>{m['content']}</result>" for m in run)})
+                formatted.append(
+                    {"role": "user", "content": "\n".join(f"<result>{m['content']}</result>" for m in run)}
+                )
             else:
-                shown += [{"role": m["role"], "content": m.get("written") or self.write(m)} for m in run]
-        return with_manual(shown, self.manual())
+                formatted += [{"role": m["role"], "content": m.get("written") or self.write(m)} for m in run]
+        return with_instructions(formatted, self.instructions())
 
-    def manual(self) -> str:
+    def instructions(self) -> str:
         lines = ["To use a tool, write its tags and end your turn."]
         for tool in (schema["function"] for schema in self.tools):
             arguments = tool["parameters"]["properties"]
-            shape = {key: about.get("enum") or about.get("type", "any") for key, about in arguments.items()}
-            inside = self.lone_text(tool["name"]) or json.dumps(shape)
-            notes = [f"{key}: {about['description']}" for key, about in arguments.items() if "description" in about]
+            shape = {key: spec.get("enum") or spec.get("type", "any") for key, spec in arguments.items()}
+            inside = self.sole_text_argument(tool["name"]) or json.dumps(shape)
+            notes = [f"{key}: {spec['description']}" for key, spec in arguments.items() if "description" in spec]
             lines.append(" ".join([f"<{tool['name']}>{inside}</{tool['name']}>", tool["description"], *notes]).strip())
         return "\n".join(lines)
 
@@ -47,12 +49,12 @@ class Tags:
         parts = [message["content"]] if message["content"] else []
         for call in (call["function"] for call in message.get("tool_calls", ())):
             name, arguments = call["name"], call["arguments"]
-            is_lone = list(arguments) == [self.lone_text(name)]
+            is_lone = list(arguments) == [self.sole_text_argument(name)]
             parts.append(f"<{name}>{next(iter(arguments.values())) if is_lone else json.dumps(arguments)}</{name}>")
         return "\n".join(parts)
 
     def parse(self, written: str, finished: bool = True) -> tuple[str, list[Call]]:
-        thought, reply = reasoning.set_apart(written)  # a call that is only thought about is not made
+        thought, reply = reasoning.split_after_reasoning(written)  # a call that is only thought about is not made
         names = "|".join(re.escape(schema["function"]["name"]) for schema in self.tools)
         calls: list[Call] = []
 
@@ -65,24 +67,24 @@ class Tags:
 
     def read(self, name: str, inside: str, closing: str) -> Call:
         if not closing:
-            return unreadable(f"close the call with </{name}>")
-        if key := self.lone_text(name):
+            return invalid_call(f"close the call with </{name}>")
+        if key := self.sole_text_argument(name):
             return Call(name, {key: inside.strip()})
         try:
             arguments = json.loads(inside.strip() or "{}", strict=False)
         except (ValueError, RecursionError):
             arguments = None
         if not isinstance(arguments, dict):
-            return unreadable(f"write a JSON object between the {name} tags")
+            return invalid_call(f"write a JSON object between the {name} tags")
         try:
-            return Call(name, checked(arguments))
+            return Call(name, validate_arguments(arguments))
         except ValueError as error:
-            return unreadable(str(error))
+            return invalid_call(str(error))
 
-    def lone_text(self, name: str) -> str | None:
-        """The name of the tool's only argument, if that is text."""
+    def sole_text_argument(self, name: str) -> str | None:
+        """Return the name of the tool's only argument, if that is text."""
         for tool in (schema["function"] for schema in self.tools if schema["function"]["name"] == name):
             arguments = tool["parameters"]["properties"]
-            if [about.get("type") for about in arguments.values()] == ["string"]:
+            if [spec.get("type") for spec in arguments.values()] == ["string"]:
                 return next(iter(arguments))
         return None

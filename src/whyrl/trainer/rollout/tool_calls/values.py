@@ -1,4 +1,4 @@
-"""Reading a call's arguments from a model's text, in one pass. Whatever is wrong with them is a ValueError."""
+"""Reading a call's arguments from a model's text, in one pass. Anything wrong with them raises ValueError."""
 
 import json
 import math
@@ -45,7 +45,7 @@ class Cursor:
             self.at = start + len(found)
         return found
 
-    def need(self, expected: str | re.Pattern[str]) -> str:
+    def expect(self, expected: str | re.Pattern[str]) -> str:
         if (found := self.take(expected)) is None:
             raise ValueError("it breaks off" if self.is_at_end() else "it is not in the format of a call")
         return found
@@ -71,7 +71,7 @@ class Cursor:
         return value
 
     def literal(self, depth: int = 0) -> Any:
-        """Templates mix JSON with Python's spelling and with bare keys, so neither's own parser reads them."""
+        """Read a value. Templates mix JSON, Python literals and bare keys, which no standard parser reads."""
         if depth > MAX_DEPTH:
             raise ValueError(TOO_DEEP)
         if self.take("{"):
@@ -81,12 +81,12 @@ class Cursor:
             while not self.take("]"):
                 items.append(self.literal(depth + 1))
                 if not self.take(","):
-                    self.need("]")
+                    self.expect("]")
                     break
             return items
         if (text := self.string()) is not None:
             return text
-        word = self.need(SCALAR)
+        word = self.expect(SCALAR)
         try:
             return json.loads(PYTHON_WORDS.get(word, word))
         except ValueError:
@@ -95,11 +95,11 @@ class Cursor:
     def pairs(self, equals: str, end: str, depth: int = 0) -> dict[str, Any]:
         pairs = {}
         while not self.take(end):
-            key = self.need(KEY) if (text := self.string()) is None else text
-            self.need(equals)
+            key = self.expect(KEY) if (text := self.string()) is None else text
+            self.expect(equals)
             pairs[key] = self.literal(depth + 1)
             if not self.take(","):
-                self.need(end)
+                self.expect(end)
                 break
         return pairs
 
@@ -113,8 +113,8 @@ class Cursor:
         return text[width:-width].encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")  # joins pairs
 
 
-def typed(text: str, schema: dict[str, Any]) -> Any:
-    """Where a format leaves text unquoted, only the tool's schema tells 42 from "42"."""
+def coerce_to_schema(text: str, schema: dict[str, Any]) -> Any:
+    """Convert unquoted text to its type in the tool's schema, which alone can tell 42 from "42"."""
     if (allowed := allowed_types(schema)) != {"string"}:
         for read in (Cursor.json, Cursor.literal):
             with suppress(ValueError):
@@ -137,8 +137,8 @@ def is_blank(value: Any, schema: dict[str, Any]) -> bool:
     return isinstance(value, str) and not value.strip() and bool(allowed) and "string" not in allowed
 
 
-def checked(arguments: Any) -> dict[str, Any]:
-    """They go on to a tool, a chat template, a tokenizer and a JSON file, and must suit them all."""
+def validate_arguments(arguments: Any) -> dict[str, Any]:
+    """Check that the arguments suit a tool, a chat template, a tokenizer and a JSON file."""
     if not isinstance(arguments, dict):
         raise ValueError("its arguments must be an object")
     level: list[Any] = [arguments]
