@@ -41,15 +41,8 @@ def rollout(learner: Learner, source: ModelSource) -> list[Episode]:
     prompts = [chat.prompt_ids([{"role": "user", "content": f"Why is the {what} blue?"}]) for what in ("sky", "sea")]
     requests = [Request(prompts[seed // 4], seed) for seed in range(8)]
     completions = learner.sampler(chat.stop_ids, 8).sample(requests, 16, 1.0)
-    return [
-        Episode(
-            Problem("", "", None),
-            n // 4,
-            [Segment.from_completion(requests[n].prompt, completion, 0)],
-            reward=float(n % 2),
-        )
-        for n, completion in enumerate(completions)
-    ]
+    segments = [Segment.from_completion(requests[n].prompt, completion, 0) for n, completion in enumerate(completions)]
+    return [Episode(Problem("", "", None), n // 4, [each], reward=float(n % 2)) for n, each in enumerate(segments)]
 
 
 def measure(learner: Any, episodes: list[Episode], recipe: Recipe) -> tuple[Tensor, float, float]:

@@ -142,9 +142,7 @@ def test_torchrun_trains_and_only_rank_0_prints(tiny_model, tmp_path):
         (["learner.quantization=nf4", "model.lora_rank=2"], "cannot be sharded"),
     ],
 )
-def test_a_recipe_that_torchruns_ranks_cannot_run_is_refused_at_once(
-    tiny_model, tmp_path, monkeypatch, overrides, reason
-):
+def test_an_unshardable_recipe_is_refused_under_torchrun(tiny_model, tmp_path, monkeypatch, overrides, reason):
     for name, value in {"TORCHELASTIC_RUN_ID": "x", "RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match=reason):

@@ -112,11 +112,7 @@ def test_clip_cov_draws_at_random_from_the_unclipped_tokens_in_its_band():
     tokens.old_logprobs = logprobs.clone()
     tokens.old_logprobs[4] -= 1  # PPO has clipped this one already
     algorithm = AlgorithmConfig(clip="clip-cov", cov_fraction=0.2)
-    draws = torch.stack(
-        [
-            select_covariance_tokens(logprobs, tokens, algorithm, torch.Generator().manual_seed(seed))
-            for seed in range(50)
-        ]
-    )
+    generators = (torch.Generator().manual_seed(seed) for seed in range(50))
+    draws = torch.stack([select_covariance_tokens(logprobs, tokens, algorithm, each) for each in generators])
     assert (draws.sum(1) == 2).all()
     assert draws.any(0).nonzero().flatten().tolist() == [1, 2, 3, 7, 8, 9, 10]

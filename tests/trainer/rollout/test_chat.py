@@ -69,7 +69,7 @@ def test_under_a_template_that_drops_earlier_reasoning_each_reply_keeps_its_own_
 
 
 @pytest.mark.parametrize(
-    ("template", "reply", "complaint"),
+    ("template", "reply", "message"),
     [
         (tiny.TEMPLATE.replace("<end>", "."), "2", "never learn to stop"),
         (tiny.TEMPLATE, "2<end>or 3", "holds a stop token"),

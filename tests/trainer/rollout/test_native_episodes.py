@@ -30,9 +30,7 @@ class Echo(Environment):
 '''
 NAMES = {name: pytest.param(name, marks=[pytest.mark.real_model] * (name == "granite")) for name in FAMILIES}
 every_family = pytest.mark.parametrize("name", NAMES.values())
-reasoning_families = pytest.mark.parametrize(
-    "name", [NAMES[name] for name, family in FAMILIES.items() if family.thought]
-)
+every_thinker = pytest.mark.parametrize("name", [NAMES[name] for name, family in FAMILIES.items() if family.thought])
 
 
 @dataclass
@@ -134,7 +132,7 @@ def test_a_malformed_call_is_an_observation(run_episode, name, after_a_good_one)
     assert "Error: " in chat.decode(chat.prompt_ids(episode.messages[:-1]))
 
 
-@reasoning_families
+@every_thinker
 def test_a_call_in_a_thought_is_not_made_and_a_thought_is_shown_once(run_episode, name):
     family = FAMILIES[name]
     reasoning = "perhaps " + family.call.replace("TEXT", "no")

@@ -169,12 +169,11 @@ def expert_counts(routes: Tensor, experts: int) -> Tensor:  # [tokens, layers, k
     return slots.flatten().bincount(minlength=layers * experts).view(layers, experts)
 
 
-def balance_loss(
-    probs: Tensor,  # [tokens, layers, experts], the routers' probabilities at some of the minibatch's tokens
-    counts: Tensor,  # [layers, experts], over all of them
-    top_k: int,
-) -> Tensor:  # [tokens]
-    """Return the Switch Transformer's loss: experts × Σ load × mean probability. Under even use it sums to 1."""
+def balance_loss(probs: Tensor, counts: Tensor, top_k: int) -> Tensor:  # -> [tokens]
+    """Return the Switch Transformer's loss: experts × Σ load × mean probability. Under even use it sums to 1.
+
+    `probs` are [tokens, layers, experts] for a micro-batch, and `counts` are [layers, experts] over its minibatch.
+    """
     choices = counts[0].sum()
     load, tokens = counts / choices, choices / top_k
     return counts.shape[1] * (probs * load).sum(-1).mean(-1) / tokens

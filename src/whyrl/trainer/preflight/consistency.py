@@ -140,7 +140,7 @@ def reload(setup: RunSetup, learner: Learner, episodes: list[Episode], scratch: 
             source = find_model(folder, setup.source.revision)
             is_quantized = setup.recipe.learner.quantization != "none"
             model = merged_model(learner, Path(folder)) if is_quantized else load_weights(source, learner.dtype)
-            # By the stock forward pass, and on the CPU: the device may have no room for a second copy.
+            # By the model's own forward pass, and on the CPU: the device may have no room for a second copy.
             loaded = batch.logprobs(Policy(model))
     except (OSError, SafetensorError) as error:
         yield make_finding("disk-full", "critical", f"A trial checkpoint could not be written: {short_error(error)}.")

@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, ClassVar
 
 from whyrl.envs import Call, Message
 from whyrl.envs.tools import Schema
@@ -19,10 +19,7 @@ class TagFormat:
 
     tools: list[Schema]
     name: str = "tags"
-
-    @property
-    def template_options(self) -> dict[str, Any]:
-        return {}
+    template_options: ClassVar[dict[str, Any]] = {}
 
     def format_messages(self, messages: list[Message]) -> list[Message]:
         formatted = []
