@@ -16,7 +16,7 @@ from whyrl.trainer.generate import (
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.optimizer import learning_rate
-from whyrl.trainer.learner.update import assign_credit, update
+from whyrl.trainer.learner.update import build_batch, compute_advantages, update_policy
 from whyrl.trainer.rollback import roll_back
 from whyrl.trainer.rollout.episode import Episode, by_group
 from whyrl.trainer.rollout_queue import RolloutBatch
@@ -96,8 +96,9 @@ def generate_and_reward(setup: RunSetup, sampler: Sampler, prompts_consumed: int
 
 def train_step(learner: Learner, episodes: list[Episode], recipe: Recipe, step: int) -> dict[str, float]:
     """Turn rewards into advantages, and take the optimizer steps on the loss. Every rank runs this."""
-    batch = assign_credit(learner, episodes, recipe)
-    return update(learner, batch, recipe, step, learning_rate(recipe.train, step))
+    batch = build_batch(learner, episodes, recipe)
+    compute_advantages(batch, recipe)
+    return update_policy(learner, batch, recipe, step, learning_rate(recipe.train, step))
 
 
 def evaluate_log_and_save(trainer: Trainer, step: int, rollout: RolloutBatch, metrics: dict[str, float]) -> None:
