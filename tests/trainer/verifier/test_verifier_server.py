@@ -12,7 +12,7 @@ from whyrl.recipe.schema import VerifierConfig
 from whyrl.retry import MAX_PAUSE
 from whyrl.trainer.verifier import server as client
 from whyrl.trainer.verifier.judge import open_judge
-from whyrl.trainer.verifier.prompt import TRIAL_VIEW, VerifierError, ScoreQuery
+from whyrl.trainer.verifier.prompt import TRIAL_VIEW, ScoreQuery, VerifierError
 
 LETTERS = {" A": 0.6, " T": 0.2, " maybe": 0.2}  # 0.75
 

@@ -13,10 +13,10 @@ from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.verifier.local import LocalScorer
 from whyrl.trainer.verifier.prompt import (
     TRIAL_VIEW,
+    ScoreQuery,
     TranscriptView,
     VerifierBackend,
     VerifierError,
-    ScoreQuery,
     build_views,
 )
 from whyrl.trainer.verifier.server import HttpVerifierBackend

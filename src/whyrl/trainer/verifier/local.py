@@ -14,7 +14,7 @@ from whyrl.trainer.models.packing import shared_prefix
 from whyrl.trainer.models.policy import Policy, load_policy
 from whyrl.trainer.rollout import reasoning
 from whyrl.trainer.rollout.chat import Chat
-from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, VerifierError, ScoreQuery, expected_score
+from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, ScoreQuery, VerifierError, expected_score
 
 SPARE_TOKENS = 32  # Context is reserved for the tag, and for an analysis that grows when it is tokenised again.
 MAX_ROWS = 32  # A forward pass takes this many prompts. Attention copies the shared keys for each.

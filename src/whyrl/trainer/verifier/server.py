@@ -17,7 +17,7 @@ import httpx
 from whyrl.errors import InputError
 from whyrl.recipe.schema import VerifierConfig
 from whyrl.retry import TransientError, with_retries
-from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, VerifierError, ScoreQuery, expected_score
+from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, ScoreQuery, VerifierError, expected_score
 
 ATTEMPTS = 4
 FIRST_PAUSE = 1.0  # Each later pause is twice as many seconds, unless the server sends Retry-After.
