@@ -40,7 +40,7 @@ sandbox:
 	    if command -v apt-get >/dev/null; then \
 	        $$sudo apt-get update -qq && $$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq bubblewrap git; \
 	    else $$sudo dnf install -y -q bubblewrap git; fi; } || \
-	    echo "The sandbox's tests will fail until bubblewrap and git are installed: see docs/sandbox.md." >&2
+	    echo "The sandbox's tests will fail until bubblewrap and git are installed: see docs/agents.md." >&2
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Simulate evaluations whose truth is known, and print the tables of docs/statistics.md.
+"""Simulate evaluations whose truth is known, and print the statistics tables of docs/results.md.
 
 python benchmarks/coverage.py [TRIALS]
 """

@@ -7,7 +7,7 @@ from log_files import read_one
 from simulated_runs import run_of
 
 from whyrl.doctor.diagnose import diagnose_run
-from whyrl.doctor.stopping import reason_to_stop
+from whyrl.doctor.verdict import reason_to_stop
 from whyrl.recipe.load import build_recipe
 from whyrl.trainer.guard.remedies import choose_remedy
 

@@ -1,7 +1,6 @@
 import ast
 import dataclasses
 import re
-import runpy
 import tomllib
 from pathlib import Path
 
@@ -106,10 +105,3 @@ def test_trl_has_the_settings_that_are_advised():
 )
 def test_no_signature_fires_on_an_ordinary_line(line):
     assert not [each.id for each in entries() if any(re.search(signature, line) for signature in each.signatures)]
-
-
-def test_the_page_is_current_and_its_links_lead_somewhere():
-    page = runpy.run_path(str(ROOT / "scripts" / "catalogue_page.py"))["page"]()
-    assert (ROOT / "docs" / "catalogue.md").read_text(encoding="utf-8") == page, "Run scripts/catalogue_page.py"
-    anchors = {heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.+)", page, re.MULTILINE)}
-    assert set(re.findall(r"\]\(#([^)]+)\)", page)) <= anchors

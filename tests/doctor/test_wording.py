@@ -10,7 +10,7 @@ from simulated_runs import run_of
 from whyrl.cli.output import plain
 from whyrl.doctor import diagnose
 from whyrl.doctor.diagnosis import Tag
-from whyrl.doctor.stopping import reason_to_stop
+from whyrl.doctor.verdict import reason_to_stop
 from whyrl.runs import Sample
 
 

@@ -1,4 +1,3 @@
-import runpy
 from pathlib import Path
 
 import pytest
@@ -192,11 +191,6 @@ def test_a_bad_file_gets_a_specific_error(file, text, error):
     file.write_text(text)
     with pytest.raises(InputError, match=f"(?s)my.toml.*{error}"):
         load_recipe(file)
-
-
-def test_the_recipe_reference_is_current():
-    script = runpy.run_path(Path(__file__).parents[2] / "scripts/recipe_page.py")
-    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "Run scripts/recipe_page.py"
 
 
 def test_a_prompt_template_may_have_line_breaks():

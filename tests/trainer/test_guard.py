@@ -11,7 +11,7 @@ from collapse import RATE, wreck
 from runs_on_disk import assert_same_run, killed_at, lines, log, run, scripted_doctor
 
 from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
-from whyrl.doctor.stopping import reason_to_stop
+from whyrl.doctor.verdict import reason_to_stop
 from whyrl.recipe.load import build_recipe, with_changes
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.records import read_interventions, read_result

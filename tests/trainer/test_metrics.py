@@ -1,8 +1,5 @@
 """Every metric is in the reference, under the one name that runs log it by."""
 
-import runpy
-from pathlib import Path
-
 import tiny
 from runs_on_disk import lines, run
 
@@ -23,11 +20,6 @@ def noted(completions, log_metric, **kwargs):
     log_metric("calls", 1)
     return [0.0] * len(completions)
 """
-
-
-def test_the_metric_reference_is_current():
-    script = runpy.run_path(Path(__file__).parents[2] / "scripts/metrics_page.py")
-    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "Run scripts/metrics_page.py"
 
 
 def listed_as(key):

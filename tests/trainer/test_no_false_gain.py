@@ -16,7 +16,8 @@ from whyrl.runs.gains import compare_models
 from whyrl.runs.measurement import Measurement
 from whyrl.trainer.console import format_gain
 from whyrl.trainer.evaluate import match_references
-from whyrl.trainer.preflight import quick_check
+from whyrl.trainer.preflight.findings import to_records
+from whyrl.trainer.preflight.gates import run_quick_checks
 from whyrl.trainer.result import compute_gain
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.setup import build_setup
@@ -202,7 +203,7 @@ def test_a_faulty_grader_invalidates_only_the_sets_that_it_scores(tiny_model, tm
         "def flipped(completions, answer):\n"
         "    return [1 - score for score in right(completions, answer=answer)]\n"
     )
-    found = quick_check.to_records(quick_check.quick(build_setup(load_recipe(recipe)), tmp_path / "run"))
+    found = to_records(run_quick_checks(build_setup(load_recipe(recipe)), tmp_path / "run"))
     (inverted,) = (each for each in found if "is inverted" in each.evidence)
     assert inverted.invalid_sets == ["heldout"] * voided
 
@@ -262,5 +263,5 @@ def test_compare_refuses_repeated_prompts_under_other_column_names(tmp_path, col
 def test_final_punctuation_does_not_hide_an_overlap(tiny_model, tmp_path):
     recipe = tiny.write_recipe(tmp_path, tiny_model())
     (tmp_path / "train.jsonl").write_text((tmp_path / "heldout.jsonl").read_text().replace("?", ""))
-    findings = quick_check.quick(build_setup(load_recipe(recipe)), tmp_path)
+    findings = run_quick_checks(build_setup(load_recipe(recipe)), tmp_path)
     assert ("eval-overlap", "critical") in [(finding.id, finding.severity) for finding in findings]

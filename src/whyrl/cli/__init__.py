@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from whyrl.cli import audit, budget, check, compare, doctor, eval, explain, lab, probe, promote, recipes, train, vet
-from whyrl.cli.output import tell
+from whyrl.cli.output import print_status
 from whyrl.errors import InputError
 from whyrl.files.masking import mask
 
@@ -59,7 +59,7 @@ def main() -> None:
     try:
         app(prog_name="whyrl")
     except InputError as error:
-        tell(str(error))
+        print_status(str(error))
         sys.exit(2)
     except Exception:
         sys.exit(mask(traceback.format_exc()).rstrip())

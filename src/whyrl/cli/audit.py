@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from whyrl.cli.options import VerboseFlag
-from whyrl.cli.output import JsonFlag, console, plain, print_json, tell
+from whyrl.cli.options import JsonFlag, VerboseFlag
+from whyrl.cli.output import console, plain, print_json, print_status
 from whyrl.errors import InputError
 
 
@@ -69,5 +69,5 @@ def audit(
 
             write_output(html, render_audit(result))
         if write_sft:
-            tell(export_sft_data(reader, write_sft, is_evaluation=result.is_evaluation))
+            print_status(export_sft_data(reader, write_sft, is_evaluation=result.is_evaluation))
     return None

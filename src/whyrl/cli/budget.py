@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from whyrl.cli.output import JsonFlag, print_json
+from whyrl.cli.options import JsonFlag
+from whyrl.cli.output import print_json
 from whyrl.errors import InputError
 
 DEFAULT_SIGMA = 0.05

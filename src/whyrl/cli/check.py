@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from whyrl.cli.options import RecipeArgument, SetOption, TrustFlag
-from whyrl.cli.output import JsonFlag, print_json, tell
+from whyrl.cli.options import JsonFlag, RecipeArgument, SetOption, TrustFlag
+from whyrl.cli.output import print_json, print_status
 from whyrl.errors import InputError, require
 
 
@@ -64,7 +64,7 @@ def check(
         if gpu_model:
             result = full_check.check_fit(checked, Machine(gpu_model, gpus or cards_needed(checked)), prompt_tokens)
         else:
-            result = full_check.check(checked, out, sys.maxsize if limit == 0 else limit, teachable, tell)
+            result = full_check.check(checked, out, sys.maxsize if limit == 0 else limit, teachable, print_status)
     if as_json:
         print_json(result)
     else:

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from whyrl.cli.output import JsonFlag, plain, print_json
+from whyrl.cli.options import JsonFlag
+from whyrl.cli.output import plain, print_json
 
 
 def compare(

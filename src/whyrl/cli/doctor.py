@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from whyrl.cli.options import VerboseFlag
-from whyrl.cli.output import JsonFlag
+from whyrl.cli.options import JsonFlag, VerboseFlag
 from whyrl.errors import InputError
 
 

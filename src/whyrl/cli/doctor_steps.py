@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from whyrl.cli.output import console, print_json, tell
+from whyrl.cli.output import console, print_json, print_status
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.logs import read
@@ -92,7 +92,7 @@ def print_result(result: DoctorResult, request: DoctorRequest) -> None:
 
         show_diagnoses(console(), result.runs, result.diagnoses, verbose=request.verbose)
     for error in result.errors:
-        tell(error.message)
+        print_status(error.message)
 
 
 def write_files(result: DoctorResult, request: DoctorRequest) -> None:

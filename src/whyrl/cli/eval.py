@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from whyrl.cli.options import DataOption, SetOption, TrustFlag
-from whyrl.cli.output import JsonFlag, plain, print_json, tell
+from whyrl.cli.options import DataOption, JsonFlag, SetOption, TrustFlag
+from whyrl.cli.output import plain, print_json, print_status
 from whyrl.errors import require
 
 
@@ -81,16 +81,16 @@ def evaluate(
     require("train", "torch", "transformers", "peft")
     from whyrl.evaluation.standalone import benchmark
 
-    tell(request.describe_settings(settings, origin, changes))
+    print_status(request.describe_settings(settings, origin, changes))
     if origin and not recipe:
-        tell(f"To compare another model with this one, evaluate it with --recipe {shlex.quote(origin)}")
+        print_status(f"To compare another model with this one, evaluate it with --recipe {shlex.quote(origin)}")
     with redirect_stdout(sys.stderr):  # a reward function may print
         confounds = request.find_confounds(run, run_recipe, settings) if run and run_recipe else []
         result = benchmark(settings, out, confounds)
     if predictions:
         from whyrl.envs.swe.tasks import write_predictions
 
-        tell(f"Wrote {write_predictions(out, predictions):,} predictions to {predictions}")
+        print_status(f"Wrote {write_predictions(out, predictions):,} predictions to {predictions}")
     if as_json:
         print_json({"model": settings.model.name, "out": out, "settings_from": origin, **plain(result)})
     else:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from whyrl.cli.output import JsonFlag, console, print_json
+from whyrl.cli.options import JsonFlag
+from whyrl.cli.output import console, print_json
 from whyrl.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from whyrl.cli.output import JsonFlag, console, print_json, tell
+from whyrl.cli.options import JsonFlag
+from whyrl.cli.output import console, print_json, print_status
 from whyrl.errors import InputError, did_you_mean, require
 
 if TYPE_CHECKING:
@@ -63,11 +64,11 @@ def _train_arms(case: "Case", arms: "list[Arm]", out: Path, seed: int) -> "dict[
 
     for model in case.models:
         if not (path := cache_path(cache_name(model))).is_dir():
-            tell(f"Training the lab's {model.name} model, once. It is kept in {path}")
+            print_status(f"Training the lab's {model.name} model, once. It is kept in {path}")
         base_model(model)
     write_inputs(case, out)
     for arm in arms:
-        tell(f"Training {out / arm}")
+        print_status(f"Training {out / arm}")
         if signal := train_arm(case, arm, out, seed).interrupted_by:
             raise Exit(128 + signal)
     return {arm: judge_arm(case, arm, out) for arm in arms}
@@ -102,7 +103,7 @@ def _report_results(case: "Case", results: "dict[str, ArmResult]", out: Path, as
         show_results(console(), case, results)
         if "guarded" in results:
             show_interventions(console(), interventions)
-    tell(f"The runs are overlaid in {out / 'report.html'}")
+    print_status(f"The runs are overlaid in {out / 'report.html'}")
 
 
 def _case_to_json(case: "Case") -> dict[str, Any]:

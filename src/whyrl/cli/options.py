@@ -16,3 +16,4 @@ TrustFlag = Annotated[
     bool, Option("--trust-code", help="Run the code that somebody else's run folder names. Read that code first.")
 ]
 VerboseFlag = Annotated[bool, Option("--verbose", "-v", help="Show everything, not just what fits on one screen.")]
+JsonFlag = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]

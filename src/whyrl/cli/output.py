@@ -7,17 +7,13 @@ import math
 import sys
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from whyrl.files.masking import masked
 from whyrl.files.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 
 def console(*, stderr: bool = False) -> "Console":
@@ -30,7 +26,7 @@ def console(*, stderr: bool = False) -> "Console":
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def tell(message: str) -> None:
+def print_status(message: str) -> None:
     """Print a line on standard error, where it cannot corrupt the JSON on standard output."""
     print(f"whyrl: {printable(message)}", file=sys.stderr, flush=True)
 

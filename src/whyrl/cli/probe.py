@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from whyrl.cli.options import DataOption, SetOption, TrustFlag
-from whyrl.cli.output import JsonFlag, console, plain, print_json, tell
+from whyrl.cli.options import DataOption, JsonFlag, SetOption, TrustFlag
+from whyrl.cli.output import console, plain, print_json, print_status
 from whyrl.errors import InputError, require
 
 
@@ -86,9 +86,9 @@ def probe(
 
     uses_data = bool(set(chosen) & set(NEED_DATA))
     if uses_data:
-        tell(f"Prompting and grading as {origin or '`whyrl eval` by default'} does")
+        print_status(f"Prompting and grading as {origin or '`whyrl eval` by default'} does")
     with redirect_stdout(sys.stderr):  # a reward function may print
-        result = run_probes(pair, chosen, str(text or ""), tell)
+        result = run_probes(pair, chosen, str(text or ""), print_status)
     if parts is None and not uses_data:
         result.notes.append("pass@k and fork tokens need problems. Give --data a file or a standard set's name.")
     document = {**plain(result), "notes": collect_notes(result)}
@@ -102,7 +102,7 @@ def probe(
         write_atomically(page, render_page(result, document))
     except OSError as error:
         raise InputError(f"Cannot write {page}: {error.strerror}. Make room, or give --html another file.") from None
-    tell(f"The plots are in {page}")
+    print_status(f"The plots are in {page}")
 
 
 def _refuse_unused_flags(parts: list[str], given: dict[str, Any]) -> None:

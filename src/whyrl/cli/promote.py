@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Exit
 
-from whyrl.cli.output import JsonFlag, print_json
+from whyrl.cli.options import JsonFlag
+from whyrl.cli.output import print_json
 
 
 def promote(run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")], as_json: JsonFlag = False) -> None:

@@ -5,10 +5,11 @@ from typing import Annotated
 
 from typer import Argument
 
-from whyrl.cli.output import JsonFlag, print_json
+from whyrl.cli.options import JsonFlag
+from whyrl.cli.output import print_json
 from whyrl.errors import InputError, did_you_mean
 
-TOPICS = ("quickstart", "math", "search", "entropy", "moe", "swe", "distill")  # in the order of docs/journey.md
+TOPICS = ("quickstart", "math", "search", "entropy", "moe", "swe", "distill")  # The recipes are listed in this order.
 HEADINGS = {
     False: "On a CPU:",
     True: "\nOn one or eight GPUs of 80 GB. These have never run; `whyrl check NAME --gpu GPU` fits one to your GPUs:",

@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Exit, Option
 
 import whyrl
-from whyrl.cli.options import RecipeArgument, SetOption, TrustFlag
-from whyrl.cli.output import JsonFlag, print_json
+from whyrl.cli.options import JsonFlag, RecipeArgument, SetOption, TrustFlag
+from whyrl.cli.output import print_json
 
 
 def train(

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from whyrl.cli.options import RecipeArgument, SetOption, TrustFlag
-from whyrl.cli.output import JsonFlag, print_json, tell
+from whyrl.cli.options import JsonFlag, RecipeArgument, SetOption, TrustFlag
+from whyrl.cli.output import print_json, print_status
 from whyrl.errors import require
 
 
@@ -38,7 +38,7 @@ def vet(
     from whyrl.evaluation.vet import vet_change
 
     with redirect_stdout(sys.stderr):  # a reward function may print
-        result = vet_change(baseline, candidate, out, steps, margin, tell)
+        result = vet_change(baseline, candidate, out, steps, margin, print_status)
     if as_json:
         print_json(result)
     else:

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from whyrl.cli import doctor_steps
 from whyrl.cli.doctor_steps import DoctorRequest, DoctorResult, ReadError
-from whyrl.cli.output import console, print_json, tell
+from whyrl.cli.output import console, print_json, print_status
 from whyrl.cli.webhook import Webhook
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
@@ -25,9 +25,9 @@ from whyrl.doctor.report.rich_text import Trimmed, indented, line
 from whyrl.doctor.report.terminal import render_title, show_diagnoses
 from whyrl.errors import InputError
 from whyrl.runs import Run, Signal, heartbeat
-from whyrl.runs.activity import PAUSE_FACTOR, UNTIMED_EVALUATION, Activity, Status, silence_limit
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.heartbeat import activity_of
+from whyrl.runs.run import PAUSE_FACTOR, UNTIMED_EVALUATION, Activity, Status, silence_limit
 
 MIN_STEPS_SEEN = 3  # steps that must arrive before the watcher trusts its own measure of their pace
 POLL_SECONDS = 1.0
@@ -48,7 +48,7 @@ def watch_logs(request: DoctorRequest, url: str | None) -> int:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
-        tell(f"watching {', '.join(map(str, request.paths))}. Ctrl-C ends it.")
+        print_status(f"watching {', '.join(map(str, request.paths))}. Ctrl-C ends it.")
         while True:
             started = time.monotonic()
             watcher.poll()
@@ -213,7 +213,7 @@ class LogWatcher:
         """Print and post what has changed since the last report, and rewrite the HTML page."""
         for error in result.errors:
             if error not in self.errors:
-                tell(f"waiting: {error.message}")
+                print_status(f"waiting: {error.message}")
         self.errors = result.errors
         if not result.runs:
             return
@@ -238,7 +238,7 @@ class LogWatcher:
         try:
             doctor_steps.write_files(result, replace(self.request, postmortem=None))
         except InputError as error:
-            tell(str(error))
+            print_status(str(error))
 
 
 def _reported_state(diagnosis: Diagnosis) -> tuple[str, bool]:

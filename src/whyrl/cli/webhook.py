@@ -6,7 +6,7 @@ from typing import Any
 
 import httpx
 
-from whyrl.cli.output import tell
+from whyrl.cli.output import print_status
 from whyrl.doctor.report import summary
 from whyrl.doctor.report.alerts import Alert
 from whyrl.errors import InputError
@@ -40,7 +40,9 @@ class Webhook:
             if failure:
                 self.failures += 1
                 will_retry = self.failures < ATTEMPTS
-                tell(f"the webhook failed ({failure}); {'trying again' if will_retry else 'giving up on this alert'}.")
+                print_status(
+                    f"the webhook failed ({failure}); {'trying again' if will_retry else 'giving up on this alert'}."
+                )
                 if will_retry:
                     return
             self.outbox.popleft()

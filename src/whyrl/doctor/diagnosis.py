@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from whyrl.formatting import number
-from whyrl.runs.activity import Status
 from whyrl.runs.records import PreflightFinding, RunResult
+from whyrl.runs.run import Status
 from whyrl.stats.series import Change
 
 Verdict = Literal["healthy", "at-risk", "stalled", "broken", "inconclusive", "not-rl"]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import NO_EVIDENCE, Action, Cause, Checkpoint, Diagnosis, Finding, StartupFinding
-from whyrl.doctor.stopping import last_good_weights
+from whyrl.doctor.verdict import last_good_weights
 from whyrl.formatting import duration
 from whyrl.runs import Run
 from whyrl.runs.folder import RunFolder

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from whyrl.errors import InputError, did_you_mean, require
-from whyrl.files.saved_dataset import is_saved_dataset, shards
+from whyrl.files.arrow import is_saved_dataset, shards
 from whyrl.files.tables import Row, arrow_rows, read_rows
 
 

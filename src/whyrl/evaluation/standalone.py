@@ -38,7 +38,7 @@ def benchmark(recipe: Recipe, out: Path, confounds: Sequence[str] = ()) -> EvalR
     setup = build_setup(recipe, training=False)
     policy = load_policy(setup.source, recipe.model.device, recipe.model.precision)
     sampler = LocalSampler(policy, setup.chat.stop_ids, recipe.rollout.concurrency)
-    setup.tell_rewards(0, 0)
+    setup.set_reward_state(0, 0)
     records = evaluate(setup, sampler, setup.eval_sets[recipe.target_set])
     if confounds:
         records = [record | {"confounds": list(confounds)} for record in records]

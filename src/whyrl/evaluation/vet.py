@@ -55,11 +55,11 @@ class VetResult:
 
 
 def vet_change(
-    baseline: Recipe, candidate: Recipe, out: Path, steps: int, margin: float, tell: Callable[[str], None]
+    baseline: Recipe, candidate: Recipe, out: Path, steps: int, margin: float, progress: Callable[[str], None]
 ) -> VetResult:
     """Apply the gates. A failed fidelity gate ends the test, since it takes seconds and the others take two runs."""
     check_request(baseline, candidate, out)
-    tell("Comparing the sampler with the trainer")
+    progress("Comparing the sampler with the trainer")
     fidelity = measure_sampler_fidelity(candidate, out)
     fidelity_gate = SamplerGate("passed" if fidelity.passed else "failed", fidelity.describe())
     if not fidelity.passed:
@@ -68,7 +68,9 @@ def vet_change(
 
     seconds, scores = [], []
     for name, recipe in (("plain", baseline), ("fast", candidate)):
-        tell(f"Training for {steps} steps {'with' if recipe is candidate else 'without'} the change, in {out / name}")
+        progress(
+            f"Training for {steps} steps {'with' if recipe is candidate else 'without'} the change, in {out / name}"
+        )
         outcome = launch.train(shorten_recipe(recipe, steps), out / name, quiet=True)
         if outcome.interrupted_by:
             raise KeyboardInterrupt

@@ -1,17 +1,20 @@
-"""Read rows from Parquet and from Arrow: an IPC file, which is also Feather, or an IPC stream."""
+"""Read rows from Parquet and Arrow files, and find the Arrow files in a folder that `datasets.save_to_disk` wrote."""
 
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError
 from whyrl.files.header import MAX_CELLS, unique_names
-from whyrl.files.text import MAX_BYTES
+from whyrl.files.text import MAX_BYTES, read_text
 
 PARQUET_MAGIC = b"PAR1"
 FILE_MAGIC = b"ARROW1"
 STREAM_MAGIC = b"\xff\xff\xff\xff"
 MAGICS = (PARQUET_MAGIC, FILE_MAGIC, STREAM_MAGIC)
 BATCH_ROWS = 256
+STATE, SPLITS = "state.json", "dataset_dict.json"
 
 
 def parse_arrow(data: bytes, source: str) -> list[dict[str, Any]]:
@@ -60,3 +63,28 @@ def _check_limits(size: int, cells: int, source: str) -> None:
             f"{source}: unpacks to more than the limit of {MAX_BYTES / 2**30:g} GiB or {MAX_CELLS:,} cells. "
             "Split it, or use a part."
         )
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return (folder / SPLITS).is_file() or ((folder / STATE).is_file() and any(folder.glob("*.arrow")))
+
+
+def shards(folder: Path, split: str) -> list[Path]:
+    """Return the files in order. `split` applies if the folder has splits."""
+    if (folder / SPLITS).is_file():
+        if split not in (splits := _read_names(folder / SPLITS, "splits")):
+            raise InputError(
+                f"{folder}: could not load the `{split}` split, since it has only {', '.join(splits)}. "
+                f"Name one, as in {folder}:{next(iter(splits), 'train')}."
+            )
+        folder /= split
+    return [folder / name for name in _read_names(folder / STATE, "_data_files")]
+
+
+def _read_names(path: Path, key: str) -> list[str]:
+    text = read_text(path)
+    try:
+        entries: list[Any] = json.loads(text)[key]
+        return [Path(entry["filename"] if isinstance(entry, dict) else entry).name for entry in entries]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(f"{path}: it does not list `{key}`. Save the data set again.") from None

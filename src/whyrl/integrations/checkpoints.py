@@ -7,7 +7,7 @@ from pathlib import Path
 
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.report import summary
-from whyrl.doctor.stopping import last_good_weights
+from whyrl.doctor.verdict import last_good_weights
 from whyrl.files.atomic import remove_folder
 
 # The Trainer rotates `checkpoint-*`, and pushes to the hub whatever does not start with that or with `_`.

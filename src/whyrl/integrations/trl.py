@@ -19,7 +19,7 @@ from whyrl.doctor.report.alerts import Alerts
 from whyrl.doctor.report.files import report_path, write_reports
 from whyrl.doctor.report.findings import render_findings
 from whyrl.doctor.report.rich_text import line
-from whyrl.doctor.stopping import is_review_due, last_good_weights, reason_to_stop
+from whyrl.doctor.verdict import is_review_due, last_good_weights, reason_to_stop
 from whyrl.errors import InputError
 from whyrl.integrations.checkpoints import TrainerCheckpoints
 from whyrl.runs import Run

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from whyrl.files.saved_dataset import is_saved_dataset
+from whyrl.files.arrow import is_saved_dataset
 from whyrl.files.tables import SUFFIXES
 from whyrl.recipe.markers import PathKind
 from whyrl.recipe.schema import keys_marked

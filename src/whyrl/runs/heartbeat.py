@@ -21,10 +21,9 @@ import numpy as np
 from pydantic import FiniteFloat
 
 from whyrl.errors import InputError
-from whyrl.runs.activity import DEFAULT_SILENCE, Activity, Status, silence_limit
 from whyrl.runs.folder import FORMAT_VERSION, RunFolder, read_document, validate
 from whyrl.runs.records import read_result
-from whyrl.runs.run import Run
+from whyrl.runs.run import DEFAULT_SILENCE, Activity, Run, Status, silence_limit
 
 INTERVAL = 2.0  # seconds between beats
 TIMEOUT = 120.0  # seconds without a beat; it allows for NFS's attribute cache and for clocks that differ a little

@@ -22,7 +22,7 @@ from whyrl.trainer.setup import RunSetup
 
 
 @dataclass(frozen=True)
-class DriftMeasurement:
+class ModelOutputs:
     """This holds a model's outputs on some texts, on the CPU."""
 
     ids: Tensor  # [tokens], every text's tokens but its last, which predicts nothing
@@ -32,7 +32,7 @@ class DriftMeasurement:
 
 
 @dataclass(frozen=True)
-class Shift:
+class DriftPerText:
     """These are means over each text's tokens, relative to |h|. h is the start's residual, and h' is the model's."""
 
     kl: Tensor  # [texts], KL(start ‖ model)
@@ -42,16 +42,16 @@ class Shift:
 
 
 @torch.no_grad()
-def read(policy: Policy, texts: list[list[int]]) -> DriftMeasurement:
+def record_outputs(policy: Policy, texts: list[list[int]]) -> ModelOutputs:
     sequences = [ids[:-1] for ids in texts]
     features, residuals = forward(policy, sequences)
     logprobs = torch.cat([chunk.cpu() for chunk in distributions(policy, features)])
     ids, lengths = [id for each in sequences for id in each], list(map(len, sequences))
-    return DriftMeasurement(torch.tensor(ids), torch.tensor(lengths), logprobs, residuals)
+    return ModelOutputs(torch.tensor(ids), torch.tensor(lengths), logprobs, residuals)
 
 
 @torch.no_grad()
-def shift(policy: Policy, start: DriftMeasurement) -> Shift:
+def measure_drift(policy: Policy, start: ModelOutputs) -> DriftPerText:
     lengths = start.lengths.tolist()
     features, residuals = forward(policy, [ids.tolist() for ids in start.ids.split(lengths)])
     kls, done = [], 0
@@ -72,7 +72,7 @@ def shift(policy: Policy, start: DriftMeasurement) -> Shift:
     def by_text(values: Tensor) -> Tensor:  # [tokens, ...] -> [texts, ...]
         return torch.stack([text.double().mean(0) for text in values.split(lengths)])
 
-    return Shift(by_text(torch.cat(kls).clamp(min=0)), *by_text(moves).unbind(1))
+    return DriftPerText(by_text(torch.cat(kls).clamp(min=0)), *by_text(moves).unbind(1))
 
 
 def forward(policy: Policy, sequences: list[list[int]]) -> tuple[Tensor, Tensor]:
@@ -116,13 +116,13 @@ def drift_metrics(
     if step == 0:
         remove_folder(file.parent)
         with atomic_folder(file.parent) as draft:
-            save_file(vars(read(policy, setup.drift_texts)), draft / file.name)
+            save_file(vars(record_outputs(policy, setup.drift_texts)), draft / file.name)
         return {}
     try:
-        start = DriftMeasurement(**load_file(file))
+        start = ModelOutputs(**load_file(file))
     except (OSError, SafetensorError):  # A lost measurement is no reason to stop the run.
         console.warn_once("drift", f"{file} is missing or damaged, so drift is no longer measured.")
         return {}
-    moved = shift(policy, start)
+    moved = measure_drift(policy, start)
     residual = {"drift/residual": moved.signed.mean().item()} if moved.signed.numel() else {}
     return {"drift/kl": moved.kl.mean().item()} | residual

@@ -21,9 +21,9 @@ from whyrl.trainer.console import ConsoleLogger
 from whyrl.trainer.drift import drift_metrics
 from whyrl.trainer.eval_items import repeats, trained_on
 from whyrl.trainer.generate import compute_rewards, generate_episodes
-from whyrl.trainer.hashes import data_hash, template_hash
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.learner.learner import Learner
+from whyrl.trainer.manifest import data_hash, template_hash
 from whyrl.trainer.metrics import eval_metric, transcript_record
 from whyrl.trainer.rollout.episode import Episode, Segment
 from whyrl.trainer.setup import RunSetup
@@ -45,7 +45,7 @@ class Evaluator:
     def run(self, setup: RunSetup, step: int) -> dict[str, float]:
         """Evaluate the learner's weights on every eval set, store the records under `step`, and return the metrics."""
         metrics: dict[str, float] = {}
-        setup.tell_rewards(step, 0)
+        setup.set_reward_state(step, 0)
         sampler = self.exact_sampler(setup)
         for name, problems in setup.eval_sets.items():
             with self.console.working(f"Evaluating {name}"):

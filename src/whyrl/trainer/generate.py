@@ -33,7 +33,7 @@ def generate_episodes(
     setup: RunSetup, sampler: Sampler, problems: dict[int, Problem], samples: int, temperature: float, purpose: str
 ) -> list[Episode]:
     """Generate `samples` episodes for each group's problem. `purpose` gives each use its own random numbers."""
-    config, seed = setup.rules, setup.recipe.seed
+    config, seed = setup.episode_config, setup.recipe.seed
     runners = [
         EpisodeRunner(config, problems[group], group, (seed, purpose, group, n))
         for group in problems

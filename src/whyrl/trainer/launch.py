@@ -24,8 +24,7 @@ from whyrl.trainer.fsdp.world import count_ranks
 from whyrl.trainer.interrupts import Interrupted
 from whyrl.trainer.output_dir import explain_disk_errors, resume_command, validate_output_dir
 from whyrl.trainer.preflight.findings import to_records
-from whyrl.trainer.preflight.gates import require_logprob_parity, require_verifier_agreement
-from whyrl.trainer.preflight.quick_check import quick
+from whyrl.trainer.preflight.gates import require_logprob_parity, require_verifier_agreement, run_quick_checks
 from whyrl.trainer.result import TrainResult, read_train_result
 from whyrl.trainer.resume import (
     check_inputs_unchanged,
@@ -54,7 +53,7 @@ def train(
     with console.working("Checking the data and the model"):
         setup = build_setup(recipe, commits=pinned_revisions(folder))
     check_inputs_unchanged(folder, setup, console)
-    findings = serious(quick(setup, out))
+    findings = serious(run_quick_checks(setup, out))
     for finding in findings:
         console.finding(finding)
 

@@ -1,18 +1,27 @@
-"""The manifest records what a run was made of, in enough detail to tell why two runs differ."""
+"""The manifest records what a run was made of, in enough detail to tell why two runs differ.
 
+A resume checks its inputs against the hashes here, so what goes into one must never change. Add a new hash instead.
+"""
+
+import hashlib
+import json
 import platform
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from whyrl.envs.problems import Problem
 from whyrl.recipe.schema import Recipe
+from whyrl.runs.checkpoint import sha256
 from whyrl.trainer.eval_items import count_items
-from whyrl.trainer.hashes import input_hashes, reward_hashes
 from whyrl.trainer.models.hardware import pick_device, pick_dtype
+from whyrl.trainer.models.loading import ModelSource
 from whyrl.trainer.setup import RunSetup
 
 LIBRARIES = ("whyrl", "torch", "transformers", "tokenizers", "peft", "math-verify")
@@ -49,3 +58,68 @@ def versions(recipe: Recipe) -> dict[str, str]:
     }
     libraries = [*LIBRARIES, *(name for name in used if used[name])]
     return {"python": platform.python_version()} | {name: version(name) for name in libraries}
+
+
+def input_hashes(setup: RunSetup, without_model: bool = False) -> dict[str, str]:
+    """Hash what must not change between a run's start and its resumption. No hash depends on where a file lies."""
+    sources = {role: source for role, source in setup.sources.items() if not (without_model and role == "model")}
+    return {
+        **{role: weights_tail_hash(source) for role, source in sources.items()},
+        **{f"{role}:weights": weights_hash(source) for role, source in sources.items()},
+        "tokenizer": digest(sorted(setup.chat.tokenizer.get_vocab().items())),
+        "template": template_hash(setup),
+        "train": data_hash(setup.problems),
+        "sft": digest([(example.problem.prompt, example.completion) for example in setup.examples]),
+        **{f"eval/{name}": data_hash(problems) for name, problems in setup.eval_sets.items()},
+        "train:columns": columns_hash(setup.problems),
+        "sft:tokens": digest([[(part.ids, part.mask) for part in example.segments] for example in setup.examples]),
+        **{f"eval/{name}:columns": columns_hash(problems) for name, problems in setup.eval_sets.items()},
+    }
+
+
+def data_hash(problems: list[Problem]) -> str:
+    return digest([(problem.id, problem.prompt, problem.answer) for problem in problems])
+
+
+def columns_hash(problems: list[Problem]) -> str:
+    """Hash the columns that reward functions and environments receive."""
+    return digest([json.dumps(problem.columns, sort_keys=True, default=plain_value) for problem in problems])
+
+
+def plain_value(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def template_hash(setup: RunSetup) -> str:
+    return digest([setup.chat.template, sorted(setup.chat.options.items())])
+
+
+def reward_hashes(setup: RunSetup) -> dict[str, str]:
+    return {"reward": reward_hash(setup), "reward:imports": digest(list(setup.imports.values()))}
+
+
+def reward_hash(setup: RunSetup) -> str:
+    return digest([*setup.graders.values(), setup.env_factory.identity])
+
+
+def weights_hash(source: ModelSource) -> str:
+    """Hash every local file of weights in full. A hub model has none, and goes by its commit."""
+    folders, patterns = map(Path, (source.name, *source.adapters)), ("[!.]*.safetensors", "pytorch_model*.bin")
+    files = [file for folder in folders for pattern in patterns for file in sorted(folder.glob(pattern))]
+    with ThreadPoolExecutor() as pool:
+        return digest(list(pool.map(sha256, files)))
+
+
+def weights_tail_hash(source: ModelSource) -> str:
+    """Hash the last megabyte of each local file of weights, which is all that the oldest manifests hold."""
+    ends = []
+    for folder in (source.name, *source.adapters):
+        for file in sorted(Path(folder).glob("[!.]*.safetensors")):
+            with file.open("rb") as weights:
+                weights.seek(max(0, file.stat().st_size - 2**20))
+                ends.append(hashlib.sha256(weights.read()).hexdigest())
+    return digest(ends)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

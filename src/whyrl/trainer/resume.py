@@ -27,8 +27,7 @@ from whyrl.stats.paired import compare
 from whyrl.trainer.console import ConsoleLogger
 from whyrl.trainer.evaluate import evaluate, is_eval_step, method_of, regrade
 from whyrl.trainer.export import archive_export
-from whyrl.trainer.hashes import input_hashes, reward_hashes
-from whyrl.trainer.manifest import build_manifest, versions
+from whyrl.trainer.manifest import build_manifest, input_hashes, reward_hashes, versions
 from whyrl.trainer.metrics import eval_metric
 from whyrl.trainer.result import read_evaluation
 from whyrl.trainer.rollback import reapply_interventions
@@ -150,7 +149,7 @@ def regrade_evaluations(trainer: Trainer) -> None:
     result = read_result(folder)
     if setup.recipe.task.multi_turn or (result and result.step == setup.recipe.train.steps):
         return
-    setup.tell_rewards(0, 0)
+    setup.set_reward_state(0, 0)
     changed = {}
     for name, problems in setup.eval_sets.items():
         stored = read_lines(folder.evals("before") / f"{name}.jsonl")
@@ -182,7 +181,7 @@ def check_environment(trainer: Trainer) -> list[PreflightFinding]:
         trainer.restore(0)
     changes = changed_settings([each for each in read_interventions(folder) if each.done])
     changed, findings = replace(setup, recipe=with_changes(recipe, changes)), []
-    changed.tell_rewards(0, 0)
+    changed.set_reward_state(0, 0)
     for name, problems in setup.eval_sets.items():
         before = read_evaluation(folder, "before", name)
         if not before.is_scored or not before.method.items() <= method_of(changed, problems, name).items():
@@ -208,7 +207,7 @@ def regrade_later_evaluations(trainer: Trainer, name: str) -> None:
     stages: dict[int | str, int] = {step: step for step in trainer.folder.steps("evals")}
     for stage, step in (stages | ({"after": result.model_step} if result else {})).items():
         if stored := read_lines(trainer.folder.evals(stage) / f"{name}.jsonl"):
-            trainer.setup.tell_rewards(step, 0)
+            trainer.setup.set_reward_state(step, 0)
             store_regraded(trainer.folder, stage, step, name, regrade(trainer.setup, name, stored))
 
 

@@ -82,7 +82,7 @@ def sample_round(
 ) -> list[RolloutBatch]:
     batches = []
     for step in steps:
-        setup.tell_rewards(step - 1, prompts_consumed)
+        setup.set_reward_state(step - 1, prompts_consumed)
         episodes = generate(setup, sampler, prompts_consumed)
         prompts_consumed += len({episode.group for episode in episodes})
         metrics = batch_metrics(setup, episodes, staleness=step - 1 - sampler.version)

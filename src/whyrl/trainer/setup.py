@@ -52,7 +52,7 @@ class RunSetup:
     drift_texts: list[list[int]] = field(default_factory=list)
 
     @property
-    def rules(self) -> EpisodeConfig:
+    def episode_config(self) -> EpisodeConfig:
         recipe = self.recipe
         context = min(recipe.rollout.max_context or math.inf, self.source.context_length or math.inf)
         timeout = recipe.reward.function_timeout if ":" in recipe.task.env else 0
@@ -83,10 +83,10 @@ class RunSetup:
     def longest_after(self, prompt_tokens: int) -> int:
         """Return the most tokens that an episode with such a prompt can have, or 0 if nothing limits it."""
         if self.recipe.task.multi_turn:
-            return 0 if math.isinf(limit := self.rules.max_context) else int(limit)
+            return 0 if math.isinf(limit := self.episode_config.max_context) else int(limit)
         return prompt_tokens + self.recipe.rollout.max_tokens
 
-    def tell_rewards(self, steps_done: int, prompts_consumed: int) -> None:
+    def set_reward_state(self, steps_done: int, prompts_consumed: int) -> None:
         """Give reward functions the step, and seed the global RNGs from it, so that both survive a resume."""
         for scorer in (self.scorer, *self.eval_scorers.values()):
             scorer.state = TrainerState(

@@ -41,7 +41,7 @@ def test_notes_in_an_earlier_postmortem_survive_as_does_a_torn_manifest(tmp_path
 def test_the_page_does_not_call_a_guess_the_likeliest_cause():
     run, diagnosis = made.empty()
     finding = made.finding()
-    guessed = replace(finding, causes=[replace(finding.causes[0], why=NO_EVIDENCE)])
+    guessed = replace(finding, causes=[replace(finding.causes[0], why=NO_EVIDENCE, is_guess=True)])
     assert "Likeliest cause:" in render_page([run], [replace(diagnosis, findings=[finding])])
     assert "Likeliest cause:" not in render_page([run], [replace(diagnosis, findings=[guessed])])
 

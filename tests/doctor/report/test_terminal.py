@@ -96,7 +96,7 @@ def test_a_fix_is_given_once_however_many_findings_share_it():
 def test_beside_a_cause_with_evidence_a_guess_is_only_named():
     run, diagnosis = made.broken()
     finding = made.finding()
-    causes = [finding.causes[0], replace(finding.causes[1], why=NO_EVIDENCE)]
+    causes = [finding.causes[0], replace(finding.causes[1], why=NO_EVIDENCE, is_guess=True)]
     text = printed(terminal.show_run, run, replace(diagnosis, findings=[replace(finding, causes=causes)]), width=100)
     assert "Less likely off-policy-drift" in text
     assert "Fix for off-policy-drift" not in text

@@ -28,14 +28,14 @@ def policy_of(folder):
 def test_drift_is_what_transformers_own_forward_pass_gives(tiny_model, architecture, monkeypatch):
     monkeypatch.setattr(drift, "CHUNK_LOGITS", 5 * len(tiny.WORDS))
     policy = policy_of(tiny_model(architecture))
-    start = drift.read(policy, TEXTS)
-    assert not any(values.any() for values in vars(drift.shift(policy, start)).values())
+    start = drift.record_outputs(policy, TEXTS)
+    assert not any(values.any() for values in vars(drift.measure_drift(policy, start)).values())
 
     models = [AutoModelForCausalLM.from_pretrained(tiny_model(architecture)) for _ in range(2)]
     for weight in policy.model.parameters():
         weight += 0.02 * torch.randn_like(weight)
     models[1].load_state_dict(policy.model.state_dict())
-    found = drift.shift(policy, start)
+    found = drift.measure_drift(policy, start)
     assert found.signed.shape == (3, 2)
     for index, ids in enumerate(TEXTS):
         before, after = (model(torch.tensor([ids[:-1]]), output_hidden_states=True) for model in models)
@@ -51,9 +51,9 @@ def test_drift_is_what_transformers_own_forward_pass_gives(tiny_model, architect
 @pytest.mark.parametrize("scale", [0.9, 1.1])
 def test_a_longer_residual_is_outward_and_a_shorter_one_inward(tiny_model, scale):
     policy = policy_of(tiny_model())
-    start = drift.read(policy, TEXTS)
+    start = drift.record_outputs(policy, TEXTS)
     policy.model.model.layers[1].register_forward_hook(lambda layer, inputs, output: output * scale)
-    assert drift.shift(policy, start).signed.mean(0).tolist() == pytest.approx([0, scale - 1], abs=1e-6)
+    assert drift.measure_drift(policy, start).signed.mean(0).tolist() == pytest.approx([0, scale - 1], abs=1e-6)
 
 
 def recipe_for(folder, model, **changes):
@@ -72,8 +72,8 @@ def test_the_log_measures_from_the_end_of_the_warm_start_and_training_is_untouch
     assert [{k: v for k, v in row.items() if not k.startswith("drift/")} for row in rows] == log(tmp_path / "off")
 
     texts = neutral_tokens("", tiny.tokenizer(), 64, 256)
-    start = drift.read(policy_of(tmp_path / "on/checkpoints/step-000000"), texts)
-    moved = drift.shift(policy_of(tmp_path / "on/model"), start)
+    start = drift.record_outputs(policy_of(tmp_path / "on/checkpoints/step-000000"), texts)
+    moved = drift.measure_drift(policy_of(tmp_path / "on/model"), start)
     assert rows[-1]["drift/kl"] == pytest.approx(moved.kl.mean().item(), rel=0.01)
     assert rows[-1]["drift/residual"] == pytest.approx(moved.signed.mean().item(), rel=0.01)
 
@@ -89,8 +89,8 @@ def test_kills_and_rollbacks_leave_the_same_drift(tiny_model, tmp_path, rank, mo
     run(recipe, tmp_path / "killed", resume=True, fault=scripted_doctor)
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
 
-    start = drift.read(policy_of(tiny_model()), neutral_tokens("", tiny.tokenizer(), 64, 256))
-    expected = drift.shift(policy_of(tmp_path / "whole/model"), start).kl.mean().item()
+    start = drift.record_outputs(policy_of(tiny_model()), neutral_tokens("", tiny.tokenizer(), 64, 256))
+    expected = drift.measure_drift(policy_of(tmp_path / "whole/model"), start).kl.mean().item()
     assert log(tmp_path / "killed")[-1]["drift/kl"] == pytest.approx(expected, rel=0.01)
 
 

@@ -12,8 +12,8 @@ from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
 from whyrl.recipe.load import load_recipe
 from whyrl.trainer.learner.learner import Learner
+from whyrl.trainer.preflight.gates import run_quick_checks, to_records
 from whyrl.trainer.preflight.inputs import ModelSize, check_learning_rate, model_size
-from whyrl.trainer.preflight.quick_check import quick, to_records
 from whyrl.trainer.preflight.rewards import probe_reward
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.setup import build_setup
@@ -134,7 +134,7 @@ def set_up(tmp_path, tiny_model):
 @pytest.fixture
 def findings(set_up, tmp_path):
     def findings(**changes):
-        return {f.id: f.severity for f in quick(set_up(**changes), tmp_path / "run") if f.id != "small-eval"}
+        return {f.id: f.severity for f in run_quick_checks(set_up(**changes), tmp_path / "run") if f.id != "small-eval"}
 
     return findings
 
@@ -182,7 +182,7 @@ def test_rewarding_worthless_answers_is_critical(findings, function):
     ],
 )
 def test_a_faulty_reward_is_named_and_invalidates_the_gain(set_up, tmp_path, function, evidence):
-    record = to_records(quick(set_up(reward__correctness=f"own.py:{function}"), tmp_path))[0]
+    record = to_records(run_quick_checks(set_up(reward__correctness=f"own.py:{function}"), tmp_path))[0]
     assert (record.id, record.severity, record.invalid_sets) == ("reward-false-positive", "critical", ["heldout"])
     assert evidence in record.evidence
 
@@ -210,7 +210,11 @@ def test_a_summed_format_reward_is_ungated(findings, weight, severity):
 def test_records_name_the_sets_whose_gain_is_void(set_up, tmp_path):
     def invalidated(**changes):
         sets = {"task__eval": {"heldout": "heldout.jsonl", "seen": "train.jsonl"}}
-        return {r.id: r.invalid_sets for r in to_records(quick(set_up(**sets | changes), tmp_path)) if r.invalid_sets}
+        return {
+            r.id: r.invalid_sets
+            for r in to_records(run_quick_checks(set_up(**sets | changes), tmp_path))
+            if r.invalid_sets
+        }
 
     assert invalidated() == {"eval-overlap": ["seen"]}
     assert invalidated(reward__correctness="own.py:partial") == {"eval-overlap": ["seen"]}
@@ -278,7 +282,7 @@ def test_the_quick_check_has_no_side_effects(set_up, tmp_path, capsys):
 
     setup = set_up(reward__correctness="own.py:restless")
     before = states()
-    quick(setup, tmp_path / "run")
+    run_quick_checks(setup, tmp_path / "run")
     assert states() == before
     assert setup.scorer.pop_metrics() == {}
     assert capsys.readouterr().out == ""
@@ -293,7 +297,7 @@ def test_overlap_ignores_case_spacing_and_layout(findings):
 @pytest.mark.parametrize(("answer", "is_damaged"), [("\\frac{1}{", False), ("2-Jan", True), ("#NAME?", True)])
 def test_unreadable_references_are_named(set_up, tmp_path, answer, is_damaged):
     setup = set_up(train=[{"prompt": "a", "answer": "4"}, {"prompt": "b", "answer": answer}])
-    (finding,) = [f for f in quick(setup, tmp_path) if f.id == "bad-reference"]
+    (finding,) = [f for f in run_quick_checks(setup, tmp_path) if f.id == "bad-reference"]
     assert "line 2" in finding.examples[0]
     assert ("spreadsheet" in finding.causes[0].fix) == is_damaged
 

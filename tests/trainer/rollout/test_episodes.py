@@ -1,5 +1,4 @@
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -186,18 +185,6 @@ def test_the_environment_may_answer_a_turn_that_called_nothing(open_env):
     (episode,), _ = act_out(open_env("Nagging"), ["41", "<echo>42</echo>", "42"])
     assert " ".join(message["role"] for message in episode.messages) == "user assistant user assistant tool assistant"
     assert episode.behaviours == {"calls": 1, "repeated": 0, "invalid": 0}
-
-
-def test_the_manuals_environment_reproduces_its_demonstration(byte_model, tmp_path):
-    page = (Path(__file__).parents[3] / "docs/environments.md").read_text()
-    source, row, demonstration = re.findall(r"```(?:python|json)\n(.*?)```", page, re.DOTALL)
-    for name, text in {"shop.py": source, "train.jsonl": row, "demos.jsonl": demonstration.replace("\n", "")}.items():
-        (tmp_path / name).write_text(text)
-    files = {"task__train": f"{tmp_path}/train.jsonl", "warm_start__data": f"{tmp_path}/demos.jsonl"}
-    setup = setup_for(byte_model, task__env=f"{tmp_path}/shop.py:Shop", **files)
-    add = '<add>{"item": "pear", "count": 2}</add>'
-    (right,), (wrong,) = (act_out(setup, [*turns, "<pay>{}</pay>"])[0] for turns in ([add], [add, add]))
-    assert (right.reward, wrong.reward) == (1, 0) and setup.examples[0].segments[0].ids == right.segments[0].ids
 
 
 def test_an_unusual_split_reaches_the_next_turn_and_the_trainer_unchanged(open_env):

@@ -17,7 +17,7 @@ from whyrl.doctor.logs.merge import FileRun
 from whyrl.doctor.logs.source import load_source
 from whyrl.errors import InputError
 from whyrl.runs import Run
-from whyrl.runs.activity import UNTIMED_EVALUATION, Activity, Status, silence_limit
+from whyrl.runs.run import UNTIMED_EVALUATION, Activity, Status, silence_limit
 
 TAIL_BYTES = 2**20
 RECENT_ROWS = 200

@@ -17,9 +17,9 @@ from whyrl.doctor.logs.source import load_source, to_utf8_source
 from whyrl.errors import InputError
 from whyrl.files.text import read_bytes, read_text, to_text
 from whyrl.runs import Crash, Run, Sample, records
-from whyrl.runs.activity import Activity
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.heartbeat import activity_of
+from whyrl.runs.run import Activity
 
 MAX_ROLLOUT_FILES = 100
 

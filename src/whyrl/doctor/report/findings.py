@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from whyrl.doctor.catalogue import BOOK, EVIDENCE, FRAMEWORKS, Entry
-from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Finding
+from whyrl.doctor.diagnosis import Cause, Finding
 from whyrl.doctor.report import summary
 from whyrl.doctor.report.rich_text import COLOURS, Trimmed, hanging, indented, line, print_view, with_code
 from whyrl.formatting import abridge
@@ -46,7 +46,7 @@ def render_causes(causes: Sequence[Cause]) -> RenderableType:
     rows = []
     for rank, cause in enumerate(causes, start=1):
         why = Text.assemble(line(cause.id, "bold"), ": " if cause.why else "", line(cause.why))
-        kind = "Guess" if cause.why == NO_EVIDENCE else "Cause"
+        kind = "Guess" if cause.is_guess else "Cause"
         rows.append((Text(f"{kind} {rank}" if len(causes) > 1 else kind, "bold"), why))
         for label, text in (("check", cause.check), ("fix", cause.fix)):
             if text:

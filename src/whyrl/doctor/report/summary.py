@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from whyrl.doctor import catalogue
-from whyrl.doctor.diagnosis import NO_EVIDENCE, Cause, Diagnosis, Finding, StartupFinding
-from whyrl.doctor.stopping import last_good_weights
+from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding, StartupFinding
+from whyrl.doctor.verdict import last_good_weights
 from whyrl.formatting import number as number
 from whyrl.formatting import sort_by_severity, step_range
 from whyrl.runs import Run
@@ -38,7 +38,7 @@ class RankedCause:
 
     @property
     def is_guess(self) -> bool:
-        return self.cause.why == NO_EVIDENCE
+        return self.cause.is_guess
 
 
 def describe_next_step(diagnosis: Diagnosis) -> str:
@@ -143,7 +143,7 @@ def suspects(findings: list[Finding]) -> list[RankedCause]:
         for rank, cause in enumerate(finding.causes)
     ]
     by_id: dict[str, RankedCause] = {}
-    for _, cause, symptom in sorted(ranked, key=lambda row: (row[1].why == NO_EVIDENCE, row[0])):
+    for _, cause, symptom in sorted(ranked, key=lambda row: (row[1].is_guess, row[0])):
         by_id.setdefault(cause.id, RankedCause(cause, [])).explains.append(symptom)
     return list(by_id.values())
 

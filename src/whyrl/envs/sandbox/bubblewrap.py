@@ -150,7 +150,7 @@ def fix_hint(stderr: str) -> str:
         return "Let every user read that Python (`chmod -R o+rX` on its folder), or use one installed under /usr."
     if UBUNTU_RESTRICTION.exists() and UBUNTU_RESTRICTION.read_text().strip() == "1":
         return (
-            "Ubuntu restricts user namespaces. Give bubblewrap an AppArmor profile, as docs/sandbox.md shows, or lift "
+            "Ubuntu restricts user namespaces. Give bubblewrap an AppArmor profile, as docs/agents.md shows, or lift "
             "the restriction with `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`."
         )
     return (

@@ -12,8 +12,8 @@ from pathlib import Path
 from whyrl.envs.search import facts
 from whyrl.envs.search.passages import Passage, as_passage
 from whyrl.errors import InputError
+from whyrl.files.arrow import is_saved_dataset, shards
 from whyrl.files.jsonl import decode_lines
-from whyrl.files.saved_dataset import is_saved_dataset, shards
 from whyrl.files.tables import SUFFIXES, Row, find_column, read_rows
 from whyrl.files.text import printable, read_text, stream_lines
 

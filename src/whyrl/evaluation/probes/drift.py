@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from whyrl.stats.intervals import Estimate, t_quantile
-from whyrl.trainer.drift import Shift
+from whyrl.trainer.drift import DriftPerText
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class DriftResult:
     layers: list[LayerDrift]
 
 
-def summarize_drift(shift: Shift, tokens: int) -> DriftResult:
+def summarize_drift(shift: DriftPerText, tokens: int) -> DriftResult:
     columns = zip(shift.signed.T, shift.norm.T, shift.distance.T, strict=True)
     layers = [LayerDrift(_mean(signed), _mean(norm), _mean(distance, floor=0)) for signed, norm, distance in columns]
     return DriftResult(tokens, _mean(shift.kl, floor=0), _mean(shift.signed.mean(1)) if layers else None, layers)

@@ -1,5 +1,6 @@
 """The probe's parts are run here. The base is loaded, measured and freed before the trained model is loaded."""
 
+import copy
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AutoModelForCausalLM
 
 from whyrl.envs import Problem
-from whyrl.evaluation.probes.compatibility import check_compatible
+from whyrl.errors import InputError
 from whyrl.evaluation.probes.drift import DriftResult, summarize_drift
 from whyrl.evaluation.probes.forks import ForkResult, ScoredReply, analyze_forks
 from whyrl.evaluation.probes.pair import NEED_DATA, ModelPair
@@ -18,7 +20,7 @@ from whyrl.evaluation.probes.weights import WeightsResult, compare_weights, pair
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.measurement import Measurement
 from whyrl.stats.intervals import filled
-from whyrl.trainer.drift import read, shift
+from whyrl.trainer.drift import measure_drift, record_outputs
 from whyrl.trainer.drift_corpus import neutral_tokens
 from whyrl.trainer.evaluate import evaluate
 from whyrl.trainer.generate import generate_episodes
@@ -26,7 +28,7 @@ from whyrl.trainer.inference.local import LocalSampler
 from whyrl.trainer.inference.sampler import derive_seed
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.models.hardware import pick_device, pick_dtype
-from whyrl.trainer.models.loading import ModelSource, find_model
+from whyrl.trainer.models.loading import ModelSource, find_model, vocabulary_difference
 from whyrl.trainer.models.logprobs import entropy
 from whyrl.trainer.models.policy import Policy, load_policy
 from whyrl.trainer.setup import RunSetup, build_setup
@@ -49,7 +51,7 @@ class ProbeResult:
     notes: list[str] = field(default_factory=list)
 
 
-def run_probes(pair: ModelPair, parts: list[str], text: str, tell: Callable[[str], None]) -> ProbeResult:
+def run_probes(pair: ModelPair, parts: list[str], text: str, progress: Callable[[str], None]) -> ProbeResult:
     recipes = pair.base, pair.trained
     base, trained = sources = [find_model(recipe.model.name, recipe.model.revision) for recipe in recipes]
     check_compatible(base, trained, parts)
@@ -59,21 +61,21 @@ def run_probes(pair: ModelPair, parts: list[str], text: str, tell: Callable[[str
     result = ProbeResult(pair.base.model.name, pair.trained.model.name, _collect_settings(pair.base, parts, text))
 
     if "weights" in parts:
-        tell("Comparing the weights")
+        progress("Comparing the weights")
         result.weights = compare_weights(paired_tensors(base, trained))
     if parts == ["weights"]:
         return result
 
-    policy = _load(base, pair.base, "base", tell)
-    before = _score_samples(setups[0], policy, tell) if "pass-at-k" in parts else {}
+    policy = _load(base, pair.base, "base", progress)
+    before = _score_samples(setups[0], policy, progress) if "pass-at-k" in parts else {}
     replies = _generate_greedy(setups[0], policy) if "forks" in parts else None
     scored = replies.measure(policy, range(len(replies.episodes)), [entropy]) if replies else {}
-    base_activations = read(policy, texts) if texts else None
+    base_activations = record_outputs(policy, texts) if texts else None
     del policy
 
-    policy = _load(trained, pair.trained, "trained", tell)
+    policy = _load(trained, pair.trained, "trained", progress)
     if "pass-at-k" in parts:
-        after = _score_samples(setups[1], policy, tell)
+        after = _score_samples(setups[1], policy, progress)
         result.pass_at_k = compare_pass_at_k(before, after, {each.id: _question(each) for each in _problems(setups[0])})
         result.notes += _collect_sampling_notes(setups, before, after, result.pass_at_k)
     if replies and replies.episodes:
@@ -83,7 +85,7 @@ def run_probes(pair: ModelPair, parts: list[str], text: str, tell: Callable[[str
     elif replies:
         result.notes.append("There are no fork tokens: every episode failed before the base wrote anything.")
     if base_activations:
-        result.drift = summarize_drift(shift(policy, base_activations), len(base_activations.ids))
+        result.drift = summarize_drift(measure_drift(policy, base_activations), len(base_activations.ids))
     return result
 
 
@@ -100,8 +102,8 @@ def _collect_settings(recipe: Recipe, parts: list[str], text: str) -> dict[str, 
     return settings | ({"text": text or "built-in"} if "drift" in parts else {})
 
 
-def _load(source: ModelSource, recipe: Recipe, role: str, tell: Callable[[str], None]) -> Policy:
-    tell(f"Loading the {role} model, {recipe.model.name}")
+def _load(source: ModelSource, recipe: Recipe, role: str, progress: Callable[[str], None]) -> Policy:
+    progress(f"Loading the {role} model, {recipe.model.name}")
     gc.collect()  # a model's modules refer to each other, so the last one may still be there
     torch.cuda.empty_cache()
     return load_policy(source, recipe.model.device, recipe.model.precision)
@@ -115,10 +117,10 @@ def _make_sampler(setup: RunSetup, policy: Policy) -> LocalSampler:
     return LocalSampler(policy, setup.chat.stop_ids, setup.recipe.rollout.concurrency)
 
 
-def _score_samples(setup: RunSetup, policy: Policy, tell: Callable[[str], None]) -> dict[str, list[float]]:
+def _score_samples(setup: RunSetup, policy: Policy, progress: Callable[[str], None]) -> dict[str, list[float]]:
     """Return the scores of each problem's samples, with an unscored sample as 0."""
-    tell(f"Sampling {setup.recipe.eval.samples} completions of each of {len(_problems(setup)):,} problems")
-    setup.tell_rewards(0, 0)
+    progress(f"Sampling {setup.recipe.eval.samples} completions of each of {len(_problems(setup)):,} problems")
+    setup.set_reward_state(0, 0)
     measurement = Measurement.of_records(evaluate(setup, _make_sampler(setup, policy), _problems(setup)))
     return {item: filled(scores, 0) for item, scores in measurement.scores.items()} if measurement.is_scored else {}
 
@@ -157,3 +159,46 @@ def _collect_sampling_notes(
     if len({setup.chat.decode(setup.chat.prompt_ids(prompt)) for setup in setups}) > 1:
         notes.append("The chat templates differ, and pass@k uses each model's own. Set `model.chat_template` for one.")
     return notes
+
+
+def check_compatible(base: ModelSource, trained: ModelSource, parts: list[str]) -> None:
+    obstacles = {}
+    if {"forks", "drift", "weights"} & set(parts) and (reason := _describe_vocabulary_mismatch(base, trained)):
+        obstacles = dict.fromkeys(("forks", "drift", "weights"), reason)
+    elif "weights" in parts and (reason := _describe_shape_mismatch(base, trained)):
+        obstacles = {"weights": reason}
+    if blocked := [part for part in parts if part in obstacles]:
+        rest = ",".join(part for part in parts if part not in obstacles)
+        fix = f"For the rest, add --parts {rest}" if rest else "pass-at-k, with --data, compares any two models."
+        raise InputError(
+            f"`{base.name}` and `{trained.name}` {obstacles[blocked[0]]}, which rules out {' and '.join(blocked)}. "
+            f"Was the second trained from the first? {fix}"
+        )
+
+
+def _describe_vocabulary_mismatch(base: ModelSource, trained: ModelSource) -> str:
+    """Say how the vocabularies differ, or return "". Tokens added at the end are harmless if the old ids are kept."""
+    difference = vocabulary_difference(base.tokenizer, trained.tokenizer, may_grow=True)
+    return difference and f"have different vocabularies ({difference})"
+
+
+def _describe_shape_mismatch(base: ModelSource, trained: ModelSource) -> str:
+    """Say how the tensors' shapes differ, or return ""."""
+    base_shapes, trained_shapes = _read_shapes(base), _read_shapes(trained)
+    if not (
+        differing := [
+            name for name in base_shapes | trained_shapes if base_shapes.get(name) != trained_shapes.get(name)
+        ]
+    ):
+        return ""
+    first = differing[0]
+    return (
+        f"have different shapes ({len(differing):,} tensors differ: {first} is {base_shapes.get(first, 'absent')} "
+        f"in one and {trained_shapes.get(first, 'absent')} in the other)"
+    )
+
+
+def _read_shapes(source: ModelSource) -> dict[str, list[int]]:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(source.config))
+    return {name: list(weight.shape) for name, weight in model.named_parameters()}

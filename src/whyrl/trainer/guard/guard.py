@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis, Finding
 from whyrl.doctor.report.alerts import Alerts
-from whyrl.doctor.stopping import is_review_due, last_good_weights, reason_to_stop
+from whyrl.doctor.verdict import is_review_due, last_good_weights, reason_to_stop
 from whyrl.recipe.schema import Recipe
 from whyrl.runs import Run
 from whyrl.runs.checkpoint import find_damage

@@ -6,7 +6,7 @@ from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.logs import read
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, RunSignals
-from whyrl.doctor.stopping import FALLS, last_good_weights
+from whyrl.doctor.verdict import FALLS, last_good_weights
 from whyrl.recipe.schema import Recipe
 from whyrl.runs import Run
 from whyrl.runs.checkpoint import find_damage

@@ -60,10 +60,6 @@ def to_records(findings: Iterable[Finding]) -> list[PreflightFinding]:
     ]
 
 
-def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: ("critical", "warning", "info").index(finding.severity))
-
-
 def spread(items: Sequence[Item], count: int) -> list[Item]:
     """Return up to `count` evenly spaced items, because files are often sorted by source or difficulty."""
     count = min(count, len(items))

@@ -12,7 +12,7 @@ from whyrl.doctor.fixes import with_applicable_fixes
 from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
 from whyrl.files.targets import note_output, require_writable
-from whyrl.formatting import counted
+from whyrl.formatting import counted, sort_by_severity
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards.references import ACCEPTED
 from whyrl.runs.folder import RunFolder, write_lines
@@ -21,7 +21,7 @@ from whyrl.trainer.generate import has_reward_variance, next_prompts
 from whyrl.trainer.inference.sampler import Sampler, keep_awake
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.preflight import consistency
-from whyrl.trainer.preflight.findings import gravest_first, spread
+from whyrl.trainer.preflight.findings import spread
 from whyrl.trainer.preflight.initial_rollouts import (
     Group,
     InitialRolloutStats,
@@ -33,9 +33,8 @@ from whyrl.trainer.preflight.initial_rollouts import (
 )
 from whyrl.trainer.preflight.inputs import check_inputs, nearest_folder
 from whyrl.trainer.preflight.memory.estimate import PROMPT, MemoryEstimate, gigabytes
-from whyrl.trainer.preflight.memory.findings import Fit, check_memory
 from whyrl.trainer.preflight.memory.gpus import Machine, this_machine
-from whyrl.trainer.preflight.memory.proposal import GpuLayout
+from whyrl.trainer.preflight.memory.proposal import Fit, GpuLayout, check_memory
 from whyrl.trainer.preflight.reward_variance import ENOUGH, broken_tools, judge_signal, share_with_turn_signal
 from whyrl.trainer.preflight.rewards import probe_reward, require_working_reward
 from whyrl.trainer.preflight.teacher import TASKS, TeacherSurvey, judge_losses, judge_teacher, survey_teacher
@@ -100,7 +99,9 @@ def check_fit(recipe: Recipe, machine: Machine, prompt: int | None = None) -> Pr
 
 
 def add_memory_findings(report: PreflightReport, fit: Fit | None, recipe: Recipe) -> PreflightReport:
-    findings = with_applicable_fixes(gravest_first([*(fit.findings if fit else []), *report.findings]), recipe.flat())
+    findings = with_applicable_fixes(
+        sort_by_severity([*(fit.findings if fit else []), *report.findings]), recipe.flat()
+    )
     estimated = replace(report, memory=fit.memory, layouts=fit.layouts) if fit else report
     return replace(estimated, verdict=decide_verdict(findings, report.doubt), findings=findings)
 
@@ -177,7 +178,7 @@ def check_starting_model(
     recipe, is_sft = setup.recipe, setup.recipe.algorithm.is_supervised
     if recipe.warm_start.data:
         warm_start(setup, learner, sampler, progress)
-    setup.tell_rewards(0, 0)
+    setup.set_reward_state(0, 0)
 
     is_rewarded = recipe.algorithm.uses_reward
     prompts = prompts or recipe.verifier.trial_prompts or None
@@ -217,7 +218,9 @@ def check_starting_model(
     progress("Running the consistency checks")
     tried = dict(run_consistency_checks(setup, learner, sampler, episodes, scratch))
     # A failed consistency check comes first, since it may be what spoils the samples.
-    findings = gravest_first([*(each for failures in tried.values() for each in failures), *findings, *input_findings])
+    findings = sort_by_severity(
+        [*(each for failures in tried.values() for each in failures), *findings, *input_findings]
+    )
     passed = {name: not failures for name, failures in tried.items()}
     return PreflightReport(
         decide_verdict(findings, doubt), findings, survey, passed, written, teacher, verifier, doubt=doubt

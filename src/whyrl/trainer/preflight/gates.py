@@ -1,17 +1,32 @@
-"""A lossy sampler and a verifier are each measured before step 1, and training is refused if they fail."""
+"""`whyrl train` runs these checks before step 1. The quick ones need no weights, and the others can refuse the run."""
 
 from dataclasses import asdict
+from pathlib import Path
 
+from whyrl.doctor.diagnosis import Finding
+from whyrl.doctor.fixes import with_applicable_fixes
 from whyrl.errors import PreflightFailed
+from whyrl.formatting import sort_by_severity
 from whyrl.runs.folder import write_document
 from whyrl.trainer.generate import has_reward_variance, next_prompts
 from whyrl.trainer.preflight.initial_rollouts import Group, flatten, sample
+from whyrl.trainer.preflight.inputs import check_inputs
 from whyrl.trainer.preflight.logprob_parity import measure_fidelity
+from whyrl.trainer.preflight.rewards import probe_reward, require_working_reward
 from whyrl.trainer.preflight.verifier import MOST_UNSCORED, try_verifier
+from whyrl.trainer.setup import RunSetup
 from whyrl.trainer.trainer import Trainer
 
+QUICK_REFERENCES = 100  # Only this many of each set are parsed, since a formula takes milliseconds.
 GROUPS = 32
 ENOUGH = 8  # If fewer groups than this have reward variance, as many groups again are sampled.
+
+
+def run_quick_checks(setup: RunSetup, out: Path) -> list[Finding]:
+    """Check the reward, the data, the settings and the disk, and leave the global RNGs and the scorer as they were."""
+    require_working_reward(setup)
+    findings = sort_by_severity([*probe_reward(setup), *check_inputs(setup, out, QUICK_REFERENCES)])
+    return with_applicable_fixes(findings, setup.recipe.flat())
 
 
 def require_logprob_parity(trainer: Trainer) -> None:
@@ -34,7 +49,7 @@ def require_verifier_agreement(trainer: Trainer) -> None:
     file.unlink(missing_ok=True)  # A start that was refused may have left one.
     if not setup.verifier or not setup.recipe.verifier.weight:
         return
-    setup.tell_rewards(0, 0)
+    setup.set_reward_state(0, 0)
     with trainer.interrupts.allowed(), trainer.console.working("Measuring the verifier against the true outcome"):
         measured, findings = try_verifier(setup.verifier, flatten(groups := sample_first_groups(trainer)))
     stored = {"beats_chance": measured.beats_chance} | asdict(measured)

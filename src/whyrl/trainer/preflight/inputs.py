@@ -137,7 +137,7 @@ def risky_settings(setup: RunSetup) -> Iterator[tuple[str, str]]:
             "advantages from its KL alone, however small `algorithm.kl_coef` is."
         )
         yield "advantage-computation", evidence
-    if updates > 1 and algorithm.ratio == "token" and getattr(config, "num_experts_per_tok", 0):
+    if updates > 1 and algorithm.ratio == "token" and getattr(config, "num_experts_per_tok", None):
         evidence = f"This model routes tokens to experts, and takes {updates} updates per rollout on per-token ratios."
         yield "routing-flips", evidence
     if rollout.group_size < 4 and not setup.recipe.teacher.name:

@@ -13,8 +13,15 @@ from whyrl.envs.tools import Schema
 from whyrl.errors import InputError
 from whyrl.files.text import read_text
 from whyrl.trainer.models.loading import ModelSource
-from whyrl.trainer.rollout import reasoning, templated
-from whyrl.trainer.rollout.chat_template import TEST_QUESTION, ChatTemplate, Options, escape_matches
+from whyrl.trainer.rollout import reasoning
+from whyrl.trainer.rollout.chat_template import (
+    TEST_QUESTION,
+    ChatTemplate,
+    Options,
+    escape_matches,
+    is_in_own_template,
+    parse_templated_prompt,
+)
 from whyrl.trainer.rollout.episode import Segment, add_turn
 from whyrl.trainer.rollout.tool_calls import infer
 from whyrl.trainer.rollout.tool_calls.format import CallFormat
@@ -97,9 +104,9 @@ class Chat(ChatTemplate):
         first = int(len(messages) > 1 and messages[0]["role"] == "system")
         if self.template is None or messages[first]["role"] != "user":
             return messages
-        turns = templated.as_turns(messages[first]["content"])
+        turns = parse_templated_prompt(messages[first]["content"])
         is_whole = not (first or self.system_prompt or self.calls)
-        if not turns or (is_whole and templated.is_in_own_template(self, messages[0])):
+        if not turns or (is_whole and is_in_own_template(self, messages[0])):
             return messages
         later = messages[first + 1 :]
         if later and later[0]["role"] == turns[-1]["role"] == "assistant":  # a demonstration goes on with the reply
@@ -141,7 +148,7 @@ class Chat(ChatTemplate):
         return rest if rest and rest[0] in self.stop_ids else []
 
     def render(self, messages: list[Message], add_generation_prompt: bool) -> str:
-        if templated.is_in_own_template(self, messages[0]):
+        if is_in_own_template(self, messages[0]):
             return self.render_templated(messages[0]["content"], messages[1:], add_generation_prompt)
         messages = self.with_system(messages)
         if self.calls:

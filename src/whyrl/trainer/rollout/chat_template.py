@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from whyrl.envs import Message
+from whyrl.envs.fields import ROLES
 from whyrl.errors import InputError
 from whyrl.rewards.math.extract import ANSWER_TAGS
 from whyrl.trainer.models.loading import short_error
@@ -14,6 +15,15 @@ from whyrl.trainer.rollout import reasoning
 
 Options = Mapping[str, Any]  # keyword arguments for a template
 TEST_QUESTION = {"role": "user", "content": "Hi"}  # rendered to find out what a template does
+ROLE = "(system|user|assistant|model)"
+# How ChatML, Llama 3 and Gemma open a turn, and how they close it.
+FAMILIES = (
+    (re.compile(rf"<\|im_start\|>{ROLE}(?:\n|\Z)"), "<|im_end|>"),
+    (re.compile(rf"<\|start_header_id\|>{ROLE}<\|end_header_id\|>\n{{0,2}}"), "<|eot_id|>"),
+    (re.compile(rf"<start_of_turn>{ROLE}(?:\n|\Z)"), "<end_of_turn>"),
+)
+START_TOKENS = ("", "<s>", "<bos>", "<|begin_of_text|>")
+FIRST_MARK = re.compile(r"<[^>]*>|\[[^\]]*\]|\S+")
 
 
 @dataclass
@@ -81,3 +91,31 @@ class ChatTemplate:
 def escape_matches(pattern: re.Pattern[str], text: str) -> str:
     """Insert a space after the first character of each match. Matches may overlap."""
     return re.sub(f"(?={pattern.pattern}).", r"\g<0> ", text, flags=re.DOTALL) if pattern.search(text) else text
+
+
+def parse_templated_prompt(text: str) -> list[Message]:
+    """Return the messages of a text in a well-known template, or none. The last may be a prefilled reply."""
+    for opening, closing in FAMILIES:
+        start, *parts = opening.split(text)
+        turns = [
+            {"role": ROLES[role], "content": content} for role, content in zip(parts[::2], parts[1::2], strict=True)
+        ]
+        if start.strip() in START_TOKENS and any(turn["role"] == "user" for turn in turns):
+            closed = [turn | {"content": turn["content"].partition(closing)[0]} for turn in turns]
+            is_prefilled = parts[-1].strip() and closing not in parts[-1]  # a finished reply would give the answer away
+            return closed if is_prefilled or closed[-1]["role"] != "assistant" else closed[:-1]
+    return []
+
+
+def is_in_own_template(chat: ChatTemplate, message: Message) -> bool:
+    """Return whether the message is a whole prompt in the model's own template, with the reply left open."""
+    text = message["content"].lstrip()
+    if message["role"] != "user" or not text.startswith(("<", "[")):
+        return False
+    head, _, tail = chat.apply_template([TEST_QUESTION], True, {}).rpartition(TEST_QUESTION["content"])
+    reply_header = tail.removesuffix(reasoning.prefill(tail)).strip()
+    first = FIRST_MARK.search(head.removeprefix(chat.tokenizer.bos_token or ""))
+    opens_alike = chat.special_tokens.match(text) or (first and text.startswith(first[0]))
+    if not (opens_alike and reply_header and reply_header in text):
+        return False
+    return not chat.stop_ids.intersection(chat.encode(text.rpartition(reply_header)[2]))

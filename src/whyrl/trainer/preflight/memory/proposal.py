@@ -1,18 +1,22 @@
 """This search finds the smallest change that makes a recipe fit. It never alters lengths, batches or the algorithm."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
+from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.formatting import sort_by_severity
 from whyrl.recipe.load import nest
 from whyrl.recipe.schema import Recipe
 from whyrl.recipe.validate import validation_errors
+from whyrl.trainer.preflight.findings import make_finding
 from whyrl.trainer.preflight.memory.constraints import sampler_gpu
-from whyrl.trainer.preflight.memory.estimate import PROMPT, VERDICTS, MemoryEstimate, Verdict, estimate
+from whyrl.trainer.preflight.memory.estimate import PROMPT, VERDICTS, MemoryEstimate, Verdict, estimate, gigabytes
 from whyrl.trainer.preflight.memory.gpus import Machine
-from whyrl.trainer.preflight.memory.model_dims import RecipeDims
+from whyrl.trainer.preflight.memory.model_dims import RecipeDims, read_recipe_dims
 from whyrl.trainer.preflight.memory.serving import MEMORY_FLAG, memory_fraction, starts_servers, with_flag
 
 EFFICIENT, MINIMAL = (1024, 8), (256, 1)  # floors on (tokens per micro-batch, episodes per GPU)
@@ -20,6 +24,7 @@ LORA_RANK, LORA_LR_FACTOR = 32, 10  # an adapter needs this many times the learn
 GPUS_PER_NODE = 8  # tensor parallelism cannot span more
 
 Changes = dict[str, Any]  # by dotted key
+NO_LAYOUT_FITS = "No layout of this model fits. Take more or larger GPUs, a smaller model, or shorter episodes."
 
 
 @dataclass(frozen=True)
@@ -170,3 +175,33 @@ def _with_changes(recipe: Recipe, changes: Changes) -> Recipe:
 
 def _format_override(key: str, value: Any) -> str:
     return f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"
+
+
+@dataclass(frozen=True)
+class Fit:
+    memory: MemoryEstimate
+    layouts: list[GpuLayout]
+    findings: list[Finding]
+
+
+def check_memory(recipe: Recipe, machine: Machine, prompt: int) -> Fit:
+    models = read_recipe_dims(recipe)
+    memory, layouts = estimate(recipe, models, machine, prompt), propose_layouts(recipe, models, machine, prompt)
+    fix = " Or: ".join(map(_describe_layout, layouts)) or (NO_LAYOUT_FITS if memory.verdict == "does-not-fit" else "")
+    findings = [make_finding(c.id, "critical" if c.stops else "warning", c.evidence, fix=fix) for c in memory.walls]
+    for usage in memory.cards:
+        if usage.evidence:
+            severity: Severity = "warning" if usage.verdict == "tight" else "critical"
+            findings.append(make_finding("out-of-memory", severity, usage.evidence, fix=fix))
+    if machine.host and memory.host_peak > machine.host:
+        most = max(memory.host, key=memory.host.__getitem__)
+        evidence = f"The host needs {gigabytes(memory.host_peak)}, most for {most}, and has {gigabytes(machine.host)}."
+        findings.append(make_finding("out-of-memory", "warning", evidence, fix="Train an adapter, or a smaller model."))
+    return Fit(memory, layouts, sort_by_severity(findings))
+
+
+def _describe_layout(layout: GpuLayout) -> str:
+    arguments = shlex.join(word for override in layout.set for word in ("--set", override))
+    needs = f"takes {gigabytes(layout.peak)} of a GPU and {gigabytes(layout.host_peak)} of the host"
+    tight = ", which is tight" if layout.verdict == "tight" else ""
+    return f"`{arguments}` {needs}{tight}. {' '.join(layout.notes) or 'What it learns does not change.'}"
