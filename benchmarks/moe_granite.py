@@ -72,7 +72,7 @@ def main() -> None:
 def unforced_mismatch(learner: Learner, recipe: Recipe, batch: Batch) -> dict[str, float]:
     """Measure the mismatch without replay, on the tokens of `mismatch`: those of groups with reward variance."""
     subset = batch.tokens.episode[batch.tokens.advantage != 0].unique().tolist() or range(recipe.rollout.group_size)
-    gap = LogprobGap(batch.logprobs(learner.policy, subset), batch.tokens.sampler[batch.token_indices(subset)])
+    gap = LogprobGap(batch.logprobs(learner.policy, subset), batch.tokens.rollout_logprobs[batch.token_indices(subset)])
     return {"unforced_mismatch": round(gap.mean, 5), "unforced_mismatch_max": round(gap.max, 5)}
 
 

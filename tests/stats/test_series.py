@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from whyrl.stats.series import Series, clip_outliers, long_run_noise, standing
+from whyrl.stats.series import Series, clip_outliers, long_run_noise, trailing_run_length
 
 
 def series(values):
@@ -66,8 +66,8 @@ def test_shift_measures_factors_and_ignores_a_spike():
 
 
 def test_a_trailing_run_survives_lapses_but_not_a_recovery():
-    assert standing(np.array([-1, -1, 1, 1, -1, 1, 1, 1, -1, 1.0])) == 8
-    assert standing(np.r_[np.ones(12), -np.ones(4)]) == 0
+    assert trailing_run_length(np.array([-1, -1, 1, 1, -1, 1, 1, 1, -1, 1.0])) == 8
+    assert trailing_run_length(np.r_[np.ones(12), -np.ones(4)]) == 0
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import whyrl
 from whyrl.cli import app
 from whyrl.envs.problems import Problem
-from whyrl.evaluation.standalone import summarise
+from whyrl.evaluation.standalone import summarize_scores
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.gains import compare_models
 from whyrl.runs.measurement import Measurement
@@ -54,7 +54,7 @@ def test_a_repeated_problem_is_one_item(tmp_path):
     before, after = (records([int(i % 10 < right) for i in range(320)], lambda i: f"q{i % 10}") for right in (4, 5))
     result = run_compare(tmp_path, before, after)
     assert (result["n"], result["verdict"], result["means"]) == (10, "unresolved", [0.4, 0.5])
-    assert summarise(after).items == summarise(after).score.n == 10
+    assert summarize_scores(after).items == summarize_scores(after).score.n == 10
     assert run_compare(tmp_path, before, after, "--id", "id")["n"] == 320
 
 
@@ -73,7 +73,7 @@ def test_an_environments_problems_may_share_a_prompt():
 
 
 def test_a_grader_that_fails_on_wrong_answers_does_not_give_full_marks():
-    result = summarise(records(first(61, no=None)))
+    result = summarize_scores(records(first(61, no=None)))
     assert (result.score.mean, result.score.high, result.score.n) == (0.61, 1, 100)
     assert (result.pass_at_k[1].mean, result.pass_at_k[1].high) == (0.61, 1)
 

@@ -58,11 +58,13 @@ def check(
     checked = open_recipe(recipe, overrides or (), trust_code=trust_code)
     require("train", "torch", "transformers", "peft")
     from whyrl.trainer.preflight import full_check
-    from whyrl.trainer.preflight.memory.constraints import cards_needed
+    from whyrl.trainer.preflight.memory.constraints import gpus_needed
 
     with redirect_stdout(sys.stderr):  # a reward function may print
         if gpu_model:
-            result = full_check.check_fit(checked, Machine(gpu_model, gpus or cards_needed(checked)), prompt_tokens)
+            result = full_check.check_memory_only(
+                checked, Machine(gpu_model, gpus or gpus_needed(checked)), prompt_tokens
+            )
         else:
             result = full_check.check(checked, out, sys.maxsize if limit == 0 else limit, teachable, print_status)
     if as_json:

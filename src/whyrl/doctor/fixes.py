@@ -11,7 +11,7 @@ from typing import Any
 
 from whyrl.doctor.diagnosis import Finding
 from whyrl.errors import InputError
-from whyrl.recipe.load import nest, resolve, revision
+from whyrl.recipe.load import fill_defaults, nest, revise_recipe
 from whyrl.recipe.schema import DEFAULTS, Recipe
 from whyrl.recipe.validate import without_effect
 
@@ -33,7 +33,7 @@ AT_MOST = ("train.keep_checkpoints", "train.max_grad_norm", "eval.every", "model
 def with_applicable_fixes(findings: Iterable[Finding], settings: Mapping[str, Any]) -> list[Finding]:
     """Return the findings with their fixes narrowed to the recipe whose flat `settings` are given."""
     try:
-        recipe = resolve(nest({key: value for key, value in settings.items() if key in DEFAULTS}), "")
+        recipe = fill_defaults(nest({key: value for key, value in settings.items() if key in DEFAULTS}), "")
     except InputError:  # The run's recipe.toml is missing or damaged.
         return list(findings)
     return [
@@ -56,7 +56,7 @@ def _is_applicable(option: str, recipe: Recipe) -> bool:
     if changes and all(_is_already_set(key, settings[key], value) for key, value in changes.items()):
         return False
     try:
-        changed = revision(recipe.model_dump(), nest(changes), "")[0] if changes else recipe
+        changed = revise_recipe(recipe.model_dump(), nest(changes), "")[0] if changes else recipe
     except InputError:
         return False
     unused = {key for keys, _ in without_effect(changed) for key in keys}

@@ -8,7 +8,7 @@ import numpy as np
 
 from whyrl.formatting import number
 from whyrl.runs import Run
-from whyrl.stats.series import Change, Floats, Series, standing
+from whyrl.stats.series import Change, Floats, Series, trailing_run_length
 
 ASSUMED_ITEMS = 200  # The size of an eval set that logs none, until its scores show their own scatter.
 SMALL_SET = 50  # items
@@ -247,7 +247,7 @@ def _guess_length_cap(mean_lengths: Floats) -> float | None:
 
 def trailing_run(curve: Series, holds: np.ndarray) -> Series:
     """Return the final stretch of a curve over which a condition mostly holds. It is empty if it fails now."""
-    first = len(curve) - standing(np.where(holds, 1.0, -1.0))
+    first = len(curve) - trailing_run_length(np.where(holds, 1.0, -1.0))
     return Series(curve.steps[first:], curve.values[first:])
 
 

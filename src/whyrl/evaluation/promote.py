@@ -20,7 +20,7 @@ from whyrl.runs.gains import compare_models
 from whyrl.runs.measurement import Measurement, changed_keys
 from whyrl.runs.records import changed_settings, confounds, read_interventions, read_preflight, read_result
 from whyrl.runs.scores import ScoreSelection, read_scores
-from whyrl.stats.paired import Comparison, looks
+from whyrl.stats.paired import Comparison, num_comparisons
 
 MIN_LAST_STEPS = 10  # the fewest steps that a metric is judged on; a longer run uses its last tenth
 DISPROVED_BY_FINISHING = ("disk-full", "out-of-memory")
@@ -91,7 +91,7 @@ class Candidate:
                 "Measure both models alike with `whyrl eval --recipe RUN`, and use `whyrl compare`."
             )
         after.confounds, result = confounds(self.folder, name), read_result(self.folder)
-        return compare_models(before, after, looks(len(self.sets)) * (result.candidates if result else 1))
+        return compare_models(before, after, num_comparisons(len(self.sets)) * (result.candidates if result else 1))
 
     def fraction_of_samples(self, holds: Callable[[dict[str, Any]], bool]) -> float:
         """Return the fraction of the target set's final samples for which `holds` is true."""

@@ -46,10 +46,10 @@ def benchmark(recipe: Recipe, out: Path, confounds: Sequence[str] = ()) -> EvalR
         write_lines(out, records)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Make room, or name another file.") from None
-    return summarise(records)
+    return summarize_scores(records)
 
 
-def summarise(records: list[dict[str, Any]]) -> EvalResult:
+def summarize_scores(records: list[dict[str, Any]]) -> EvalResult:
     measurement = Measurement.of_records(records)
     scores, no_answers = list(measurement.scores.values()), [record["no_answer"] for record in records]
     return EvalResult(

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.recipe.load import Tables, nest, revision, warn_of_dropped
+from whyrl.recipe.load import Tables, nest, revise_recipe, warn_of_dropped
 from whyrl.recipe.markers import Trait
 from whyrl.recipe.paths import file_or_name, resolve_paths
 from whyrl.recipe.presets import non_default_values
@@ -37,7 +37,7 @@ def eval_recipe(model: str, data: str | None, source: Recipe | None, changes: Ma
         settings["eval.samples"] = 1
     elif changes.get("eval.samples", 1) != 1 and not settings.get("eval.temperature"):
         settings["eval.temperature"] = source.rollout.temperature if source else 1.0
-    recipe, dropped = revision(nest({"model.name": model, "task.train": data} | settings), given, "eval")
+    recipe, dropped = revise_recipe(nest({"model.name": model, "task.train": data} | settings), given, "eval")
     warn_of_dropped(dropped)
     return recipe
 

@@ -43,7 +43,7 @@ def merge_changes(tables: Tables, changes: Tables, source: str) -> tuple[Tables,
     stays, so that validation refuses it.
     """
     try:
-        before = resolve(tables, source)
+        before = fill_defaults(tables, source)
     except InputError:  # the changes may complete it
         return merge(tables, changes), {}
     if tables.get("algorithm", {}).keys() == AlgorithmConfig.model_fields.keys():
@@ -52,7 +52,7 @@ def merge_changes(tables: Tables, changes: Tables, source: str) -> tuple[Tables,
     kept, dropped = flatten(changes).keys() | unused_keys(before).keys(), dict[str, str]()
     while True:  # dropping one key can leave others unused
         merged = merge(tables, changes)
-        unused = {key: why for key, why in unused_keys(resolve(merged, source)).items() if key not in kept}
+        unused = {key: why for key, why in unused_keys(fill_defaults(merged, source)).items() if key not in kept}
         if not unused:
             return merged, dropped
         dropped |= unused
@@ -61,13 +61,13 @@ def merge_changes(tables: Tables, changes: Tables, source: str) -> tuple[Tables,
 
 def build_recipe(tables: Mapping[str, Any], source: str) -> Recipe:
     """Validate each value of `tables`, then how they go together. `source` names the recipe in errors."""
-    recipe = resolve(tables, source)
+    recipe = fill_defaults(tables, source)
     if errors := list(control_character_errors(recipe.flat())) or validation_errors(recipe):
         raise _recipe_error(source, errors)
     return recipe
 
 
-def resolve(tables: Mapping[str, Any], source: str) -> Recipe:
+def fill_defaults(tables: Mapping[str, Any], source: str) -> Recipe:
     """Validate each value of `tables` on its own, and fill in the defaults, including the algorithm's preset."""
     try:
         given = Recipe.model_validate(tables)
@@ -77,7 +77,7 @@ def resolve(tables: Mapping[str, Any], source: str) -> Recipe:
     return Recipe.model_validate(nest(implied_defaults(given) | flatten(given.model_dump(exclude_unset=True))))
 
 
-def revision(tables: Tables, changes: Tables, source: str) -> tuple[Recipe, dict[str, str]]:
+def revise_recipe(tables: Tables, changes: Tables, source: str) -> tuple[Recipe, dict[str, str]]:
     """Merge and validate tables that are already read. Return the recipe, and the keys that were dropped."""
     merged, dropped = merge_changes(tables, changes, source)
     return build_recipe(merged, source), dropped
@@ -86,7 +86,7 @@ def revision(tables: Tables, changes: Tables, source: str) -> tuple[Recipe, dict
 def warn_of_dropped(dropped: Mapping[str, str]) -> None:
     for why in dict.fromkeys(dropped.values()):
         keys = ", ".join(f"`{key}`" for key in dropped if dropped[key] == why)
-        logging.getLogger("whyrl").warning("Warning: going without the recipe's %s: %s.", keys, why)
+        logging.getLogger("whyrl").warning("Warning: ignoring the recipe's %s: %s.", keys, why)
 
 
 def with_changes(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:

@@ -23,7 +23,7 @@ RESERVED_VLLM_FLAGS = {  # each with the reason why `vllm.args` cannot set it
 
 def validation_errors(recipe: Recipe) -> list[str]:
     """Return the conflicts or, if there are none, the unused keys. A misspelt `task.env` would cause both."""
-    conflicts = list(impossible(recipe))
+    conflicts = list(conflict_errors(recipe))
     return conflicts or [f"`{key}` would have no effect: {why}." for key, why in unused_keys(recipe).items()]
 
 
@@ -47,7 +47,7 @@ def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
     return (([key], why) for key, why in inactive_keys(recipe).items())
 
 
-def impossible(recipe: Recipe) -> Iterator[str]:
+def conflict_errors(recipe: Recipe) -> Iterator[str]:
     """Yield an error for each group of settings that conflict."""
     yield from _eval_grader_errors(recipe)
     if recipe.task.env == "search":

@@ -101,13 +101,13 @@ def compare_sets(
     a: Mapping[str, Sequence[Scores]], b: Mapping[str, Sequence[Scores]], *, comparisons: int = 1
 ) -> tuple[Comparison, dict[str, Comparison]]:
     """Compare all the sets' items as one pool, and each set by its name. Each of these counts as a comparison."""
-    comparisons *= looks(len(a))
+    comparisons *= num_comparisons(len(a))
     sets = {name: compare(a[name], b[name], comparisons=comparisons) for name in a}
     pooled = compare(_pooled(a), _pooled(b), comparisons=comparisons) if len(sets) > 1 else next(iter(sets.values()))
     return pooled, sets
 
 
-def looks(sets: int) -> int:
+def num_comparisons(sets: int) -> int:
     """Return the number of comparisons that these sets take: one each and, if there are several, one for their pool."""
     return sets + (sets > 1)
 

@@ -171,7 +171,7 @@ def long_run_noise(values: Floats) -> float:
     return float(np.clip(block_noise, point_noise, 4 * point_noise))
 
 
-def standing(excess: Floats) -> int:
+def trailing_run_length(excess: Floats) -> int:
     """Return for how many of the last points `excess` has been positive, allowing for brief lapses."""
     if not len(excess):
         return 0

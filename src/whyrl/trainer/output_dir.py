@@ -10,7 +10,7 @@ from pathlib import PurePath
 from safetensors import SafetensorError
 
 from whyrl.errors import InputError
-from whyrl.recipe.load import read_toml, resolve
+from whyrl.recipe.load import fill_defaults, read_toml
 from whyrl.recipe.markers import Trait
 from whyrl.recipe.paths import PATH_KEYS, map_strings
 from whyrl.recipe.schema import Recipe, keys_marked
@@ -43,7 +43,7 @@ def validate_output_dir(folder: RunFolder, recipe: Recipe, resume: bool) -> None
     saved, logged = folder.steps("checkpoints"), max((row["step"] for row in read_lines(folder.metrics)), default=0)
     if not saved and not logged and not folder.model.exists():
         return
-    earlier = resolve(read_toml(folder.recipe), str(folder.recipe))  # keys added since then take their defaults
+    earlier = fill_defaults(read_toml(folder.recipe), str(folder.recipe))  # keys added since then take their defaults
     if not saved and (folder.model.exists() or logged > earlier.train.checkpoint_every):
         raise InputError(
             f"{folder.path} has lost its checkpoints, so it cannot be resumed. "

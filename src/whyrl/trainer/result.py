@@ -9,7 +9,7 @@ from whyrl.runs.gains import compare_models
 from whyrl.runs.measurement import Measurement
 from whyrl.runs.records import PreflightFinding, confounds, read_interventions, read_preflight, read_result
 from whyrl.stats.intervals import mean_interval
-from whyrl.stats.paired import Verdict, looks
+from whyrl.stats.paired import Verdict, num_comparisons
 from whyrl.trainer.inference.sampler import derive_seed
 
 
@@ -72,7 +72,7 @@ def read_evaluation(folder: RunFolder, stage: int | str, name: str) -> Measureme
 def eval_gains(folder: RunFolder, recipe: Recipe) -> dict[str, EvalGain]:
     """Return the gain on each eval set, corrected for the number of sets and of the steps that were compared."""
     result = read_result(folder)
-    comparisons = looks(len(recipe.eval_sets)) * (result.candidates if result else 1)
+    comparisons = num_comparisons(len(recipe.eval_sets)) * (result.candidates if result else 1)
     found = {
         name: compute_gain(read_evaluation(folder, "before", name), with_confounds(folder, "after", name), comparisons)
         for name in recipe.eval_sets

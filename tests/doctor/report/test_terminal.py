@@ -114,6 +114,6 @@ def test_a_suspected_schedule_comes_early_and_signals_that_add_nothing_last():
 def test_a_cause_is_listed_once_and_critical_findings_lead():
     warning, critical = made.finding("truncation", "warning", 5), made.finding()
     warning = replace(warning, causes=warning.causes[::-1])
-    suspects = summary.suspects([warning, critical])
+    suspects = summary.top_causes([warning, critical])
     assert [each.cause.id for each in suspects] == ["learning-rate", "entropy-bonus", "off-policy-drift"]
     assert suspects[0].explains == ["reward-collapse", "truncation"]

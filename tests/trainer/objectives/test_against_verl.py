@@ -45,7 +45,7 @@ def test_losses_and_their_gradients_match_verl(case):
         episode=episode,
         advantage=given("advantages")[episode],
         weight=reduction_weights(episode, algorithm.reduction, VERL["inputs"]["max_tokens"]),
-        sampler=given("sampler"),
+        rollout_logprobs=given("sampler"),
         old_logprobs=given("old"),
         ref_logprobs=given("reference"),
         cov_selected=torch.zeros_like(episode, dtype=torch.bool),

@@ -63,7 +63,7 @@ def test_reductions_of_a_short_and_a_long_episode(reduction, weights):
 
 def test_a_small_mismatch_per_token_shrinks_sequence_weights_but_not_token_weights():
     tokens = one_episode([1.0] * 2000)
-    tokens.sampler = tokens.old_logprobs + 0.002
+    tokens.rollout_logprobs = tokens.old_logprobs + 0.002
     for correction, weight in (("sequence-truncate", 0.0183), ("token-truncate", 0.998)):
         weights = mismatch_weights(tokens, AlgorithmConfig(correction=correction))
         assert weights.tolist() == pytest.approx([weight] * 2000, abs=1e-4)
@@ -72,7 +72,7 @@ def test_a_small_mismatch_per_token_shrinks_sequence_weights_but_not_token_weigh
 @pytest.mark.parametrize("clip", ["ppo", "cispo", "none"])
 def test_an_absurd_ratio_leaves_the_loss_finite(clip):
     tokens, logprobs = one_episode([-1.0, 0.0]), torch.zeros(2, requires_grad=True)
-    tokens.old_logprobs, tokens.sampler = torch.full((2,), -200.0), torch.full((2,), -400.0)
+    tokens.old_logprobs, tokens.rollout_logprobs = torch.full((2,), -200.0), torch.full((2,), -400.0)
     loss = compute_loss(logprobs, None, tokens, AlgorithmConfig(clip=clip, correction="sequence-mask", kl_coef=0.1))
     loss.backward()
     assert loss.isfinite() and logprobs.grad.isfinite().all()

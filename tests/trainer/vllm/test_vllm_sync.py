@@ -78,7 +78,7 @@ def test_a_nondeterministic_stale_server_is_caught_once_the_steps_add_up(seed):
         sync_check = WeightSyncCheck()
         for step in range(300):
             trainer, server = (at * direction + noise.sample((250,)) for at in (step, min(step, stale_from)))
-            if sync_check.objection(LogprobSnapshot(trainer, server), quantised=False):
+            if sync_check.find_error(LogprobSnapshot(trainer, server), quantised=False):
                 return step
         return None
 

@@ -6,7 +6,7 @@ from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.diagnosis import Category, Finding, Severity, capitalize_signal, describe_change
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, LIKELY, RunSignals, max_score
 from whyrl.formatting import counted, number
-from whyrl.stats.series import Change, Series, deepest_dip, standing
+from whyrl.stats.series import Change, Series, deepest_dip, trailing_run_length
 
 # A fall is the best of many splits, sought again at every step, so chance alone reaches 4 standard errors.
 SURE_Z = 5.0
@@ -92,7 +92,7 @@ def detect_no_reward_variance(signals: RunSignals, regressed_at: int | None) -> 
         return
     source, zero_variance = signals.zero_variance_source, signals.zero_variance_fraction
     for fraction, min_points in ((0.97, 10), (0.9, 20), (0.75, 20)):
-        count = standing(zero_variance.values - fraction)
+        count = trailing_run_length(zero_variance.values - fraction)
         if count >= min_points and _is_beyond_chance(zero_variance, count):
             break
     else:
@@ -122,7 +122,7 @@ def detect_no_reward_variance(signals: RunSignals, regressed_at: int | None) -> 
         # An agent that never succeeds has stalled, and there is nothing to undo.
         severity = "warning" if settled or signals.agent_never_succeeds else "critical"
         evidence += " Such groups give no gradient."
-    if source == "zero_variance" and (mostly := standing(zero_variance.values - 0.75)) >= count + 50:
+    if source == "zero_variance" and (mostly := trailing_run_length(zero_variance.values - 0.75)) >= count + 50:
         onset = int(zero_variance.steps[-mostly])
         evidence += f" Most have had zero variance since step {onset}."
     yield Finding("no-reward-variance", severity, onset, evidence, signals=list(dict.fromkeys([source, "reward"])))

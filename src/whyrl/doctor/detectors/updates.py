@@ -9,7 +9,7 @@ from whyrl.doctor.detectors.severity import candidate_windows, find_sustained_ri
 from whyrl.doctor.diagnosis import Category, Finding, Severity, Tag, capitalize_signal, describe_change
 from whyrl.doctor.signals import FEWEST_POINTS, RunSignals, trailing_run
 from whyrl.formatting import counted, number
-from whyrl.stats.series import SUSTAINED, Series, running_median, standing
+from whyrl.stats.series import SUSTAINED, Series, running_median, trailing_run_length
 
 SPIKE_FACTOR = 30  # A value this many times its neighbours is a spike.
 SPIKE_LEAD = 15  # A spike is blamed for a regression that follows within this many points.
@@ -23,7 +23,7 @@ def detect_non_finite(signals: RunSignals, regressed_at: int | None) -> Findings
     if not bad:
         yield from _find_unscored(signals)
         return
-    streaks = {name: standing(np.where(mask, 1.0, -1.0)) for name, mask in bad.items()}
+    streaks = {name: trailing_run_length(np.where(mask, 1.0, -1.0)) for name, mask in bad.items()}
     name = max(bad, key=lambda name: (streaks[name], bad[name].sum()))
     steps, mask, streak = signals.run.signals[name].steps, bad[name], streaks[name]
     onset = int(steps[-streak] if streak >= SUSTAINED else steps[mask][0])

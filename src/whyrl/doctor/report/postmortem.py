@@ -115,7 +115,7 @@ def _render_hypotheses(diagnosis: Diagnosis) -> str:
         f"{rank}. **{summary.find_title(each.cause.id)}** (`{each.cause.id}`; "
         f"suspected of {', '.join(each.explains)}). {_escape(each.cause.why)}"
         f"\n    - Check: {_escape(each.cause.check)}\n    - Fix: {_escape(each.cause.fix)}"
-        for rank, each in enumerate(summary.suspects(diagnosis.findings), start=1)
+        for rank, each in enumerate(summary.top_causes(diagnosis.findings), start=1)
     ]
     return "\n".join(items) or "The log suggests none."
 

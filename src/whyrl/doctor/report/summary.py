@@ -135,7 +135,7 @@ def find_first_onset(diagnosis: Diagnosis) -> Finding | None:
     return next((finding for finding in serious(diagnosis.findings) if finding.onset_step is not None), None)
 
 
-def suspects(findings: list[Finding]) -> list[RankedCause]:
+def top_causes(findings: list[Finding]) -> list[RankedCause]:
     """List each cause once: every serious finding's likeliest, then their second likeliest, and so on. Guesses last."""
     ranked = [
         (rank, cause, finding.id)
@@ -179,7 +179,7 @@ def _is_redundant(run: Run, name: str) -> bool:
 
 def _is_schedule_suspected(runs: list[Run], findings: list[Finding]) -> bool:
     varies = any("lr" in run.signals and len(np.unique(run.signals["lr"].values)) > 1 for run in runs)
-    return varies and any(each.cause.id == "learning-rate" for each in suspects(findings)[:1])
+    return varies and any(each.cause.id == "learning-rate" for each in top_causes(findings)[:1])
 
 
 def is_per_layer(name: str) -> bool:

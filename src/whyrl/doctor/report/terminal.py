@@ -101,7 +101,7 @@ def _brief_sections(
     quotes = [example for each in most_severe for example in each.examples]
     if story or quotes[: limits.examples]:
         yield Group(_render_story(story), render_examples(quotes[: limits.examples], limit=options.max_width * 3 // 2))
-    ranking = summary.suspects(diagnosis.findings)
+    ranking = summary.top_causes(diagnosis.findings)
     causes = [ranked.cause for ranked in ranking]
     # Beside a cause with evidence, a guess is only named, in the footer.
     likeliest = ([ranked.cause for ranked in ranking if not ranked.is_guess] or causes)[: limits.causes]
@@ -233,7 +233,7 @@ def show_table(console: Console, runs: list[Run], diagnoses: list[Diagnosis]) ->
         others = Text(f" +{len(findings) - 1}" if len(findings) > 1 else "", "dim")
         status = Text("running" * (diagnosis.status == "running"), "dim")
         most_severe = _render_tag(findings[0]) + others if findings else status
-        causes = [Text(each.cause.id) for each in summary.suspects(findings)[:1] if not each.is_guess]
+        causes = [Text(each.cause.id) for each in summary.top_causes(findings)[:1] if not each.is_guess]
         table.add_row(badge(diagnosis.verdict), name, spark, levels, most_severe, *causes * has_causes)
     rich_text.print_view(
         console, table, Text("\nMore: --verbose for each run in full, --html FILE to overlay them", "dim")

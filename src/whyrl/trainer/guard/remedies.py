@@ -8,7 +8,7 @@ from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.recipe.load import with_changes
 from whyrl.recipe.schema import Recipe
-from whyrl.recipe.validate import impossible, unused_keys
+from whyrl.recipe.validate import conflict_errors, unused_keys
 
 SettingChanges = dict[str, Any]
 
@@ -52,7 +52,7 @@ def choose_remedy(diagnosis: Diagnosis, recipe: Recipe, tried: list[str | None],
         change = {key: value for key, value in REMEDIES[cause](recipe).items() if value != settings[key]}
         changed = with_changes(recipe, change)
         fits = max_tokens is None or changed.rollout.max_tokens <= max_tokens
-        if change.keys() - unused_keys(changed).keys() and fits and not any(impossible(changed)):
+        if change.keys() - unused_keys(changed).keys() and fits and not any(conflict_errors(changed)):
             return Remedy(cause, change)
     return Remedy(next(iter(ranked), None), {}, "No setting is left that would address its causes.")
 

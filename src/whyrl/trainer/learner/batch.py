@@ -36,7 +36,7 @@ class Batch:
     spans: list[range]  # each episode's indices in `tokens`
     temperature: float
     micro_batch_tokens: int
-    lesson: dict[str, Tensor] = field(default_factory=dict)  # per token; empty unless a teacher scored them
+    teacher_outputs: dict[str, Tensor] = field(default_factory=dict)  # per token; empty unless a teacher scored them
     all_episodes: list[Episode] = field(default_factory=list)  # `episodes` and those that dynamic sampling dropped
     routing_override: Callable[[list[Segment]], RoutingOverride] | None = None  # set while `StepRouting` is active
 
@@ -50,7 +50,7 @@ class Batch:
             episode=torch.repeat_interleave(torch.tensor(lengths, dtype=torch.long)),
             advantage=torch.zeros_like(nan),
             weight=torch.zeros_like(nan),
-            sampler=torch.tensor(sampled) if sampled else nan.clone(),
+            rollout_logprobs=torch.tensor(sampled) if sampled else nan.clone(),
             old_logprobs=nan.clone(),
             ref_logprobs=nan.clone(),
             cov_selected=torch.zeros_like(nan, dtype=torch.bool),
@@ -59,7 +59,7 @@ class Batch:
 
     @property
     def has_teacher(self) -> bool:
-        return bool(self.lesson)
+        return bool(self.teacher_outputs)
 
     def token_indices(self, subset: Sequence[int]) -> Tensor:  # -> [the subset's tokens]
         return torch.tensor([token for index in subset for token in self.spans[index]], dtype=torch.long)
@@ -116,7 +116,7 @@ class Batch:
 
     def sampler_gap(self, policy: Policy, dtype: torch.dtype = torch.float32) -> LogprobGap:
         """Score every token with `policy`, and compare that with the sampler's log-probs."""
-        return LogprobGap(self.logprobs(policy).to(dtype), self.tokens.sampler.to(dtype))
+        return LogprobGap(self.logprobs(policy).to(dtype), self.tokens.rollout_logprobs.to(dtype))
 
 
 class TokenCount(NamedTuple):

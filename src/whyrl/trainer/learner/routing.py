@@ -84,7 +84,7 @@ class StepRouting:
         metrics = self.router_metrics.metrics(self.has_updated)
         if self.settings.jitter and self.is_sampled:  # the old log-probs include the jitter, and the sampler's do not
             sample, before = self.router_metrics.sample, self.router_metrics.before
-            metrics |= LogprobGap(before["logprobs"], sample.tokens.sampler).metrics()
+            metrics |= LogprobGap(before["logprobs"], sample.tokens.rollout_logprobs).metrics()
         return metrics
 
 

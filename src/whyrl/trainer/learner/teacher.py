@@ -20,7 +20,7 @@ class Teacher:
     policy: Policy
     kl: str
     top_k: int
-    words: int  # the tokenizer's size; any logits past these are padding
+    vocab_size: int  # the tokenizer's size; any logits past these are padding
 
     @classmethod
     def of(cls, source: ModelSource, recipe: Recipe, policy: Policy | None = None) -> "Teacher":
@@ -29,17 +29,17 @@ class Teacher:
             raise InputError(f'`{source.name}` cannot form its logits in chunks. Set `teacher.kl = "top-k"`.')
         return cls(policy, settings.kl, settings.top_k, len(source.tokenizer))
 
-    def read(self, batch: Batch) -> None:
+    def score(self, batch: Batch) -> None:
         """Store the teacher's outputs on the batch, and its log-probs on the episodes' segments."""
-        batch.lesson = batch.measure(self.policy, statistics=[self.notes])
-        logprobs = iter(batch.lesson["logprobs"].tolist())
+        batch.teacher_outputs = batch.measure(self.policy, statistics=[self.extra_outputs])
+        logprobs = iter(batch.teacher_outputs["logprobs"].tolist())
         for episode in batch.episodes:
             episode.segments = [replace(s, teacher=list(islice(logprobs, sum(s.mask)))) for s in episode.segments]
 
-    def notes(self, chunk: Chunk) -> dict[str, Tensor]:
+    def extra_outputs(self, chunk: Chunk) -> dict[str, Tensor]:
         """Return what the chosen KL needs besides log-probs: the top K tokens, or the last hidden states."""
         if self.kl == "top-k":
-            logprobs, ids = chunk.logprobs[:, : self.words].topk(min(self.top_k, self.words))
+            logprobs, ids = chunk.logprobs[:, : self.vocab_size].topk(min(self.top_k, self.vocab_size))
             return {"top_logprobs": logprobs[chunk.rows], "top_ids": ids[chunk.rows]}
         return {"features": chunk.features[chunk.rows]} if self.kl == "full" else {}
 
@@ -49,11 +49,11 @@ class Teacher:
         def statistic(chunk: Chunk) -> dict[str, Tensor]:
             tokens, device = indices[chunk.tokens], chunk.logprobs.device
             if self.kl == "top-k":
-                ids, logprobs = (batch.lesson[name][tokens].to(device) for name in ("top_ids", "top_logprobs"))
+                ids, logprobs = (batch.teacher_outputs[name][tokens].to(device) for name in ("top_ids", "top_logprobs"))
                 return {"teacher_kl": top_k_kl(chunk.at(ids), logprobs)}
             token_of_row = tokens.new_zeros(len(chunk.logprobs)).scatter_reduce(0, chunk.rows.cpu(), tokens, "amax")
             with torch.no_grad():
-                logits = self.policy.head(batch.lesson["features"][token_of_row].to(device))
+                logits = self.policy.head(batch.teacher_outputs["features"][token_of_row].to(device))
             kl = full_kl(chunk.logprobs, log_softmax(logits, batch.temperature))
             return {"teacher_kl": kl.index_select(0, chunk.rows)}
 

@@ -40,10 +40,10 @@ def build_batch(learner: Learner, episodes: list[Episode], recipe: Recipe) -> Ba
         if algorithm.kl_in == "reward":  # then the advantages depend on these
             batch.tokens.old_logprobs = batch.logprobs(learner.policy)
     if learner.teacher:
-        learner.teacher.read(batch)
+        learner.teacher.score(batch)
         kept_ids = set(map(id, kept))
         if dropped := [episode for episode in episodes if episode.length and id(episode) not in kept_ids]:
-            learner.teacher.read(Batch.of(dropped, temperature, recipe.train.micro_batch_tokens))  # for `teacher_kl`
+            learner.teacher.score(Batch.of(dropped, temperature, recipe.train.micro_batch_tokens))  # for `teacher_kl`
     return batch
 
 
@@ -61,7 +61,7 @@ def compute_advantages(batch: Batch, recipe: Recipe) -> None:
     if not algorithm.is_teacher_only:
         tokens.advantage = token_advantages(batch, rewards, algorithm.baseline)
     if batch.has_teacher and recipe.teacher.kl == "sampled":
-        teacher_kl = tokens.sampler - batch.lesson["logprobs"]
+        teacher_kl = tokens.rollout_logprobs - batch.teacher_outputs["logprobs"]
         tokens.advantage -= recipe.teacher.coef * teacher_kl
 
 
@@ -207,7 +207,7 @@ def kl_metrics(batch: Batch, algorithm: AlgorithmConfig) -> dict[str, float]:
     tokens = batch.tokens[~batch.tokens.old_logprobs.isnan()]  # those that went through the model
     if algorithm.is_supervised or not len(tokens.episode):
         return {}
-    metrics = LogprobGap(tokens.old_logprobs, tokens.sampler).metrics()
+    metrics = LogprobGap(tokens.old_logprobs, tokens.rollout_logprobs).metrics()
     if algorithm.kl_coef:
         kl = losses.kl_estimate(tokens.old_logprobs, tokens.old_logprobs, tokens.ref_logprobs, "k3")
         metrics["kl"] = kl.mean().item()

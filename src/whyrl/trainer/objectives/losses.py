@@ -18,7 +18,7 @@ class LossInputs:
     episode: Tensor  # the index of the token's episode
     advantage: Tensor
     weight: Tensor  # the token's weight in its minibatch's loss, from `reduction_weights`
-    sampler: Tensor  # under the sampler that generated the token
+    rollout_logprobs: Tensor  # under the sampler that generated the token
     old_logprobs: Tensor  # under the trainer, before the rollout's first optimizer step
     ref_logprobs: Tensor  # under the reference model
     cov_selected: Tensor  # whether Clip-Cov or KL-Cov selected the token
@@ -109,7 +109,7 @@ def mismatch_weights(tokens: LossInputs, algorithm: AlgorithmConfig) -> Tensor: 
 
 def mismatch_ratio(tokens: LossInputs, correction: str) -> Tensor:  # -> [tokens]
     """Return the trainer's probability over the sampler's, for each token or for its whole episode."""
-    log_ratio = tokens.old_logprobs - tokens.sampler
+    log_ratio = tokens.old_logprobs - tokens.rollout_logprobs
     return safe_exp(episode_sum(log_ratio, tokens.episode) if correction.startswith("sequence") else log_ratio)
 
 

@@ -108,7 +108,7 @@ def forward_pass(setup: RunSetup, learner: Learner, episodes: list[Episode]) -> 
     if non_finite := int((~logprobs.isfinite()).sum()):
         evidence = f"{non_finite} of {len(logprobs)} log-probs are not finite, before any update."
         yield make_finding("non-finite", "critical", evidence)
-    elif (gap := LogprobGap(logprobs, batch.tokens.sampler).mean) > MAX_MEAN_GAP:  # NaN in SFT
+    elif (gap := LogprobGap(logprobs, batch.tokens.rollout_logprobs).mean) > MAX_MEAN_GAP:  # NaN in SFT
         evidence = f"On the same weights, the sampler's and the trainer's log-probs differ by {gap:.3g} nats per token."
         yield make_finding("numerics-mismatch", "critical", evidence)
         yield make_finding("sampler-mismatch", "critical", f"Rounding explains about {MAX_MEAN_GAP} nats at most.")

@@ -29,7 +29,7 @@ from whyrl.trainer.preflight.initial_rollouts import (
     flatten,
     repeating,
     sample,
-    summarise,
+    summarize_rollouts,
 )
 from whyrl.trainer.preflight.inputs import check_inputs, nearest_folder
 from whyrl.trainer.preflight.memory.estimate import PROMPT, MemoryEstimate, gigabytes
@@ -91,7 +91,7 @@ def why_too_few(setup: RunSetup, groups: list[Group], survey: InitialRolloutStat
     return f"About {ENOUGH:.0%} of groups need reward variance, and this sample allows {interval}. {more}"
 
 
-def check_fit(recipe: Recipe, machine: Machine, prompt: int | None = None) -> PreflightReport:
+def check_memory_only(recipe: Recipe, machine: Machine, prompt: int | None = None) -> PreflightReport:
     """Check only the memory, for any machine. This reads nothing but the models' configs."""
     return add_memory_findings(
         PreflightReport("go", [], None, {}, None), check_memory(recipe, machine, prompt or PROMPT), recipe
@@ -187,7 +187,7 @@ def check_starting_model(
         if is_sft
         else sample_initial_groups(setup, sampler, prompts if is_rewarded else min(prompts or GROUPS, GROUPS), progress)
     )
-    survey = summarise(setup, groups) if is_rewarded else None
+    survey = summarize_rollouts(setup, groups) if is_rewarded else None
     teachable_problems = [group[0].problem for group in groups if is_rewarded and has_reward_variance(group)]
     progress("Probing the reward")
     findings = [*probe_reward(setup, flatten(groups)), *broken_tools(flatten(groups))]
@@ -253,7 +253,7 @@ def sample_initial_groups(setup: RunSetup, sampler: Sampler, prompts: int | None
                 )
 
     sample_until(min(prompts, len(setup.problems)) if prompts else GROUPS)
-    teaching = summarise(setup, groups).teaching
+    teaching = summarize_rollouts(setup, groups).teaching
     if not prompts and teaching.low < ENOUGH <= teaching.high:
         sample_until(2 * GROUPS)
     return groups

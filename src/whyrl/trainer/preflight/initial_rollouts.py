@@ -46,7 +46,7 @@ def sample(setup: RunSetup, sampler: Sampler, problems: dict[int, Problem], max_
     return by_group(episodes)
 
 
-def summarise(setup: RunSetup, groups: list[Group]) -> InitialRolloutStats:
+def summarize_rollouts(setup: RunSetup, groups: list[Group]) -> InitialRolloutStats:
     episodes, varied = flatten(groups), sum(map(has_reward_variance, groups))
     uniform = [
         scores[0] for group in groups if (scores := correctness_scores(group)) and not has_reward_variance(group)

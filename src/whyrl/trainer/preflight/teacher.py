@@ -60,7 +60,7 @@ def survey_teacher(
     else:
         logprobs = batch.logprobs(teacher.policy, range(len(episodes)))
         teacher_sampler = LocalSampler(teacher.policy, setup.chat.stop_ids, setup.recipe.rollout.concurrency)
-    kl = by_episode(batch, batch.tokens.sampler - logprobs)
+    kl = by_episode(batch, batch.tokens.rollout_logprobs - logprobs)
     by_student = attempt(setup, student, problems)
     by_teacher = attempt(setup, teacher_sampler, problems)
     scored = [(a.reward, b.reward, b) for a, b in zip(by_student, by_teacher, strict=True)]
@@ -91,7 +91,7 @@ def measure_proxy_kl(setup: RunSetup, proxy: Policy, batch: Batch) -> Estimate:
     full = Teacher(load_policy(source, setup.recipe.model.device), "top-k", TOP_K, len(source.tokenizer))
 
     def compare(micro: list[int]) -> torch.Tensor:  # -> [its tokens]
-        top = batch.measure(full.policy, micro, [full.notes])
+        top = batch.measure(full.policy, micro, [full.extra_outputs])
         read = batch.measure(
             proxy, micro, [lambda chunk: {"top": chunk.at(top["top_ids"][chunk.tokens].to(proxy.device))}]
         )

@@ -190,7 +190,7 @@ class Chat(ChatTemplate):
         prefilled = self.encode(reasoning.strip_repeated_opening(context, messages[-1]["content"]))
         return self.parse_turn(prefilled + ids, self.encode(context), make_calls)
 
-    def defused(self, text: str) -> str:
+    def escape_markup(self, text: str) -> str:
         """Escape markup in text from outside, so that it cannot end or open a turn or a tool result."""
         return escape_matches(self.markup, text)
 
@@ -219,7 +219,7 @@ class Chat(ChatTemplate):
         if not self.calls and any("tool_calls" in message for message in messages):
             raise InputError("It calls tools, and none are described. Add a `tools` column, or set `task.env`.")
         messages = self.conversation(messages)
-        messages = [m | {"content": self.defused(m["content"])} if m["role"] == "tool" else m for m in messages]
+        messages = [m | {"content": self.escape_markup(m["content"])} if m["role"] == "tool" else m for m in messages]
         if isinstance(self.calls, NativeFormat):
             messages = self.calls.adapt_transcript(messages)
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index]

@@ -129,7 +129,7 @@ class EpisodeRunner:
         ids = [call["id"] for call in self.messages[-1].get("tool_calls", ())]
         ordered = sorted(self.tool_calls, key=lambda call: not call.name)  # the malformed ones, which have no id, last
         return [
-            {"role": "tool", "content": self.chat.defused(call.result)}
+            {"role": "tool", "content": self.chat.escape_markup(call.result)}
             | ({"tool_call_id": ids[index], "name": call.name} if call.name else {})
             | ({"error": call.error} if call.error else {})
             for index, call in enumerate(map(self.toolbox.answer, ordered))
@@ -137,7 +137,7 @@ class EpisodeRunner:
 
     def get_response(self) -> list[Message]:
         messages = as_response(self.call_environment(self.environment.respond))
-        return [message | {"content": self.chat.defused(message["content"])} for message in messages]
+        return [message | {"content": self.chat.escape_markup(message["content"])} for message in messages]
 
     def finish(self) -> None:
         episode = self.episode

@@ -39,7 +39,7 @@ class LocalScorer:
         return not context or len(self.prompt_ids(prompt)) + self.analysis_tokens + SPARE_TOKENS <= context
 
     def prompt_ids(self, prompt: str) -> list[int]:
-        return self.chat.prompt_ids(self.chat.defused(prompt) + ("" if self.chat.template else "\n"))
+        return self.chat.prompt_ids(self.chat.escape_markup(prompt) + ("" if self.chat.template else "\n"))
 
     def score(self, questions: Sequence[ScoreQuery]) -> list[float | VerifierError]:
         prompts = [self.prompt_ids(question.prompt) for question in questions]

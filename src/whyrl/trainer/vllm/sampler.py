@@ -145,7 +145,7 @@ class VllmSampler:
         self.pool.check_label(server)  # A restart just now would look like a stale sync.
         snapshot, settings = LogprobSnapshot(self.trainer_logprobs, torch.tensor(logprobs)), self.recipe.learner
         is_quantised = self.quantised[server] or settings.fp8 or settings.quantization != "none"
-        if problem := self.sync_checks.setdefault(server, WeightSyncCheck()).objection(snapshot, is_quantised):
+        if problem := self.sync_checks.setdefault(server, WeightSyncCheck()).find_error(snapshot, is_quantised):
             self.sync_error = f"at step {self.version}, {server.url} {problem}"
         with (self.scratch / "syncs.log").open("a", encoding="utf-8") as log:
             print(json.dumps({"step": self.version, "server": server.url, "gap": snapshot.gap}), file=log)

@@ -31,7 +31,7 @@ class WeightSyncCheck:
     anchor: LogprobSnapshot | None = None  # the last at which the server followed a change well above the noise
     last_change: LogprobSnapshot | None = None  # the last at which the server's log-probs changed at all
 
-    def objection(self, now: LogprobSnapshot, quantised: bool) -> str:
+    def find_error(self, now: LogprobSnapshot, quantised: bool) -> str:
         """Return what is wrong with the server's weights, or "" if nothing is."""
         if not now.trainer.isfinite().all():
             return ""  # the trainer has diverged, which is not the server's doing

@@ -55,15 +55,17 @@ class ServedTeacher(Teacher):
         if any(max(position.values()) > 1e-3 or sum(map(math.exp, position.values())) > 1.01 for position in positions):
             raise ServerError("gives logits for log-probs. Start it without --logprobs-mode")
 
-    def read(self, batch: Batch) -> None:
+    def score(self, batch: Batch) -> None:
         segments = [segment for episode in batch.episodes for segment in episode.segments]
         rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         by_segment = self.read_segments(segments, rank, world_size)
         tokens = [token for segment in by_segment for token in segment]
-        batch.lesson = {"logprobs": torch.tensor([token[0] for token in tokens])}
+        batch.teacher_outputs = {"logprobs": torch.tensor([token[0] for token in tokens])}
         if self.top_k:
-            batch.lesson["top_ids"] = torch.tensor([ids for _, ids, _ in tokens], dtype=torch.long).view(-1, self.top_k)
-            batch.lesson["top_logprobs"] = torch.tensor([top for _, _, top in tokens]).view(-1, self.top_k)
+            batch.teacher_outputs["top_ids"] = torch.tensor([ids for _, ids, _ in tokens], dtype=torch.long).view(
+                -1, self.top_k
+            )
+            batch.teacher_outputs["top_logprobs"] = torch.tensor([top for _, _, top in tokens]).view(-1, self.top_k)
         logprobs = ([token[0] for token in segment] for segment in by_segment)
         for episode in batch.episodes:
             episode.segments = [replace(segment, teacher=next(logprobs)) for segment in episode.segments]

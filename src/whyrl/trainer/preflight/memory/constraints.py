@@ -26,7 +26,7 @@ def find_violations(recipe: Recipe, dims: ModelDims, machine: Machine) -> list[L
 
 def _device_errors(recipe: Recipe, dims: ModelDims, machine: Machine) -> Iterator[str]:
     gpu, vllm = machine.gpu, recipe.vllm
-    if (needed := cards_needed(recipe)) > machine.gpus:
+    if (needed := gpus_needed(recipe)) > machine.gpus:
         yield f"The recipe needs {needed} GPUs, and has {machine.gpus}."
     if recipe.learner.fp8 and not gpu.has_fp8:
         yield f"`learner.fp8` needs compute capability 8.9, and {gpu.name} has {gpu.capability}."
@@ -70,7 +70,7 @@ def sampler_gpu(recipe: Recipe) -> int:
     return int(recipe.sampler.device.partition(":")[2][:6] or 0)
 
 
-def cards_needed(recipe: Recipe) -> int:
+def gpus_needed(recipe: Recipe) -> int:
     vllm, devices = recipe.vllm, recipe.parallel.devices
     if starts_servers(recipe) and not vllm.colocate:
         return devices + ((vllm.replicas or 1) + vllm.prefill_replicas) * vllm.tensor_parallel

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from whyrl.recipe.schema import Recipe
-from whyrl.trainer.preflight.memory.constraints import LayoutConstraint, cards_needed, find_violations, sampler_gpu
+from whyrl.trainer.preflight.memory.constraints import LayoutConstraint, find_violations, gpus_needed, sampler_gpu
 from whyrl.trainer.preflight.memory.gpus import Machine
 from whyrl.trainer.preflight.memory.model_dims import RecipeDims
 from whyrl.trainer.preflight.memory.serving import ServerMemory, memory_fraction, starts_servers
@@ -166,7 +166,7 @@ def _describe_phase(phase: str, phases: dict[str, Usage]) -> str:
 def _notes(recipe: Recipe, models: RecipeDims, machine: Machine) -> Iterator[str]:
     gpu, dims, is_served = machine.gpu, models.policy, starts_servers(recipe)
     apart = _server_gpu_count(recipe, machine) if is_served and not recipe.vllm.colocate else 0
-    used = max(cards_needed(recipe), recipe.parallel.devices + apart)
+    used = max(gpus_needed(recipe), recipe.parallel.devices + apart)
     if used < machine.gpus:
         yield f"The recipe uses {used} of the {machine.gpus} GPUs. `parallel.devices` shards over more."
     if not gpu.has_bf16 and recipe.model.precision == "auto":
