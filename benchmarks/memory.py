@@ -33,7 +33,7 @@ from whyrl.trainer.models.loading import find_model
 from whyrl.trainer.preflight.memory.gpus import Gpu
 from whyrl.trainer.preflight.memory.model_dims import read_recipe_dims
 from whyrl.trainer.preflight.memory.trainer import EpisodeLengths, TrainerMemory
-from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.rollout.episode import Episode, Segment
 
 SMALL = {"hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 4, "head_dim": 16, "vocab_size": 512}
 WIDE = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "head_dim": 128, "vocab_size": 8192}
@@ -95,7 +95,7 @@ def take_step(learner: Learner, recipe: Recipe, prompt: int, uneven: bool) -> No
     with record_function("phase/sampling"):
         replies = learner.sampler(frozenset({-1}), rollout.concurrency).sample(requests, rollout.max_tokens, 1.0)
     episodes = [
-        Episode(Problem(str(group), "", None), group, [reply.after(prompts[group], 0)], reward=n % 2)
+        Episode(Problem(str(group), "", None), group, [Segment.from_completion(prompts[group], reply, 0)], reward=n % 2)
         for n, (group, reply) in enumerate(zip(groups, replies, strict=True))
     ]
     with record_function("phase/update"):

@@ -19,7 +19,7 @@ from whyrl.lab.experiment import train_arm, write_inputs
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.trainer.launch import train
-from whyrl.trainer.models import tiny_models as base
+from whyrl.trainer.models import tiny_models
 
 
 def shorten(case):
@@ -40,7 +40,7 @@ def small_lab(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(sums, "split", lambda: sums.Split(8 * EQUAL_SUMS, EQUAL_SUMS))
-        patch.setattr(base, "BATCH", 8)
+        patch.setattr(tiny_models, "BATCH", 8)
         patch.setitem(HEALTHY, "rollout.prompts", 3)
         for name, case in CASES.items():
             patch.setitem(CASES, name, shorten(case))
@@ -69,16 +69,16 @@ def healthy_metrics(tmp_path_factory):
 
 def test_building_the_base_model_is_deterministic(tmp_path):
     for name in "ab":
-        base.build(replace(sums.BASE, steps=4), tmp_path / name)
+        tiny_models.build_model(replace(sums.BASE, steps=4), tmp_path / name)
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
 
 
 def test_concurrent_callers_build_the_base_model_once(tmp_path, monkeypatch):
     builds = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(base, "build", lambda spec, folder: builds.append(folder))
+    monkeypatch.setattr(tiny_models, "build_model", lambda spec, folder: builds.append(folder))
     with ThreadPoolExecutor(4) as pool:
-        paths = set(pool.map(lambda _: base.base_model(sums.BASE), range(4)))
+        paths = set(pool.map(lambda _: tiny_models.base_model(sums.BASE), range(4)))
     assert len(builds) == 1
     assert [path.parent for path in paths] == [tmp_path / "whyrl"]
 
@@ -89,17 +89,17 @@ def test_an_interrupted_build_is_not_cached(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(base, "build", interrupted)
+    monkeypatch.setattr(tiny_models, "build_model", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        base.base_model(sums.BASE)
-    assert not cache_path(base.cache_name(sums.BASE)).exists()
+        tiny_models.base_model(sums.BASE)
+    assert not cache_path(tiny_models.cache_name(sums.BASE)).exists()
 
 
 def test_an_unusable_cache_names_the_fix(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     with pytest.raises(InputError, match="XDG_CACHE_HOME"):
-        base.base_model(sums.BASE)
+        tiny_models.base_model(sums.BASE)
 
 
 def test_an_injected_fault_is_labelled_and_its_recipe_alone_gives_the_fixed_run(tmp_path):
@@ -137,7 +137,7 @@ def test_the_loss_mask_fault_trains_on_tool_output_and_changes_nothing_else(tmp_
         without_timings(fixed)[0],
         fixed[1]["reward/correct"],
     )
-    tokenizer = base.new_tokenizer(case.model)
+    tokenizer = tiny_models.new_tokenizer(case.model)
     for arm in ("broken", "fixed"):
         segments = [each for line in read_lines(RunFolder(tmp_path / arm).rollouts(1)) for each in line["segments"]]
         trained = tokenizer.decode([id for each in segments for id in compress(each["ids"], each["mask"])])

@@ -13,7 +13,7 @@ from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import read_lines
 from whyrl.trainer.inference.local import LocalSampler
 from whyrl.trainer.inference.sampler import Request
-from whyrl.trainer.learner.update import assign_credit
+from whyrl.trainer.learner.update import build_batch, compute_advantages
 from whyrl.trainer.models.loading import find_model
 from whyrl.trainer.models.policy import load_policy
 from whyrl.trainer.objectives.advantages import group_advantages, turn_advantages
@@ -82,7 +82,9 @@ def test_a_turns_reward_is_credited_to_it_and_to_the_turns_before(tiny_model):
         )
         for episode_reward in (1.0, 0.0)
     ]
-    assert assign_credit(learner, episodes, recipe).tokens.advantage.tolist() == [0.5, 0.5, 0.5, 0, -0.5, -0.5, -0.5, 0]
+    batch = build_batch(learner, episodes, recipe)
+    compute_advantages(batch, recipe)
+    assert batch.tokens.advantage.tolist() == [0.5, 0.5, 0.5, 0, -0.5, -0.5, -0.5, 0]
 
 
 @pytest.fixture

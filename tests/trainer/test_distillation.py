@@ -16,7 +16,7 @@ from whyrl import InputError
 from whyrl.recipe.load import build_recipe, load_recipe
 from whyrl.runs.folder import read_lines
 from whyrl.trainer.learner.learner import Learner
-from whyrl.trainer.learner.update import assign_credit, update
+from whyrl.trainer.learner.update import build_batch, compute_advantages, update_policy
 from whyrl.trainer.models import logprobs
 from whyrl.trainer.models.loading import find_model
 from whyrl.trainer.objectives.losses import full_kl, top_k_kl
@@ -47,8 +47,10 @@ def episodes_with_tool_output():
 def gradient_of_a_step(student, teacher, monkeypatch, **changes):
     recipe = build_recipe(tiny.tables(student, teacher__name=str(teacher), rollout__temperature=0.8, **changes), "test")
     learner = Learner(find_model(str(student)), recipe, find_model(str(teacher)))
-    monkeypatch.setattr(learner, "step", lambda lr: 0.0)
-    metrics = update(learner, assign_credit(learner, episodes_with_tool_output(), recipe), recipe, 1, 0.0)
+    monkeypatch.setattr(learner, "step", lambda *settings: 0.0)
+    batch = build_batch(learner, episodes_with_tool_output(), recipe)
+    compute_advantages(batch, recipe)
+    metrics = update_policy(learner, batch, recipe, 1, 0.0)
     return {name: master.grad for name, master in learner.masters.items()}, metrics
 
 
@@ -241,9 +243,10 @@ def test_in_an_environment_the_teacher_scores_only_the_students_tokens(tmp_path,
     setup = scripted.setup_for(byte_model, algorithm__name="distill", teacher__name=str(other), **task)
     episodes, _ = scripted.act_out(setup, ["no"])
     learner = Learner(setup.source, setup.recipe, setup.teacher)
-    batch = assign_credit(learner, episodes, setup.recipe)
+    batch = build_batch(learner, episodes, setup.recipe)
+    compute_advantages(batch, setup.recipe)
     (segment,) = episodes[0].segments
     expected, _ = tiny.plain_logprobs(AutoModelForCausalLM.from_pretrained(other), segment)
     assert len(expected) == 4 * 3
     assert_close(torch.tensor(segment.teacher), expected.detach(), atol=1e-4, rtol=1e-4)
-    assert update(learner, batch, setup.recipe, 1, 1e-3)["grad_norm"] > 0
+    assert update_policy(learner, batch, setup.recipe, 1, 1e-3)["grad_norm"] > 0

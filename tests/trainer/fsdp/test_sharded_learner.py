@@ -209,7 +209,7 @@ def test_rank_0_can_use_the_model_by_itself(ranks, tiny_model):
     one, sharded, recipe = learners(ranks, tiny_model())
     batch, texts = Batch.of(edge_case_rollout(), 1.0, 100), [[0, 5, 6, 7], [0, 9, 8]]
     assert torch.allclose(*(batch.logprobs(each.policy, range(12)) for each in (one, sharded)), atol=1e-4)
-    moved = drift.shift(sharded.policy, drift.record_outputs(one.policy, texts))
+    moved = drift.measure_drift(sharded.policy, drift.record_outputs(one.policy, texts))
     assert moved.distance.shape == (2, 2) and moved.distance.max() < 1e-5 and moved.kl.max() < 1e-5
     replica = Replica.of(sharded, recipe, STOPS)
     with sharded.offloaded():

@@ -12,7 +12,8 @@ from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
 from whyrl.recipe.load import load_recipe
 from whyrl.trainer.learner.learner import Learner
-from whyrl.trainer.preflight.gates import run_quick_checks, to_records
+from whyrl.trainer.preflight.findings import to_records
+from whyrl.trainer.preflight.gates import run_quick_checks
 from whyrl.trainer.preflight.inputs import ModelSize, check_learning_rate, model_size
 from whyrl.trainer.preflight.rewards import probe_reward
 from whyrl.trainer.rollout.episode import Episode
