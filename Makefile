@@ -4,13 +4,17 @@ BIN := $(VENV)/bin
 
 VLLM_VENV ?= .venv-vllm
 
-.PHONY: demo test test-vllm test-gpu lint docs bench sandbox
+.PHONY: demo test test-fast test-vllm test-gpu lint docs bench sandbox
 
 demo: $(VENV)/.train
 	$(BIN)/whyrl train quickstart --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(VENV)/.dev sandbox
 	$(BIN)/pytest -n 2 --dist worksteal
+
+FAST_TESTS := doctor files recipe rewards runs stats cli/test_doctor.py project/test_docs.py
+test-fast: $(VENV)/.test
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(addprefix tests/,$(FAST_TESTS))
 
 # Real vLLM: that of WHYRL_VLLM_PYTHON, or one that is installed, or else a third party's CPU build.
 HAS_VLLM := import importlib.util as u, sys; u.find_spec("vllm") and print(sys.executable)
@@ -55,7 +59,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py
 
 # One stamp file an extra, so that each is installed once, and again when the requirements change.
-$(VENV)/.train $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
+$(VENV)/.test $(VENV)/.train $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@

@@ -23,5 +23,6 @@ jobs:
             constraints.txt
       # Ubuntu keeps unprivileged programs from making the namespaces that the sandbox needs.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make test-fast  # This comes first, so that PyTorch is not yet installed.
       - run: make lint
       - run: make test

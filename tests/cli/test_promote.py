@@ -77,7 +77,7 @@ def write_run(
 
 def test_a_good_run_passes_every_gate(tmp_path):
     assert {gate["status"] for gate in decision(write_run(tmp_path))["gates"].values()} == {"passed"}
-    assert promote(tmp_path).stdout.startswith("PROMOTE ")
+    assert promote(tmp_path).stdout.split()[0] == "PROMOTE"
 
 
 @pytest.mark.parametrize(

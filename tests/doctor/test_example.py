@@ -4,6 +4,7 @@ import json
 import runpy
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 import whyrl
@@ -25,6 +26,7 @@ def test_the_run_is_healthy_at_step_20_and_broken_at_step_30():
         assert json.loads(printed)["runs"][0]["verdict"] == verdict
 
 
+@pytest.mark.slow
 def test_the_script_writes_a_log_like_the_stored_one(tmp_path):
     runpy.run_path(str(EXAMPLE / "train.py"))["main"](["--out", str(tmp_path), "--steps", "1"])
     assert json.loads((tmp_path / "trainer_state.json").read_bytes())["global_step"] == 1

@@ -13,6 +13,8 @@ import pytest
 from whyrl.rewards import check_math
 from whyrl.rewards.math import pool
 
+pytestmark = pytest.mark.slow
+
 GOLD, RIGHT, WRONG = "2x+6", r"\boxed{2(x+3)}", r"\boxed{2(x+4)}"
 ENDLESS = r"\boxed{x + 8^{8^{8^{8^{8}}}}}"
 PRELUDE = f"""

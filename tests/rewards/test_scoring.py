@@ -122,7 +122,10 @@ def test_a_signature_that_fits_neither_trainer_is_refused(load, parameters, mess
         "import functools\nf = functools.partial(lambda completions, top: [0, top], top=1)",
         "import numpy\ndef f(*, completions): return numpy.array([False, True])",
         "import numpy\ndef f(completions): return [numpy.float32(0), numpy.array([1.0])]",
-        "import torch\ndef f(completions): return torch.tensor([0.0, 1.0], requires_grad=True).bfloat16()",
+        pytest.param(
+            "import torch\ndef f(completions): return torch.tensor([0.0, 1.0], requires_grad=True).bfloat16()",
+            marks=pytest.mark.slow,
+        ),
         "def f(completions): yield from (0, 1)",
         "from __future__ import annotations\nimport dataclasses\n@dataclasses.dataclass\nclass F:\n  top: int\n"
         "  def __call__(self, completions): return [0, self.top]\nf = F(1)",

@@ -9,6 +9,8 @@ import pytest
 
 from whyrl.stats.paired import compare
 
+pytestmark = pytest.mark.slow
+
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "coverage.py"))
 Scenario, mean_coverage, paired_rates = (BENCHMARK[name] for name in ("Scenario", "mean_coverage", "paired_rates"))
 TRIALS = 500

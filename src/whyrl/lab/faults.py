@@ -11,9 +11,12 @@ from torch import Tensor
 from whyrl.rewards.functions import RewardFunction
 from whyrl.rewards.scoring import Score, Scorer
 from whyrl.trainer.inference.local import LocalSampler
-from whyrl.trainer.inference.sampler import Completion, Request
+from whyrl.trainer.inference.sampler import Completion, Request, Sampler
 from whyrl.trainer.learner.replica import Replica
-from whyrl.trainer.rollout.episode import Segment
+from whyrl.trainer.loop import generate_and_reward
+from whyrl.trainer.rollout.episode import Episode, Segment
+from whyrl.trainer.rollout_queue import Generate, RolloutBatch, RolloutQueue
+from whyrl.trainer.setup import RunSetup
 from whyrl.trainer.trainer import Trainer
 
 SAMPLER_BITS = 3
@@ -74,22 +77,21 @@ def unmasked_results(trainer: Trainer) -> None:
 
     The sampler has no log-probs for that output, so they are filled in with 0.
     """
-    stops = trainer.setup.chat.stop_ids
 
-    class UnmaskedCompletion(Completion):
-        def after(self, prompt: list[int], version: int) -> Segment:
-            start = max((index + 1 for index, id in enumerate(prompt) if id in stops), default=len(prompt))
-            output = prompt[start:]  # These tokens came after the model's last turn.
-            return Segment.of(prompt[:start], output + self.ids, [0.0] * len(output) + self.logprobs, version)
+    def unmask(segment: Segment) -> Segment:
+        first, sampled = segment.mask.index(True), iter(segment.logprobs)
+        logprobs = [next(sampled) if is_sampled else 0.0 for is_sampled in segment.mask[first:]]
+        return Segment.of(segment.ids[:first], segment.ids[first:], logprobs, segment.version)
 
-    class UnmaskedSampler(LocalSampler):
-        def sample(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Completion]:
-            return [
-                UnmaskedCompletion(**vars(completion))
-                for completion in super().sample(requests, max_tokens, temperature)
-            ]
+    def generate_unmasked(setup: RunSetup, sampler: Sampler, prompts_consumed: int) -> list[Episode]:
+        episodes = generate_and_reward(setup, sampler, prompts_consumed)
+        return [replace(episode, segments=list(map(unmask, episode.segments))) for episode in episodes]
 
-    trainer.rollouts.sampler = UnmaskedSampler(**vars(trainer.rollouts.sampler))
+    class UnmaskedQueue(RolloutQueue):
+        def next_batch(self, generate: Generate, setup: RunSetup, step: int, prompts_consumed: int) -> RolloutBatch:
+            return super().next_batch(generate_unmasked, setup, step, prompts_consumed)
+
+    trainer.rollouts = UnmaskedQueue(trainer.rollouts.sampler)
 
 
 def inverted_balance(trainer: Trainer) -> None:

@@ -114,7 +114,9 @@ class RewardFunction:
             found = f"{len(values)} rewards for {size} completions"
         else:
             return values
-        raise InputError(f"The reward function `{self.name}` returned {found}. Return one number per completion.")
+        raise InputError(
+            f"The reward function `{self.name}` returned {found}. Return a list, one number per completion."
+        )
 
     def _as_result(self, value: Any) -> RewardResult:
         value = value.tolist() if hasattr(value, "tolist") else value

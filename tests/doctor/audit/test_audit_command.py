@@ -128,6 +128,7 @@ def test_sft_data_has_each_finished_success_once_and_keeps_the_latest_when_full(
 
 
 @pytest.mark.parametrize("env", [CALCULATOR, "math"])
+@pytest.mark.slow
 def test_a_warm_start_trains_on_the_very_tokens_of_the_successes(audit, tmp_path, byte_model, env):
     from scripted import act_out, setup_for
 

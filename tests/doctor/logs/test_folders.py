@@ -54,6 +54,7 @@ def test_reading_imports_no_training_library():
     assert not {"torch", "tensorboard", "wandb", "google.protobuf", "pyarrow", "scipy"} & set(loaded.stdout.split())
 
 
+@pytest.mark.slow
 def test_tensorboard_tensors_are_read_and_a_truncated_event_is_skipped(tmp_path):
     from tensorboard.summary import Writer
 

@@ -13,7 +13,7 @@ from whyrl.doctor.logs import read
 from whyrl.doctor.report.page import render_audit, render_page
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no chromium on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(CHROMIUM is None, reason="no chromium on PATH")]
 playwright = pytest.importorskip("playwright.sync_api")
 
 

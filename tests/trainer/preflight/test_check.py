@@ -58,7 +58,7 @@ def check_speaker(recipe, monkeypatch):
                 return Completion(ids, [-1.0] * len(ids), stopped=ids[-1] == tiny.END)
 
         monkeypatch.setattr("whyrl.trainer.learner.learner.LocalSampler", Speaker)
-        monkeypatch.setattr(full_check, "try_seams", lambda *_: [])
+        monkeypatch.setattr(full_check, "run_consistency_checks", lambda *_: [])
         path = recipe(**{"rollout__group_size": 8, "rollout__max_tokens": 24} | changes)
         return full_check.check(load_recipe(path), teachable=teachable, prompts=prompts)
 
@@ -126,7 +126,7 @@ def test_go_needs_a_sample_that_shows_it(check_speaker, with_variance, prompts, 
 
 
 def test_progress_goes_to_standard_error_batch_by_batch(recipe, monkeypatch):
-    monkeypatch.setattr(full_check, "try_seams", lambda *_: [])
+    monkeypatch.setattr(full_check, "run_consistency_checks", lambda *_: [])
     result = run_check(recipe(rollout__concurrency=8), "--limit", 3)
     assert "prompts 1 to 2 of 3" in result.stderr and "prompts 3 to 3 of 3" in result.stderr
     assert result.stdout.startswith("TOO FEW TO TELL") and "Sampling" not in result.stdout and result.exit_code == 0
@@ -257,8 +257,8 @@ def test_the_example_of_an_own_reward_runs(byte_model, tmp_path):
 
     setup = build_setup(recipe)
     problem = setup.problems[0]
-    word = problem.columns["Keyword"]
-    texts = [f"Every day is {word} here", "Every day is good here", word, problem.prompt]
+    shop, word = problem.columns["Shop"], problem.columns["Keyword"]
+    texts = [f"Our {shop} is {word}", f"Every day is {word} here", "Every day is good here", word, problem.prompt]
     episodes = [Episode(problem, 0, [], text) for text in texts]
     compute_rewards(setup, episodes, auxiliary=False)
-    assert [episode.reward for episode in episodes] == [1, 0, 0, 0]
+    assert [episode.reward for episode in episodes] == [1, 0.5, 0, 0, 0]

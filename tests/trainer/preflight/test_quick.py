@@ -231,7 +231,7 @@ def test_a_strict_grader_is_only_noted(findings):
     [
         ("chatty", "3+4=?", "The prompts are text"),
         ("fragile", [{"role": "user", "content": "3+4=?"}], "The prompts are messages"),
-        ("one_number", "3+4=?", "Return a list"),
+        ("one_number", "3+4=?", "one number per completion"),
     ],
 )
 def test_a_reward_that_can_never_work_is_refused(findings, function, prompt, fix):
