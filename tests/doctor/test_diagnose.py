@@ -138,6 +138,11 @@ def test_the_timeline_is_in_order_and_the_last_good_step_precedes_the_first_symp
     assert diagnose_run(run.until(73)).verdict == "broken"
 
 
+def test_the_last_good_step_precedes_the_update_that_spoiled_the_rollouts():
+    diagnosis = diagnose_run(run_of({"reward": curve((1, 0.2), (40, 0.8), (59, 0.8), (60, 0.03), (100, 0.03))}))
+    assert (serious(diagnosis)["reward-collapse"].onset_step, diagnosis.last_good_step) == (60, 58)
+
+
 def test_a_run_broken_from_its_start_has_no_good_step():
     diagnosis = diagnose_run(run_of({"reward": np.zeros(30), "truncated": np.ones(30)}))
     assert (diagnosis.action, diagnosis.last_good_step) == ("stop", None)

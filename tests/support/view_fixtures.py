@@ -61,7 +61,7 @@ def broken(name="run-a", steps=120):
         framework="trl",
         verdict="broken",
         action="rollback",
-        last_good_step=59,
+        last_good_step=58,
         summary="Entropy exploded, and the reward collapsed after it.",
         story=["Entropy began to climb at step 60.", "The reward followed at step 70."],
         signals={name: SignalSummary(each.key, len(each.steps), 0.5) for name, each in signals.items()},

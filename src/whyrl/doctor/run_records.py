@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import NO_EVIDENCE, Action, Cause, Checkpoint, Diagnosis, Finding, StartupFinding
-from whyrl.doctor.verdict import last_good_weights
 from whyrl.formatting import duration
 from whyrl.runs import Run
 from whyrl.runs.folder import RunFolder
@@ -104,6 +103,6 @@ def _choose_checkpoint(run: Run, diagnosis: Diagnosis) -> Checkpoint | None:
     if diagnosis.verdict == "broken":
         if diagnosis.action == "rollback" and run.folder and run.result:  # its weights will do for a new run
             saved = {run.result.model_step: RunFolder(run.folder).model} | saved
-        good = last_good_weights(diagnosis)
+        good = diagnosis.last_good_step
         saved = {step: path for step, path in saved.items() if good is not None and step <= good}
     return Checkpoint(max(saved), saved[max(saved)]) if saved else None

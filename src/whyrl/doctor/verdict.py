@@ -63,7 +63,24 @@ def _explain_inconclusive(signals: RunSignals) -> str:
 
 
 def last_good_step(signals: RunSignals, findings: list[Finding]) -> int | None:
-    """Return the last step before a broken run's trouble began, or None if it was there from the start."""
+    """Return the last step after whose update a broken run's weights were good, or None if there is no such step.
+
+    A step's rollouts are sampled before its update, so a drop in reward at step n was caused by update n - 1.
+    """
+    good = _last_step_before_trouble(signals, findings)
+    if good is None:
+        return None
+    onsets = [
+        finding.onset_step
+        for finding in findings
+        if finding.severity == "critical" and finding.onset_step is not None
+        if finding.signals and not finding.signals[0].startswith(AFTER_ROLLOUTS)
+    ]
+    return max(0, min([good, *(onset - 2 for onset in onsets)]))
+
+
+def _last_step_before_trouble(signals: RunSignals, findings: list[Finding]) -> int | None:
+    """Return the last step whose metrics were good, or None if the trouble was there from the start."""
     critical = [f for f in findings if f.severity == "critical" and f.id != "crash" and f.onset_step is not None]
     if not critical:
         return next((f.onset_step for f in findings if f.id == "crash" and f.severity == "critical"), None)
@@ -123,19 +140,3 @@ def _find_stuck_agent(diagnosis: Diagnosis) -> Finding | None:
 def is_review_due(step: int) -> bool:
     """Return whether to diagnose now. That reads the whole log, so a long run does it only every few steps."""
     return step % min(10, 1 + step // 200) == 0
-
-
-def last_good_weights(diagnosis: Diagnosis) -> int | None:
-    """Return the last step after whose update the weights of a broken run were still good.
-
-    A step's rollouts are sampled before its update, so a drop in reward at step n was caused by update n - 1.
-    """
-    if diagnosis.last_good_step is None:
-        return None
-    onsets = [
-        finding.onset_step
-        for finding in diagnosis.findings
-        if finding.severity == "critical" and finding.onset_step is not None
-        if finding.signals and not finding.signals[0].startswith(AFTER_ROLLOUTS)
-    ]
-    return max(0, min([diagnosis.last_good_step, *(onset - 2 for onset in onsets)]))

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.report import summary
-from whyrl.doctor.verdict import last_good_weights
 from whyrl.files.atomic import remove_folder
 
 # The Trainer rotates `checkpoint-*`, and pushes to the hub whatever does not start with that or with `_`.
@@ -37,7 +36,7 @@ class TrainerCheckpoints:
     def last_good(self, diagnosis: Diagnosis) -> int | None:
         """Return the last good step. If the run is not broken, it is the last before a warning, which may worsen."""
         if diagnosis.verdict == "broken":
-            return self._latest_up_to(last_good_weights(diagnosis) or 0)
+            return self._latest_up_to(diagnosis.last_good_step or 0)
         before = (self._latest_up_to((finding.onset_step or 0) - 1) for finding in summary.serious(diagnosis.findings))
         return min((step for step in before if step is not None), default=None)
 

@@ -19,7 +19,7 @@ from whyrl.doctor.report.alerts import Alerts
 from whyrl.doctor.report.files import report_path, write_reports
 from whyrl.doctor.report.findings import render_findings
 from whyrl.doctor.report.rich_text import line
-from whyrl.doctor.verdict import is_review_due, last_good_weights, reason_to_stop
+from whyrl.doctor.verdict import is_review_due, reason_to_stop
 from whyrl.errors import InputError
 from whyrl.integrations.checkpoints import TrainerCheckpoints
 from whyrl.runs import Run
@@ -138,7 +138,7 @@ class _RunMonitor:
         good = self.stop.back_to if self.stop else self.checkpoints.last_good(diagnosis)
         if good is not None and (path := self.checkpoints.path(good)):
             return f"Last good checkpoint: {path}"
-        if any(step <= (last_good_weights(diagnosis) or 0) for step in self.checkpoints.saved):
+        if any(step <= (diagnosis.last_good_step or 0) for step in self.checkpoints.saved):
             return "`save_total_limit` has deleted every checkpoint from before the trouble. Raise it."
         return "No checkpoint was saved before the trouble began."
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding, StartupFinding
-from whyrl.doctor.verdict import last_good_weights
 from whyrl.formatting import number as number
 from whyrl.formatting import sort_by_severity, step_range
 from whyrl.runs import Run
@@ -43,7 +42,7 @@ class RankedCause:
 
 def describe_next_step(diagnosis: Diagnosis) -> str:
     """Return what to do now. The advice names a checkpoint only if that checkpoint exists."""
-    action, good = ACTIONS[diagnosis.action], last_good_weights(diagnosis)
+    action, good = ACTIONS[diagnosis.action], diagnosis.last_good_step
     if diagnosis.action == "resume":
         return _advise_resume(diagnosis)
     if diagnosis.verdict == "healthy" and diagnosis.preflight:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis, Finding
 from whyrl.doctor.report.alerts import Alerts
-from whyrl.doctor.verdict import is_review_due, last_good_weights, reason_to_stop
+from whyrl.doctor.verdict import is_review_due, reason_to_stop
 from whyrl.recipe.schema import Recipe
 from whyrl.runs import Run
 from whyrl.runs.checkpoint import find_damage
@@ -102,7 +102,7 @@ class Guard:
         self.console.intervened(intervention)
 
     def last_good_checkpoint(self, diagnosis: Diagnosis) -> int | None:
-        good = [step for step in self.planned_checkpoints() if step <= (last_good_weights(diagnosis) or 0)]
+        good = [step for step in self.planned_checkpoints() if step <= (diagnosis.last_good_step or 0)]
         return next((step for step in reversed(good) if not find_damage(self.folder.checkpoint(step))), None)
 
     def planned_checkpoints(self) -> list[int]:

@@ -6,7 +6,7 @@ from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.logs import read
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, RunSignals
-from whyrl.doctor.verdict import FALLS, last_good_weights
+from whyrl.doctor.verdict import FALLS
 from whyrl.recipe.schema import Recipe
 from whyrl.runs import Run
 from whyrl.runs.checkpoint import find_damage
@@ -23,7 +23,7 @@ def checkpoints_to_keep(run: Run, diagnosis: Diagnosis, checkpoints: Sequence[in
     onsets = [f.onset_step for f in diagnosis.findings if f.severity != "info" and f.onset_step is not None]
     return {
         latest(checkpoints, min(onsets, default=0) - 1),
-        latest(checkpoints, last_good_weights(diagnosis)),
+        latest(checkpoints, diagnosis.last_good_step),
         before_drop(run, checkpoints),
         before_deepest_dip(run, checkpoints),
     }
@@ -38,7 +38,7 @@ def propose_export(folder: RunFolder, recipe: Recipe, last: int, stopped: bool) 
     if not (stopped or diagnosis.verdict == "broken"):
         return last, "", {before_late_drop(run, diagnosis, saved, recipe.target_set, last), dip}
     rivals = {0, last, dip, before_drop(run, saved), best_step(folder, recipe)}
-    good = last_good_weights(diagnosis)
+    good = diagnosis.last_good_step
     if good is None and not any(finding.id in FALLS for finding in diagnosis.findings):
         return last, "", rivals  # The setup was wrong, but training did no harm that going back would undo.
     reason = f"The run broke after step {good}." if good else "The run broke from the start."
