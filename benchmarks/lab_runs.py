@@ -98,7 +98,7 @@ def metrics_only() -> Iterator[None]:
     gc.freeze()  # Otherwise each collection walks all of torch and transformers.
     with (
         patch("whyrl.trainer.launch.write_report", lambda trainer: ""),
-        patch("whyrl.trainer.tracking.rollout_record", lambda episode, step: {}),
+        patch("whyrl.trainer.step_logger.rollout_record", lambda episode, step: {}),
         patch("whyrl.trainer.evaluate.lacks_answer", lambda recipe, episode: None),
         patch("whyrl.rewards.adapters.check_math", cache(check_math)),
         patch.object(Chat, "prompt_ids", memoize(Chat.prompt_ids)),

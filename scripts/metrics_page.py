@@ -52,6 +52,7 @@ NOTES = """
 | Unscored | Without a reward, because the grader or the environment failed. Training leaves such an episode out, and a held-out score [allows for it](evaluation.md#statistical-methods) |
 | Target set | The eval set on which a gain is judged: the one named `heldout`, or else the first |
 | Finding | A symptom that the doctor or `whyrl check` has detected, with its evidence and likely causes |
+| Seam | A place where two components must agree, such as the sampler's and the trainer's log-probs |
 | Guard | The part of the trainer that runs the doctor during training, and can stop or roll back the run |
 """
 

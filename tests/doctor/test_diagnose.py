@@ -16,7 +16,7 @@ from whyrl.doctor.detectors.registry import DETECTORS
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Category
 from whyrl.runs import Crash
-from whyrl.runs.signals import SIGNALS
+from whyrl.runs.signals import FAMILIES, SIGNALS
 
 RISING = curve((1, 0.2), (100, 0.7))
 PLATEAU = curve((1, 0.2), (25, 0.45), (100, 0.45))
@@ -269,6 +269,11 @@ def test_rules_and_checks_name_entries_of_the_catalogue():
     named = {symptom for rule in rules for symptom in rule.symptoms} | {each.id for each in DETECTORS}
     named |= {each.unless for each in DETECTORS if each.unless}
     assert named - set(Category) <= {entry.id for entry in catalogue.entries()}
+
+
+def test_detectors_need_only_signals_that_a_log_can_have():
+    needed = {name for each in DETECTORS for name in each.needs}
+    assert {name for name in needed - {*SIGNALS, "rollouts"} if name.split("/")[0] not in FAMILIES} == set()
 
 
 NAMES = [*SIGNALS, "reward/accuracy", "reward/format", "eval/a", "eval/b"]

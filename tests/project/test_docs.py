@@ -14,6 +14,7 @@ from markdown_pages import ROOT, code_blocks, parse_page, whyrl_commands
 from typer.testing import CliRunner
 
 from whyrl.cli import app
+from whyrl.doctor import catalogue
 from whyrl.recipe.load import DEFAULTS, builtin_recipes, load_recipe
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))
@@ -112,6 +113,12 @@ def test_toml_examples_load_as_recipes(page, tmp_path):
         assumed.append(("task", "env", "env.py:Env"))
     for example in code_blocks(page, "toml"):
         tables = tomllib.loads(example)
+        if page.name == "architecture.md":  # Its example is an entry of the catalogue.
+            [(id, fields)] = tables.items()
+            assert {catalogue.entry(cause).kind for cause in catalogue.Entry(id, "symptom", "", **fields).causes} == {
+                "cause"
+            }
+            continue
         missing = [f"{table}.{key}={value}" for table, key, value in assumed if key not in tables.get(table, {})]
         (tmp_path / "recipe.toml").write_text(example, encoding="utf-8")
         load_recipe(tmp_path / "recipe.toml", missing)

@@ -35,7 +35,7 @@ def hf_routing(model, segment):
 
 def rollout(learner, zero_variance=False):
     """Sample four groups of three, of uneven lengths. The third group always has zero variance."""
-    requests = [Request(PROMPTS[seed // 3], seed, room=3 + seed % 5) for seed in range(12)]
+    requests = [Request(PROMPTS[seed // 3], seed, max_tokens=3 + seed % 5) for seed in range(12)]
     completions = LocalSampler(learner.policy, STOPS).sample(requests, 8, 1.0)
     return [
         replace(

@@ -50,7 +50,7 @@ class ScriptedSampler:
         turn = self.turns[min(len(self.prompts), len(self.turns) - 1)]
         self.prompts.append(requests[0].prompt)
         ids = [*(self.chat.encode(turn) if isinstance(turn, str) else turn), self.chat.tokenizer.eos_token_id]
-        cuts = [ids[: request.room] for request in requests]
+        cuts = [ids[: request.max_tokens] for request in requests]
         return [Completion(cut, [-1.0] * len(cut), 0.0, cut == ids) for cut in cuts]
 
     def sync(self, version):

@@ -47,10 +47,10 @@ def test_a_later_turn_is_the_same_with_and_without_the_kv_cache(tiny_model, arch
     assert any(request.cache for request in later) == sampler.policy.packs
 
     cached = sampler.sample(later, 20, 1.0)
-    uncached = sampler.sample([Request(each.prompt, each.seed, each.room) for each in later], 20, 1.0)
+    uncached = sampler.sample([Request(each.prompt, each.seed, each.max_tokens) for each in later], 20, 1.0)
     assert [turn.ids for turn in cached] == [turn.ids for turn in uncached]
     assert_close([turn.logprobs for turn in cached], [turn.logprobs for turn in uncached], atol=1e-4, rtol=0)
-    assert all(turn.stopped or len(turn.ids) == each.room for each, turn in zip(later, cached, strict=True))
+    assert all(turn.stopped or len(turn.ids) == each.max_tokens for each, turn in zip(later, cached, strict=True))
 
 
 def test_a_later_turn_computes_only_its_new_tokens(tiny_model):

@@ -10,7 +10,7 @@ from whyrl.doctor.detectors import detect, list_unchecked
 from whyrl.doctor.detectors.registry import rules_for, symptoms_in
 from whyrl.doctor.diagnosis import Category, Diagnosis, Finding, SignalSummary, describe_change
 from whyrl.doctor.fixes import with_applicable_fixes
-from whyrl.doctor.run_records import add_run_records
+from whyrl.doctor.run_records import revise_with_run_status
 from whyrl.doctor.signals import LIKELY, RunSignals
 from whyrl.doctor.verdict import choose_action, judge_run, last_good_step
 from whyrl.runs import Run, Signal
@@ -23,7 +23,7 @@ def diagnose_run(run: Run) -> Diagnosis:
     if run.method in ("sft", "dpo"):
         summary = f"This is the log of {'an SFT' if run.method == 'sft' else 'a DPO'} run; the doctor judges only RL."
         not_rl = Diagnosis(run.name, run.framework, "not-rl", "none", None, summary, [], summaries, [], [])
-        return _add_run_context(not_rl, run)
+        return _keep_applicable_fixes(revise_with_run_status(not_rl, run), run)
 
     signals = RunSignals(run)
     findings = sorted(detect(signals), key=_onset_then_severity)
@@ -42,7 +42,7 @@ def diagnose_run(run: Run) -> Diagnosis:
         findings=findings,
         unchecked=list_unchecked(signals, findings),
     )
-    return _add_run_context(diagnosis, run)
+    return _keep_applicable_fixes(revise_with_run_status(diagnosis, run), run)
 
 
 def _onset_then_severity(finding: Finding) -> tuple[float, int]:
@@ -85,9 +85,8 @@ def _describe_progress(signals: RunSignals, before: int | None) -> list[str]:
     return [f"Steps {signals.steps[0]} to {last}: {changes}."] if changes else []
 
 
-def _add_run_context(diagnosis: Diagnosis, run: Run) -> Diagnosis:
-    """Add what the run's files show, and leave out the fixes that do not apply to the recipe of a whyrl run."""
-    diagnosis = add_run_records(diagnosis, run)
+def _keep_applicable_fixes(diagnosis: Diagnosis, run: Run) -> Diagnosis:
+    """Leave out the fixes that do not apply to the recipe of a whyrl run."""
     if run.framework != "whyrl" or not any(finding.causes for finding in diagnosis.findings):
         return diagnosis
     return replace(diagnosis, findings=with_applicable_fixes(diagnosis.findings, run.settings))

@@ -16,7 +16,8 @@ from whyrl.runs.records import PreflightFinding
 USUAL_CAUSES = {"killed": ["job-killed"], "hung": ["reward-hang", "collective-hang"], "quiet": ["job-killed"]}
 
 
-def add_run_records(diagnosis: Diagnosis, run: Run) -> Diagnosis:
+def revise_with_run_status(diagnosis: Diagnosis, run: Run) -> Diagnosis:
+    """Return the final verdict and action, given failed start-up checks, an early end, and the saved checkpoints."""
     failed = _failed_startup_checks(run)
     cut_short = _detect_unfinished(run) if diagnosis.verdict != "not-rl" or run.folder else []
     verdict, summary = diagnosis.verdict, diagnosis.summary

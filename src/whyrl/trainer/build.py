@@ -19,7 +19,7 @@ from whyrl.trainer.models.hardware import keep_freed_memory
 from whyrl.trainer.output_dir import SCRATCH
 from whyrl.trainer.rollout_queue import RolloutQueue
 from whyrl.trainer.setup import RunSetup
-from whyrl.trainer.tracking import StepLogger
+from whyrl.trainer.step_logger import StepLogger
 from whyrl.trainer.trainer import Trainer
 from whyrl.trainer.vllm.sampler import open_vllm
 

@@ -35,7 +35,7 @@ from whyrl.trainer.resume import (
 )
 from whyrl.trainer.rollout_queue import RolloutBatch
 from whyrl.trainer.setup import build_setup
-from whyrl.trainer.tracking import require_trackers
+from whyrl.trainer.step_logger import require_trackers
 from whyrl.trainer.trainer import Trainer
 from whyrl.trainer.warm_start import run_warm_start
 

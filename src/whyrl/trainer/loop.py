@@ -50,7 +50,7 @@ def run(trainer: Trainer) -> None:
             rollout = rollouts.next_batch(generate_and_reward, trainer.setup, step, state.prompts_consumed)
         sampled = perf_counter()
 
-        # Compute advantages, update the policy, and give the sampler the new weights.
+        # Compute advantages, update the policy, and sync weights. The default sampler shares them, so it copies none.
         state.is_updating = True
         metrics = trainer.learner.run_on_all_ranks(train_step, rollout.episodes, trainer.recipe, step)
         rollouts.sync_weights(step)

@@ -14,7 +14,7 @@ from whyrl.trainer.interrupts import Interrupts
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.rollout_queue import RolloutQueue
 from whyrl.trainer.setup import RunSetup
-from whyrl.trainer.tracking import StepLogger
+from whyrl.trainer.step_logger import StepLogger
 
 
 @dataclass

@@ -148,7 +148,7 @@ def test_the_covariance_methods_choose_the_same_tokens_for_every_split(tiny_mode
         batch = build_batch(learner, edge_case_rollout(), recipe)
         compute_advantages(batch, recipe)
         update_policy(learner, batch, recipe, step, 1e-4)
-        assert batch.tokens.cov_selected.sum() == int(0.05 * (batch.tokens.weight > 0).sum()) > 1
+        assert batch.tokens.cov_selected.sum() == int(0.05 * (batch.tokens.loss_weight > 0).sum()) > 1
         return batch.tokens.cov_selected.tolist()
 
     assert chosen(1, step=1) == chosen(4096, step=1)

@@ -44,7 +44,7 @@ def test_losses_and_their_gradients_match_verl(case):
     tokens = LossInputs(
         episode=episode,
         advantage=given("advantages")[episode],
-        weight=reduction_weights(episode, algorithm.reduction, VERL["inputs"]["max_tokens"]),
+        loss_weight=reduction_weights(episode, algorithm.reduction, VERL["inputs"]["max_tokens"]),
         rollout_logprobs=given("sampler"),
         old_logprobs=given("old"),
         ref_logprobs=given("reference"),

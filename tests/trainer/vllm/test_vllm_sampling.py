@@ -41,13 +41,13 @@ def test_samples_come_from_the_recipes_distribution(tmp_path, tiny_model, serve,
     http_client.cache_clear()
     with sampling(tmp_path, tiny_model(), serve()) as (learner, sampler):
         assert worst_gap(learner, sampler, temperature=0.6) < 1e-4
-        requests = [replace(request, room=20 + request.seed) for request in REQUESTS]
+        requests = [replace(request, max_tokens=20 + request.seed) for request in REQUESTS]
         completions = sampler.sample(requests, 25, 1.0)
         assert completions == sampler.sample(requests[::-1], 25, 1.0)[::-1]
     assert not proxy.calls and len({tuple(each.ids) for each in completions}) == len(requests)
     assert {each.ids[-1] for each in completions if each.stopped} == {tiny.END, tiny.EOS}
     for request, each in zip(requests, completions, strict=True):
-        assert each.stopped or len(each.ids) == min(25, request.room)
+        assert each.stopped or len(each.ids) == min(25, request.max_tokens)
         assert not {tiny.END, tiny.EOS} & set(each.ids[:-1])
 
 

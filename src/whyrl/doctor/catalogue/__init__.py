@@ -13,6 +13,7 @@ Kind = Literal["symptom", "cause", "normal"]
 EvidenceGrade = Literal["derived", "replicated", "reported", "single-study"]
 
 # Causes lie in these areas, which are in the order to check them: the cheap and common ones first.
+# A seam is a place where two components must agree, such as the sampler and the trainer.
 AREAS = ("data", "reward", "evaluation", "seams", "infrastructure", "configuration")
 
 # A symptom shows in one of these places, which are the headings of the page's index.
@@ -87,6 +88,8 @@ class Entry:
 
 def entry(id: str) -> Entry:
     """Return the entry with this id, or raise KeyError."""
+    if id not in _entries_by_id():
+        raise KeyError(f"The catalogue has no entry `{id}`. A detector needs one in doctor/catalogue/symptoms.toml.")
     return _entries_by_id()[id]
 
 
@@ -105,4 +108,10 @@ def _entries_by_id() -> dict[str, Entry]:
 
 def _read_entries(name: str, kind: Kind, area: str = "") -> list[Entry]:
     tables = tomllib.loads(Path(__file__).with_name(f"{name}.toml").read_text(encoding="utf-8"))
-    return [Entry(id=id, kind=kind, area=area, **table) for id, table in tables.items()]
+    read = []
+    for id, table in tables.items():
+        try:
+            read.append(Entry(id=id, kind=kind, area=area, **table))
+        except TypeError as error:
+            raise TypeError(f"[{id}] in doctor/catalogue/{name}.toml: {error}") from None
+    return read

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import Any
 
 from whyrl.doctor.causes.rules import RULES, Rule
@@ -13,8 +13,24 @@ Findings = Iterator[Finding]
 # The second argument, `regressed_at`, is the step from which results have been worse, or None if they have not.
 DetectorFunction = Callable[[RunSignals, int | None], Findings]
 
-# Detectors run by stage, and as declared within one. That also orders findings of the same onset and severity.
-Stage = IntEnum("Stage", "OUTCOME STALL POLICY AGENT ROUTER DIVERGENCE TEACHER UPDATE PROGRESS SYSTEM SAMPLES")
+
+class Stage(IntEnum):
+    """Detectors run by stage, and as declared within one.
+
+    OUTCOME detectors determine `regressed_at`. The other stages only order findings of the same onset and severity.
+    """
+
+    OUTCOME = auto()  # Results have got worse.
+    STALL = auto()  # Nothing is learned.
+    POLICY = auto()  # Entropy, length or truncation has changed.
+    AGENT = auto()  # Turns or tool calls have changed.
+    ROUTER = auto()  # The routing of a mixture of experts has changed.
+    DIVERGENCE = auto()  # A value is not finite, or the KL to the reference has grown.
+    TEACHER = auto()  # Distillation has gone wrong.
+    UPDATE = auto()  # Gradients, clipping or the sampler's log-probs are abnormal.
+    PROGRESS = auto()  # Something looks alarming but is usually harmless.
+    SYSTEM = auto()  # The job has crashed, slowed down or grown in memory.
+    SAMPLES = auto()  # The logged completions show a fault.
 
 
 @dataclass(frozen=True)
@@ -22,7 +38,8 @@ class Detector:
     find: DetectorFunction
     id: str  # The catalogue entry that it looks for. Several detectors may look for the same one.
     stage: Stage
-    needs: Sequence[str] = ()  # If the log has none of these signals, the diagnosis asks for the first.
+    # Any one of these signals is enough. Without any, `find` still runs, and the symptom is listed as not checked.
+    needs: Sequence[str] = ()
     needed_if: Callable[[RunSignals], bool] = lambda signals: True  # Other runs are not asked for them.
     unless: str | None = None  # It is skipped if an earlier detector warned of this symptom.
     categories: Sequence[Category] = ()  # The shared rules for these categories apply to its symptom.

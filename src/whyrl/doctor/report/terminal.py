@@ -188,14 +188,16 @@ def _render_footer(
 ) -> Table:
     width -= len("Not checked ")
     keys = [f"{run.signals[name].key}={name}" for name in names if run.signals[name].key != name]
+    serious = summary.serious(diagnosis.findings)
+    to_explain = causes[0].id if causes else serious[0].id if serious else "ID"
     rows = [
-        ("Findings", Text(", ").join(map(_render_tag, summary.serious(diagnosis.findings)))),
+        ("Findings", Text(", ").join(map(_render_tag, serious))),
         ("Less likely", _join_to_fit([cause.id for cause in causes[shown:]] if limits.gaps else [], width)),
         ("Harmless", _join_to_fit([each.id for each in diagnosis.findings if each.severity == "info"], width)),
         ("Not checked", _join_to_fit([each.id for each in diagnosis.unchecked], width)),
         ("Keys", _join_to_fit(keys, width * 3 // 2 if limits.gaps else width)),
         *(("Note", line(note)) for note in diagnosis.notes[: limits.notes]),
-        ("More", Text(f"--verbose, --html FILE, whyrl explain {causes[0].id if causes else 'ID'}", "dim")),
+        ("More", Text(f"--verbose, --html FILE, whyrl explain {to_explain}", "dim")),
     ]
     return labelled(rows)
 

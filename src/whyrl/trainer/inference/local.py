@@ -33,7 +33,7 @@ class DecodeState:
     ) -> None:
         self.temperature, self.stop_ids = temperature, stop_ids
         self.completions = [Completion() for _ in requests]
-        self.limits = [min(max_tokens, request.room or max_tokens) for request in requests]
+        self.limits = [min(max_tokens, request.max_tokens or max_tokens) for request in requests]
         generators = (torch.Generator().manual_seed(request.seed) for request in requests)
         self.uniforms = torch.stack([torch.rand(max_tokens, generator=generator) for generator in generators])
 

@@ -13,7 +13,7 @@ import numpy as np
 class Request:
     prompt: list[int]
     seed: int  # per request, so that a completion does not depend on the rest of its batch
-    room: int | None = None  # the most tokens, if that is under the batch's limit
+    max_tokens: int | None = None  # It applies if it is under the batch's limit.
     cache: Any = None  # the KV cache of an earlier turn, from its completion
     keep_cache: bool = False  # another turn may follow
 

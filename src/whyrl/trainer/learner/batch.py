@@ -49,7 +49,7 @@ class Batch:
         tokens = LossInputs(
             episode=torch.repeat_interleave(torch.tensor(lengths, dtype=torch.long)),
             advantage=torch.zeros_like(nan),
-            weight=torch.zeros_like(nan),
+            loss_weight=torch.zeros_like(nan),
             rollout_logprobs=torch.tensor(sampled) if sampled else nan.clone(),
             old_logprobs=nan.clone(),
             ref_logprobs=nan.clone(),
@@ -66,7 +66,7 @@ class Batch:
 
     def set_loss_weights(self, minibatch: Sequence[int], reduction: str, max_tokens: int) -> None:
         indices = self.token_indices(minibatch)
-        self.tokens.weight[indices] = reduction_weights(self.tokens.episode[indices], reduction, max_tokens)
+        self.tokens.loss_weight[indices] = reduction_weights(self.tokens.episode[indices], reduction, max_tokens)
 
     def micro_batches(self, subset: Sequence[int], rank: int = 0, ranks: int = 1) -> list[list[int]]:
         """Return one rank's micro-batches. Empty ones pad the list, so that all ranks have equally many."""

@@ -109,7 +109,7 @@ def forward_backward(
         inputs = tokens[indices].to(logprobs.device)
         loss = losses.compute_loss(logprobs, outputs.get("entropy"), inputs, algorithm)
         if "teacher_kl" in outputs:
-            loss = loss + recipe.teacher.coef * (inputs.weight * outputs["teacher_kl"]).sum()
+            loss = loss + recipe.teacher.coef * (inputs.loss_weight * outputs["teacher_kl"]).sum()
         if "balance" in outputs:
             loss = loss + outputs["balance"].sum()
         loss.backward()

@@ -17,7 +17,7 @@ class LossInputs:
 
     episode: Tensor  # the index of the token's episode
     advantage: Tensor
-    weight: Tensor  # the token's weight in its minibatch's loss, from `reduction_weights`
+    loss_weight: Tensor  # the token's weight in its minibatch's loss, from `reduction_weights`
     rollout_logprobs: Tensor  # under the sampler that generated the token
     old_logprobs: Tensor  # under the trainer, before the rollout's first optimizer step
     ref_logprobs: Tensor  # under the reference model
@@ -33,14 +33,14 @@ class LossInputs:
 def compute_loss(logprobs: Tensor, entropy: Tensor | None, tokens: LossInputs, algorithm: AlgorithmConfig) -> Tensor:
     """Return these tokens' part of the minibatch's loss. `entropy` is needed only for an entropy bonus."""
     if algorithm.is_supervised:
-        return -(tokens.weight * logprobs).sum()
+        return -(tokens.loss_weight * logprobs).sum()
     loss = policy_loss(logprobs, tokens, algorithm) * mismatch_weights(tokens, algorithm)
     if algorithm.kl_coef and algorithm.kl_in == "loss":
         kl = kl_estimate(logprobs, tokens.old_logprobs, tokens.ref_logprobs, algorithm.kl_estimator)
         loss = loss + algorithm.kl_coef * kl
     if entropy is not None:
         loss = loss - algorithm.entropy_coef * entropy
-    return (tokens.weight * loss).sum()
+    return (tokens.loss_weight * loss).sum()
 
 
 def policy_loss(logprobs: Tensor, tokens: LossInputs, algorithm: AlgorithmConfig) -> Tensor:  # [tokens] -> [tokens]

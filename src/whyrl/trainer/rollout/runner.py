@@ -189,7 +189,7 @@ def run_episodes(runners: Sequence[EpisodeRunner], config: EpisodeConfig, sample
     try:
         run_all(EpisodeRunner.start, runners)
         while waiting := {runner: request for runner in runners if (request := runner.next_request())}:
-            longest = max(request.room or 0 for request in waiting.values())
+            longest = max(request.max_tokens or 0 for request in waiting.values())
             completions = sampler.sample(list(waiting.values()), longest, temperature)
             for runner, completion in zip(waiting, completions, strict=True):
                 runner.record_turn(completion, sampler.version)

@@ -85,7 +85,7 @@ class ReplicaPool:
     def generate(
         self, replicas: ReplicaAffinity, request: Request, max_tokens: int, temperature: float
     ) -> Completion | None:
-        limit = min(max_tokens, request.room or max_tokens)
+        limit = min(max_tokens, request.max_tokens or max_tokens)
         body: dict[str, Any] = {"prompt": request.prompt, "seed": request.seed, "temperature": temperature}
         # Not every KV cache store can be reset, but a new salt makes its old entries unreachable.
         body |= {"cache_salt": self.label} if self.label else {}
