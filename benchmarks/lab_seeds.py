@@ -15,10 +15,10 @@ from pathlib import Path
 from statistics import fmean
 
 from lab_runs import interventions_of, is_mendable, measure, metrics_only, metrics_path, resolved, seeds_of
-from whyrl.doctor.stopping import reason_to_stop
 
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.report import summary
+from whyrl.doctor.verdict import reason_to_stop
 from whyrl.lab.case import Arm, Case
 from whyrl.lab.cases import CASES
 from whyrl.lab.results import ArmResult, judge_blind
