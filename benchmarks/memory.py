@@ -65,10 +65,10 @@ BASE_SETTINGS = {"prompt": 32, "uneven": False, "rollout__max_tokens": 64, "trai
 
 @contextmanager
 def attention_as_on_cuda() -> Iterator[None]:
-    def share_heads(states: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    def repeat_kv_heads(states: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
         return states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
 
-    with mock.patch.multiple(packing, SHORT=0, share_heads=share_heads):
+    with mock.patch.multiple(packing, MAX_PLAIN_KEYS=0, repeat_kv_heads=repeat_kv_heads):
         yield
 
 
