@@ -106,6 +106,16 @@ def test_a_signal_during_sampling_does_not_wait_for_the_step(recipe, tmp_path):
     assert RunFolder(tmp_path / "run").steps("checkpoints") == [1]
 
 
+@pytest.mark.parametrize(("signalled_step", "saved"), [(1, []), (2, [0])])
+def test_a_signal_stops_a_warm_start_and_keeps_a_finished_one(tiny_model, tmp_path, signalled_step, saved):
+    def fault(trainer):
+        trainer.console.warm_start = lambda step, *_: step == signalled_step and signal.raise_signal(signal.SIGTERM)
+
+    recipe = tiny.write_recipe(tmp_path, tiny_model(), **FOUR_STEPS, **RECIPES["warm-start"])
+    assert run(recipe, tmp_path / "run", fault=fault).interrupted_by == signal.SIGTERM
+    assert RunFolder(tmp_path / "run").steps("checkpoints") == saved
+
+
 @pytest.mark.parametrize("failure", ["in the weights", "in the last file"])
 def test_a_full_disk_leaves_the_last_checkpoint_intact(recipe, uninterrupted, tmp_path, monkeypatch, failure):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

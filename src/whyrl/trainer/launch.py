@@ -121,7 +121,8 @@ def before_training(trainer: Trainer) -> None:
             timings = {"time/step": perf_counter() - started, "time/clock": round(time(), 3)}
             append_line(trainer.folder.warm_start, {"step": step} | metrics | timings)
             trainer.console.warm_start(step, trainer.recipe.warm_start.steps, metrics["loss"])
-            trainer.interrupts.raise_if_received()
+            if step < trainer.recipe.warm_start.steps:  # A finished warm start goes on to be saved as step 0.
+                trainer.interrupts.raise_if_received()
             started = perf_counter()
     if trainer.recipe.algorithm.kl_coef:
         trainer.learner.set_reference()
