@@ -72,8 +72,8 @@ def decide_verdict(findings: list[Finding], doubt: str | None) -> Verdict:
     return "too-few-to-tell" if doubt else "go"
 
 
-def why_too_few(setup: RunSetup, groups: list[Group], survey: InitialRolloutStats | None) -> str | None:
-    """Say why the samples cannot show that the recipe can learn. `survey` is None if it need not learn by reward."""
+def why_too_few(setup: RunSetup, groups: list[Group], stats: InitialRolloutStats | None) -> str | None:
+    """Say why the samples cannot show that the recipe can learn. `stats` is None if it need not learn by reward."""
     count, available = len(groups), len(setup.problems)
     if count < 2 * GROUPS:
         more = "Leave out --limit" + f", or give --limit {2 * GROUPS} or more" * (available >= 2 * GROUPS) + "."
@@ -83,11 +83,11 @@ def why_too_few(setup: RunSetup, groups: list[Group], survey: InitialRolloutStat
         more = "Every prompt was sampled. Add prompts, or raise `rollout.group_size`."
     if 0 < count < FEWEST_GROUPS:
         return f"A verdict takes at least {FEWEST_GROUPS} groups, and the sample has {count}. {more}"
-    if survey is None or survey.teaching.low >= ENOUGH or (count >= 2 * GROUPS and survey.teaching.mean >= ENOUGH):
+    if stats is None or stats.teaching.low >= ENOUGH or (count >= 2 * GROUPS and stats.teaching.mean >= ENOUGH):
         return None
     if setup.recipe.algorithm.sampling == "plain" and share_with_turn_signal(groups) >= ENOUGH:
         return None
-    interval = f"{survey.teaching.low:.0%} to {survey.teaching.high:.0%}"
+    interval = f"{stats.teaching.low:.0%} to {stats.teaching.high:.0%}"
     return f"About {ENOUGH:.0%} of groups need reward variance, and this sample allows {interval}. {more}"
 
 
@@ -187,7 +187,7 @@ def check_starting_model(
         if is_sft
         else sample_initial_groups(setup, sampler, prompts if is_rewarded else min(prompts or GROUPS, GROUPS), progress)
     )
-    survey = summarize_rollouts(setup, groups) if is_rewarded else None
+    stats = summarize_rollouts(setup, groups) if is_rewarded else None
     teachable_problems = [group[0].problem for group in groups if is_rewarded and has_reward_variance(group)]
     progress("Probing the reward")
     findings = [*probe_reward(setup, flatten(groups)), *broken_tools(flatten(groups))]
@@ -195,9 +195,9 @@ def check_starting_model(
         findings += judge_losses(setup, flatten(groups))
         doubt = why_too_few(setup, groups, None)
     else:
-        doubt = why_too_few(setup, groups, survey)
+        doubt = why_too_few(setup, groups, stats)
         is_sound = not any(each.id == "reward-false-positive" and each.severity == "critical" for each in findings)
-        findings += judge_signal(setup, sampler, groups, survey, is_sound, progress) if survey else []
+        findings += judge_signal(setup, sampler, groups, stats, is_sound, progress) if stats else []
     episodes = [each for each in flatten(groups) if each.segments] or spread(setup.examples, consistency.EXAMPLES)
     if not episodes:
         raise InputError(f"No episode could start. {groups[0][0].error}")
@@ -223,7 +223,7 @@ def check_starting_model(
     )
     passed = {name: not failures for name, failures in tried.items()}
     return PreflightReport(
-        decide_verdict(findings, doubt), findings, survey, passed, written, teacher, verifier, doubt=doubt
+        decide_verdict(findings, doubt), findings, stats, passed, written, teacher, verifier, doubt=doubt
     )
 
 
