@@ -129,10 +129,11 @@ def test_a_fault_affects_training_but_not_evaluation(name, shows, healthy_metric
     assert start["eval/heldout"] == healthy_metrics[0]["eval/heldout"] > 0
 
 
-def test_the_loss_mask_fault_trains_on_tool_output_and_changes_nothing_else(tmp_path):
+def test_the_loss_mask_fault_trains_on_and_penalises_tool_output_and_changes_nothing_else(tmp_path):
     case = CASES["tool-tokens-in-loss"]
     broken, fixed = (run(case, tmp_path, arm) for arm in ("broken", "fixed"))
     assert fixed[1]["mismatch"] < 1e-4 < 0.5 < broken[1]["mismatch"]
+    assert broken[1]["reward/overlong"] < fixed[1]["reward/overlong"] - 0.5
     assert (without_timings(broken)[0], broken[1]["reward/correct"]) == (
         without_timings(fixed)[0],
         fixed[1]["reward/correct"],

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from whyrl.rewards.functions import RewardFunction
 from whyrl.rewards.scoring import Score, Scorer
+from whyrl.trainer.generate import add_overlong_penalty
 from whyrl.trainer.inference.local import LocalSampler
 from whyrl.trainer.inference.sampler import Completion, Request, Sampler
 from whyrl.trainer.learner.replica import Replica
@@ -84,8 +85,15 @@ def unmasked_results(trainer: Trainer) -> None:
         return Segment.of(segment.ids[:first], segment.ids[first:], logprobs, segment.version)
 
     def generate_unmasked(setup: RunSetup, sampler: Sampler, prompts_consumed: int) -> list[Episode]:
-        episodes = generate_and_reward(setup, sampler, prompts_consumed)
-        return [replace(episode, segments=list(map(unmask, episode.segments))) for episode in episodes]
+        no_penalty = setup.recipe.algorithm.model_copy(update={"overlong_buffer": 0})
+        recipe = setup.recipe.model_copy(update={"algorithm": no_penalty})
+        episodes = generate_and_reward(replace(setup, recipe=recipe), sampler, prompts_consumed)
+        for episode in episodes:
+            episode.segments = list(map(unmask, episode.segments))
+        # The length penalty counts the tokens under the mask, so it is added only now.
+        if setup.recipe.algorithm.overlong_buffer:
+            add_overlong_penalty(episodes, setup.recipe)
+        return episodes
 
     class UnmaskedQueue(RolloutQueue):
         def next_batch(self, generate: Generate, setup: RunSetup, step: int, prompts_consumed: int) -> RolloutBatch:
