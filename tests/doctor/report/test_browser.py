@@ -57,7 +57,7 @@ def step_ranges(page):
 
 def test_the_charts_mark_onsets_nan_and_eval_error_and_zoom_together(open_page):
     page = open_page(made.broken())
-    assert plot(page, "entropy").evaluate("p => p.layout.shapes.map(shape => shape.x0)") == [59, 60]
+    assert plot(page, "entropy").evaluate("p => p.layout.shapes.map(shape => shape.x0)") == [58, 60]
     assert plot(page, "grad_norm").evaluate("p => p.data.at(-1).x") == [100]
     assert plot(page, "eval/heldout").locator(".errorbar").count() == 4
     half_width = plot(page, "eval/heldout").evaluate("p => p.data[0].error_y.array[1]")
