@@ -6,15 +6,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Metric:
-    meaning: str
+    meaning: str  # a noun phrase, because it also labels the metric's chart
     unit: str
     when: str = ""  # whyrl logs the metric only under this condition
     is_read: bool = True  # the doctor reads it, which makes it a signal
 
     @property
     def caption(self) -> str:
-        text = self.meaning.removesuffix(".")
-        return f"{text}, in {self.unit}" if self.unit in (NATS, "nats", "seconds", "GB") else text
+        return f"{self.meaning}, in {self.unit}" if self.unit in (NATS, "nats", "seconds", "GB") else self.meaning
 
 
 NATS = "nats per token"
@@ -25,68 +24,68 @@ WITH_ROUTES = "with a mixture of experts, if the sampler reports its routes"
 
 # A name that ends in <...> stands for a family, of which a run can have several members.
 METRICS = {
-    "reward": Metric("The step's scored episodes got this total reward on average.", "reward"),
-    "reward/<component>": Metric("One reward component had this mean, before its weight.", "reward"),
-    "reward_std": Metric("Rewards within a group had this standard deviation on average.", "reward"),
-    "zero_variance": Metric("In this fraction of groups, all rewards were equal.", "fraction"),
-    "unscored": Metric("The grader could not score this fraction of episodes.", "fraction"),
-    "entropy": Metric("The sampling distribution had this mean entropy.", NATS),
-    "kl": Metric("This is the KL from the policy to the reference.", NATS, "with `algorithm.kl_coef`"),
-    "mismatch": Metric("Sampler and trainer log-probs differed by this much on average.", NATS),
-    "mismatch_max": Metric("Sampler and trainer log-probs differed by at most this much.", "nats", is_read=False),
+    "reward": Metric("Mean total reward of the step's scored episodes", "reward"),
+    "reward/<component>": Metric("Mean of one reward component, before its weight", "reward"),
+    "reward_std": Metric("Mean standard deviation of the rewards within a group", "reward"),
+    "zero_variance": Metric("Fraction of groups whose rewards are all equal", "fraction"),
+    "unscored": Metric("Fraction of episodes that the grader could not score", "fraction"),
+    "entropy": Metric("Mean entropy of the sampling distribution", NATS),
+    "kl": Metric("KL from the policy to the reference", NATS, "with `algorithm.kl_coef`"),
+    "mismatch": Metric("Mean absolute difference between sampler and trainer log-probs", NATS),
+    "mismatch_max": Metric("Largest difference between sampler and trainer log-probs", "nats", is_read=False),
     "staleness": Metric(
-        "The sampler's weights were this many steps behind the trainer's. `mismatch` includes the effect.",
+        "Steps by which the sampler's weights lag the trainer's. `mismatch` includes the effect",
         "steps",
         "with `sampler.max_staleness`",
     ),
-    "clip_fraction": Metric("This fraction of tokens had its gradient cut by the clip.", "fraction", WITH_UPDATES),
-    "ratio_max": Metric("This is the largest ratio of the current to the pre-update policy.", "ratio", WITH_UPDATES),
-    "cov_tokens": Metric("An update selected this many tokens on average.", "tokens", "in Clip-Cov and KL-Cov", False),
-    "correction/raw_max": Metric("This is the top uncapped trainer/sampler ratio.", "ratio", WITH_CORRECTION, False),
-    "correction/weight": Metric("The correction gave tokens this mean weight.", "ratio", WITH_CORRECTION, False),
-    "correction/changed": Metric("This fraction of weights was capped or zeroed.", "fraction", WITH_CORRECTION, False),
-    "loss": Metric("This is the objective's value. Centred advantages keep it near 0.", "none"),
-    "lr": Metric("The step used this learning rate.", "none"),
-    "grad_norm": Metric("The gradient had this norm before clipping.", "none"),
-    "response_length": Metric("The policy wrote this many tokens per episode on average.", "tokens"),
-    "truncated": Metric("The token limit cut off this fraction of episodes.", "fraction"),
-    "turns": Metric("The assistant took this many turns per episode on average.", "turns", WITH_ENV),
-    "out_of_turns": Metric("This fraction of episodes reached the turn limit.", "fraction", WITH_ENV),
-    "behaviour/<name>": Metric("An agent behaviour, rewarded or not, had this mean per episode.", "its own", WITH_ENV),
-    "teacher_kl": Metric("This is the KL from the student to its teacher.", NATS, "with `teacher.name`"),
-    "verifier/score": Metric("The LLM verifier gave episodes this mean score.", "score", WITH_VERIFIER),
+    "clip_fraction": Metric("Fraction of tokens whose gradient was cut by the clip", "fraction", WITH_UPDATES),
+    "ratio_max": Metric("Largest ratio of the current to the pre-update policy", "ratio", WITH_UPDATES),
+    "cov_tokens": Metric("Mean number of tokens selected per update", "tokens", "in Clip-Cov and KL-Cov", False),
+    "correction/raw_max": Metric("Largest uncapped trainer/sampler ratio", "ratio", WITH_CORRECTION, False),
+    "correction/weight": Metric("Mean correction weight per token", "ratio", WITH_CORRECTION, False),
+    "correction/changed": Metric("Fraction of weights capped or zeroed", "fraction", WITH_CORRECTION, False),
+    "loss": Metric("Value of the objective. Centred advantages keep it near 0", "none"),
+    "lr": Metric("Learning rate", "none"),
+    "grad_norm": Metric("Gradient norm before clipping", "none"),
+    "response_length": Metric("Mean number of generated tokens per episode", "tokens"),
+    "truncated": Metric("Fraction of episodes cut off by the token limit", "fraction"),
+    "turns": Metric("Mean number of assistant turns per episode", "turns", WITH_ENV),
+    "out_of_turns": Metric("Fraction of episodes that reached the turn limit", "fraction", WITH_ENV),
+    "behaviour/<name>": Metric("Mean per episode of one agent behaviour, rewarded or not", "its own", WITH_ENV),
+    "teacher_kl": Metric("KL from the student to its teacher", NATS, "with `teacher.name`"),
+    "verifier/score": Metric("Mean score from the LLM verifier", "score", WITH_VERIFIER),
     "verifier/auc": Metric(
-        "The verifier ranks a right episode above a wrong one with this probability. Guessing gives 0.5.",
+        "Probability that the verifier ranks a right episode above a wrong one. Guessing gives 0.5",
         "probability",
         WITH_VERIFIER,
     ),
-    "verifier/auc_within": Metric("This is the verifier's AUC within a group.", "probability", WITH_VERIFIER, False),
-    "verifier/unscored": Metric("The verifier could not score this fraction of episodes.", "fraction", WITH_VERIFIER),
-    "drift/kl": Metric("This is the KL from the starting model on neutral text.", NATS, WITH_DRIFT),
+    "verifier/auc_within": Metric("The verifier's AUC within a group", "probability", WITH_VERIFIER, False),
+    "verifier/unscored": Metric("Fraction of episodes that the verifier could not score", "fraction", WITH_VERIFIER),
+    "drift/kl": Metric("KL from the starting model on neutral text", NATS, WITH_DRIFT),
     "drift/residual": Metric(
-        "This is the signed change of the residual stream on neutral text since the start.", "ratio", WITH_DRIFT
+        "Signed change of the residual stream on neutral text since the start", "ratio", WITH_DRIFT
     ),
-    "router/entropy": Metric("A router's choice of expert for a token had this mean entropy.", "nats", WITH_MOE),
-    "router/load": Metric("The busiest expert got this many times the mean expert's tokens.", "ratio", WITH_MOE),
-    "router/dead": Metric("This fraction of experts got none of the step's tokens.", "fraction", WITH_MOE),
+    "router/entropy": Metric("Mean entropy of a router's choice of expert for a token", "nats", WITH_MOE),
+    "router/load": Metric("The busiest expert's tokens, as a multiple of the mean", "ratio", WITH_MOE),
+    "router/dead": Metric("Fraction of experts that got none of the step's tokens", "fraction", WITH_MOE),
     "router/flips": Metric(
-        "Without replay, the top expert changes across the step's update for this fraction of tokens.",
+        "Fraction of tokens whose top expert changes across the step's update, without replay",
         "fraction",
         WITH_MOE,
     ),
-    "router/overlap": Metric("A token kept this fraction of its experts across the update.", "fraction", WITH_MOE),
+    "router/overlap": Metric("Fraction of a token's experts that it keeps across the update", "fraction", WITH_MOE),
     "router/sampler_flips": Metric(
-        "Sampler and trainer chose different top experts for this fraction of tokens.", "fraction", WITH_ROUTES
+        "Fraction of tokens whose top expert differs between sampler and trainer", "fraction", WITH_ROUTES
     ),
     "router/sampler_overlap": Metric(
-        "Sampler and trainer agreed on this fraction of a token's experts.", "fraction", WITH_ROUTES
+        "Fraction of a token's experts on which sampler and trainer agree", "fraction", WITH_ROUTES
     ),
-    "eval/<set>": Metric("An eval set had this mean score.", "score", "at step 0, at the end, and with `eval.every`"),
-    "custom/<name>": Metric("A reward function gave `log_metric` this mean value.", "its own", "if one does", False),
-    "time/step": Metric("The step took this long, without evaluation and saving.", "seconds"),
-    "time/sample": Metric("The step waited this long for sampled and scored episodes.", "seconds", is_read=False),
-    "time/clock": Metric("The step was logged at this Unix time.", "seconds", is_read=False),
-    "memory": Metric("Memory use has peaked at this so far.", "GB", "never: it is read from other frameworks' logs"),
+    "eval/<set>": Metric("Mean score on one eval set", "score", "at step 0, at the end, and with `eval.every`"),
+    "custom/<name>": Metric("Mean of what a reward function passed to `log_metric`", "its own", "if one does", False),
+    "time/step": Metric("Duration of the step, without evaluation and saving", "seconds"),
+    "time/sample": Metric("Time spent waiting for sampled and scored episodes", "seconds", is_read=False),
+    "time/clock": Metric("Unix time at which the step was logged", "seconds", is_read=False),
+    "memory": Metric("Peak memory use so far", "GB", "never: it is read from other frameworks' logs"),
 }
 
 SIGNALS = {name: metric.caption for name, metric in METRICS.items() if metric.is_read and "<" not in name}
