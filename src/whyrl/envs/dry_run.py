@@ -55,11 +55,11 @@ def new_environment(factory: EnvFactory, problem: Problem) -> Environment:
                 f"Return the value from `def {name}`, or give your attribute another name."
             )
         if inspect.iscoroutinefunction(method):
-            raise InputError(f"Its `{name}` is async, as only tools may be. Remove `async`, and use `asyncio.run`.")
+            raise InputError(f"Its `{name}` is async, but only tools may be. Remove `async`, and use `asyncio.run`.")
         arguments = list(inspect.signature(getattr(Environment, name)).parameters)
         if not accepts_arguments(method, *arguments[1:]):
             raise InputError(
-                f"Its `{name}` has other arguments than whyrl gives it. Write `def {name}({', '.join(arguments)}):`, "
+                f"Its `{name}` takes the wrong arguments. Write `def {name}({', '.join(arguments)}):`, "
                 "or give your method another name."
             )
     if callable(getattr(environment, "behaviors", None)) and not overrides(environment, "behaviours"):

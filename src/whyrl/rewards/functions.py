@@ -9,6 +9,7 @@ from typing import Any, SupportsFloat
 from whyrl.errors import InputError, PreflightFailed, did_you_mean
 from whyrl.files.tables import find_column
 from whyrl.files.user_code import describe
+from whyrl.formatting import counted
 from whyrl.rewards.adapters import REFERENCE_COLUMNS, last_reply
 from whyrl.rewards.deadline import Overdue, await_result, within
 
@@ -111,7 +112,7 @@ class RewardFunction:
         if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping | set):
             found = f"{values!r:.60}"
         elif len(values := list(values)) != size:
-            found = f"{len(values)} rewards for {size} completions"
+            found = f"{counted(len(values), 'reward')} for {counted(size, 'completion')}"
         else:
             return values
         raise InputError(

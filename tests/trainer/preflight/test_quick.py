@@ -74,6 +74,9 @@ def keyword(completions, word, **kwargs):
 def one_number(completions, **kwargs):
     return 1.0
 
+def too_few(completions, **kwargs):
+    return [1.0]
+
 def flipped(completions, answer, **kwargs):
     return [1 - score for score in last_number(completions, answer)]
 
@@ -232,6 +235,7 @@ def test_a_strict_grader_is_only_noted(findings):
         ("chatty", "3+4=?", "The prompts are text"),
         ("fragile", [{"role": "user", "content": "3+4=?"}], "The prompts are messages"),
         ("one_number", "3+4=?", "one number per completion"),
+        ("too_few", "3+4=?", "returned 1 reward for 2 completions"),
     ],
 )
 def test_a_reward_that_can_never_work_is_refused(findings, function, prompt, fix):
