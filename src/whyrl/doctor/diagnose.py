@@ -9,7 +9,6 @@ from whyrl.doctor.causes.ranking import rank_causes
 from whyrl.doctor.detectors import detect, list_unchecked
 from whyrl.doctor.detectors.registry import rules_for, symptoms_in
 from whyrl.doctor.diagnosis import Category, Diagnosis, Finding, SignalSummary, describe_change
-from whyrl.doctor.fixes import with_applicable_fixes
 from whyrl.doctor.run_records import revise_with_run_status
 from whyrl.doctor.signals import LIKELY, RunSignals
 from whyrl.doctor.verdict import choose_action, judge_run, last_good_step
@@ -89,6 +88,8 @@ def _keep_applicable_fixes(diagnosis: Diagnosis, run: Run) -> Diagnosis:
     """Leave out the fixes that do not apply to the recipe of a whyrl run."""
     if run.framework != "whyrl" or not any(finding.causes for finding in diagnosis.findings):
         return diagnosis
+    from whyrl.doctor.fixes import with_applicable_fixes  # It loads the recipe schema, which is slow to import.
+
     return replace(diagnosis, findings=with_applicable_fixes(diagnosis.findings, run.settings))
 
 

@@ -51,7 +51,8 @@ def build_charts(runs: list[Run], diagnoses: list[Diagnosis]) -> list[Chart]:
 
 
 def _build_caption(name: str, runs: list[Run], curves: list[dict[str, Any]]) -> str:
-    parts = [summary.describe_signal(name), *dict.fromkeys(run.signals[name].unit for run in runs)]
+    units = dict.fromkeys(run.signals[name].unit for run in runs)
+    parts = [summary.describe_signal(name), *(f"in this log: {unit}" for unit in units if unit)]
     if any("interval" in curve for curve in curves):
         parts.append("bars are 95% Wilson intervals")
     if any(len(run.signals[name].values) > MAX_POINTS for run in runs):
