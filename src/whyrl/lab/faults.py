@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whyrl.recipe.load import with_changes
 from whyrl.rewards.functions import RewardFunction
 from whyrl.rewards.scoring import Score, Scorer
 from whyrl.trainer.generate import add_overlong_penalty
@@ -85,9 +86,8 @@ def unmasked_results(trainer: Trainer) -> None:
         return Segment.of(segment.ids[:first], segment.ids[first:], logprobs, segment.version)
 
     def generate_unmasked(setup: RunSetup, sampler: Sampler, prompts_consumed: int) -> list[Episode]:
-        no_penalty = setup.recipe.algorithm.model_copy(update={"overlong_buffer": 0})
-        recipe = setup.recipe.model_copy(update={"algorithm": no_penalty})
-        episodes = generate_and_reward(replace(setup, recipe=recipe), sampler, prompts_consumed)
+        no_penalty = with_changes(setup.recipe, {"algorithm.overlong_buffer": 0})
+        episodes = generate_and_reward(replace(setup, recipe=no_penalty), sampler, prompts_consumed)
         for episode in episodes:
             episode.segments = list(map(unmask, episode.segments))
         # The length penalty counts the tokens under the mask, so it is added only now.

@@ -14,6 +14,7 @@ from whyrl.doctor.report.findings import render_causes
 from whyrl.doctor.report.rich_text import COLOURS, Trimmed, badge, hanging, line
 from whyrl.doctor.report.sparkline import Axis, sparkline
 from whyrl.doctor.report.terminal import MAX_WIDTH
+from whyrl.formatting import number
 from whyrl.lab.case import INJECTED, Case
 from whyrl.lab.results import HELDOUT, ArmResult
 from whyrl.runs import Signal
@@ -67,7 +68,7 @@ def render_curves(results: Mapping[str, ArmResult], width: int, ascii_only: bool
     for name in shared[:MAX_SIGNALS]:
         signals = [run.signals[name] for run in runs]
         sparklines = shared_scale_sparklines(name, signals, axis, ascii_only)
-        final_values = [summary.number(ends(name, signal)[1]) for signal in signals]
+        final_values = [number(ends(name, signal)[1]) for signal in signals]
         cells = zip(sparklines, final_values, strict=True)
         table.add_row(name, *(Text.assemble((drawn, "cyan"), " ", value) for drawn, value in cells))
     return table

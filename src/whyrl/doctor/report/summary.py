@@ -7,7 +7,6 @@ import numpy as np
 
 from whyrl.doctor import catalogue
 from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding, StartupFinding
-from whyrl.formatting import number as number
 from whyrl.formatting import sort_by_severity, step_range
 from whyrl.runs import Run
 from whyrl.runs.signals import FAMILIES, LAYER, SIGNALS
