@@ -46,6 +46,20 @@ def test_other_code_pages_and_mixtures_are_refused_and_never_garbled(tmp_path, l
         read_text(tmp_path / "f")
 
 
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [
+        ("Ayşe'nin 3 elması var. Kaç ağaç kaldı?", "cp1254"),
+        ("Kolik má Jiří jablek, když dvě snědl?", "cp1250"),
+        ("Kiek obuolių liko krepšelyje, jei du suvalgė?", "cp1257"),
+    ],
+)
+def test_other_latin_code_pages_are_refused_even_among_english_rows(line, encoding):
+    table = "What is the sum of two and three?\n" * 30 + line
+    with pytest.raises(InputError, match=r"f, line 31: not UTF-8"):
+        decode_strictly(table.encode(encoding), "f")
+
+
 def test_an_endless_line_is_refused_before_the_rest_is_unpacked(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "MAX_LINE_BYTES", 2**21)
     (tmp_path / "f").write_bytes(gzip.compress(b"a\n" + b"x" * 2**23) + b"damage that is never reached")

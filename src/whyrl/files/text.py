@@ -20,6 +20,9 @@ TOO_LARGE_FIX = "Split it, or use a part."
 ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # Western text has neither of these: a run of accented letters and symbols, or a character in UTF-8.
 NOT_WESTERN = re.compile(rb"(?!(.)\1)[\xa1-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}")
+# Text in these code pages also decodes as Windows-1252, but with wrong letters.
+OTHER_LATIN_ENCODINGS = ("cp1250", "cp1254", "cp1257")
+MIN_LANGUAGE_BYTES = 20  # A word or two does not show its language.
 GZIP_MAGIC = b"\x1f\x8b"
 UNSUPPORTED_FORMATS = {
     rb"PK\x03\x04": "a zip archive, and not a whole .xlsx workbook. Unpack it, or save the sheet as .xlsx or CSV",
@@ -101,7 +104,7 @@ def decode_strictly(data: bytes, source: str) -> str:
     """Decode text that a model will see. A garbled character would go unnoticed there, so it is an error."""
     encoding = detect_encoding(data)
     try:
-        if encoding == "cp1252" and NOT_WESTERN.search(data):
+        if encoding == "cp1252" and not _is_western(data):
             encoding = "utf-8"  # so that the error below points at the first byte that is not UTF-8
         return _normalize_newlines(data.decode(encoding))
     except UnicodeDecodeError as error:
@@ -110,6 +113,21 @@ def decode_strictly(data: bytes, source: str) -> str:
             f"{source}, line {line}: not UTF-8, UTF-16 or Windows-1252 text, or a mix of them. "
             'Save the file as UTF-8 (in Excel, as "CSV UTF-8").'
         ) from None
+
+
+def _is_western(data: bytes) -> bool:
+    """Return whether Windows-1252 gives the right letters. Only lines that are not plain ASCII are judged."""
+    import chardet
+
+    if NOT_WESTERN.search(data):
+        return False
+    accented = b"\n".join(line for line in data.splitlines() if not line.isascii())
+    if len(accented) < MIN_LANGUAGE_BYTES:
+        return True
+    likeliest = chardet.detect(
+        accented, include_encodings=("cp1252", *OTHER_LATIN_ENCODINGS), no_match_encoding="cp1252", compat_names=False
+    )["encoding"]
+    return accented.decode(likeliest or "cp1252", "replace") == accented.decode("cp1252", "replace")
 
 
 def _normalize_newlines(text: str) -> str:
