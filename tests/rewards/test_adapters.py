@@ -59,6 +59,14 @@ def test_verl_always_gets_the_same_numeric_keys():
         call("8", "8", check="code")
 
 
+def test_in_verl_a_completion_that_may_be_truncated_must_mark_its_answer():
+    working = "Janet has 16 eggs and uses 7 of them, which leaves 9. At 2 dollars each that is 18"
+    endings = ["", " and then", ".\n#### 18", ". The answer is 18.", r". \boxed{18}"]
+    assert [compute_score("", working + ending, "18")["score"] for ending in endings] == [0, 0, 1, 1, 1]
+    assert compute_score("", working, "18", extract="auto")["score"] == 1
+    assert compute_score("", "It is 18", "18")["score"] == 1
+
+
 def test_in_trl_a_truncated_completion_is_not_rewarded_for_its_last_number():
     texts, answers = ["It is 18", "First 9, then 18", "So it must be 18"], ["18"] * 3
     assert math_reward(texts, answer=answers, completion_ids=[[5, 2], [5, 6, 7], [5, 6, 2]]) == [1, 0, 1]

@@ -10,6 +10,7 @@ from whyrl.rewards.math.grader import DEFAULT_TIMEOUT, check_math
 from whyrl.rewards.text_answers import check_text
 
 REFERENCE_COLUMNS = ("answer", "solution", "ground_truth", "gold", "reference", "golden_answers", "answers", "target")
+MAX_BARE_ANSWER_CHARS = 64  # A completion this short has not reached a token limit.
 
 Completion = str | Sequence[Mapping[str, Any]]
 
@@ -38,11 +39,14 @@ def compute_score(
     extra_info: Any = None,
     *,
     check: str = "math",
-    extract: str = "auto",
+    extract: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     **_: Any,
 ) -> dict[str, float]:
-    """Grade as a verl `custom_reward_function`. verl has no unscored reward, so those get 0 and an `unscored` flag."""
+    """Grade as a verl `custom_reward_function`. verl has no unscored reward, so those get 0 and an `unscored` flag.
+
+    verl does not say which completions were truncated, so by default a long one must mark its answer.
+    """
     if check not in ("math", "text"):
         raise InputError(f"`check` is {check!r}. Use 'math' or 'text'.")
     if isinstance(ground_truth, Mapping):  # verl's search data sets wrap the accepted answers.
@@ -50,7 +54,11 @@ def compute_score(
     if check == "math":
         # verl does not pass the prompt, but its data scripts keep the question here.
         question = extra_info.get("question") if isinstance(extra_info, Mapping) else None
-        verdict = check_math(solution_str, ground_truth, extract, timeout=timeout, question=str(question or ""))
+        may_be_truncated = extract is None and len(solution_str) > MAX_BARE_ANSWER_CHARS
+        reply = Truncated(solution_str) if may_be_truncated else solution_str
+        verdict = check_math(
+            reply, ground_truth, "auto" if extract is None else extract, timeout=timeout, question=str(question or "")
+        )
     else:
         verdict = check_text(solution_str, ground_truth)
     score = float(verdict is True)
