@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from whyrl.doctor.experiment.candidates import REMEDIES
 from whyrl.files.atomic import write_atomically
 from whyrl.lab.case import Arm, Case
 from whyrl.lab.experiment import train_arm, write_inputs
 from whyrl.recipe.load import build_recipe, nest
 from whyrl.rewards import check_math
 from whyrl.runs.records import Intervention
-from whyrl.trainer.guard.remedies import REMEDIES
 from whyrl.trainer.models.tiny_models import cache_name
 from whyrl.trainer.rollout.chat import Chat
 

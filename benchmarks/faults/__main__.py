@@ -1,17 +1,20 @@
-"""Generate the fault benchmark, fit the doctor's cause model, or score it. Run this from `benchmarks/`.
+"""Generate the fault benchmark, fit the doctor's cause model, or score it or ablations. Run this from `benchmarks/`.
 
     python -m faults generate FOLDER [--runs N] [--processes 2]
     python -m faults fit FOLDER [--public FOLDER]...
     python -m faults score [FOLDER] [--public FOLDER]...
+    python -m faults ablate FOLDER [--development] [--processes 2]
 
 `generate` trains the runs that FOLDER lacks. `fit` rewrites the shipped weights from the three training tasks, and
 `score` uses the two held-out ones. Give `score` other public runs than `fit`.
 A folder of public runs has the format that `doctor_labelled.py` describes.
+`ablate` trains runs of its own, on the held-out tasks or with --development on the others.
 """
 
 import argparse
 from pathlib import Path
 
+from faults.ablation import score_ablations
 from faults.cases import VIEWS, benchmark_cases, public_cases
 from faults.fit import Hyperparameters, examples_of, fit, save, thread_examples
 from faults.generate import generate
@@ -22,16 +25,21 @@ from whyrl.doctor.causes.model import WEIGHTS
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("command", choices=("generate", "fit", "score"))
+    parser.add_argument("command", choices=("generate", "fit", "score", "ablate"))
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--public", type=Path, action="append", default=[])
     parser.add_argument("--runs", type=int, default=RUNS)
     parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--development", action="store_true")
     args = parser.parse_args()
     if not (args.folder or (args.command == "score" and args.public)):
         parser.error("Give the benchmark's folder.")
     if args.command == "generate":
         generate(args.folder, args.runs, args.processes)
+        return
+    if args.command == "ablate":
+        for line in score_ablations(args.folder.resolve(), not args.development, args.processes):
+            print(line, flush=True)
         return
     cases = list(benchmark_cases(args.folder, held_out=args.command == "score")) if args.folder else []
     cases += [case for folder in args.public for case in public_cases(folder)]

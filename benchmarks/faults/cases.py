@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, quantiles
+from typing import Any
 
 from faults.scenarios import Scenario, draw
 from whyrl.doctor.logs import read
@@ -30,24 +31,28 @@ class Case:
 
 
 def benchmark_cases(folder: Path, held_out: bool) -> Iterator[Case]:
-    """Yield each finished run in its three views, for the tasks that are held out or for the others.
-
-    A fault is harmless if the true accuracy ends above the lower quartile of the task's runs that have no fault.
-    """
+    """Yield each finished run in its three views, for the tasks that are held out or for the others."""
     truths = {path.parent.name: json.loads(path.read_text()) for path in sorted(folder.glob("fault-*/truth.json"))}
     scenarios = [draw(int(id.partition("-")[2])) for id, truth in truths.items() if not truth["error"]]
-    ends = {id: fmean(truth["accuracy"][3 * len(truth["accuracy"]) // 4 :]) for id, truth in truths.items()}
+    ends = {id: final_accuracy(truth) for id, truth in truths.items()}
     healthy_ends = defaultdict(list)
     for scenario in scenarios:
         healthy_ends[scenario.task.name] += [] if scenario.faults else [ends[scenario.id]]
     for scenario in (each for each in scenarios if each.task.held_out == held_out):
         task, faults = scenario.task.name, scenario.faults
-        is_harmless = ends[scenario.id] > quantiles(healthy_ends[task])[0] and ALWAYS_HARMFUL.isdisjoint(faults)
+        harmless = bool(faults) and is_harmless(scenario, ends[scenario.id], healthy_ends[task])
         for view in VIEWS:
             run = read_run(folder / scenario.id / view)
-            yield Case(
-                scenario.id, task, view, run, scenario.causes, not faults, is_harmless and bool(faults), scenario
-            )
+            yield Case(scenario.id, task, view, run, scenario.causes, not faults, harmless, scenario)
+
+
+def final_accuracy(truth: dict[str, Any]) -> float:
+    return fmean(truth["accuracy"][3 * len(truth["accuracy"]) // 4 :])
+
+
+def is_harmless(scenario: Scenario, end: float, healthy_ends: list[float]) -> bool:
+    """Return whether the true accuracy ends above the lower quartile of the task's runs that have no fault."""
+    return end > quantiles(healthy_ends)[0] and ALWAYS_HARMFUL.isdisjoint(scenario.faults)
 
 
 def public_cases(folder: Path) -> Iterator[Case]:

@@ -42,6 +42,10 @@ def is_right(text: str, answer: str) -> bool:
     return re.findall(r"(?:so|Maybe) (\d+)\D*$", text) == [answer]
 
 
+def true_accuracy(completions: list[Any], truth: list[str], **_: Any) -> list[float]:
+    return list(map(float, map(is_right, texts(completions), truth)))
+
+
 def eval_accuracy(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
     """Grade correctly, unless the evaluation expects a format that training never asked for."""
     unread = current.scenario.bugs.get("eval-format", 0)

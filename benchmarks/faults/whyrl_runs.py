@@ -3,7 +3,8 @@
 import math
 import random
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,8 +15,10 @@ import torch
 from torch import Tensor
 
 from faults.rewards import RunState
+from faults.scenarios import Scenario
 from whyrl.lab.faults import sample_from_copy, unmasked_results
 from whyrl.recipe.load import build_recipe, nest
+from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import write_lines
 from whyrl.trainer import launch, loop
 from whyrl.trainer.inference.sampler import Completion, Request
@@ -28,7 +31,18 @@ METRICS, SETTINGS = ["metrics.jsonl"], ["metrics.jsonl", "recipe.toml", "manifes
 
 
 def train(state: RunState, model: Path, rows: dict[str, list[dict[str, str]]], out: Path) -> None:
-    scenario, data = state.scenario, out.with_name("data")
+    recipe = write_recipe(state.scenario, model, rows, out.with_name("data"), guard="off")
+    # The benchmark's runs must not depend on the doctor that it scores.
+    with patch.object(launch, "write_report"), injected(state):
+        launch.train(recipe, out, quiet=True)
+    for weights in ("checkpoints", "model", "evals"):
+        shutil.rmtree(out / weights, ignore_errors=True)
+
+
+def write_recipe(
+    scenario: Scenario, model: Path, rows: dict[str, list[dict[str, str]]], data: Path, guard: str
+) -> Recipe:
+    """Write the rows into the folder `data`, and return the scenario's recipe."""
     data.mkdir(parents=True)
     for split, each in rows.items():
         write_lines(data / f"{split}.jsonl", each)
@@ -41,7 +55,7 @@ def train(state: RunState, model: Path, rows: dict[str, list[dict[str, str]]], o
         "reward.correctness": "faults.rewards:accuracy",
         "reward.function_timeout": 0,
         "train.checkpoint_every": 1000,
-        "guard.mode": "off",
+        "guard.mode": guard,
         **scenario.settings,
     }
     if scenario.evaluation == "none":
@@ -54,13 +68,23 @@ def train(state: RunState, model: Path, rows: dict[str, list[dict[str, str]]], o
     if scenario.auxiliary:
         names = [f"faults.rewards:{name}" for name in scenario.auxiliary]
         settings |= {"reward.auxiliary": names, "reward.weights": scenario.auxiliary, "reward.combine": "sum"}
+    return build_recipe(nest(settings), scenario.id)
+
+
+@contextmanager
+def injected(state: RunState) -> Iterator[None]:
+    """Put the scenario's bugs into every trainer that is built meanwhile."""
+    build_trainer = launch.build_trainer
+
+    def build_faulty_trainer(*args: Any) -> Trainer:
+        inject(state, trainer := build_trainer(*args))
+        return trainer
+
     with (
-        patch.object(launch, "write_report"),  # The benchmark's runs must not depend on the doctor that it scores.
+        patch.object(launch, "build_trainer", build_faulty_trainer),
         patch.object(loop, "compute_advantages", partial(faulty_advantages, state)),
     ):
-        launch.train(build_recipe(nest(settings), scenario.id), out, quiet=True, fault=partial(inject, state))
-    for weights in ("checkpoints", "model", "evals"):
-        shutil.rmtree(out / weights, ignore_errors=True)
+        yield
 
 
 def faulty_advantages(state: RunState, batch: Batch, recipe: Any) -> None:

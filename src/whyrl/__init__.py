@@ -39,13 +39,15 @@ def train(
     *,
     overrides: Sequence[str] = (),
     resume: bool = False,
+    fork_from: str | None = None,
     trust_code: bool = False,
 ) -> "TrainResult":
     """Train by a recipe file or a built-in recipe's name, into the run folder `out`. `overrides` are `KEY=VALUE`.
 
-    The recipe.toml of somebody else's run needs `trust_code` if it names code. Under torchrun, only rank 0
-    returns. The other processes end when it is done.
+    `fork_from` is `RUN@STEP`, the checkpoint to start from. The recipe.toml of somebody else's run needs `trust_code`
+    if it names code. Under torchrun, only rank 0 returns. The other processes end when it is done.
     """
+    from whyrl.recipe.load import parse_override
     from whyrl.runs.folder import RunFolder
     from whyrl.runs.stored_recipe import open_recipe
     from whyrl.trainer.fsdp import torchrun_rank
@@ -58,9 +60,16 @@ def train(
     checked, folder = open_recipe(str(recipe), overrides, trust_code=trust_code), RunFolder(Path(out).expanduser())
     require("train", "torch", "transformers", "peft")
     from whyrl.trainer.output_dir import explain_disk_errors, validate_output_dir
+    from whyrl.trainer.parent import Parent, find_parent
 
+    parent = None if fork_from is None else Parent.parse(fork_from)
+    if parent:
+        checked = parent.inherit_guard_changes(checked, [key for key, _ in map(parse_override, overrides)])
     with explain_disk_errors(folder):
+        unstarted = find_parent(folder, parent) if resume else parent
         validate_output_dir(folder, checked, resume)
+        if unstarted:
+            unstarted.validate(checked)
     from whyrl.trainer import launch
 
-    return launch.train(checked, folder.path, resume)
+    return launch.train(checked, folder.path, resume, parent=parent)

@@ -12,12 +12,13 @@ from collapse import RATE, wreck
 from runs_on_disk import assert_same_run, killed_at, lines, log, run, scripted_doctor
 
 from whyrl.doctor.diagnosis import Diagnosis, Finding, RankedCause
+from whyrl.doctor.experiment.candidates import REMEDIES
 from whyrl.doctor.verdict import reason_to_stop
 from whyrl.recipe.load import build_recipe, with_changes
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.records import read_interventions, read_result
 from whyrl.trainer.guard import guard as guard_module
-from whyrl.trainer.guard.remedies import REMEDIES, choose_remedy
+from whyrl.trainer.guard.remedies import choose_remedy
 
 WRECKED_AT = 17
 

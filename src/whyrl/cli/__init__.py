@@ -7,7 +7,22 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from whyrl.cli import audit, budget, check, compare, doctor, eval, explain, lab, probe, promote, recipes, train, vet
+from whyrl.cli import (
+    ablate,
+    audit,
+    budget,
+    check,
+    compare,
+    doctor,
+    eval,
+    explain,
+    lab,
+    probe,
+    promote,
+    recipes,
+    train,
+    vet,
+)
 from whyrl.cli.output import print_status
 from whyrl.errors import InputError
 from whyrl.files.masking import mask
@@ -16,6 +31,7 @@ from whyrl.files.masking import mask
 COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "doctor": (doctor.doctor, "Diagnose what broke in a run, when and why, from any trainer's log."),
     "explain": (explain.explain, "Look up a symptom or an error in the failure catalogue."),
+    "ablate": (ablate.ablate, "Prove the cause by experiment: fork the run, and try each fix."),
     "recipes": (recipes.recipes, "List the built-in recipes, or print one to start from."),
     "check": (check.check, "Check that a recipe can learn and fits in memory."),
     "train": (train.train, "Train a model from a recipe."),

@@ -10,7 +10,7 @@ from whyrl.cli.output import plain, print_json
 
 def compare(
     a: Annotated[str, Argument(metavar="A", help="The baseline. A run alone is compared before and after training.")],
-    b: Annotated[str | None, Argument(metavar="B", help="The candidate.")] = None,
+    others: Annotated[list[str] | None, Argument(metavar="B...", help="The candidate, or several to rank.")] = None,
     comparisons: Annotated[
         int | None, Option(min=1, max=10**6, metavar="N", help="How many checkpoints or ideas B was picked from.")
     ] = None,
@@ -33,25 +33,29 @@ def compare(
       whyrl compare runs/first
       whyrl compare base.jsonl tuned.jsonl
       whyrl compare 'runs/grpo-*' 'runs/dapo-*'
+      whyrl compare runs/grpo runs/dapo runs/gspo
     """
-    from whyrl.cli.views import show_comparison
-    from whyrl.evaluation.compare import pair_arms
-    from whyrl.runs.find_scores import checkpoints_beside, find_files, read_arms
-    from whyrl.runs.gains import compare_arms
+    from whyrl.cli.views import show_comparison, show_ranking
+    from whyrl.evaluation.compare import compare_files
+    from whyrl.runs.find_scores import find_files
     from whyrl.runs.scores import ScoreSelection
 
-    files_a, files_b = (find_files(a, "before"), find_files(a)) if b is None else (find_files(a), find_files(b))
-    notes: list[str] = []
-    arms = read_arms(files_a, files_b, ScoreSelection(id_column, score_column, lm_filter), files, notes)
-    paired = pair_arms(*arms, notes, intersect=intersect, allow=allow or [])
-    checkpoints = checkpoints_beside(files_b)
-    if comparisons is None and checkpoints > 1:
-        notes.append(f"Corrected for picking B from {checkpoints} checkpoints; --comparisons changes that.")
-    overall, sets = compare_arms(*paired, comparisons or checkpoints)
-    if single_seed := [label for label, seeds in zip("AB", overall.seeds, strict=True) if seeds == 1]:
-        notes.append(f"One seed in {' and '.join(single_seed)}: another training run may score differently.")
+    baseline, candidates = find_files(a) if others else find_files(a, "before"), others or [a]
+    selection, notes = ScoreSelection(id_column, score_column, lm_filter), list[str]()
+    results = [
+        compare_files(
+            baseline, find_files(b), selection, files, notes, intersect, allow or [], comparisons, len(candidates)
+        )
+        for b in candidates
+    ]
     notes = list(dict.fromkeys(notes))
-    if as_json:
-        print_json({**plain(overall), "sets": sets, "notes": notes})
+    ranked = sorted(zip(candidates, results, strict=True), key=lambda each: -each[1][0].delta)
+    if as_json and len(ranked) == 1:
+        print_json({**plain(results[0][0]), "sets": results[0][1], "notes": notes})
+    elif as_json:
+        arms = [{"name": name, **plain(overall), "sets": sets} for name, (overall, sets) in ranked]
+        print_json({"baseline": a, "arms": arms, "notes": notes})
+    elif len(ranked) == 1:
+        show_comparison(*results[0], notes)
     else:
-        show_comparison(overall, sets, notes)
+        show_ranking(a, [(name, overall) for name, (overall, _) in ranked], notes)

@@ -93,6 +93,17 @@ def show_comparison(overall: "Comparison", sets: dict[str, "Comparison"], notes:
     print_view(console(), table(headings, rows, text_columns=(0, 6)), *footer, *(line(note, "dim") for note in notes))
 
 
+def show_ranking(baseline: str, ranked: list[tuple[str, "Comparison"]], notes: list[str]) -> None:
+    rows: list[list[str | Text]] = []
+    footer = [Text(), line(f"A is {baseline}. The intervals allow for {len(ranked)} comparisons with it.")]
+    for name, result in ranked:
+        figures = [*(f"{mean:.3f}" for mean in result.means), f"{result.delta:+.3f}", interval(*result.ci, "+.3f")]
+        rows.append([line(name), str(result.n), *figures, Text(result.verdict, _verdict_style(result.verdict))])
+        footer += [line(f"{name}: {_explain_unresolved(result)}")] if result.confounds else []
+    headings = ["B", "items", "A", "B", "B - A", "interval", "verdict"]
+    print_view(console(), table(headings, rows, text_columns=(0, 6)), *footer, *(line(note, "dim") for note in notes))
+
+
 def _explain_unresolved(result: "Comparison") -> str:
     if result.confounds:
         return "No verdict can be given. " + " ".join(result.confounds)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from whyrl.formatting import number
+from whyrl.runs.lineage import Fork
 from whyrl.runs.records import PreflightFinding, RunResult
 from whyrl.runs.run import Status
 from whyrl.stats.series import Change
@@ -110,6 +111,7 @@ class Diagnosis:
     last_step: int | None = None
     causes: list[RankedCause] = field(default_factory=list)  # likeliest first; the rest is "something else"
     next_check: str = ""  # what would tell the causes apart, if none is stated
+    lineage: list[Fork] = field(default_factory=list)
 
     @property
     def stated_cause(self) -> RankedCause | None:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import groupby
@@ -62,12 +62,20 @@ def _extract_number(text: str) -> float | None:
     return plain_number(final_answer(text))
 
 
+def matches_number(sample: Sample) -> bool | None:
+    """Return whether the answer equals the reference, or None unless both are plain numbers."""
+    if (reference := plain_number(sample.answer)) is None or (answer := numeric_answer(sample)) is None:
+        return None
+    return answer == reference
+
+
 @dataclass
 class RewardChecks:
     """The checks read the later half of the completions, since a fault may begin in mid-run."""
 
     samples: Sequence[Sample]
     correctness: str  # This names the component that scores the answer. Without it, the total reward is used.
+    is_right: Callable[[Sample], bool | None] = matches_number
 
     def score(self, sample: Sample) -> float | None:
         return sample.components.get(self.correctness) if self.correctness else sample.reward
@@ -99,12 +107,12 @@ class RewardChecks:
 
     @property
     def right(self) -> Tally:
-        """Count the finished completions whose answer is their numeric reference, and keep those that were rewarded."""
+        """Count the finished completions whose answer is their reference, and keep those that were rewarded."""
         return self._by_truth[True]
 
     @property
     def wrong(self) -> Tally:
-        """Count the finished completions whose answer is another number, and keep those that were rewarded."""
+        """Count the finished completions whose answer is another, and keep those that were rewarded."""
         return self._by_truth[False]
 
     @cached_property
@@ -112,11 +120,7 @@ class RewardChecks:
         scored = [(each, score) for each in self.samples if (score := self.score(each)) is not None]
         lowest, highest = (pick((score for _, score in scored), default=0.0) for pick in (min, max))
         near_top = highest - 0.25 * (highest - lowest) if lowest < highest else 0.0
-        graded = [
-            (sample, score, answer == reference)
-            for sample, score in scored
-            if (reference := plain_number(sample.answer)) is not None and (answer := numeric_answer(sample)) is not None
-        ]
+        graded = [(each, score, is_right) for each, score in scored if (is_right := self.is_right(each)) is not None]
         tallies = {True: Tally(), False: Tally()}
         if sum(is_right for *_, is_right in graded) >= MIN_MATCHES:
             recent = graded[len(graded) // 2 :]

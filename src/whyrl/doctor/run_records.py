@@ -51,6 +51,7 @@ def revise_with_run_status(diagnosis: Diagnosis, run: Run) -> Diagnosis:
         preflight=list(run.preflight),
         result=run.result,
         last_step=run.last_step,
+        lineage=list(run.lineage),
     )
 
 

@@ -5,18 +5,44 @@ import re
 import shlex
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError
 from whyrl.formatting import abridge
-from whyrl.runs.find_scores import Arm
+from whyrl.runs.find_scores import Arm, FilesAre, checkpoints_beside, read_arms
+from whyrl.runs.gains import compare_arms
 from whyrl.runs.measurement import Measurement, changed_keys
+from whyrl.runs.scores import ScoreSelection
+from whyrl.stats.paired import Comparison
 
 INTERSECT_HINT = "or pass --intersect to compare only what both have"
 REWRITTEN_IDS_HINT = (
     "If they are the same items, a spreadsheet may have rewritten the ids (1.10 as 1.1, 3-4 as a date): "
     "import that column as text, or pair by another with --id."
 )
+
+
+def compare_files(
+    a: list[Path],
+    b: list[Path],
+    selection: ScoreSelection,
+    files_are: FilesAre,
+    notes: list[str],
+    intersect: bool,
+    allow: Collection[str],
+    picked_from: int | None,
+    candidates: int,
+) -> tuple[Comparison, dict[str, Comparison]]:
+    """Compare B, which is one of several `candidates`, with A. `picked_from` counts the checkpoints behind B."""
+    paired = pair_arms(*read_arms(a, b, selection, files_are, notes), notes, intersect=intersect, allow=allow)
+    checkpoints = checkpoints_beside(b)
+    if picked_from is None and checkpoints > 1:
+        notes.append(f"Corrected for picking B from {checkpoints} checkpoints; --comparisons changes that.")
+    overall, sets = compare_arms(*paired, (picked_from or checkpoints) * candidates)
+    if single_seed := [label for label, seeds in zip("AB", overall.seeds, strict=True) if seeds == 1]:
+        notes.append(f"One seed in {' and '.join(single_seed)}: another training run may score differently.")
+    return overall, sets
 
 
 def pair_arms(a: Arm, b: Arm, notes: list[str], *, intersect: bool, allow: Collection[str]) -> tuple[Arm, Arm]:

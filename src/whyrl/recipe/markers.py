@@ -12,6 +12,7 @@ from typing import Any
 
 class Trait(Enum):
     RESUMABLE = "may change on resume"  # it sets the run's length, how it is recorded, or how it fits the machine
+    FIXED = "cannot change in a fork"  # the weights or the optimizer's state depend on it
     SECRET = "secrets in it are masked in the run's copy"
     # It starts a program, passes one flags that can load code, runs git in a repository, or sends a variable away.
     PROGRAM = "needs `--trust-code` in somebody else's run"

@@ -21,7 +21,7 @@ GRADERS = ("math", "text", "env")
 COLOCATED_SHARE = 0.75  # the fraction of each GPU's memory that a colocated vLLM server takes by default
 
 PATH, FUNCTION = PathKind.FILE_OR_NAME, PathKind.FUNCTION
-RESUMABLE, EVAL_METHOD, EVAL_OPTION = Trait.RESUMABLE, Trait.EVAL_METHOD, Trait.EVAL_OPTION
+RESUMABLE, FIXED, EVAL_METHOD, EVAL_OPTION = Trait.RESUMABLE, Trait.FIXED, Trait.EVAL_METHOD, Trait.EVAL_OPTION
 
 # A key that is marked with one of these conditions is unused while it holds.
 IS_SFT = Unused("the algorithm is `sft`", lambda recipe: recipe.algorithm.is_supervised)
@@ -92,15 +92,15 @@ class Section(BaseModel):
 class ModelConfig(Section):
     """This section names the model to train, and says how it is loaded."""
 
-    name: Annotated[str, PATH] = Field(min_length=1)
+    name: Annotated[str, PATH, FIXED] = Field(min_length=1)
     """The model is a hub id, a folder, or `builtin:moe`. A folder with a LoRA adapter is merged into its base model."""
-    revision: Annotated[str, EVAL_OPTION] = "main"
+    revision: Annotated[str, FIXED, EVAL_OPTION] = "main"
     """The model is loaded from this hub branch, tag or commit."""
-    lora_rank: int = Field(0, ge=0)
+    lora_rank: Annotated[int, FIXED] = Field(0, ge=0)
     """A LoRA adapter of this rank is trained. With 0, every weight is trained."""
-    lora_alpha: Annotated[float, NO_LORA] = Field(32.0, gt=0)
+    lora_alpha: Annotated[float, FIXED, NO_LORA] = Field(32.0, gt=0)
     """The adapter's output is scaled by `lora_alpha / lora_rank`."""
-    lora_targets: Annotated[list[str], NO_LORA] = []
+    lora_targets: Annotated[list[str], FIXED, NO_LORA] = []
     """These modules are adapted. By default, every linear layer of the language model is, except the output head."""
     chat_template: Annotated[str, PathKind.TEMPLATE, EVAL_METHOD] = ""
     """This Jinja file replaces the tokenizer's template. With `none`, text prompts are passed as they are."""
@@ -515,9 +515,9 @@ class VllmConfig(Section):
 class LearnerConfig(Section):
     """This section helps the trained model to fit a GPU, or to run faster on it."""
 
-    quantization: Literal["none", "nf4"] = "none"
+    quantization: Annotated[Literal["none", "nf4"], FIXED] = "none"
     """`nf4` is QLoRA: bitsandbytes keeps the frozen linear layers in 4 bits."""
-    optimizer: Literal["adamw", "adamw-8bit"] = "adamw"
+    optimizer: Annotated[Literal["adamw", "adamw-8bit"], FIXED] = "adamw"
     """With `adamw-8bit`, bitsandbytes keeps Adam's moments in 2 bytes per weight instead of 8."""
     offload: Annotated[bool, RESUMABLE, ON_CPU] = False
     """Master weights, gradients, Adam's moments and the reference stay in host memory, where the optimizer steps."""
@@ -543,7 +543,7 @@ class Recipe(Section):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()
-    warm_start: WarmStartConfig = WarmStartConfig()
+    warm_start: Annotated[WarmStartConfig, FIXED] = WarmStartConfig()
     eval: EvalConfig = EvalConfig()
     guard: Annotated[GuardConfig, RESUMABLE] = GuardConfig()
     promote: PromoteConfig = PromoteConfig()

@@ -55,6 +55,10 @@ class RunFolder:
         """Return the folder of the steps that the guard's `number`th rollback abandoned, counting from 1."""
         return RunFolder(self.path / "abandoned" / str(number))
 
+    def ablation(self, number: int, step: int) -> Path:
+        """Return the folder of the ablation that the guard ran at `step`, for its `number`th intervention."""
+        return self.path / "ablations" / f"{number}-{step_name(step)}"
+
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"{step_name(step)}.jsonl"
 
@@ -108,6 +112,7 @@ class RunFolder:
         if step is None:
             remove_folder(self.evals("before"))
             remove_folder(self.path / "abandoned")
+            remove_folder(self.path / "ablations")
             self.guard.unlink(missing_ok=True)
             self.warm_start.unlink(missing_ok=True)
         self.crash.unlink(missing_ok=True)
@@ -153,7 +158,7 @@ def write_document(path: Path, content: Mapping[str, Any]) -> None:
     """Write one of the folder's JSON files. Each states its format version, as it may travel without the manifest."""
     hashes = {key: content[key] for key in ("hashes", "sha256", "files") if key in content}  # They look like secrets.
     document = {"format_version": FORMAT_VERSION, **masked(content), **hashes}
-    write_atomically(path, json.dumps(document, indent=2) + "\n")
+    write_atomically(path, json.dumps(document, indent=2, default=os.fspath) + "\n")
 
 
 def read_document(path: Path) -> dict[str, Any]:

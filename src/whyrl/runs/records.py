@@ -46,7 +46,7 @@ class Intervention:
     back_to: int | None  # the last good checkpoint
     before: dict[str, Any] = field(default_factory=dict)  # the settings that a rollback changed, by recipe key
     after: dict[str, Any] = field(default_factory=dict)
-    reason: str = ""  # why it stopped instead of recovering
+    reason: str = ""  # why it stopped instead of recovering, or what the ablation before a rollback showed
     done: bool = True  # False while a rollback is moving files
 
     @property

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from whyrl.runs.lineage import Fork
 from whyrl.runs.records import Intervention, PreflightFinding, RunResult
 from whyrl.runs.signals import is_signal
 
@@ -98,6 +99,7 @@ class Run:
     checkpoints: dict[int, Path] | None = None  # the weights that exist, by step; None if the files do not show
     preflight: list[PreflightFinding] = field(default_factory=list)  # what `train` found before step 1
     result: RunResult | None = None  # set while the run folder has a `model/` whose step is known
+    lineage: list[Fork] = field(default_factory=list)  # the forks that led to this run, oldest first
 
     @classmethod
     def of_rows(cls, name: str, framework: str, rows: Sequence[Mapping[str, Any]]) -> "Run":

@@ -41,10 +41,11 @@ class CheckpointManager:
         if is_scheduled_checkpoint(recipe, step) or is_best or for_guard or step == recipe.train.steps:
             self.save(recipe, state)
 
-    def save(self, recipe: Recipe, state: TrainState) -> None:
+    def save(self, recipe: Recipe, state: TrainState, *, is_fork: bool = False) -> None:
+        """Save the step. A fork's first checkpoint counts as scheduled, so that the guard can go back to it."""
         if (path := self.folder.checkpoint(state.step)).exists():
             return
-        scheduled = is_scheduled_checkpoint(recipe, state.step)
+        scheduled = is_fork or is_scheduled_checkpoint(recipe, state.step)
         progress: dict[str, object] = {
             "step": state.step,
             "drawn": state.prompts_consumed,
@@ -59,14 +60,14 @@ class CheckpointManager:
             self.learner.save_state(draft)
             write_document(draft / "progress.json", progress | {"sha256": checksums(draft)})
 
-    def load(self, recipe: Recipe, step: int, state: TrainState) -> None:
-        """Load the checkpoint of `step` into the learner and into `state`."""
-        restore(self.learner, self.folder.checkpoint(step))
+    def load(self, recipe: Recipe, step: int, state: TrainState, source: RunFolder) -> None:
+        """Load the checkpoint of `step` in the run folder `source` into the learner and into `state`."""
+        restore(self.learner, source.checkpoint(step))
         if recipe.algorithm.kl_coef and not self.learner.reference:  # The guard has added a KL term since.
-            restore(self.learner, self.folder.checkpoint(0))
+            restore(self.learner, source.checkpoint(0))
             self.learner.set_reference()
-            restore(self.learner, self.folder.checkpoint(step))
-        progress = self.folder.progress(step)
+            restore(self.learner, source.checkpoint(step))
+        progress = source.progress(step)
         state.advance(progress["step"], progress["drawn"])
 
     def prune(self, recipe: Recipe, keep: Collection[int | None], finished: bool = False) -> None:

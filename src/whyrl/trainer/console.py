@@ -163,8 +163,10 @@ class ConsoleLogger:
 
     def intervened(self, record: Intervention) -> None:
         if record.action == "rollback":
+            why = f" for {record.cause}" if record.cause else ""
             self.say(
-                f"Guard: back to step {record.back_to}, changing {record.change} for {record.cause}.", "bold yellow"
+                f"Guard: back to step {record.back_to}, changing {record.change}{why}. {record.reason}".strip(),
+                "bold yellow",
             )
         else:
             self.say(f"Guard: stopped at step {record.step} for {record.symptom}. {record.reason}", "bold red")

@@ -1,6 +1,5 @@
 """Held-out sets are evaluated here, with the training run's own prompt rendering and each set's grader."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -12,9 +11,8 @@ from whyrl.envs.problems import Problem
 from whyrl.files.masking import masked
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards.math.extract import final_answer, final_text
-from whyrl.rewards.math.grader import check_math
+from whyrl.rewards.reference_match import match_reference, reference_labels
 from whyrl.rewards.references import ACCEPTED
-from whyrl.rewards.text_answers import check_text, normalize_text
 from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.runs.measurement import Measurement
 from whyrl.trainer.console import ConsoleLogger
@@ -27,10 +25,6 @@ from whyrl.trainer.manifest import data_hash, template_hash
 from whyrl.trainer.metrics import eval_metric, transcript_record
 from whyrl.trainer.rollout.episode import Episode, Segment
 from whyrl.trainer.setup import RunSetup
-
-NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
-FORMULA = re.compile(r"[\d\\^=]")
-MOST_CANDIDATES = 3  # A completion that holds the reference among more answers than this is guessing.
 
 
 @dataclass(frozen=True)
@@ -84,14 +78,16 @@ def evaluate(setup: RunSetup, sampler: Sampler, problems: list[Problem], name: s
     compute_rewards(setup, episodes, auxiliary=False, scorer=setup.eval_scorers.get(name))
     method = method_of(setup, problems, name)
     originals, seen = repeats(setup, problems), {problem.id for problem in trained_on(setup, problems)}
+    texts = masked(
+        [{"prompt": e.problem.prompt, "answer": e.problem.answer, "completion": e.completion} for e in episodes]
+    )
+    transcripts = masked(list(map(transcript_record, episodes)))
     return [
         {
             "id": episode.problem.id,
             "sample": index % recipe.eval.samples,
             **verdict,
-            **masked(
-                {"prompt": episode.problem.prompt, "answer": episode.problem.answer, "completion": episode.completion}
-            ),
+            **texts[index],
             "truncated": episode.truncated,
             "no_answer": lacks_answer(recipe, episode, grader),
             "tokens": episode.length,
@@ -100,7 +96,7 @@ def evaluate(setup: RunSetup, sampler: Sampler, problems: list[Problem], name: s
             "method": method,
             **({"repeat_of": originals[episode.problem.id]} if episode.problem.id in originals else {}),
             **({"trained_on": True} if episode.problem.id in seen else {}),
-            **masked(transcript_record(episode)),
+            **transcripts[index],
         }
         for index, (episode, verdict) in enumerate(zip(episodes, verdicts(setup, name, episodes), strict=True))
     ]
@@ -171,29 +167,9 @@ def verdicts(setup: RunSetup, name: str, episodes: list[Episode]) -> list[dict[s
 
 
 def match_references(episodes: Sequence[Episode]) -> list[bool | None]:
-    """Check the completions against their references, as a second opinion on a training reward that also evaluates.
-
-    The result is True where a built-in grader accepts a completion, False where it is plainly wrong, and else None.
-    """
-    labels = {normalize_text(episode.problem.answer) for episode in episodes if episode.problem.answer}
-    return [match_reference(episode, labels) for episode in episodes]
-
-
-def match_reference(episode: Episode, labels: set[str]) -> bool | None:
-    completion, reference = episode.completion, episode.problem.answer
-    if not reference:
-        return None
-    if check_text(completion, episode.problem.columns.get(ACCEPTED, reference)):
-        return True
-    if FORMULA.search(reference) and (verdict := check_math(completion, reference)) is not False:
-        return verdict
-    # The user's function may read a format that the built-in graders do not.
-    if NUMBER.fullmatch(reference):
-        candidates = {float(number) for number in NUMBER.findall(completion)}
-        return None if float(reference) in candidates and len(candidates) <= MOST_CANDIDATES else False
-    words = f" {normalize_text(completion)} "
-    named = {label for label in labels if f" {label} " in words}
-    is_every_label = len(named) == len(labels) > 1
-    return (
-        None if normalize_text(reference) in named and len(named) <= MOST_CANDIDATES and not is_every_label else False
-    )
+    """Check the completions against their references, as a second opinion on a training reward that also evaluates."""
+    labels = reference_labels(episode.problem.answer for episode in episodes)
+    return [
+        match_reference(each.completion, each.problem.answer, labels, each.problem.columns.get(ACCEPTED))
+        for each in episodes
+    ]

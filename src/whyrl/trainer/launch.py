@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter, time
 
@@ -18,11 +19,14 @@ from whyrl.runs.folder import RunFolder, append_line
 from whyrl.runs.heartbeat import Heartbeat
 from whyrl.runs.records import PreflightFinding, read_preflight, write_preflight
 from whyrl.trainer import loop
+from whyrl.trainer.ablation.recovery import ablate_in_place
 from whyrl.trainer.build import build_trainer
 from whyrl.trainer.console import ConsoleLogger
+from whyrl.trainer.fork import parent_revisions, start_fork
 from whyrl.trainer.fsdp.world import count_ranks
 from whyrl.trainer.interrupts import Interrupted
 from whyrl.trainer.output_dir import explain_disk_errors, resume_command, validate_output_dir
+from whyrl.trainer.parent import Parent, find_parent
 from whyrl.trainer.preflight.findings import to_records
 from whyrl.trainer.preflight.gates import require_logprob_parity, require_verifier_agreement, run_quick_checks
 from whyrl.trainer.result import TrainResult, read_train_result
@@ -43,16 +47,25 @@ FaultInjector = Callable[[Trainer], None]
 
 
 def train(
-    recipe: Recipe, out: Path, resume: bool = False, *, quiet: bool = False, fault: FaultInjector | None = None
+    recipe: Recipe,
+    out: Path,
+    resume: bool = False,
+    *,
+    parent: Parent | None = None,
+    quiet: bool = False,
+    fault: FaultInjector | None = None,
 ) -> TrainResult:
     """Train into the run folder `out`. The lab and the tests pass a `fault`, which alters the trainer first."""
     folder, console = RunFolder(out), ConsoleLogger(recipe, quiet)
     remember(recipe.flat())
     require_trackers(recipe)
     count_ranks(recipe)  # This raises if the devices are missing, before anything slow.
+    if parent := find_parent(folder, parent):
+        parent.validate(recipe)
     with console.working("Checking the data and the model"):
-        setup = build_setup(recipe, commits=pinned_revisions(folder))
-    check_inputs_unchanged(folder, setup, console)
+        setup = build_setup(recipe, commits=parent_revisions(parent, recipe) if parent else pinned_revisions(folder))
+    if not parent:
+        check_inputs_unchanged(folder, setup, console)
     findings = serious(run_quick_checks(setup, out))
     for finding in findings:
         console.finding(finding)
@@ -63,11 +76,15 @@ def train(
             validate_output_dir(folder, recipe, resume)  # Callers check this early, but only the lock makes it final.
             resources.enter_context(Heartbeat(folder))
             with console.working("Verifying the checkpoint"):
-                step, damaged = last_intact_checkpoint(folder)
+                step, damaged = (None, {}) if parent else last_intact_checkpoint(folder)
             with console.working("Loading the weights"):
                 trainer = build_trainer(setup, folder, console, resources)
-            start_or_resume(trainer, step, damaged)
-            console.started(trainer.setup, trainer.learner, trainer.state.step)
+            trainer.guard.ablate = partial(ablate_in_place, trainer)
+            if parent:
+                start_fork(trainer, parent)
+            else:
+                start_or_resume(trainer, step, damaged)
+            console.started(trainer.setup, trainer.learner, -1 if parent else trainer.state.step)
             record_findings(trainer, to_records(findings))
             if fault:
                 fault(trainer)

@@ -25,8 +25,8 @@ from whyrl.trainer.trainer import Trainer
 from whyrl.trainer.verifier.judge import verify
 
 
-def run(trainer: Trainer) -> None:
-    """Train from the last complete step to the recipe's last step, unless the guard stops the run first."""
+def run(trainer: Trainer, pause_at: int | None = None) -> None:
+    """Train to the recipe's last step, unless the guard stops the run first. An ablation's arm pauses on the way."""
     state, guard, rollouts, checkpoints = trainer.state, trainer.guard, trainer.rollouts, trainer.checkpoints
     stopped = False
     while True:
@@ -41,6 +41,8 @@ def run(trainer: Trainer) -> None:
             if intervention and intervention.action == "rollback":
                 roll_back(trainer, intervention)  # This rewinds `state` and changes a setting of `trainer.recipe`.
             checkpoints.prune(trainer.recipe, keep=guard.needed_checkpoints)
+        if state.step == pause_at:
+            return
         if state.step >= trainer.recipe.train.steps:
             break
         step, started = state.step + 1, perf_counter()

@@ -16,6 +16,7 @@ from whyrl.recipe.paths import PATH_KEYS, map_strings
 from whyrl.recipe.schema import Recipe, keys_marked
 from whyrl.runs import heartbeat
 from whyrl.runs.folder import RunFolder, read_lines
+from whyrl.runs.lineage import read_lineage
 
 SCRATCH = "servers"  # the folder for a sampler's logs, and for weights on their way to it
 MAY_CHANGE = set(keys_marked(Trait.RESUMABLE))  # any other change would make it another run
@@ -41,6 +42,7 @@ def validate_output_dir(folder: RunFolder, recipe: Recipe, resume: bool) -> None
         raise InputError(f"{folder.path} already holds a run. Add --resume to continue it, or give another --out.")
     folder.read_manifest()  # this refuses a newer format
     saved, logged = folder.steps("checkpoints"), max((row["step"] for row in read_lines(folder.metrics)), default=0)
+    logged -= min(logged, next((fork.step for fork in reversed(read_lineage(folder))), 0))  # A fork inherits those.
     if not saved and not logged and not folder.model.exists():
         return
     earlier = fill_defaults(read_toml(folder.recipe), str(folder.recipe))  # keys added since then take their defaults
@@ -54,11 +56,11 @@ def validate_output_dir(folder: RunFolder, recipe: Recipe, resume: bool) -> None
     moved = {key for key in PATH_KEYS if map_strings(_file_name, wanted[key]) == map_strings(_file_name, stored[key])}
     if changed := [key for key in wanted if key not in MAY_CHANGE | moved and wanted[key] != stored[key]]:
         changes = ", ".join(f"`{key}` from {stored[key]!r} to {wanted[key]!r}" for key in changed)
-        weights = f" with --set model.name={folder.checkpoint(saved[-1])}" if saved else ""
+        fork = f" with --from {shlex.quote(f'{folder.path}@{saved[-1]}')}" if saved else ""
         raise InputError(
             f"{folder.path}: resuming cannot change {changes}.\n"
             f"To continue as it was: {resume_command(folder)}\n"
-            f"To continue differently, start a new run{weights}"
+            f"To continue differently, start a new run{fork}"
         )
     if saved and recipe.train.steps < saved[-1]:
         raise InputError(f"{folder.path} has reached step {saved[-1]}. Set `train.steps` to at least that.")

@@ -80,7 +80,8 @@ def check_inputs_unchanged(folder: RunFolder, setup: RunSetup, console: ConsoleL
     if changed := dict.fromkeys(name.partition(":")[0] for name in differing):
         raise InputError(
             f"{folder.path}: the content of {', '.join(changed)} has changed since the run began. "
-            "Put it back, or start a new run with `model.name` set to the last checkpoint."
+            "Put it back, or start a new run from a checkpoint: with --from for new data, "
+            "and with `model.name` otherwise."
         )
     if any(manifest["hashes"].get(name, value) != value for name, value in reward_hashes(setup).items()):
         console.say("Warning: a reward or the environment has changed. Before and after may not compare.", "yellow")

@@ -27,7 +27,7 @@ class StepLogger:
     def write(self, recipe: Recipe, step: int, episodes: list[Episode], metrics: dict[str, float]) -> None:
         """Store the step's rollouts and its row of `metrics.jsonl`."""
         if episodes and not recipe.algorithm.is_supervised:
-            write_lines(self.folder.rollouts(step), (masked(rollout_record(each, step)) for each in episodes))
+            write_lines(self.folder.rollouts(step), masked([rollout_record(each, step) for each in episodes]))
         append_line(self.folder.metrics, {"step": step} | metrics | {"time/clock": round(time.time(), 3)})
 
     def report(self, step: int, episodes: list[Episode], metrics: dict[str, float]) -> None:

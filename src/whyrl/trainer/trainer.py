@@ -41,8 +41,8 @@ class Trainer:
         """Apply the guard's changes to the recipe. Nothing else changes the recipe during a run."""
         self.setup = replace(self.setup, recipe=with_changes(self.recipe, changes))
 
-    def restore(self, step: int) -> None:
-        """Put the learner, the sampler and the position in the data back to the checkpoint of `step`."""
+    def restore(self, step: int, source: RunFolder | None = None) -> None:
+        """Put the learner, the sampler and the position in the data at a checkpoint of this run, or of `source`."""
         self.rollouts.cancel()
-        self.checkpoints.load(self.recipe, step, self.state)
+        self.checkpoints.load(self.recipe, step, self.state, source or self.folder)
         self.rollouts.sync_weights(step)

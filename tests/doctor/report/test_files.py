@@ -24,7 +24,7 @@ def test_a_postmortem_holds_what_the_log_knows_and_leaves_the_rest_blank(tmp_pat
     assert sections["First signal to move"].startswith("entropy, at step 60")
     assert "learning-rate" in sections["Hypotheses, ranked"].splitlines()[0]
     assert "abc123" in sections["Manifest"]
-    for unknown in ("What changed", "Root cause", "Fix applied", "Outcome"):
+    for unknown in ("What changed", "Confirmed cause", "Fix applied", "Outcome"):
         assert sections[unknown].startswith("_To fill in")
 
 

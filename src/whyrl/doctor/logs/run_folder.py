@@ -19,6 +19,7 @@ from whyrl.files.text import read_bytes, read_text, to_text
 from whyrl.runs import Crash, Run, Sample, records
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.heartbeat import activity_of
+from whyrl.runs.lineage import read_lineage
 from whyrl.runs.run import Activity
 
 MAX_ROLLOUT_FILES = 100
@@ -45,6 +46,10 @@ def read_run_folder(folder: Path, mapping: Mapping[str, str]) -> Run:
 def _add_records(run: Run, folder: RunFolder) -> Run:
     """Add the start-up findings, the state of the process, and the weights that exist."""
     run = replace(run, preflight=_read_preflight_findings(folder), result=_read_result(folder, run))
+    try:
+        run = replace(run, lineage=read_lineage(folder))
+    except InputError:
+        run.notes.append("The lineage in manifest.json is damaged, so the run's parent is unknown.")
     activity = activity_of(run, folder, time.time())
     saved = {step: path for step in folder.steps("checkpoints") if holds_weights(path := folder.checkpoint(step))}
     return replace(run, activity=activity, checkpoints=saved)

@@ -35,6 +35,7 @@ def _summarize(index: int, run: Run, diagnosis: Diagnosis) -> InterventionSummar
         return InterventionSummary(event, diagnosis, heading, happened, "", why, _describe_stop(event, run), "broken")
     diagnosis_then = diagnose_run(abandoned) if (abandoned := run.abandoned.get(index + 1)) else None
     heading, why = f"Rolled back from step {event.step} to {event.back_to}", _describe_cause(event, diagnosis_then)
+    why = f"{why} {event.reason}".strip()
     outcome, tone = _judge_rollback(event, later, run, diagnosis)
     return InterventionSummary(event, diagnosis_then, heading, happened, f"{event.change}.", why, outcome, tone)
 

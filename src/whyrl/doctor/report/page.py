@@ -39,24 +39,32 @@ class SampleSection:
 
 
 def render_page(runs: list[Run], diagnoses: list[Diagnosis]) -> str:
-    drawn, heat_maps = build_charts(runs, diagnoses), [build_heat_map(run) for run in runs]
-    own_scripts = [(TEMPLATES / name).read_text(encoding="utf-8") for name in ("charts.js", "layers.js")]
-    scripts = [get_plotlyjs(), *own_scripts] if drawn or any(heat_maps) else []
     readers = [EpisodeReader.at(run.folder) if run.folder and "turns" in run.signals else None for run in runs]
     page = template_environment().get_template("page.html")
     return page.render(
-        runs=runs,
-        diagnoses=diagnoses,
-        charts=drawn,
-        heat_maps=heat_maps,
+        **chart_variables(runs, diagnoses),
         readers=readers,
         differences=differing_settings(runs) if len(runs) > 1 else {},
         matched=compare_at_matched_steps(runs) if len(runs) > 1 else [],
         audits=[_audit_run(reader, run) for reader, run in zip(readers, runs, strict=True)],
-        data=_chart_data(runs, diagnoses, drawn) | {"heatMaps": [each and each.grids for each in heat_maps]},
-        scripts=scripts,
-        policy=content_policy(scripts),
     )
+
+
+def chart_variables(runs: list[Run], diagnoses: list[Diagnosis], first: str = "") -> dict[str, Any]:
+    """Return what a page needs to include `signals.html`. The chart of the signal `first` leads."""
+    drawn = sorted(build_charts(runs, diagnoses), key=lambda chart: chart.signal != first)
+    heat_maps = [build_heat_map(run) for run in runs]
+    own_scripts = [(TEMPLATES / name).read_text(encoding="utf-8") for name in ("charts.js", "layers.js")]
+    scripts = [get_plotlyjs(), *own_scripts] if drawn or any(heat_maps) else []
+    return {
+        "runs": runs,
+        "diagnoses": diagnoses,
+        "charts": drawn,
+        "heat_maps": heat_maps,
+        "data": _chart_data(runs, diagnoses, drawn) | {"heatMaps": [each and each.grids for each in heat_maps]},
+        "scripts": scripts,
+        "policy": content_policy(scripts),
+    }
 
 
 def render_audit(result: Audit) -> str:

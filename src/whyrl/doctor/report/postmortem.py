@@ -6,6 +6,7 @@ from typing import Any
 
 from whyrl.doctor import run_records
 from whyrl.doctor.diagnosis import Diagnosis, Finding
+from whyrl.doctor.experiment.result import AblationResult, format_changes
 from whyrl.doctor.report import interventions, summary
 from whyrl.doctor.report.interventions import InterventionSummary
 from whyrl.files.text import printable
@@ -19,7 +20,9 @@ BLANK = "_To fill in: {}_"
 MARKDOWN = re.compile(r"(?P<code>`[^`<>\[\]]+`)|[\\`*<>\[\]|~&$@]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]")
 
 
-def render_postmortem(run: Run, diagnosis: Diagnosis, manifest: dict[str, Any] | None = None) -> str:
+def render_postmortem(
+    run: Run, diagnosis: Diagnosis, manifest: dict[str, Any] | None = None, ablation: AblationResult | None = None
+) -> str:
     verdict = f"**{diagnosis.verdict}** ({_escape(diagnosis.framework)}, {summary.describe_progress(run, diagnosis)})."
     events = interventions.summarize_interventions(run, diagnosis)
     rollbacks = [event for event in events if event.changed]
@@ -30,11 +33,12 @@ def render_postmortem(run: Run, diagnosis: Diagnosis, manifest: dict[str, Any] |
     sections = {
         "Found before step 1": "\n\n".join(map(_render_startup_finding, diagnosis.preflight)),
         "What the guard did": "\n\n".join(_render_intervention(n, each) for n, each in enumerate(events, start=1)),
-        "What changed": BLANK.format("the one thing that differs from the last run that worked."),
+        "What changed": "\n".join(f"{n}. {_escape(fork.describe())}" for n, fork in enumerate(run.lineage, start=1))
+        or BLANK.format("the one thing that differs from the last run that worked."),
         "Symptom": _render_symptoms(failed),
         "First signal to move": _describe_first_onset(failed),
         "Hypotheses, ranked": _render_hypotheses(failed),
-        "Root cause": BLANK.format("the hypothesis that its check confirmed."),
+        "Confirmed cause": BLANK.format("the hypothesis that its check, or `whyrl ablate`, confirmed."),
         "Fix applied": _render_fixes(rollbacks) or BLANK.format("what you changed."),
         "Outcome": _escape(rollbacks[-1].outcome) if rollbacks else BLANK.format("how the next run went."),
         "Guard added": BLANK.format("the check that will catch this next time."),
@@ -42,6 +46,7 @@ def render_postmortem(run: Run, diagnosis: Diagnosis, manifest: dict[str, Any] |
         "Not checked": "\n".join(f"- `{each.id}` needs {_escape(each.needs)}" for each in diagnosis.unchecked),
         "Manifest": _render_manifest(run, manifest),
     }
+    sections |= _render_ablation(ablation) if ablation else {}
     advice = (
         summary.describe_next_step(diagnosis) if failed is diagnosis else "What follows describes the earlier failure."
     )
@@ -61,6 +66,26 @@ def mark_closed(postmortem: str, run: Run, diagnosis: Diagnosis) -> str:
     body = re.sub(r"\A> Closed\..*\n\n", "", body)
     body = re.sub(r"(?<=\n## Status\n\n).*", status, body)
     return f"{title}\n\n> {status} What follows was written when it broke.\n\n{body}"
+
+
+def _render_ablation(result: AblationResult) -> dict[str, str]:
+    """Return the sections that an experiment fills in."""
+    faults = [
+        "\n\n".join([_escape(check.evidence), *(_code_block(example, "text") for example in check.examples)])
+        for check in result.checks
+        if check.cause
+    ]
+    if result.verdict != "proved":
+        return {"Confirmed cause": "\n\n".join([f"None was proved. {_escape(result.summary)}", *faults])}
+    name = f"**{summary.find_title(result.cause)}** (`{result.cause}`)" if result.cause else "The change below"
+    proof = f"{name}, proved by an ablation of {result.steps_spent} steps from step {result.fork_step}."
+    go_on = ["To go on:", _code_block(result.command, "sh")] if result.command else []
+    return {
+        "Confirmed cause": "\n\n".join([proof, *faults]),
+        "Fix applied": "\n\n".join([_code_block(format_changes(result.changes), "text"), *go_on]),
+        "Outcome": _escape(result.summary),
+        "Status": "Open. The fix is proved, and the run has yet to go on with it.",
+    }
 
 
 def _render_intervention(number: int, event: InterventionSummary) -> str:

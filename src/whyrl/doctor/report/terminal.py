@@ -148,7 +148,8 @@ def _render_verdict(run: Run, diagnosis: Diagnosis, story: list[str]) -> Group:
     reason = line(summary.describe_verdict(diagnosis, story))
     advice = line(summary.describe_next_step(diagnosis), "bold")
     export = line(summary.describe_export(diagnosis))
-    return Group(render_title(run, diagnosis), *filter(None, [reason, advice, export]))
+    lineage = [with_code(line(fork.describe(), "dim")) for fork in diagnosis.lineage]
+    return Group(render_title(run, diagnosis), *filter(None, [reason, advice, export]), *lineage)
 
 
 def _render_preflight(diagnosis: Diagnosis, *, limit: int, with_fixes: bool, with_examples: bool = False) -> Table:

@@ -4,6 +4,7 @@ A review depends only on the log and on `guard.json`, never on timings or on mem
 resumed decides as an uninterrupted one would.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from whyrl.doctor.diagnose import diagnose_run
@@ -18,7 +19,7 @@ from whyrl.runs.records import Intervention, read_interventions, write_intervent
 from whyrl.trainer.checkpoint import is_guard_checkpoint, is_guarded, is_scheduled_checkpoint
 from whyrl.trainer.console import ConsoleLogger
 from whyrl.trainer.eval_items import count_items
-from whyrl.trainer.guard.remedies import choose_remedy
+from whyrl.trainer.guard.remedies import Remedy, choose_remedy
 from whyrl.trainer.guard.retention import checkpoints_to_keep
 from whyrl.trainer.setup import RunSetup
 
@@ -28,6 +29,8 @@ class Guard:
     folder: RunFolder
     console: ConsoleLogger
     max_completion_tokens: int | None  # No remedy may raise the length cap above this.
+    # This takes the log, its diagnosis and the last good checkpoint, and finds a remedy by experiment.
+    ablate: Callable[[Run, Diagnosis, int], Remedy] | None = None
     alerts: Alerts = field(default_factory=Alerts)
     needed_checkpoints: set[int | None] = field(init=False)
 
@@ -47,7 +50,7 @@ class Guard:
         finding = reason_to_stop(diagnosis) if setup.recipe.guard.mode != "warn" else None
         if not finding:
             return None
-        intervention = self.plan_intervention(setup.recipe, step, diagnosis, finding)
+        intervention = self.plan_intervention(setup, step, diagnosis, finding)
         return None if intervention.action == "stop" and step == setup.recipe.train.steps else intervention
 
     def update_needed_checkpoints(self, setup: RunSetup) -> Diagnosis:
@@ -77,15 +80,30 @@ class Guard:
             self.console.finding(alert.finding)
         return diagnosis
 
-    def plan_intervention(self, recipe: Recipe, step: int, diagnosis: Diagnosis, finding: Finding) -> Intervention:
+    def plan_intervention(self, setup: RunSetup, step: int, diagnosis: Diagnosis, finding: Finding) -> Intervention:
         """Return a rollback if the guard may recover and a setting addresses the cause, and otherwise a stop."""
-        history, good = read_interventions(self.folder), self.last_good_checkpoint(diagnosis)
+        recipe, history, good = setup.recipe, read_interventions(self.folder), self.last_good_checkpoint(diagnosis)
         remedy = choose_remedy(diagnosis, recipe, self.max_completion_tokens)
+        refusal = self.why_not_recover(recipe, len(history), good)
+        if not (refusal or diagnosis.stated_cause) and self.ablate:
+            tested = self.ablate(self.read_run(setup), diagnosis, good or 0)
+            remedy = tested if tested.change else replace(remedy, refusal=f"{remedy.refusal} {tested.refusal}")
         stop = Intervention("stop", step, finding.id, finding.evidence, remedy.cause, good)
-        if reason := self.why_not_recover(recipe, len(history), good) or remedy.refusal:
+        if reason := refusal or remedy.refusal:
             return replace(stop, reason=reason)
-        before = {key: recipe.flat()[key] for key in remedy.change}
-        return replace(stop, action="rollback", before=before, after=remedy.change, done=False)
+        before, back_to = (
+            {key: recipe.flat()[key] for key in remedy.change},
+            good if remedy.back_to is None else remedy.back_to,
+        )
+        return replace(
+            stop,
+            action="rollback",
+            back_to=back_to,
+            before=before,
+            after=remedy.change,
+            reason=remedy.proof,
+            done=False,
+        )
 
     def why_not_recover(self, recipe: Recipe, recoveries: int, good: int | None) -> str:
         if recipe.guard.mode == "stop":

@@ -1,0 +1,79 @@
+"""These free checks need a whyrl run's own reward function and data, as well as its stored rollouts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from whyrl.doctor.experiment.reward_checks import EXAMPLES, MIN_SAMPLES, Check, check_rescoring
+from whyrl.formatting import quote
+from whyrl.rewards.reference_match import match_reference, reference_labels
+from whyrl.rewards.scoring import CORRECT
+from whyrl.runs.folder import RunFolder, read_lines
+from whyrl.trainer.generate import compute_rewards
+from whyrl.trainer.rollout.episode import Episode, Segment
+from whyrl.trainer.setup import RunSetup
+
+RESCORED, ALIGNED = 128, 256  # Each check reads at most this many completions.
+
+
+def read_rollouts(run: RunFolder, steps: list[int], limit: int) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    for step in steps:
+        rows += [row for row in read_lines(run.rollouts(step)) if row["stop"] != "fault"]
+        if len(rows) >= limit:
+            break
+    return rows[:limit]
+
+
+def score_twice(run: RunFolder, setup: RunSetup) -> Iterator[Check]:
+    """Score the latest completions twice, in opposite orders. An environment's own reward cannot be called again."""
+    steps, problems = run.steps("rollouts"), {problem.id: problem for problem in setup.problems}
+    rows = [row for row in read_rollouts(run, steps[::-1], RESCORED) if row["id"] in problems]
+    if not (rows and setup.scorer.correctness):
+        return
+
+    def score(ordered: list[dict[str, Any]]) -> list[float | None]:
+        episodes = [
+            Episode(
+                problems[row["id"]],
+                row["group"],
+                [Segment(each["ids"], list(map(bool, each["mask"]))) for each in row["segments"]],
+                row["completion"],
+                row["stop"],
+                messages=row.get("messages", []),
+            )
+            for row in ordered
+        ]
+        compute_rewards(setup, episodes, auxiliary=False)
+        return [episode.rewards.get(CORRECT) for episode in episodes]
+
+    setup.set_reward_state(steps[-1] - 1, 0)
+    yield check_rescoring([row["completion"] for row in rows], score(rows), score(rows[::-1])[::-1])
+
+
+def check_row_alignment(run: RunFolder, setup: RunSetup) -> Iterator[Check]:
+    """See whether the first completions answer the reference of a neighbouring row more often than their own."""
+    problems, places = setup.problems, {problem.id: place for place, problem in enumerate(setup.problems)}
+    rows = [row for row in read_rollouts(run, run.steps("rollouts"), ALIGNED) if row["id"] in places and row["answer"]]
+    labels = reference_labels(problem.answer for problem in problems)
+
+    def matching(offset: int) -> list[dict[str, Any]]:
+        references = (problems[(places[row["id"]] + offset) % len(problems)].answer for row in rows)
+        return [
+            row for row, each in zip(rows, references, strict=True) if match_reference(row["completion"], each, labels)
+        ]
+
+    own = matching(0)
+    for offset, neighbour in ((1, "next"), (-1, "previous")):
+        found = matching(offset)
+        if len(found) >= max(MIN_SAMPLES, 3 * len(own)):
+            evidence = (
+                f"{len(found)} of the first {len(rows)} completions give the {neighbour} row's reference, "
+                f"and {len(own)} their own."
+            )
+            examples = {
+                row[
+                    "id"
+                ]: f"{problems[places[row['id']]].place}, reference {quote(row['answer'])}: {quote(row['completion'])}"
+                for row in found
+            }
+            yield Check("rows", evidence, "bad-reference", examples=list(examples.values())[:EXAMPLES])

@@ -1,0 +1,102 @@
+"""A job trains one seed of one arm to a step and evaluates it, or evaluates the parent's checkpoints."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from whyrl.files.user_code import fingerprint, imports_fingerprint
+from whyrl.recipe.load import with_changes
+from whyrl.recipe.schema import Recipe
+from whyrl.rewards.scoring import load_scorer
+from whyrl.runs.folder import RunFolder, write_lines
+from whyrl.trainer import loop
+from whyrl.trainer.console import ConsoleLogger
+from whyrl.trainer.evaluate import evaluate
+from whyrl.trainer.fork import load_checkpoint
+from whyrl.trainer.interrupts import Interrupted
+from whyrl.trainer.parent import Parent
+from whyrl.trainer.setup import RunSetup
+from whyrl.trainer.trainer import Trainer
+
+PROGRESS_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    folder: RunFolder
+    parent: Parent | None  # It is None in a sweep, whose arms start afresh.
+    grading: dict[str, Any]  # These settings score the held-out set, whatever the arm has changed.
+    scores: dict[int, Path]  # The held-out samples of each of these steps go in its file.
+    trains: bool = True  # Otherwise the steps are checkpoints of the parent.
+    quiet: bool = False
+
+    @property
+    def missing(self) -> list[int]:
+        return sorted(step for step, file in self.scores.items() if not file.exists())
+
+
+class ArmConsole(ConsoleLogger):
+    """Several arms share a terminal, so each prints only a line now and then."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.recipe, quiet=True)
+        self.progress, self.job, self.printed = ConsoleLogger(job.recipe, job.quiet), job, monotonic()
+
+    def step(self, step: int, metrics: Any, episodes: Any) -> None:
+        if monotonic() - self.printed >= PROGRESS_SECONDS:
+            self.printed = monotonic()
+            self.progress.say(f"  {self.job.folder.path.name} is at step {step} of {max(self.job.scores)}", "dim")
+
+
+def train_arm(trainer: Trainer, job: Job) -> None:
+    """Go on from where the trainer stands. The arm is saved at the end, and also if it is interrupted."""
+    start, until = min(job.scores), max(job.scores)
+    if trainer.state.step == start and start in job.missing:
+        store_scores(trainer, job, start)
+    is_complete = not job.parent and until == job.recipe.train.steps  # A sweep's arm then exports its model.
+    try:
+        loop.run(trainer, pause_at=None if is_complete else until)
+    except Interrupted:
+        trainer.checkpoints.save(trainer.recipe, trainer.state)
+        raise
+    trainer.checkpoints.save(trainer.recipe, trainer.state)
+    trainer.checkpoints.prune(trainer.recipe, keep=())
+    trainer.rollouts.cancel()
+    trainer.rollouts.sync_weights(until)
+    store_scores(trainer, job, until)
+
+
+def evaluate_parent(trainer: Trainer, job: Job) -> None:
+    """Evaluate the parent's checkpoints. If step 0 has none, the learner must hold the starting model."""
+    assert job.parent
+    if trainer.recipe.algorithm.kl_coef and not trainer.learner.reference:
+        trainer.learner.set_reference()  # Nothing is trained, but a checkpoint does not load without one.
+    for step in job.missing:
+        if step or job.parent.has_start_checkpoint:
+            load_checkpoint(trainer, job.parent, step)
+        store_scores(trainer, job, step)
+
+
+def store_scores(trainer: Trainer, job: Job, step: int) -> None:
+    setup = graded_setup(trainer.setup, job.grading)
+    setup.set_reward_state(step, 0)
+    with trainer.interrupts.allowed():
+        records = evaluate(setup, trainer.evaluator.exact_sampler(setup), setup.eval_sets[setup.recipe.target_set])
+    if not job.scores[step].exists():  # Arms share the scores of the fork, and another may have been quicker.
+        write_lines(job.scores[step], records)
+
+
+def graded_setup(setup: RunSetup, grading: dict[str, Any]) -> RunSetup:
+    """Return a setup that only evaluates, under the arm's own limits and the grader that all arms share."""
+    recipe = with_changes(setup.recipe, {"reward.auxiliary": [], "reward.weights": {}} | grading)
+    grader = recipe.reward.correctness
+    return replace(
+        setup,
+        recipe=recipe,
+        scorer=load_scorer(recipe.reward, recipe.task.extract),
+        eval_scorers={},
+        graders=setup.graders | {grader: fingerprint(grader)},
+        imports=setup.imports | {grader: imports_fingerprint(grader)},
+    )
