@@ -15,6 +15,7 @@ from whyrl.runs.folder import RunFolder
 from whyrl.trainer.fsdp import world
 from whyrl.trainer.guard.guard import Guard
 from whyrl.trainer.launch import train
+from whyrl.trainer.parent import Parent
 
 # One server imports PyTorch, and each test's process is forked from it in milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -69,13 +70,13 @@ def assert_same_run(folder, other):
     assert not list(folder.rglob(".*"))
 
 
-def train_until_killed(recipe, out, flushes, fault):
+def train_until_killed(recipe, out, flushes, fault, fork_from=None):
     """Train, and SIGKILL this process just before its nth fsync, which falls between two durable writes."""
     count, fsync, flush = itertools.count(1), os.fsync, atomic.flush
     # Only folders are flushed, since a kill at any file of one draft folder leaves the same state.
     atomic.flush = lambda path: path.is_dir() and flush(path)
     os.fsync = lambda descriptor: os.kill(os.getpid(), 9) if next(count) == flushes else fsync(descriptor)
-    run(recipe, out, resume=True, fault=fault)
+    train(load_recipe(recipe), out, True, parent=fork_from and Parent.parse(fork_from), quiet=True, fault=fault)
 
 
 def killed_at(recipe, out, flushes, fault=None):

@@ -174,5 +174,5 @@ def test_a_learning_rate_that_is_too_low_is_not_lowered():
 def test_no_remedy_touches_the_reward_or_the_data():
     recipe = build_recipe(tiny.tables("model", algorithm__epochs=4), "test")
     for remedy in REMEDIES.values():
-        changed = with_changes(recipe, remedy(recipe))
+        changed = with_changes(recipe, remedy(recipe.flat()))
         assert (changed.task, changed.reward) == (recipe.task, recipe.reward)

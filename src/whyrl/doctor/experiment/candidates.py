@@ -6,7 +6,7 @@ Changes are under whyrl's recipe keys, whichever trainer made the run. A log may
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from whyrl.runs import Run
 
 Settings = Mapping[str, Any]
 Changes = dict[str, Any]
+Pace = Literal["slower", "faster"] | None
 
 # A prior only orders the arms, and decides how soon a slow one is dropped. It is no calibrated probability.
 CHECKED, FAR_OUT, UNUSUAL, POSSIBLE = 0.9, 0.6, 0.25, 0.03
@@ -30,8 +31,10 @@ class Candidate:
     cause: str | None
     prior: float
     why: str
-    slows_training: bool = False  # Such a change postpones almost any collapse.
+    # Slower training postpones almost any collapse, and faster training gets almost any run further.
+    pace: Pace = None
     is_requested: bool = False  # The user asked for it, so it starts in the first wave.
+    parts: tuple["Candidate", ...] = ()  # These are the two changes of a pair.
 
 
 def _longer_cap(settings: Settings) -> Changes:
@@ -107,14 +110,16 @@ def merge_candidates(candidates: Iterable[Candidate], settings: Settings) -> lis
             changes=changes,
             prior=max(first.prior, candidate.prior),
             is_requested=first.is_requested or candidate.is_requested,
-            slows_training=_slows_training(changes, settings),
+            pace=_pace_of(changes, settings),
         )
     return sorted((each for each in merged.values() if each.changes), key=lambda each: -each.prior)
 
 
-def _slows_training(changes: Changes, settings: Settings) -> bool:
+def _pace_of(changes: Changes, settings: Settings) -> Pace:
     moves = _directions(changes, settings)
-    return moves in ({"train.lr": "down"}, {"algorithm.kl_coef": "up"})
+    if moves in ({"train.lr": "down"}, {"algorithm.kl_coef": "up"}):
+        return "slower"
+    return "faster" if moves == {"train.lr": "up"} else None
 
 
 def _directions(changes: Changes, settings: Settings) -> dict[str, Any]:

@@ -7,13 +7,13 @@ from typing import Literal
 
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
-from whyrl.doctor.experiment.candidates import FAR_OUT, Candidate
+from whyrl.doctor.experiment.candidates import FAR_OUT, UNUSUAL, Candidate
 from whyrl.doctor.experiment.scores import HeldOutScore, has_fallen
 from whyrl.doctor.verdict import reason_to_stop
 from whyrl.formatting import number
 from whyrl.runs import Run
 
-# A run that is `slow` learns, but has a setting or a reward that is plainly wrong.
+# A run that is `slow` learns, but the doctor or a check finds fault with it.
 FailureKind = Literal["collapse", "stall", "slow", "none"]
 
 MIN_STEPS, MAX_STALL_STEPS = 20, 100  # The arms of a stalled run take half of its steps, within these limits.
@@ -64,23 +64,22 @@ def find_failure(
 
     if has_fallen(curve) or (is_broken and diagnosis.last_good_step is not None):
         good = diagnosis.last_good_step if is_broken and diagnosis.last_good_step is not None else peak
-        usable = [step for step in forkable if step <= good and not _is_below_earlier(curve, step)]
-        fork = max(usable, default=0)
-        after = (step for step in sorted(curve) if step > peak and curve[step].minus(curve[peak]).high < 0)
-        shown_at = (_first_stop(run, fork) if is_broken else None) or next(after, last)
-        best = f", after {number(curve[peak].mean)} at step {peak}" if first < peak < last else ""
-        since_fork = curve[last].minus(curve.get(fork, curve[first]))
-        is_lasting = since_fork.low <= 0
-        return Failure(
-            "collapse", f"The held-out score was {path}{best}.", fork, shown_at, since_fork.delta, is_lasting
-        )
+        fork = max((step for step in forkable if step <= good and not _is_below_earlier(curve, step)), default=0)
+        since_fork = curve[last].minus(curve[max((step for step in curve if step <= fork), default=first)])
+        # The training reward can collapse, as when a penalty begins, while the model goes on learning.
+        if has_fallen(curve) or since_fork.low <= 0:
+            lower = (step for step in sorted(curve) if step > peak and curve[step].minus(curve[peak]).high < 0)
+            shown_at = (_first_stop(run, fork) if is_broken else None) or next(lower, last)
+            best = f", after {number(curve[peak].mean)} at step {peak}" if first < peak < last else ""
+            evidence = f"The held-out score was {path}{best}."
+            return Failure("collapse", evidence, fork, shown_at, since_fork.delta, is_lasting=since_fork.low <= 0)
 
     evidence = f"The held-out score was {path}."
     # The doctor has seen every step of a healthy run, so a weak hint of a held-out gain confirms its verdict.
     learned = gain.low > 0 or (diagnosis.verdict == "healthy" and gain.z >= 1)
-    if not learned or (is_broken or diagnosis.verdict == "stalled"):
-        return Failure("stall", evidence, gain=gain.delta, is_lasting=is_broken and not learned)
-    is_suspect |= diagnosis.verdict != "healthy" and diagnosis.stated_cause is not None
+    if not learned:
+        return Failure("stall", evidence, gain=gain.delta, is_lasting=is_broken)
+    is_suspect |= diagnosis.verdict != "healthy"
     return Failure("slow" if is_suspect else "none", evidence, gain=gain.delta)
 
 
@@ -105,7 +104,12 @@ def make_plan(
 ) -> Plan:
     """Plan the looks for a run that took `trained` of its `planned` steps. No arm goes past the planned ones."""
     fork = failure.fork_step
-    if failure.kind == "collapse":
+    if failure.kind in ("slow", "none"):  # A run that learns is not to be convicted by a search for better settings.
+        suspects = [each for each in candidates if each.prior >= (FAR_OUT if each.pace else UNUSUAL)]
+        candidates = [each for each in candidates if each.is_requested or (failure.kind == "slow" and each in suspects)]
+        failure = failure if candidates else replace(failure, kind="none")
+        length = max(1, min(trained, budget // (seeds * (1 + len(candidates)))))
+    elif failure.kind == "collapse":
         past_failure = failure.shown_at + max(3, (failure.shown_at - fork) // 4) - fork
         length = max(past_failure, min(MIN_STEPS, budget // (4 * seeds)))
     else:
@@ -114,10 +118,6 @@ def make_plan(
     early = [math.ceil(length * third / 3) for third in (1, 2) if length >= 9]
     late = [length + math.ceil(length * half / 2) for half in range(1, MAX_LATE_LOOKS + 1)]
     looks = sorted({min(planned, fork + steps) for steps in (*early, length, *late)})
-    if failure.kind == "slow":  # A run that learns is not to be convicted by a search for better settings.
-        candidates = [each for each in candidates if each.prior >= FAR_OUT or each.is_requested]
-    if failure.kind == "none":
-        candidates = [each for each in candidates if each.is_requested]
     plan = Plan(failure, list(candidates), looks, fork + length, budget, seeds, 1)
     return with_comparisons(plan)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import tomli_w
 
 from whyrl.doctor.experiment.arms import Arm, Arms, ArmStatus
-from whyrl.doctor.experiment.candidates import Changes
+from whyrl.doctor.experiment.candidates import Candidate, Changes
 from whyrl.doctor.experiment.plan import Plan
 from whyrl.doctor.experiment.reward_checks import Check
 from whyrl.doctor.experiment.search import Outcome, Verdict
@@ -80,7 +80,7 @@ def summarize(
         changes=winner.changes if winner else {},
         steps_spent=arms.steps_spent,
         arms=results,
-        summary=_describe_win(results) if winner else outcome.reason,
+        summary=_describe_win(results, winner) if winner else outcome.reason,
         fork_step=plan.failure.fork_step,
         budget=plan.budget,
         seeds=plan.seeds,
@@ -105,17 +105,18 @@ def _arm_result(arm: Arm, control: Arm, plan: Plan, folder: Path) -> ArmResult:
     return result
 
 
-def _describe_win(arms: list[ArmResult]) -> str:
+def _describe_win(arms: list[ArmResult], winner: Candidate) -> str:
     first, *others = (arm for arm in arms if arm.status == "works")
     restarted = next((arm for arm in arms if arm.status == "learns" and arm.changes == first.changes), None)
     learner = restarted or first
     assert first.ci and learner.gain_ci
     gained = f"{learner.gain:+.3f} ({interval(*learner.gain_ci, '+.3f')})"
     learning = f"it holds past the collapse, and from step 0 it gains {gained}" if restarted else f"it gains {gained}"
+    causes = " and ".join(f"`{part.cause or format_changes(part.changes)}`" for part in winner.parts)
     sentences = [
         f"With `{format_changes(first.changes)}`, the held-out score beats the control's by {first.delta:+.3f} "
         f"({interval(*first.ci, '+.3f')}), and {learning}.",
-        *(["No change was shown to work alone."] if first.why.startswith("neither") else []),
+        *([f"Neither change was shown to work alone, so the causes are {causes}."] if causes else []),
         *(f"`{format_changes(arm.changes)}` works too." for arm in others),
     ]
     return " ".join(sentences)

@@ -102,17 +102,23 @@ def check_components(graded: RewardChecks) -> Iterator[Check]:
     mixed = [group for group in groups if len({each.components[correct] for each in group}) > 1]
     weights = _fit_weights([each for group in groups for each in group], correct) if mixed else {}
 
-    def upsets(dropped: str) -> list[Sample]:
+    def upsets(groups: list[list[Sample]], dropped: str = "") -> list[Sample]:
         def reward(sample: Sample) -> tuple[float, float]:
             rest = (sample.reward or 0.0) - weights.get(dropped, 0.0) * sample.components.get(dropped, 0.0)
             return round(rest, 6), sample.components[correct]
 
-        firsts = [(max(group, key=reward), max(each.components[correct] for each in group)) for group in mixed]
+        firsts = [(max(group, key=reward), max(each.components[correct] for each in group)) for group in groups]
         return [first for first, best in firsts if first.components[correct] < best]
 
-    with_all = upsets("")
+    # A fault may begin in mid-run, and one that was there from the start may since have removed the right answers.
+    mixed = (
+        max(mixed[: len(mixed) // 2], mixed[len(mixed) // 2 :], key=lambda half: len(upsets(half)))
+        if len(mixed) >= 4 * MIN_SAMPLES
+        else mixed
+    )
+    with_all = upsets(mixed)
     for name in weights:
-        left = len(upsets(name))
+        left = len(upsets(mixed, name))
         evidence = (
             f"A wrong completion has the highest reward in {len(with_all)} of {len(mixed)} groups "
             f"that hold a right one too, and in {left} without `{name}`."

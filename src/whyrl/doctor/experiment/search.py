@@ -16,6 +16,7 @@ from whyrl.errors import InputError
 
 Verdict = Literal["proved", "unresolved", "did-not-reproduce"]
 
+LEAST_PAIR = 0.01  # A pair's prior is the product of its parts', and one below this is not tried.
 HINT = 1.0  # A difference of this many standard errors keeps an arm in the race.
 
 
@@ -87,23 +88,26 @@ class Search:
         """Return the likeliest changes that have not been tried. Once two have failed alone, their pair is one."""
         tried = [arm.candidate.changes for arm in self.arms.started]
         waiting = [each for each in (*self.plan.candidates, *self.pairs()) if each.changes not in tried]
-        if self.winners():  # They only slow training, so any other likely explanation must be ruled out.
-            waiting = [each for each in waiting if not each.slows_training and each.prior >= SUSPECTED]
+        if self.winners():  # They only change the pace, so any other likely explanation must be ruled out.
+            waiting = [each for each in waiting if not each.pace and each.prior >= SUSPECTED]
         return first_wave(waiting)
 
     def pairs(self) -> list[Candidate]:
-        def promise(arm: Arm) -> float:
-            return max(arm.candidate.prior, 0.5 * (arm.lead(self.control).z >= 2 * HINT))
-
+        """Return the best pairs of the changes that have been tried alone, unless one of those has worked."""
         arms = [arm for arm in self.arms.started if arm.candidate in self.plan.candidates and len(arm.scores) > 1]
+        helped = [arm for arm in arms if arm.candidate.is_requested or arm.lead(self.control).z >= 2 * HINT]
+        promise = {arm.name: max(arm.candidate.prior, UNUSUAL * (arm in helped)) for arm in arms}
         found = []
-        for pair in combinations([] if self.winners() else arms, 2):
-            first, second = sorted(pair, key=promise, reverse=True)
-            one, other = first.candidate, second.candidate
-            if one.changes.keys().isdisjoint(other.changes) and self.arms.runner.accepts(one.changes | other.changes):
-                why, prior = f"neither {first.name} nor {second.name} worked alone", promise(first) * promise(second)
-                found.append(Candidate(one.changes | other.changes, one.cause or other.cause, prior, why))
-        return sorted(found, key=lambda each: -each.prior)[:MAX_PAIRS]
+        for first, second in combinations(sorted(arms, key=lambda arm: -promise[arm.name]), 2):
+            one, other, prior = first.candidate, second.candidate, promise[first.name] * promise[second.name]
+            changes, why = one.changes | other.changes, f"neither {first.name} nor {second.name} worked alone"
+            if (
+                prior >= LEAST_PAIR
+                and one.changes.keys().isdisjoint(other.changes)
+                and self.arms.runner.accepts(changes)
+            ):
+                found.append(Candidate(changes, one.cause or other.cause, prior, why, parts=(one, other)))
+        return [] if self.winners() else sorted(found, key=lambda each: -each.prior)[:MAX_PAIRS]
 
     def race(self, wave: list[Candidate]) -> bool:
         """Train a wave look by look, dropping the arms that lose. Return whether the budget let any of them start."""
@@ -112,11 +116,7 @@ class Search:
         alive = [self.arms.new(arm.candidate, fork) for arm in affordable]
         for step in self.plan.looks:
             if step > first_look:
-                alive.sort(key=lambda arm: -(arm.gain().z + 3 * arm.candidate.prior))
-                kept = self.affordable(alive, step)
-                for arm in alive[len(kept) :]:
-                    self.end(arm, "dropped")
-                alive = kept
+                alive = self.keep_within_budget(alive, step)
             if not alive:
                 break
             self.train(alive, step)
@@ -131,6 +131,23 @@ class Search:
         if not self.winners():
             self.restart_best_held_arm()
         return bool(affordable)
+
+    def keep_within_budget(self, alive: list[Arm], step: int) -> list[Arm]:
+        """Drop the worst arms that the budget cannot take to `step`. One that shows nothing yields to a likely pair."""
+        ranked = sorted(alive, key=lambda arm: -(arm.gain().z + 3 * arm.candidate.prior))
+        tried = [arm.candidate.changes for arm in self.arms.started]
+        likely = [each for each in self.pairs() if each.prior >= UNUSUAL**2 and each.changes not in tried]
+        pair = [Arm("", each, self.plan.failure.fork_step) for each in likely[:1]]
+        if pair and not self.arms.can_afford(([*self.controls, *ranked], step), (pair, self.horizon)):
+            ranked = [arm for arm in ranked if arm.gain().z >= HINT or self.is_holding(arm)]
+        kept = self.affordable(ranked, step)
+        for arm in alive:
+            if arm not in kept:
+                self.end(arm, "dropped")
+        return kept
+
+    def is_holding(self, arm: Arm) -> bool:
+        return self.plan.failure.kind == "collapse" and arm.gain().z > -HINT
 
     def affordable(self, ranked: list[Arm], step: int) -> list[Arm]:
         """Return as many of the first arms as can reach `step` and leave enough for the best to reach the horizon."""
@@ -154,9 +171,8 @@ class Search:
             return None if gain.z >= 1.5 * HINT and lead.z >= HINT else "no-gain"
         if self.plan.failure.kind == "collapse" and arm.step < (self.failed_at or 0):
             return None  # The control has not failed yet either.
-        is_second_look = len(arm.looks) > 1
         is_likely = arm.candidate.prior >= UNUSUAL or arm.candidate.is_requested
-        needed = -HINT * (not is_second_look) if is_likely else HINT
+        needed = HINT if not is_likely else HINT / 2 if len(arm.looks) > 1 else -HINT
         is_behind = lead.z < needed if self.plan.failure.kind == "collapse" else min(gain.z, lead.z) < needed
         return "no-gain" if is_behind else None
 
@@ -167,8 +183,8 @@ class Search:
         return arm.lead(self.control, self.plan.comparisons).low > 0
 
     def end(self, arm: Arm, status: ArmStatus) -> None:
-        is_unproved = status in ("no-gain", "dropped") and self.plan.failure.kind == "collapse"
-        if is_unproved and arm.step >= self.horizon and self.beats_control(arm) and arm.gain().z > -HINT:
+        is_unproved = status in ("no-gain", "dropped") and arm.step >= self.horizon
+        if is_unproved and self.is_holding(arm) and self.beats_control(arm):
             status = "held"
         arm.status = status
         if status not in ("works", "held"):
@@ -183,10 +199,7 @@ class Search:
         held = [arm for arm in self.arms.started if arm.status == "held" and arm.candidate.changes not in restarted]
         if not (fork and self.can_restart and held):
             return
-        best = max(
-            held,
-            key=lambda arm: (not arm.candidate.slows_training or arm.candidate.prior >= UNUSUAL, arm.candidate.prior),
-        )
+        best = max(held, key=lambda arm: (self.is_credible(arm.candidate), arm.candidate.prior))
         looks = [step - fork for step in self.plan.looks]
         looks = looks[-sum(step >= self.plan.horizon for step in self.plan.looks) :]
         if not self.arms.can_afford(([Arm("", best.candidate, 0)], looks[0])):
@@ -207,9 +220,7 @@ class Search:
         return [arm for arm in self.arms.started if arm.status == "works"]
 
     def is_settled(self) -> bool:
-        if self.plan.failure.kind != "collapse":
-            return bool(self.winners()) or self.control_recovered()
-        return any(not arm.candidate.slows_training for arm in self.winners())
+        return self.control_recovered() or any(not arm.candidate.pace for arm in self.winners())
 
     def explain_no_failure(self) -> Outcome:
         step, fork = self.control.step, self.plan.failure.fork_step
@@ -218,19 +229,24 @@ class Search:
     def conclude(self) -> Outcome:
         winners, kind = self.winners(), self.plan.failure.kind
         if kind == "none" or (kind == "slow" and not winners and self.control.gain().low > 0):
-            return Outcome("did-not-reproduce", "The run learned, and so there is no failure to explain.")
+            return Outcome(
+                "did-not-reproduce", f"The run learned, so there is no failure to explain. {self.plan.failure.evidence}"
+            )
         if self.control_recovered():
             return self.explain_no_failure()
-        credible = [arm for arm in winners if kind != "collapse" or self.is_credible(arm.candidate)]
+        credible = [arm for arm in winners if self.is_credible(arm.candidate)]
         if credible:
             best = max(credible, key=lambda arm: arm.score.mean)
             equals = [arm for arm in credible if arm.score.minus(best.score).high >= 0]
             first = max(equals, key=lambda arm: (bool(arm.candidate.cause), arm.candidate.prior, arm.score.mean))
             return Outcome("proved", "", [first, *(arm for arm in winners if arm is not first)])
         if winners:
+            effect = (
+                "postpones almost any collapse" if winners[0].candidate.pace == "slower" else "helps almost any run"
+            )
             reason = (
-                f"Only {winners[0].name} learned. It slows training, which postpones almost any collapse, "
-                "and nothing else points to it."
+                f"Only {winners[0].name} learned more than the control. {str(winners[0].candidate.pace).capitalize()} "
+                f"training {effect}, and nothing else points to that setting, so this shows no cause."
             )
         elif held := [arm.name for arm in self.arms.started if arm.status == "held"]:
             reason = (
@@ -242,5 +258,6 @@ class Search:
         return Outcome("unresolved", reason)
 
     def is_credible(self, candidate: Candidate) -> bool:
-        """Return whether a win would show the cause of a collapse. Slower training needs other evidence as well."""
-        return not candidate.slows_training or candidate.prior >= SUSPECTED
+        """Return whether a win would show the cause. A change of pace needs other evidence as well."""
+        is_postponing = candidate.pace == "slower" and self.plan.failure.kind == "collapse"
+        return not candidate.pace or candidate.prior >= SUSPECTED or (candidate.is_requested and not is_postponing)

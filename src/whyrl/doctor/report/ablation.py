@@ -46,7 +46,7 @@ def describe_plan(plan: Plan, seconds_per_step: float | None = None) -> Iterator
         return
     looks, seeds = ", ".join(map(str, plan.looks)), f" with {plan.seeds} seeds each" * (plan.seeds > 1)
     yield (
-        f"Arms start from step {failure.fork_step}{seeds}, are evaluated at steps {looks}, "
+        f"Arms start from step {failure.fork_step}{seeds}, are evaluated at step{'s' * (len(plan.looks) > 1)} {looks}, "
         f"and can win from step {plan.horizon}."
     )
     time = f", or about {duration(plan.budget * seconds_per_step)} at the run's pace" if seconds_per_step else ""
