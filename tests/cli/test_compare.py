@@ -267,3 +267,17 @@ def test_a_json_object_of_scores_is_read_and_a_table_without_a_header_is_refused
     assert compare("a.jsonl", "b.json")["delta"] == 0.5
     write("b.csv", ["7,1", "8,0"])
     refused("Put a header", "a.jsonl", "b.csv")
+
+
+def test_several_candidates_are_ranked_against_the_baseline_with_a_correction_for_their_number():
+    for name, right in (("base", 10), ("same", 10), ("best", 35), ("good", 25)):
+        scores(f"{name}.jsonl", right)
+    names = ["base.jsonl", "same.jsonl", "best.jsonl", "good.jsonl"]
+    arms = compare(*names)["arms"]
+    assert [(arm["name"], arm["verdict"]) for arm in arms] == [
+        ("best.jsonl", "better"),
+        ("good.jsonl", "better"),
+        ("same.jsonl", "unresolved"),
+    ]
+    assert arms[1]["ci"] == compare("base.jsonl", "good.jsonl", "--comparisons", "3")["ci"]
+    assert shown(*names).splitlines()[1].split()[:4] == ["best.jsonl", "40", "0.250", "0.875"]

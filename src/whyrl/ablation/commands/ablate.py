@@ -16,8 +16,10 @@ from whyrl.ablation.commands.template import Template
 from whyrl.ablation.outputs import write_outputs
 from whyrl.ablation.request import Request
 from whyrl.doctor.diagnose import diagnose_run
+from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.experiment import reward_checks
-from whyrl.doctor.experiment.candidates import Changes, find_candidates, merge_candidates, requested
+from whyrl.doctor.experiment.arms import CONTROL, Arm
+from whyrl.doctor.experiment.candidates import Candidate, Changes, find_candidates, merge_candidates, requested
 from whyrl.doctor.experiment.plan import Plan, default_budget, find_failure, first_wave, make_plan, with_comparisons
 from whyrl.doctor.experiment.result import AblationResult, summarize
 from whyrl.doctor.experiment.search import Search
@@ -28,6 +30,7 @@ from whyrl.files.atomic import unused_path
 from whyrl.recipe.schema import DEFAULTS
 from whyrl.recipe.spelling import parse_toml_value
 from whyrl.runs import Run
+from whyrl.runs.folder import read_document, write_document
 
 
 def ablate_command(request: Request) -> AblationResult:
@@ -57,29 +60,53 @@ def ablate_command(request: Request) -> AblationResult:
             f"{source} has no checkpoint from before the trouble. Leave {{checkpoint}} out of --command, "
             "to train from the start."
         )
-    folders = [*(run.checkpoints or {}).values(), source, Path(str(run.settings.get("model.name")))]
-    found = find_candidates(run, diagnosis, next(filter(None, map(count_weights, folders)), None))
-    found = [each for each in found if each.changes.keys() <= dialect.names.keys()]
-    candidates = merge_candidates([*(requested(each, run.settings, found) for each in tries), *found], run.settings)
     budget = request.budget or request.seeds * default_budget(run, planned)
+    candidates = list_candidates(run, diagnosis, tries, dialect, source)
     plan, every = with_one_look(
         make_plan(failure, candidates, trained, planned, budget, request.seeds), trained, planned
     )
 
-    runner = CommandRunner(
-        template, dialect, run, config, request.out, every, request.seeds, split_gpus(request), request.say
-    )
+    gpus = split_gpus(request)
+    runner = CommandRunner(template, dialect, run, config, request.out, every, request.seeds, gpus, request.say)
     with request.open_folder({"the run": [str(source.resolve()), trained]}):
         request.print_checks(checks)
+        if "train.lr" not in run.settings and failure.kind in ("collapse", "stall") and plan.least_cost <= budget:
+            request.say(f"The log lacks its settings, so the control first trains to step {plan.horizon} to show them.")
+            settings, weights = inspect_control(runner, plan)
+            runner.run = run = replace(run, settings=settings | run.settings)
+            diagnosis = diagnose_run(run)
+            candidates = list_candidates(run, diagnosis, tries, dialect, source, weights)
+            plan = with_comparisons(replace(plan, candidates=candidates))
         arms = request.print_plan(plan, runner, run)
         outcome = Search(plan, arms, template.can_start_afresh).run()
         arms.discard_losers()
         result = summarize(plan, arms, outcome, lambda arm: runner.folder(arm) if arm.looks else source, checks)
-        result = replace(result, notes=describe_limits(run, held_out), command=command_to_go_on(result, runner))
+        result = replace(result, notes=describe_limits(held_out), command=command_to_go_on(result, runner))
         write_outputs(
             request.out, result, run.name, lambda arm: runner.read_log(arm.folder, min(arm.scores)), (run, diagnosis)
         )
     return result
+
+
+def list_candidates(
+    run: Run, diagnosis: Diagnosis, tries: list[Changes], dialect: Dialect, source: Path, weights: int | None = None
+) -> list[Candidate]:
+    folders = [*(run.checkpoints or {}).values(), source, Path(str(run.settings.get("model.name")))]
+    found = find_candidates(run, diagnosis, weights or next(filter(None, map(count_weights, folders)), None))
+    found = [each for each in found if each.changes.keys() <= dialect.names.keys()]
+    return merge_candidates([*(requested(each, run.settings, found) for each in tries), *found], run.settings)
+
+
+def inspect_control(runner: CommandRunner, plan: Plan) -> tuple[dict[str, Any], int | None]:
+    """Train the control, and return its settings and its model's size. The search will find its stored result."""
+    (look,) = runner.train([control := Arm("control", CONTROL, plan.failure.fork_step)], plan.horizon)
+    if look.error:
+        raise InputError(f"The control arm failed. {look.error}")
+    folder, file = runner.folder(control), runner.out / "scores/control/model.json"
+    if not file.exists():  # The control's weights are deleted at the end, and a repeat must make the same plan.
+        sizes = map(count_weights, find_checkpoints(folder).values())
+        write_document(file, {"weights": next(filter(None, sizes), None)})
+    return runner.read_log(folder, control.fork_step).settings, read_document(file)["weights"]
 
 
 def choose_dialect(request: Request, source: Path, run: Run) -> Dialect:
@@ -125,18 +152,13 @@ def parse_tries(request: Request, dialect: Dialect, held_out: HeldOut) -> list[C
 
 def with_one_look(plan: Plan, trained: int, planned: int) -> tuple[Plan, int]:
     """Return the plan for arms that cannot pause, and their interval of evaluation, which divides all of its steps."""
-    fork, affordable = plan.failure.fork_step, plan.budget // plan.seeds
+    fork, needed = plan.failure.fork_step, plan.horizon - plan.failure.fork_step
     # A logged mean is noisier than paired items, so arms run as long as leaves room for one beyond the first wave.
-    length = max(plan.horizon - fork, min(affordable // (len(first_wave(plan.candidates)) + 2), trained - fork))
+    arms = max(1, len(first_wave(plan.candidates))) + 2
+    length = max(needed, min(plan.budget // (plan.seeds * arms), trained - fork))
     divisors = [step for step in range(1, length + 1) if fork % step == 0]
     every = min(divisors, key=lambda step: abs(math.log(4 * step / length)))
-    rounded = every * math.ceil(length / every)
-    if fork + rounded > planned or (
-        rounded > length
-        and (len(first_wave(plan.candidates)) + 2) * rounded > affordable
-        and rounded - every >= plan.horizon - fork
-    ):
-        rounded -= every
+    rounded = every * min(max(length // every, math.ceil(needed / every)), (planned - fork) // every)
     return with_comparisons(replace(plan, looks=[fork + rounded], horizon=fork + rounded)), every
 
 
@@ -154,15 +176,10 @@ def split_gpus(request: Request) -> list[str | None]:
     return [",".join(visible[worker * size : (worker + 1) * size]) for worker in range(workers)]
 
 
-def describe_limits(run: Run, held_out: HeldOut) -> list[str]:
+def describe_limits(held_out: HeldOut) -> list[str]:
     notes = ["The log holds only mean scores, so the intervals are approximate."]
     if not held_out.is_size_known:
         notes.append(f"It does not show the size of the held-out set, which is taken to be {ASSUMED_ITEMS} items.")
-    if "train.lr" not in run.settings:
-        notes.append(
-            "The log holds no settings, so only --try could add arms. Give a folder with a checkpoint, "
-            "or the console output."
-        )
     return notes
 
 

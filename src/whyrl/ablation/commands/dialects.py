@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from whyrl.doctor.logs.discovery import STATE_FILE, find_checkpoints
+from whyrl.doctor.logs.discovery import STATE_FILE
 
 CONSOLE = "console.log"  # An arm's output goes in this file of its folder.
 
@@ -71,8 +71,8 @@ class Trl(Dialect):
         return evaluating | saving | ({"push_to_hub": False} if config.get("push_to_hub", True) else {})
 
     def log_file(self, folder: Path) -> Path | None:
-        saved = find_checkpoints(folder)
-        states = [folder / STATE_FILE, *(saved[step] / STATE_FILE for step in sorted(saved, reverse=True))]
+        saved = sorted(folder.glob(f"checkpoint-*/{STATE_FILE}"), key=lambda file: (len(str(file)), file))
+        states = [folder / STATE_FILE, *reversed(saved)]
         return next((file for file in states if file.is_file()), None)
 
 

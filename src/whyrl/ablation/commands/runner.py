@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -92,7 +92,11 @@ class CommandRunner:
 
         with ThreadPoolExecutor(len(self.gpus)) as pool:
             try:
-                started = [[pool.submit(on_free_gpus, arm, seed) for seed in range(self.seeds)] for arm in arms]
+                started = []
+                for arm in arms:
+                    started.append([pool.submit(on_free_gpus, arm, seed) for seed in range(self.seeds)])
+                    if not arm.candidate.changes:  # The other arms' logs are compared with the control's.
+                        wait(started[-1])
                 return [join_seeds([each.result() for each in seeds]) for seeds in started]
             except BaseException:
                 self.stopping.set()
@@ -203,9 +207,9 @@ class CommandRunner:
         """Return an error if the arm's own log shows that one of its changes did not take effect."""
         if not (changes := arm.candidate.changes):
             return ""
-        files = [self.dialect.log_file(self.folder(each, seed)) for each in (arm, replace(arm, name="control"))]
-        assert files[0] and files[1]
-        (log, control), saved = map(read_one_run, (files[0], files[1])), read_config_beside(files[0])
+        folders = self.folder(arm, seed), self.folder(replace(arm, name="control"), seed)
+        log, control = (read_one_run(self.dialect.log_file(folder) or folder) for folder in folders)
+        saved = read_config_beside(folders[0] / CONSOLE)
         for key, value in changes.items():
             logged, name = log.settings.get(key, saved.get(key)), self.dialect.names.get(key, key)
             if isinstance(value, int | float) and isinstance(logged, int | float):
@@ -214,7 +218,7 @@ class CommandRunner:
                         f"Its log shows `{name}` at {logged}, not at {value}. Put {{overrides}} last, "
                         "and do not set it in the script."
                     )
-            elif _ratio(log, control, "reward") == _ratio(log, control, "loss") == 1:
+            elif {_ratio(log, control, "reward"), _ratio(log, control, "loss") or 1} == {1}:
                 return f"Its log is the same as the control's, so `{name}` had no effect."
         wanted, ratio = (
             changes.get("train.lr", 0) / self.run.settings.get("train.lr", math.inf),

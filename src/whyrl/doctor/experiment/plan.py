@@ -28,7 +28,7 @@ class Failure:
     evidence: str
     fork_step: int = 0
     shown_at: int = 0  # the step by which a collapse was plain
-    gain: float = 0.0  # on the held-out set, from the fork to the end of the run
+    gain: float = 0.0  # the most that a stalled run gained on the held-out set
     is_lasting: bool = False  # The run ended broken and no better than at the fork.
 
 
@@ -72,15 +72,15 @@ def find_failure(
             shown_at = (_first_stop(run, fork) if is_broken else None) or next(lower, last)
             best = f", after {number(curve[peak].mean)} at step {peak}" if first < peak < last else ""
             evidence = f"The held-out score was {path}{best}."
-            return Failure("collapse", evidence, fork, shown_at, since_fork.delta, is_lasting=since_fork.low <= 0)
+            return Failure("collapse", evidence, fork, shown_at, is_lasting=since_fork.low <= 0)
 
     evidence = f"The held-out score was {path}."
     # The doctor has seen every step of a healthy run, so a weak hint of a held-out gain confirms its verdict.
     learned = gain.low > 0 or (diagnosis.verdict == "healthy" and gain.z >= 1)
     if not learned:
-        return Failure("stall", evidence, gain=gain.delta, is_lasting=is_broken)
+        return Failure("stall", evidence, gain=curve[peak].mean - curve[first].mean, is_lasting=is_broken)
     is_suspect |= diagnosis.verdict != "healthy"
-    return Failure("slow" if is_suspect else "none", evidence, gain=gain.delta)
+    return Failure("slow" if is_suspect else "none", evidence)
 
 
 def _is_below_earlier(curve: Mapping[int, HeldOutScore], step: int) -> bool:

@@ -1,6 +1,6 @@
 """These checks of a reward cost no training, since they use the completions that a run has stored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from statistics import fmean
@@ -102,9 +102,9 @@ def check_components(graded: RewardChecks) -> Iterator[Check]:
     mixed = [group for group in groups if len({each.components[correct] for each in group}) > 1]
     weights = _fit_weights([each for group in groups for each in group], correct) if mixed else {}
 
-    def upsets(groups: list[list[Sample]], dropped: str = "") -> list[Sample]:
+    def upsets(groups: list[list[Sample]], dropped: Collection[str] = ()) -> list[Sample]:
         def reward(sample: Sample) -> tuple[float, float]:
-            rest = (sample.reward or 0.0) - weights.get(dropped, 0.0) * sample.components.get(dropped, 0.0)
+            rest = (sample.reward or 0.0) - sum(weights[name] * sample.components.get(name, 0.0) for name in dropped)
             return round(rest, 6), sample.components[correct]
 
         firsts = [(max(group, key=reward), max(each.components[correct] for each in group)) for group in groups]
@@ -118,12 +118,15 @@ def check_components(graded: RewardChecks) -> Iterator[Check]:
     )
     with_all = upsets(mixed)
     for name in weights:
-        left = len(upsets(mixed, name))
+        left, alone = len(upsets(mixed, [name])), len(upsets(mixed, weights.keys() - {name}))
         evidence = (
             f"A wrong completion has the highest reward in {len(with_all)} of {len(mixed)} groups "
             f"that hold a right one too, and in {left} without `{name}`."
         )
-        if len(with_all) - left < max(3, OUTWEIGHED * len(mixed), len(with_all) / 2):
+        least = max(3, OUTWEIGHED * len(mixed), len(with_all) / 2)
+        if len(with_all) - left < least <= min(alone, len(with_all)):  # Another component does the same harm.
+            evidence += f" With no other component, it does so in {alone}."
+        elif len(with_all) - left < least:
             yield Check(f"without {name}", evidence, component=name)
             continue
         cause = component_cause(name, weights[name] * fmean(e.components.get(name, 0.0) for g in mixed for e in g))
@@ -140,8 +143,12 @@ def _fit_weights(samples: Sequence[Sample], correct: str) -> dict[str, float]:
     names = [correct, *sorted({name for each in samples for name in each.components} - {correct})]
     rows = np.array([[*(each.components.get(name, 0.0) for name in names), 1.0, each.reward] for each in samples])
     rows = rows[np.isfinite(rows).all(axis=1)]
-    fitted = np.linalg.lstsq(rows[:, :-1], rows[:, -1])[0]
-    return dict(zip(names[1:], fitted[1:-1].tolist(), strict=True))
+    # Correctness usually has the weight 1. Assuming so tells it apart from a component that moves exactly with it.
+    others, rest = rows[:, 1:-1], rows[:, -1] - rows[:, 0]
+    fitted = np.linalg.lstsq(others, rest)[0]
+    if not np.allclose(others @ fitted, rest, atol=1e-4):
+        fitted = np.linalg.lstsq(rows[:, :-1], rows[:, -1])[0][1:]
+    return dict(zip(names[1:], fitted[:-1].tolist(), strict=True))
 
 
 def _quote_samples(graded: RewardChecks, samples: Sequence[Sample], *, total: bool = False) -> list[str]:

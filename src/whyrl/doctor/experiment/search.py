@@ -66,9 +66,9 @@ class Search:
         return self.failed_at is not None
 
     def control_recovered(self) -> bool:
-        """Return whether the control of a run that did not collapse has learned more than the whole run did."""
+        """Return whether the control of a run that did not collapse has learned more than the run ever did."""
         failure = self.plan.failure
-        return failure.kind == "stall" and self.control.gain().low > max(0.0, failure.gain)
+        return failure.kind == "stall" and self.control.gain(self.plan.comparisons).low > failure.gain
 
     def train(self, arms: Sequence[Arm], until: int) -> None:
         self.arms.train([*self.controls, *arms], until)
@@ -139,7 +139,11 @@ class Search:
         likely = [each for each in self.pairs() if each.prior >= UNUSUAL**2 and each.changes not in tried]
         pair = [Arm("", each, self.plan.failure.fork_step) for each in likely[:1]]
         if pair and not self.arms.can_afford(([*self.controls, *ranked], step), (pair, self.horizon)):
-            ranked = [arm for arm in ranked if arm.gain().z >= HINT or self.is_holding(arm)]
+            ranked = [
+                arm
+                for arm in ranked
+                if min(arm.gain().z, arm.lead(self.control).z) >= 1.5 * HINT or self.is_holding(arm)
+            ]
         kept = self.affordable(ranked, step)
         for arm in alive:
             if arm not in kept:
@@ -228,10 +232,11 @@ class Search:
 
     def conclude(self) -> Outcome:
         winners, kind = self.winners(), self.plan.failure.kind
-        if kind == "none" or (kind == "slow" and not winners and self.control.gain().low > 0):
-            return Outcome(
-                "did-not-reproduce", f"The run learned, so there is no failure to explain. {self.plan.failure.evidence}"
-            )
+        if kind == "none":
+            evidence = self.plan.failure.evidence
+            return Outcome("did-not-reproduce", f"The run learned, so there is no failure to explain. {evidence}")
+        if kind == "slow" and not winners and self.control.gain().low > 0:
+            return Outcome("did-not-reproduce", "The control learned, and no change that was tried did better.")
         if self.control_recovered():
             return self.explain_no_failure()
         credible = [arm for arm in winners if self.is_credible(arm.candidate)]
