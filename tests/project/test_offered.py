@@ -57,6 +57,7 @@ SAMPLING = [
     "train killed.toml --out killed --resume",
     "eval killed --out scores.jsonl --limit 2",
     "probe killed --limit 2 --samples 2",
+    "ablate killed --out why --workers 1 --budget 4",
 ]
 
 

@@ -26,7 +26,7 @@ from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.experiment.arms import Arm, Look
 from whyrl.doctor.experiment.candidates import Changes
 from whyrl.doctor.experiment.scores import HeldOutScore, LoggedScore, has_fallen
-from whyrl.doctor.logs.discovery import find_checkpoints, read_config_beside
+from whyrl.doctor.logs.discovery import WEIGHTS, find_checkpoints, read_config_beside
 from whyrl.doctor.verdict import reason_to_stop
 from whyrl.errors import InputError
 from whyrl.files.atomic import remove_folder
@@ -75,7 +75,7 @@ class CommandRunner:
         for seed in range(self.seeds):
             for checkpoint in find_checkpoints(self.folder(arm, seed)).values():
                 for file in checkpoint.rglob("*"):
-                    if file.is_file() and file.name not in ("trainer_state.json", "training_args.bin"):
+                    if file.suffix in WEIGHTS and file.stem != "training_args":
                         file.unlink()
 
     def train(self, arms: Sequence[Arm], until: int) -> list[Look]:
