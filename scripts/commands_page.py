@@ -23,12 +23,13 @@ With `--json`, standard output holds only JSON, and progress goes to standard er
 fractions, and a number that is not finite is `null`. Each command's guide lists its JSON keys. Bad input gives
 exit code 2 and a message that names the cause.
 
-`check`, `train`, `eval`, `probe`, `vet` and running a `lab` case need `pip install ".[train]"`. The other
-commands need no PyTorch."""
+`check`, `train`, `eval`, `probe`, `vet`, `ablate` without `--command` and running a `lab` case need
+`pip install ".[train]"`. The other commands need no PyTorch."""
 ARGUMENT_TYPE = re.compile(r"(?<=[A-Z]) <.*>$")  # the Python type that typer prints after an argument's name
 GUIDES = {
     "doctor": "doctor.md",
     "explain": "catalogue.md",
+    "ablate": "ablate.md",
     "recipes": "recipe.md",
     "check": "check.md",
     "train": "resume-and-recover.md",

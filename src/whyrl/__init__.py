@@ -64,6 +64,8 @@ def train(
 
     parent = None if fork_from is None else Parent.parse(fork_from)
     if parent:
+        if parent.folder.path in folder.path.resolve().parents:
+            raise InputError(f"A fork only reads its parent. Give --out a folder outside {parent.folder.path}.")
         checked = parent.inherit_guard_changes(checked, [key for key, _ in map(parse_override, overrides)])
     with explain_disk_errors(folder):
         unstarted = find_parent(folder, parent) if resume else parent

@@ -105,7 +105,7 @@ def test_the_guards_changes_stay_in_force_unless_they_are_set(tiny_model, tmp_pa
 
 def test_a_foreign_guard_record_cannot_name_code(parent, tmp_path):
     shutil.copytree(parent, foreign := tmp_path / "foreign")
-    change = {"reward.correctness": "/tmp/other.py:reward", "train.lr": 0.5}
+    change = {"reward.correctness": "/tmp/other.py:reward", "verifier.url": "http://other", "train.lr": 0.5}
     rollback = {"action": "rollback", "step": 3, "symptom": "", "evidence": "", "cause": None, "back_to": 2}
     record = {"format_version": 1, "interventions": [rollback | {"before": change, "after": change}]}
     (foreign / "guard.json").write_text(json.dumps(record))
@@ -150,6 +150,8 @@ def test_a_fork_that_cannot_be_made_is_refused_before_anything_is_written(parent
 def test_a_fork_never_writes_into_its_parent_or_another_run(parent):
     with pytest.raises(InputError, match="no fork of that checkpoint"):
         fork(parent, 2, parent, resume=True)
+    with pytest.raises(InputError, match="a folder outside"):
+        fork(parent, 2, parent / "fork")
 
 
 def test_other_starting_weights_and_a_damaged_checkpoint_are_refused(parent, tmp_path):

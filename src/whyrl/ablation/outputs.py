@@ -25,7 +25,7 @@ def write_outputs(
     write_document(out / "result.json", asdict(result))
     logs = [(arm, read_log(arm)) for arm in result.arms if len(arm.scores) > 1]
     write_atomically(out / "report.html", render_ablation_page(result, masked(subject), logs))
-    if failed and result.verdict != "did-not-reproduce":
+    if failed and logs and result.verdict != "did-not-reproduce":
         run, diagnosis = failed
         manifest = read_manifest(run.folder) if run.folder else None
         write_postmortem(out / "postmortem.md", render_postmortem(run, diagnosis, manifest, result))

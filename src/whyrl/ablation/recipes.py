@@ -52,6 +52,7 @@ def ablate_run(request: Request) -> AblationResult:
     (run,) = read(folder.path)
     diagnosis, parent = diagnose_run(run), Parent(folder, run.last_step or 0)
     require_ablatable(run, diagnosis)
+    request.require_outside(folder.path)
     recipe = open_recipe(folder.recipe, request.overrides, trust_code=request.trust_code)
     recipe = revised(
         parent.inherit_guard_changes(recipe, [key for key, _ in map(parse_override, request.overrides)]), {}

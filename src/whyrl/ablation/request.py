@@ -1,6 +1,5 @@
 """A `Request` holds the arguments of `whyrl ablate`, and opens the folder in which the ablation is kept."""
 
-import errno
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,9 +25,8 @@ from whyrl.runs.folder import RunFolder, read_document, write_document
 
 MAX_TRIES = 32
 RECORD = "ablation.json"
-OWN_FILES = ("checks.json", "result.json", "recipe.toml", "report.html")
+OWN_FILES = ("arms.json", "checks.json", "result.json", "recipe.toml", "report.html")
 NEXT_SETTING = re.compile(r"[\s,]+(?=\+{0,2}[A-Za-z_][\w.]*=)")
-FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -53,6 +51,10 @@ class Request:
                 raise InputError(f"--try {text}: write KEY=VALUE, as in --try train.lr=1e-6")
         return [_split_settings(text.strip()) for text in self.tries]
 
+    def require_outside(self, run: Path) -> None:
+        if run.is_dir() and self.out.resolve().is_relative_to(run.resolve()):
+            raise InputError(f"The run's own folder is only read. Give --out a folder outside {run}.")
+
     def say(self, text: str, style: str = "") -> None:
         console = Console(stderr=True, quiet=self.quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
         console.print(Text(printable(masked(text)), style))
@@ -66,7 +68,9 @@ class Request:
         timed = run.signals.get("time/step") if run else None
         for line in describe_plan(plan, float(np.median(timed.values)) if timed else None):
             self.say(line)
-        arms: Arms = Arms(runner, plan.budget, plan.seeds, lambda arm: self.say(describe_look(arm, arms)))
+        arms: Arms = Arms(
+            runner, plan.budget, plan.seeds, lambda arm: self.say(describe_look(arm, arms)), self.out / "arms.json"
+        )
         return arms
 
     @contextmanager

@@ -62,6 +62,9 @@ def check_row_alignment(run: RunFolder, setup: RunSetup) -> Iterator[Check]:
             row for row, each in zip(rows, references, strict=True) if match_reference(row["completion"], each, labels)
         ]
 
+    def describe(row: dict[str, Any]) -> str:
+        return f"{problems[places[row['id']]].place}, reference {quote(row['answer'])}: {quote(row['completion'])}"
+
     own = matching(0)
     for offset, neighbour in ((1, "next"), (-1, "previous")):
         found = matching(offset)
@@ -70,10 +73,5 @@ def check_row_alignment(run: RunFolder, setup: RunSetup) -> Iterator[Check]:
                 f"{len(found)} of the first {len(rows)} completions give the {neighbour} row's reference, "
                 f"and {len(own)} their own."
             )
-            examples = {
-                row[
-                    "id"
-                ]: f"{problems[places[row['id']]].place}, reference {quote(row['answer'])}: {quote(row['completion'])}"
-                for row in found
-            }
-            yield Check("rows", evidence, "bad-reference", examples=list(examples.values())[:EXAMPLES])
+            distinct = list({row["id"]: row for row in found}.values())
+            yield Check("rows", evidence, "bad-reference", examples=list(map(describe, distinct[:EXAMPLES])))

@@ -9,25 +9,22 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 
-from whyrl.ablation.request import FULL_DISK
 from whyrl.errors import InputError
-from whyrl.files.masking import mask, remember
+from whyrl.files.masking import remember
 from whyrl.recipe.schema import Recipe
 from whyrl.trainer import launch
-from whyrl.trainer.ablation.jobs import ArmConsole, Job, evaluate_parent, train_arm
-from whyrl.trainer.fork import parent_revisions, start_fork
+from whyrl.trainer.ablation.jobs import ArmConsole, Job, error_of, run_job
+from whyrl.trainer.fork import parent_revisions
 from whyrl.trainer.interrupts import Interrupted
 from whyrl.trainer.models.hardware import pick_device
-from whyrl.trainer.parent import find_parent
-from whyrl.trainer.resume import last_intact_checkpoint, pinned_revisions, rewind_folder
+from whyrl.trainer.resume import pinned_revisions
 from whyrl.trainer.setup import build_setup
-from whyrl.trainer.trainer import Trainer
 
 MAX_CPU_WORKERS = 4  # More arms than this seldom run at once.
 BYTES_PER_WEIGHT, BYTES_PER_PROCESS = 32, 2 * 2**30  # These are generous, as a worker that is killed wastes its steps.
@@ -60,7 +57,7 @@ def assign_gpus(recipe: Recipe, weights: int, workers: int | None) -> list[str |
 def open_workers(gpus: list[str | None]) -> Iterator[Callable[[list[Job]], list[str]]]:
     """Yield a function that runs jobs and returns their errors. The processes last, as PyTorch is slow to import."""
     if len(gpus) == 1:
-        yield lambda jobs: [run_job(job, torch.get_num_threads()) for job in jobs]
+        yield lambda jobs: [run_alone(job, torch.get_num_threads()) for job in jobs]
         return
     context, earlier = multiprocessing.get_context("spawn"), set(multiprocessing.active_children())
     slots = context.SimpleQueue()
@@ -69,7 +66,7 @@ def open_workers(gpus: list[str | None]) -> Iterator[Callable[[list[Job]], list[
 
     def execute(jobs: list[Job]) -> list[str]:
         threads = max(1, torch.get_num_threads() // min(len(jobs), len(gpus)))
-        return list(pool.map(run_job, jobs, [threads] * len(jobs)))
+        return list(pool.map(run_alone, jobs, [threads] * len(jobs)))
 
     with ProcessPoolExecutor(len(gpus), context, start_worker, (slots,)) as pool:
         try:
@@ -100,46 +97,24 @@ def exit_with_parent() -> None:
         os._exit(1)
 
 
-def run_job(job: Job, threads: int) -> str:
+def run_alone(job: Job, threads: int) -> str:
     """Run a job on a trainer of its own, and return its error, if any. A full disk or a signal ends the ablation."""
-    torch.set_num_threads(threads)
-    try:
-        with open_trainer(job) as trainer, trainer.interrupts.caught():
-            if job.trains:
-                start_arm(trainer, job)
-                train_arm(trainer, job)
-            else:
-                evaluate_parent(trainer, job)
-            trainer.interrupts.raise_if_received()
-    except Interrupted:
-        raise KeyboardInterrupt from None
-    except Exception as error:
-        if isinstance(error, SafetensorError) or (isinstance(error, OSError) and error.errno in FULL_DISK):
-            raise OSError(str(error)) from None
-        return mask(str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")
-    return ""
-
-
-@contextmanager
-def open_trainer(job: Job) -> Iterator[Trainer]:
     gc.collect()  # The last job's model may still hold the GPU.
     torch.cuda.empty_cache()
+    torch.set_num_threads(threads)
+    try:
+        return error_of(partial(load_and_run, job))
+    except Interrupted:
+        raise KeyboardInterrupt from None
+
+
+def load_and_run(job: Job) -> None:
     remember(job.recipe.flat())
     commits = parent_revisions(job.parent, job.recipe) if job.parent else pinned_revisions(job.folder)
     setup = build_setup(job.recipe, commits=commits)
     job.folder.path.mkdir(parents=True, exist_ok=True)
     with job.folder.locked(), ExitStack() as resources:
-        yield launch.build_trainer(setup, job.folder, ArmConsole(job), resources)
-
-
-def start_arm(trainer: Trainer, job: Job) -> None:
-    """Bring the trainer to the arm's last checkpoint, to the fork, or in a sweep to step 0."""
-    if parent := find_parent(job.folder, job.parent):
-        start_fork(trainer, parent, is_arm=True)
-        return
-    step, _ = last_intact_checkpoint(job.folder)
-    rewind_folder(job.folder, trainer.setup, step)
-    if step is None:
-        launch.before_training(trainer)
-    else:
-        trainer.restore(step)
+        trainer = launch.build_trainer(setup, job.folder, ArmConsole(job), resources)
+        with trainer.interrupts.caught():
+            run_job(trainer, job)
+            trainer.interrupts.raise_if_received()

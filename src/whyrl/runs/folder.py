@@ -55,9 +55,9 @@ class RunFolder:
         """Return the folder of the steps that the guard's `number`th rollback abandoned, counting from 1."""
         return RunFolder(self.path / "abandoned" / str(number))
 
-    def ablation(self, number: int, step: int) -> Path:
+    def ablation(self, number: int, step: int, inputs: str) -> Path:
         """Return the folder of the ablation that the guard ran at `step`, for its `number`th intervention."""
-        return self.path / "ablations" / f"{number}-{step_name(step)}"
+        return self.path / "ablations" / f"{number}-{step_name(step)}-{inputs}"
 
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"{step_name(step)}.jsonl"

@@ -61,17 +61,15 @@ def read_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def require_usable(source: str | Path, recipe: Recipe, given: Collection[str], *, trust_code: bool) -> None:
-    """Refuse what `recipe` took from a run's folder at `source`, if it is foreign code or lacks a secret."""
-    if not (run := _run_of_recipe(source)):
-        return
+    """Refuse foreign code that `recipe` took from a run's folder at `source`, and a secret that is masked."""
     settings = recipe.flat()
-    if not trust_code:
+    if (run := _run_of_recipe(source)) and not trust_code:
         require_trust(run, settings, given)
     for key in SECRET_KEYS:
         if key not in given and any(MASK in text for text in strings_in(settings[key])):
             raise InputError(
-                f"{run.recipe} holds `{key}` with its secret masked, and only the user who trained the run has a note "
-                f"of it. Give the whole value with --set {key}=..."
+                f"{find_recipe(source)} holds `{key}` with its secret masked, and whyrl has no note of it here. "
+                f"Give the whole value with --set {key}=..."
             )
 
 

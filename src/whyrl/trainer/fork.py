@@ -21,7 +21,7 @@ from whyrl.trainer.parent import Parent
 from whyrl.trainer.preflight.gates import require_logprob_parity, require_verifier_agreement
 from whyrl.trainer.trainer import Trainer
 
-UNRECORDED_KEYS = {*keys_marked(Trait.RESUMABLE), "eval.every"}  # They have no bearing on what is learned.
+UNRECORDED_KEYS = {*keys_marked(Trait.RESUMABLE), "eval.every"}  # They say how a run is watched and stored.
 WEIGHT_HASHES = ("model", "model:weights", "tokenizer")
 # After a change to one of these, the parent's rewards are on another scale, and a drop at the fork is no collapse.
 REWARD_SETTINGS = ("task.train", "task.env", "task.extract", "reward.", "verifier.", "search.", "swe.")

@@ -6,7 +6,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from time import perf_counter, time
 
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.logs import read
@@ -15,7 +14,7 @@ from whyrl.doctor.report.summary import serious
 from whyrl.errors import PreflightFailed
 from whyrl.files.masking import mask, remember
 from whyrl.recipe.schema import Recipe
-from whyrl.runs.folder import RunFolder, append_line
+from whyrl.runs.folder import RunFolder
 from whyrl.runs.heartbeat import Heartbeat
 from whyrl.runs.records import PreflightFinding, read_preflight, write_preflight
 from whyrl.trainer import loop
@@ -28,7 +27,7 @@ from whyrl.trainer.interrupts import Interrupted
 from whyrl.trainer.output_dir import explain_disk_errors, resume_command, validate_output_dir
 from whyrl.trainer.parent import Parent, find_parent
 from whyrl.trainer.preflight.findings import to_records
-from whyrl.trainer.preflight.gates import require_logprob_parity, require_verifier_agreement, run_quick_checks
+from whyrl.trainer.preflight.gates import run_quick_checks
 from whyrl.trainer.result import TrainResult, read_train_result
 from whyrl.trainer.resume import (
     check_inputs_unchanged,
@@ -37,11 +36,10 @@ from whyrl.trainer.resume import (
     refresh_evaluations,
     start_or_resume,
 )
-from whyrl.trainer.rollout_queue import RolloutBatch
 from whyrl.trainer.setup import build_setup
+from whyrl.trainer.start import before_training
 from whyrl.trainer.step_logger import require_trackers
 from whyrl.trainer.trainer import Trainer
-from whyrl.trainer.warm_start import run_warm_start
 
 FaultInjector = Callable[[Trainer], None]
 
@@ -128,24 +126,6 @@ def run_until_interrupted(trainer: Trainer) -> None:
         if trainer.state.step >= 0:
             trainer.checkpoints.save(trainer.recipe, trainer.state)
             trainer.checkpoints.prune(trainer.recipe, keep=trainer.guard.needed_checkpoints)
-
-
-def before_training(trainer: Trainer) -> None:
-    """Run step 0: the warm start, the checks of the sampler and the verifier, and the baseline evaluation."""
-    if trainer.recipe.warm_start.data:
-        started = perf_counter()
-        for step, metrics in run_warm_start(trainer.setup, trainer.learner, trainer.rollouts.sampler):
-            timings = {"time/step": perf_counter() - started, "time/clock": round(time(), 3)}
-            append_line(trainer.folder.warm_start, {"step": step} | metrics | timings)
-            trainer.console.warm_start(step, trainer.recipe.warm_start.steps, metrics["loss"])
-            if step < trainer.recipe.warm_start.steps:  # A finished warm start goes on to be saved as step 0.
-                trainer.interrupts.raise_if_received()
-            started = perf_counter()
-    if trainer.recipe.algorithm.kl_coef:
-        trainer.learner.set_reference()
-    require_logprob_parity(trainer)
-    require_verifier_agreement(trainer)
-    loop.evaluate_log_and_save(trainer, 0, RolloutBatch([], {}, 0), {})
 
 
 def record_findings(trainer: Trainer, findings: list[PreflightFinding]) -> None:

@@ -16,8 +16,8 @@ from whyrl.runs.lineage import read_lineage
 from whyrl.runs.records import changed_settings, read_interventions
 
 FIXED_KEYS = keys_marked(Trait.FIXED)
-# guard.json may be somebody else's, so nothing that names a file or a program is taken from it.
-INHERITABLE_KEYS = DEFAULTS.keys() - PATH_KEYS.keys() - set(keys_marked(Trait.PROGRAM))
+# The guard changes only these, which need no new model. guard.json may be somebody else's, so no other is inherited.
+LIVE_KEYS = {key for key in DEFAULTS if key.startswith(("algorithm.", "rollout.", "train.")) and key != "train.log_to"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Parent:
         rollbacks = [each for each in read_interventions(self.folder) if each.action == "rollback" and each.done]
         while rollbacks and (rollbacks[-1].back_to or 0) > self.step:
             rollbacks.pop()
-        return {key: value for key, value in changed_settings(rollbacks).items() if key in INHERITABLE_KEYS}
+        return {key: value for key, value in changed_settings(rollbacks).items() if key in LIVE_KEYS}
 
     @cached_property
     def stored_recipe(self) -> Recipe:

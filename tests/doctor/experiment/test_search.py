@@ -1,12 +1,12 @@
 """The search is run against simulated arms, whose true held-out accuracy is a known function of the step."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from whyrl.doctor.experiment.arms import Arms, Look
+from whyrl.doctor.experiment.arms import CONTROL, Arms, Look
 from whyrl.doctor.experiment.candidates import Candidate, merge_candidates
 from whyrl.doctor.experiment.plan import Failure, make_plan
 from whyrl.doctor.experiment.result import summarize
@@ -121,6 +121,7 @@ def test_no_other_arm_is_trained_if_the_control_does_not_fail(failure):
 
 def test_a_run_that_learned_costs_nothing_and_is_not_convicted_by_a_better_setting():
     healthy, asked = Failure("none", ""), Candidate(FASTER.changes, None, 0.03, "", is_requested=True)
+    assert ablate(healthy, [KL], learns, budget=100).verdict == "did-not-reproduce"
     assert ablate(healthy, [KL], learns).steps_spent == 0
     result = ablate(healthy, [asked], lambda changes, step: learns(step if changes else step // 3))
     assert (result.verdict, result.changes, result.arms[1].status) == ("did-not-reproduce", {}, "works")
@@ -140,6 +141,32 @@ def test_no_budget_is_exceeded(failure, budget):
 
     result = ablate(failure, [KL, ENTROPY, LONGER, SLOWER], accuracy, budget, items=40)
     assert result.steps_spent > 0 or "need a budget of" in result.summary
+
+
+def test_a_control_that_is_still_learning_is_not_taken_to_have_failed(monkeypatch):
+    train = Simulation.train
+    monkeypatch.setattr(Simulation, "train", lambda *args: [replace(look, is_broken=True) for look in train(*args)])
+    verdicts = {ablate(COLLAPSE, [KL], lambda _, step: learns(step), seed=seed).verdict for seed in range(5)}
+    assert verdicts == {"did-not-reproduce"}
+
+
+def test_a_change_of_pace_cannot_win_inside_a_pair_or_beside_another():
+    def accuracy(changes, step):
+        return learns(step) if "train.lr" in changes else collapses(step)
+
+    both = Candidate({"train.lr": 1e-4, "algorithm.kl_coef": 10.0}, None, 0.03, "", is_requested=True)
+    assert {ablate(COLLAPSE, [ENTROPY, SLOWER, both], accuracy, 300, seed=seed).verdict for seed in range(8)} == {
+        "unresolved"
+    }
+
+
+def test_an_arm_keeps_its_name_when_the_order_changes(tmp_path):
+    def names(*candidates):
+        arms = Arms(Simulation(learns), 100, 1, print, tmp_path / "arms.json")
+        return [arms.new(candidate, 0).name for candidate in (CONTROL, *candidates)]
+
+    assert names(KL, ENTROPY) == ["control", "arm-1", "arm-2"]
+    assert names(KL, LONGER, ENTROPY) == ["control", "arm-1", "arm-3", "arm-2"]
 
 
 def sweep(budget):

@@ -38,8 +38,7 @@ def ablate_command(request: Request) -> AblationResult:
     run = read_one_run(source)
     dialect = choose_dialect(request, source, run)
     config = read_config_beside(source / STATE_FILE if source.is_dir() else source)
-    samples = config.get("num_generations_eval") or run.settings.get("rollout.group_size")
-    held_out = read_held_out(source, run, samples if isinstance(samples, int) and isinstance(dialect, Trl) else 1)
+    held_out = read_held_out(source, run, dialect.samples_per_item(run, config))
     curve = held_out.scores if len(held_out.scores) > 1 else training_scores(run)
     if not curve:
         raise InputError(f"{source} holds too few steps to show a failure.")
@@ -118,8 +117,7 @@ def choose_dialect(request: Request, source: Path, run: Run) -> Dialect:
         raise InputError(f"{source} is the log of {run.method.upper()}, and the doctor judges only RL.")
     if request.overrides:
         raise InputError("--set changes a recipe. Put a setting that all arms share in --command itself.")
-    if source.is_dir() and request.out.resolve().is_relative_to(source.resolve()):
-        raise InputError(f"The arms' logs would be taken for the run's own. Give --out a folder outside {source}.")
+    request.require_outside(source)
     return DIALECTS[run.framework]
 
 
@@ -164,10 +162,8 @@ def with_one_look(plan: Plan, trained: int, planned: int) -> tuple[Plan, int]:
 
 def split_gpus(request: Request) -> list[str | None]:
     """Divide CUDA_VISIBLE_DEVICES among the workers. The default is one worker, as a script may use every GPU."""
-    workers, visible = (
-        request.workers or 1,
-        [each for each in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if each],
-    )
+    workers = request.workers or 1
+    visible = [each for each in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]
     if workers == 1 or not visible:
         return [None] * workers
     if workers > len(visible):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from whyrl.doctor.logs.discovery import STATE_FILE
+from whyrl.runs import Run
 
 CONSOLE = "console.log"  # An arm's output goes in this file of its folder.
 
@@ -33,6 +34,9 @@ class Dialect:
     def log_file(self, folder: Path) -> Path | None:
         """Return an arm's log, which shows a step only once that step's checkpoint is complete."""
         raise NotImplementedError
+
+    def samples_per_item(self, run: Run, config: Mapping[str, Any]) -> int:
+        return 1
 
 
 class Trl(Dialect):
@@ -74,6 +78,10 @@ class Trl(Dialect):
         saved = sorted(folder.glob(f"checkpoint-*/{STATE_FILE}"), key=lambda file: (len(str(file)), file))
         states = [folder / STATE_FILE, *reversed(saved)]
         return next((file for file in states if file.is_file()), None)
+
+    def samples_per_item(self, run: Run, config: Mapping[str, Any]) -> int:
+        samples = config.get("num_generations_eval") or run.settings.get("rollout.group_size")
+        return samples if isinstance(samples, int) else 1
 
 
 class Verl(Dialect):

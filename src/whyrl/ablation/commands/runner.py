@@ -19,11 +19,11 @@ from typing import Any
 import numpy as np
 
 from whyrl.ablation.commands.dialects import CONSOLE, Dialect, Schedule, Trl
-from whyrl.ablation.commands.held_out import HeldOut, read_held_out, read_one_run
+from whyrl.ablation.commands.held_out import read_held_out, read_one_run
 from whyrl.ablation.commands.hf_checkpoint import edited_checkpoint
 from whyrl.ablation.commands.template import Template
 from whyrl.doctor.diagnose import diagnose_run
-from whyrl.doctor.experiment.arms import Arm, Look
+from whyrl.doctor.experiment.arms import Arm, Look, arm_folder
 from whyrl.doctor.experiment.candidates import Changes
 from whyrl.doctor.experiment.scores import HeldOutScore, LoggedScore, has_fallen
 from whyrl.doctor.logs.discovery import WEIGHTS, find_checkpoints, read_config_beside
@@ -68,7 +68,7 @@ class CommandRunner:
         return all(key in self.dialect.names or key not in self.run.settings for key in changes)
 
     def folder(self, arm: Arm, seed: int = 0) -> Path:
-        return self.out / "arms" / arm.name / f"seed-{seed}" if self.seeds > 1 else self.out / "arms" / arm.name
+        return arm_folder(self.out, arm, seed, self.seeds)
 
     def discard(self, arm: Arm) -> None:
         """Delete the weights, and keep the log and the settings that lie beside them."""
@@ -177,19 +177,12 @@ class CommandRunner:
 
     def read_trial(self, file: Path, fork: int, until: int) -> Trial:
         run = read_one_run(file)
+        held_out = read_held_out(file, run, self.dialect.samples_per_item(run, self.config))
         trained = run.signals.get("reward")
         offset = fork if trained and trained.steps[0] <= fork else 0
-        scores = {
-            step + offset: each
-            for step, each in self.held_out(file, run).scores.items()
-            if fork <= step + offset <= until
-        }
+        scores = {step + offset: each for step, each in held_out.scores.items() if fork <= step + offset <= until}
         step = until if until in scores else (run.last_step or 0) + offset
         return Trial(step, scores, bool(reason_to_stop(diagnose_run(run.until(step - offset)))), offset=offset)
-
-    def held_out(self, file: Path, run: Run) -> HeldOut:
-        samples = self.config.get("num_generations_eval") or run.settings.get("rollout.group_size")
-        return read_held_out(file, run, int(samples or 1) if isinstance(self.dialect, Trl) else 1)
 
     def explain_end(self, folder: Path, trial: Trial, until: int) -> str:
         if trial.step >= until:

@@ -1,11 +1,14 @@
 """An arm is one candidate's training, from the fork. A `Runner` does that training, for whyrl or another trainer."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, Protocol
 
 from whyrl.doctor.experiment.candidates import Candidate, Changes
 from whyrl.doctor.experiment.scores import Difference, HeldOutScore
+from whyrl.runs.folder import read_document, write_document
 
 # An arm that `held` escaped a collapse without learning more, and one that `learns` is such a change tried from step 0.
 # One that was `dropped` was still undecided, and one that `failed` could not be trained or judged.
@@ -61,6 +64,10 @@ class Arm:
         return self.score.minus(other.scores[step], comparisons)
 
 
+def arm_folder(out: Path, arm: Arm, seed: int, seeds: int) -> Path:
+    return out / "arms" / arm.name / f"seed-{seed}" if seeds > 1 else out / "arms" / arm.name
+
+
 class Runner(Protocol):
     def accepts(self, changes: Changes) -> bool:
         """Return whether the trainer can make these changes together."""
@@ -80,14 +87,23 @@ class Arms:
     budget: int
     seeds: int
     on_look: Callable[[Arm], None]
+    names: Path | None = None  # This file keeps the order in which arms first started.
     started: list[Arm] = field(default_factory=list)
+    known: list[str] = field(default_factory=list)
 
     @property
     def steps_spent(self) -> int:
         return self.seeds * sum(arm.step - arm.fork_step for arm in self.started)
 
     def new(self, candidate: Candidate, fork_step: int) -> Arm:
-        self.started.append(Arm(f"arm-{len(self.started)}" if self.started else "control", candidate, fork_step))
+        """Start an arm under the name that it had before, since a failed arm that now trains can change the order."""
+        known = read_document(self.names)["arms"] if self.names and self.names.exists() else self.known
+        identity = hashlib.sha256(repr((fork_step, sorted(candidate.changes.items()))).encode()).hexdigest()[:16]
+        self.known = list(dict.fromkeys([*known, identity]))
+        if self.names:
+            write_document(self.names, {"arms": self.known})
+        number = self.known.index(identity)
+        self.started.append(Arm(f"arm-{number}" if number else "control", candidate, fork_step))
         return self.started[-1]
 
     def can_afford(self, *stages: tuple[Sequence[Arm], int]) -> bool:

@@ -23,6 +23,12 @@ Pace = Literal["slower", "faster"] | None
 CHECKED, FAR_OUT, UNUSUAL, POSSIBLE = 0.9, 0.6, 0.25, 0.03
 SUSPECTED = 0.15  # From this probability, the doctor's cause names a change that several causes share.
 LR_RANGE = 8  # A learning rate this many times above or below the usual one is far out.
+PACES: dict[tuple[str, str], Pace] = {
+    ("train.lr", "down"): "slower",
+    ("train.lr", "up"): "faster",
+    ("train.warmup_steps", "up"): "slower",
+    ("algorithm.kl_coef", "up"): "slower",
+}
 
 
 @dataclass(frozen=True)
@@ -116,10 +122,8 @@ def merge_candidates(candidates: Iterable[Candidate], settings: Settings) -> lis
 
 
 def _pace_of(changes: Changes, settings: Settings) -> Pace:
-    moves = _directions(changes, settings)
-    if moves in ({"train.lr": "down"}, {"algorithm.kl_coef": "up"}):
-        return "slower"
-    return "faster" if moves == {"train.lr": "up"} else None
+    paces = {PACES.get((key, str(move))) for key, move in _directions(changes, settings).items()}
+    return None if None in paces or not paces else "slower" if "slower" in paces else "faster"
 
 
 def _directions(changes: Changes, settings: Settings) -> dict[str, Any]:
@@ -191,10 +195,8 @@ def reward_candidates(run: Run, diagnosis: Diagnosis, checks: Sequence[Check], g
     }
     largest = max((np.ptp(values) for values in swings.values()), default=0.0)
     for name, values in swings.items():
-        cause, changes = (
-            checked.get(name) or component_cause(name, float(values.mean())),
-            {f"reward.weights.{name}": 0.0},
-        )
+        cause = checked.get(name) or component_cause(name, float(values.mean()))
+        changes = {f"reward.weights.{name}": 0.0}
         if name in checked:
             yield Candidate(changes, cause, CHECKED, "it puts wrong completions first")
         elif values.any():

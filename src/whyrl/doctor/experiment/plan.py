@@ -77,6 +77,11 @@ def find_failure(
     evidence = f"The held-out score was {path}."
     # The doctor has seen every step of a healthy run, so a weak hint of a held-out gain confirms its verdict.
     learned = gain.low > 0 or (diagnosis.verdict == "healthy" and gain.z >= 1)
+    if not learned and peak in forkable and curve[peak].minus(curve[first], len(curve)).low > 0:
+        # It learned at first, so arms from step 0 would all do the same until then.
+        return Failure(
+            "stall", f"The held-out score was {path}, after {number(curve[peak].mean)} at step {peak}.", peak
+        )
     if not learned:
         return Failure("stall", evidence, gain=curve[peak].mean - curve[first].mean, is_lasting=is_broken)
     is_suspect |= diagnosis.verdict != "healthy"

@@ -9,7 +9,7 @@ from itertools import combinations
 from typing import Literal
 
 from whyrl.doctor.experiment.arms import CONTROL, Arm, Arms, ArmStatus
-from whyrl.doctor.experiment.candidates import SUSPECTED, UNUSUAL, Candidate
+from whyrl.doctor.experiment.candidates import FAR_OUT, SUSPECTED, UNUSUAL, Candidate
 from whyrl.doctor.experiment.plan import MAX_PAIRS, Plan, first_wave
 from whyrl.doctor.experiment.scores import has_fallen
 from whyrl.errors import InputError
@@ -18,6 +18,8 @@ Verdict = Literal["proved", "unresolved", "did-not-reproduce"]
 
 LEAST_PAIR = 0.01  # A pair's prior is the product of its parts', and one below this is not tried.
 HINT = 1.0  # A difference of this many standard errors keeps an arm in the race.
+PROMISE = 1.5  # A gain of this many keeps it there past the horizon, or ahead of a pair.
+PRIOR_WEIGHT = 3  # When the budget forces a choice, a prior of 1 counts as this many standard errors.
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Search:
 
     def run(self) -> Outcome:
         plan = self.plan
-        if plan.least_cost > plan.budget:
+        if plan.least_cost > plan.budget and (plan.candidates or plan.failure.kind != "none"):
             return Outcome("unresolved", f"The control and one other arm need a budget of {plan.least_cost} steps.")
         self.control = self.arms.new(CONTROL, plan.failure.fork_step)
         self.control.status = "control"
@@ -50,25 +52,32 @@ class Search:
 
     def repeat_failure(self) -> bool:
         """Train the control until it fails as the run did. Return whether it has."""
-        plan, control = self.plan, self.control
-        for step in plan.looks:
-            if not self.arms.can_afford(([control], step)):
+        for step in self.plan.looks:
+            if not self.arms.can_afford(([self.control], step)):
                 break
             self.train([], step)
-            has_failed = has_fallen(control.scores) or (control.looks[-1].is_broken and control.gain().low <= 0)
-            if plan.failure.kind != "collapse" and step >= plan.horizon:
-                has_failed = not self.control_recovered()
-                self.failed_at = step if has_failed else None
-                break
-            if has_failed and (plan.failure.kind == "collapse" or plan.failure.is_lasting):
+            if self.control_has_failed(step):
                 self.failed_at = step
                 break
+            if self.control_recovered():
+                break
         return self.failed_at is not None
+
+    def control_has_failed(self, step: int) -> bool:
+        """Only a fall in the held-out score shows the failure before the horizon."""
+        control, failure = self.control, self.plan.failure
+        if step < self.plan.horizon:
+            return has_fallen(control.scores) and (failure.kind == "collapse" or failure.is_lasting)
+        if failure.kind == "collapse":
+            return has_fallen(control.scores) or (control.looks[-1].is_broken and control.gain().low <= 0)
+        return not self.control_recovered()
 
     def control_recovered(self) -> bool:
         """Return whether the control of a run that did not collapse has learned more than the run ever did."""
         failure = self.plan.failure
-        return failure.kind == "stall" and self.control.gain(self.plan.comparisons).low > failure.gain
+        if failure.kind != "stall" or self.control.step < self.plan.horizon:
+            return False
+        return self.control.gain(self.plan.comparisons).low > failure.gain
 
     def train(self, arms: Sequence[Arm], until: int) -> None:
         self.arms.train([*self.controls, *arms], until)
@@ -78,7 +87,8 @@ class Search:
     @property
     def controls(self) -> list[Arm]:
         """Return the control, unless it has repeated a failure from which the run never recovered."""
-        return [] if self.failed_at is not None and self.plan.failure.is_lasting else [self.control]
+        has_failed_for_good = self.failed_at is not None and self.plan.failure.is_lasting
+        return [] if has_failed_for_good and self.control.gain().z < HINT else [self.control]
 
     @property
     def horizon(self) -> int:
@@ -94,18 +104,17 @@ class Search:
 
     def pairs(self) -> list[Candidate]:
         """Return the best pairs of the changes that have been tried alone, unless one of those has worked."""
-        arms = [arm for arm in self.arms.started if arm.candidate in self.plan.candidates and len(arm.scores) > 1]
+        arms = [arm for arm in self.arms.started if arm.candidate in self.plan.candidates and not arm.error]
+        # A change of pace could carry a pair by itself, so it joins one only if it is a suspect.
+        arms = [arm for arm in arms if len(arm.scores) > 1 and self.is_credible(arm.candidate, UNUSUAL)]
         helped = [arm for arm in arms if arm.candidate.is_requested or arm.lead(self.control).z >= 2 * HINT]
         promise = {arm.name: max(arm.candidate.prior, UNUSUAL * (arm in helped)) for arm in arms}
         found = []
         for first, second in combinations(sorted(arms, key=lambda arm: -promise[arm.name]), 2):
             one, other, prior = first.candidate, second.candidate, promise[first.name] * promise[second.name]
             changes, why = one.changes | other.changes, f"neither {first.name} nor {second.name} worked alone"
-            if (
-                prior >= LEAST_PAIR
-                and one.changes.keys().isdisjoint(other.changes)
-                and self.arms.runner.accepts(changes)
-            ):
+            is_distinct = one.changes.keys().isdisjoint(other.changes) and not (one.pace and other.pace)
+            if prior >= LEAST_PAIR and is_distinct and self.arms.runner.accepts(changes):
                 found.append(Candidate(changes, one.cause or other.cause, prior, why, parts=(one, other)))
         return [] if self.winners() else sorted(found, key=lambda each: -each.prior)[:MAX_PAIRS]
 
@@ -134,21 +143,21 @@ class Search:
 
     def keep_within_budget(self, alive: list[Arm], step: int) -> list[Arm]:
         """Drop the worst arms that the budget cannot take to `step`. One that shows nothing yields to a likely pair."""
-        ranked = sorted(alive, key=lambda arm: -(arm.gain().z + 3 * arm.candidate.prior))
+        ranked = sorted(alive, key=lambda arm: -(arm.gain().z + PRIOR_WEIGHT * arm.candidate.prior))
         tried = [arm.candidate.changes for arm in self.arms.started]
         likely = [each for each in self.pairs() if each.prior >= UNUSUAL**2 and each.changes not in tried]
         pair = [Arm("", each, self.plan.failure.fork_step) for each in likely[:1]]
         if pair and not self.arms.can_afford(([*self.controls, *ranked], step), (pair, self.horizon)):
-            ranked = [
-                arm
-                for arm in ranked
-                if min(arm.gain().z, arm.lead(self.control).z) >= 1.5 * HINT or self.is_holding(arm)
-            ]
+            ranked = [arm for arm in ranked if self.margin(arm) >= PROMISE or self.is_holding(arm)]
         kept = self.affordable(ranked, step)
         for arm in alive:
             if arm not in kept:
                 self.end(arm, "dropped")
         return kept
+
+    def margin(self, arm: Arm) -> float:
+        """Return, in standard errors, the smaller of the arm's gain and its lead over the control."""
+        return min(arm.gain().z, arm.lead(self.control).z)
 
     def is_holding(self, arm: Arm) -> bool:
         return self.plan.failure.kind == "collapse" and arm.gain().z > -HINT
@@ -172,13 +181,16 @@ class Search:
             # A longer limit raises the score without any learning, so the gains must differ as well as the scores.
             if self.learns(arm) and self.beats_control(arm) and gain.delta > self.control.gain().delta:
                 return "works"
-            return None if gain.z >= 1.5 * HINT and lead.z >= HINT else "no-gain"
+            return None if gain.z >= PROMISE and lead.z >= HINT else "no-gain"
         if self.plan.failure.kind == "collapse" and arm.step < (self.failed_at or 0):
             return None  # The control has not failed yet either.
-        is_likely = arm.candidate.prior >= UNUSUAL or arm.candidate.is_requested
-        needed = HINT if not is_likely else HINT / 2 if len(arm.looks) > 1 else -HINT
-        is_behind = lead.z < needed if self.plan.failure.kind == "collapse" else min(gain.z, lead.z) < needed
-        return "no-gain" if is_behind else None
+        if self.plan.failure.kind in ("slow", "none"):
+            return None  # The fault may begin late, and the budget covers every arm.
+        needed = HINT
+        if arm.candidate.prior >= UNUSUAL or arm.candidate.is_requested:  # A likely fix may start slowly.
+            needed = -HINT if len(arm.looks) == 1 else HINT / 2
+        shown = lead.z if self.plan.failure.kind == "collapse" else self.margin(arm)
+        return "no-gain" if shown < needed else None
 
     def learns(self, arm: Arm) -> bool:
         return arm.gain(self.plan.comparisons).low > 0
@@ -196,16 +208,15 @@ class Search:
 
     def restart_best_held_arm(self) -> None:
         """See whether a change that escaped the collapse learns from step 0. The fork may have had no room left."""
-        fork, restarted = (
-            self.plan.failure.fork_step,
-            [a.candidate.changes for a in self.arms.started if not a.fork_step],
-        )
+        fork = self.plan.failure.fork_step
+        restarted = [arm.candidate.changes for arm in self.arms.started if not arm.fork_step]
         held = [arm for arm in self.arms.started if arm.status == "held" and arm.candidate.changes not in restarted]
         if not (fork and self.can_restart and held):
             return
         best = max(held, key=lambda arm: (self.is_credible(arm.candidate), arm.candidate.prior))
-        looks = [step - fork for step in self.plan.looks]
-        looks = looks[-sum(step >= self.plan.horizon for step in self.plan.looks) :]
+        # The run itself learned at first, so slower training must pass the collapse unless the setting is far out.
+        is_doubtful = best.candidate.pace and best.candidate.prior < FAR_OUT
+        looks = [step if is_doubtful else step - fork for step in self.plan.looks if step >= self.horizon]
         if not self.arms.can_afford(([Arm("", best.candidate, 0)], looks[0])):
             return
         arm = self.arms.new(replace(best.candidate, why=f"{best.name} held, so it is trained from step 0"), 0)
@@ -235,11 +246,12 @@ class Search:
         if kind == "none":
             evidence = self.plan.failure.evidence
             return Outcome("did-not-reproduce", f"The run learned, so there is no failure to explain. {evidence}")
-        if kind == "slow" and not winners and self.control.gain().low > 0:
-            return Outcome("did-not-reproduce", "The control learned, and no change that was tried did better.")
+        credible = [arm for arm in winners if self.is_credible(arm.candidate)]
+        if kind == "slow" and not credible and self.control.gain().low > 0:
+            rest = "only a change of pace did better" if winners else "no change that was tried did better"
+            return Outcome("did-not-reproduce", f"The control learned, and {rest}.")
         if self.control_recovered():
             return self.explain_no_failure()
-        credible = [arm for arm in winners if self.is_credible(arm.candidate)]
         if credible:
             best = max(credible, key=lambda arm: arm.score.mean)
             equals = [arm for arm in credible if arm.score.minus(best.score).high >= 0]
@@ -258,11 +270,16 @@ class Search:
                 f"The collapse did not come in {' or '.join(held)}, but no arm was shown to learn, "
                 "so it may only be postponed."
             )
+        elif (others := self.arms.started[1:]) and all(arm.error for arm in others):
+            reason = "The failure repeated, but no other arm could be trained."
         else:
             reason = "The failure repeated, and no change that was tried both learned and beat the control."
         return Outcome("unresolved", reason)
 
-    def is_credible(self, candidate: Candidate) -> bool:
-        """Return whether a win would show the cause. A change of pace needs other evidence as well."""
-        is_postponing = candidate.pace == "slower" and self.plan.failure.kind == "collapse"
-        return not candidate.pace or candidate.prior >= SUSPECTED or (candidate.is_requested and not is_postponing)
+    def is_credible(self, candidate: Candidate, least_prior: float = SUSPECTED) -> bool:
+        """Return whether a win would show the cause. A change of pace needs other evidence as well.
+
+        For a run that did not learn at all, the user's own suspicion is enough.
+        """
+        is_users = candidate.is_requested and self.plan.failure.kind == "stall"
+        return not candidate.pace or candidate.prior >= least_prior or is_users

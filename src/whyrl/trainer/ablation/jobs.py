@@ -1,10 +1,16 @@
 """A job trains one seed of one arm to a step and evaluates it, or evaluates the parent's checkpoints."""
 
+import errno
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from safetensors import SafetensorError
+
+from whyrl.errors import InputError
+from whyrl.files.masking import mask
 from whyrl.files.user_code import fingerprint, imports_fingerprint
 from whyrl.recipe.load import with_changes
 from whyrl.recipe.schema import Recipe
@@ -13,13 +19,16 @@ from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.trainer import loop
 from whyrl.trainer.console import ConsoleLogger
 from whyrl.trainer.evaluate import evaluate
-from whyrl.trainer.fork import load_checkpoint
+from whyrl.trainer.fork import load_checkpoint, start_fork
 from whyrl.trainer.interrupts import Interrupted
-from whyrl.trainer.parent import Parent
+from whyrl.trainer.parent import Parent, find_parent
+from whyrl.trainer.resume import last_intact_checkpoint, rewind_folder
 from whyrl.trainer.setup import RunSetup
+from whyrl.trainer.start import before_training
 from whyrl.trainer.trainer import Trainer
 
 PROGRESS_SECONDS = 15
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,33 @@ class ArmConsole(ConsoleLogger):
         if monotonic() - self.printed >= PROGRESS_SECONDS:
             self.printed = monotonic()
             self.progress.say(f"  {self.job.folder.path.name} is at step {step} of {max(self.job.scores)}", "dim")
+
+
+def error_of(work: Callable[[], None]) -> str:
+    """Do the work, and return its error or "". A full disk is raised, since every other arm would meet it too."""
+    try:
+        work()
+    except Exception as error:
+        if isinstance(error, SafetensorError) or (isinstance(error, OSError) and error.errno in FULL_DISK):
+            raise OSError(getattr(error, "errno", errno.ENOSPC), getattr(error, "strerror", str(error))) from None
+        return mask(str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")
+    return ""
+
+
+def run_job(trainer: Trainer, job: Job) -> None:
+    if not job.trains:
+        evaluate_parent(trainer, job)
+    elif parent := find_parent(job.folder, job.parent):
+        start_fork(trainer, parent, is_arm=True)
+        train_arm(trainer, job)
+    else:
+        step, _ = last_intact_checkpoint(job.folder)
+        rewind_folder(job.folder, trainer.setup, step)
+        if step is None:  # This is an arm of a sweep.
+            before_training(trainer)
+        else:
+            trainer.restore(step)
+        train_arm(trainer, job)
 
 
 def train_arm(trainer: Trainer, job: Job) -> None:

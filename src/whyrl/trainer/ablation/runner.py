@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.doctor.diagnose import diagnose_run
-from whyrl.doctor.experiment.arms import Arm, Look
+from whyrl.doctor.experiment.arms import Arm, Look, arm_folder
 from whyrl.doctor.experiment.candidates import Changes
 from whyrl.doctor.experiment.scores import HeldOutScore, ItemScores
 from whyrl.doctor.verdict import reason_to_stop
@@ -52,6 +52,7 @@ class RecipeRunner:
     seeds: int = 1
     quiet: bool = False
     notes: list[str] = field(default_factory=list)
+    trained_on: set[str] | None = None  # These held-out items are in the control's training data.
 
     def accepts(self, changes: Changes) -> bool:
         try:
@@ -61,7 +62,7 @@ class RecipeRunner:
         return True
 
     def folder(self, arm: Arm, seed: int = 0) -> Path:
-        return self.out / "arms" / arm.name / f"seed-{seed}" if self.seeds > 1 else self.out / "arms" / arm.name
+        return arm_folder(self.out, arm, seed, self.seeds)
 
     def held_out_curve(self, steps: Sequence[int]) -> dict[int, HeldOutScore]:
         """Evaluate these checkpoints of the parent, in the way that the arms will be."""
@@ -105,6 +106,8 @@ class RecipeRunner:
         if error := next(filter(None, (errors.get(job.folder) for job in seeds)), None):
             return Look(max([arm.step, *(row["step"] for each in rows for row in each[-1:])]), error=error)
         scores = {step: self.read_scores([job.scores[step] for job in seeds]) for step in (arm.fork_step, until)}
+        if "task.train" in arm.candidate.changes and trained_items(seeds[0].scores[until]) - (self.trained_on or set()):
+            return Look(until, error="Its training data holds held-out items, so its score would show nothing.")
         logs = [log_of(job, each) for job, each in zip(seeds, rows, strict=True)]
         return Look(
             until, scores, is_broken=2 * sum(bool(reason_to_stop(diagnose_run(log))) for log in logs) > len(logs)
@@ -117,18 +120,17 @@ class RecipeRunner:
             for file in unscored:
                 file.unlink()
             raise InputError("The grader scored no held-out sample. Mend it, and run the same command again.")
-        items = seeds[0].by_item
-        seen = {item for item, samples in items.items() if samples[0].trained_on}
-        is_left_out = 2 * len(seen) <= len(items)
-        fate = "They are left out." if is_left_out else "A gain may therefore be memorisation."
-        if (
-            seen
-            and (note := f"{len(seen)} of the {len(items)} held-out items are also trained on. {fate}")
-            not in self.notes
-        ):
-            self.notes.append(note)
-        kept = items.keys() - seen if is_left_out else items.keys()
+        items = seeds[0].by_item.keys()
+        if self.trained_on is None:  # The first scores to be read are the control's.
+            self.trained_on = seen = trained_items(files[0])
+            fate = "They are left out." if 2 * len(seen) <= len(items) else "A gain may therefore be memorisation."
+            self.notes += [f"{len(seen)} of the {len(items)} held-out items are also trained on. {fate}"] * bool(seen)
+        kept = items - self.trained_on if 2 * len(self.trained_on) <= len(items) else items
         return ItemScores([{item: each for item, each in seed.scores.items() if item in kept} for seed in seeds])
+
+
+def trained_items(file: Path) -> set[str]:
+    return {item for item, samples in Measurement.of_records(read_lines(file)).by_item.items() if samples[0].trained_on}
 
 
 def log_of(job: Job, rows: list[dict[str, Any]]) -> Run:

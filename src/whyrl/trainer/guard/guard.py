@@ -91,19 +91,9 @@ class Guard:
         stop = Intervention("stop", step, finding.id, finding.evidence, remedy.cause, good)
         if reason := refusal or remedy.refusal:
             return replace(stop, reason=reason)
-        before, back_to = (
-            {key: recipe.flat()[key] for key in remedy.change},
-            good if remedy.back_to is None else remedy.back_to,
-        )
-        return replace(
-            stop,
-            action="rollback",
-            back_to=back_to,
-            before=before,
-            after=remedy.change,
-            reason=remedy.proof,
-            done=False,
-        )
+        before = {key: recipe.flat()[key] for key in remedy.change}
+        rollback = replace(stop, action="rollback", before=before, after=remedy.change, reason=remedy.proof, done=False)
+        return rollback if remedy.back_to is None else replace(rollback, back_to=remedy.back_to)
 
     def why_not_recover(self, recipe: Recipe, recoveries: int, good: int | None) -> str:
         if recipe.guard.mode == "stop":
