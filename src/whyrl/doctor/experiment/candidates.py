@@ -14,6 +14,7 @@ from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.experiment.reward_checks import Check, component_cause
 from whyrl.doctor.signals import RunSignals
 from whyrl.runs import Run
+from whyrl.stats.series import median
 
 Settings = Mapping[str, Any]
 Changes = dict[str, Any]
@@ -165,14 +166,15 @@ def _unusual_settings(settings: Settings) -> Iterator[Candidate]:
 
 
 def _tight_limits(run: Run) -> Iterator[Candidate]:
-    """A limit is unusual only for what it cuts off. Most runs that collapse reach it later, so the start is read."""
+    """A limit is unusual if it cuts episodes off from the start, and goes on doing so. A collapse reaches it later."""
     signals, settings = RunSignals(run), run.settings
-    truncated, out_of_turns = (signals[name].start if signals[name] else 0.0 for name in ("truncated", "out_of_turns"))
+    curves = signals["truncated"], signals["out_of_turns"]
+    truncated, out_of_turns = (min(curve.start, median(curve.values)) if curve else 0.0 for curve in curves)
     if truncated >= 0.3 and "rollout.max_tokens" in settings:
         is_masked, why = settings.get("algorithm.mask_truncated"), f"{truncated:.0%} of completions are truncated"
         cause, prior = "masked-truncation" if is_masked else "length-cap", FAR_OUT if truncated >= 0.6 else UNUSUAL
         yield Candidate(longer := _longer_cap(settings), cause, prior, why)
-        yield Candidate({key: 4 * value for key, value in longer.items()}, cause, prior / 4, why)
+        yield Candidate({key: 4 * value for key, value in longer.items()}, cause, prior / 6, why)
         if is_masked:
             yield Candidate({"algorithm.mask_truncated": False}, cause, prior / 2, why)
     if out_of_turns >= 0.3 and "rollout.max_turns" in settings:
