@@ -142,6 +142,10 @@ def render_ablation_page(result: AblationResult, subject: str, logs: Sequence[tu
     from whyrl.doctor.report.page import chart_variables, template_environment
 
     runs = [_with_held_out_scores(arm, run) for arm, run in logs]
+    # The arms share the parent's history, so the charts mark only the fork, and no arm's own onsets.
+    diagnoses = [
+        replace(diagnose_run(run), verdict="at-risk", last_good_step=result.fork_step, findings=[]) for run in runs
+    ]
     words = {each.__name__: each for each in (headline, arm_cells, describe_check, describe_method, describe_untried)}
     return (
         template_environment()
@@ -152,7 +156,7 @@ def render_ablation_page(result: AblationResult, subject: str, logs: Sequence[tu
             tone=TONES[result.verdict],
             headings=HEADINGS,
             **words,
-            **chart_variables(runs, list(map(diagnose_run, runs)), first="eval/heldout"),
+            **chart_variables(runs, diagnoses, first="eval/heldout"),
         )
     )
 

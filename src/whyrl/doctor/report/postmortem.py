@@ -50,6 +50,8 @@ def render_postmortem(
     advice = (
         summary.describe_next_step(diagnosis) if failed is diagnosis else "What follows describes the earlier failure."
     )
+    if ablation and ablation.verdict == "proved":
+        advice = "An ablation has since proved the cause."
     blocks = [
         f"# Postmortem: {_escape(diagnosis.name)}",
         f"{verdict} {_escape(summary.describe_verdict(diagnosis, diagnosis.story))} {_escape(advice)}".strip(),
