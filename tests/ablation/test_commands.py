@@ -106,6 +106,7 @@ def test_a_template_that_cannot_work_is_refused(text, message):
         ("eval_steps=3", "how arms are judged"),
         ("reward_weights=[1, 0]", "a reward that it changed"),
         ("moe.jitter=0", "own name"),
+        ("learning_rat=1", "Did you mean `learning_rate`"),
     ],
 )
 def test_a_change_that_cannot_be_judged_or_passed_is_refused(stalled, change, message):

@@ -113,6 +113,11 @@ def test_workers_survive_being_stopped_and_killed_and_reach_the_same_result(stal
     assert without_paths(ablate(stalled, out)) == without_paths(proved)
 
 
+def test_a_larger_budget_goes_on_in_the_same_folder(stalled, proved, tmp_path):
+    assert ablate(stalled, tmp_path / "why", "--budget", 4)["steps_spent"] <= 4
+    assert without_paths(ablate(stalled, tmp_path / "why")) == without_paths(proved)
+
+
 def test_a_full_disk_loses_no_finished_arm(stalled, proved, tmp_path, monkeypatch):
     save = checkpoint.save_learner
 
@@ -125,8 +130,8 @@ def test_a_full_disk_loses_no_finished_arm(stalled, proved, tmp_path, monkeypatc
         patch.setattr(checkpoint, "save_learner", save_until_full)
         ablate(stalled, tmp_path / "why")
     finished = {file: file.stat().st_mtime_ns for file in (tmp_path / "why/scores/control").iterdir()}
-    with pytest.raises(InputError, match="differs in --budget"):
-        ablate(stalled, tmp_path / "why", "--budget", 500)
+    with pytest.raises(InputError, match="differs in --seeds"):
+        ablate(stalled, tmp_path / "why", "--seeds", 2)
     assert without_paths(ablate(stalled, tmp_path / "why")) == without_paths(proved)
     assert finished == {file: file.stat().st_mtime_ns for file in finished} != {}
 

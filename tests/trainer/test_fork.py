@@ -14,6 +14,7 @@ from whyrl.errors import InputError
 from whyrl.runs.checkpoint import checksums
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.lineage import read_lineage
+from whyrl.runs.records import PreflightFinding, write_preflight
 from whyrl.trainer.guard.guard import Guard
 from whyrl.trainer.parent import Parent
 
@@ -86,6 +87,17 @@ def test_rewards_on_another_scale_are_not_inherited(tiny_model, tmp_path):
     fork(parent, 2, out := tmp_path / "fork")
     assert [row["step"] for row in log(out) if "reward" in row] == [3, 4]
     assert read_lineage(RunFolder(out))[0].edited == ["reward"]
+
+
+def test_a_finding_about_a_reward_that_is_replaced_is_not_inherited(parent, tmp_path):
+    shutil.copytree(parent, copy := tmp_path / "copy")
+    found = [
+        PreflightFinding(id, "critical", "", invalid_sets=["heldout"]) for id in ("inverted-reward", "eval-overlap")
+    ]
+    write_preflight(RunFolder(copy), found)
+    for name, change, kept in (("same", "seed=1", found), ("mended", "reward.correctness=math", found[1:])):
+        result = fork(copy, 2, tmp_path / name, change, trust_code=True)
+        assert [each for each in result.preflight if each in found] == kept
 
 
 def test_the_guards_changes_stay_in_force_unless_they_are_set(tiny_model, tmp_path, monkeypatch):

@@ -128,12 +128,22 @@ def conclude(plan: Plan, arms: Arms, outcome: Outcome, runner: RecipeRunner, che
     result = summarize(plan, arms, outcome, lambda arm: runner.folder(arm) if arm.looks else stand_in, checks)
     result = replace(result, notes=runner.notes)
     if not result.winners:
+        (runner.out / "recipe.toml").unlink(missing_ok=True)  # An ablation with another budget may have left it.
         return result
     file, winner, fixed = runner.out / "recipe.toml", result.winners[0], revised(runner.recipe, result.changes)
     write_atomically(file, f"# It has the fix {format_changes(result.changes)}\n{dump_recipe(without_secrets(fixed))}")
     out = unused_path(runner.out.with_name(f"{runner.out.name}-continued"))
-    command = ["whyrl", "train", str(file), "--from", f"{winner.folder}@{winner.step}", "--out", str(out)]
-    if winner.step == fixed.train.steps:
+    has_weights = RunFolder(winner.folder).checkpoint(winner.step).is_dir()  # Under a smaller budget, it may have lost.
+    start = f"{winner.folder}@{winner.step}" if has_weights else f"{stand_in}@{result.fork_step}"
+    command = [
+        "whyrl",
+        "train",
+        str(file),
+        *(["--from", start] if has_weights or runner.parent else []),
+        "--out",
+        str(out),
+    ]
+    if has_weights and winner.step == fixed.train.steps:
         command += ["--set", f"train.steps={2 * winner.step}"]
     return replace(result, recipe=file, command=shlex.join(command))
 

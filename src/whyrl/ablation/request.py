@@ -77,7 +77,7 @@ class Request:
     def open_folder(self, inputs: Mapping[str, Any]) -> Iterator[None]:
         """Lock the folder. It may hold an earlier start, if that had the same arguments and the same `inputs`."""
         record = {"--try": list(self.tries), "--set": list(self.overrides), "--seeds": self.seeds}
-        record = masked(record | {"--budget": self.budget, "--command": self.command} | dict(inputs))
+        record = masked(record | {"--command": self.command} | dict(inputs))
         if self.out.exists() and not self.out.is_dir():
             raise InputError(f"{self.out} is a file. Give --out a new folder.")
         try:

@@ -81,12 +81,15 @@ def run(request: "Request") -> "AblationResult":
     from whyrl.doctor.logs.discovery import is_run_folder
     from whyrl.recipe.load import builtin_recipes
 
+    request.tried_settings()  # This refuses a malformed --try before PyTorch is imported.
     if request.command is not None:
         from whyrl.ablation.commands.ablate import ablate_command
 
         return ablate_command(request)
     path = Path(request.source).expanduser()
-    is_recipe = path.suffix == ".toml" or request.source in builtin_recipes() or not path.exists()
+    is_recipe = path.suffix == ".toml" or request.source in builtin_recipes()
+    if not (path.exists() or request.source in builtin_recipes()):
+        raise InputError(f"{path}: no such run folder, recipe file or built-in recipe.")
     if not (is_recipe or is_run_folder(path)):
         raise InputError(
             f"{path} is neither a whyrl run nor a recipe. For a run of TRL or verl, say how to train an arm, "

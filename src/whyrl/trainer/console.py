@@ -1,5 +1,6 @@
 """The console logger prints a run's progress, warnings and result, all to standard error."""
 
+import shlex
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -206,6 +207,9 @@ class ConsoleLogger:
         for label, name in (("Model", "model"), ("Report", "report.html"), ("Postmortem", "postmortem.md")):
             if (result.folder / name).exists():
                 self.say(f"{label}: {result.folder / name}")
+        if result.verdict in ("broken", "stalled") and self.recipe.eval_sets:
+            command = ["whyrl", "ablate", str(result.folder), "--out", f"{result.folder}-why"]
+            self.say(f"To prove the cause: {shlex.join(command)}")
 
 
 def format_tool_calls(episode: Episode) -> str:

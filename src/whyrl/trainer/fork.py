@@ -54,7 +54,9 @@ def start_fork(trainer: Trainer, parent: Parent, *, is_arm: bool = False) -> Non
     folder.prune_checkpoints(keep=())
     folder.rewind(None)
     store_recipe(folder, recipe)
-    write_preflight(folder, read_preflight(parent.folder))
+    # What the parent trained on stays in the weights, but a finding about a reward that is gone no longer holds.
+    findings = read_preflight(parent.folder) if parent.step else []
+    write_preflight(folder, [each for each in findings if each.id == "eval-overlap" or keeps_rewards(fork)])
     trainer.console.say(fork.describe())
 
     # The baseline, the KL reference and the drift are all relative to the start of RL, not to the fork.
@@ -94,6 +96,10 @@ def describe_fork(parent: Parent, recipe: Recipe, hashes: dict[str, str]) -> For
     return Fork(str(parent.folder.path), parent.id, parent.step, before, after, list(edited), parent.guard_changes)
 
 
+def keeps_rewards(fork: Fork) -> bool:
+    return set(REWARD_INPUTS).isdisjoint(fork.edited) and not any(key.startswith(REWARD_SETTINGS) for key in fork.after)
+
+
 def load_checkpoint(trainer: Trainer, parent: Parent, step: int) -> None:
     try:
         with trainer.console.working("Loading the parent's checkpoint"):
@@ -108,8 +114,7 @@ def inherit_log(trainer: Trainer, parent: Parent, fork: Fork, reuse_baseline: bo
     The learner must hold the weights of step 0, which are evaluated again.
     """
     folder, setup = trainer.folder, trainer.setup
-    same_rewards = not any(key.startswith(REWARD_SETTINGS) for key in fork.after)
-    same_rewards &= set(REWARD_INPUTS).isdisjoint(fork.edited)
+    same_rewards = keeps_rewards(fork)
     same_evals = all(
         (stored := read_lines(parent.folder.evals("before") / f"{name}.jsonl"))
         and stored[0]["method"].items() <= method_of(setup, problems, name).items()

@@ -53,7 +53,8 @@ def ablate_command(request: Request) -> AblationResult:
     trained = run.last_step or 0
     planned = max(trained, run.activity.planned_steps or run.settings.get("train.steps", 0))
     saved = [step for step in run.checkpoints or () if step < planned] if template.takes_checkpoint else []
-    failure = find_failure(run, diagnosis, curve, {0, *saved}, any(check.cause for check in checks))
+    measure = "held-out score" if curve is held_out.scores else "mean training reward"
+    failure = find_failure(run, diagnosis, curve, {0, *saved}, any(check.cause for check in checks), measure)
     if not (failure.fork_step or template.can_start_afresh or failure.kind == "none"):
         raise InputError(
             f"{source} has no checkpoint from before the trouble. Leave {{checkpoint}} out of --command, "
@@ -137,9 +138,13 @@ def parse_tries(request: Request, dialect: Dialect, held_out: HeldOut) -> list[C
                     "--try reward_weights: the log has no held-out score for correctness alone, "
                     "so the arm would be judged by a reward that it changed."
                 )
-            if key not in dialect.names and (key in DEFAULTS or ("." in key and isinstance(dialect, Trl))):
+            is_cut_short = any(own.startswith(key) for own in keys)  # argparse would take it for the whole name.
+            if key not in dialect.names and (
+                key in DEFAULTS or is_cut_short or ("." in key and isinstance(dialect, Trl))
+            ):
                 raise InputError(
-                    f"--try {name}: give the trainer's own name for this setting.{did_you_mean(key, dialect.names)}"
+                    f"--try {name}: give the trainer's own name for this "
+                    f"setting.{did_you_mean(key, [*keys, *dialect.names])}"
                 )
             changes[key] = value = parse_toml_value(text.strip())
             if key in dialect.names and not isinstance(value, int | float):

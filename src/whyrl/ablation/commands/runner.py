@@ -140,16 +140,16 @@ class CommandRunner:
                 start_new_session=True,
             )
         try:
-            trial = self.watch(process, arm, folder, until)
+            trial = self.watch(process, arm, seed, until)
         finally:
             process.terminate()
             process.wait()
             remove_folder(start)
         return trial if trial.error else replace(trial, error=self.find_lost_change(arm, seed))
 
-    def watch(self, process: "subprocess.Popen[bytes]", arm: Arm, folder: Path, until: int) -> Trial:
+    def watch(self, process: "subprocess.Popen[bytes]", arm: Arm, seed: int, until: int) -> Trial:
         """Read the log whenever it grows, until it shows the step `until` or a collapse, or the command ends."""
-        seen, trial = None, Trial(arm.fork_step)
+        folder, seen, trial = self.folder(arm, seed).absolute(), None, Trial(arm.fork_step)
         while not self.stopping.is_set():
             has_ended, started = process.poll() is not None, time.monotonic()
             with suppress(InputError, OSError):  # The trainer may be writing the file, or deleting it.
@@ -160,7 +160,9 @@ class CommandRunner:
                             f"  {arm.name}: held-out {number(latest.scores[latest.step].mean)} at step {latest.step}",
                             "dim",
                         )
-                    trial = latest
+                    is_first_look, trial = len(trial.scores) < 2 <= len(latest.scores), latest
+                    if is_first_look and (error := self.find_lost_change(arm, seed, is_complete=False)):
+                        return replace(trial, error=error)
             if trial.scores and (until in trial.scores or (self.seeds == 1 and has_fallen(trial.scores))):
                 lacks_start = arm.fork_step not in trial.scores
                 return replace(
@@ -196,7 +198,7 @@ class CommandRunner:
         hint = f" {self.ignored}" if "eval_dataset" in tail or "Traceback" not in "".join(lines) else ""
         return f"The command ended before it had logged and saved step {until}.{hint} {folder / CONSOLE} ends:\n{tail}"
 
-    def find_lost_change(self, arm: Arm, seed: int) -> str:
+    def find_lost_change(self, arm: Arm, seed: int, is_complete: bool = True) -> str:
         """Return an error if the arm's own log shows that one of its changes did not take effect."""
         if not (changes := arm.candidate.changes):
             return ""
@@ -211,7 +213,7 @@ class CommandRunner:
                         f"Its log shows `{name}` at {logged}, not at {value}. Put {{overrides}} last, "
                         "and do not set it in the script."
                     )
-            elif {_ratio(log, control, "reward"), _ratio(log, control, "loss") or 1} == {1}:
+            elif is_complete and {_ratio(log, control, "reward"), _ratio(log, control, "loss") or 1} == {1}:
                 return f"Its log is the same as the control's, so `{name}` had no effect."
         wanted, ratio = (
             changes.get("train.lr", 0) / self.run.settings.get("train.lr", math.inf),

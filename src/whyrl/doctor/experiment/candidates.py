@@ -212,7 +212,7 @@ def usual_lr(trained_weights: int) -> float:
 
 
 def _learning_rates(settings: Settings, diagnosis: Diagnosis, trained_weights: int | None) -> Iterator[Candidate]:
-    """Yield two lower rates and two higher ones. The first of each is aimed at the usual rate, if that is known."""
+    """Yield up to two lower and two higher rates. The first of each is aimed at the usual rate, if that is known."""
     if not (lr := settings.get("train.lr")):
         return
     lower, higher = [lr / 10, lr / 100], [lr * 10, lr * 100]
@@ -234,6 +234,8 @@ def _learning_rates(settings: Settings, diagnosis: Diagnosis, trained_weights: i
                 f"the doctor gives it {cause.probability:.0%}",
             )
     for direction, (first, second) in (("high", lower), ("low", higher)):
+        if priors[direction] == POSSIBLE and max(priors.values()) >= UNUSUAL:
+            continue  # The evidence points the other way.
         yield Candidate({"train.lr": float(f"{first:.0e}")}, "learning-rate", priors[direction], whys[direction])
         if priors[direction] > POSSIBLE and not 0.4 < first / second < 2.5:
             yield Candidate(

@@ -49,7 +49,12 @@ class Plan:
 
 
 def find_failure(
-    run: Run, diagnosis: Diagnosis, curve: Mapping[int, HeldOutScore], forkable: Collection[int], is_suspect: bool
+    run: Run,
+    diagnosis: Diagnosis,
+    curve: Mapping[int, HeldOutScore],
+    forkable: Collection[int],
+    is_suspect: bool,
+    measure: str = "held-out score",
 ) -> Failure:
     """Say how the run failed, from the doctor's verdict and the held-out `curve`, which has two steps or more.
 
@@ -71,17 +76,15 @@ def find_failure(
             lower = (step for step in sorted(curve) if step > peak and curve[step].minus(curve[peak]).high < 0)
             shown_at = (_first_stop(run, fork) if is_broken else None) or next(lower, last)
             best = f", after {number(curve[peak].mean)} at step {peak}" if first < peak < last else ""
-            evidence = f"The held-out score was {path}{best}."
+            evidence = f"The {measure} was {path}{best}."
             return Failure("collapse", evidence, fork, shown_at, is_lasting=since_fork.low <= 0)
 
-    evidence = f"The held-out score was {path}."
+    evidence = f"The {measure} was {path}."
     # The doctor has seen every step of a healthy run, so a weak hint of a held-out gain confirms its verdict.
     learned = gain.low > 0 or (diagnosis.verdict == "healthy" and gain.z >= 1)
     if not learned and peak in forkable and curve[peak].minus(curve[first], len(curve)).low > 0:
         # It learned at first, so arms from step 0 would all do the same until then.
-        return Failure(
-            "stall", f"The held-out score was {path}, after {number(curve[peak].mean)} at step {peak}.", peak
-        )
+        return Failure("stall", f"The {measure} was {path}, after {number(curve[peak].mean)} at step {peak}.", peak)
     if not learned:
         return Failure("stall", evidence, gain=curve[peak].mean - curve[first].mean, is_lasting=is_broken)
     is_suspect |= diagnosis.verdict != "healthy"

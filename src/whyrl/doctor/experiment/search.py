@@ -270,11 +270,11 @@ class Search:
                 f"The collapse did not come in {' or '.join(held)}, but no arm was shown to learn, "
                 "so it may only be postponed."
             )
-        elif (others := self.arms.started[1:]) and all(arm.error for arm in others):
-            reason = "The failure repeated, but no other arm could be trained."
         else:
             reason = "The failure repeated, and no change that was tried both learned and beat the control."
-        return Outcome("unresolved", reason)
+        failed = [arm.name for arm in self.arms.started if arm.error]
+        untested = f" Nothing is known of {' or '.join(failed)}, which failed." if failed else ""
+        return Outcome("unresolved", reason + untested)
 
     def is_credible(self, candidate: Candidate, least_prior: float = SUSPECTED) -> bool:
         """Return whether a win would show the cause. A change of pace needs other evidence as well.

@@ -40,4 +40,5 @@ def run_sweep(plan: Plan, arms: Arms) -> Outcome:
         arm.status = "works" if is_better else "collapsed" if has_fallen(arm.scores) else "no-gain"
     if winners := sorted((arm for arm in alive if arm.status == "works"), key=lambda arm: -arm.score.mean):
         return Outcome("proved", "", winners)
-    return Outcome("unresolved", "No change both learned and beat the recipe as it stands, beyond noise.")
+    leader = " It scored highest." * all(arm.score.mean <= control.score.mean for arm in alive)
+    return Outcome("unresolved", f"No change both learned and beat the recipe as it stands, beyond noise.{leader}")

@@ -7,6 +7,7 @@ import numpy as np
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from whyrl.doctor import catalogue
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.experiment.arms import Arm, Arms
 from whyrl.doctor.experiment.plan import Plan, first_wave
@@ -72,11 +73,15 @@ def describe_check(check: Check) -> str:
     return f"{check.evidence} This is a fault: {check.cause}." if check.cause else check.evidence
 
 
+def describe_fix(check: Check) -> str:
+    return catalogue.entry(check.cause).fix if check.cause else ""
+
+
 def headline(result: AblationResult) -> str:
     if not result.cause:
         return ""
     cause = f"{summary.find_title(result.cause)} (`{result.cause}`)"
-    return f"{cause}." if result.verdict == "proved" else f"A check found a fault that no arm mended: {cause}."
+    return f"{cause}." if result.verdict == "proved" else f"A check found a fault, but no fix was proved: {cause}."
 
 
 def arm_cells(arm: ArmResult) -> list[str]:
@@ -84,8 +89,9 @@ def arm_cells(arm: ArmResult) -> list[str]:
         return f"{value:+.3f} ({interval(*bounds, '+.2f')})" if bounds and bounds != (0, 0) else ""
 
     score = f"{arm.scores[max(arm.scores)]:.3f}" if arm.scores else ""
+    outcome = "worse" if arm.status == "no-gain" and arm.ci and arm.ci[1] < 0 else OUTCOMES[arm.status]
     figures = [str(arm.step), score, estimate(arm.delta, arm.ci), estimate(arm.gain, arm.gain_ci)]
-    return [arm.name, format_changes(arm.changes) or "none", *figures, OUTCOMES[arm.status]]
+    return [arm.name, format_changes(arm.changes) or "no change", *figures, outcome]
 
 
 def describe_method(result: AblationResult) -> str:
@@ -103,7 +109,7 @@ def describe_method(result: AblationResult) -> str:
 def describe_untried(result: AblationResult) -> str:
     untried = ", ".join(f"`{format_changes(changes)}`" for changes in result.untried)
     return (
-        f"Not tried: {untried}. A larger --budget would reach more."
+        f"Not tried: {untried}. The same command with a larger --budget goes on from here."
         if untried and result.verdict == "unresolved"
         else ""
     )
@@ -116,7 +122,7 @@ def render_result(result: AblationResult, width: int) -> Group:
     parts: list[RenderableType] = [title, with_code(line(result.summary))]
     for check in (check for check in result.checks if check.cause):
         rows = [(check.name, describe_check(check)), *(("-", example) for example in check.examples)]
-        parts += [Text(), labelled(rows)]
+        parts += [Text(), labelled([*rows, ("fix", describe_fix(check))])]
     if trained := [arm for arm in result.arms if arm.scores or arm.error]:
         parts += [Text(), _render_arms(trained, width), Text(), line(describe_method(result), "dim")]
     errors = [f"{arm.name}: {arm.error}" for arm in result.arms if arm.error]
@@ -146,7 +152,10 @@ def render_ablation_page(result: AblationResult, subject: str, logs: Sequence[tu
     diagnoses = [
         replace(diagnose_run(run), verdict="at-risk", last_good_step=result.fork_step, findings=[]) for run in runs
     ]
-    words = {each.__name__: each for each in (headline, arm_cells, describe_check, describe_method, describe_untried)}
+    words = {
+        each.__name__: each
+        for each in (headline, arm_cells, describe_check, describe_fix, describe_method, describe_untried)
+    }
     return (
         template_environment()
         .get_template("ablation.html")

@@ -71,6 +71,8 @@ def error_of(work: Callable[[], None]) -> str:
 
 
 def run_job(trainer: Trainer, job: Job) -> None:
+    # Under another budget, an arm may have gone past a step that is only now a look.
+    job.folder.prune_checkpoints(keep=range(max(job.scores) + 1))
     if not job.trains:
         evaluate_parent(trainer, job)
     elif parent := find_parent(job.folder, job.parent):
