@@ -57,10 +57,16 @@ def test_a_log_without_settings_gives_no_candidates():
 
 @pytest.mark.parametrize(
     ("means", "kind", "fork"),
-    [([0.3, 0.6, 0.7, 0.1], "collapse", 20), ([0.3, 0.3, 0.3, 0.3], "stall", 0), ([0.3, 0.5, 0.6, 0.7], "none", 0)],
+    [
+        ([0.3, 0.6, 0.7, 0.1], "collapse", 20),
+        ([0.3, 0.3, 0.3, 0.3], "stall", 0),
+        ([0.0, 0.0, 0.01, 0.02], "stall", 0),
+        ([0.3, 0.39, 0.36, 0.33], "stall", 10),
+        ([0.3, 0.5, 0.6, 0.7], "none", 0),
+    ],
 )
 def test_the_held_out_curve_shows_a_failure_that_the_doctor_missed(means, kind, fork):
-    curve = {10 * n: LoggedScore([mean], 0.25, 500, 1) for n, mean in enumerate(means)}
+    curve = {10 * n: LoggedScore([mean], mean * (1 - mean), 500, 1) for n, mean in enumerate(means)}
     failure = find_failure(Run("run", "whyrl", {}), NO_CAUSES, curve, curve, is_suspect=False)
     assert (failure.kind, failure.fork_step) == (kind, fork)
 

@@ -127,6 +127,11 @@ def test_a_run_that_learned_costs_nothing_and_is_not_convicted_by_a_better_setti
     assert (result.verdict, result.changes, result.arms[1].status) == ("did-not-reproduce", {}, "works")
 
 
+def test_a_run_that_the_doctor_would_stop_is_not_cleared_by_an_earlier_gain():
+    result = ablate(Failure("slow", "", objection="The sampler disagrees."), [SLOWER], learns)
+    assert (result.verdict, result.steps_spent, result.summary[:22]) == ("unresolved", 0, "The sampler disagrees.")
+
+
 def test_noise_is_not_proved_though_there_are_many_arms_and_looks():
     useless = [Candidate({f"key{n}": 1}, None, 0.5, "") for n in range(8)]
     results = [ablate(STALL, useless, lambda *_: 0.5, budget=400, seed=seed, items=40) for seed in range(40)]

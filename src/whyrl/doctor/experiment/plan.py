@@ -18,6 +18,7 @@ FailureKind = Literal["collapse", "stall", "slow", "none"]
 
 MIN_STEPS, MAX_STALL_STEPS = 20, 100  # The arms of a stalled run take half of its steps, within these limits.
 MAX_PAIRS = 3
+LEAST_GAIN = 0.03  # A run that gains less than this on the held-out set has stalled, however sure that gain is.
 WAVE, WAVE_SPREAD = 3, 8  # This many arms start together, unless one is this many times less likely than the first.
 MAX_LATE_LOOKS = 2  # An arm that is promising at the horizon is evaluated this many times more.
 
@@ -30,6 +31,7 @@ class Failure:
     shown_at: int = 0  # the step by which a collapse was plain
     gain: float = 0.0  # the most that a stalled run gained on the held-out set
     is_lasting: bool = False  # The run ended broken and no better than at the fork.
+    objection: str = ""  # This says why the doctor would stop a run whose held-out score has risen.
 
 
 @dataclass(frozen=True)
@@ -81,14 +83,15 @@ def find_failure(
 
     evidence = f"The {measure} was {path}."
     # The doctor has seen every step of a healthy run, so a weak hint of a held-out gain confirms its verdict.
-    learned = gain.low > 0 or (diagnosis.verdict == "healthy" and gain.z >= 1)
+    learned = gain.delta >= LEAST_GAIN and (gain.low > 0 or (diagnosis.verdict == "healthy" and gain.z >= 1))
     if not learned and peak in forkable and curve[peak].minus(curve[first], len(curve)).low > 0:
         # It learned at first, so arms from step 0 would all do the same until then.
         return Failure("stall", f"The {measure} was {path}, after {number(curve[peak].mean)} at step {peak}.", peak)
     if not learned:
         return Failure("stall", evidence, gain=curve[peak].mean - curve[first].mean, is_lasting=is_broken)
     is_suspect |= diagnosis.verdict != "healthy"
-    return Failure("slow" if is_suspect else "none", evidence)
+    objection = diagnosis.summary if is_broken or diagnosis.verdict == "stalled" else ""
+    return Failure("slow" if is_suspect else "none", evidence, objection=objection)
 
 
 def _is_below_earlier(curve: Mapping[int, HeldOutScore], step: int) -> bool:

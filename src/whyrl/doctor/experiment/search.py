@@ -243,10 +243,13 @@ class Search:
 
     def conclude(self) -> Outcome:
         winners, kind = self.winners(), self.plan.failure.kind
+        credible = [arm for arm in winners if self.is_credible(arm.candidate)]
+        if (objection := self.plan.failure.objection) and not (credible and kind == "slow"):
+            tried = "no change that was tried did better" if self.arms.started[1:] else "no setting is a suspect"
+            return Outcome("unresolved", f"{objection} But the held-out score rose over the run, and {tried}.")
         if kind == "none":
             evidence = self.plan.failure.evidence
             return Outcome("did-not-reproduce", f"The run learned, so there is no failure to explain. {evidence}")
-        credible = [arm for arm in winners if self.is_credible(arm.candidate)]
         if kind == "slow" and not credible and self.control.gain().low > 0:
             rest = "only a change of pace did better" if winners else "no change that was tried did better"
             return Outcome("did-not-reproduce", f"The control learned, and {rest}.")
