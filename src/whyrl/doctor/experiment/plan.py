@@ -84,11 +84,12 @@ def find_failure(
     evidence = f"The {measure} was {path}."
     # The doctor has seen every step of a healthy run, so a weak hint of a held-out gain confirms its verdict.
     learned = gain.delta >= LEAST_GAIN and (gain.low > 0 or (diagnosis.verdict == "healthy" and gain.z >= 1))
-    if not learned and peak in forkable and curve[peak].minus(curve[first], len(curve)).low > 0:
+    rise = curve[peak].minus(curve[first], len(curve))
+    if not learned and peak in forkable and rise.low > 0 and rise.delta >= LEAST_GAIN:
         # It learned at first, so arms from step 0 would all do the same until then.
         return Failure("stall", f"The {measure} was {path}, after {number(curve[peak].mean)} at step {peak}.", peak)
     if not learned:
-        return Failure("stall", evidence, gain=curve[peak].mean - curve[first].mean, is_lasting=is_broken)
+        return Failure("stall", evidence, gain=rise.delta, is_lasting=is_broken)
     is_suspect |= diagnosis.verdict != "healthy"
     objection = diagnosis.summary if is_broken or diagnosis.verdict == "stalled" else ""
     return Failure("slow" if is_suspect else "none", evidence, objection=objection)
