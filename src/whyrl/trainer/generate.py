@@ -12,7 +12,8 @@ from whyrl.rewards.scoring import Scorer
 from whyrl.trainer.inference.sampler import Sampler, derive_seed, keep_awake
 from whyrl.trainer.objectives.advantages import ZERO_VARIANCE_TOLERANCE, overlong_penalty
 from whyrl.trainer.rollout.episode import Episode
-from whyrl.trainer.rollout.runner import EpisodeRunner, run_episodes
+from whyrl.trainer.rollout.runner import EpisodeRunner
+from whyrl.trainer.rollout.scheduling import run_episodes
 from whyrl.trainer.setup import RunSetup
 
 Item = TypeVar("Item")
@@ -40,8 +41,7 @@ def generate_episodes(
         for n in range(samples)
     ]
     with keep_awake(sampler):
-        for start in range(0, len(runners), batch_size := config.limits.concurrency):
-            run_episodes(runners[start : start + batch_size], config, sampler, temperature)
+        run_episodes(runners, config, sampler, temperature)
     return [runner.episode for runner in runners]
 
 

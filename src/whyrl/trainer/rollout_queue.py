@@ -14,7 +14,7 @@ from threading import Event
 from whyrl.recipe.schema import Recipe
 from whyrl.trainer.checkpoint import is_scheduled_checkpoint
 from whyrl.trainer.evaluate import is_eval_step
-from whyrl.trainer.inference.sampler import Completion, Request, Sampler
+from whyrl.trainer.inference.sampler import Completion, Request, Sampler, is_concurrent
 from whyrl.trainer.metrics import rollout_metrics
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.setup import RunSetup
@@ -105,6 +105,7 @@ class CancellableSampler:
 
     def __init__(self, sampler: Sampler, cancelled: Event) -> None:
         self.sampler, self.cancelled, self.version = sampler, cancelled, sampler.version
+        self.is_concurrent = is_concurrent(sampler)
 
     def sample(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Completion]:
         if self.cancelled.is_set():

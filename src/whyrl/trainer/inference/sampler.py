@@ -43,6 +43,11 @@ def keep_awake(sampler: Sampler) -> AbstractContextManager[None]:
     return getattr(sampler, "awake", nullcontext)()
 
 
+def is_concurrent(sampler: Sampler) -> bool:
+    """Return whether many threads may call `sample` at once, each with one request, because a server batches them."""
+    return getattr(sampler, "is_concurrent", False)
+
+
 def derive_seed(*key: object) -> int:
     """Hash a key, such as (run seed, purpose, step), into a seed. Resuming then needs no saved random state."""
     return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8]) >> 1

@@ -1,7 +1,6 @@
-"""Running episodes: the model's turns go to the environment, and its responses come back."""
+"""One episode runs here: the model's turns go to the environment, and its responses come back."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from whyrl.files.user_code import describe
 from whyrl.recipe.schema import RolloutConfig
 from whyrl.rewards.deadline import Overdue, within
 from whyrl.rewards.math.extract import Truncated
-from whyrl.trainer.inference.sampler import Completion, Request, Sampler, derive_seed
+from whyrl.trainer.inference.sampler import Completion, Request, derive_seed
 from whyrl.trainer.rollout.chat import Chat
 from whyrl.trainer.rollout.episode import Episode, Segment, Stop, add_turn
 from whyrl.trainer.rollout.tool_calls.format import tool_call_entry
@@ -63,7 +62,7 @@ class EpisodeRunner:
             self.messages = as_opening(within(self.config.timeout, self.environment.start))
 
     def next_request(self) -> Request | None:
-        """Return the next turn's request, or None at the end. This tokenizes, so it stays on the main thread."""
+        """Return the next turn's request, or None at the end. This tokenizes, so only one thread may run it."""
         with self.recording_errors():
             if self.is_running and self.episode.segments:
                 self.context = self.chat.next_prompt_ids(self.messages, self.episode.segments[-1].ids)
@@ -177,25 +176,3 @@ class EpisodeRunner:
             reason = str(error) if isinstance(error, Unscored | InputError | Overdue) else describe(error)
             self.episode.error = self.episode.error or f"The environment failed: {reason}"
             self.end("fault")
-
-
-def run_episodes(runners: Sequence[EpisodeRunner], config: EpisodeConfig, sampler: Sampler, temperature: float) -> None:
-    """Run episodes in lockstep: the sampler generates every next turn, then all environments respond at once."""
-    pool = ThreadPoolExecutor(config.limits.tool_concurrency, "whyrl-environment")
-
-    def run_all(method: Callable[[EpisodeRunner], None], subset: Sequence[EpisodeRunner]) -> None:
-        list((pool.map if config.multi_turn else map)(method, subset))
-
-    try:
-        run_all(EpisodeRunner.start, runners)
-        while waiting := {runner: request for runner in runners if (request := runner.next_request())}:
-            longest = max(request.max_tokens or 0 for request in waiting.values())
-            completions = sampler.sample(list(waiting.values()), longest, temperature)
-            for runner, completion in zip(waiting, completions, strict=True):
-                runner.record_turn(completion, sampler.version)
-            run_all(EpisodeRunner.step_environment, list(waiting))
-        run_all(EpisodeRunner.finish, runners)
-    finally:  # a Ctrl-C must not wait for the tools, nor leave their sandboxes behind
-        pool.shutdown(wait=False, cancel_futures=True)
-        for runner in runners:
-            runner.close()

@@ -5,6 +5,7 @@ import io
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from whyrl.trainer.vllm.server import ServerError, VllmServer, for_each_live, th
 NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "watermarking": False}
 NEUTRAL_SAMPLING |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "ignore_eos": True}
 KEEP_FOR_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
+RECENT_PROMPTS = 4096
 
 
 class ReplicaAffinity(NamedTuple):
@@ -35,6 +37,11 @@ class ReplicaPool:
     label: str = ""  # Every server must hold the weights with this label. It is empty if they never change.
     adapter: str = ""  # Requests name this LoRA adapter in place of the model, if it is set.
     reported_dead: set[VllmServer] = field(default_factory=set)  # These dead servers have been warned of.
+    in_flight: Counter[VllmServer] = field(default_factory=Counter)  # These requests await their replies.
+    # A group's episodes arrive one by one, so the replicas of recent prompts are remembered, by a hash of the prompt.
+    recent: dict[int, ReplicaAffinity] = field(default_factory=dict)
+    lock: Lock = field(default_factory=Lock)
+    is_concurrent = True
 
     def sync(self, version: int) -> None:
         self.version = version
@@ -44,11 +51,17 @@ class ReplicaPool:
         done: dict[int, Completion] = {}
         while waiting := [index for index in range(len(requests)) if index not in done]:
             assigned = dict(zip(waiting, self.assign_replicas([requests[index] for index in waiting]), strict=True))
-            completions = thread_map(
-                lambda item: self.generate(item[1], requests[item[0]], max_tokens, temperature), list(assigned.items())
-            )
+            used = Counter(server for replicas in assigned.values() for server in replicas if server)
+            try:
+                completions = thread_map(
+                    lambda item: self.generate(item[1], requests[item[0]], max_tokens, temperature),
+                    list(assigned.items()),
+                )
+            finally:
+                with self.lock:
+                    self.in_flight -= used
             if self.label:
-                for_each_live(self.servers, self.check_label)
+                for_each_live(list(used), self.check_label)
             for (index, replicas), completion in zip(assigned.items(), completions, strict=True):
                 if completion and not any(server.dead_reason for server in replicas if server):
                     done[index] = completion
@@ -67,20 +80,20 @@ class ReplicaPool:
         if not decoders:
             reasons = "".join(f"\n  {server.describe_failure()}" for server in self.servers if server.dead_reason)
             raise InputError(f"No vLLM server is left to sample from.{reasons}\nOnce that is fixed, add --resume.")
-        kept = [
-            replicas
-            if (replicas := request.cache) and not any(server.dead_reason for server in replicas if server)
-            else None
-            for request in requests
-        ]
-        load = Counter(server for replicas in kept if replicas for server in replicas)
-        groups = Counter(tuple(request.prompt) for request, pinned in zip(requests, kept, strict=True) if not pinned)
-        by_prompt = {}
-        for prompt, size in groups.most_common():
-            decoder = min(decoders, key=load.__getitem__)
-            by_prompt[prompt] = ReplicaAffinity(decoder, min(prefillers, key=load.__getitem__, default=None))
-            load.update(dict.fromkeys(by_prompt[prompt], size))
-        return [replicas or by_prompt[tuple(request.prompt)] for request, replicas in zip(requests, kept, strict=True)]
+        assigned = []
+        with self.lock:
+            for request in requests:
+                prompt = hash((self.label, *request.prompt))
+                replicas = request.cache or self.recent.get(prompt)
+                if not replicas or any(server.dead_reason for server in replicas if server):
+                    load = self.in_flight.__getitem__
+                    replicas = ReplicaAffinity(min(decoders, key=load), min(prefillers, key=load, default=None))
+                    self.recent[prompt] = replicas
+                if len(self.recent) > RECENT_PROMPTS:
+                    del self.recent[next(iter(self.recent))]
+                self.in_flight.update(server for server in replicas if server)
+                assigned.append(replicas)
+        return assigned
 
     def generate(
         self, replicas: ReplicaAffinity, request: Request, max_tokens: int, temperature: float
@@ -122,7 +135,8 @@ class ReplicaPool:
         return every_layer[:inputs, self.routed_layers].astype(np.int16) if len(every_layer) >= inputs else None
 
     def warn_of_dead_servers(self) -> None:
-        dead = {server for server in self.servers if server.dead_reason}
-        for server in dead - self.reported_dead:
+        with self.lock:
+            dead = {server for server in self.servers if server.dead_reason}
+            new, self.reported_dead = dead - self.reported_dead, dead
+        for server in new:
             warn(f"{server.describe_failure()} The others take over its work until it completes a weight sync.")
-        self.reported_dead = dead

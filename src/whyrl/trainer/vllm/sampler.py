@@ -50,6 +50,7 @@ class VllmSampler:
     failed_rejoins: Counter[VllmServer] = field(default_factory=Counter)
     sync_error: str = ""  # After a sync that did not arrive, this says why nothing more may be sampled.
     is_asleep: bool = False
+    is_concurrent = True
 
     @property
     def servers(self) -> list[VllmServer]:
