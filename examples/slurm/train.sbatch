@@ -34,6 +34,9 @@ trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 # Rank 0 is on the first node. It runs the loop, the tools, and any vLLM servers that whyrl starts.
 # To leave GPUs free for those servers, set RANKS_PER_NODE below the number of GPUs.
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+# torchrun would give each rank one thread, and an offloaded optimizer steps on the CPU.
+ranks=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$(((SLURM_CPUS_PER_TASK + ranks - 1) / ranks))}
 launch=(
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}"
     --master-addr "$first" --master-port $((20000 + SLURM_JOB_ID % 10000))

@@ -140,3 +140,10 @@ def test_a_server_that_is_not_up_is_refused(server):
     with socket.socket() as closed, pytest.raises(InputError, match=r"the connection failed|no reply came"):
         closed.bind(("127.0.0.1", 0))
         verifier_for(server, verifier__url=f"http://127.0.0.1:{closed.getsockname()[1]}/v1", verifier__timeout=1.0)
+
+
+def test_a_server_on_this_machine_is_reached_without_the_proxy(server, monkeypatch):
+    direct = ask(server)
+    for name in ("HTTP_PROXY", "http_proxy"):
+        monkeypatch.setenv(name, "unusable://proxy")
+    assert ask(server) == direct

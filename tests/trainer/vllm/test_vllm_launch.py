@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -172,7 +173,14 @@ def test_settings_that_cannot_be_honoured_are_refused(changes, message):
         vllm_recipe(**changes)
 
 
-@pytest.mark.parametrize(("python", "path"), [("/venv/bin/python", "/venv/bin:/usr/bin"), ("python3", "/usr/bin")])
+@pytest.mark.parametrize(
+    ("python", "path"),
+    [
+        ("/venv/bin/python", "/venv/bin:/usr/bin"),
+        ("python3", "/usr/bin"),
+        ("", f"{Path(sys.executable).parent}:/usr/bin"),
+    ],
+)
 def test_a_servers_path_begins_with_its_pythons_folder_and_never_the_working_one(monkeypatch, python, path):
     monkeypatch.setenv("PATH", "/usr/bin")
     recipe = build_recipe(tiny.tables("model", sampler__engine="vllm", vllm__python=python), "test")

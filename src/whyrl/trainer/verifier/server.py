@@ -44,7 +44,8 @@ class HttpVerifierBackend:
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         limits = httpx.Limits(max_connections=None)
         try:
-            client = httpx.Client(headers=headers, timeout=self.settings.timeout, limits=limits)
+            is_remote = httpx.URL(self.url).host not in ("localhost", "127.0.0.1", "::1")  # No proxy can reach these.
+            client = httpx.Client(headers=headers, timeout=self.settings.timeout, limits=limits, trust_env=is_remote)
         except (OSError, ValueError, ImportError) as error:
             return [VerifierError(f"the proxy or TLS settings are unusable ({type(error).__name__})")] * len(questions)
         # Its threads are daemons, unlike an executor's, so Ctrl-C does not wait for the replies.

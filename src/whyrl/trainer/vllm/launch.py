@@ -140,7 +140,9 @@ def server_environment(recipe: Recipe, gpus: list[str]) -> dict[str, str]:
         overrides["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if recipe.vllm.prefill_replicas:
         overrides |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
-    if (python := Path(recipe.vllm.python)).is_absolute():  # vLLM compiles kernels with its environment's tools.
+    if (
+        python := Path(recipe.vllm.python or sys.executable)
+    ).is_absolute():  # vLLM compiles kernels with its environment's tools.
         overrides["PATH"] = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
     if gpus:
         overrides["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)

@@ -13,6 +13,7 @@ STUBS = {
     "srun": 'while [[ $1 = --* ]]; do shift; done; SLURM_NODEID=1 exec "$@"',
     "torchrun": """
         printf "%s\\n" "$@" > arguments
+        echo "$OMP_NUM_THREADS" > threads
         [ "$ENDING" = time-limit ] || exit "$ENDING"
         trap 'sleep 0.2; echo saved >> calls; exit 1' TERM
         echo $$ > pid
@@ -32,7 +33,7 @@ def submit(tmp_path):
     job = {"SLURM_JOB_ID": "70042", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "x", "SLURM_CPUS_PER_TASK": "4"}
 
     def run(ending, *arguments):
-        environment = job | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "ENDING": ending}
+        environment = job | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "ENDING": ending, "SLURM_GPUS_ON_NODE": "2"}
         status = subprocess.run(["bash", SCRIPT, *arguments], cwd=tmp_path, env=environment, check=False).returncode
         return status, (tmp_path / "calls").read_text().splitlines()
 
@@ -55,3 +56,8 @@ def test_arguments_reach_each_node_whole(submit, tmp_path):
     own = ["my recipe.toml", "--out", "runs/a b", "--resume", "--set", 'vllm.args=["$x"]']
     assert (tmp_path / "arguments").read_text().splitlines() == launch.split() + own
     assert submit("0", "my.toml")[0] == 2
+
+
+def test_the_ranks_share_the_nodes_cores(submit, tmp_path):
+    submit("0", "my.toml", "run")
+    assert (tmp_path / "threads").read_text() == "2\n"
