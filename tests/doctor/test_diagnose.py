@@ -308,3 +308,18 @@ def test_simulated_healthy_runs_are_seldom_stopped_when_watched_as_they_go():
 def test_a_top_score_is_not_healthy_if_most_episodes_are_unscored():
     assert diagnose_run(run_of({"reward": np.ones(2), "unscored": np.full(2, 0.75)})).verdict == "inconclusive"
     assert diagnose_run(run_of({"reward": RISING, "unscored": jump(0, 1)})).summary.startswith("Rewards are missing")
+
+
+@pytest.mark.parametrize(
+    ("phases", "told"),
+    [
+        ({"time/sample": jump(6, 41), "time/update": flat(4)}, "is spent sampling"),
+        ({"time/sample": flat(6), "time/update": jump(4, 39)}, "is spent updating"),
+        ({"time/sample": flat(6), "time/sync": flat(14)}, "goes on the weight sync"),
+        ({"time/sample": flat(19), "time/sync": flat(1)}, None),
+    ],
+)
+def test_the_doctor_says_where_a_slow_step_goes(phases, told):
+    run = run_of({"reward": RISING, "time/step": sum(phases.values())} | phases)
+    evidence = [finding.evidence for finding in diagnose_run(run).findings if finding.id == "slowdown"]
+    assert [told in each for each in evidence] == [True] * bool(told)

@@ -119,6 +119,11 @@ class Run:
         """Return every `<name>/...` signal, such as the reward components or the eval sets."""
         return {key: signal for key, signal in self.signals.items() if key.startswith(f"{name}/")}
 
+    def without_timings(self) -> "Run":
+        """Return the run without what depends on the machine, for a decision that a resumed run must repeat."""
+        kept = [name for name in self.signals if not name.startswith(("time/", "memory"))]
+        return replace(self, signals={name: self.signals[name] for name in kept})
+
     def until(self, step: int) -> "Run":
         """Return the run as it was known at `step`."""
         signals = {name: signal.until(step) for name, signal in self.signals.items()}

@@ -83,9 +83,14 @@ METRICS = {
     "eval/<set>": Metric("Mean score on one eval set", "score", "at step 0, at the end, and with `eval.every`"),
     "custom/<name>": Metric("Mean of what a reward function passed to `log_metric`", "its own", "if one does", False),
     "time/step": Metric("Duration of the step, without evaluation and saving", "seconds"),
-    "time/sample": Metric("Time spent waiting for sampled and scored episodes", "seconds", is_read=False),
+    "time/sample": Metric("Time spent waiting for sampled and scored episodes", "seconds"),
+    "time/update": Metric("Time spent on log-probs, gradients and optimizer steps", "seconds"),
+    "time/sync": Metric("Time spent sending weights to the sampler", "seconds"),
+    "time/tokens_per_second": Metric(
+        "The step's completion tokens over its duration", "tokens per second", is_read=False
+    ),
     "time/clock": Metric("Unix time at which the step was logged", "seconds", is_read=False),
-    "memory": Metric("Peak memory use so far", "GB", "never: it is read from other frameworks' logs"),
+    "memory": Metric("Peak memory use so far", "GB", "on a GPU, for the tensors of rank 0"),
 }
 
 SIGNALS = {name: metric.caption for name, metric in METRICS.items() if metric.is_read and "<" not in name}

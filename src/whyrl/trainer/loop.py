@@ -17,6 +17,7 @@ from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.optimizer import learning_rate
 from whyrl.trainer.learner.update import build_batch, compute_advantages, update_policy
+from whyrl.trainer.metrics import cost_metrics
 from whyrl.trainer.rollback import roll_back
 from whyrl.trainer.rollout.episode import Episode, by_group
 from whyrl.trainer.rollout_queue import RolloutBatch
@@ -55,10 +56,11 @@ def run(trainer: Trainer, pause_at: int | None = None) -> None:
         # Compute advantages, update the policy, and sync weights. The default sampler shares them, so it copies none.
         state.is_updating = True
         metrics = trainer.learner.run_on_all_ranks(train_step, rollout.episodes, trainer.recipe, step)
+        updated = perf_counter()
         rollouts.sync_weights(step)
 
-        timings = {"time/step": perf_counter() - started, "time/sample": sampled - started}
-        evaluate_log_and_save(trainer, step, rollout, rollout.metrics | metrics | timings)
+        cost = cost_metrics(rollout.episodes, trainer.learner.device, started, sampled, updated, perf_counter())
+        evaluate_log_and_save(trainer, step, rollout, rollout.metrics | metrics | cost)
 
     export_model(trainer, stopped)
     state.is_finished = True

@@ -3,6 +3,8 @@
 from statistics import fmean, stdev
 from typing import Any
 
+import torch
+
 from whyrl.runs.measurement import Measurement
 from whyrl.stats.intervals import mean_interval
 from whyrl.trainer.objectives.advantages import ZERO_VARIANCE_TOLERANCE
@@ -30,6 +32,20 @@ def rollout_metrics(episodes: list[Episode], needs_reward: bool = True) -> dict[
     known = {name: [value for value in values if value is not None] for name, values in samples.items()}
     entropy = sum(episode.entropy for episode in episodes) / max(1, sum(known["response_length"]))
     return {name: fmean(values) for name, values in known.items() if values} | {"entropy": entropy}
+
+
+def cost_metrics(
+    episodes: list[Episode], device: torch.device, started: float, sampled: float, updated: float, synced: float
+) -> dict[str, float]:
+    """Return the durations of a step's phases, from the times at which they ended, and the GPU's peak memory."""
+    metrics = {
+        "time/step": synced - started,
+        "time/sample": sampled - started,
+        "time/update": updated - sampled,
+        "time/sync": synced - updated,
+        "time/tokens_per_second": sum(episode.length for episode in episodes) / (synced - started),
+    }
+    return metrics | ({"memory": torch.cuda.max_memory_allocated(device) / 1e9} if device.type == "cuda" else {})
 
 
 def rollout_record(episode: Episode, step: int) -> dict[str, Any]:

@@ -9,8 +9,11 @@ from whyrl.doctor.detectors.severity import find_sustained_rise
 from whyrl.doctor.diagnosis import Finding, Severity, describe_change
 from whyrl.doctor.signals import RunSignals
 from whyrl.formatting import number, quote
+from whyrl.stats.series import median
 
 SAVING = re.compile(r"sav(?:e|ing)|checkpoint|space left|quota", re.IGNORECASE)
+PHASES = {"time/sample": "sampling", "time/update": "updating", "time/sync": "syncing weights"}
+SLOW_SYNC_SECONDS = 2.0
 
 
 @detector("crash", Stage.SYSTEM)
@@ -36,11 +39,20 @@ def detect_crash(signals: RunSignals, regressed_at: int | None) -> Findings:
 def detect_slowdown(signals: RunSignals, regressed_at: int | None) -> Findings:
     times = signals["time/step"]
     rise, _ = find_sustained_rise(times, None, factor=1.5, floor=1e-3, settled=5)
+    phases = {name: signals[name] for name in PHASES if signals[name]}
     if rise is None or rise.points < 10:
+        if times and "time/sync" in phases and phases["time/sync"].end >= max(SLOW_SYNC_SECONDS, times.end / 4):
+            split = ", ".join(f"{number(curve.end)} s {PHASES[name]}" for name, curve in phases.items())
+            evidence = f"A quarter of a step or more goes on the weight sync: of {number(times.end)} s, {split}."
+            yield Finding("slowdown", "info", None, evidence, signals=["time/sync", "time/step"])
         return
     growth = _length_growth(signals, rise.onset)
     evidence = f"Step time {describe_change(rise)} s"
     evidence += f", as completions grew {growth:.1f} times longer." if growth and growth >= 1.2 else "."
+    earlier = {name: curve.between(last=rise.onset - 1) for name, curve in phases.items()}
+    added = {name: phases[name].end - median(curve.values) for name, curve in earlier.items() if curve}
+    if added and added[slowest := max(added, key=added.__getitem__)] >= rise.size / 2:
+        evidence += f" Most of that, {number(added[slowest])} s, is spent {PHASES[slowest]}."
     severity: Severity = "warning" if rise.factor >= 2 * max(growth or 2.5, 1) and rise.size >= 1 else "info"
     yield Finding("slowdown", severity, rise.onset, evidence, signals=["time/step", "response_length"])
 

@@ -10,7 +10,7 @@ from whyrl.runs import Signal
 Floats = NDArray[np.float64]
 
 # Signals that range over orders of magnitude, where one spike would flatten everything else.
-HEAVY_TAILED = {"kl", "teacher_kl", "drift/kl", "grad_norm", "mismatch", "ratio_max", "time/step"}
+HEAVY_TAILED = {"kl", "teacher_kl", "drift/kl", "grad_norm", "mismatch", "ratio_max", "time/step", "time/sample"}
 SMOOTH_FROM = 50  # points; fewer are easy to read as they are, and smoothing would blur their onsets
 SMOOTH_POINTS = 400
 

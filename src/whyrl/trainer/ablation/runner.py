@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -134,8 +134,4 @@ def trained_items(file: Path) -> set[str]:
 
 
 def log_of(job: Job, rows: list[dict[str, Any]]) -> Run:
-    """Return an arm's log for the doctor, without the timings, which would make the search depend on the machine."""
-    timeless = [{key: value for key, value in row.items() if not key.startswith("time/")} for row in rows]
-    run = Run.of_rows(job.folder.path.name, "whyrl", timeless)
-    run.settings.update(job.recipe.flat())
-    return run
+    return replace(Run.of_rows(job.folder.path.name, "whyrl", rows).without_timings(), settings=job.recipe.flat())

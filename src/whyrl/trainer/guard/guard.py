@@ -67,9 +67,7 @@ class Guard:
         return diagnosis
 
     def read_run(self, setup: RunSetup) -> Run:
-        run = Run.of_rows(self.folder.path.name, "whyrl", read_lines(self.folder.metrics))
-        for timing in ("time/step", "time/clock"):
-            run.signals.pop(timing, None)
+        run = Run.of_rows(self.folder.path.name, "whyrl", read_lines(self.folder.metrics)).without_timings()
         sizes = {f"eval/{name}": count for name, count in count_items(setup).items()}
         return replace(run, settings=setup.recipe.flat(), eval_items=sizes)
 

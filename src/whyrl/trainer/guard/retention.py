@@ -31,8 +31,7 @@ def checkpoints_to_keep(run: Run, diagnosis: Diagnosis, checkpoints: Sequence[in
 
 def propose_export(folder: RunFolder, recipe: Recipe, last: int, stopped: bool) -> tuple[int, str, set[int | None]]:
     """Return the step that the log favours, the reason if it is not the last, and the steps to compare it with."""
-    (run,) = read(folder.path)
-    run.signals.pop("time/step", None)  # The choice must not depend on timings.
+    run = read(folder.path)[0].without_timings()
     diagnosis, saved = diagnose_run(run), folder.steps("checkpoints")
     dip = before_deepest_dip(run, saved)
     if not (stopped or diagnosis.verdict == "broken"):
