@@ -114,6 +114,13 @@ def test_a_change_that_cannot_be_judged_or_passed_is_refused(stalled, change, me
         ablate(stalled, tries=[change])
 
 
+@pytest.mark.parametrize("name", ["trainer_state.json", "scheduler.pt"])
+def test_a_damaged_checkpoint_gets_a_message(tmp_path, name):
+    (tmp_path / name).write_text("{")
+    with pytest.raises(InputError, match="may be damaged"):
+        hf_checkpoint.edited_checkpoint(tmp_path, tmp_path / "copy", {"train.lr": 1e-6}, 5)
+
+
 def test_real_trl_resumes_with_the_new_learning_rate_and_its_log_would_show_the_old_one(
     tiny_model, tmp_path, monkeypatch
 ):

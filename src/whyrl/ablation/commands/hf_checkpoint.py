@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -19,17 +20,26 @@ def edited_checkpoint(source: Path, copy: Path, changes: Mapping[str, Any], ever
     """Fill `copy` with links to the checkpoint's files, except for the few that must differ."""
     remove_folder(copy)
     copy.mkdir(parents=True)
-    if (source / STATE_FILE).is_file():
-        state = json.loads((source / STATE_FILE).read_bytes())
-        state |= {"log_history": [], "eval_steps": every, "save_steps": every, "logging_steps": 1}
-        state |= dict.fromkeys(("best_metric", "best_model_checkpoint", "best_global_step"))  # These name the run's.
-        (copy / STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
-    if changes.keys() & {"train.lr", "train.weight_decay"} and (source / SCHEDULER).is_file():
-        edit_optimizer(source, copy, changes)
+    try:
+        if (source / STATE_FILE).is_file():
+            edit_state(source, copy, every)
+        if changes.keys() & {"train.lr", "train.weight_decay"} and (source / SCHEDULER).is_file():
+            edit_optimizer(source, copy, changes)
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, EOFError, RuntimeError, UnpicklingError) as error:
+        raise InputError(f"{source} could not be prepared for the arm, and may be damaged: {error}") from None
     for file in source.iterdir():
         if not (copy / file.name).exists():
             (copy / file.name).symlink_to(file.resolve())
     return copy
+
+
+def edit_state(source: Path, copy: Path, every: int) -> None:
+    state = json.loads((source / STATE_FILE).read_bytes())
+    state |= {"log_history": [], "eval_steps": every, "save_steps": every, "logging_steps": 1}
+    state |= dict.fromkeys(("best_metric", "best_model_checkpoint", "best_global_step"))  # These name the run's.
+    (copy / STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
 
 
 def edit_optimizer(source: Path, copy: Path, changes: Mapping[str, Any]) -> None:
