@@ -11,9 +11,8 @@ from whyrl.recipe.schema import ENVIRONMENTS, MARKERS, ONE_UPDATE, Recipe, unsha
 
 MIN_VLLM_TEMPERATURE = 0.01  # vLLM raises a lower temperature to this
 RESERVED_VLLM_FLAGS = {  # each with the reason why `vllm.args` cannot set it
-    "--host": "its routes can run code, so it listens on loopback only",
-    "--port": "whyrl picks a free one",
-    "--uds": "whyrl reaches it over loopback",
+    **dict.fromkeys(("--host", "--port"), "its routes can run code, so it listens only on a private socket"),
+    "--uds": "whyrl picks the socket",
     "--model": "it is `model.name`",
     "--logprobs-mode": "training needs the log-probs after temperature",
     **dict.fromkeys(("--tensor-parallel-size", "-tp"), "set `vllm.tensor_parallel`"),

@@ -2,7 +2,11 @@
 
 import os
 import shutil
-from contextlib import ExitStack
+import socket
+import socketserver
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -60,7 +64,33 @@ def servers(model, tmp_path_factory):
         for recipe in recipes
     ]
     with ExitStack() as stack:
-        yield [server for (server,) in thread_map(stack.enter_context, starts)]
+        yield [stack.enter_context(on_a_port(server)) for (server,) in thread_map(stack.enter_context, starts)]
+
+
+@contextmanager
+def on_a_port(server):
+    """Relay a loopback port to a server's socket, since `vllm.urls` takes only ports."""
+
+    def pump(source, sink):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.socket(socket.AF_UNIX) as upstream, suppress(OSError):
+                upstream.connect(server.socket)
+                threading.Thread(target=pump, args=(self.request, upstream), daemon=True).start()
+                pump(upstream, self.request)
+
+    class Listener(socketserver.ThreadingTCPServer):
+        daemon_threads, request_queue_size = True, 256
+
+    with Listener(("127.0.0.1", 0), Relay) as listener:
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        yield replace(server, url=f"http://127.0.0.1:{listener.server_address[1]}")
+        listener.shutdown()
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])

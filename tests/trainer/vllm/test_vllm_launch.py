@@ -22,10 +22,11 @@ from whyrl.trainer.vllm.launch import assign_gpus, server_environment, server_fl
 
 pytestmark = pytest.mark.usefixtures("short_probe")
 URL = "http://127.0.0.1:8000"  # only ever parsed
-# In vLLM's place: it notes how it was started, and passes its port on to a stand-in.
+# In vLLM's place: it notes how it was started, and passes its socket on to a stand-in.
 RELAY = """
 import json, os, socket, sys, threading
-json.dump({"pid": os.getpid(), "args": sys.argv, "env": dict(os.environ)}, open(sys.argv[0] + ".json", "w"))
+noted = {"pid": os.getpid(), "args": sys.argv, "env": dict(os.environ)}
+json.dump(noted | {"mode": os.stat(os.path.dirname(sys.argv[-1])).st_mode & 0o777}, open(sys.argv[0] + ".json", "w"))
 def pump(a, b):
     try:
         while data := a.recv(65536):
@@ -33,7 +34,7 @@ def pump(a, b):
         b.shutdown(socket.SHUT_WR)
     except OSError:
         pass
-listener = socket.create_server(("127.0.0.1", int(sys.argv[-1])), backlog=256)
+listener = socket.create_server(sys.argv[-1], family=socket.AF_UNIX, backlog=256)
 while True:
     ends = listener.accept()[0], socket.create_connection(("127.0.0.1", PORT))
     for pair in (ends, ends[::-1]):
@@ -83,17 +84,17 @@ def test_a_colocated_server_alternates_with_the_trainer_and_ends_with_the_run(tm
 
     noted = json.loads((tmp_path / "server.py.json").read_text())
     flags = dict(zip(noted["args"], noted["args"][1:], strict=False))
-    assert (flags["--host"], flags["--gpu-memory-utilization"]) == (
-        "127.0.0.1",
-        "0.5",
-    ) and "--enable-sleep-mode" in flags
+    assert flags["--gpu-memory-utilization"] == "0.5" and "--enable-sleep-mode" in flags
+    sockets = Path(flags["--uds"]).parent
+    assert (noted["mode"], "--port" in flags, noted["env"]["VLLM_RPC_BASE_PATH"]) == (0o700, False, str(sockets))
+    assert not sockets.exists()
     assert noted["env"]["VLLM_NO_USAGE_STATS"] == "1" and "MASTER_PORT" not in noted["env"]
     assert has_ended(noted["pid"])
 
 
 def test_servers_on_a_cpu_leave_the_trainer_memory_and_split_no_prompt(tmp_path):
     recipe, source = vllm_recipe(vllm__replicas=2), SimpleNamespace(name="model", revision="main", adapters=())
-    flags = server_flags(recipe, source, torch.device("cpu"), torch.float32, tmp_path, 1)
+    flags = server_flags(recipe, source, torch.device("cpu"), torch.float32, tmp_path, "0.sock")
     assert flags[flags.index("--gpu-memory-utilization") + 1] == "0.15"
     assert "--no-enable-chunked-prefill" in flags
 
@@ -158,7 +159,7 @@ def test_a_public_address_is_refused(tmp_path, tiny_model, serve, monkeypatch, a
     ("changes", "message"),
     [
         ({"sampler__engine": "local", "vllm__replicas": 2}, "`sampler.engine` is not vllm"),
-        ({"vllm__args": ["--host=x"]}, "loopback only"),
+        ({"vllm__args": ["--host=x"]}, "private socket"),
         ({"vllm__urls": [URL], "vllm__replicas": 2}, "yours to start"),
         ({"vllm__urls": [URL], "vllm__prefill_urls": [f"{URL}/v1"]}, "twice"),
         ({"vllm__urls": ["127.0.0.1:8000"]}, "should be like http://"),

@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +19,7 @@ from whyrl.errors import InputError
 from whyrl.recipe.schema import COLOCATED_SHARE, Recipe
 from whyrl.trainer.models.loading import ModelSource
 from whyrl.trainer.vllm import watchdog
-from whyrl.trainer.vllm.server import QUICK_TIMEOUT, ServerError, VllmProcess, VllmServer
+from whyrl.trainer.vllm.server import QUICK_TIMEOUT, UNIX, ServerError, VllmProcess, VllmServer
 from whyrl.trainer.vllm.server_checks import max_lora_rank
 
 ENTRY = "vllm.entrypoints.launchers.api_server.entry"  # `vllm serve` runs this module.
@@ -33,23 +35,25 @@ def start_servers(
 ) -> Iterator[list[VllmServer]]:
     """Start the servers, wait until they answer, and stop them on exit. `device` and `dtype` are the trainer's."""
     servers: dict[VllmServer, VllmProcess] = {}
+    # vLLM's routes can run code, and every user of the machine can reach a port. Only this user can enter the folder.
+    sockets = tempfile.mkdtemp(prefix="whyrl-")
     try:
         for number, gpus in enumerate(assign_gpus(recipe, device)):
-            port, log = free_port(), scratch / f"vllm-{number}.log"
+            address, log = f"{sockets}/{number}.sock", scratch / f"vllm-{number}.log"
             python = recipe.vllm.python or sys.executable
-            command = [python, "-m", ENTRY, *server_flags(recipe, source, device, dtype, scratch, port)]
+            command = [python, "-m", ENTRY, *server_flags(recipe, source, device, dtype, scratch, address)]
             with log.open("ab") as file:
                 log_offset = file.tell()
                 watcher = subprocess.Popen(
                     [sys.executable, "-I", watchdog.__file__, str(os.getpid()), *command],
-                    env=server_environment(recipe, gpus),
+                    env=server_environment(recipe, gpus) | {"VLLM_RPC_BASE_PATH": sockets},
                     stdin=subprocess.DEVNULL,
                     stdout=file,
                     stderr=file,
                     start_new_session=True,  # Ctrl-C must reach only the trainer, which may still need the server.
                 )
             process, prefills = VllmProcess(watcher, log, log_offset), number < recipe.vllm.prefill_replicas
-            servers[VllmServer(f"http://127.0.0.1:{port}", recipe.vllm.timeout, prefills, process)] = process
+            servers[VllmServer(UNIX + address, recipe.vllm.timeout, prefills, process)] = process
         wait_for_servers(servers, recipe.vllm.timeout)
         yield list(servers)
     finally:
@@ -57,6 +61,7 @@ def start_servers(
             process.watchdog.terminate()
         for process in servers.values():
             process.watchdog.wait()
+        shutil.rmtree(sockets, ignore_errors=True)
 
 
 def wait_for_servers(servers: dict[VllmServer, VllmProcess], timeout: float) -> None:
@@ -101,7 +106,7 @@ def assign_gpus(recipe: Recipe, device: torch.device) -> list[list[str]]:
 
 
 def server_flags(
-    recipe: Recipe, source: ModelSource, device: torch.device, dtype: torch.dtype, scratch: Path, port: int
+    recipe: Recipe, source: ModelSource, device: torch.device, dtype: torch.dtype, scratch: Path, address: str
 ) -> list[str]:
     """Return vLLM's flags. The last occurrence wins, so defaults precede the user's flags and required ones follow."""
     settings = recipe.vllm
@@ -129,7 +134,7 @@ def server_flags(
             flags += ["--no-enable-prefix-caching", "--no-enable-chunked-prefill"]
         flags += ["--kv-transfer-config", json.dumps(connector)]
     flags += [*settings.args, "--tensor-parallel-size", str(settings.tensor_parallel)]
-    return [*flags, "--logprobs-mode", "processed_logprobs", "--host", "127.0.0.1", "--port", str(port)]
+    return [*flags, "--logprobs-mode", "processed_logprobs", "--host", "127.0.0.1", "--uds", address]
 
 
 def server_environment(recipe: Recipe, gpus: list[str]) -> dict[str, str]:

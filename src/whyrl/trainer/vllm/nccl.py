@@ -118,8 +118,8 @@ class BroadcastClient:
 
 def local_address(server: VllmServer) -> str:
     """Return this machine's address as the server sees it. Connecting a datagram socket sends nothing."""
-    host = httpx.URL(server.url).host
+    host = httpx.URL(server.base_url).host
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, httpx.URL(server.url).port or 80))
+        probe.connect((host, httpx.URL(server.base_url).port or 80))
         return str(probe.getsockname()[0])

@@ -9,7 +9,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from ipaddress import ip_address, ip_network
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -30,6 +30,7 @@ PRIVATE_RANGES = (
     "::1/128",
     "fc00::/7",
 )
+UNIX = "unix:"
 MAX_CONNECTIONS = 4096  # At most this many are open at once.
 QUICK_TIMEOUT = 30.0  # These seconds are allowed to connect, and to answer a request that takes no work.
 LOGGED_ERROR = re.compile(r"(\b\w*(Error|Exception): |\berror: |Value error, |No module named ).*")
@@ -75,13 +76,21 @@ class VllmProcess:
 
 @dataclass(eq=False)
 class VllmServer:
-    url: str
+    url: str  # For a server that whyrl has started, this is UNIX and the path of its socket.
     timeout: float
     is_prefill: bool = False  # A prefill server only processes prompts.
     process: VllmProcess | None = None  # This is set if whyrl started the server.
     model_name: str = ""  # The server offers its model under this name.
     context: int = 0  # A prompt and its completion may have this many tokens.
     dead_reason: str = ""  # This says why the server is marked dead. Only a weight sync clears it.
+
+    @property
+    def socket(self) -> str | None:
+        return self.url.removeprefix(UNIX) if self.url.startswith(UNIX) else None
+
+    @property
+    def base_url(self) -> str:
+        return "http://127.0.0.1" if self.socket else self.url
 
     def get(self, route: str, timeout: float = QUICK_TIMEOUT) -> Any:
         return with_retries(lambda: self.request("GET", route, None, min(timeout, self.timeout)))
@@ -130,7 +139,9 @@ class VllmServer:
         headers = {b"Authorization": f"Bearer {key}".strip().encode()} if key else {}
         try:
             limit = httpx.Timeout(timeout, connect=min(timeout, QUICK_TIMEOUT))
-            response = http_client().request(method, self.url + route, json=body, headers=headers, timeout=limit)
+            response = http_client(self.socket).request(
+                method, self.base_url + route, json=body, headers=headers, timeout=limit
+            )
         except httpx.TimeoutException:
             raise ServerError(f"did not answer {name} within {timeout:g} s") from None
         except httpx.HTTPError as error:
@@ -147,11 +158,12 @@ class VllmServer:
         return f"{self.url} {self.dead_reason.rstrip('.')}.{self.process.describe_exit() if self.process else ''}"
 
 
-@cache
-def http_client() -> httpx.Client:
-    """Return the shared client. It uses no proxy, and no keep-alive, since vLLM silently drops idle connections."""
+@lru_cache(maxsize=256)
+def http_client(unix_socket: str | None = None) -> httpx.Client:
+    """Return a shared client. It uses no proxy, and no keep-alive, since vLLM silently drops idle connections."""
     allow_open_files(2 * MAX_CONNECTIONS)
-    return httpx.Client(trust_env=False, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0))
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx.Client(trust_env=False, transport=httpx.HTTPTransport(uds=unix_socket, limits=limits, trust_env=False))
 
 
 def allow_open_files(count: int) -> None:
