@@ -1,6 +1,7 @@
 """`whyrl ablate --command`, with a script that only imitates a trainer's logs, and then with TRL itself."""
 
 import json
+import runpy
 import shlex
 import subprocess
 import sys
@@ -131,7 +132,9 @@ def test_real_trl_resumes_with_the_new_learning_rate_and_its_log_would_show_the_
         "--num_generations 2 --save_steps 4 --logging_steps 2 --use_cpu true --bf16 false --report_to none"
     )
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
-    subprocess.run([*command.split(), "--output_dir", tmp_path / "run"], check=True, capture_output=True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(sys, "argv", [*command.split()[1:], "--output_dir", str(tmp_path / "run")])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
     before, template = (
         checksums(tmp_path / "run"),
         f"{command} --output_dir {{out}} --resume_from_checkpoint {{checkpoint}} {{overrides}}",

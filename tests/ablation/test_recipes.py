@@ -37,7 +37,9 @@ def always(completions, **kwargs):
 
 
 def write_recipe(folder, model, **changes):
-    return collapse.write_recipe(folder, model, **{"train__steps": STEPS, "eval__temperature": 1.0} | changes)
+    return collapse.write_recipe(
+        folder, model, **{"train__steps": STEPS, "eval__temperature": 1.0, "eval__limit": 12} | changes
+    )
 
 
 def whyrl(*arguments):
@@ -97,51 +99,50 @@ def test_only_the_winner_keeps_its_weights_and_the_reports_name_the_cause(stalle
     assert whyrl("ablate", stalled, "--out", out, "--workers", 1).split()[0] == "PROVED"
 
 
-def test_workers_survive_being_stopped_and_killed_and_reach_the_same_result(stalled, proved, tmp_path):
-    out = tmp_path / "why"
-    command = [sys.executable, "-m", "whyrl", "ablate", stalled, "--out", out, "--workers", "2", "--json"]
-    for number, awaited, status in (
-        (signal.SIGTERM, "arms/control/rollouts/*", 130),
-        (signal.SIGKILL, "scores/arm-1/*", -9),
-    ):
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-            while process.poll() is None and not any(out.glob(awaited)):
-                time.sleep(0.01)
-            process.send_signal(number)
-            assert "Traceback" not in process.communicate(timeout=120)[1]  # This also waits for the workers to end.
-            assert process.returncode == status
-    assert without_paths(ablate(stalled, out)) == without_paths(proved)
+def test_no_finished_arm_is_lost_to_a_small_budget_a_signal_a_full_disk_or_a_kill(
+    stalled, proved, tmp_path, monkeypatch
+):
+    out, save = tmp_path / "why", checkpoint.save_learner
+    assert ablate(stalled, out, "--budget", 4)["steps_spent"] <= 4
 
-
-def test_a_larger_budget_goes_on_in_the_same_folder(stalled, proved, tmp_path):
-    assert ablate(stalled, tmp_path / "why", "--budget", 4)["steps_spent"] <= 4
-    assert without_paths(ablate(stalled, tmp_path / "why")) == without_paths(proved)
-
-
-def test_a_full_disk_loses_no_finished_arm(stalled, proved, tmp_path, monkeypatch):
-    save = checkpoint.save_learner
+    def save_and_stop(learner, folder, stop_ids):
+        save(learner, folder, stop_ids)
+        os.kill(os.getpid(), signal.SIGTERM)
 
     def save_until_full(learner, folder, stop_ids):
         if "control" not in folder.parts:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         save(learner, folder, stop_ids)
 
-    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"No space left.*No finished arm is lost"):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "save_learner", save_and_stop)
+        assert CliRunner().invoke(app, ["ablate", str(stalled), "--out", str(out), "--workers", "1"]).exit_code == 130
         patch.setattr(checkpoint, "save_learner", save_until_full)
-        ablate(stalled, tmp_path / "why")
-    finished = {file: file.stat().st_mtime_ns for file in (tmp_path / "why/scores/control").iterdir()}
+        with pytest.raises(InputError, match=r"No space left.*No finished arm is lost"):
+            ablate(stalled, out)
+    finished = {file: file.stat().st_mtime_ns for file in (out / "scores/control").iterdir()}
     with pytest.raises(InputError, match="differs in --seeds"):
-        ablate(stalled, tmp_path / "why", "--seeds", 2)
-    assert without_paths(ablate(stalled, tmp_path / "why")) == without_paths(proved)
+        ablate(stalled, out, "--seeds", 2)
+
+    command = [sys.executable, "-m", "whyrl", "ablate", stalled, "--out", out, "--workers", "2"]
+    second_look = sorted(map(int, proved["arms"][1]["scores"]))[2]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (out / f"scores/arm-1/step-{second_look:06}.jsonl").exists():
+            time.sleep(0.01)
+        process.kill()
+        assert "Traceback" not in process.communicate(timeout=120)[1]  # This also waits for the workers to end.
+    assert without_paths(ablate(stalled, out)) == without_paths(proved)
     assert finished == {file: file.stat().st_mtime_ns for file in finished} != {}
 
 
 def test_an_outage_that_is_over_does_not_reproduce_and_a_changed_reward_does_not_judge(tiny_model, tmp_path):
-    recipe = write_recipe(tmp_path, tiny_model())
+    recipe = write_recipe(tmp_path, tiny_model(), train__steps=12)
     (tmp_path / "reward.py").write_text(FLAKY)
     (tmp_path / "down").touch()
     run(recipe, tmp_path / "run")
-    result = ablate(tmp_path / "run", tmp_path / "a", "--try", f"reward.correctness={tmp_path}/reward.py:always")
+    result = ablate(
+        tmp_path / "run", tmp_path / "a", "--try", f"reward.correctness={tmp_path}/reward.py:always", "--budget", 12
+    )
     assert result["verdict"] == "unresolved"
     assert max(score for arm in result["arms"] for score in arm["scores"].values()) < 0.5
     (tmp_path / "down").unlink()
@@ -149,7 +150,7 @@ def test_an_outage_that_is_over_does_not_reproduce_and_a_changed_reward_does_not
 
 
 def test_a_sweep_ranks_its_arms_over_seeds_and_compare_takes_them_all(tiny_model, tmp_path):
-    recipe = write_recipe(tmp_path, tiny_model(), train__steps=10, train__lr=1e-7)
+    recipe = write_recipe(tmp_path, tiny_model(), train__steps=10, train__lr=1e-7, eval__limit=0)
     result = ablate(
         recipe,
         out := tmp_path / "sweep",

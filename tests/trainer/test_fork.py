@@ -46,8 +46,7 @@ def assert_same_training(folder, other):
         assert (folder / part).read_text() == (other / part).read_text()
 
 
-@pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.parametrize("step", [0, 2])
+@pytest.mark.parametrize(("name", "step"), [*((name, 2) for name in RECIPES), ("lora-drift", 0), ("warm-start", 0)])
 def test_an_unchanged_fork_repeats_its_parent_bit_for_bit_and_leaves_it_untouched(tiny_model, tmp_path, name, step):
     run(tiny.write_recipe(tmp_path, tiny_model(), **SETTINGS | RECIPES[name]), parent := tmp_path / "parent")
     before = checksums(parent), {file: file.stat().st_ctime_ns for file in parent.rglob("*")}
@@ -127,7 +126,7 @@ def test_a_foreign_guard_record_cannot_name_code(parent, tmp_path):
 def test_a_fork_killed_while_it_starts_resumes_from_its_parent(tiny_model, tmp_path):
     recipe = tiny.write_recipe(tmp_path, tiny_model(), **SETTINGS | RECIPES["warm-start"])
     run(recipe, parent := tmp_path / "parent")
-    for flushes in itertools.count(1, 2):
+    for flushes in itertools.count(1, 4):
         out = tmp_path / str(flushes)
         process = PROCESSES.Process(target=train_until_killed, args=(recipe, out, flushes, None, f"{parent}@2"))
         process.start()

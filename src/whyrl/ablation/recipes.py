@@ -74,6 +74,10 @@ def ablate_run(request: Request) -> AblationResult:
         grading = grading_of(recipe, count_items(setup)[recipe.target_set], grader)
         runner = RecipeRunner(recipe, request.out, folder, grading, execute, request.seeds, request.quiet)
         runner.notes += describe_judge(recipe, folder, grader)
+        if is_faulty and not grader:
+            runner.notes.append(
+                "No sound grader is at hand, so the held-out scores are in doubt too. Add --set eval.grader=..."
+            )
         if parent.guard_changes:
             runner.notes.append(
                 f"The guard had set `{format_changes(parent.guard_changes)}`, and the control has that too."

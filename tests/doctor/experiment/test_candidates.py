@@ -71,6 +71,12 @@ def test_the_held_out_curve_shows_a_failure_that_the_doctor_missed(means, kind, 
     assert (failure.kind, failure.fork_step) == (kind, fork)
 
 
+def test_a_rising_score_does_not_clear_a_reward_that_failed_a_check():
+    curve = {0: LoggedScore([0.3], 0.2, 500, 1), 40: LoggedScore([0.9], 0.1, 500, 1)}
+    failure = find_failure(Run("run", "whyrl", {}), NO_CAUSES, curve, [0], is_suspect=True)
+    assert (failure.kind, "found a fault" in failure.objection) == ("slow", True)
+
+
 def graded(reward, bonus=lambda is_right: 0.0):
     """Return the checks of 40 groups of sums, half of whose answers are right."""
     samples, rng = [], random.Random(0)

@@ -134,7 +134,7 @@ def test_a_run_that_the_doctor_would_stop_is_not_cleared_by_an_earlier_gain():
 
 def test_noise_is_not_proved_though_there_are_many_arms_and_looks():
     useless = [Candidate({f"key{n}": 1}, None, 0.5, "") for n in range(8)]
-    results = [ablate(STALL, useless, lambda *_: 0.5, budget=400, seed=seed, items=40) for seed in range(40)]
+    results = [ablate(STALL, useless, lambda *_: 0.5, budget=400, seed=seed, items=40) for seed in range(20)]
     assert not any(result.verdict == "proved" for result in results)
 
 

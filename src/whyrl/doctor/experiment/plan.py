@@ -31,7 +31,7 @@ class Failure:
     shown_at: int = 0  # the step by which a collapse was plain
     gain: float = 0.0  # the most that a stalled run gained on the held-out set
     is_lasting: bool = False  # The run ended broken and no better than at the fork.
-    objection: str = ""  # This says why the doctor would stop a run whose held-out score has risen.
+    objection: str = ""  # This says what is wrong with a run although its held-out score has risen.
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,9 @@ def find_failure(
         return Failure("stall", f"The {measure} was {path}, after {number(curve[peak].mean)} at step {peak}.", peak)
     if not learned:
         return Failure("stall", evidence, gain=rise.delta, is_lasting=is_broken)
-    is_suspect |= diagnosis.verdict != "healthy"
-    objection = diagnosis.summary if is_broken or diagnosis.verdict == "stalled" else ""
-    return Failure("slow" if is_suspect else "none", evidence, objection=objection)
+    objection = "A check found a fault in the reward or the data." if is_suspect else ""
+    objection = diagnosis.summary if is_broken or diagnosis.verdict == "stalled" else objection
+    return Failure("slow" if is_suspect or diagnosis.verdict != "healthy" else "none", evidence, objection=objection)
 
 
 def _is_below_earlier(curve: Mapping[int, HeldOutScore], step: int) -> bool:
