@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from whyrl.ablation.commands.ablate import ablate_command
-from whyrl.ablation.request import Request
+from whyrl.ablation.request import AblationRequest
 from whyrl.lab import sums
 from whyrl.runs.folder import write_lines
 from whyrl.trainer.models.tiny_models import base_model
@@ -51,7 +51,7 @@ def main(folder: Path, names: list[str]) -> None:
         if not (run / "trainer_state.json").exists():
             subprocess.run([*shlex.split(command), "--output_dir", run], check=True, capture_output=True)
         template = f"{command} --output_dir {{out}} --resume_from_checkpoint {{checkpoint}} {{overrides}}"
-        result = ablate_command(Request(str(run), folder / f"{name}-ablation", command=template))
+        result = ablate_command(AblationRequest(str(run), folder / f"{name}-ablation", command=template))
         print(f"{name}: {result.verdict} {result.cause} in {result.steps_spent} steps. {result.summary}", flush=True)
 
 

@@ -24,7 +24,7 @@ from faults.rewards import RunState
 from faults.scenarios import MIXED_RUNS, Scenario, draw
 from faults.score import rate
 from whyrl.ablation.recipes import ablate_run
-from whyrl.ablation.request import Request
+from whyrl.ablation.request import AblationRequest
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.logs import read
 from whyrl.errors import InputError
@@ -93,7 +93,9 @@ def ablate(folder: Path, number: int) -> dict[str, Any]:
         shutil.rmtree(out / name, ignore_errors=True)
     # A run without a held-out set is given one, as its user would be told to do.
     held_out = [f"task.eval={out / 'data/eval.jsonl'}", "eval.temperature=1.0"] * (scenario.evaluation == "none")
-    request = Request(str(out / "run"), out / "ablation", overrides=held_out, workers=1, trust_code=True, quiet=True)
+    request = AblationRequest(
+        str(out / "run"), out / "ablation", overrides=held_out, workers=1, trust_code=True, quiet=True
+    )
     with faulty(scenario):
         try:
             result = ablate_run(request)

@@ -16,7 +16,7 @@ from whyrl.ablation.commands.dialects import Trl
 from whyrl.ablation.commands.held_out import read_one_run
 from whyrl.ablation.commands.runner import CommandRunner
 from whyrl.ablation.commands.template import Template
-from whyrl.ablation.request import Request
+from whyrl.ablation.request import AblationRequest
 from whyrl.doctor.experiment.arms import CONTROL, Arm
 from whyrl.doctor.experiment.candidates import Candidate
 from whyrl.errors import InputError
@@ -34,7 +34,7 @@ def stalled(tmp_path):
 
 def ablate(source, flags="", out="why", framework="trl", **options):
     command = f"{SCRIPT} {framework} {{out}} {flags} {{overrides}}"
-    return ablate_command(Request(str(source), source.with_name(out), command=command, **options))
+    return ablate_command(AblationRequest(str(source), source.with_name(out), command=command, **options))
 
 
 def test_a_cause_is_proved_and_no_argument_meets_a_shell(stalled):

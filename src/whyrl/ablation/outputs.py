@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from whyrl.doctor.diagnosis import Diagnosis
-from whyrl.doctor.experiment.result import AblationResult, ArmResult
+from whyrl.doctor.experiment.result import AblationResult, ArmSummary
 from whyrl.doctor.report.ablation import render_ablation_page
 from whyrl.doctor.report.files import read_manifest, write_postmortem
 from whyrl.doctor.report.postmortem import render_postmortem
@@ -19,7 +19,7 @@ def write_outputs(
     out: Path,
     result: AblationResult,
     subject: str,
-    read_log: Callable[[ArmResult], Run],
+    read_log: Callable[[ArmSummary], Run],
     failed: tuple[Run, Diagnosis] | None = None,
 ) -> None:
     write_document(out / "result.json", asdict(result))

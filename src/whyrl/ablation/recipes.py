@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.ablation.outputs import write_outputs
-from whyrl.ablation.request import Request
+from whyrl.ablation.request import AblationRequest
 from whyrl.ablation.rescoring import check_row_alignment, score_twice
 from whyrl.ablation.workers import assign_gpus, open_workers
 from whyrl.doctor.diagnose import diagnose_run
@@ -47,7 +47,7 @@ JUDGING_KEYS = ("eval.", "task.eval", "task.prompt_column", "task.answer_column"
 IDLE_KEYS = ("guard.", "promote.", "train.steps", "train.log_to", "train.keep_checkpoints", "train.checkpoint_every")
 
 
-def ablate_run(request: Request) -> AblationResult:
+def ablate_run(request: AblationRequest) -> AblationResult:
     folder = RunFolder(Path(request.source).expanduser().resolve())
     (run,) = read(folder.path)
     diagnosis, parent = diagnose_run(run), Parent(folder, run.last_step or 0)
@@ -101,7 +101,7 @@ def ablate_run(request: Request) -> AblationResult:
     return result
 
 
-def sweep_recipe(request: Request) -> AblationResult:
+def sweep_recipe(request: AblationRequest) -> AblationResult:
     recipe = open_recipe(request.source, request.overrides, trust_code=request.trust_code)
     if not request.tries:
         raise InputError(
@@ -179,7 +179,7 @@ def usable_checkpoints(folder: RunFolder, recipe: Recipe, diagnosis: Diagnosis) 
     return sorted({0, *intact})
 
 
-def parse_tries(request: Request, recipe: Recipe, *, is_fork: bool) -> list[Changes]:
+def parse_tries(request: AblationRequest, recipe: Recipe, *, is_fork: bool) -> list[Changes]:
     """Return each `--try` as changes, once the recipe is shown to take them."""
     tries = []
     for text, settings in zip(request.tries, request.tried_settings(), strict=True):
@@ -224,7 +224,7 @@ def run_checks(folder: RunFolder, setup: RunSetup, run: Run, diagnosis: Diagnosi
     yield from reward_checks.check_components(graded)
 
 
-def stored_checks(request: Request, compute: Callable[[], list[Check]]) -> list[Check]:
+def stored_checks(request: AblationRequest, compute: Callable[[], list[Check]]) -> list[Check]:
     """Check only once. A reward that is random could give a continued ablation another plan."""
     file = request.out / "checks.json"
     if not file.exists():

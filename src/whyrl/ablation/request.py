@@ -1,4 +1,4 @@
-"""A `Request` holds the arguments of `whyrl ablate`, and opens the folder in which the ablation is kept."""
+"""An `AblationRequest` holds the arguments of `whyrl ablate`, and opens the folder in which the ablation is kept."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,7 +30,7 @@ NEXT_SETTING = re.compile(r"[\s,]+(?=\+{0,2}[A-Za-z_][\w.]*=)")
 
 
 @dataclass(frozen=True)
-class Request:
+class AblationRequest:
     source: str
     out: Path
     tries: Sequence[str] = ()

@@ -13,7 +13,7 @@ from whyrl.cli.output import console, print_json, print_status
 from whyrl.errors import InputError, require
 
 if TYPE_CHECKING:
-    from whyrl.ablation.request import Request
+    from whyrl.ablation.request import AblationRequest
     from whyrl.doctor.experiment.result import AblationResult
 
 
@@ -50,11 +50,11 @@ def ablate(
       whyrl ablate my.toml --out runs/sweep --try train.lr=1e-5 --try train.lr=3e-5 --seeds 3
       whyrl ablate trl-run --out why --command 'python train.py --output_dir {out} {overrides}'
     """
-    from whyrl.ablation.request import Request
+    from whyrl.ablation.request import AblationRequest
     from whyrl.doctor.report.ablation import render_result
     from whyrl.doctor.report.rich_text import MAX_WIDTH, line, print_view
 
-    request = Request(
+    request = AblationRequest(
         source, out.expanduser(), tries or (), overrides or (), seeds, budget, workers, command, trust_code
     )
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -77,7 +77,7 @@ def ablate(
         terminal.print(line(row), soft_wrap=True)
 
 
-def run(request: "Request") -> "AblationResult":
+def run(request: "AblationRequest") -> "AblationResult":
     from whyrl.doctor.logs.discovery import is_run_folder
     from whyrl.recipe.load import builtin_recipes
 

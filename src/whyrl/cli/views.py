@@ -86,8 +86,7 @@ def show_comparison(overall: "Comparison", sets: dict[str, "Comparison"], notes:
     if overall.seeds != (1, 1):
         footer.append(line(f"Seeds: {overall.seeds[0]} in A, {overall.seeds[1]} in B."))
     for name, result in results:
-        figures = [*(f"{mean:.3f}" for mean in result.means), f"{result.delta:+.3f}", interval(*result.ci, "+.3f")]
-        rows.append([line(name), str(result.n), *figures, Text(result.verdict, _verdict_style(result.verdict))])
+        rows.append(_comparison_row(name, result))
         if result.verdict == "unresolved" and not (has_several and result is overall and result.confounds):
             footer.append(line((f"{name}: " if has_several else "") + _explain_unresolved(result)))
     print_view(console(), table(headings, rows, text_columns=(0, 6)), *footer, *(line(note, "dim") for note in notes))
@@ -97,11 +96,15 @@ def show_ranking(baseline: str, ranked: list[tuple[str, "Comparison"]], notes: l
     rows: list[list[str | Text]] = []
     footer = [Text(), line(f"A is {baseline}. The intervals allow for {len(ranked)} comparisons with it.")]
     for name, result in ranked:
-        figures = [*(f"{mean:.3f}" for mean in result.means), f"{result.delta:+.3f}", interval(*result.ci, "+.3f")]
-        rows.append([line(name), str(result.n), *figures, Text(result.verdict, _verdict_style(result.verdict))])
+        rows.append(_comparison_row(name, result))
         footer += [line(f"{name}: {_explain_unresolved(result)}")] if result.confounds else []
     headings = ["B", "items", "A", "B", "B - A", "interval", "verdict"]
     print_view(console(), table(headings, rows, text_columns=(0, 6)), *footer, *(line(note, "dim") for note in notes))
+
+
+def _comparison_row(name: str, result: "Comparison") -> list[str | Text]:
+    figures = [*(f"{mean:.3f}" for mean in result.means), f"{result.delta:+.3f}", interval(*result.ci, "+.3f")]
+    return [line(name), str(result.n), *figures, Text(result.verdict, _verdict_style(result.verdict))]
 
 
 def _explain_unresolved(result: "Comparison") -> str:

@@ -49,7 +49,7 @@ class Unmeasured(Exception):
 
 
 @dataclass
-class Candidate:
+class CandidateRun:
     """A run that is being judged, with its limits and access to its metrics and evaluations."""
 
     folder: RunFolder
@@ -112,11 +112,11 @@ def decide_promotion(path: Path) -> Decision:
     return Decision("reject" if failed else "promote", failed, results)
 
 
-def read_candidate(folder: RunFolder) -> Candidate:
+def read_candidate(folder: RunFolder) -> CandidateRun:
     manifest = folder.read_manifest()
     try:
         limits = PromoteConfig.model_validate(manifest["promote"])
-        return Candidate(folder, limits, manifest["algorithm"], manifest["target_set"], list(manifest["eval_items"]))
+        return CandidateRun(folder, limits, manifest["algorithm"], manifest["target_set"], list(manifest["eval_items"]))
     except (KeyError, TypeError, ValidationError):
         raise InputError(
             f"{folder.manifest} holds no readable gates, and gates count only if they were fixed before the run. "
@@ -124,7 +124,7 @@ def read_candidate(folder: RunFolder) -> Candidate:
         ) from None
 
 
-def apply_gate(name: str, run: Candidate) -> GateResult:
+def apply_gate(name: str, run: CandidateRun) -> GateResult:
     if name in run.limits.skip:
         return GateResult("off", "It is in `promote.skip`.")
     if run.algorithm["name"] == "sft" and name in ("variance", "kl"):
@@ -139,7 +139,7 @@ def _gate_result(passes: bool, evidence: str, value: float | None = None, limit:
     return GateResult("passed" if passes else "failed", evidence, value, limit)
 
 
-def check_finished(run: Candidate) -> GateResult:
+def check_finished(run: CandidateRun) -> GateResult:
     step = run.metrics[-1]["step"] if run.metrics else 0
     if stops := [each for each in read_interventions(run.folder) if each.action == "stop"]:
         stop = stops[-1]
@@ -152,7 +152,7 @@ def check_finished(run: Candidate) -> GateResult:
     return _gate_result(True, f"It ended at step {step}, and exported its model.")
 
 
-def check_preflight(run: Candidate) -> GateResult:
+def check_preflight(run: CandidateRun) -> GateResult:
     if not run.folder.preflight.exists():
         return GateResult("off", "The run has no record of its start-up checks.")
     findings = [each for each in read_preflight(run.folder) if each.id not in DISPROVED_BY_FINISHING]
@@ -160,7 +160,7 @@ def check_preflight(run: Candidate) -> GateResult:
     return _gate_result(not critical, " ".join(critical) or "The checks before step 1 found nothing critical.")
 
 
-def check_items(run: Candidate) -> GateResult:
+def check_items(run: CandidateRun) -> GateResult:
     run.compare_set(run.target)
     before, after = (run.read_measurement(when, run.target).scores for when in ("before", "after"))
     count = sum(set(before[item]) != {None} != set(after[item]) for item in before)
@@ -168,7 +168,7 @@ def check_items(run: Candidate) -> GateResult:
     return _gate_result(count >= limit, f"`{run.target}` has {count:,} scored items; it needs {limit:,}.", count, limit)
 
 
-def check_gain(run: Candidate) -> GateResult:
+def check_gain(run: CandidateRun) -> GateResult:
     change, limit = run.compare_set(run.target), run.limits.min_gain
     needed = "an interval above 0" + (f", and {limit:+g}" if limit else "")
     evidence = f"{_describe_change(run.target, change)}; it needs {needed}."
@@ -176,7 +176,7 @@ def check_gain(run: Candidate) -> GateResult:
     return _gate_result(change.verdict == "better" and change.delta >= limit, evidence, change.delta, limit)
 
 
-def check_regression(run: Candidate) -> GateResult:
+def check_regression(run: CandidateRun) -> GateResult:
     changes = {name: run.compare_set(name) for name in run.sets if name != run.target}
     if not changes:
         return GateResult("off", "`task.eval` names no other set, so nothing was watched for forgetting.")
@@ -185,14 +185,14 @@ def check_regression(run: Candidate) -> GateResult:
     return _gate_result(fall <= limit, f"{evidence}; none may fall by more than {limit:g}.", fall, limit)
 
 
-def check_variance(run: Candidate) -> GateResult:
+def check_variance(run: CandidateRun) -> GateResult:
     values, limit = run.last_values("zero_variance"), run.limits.max_zero_variance
     fraction = round(fmean(values), 12)
     evidence = f"{fraction:.1%} of groups have zero variance in the last {len(values)} steps; at most {limit:.1%}."
     return _gate_result(fraction <= limit, evidence, fraction, limit)
 
 
-def check_kl(run: Candidate) -> GateResult:
+def check_kl(run: CandidateRun) -> GateResult:
     # The guard may have added a KL term that the manifest does not know of.
     if not run.algorithm["kl_coef"] and "algorithm.kl_coef" not in changed_settings(read_interventions(run.folder)):
         return GateResult("off", "With `algorithm.kl_coef` at 0 there is no reference, so drift was not measured.")
@@ -202,7 +202,7 @@ def check_kl(run: Candidate) -> GateResult:
     return _gate_result(level <= limit, evidence, level, limit)
 
 
-def check_format(run: Candidate) -> GateResult:
+def check_format(run: CandidateRun) -> GateResult:
     fraction = run.fraction_of_samples(lambda record: record["score"] is None or bool(record["no_answer"]))
     limit, what = run.limits.max_format_errors, "are unscored or finish with no answer"
     if run.fraction_of_samples(lambda record: record["no_answer"] is None):
@@ -211,13 +211,13 @@ def check_format(run: Candidate) -> GateResult:
     return _gate_result(fraction <= limit, evidence, fraction, limit)
 
 
-def check_truncation(run: Candidate) -> GateResult:
+def check_truncation(run: CandidateRun) -> GateResult:
     fraction, limit = run.fraction_of_samples(lambda record: record["truncated"]), run.limits.max_truncated
     evidence = f"{fraction:.1%} of the final samples are truncated; at most {limit:.1%}."
     return _gate_result(fraction <= limit, evidence, fraction, limit)
 
 
-def check_diagnosis(run: Candidate) -> GateResult:
+def check_diagnosis(run: CandidateRun) -> GateResult:
     diagnosis = diagnose_run(read(run.folder.path)[0])
     return _gate_result(diagnosis.verdict != "broken", f"The verdict is {diagnosis.verdict}. {diagnosis.summary}")
 
@@ -227,7 +227,7 @@ def _describe_change(name: str, change: Comparison) -> str:
     return f"`{name}` went from {before:.3f} to {after:.3f}: {change.delta:+.3f} ({interval(*change.ci, '+.3f')})"
 
 
-GATES: dict[str, Callable[[Candidate], GateResult]] = {
+GATES: dict[str, Callable[[CandidateRun], GateResult]] = {
     "preflight": check_preflight,
     "items": check_items,
     "gain": check_gain,

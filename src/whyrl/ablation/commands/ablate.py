@@ -14,11 +14,11 @@ from whyrl.ablation.commands.hf_checkpoint import count_weights
 from whyrl.ablation.commands.runner import CommandRunner
 from whyrl.ablation.commands.template import Template
 from whyrl.ablation.outputs import write_outputs
-from whyrl.ablation.request import Request
+from whyrl.ablation.request import AblationRequest
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.experiment import reward_checks
-from whyrl.doctor.experiment.arms import CONTROL, Arm
+from whyrl.doctor.experiment.arms import CONTROL, Arm, require_control
 from whyrl.doctor.experiment.candidates import Candidate, Changes, find_candidates, merge_candidates, requested
 from whyrl.doctor.experiment.plan import Plan, default_budget, find_failure, first_wave, make_plan, with_comparisons
 from whyrl.doctor.experiment.result import AblationResult, summarize
@@ -33,7 +33,7 @@ from whyrl.runs import Run
 from whyrl.runs.folder import read_document, write_document
 
 
-def ablate_command(request: Request) -> AblationResult:
+def ablate_command(request: AblationRequest) -> AblationResult:
     source, template = Path(request.source).expanduser(), Template.parse(request.command or "")
     run = read_one_run(source)
     dialect = choose_dialect(request, source, run)
@@ -100,8 +100,7 @@ def list_candidates(
 def inspect_control(runner: CommandRunner, plan: Plan) -> tuple[dict[str, Any], int | None]:
     """Train the control, and return its settings and its model's size. The search will find its stored result."""
     (look,) = runner.train([control := Arm("control", CONTROL, plan.failure.fork_step)], plan.horizon)
-    if look.error:
-        raise InputError(f"The control arm failed. {look.error}")
+    require_control(look)
     folder, file = runner.folder(control), runner.out / "scores/control/model.json"
     if not file.exists():  # The control's weights are deleted at the end, and a repeat must make the same plan.
         sizes = map(count_weights, find_checkpoints(folder).values())
@@ -109,7 +108,7 @@ def inspect_control(runner: CommandRunner, plan: Plan) -> tuple[dict[str, Any], 
     return runner.read_log(folder, control.fork_step).settings, read_document(file)["weights"]
 
 
-def choose_dialect(request: Request, source: Path, run: Run) -> Dialect:
+def choose_dialect(request: AblationRequest, source: Path, run: Run) -> Dialect:
     if run.framework == "whyrl":
         raise InputError(f"{source} is whyrl's own run, which needs no --command.")
     if run.framework not in DIALECTS:
@@ -122,7 +121,7 @@ def choose_dialect(request: Request, source: Path, run: Run) -> Dialect:
     return DIALECTS[run.framework]
 
 
-def parse_tries(request: Request, dialect: Dialect, held_out: HeldOut) -> list[Changes]:
+def parse_tries(request: AblationRequest, dialect: Dialect, held_out: HeldOut) -> list[Changes]:
     """Return each `--try` as changes, under recipe keys where the trainer's setting has one."""
     keys, tries = {name: key for key, name in dialect.names.items()}, []
     for settings in request.tried_settings():
@@ -165,7 +164,7 @@ def with_one_look(plan: Plan, trained: int, planned: int) -> tuple[Plan, int]:
     return with_comparisons(replace(plan, looks=[fork + rounded], horizon=fork + rounded)), every
 
 
-def split_gpus(request: Request) -> list[str | None]:
+def split_gpus(request: AblationRequest) -> list[str | None]:
     """Divide CUDA_VISIBLE_DEVICES among the workers. The default is one worker, as a script may use every GPU."""
     workers = request.workers or 1
     visible = [each for each in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]

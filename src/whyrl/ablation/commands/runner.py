@@ -38,6 +38,7 @@ from whyrl.trainer.vllm import watchdog
 
 POLL_SECONDS, TAIL_BYTES, TAIL_LINES = 0.05, 4000, 6
 FULL_DISK = ("No space left on device", "Disk quota exceeded")
+SCRIPT_NEEDS = "The script must evaluate on a held-out set, and must let the flags of {overrides} override its own."
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,6 @@ class Trial:
     scores: dict[int, LoggedScore] = field(default_factory=dict)
     is_broken: bool = False
     error: str = ""
-    offset: int = 0  # This is added to the steps of a command that took the checkpoint's weights and counted from 0.
 
 
 @dataclass
@@ -68,7 +68,7 @@ class CommandRunner:
         return all(key in self.dialect.names or key not in self.run.settings for key in changes)
 
     def folder(self, arm: Arm, seed: int = 0) -> Path:
-        return arm_folder(self.out, arm, seed, self.seeds)
+        return arm_folder(self.out / "arms", arm, seed, self.seeds)
 
     def discard(self, arm: Arm) -> None:
         """Delete the weights, and keep the log and the settings that lie beside them."""
@@ -104,7 +104,7 @@ class CommandRunner:
                 raise
 
     def stored_trial(self, arm: Arm, seed: int, until: int, gpus: str | None) -> Trial:
-        file = self.out / "scores" / self.folder(arm, seed).relative_to(self.out / "arms") / f"{step_name(until)}.json"
+        file = arm_folder(self.out / "scores", arm, seed, self.seeds) / f"{step_name(until)}.json"
         if not file.exists():
             try:
                 trial = self.run_trial(arm, seed, until, gpus)
@@ -166,36 +166,31 @@ class CommandRunner:
             if trial.scores and (until in trial.scores or (self.seeds == 1 and has_fallen(trial.scores))):
                 lacks_start = arm.fork_step not in trial.scores
                 return replace(
-                    trial, error=f"It logged no held-out score at its start. {self.ignored}" if lacks_start else ""
+                    trial, error=f"It logged no held-out score at its start. {SCRIPT_NEEDS}" if lacks_start else ""
                 )
             if has_ended or trial.step > until:
                 return replace(trial, error=self.explain_end(folder, trial, until))
             time.sleep(POLL_SECONDS + 2 * (time.monotonic() - started))
         raise KeyboardInterrupt
 
-    @property
-    def ignored(self) -> str:
-        return "The script must evaluate on a held-out set, and must let the flags of {overrides} override its own."
-
     def read_trial(self, file: Path, fork: int, until: int) -> Trial:
         run = read_one_run(file)
         held_out = read_held_out(file, run, self.dialect.samples_per_item(run, self.config))
-        trained = run.signals.get("reward")
-        offset = fork if trained and trained.steps[0] <= fork else 0
+        offset = _step_offset(run, fork)
         scores = {step + offset: each for step, each in held_out.scores.items() if fork <= step + offset <= until}
         step = until if until in scores else (run.last_step or 0) + offset
-        return Trial(step, scores, bool(reason_to_stop(diagnose_run(run.until(step - offset)))), offset=offset)
+        return Trial(step, scores, bool(reason_to_stop(diagnose_run(run.until(step - offset)))))
 
     def explain_end(self, folder: Path, trial: Trial, until: int) -> str:
         if trial.step >= until:
-            return f"It logged no held-out score at step {until}. {self.ignored}"
+            return f"It logged no held-out score at step {until}. {SCRIPT_NEEDS}"
         with (folder / CONSOLE).open("rb") as output:
             output.seek(max(0, (folder / CONSOLE).stat().st_size - TAIL_BYTES))
             lines = [line for line in output.read().decode(errors="replace").splitlines() if line.strip()]
         tail = mask("\n".join(f"  {line[:300]}" for line in lines[-TAIL_LINES:]))
         if full := next((message for message in FULL_DISK if message in tail), None):
             raise OSError(full)
-        hint = f" {self.ignored}" if "eval_dataset" in tail or "Traceback" not in "".join(lines) else ""
+        hint = f" {SCRIPT_NEEDS}" if "eval_dataset" in tail or "Traceback" not in "".join(lines) else ""
         return f"The command ended before it had logged and saved step {until}.{hint} {folder / CONSOLE} ends:\n{tail}"
 
     def find_lost_change(self, arm: Arm, seed: int, is_complete: bool = True) -> str:
@@ -226,10 +221,16 @@ class CommandRunner:
     def read_log(self, folder: Path, fork: int) -> Run:
         """Return an arm's log for the page, with its steps counted as the run's are."""
         run = read_one_run(self.dialect.log_file(folder) or folder)
-        offset = fork if run.signals["reward"].steps[0] <= fork else 0
+        offset = _step_offset(run, fork)
         return replace(
             run, signals={name: replace(each, steps=each.steps + offset) for name, each in run.signals.items()}
         )
+
+
+def _step_offset(run: Run, fork: int) -> int:
+    """Return what to add to an arm's steps. A command that takes only the checkpoint's weights counts from 0."""
+    trained = run.signals.get("reward")
+    return fork if trained and trained.steps[0] <= fork else 0
 
 
 def _ratio(log: Run, control: Run, name: str) -> float | None:

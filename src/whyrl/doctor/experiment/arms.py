@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 
 from whyrl.doctor.experiment.candidates import Candidate, Changes
 from whyrl.doctor.experiment.scores import Difference, HeldOutScore
+from whyrl.errors import InputError
 from whyrl.runs.folder import read_document, write_document
 
 # An arm that `held` escaped a collapse without learning more, and one that `learns` is such a change tried from step 0.
@@ -64,8 +65,14 @@ class Arm:
         return self.score.minus(other.scores[step], comparisons)
 
 
-def arm_folder(out: Path, arm: Arm, seed: int, seeds: int) -> Path:
-    return out / "arms" / arm.name / f"seed-{seed}" if seeds > 1 else out / "arms" / arm.name
+def arm_folder(parent: Path, arm: Arm, seed: int, seeds: int) -> Path:
+    """Return the folder of one seed of an arm, under the ablation's `arms` or `scores`."""
+    return parent / arm.name / f"seed-{seed}" if seeds > 1 else parent / arm.name
+
+
+def require_control(look: Look) -> None:
+    if look.error:
+        raise InputError(f"The control arm failed. {look.error}")
 
 
 class Runner(Protocol):
@@ -117,6 +124,9 @@ class Arms:
         for arm, look in zip(behind, self.runner.train(behind, until) if behind else (), strict=True):
             arm.looks.append(look)
             self.on_look(arm)
+        for arm in behind:
+            if arm.candidate is CONTROL:
+                require_control(arm.looks[-1])
 
     def end(self, arm: Arm, status: ArmStatus) -> None:
         arm.status = status

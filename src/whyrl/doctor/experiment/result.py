@@ -16,7 +16,7 @@ from whyrl.stats.intervals import ALPHA
 
 
 @dataclass(frozen=True)
-class ArmResult:
+class ArmSummary:
     name: str
     changes: Changes
     folder: Path  # of its first seed
@@ -38,7 +38,7 @@ class AblationResult:
     cause: str | None
     changes: Changes
     steps_spent: int
-    arms: list[ArmResult]  # the control, and then the others from the best down
+    arms: list[ArmSummary]  # the control, and then the others from the best down
     summary: str
     fork_step: int
     budget: int
@@ -51,7 +51,7 @@ class AblationResult:
     command: str | None = None  # It goes on from the winning arm.
 
     @property
-    def winners(self) -> list[ArmResult]:
+    def winners(self) -> list[ArmSummary]:
         return [arm for arm in self.arms if arm.status == "works"] if self.verdict == "proved" else []
 
 
@@ -69,7 +69,7 @@ def summarize(
         others, key=lambda arm: (not arm.error, arm.step, arm.score.mean if arm.scores else 0), reverse=True
     )
     ordered = [*control, *outcome.winners, *(arm for arm in ranked if arm not in outcome.winners)]
-    results = [_arm_result(arm, control[0], plan, folder_of(arm)) for arm in ordered]
+    results = [_summarize_arm(arm, control[0], plan, folder_of(arm)) for arm in ordered]
     winner = outcome.winners[0].candidate if outcome.winners else None
     # A check can show a fault in the reward or the data that no setting mends.
     fault = next((check.cause for check in checks if check.cause), None) if outcome.verdict == "unresolved" else None
@@ -90,9 +90,9 @@ def summarize(
     )
 
 
-def _arm_result(arm: Arm, control: Arm, plan: Plan, folder: Path) -> ArmResult:
+def _summarize_arm(arm: Arm, control: Arm, plan: Plan, folder: Path) -> ArmSummary:
     scores, candidate = {step: score.mean for step, score in arm.scores.items()}, arm.candidate
-    result = ArmResult(
+    result = ArmSummary(
         arm.name, candidate.changes, folder, arm.status, candidate.cause, candidate.why, arm.step, scores
     )
     result = replace(result, delta=0.0, ci=(0.0, 0.0)) if arm is control else replace(result, error=arm.error)
@@ -105,7 +105,7 @@ def _arm_result(arm: Arm, control: Arm, plan: Plan, folder: Path) -> ArmResult:
     return result
 
 
-def _describe_win(arms: list[ArmResult], winner: Candidate) -> str:
+def _describe_win(arms: list[ArmSummary], winner: Candidate) -> str:
     first, *others = (arm for arm in arms if arm.status == "works")
     restarted = next((arm for arm in arms if arm.status == "learns" and arm.changes == first.changes), None)
     learner = restarted or first

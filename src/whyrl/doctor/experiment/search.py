@@ -12,7 +12,6 @@ from whyrl.doctor.experiment.arms import CONTROL, Arm, Arms, ArmStatus
 from whyrl.doctor.experiment.candidates import FAR_OUT, SUSPECTED, UNUSUAL, Candidate
 from whyrl.doctor.experiment.plan import MAX_PAIRS, Plan, first_wave
 from whyrl.doctor.experiment.scores import has_fallen
-from whyrl.errors import InputError
 
 Verdict = Literal["proved", "unresolved", "did-not-reproduce"]
 
@@ -81,8 +80,6 @@ class Search:
 
     def train(self, arms: Sequence[Arm], until: int) -> None:
         self.arms.train([*self.controls, *arms], until)
-        if self.control.error:
-            raise InputError(f"The control arm failed. {self.control.error}")
 
     @property
     def controls(self) -> list[Arm]:

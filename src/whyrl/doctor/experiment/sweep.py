@@ -30,8 +30,6 @@ def run_sweep(plan: Plan, arms: Arms) -> Outcome:
             while not arms.can_afford(([control, *alive], step), ([control, *alive[:1]], plan.horizon)):
                 arms.end(alive.pop(), "dropped")
         arms.train([control, *alive], step)
-        if control.error:
-            raise InputError(f"The control arm failed. {control.error}")
         for arm in [arm for arm in alive if arm.error]:
             alive.remove(arm)
             arms.end(arm, "failed")

@@ -11,7 +11,7 @@ from whyrl.doctor import catalogue
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.experiment.arms import Arm, Arms
 from whyrl.doctor.experiment.plan import Plan, first_wave
-from whyrl.doctor.experiment.result import AblationResult, ArmResult, format_changes
+from whyrl.doctor.experiment.result import AblationResult, ArmSummary, format_changes
 from whyrl.doctor.experiment.reward_checks import Check
 from whyrl.doctor.report import summary
 from whyrl.doctor.report.rich_text import hanging, labelled, line, table, with_code
@@ -84,7 +84,7 @@ def headline(result: AblationResult) -> str:
     return f"{cause}." if result.verdict == "proved" else f"A check found a fault, but no fix was proved: {cause}."
 
 
-def arm_cells(arm: ArmResult) -> list[str]:
+def arm_cells(arm: ArmSummary) -> list[str]:
     def estimate(value: float | None, bounds: tuple[float, float] | None) -> str:
         return f"{value:+.3f} ({interval(*bounds, '+.2f')})" if bounds and bounds != (0, 0) else ""
 
@@ -130,7 +130,7 @@ def render_result(result: AblationResult, width: int) -> Group:
     return Group(*parts)
 
 
-def _render_arms(arms: Sequence[ArmResult], width: int) -> RenderableType:
+def _render_arms(arms: Sequence[ArmSummary], width: int) -> RenderableType:
     """Return a table or, on a narrow screen, a few lines for each arm."""
     rows = [arm_cells(arm) for arm in arms]
     if sum(max(map(len, column)) + 2 for column in zip(HEADINGS, *rows, strict=True)) <= width:
@@ -143,7 +143,7 @@ def _render_arms(arms: Sequence[ArmResult], width: int) -> RenderableType:
     return hanging(lines)
 
 
-def render_ablation_page(result: AblationResult, subject: str, logs: Sequence[tuple[ArmResult, Run]]) -> str:
+def render_ablation_page(result: AblationResult, subject: str, logs: Sequence[tuple[ArmSummary, Run]]) -> str:
     """Return a page with the verdict, the arms' table, and their curves overlaid."""
     from whyrl.doctor.report.page import chart_variables, template_environment
 
@@ -170,7 +170,7 @@ def render_ablation_page(result: AblationResult, subject: str, logs: Sequence[tu
     )
 
 
-def _with_held_out_scores(arm: ArmResult, run: Run) -> Run:
+def _with_held_out_scores(arm: ArmSummary, run: Run) -> Run:
     """Return an arm's log under the arm's name, with the scores that it was judged by in place of any others."""
     steps, values = np.array(list(arm.scores), dtype=np.int64), np.array(list(arm.scores.values()))
     signals = {name: signal for name, signal in run.until(arm.step).signals.items() if not name.startswith("eval/")}

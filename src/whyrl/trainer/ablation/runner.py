@@ -62,7 +62,7 @@ class RecipeRunner:
         return True
 
     def folder(self, arm: Arm, seed: int = 0) -> Path:
-        return arm_folder(self.out, arm, seed, self.seeds)
+        return arm_folder(self.out / "arms", arm, seed, self.seeds)
 
     def held_out_curve(self, steps: Sequence[int]) -> dict[int, HeldOutScore]:
         """Evaluate these checkpoints of the parent, in the way that the arms will be."""
@@ -90,7 +90,7 @@ class RecipeRunner:
 
     def job(self, arm: Arm, seed: int, until: int) -> Job:
         recipe, folder = self.arm_recipe(arm.candidate.changes, seed), self.folder(arm, seed)
-        end = self.out / "scores" / folder.relative_to(self.out / "arms") / f"{step_name(until)}.jsonl"
+        end = arm_folder(self.out / "scores", arm, seed, self.seeds) / f"{step_name(until)}.jsonl"
         scores = {arm.fork_step: self.start_file(recipe, arm.fork_step), until: end}
         parent = Parent(self.parent, arm.fork_step) if self.parent else None
         return Job(recipe, RunFolder(folder), parent, self.grading, scores, quiet=self.quiet)
