@@ -27,7 +27,7 @@ from whyrl.recipe.load import build_recipe
 from whyrl.recipe.schema import Recipe
 from whyrl.trainer.inference.sampler import Request
 from whyrl.trainer.learner.learner import Learner
-from whyrl.trainer.loop import train_step
+from whyrl.trainer.learner.update import train_step
 from whyrl.trainer.models import packing
 from whyrl.trainer.models.loading import find_model
 from whyrl.trainer.preflight.memory.gpus import Gpu
@@ -99,7 +99,7 @@ def take_step(learner: Learner, recipe: Recipe, prompt: int, uneven: bool) -> No
         for n, (group, reply) in enumerate(zip(groups, replies, strict=True))
     ]
     with record_function("phase/update"):
-        learner.run_on_all_ranks(train_step, episodes, recipe, 1)
+        train_step(learner, episodes, recipe, 1)
 
 
 def peak_bytes(events: list[Any]) -> dict[str, int]:

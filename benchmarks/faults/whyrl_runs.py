@@ -163,9 +163,8 @@ def inject(state: RunState, trainer: Trainer) -> None:
         return next_batch(generate, setup, number, consumed)
 
     def faulty_step(lr: float) -> float:
-        for master in learner.masters.values():
-            if master.grad is not None:
-                master.grad *= gradient_scale(state)
+        for gradient in learner.gradients.values():
+            gradient *= gradient_scale(state)
         return step(lr * lr_scale(state))
 
     def faulty_reference() -> None:

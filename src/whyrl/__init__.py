@@ -53,7 +53,7 @@ def train(
     from whyrl.trainer.fsdp import torchrun_rank
 
     if torchrun_rank():
-        from whyrl.trainer.fsdp.world import run_worker
+        from whyrl.trainer.fsdp.worker import run_worker
 
         run_worker()
     # The recipe and the folder first, since importing PyTorch takes seconds.

@@ -28,8 +28,8 @@ def wreck(trainer, at=17):
 
     def faulty(lr):
         if trainer.state.step + 1 >= at and lr == RATE:
-            for master in trainer.learner.masters.values():
-                master.grad = None if master.grad is None else -master.grad
+            for gradient in trainer.learner.gradients.values():
+                gradient.neg_()
             trainer.learner.masters["lm_head.weight"][:14] = 0
             trainer.learner.masters["lm_head.weight"][14:] *= 3
         return step(lr)

@@ -78,7 +78,7 @@ def train(learner, recipe, episodes, step=1):
     steps, apply = [], learner.step
 
     def watched(lr):
-        gradients = {name: master.grad for name, master in learner.masters.items() if master.grad is not None}
+        gradients = {name: learner.gradients[name] for name in learner.masters if name in learner.gradients}
         if gradients:
             steps.append(Step(weights_of(learner), flat(gradients)))
         return apply(lr)

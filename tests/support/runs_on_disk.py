@@ -12,7 +12,7 @@ from whyrl.doctor.diagnosis import Diagnosis, Finding, RankedCause
 from whyrl.files import atomic
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder
-from whyrl.trainer.fsdp import world
+from whyrl.trainer.fsdp import worker
 from whyrl.trainer.guard.guard import Guard
 from whyrl.trainer.launch import train
 from whyrl.trainer.parent import Parent
@@ -22,7 +22,6 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     [
         "runs_on_disk",
-        "whyrl.trainer.fsdp.learner",
         "peft.tuners.lora.bnb",
         "whyrl.doctor.report.page",
         "scipy.special",
@@ -32,10 +31,33 @@ PROCESSES.set_forkserver_preload(
 )
 
 
+def on_all_ranks(learner, function, *args):
+    """Return rank 0's `function(learner, *args)`. The other ranks come from `forked_rank`, and import it by name."""
+    with learner.together("test", function, args):
+        return function(learner, *args)
+
+
+def run_test_worker(*args):
+    run_command = worker.run_command
+
+    def run_test_or_command(learner, command):
+        match command:
+            case "test", function, arguments:
+                on_all_ranks(learner, function, *arguments)
+            case "inspect", function:  # It leaves the learner as it is.
+                with learner.ranks.together():
+                    function(learner)
+            case _:
+                run_command(learner, command)
+
+    worker.run_command = run_test_or_command
+    worker.run_worker(*args)
+
+
 @contextmanager
 def forked_rank(*args):
     """Stand in for `world.child`, with a rank from the fork server that need not import PyTorch again."""
-    process = PROCESSES.Process(target=world.run_worker, args=args)
+    process = PROCESSES.Process(target=run_test_worker, args=args)
     process.start()
     process.poll = lambda: process.exitcode
     try:

@@ -10,7 +10,7 @@ import torch
 from learner_trials import flat
 from runs_on_disk import run
 
-from whyrl.trainer.fsdp import world
+from whyrl.trainer.fsdp import worker, world
 from whyrl.trainer.learner.update import build_batch, compute_advantages, update_policy
 
 SMALL = {"rollout__prompts": 2, "rollout__max_tokens": 4, "eval__limit": 1}
@@ -28,7 +28,7 @@ def gradients(learner, recipe, episodes):
 
     def watched():
         norm = measure()
-        grads = {name: torch.zeros_like(m) if m.grad is None else m.grad for name, m in learner.masters.items()}
+        grads = {name: learner.gradients.get(name, torch.zeros_like(m)) for name, m in learner.masters.items()}
         found.append(whole(learner, grads))
         return norm
 
@@ -59,8 +59,14 @@ def local_fraction(learner):
     return learner.policy.all_gather_object(own / sum(weight.numel() for weight in weights))
 
 
-def cached_turns(ranks):
-    return len(ranks.learner.kv_caches)
+def cached_turns(learner):
+    """Return how many KV caches each rank holds, without the start of a block that would drop them."""
+    with learner.ranks.together("inspect", count_caches):
+        return count_caches(learner)
+
+
+def count_caches(learner):
+    return learner.ranks.gather(len(learner.kv_caches))
 
 
 def fail_rank_1(learner, kind):
@@ -80,7 +86,7 @@ def drive_until_killed(recipe, folder, pipe):
 
     def child(*args):
         if not os.fork():
-            world.run_worker(*args)
+            worker.run_worker(*args)
         return nullcontext(SimpleNamespace(poll=lambda: None))
 
     def fault(trainer):

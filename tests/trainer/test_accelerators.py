@@ -25,7 +25,7 @@ def test_the_gradient_matches_the_cpu_gradient(tiny_model, device, architecture)
     for where in ("cpu", device):
         learner, _ = tiny.learner_for(tiny_model(architecture), model__device=where)
         score_tokens(learner.policy, sequences, masks, 0.7)["logprobs"].mean().backward()
-        gradients.append(torch.cat([master.grad.flatten().cpu() for master in learner.masters.values()]))
+        gradients.append(torch.cat([learner.gradients[name].flatten().cpu() for name in learner.masters]))
     assert learner.policy.packs
     assert (gradients[1] - gradients[0]).norm() < 1e-3 * gradients[0].norm()
 

@@ -51,7 +51,7 @@ def gradient_of_a_step(student, teacher, monkeypatch, **changes):
     batch = build_batch(learner, episodes_with_tool_output(), recipe)
     compute_advantages(batch, recipe)
     metrics = update_policy(learner, batch, recipe, 1, 0.0)
-    return {name: master.grad for name, master in learner.masters.items()}, metrics
+    return dict(learner.gradients), metrics
 
 
 @pytest.mark.parametrize("kind", KINDS)

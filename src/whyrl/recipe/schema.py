@@ -506,8 +506,10 @@ class VllmConfig(Section):
     """This Python has vLLM installed. By default it is the trainer's."""
     args: Annotated[list[str], Trait.PROGRAM, Trait.SECRET, Trait.MULTILINE, OWN_SERVERS] = []
     """These arguments are added to `vllm serve`, as in `["--quantization", "fp8"]`."""
+    ipc: Annotated[bool, OWN_SERVERS, unused_if("vllm.colocate", False)] = True
+    """Colocated servers read full weights straight from the trainer's GPU memory. If false, those go by disk."""
     transfer: Annotated[Literal["disk", "nccl"], LORA.because("an adapter always goes by disk")] = "disk"
-    """Weights reach the servers this way. With `disk`, the servers must see the run's folder under the same path."""
+    """Weights reach servers on other GPUs this way. With `disk`, they must see the run's folder under the same path."""
     timeout: float = Field(1800.0, gt=0, le=1e6)
     """A server has this many seconds to start, to load weights, or to answer one request."""
 
@@ -520,7 +522,7 @@ class LearnerConfig(Section):
     optimizer: Annotated[Literal["adamw", "adamw-8bit"], FIXED] = "adamw"
     """With `adamw-8bit`, bitsandbytes keeps Adam's moments in 2 bytes per weight instead of 8."""
     offload: Annotated[bool, RESUMABLE, ON_CPU] = False
-    """Master weights, gradients, Adam's moments and the reference stay in host memory, where the optimizer steps."""
+    """Master weights, Adam's moments and the reference stay in host memory, and come to the GPU once per update."""
     fp8: bool = False
     """torchao runs the decoder's linear layers in FP8. A CPU emulates it."""
 

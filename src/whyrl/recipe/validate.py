@@ -176,7 +176,7 @@ def _vllm_errors(recipe: Recipe) -> Iterator[str]:
     if vllm.colocate and recipe.sampler.max_staleness:
         yield "With `vllm.colocate`, sampling and training take turns. Remove it, or `sampler.max_staleness`."
     if vllm.colocate and vllm.transfer == "nccl":
-        yield 'NCCL cannot send from a GPU to itself. With `vllm.colocate`, set `vllm.transfer = "disk"`.'
+        yield "NCCL cannot send from a GPU to itself. With `vllm.colocate`, remove `vllm.transfer`."
     if vllm.colocate and vllm.prefill_replicas:
         yield "A KV connector's memory cannot sleep. Remove `vllm.colocate`, or `vllm.prefill_replicas`."
     if vllm.connector == "ExampleConnector" and vllm.prefill_replicas > 1:

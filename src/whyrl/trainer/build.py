@@ -14,13 +14,13 @@ from whyrl.trainer.guard.guard import Guard
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.replica import Replica
-from whyrl.trainer.learner.teacher import Teacher
 from whyrl.trainer.models.hardware import keep_freed_memory
 from whyrl.trainer.output_dir import SCRATCH
 from whyrl.trainer.rollout_queue import RolloutQueue
 from whyrl.trainer.setup import RunSetup
 from whyrl.trainer.step_logger import StepLogger
 from whyrl.trainer.trainer import Trainer
+from whyrl.trainer.versions import check_versions
 from whyrl.trainer.vllm.sampler import open_vllm
 
 PROBE_TEXTS, PROBE_TOKENS = 4, 64  # A weight sync to a server is verified on this much text.
@@ -50,13 +50,14 @@ def build_trainer(setup: RunSetup, folder: RunFolder, console: ConsoleLogger, re
 
 
 def open_learner(setup: RunSetup, folder: RunFolder, resources: ExitStack) -> Learner:
+    check_versions(setup.recipe)
     if (world_size := count_ranks(setup.recipe)) == 1:
         return Learner(setup.source, setup.recipe, setup.teacher)
     from whyrl.trainer.fsdp.learner import ShardedLearner
 
     ranks = resources.enter_context(start_driver(setup.recipe, world_size))
+    share_folder(ranks, folder)
     learner = ShardedLearner.of(ranks, setup.source, setup.recipe, setup.teacher)
-    share_folder(ranks, folder.path, folder.crash)
     learner.policy.notes.append(f"Sharded over {world_size} ranks.")
     return learner
 
@@ -69,7 +70,7 @@ def open_sampler(setup: RunSetup, learner: Learner, scratch: Path) -> Iterator[S
     """
     recipe = setup.recipe
     if setup.served_teacher:
-        learner.run_on_all_ranks(set_teacher, setup.served_teacher)
+        learner.set_teacher(setup.served_teacher)
     if recipe.sampler.engine == "vllm":
         longest = setup.longest_after(setup.longest_prompt)
         inputs = sync_check_inputs(setup, longest)
@@ -79,10 +80,6 @@ def open_sampler(setup: RunSetup, learner: Learner, scratch: Path) -> Iterator[S
         yield Replica.of(learner, recipe, setup.chat.stop_ids)
     else:
         yield learner.sampler(setup.chat.stop_ids, recipe.rollout.concurrency)
-
-
-def set_teacher(learner: Learner, teacher: Teacher) -> None:
-    learner.teacher = teacher
 
 
 def sync_check_inputs(setup: RunSetup, longest: int) -> list[list[int]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -19,7 +20,7 @@ from whyrl.trainer.console import ConsoleLogger
 from whyrl.trainer.drift import drift_metrics
 from whyrl.trainer.eval_items import repeats, trained_on
 from whyrl.trainer.generate import compute_rewards, generate_episodes
-from whyrl.trainer.inference.sampler import Sampler
+from whyrl.trainer.inference.sampler import Sampler, with_restarts
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.manifest import data_hash, template_hash
 from whyrl.trainer.metrics import eval_metric, transcript_record
@@ -43,7 +44,7 @@ class Evaluator:
         sampler = self.exact_sampler(setup)
         for name, problems in setup.eval_sets.items():
             with self.console.working(f"Evaluating {name}"):
-                records = evaluate(setup, sampler, problems, name)
+                records = with_restarts(sampler, sampler.version, partial(evaluate, setup, sampler, problems, name))
             write_lines(self.folder.evals(step or "before") / f"{name}.jsonl", records)
             measurement = Measurement.of_records(records)
             metrics |= eval_metric(name, measurement)

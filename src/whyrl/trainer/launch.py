@@ -40,6 +40,7 @@ from whyrl.trainer.setup import build_setup
 from whyrl.trainer.start import before_training
 from whyrl.trainer.step_logger import require_trackers
 from whyrl.trainer.trainer import Trainer
+from whyrl.trainer.versions import check_versions
 
 FaultInjector = Callable[[Trainer], None]
 
@@ -57,6 +58,7 @@ def train(
     folder, console = RunFolder(out), ConsoleLogger(recipe, quiet)
     remember(recipe.flat())
     require_trackers(recipe)
+    check_versions(recipe)
     count_ranks(recipe)  # This raises if the devices are missing, before anything slow.
     if parent := find_parent(folder, parent):
         parent.validate(recipe)
@@ -122,7 +124,7 @@ def run_until_interrupted(trainer: Trainer) -> None:
             refresh_evaluations(trainer)
         loop.run(trainer)
     except Interrupted:
-        trainer.learner.check_ranks_alive()  # SIGTERM is also how torchrun reports a dead rank.
+        trainer.learner.barrier()  # SIGTERM is also how torchrun reports a dead rank.
         if trainer.state.step >= 0:
             trainer.checkpoints.save(trainer.recipe, trainer.state)
             trainer.checkpoints.prune(trainer.recipe, keep=trainer.guard.needed_checkpoints)

@@ -1,9 +1,8 @@
-"""The training loop. `run` is the outline of a step, and the three functions after it are its parts."""
+"""The training loop. `run` is the outline of a step, and the two functions after it are its parts."""
 
 from dataclasses import replace
 from time import perf_counter
 
-from whyrl.recipe.schema import Recipe
 from whyrl.trainer.evaluate import is_eval_step
 from whyrl.trainer.export import export_model
 from whyrl.trainer.generate import (
@@ -14,9 +13,7 @@ from whyrl.trainer.generate import (
     next_prompts,
 )
 from whyrl.trainer.inference.sampler import Sampler
-from whyrl.trainer.learner.learner import Learner
-from whyrl.trainer.learner.optimizer import learning_rate
-from whyrl.trainer.learner.update import build_batch, compute_advantages, update_policy
+from whyrl.trainer.learner.update import train_step
 from whyrl.trainer.metrics import cost_metrics
 from whyrl.trainer.rollback import roll_back
 from whyrl.trainer.rollout.episode import Episode, by_group
@@ -55,7 +52,7 @@ def run(trainer: Trainer, pause_at: int | None = None) -> None:
 
         # Compute advantages, update the policy, and sync weights. The default sampler shares them, so it copies none.
         state.is_updating = True
-        metrics = trainer.learner.run_on_all_ranks(train_step, rollout.episodes, trainer.recipe, step)
+        metrics = train_step(trainer.learner, rollout.episodes, trainer.recipe, step)
         updated = perf_counter()
         rollouts.sync_weights(step)
 
@@ -96,13 +93,6 @@ def generate_and_reward(setup: RunSetup, sampler: Sampler, prompts_consumed: int
         if not groups_needed:
             break
     return sampled
-
-
-def train_step(learner: Learner, episodes: list[Episode], recipe: Recipe, step: int) -> dict[str, float]:
-    """Turn rewards into advantages, and take the optimizer steps on the loss. Every rank runs this."""
-    batch = build_batch(learner, episodes, recipe)
-    compute_advantages(batch, recipe)
-    return update_policy(learner, batch, recipe, step, learning_rate(recipe.train, step))
 
 
 def evaluate_log_and_save(trainer: Trainer, step: int, rollout: RolloutBatch, metrics: dict[str, float]) -> None:

@@ -14,7 +14,7 @@ from threading import Event
 from whyrl.recipe.schema import Recipe
 from whyrl.trainer.checkpoint import is_scheduled_checkpoint
 from whyrl.trainer.evaluate import is_eval_step
-from whyrl.trainer.inference.sampler import Completion, Request, Sampler, is_concurrent
+from whyrl.trainer.inference.sampler import Completion, Request, Sampler, is_concurrent, with_restarts
 from whyrl.trainer.metrics import rollout_metrics
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.setup import RunSetup
@@ -42,11 +42,20 @@ class RolloutQueue:
         """Return the rollout of `step`, and start the next round in the background if the recipe allows that."""
         if self.ready:
             return self.ready.popleft()
-        if self.pending:
-            self.ready.extend(self.pending.result())
-        else:
-            self.ready.extend(sample_round(generate, setup, self.sampler, [step], prompts_consumed))
-        self.pending = None
+
+        def collect() -> list[RolloutBatch]:
+            pending = self.pending
+            try:
+                return (
+                    pending.result()
+                    if pending
+                    else sample_round(generate, setup, self.sampler, [step], prompts_consumed)
+                )
+            finally:
+                if pending and pending.done():
+                    self.pending = None
+
+        self.ready.extend(with_restarts(self.sampler, step - 1, collect))
         if steps := next_round(setup.recipe, first=step + len(self.ready)):
             if self.sampler.version != step - 1:
                 self.sampler.sync(step - 1)

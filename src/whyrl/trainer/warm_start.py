@@ -6,7 +6,8 @@ from dataclasses import replace
 from whyrl.recipe.schema import AlgorithmConfig, Recipe, TrainConfig
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.learner.learner import Learner
-from whyrl.trainer.loop import generate_and_reward, train_step
+from whyrl.trainer.learner.update import train_step
+from whyrl.trainer.loop import generate_and_reward
 from whyrl.trainer.setup import RunSetup
 
 
@@ -15,7 +16,7 @@ def run_warm_start(setup: RunSetup, learner: Learner, sampler: Sampler) -> Itera
     sft = replace(setup, recipe=warm_start_recipe(setup.recipe))
     for step in range(1, sft.recipe.train.steps + 1):
         examples = generate_and_reward(sft, sampler, (step - 1) * sft.recipe.rollout.prompts)
-        yield step, learner.run_on_all_ranks(train_step, examples, sft.recipe, step)
+        yield step, train_step(learner, examples, sft.recipe, step)
     learner.reset_optimizer()  # The momentum of SFT must not carry over into RL.
     sampler.sync(0)
 

@@ -10,7 +10,7 @@ import sharded_trials as trials
 import tiny
 import torch
 from learner_trials import assert_same_gradient, edge_case_rollout, perturb_policy
-from runs_on_disk import forked_rank
+from runs_on_disk import forked_rank, on_all_ranks
 from safetensors.torch import load_file
 
 from whyrl.recipe.load import build_recipe
@@ -56,13 +56,13 @@ def learners(ranks, model, **changes):
     both = Learner(source, recipe, teacher), ShardedLearner.of(ranks, source, recipe, teacher)
     for learner in both:
         learner.set_reference()
-        learner.run_on_all_ranks(perturb_policy)
+        on_all_ranks(learner, perturb_policy)
     return *both, recipe
 
 
 def compare(one, sharded, recipe, episodes):
     (expected, logged), (found, metrics) = (
-        each.run_on_all_ranks(trials.gradients, recipe, episodes) for each in (one, sharded)
+        on_all_ranks(each, trials.gradients, recipe, episodes) for each in (one, sharded)
     )
     for gradient, reference in zip(found, expected, strict=True):
         assert_same_gradient(gradient, reference)
@@ -96,7 +96,7 @@ def test_other_architectures_give_the_single_process_gradient(ranks, tiny_model,
     assert (sharded.policy.packs, sharded.policy.separate_head) == (one.policy.packs, one.policy.separate_head)
     assert compare(one, sharded, recipe, edge_case_rollout()[:14])[0]
     assert not any(weight.numel() for weight in sharded.hf_model.parameters())  # rank 0 keeps no second copy
-    assert sharded.run_on_all_ranks(trials.local_fraction) == pytest.approx([0.5, 0.5], abs=0.02)
+    assert on_all_ranks(sharded, trials.local_fraction) == pytest.approx([0.5, 0.5], abs=0.02)
     requests = [Request([0, 5, 6 + seed // 2], seed) for seed in range(3)]  # one rank samples twice, the other once
     ours, theirs = (each.sampler(STOPS, 1).sample(requests, 4, 1.0) for each in (sharded, one))
     assert [each.ids for each in ours] == [each.ids for each in theirs]
@@ -129,9 +129,7 @@ def test_ranks_stay_in_step_when_one_has_nothing_to_do_or_neither_has(ranks, tin
 @pytest.mark.parametrize("settings", [{"model__precision": "bf16"}, {"model__precision": "bf16", "learner__fp8": True}])
 def test_bf16_and_fp8_gradients_match_a_single_process(ranks, tiny_model, settings):
     *both, recipe = learners(ranks, tiny_model(), train__micro_batch_tokens=1, **settings)
-    (expected,), (found,) = (
-        each.run_on_all_ranks(trials.gradients, recipe, edge_case_rollout()[:14])[0] for each in both
-    )
+    (expected,), (found,) = (on_all_ranks(each, trials.gradients, recipe, edge_case_rollout()[:14])[0] for each in both)
     assert found.dtype == torch.float32 and (found - expected).norm() < 0.01 * expected.norm()
 
 
@@ -141,20 +139,20 @@ def test_a_checkpoint_passes_between_one_process_and_two(ranks, tiny_model, tmp_
 
     def save(learner, name):
         (tmp_path / name).mkdir()
-        learner.run_on_all_ranks(trials.gradients, recipe, edge_case_rollout()[:14])
+        on_all_ranks(learner, trials.gradients, recipe, edge_case_rollout()[:14])
         save_learner(learner, tmp_path / name, STOPS)
         learner.save_state(tmp_path / name)
-        return learner.run_on_all_ranks(trials.state), learner.run_on_all_ranks(trials.optimizer_steps)
+        return on_all_ranks(learner, trials.state), on_all_ranks(learner, trials.optimizer_steps)
 
     for writer, name in ((sharded, "two"), (one, "one")):
         saved, steps = save(writer, name)
         for reader in (one, sharded):
-            reader.run_on_all_ranks(perturb_policy)
+            on_all_ranks(reader, perturb_policy)
             reader.reset_optimizer()
             reader.set_reference()
             restore(reader, tmp_path / name)
-            assert reader.run_on_all_ranks(trials.state).equal(saved)
-            assert reader.run_on_all_ranks(trials.optimizer_steps) == steps
+            assert on_all_ranks(reader, trials.state).equal(saved)
+            assert on_all_ranks(reader, trials.optimizer_steps) == steps
     assert compare(one, sharded, recipe, edge_case_rollout()[:14])[0]
     names = [{file.name for file in (tmp_path / name).iterdir()} for name in ("one", "two")]
     assert names[0] ^ names[1] == {"training.state", "training.shards"}
@@ -173,12 +171,12 @@ def test_later_turns_go_to_the_rank_that_has_their_cache(ranks, tiny_model):
         first = sampler.sample(requests, 30, 1.0)
         turns = [Request([*r.prompt, *c.ids, 9], r.seed, cache=c.cache) for r, c in zip(requests, first, strict=True)]
         played.append(first + sampler.sample(turns[::-1], 30, 1.0))
-    assert ranks.broadcast_call(trials.cached_turns) == [4, 3]
+    assert trials.cached_turns(sharded) == [4, 3]
     for expected, found in zip(*played, strict=True):
         assert found.ids == expected.ids and found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
     del played, first, turns, found
     sampler.sample(requests[:1], 1, 1.0)
-    assert ranks.broadcast_call(trials.cached_turns)[1] == 0
+    assert trials.cached_turns(sharded)[1] == 0
 
 
 def test_a_signal_cuts_sampling_short_and_leaves_the_ranks_in_step(ranks, tiny_model, request):

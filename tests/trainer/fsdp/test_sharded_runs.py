@@ -11,13 +11,13 @@ import pytest
 import sharded_trials as trials
 import tiny
 import torch
-from runs_on_disk import PROCESSES, forked_rank, log, run, scripted_doctor
+from runs_on_disk import PROCESSES, forked_rank, log, on_all_ranks, run, scripted_doctor
 from transformers import AutoModelForCausalLM
 
 import whyrl
 from whyrl.errors import InputError
 from whyrl.trainer.fsdp import world
-from whyrl.trainer.fsdp.ranks import RankLostError
+from whyrl.trainer.fsdp.failures import RankLostError
 from whyrl.trainer.guard.guard import Guard
 
 TWO = "parallel.devices=2"
@@ -88,7 +88,7 @@ def test_a_lost_rank_ends_the_job_with_a_diagnosis(tiny_model, tmp_path, kind, s
     def fail_rank_1(trainer):
         if kind == "stuck":
             trainer.learner.ranks.timeout = 0.2
-        trainer.learner.run_on_all_ranks(trials.fail_rank_1, kind)
+        on_all_ranks(trainer.learner, trials.fail_rank_1, kind)
 
     recipe, folder = write_recipe(tmp_path, tiny_model(), train__checkpoint_every=1), tmp_path / "run"
     with pytest.raises(RankLostError, match=said):

@@ -76,7 +76,7 @@ def test_gradients_of_micro_batches_are_summed_in_fp32(tiny_model):
     learner, _ = tiny.learner_for(tiny_model(), model__precision="bf16")
     for size in (256, 1, 1, 1):  # bf16 would round 257 back to 256
         (size * learner.weights["model.norm.weight"]).sum().backward()
-    assert (learner.masters["model.norm.weight"].grad == 259).all()
+    assert (learner.gradients["model.norm.weight"] == 259).all()
 
 
 def test_lora_training_leaves_the_bf16_base_bit_for_bit(tiny_model):

@@ -8,7 +8,7 @@ import sharded_trials as trials
 import tiny
 import torch
 from learner_trials import edge_case_rollout, flat, perturb_policy
-from runs_on_disk import assert_same_run, log, run
+from runs_on_disk import assert_same_run, log, on_all_ranks, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from whyrl.errors import InputError
@@ -74,7 +74,7 @@ def test_qlora_holds_4_bits_and_its_export_and_its_replica_are_the_policy_that_w
     learner, recipe = tiny.learner_for(model, model__device=device, **QLORA)
     layer = learner.hf_model.model.layers[0].mlp.up_proj.base_layer
     assert layer.weight.nbytes == layer.in_features * layer.out_features / 2
-    learner.run_on_all_ranks(perturb_policy)
+    on_all_ranks(learner, perturb_policy)
     save_learner(learner, tmp_path / "adapter", frozenset({2}))
     export(learner, tmp_path / "adapter", tmp_path / "model", frozenset({2}))
     replica = Replica.of(learner, recipe, frozenset({2}))
@@ -105,7 +105,7 @@ def moved(model, device, **settings):
     """Return the learner after three updates, and how they changed its weights."""
     learner, recipe = tiny.learner_for(model, model__device=device, algorithm__epochs=3, train__lr=1e-5, **settings)
     before = flat(learner.masters).cpu()
-    learner.run_on_all_ranks(trials.gradients, recipe, edge_case_rollout())
+    on_all_ranks(learner, trials.gradients, recipe, edge_case_rollout())
     return learner, flat(learner.masters).cpu() - before
 
 
@@ -125,7 +125,7 @@ def test_offloading_changes_no_update_and_no_weight(model, device, lora_rank):
     (_, expected), (learner, found) = (moved(model, device, learner__offload=on, **settings) for on in (False, True))
     assert torch.cosine_similarity(found, expected, 0) > 0.99 if device == "cuda" else found.equal(expected)
     learner.set_reference()
-    assert all(tensor.is_cpu for tensor in [*learner.masters.values(), *learner.training_state().values()])
+    assert all(each.is_cpu for each in [*learner.masters.values(), *learner.training_state().values()] if each.ndim)
     before, weights = logprobs(learner.policy), flat(dict(learner.trained_weights())).cpu()
     with learner.offloaded():
         assert all(weight.is_cpu for weight in learner.policy.model.parameters())
@@ -137,7 +137,7 @@ def test_fp8_is_near_the_exact_gradient_and_does_not_depend_on_micro_batches(mod
     def gradient(**settings):
         precision = "bf16" if device == "cuda" else "fp32"
         learner, recipe = tiny.learner_for(model, model__device=device, model__precision=precision, **settings)
-        return learner.run_on_all_ranks(trials.gradients, recipe, edge_case_rollout()[:14])[0][0]
+        return on_all_ranks(learner, trials.gradients, recipe, edge_case_rollout()[:14])[0][0]
 
     exact, whole = gradient(), gradient(learner__fp8=True)
     assert 0.98 < torch.cosine_similarity(whole, exact, 0) < 0.9999
@@ -148,7 +148,7 @@ def test_fp8_is_near_the_exact_gradient_and_does_not_depend_on_micro_batches(mod
 @pytest.mark.parametrize("settings", [{"learner__fp8": True}, {"model__lora_rank": 4, "model__precision": "bf16"}])
 def test_a_replica_rounds_as_the_learner_does(model, settings):
     learner, recipe = tiny.learner_for(model, **settings)
-    learner.run_on_all_ranks(perturb_policy)
+    on_all_ranks(learner, perturb_policy)
     replica = Replica.of(learner, recipe, frozenset({2}))
     replica.sync(1)
     assert logprobs(replica.policy).equal(logprobs(learner.policy))

@@ -57,7 +57,7 @@ def test_fast_paths_match_the_plain_values_and_gradients(tiny_model, monkeypatch
 
     torch.testing.assert_close(list(fast), plain, atol=1e-4, rtol=1e-4)
     for name, parameter in hf.named_parameters():
-        torch.testing.assert_close(learner.masters[name].grad, parameter.grad, atol=1e-5, rtol=1e-3)
+        torch.testing.assert_close(learner.gradients[name], parameter.grad, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)

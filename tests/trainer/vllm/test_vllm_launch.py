@@ -42,8 +42,10 @@ while True:
 """
 
 
-def as_python(folder, code):
-    (folder / "python").write_text(f"#!/bin/sh\nexec '{sys.executable}' '{folder}/server.py' \"$@\"\n")
+def as_python(folder, code, **metadata):
+    found = json.dumps({"is_found": True, "version": "0.32.0", "requires": [], "installed": {}} | metadata)
+    describe = f"[ \"$1\" = -c ] && exec echo '{found}'"
+    (folder / "python").write_text(f"#!/bin/sh\n{describe}\nexec '{sys.executable}' '{folder}/server.py' \"$@\"\n")
     (folder / "python").chmod(0o755)
     (folder / "server.py").write_text(code)
     return str(folder / "python")
@@ -117,7 +119,6 @@ def test_a_server_and_its_workers_end_when_the_trainer_is_killed():
             "raise RuntimeError('Engine core initialization failed. See root cause above.')",
             "It has ended: ValueError: Free memory on device is too low. Its log is .*vllm-0.log",
         ),
-        ("raise ModuleNotFoundError(\"No module named 'vllm'\")", "not installed.*`vllm.python`"),
         ("import os; os.kill(os.getpid(), 9)", "killed by SIGKILL"),
         ("import time; time.sleep(120)", "within `vllm.timeout`"),
         (None, "No such file"),

@@ -21,7 +21,6 @@ from whyrl.trainer.ablation.runner import RecipeRunner, grading_of
 from whyrl.trainer.checkpoint import TrainState
 from whyrl.trainer.eval_items import count_items
 from whyrl.trainer.guard.remedies import Remedy
-from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.manifest import digest, reward_hashes
 from whyrl.trainer.parent import LIVE_KEYS
 from whyrl.trainer.step_logger import StepLogger
@@ -83,12 +82,8 @@ def run_jobs(trainer: Trainer, jobs: list[Job]) -> list[str]:
     for job in jobs:
         job.folder.path.mkdir(parents=True, exist_ok=True)
         errors.append(error_of(partial(run_job, borrow(trainer, job), job)))
-        trainer.learner.run_on_all_ranks(drop_gradients)
+        trainer.learner.zero_grad()
     return errors
-
-
-def drop_gradients(learner: Learner) -> None:
-    learner.optimizer.zero_grad()
 
 
 def borrow(trainer: Trainer, job: Job) -> Trainer:

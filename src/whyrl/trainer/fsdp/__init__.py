@@ -1,4 +1,4 @@
-"""Training on several devices with FSDP2. Rank 0 runs the loop, and the other ranks execute its calls."""
+"""Training on several devices with FSDP2. Rank 0 collects the episodes, and every rank trains on them."""
 
 import os
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from whyrl.trainer.fsdp.world import run_worker
+from whyrl.trainer.fsdp.worker import run_worker
 
 if __name__ == "__main__":
     run_worker(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -1,8 +1,8 @@
-"""The learner on several ranks. Rank 0 uses it like a plain learner, and each call is broadcast to all ranks."""
+"""The learner on several ranks. Every rank calls each method at the same time: `worker.py` follows rank 0."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,199 +14,188 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from whyrl.recipe.schema import Recipe
+from whyrl.trainer.fsdp.episodes import broadcast_episodes
 from whyrl.trainer.fsdp.policy import ShardedPolicy
-from whyrl.trainer.fsdp.ranks import WorkerGroup
+from whyrl.trainer.fsdp.ranks import Ranks
 from whyrl.trainer.fsdp.sampler import ShardedSampler
-from whyrl.trainer.fsdp.sharding import gather_rows, meta_model, scatter_shards, shard
+from whyrl.trainer.fsdp.sharding import all_gather_rows, frozen_shards, meta_model, scatter_shards, shard
 from whyrl.trainer.inference.kv_cache import KVPrefix
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.learner.layers import apply_lora
-from whyrl.trainer.learner.learner import Learner, Result
+from whyrl.trainer.learner.learner import Learner, by_layer
 from whyrl.trainer.learner.moe_checks import require_routers
+from whyrl.trainer.learner.offload import HostMemory, OffloadedShards
 from whyrl.trainer.learner.teacher import Teacher, teacher_precision
 from whyrl.trainer.models.hardware import pick_dtype
 from whyrl.trainer.models.loading import ModelSource, load_weights
 from whyrl.trainer.models.policy import DUMMY_SEQUENCE
-
-
-def on_every_rank(method: Callable[..., Any]) -> Any:
-    @wraps(method)
-    def call(self: "ShardedLearner", *args: Any) -> Any:
-        return method(self, *args) if self.ranks.busy else self.run_on_all_ranks(call, *args)
-
-    return call
+from whyrl.trainer.rollout.episode import Episode
 
 
 class ShardedLearner(Learner):
     """A learner whose `weights` are FSDP's fp32 DTensors, and whose `masters` are this rank's rows of them.
 
-    On rank 0, `hf_model` and `adapter` are the model as it was loaded, with its weights emptied. They are filled during
-    a save, so the folder is the same as a single process writes.
+    `hf_model` is the unsharded model, with no weights. Rank 0 fills it during a save, so the folder is the same as a
+    single process writes.
     """
 
     policy: ShardedPolicy
 
     def __init__(
-        self, ranks: WorkerGroup, source: ModelSource, recipe: Recipe, teacher: ModelSource | None, **loaded: Any
+        self,
+        ranks: Ranks,
+        source: ModelSource,
+        recipe: Recipe,
+        teacher: ModelSource | None,
+        loaded: Mapping[str, PreTrainedModel],
     ) -> None:
         transformers.logging.set_verbosity_error()
         self.ranks, self.source, self.config, self.device = ranks, source, recipe.learner, ranks.device
-        self.dtype, offload = pick_dtype(recipe.model.precision, ranks.device), recipe.learner.offload
-        self.hf_model = loaded.get("trained")
-        model = meta_model(self.hf_model)
-        self.adapter = apply_lora(self.hf_model, source, recipe)[0] if self.hf_model else None
+        self.dtype, self.host = pick_dtype(recipe.model.precision, ranks.device), HostMemory(ranks.device)
+        trained, frozen = loaded.get("trained"), loaded.get("frozen")
+        model, unsharded = meta_model(trained), meta_model(trained)
+        self.hf_model = trained or unsharded
+        self.adapter = apply_lora(trained, source, recipe)[0] if trained else None
         with torch.device("meta"):
             _, linears = apply_lora(model, source, recipe)
-        self.policy = shard(model.eval(), self.hf_model, source.tokenizer, ranks, self.dtype, offload)
-        self.policy.dummy_forward = lambda forward: self.run_on_all_ranks(dummy_forward, False, forward=forward)
+        self.policy = shard(model.eval(), trained, source.tokenizer, ranks, self.dtype)
+        self.policy.forward_for_rank_0 = partial(self.forward_for_rank_0, False)
 
         model.reshard()
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.masters = {name: weight.to_local().detach() for name, weight in self.weights.items()}
+        self.gradients = {}
+        self.shards = OffloadedShards(self.host, list(self.masters.values()), frozen_shards(model))
         self.kv_caches: dict[int, KVPrefix] = {}  # the sampler's, by handle
         self._finish_init(recipe, linears)
         self.teacher = None
         if teacher:
-            dtype, hf_teacher = pick_dtype(teacher_precision(recipe), ranks.device), loaded.get("frozen")
-            policy = shard(meta_model(hf_teacher), hf_teacher, teacher.tokenizer, ranks, dtype, offload)
-            policy.dummy_forward = lambda forward: self.run_on_all_ranks(dummy_forward, True, forward=forward)
+            dtype = pick_dtype(teacher_precision(recipe), ranks.device)
+            policy = shard(meta_model(frozen), frozen, teacher.tokenizer, ranks, dtype)
+            policy.forward_for_rank_0 = partial(self.forward_for_rank_0, True)
+            policy.model.reshard()
+            self.shards.frozen += frozen_shards(policy.model)
+            policy.model.unshard()
             self.teacher = Teacher.of(teacher, recipe, policy)
         model.unshard()
 
     @classmethod
-    def of(
-        cls, ranks: WorkerGroup, source: ModelSource, recipe: Recipe, teacher: ModelSource | None
-    ) -> "ShardedLearner":
-        """Read the weights on rank 0 alone, before any broadcast: a download may outlast `parallel.timeout`."""
-        require_routers(source, recipe.moe)
-        dtype = pick_dtype(recipe.model.precision, ranks.device) if recipe.model.lora_rank else torch.float32
-        loaded = {"trained": load_weights(source, dtype)}
-        if teacher:
-            dtype = pick_dtype(teacher_precision(recipe), ranks.device)
-            loaded["frozen"] = load_weights(teacher, dtype).requires_grad_(False)
-        ranks.broadcast_call(build_learner, source, recipe, teacher, **loaded)
-        return ranks.learner
+    def of(cls, ranks: Ranks, source: ModelSource, recipe: Recipe, teacher: ModelSource | None) -> "ShardedLearner":
+        """Read the weights on rank 0 alone, before the others wait: a download may outlast `parallel.timeout`."""
+        loaded = {}
+        if ranks.rank == 0:
+            require_routers(source, recipe.moe)
+            dtype = pick_dtype(recipe.model.precision, ranks.device) if recipe.model.lora_rank else torch.float32
+            loaded["trained"] = load_weights(source, dtype)
+            if teacher:
+                dtype = pick_dtype(teacher_precision(recipe), ranks.device)
+                loaded["frozen"] = load_weights(teacher, dtype).requires_grad_(False)
+        with ranks.together("build", source, recipe, teacher):
+            return cls(ranks, source, recipe, teacher, loaded)
 
-    def run_on_all_ranks(self, function: Callable[..., Result], *args: Any, **rank_0_kwargs: Any) -> Result:
-        return self.ranks.broadcast_call(execute, function, *args, **rank_0_kwargs)[0]
+    @contextmanager
+    def together(self, *command: Any) -> Iterator[None]:
+        """Run a block other than sampling. The layers are sharded during it, and the head is gathered after it."""
+        if self.ranks.is_together:
+            yield
+            return
+        with self.ranks.together(*command):
+            self.shards.load()
+            self.policy.keep_gathered(False)
+            self.kv_caches.clear()
+            yield
+            self.policy.model.unshard()
 
-    @on_every_rank
-    def check_ranks_alive(self) -> None:
-        """Do nothing: the broadcast itself fails if a rank is gone."""
+    def broadcast_episodes(self, episodes: list[Episode]) -> list[Episode]:
+        return broadcast_episodes(self.ranks, episodes)
 
-    @on_every_rank
-    def reset_optimizer(self) -> None:
-        super().reset_optimizer()
+    def gather_object(self, value: Any) -> list[Any]:
+        return self.ranks.gather(value)
+
+    def forward_for_rank_0(self, is_teacher: bool, forward: Callable[[], Any] | None = None) -> Any:
+        """Run `forward` on rank 0, and a dummy pass on the other ranks so that FSDP can gather each layer."""
+        with self.together("forward", is_teacher), torch.no_grad():
+            if forward:
+                return forward()
+            return (self.teacher if is_teacher and self.teacher else self).policy.features([DUMMY_SEQUENCE])
 
     def gradient_norm(self) -> Tensor:
         for name, weight in self.weights.items():
             if weight.grad is not None and self.masters[name].numel():
-                self.masters[name].grad = weight.grad.to_local()
+                self.gradients[name] = weight.grad.to_local()
             weight.grad = None
         square = super().gradient_norm().square().cpu()
         dist.all_reduce(square)
         return square.sqrt()
 
-    @on_every_rank
-    def copy_master_to_model(self) -> None:
-        self.policy.model.reshard()  # the next pass gathers them afresh, and rounds them as it does
+    def offloaded_state(self, name: str) -> list[Tensor]:
+        return [each for each in super().offloaded_state(name) if each is not self.masters[name]]
 
-    @on_every_rank
-    def set_reference(self) -> None:
-        self.reference = {name: master.clone() for name, master in self.masters.items()}
+    def copy_master_to_model(self, names: Sequence[str] | None = None) -> None:
+        self.policy.model.reshard()  # The next pass gathers them afresh, and rounds them as it does.
+
+    def reference_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return iter(self.masters.items())
 
     @contextmanager
     def with_weights(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
-        """Swap the values in and out, because FSDP holds on to the masters' memory."""
+        """Copy the values in and out, because FSDP holds on to the masters' memory."""
+        kept = {name: master.clone() for name, master in self.masters.items()}
         try:
-            self.swap_values(weights)
+            Learner.load(self, weights)
             yield
         finally:
-            self.swap_values(weights)
-
-    def swap_values(self, weights: Mapping[str, Tensor]) -> None:
-        for name, master in self.masters.items():
-            kept = master.clone()
-            master.copy_(weights[name])
-            weights[name].copy_(kept)
-        self.copy_master_to_model()
+            Learner.load(self, kept)
 
     def sampler(self, stop_ids: frozenset[int], concurrency: int) -> Sampler:
-        return ShardedSampler(self.ranks, stop_ids, concurrency)
+        return ShardedSampler(self, stop_ids, concurrency)
 
     @contextmanager
     def offloaded(self) -> Iterator[None]:
-        self.free_memory()  # offloaded shards are off the GPU already
+        self.offload()  # The next block loads the shards again.
         yield
 
-    @on_every_rank
-    def free_memory(self) -> None:
-        torch.cuda.empty_cache()
+    def offload(self) -> None:
+        with self.ranks.together("offload"):
+            self.policy.keep_gathered(False)
+            if self.config.offload and not self.shards.is_offloaded:
+                self.shards.offload()
+            torch.cuda.empty_cache()
 
-    def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self.gather_weight(name, self.dtype)) for name in self.weights)
-
-    @on_every_rank
-    def gather_weight(self, name: str, dtype: torch.dtype) -> Tensor | None:
-        return gather_rows(self.ranks, self.masters[name], self.weights[name].shape, dtype)
+    def gather_weights(self, names: Sequence[str], dtype: torch.dtype) -> dict[str, Tensor]:
+        with self.together("gather_weights", names, dtype):
+            return {n: all_gather_rows(self.ranks, self.masters[n], self.weights[n].shape, dtype) for n in names}
 
     @contextmanager
     def master_weights_in_model(self) -> Iterator[None]:
         weights = {name: self.hf_model.get_parameter(name) for name in self.weights}
         try:
-            for name, weight in weights.items():
-                weight.data = self.gather_weight(name, torch.float32).to("cpu", copy=True)
+            for names in by_layer(weights):
+                for name, whole in self.gather_weights(names, torch.float32).items():
+                    weights[name].data = whole.to("cpu", copy=True)
             yield
         finally:
             for weight in weights.values():
                 weight.data = torch.empty(0)
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        for name in self.weights:  # one call each, so that a slow disk does not count against `parallel.timeout`
-            self.run_on_all_ranks(load_weight_shard, name, weight=weights[name])
-        self.copy_master_to_model()
+        for name in self.weights:  # Each has a block, so that a slow disk does not count against `parallel.timeout`.
+            self.load_weight(name, weights[name])
 
-    def save_state(self, folder: Path) -> None:
-        self.run_on_all_ranks(Learner.save_state, folder.absolute())
+    def load_weight(self, name: str, weight: Tensor | None = None) -> None:
+        with self.together("load_weight", name):
+            self.masters[name].copy_(scatter_shards(self.ranks, weight, self.weights[name].shape))
+            if name == next(reversed(self.weights)):
+                self.copy_master_to_model()
 
     def load_state(self, folder: Path) -> None:
-        for error in filter(None, self.ranks.broadcast_call(execute, load_state_shard, folder.absolute())):
+        """Load each rank's training state. Errors are gathered as text, since a damaged file is not a lost rank."""
+        with self.together("load_state", folder.absolute()):
+            try:
+                super().load_state(folder)
+                error = ""
+            except (OSError, ValueError, SafetensorError) as failure:
+                error = str(failure)
+            errors = self.ranks.gather(error)
+        for error in filter(None, errors):
             raise ValueError(error)
-
-
-def build_learner(
-    ranks: WorkerGroup, source: ModelSource, recipe: Recipe, teacher: ModelSource | None, **loaded: PreTrainedModel
-) -> None:
-    ranks.learner = ShardedLearner(ranks, source, recipe, teacher, **loaded)
-
-
-def execute(ranks: WorkerGroup, function: Callable[..., Result], *args: Any, **rank_0_kwargs: Any) -> Result:
-    """Run any call other than sampling. The layers are sharded during it, and the head is gathered after it."""
-    learner = ranks.learner
-    learner.policy.keep_gathered(False)
-    learner.kv_caches.clear()
-    result = function(learner, *args, **rank_0_kwargs)
-    learner.policy.model.unshard()
-    return result
-
-
-@torch.no_grad()
-def dummy_forward(learner: ShardedLearner, is_teacher: bool, forward: Callable[[], Any] | None = None) -> Any:
-    """Run `forward` on rank 0, and a dummy pass on the other ranks so that FSDP can gather each layer."""
-    if forward:
-        return forward()
-    (learner.teacher if is_teacher and learner.teacher else learner).policy.features([DUMMY_SEQUENCE])
-    return None
-
-
-def load_weight_shard(learner: ShardedLearner, name: str, weight: Tensor | None = None) -> None:
-    learner.masters[name].copy_(scatter_shards(learner.ranks, weight, learner.weights[name].shape))
-
-
-def load_state_shard(learner: ShardedLearner, folder: Path) -> str:
-    """Load this rank's training state, and return any error as text: a damaged file is not a lost rank."""
-    try:
-        Learner.load_state(learner, folder)
-    except (OSError, ValueError, SafetensorError) as error:
-        return str(error)
-    return ""

@@ -10,29 +10,24 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from whyrl.trainer.fsdp.ranks import WorkerGroup
+from whyrl.trainer.fsdp.ranks import Ranks
 from whyrl.trainer.models.policy import Policy
 
 
 @dataclass
 class ShardedPolicy(Policy):
-    ranks: WorkerGroup | None = None  # None during the parity checks
+    ranks: Ranks | None = None  # None during the parity checks
     # Runs a pass that only rank 0 wants, such as a drift measurement, while the other ranks make a dummy one.
-    dummy_forward: Callable[[Callable[[], Any]], Any] | None = None
+    forward_for_rank_0: Callable[[Callable[[], Any]], Any] | None = None
     layers: list[FSDPModule] = field(default_factory=list)
     is_gathered: bool = False  # every rank holds all the layers, and can make passes of its own
 
-    @property
-    def device(self) -> torch.device:
-        return self.model.compute_device  # offloaded shards are on the CPU
-
     def rank_and_world_size(self) -> tuple[int, int]:
-        return (self.ranks.rank, self.ranks.size) if self.ranks and self.ranks.busy else (0, 1)
+        return (self.ranks.rank, self.ranks.size) if self.ranks and self.ranks.is_together else (0, 1)
 
     def all_gather_object(self, value: Any) -> list[Any]:
         values = [value] * self.rank_and_world_size()[1]
@@ -47,10 +42,10 @@ class ShardedPolicy(Policy):
 
     def guarded_forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Begin a pass through the layers, before any of FSDP's hooks run."""
-        if self.ranks and not self.ranks.busy:
-            assert self.dummy_forward
-            return self.dummy_forward(partial(forward, *args, **kwargs))
-        if self.ranks and self.ranks.cancel_requested and self.is_gathered:
+        if self.ranks and not self.ranks.is_together:
+            assert self.forward_for_rank_0
+            return self.forward_for_rank_0(partial(forward, *args, **kwargs))
+        if self.ranks and self.is_gathered and self.ranks.is_cancelled:
             raise CancelledError  # with the layers gathered, no other rank waits for this one's passes
         return forward(*args, **kwargs)
 

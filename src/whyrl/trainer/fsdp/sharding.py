@@ -9,9 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
-    CPUOffloadPolicy,
     MixedPrecisionPolicy,
-    OffloadPolicy,
     fully_shard,
     register_fsdp_forward_method,
 )
@@ -20,7 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from whyrl.errors import InputError
 from whyrl.trainer.fsdp.policy import ShardedPolicy
-from whyrl.trainer.fsdp.ranks import WorkerGroup
+from whyrl.trainer.fsdp.ranks import Ranks
 from whyrl.trainer.learner.optimizer import local_shard, rows_per_rank
 from whyrl.trainer.models.policy import DUMMY_SEQUENCE, Policy
 from whyrl.trainer.models.routers import has_experts
@@ -31,18 +29,20 @@ TensorInfo = tuple[str, torch.Size, torch.dtype, bool | None]
 
 def meta_model(loaded: PreTrainedModel | None) -> PreTrainedModel:
     """Build, on every rank, the model that rank 0 has loaded, with no weights yet."""
-    kind, config = from_rank_0(loaded and (type(loaded), deepcopy(loaded.config)))
+    description = loaded and (type(loaded), deepcopy(loaded.config), getattr(loaded, "_weight_conversions", None))
+    kind, config, conversions = from_rank_0(description)
     with torch.device("meta"):
-        return kind._from_config(config).eval()
+        model = kind._from_config(config).eval()
+    model._weight_conversions = conversions  # These give the weights the names that their checkpoint has.
+    return model
 
 
 def shard(
     model: PreTrainedModel,
     loaded: nn.Module | None,
     tokenizer: Any,
-    ranks: WorkerGroup,
+    ranks: Ranks,
     dtype: torch.dtype,
-    offload: bool,
 ) -> ShardedPolicy:
     """Fill the meta `model` from rank 0's `loaded`, a layer at a time. `loaded` is left with empty weights."""
     layers = [layer for layer in model.get_decoder().modules() if isinstance(layer, GradientCheckpointingLayer)]
@@ -52,7 +52,6 @@ def shard(
     settings: dict[str, Any] = {
         "mesh": DeviceMesh.from_group(dist.group.WORLD, ranks.device.type),
         "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        "offload_policy": CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if offload else OffloadPolicy(),
     }
     layout = from_rank_0(loaded and describe_tensors(loaded))
     names = {module: name for name, module in model.named_modules()}
@@ -73,7 +72,7 @@ def shard(
     if has_experts(model) and hasattr(model, "set_reduce_scatter_unused_params"):
         model.set_reduce_scatter_unused_params(True)  # where each expert is a module, a rank may never call one
 
-    model.compute_device, model.trunk = ranks.device, Policy(model, separate_head=True).trunk
+    model.trunk = Policy(model, separate_head=True).trunk
     register_fsdp_forward_method(model, "trunk")
     policy = ShardedPolicy.of(model, tokenizer)
     with torch.no_grad():
@@ -110,19 +109,21 @@ def from_rank_0(value: Any) -> Any:
     return box[0]
 
 
-def gather_rows(ranks: WorkerGroup, rows: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor | None:
-    """Return the whole weight on rank 0's device, and None on the other ranks."""
+def frozen_shards(model: nn.Module) -> list[Tensor]:
+    weights: list[Any] = [weight for weight in model.parameters() if not weight.requires_grad]
+    return [weight.to_local().detach() for weight in weights]
+
+
+def all_gather_rows(ranks: Ranks, rows: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Return the whole weight, on every rank's device."""
     padded = torch.zeros(rows_per_rank(shape[0], ranks.size), *shape[1:], dtype=dtype, device=ranks.device)
     padded[: len(rows)] = rows
-    if ranks.rank:
-        dist.gather(padded)
-        return None
     parts = padded.new_empty(ranks.size, *padded.shape)
-    dist.gather(padded, list(parts))
+    dist.all_gather(list(parts), padded)
     return parts.flatten(0, 1)[: shape[0]]
 
 
-def scatter_shards(ranks: WorkerGroup, weight: Tensor | None, shape: torch.Size) -> Tensor:
+def scatter_shards(ranks: Ranks, weight: Tensor | None, shape: torch.Size) -> Tensor:
     """Return this rank's rows of the `weight` that rank 0 gives, in fp32."""
     whole = torch.empty(shape, device=ranks.device)
     if weight is not None:

@@ -2,24 +2,26 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from whyrl.errors import InputError
 from whyrl.recipe.schema import Recipe, unshardable
+from whyrl.runs.folder import RunFolder
 from whyrl.trainer.fsdp import torchrun_rank
-from whyrl.trainer.fsdp.ranks import SIGNALS, RankLostError, WorkerGroup, abort_collectives
+from whyrl.trainer.fsdp.failures import Failures, RankLostError
+from whyrl.trainer.fsdp.ranks import Ranks
 from whyrl.trainer.models.hardware import pick_device
 
 FOREVER = timedelta(days=365)
@@ -50,7 +52,7 @@ def count_ranks(recipe: Recipe) -> int:
 
 
 @contextmanager
-def start_driver(recipe: Recipe, size: int) -> Iterator[WorkerGroup]:
+def start_driver(recipe: Recipe, size: int) -> Iterator[Ranks]:
     """Act as rank 0. The other ranks have exited when this ends."""
     settings = {"device": pick_device(recipe.model.device).type, "timeout": recipe.parallel.timeout}
     is_local = torchrun_rank() is None
@@ -67,27 +69,46 @@ def start_driver(recipe: Recipe, size: int) -> Iterator[WorkerGroup]:
         ranks = join_process_group(store, 0, size, 0, is_local)
         for name in [name for name in os.environ if name.startswith(TORCHRUN)]:
             del os.environ[name]  # or a server that this process starts would take itself for a rank
+        for process in children.values() if ranks.device.type == "cuda" else ():
+            threading.Thread(target=abort_collectives_after, args=(process, ranks), daemon=True).start()
         try:
             yield ranks
         finally:
-            ranks.shutdown()
+            end_job(ranks)
+
+
+def abort_collectives_after(process: subprocess.Popen[bytes], ranks: Ranks) -> None:
+    """Release rank 0 when its child dies. gloo notices a closed socket, but NCCL would wait for `parallel.timeout`."""
+    if process.wait() and ranks.is_together:
+        abort_collectives()
+
+
+def abort_collectives() -> None:
+    with suppress(RuntimeError):
+        if dist.group.WORLD:
+            dist.group.WORLD.abort()
+
+
+def end_job(ranks: Ranks) -> None:
+    with suppress(RuntimeError):
+        ranks.store.set("ended", "")
+        if not ranks.is_broken:
             if ranks.device.type == "cuda":
-                abort_collectives()  # an orderly end would wait for ranks that have left
-            dist.destroy_process_group()
-            ranks.learner = None
+                torch.cuda.synchronize()
+            ranks.broadcast(None)
+    if ranks.device.type == "cuda":
+        abort_collectives()  # An orderly end would wait for ranks that have left.
+    dist.destroy_process_group()
 
 
-def run_worker(file: str = "", rank: int = 0, size: int = 0) -> NoReturn:
-    """Act as a worker until rank 0 is done. With no arguments, this is one of torchrun's ranks."""
+def join_as_worker(file: str, rank: int, size: int) -> Ranks:
+    """Join rank 0 through the store in `file`, or else through torchrun's."""
     store, local_rank = dist.FileStore(file, -1) if file else torchrun_store(), rank
     if not file:
         rank, size, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    store.wait(["terms"], FOREVER)  # rank 0 may be downloading, or indexing a corpus
+    store.wait(["terms"], FOREVER)  # Rank 0 may be downloading, or indexing a corpus.
     store.set(f"here/{rank}", "")
-    ranks = join_process_group(store, rank, size, local_rank, is_local=bool(file))
-    for number in SIGNALS:
-        signal.signal(number, signal.SIG_IGN)  # rank 0 gets them too, and needs this rank in order to save
-    ranks.serve()
+    return join_process_group(store, rank, size, local_rank, is_local=bool(file))
 
 
 def torchrun_store() -> Any:
@@ -120,7 +141,7 @@ def await_ranks(store: Any, size: int, children: dict[int, subprocess.Popen[byte
             time.sleep(0.05)
 
 
-def join_process_group(store: Any, rank: int, size: int, local_rank: int, is_local: bool) -> WorkerGroup:
+def join_process_group(store: Any, rank: int, size: int, local_rank: int, is_local: bool) -> Ranks:
     settings = json.loads(store.get("terms"))
     device, backend = torch.device("cpu"), "gloo"
     if settings["device"] == "cuda":
@@ -135,17 +156,21 @@ def join_process_group(store: Any, rank: int, size: int, local_rank: int, is_loc
         hook, timeout = sys.excepthook, timedelta(seconds=settings["timeout"])
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         sys.excepthook = hook  # PyTorch's would start each line of a traceback with the rank
-        return WorkerGroup(dist.new_group(backend="gloo", timeout=FOREVER), device, settings["timeout"])
+        control, idle = (dist.new_group(backend="gloo", timeout=FOREVER) for _ in range(2))
+        return Ranks(rank, size, device, store, control, Failures(size, store, idle), settings["timeout"])
 
 
-def share_folder(ranks: WorkerGroup, folder: Path, crash_file: Path) -> None:
-    """Check that every rank sees the run's folder: each writes its shards there, and rank 1 may report a crash."""
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=".tmp") as marker:
-        seen = ranks.broadcast_call(can_see_file, Path(marker.name).absolute(), crash_file.absolute())
+def share_folder(ranks: Ranks, folder: RunFolder) -> None:
+    """Check that every rank sees the run's folder: each writes its shards there, and may report a crash."""
+    folder = RunFolder(folder.path.absolute())
+    with ExitStack() as stack:
+        name = ""
+        if ranks.rank == 0:
+            name = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder.path, prefix=".", suffix=".tmp")).name
+        with ranks.together("share_folder", folder):
+            ranks.crash_file = folder.crash
+            seen = ranks.gather(Path(ranks.broadcast(name)).exists())
     if not all(seen):
-        raise InputError(f"Rank {seen.index(False)} cannot see {folder}. Put --out on a disk that all nodes share.")
-
-
-def can_see_file(ranks: WorkerGroup, marker: Path, crash_file: Path) -> bool:
-    ranks.crash_file = crash_file
-    return marker.exists()
+        raise InputError(
+            f"Rank {seen.index(False)} cannot see {folder.path}. Put --out on a disk that all nodes share."
+        )

@@ -1,12 +1,20 @@
 """The protocol that every sampler implements: prompt tokens in, completion tokens out."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+
+from whyrl.errors import InputError
+
+Result = TypeVar("Result")
+
+
+class SamplerLostError(InputError):
+    """None of the sampler's servers is left."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,16 @@ class Sampler(Protocol):
 def keep_awake(sampler: Sampler) -> AbstractContextManager[None]:
     """Wrap several calls of `sample`, so that a sampler which shares a GPU with the trainer wakes only once."""
     return getattr(sampler, "awake", nullcontext)()
+
+
+def with_restarts(sampler: Sampler, version: int, work: Callable[[], Result]) -> Result:
+    """Do repeatable `work`. If the sampler loses its servers, restart them on the learner's weights and repeat it."""
+    while True:
+        try:
+            return work()
+        except SamplerLostError:
+            if not getattr(sampler, "restart", lambda _: False)(version):
+                raise
 
 
 def is_concurrent(sampler: Sampler) -> bool:

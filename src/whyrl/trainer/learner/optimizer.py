@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from whyrl.errors import require
 from whyrl.recipe.schema import TrainConfig
+from whyrl.trainer.learner.offload import HostMemory
 from whyrl.trainer.models.bitsandbytes import import_offline
 
 STATE_FILE, SHARD_FOLDER = "training.state", "training.shards"
@@ -23,25 +24,33 @@ STATE_FILE, SHARD_FOLDER = "training.state", "training.shards"
 Shards = Sequence[Mapping[str, Tensor]]
 
 
-def create_optimizer(masters: Collection[Tensor], embeddings: Collection[Tensor], name: str) -> Optimizer:
+def create_optimizer(
+    masters: Collection[Tensor],
+    embeddings: Collection[Tensor],
+    name: str,
+    device: torch.device,
+    host: HostMemory | None,
+) -> Optimizer:
     """Create AdamW with two groups: the matrices, which take weight decay, and the rest.
 
-    Its state is allocated now. In the first step it would land between the gradients, and fragment memory.
+    Its state is allocated now, in `host` memory if that is given. In the first step it would land between the
+    gradients, and fragment memory.
     """
     groups: list[dict[str, Any]] = [
         {"params": [master for master in masters if master.ndim > 1]},
         {"params": [master for master in masters if master.ndim <= 1]},
     ]
     if name == "adamw-8bit":
-        return create_8bit_adamw(groups, set(embeddings))
+        return create_8bit_adamw(groups, set(embeddings), host)
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
     for master in masters:
-        zeros = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
-        optimizer.state[master] = {"step": master.new_zeros(()), **zeros}
+        moments = (host.empty_like(master).zero_() if host else torch.zeros_like(master) for _ in range(2))
+        state = dict(zip(("exp_avg", "exp_avg_sq"), moments, strict=True))
+        optimizer.state[master] = {"step": torch.zeros((), device=device), **state}
     return optimizer
 
 
-def create_8bit_adamw(groups: list[dict[str, Any]], embeddings: set[Tensor]) -> Optimizer:
+def create_8bit_adamw(groups: list[dict[str, Any]], embeddings: set[Tensor], host: HostMemory | None) -> Optimizer:
     """Keep the moments in 8 bits, except those of embeddings, whose rarely updated rows would round to zero."""
     import_offline()
     require("quant", "bitsandbytes")
@@ -52,6 +61,9 @@ def create_8bit_adamw(groups: list[dict[str, Any]], embeddings: set[Tensor]) -> 
         for index, master in enumerate(group["params"]):
             optimizer.args.optim_bits = 32 if master in embeddings else 8  # read only here
             optimizer.init_state(group, master, number, index)
+            if host:
+                state = optimizer.state[master]
+                state |= {key: host.copy(value) for key, value in state.items() if isinstance(value, Tensor)}
 
     def cast_step_counts(cast: Any) -> None:
         for state in optimizer.state.values():

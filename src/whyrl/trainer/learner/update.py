@@ -1,7 +1,7 @@
 """The policy update: from scored episodes to new weights.
 
-Every rank calls `build_batch`, `compute_advantages` and `update_policy`, in that order. A minibatch is the episodes of
-one optimizer step, and a micro-batch is those of one forward pass. Both are lists of indices into `Batch.episodes`.
+Every rank calls `train_step`. A minibatch is the episodes of one optimizer step, and a micro-batch is those of one
+forward pass. Both are lists of indices into `Batch.episodes`.
 """
 
 from statistics import fmean
@@ -13,6 +13,7 @@ from whyrl.recipe.schema import AlgorithmConfig, Recipe
 from whyrl.trainer.inference.sampler import derive_seed
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.learner import Learner
+from whyrl.trainer.learner.optimizer import learning_rate
 from whyrl.trainer.learner.routing import StepRouting
 from whyrl.trainer.models.logprobs import LogitStatistic, entropy
 from whyrl.trainer.objectives import losses
@@ -21,6 +22,14 @@ from whyrl.trainer.objectives.mismatch import LogprobGap
 from whyrl.trainer.rollout.episode import Episode
 
 COVARIANCE_CLIPS = ("clip-cov", "kl-cov")  # these select tokens over a whole minibatch
+
+
+def train_step(learner: Learner, episodes: list[Episode], recipe: Recipe, step: int) -> dict[str, float]:
+    """Turn the rewards of rank 0's episodes into advantages, and take the optimizer steps on the loss."""
+    with learner.together("train_step", recipe, step):
+        batch = build_batch(learner, learner.broadcast_episodes(episodes), recipe)
+        compute_advantages(batch, recipe)
+        return update_policy(learner, batch, recipe, step, learning_rate(recipe.train, step))
 
 
 def build_batch(learner: Learner, episodes: list[Episode], recipe: Recipe) -> Batch:

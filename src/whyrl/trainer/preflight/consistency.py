@@ -117,7 +117,7 @@ def forward_pass(setup: RunSetup, learner: Learner, episodes: list[Episode]) -> 
 def sync(learner: Learner, sampler: Sampler, prompt: list[int]) -> Iterator[Finding]:
     """Check that changed weights reach the sampler. This leaves the learner's weights perturbed."""
     before = sampler.sample([Request(prompt, 0)], 4, 1.0)
-    learner.run_on_all_ranks(perturb_weights)
+    learner.add_noise(PERTURBATION)
     sampler.sync(sampler.version + 1)
     if sampler.sample([Request(prompt, 0)], 4, 1.0) == before:
         evidence = "The weights were changed and synced, and the sampler gives exactly the same log-probs."
@@ -130,7 +130,7 @@ def reload(setup: RunSetup, learner: Learner, episodes: list[Episode], scratch: 
     old = new = batch.logprobs(learner.policy)
     # A merged adapter rounds differently in bf16, so the change has to be well above rounding to be detected.
     for _ in range(MAX_PERTURBATIONS):
-        learner.run_on_all_ranks(perturb_weights)
+        learner.add_noise(PERTURBATION)
         new = batch.logprobs(learner.policy)
         if LogprobGap(new, old).mean > 3 * MAX_MEAN_GAP:
             break
@@ -154,16 +154,6 @@ def reload(setup: RunSetup, learner: Learner, episodes: list[Episode], scratch: 
                 f"the model that was saved, and {from_old:.3g} from the model before the change."
             )
             yield make_finding("export-loses-adapter" if learner.adapter else "resume-state", "critical", evidence)
-
-
-def perturb_weights(learner: Learner) -> None:
-    """Add noise in place of a real update, which would be lost in rounding."""
-    generator = torch.Generator(next(iter(learner.masters.values())).device).manual_seed(0)
-    for master in learner.masters.values():
-        if master.ndim > 1 and master.numel() > 1:  # a rank may have no rows of it
-            scale = master.std().item() or 0.2  # half of a new adapter is zeros
-            master.add_(torch.empty_like(master).uniform_(-1, 1, generator=generator), alpha=PERTURBATION * scale)
-    learner.copy_master_to_model()
 
 
 def as_batch(setup: RunSetup, episodes: list[Episode]) -> Batch:

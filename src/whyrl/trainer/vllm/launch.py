@@ -1,11 +1,10 @@
-"""This module starts vLLM servers on loopback, assigns their GPUs, and stops them when the run ends."""
+"""This module starts vLLM servers on private sockets, assigns their GPUs, and stops them when the run ends."""
 
 import json
 import os
 import re
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,8 +17,8 @@ import torch
 from whyrl.errors import InputError
 from whyrl.recipe.schema import COLOCATED_SHARE, Recipe
 from whyrl.trainer.models.loading import ModelSource
-from whyrl.trainer.vllm import watchdog
-from whyrl.trainer.vllm.server import QUICK_TIMEOUT, UNIX, ServerError, VllmProcess, VllmServer
+from whyrl.trainer.vllm.process import VllmProcess
+from whyrl.trainer.vllm.server import QUICK_TIMEOUT, UNIX, ServerError, VllmServer
 from whyrl.trainer.vllm.server_checks import max_lora_rank
 
 ENTRY = "vllm.entrypoints.launchers.api_server.entry"  # `vllm serve` runs this module.
@@ -42,17 +41,10 @@ def start_servers(
             address, log = f"{sockets}/{number}.sock", scratch / f"vllm-{number}.log"
             python = recipe.vllm.python or sys.executable
             command = [python, "-m", ENTRY, *server_flags(recipe, source, device, dtype, scratch, address)]
-            with log.open("ab") as file:
-                log_offset = file.tell()
-                watcher = subprocess.Popen(
-                    [sys.executable, "-I", watchdog.__file__, str(os.getpid()), *command],
-                    env=server_environment(recipe, gpus) | {"VLLM_RPC_BASE_PATH": sockets},
-                    stdin=subprocess.DEVNULL,
-                    stdout=file,
-                    stderr=file,
-                    start_new_session=True,  # Ctrl-C must reach only the trainer, which may still need the server.
-                )
-            process, prefills = VllmProcess(watcher, log, log_offset), number < recipe.vllm.prefill_replicas
+            environment = server_environment(recipe, gpus) | {"VLLM_RPC_BASE_PATH": sockets}
+            process = VllmProcess(command, environment, Path(address), log)
+            process.start()
+            prefills = number < recipe.vllm.prefill_replicas
             servers[VllmServer(UNIX + address, recipe.vllm.timeout, prefills, process)] = process
         wait_for_servers(servers, recipe.vllm.timeout)
         yield list(servers)
@@ -68,7 +60,7 @@ def wait_for_servers(servers: dict[VllmServer, VllmProcess], timeout: float) -> 
     deadline, waiting = time.monotonic() + timeout, list(servers)
     while waiting := [server for server in waiting if not is_up(server)]:
         for process in servers.values():
-            if process.watchdog.poll() is not None:
+            if not process.is_running:
                 raise InputError(f"vLLM did not start.{process.describe_exit()}")
         if time.monotonic() > deadline:
             details = servers[waiting[0]].describe_exit()
@@ -105,6 +97,16 @@ def assign_gpus(recipe: Recipe, device: torch.device) -> list[list[str]]:
     return [gpus[number * width : (number + 1) * width] for number in range(servers)]
 
 
+def pick_transfer(recipe: Recipe, on_gpus: bool) -> str:
+    """Return how weights reach the servers. An adapter is small, and vLLM reads one only from a folder."""
+    settings = recipe.vllm
+    # Sharing expandable segments needs a system call that containers usually forbid.
+    allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
+    can_share = on_gpus and "expandable_segments:True" not in allocator.replace(" ", "")
+    is_ipc = can_share and settings.colocate and settings.ipc and not recipe.model.lora_rank
+    return "ipc" if is_ipc else settings.transfer
+
+
 def server_flags(
     recipe: Recipe, source: ModelSource, device: torch.device, dtype: torch.dtype, scratch: Path, address: str
 ) -> list[str]:
@@ -125,8 +127,8 @@ def server_flags(
     if device.type != "cuda":  # There the fraction is of main memory, and vLLM's default leaves the trainer none.
         flags += ["--gpu-memory-utilization", f"{CPU_MEMORY_FRACTION / len(assign_gpus(recipe, device)):.2g}"]
         flags += ["--no-enable-chunked-prefill"]  # On a CPU, vLLM crashes when it splits a seeded request's prompt.
-    if settings.transfer == "nccl":
-        flags += ["--weight-transfer-config", json.dumps({"backend": "nccl"})]
+    if (transfer := pick_transfer(recipe, device.type == "cuda")) != "disk":
+        flags += ["--weight-transfer-config", json.dumps({"backend": transfer})]
     if settings.prefill_replicas:
         connector: dict[str, object] = {"kv_connector": settings.connector, "kv_role": "kv_both"}
         if settings.connector == "ExampleConnector":  # It can only store and load whole prompts.
@@ -143,11 +145,12 @@ def server_environment(recipe: Recipe, gpus: list[str]) -> dict[str, str]:
     overrides |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": loopback, "VLLM_SERVER_DEV_MODE": "1"}
     if recipe.model.lora_rank:
         overrides["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    if pick_transfer(recipe, bool(gpus)) == "ipc":  # The handles are pickles. Only this user can reach the socket.
+        overrides["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
     if recipe.vllm.prefill_replicas:
         overrides |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
-    if (
-        python := Path(recipe.vllm.python or sys.executable)
-    ).is_absolute():  # vLLM compiles kernels with its environment's tools.
+    python = Path(recipe.vllm.python or sys.executable)
+    if python.is_absolute():  # vLLM compiles kernels with its environment's tools.
         overrides["PATH"] = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
     if gpus:
         overrides["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)

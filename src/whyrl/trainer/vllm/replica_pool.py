@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from whyrl.errors import InputError
-from whyrl.trainer.inference.sampler import Completion, Request
+from whyrl.trainer.inference.sampler import Completion, Request, SamplerLostError
 from whyrl.trainer.vllm.server import ServerError, VllmServer, for_each_live, thread_map, warn
 
 # Every sampling parameter is set, since the server takes any that is missing from generation_config.json.
@@ -79,7 +79,9 @@ class ReplicaPool:
         decoders, prefillers = ([each for each in live if each.is_prefill == role] for role in (False, True))
         if not decoders:
             reasons = "".join(f"\n  {server.describe_failure()}" for server in self.servers if server.dead_reason)
-            raise InputError(f"No vLLM server is left to sample from.{reasons}\nOnce that is fixed, add --resume.")
+            raise SamplerLostError(
+                f"No vLLM server is left to sample from.{reasons}\nOnce that is fixed, add --resume."
+            )
         assigned = []
         with self.lock:
             for request in requests:

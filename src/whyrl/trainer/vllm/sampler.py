@@ -5,7 +5,7 @@ import secrets
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -21,8 +21,10 @@ from whyrl.trainer.inference.sampler import Completion, Request
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.rollout.episode import Episode, Segment
-from whyrl.trainer.vllm.launch import KV_FILES, is_up, start_servers
+from whyrl.trainer.vllm.ipc import IpcTransfer
+from whyrl.trainer.vllm.launch import KV_FILES, is_up, pick_transfer, start_servers, wait_for_servers
 from whyrl.trainer.vllm.nccl import NcclTransfer
+from whyrl.trainer.vllm.process import VllmProcess
 from whyrl.trainer.vllm.replica_pool import ReplicaPool
 from whyrl.trainer.vllm.server import VllmServer, for_each_live, private_url, thread_map, warn
 from whyrl.trainer.vllm.server_checks import check_settings, handshake
@@ -31,6 +33,7 @@ from whyrl.trainer.vllm.weight_sync import DiskTransfer, LoraTransfer, WeightTra
 
 WEIGHTS = "weights"  # Weights are staged in this part of the scratch folder.
 MAX_REJOINS = 3  # A dead server gets this many syncs to rejoin, since each may cost a whole `vllm.timeout`.
+MAX_RESTARTS = 5  # whyrl restarts each of its own servers at most this often in a run.
 
 
 @dataclass
@@ -48,6 +51,8 @@ class VllmSampler:
     sync_checks: dict[VllmServer, WeightSyncCheck] = field(default_factory=dict)
     quantised: dict[VllmServer, bool] = field(default_factory=dict)  # Only checked servers have an entry.
     failed_rejoins: Counter[VllmServer] = field(default_factory=Counter)
+    restarts_left: Counter[VllmServer] = field(default_factory=Counter)
+    starting: set[VllmServer] = field(default_factory=set)  # These have been restarted, and have not yet rejoined.
     sync_error: str = ""  # After a sync that did not arrive, this says why nothing more may be sampled.
     is_asleep: bool = False
     is_concurrent = True
@@ -74,6 +79,7 @@ class VllmSampler:
         self.version, self.staged_label = version, f"{self.transfer.prefix}-{version}-{secrets.token_hex(6)}"
         self.transfer.stage(self.staged_label)
         if not self.is_asleep:
+            self.restart_processes()
             self.send_weights()
 
     @contextmanager
@@ -82,35 +88,50 @@ class VllmSampler:
         if not self.is_asleep:
             yield
             return
+        if self.staged_label and self.restartable():
+            self.restart_and_wait()
+        is_ipc = isinstance(self.transfer, IpcTransfer)
+        if is_ipc:  # Both copies of the weights are on the GPU now, so the KV cache wakes later.
+            self.learner.free_memory()
+            for_each_live(self.servers, lambda server: server.post("/wake_up?tags=weights"))
+            if self.staged_label or self.sleep_level == 2:
+                self.transfer.send(self.servers, self.staged_label)
         with self.learner.offloaded():
             self.is_asleep = False
             try:
-                for_each_live(self.servers, lambda server: server.post("/wake_up"))
+                for_each_live(self.servers, lambda server: server.post("/wake_up" + "?tags=kv_cache" * is_ipc))
                 if self.staged_label:
-                    self.send_weights()
+                    self.send_weights(is_loaded=is_ipc)
                 else:
                     for_each_live(self.servers, self.verify)
                 yield
             finally:
                 self.sleep()
 
+    @property
+    def sleep_level(self) -> int:
+        """Return 2, which drops the weights, if every wake-up replaces them all. Level 1 copies them to the host."""
+        sends_all = len(self.learner.weights) == len(list(self.learner.policy.model.parameters()))
+        return 2 if isinstance(self.transfer, IpcTransfer) and sends_all and not any(self.quantised.values()) else 1
+
     def sleep(self) -> None:
-        """Free the GPUs. Level 1 keeps the weights in host memory, while level 2 would drop an adapter's base model."""
-        for_each_live(self.servers, lambda server: server.post("/sleep?level=1"))
+        """Free the GPUs."""
+        route = f"/sleep?level={self.sleep_level}"
+        for_each_live(self.servers, lambda server: server.post(route))
         for server in self.servers:
             if server.dead_reason and server.process:  # It may be awake, and the trainer needs its GPU.
-                server.process.watchdog.terminate()
-                server.process.watchdog.wait()
+                server.process.stop()
         self.is_asleep = True
 
-    def send_weights(self) -> None:
+    def send_weights(self, is_loaded: bool = False) -> None:
         """Pause the servers, send the staged weights, reset their caches, resume them, and verify the result."""
         label, self.staged_label = self.staged_label, ""
-        revived = self.revive_servers()
+        revived = [] if is_loaded else self.revive_servers()
         for_each_live(self.servers, lambda server: server.post("/pause?mode=wait"))
         paused = [server for server in self.servers if not server.dead_reason]
         try:
-            self.transfer.send(self.servers, label)
+            if not is_loaded:
+                self.transfer.send(self.servers, label)
             # ExampleConnector knows a cache by its tokens alone, whatever the salt, and no route empties it.
             shutil.rmtree(self.scratch / KV_FILES, ignore_errors=True)
             for_each_live(self.servers, lambda server: with_retries(server.reset_cache))
@@ -130,8 +151,51 @@ class VllmSampler:
         revived = list(compress(dead, thread_map(lambda server: is_up(server, 2.0), dead)))
         for server in revived:
             server.dead_reason = ""
+        self.starting -= set(revived)
         for_each_live(revived, self.admit)
         return revived
+
+    def restartable(self) -> dict[VllmServer, VllmProcess]:
+        """Return the dead servers that whyrl may start again, unless it is doing so already."""
+        own = {server: server.process for server in self.servers if server.dead_reason and server.process}
+        return {
+            server: process
+            for server, process in own.items()
+            if self.restarts_left[server] and not (server in self.starting and process.is_running)
+        }
+
+    def restart_processes(self) -> None:
+        """Start lost servers again. Each rejoins at the first sync after it answers."""
+        for server, process in self.restartable().items():
+            warn(f"{server.describe_failure().rstrip('.')}. It is being restarted.")
+            process.stop()
+            process.start()
+            self.restarts_left[server] -= 1
+            self.failed_rejoins[server] = 0
+            self.starting.add(server)
+
+    def restart_and_wait(self) -> None:
+        """Restart lost servers, and wait for them. A colocated one starts on an empty GPU, and then sleeps."""
+        with self.learner.offloaded() if self.is_asleep else nullcontext():
+            self.restart_processes()
+            for server in self.starting:
+                assert server.process
+                try:
+                    wait_for_servers({server: server.process}, server.timeout)
+                except InputError:
+                    server.process.stop()
+                    server.dead_reason = "did not start again"
+            if self.is_asleep:
+                self.revive_servers()
+                self.sleep()
+
+    def restart(self, version: int) -> bool:
+        """Bring the servers back after all were lost, with the weights of `version`. Return whether that was tried."""
+        if not self.restartable() and not any(each.process and each.process.is_running for each in self.starting):
+            return False
+        self.restart_and_wait()
+        self.sync(version)
+        return True
 
     def admit(self, server: VllmServer) -> None:
         handshake(server, self.learner.source.tokenizer, self.longest)
@@ -169,11 +233,7 @@ def open_vllm(
         for name in (WEIGHTS, KV_FILES):
             shutil.rmtree(scratch / name, ignore_errors=True)
 
-    transfer: WeightTransfer
-    if recipe.model.lora_rank:
-        transfer = LoraTransfer(learner, scratch / WEIGHTS)
-    else:
-        transfer = NcclTransfer(learner) if settings.transfer == "nccl" else DiskTransfer(learner, scratch / WEIGHTS)
+    transfer = open_transfer(recipe, learner, scratch / WEIGHTS)
     with ExitStack() as stack:
         clean_scratch()  # A killed run may have left files.
         stack.callback(clean_scratch)
@@ -195,4 +255,16 @@ def open_vllm(
         sampler.sync(0)
         with sampler.awake():
             sampler.require_all()
+        sampler.restarts_left.update(dict.fromkeys(servers, MAX_RESTARTS))  # A failure until now is in the set-up.
         yield sampler
+
+
+def open_transfer(recipe: Recipe, learner: Learner, folder: Path) -> WeightTransfer:
+    if recipe.model.lora_rank:
+        return LoraTransfer(learner, folder)
+    match pick_transfer(recipe, learner.device.type == "cuda"):
+        case "ipc":
+            return IpcTransfer(learner, recipe.vllm.tensor_parallel)
+        case "nccl":
+            return NcclTransfer(learner)
+    return DiskTransfer(learner, folder)

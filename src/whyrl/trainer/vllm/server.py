@@ -2,9 +2,7 @@
 
 import logging
 import os
-import re
 import socket
-import subprocess
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
@@ -12,7 +10,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from ipaddress import ip_address, ip_network
 from multiprocessing.pool import ThreadPool
-from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
@@ -20,6 +17,7 @@ import httpx
 from whyrl.errors import InputError
 from whyrl.files.text import printable
 from whyrl.retry import TransientError, with_retries
+from whyrl.trainer.vllm.process import VllmProcess
 
 PRIVATE_RANGES = (
     "127.0.0.0/8",
@@ -33,10 +31,6 @@ PRIVATE_RANGES = (
 UNIX = "unix:"
 MAX_CONNECTIONS = 4096  # At most this many are open at once.
 QUICK_TIMEOUT = 30.0  # These seconds are allowed to connect, and to answer a request that takes no work.
-LOGGED_ERROR = re.compile(r"(\b\w*(Error|Exception): |\berror: |Value error, |No module named ).*")
-SECONDARY_ERROR = re.compile(
-    r"root cause|initialization failed|EngineDeadError|validation errors? for|Engine process failed"
-)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -52,26 +46,6 @@ class ServerError(Exception):
 
 class TransientServerError(ServerError, TransientError):
     """A vLLM server failed in a way that is worth retrying."""
-
-
-@dataclass
-class VllmProcess:
-    watchdog: subprocess.Popen[bytes]
-    log: Path
-    log_offset: int  # This process's output starts at this byte of the log.
-
-    def describe_exit(self) -> str:
-        """Return sentences that name the log and, if the process has ended, the error that it logged."""
-        if self.watchdog.poll() is None:
-            return f" Its log is {self.log}"
-        with self.log.open("rb") as file:
-            file.seek(max(self.log_offset, self.log.stat().st_size - 2**24))  # Each waiting request adds a traceback.
-            lines = file.read().decode(errors="replace").strip().splitlines()
-        errors = [hit[0] for line in lines if (hit := LOGGED_ERROR.search(line)) and not SECONDARY_ERROR.search(line)]
-        cause = (errors or lines or ["it printed nothing"])[-1]
-        if re.search(r"No module named '?vllm", cause):
-            cause = "vLLM is not installed. Install it, or set `vllm.python` to the Python of an environment with it"
-        return f" It has ended: {cause.strip()[:600].rstrip('.')}. Its log is {self.log}"
 
 
 @dataclass(eq=False)

@@ -1,6 +1,5 @@
 """These transfers send the full weights, or a LoRA adapter, to the vLLM servers through the disk."""
 
-import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from whyrl.trainer.learner.learner import Learner
+from whyrl.trainer.learner.learner import Learner, layer_of
 from whyrl.trainer.learner.saving import save_learner
 from whyrl.trainer.models.loading import load_weights
 from whyrl.trainer.vllm.server import QUICK_TIMEOUT, ServerError, VllmServer, for_each_live
@@ -126,11 +125,15 @@ def write_weights(model: Any, weights: Weights, folder: Path) -> None:
 
 def as_checkpoint(model: Any, weights: Weights) -> Iterator[dict[str, Tensor]]:
     """Yield each layer's weights under their checkpoint names. vLLM knows no others, and transformers fuses experts."""
-    stored = [
-        (f"{path}.{name}", buffer)  # such as a router's bias, which vLLM holds as a weight
-        for path, module in model.named_modules()  # vLLM holds some buffers, such as a router's bias, as weights.
+    for _, layer in groupby(chain(weights, stored_buffers(model).items()), lambda pair: layer_of(pair[0])):
+        yield revert_weight_conversion(model, dict(layer))
+
+
+def stored_buffers(model: Any) -> dict[str, Tensor]:
+    """Return the buffers that a checkpoint has. vLLM holds some of them, such as a router's bias, as weights."""
+    return {
+        f"{path}.{name}": buffer
+        for path, module in model.named_modules()
         for name, buffer in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set
-    ]
-    for _, layer in groupby(chain(weights, stored), lambda pair: re.findall(r"\.(\d+)\.", pair[0])[:1]):
-        yield revert_weight_conversion(model, dict(layer))
+    }
