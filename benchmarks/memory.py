@@ -136,7 +136,7 @@ def compare(folder: Path, architecture: str, sizes: dict[str, Any], changes: dic
         take_step(learner, recipe, prompt, uneven)
     measured = peak_bytes(profiler.profiler.kineto_results.events())
     lengths = EpisodeLengths.of(recipe, prompt, None)
-    trainer = TrainerMemory(recipe, read_recipe_dims(recipe), lengths, Gpu("any", 2**40))
+    trainer = TrainerMemory(recipe, read_recipe_dims(recipe), lengths, Gpu("any", 2**32))
     estimated = {"sampling": trainer.sampling(), "update": trainer.update()}
     return {phase: [measured[phase], sum(parts.values())] for phase, parts in estimated.items()}
 

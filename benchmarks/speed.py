@@ -1,6 +1,6 @@
-"""Compare whyrl with TRL's GRPOTrainer on the same workload: seconds per step, peak memory and MFU.
+"""Compare whyrl with TRL's GRPOTrainer on identical completions: seconds per step, peak memory and MFU.
 
-    python benchmarks/speed.py [--shape quickstart|long] [--steps N] [--trl NAME|all]...
+    python benchmarks/speed.py [--shape quickstart|long] [--precision fp32|bf16] [--steps N] [--trl NAME|all]...
 
 Each trainer runs in a process of its own. Run it on a quiet machine. Its figures are in docs/results.md.
 """
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from copy import deepcopy
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -30,20 +31,26 @@ MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, action="append")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--steps", type=int, help="timed steps, after one to warm up")
     parser.add_argument("--trl", choices=[*TRL_SETTINGS, "all", "none"], action="append")
     args = parser.parse_args()
     chosen = args.trl or ["best"]
     trainers = ["whyrl", *(name for name in TRL_SETTINGS if name in chosen or "all" in chosen)]
-    peak = peak_flops()
-    print(f"{MODEL} on {pick_device('auto')}, {torch.get_num_threads()} threads, peak {peak / 1e9:,.0f} GFLOP/s")
+    peak = peak_flops(args.precision)
+    print(
+        f"{MODEL} in {args.precision} on {pick_device('auto')}, {torch.get_num_threads()} threads, "
+        f"peak {peak / 1e9:,.0f} GFLOP/s"
+    )
     for shape in args.shape or SHAPES:
         print(f"\n{shape}: {SHAPES[shape].about}\n")
-        print("| trainer | s/step | times whyrl's | peak GB | share of peak | prompt | completion | tied groups |")
+        print("| trainer | s/step | times whyrl's | peak GB | MFU | prompt | completion | zero-variance |")
         print("| --- | --- | --- | --- | --- | --- | --- | --- |")
-        whyrl_seconds = None
+        whyrl_seconds, replayed = None, []
         for trainer in trainers:
-            result = measure(trainer, shape, args.steps or SHAPES[shape].steps)
+            result = measure(trainer, shape, args.precision, args.steps or SHAPES[shape].steps, replayed)
+            if result["steps"] != (replayed := replayed or deepcopy(result["steps"])):
+                sys.exit(f"{trainer} did not train on the same completions as whyrl.")
             seconds, work = fmean(result["seconds"][1:]), count_necessary_work(result["steps"][1:])
             whyrl_seconds = whyrl_seconds or seconds
             cells = [
@@ -54,20 +61,22 @@ def main() -> None:
                 f"{work['flops'] / seconds / peak:.0%}",
                 f"{work['prompt']:.0f}",
                 f"{work['completion']:.0f}",
-                f"{work['tied']:.0%}",
+                f"{work['zero_variance']:.0%}",
             ]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def measure(trainer: str, shape: str, steps: int) -> dict[str, Any]:
+def measure(trainer: str, shape: str, precision: str, steps: int, replayed: list[Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "replay.json").write_text(json.dumps(replayed))
         script = Path(__file__).with_name("speed_trainers.py")
-        command = [sys.executable, str(script), trainer, shape, str(steps + 1), folder]
+        command = [sys.executable, str(script), trainer, shape, precision, str(steps + 1), folder]
         done = subprocess.run(command, env=os.environ | MALLOC, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{trainer} failed:\n{done.stderr[-3000:]}")
         steps_seen = [json.loads(line) for line in Path(folder, "graded.jsonl").read_text().splitlines()]
-        return json.loads(Path(folder, "result.json").read_text()) | {"steps": steps_seen}
+        # Before its first step, whyrl tests the reward function on answers of its own.
+        return json.loads(Path(folder, "result.json").read_text()) | {"steps": steps_seen[-steps - 1 :]}
 
 
 def count_necessary_work(steps: list[list[dict[str, Any]]]) -> dict[str, float]:
@@ -102,17 +111,17 @@ def count_necessary_work(steps: list[list[dict[str, Any]]]) -> dict[str, float]:
     all_episodes = [episode for episodes in steps for episode in episodes]
     return {
         "flops": fmean(flops),
-        "tied": fmean(zero_variance),
+        "zero_variance": fmean(zero_variance),
         "prompt": fmean(len(episode["prompt_ids"]) for episode in all_episodes),
         "completion": fmean(len(episode["ids"]) for episode in all_episodes),
     }
 
 
-def peak_flops() -> float:
+def peak_flops(precision: str) -> float:
     """Return the best FLOP/s of several large matrix products, in the precision that training uses."""
     device = pick_device("auto")
     size = 2048 if device.type == "cpu" else 8192
-    matrix = torch.randn(size, size, device=device).to(pick_dtype("auto", device))
+    matrix = torch.randn(size, size, device=device).to(pick_dtype(precision, device))
     times = []
     for _ in range(30):
         started = time.perf_counter()

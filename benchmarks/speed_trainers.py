@@ -1,4 +1,8 @@
-"""Run one trainer on one workload, for speed.py. Both trainers get the same rows, reward function and settings."""
+"""Run one trainer on one workload, for speed.py.
+
+whyrl runs first, and samples freely. TRL then gets the same prompts in the same order, and its `generate` is made to
+choose the same tokens. So both decode, grade and train on identical completions.
+"""
 
 import json
 import os
@@ -6,6 +10,7 @@ import random
 import resource
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -72,14 +77,14 @@ def reward(
     return rewards
 
 
-def run_whyrl(shape: str, steps: int) -> list[float]:
+def run_whyrl(shape: str, precision: str, steps: int) -> list[float]:
     from whyrl.recipe.load import build_recipe
     from whyrl.runs.folder import read_lines, write_lines
     from whyrl.trainer.launch import train
 
     write_lines(Path("train.jsonl"), rows(shape))
     tables = {
-        "model": {"name": MODEL},
+        "model": {"name": MODEL, "precision": precision},
         "task": {"train": str(Path("train.jsonl").absolute())},
         "reward": {"correctness": f"{__file__}:reward"},
         "rollout": {"prompts": SHAPES[shape].prompts, "group_size": GROUP_SIZE, "max_tokens": SHAPES[shape].max_tokens},
@@ -89,12 +94,10 @@ def run_whyrl(shape: str, steps: int) -> list[float]:
     return [row["time/step"] for row in read_lines(Path("run/metrics.jsonl"))[1:]]
 
 
-def run_trl(settings: dict[str, Any], shape: str, steps: int) -> list[float]:
+def run_trl(settings: dict[str, Any], shape: str, precision: str, replayed: list[list[dict[str, Any]]]) -> list[float]:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
-
-    from whyrl.trainer.models.hardware import has_bf16, pick_device
 
     timestamps = []
 
@@ -107,20 +110,42 @@ def run_trl(settings: dict[str, Any], shape: str, steps: int) -> list[float]:
     config = GRPOConfig(
         output_dir="run",
         use_cpu=not torch.cuda.is_available(),
-        bf16=has_bf16(pick_device("auto")),  # Emulated bf16 would slow TRL down.
+        bf16=precision == "bf16",
+        shuffle_dataset=False,
         gradient_checkpointing=False,
         gradient_accumulation_steps=SHAPES[shape].prompts * GROUP_SIZE // settings["per_device_train_batch_size"],
         num_generations=GROUP_SIZE,
         max_completion_length=SHAPES[shape].max_tokens,
         learning_rate=LR,
         lr_scheduler_type="constant",
-        max_steps=steps,
+        max_steps=len(replayed),
         save_strategy="no",
         report_to=[],
         **settings,
     )
-    GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows(shape)), callbacks=[StepTimer()]).train()
+    by_prompt = {str(row["prompt"]): row for row in rows(shape)}
+    data = [by_prompt[str(episode["prompt"])] for episodes in replayed for episode in episodes[::GROUP_SIZE]]
+    trainer = GRPOTrainer(MODEL, reward, config, Dataset.from_list(data), callbacks=[StepTimer()])
+    replay_completions(trainer.model, ([episode["ids"] for episode in episodes] for episodes in replayed))
+    trainer.train()
     return [end - start for start, end in pairwise(timestamps)]
+
+
+def replay_completions(model: Any, batches: Iterator[list[list[int]]]) -> None:
+    """Make each call of `generate` sample the next batch, by giving those tokens an overwhelming logit."""
+    generate = model.generate
+
+    def replaying(**inputs: Any) -> Any:
+        completions, start = next(batches), inputs["input_ids"].shape[1]
+
+        def favour(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            tokens = [each[min(ids.shape[1] - start, len(each) - 1)] for each in completions]
+            logits[range(len(tokens)), tokens] = logits.max() + 60  # A larger gap would make slow denormal numbers.
+            return logits
+
+        return generate(**inputs, logits_processor=[favour])
+
+    model.generate = replaying
 
 
 def peak_gb() -> float:
@@ -130,8 +155,11 @@ def peak_gb() -> float:
 
 
 if __name__ == "__main__":
-    trainer, shape, steps, folder = sys.argv[1:]
+    trainer, shape, precision, steps, folder = sys.argv[1:]
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Otherwise TRL reports its use.
     os.chdir(folder)
-    seconds = run_whyrl(shape, int(steps)) if trainer == "whyrl" else run_trl(TRL_SETTINGS[trainer], shape, int(steps))
+    if trainer == "whyrl":
+        seconds = run_whyrl(shape, precision, int(steps))
+    else:
+        seconds = run_trl(TRL_SETTINGS[trainer], shape, precision, json.loads(Path("replay.json").read_text()))
     Path("result.json").write_text(json.dumps({"seconds": seconds, "peak_gb": peak_gb()}))

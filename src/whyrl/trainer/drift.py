@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from whyrl.files.atomic import atomic_folder, remove_folder
 from whyrl.runs.folder import RunFolder
 from whyrl.trainer.console import ConsoleLogger
-from whyrl.trainer.models.logprobs import CHUNK_LOGITS, log_softmax
+from whyrl.trainer.models.logprobs import chunk_rows, log_softmax
 from whyrl.trainer.models.policy import Policy
 from whyrl.trainer.objectives.losses import full_kl
 from whyrl.trainer.setup import RunSetup
@@ -96,8 +96,7 @@ def forward(policy: Policy, sequences: list[list[int]]) -> tuple[Tensor, Tensor]
 
 
 def distributions(policy: Policy, features: Tensor) -> Iterator[Tensor]:  # -> [some tokens, vocabulary] each
-    size = max(1, CHUNK_LOGITS // policy.model.config.get_text_config().vocab_size)
-    return (log_softmax(policy.head(part), 1.0) for part in features.split(size))
+    return (log_softmax(policy.head(part), 1.0) for part in features.split(chunk_rows(policy)))
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:

@@ -26,7 +26,7 @@ def policy_of(folder):
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_moe", "gpt2", "lfm2"])
 @torch.no_grad()
 def test_drift_is_what_transformers_own_forward_pass_gives(tiny_model, architecture, monkeypatch):
-    monkeypatch.setattr(drift, "CHUNK_LOGITS", 5 * len(tiny.WORDS))
+    monkeypatch.setattr("whyrl.trainer.models.logprobs.CHUNK_LOGITS", 5 * len(tiny.WORDS))
     policy = policy_of(tiny_model(architecture))
     start = drift.record_outputs(policy, TEXTS)
     assert not any(values.any() for values in vars(drift.measure_drift(policy, start)).values())

@@ -11,8 +11,8 @@ from transformers import GenerationConfig
 
 from whyrl.trainer.inference.kv_cache import Decoder, KVPrefix
 from whyrl.trainer.inference.sampler import Completion, Request
-from whyrl.trainer.models.hardware import prepacked
 from whyrl.trainer.models.logprobs import log_softmax
+from whyrl.trainer.models.onednn import prepacked
 from whyrl.trainer.models.policy import Policy
 from whyrl.trainer.models.routers import RouterHookState, router_hooks
 

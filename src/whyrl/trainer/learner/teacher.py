@@ -11,6 +11,7 @@ from whyrl.recipe.schema import Recipe
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.models.loading import ModelSource
 from whyrl.trainer.models.logprobs import Chunk, LogitStatistic, log_softmax
+from whyrl.trainer.models.packing import take_rows
 from whyrl.trainer.models.policy import Policy, load_policy
 from whyrl.trainer.objectives.losses import full_kl, top_k_kl
 
@@ -55,7 +56,7 @@ class Teacher:
             with torch.no_grad():
                 logits = self.policy.head(batch.teacher_outputs["features"][token_of_row].to(device))
             kl = full_kl(chunk.logprobs, log_softmax(logits, batch.temperature))
-            return {"teacher_kl": kl.index_select(0, chunk.rows)}
+            return {"teacher_kl": take_rows(kl, chunk.rows)}
 
         return statistic
 

@@ -1,13 +1,9 @@
-"""The choice of device and precision, and speed-ups for CPUs."""
+"""The choice of device and precision, and of how the C library keeps memory."""
 
 import ctypes
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 
 import torch
-from torch import Tensor, nn
 
 from whyrl.errors import InputError
 
@@ -34,6 +30,11 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def gpu_memory(device: torch.device) -> int:
+    """Return the bytes of a CUDA device, and 0 for any other."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -45,30 +46,3 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max = -1, -4  # option numbers, from malloc.h
         mallopt(trim_threshold, -1)
         mallopt(mmap_max, 0)
-
-
-@contextmanager
-def prepacked(model: nn.Module, rows: int) -> Iterator[None]:
-    """Put the weights in oneDNN's layout once for CPU inference. Otherwise it does that on every call."""
-    layers = [
-        layer
-        for layer in model.modules()
-        if type(layer) is nn.Linear
-        and type(layer.weight) is nn.Parameter  # not one that is quantized or sharded
-        and layer.weight.dtype == torch.bfloat16
-        and layer.weight.is_cpu
-    ]
-    if not (torch.backends.mkldnn.is_available() and has_bf16(torch.device("cpu"))):
-        layers = []
-    try:
-        for layer in layers:
-            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, rows)
-            vars(layer)["forward"] = partial(prepacked_linear, weight, layer.bias)
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
-
-
-def prepacked_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

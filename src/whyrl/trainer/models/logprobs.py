@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from whyrl.trainer.models.hardware import gpu_memory
+from whyrl.trainer.models.packing import take_rows
 from whyrl.trainer.models.policy import Policy
 from whyrl.trainer.models.routers import RoutingOverride
 
-CHUNK_LOGITS = 2**24  # held at one time: 64 MB in fp32
+CHUNK_LOGITS = 2**24  # This many are held at one time on a CPU: 64 MB in fp32.
+GPU_BYTES_PER_LOGIT = 256  # A chunk and its gradients take 12 bytes for each logit, so at most 5% of a GPU.
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Chunk:
 
     def at(self, ids: Tensor) -> Tensor:  # [tokens, ids] -> [tokens, ids], log-probs
         indices = self.rows[:, None] * self.logprobs.shape[1] + ids
-        return self.logprobs.flatten().index_select(0, indices.flatten()).view_as(ids)
+        return take_rows(self.logprobs.flatten(), indices.flatten()).view_as(ids)
 
 
 # Computes whatever needs the whole distribution, as named tensors with one entry per token.
@@ -32,7 +36,7 @@ LogitStatistic = Callable[[Chunk], dict[str, Tensor]]
 
 
 def entropy(chunk: Chunk) -> dict[str, Tensor]:
-    return {"entropy": -(chunk.logprobs.exp() * chunk.logprobs).sum(-1).index_select(0, chunk.rows)}
+    return {"entropy": take_rows(-(chunk.logprobs.exp() * chunk.logprobs).sum(-1), chunk.rows)}
 
 
 def score_tokens(
@@ -54,10 +58,11 @@ def score_tokens(
     rows, targets = torch.tensor(scored).unbind(1)
     router_outputs = override.compute_statistic(rows.to(policy.device)) if override else {}
     rows, row_of = rows.unique(return_inverse=True)
-    size = max(1, CHUNK_LOGITS // policy.model.config.get_text_config().vocab_size)
+    size = chunk_rows(policy)
+    head_weight = summed_in_fp32(policy) if len(rows) > size else lambda: None
 
     def score(features: Tensor, rows: Tensor, targets: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-        chunk = Chunk(features, log_softmax(policy.head(features), temperature), rows, tokens)
+        chunk = Chunk(features, log_softmax(policy.head(features, head_weight()), temperature), rows, tokens)
         outputs = {"logprobs": chunk.at(targets[:, None])[:, 0]}
         return outputs | {name: value for statistic in statistics for name, value in statistic(chunk).items()}
 
@@ -71,6 +76,57 @@ def score_tokens(
     pieces = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
     outputs = {name: torch.cat([piece[name] for piece in pieces]).index_select(0, inverse_order) for name in pieces[0]}
     return outputs | router_outputs
+
+
+def chunk_logits(gpu_memory: int) -> int:
+    """Return how many logits a chunk has on a GPU of this many bytes. Each chunk reads the head's weight again."""
+    return max(CHUNK_LOGITS, 1 << (gpu_memory // GPU_BYTES_PER_LOGIT).bit_length() - 1)
+
+
+def chunk_rows(policy: Policy) -> int:
+    memory = gpu_memory(policy.device)
+    return max(
+        1, (chunk_logits(memory) if memory else CHUNK_LOGITS) // policy.model.config.get_text_config().vocab_size
+    )
+
+
+def summed_in_fp32(policy: Policy) -> Callable[[], Tensor | None]:
+    """Return a function that gives each chunk the head's weight. Autograd would add their gradients in bf16."""
+    head = policy.model.get_output_embeddings()
+    is_plain = policy.separate_head and type(head) is nn.Linear and head.weight.dtype != torch.float32
+    if not (is_plain and head.weight.requires_grad and torch.is_grad_enabled()):
+        return lambda: None
+    total: list[Tensor] = []
+    shared = ReturnSum.apply(head.weight, total)
+    return lambda: AddToSum.apply(shared, total)
+
+
+class AddToSum(torch.autograd.Function):
+    """This is the identity, but its gradient goes to an fp32 sum instead of its input."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, total: list[Tensor]) -> Tensor:
+        ctx.total = total
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        ctx.total[:] = [ctx.total[0].add_(grad) if ctx.total else grad.float()]
+        return None, None
+
+
+class ReturnSum(torch.autograd.Function):
+    """This is the identity, and its gradient is that sum. Autograd runs it after every `AddToSum` that used it."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, total: list[Tensor]) -> Tensor:
+        ctx.total, ctx.dtype = total, weight.dtype
+        ctx.set_materialize_grads(False)
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, None]:
+        return ctx.total.pop().to(ctx.dtype) if ctx.total else None, None
 
 
 def log_softmax(logits: Tensor, temperature: float) -> Tensor:  # [rows, vocabulary], in fp32

@@ -45,7 +45,8 @@ class Bucket:
         # With a query for every key the mask is the plain causal one, for which there are faster kernels.
         causal = self.queries is self.keys and (window is None or window >= self.keys.shape[1])
         mask = None if causal else self.mask(window, query.dtype)
-        key, value = repeat_kv_heads(key, query), repeat_kv_heads(value, query)
+        if not (causal and query.dtype == torch.bfloat16):  # FlashAttention takes shared key heads as they are.
+            key, value = repeat_kv_heads(key, query), repeat_kv_heads(value, query)
         out = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True)
         return out.transpose(1, 2).flatten(0, 1)
 
@@ -103,14 +104,15 @@ def make_buckets(branches: list[Branch], nodes: int, device: torch.device) -> tu
     """Return the attention buckets, and the row of each node in their concatenated outputs."""
     buckets, order, row = [], [0] * nodes, 0
     for members in group_by_size(branches):
-        keys = pad_right([branch.path for branch in members], device)
+        keys = pad_nodes([branch.path for branch in members], device)
         # A masked Q x K block costs more than a causal K x K one once Q passes K / 2: then every node is a query.
         whole = 2 * max(branch.new for branch in members) > keys.shape[1]
         starts = [0 if whole else len(path) - new for path, new in members]
         positions = pad_right(
             [range(start, len(path)) for start, (path, _) in zip(starts, members, strict=True)], device
         )
-        buckets.append(Bucket(keys if whole else keys.gather(1, positions), keys, positions))
+        queries = keys if whole else pad_nodes([path[-new:] for path, new in members], device)
+        buckets.append(Bucket(queries, keys, positions))
         for start, (path, new) in zip(starts, members, strict=True):
             for position in range(len(path) - new, len(path)):
                 order[path[position]] = row + position - start
@@ -138,9 +140,19 @@ def pad_right(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:  #
     return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], device=device)
 
 
+def pad_nodes(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:  # -> [rows, longest]
+    """Pad with a different node in each column. CUDA adds the gradients of one repeated node one after another."""
+    width = max(map(len, rows))
+    return torch.tensor([[*row, *range(len(row), width)] for row in rows], device=device)
+
+
 def gather(states: Tensor, nodes: Tensor) -> Tensor:  # [nodes, heads, dim], [rows, width] -> [rows, heads, width, dim]
-    # index_select, because the backward pass of plain indexing adds in an order that varies from run to run.
-    return states.index_select(0, nodes.flatten()).unflatten(0, nodes.shape).transpose(1, 2)
+    return take_rows(states, nodes.flatten()).unflatten(0, nodes.shape).transpose(1, 2)
+
+
+def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Select rows, some more than once, by the operation whose backward pass adds in a fixed order on this device."""
+    return tensor[rows] if tensor.is_cuda else tensor.index_select(0, rows)
 
 
 def plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
 from whyrl.trainer.models.hardware import pick_device, pick_dtype
 from whyrl.trainer.models.loading import ModelSource, load_weights
+from whyrl.trainer.models.onednn import linear, use_onednn
 from whyrl.trainer.models.packing import pack, pad_right
 from whyrl.trainer.models.routers import Routers, RoutingOverride
 
@@ -59,6 +60,7 @@ class Policy:
         policy, original_attention = cls(model), model.config._attn_implementation
         sequences = parity_test_inputs(tokenizer)
         expected = policy.logits(sequences)
+        use_onednn(model)
         if reason := cls(model, separate_head=True).parity_error(sequences, expected):
             policy.notes.append(f"Logits cannot be computed in chunks for this model ({reason}): it needs more memory.")
         else:
@@ -113,12 +115,13 @@ class Policy:
             return self.model.base_model(input_ids=ids, use_cache=False, **kwargs).last_hidden_state
         return self.model(input_ids=ids, use_cache=False, **kwargs).logits
 
-    def head(self, features: Tensor) -> Tensor:  # [rows, width] -> [rows, vocabulary]
+    def head(self, features: Tensor, weight: Tensor | None = None) -> Tensor:  # [rows, width] -> [rows, vocabulary]
+        """Return the logits. A `weight` replaces that of the output layer, which must then be a plain one."""
         if not self.separate_head:
             return features
         config = self.model.config.get_text_config()
-        output: nn.Module = self.model.get_output_embeddings()
-        logits = output(features)
+        output = self.model.get_output_embeddings()
+        logits = output(features) if weight is None else linear(features, weight, output.bias)
         if scale := getattr(config, "logit_scale", None):  # Cohere
             logits = logits * scale
         if scale := getattr(config, "logits_scaling", None):  # Granite

@@ -96,7 +96,7 @@ def test_sharding_divides_the_state_but_the_local_sampler_gathers_the_model(memo
 
 def test_offload_moves_the_state_to_the_host(memory_of):
     kept, moved = (memory_of("math-1gpu", f"learner.offload={value}") for value in ("false", "true"))
-    assert moved.host["offload"] == update_of(kept)["optimizer"] + update_of(kept)["gradients"]
+    assert moved.host["offload"] == update_of(kept)["optimizer"]
     assert not {"optimizer", "gradients"} & update_of(moved).keys()
 
 

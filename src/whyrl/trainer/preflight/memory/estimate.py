@@ -10,6 +10,7 @@ from whyrl.trainer.preflight.memory.gpus import Machine
 from whyrl.trainer.preflight.memory.model_dims import RecipeDims
 from whyrl.trainer.preflight.memory.serving import ServerMemory, memory_fraction, starts_servers
 from whyrl.trainer.preflight.memory.trainer import EpisodeLengths, TrainerMemory, Usage, add_usage
+from whyrl.trainer.vllm.launch import pick_transfer
 
 PROMPT = 512  # the prompt length that is assumed if no data is read
 CUDA_CONTEXT, NCCL = 1e9, 1e9  # bytes allowed for what PyTorch does not count
@@ -105,6 +106,9 @@ def _gpus_with_servers(trainer: TrainerMemory, server: ServerMemory, machine: Ma
     sending = add_usage(trainer.resident, trainer.sync())
     verifying, receiving = add_usage(trainer.resident, trainer.verifier_usage()), add_usage(server.awake, server.sync())
     if recipe.vllm.colocate:
+        if pick_transfer(recipe, on_gpus=True) == "ipc":  # The server's weights wake first, beside the trainer's.
+            sending = add_usage(sending, server.sync(), {"sampler": server.weights})
+            receiving = server.awake
         phases = {
             "sampling": _largest(add_usage(trainer.offloaded(), server.awake), add_usage(verifying, server.asleep)),
             "update": add_usage(trainer.update(), server.asleep),

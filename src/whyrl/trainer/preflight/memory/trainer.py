@@ -6,7 +6,7 @@ from functools import cached_property
 from math import ceil
 
 from whyrl.recipe.schema import Recipe
-from whyrl.trainer.models.logprobs import CHUNK_LOGITS
+from whyrl.trainer.models.logprobs import chunk_logits
 from whyrl.trainer.models.packing import MAX_PADDING
 from whyrl.trainer.preflight.memory.gpus import Gpu
 from whyrl.trainer.preflight.memory.model_dims import ModelDims, RecipeDims
@@ -95,7 +95,7 @@ class TrainerMemory:
 
     @cached_property
     def state(self) -> Usage:
-        """Return what `learner.offload` moves to the host, summed over all ranks."""
+        """Return what `learner.offload` keeps on the host, summed over all ranks."""
         recipe, trained, teacher = self.recipe, self.trained, self.models.teacher
         moments = 8.0 * trained
         if recipe.learner.optimizer == "adamw-8bit":
@@ -124,12 +124,20 @@ class TrainerMemory:
             teacher_weights = teacher.weights if teacher else 0
         unsharded: Usage = {"weights": weights, "teacher": self.teacher_size * teacher_weights}
         unsharded["verifier"] = self.size * verifier.weights if verifier else 0
-        shard = {} if self.offload else {name: each / self.ranks for name, each in self.state.items()}
-        return add_usage(unsharded, shard)
+        return add_usage(unsharded, self.shards())
+
+    def shards(self) -> Usage:
+        """Return this rank's part of the state. Offloaded, FSDP's shards of the weights are here during the update."""
+        state = self.state
+        if self.offload:
+            state = state | {"optimizer": 4 * self.trained, "reference": 0} if self.ranks > 1 else {}
+        return {name: each / self.ranks for name, each in state.items()}
 
     def offloaded(self) -> Usage:
         """Return what stays on the GPU while a colocated server is using it."""
-        return self.resident | ({"weights": 0} if self.offload and self.ranks == 1 else {})
+        if self.offload and self.ranks > 1:
+            return add_usage(self.resident, {name: -each for name, each in self.shards().items()})
+        return self.resident | ({"weights": 0} if self.offload else {})
 
     def update(self) -> Usage:
         dims, recipe, size, teacher = self.shape, self.recipe, self.size, self.models.teacher
@@ -137,9 +145,10 @@ class TrainerMemory:
         held = activation_bytes(dims, recipe, batch, self.lengths.episode, size)
         if teacher:
             held = max(held, inference_bytes(teacher, batch.tokens, self.teacher_size))
-        logits = logit_bytes(dims, recipe, batch, size)
-        # A gradient is whole until it is added to its master's. The head's is summed over chunks, so there are two.
-        buffers = 0.0 if self.frozen else size * max(2 * dims.vocabulary * dims.width, dims.largest)
+        logits = logit_bytes(dims, recipe, batch, self.gpu)
+        # A gradient is whole until it is added to its master's. The head's is also summed over chunks, in fp32.
+        head = dims.vocabulary * dims.width
+        buffers = 0.0 if self.frozen else max((4 + size) * head, size * dims.largest)
         if self.ranks > 1:
             # Layers being gathered and run, and a gradient on its way to the other ranks in fp32. That of the
             # embeddings and the head goes last, when the activations are gone.
@@ -151,7 +160,9 @@ class TrainerMemory:
             buffers = max(buffers, size * self.trained + inference_bytes(dims, batch.tokens, size) - held)
         if recipe.learner.fp8 or recipe.learner.quantization != "none":  # a layer's weights, in the other format
             buffers += size * max(rows * columns for rows, columns in dims.linears.values())
-        gradients = 0 if self.offload else 4 * self.trained / self.ranks
+        if self.offload and not self.frozen:  # A layer's state comes to the GPU for the optimizer step.
+            buffers = max(buffers, 12 * max(dims.layer, head) / self.ranks - held - logits)
+        gradients = 4 * self.trained / self.ranks
         working = {"gradients": gradients, "activations": held, "logits": logits, "buffers": buffers}
         return add_usage(self.resident, working)
 
@@ -202,7 +213,7 @@ class TrainerMemory:
         if self.frozen or self.ranks > 1 or not self.offload:  # offloaded masters are saved in place
             parts["export"] = 4 * weights
         if self.offload:
-            parts["offload"] = sum(self.state.values()) + 4 * self.trained
+            parts["offload"] = sum(self.state.values())
         if teacher and recipe.teacher.kl == "full":  # on every rank, in pieces and joined
             tokens = recipe.rollout.prompts * recipe.rollout.group_size * self.lengths.written
             parts["teacher"] = 2 * self.ranks * tokens * teacher.width * self.teacher_size
@@ -234,10 +245,10 @@ def inference_bytes(dims: ModelDims, tokens: float, size: int) -> float:
     return tokens * size * (4 * dims.width + max(mlp, 8 * dims.queries))
 
 
-def logit_bytes(dims: ModelDims, recipe: Recipe, batch: MicroBatchSize, size: int) -> float:
+def logit_bytes(dims: ModelDims, recipe: Recipe, batch: MicroBatchSize, gpu: Gpu) -> float:
     """Count a chunk's fp32 log-probs and two gradients. A loss on the whole distribution holds more copies."""
     copies = bool(recipe.algorithm.entropy_coef) + 2 * bool(recipe.teacher.name and recipe.teacher.kl == "full")
-    return min(CHUNK_LOGITS, batch.scored * dims.vocabulary) * (12 + 8 * copies)
+    return min(chunk_logits(gpu.memory), batch.scored * dims.vocabulary) * (12 + 8 * copies)
 
 
 def sampling_usage(dims: ModelDims, lengths: EpisodeLengths, rows: int, prompts: int, size: int) -> dict[str, float]:
