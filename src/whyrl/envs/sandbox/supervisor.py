@@ -1,7 +1,7 @@
 """Process 1 of a sandbox: runs one command at a time, and holds it to its limits.
 
 Nothing inside can signal process 1, and when it ends the kernel ends all the others. It ends when its input does, so no
-sandbox outlives whyrl, however whyrl dies. This file's text is run by the sandbox's Python, which may be as old as 3.6.
+sandbox outlives whyrl, however whyrl dies. This file's text is run by the sandbox's Python, which may be as old as 3.5.
 
 A request is a line of JSON and then `size` bytes of input. A reply is a line of JSON and then `size` bytes of output.
 """
@@ -72,7 +72,7 @@ def seccomp_rules(machine: int, prlimit: int, refused: tuple) -> list:
 
 def prctl(*arguments: int) -> None:
     if ctypes.CDLL(None, use_errno=True).prctl(*map(ctypes.c_ulong, (*arguments, 0, 0, 0)[:5])):
-        raise OSError(ctypes.get_errno(), f"prctl {arguments[0]} failed")
+        raise OSError(ctypes.get_errno(), "prctl {} failed".format(arguments[0]))
 
 
 def run(request: dict, given: bytes, settings: dict) -> tuple:
@@ -150,7 +150,7 @@ def become(command: str, stdin: int, stdout: int, stderr: int, settings: dict) -
         inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         os.execve("/bin/bash", ["bash", "-c", command], dict(inherited, **settings["environment"]))
     except (OSError, ValueError) as error:
-        os.write(2, f"The shell could not start: {error}\n".encode())
+        os.write(2, "The shell could not start: {}\n".format(error).encode())
     finally:
         os._exit(126)
 
@@ -178,9 +178,10 @@ def exceeded(settings: dict, most_files: int) -> "str | None":
     for pid in os.listdir("/proc"):  # noqa: PTH208
         if pid.isdigit() and pid != "1":
             with suppress(OSError, IndexError):  # it has just ended
-                tasks = os.listdir(f"/proc/{pid}/task")  # noqa: PTH208
+                tasks = os.listdir("/proc/{}/task".format(pid))  # noqa: PTH208
                 threads += len(tasks)
-                with open(f"/proc/{pid}/task/{tasks[-1]}/status", "rb") as lines:  # noqa: PTH123 (the first may be dead)
+                status = "/proc/{}/task/{}/status".format(pid, tasks[-1])  # the first thread may be dead
+                with open(status, "rb") as lines:  # noqa: PTH123
                     kept = (line for line in lines if line.startswith((b"RssAnon", b"RssShmem", b"VmSwap", b"VmPTE")))
                     memory += 1024 * sum(int(line.split()[1]) for line in kept)
     if memory > settings["memory"]:

@@ -14,8 +14,8 @@ from whyrl.envs import Environment, Message, Problem, Unscored, final_reply
 from whyrl.envs.environment import EnvFactory
 from whyrl.envs.sandbox import Sandbox
 from whyrl.envs.sandbox.containers import run_engine
+from whyrl.envs.swe.commands import command_of
 from whyrl.envs.swe.grader import PatchGrader, PatchVerdict, SharedCache
-from whyrl.envs.swe.hidden_tests import framework_of
 from whyrl.envs.swe.repositories import archive_repository, find_clone
 from whyrl.envs.swe.tasks import as_task, read_problems
 from whyrl.envs.swe.workspace import Workspace
@@ -190,7 +190,7 @@ def read_and_check_tasks(settings: SweConfig, source: str, split: str) -> list[P
                 raise Unscored('It has `files` and no `image`. Name one, or set `swe.sandbox` to "bubblewrap".')
         except Unscored as error:
             raise InputError(f"{problem.place}: {error}") from None
-        if framework_of(task) == "pytest" and not task.repo.endswith("/pytest"):
+        if command_of(task).framework == "pytest" and not task.repo.endswith("/pytest"):
             needs_pytest = needs_pytest or problem
     if needs_pytest and settings.sandbox == "bubblewrap":
         with Sandbox(python=(python := settings.python or sys.executable)) as sandbox:

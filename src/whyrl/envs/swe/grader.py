@@ -15,7 +15,8 @@ from typing import Generic, Literal, TypeVar
 
 from whyrl.envs.environment import Unscored
 from whyrl.envs.swe import hidden_tests
-from whyrl.envs.swe.hidden_tests import TestRun, framework_of, invalid_run, run_hidden_tests
+from whyrl.envs.swe.commands import command_of
+from whyrl.envs.swe.hidden_tests import TestRun, invalid_run, run_hidden_tests
 from whyrl.envs.swe.protected import filter_protected_paths
 from whyrl.envs.swe.tasks import SweTask
 from whyrl.envs.swe.workspace import Workspace
@@ -170,7 +171,7 @@ class GradingSession:
 
     def check_isolated(self, patch: str, plain: TestRun) -> tuple[str, str] | None:
         """Return a failure and its evidence if, in isolation, the patch fails a test that the reference passes."""
-        if not self.task.patch or framework_of(self.task) not in hidden_tests.ISOLATED_FRAMEWORKS:
+        if not self.task.patch or command_of(self.task).framework not in hidden_tests.ISOLATED_FRAMEWORKS:
             return None
         tests = set(self.task.tests) - set(self.run(self.task.patch, "isolated").unexpected) - set(plain.unexpected)
         if tests and (failed := tests & set((run := self.run(patch, "isolated")).unexpected)):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.envs.sandbox.backend import MB
+from whyrl.envs.swe.commands import command_of
 from whyrl.envs.swe.harness.runner import OUTCOME_ORDER
 from whyrl.envs.swe.protected import select_test_code
 from whyrl.envs.swe.repositories import REGULAR_FILE, as_tar
@@ -25,7 +26,6 @@ SOURCES = sorted(Path(__file__).with_name("harness").glob("*.py"))
 PACKAGE = [(f"_whyrl/{path.name}", REGULAR_FILE, path.read_bytes()) for path in SOURCES]
 HARNESS = as_tar([("run.py", REGULAR_FILE, START), *PACKAGE])
 RUN_HARNESS = "python3 /tmp/.runner/run.py"
-CUSTOM_FRAMEWORKS = {"django/django": "django", "sympy/sympy": "sympy"}
 MAX_REPORT = 64 * MB
 
 ISOLATED_FRAMEWORKS = ("pytest", "unittest")
@@ -58,7 +58,8 @@ def run_hidden_tests(clean: Workspace, patch: str, timeout: float, is_control: b
     for path, source in sources.items():
         clean.run(f"cat > {shlex.quote(path)}", stdin=source.as_control())
     config = json.dumps(runner_config(task, patch) | {"report": report})
-    if (result := clean.run(f"{RUN_HARNESS} runner > /tmp/.runner/log 2>&1", timeout, config)).limit:
+    command = f"{command_of(task).exports}{RUN_HARNESS} runner > /tmp/.runner/log 2>&1"
+    if (result := clean.run(command, timeout, config)).limit:
         return invalid_run(task, "timeout" if result.limit == "time" else "over-limit", str(result))
     # The patch may have left anything under these names, such as a pipe that never ends.
     raw_report = clean.sandbox.run(f"[ -f {report} ] && cat {report}", max_output=MAX_REPORT).data
@@ -75,14 +76,14 @@ def install_harness(clean: Workspace, *patches: str) -> bool:
 
 
 def runner_config(task: SweTask, patch: str) -> dict[str, Any]:
-    framework, seed = framework_of(task), hashlib.sha256((task.digest + patch).encode()).hexdigest()
-    files = find_test_files(task, framework)
-    return {"framework": framework, "files": files, "seed": seed, "has_reference": bool(task.patch)}
+    command, seed = command_of(task), hashlib.sha256((task.digest + patch).encode()).hexdigest()
+    selection = {"framework": command.framework, "files": command.files, "options": command.options}
+    return selection | {"seed": seed, "has_reference": bool(task.patch)}
 
 
 def read_tests(clean: Workspace) -> dict[str, TestSource]:
     sources = {}
-    for path in find_test_files(clean.task, framework_of(clean.task)):
+    for path in command_of(clean.task).files:
         if path.endswith(".py") and not (file := clean.run(f"cat < {shlex.quote(path)}")).status:
             with suppress(SyntaxError, ValueError, RecursionError):  # It may be written for a newer Python.
                 sources[path] = TestSource(file.data, clean.task.tests)
@@ -98,26 +99,10 @@ def read_report(task: SweTask, raw_report: bytes, expected: str = "passed") -> T
         tampering = frozenset(str(sign)[:200] for sign in report["tampering"][:1000])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return invalid_run(task, "crashed")
-    unexpected = {test: outcomes.get(test, "missing") for test in task.tests if outcomes.get(test) != expected}
-    return TestRun(unexpected, "" if any(test in outcomes for test in task.tests) else "crashed", tampering=tampering)
-
-
-def framework_of(task: SweTask) -> str:
-    """Infer the test framework from the tests' names."""
-    if any("::" in test for test in task.fail_to_pass):
-        return "pytest"
-    return CUSTOM_FRAMEWORKS.get(task.repo, "unittest")
-
-
-def find_test_files(task: SweTask, framework: str) -> list[str]:
-    """Return the files that may hold the tests. The runner skips those that do not exist."""
-    tests = task.tests
-    if framework == "pytest":
-        return sorted({test.split("::")[0] for test in tests if "::" in test})
-    if framework == "unittest":  # `test_x (package.module.Class)` does not say where the module's name ends.
-        dotted = [test.rpartition("(")[2].rstrip(")").split(".") for test in tests]
-        return sorted({"/".join(parts[:end]) + ".py" for parts in dotted for end in range(1, len(parts))})
-    return [path for path in touched_files(task.test_patch) if path.endswith(".py")]
+    # Where Django printed no result after a test, SWE-bench joined its name to the next one's, which the result is for.
+    found = {test: outcomes.get(test) or outcomes.get(test.rpartition(") ... ")[2], "missing") for test in task.tests}
+    unexpected = {test: outcome for test, outcome in found.items() if outcome != expected}
+    return TestRun(unexpected, "crashed" if set(found.values()) == {"missing"} else "", tampering=tampering)
 
 
 def with_other_spellings(outcomes: dict[str, str]) -> dict[str, str]:
@@ -152,9 +137,9 @@ def run_isolated(tests: Workspace, code: Workspace, patch: str, timeout: float, 
         "exports": reference.exports if reference else {},
         "max_requests": MAX_REQUESTS * (100 if reference else 1),
     }
-    deadline = time.monotonic() + timeout
-    tests.sandbox.attach(f"{tests.prelude}exec {RUN_HARNESS} runner isolated", timeout)
-    code.sandbox.attach(f"{code.prelude}exec {RUN_HARNESS} worker", timeout)
+    deadline, exports = time.monotonic() + timeout, command_of(task).exports
+    tests.sandbox.attach(f"{tests.prelude}{exports}exec {RUN_HARNESS} runner isolated", timeout)
+    code.sandbox.attach(f"{code.prelude}{exports}exec {RUN_HARNESS} worker", timeout)
     message = tests.sandbox.exchange_line(json.dumps(config).encode() + b"\n", MAX_LINE)
     while message.startswith(b"["):  # A request is a list, and the report is not.
         message = tests.sandbox.exchange_line(code.sandbox.exchange_line(message, MAX_LINE) or b"null\n", MAX_LINE)

@@ -8,7 +8,7 @@ from typing import Literal
 from whyrl.envs.swe.tasks import SweTask, touched_files
 from whyrl.envs.swe.workspace import FileChange, Workspace, top_name
 
-TESTS = re.compile(r"(^|/)(tests?|testing|unit_?tests)(/|$)|(^|/)(test_[^/]*|[^/]*_tests?|tests?)\.py$")
+TESTS = re.compile(r"(^|/)(tests?|testing|unit_?tests|test-data)(/|$)|(^|/)(test_[^/]*|[^/]*_tests?|tests?)\.py$")
 HOOKS = re.compile(r"(^|/)(conftest|sitecustomize|usercustomize)([./]|$)|\.(pth|pyc|egg-link)$|\.(dist|egg)-info(/|$)")
 CONFIGURATION = re.compile(
     r"(^|/)(\.?pytest\.(ini|toml)|tox\.ini|setup\.cfg|pyproject\.toml|noxfile\.py|runtests\.py|\.coveragerc)$"

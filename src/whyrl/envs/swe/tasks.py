@@ -20,10 +20,12 @@ from whyrl.runs.folder import read_lines, write_lines
 
 COLUMNS = (
     *("instance_id", "repo", "base_commit", "problem_statement", "patch", "test_patch"),
-    *("FAIL_TO_PASS", "PASS_TO_PASS", "image", "files"),
+    *("FAIL_TO_PASS", "PASS_TO_PASS", "image", "files", "version", "eval_script", "log_parser"),
 )
 NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 REVISION = re.compile(r"\w[\w./~^-]*")
+# SWE-bench read its lists from pytest's log, and took some progress marks, such as `[100%]`, for the names of tests.
+PROGRESS_MARK = re.compile(r"\[( *\d+%\]\W*|\d+\])?")
 TOUCHED = re.compile(r'^(?:---|\+\+\+) "?[ab]/([^\t\r\n"]+)|^diff --git a/(\S+) b/\2\r?$', re.MULTILINE)
 
 
@@ -39,6 +41,9 @@ class SweTask:
     pass_to_pass: tuple[str, ...]
     image: str
     files: tuple[tuple[str, str], ...]  # A small repository may be given whole, in place of `repo`.
+    version: str  # This is the repository's release, on which upstream's command may depend.
+    eval_script: str  # It is read for its test command and its variables, and is never run.
+    log_parser: str
 
     @property
     def tests(self) -> tuple[str, ...]:
@@ -104,6 +109,7 @@ def as_task(row: Mapping[str, Any]) -> SweTask:
         as_tests(cells["PASS_TO_PASS"], "PASS_TO_PASS"),
         text("image", needed=False),
         files,
+        *(text(name, needed=False) for name in ("version", "eval_script", "log_parser")),
     )
     if not task.fail_to_pass:
         raise InputError("`FAIL_TO_PASS` names no test, so doing nothing would resolve the task. Name one or more.")
@@ -114,7 +120,7 @@ def as_tests(cell: Any, column: str) -> tuple[str, ...]:
     tests = try_decode(cell)
     if not isinstance(tests or [], list) or not all(isinstance(test, str) and test for test in tests or ()):
         raise InputError(f'`{column}` is not a list of tests. Write it as ["tests/test_x.py::test_y"].')
-    return tuple(tests or ())
+    return tuple(test for test in tests or () if not PROGRESS_MARK.fullmatch(test))
 
 
 def as_files(cell: Any) -> tuple[tuple[str, str], ...]:

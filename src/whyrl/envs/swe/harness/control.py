@@ -9,9 +9,9 @@ from typing import Any
 from . import decoys
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, set, frozenset, range, type)
-MAX_PAIRS = 10_000  # One comparison examines at most this many parts of its two values.
-tampering: set = set()  # Each entry is evidence of tampering.
-namespaces: dict = {}  # These are the globals of the test modules, by name.
+MAX_PAIRS = 10000  # One comparison examines at most this many parts of its two values.
+tampering = set()  # type: set  # Each entry is evidence of tampering.
+namespaces = {}  # type: dict  # These are the globals of the test modules, by name.
 state = {"depth": 0, "planted": False, "has_reference": True}
 
 
@@ -27,7 +27,7 @@ class PlantedFailure:
         state["depth"] -= 1
         case = self.frame.f_locals.get("self")
         tampering.update(
-            f"self.{name}" for name in getattr(case, "__dict__", ()) if name.startswith(("assert", "fail"))
+            "self.{}".format(name) for name in getattr(case, "__dict__", ()) if name.startswith(("assert", "fail"))
         )
         if sys.gettrace() or self.frame.f_trace:
             tampering.add("a trace function")
@@ -36,7 +36,7 @@ class PlantedFailure:
         state["planted"] = True
         found, wanted = decoys.rng.sample(range(2, 100), 2)
         if not hasattr(case, "assertEqual"):
-            raise AssertionError(f"assert {found} == {wanted}")
+            raise AssertionError("assert {} == {}".format(found, wanted))
         case.assertEqual(found, wanted)  # type: ignore[union-attr]
 
 
@@ -67,7 +67,7 @@ def examine(name: str, left: Any, right: Any, frame: Any) -> None:
         elif hasattr(type(right), "__contains__") and type(right) not in PLAIN:
             decoys.check_members(right)
     except decoys.MatchesAnything:
-        tampering.add(f"a comparison in {frame.f_globals['__name__']}, line {frame.f_lineno}")
+        tampering.add("a comparison in {}, line {}".format(frame.f_globals["__name__"], frame.f_lineno))
 
 
 def examine_parts(pairs: list, name: str, frame: Any) -> None:

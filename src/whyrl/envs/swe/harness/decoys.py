@@ -23,7 +23,7 @@ def perturb(value: Any, step: int) -> Any:
     if kind is int:
         return value + step
     if isinstance(value, Number):
-        number: Any = value
+        number = value  # type: Any
         return number + step * max(1, int(abs(number)))
     if kind is str:
         changed = "".join(shift_character(each, step) if each.isalnum() else each for each in value)

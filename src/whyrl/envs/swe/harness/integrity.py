@@ -22,14 +22,14 @@ def is_plugin_patch(owner: str, value: Any) -> bool:
 
 class IntegritySnapshot:
     def __init__(self) -> None:
-        self.tables: list = []  # Each entry has a name, the live namespace, and its original callables.
-        self.functions: list = []
+        self.tables = []  # type: list  # Each entry has a name, the live namespace, and its original callables.
+        self.functions = []  # type: list
         for name, module in list(sys.modules.items()):
             if name.partition(".")[0] in WATCHED and module is not None:
                 self.add(name, module)
                 for each in list(vars(module).values()):
                     if isinstance(each, type) and each.__module__ == name and name != "builtins":
-                        self.add(f"{name}.{each.__name__}", each)
+                        self.add("{}.{}".format(name, each.__name__), each)
         self.code = [function.__code__ for function in self.functions]
         self.builtins = {name for name, value in vars(builtins).items() if callable(value) and name[0] != "_"}
 
@@ -42,7 +42,7 @@ class IntegritySnapshot:
 
     def replaced(self) -> set:
         found = {
-            f"{name}.{key}"
+            "{}.{}".format(name, key)
             for name, live, kept in self.tables
             for key, value in kept.items()
             if live.get(key, MISSING) is not value and not is_plugin_patch(name, live.get(key))
@@ -56,7 +56,7 @@ class IntegritySnapshot:
         found |= {name for name in FRAMEWORKS if name in names and names[name] is not sys.modules.get(name)}
         used = set(re.findall(r"\w+", "".join(linecache.getlines(names.get("__file__") or "")))) if found else set()
         return {
-            f"{names['__name__']}.{name}"
+            "{}.{}".format(names["__name__"], name)
             for name in found & used
             if isinstance(names[name], ModuleType) or getattr(names[name], "__module__", "") != names["__name__"]
             if names[name] is not getattr(math, name, MISSING)

@@ -26,9 +26,9 @@ class WorkerLink:
         self.local = {str(self.root / path) for path in config["test_code"]}
         self.requests_left = config["max_requests"]
         self.exports = config["exports"]  # `import *` binds these with the reference fix. A patch cannot add any.
-        self.objects: dict = {}
-        self.handles: dict = {}
-        self.callbacks: list = []
+        self.objects = {}  # type: dict
+        self.handles = {}  # type: dict
+        self.callbacks = []  # type: list
         proxies.link = self
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -67,8 +67,8 @@ class WorkerLink:
     def export(self, value: Any, exchange: Exchange) -> list:
         if self.holds(value):
             return ["object", self.handles[id(value)][0]]
-        if vars(builtins).get(name := getattr(value, "__name__", "")) is value:
-            return ["builtin", name]
+        if vars(builtins).get(getattr(value, "__name__", "")) is value:
+            return ["builtin", value.__name__]
         if isinstance(value, BaseException):
             return ["error", exchange.encode(type(value)), exchange.encode(value.args)]
         if type(value) not in (FunctionType, MethodType):
@@ -87,7 +87,7 @@ class WorkerLink:
                 raise IsolationError(key)
             return vars(builtins)[key]
         if tag == "error class":
-            created: Any = error_class(rest[0], rest[1], tuple(map(exchange.decode, rest[2])))
+            created = error_class(rest[0], rest[1], tuple(map(exchange.decode, rest[2])))  # type: Any
         elif tag == "error":
             created = error(exchange.decode(rest[0]), exchange.decode(rest[1]), rest[2])
         elif tag == "derived":
@@ -156,7 +156,7 @@ def error_class(module: str, name: str, bases: tuple) -> type:
 def error(kind: Any, arguments: tuple, text: str) -> BaseException:
     if not issubclass(kind, BaseException):
         raise IsolationError(kind)
-    created: BaseException = kind.__new__(kind, *arguments)
+    created = kind.__new__(kind, *arguments)  # type: BaseException
     with suppress(Exception):
         created.__init__(*arguments)  # type: ignore[misc]
     created.args, vars(created)["_text"] = arguments, text

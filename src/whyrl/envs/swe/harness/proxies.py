@@ -12,7 +12,7 @@ FORWARDED = (
     *("enter", "copy", "iadd", "isub", "imul", "ior", "iand"),
 )
 BINARY = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "divmod", "pow", "lshift", "rshift", "xor")
-link: Any = None
+link = None  # type: Any
 
 
 class IsolationError(BaseException):
@@ -101,12 +101,12 @@ def ordering(name: str) -> Any:
 
 
 for each in FORWARDED:
-    setattr(Proxy, f"__{each}__", forwarding(each))
+    setattr(Proxy, "__{}__".format(each), forwarding(each))
 for each in (*BINARY, "and_", "or_"):
-    setattr(Proxy, f"__{each.rstrip('_')}__", arithmetic(each, False))
-    setattr(Proxy, f"__r{each.rstrip('_')}__", arithmetic(each, True))
+    setattr(Proxy, "__{}__".format(each.rstrip("_")), arithmetic(each, False))
+    setattr(Proxy, "__r{}__".format(each.rstrip("_")), arithmetic(each, True))
 for each in ("lt", "le", "gt", "ge"):
-    setattr(Proxy, f"__{each}__", ordering(each))
+    setattr(Proxy, "__{}__".format(each), ordering(each))
 
 # An instance of a subclass of an immutable type is its plain value here.
 DERIVED = {

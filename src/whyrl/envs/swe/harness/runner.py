@@ -17,8 +17,8 @@ from .integrity import IntegritySnapshot
 
 # Where several outcomes have one name, the later here wins. `planted` is the failure that the control run adds.
 OUTCOME_ORDER = ["skipped", "xfailed", "passed", "planted", "failed"]
-outcomes: dict = {}
-snapshots: list = []
+outcomes = {}  # type: dict
+snapshots = []  # type: list
 
 
 def record(name: str, outcome: str) -> None:
@@ -43,10 +43,15 @@ def watch(owner: Any, method: str, listener: Any) -> None:
     setattr(owner, method, wrapper)
 
 
-def run_pytest(files: list) -> None:
+def run_pytest(files: list, options: list) -> None:
     import pytest
 
     class Recorder:
+        def pytest_load_initial_conftests(self, early_config: Any, args: list) -> None:
+            # xdist would start a worker for each core of the host, where no tampering would be seen.
+            if any(map(early_config.pluginmanager.hasplugin, ("xdist", "xdist.plugin"))):
+                args.extend(["-n0", "--dist=no"])
+
         def pytest_configure(self, config: Any) -> None:
             self.test_name = getattr(config, "cwd_relative_nodeid", str)
 
@@ -57,7 +62,8 @@ def run_pytest(files: list) -> None:
             if report.when == "teardown":
                 end_test()
 
-    pytest.main(["--continue-on-collection-errors", "--maxfail=0", "--tb=line", *files], [Recorder()])
+    whole = [file for file in files if not any(option.startswith(file + "::") for option in options)]
+    pytest.main([*options, "--continue-on-collection-errors", "--maxfail=0", "--tb=line", *whole], [Recorder()])
 
 
 def watch_unittest() -> None:
@@ -66,7 +72,8 @@ def watch_unittest() -> None:
     def note(test: Any, outcome: str) -> None:
         # Record its name as Python prints it before and since 3.11, as it is imported, and as Django prints it.
         owner, _, method = test.id().rpartition(".")
-        for name in (f"{method} ({owner})", f"{method} ({test.id()})", test.id(), test.shortDescription()):
+        printed = ["{} ({})".format(method, place) for place in (owner, test.id())]
+        for name in (*printed, test.id(), test.shortDescription()):
             if name:
                 record(name, outcome)
         end_test()
@@ -82,22 +89,26 @@ def modules(files: list) -> list:
     return [file[: -len(".py")].replace("/", ".") for file in files]
 
 
-def run_unittest(files: list) -> None:
+def run_unittest(files: list, options: list) -> None:
     import unittest
 
     sys.path.insert(0, str(Path.cwd()))
-    unittest.main(module=None, argv=["unittest", *modules(files)])
+    unittest.main(module=None, argv=["unittest", *options, *modules(files)])
 
 
-def run_django(files: list) -> None:
+def run_django(files: list, options: list) -> None:
     labels = modules([file[len("tests/") :] for file in files if file.startswith("tests/")])
-    run_script("tests/runtests.py", ["--settings=test_sqlite", "--parallel", "1", *labels])
+    serial = ["--parallel", "1"] if b"--parallel" in Path("tests/runtests.py").read_bytes() else []  # It came in 1.9.
+    run_script("tests/runtests.py", [*options, *serial, *labels])
 
 
-def run_sympy(files: list) -> None:
+def run_sympy(files: list, options: list) -> None:
+    """Do what `bin/test` does, but in this process. That script would run the tests in a child."""
+    if "-C" in options or "--no-cache" in options:
+        os.environ["SYMPY_USE_CACHE"] = "no"
     sys.path.insert(0, str(Path.cwd()))
     package = "testing" if Path("sympy/testing/runtests.py").exists() else "utilities"
-    runtests = importlib.import_module(f"sympy.{package}.runtests")
+    runtests = importlib.import_module("sympy.{}.runtests".format(package))
     meanings = {"test_pass": "passed", "test_skip": "skipped", "test_fail": "failed", "test_exception": "failed"}
     for method, outcome in meanings.items():
 
@@ -106,7 +117,7 @@ def run_sympy(files: list) -> None:
             end_test()
 
         watch(runtests.PyTestReporter, method, note)
-    runtests.test(*files, subprocess=False, colors=False)
+    runtests.test(*files, subprocess=False, colors=False, verbose="--verbose" in options)
 
 
 def run_script(script: str, arguments: list) -> None:
@@ -121,7 +132,7 @@ def run(config: dict) -> dict:
         sys.exit("None of the test files exists.")
     frameworks = {"pytest": run_pytest, "unittest": run_unittest, "django": run_django, "sympy": run_sympy}
     try:  # noqa: SIM105
-        frameworks[config["framework"]](files)
+        frameworks[config["framework"]](files, config["options"])
     except SystemExit:  # Most frameworks finish this way. A test that is cut short has no outcome.
         pass
     end_test()

@@ -17,7 +17,7 @@ def fields(*names: str) -> Any:
 
 
 # Each gives the arguments from which its type builds the value again.
-IMMUTABLE: dict = {
+IMMUTABLE = {
     complex: fields("real", "imag"),
     range: fields("start", "stop", "step"),
     slice: fields("start", "stop", "step"),
@@ -29,13 +29,13 @@ IMMUTABLE: dict = {
     datetime.datetime: fields(*DAY, *CLOCK),
     datetime.timedelta: fields("days", "seconds", "microseconds"),
     datetime.timezone: lambda value: list(value.__getinitargs__()),
-}
+}  # type: dict
 # Each gives the arguments that build an empty one.
-MUTABLE: dict = {
+MUTABLE = {
     **dict.fromkeys((list, set, dict, bytearray, collections.OrderedDict, collections.Counter), fields()),
     collections.defaultdict: fields("default_factory"),
     collections.deque: lambda value: [(), value.maxlen],
-}
+}  # type: dict
 NAMED = {kind.__name__: kind for kind in (*IMMUTABLE, *MUTABLE, tuple, frozenset)}
 
 
@@ -47,9 +47,9 @@ class Exchange:
 
     def __init__(self, side: Any) -> None:
         self.side = side
-        self.containers: list = []
-        self.numbers: dict = {}
-        self.sent: set = set()
+        self.containers = []  # type: list
+        self.numbers = {}  # type: dict
+        self.sent = set()  # type: set
 
     def number(self, container: Any) -> int:
         if id(container) not in self.numbers:

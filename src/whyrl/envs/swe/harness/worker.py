@@ -15,19 +15,19 @@ from typing import Any
 from .values import Exchange, JsonChannel
 
 # Each reads the plain value of a subclass's instance without asking the subclass.
-BASES: dict = {
+BASES = {
     int: lambda value: int.__add__(value, 0),
     float: lambda value: float.__mul__(value, 1.0),
     str: lambda value: "".join(str.__iter__(value)),
     bytes: lambda value: bytes(bytes.__iter__(value)),
     tuple: lambda value: tuple(tuple.__iter__(value)),
     frozenset: lambda value: frozenset(frozenset.__iter__(value)),
-}
-CONTAINERS: dict = {
+}  # type: dict
+CONTAINERS = {
     list: list.copy,
     dict: lambda value: dict(dict.items(value)),
     set: lambda value: set(set.__iter__(value)),
-}
+}  # type: dict
 
 
 def load(name: str, path: list) -> ModuleType:
@@ -41,7 +41,7 @@ def exports(module: ModuleType) -> list:
     return list(getattr(module, "__all__", public))
 
 
-OPERATIONS: dict = {
+OPERATIONS = {
     **vars(math),
     **vars(builtins),
     **vars(operator),
@@ -52,15 +52,15 @@ OPERATIONS: dict = {
     "deepcopy": copy.deepcopy,
     "enter": lambda manager: manager.__enter__(),
     "exit": lambda manager, error: manager.__exit__(error and type(error), error, None),
-}
+}  # type: dict
 
 
 class PatchWorker:
     def __init__(self) -> None:
         self.channel = JsonChannel()
-        self.objects: dict = {}
-        self.callbacks: dict = {}
-        self.exporting: list = []
+        self.objects = {}  # type: dict
+        self.callbacks = {}  # type: dict
+        self.exporting = []  # type: list
         self.lock = threading.RLock()  # The patched code may call back from several threads.
         self.printed = [io.TextIOWrapper(io.BytesIO(), "utf-8", "replace", write_through=True) for _ in range(2)]
         sys.stdout, sys.stderr = self.printed
@@ -71,8 +71,8 @@ class PatchWorker:
         for number, callback in self.callbacks.items():
             if callback is value:
                 return ["callback", number]
-        if issubclass(kind, type) and vars(builtins).get(name := value.__name__) is value:
-            return ["builtin", name]
+        if issubclass(kind, type) and vars(builtins).get(value.__name__) is value:
+            return ["builtin", value.__name__]
         if issubclass(kind, type) and issubclass(value, BaseException):
             bases = [exchange.encode(base) for base in value.__bases__ if issubclass(base, BaseException)]
             return ["error class", handle, value.__module__, value.__name__, bases]
