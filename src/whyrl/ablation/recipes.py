@@ -59,7 +59,7 @@ def ablate_run(request: AblationRequest) -> AblationResult:
     )
     require_forkable(parent.recipe, recipe)
     tries = parse_tries(request, recipe, is_fork=True)
-    setup, dims = prepare(recipe, parent_revisions(parent, recipe)), read_recipe_dims(recipe).policy
+    setup, dims = prepare(recipe, parent), read_recipe_dims(recipe).policy
     run, steps = replace(run, settings=run.settings | recipe.flat()), usable_checkpoints(folder, recipe, diagnosis)
 
     with (
@@ -111,7 +111,7 @@ def sweep_recipe(request: AblationRequest) -> AblationResult:
     candidates = merge_candidates([requested(changes, settings, ()) for changes in tries], settings)
     if not candidates:
         raise InputError("Every --try repeats a value that the recipe has already, so there is nothing to compare.")
-    plan, setup = plan_sweep(candidates, recipe.train.steps, request.budget, request.seeds), prepare(recipe, {})
+    plan, setup = plan_sweep(candidates, recipe.train.steps, request.budget, request.seeds), prepare(recipe)
     with (
         request.open_folder(describe_inputs(setup)),
         open_workers(assign_gpus(recipe, read_recipe_dims(recipe).policy.weights, request.workers)) as execute,
@@ -197,10 +197,10 @@ def parse_tries(request: AblationRequest, recipe: Recipe, *, is_fork: bool) -> l
     return tries
 
 
-def prepare(recipe: Recipe, commits: dict[str, str]) -> RunSetup:
+def prepare(recipe: Recipe, parent: Parent | None = None) -> RunSetup:
     if not recipe.eval_sets:
         raise InputError("Arms are judged on a held-out set, and the recipe has none. Add --set task.eval=FILE.")
-    setup = build_setup(recipe, commits=commits)
+    setup = build_setup(recipe, commits=parent_revisions(parent, recipe) if parent else {}, parent=parent)
     require_working_reward(setup)
     return setup
 

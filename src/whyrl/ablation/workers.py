@@ -111,7 +111,7 @@ def run_alone(job: Job, threads: int) -> str:
 def load_and_run(job: Job) -> None:
     remember(job.recipe.flat())
     commits = parent_revisions(job.parent, job.recipe) if job.parent else pinned_revisions(job.folder)
-    setup = build_setup(job.recipe, commits=commits)
+    setup = build_setup(job.recipe, commits=commits, out=job.folder, parent=job.parent, progress=lambda _: None)
     job.folder.path.mkdir(parents=True, exist_ok=True)
     with job.folder.locked(), ExitStack() as resources:
         trainer = launch.build_trainer(setup, job.folder, ArmConsole(job), resources)

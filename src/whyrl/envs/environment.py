@@ -111,9 +111,31 @@ def to_json_types(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class TaskFault:
+    """A fault says why a task can grade no episode."""
+
+    reason: str  # This is one of a few names, such as `timeout`.
+    detail: str
+
+
+@dataclass(frozen=True)
+class TaskSet:
+    """These tasks are to be prepared before training."""
+
+    source: str
+    problems: list[Problem]
+    known: dict[str, TaskFault | None]  # It is already decided whether the tasks with these ids are used.
+
+
+# It takes the tasks and a function that shows progress, and returns the faults of those to drop, by id.
+Prepare = Callable[[TaskSet, Callable[[str], None]], dict[str, TaskFault]]
+
+
+@dataclass(frozen=True)
 class EnvFactory:
     """A factory makes the environments of one kind of task, and may read its problems."""
 
     new: Callable[[Problem], Environment]  # It is called per episode, with shared state such as an index bound in.
     identity: str = ""  # This changes whenever the same replies could get another reward.
     read: Callable[[str, str], list[Problem]] | None = None  # It takes (source, split), for a custom row layout.
+    prepare: Prepare | None = None

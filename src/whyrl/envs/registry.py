@@ -5,7 +5,7 @@ from collections.abc import Callable
 from whyrl.envs.environment import EnvFactory, Environment
 from whyrl.envs.search.environment import search_factory
 from whyrl.envs.search.passages import LoadEncoder
-from whyrl.envs.swe.environment import swe_factory
+from whyrl.envs.swe.factory import swe_factory
 from whyrl.errors import InputError
 from whyrl.files.user_code import fingerprint, load_object
 from whyrl.recipe.schema import Recipe

@@ -380,6 +380,12 @@ class SweConfig(Section):
     """A sandbox's files, the repository among them, may take this many MB. They are kept in memory."""
     processes: int = Field(128, ge=8)
     """A sandbox may have this many processes and threads."""
+    prepare: Annotated[bool, RESUMABLE] = True
+    """Before training, pull every image, run every reference fix, and drop the tasks that cannot grade a patch."""
+    min_usable: Annotated[float, RESUMABLE, unused_if("swe.prepare", False)] = Field(0.5, ge=0, le=1)
+    """A run is refused unless this fraction of the training set, and of each held-out set, is usable."""
+    pull_timeout: Annotated[float, RESUMABLE, unused_if("swe.sandbox", "bubblewrap")] = Field(1800.0, gt=0)
+    """One try to pull an image may take this many seconds."""
 
 
 class VerifierConfig(Section):

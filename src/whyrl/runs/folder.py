@@ -48,6 +48,7 @@ class RunFolder:
     crash = ChildPath("crash.txt")
     guard = ChildPath("guard.json")
     preflight = ChildPath("preflight.json")
+    task_list = ChildPath("task_list.jsonl")
     result = ChildPath("result.json")
     heartbeat = ChildPath("heartbeat.json")
 

@@ -14,6 +14,7 @@ from whyrl.runs.folder import read_lines, write_document, write_lines
 from whyrl.runs.lineage import Fork, read_lineage
 from whyrl.runs.records import read_preflight, write_preflight
 from whyrl.runs.stored_recipe import store_recipe
+from whyrl.runs.task_list import write_task_list
 from whyrl.trainer.checkpoint import TrainState, is_scheduled_checkpoint
 from whyrl.trainer.evaluate import method_of
 from whyrl.trainer.manifest import build_manifest
@@ -51,6 +52,7 @@ def start_fork(trainer: Trainer, parent: Parent, *, is_arm: bool = False) -> Non
     manifest = build_manifest(trainer.setup)
     fork = describe_fork(parent, recipe, manifest["hashes"])
     write_document(folder.manifest, manifest | {"lineage": [*map(asdict, read_lineage(parent.folder)), asdict(fork)]})
+    write_task_list(folder, trainer.setup.task_list)
     folder.prune_checkpoints(keep=())
     folder.rewind(None)
     store_recipe(folder, recipe)

@@ -63,7 +63,8 @@ def train(
     if parent := find_parent(folder, parent):
         parent.validate(recipe)
     with console.working("Checking the data and the model"):
-        setup = build_setup(recipe, commits=parent_revisions(parent, recipe) if parent else pinned_revisions(folder))
+        commits = parent_revisions(parent, recipe) if parent else pinned_revisions(folder)
+        setup = build_setup(recipe, commits=commits, out=folder, parent=parent, progress=console.say)
     if not parent:
         check_inputs_unchanged(folder, setup, console)
     findings = serious(run_quick_checks(setup, out))

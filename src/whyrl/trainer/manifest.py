@@ -38,6 +38,7 @@ def build_manifest(setup: RunSetup) -> dict[str, Any]:
         "algorithm": recipe.algorithm.model_dump(),
         "stop_ids": sorted(setup.chat.stop_ids),
         "eval_items": count_items(setup),
+        **({} if setup.task_list is None else {"listed_tasks": len(setup.task_list)}),
         "target_set": recipe.target_set,
         "promote": recipe.promote.model_dump(),  # No later edit of the recipe reaches this copy.
         "hashes": input_hashes(setup) | reward_hashes(setup),

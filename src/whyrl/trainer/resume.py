@@ -23,6 +23,7 @@ from whyrl.runs.records import (
     write_result,
 )
 from whyrl.runs.stored_recipe import store_recipe
+from whyrl.runs.task_list import write_task_list
 from whyrl.stats.paired import compare
 from whyrl.trainer.console import ConsoleLogger
 from whyrl.trainer.evaluate import evaluate, is_eval_step, method_of, regrade
@@ -105,6 +106,7 @@ def rewind_folder(folder: RunFolder, setup: RunSetup, step: int | None) -> None:
     saved = folder.steps("checkpoints")
     if step is None:  # The manifest comes first, since it marks the folder as whyrl's.
         write_document(folder.manifest, build_manifest(setup))
+        write_task_list(folder, setup.task_list)
     elif folder.model.exists() and not read_result(folder):
         last = max((row["step"] for row in read_lines(folder.metrics)), default=step)
         write_result(folder, RunResult(last, last))

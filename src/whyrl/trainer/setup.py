@@ -1,7 +1,7 @@
 """A run's setup is everything that it needs but the weights. Building it finds most mistakes within seconds."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -16,15 +16,19 @@ from whyrl.files.user_code import fingerprint, imports_fingerprint
 from whyrl.recipe.load import with_changes
 from whyrl.recipe.schema import Recipe, RewardConfig
 from whyrl.rewards.scoring import Scorer, TrainerState, load_scorer
+from whyrl.runs.folder import RunFolder
+from whyrl.runs.task_list import ListedTask
 from whyrl.trainer.drift_corpus import neutral_tokens
 from whyrl.trainer.inference.sampler import derive_seed
 from whyrl.trainer.models.embedding import E5
 from whyrl.trainer.models.hardware import pick_device
-from whyrl.trainer.models.loading import ModelSource, find_model
+from whyrl.trainer.models.loading import ModelSource, find_config, find_model
+from whyrl.trainer.parent import Parent
 from whyrl.trainer.rollout.chat import Chat
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.rollout.runner import EpisodeConfig
 from whyrl.trainer.teacher_checks import find_teacher
+from whyrl.trainer.usable_tasks import print_progress, select_usable_tasks
 from whyrl.trainer.verifier.judge import Judge, open_judge
 from whyrl.trainer.verifier.local import LocalScorer
 from whyrl.trainer.vllm.teacher import ServedTeacher
@@ -50,6 +54,7 @@ class RunSetup:
     served_teacher: ServedTeacher | None = None
     verifier: Judge | None = None
     drift_texts: list[list[int]] = field(default_factory=list)
+    task_list: list[ListedTask] | None = None  # It includes the dropped tasks, if the environment prepares any.
 
     @property
     def episode_config(self) -> EpisodeConfig:
@@ -96,10 +101,19 @@ class RunSetup:
         set_seed(derive_seed(self.recipe.seed, steps_done) % 2**32)
 
 
-def build_setup(recipe: Recipe, training: bool = True, commits: Mapping[str, str] | None = None) -> RunSetup:
+def build_setup(
+    recipe: Recipe,
+    training: bool = True,
+    commits: Mapping[str, str] | None = None,
+    *,
+    out: RunFolder | None = None,
+    parent: Parent | None = None,
+    progress: Callable[[str], None] = print_progress,
+) -> RunSetup:
     """Load the data, the rewards and the tokenizer, or without `training` only what an evaluation needs.
 
-    `commits` replaces the revisions of the models, by their sections in the recipe.
+    `commits` replaces the revisions of the models, by their sections in the recipe. A run that resumes in `out`, or
+    forks from `parent`, takes over its list of usable tasks.
     """
     pinned = with_changes(recipe, {f"{role}.revision": commit for role, commit in (commits or {}).items()})
     is_sft = recipe.algorithm.is_supervised
@@ -110,6 +124,12 @@ def build_setup(recipe: Recipe, training: bool = True, commits: Mapping[str, str
         name: read_problems(recipe, env_factory, data, "test", recipe.grader_of(name))[: recipe.eval.limit or None]
         for name, data in recipe.eval_sets.items()
     }
+    task_list = None
+    if env_factory.prepare:
+        find_config(recipe.model.name, pinned.model.revision)  # A wrong name must not wait for hours of preparation.
+        problems, eval_sets, task_list = select_usable_tasks(
+            recipe, env_factory.prepare, problems, eval_sets, training, out, parent, progress
+        )
     every = [*problems, *(problem for items in eval_sets.values() for problem in items)]
     env_info = dry_run(recipe, env_factory, every[0]) if recipe.task.multi_turn and every else EnvInfo()
     scorer = load_scorer(recipe.reward, recipe.task.extract, env_info.behaviours)
@@ -150,6 +170,7 @@ def build_setup(recipe: Recipe, training: bool = True, commits: Mapping[str, str
         longest_training_prompt=max(lengths[: len(problems)], default=2),
         graders={spec: fingerprint(spec) for spec in specs},
         imports={spec: imports_fingerprint(spec) for spec in (*specs, recipe.task.env)},
+        task_list=task_list,
     )
     return add_training_models(setup, pinned) if training else setup
 

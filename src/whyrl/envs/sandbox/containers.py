@@ -49,11 +49,7 @@ def run_engine(engine: str, *arguments: str, fix: str) -> bytes:
 
 
 def archive_work_dir(engine: str, image: str) -> bytes:
-    """Return the image's working folder as a tar archive, without git's history. A missing image is pulled."""
-    try:
-        run_engine(engine, "image", "inspect", "--", image, fix="")
-    except Unscored:
-        run_engine(engine, "pull", "--quiet", "--", image, fix=f"Check that {image} exists, or build it.")
+    """Return the image's working folder as a tar archive, without git's history."""
     script = f"cd {WORK_DIR} && find . -mindepth 1 -maxdepth 1 -print0 | tar --exclude=.git --null -T - -cf -"
     fix = f"The image needs tar, and the repository in {WORK_DIR}."
     return run_engine(engine, "run", *CONFINEMENT_FLAGS, "--entrypoint=sh", "--", image, "-c", script, fix=fix)

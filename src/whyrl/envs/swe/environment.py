@@ -1,26 +1,20 @@
 """A SWE episode gives the agent a shell in a copy of the repository, and grades whatever it leaves there."""
 
-import hashlib
-import json
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from whyrl.envs import Environment, Message, Problem, Unscored, final_reply
-from whyrl.envs.environment import EnvFactory
 from whyrl.envs.sandbox import Sandbox
-from whyrl.envs.sandbox.containers import run_engine
-from whyrl.envs.swe.commands import command_of
+from whyrl.envs.sandbox.images import ImagePuller
 from whyrl.envs.swe.grader import PatchGrader, PatchVerdict, SharedCache
-from whyrl.envs.swe.repositories import archive_repository, find_clone
-from whyrl.envs.swe.tasks import as_task, read_problems
+from whyrl.envs.swe.repositories import archive_repository
+from whyrl.envs.swe.tasks import as_task
 from whyrl.envs.swe.workspace import Workspace
-from whyrl.errors import InputError
-from whyrl.recipe.schema import Recipe, SweConfig
+from whyrl.recipe.schema import SweConfig
 
 TEST_COMMAND = re.compile(
     r"""(?:^|[;&|(])\s*(?:(?:\w+=\S*|timeout\ \S+|time|env|uv\ run|poetry\ run)\ +)*  # where a command starts
@@ -57,6 +51,7 @@ class SweResources:
     command_timeout: float
     private: list[str]  # These files of the host hold tests or fixes.
     grader: PatchGrader
+    puller: ImagePuller
     archives: SharedCache[bytes] = field(default_factory=lambda: SharedCache(CACHED_ARCHIVES))
 
 
@@ -133,9 +128,9 @@ class SweEnvironment(Environment):
         }
 
     def new_copy(self) -> Workspace:
-        shared = self.shared
-        files = shared.archives.get(self.task.digest, lambda: archive_repository(self.task, shared.settings))
-        workspace = Workspace(self.task, shared.settings, shared.private)
+        shared, task = self.shared, self.task
+        files = shared.archives.get(task.digest, lambda: archive_repository(task, shared.settings, shared.puller))
+        workspace = Workspace(task, shared.settings, shared.private)
         self.opened.append(workspace.sandbox)
         if self.is_closed:  # Another thread has closed the episode meanwhile.
             self.close()
@@ -152,51 +147,3 @@ class SweEnvironment(Environment):
         self.is_closed = True
         for sandbox in self.opened:
             sandbox.close()
-
-
-def swe_factory(recipe: Recipe) -> EnvFactory:
-    settings = recipe.swe
-    require_sandbox(settings)
-    sources = [recipe.task.train, *recipe.eval_sets.values(), recipe.warm_start.data, settings.repos]
-    # The sandbox must be the one to stop a command, so that the model is shown what it printed until then.
-    timeout = 0.9 * recipe.rollout.tool_timeout
-    shared = SweResources(settings, timeout, [path for path in sources if path], PatchGrader(settings.test_timeout))
-    grading = json.dumps(settings.model_dump(exclude={"repos", "python", "partial_credit"})).encode()
-    identity = f"swe {hashlib.sha256(grading).hexdigest()[:12]}"
-    return EnvFactory(partial(SweEnvironment, shared), identity, partial(read_and_check_tasks, settings))
-
-
-def require_sandbox(settings: SweConfig) -> None:
-    try:
-        if settings.sandbox != "bubblewrap":
-            run_engine(settings.sandbox, "info", fix="Start its service, and check that your user may use it.")
-            return
-        with Sandbox(python=settings.python or sys.executable) as sandbox:
-            if sandbox.run("git --version && tar --version").status:
-                raise Unscored("The sandbox needs the system's git and tar. Run `sudo apt-get install git tar`.")
-    except Unscored as error:
-        raise InputError(str(error)) from None
-
-
-def read_and_check_tasks(settings: SweConfig, source: str, split: str) -> list[Problem]:
-    """Read the tasks, and report a missing clone or pytest now rather than as unscored episodes hours later."""
-    problems, needs_pytest = read_problems(source, split), None
-    for problem in problems:
-        task = as_task(problem.columns)
-        try:
-            if settings.sandbox == "bubblewrap" and not task.files:
-                find_clone(task, settings)
-            elif settings.sandbox != "bubblewrap" and task.files and not task.image:
-                raise Unscored('It has `files` and no `image`. Name one, or set `swe.sandbox` to "bubblewrap".')
-        except Unscored as error:
-            raise InputError(f"{problem.place}: {error}") from None
-        if command_of(task).framework == "pytest" and not task.repo.endswith("/pytest"):
-            needs_pytest = needs_pytest or problem
-    if needs_pytest and settings.sandbox == "bubblewrap":
-        with Sandbox(python=(python := settings.python or sys.executable)) as sandbox:
-            if sandbox.run("python3 -c 'import pytest'").status:
-                raise InputError(
-                    f"{needs_pytest.place}: its tests need pytest. Run `{python} -m pip install pytest`, or set "
-                    "`swe.python` to a Python that has it."
-                )
-    return problems

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Generic, Literal, TypeVar
 
-from whyrl.envs.environment import Unscored
+from whyrl.envs.environment import TaskFault, Unscored
 from whyrl.envs.swe import hidden_tests
 from whyrl.envs.swe.commands import command_of
 from whyrl.envs.swe.hidden_tests import TestRun, invalid_run, run_hidden_tests
@@ -64,13 +64,15 @@ class PatchVerdict:
 
 
 class PatchGrader:
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, retry_timeouts: bool = True) -> None:
         self.timeout = timeout
         # A busy machine may cause a timeout. If that were cached, it would spoil the task for the rest of the run.
         self.verdicts = SharedCache[PatchVerdict](
             CACHE_SIZE, lambda each: each.failure not in ("timeout", "broken-task")
         )
-        self.runs: SharedCache[TestRun] = SharedCache(CACHE_SIZE, lambda run: run.failure != "timeout")
+        self.runs: SharedCache[TestRun] = SharedCache(
+            CACHE_SIZE, lambda run: run.failure != "timeout" or not retry_timeouts
+        )
         # These runs may time out every time, as when the bug is an endless loop.
         self.slow_runs: SharedCache[TestRun] = SharedCache(CACHE_SIZE)
 
@@ -127,6 +129,9 @@ class GradingSession:
                     return None, False
 
     def task_error(self) -> str:
+        return fault.detail if (fault := self.task_fault()) else ""
+
+    def task_fault(self) -> TaskFault | None:
         """Return why no patch could resolve the task here, if so. With no reference fix, only PASS_TO_PASS shows it."""
         task, run = self.task, self.run(self.task.patch)
         if task.patch or run.failure == "bad-patch":
@@ -136,8 +141,11 @@ class GradingSession:
             failed = self.regressions(run) if has_loaded else set()
         if failed:
             subject = "its own `patch`" if task.patch else "with no patch, it"
-            return f"{subject} fails {min(failed)} here: {run.log.strip()}"
-        return "" if self.still_failing(self.run("")) else "its FAIL_TO_PASS tests pass with no patch"
+            reason = run.failure if run.failure in ("timeout", "over-limit", "bad-patch") else "tests-fail"
+            return TaskFault(reason, f"{subject} fails {min(failed)} here: {run.log.strip()}")
+        if self.still_failing(self.run("")):
+            return None
+        return TaskFault("passes-unfixed", "its FAIL_TO_PASS tests pass with no patch")
 
     def still_failing(self, run: TestRun) -> set[str]:
         return self.not_passed(run, self.task.fail_to_pass, ("xfailed",) if self.task.patch else ())

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from whyrl.envs.environment import Unscored
 from whyrl.envs.sandbox.containers import archive_work_dir
+from whyrl.envs.sandbox.images import ImagePuller
 from whyrl.envs.swe.tasks import SweTask
 from whyrl.recipe.schema import SweConfig
 
@@ -22,10 +23,13 @@ def image_of(task: SweTask, settings: SweConfig) -> str:
     return task.image or f"docker.io/swebench/sweb.eval.x86_64.{task.id.lower().replace('__', '_1776_')}:latest"
 
 
-def archive_repository(task: SweTask, settings: SweConfig) -> bytes:
+def archive_repository(task: SweTask, settings: SweConfig, puller: ImagePuller) -> bytes:
+    """Return the task's files as a tar archive. Its image is pulled if it is not on this machine."""
+    if image := image_of(task, settings):
+        puller.require(image)
     if task.files:
         return as_tar((path, REGULAR_FILE, text.encode()) for path, text in task.files)
-    if image := image_of(task, settings):
+    if image:
         return archive_work_dir(settings.sandbox, image)
     return as_tar(read_tree(find_clone(task, settings), task.base_commit))
 

@@ -129,7 +129,7 @@ def run_checks(
     recipe: Recipe, out: Path | None, prompts: int | None, teachable: Path | None, progress: Tell
 ) -> PreflightReport:
     progress("Checking the data and the model")
-    setup = build_setup(recipe)
+    setup = build_setup(recipe, progress=progress)
     if recipe.teacher.stands_in_for:
         find_teacher(recipe, "stands_in_for", setup.chat, setup.longest_episode)
     require_working_reward(setup)

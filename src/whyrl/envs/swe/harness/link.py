@@ -67,8 +67,9 @@ class WorkerLink:
     def export(self, value: Any, exchange: Exchange) -> list:
         if self.holds(value):
             return ["object", self.handles[id(value)][0]]
-        if vars(builtins).get(getattr(value, "__name__", "")) is value:
-            return ["builtin", value.__name__]
+        name = getattr(value, "__name__", "")
+        if vars(builtins).get(name) is value:
+            return ["builtin", name]
         if isinstance(value, BaseException):
             return ["error", exchange.encode(type(value)), exchange.encode(value.args)]
         if type(value) not in (FunctionType, MethodType):

@@ -71,7 +71,7 @@ class PatchWorker:
         for number, callback in self.callbacks.items():
             if callback is value:
                 return ["callback", number]
-        if issubclass(kind, type) and vars(builtins).get(value.__name__) is value:
+        if issubclass(kind, type) and vars(builtins).get(value.__name__, self) is value:
             return ["builtin", value.__name__]
         if issubclass(kind, type) and issubclass(value, BaseException):
             bases = [exchange.encode(base) for base in value.__bases__ if issubclass(base, BaseException)]
