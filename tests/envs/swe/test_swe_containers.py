@@ -99,7 +99,7 @@ def test_docker_is_asked_for_swe_benchs_image_and_its_failure_is_unscored(tmp_pa
     with pytest.raises(Unscored, match="does not start: no such thing"):
         play(open_task(row, tmp_path, sandbox="docker"))
     asked = [json.loads(line) for line in log.read_text().splitlines()]
-    assert [arguments[0] for arguments in asked] == ["info", "image", "pull", "run", "run"]
+    assert [arguments[0] for arguments in asked] == ["info", "image", "pull", "image", "run", "run"]
     assert all("docker.io/swebench/sweb.eval.x86_64.acme_1776_shop-1:latest" in each for each in asked[1:])
     assert {"--network=none", "--read-only", "--rm", "--user=65534:65534"} <= set(asked[-1])
     assert "notmpcopyup" not in str(asked)
