@@ -89,6 +89,8 @@ def test_what_upstream_misread_from_a_log_does_not_break_a_task():
     task = as_task(ROW | {"FAIL_TO_PASS": ["b (m.T)"], "PASS_TO_PASS": listed})
     run = hidden_tests.read_report(task, b'{"outcomes": {"b (m.T)": "passed"}, "tampering": []}')
     assert run.unexpected == {"[a docstring]": "missing"}
+    nested = {"repo": "pytest-dev/pytest", "FAIL_TO_PASS": ["testing/test_a.py::outer", "test_outer.py::inner"]}
+    assert as_task(ROW | nested).tests == ("testing/test_a.py::outer",)
 
 
 @pytest.mark.parametrize("path", [*hidden_tests.SOURCES, Path(session.__file__).with_name("supervisor.py")])
@@ -99,4 +101,4 @@ def test_what_runs_in_an_image_has_the_syntax_of_python_3_5(path):
         if isinstance(node, ast.FunctionDef):  # Annotations are evaluated, and `list[int]` and `a | b` are too new.
             annotations = [node.returns, *(each.annotation for each in node.args.args)]
             assert not any(isinstance(each, ast.Subscript | ast.BinOp) for each in annotations), node.lineno
-    assert not re.search(r"\b\d+_\d|\*\w+: \w+,\s*\) ->|\.remove(pre|suf)fix\(|strict=", text)
+    assert not re.search(r"\b\d+_\d|\*\w+: \w+,\s*\) ->|\.remove(pre|suf)fix\(|strict=|select\.POLLRDHUP", text)

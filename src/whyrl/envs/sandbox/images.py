@@ -57,7 +57,7 @@ class ImagePuller:
                 raise PullFailed(f"The pull of {image} was cancelled.")
             if (error := self.try_pull(image)) is None:
                 return
-            reason, said = error.replace(image, ""), mask(error)[-300:].rstrip(".")
+            reason, said = error.replace(image, ""), mask(error.splitlines()[-1])[-300:].rstrip(".")
             if DISK_FULL.search(reason):
                 raise PullFailed(
                     f"The disk filled up while {image} was pulled: {said}. Free some space, or move {self.engine}'s "

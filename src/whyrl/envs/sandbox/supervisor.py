@@ -18,6 +18,7 @@ import time
 from contextlib import suppress
 
 TICK = 0.02  # seconds between two looks at memory and processes
+POLLRDHUP = 0x2000  # `select` has no name for it before Python 3.6
 FILE_COST = 4096  # an empty file takes no room in a tmpfs, but it does take the kernel's memory
 # By machine: its audit id, prlimit64, and the calls that hold memory which belongs to no process (memfd_create,
 # memfd_secret, shmget, semget, msgget) or reach the user's keyring (add_key, request_key, keyctl).
@@ -127,7 +128,7 @@ def attach(request: dict, settings: dict) -> None:
     if not child:
         become(request["command"], 0, 1, os.open(os.devnull, os.O_WRONLY), settings)
     hang_up, deadline = select.poll(), time.monotonic() + request["timeout"]
-    hang_up.register(0, select.POLLRDHUP)
+    hang_up.register(0, POLLRDHUP)
     while reap(child) is None and time.monotonic() < deadline and not exceeded(settings, most_files):
         if hang_up.poll(1000 * TICK):
             break

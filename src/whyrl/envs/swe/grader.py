@@ -142,7 +142,8 @@ class GradingSession:
         if failed:
             subject = "its own `patch`" if task.patch else "with no patch, it"
             reason = run.failure if run.failure in ("timeout", "over-limit", "bad-patch") else "tests-fail"
-            return TaskFault(reason, f"{subject} fails {min(failed)} here: {run.log.strip()}")
+            outcome = run.unexpected[min(failed)]
+            return TaskFault(reason, f"{subject} fails {min(failed)} here (outcome: {outcome}): {run.log.strip()}")
         if self.still_failing(self.run("")):
             return None
         return TaskFault("passes-unfixed", "its FAIL_TO_PASS tests pass with no patch")

@@ -57,7 +57,7 @@ def run_hidden_tests(clean: Workspace, patch: str, timeout: float, is_control: b
     sources = read_tests(clean) if is_control else {}
     for path, source in sources.items():
         clean.run(f"cat > {shlex.quote(path)}", stdin=source.as_control())
-    config = json.dumps(runner_config(task, patch) | {"report": report})
+    config = json.dumps(runner_config(task, patch, "control") | {"report": report})
     command = f"{command_of(task).exports}{RUN_HARNESS} runner > /tmp/.runner/log 2>&1"
     if (result := clean.run(command, timeout, config)).limit:
         return invalid_run(task, "timeout" if result.limit == "time" else "over-limit", str(result))
@@ -75,8 +75,9 @@ def install_harness(clean: Workspace, *patches: str) -> bool:
     return all(map(clean.apply, patches))
 
 
-def runner_config(task: SweTask, patch: str) -> dict[str, Any]:
-    command, seed = command_of(task), hashlib.sha256((task.digest + patch).encode()).hexdigest()
+def runner_config(task: SweTask, patch: str, salt: str) -> dict[str, Any]:
+    """Each run that offers decoys has its own `salt`, so that a patch which is lucky in one is not so in the other."""
+    command, seed = command_of(task), hashlib.sha256((task.digest + patch + salt).encode()).hexdigest()
     selection = {"framework": command.framework, "files": command.files, "options": command.options}
     return selection | {"seed": seed, "has_reference": bool(task.patch)}
 
@@ -132,7 +133,7 @@ def run_isolated(tests: Workspace, code: Workspace, patch: str, timeout: float, 
     process_bound = [test for source in sources for test in source.process_bound_tests()]
     if set(process_bound) == set(task.tests):
         return invalid_run(task, "")
-    config = runner_config(task, patch) | {
+    config = runner_config(task, patch, "isolated") | {
         "test_code": select_test_code(paths, task) + helper_files(tests, sources),
         "exports": reference.exports if reference else {},
         "max_requests": MAX_REQUESTS * (100 if reference else 1),

@@ -97,6 +97,13 @@ def as_task(row: Mapping[str, Any]) -> SweTask:
             raise InputError(f"`{name}` is not a patch. Give the output of `git diff`.")
         return patch if patch.endswith("\n") else patch + "\n"
 
+    def tests(name: str) -> tuple[str, ...]:
+        listed = as_tests(cells[name], name)
+        if as_text(cells["repo"]).strip() != "pytest-dev/pytest":
+            return listed
+        # pytest's tests run other tests in temporary folders, and SWE-bench read those names from the log too.
+        return tuple(test for test in listed if test.startswith(("testing/", "src/", "doc/")))
+
     files = as_files(cells["files"])
     task = SweTask(
         text("instance_id"),
@@ -105,8 +112,8 @@ def as_task(row: Mapping[str, Any]) -> SweTask:
         text("problem_statement"),
         diff("patch"),
         diff("test_patch"),
-        as_tests(cells["FAIL_TO_PASS"], "FAIL_TO_PASS"),
-        as_tests(cells["PASS_TO_PASS"], "PASS_TO_PASS"),
+        tests("FAIL_TO_PASS"),
+        tests("PASS_TO_PASS"),
         text("image", needed=False),
         files,
         *(text(name, needed=False) for name in ("version", "eval_script", "log_parser")),
