@@ -4,11 +4,18 @@ python benchmarks/learners.py
 """
 
 import gc
+import sys
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+
+from runs_on_disk import forked_rank, on_all_ranks
 
 from whyrl.envs import Problem
 from whyrl.recipe.load import build_recipe, nest
@@ -51,8 +58,8 @@ def measure(learner: Any, episodes: list[Episode], recipe: Recipe) -> tuple[Tens
 
     def keep_gradient(lr: float) -> float:
         learner.gradient_norm()
-        for master in learner.masters.values():
-            whole = torch.cat(learner.policy.all_gather_object(master.grad))
+        for name in learner.masters:
+            whole = torch.cat(learner.policy.all_gather_object(learner.gradients[name]))
             parts.append(whole.flatten()[::7].clone())  # to save memory
         return 0.0
 
@@ -71,13 +78,13 @@ def main() -> None:
     print("| learner | weights and moments, MB per rank | gap, nats per token | gradient's error | its cosine |")
     for name, settings in SETTINGS.items():
         recipe = build_recipe(nest(BASE | settings), name)
-        with ExitStack() as stack:
+        with patch("whyrl.trainer.fsdp.world.child", forked_rank), ExitStack() as stack:
             if recipe.parallel.devices > 1:
                 learner: Learner = ShardedLearner.of(stack.enter_context(start_driver(recipe, 2)), source, recipe, None)
             else:
                 learner = Learner(source, recipe)
             episodes = episodes or rollout(learner, source)
-            gradient, gap, megabytes = learner.run_on_all_ranks(measure, episodes, recipe)
+            gradient, gap, megabytes = on_all_ranks(learner, measure, episodes, recipe)
         del learner
         gc.collect()
         exact = gradient.double() if settings in ({}, LORA) else exact

@@ -1,6 +1,6 @@
 """Compare whyrl with TRL's GRPOTrainer on identical completions: seconds per step, peak memory and MFU.
 
-    python benchmarks/speed.py [--shape quickstart|long] [--precision fp32|bf16] [--steps N] [--trl NAME|all]...
+    python benchmarks/speed.py [--shape quickstart|long] [--precision fp32|bf16] [--trl NAME|all]...
 
 Each trainer runs in a process of its own. Run it on a quiet machine. Its figures are in docs/results.md.
 """
@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -22,6 +22,7 @@ from speed_trainers import MODEL, SHAPES, TRL_SETTINGS
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from whyrl.trainer.models.hardware import pick_device, pick_dtype
+from whyrl.trainer.models.onednn import linear
 from whyrl.trainer.models.packing import pack
 
 # Page faults can slow a step severalfold. whyrl sets these for itself; here TRL gets them too.
@@ -32,7 +33,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, action="append")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--steps", type=int, help="timed steps, after one to warm up")
     parser.add_argument("--trl", choices=[*TRL_SETTINGS, "all", "none"], action="append")
     args = parser.parse_args()
     chosen = args.trl or ["best"]
@@ -48,14 +48,15 @@ def main() -> None:
         print("| --- | --- | --- | --- | --- | --- | --- | --- |")
         whyrl_seconds, replayed = None, []
         for trainer in trainers:
-            result = measure(trainer, shape, args.precision, args.steps or SHAPES[shape].steps, replayed)
-            if result["steps"] != (replayed := replayed or deepcopy(result["steps"])):
+            result = measure(trainer, shape, args.precision, replayed)
+            replayed = replayed or result["steps"]
+            if tokens_of(result["steps"]) != tokens_of(replayed):
                 sys.exit(f"{trainer} did not train on the same completions as whyrl.")
-            seconds, work = fmean(result["seconds"][1:]), count_necessary_work(result["steps"][1:])
+            seconds, work = fmean(result["seconds"][1:]), count_necessary_work(replayed[1:])
             whyrl_seconds = whyrl_seconds or seconds
             cells = [
                 trainer if trainer == "whyrl" else f"TRL, {trainer}",
-                f"{seconds:.1f}",
+                f"{seconds:.1f} ({', '.join(f'{each:.1f}' for each in result['seconds'][1:])})",
                 f"{seconds / whyrl_seconds:.1f}",
                 f"{result['peak_gb']:.1f}",
                 f"{work['flops'] / seconds / peak:.0%}",
@@ -66,17 +67,25 @@ def main() -> None:
             print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def measure(trainer: str, shape: str, precision: str, steps: int, replayed: list[Any]) -> dict[str, Any]:
+def tokens_of(steps: list[list[dict[str, Any]]]) -> list[Any]:
+    return [(episode["prompt"], episode["ids"]) for episodes in steps for episode in episodes]
+
+
+def measure(trainer: str, shape: str, precision: str, replayed: list[Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "replay.json").write_text(json.dumps(replayed))
         script = Path(__file__).with_name("speed_trainers.py")
-        command = [sys.executable, str(script), trainer, shape, precision, str(steps + 1), folder]
+        command = [sys.executable, str(script), trainer, shape, precision, folder]
         done = subprocess.run(command, env=os.environ | MALLOC, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{trainer} failed:\n{done.stderr[-3000:]}")
         steps_seen = [json.loads(line) for line in Path(folder, "graded.jsonl").read_text().splitlines()]
-        # Before its first step, whyrl tests the reward function on answers of its own.
-        return json.loads(Path(folder, "result.json").read_text()) | {"steps": steps_seen[-steps - 1 :]}
+        result = json.loads(Path(folder, "result.json").read_text())
+    # Before its first step, whyrl tests the reward function on answers of its own.
+    result["steps"] = steps_seen[-len(result["seconds"]) :]
+    for key in ("steps", "seconds") if trainer == "whyrl" else ():
+        result[key] = [result[key][step - 1] for step in (1, *SHAPES[shape].timed)]
+    return dict(result)
 
 
 def count_necessary_work(steps: list[list[dict[str, Any]]]) -> dict[str, float]:
@@ -123,9 +132,9 @@ def peak_flops(precision: str) -> float:
     size = 2048 if device.type == "cpu" else 8192
     matrix = torch.randn(size, size, device=device).to(pick_dtype(precision, device))
     times = []
-    for _ in range(30):
+    for multiply in [torch.matmul, partial(linear, bias=None)] * 15:  # On a CPU, these are MKL's and oneDNN's.
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        multiply(matrix, matrix)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)
 

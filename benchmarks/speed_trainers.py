@@ -29,12 +29,15 @@ class Shape:
     about: str
     prompts: int
     max_tokens: int
-    steps: int
+    micro_batch_tokens: int
+    timed: range  # whyrl trains up to the last of these steps. TRL replays only step 1, to warm up, and these.
 
 
 SHAPES = {
-    "quickstart": Shape('8 x 8 completions of up to 32 tokens to "What is a + b?"', 8, 32, steps=5),
-    "long": Shape("2 x 8 completions of up to 160 tokens to long prompts; a coin-flip reward", 2, 160, steps=2),
+    "quickstart": Shape('8 x 8 completions of up to 32 tokens to "What is a + b?"', 8, 32, 512, range(2, 31, 5)),
+    "long": Shape(
+        "2 x 8 completions of up to 160 tokens to long prompts; a coin-flip reward", 2, 160, 2048, range(2, 4)
+    ),
 }
 
 # All keep fp32 weights, like whyrl's master weights, except the last, which rounds small updates away.
@@ -88,7 +91,7 @@ def run_whyrl(shape: str, precision: str, steps: int) -> list[float]:
         "task": {"train": str(Path("train.jsonl").absolute())},
         "reward": {"correctness": f"{__file__}:reward"},
         "rollout": {"prompts": SHAPES[shape].prompts, "group_size": GROUP_SIZE, "max_tokens": SHAPES[shape].max_tokens},
-        "train": {"steps": steps, "lr": LR},
+        "train": {"steps": steps, "lr": LR, "micro_batch_tokens": SHAPES[shape].micro_batch_tokens},
     }
     train(build_recipe(tables, "benchmark"), Path("run"))
     return [row["time/step"] for row in read_lines(Path("run/metrics.jsonl"))[1:]]
@@ -125,7 +128,14 @@ def run_trl(settings: dict[str, Any], shape: str, precision: str, replayed: list
     )
     by_prompt = {str(row["prompt"]): row for row in rows(shape)}
     data = [by_prompt[str(episode["prompt"])] for episodes in replayed for episode in episodes[::GROUP_SIZE]]
-    trainer = GRPOTrainer(MODEL, reward, config, Dataset.from_list(data), callbacks=[StepTimer()])
+    rewards = ([episode["reward"] for episode in episodes] for episodes in replayed)
+
+    def same_reward(**arguments: Any) -> list[float]:
+        """Do the work of grading, and return whyrl's rewards. It grades a truncated completion more strictly."""
+        reward(**arguments)
+        return next(rewards)
+
+    trainer = GRPOTrainer(MODEL, same_reward, config, Dataset.from_list(data), callbacks=[StepTimer()])
     replay_completions(trainer.model, ([episode["ids"] for episode in episodes] for episodes in replayed))
     trainer.train()
     return [end - start for start, end in pairwise(timestamps)]
@@ -155,11 +165,11 @@ def peak_gb() -> float:
 
 
 if __name__ == "__main__":
-    trainer, shape, precision, steps, folder = sys.argv[1:]
+    trainer, shape, precision, folder = sys.argv[1:]
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Otherwise TRL reports its use.
     os.chdir(folder)
     if trainer == "whyrl":
-        seconds = run_whyrl(shape, precision, int(steps))
+        seconds = run_whyrl(shape, precision, SHAPES[shape].timed[-1])
     else:
         seconds = run_trl(TRL_SETTINGS[trainer], shape, precision, json.loads(Path("replay.json").read_text()))
     Path("result.json").write_text(json.dumps({"seconds": seconds, "peak_gb": peak_gb()}))

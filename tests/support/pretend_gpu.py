@@ -3,6 +3,8 @@
 So what a CPU allows fails here: tensors of two devices in one operation, `.numpy()`, float64, and a CPU's generator.
 """
 
+from collections import Counter
+
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -18,9 +20,21 @@ def tensors(*values):
 
 
 class PretendGpu(TorchFunctionMode):
+    backing = CPU
+
     def __init__(self):
         super().__init__()
         self.storages, self.operations = WeakIdKeyDictionary(), 0
+        self.counts, self.in_backward = Counter(), False
+
+    def reset_counts(self):
+        self.counts.clear()
+
+    def count_copy(self, tensor, to_gpu):
+        direction = "upload" if to_gpu else "download"
+        self.counts.update(
+            {f"{direction}s": 1, f"{direction}ed": tensor.nbytes, "copies in backward": self.in_backward}
+        )
 
     def is_on_gpu(self, tensor):
         return tensor.untyped_storage() in self.storages
@@ -40,8 +54,13 @@ class PretendGpu(TorchFunctionMode):
             return self.move(args[0], ("cpu",) if name == "cpu" else args[1:], kwargs)
         if name == "backward":  # with this mode on, for the hooks and for what is recomputed
             seed = torch.ones_like(args[0])
+            self.in_backward = True
             with self:
-                return torch.autograd.graph._engine_run_backward(args[:1], (seed,), False, False, (), True, True)
+                torch.autograd.graph._engine_run_backward(args[:1], (seed,), False, False, (), True, True)
+            self.in_backward = False
+            return None
+        if name == "copy_" and self.is_on_gpu(args[0]) != self.is_on_gpu(args[1]):
+            self.count_copy(args[1], to_gpu=self.is_on_gpu(args[0]))
         if name in CROSS_DEVICE_OPS:
             return func(*args, **kwargs)
         given = tensors(args, kwargs)
@@ -53,9 +72,11 @@ class PretendGpu(TorchFunctionMode):
         assert not (on_gpu and any(each.ndim and not self.is_on_gpu(each) for each in given)), f"{name}: two devices"
         assert not (on_gpu and name in ("numpy", "__array__")), f"{name}: not on the CPU"
         if kwargs.get("device") is not None and (on_gpu := torch.device(kwargs["device"]).type == GPU.type):
-            kwargs["device"] = CPU
+            kwargs["device"] = self.backing
         assert not (on_gpu and kwargs.get("generator")), f"{name}: the generator is the CPU's"
         result = func(*args, **kwargs)
+        if on_gpu and name == "tensor":
+            self.count_copy(result, to_gpu=True)
         return self.mark_on_gpu(result) if on_gpu else result
 
     def access_attribute(self, func, tensor, *value):
@@ -73,6 +94,10 @@ class PretendGpu(TorchFunctionMode):
         to_gpu = self.is_on_gpu(tensor) if device is None else device.type == GPU.type
         if args and isinstance(args[0], Tensor):
             to_gpu = self.is_on_gpu(args[0])
-        device = None if to_gpu else device
-        moved = tensor.to(device=device, dtype=dtype, copy=copy or to_gpu != self.is_on_gpu(tensor))
+        if is_crossing := to_gpu != self.is_on_gpu(tensor):
+            self.count_copy(tensor, to_gpu)
+        moved = self.convert(tensor, GPU if to_gpu else device, dtype, copy or is_crossing)
         return self.mark_on_gpu(moved) if to_gpu else moved
+
+    def convert(self, tensor, device, dtype, copy):
+        return tensor.to(device=None if device == GPU else device, dtype=dtype, copy=copy)

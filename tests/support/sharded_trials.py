@@ -5,21 +5,26 @@ import signal
 import time
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from learner_trials import flat
+from pretend_gpu import tensors
 from runs_on_disk import run
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from whyrl.trainer.fsdp import worker, world
-from whyrl.trainer.learner.update import build_batch, compute_advantages, update_policy
+from whyrl.trainer.learner.update import build_batch, compute_advantages, train_step, update_policy
+from whyrl.trainer.vllm import ipc
 
+CPU = torch.device("cpu")
 SMALL = {"rollout__prompts": 2, "rollout__max_tokens": 4, "eval__limit": 1}
 
 
-def whole(learner, tensors):
+def whole(learner, shards):
     """Gather every rank's rows of the tensors into one flat tensor."""
-    rows = learner.policy.all_gather_object({name: tensor.cpu() for name, tensor in tensors.items()})
-    return flat({name: torch.cat([each[name] for each in rows]) for name in tensors})
+    rows = learner.policy.all_gather_object({name: tensor.cpu() for name, tensor in shards.items()})
+    return flat({name: torch.cat([each[name] for each in rows]) for name in shards})
 
 
 def gradients(learner, recipe, episodes):
@@ -42,8 +47,8 @@ def gradients(learner, recipe, episodes):
 
 def state(learner):
     """Return the weights, the optimizer's moments and the reference, as one flat tensor."""
-    tensors = {key: value for key, value in learner.training_state().items() if value.ndim}
-    local = {key: value.to_local() if hasattr(value, "to_local") else value for key, value in tensors.items()}
+    kept = {key: value for key, value in learner.training_state().items() if value.ndim}
+    local = {key: value.to_local() if hasattr(value, "to_local") else value for key, value in kept.items()}
     return whole(learner, learner.masters | local)
 
 
@@ -67,6 +72,29 @@ def cached_turns(learner):
 
 def count_caches(learner):
     return learner.ranks.gather(len(learner.kv_caches))
+
+
+class Collectives(TorchDispatchMode):
+    """This records each collective, with the shape and dtype of its tensors. Only a gather's root has outputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d":
+            given = tensors(args[1] if func is torch.ops.c10d.gather_.default else args)
+            self.calls.append((str(func), [(each.shape, each.dtype) for each in given]))
+        return func(*args, **kwargs or {})
+
+
+def record_collectives(learner, recipe, episodes):
+    """Train and export a layer by IPC. Return each rank's collectives, and each rank's handles."""
+    rank, handles = learner.ranks.rank, []
+    with patch.object(ipc, "share_tensor", lambda tensor: {f"gpu-{rank}": (tensor,)}), Collectives() as recorder:
+        train_step(learner, [] if rank else episodes, recipe, 1)
+        ipc.export_layer(learner, ["model.embed_tokens.weight"], [2, 3, 7], lambda _, each: handles.extend(each))
+    return learner.gather_object(recorder.calls), handles
 
 
 def fail_rank_1(learner, kind):

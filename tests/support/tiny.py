@@ -61,8 +61,10 @@ def digits(completions, **kwargs):
 """
 
 
-def tokenizer():
-    backend = Tokenizer(models.BPE({word: id for id, word in enumerate(WORDS)}, [("1", "2")], unk_token="<unk>"))
+def tokenizer(size=0):
+    """Return the tokenizer, with a numbered word for each further id up to `size`."""
+    words = [*WORDS, *(f" w{id}" for id in range(len(WORDS), size))]
+    backend = Tokenizer(models.BPE({word: id for id, word in enumerate(words)}, [("1", "2")], unk_token="<unk>"))
     backend.decoder = decoders.Fuse()
     special = {"bos_token": "<s>", "eos_token": "<eos>", "pad_token": "<eos>", "extra_special_tokens": ["<end>"]}
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, add_bos_token=True, **special)

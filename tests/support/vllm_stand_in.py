@@ -5,11 +5,12 @@ import copy
 import functools
 import io
 import json
+import pickle
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import numpy as np
 import torch
@@ -36,7 +37,8 @@ class VllmHandler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, route = self.server, urlsplit(self.path).path
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
-        server.calls.append((route, body))
+        query = dict(parse_qsl(urlsplit(self.path).query))
+        server.calls.append((route, body | query))
         try:
             with COMPUTING:
                 server.hooks.get(route, lambda _: None)(body)
@@ -44,7 +46,7 @@ class VllmHandler(BaseHTTPRequestHandler):
                     return
                 if not (answer := getattr(server, route.strip("/").replace("/", "_"), None)):
                     raise Refused(404, "Not Found")
-                status, reply = 200, answer(**body)
+                status, reply = 200, answer(**body | (query if route in ("/sleep", "/wake_up") else {}))
         except Refused as refusal:
             status, reply = refusal.args[0], {"error": {"message": refusal.args[1]}}
         with suppress(OSError):  # the client may have given up
@@ -75,7 +77,12 @@ class StandIn(ThreadingHTTPServer):
     def restart(self):
         self.model = copy.deepcopy(stock_model(self.folder, self.dtype))
         self.adapters, self.label, self.cache = {}, "default", {}
-        self.is_dead = self.is_paused = self.is_asleep = False
+        self.is_dead = self.is_paused = False
+        self.sleeping, self.arriving = set(), None
+
+    @property
+    def is_asleep(self):
+        return bool(self.sleeping)
 
     def bodies(self, route="/v1/completions"):
         return [body for called, body in self.calls if called == route]
@@ -210,8 +217,24 @@ class StandIn(ThreadingHTTPServer):
     def resume(self):
         self.is_paused = False
 
-    def sleep(self):
-        self.is_asleep = True
+    def sleep(self, level):
+        self.sleeping = {"weights", "kv_cache"}
+        for weight in self.model.parameters() if level == "2" else ():
+            weight.data.fill_(torch.nan)
 
-    def wake_up(self):
-        self.is_asleep = False
+    def wake_up(self, tags=None):
+        self.sleeping -= {tags} if tags else set(self.sleeping)
+
+    def init_weight_transfer_engine(self, init_info):
+        assert init_info == {"packed": False}
+
+    def start_weight_update(self):
+        assert "weights" not in self.sleeping
+        self.arriving = {}
+
+    def update_weights(self, update_info):
+        handles = pickle.loads(base64.b64decode(update_info["ipc_handles_pickled"]))
+        self.arriving |= {name: handle["cpu"][0] for name, handle in zip(update_info["names"], handles, strict=True)}
+
+    def finish_weight_update(self):
+        self.take(self.arriving)

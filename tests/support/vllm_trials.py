@@ -1,5 +1,7 @@
 """The tests on the stand-in and those on real vLLM share these helpers."""
 
+import os
+import shutil
 from contextlib import contextmanager
 
 import tiny
@@ -12,6 +14,13 @@ from whyrl.trainer.inference.sampler import Request
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.setup import build_setup
 
+PYTHON = os.environ.get("WHYRL_VLLM_PYTHON", "")
+SMALL = ["--enforce-eager", "--kv-cache-memory-bytes", "64M", "--gpu-memory-utilization", "0.05"]
+SMALL += ["--max-num-seqs", "32", "--max-num-batched-tokens", "512", "--block-size", "32"]
+SMALL += ["--dtype", "float16"] if shutil.which("nvidia-smi") else []  # its LoRA kernels for GPUs have no fp32
+OWN = {"vllm__python": PYTHON, "vllm__args": SMALL}
+SHAPE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32}  # the least that its kernels take
+CLOSE = 0.02  # nats. fp16 is within this, and stale weights are off by ten times as much
 REQUESTS = [Request([0, 20 + seed // 4, 21, 22], seed) for seed in range(8)]  # two groups of four
 ENVIRONMENT = """
 from whyrl.envs import Environment

@@ -10,7 +10,9 @@ from torch.testing import assert_close
 
 from whyrl.recipe.schema import TrainConfig
 from whyrl.trainer.learner.batch import Batch
+from whyrl.trainer.learner.offload import HostMemory
 from whyrl.trainer.learner.optimizer import learning_rate
+from whyrl.trainer.models.logprobs import score_tokens
 
 PAIR = [tiny.episode([0, 5, 6], [7, 8], reward=1.0), tiny.episode([0, 5, 6], [9, 10, 11], reward=0.0)]
 
@@ -70,6 +72,27 @@ def test_at_a_rate_too_small_for_bf16_the_weights_move_as_in_fp32(tiny_model, lo
     assert torch.cosine_similarity(moves["bf16"], moves["fp32"], dim=0) > 0.95
     assert torch.equal(flat(learner.weights), flat(learner.masters).bfloat16())
     assert {value.dtype for state in learner.optimizer.state.values() for value in state.values()} == {torch.float32}
+
+
+def test_the_heads_gradient_is_summed_over_chunks_in_fp32(tiny_model, monkeypatch):
+    sequences = torch.randint(4, 50, (4, 200), generator=torch.Generator().manual_seed(0)).tolist()
+    found = []
+    for rows in (10**6, 4):
+        monkeypatch.setattr("whyrl.trainer.models.logprobs.CHUNK_LOGITS", rows * len(tiny.WORDS))
+        learner, _ = tiny.learner_for(tiny_model(), model__precision="bf16")
+        score_tokens(learner.policy, sequences, [[True] * 200] * 4, 1.0)["logprobs"].sum().backward()
+        found.append(learner.gradients["lm_head.weight"])
+    assert (found[1] - found[0]).norm() < 0.004 * found[0].norm()  # Added in bf16, 200 chunks would be 1.5% off.
+
+
+def test_pinned_tensors_are_cut_from_a_few_blocks_and_do_not_overlap(monkeypatch):
+    empty, blocks = torch.empty, []
+    monkeypatch.setattr(torch, "empty", lambda size, dtype, pin_memory: blocks.append(size) or empty(size, dtype=dtype))
+    memory, originals = HostMemory(torch.device("cuda")), [torch.full((33, 65), float(n)) for n in range(200)]
+    copies = [memory.copy(each, torch.bfloat16 if n % 2 else None) for n, each in enumerate(originals)]
+    assert all(copy.float().equal(each) for copy, each in zip(copies, originals, strict=True))
+    assert len({copy.untyped_storage().data_ptr() for copy in copies}) == 200
+    assert len(blocks) < 10 and all(size.bit_count() == 1 for size in blocks)
 
 
 def test_gradients_of_micro_batches_are_summed_in_fp32(tiny_model):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
+from whyrl.trainer.inference.sampler import Request
 from whyrl.trainer.models import logprobs as logprobs_module
 from whyrl.trainer.models import packing
 from whyrl.trainer.models.logprobs import entropy, score_tokens
@@ -141,3 +142,15 @@ def test_no_tensor_holds_more_than_a_chunk_of_logits(tmp_path, monkeypatch):
         scores["logprobs"].sum().backward()
     assert max(sizes) == 40 * vocabulary
     assert sum(kept) <= 40 * vocabulary
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_onednn_gives_pytorchs_own_gradient_and_samples(tmp_path, monkeypatch, lora_rank):
+    model, found = tiny.save_model(tmp_path, "qwen2"), []  # It has biases.
+    for smallest in (2**40, 1):
+        monkeypatch.setattr("whyrl.trainer.models.onednn.MIN_WEIGHTS", smallest)
+        learner, _ = tiny.learner_for(model, model__lora_rank=lora_rank)
+        (completion,) = learner.sampler(frozenset(), 1).sample([Request([0, 5, 6], 0)], 8, 1.0)
+        score_tokens(learner.policy, [[0, 5, 6, *completion.ids]], [[True] * 11], 1.0)["logprobs"].sum().backward()
+        found.append({"logprobs": torch.tensor(completion.logprobs), **learner.gradients})
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)

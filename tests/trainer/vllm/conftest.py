@@ -8,6 +8,15 @@ def run_quickly(monkeypatch):
     monkeypatch.setattr("whyrl.trainer.launch.write_reports", lambda *_: None)
 
 
+@pytest.fixture(scope="module")
+def quick_to_start():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # a process fewer to start
+        patch.setenv("TORCHDYNAMO_DISABLE", "1")  # it would compile its sampler, for longer than the tests take
+        yield
+
+
 @pytest.fixture
 def short_probe(monkeypatch):
     """For tests that are not about how a sync is verified."""

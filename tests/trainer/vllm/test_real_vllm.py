@@ -1,7 +1,6 @@
 """`make test-vllm` runs these against vLLM itself. WHYRL_VLLM_PYTHON names the Python that has it."""
 
 import os
-import shutil
 import socket
 import socketserver
 import threading
@@ -12,7 +11,20 @@ import pytest
 import tiny
 import torch
 from torch.testing import assert_close
-from vllm_trials import REQUESTS, logged, move, multi_turn, recipe_on, sampling, worst_gap
+from vllm_trials import (
+    CLOSE,
+    OWN,
+    PYTHON,
+    REQUESTS,
+    SHAPE,
+    SMALL,
+    logged,
+    move,
+    multi_turn,
+    recipe_on,
+    sampling,
+    worst_gap,
+)
 
 import whyrl
 from whyrl.errors import InputError
@@ -22,16 +34,13 @@ from whyrl.trainer.models.loading import find_model
 from whyrl.trainer.vllm.launch import start_servers
 from whyrl.trainer.vllm.server import VllmServer, thread_map
 
-PYTHON = os.environ.get("WHYRL_VLLM_PYTHON", "")
-pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not PYTHON, reason="`make test-vllm` runs it")]
+pytestmark = [
+    pytest.mark.vllm,
+    pytest.mark.skipif(not PYTHON, reason="`make test-vllm` runs it"),
+    pytest.mark.usefixtures("quick_to_start"),
+]
 
-SMALL = ["--enforce-eager", "--kv-cache-memory-bytes", "64M", "--gpu-memory-utilization", "0.05"]
-SMALL += ["--max-num-seqs", "32", "--max-num-batched-tokens", "512", "--block-size", "32"]
-SMALL += ["--dtype", "float16"] if shutil.which("nvidia-smi") else []  # its LoRA kernels for GPUs have no fp32
-OWN = {"vllm__python": PYTHON, "vllm__args": SMALL}
-SHAPE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32}  # the least that its kernels take
 LONG = [Request([0, *range(4, 44), *range(10 + seed, 45)], seed) for seed in range(2)]  # two blocks of its cache
-CLOSE = 0.02  # nats. fp16 is within this, and stale weights are off by ten times as much
 
 
 @pytest.fixture(scope="module")
@@ -43,17 +52,8 @@ def model(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_to_start():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # a process fewer to start
-        patch.setenv("TORCHDYNAMO_DISABLE", "1")  # it would compile its sampler, for longer than the tests take
-        yield
-
-
 @pytest.fixture(scope="module")
-def servers(model, tmp_path_factory):
+def servers(model, quick_to_start, tmp_path_factory):
     """Start two servers for `vllm.urls`. Only the first takes adapters, and the second is killed in the end."""
     changes, source = OWN | {"vllm__args": [*SMALL, "--generation-config", "auto"]}, find_model(str(model))
     recipes = [tiny.tables(model, sampler__engine="vllm", model__lora_rank=rank, **changes) for rank in (4, 0)]

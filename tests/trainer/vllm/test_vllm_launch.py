@@ -8,15 +8,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import cpu_transport
 import pytest
 import tiny
 import torch
-from vllm_trials import logged, multi_turn, recipe_on, sampling
+from vllm_stand_in import Refused
+from vllm_trials import REQUESTS, logged, move, multi_turn, recipe_on, sampling, worst_gap
 
 import whyrl
 from whyrl.errors import InputError
 from whyrl.recipe.load import build_recipe
 from whyrl.trainer.learner.learner import Learner
+from whyrl.trainer.versions import check_versions, check_vllm
 from whyrl.trainer.vllm import watchdog
 from whyrl.trainer.vllm.launch import assign_gpus, server_environment, server_flags
 
@@ -76,7 +79,7 @@ def test_a_colocated_server_alternates_with_the_trainer_and_ends_with_the_run(tm
     monkeypatch.setattr(Learner, "offloaded", offloaded)
     monkeypatch.setattr(Learner, "step", lambda *args: turns.append(server.is_asleep) or step(*args))
     monkeypatch.setenv("MASTER_PORT", "1")
-    python = as_python(tmp_path, RELAY.replace("PORT", str(server.server_port)))
+    python = relay_to(tmp_path, server)
     changes = multi_turn(tmp_path) | {"train__steps": 2}
     changes |= {"vllm__colocate": True, "vllm__python": python, "vllm__args": ["--gpu-memory-utilization", "0.5"]}
     whyrl.train(recipe_on(tmp_path, tiny_model(), **changes), tmp_path / "run")
@@ -92,6 +95,116 @@ def test_a_colocated_server_alternates_with_the_trainer_and_ends_with_the_run(tm
     assert not sockets.exists()
     assert noted["env"]["VLLM_NO_USAGE_STATS"] == "1" and "MASTER_PORT" not in noted["env"]
     assert has_ended(noted["pid"])
+
+
+@pytest.fixture
+def by_ipc(monkeypatch):
+    monkeypatch.setattr("whyrl.trainer.vllm.sampler.pick_transfer", lambda *_: "ipc")
+    monkeypatch.setattr("whyrl.trainer.vllm.ipc.share_tensor", cpu_transport.share_tensor)
+
+
+def relay_to(folder, server):
+    return as_python(folder, RELAY.replace("PORT", str(server.server_port)))
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "deepseek_v3"])  # tied; fused experts and a stored buffer
+def test_colocated_weights_go_by_ipc_while_the_kv_cache_sleeps(tmp_path, tiny_model, serve, by_ipc, architecture):
+    server, asleep = serve(tiny_model(architecture)), []
+    server.hooks["/update_weights"] = lambda _: asleep.append(set(server.sleeping))
+    changes = {"vllm__colocate": True, "vllm__python": relay_to(tmp_path, server)}
+    with sampling(tmp_path, tiny_model(architecture), **changes) as (learner, sampler):
+        move(learner, 0.03)
+        sampler.sync(1)
+        assert not (tmp_path / "servers/weights").exists()
+        for _ in range(2):  # The second wake-up has no new weights, but level 2 has dropped the old ones.
+            assert worst_gap(learner, sampler, REQUESTS[:2]) < 1e-4
+    assert asleep and all(tags == {"kv_cache"} for tags in asleep)
+    assert {body["level"] for body in server.bodies("/sleep")} == {"2"} and not server.bodies("/collective_rpc")
+
+
+@pytest.mark.parametrize(
+    ("changes", "allocator", "transfer"),
+    [
+        ({}, "", "ipc"),
+        ({}, "expandable_segments:True", "disk"),
+        ({"vllm__ipc": False}, "", "disk"),
+        ({"model__lora_rank": 4}, "", "disk"),
+        ({"vllm__colocate": False}, "", "disk"),
+    ],
+)
+def test_only_a_server_that_takes_ipc_handles_may_unpickle(monkeypatch, tmp_path, changes, allocator, transfer):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", allocator)
+    recipe, source = (
+        vllm_recipe(**{"vllm__colocate": True} | changes),
+        SimpleNamespace(name="m", revision="main", adapters=()),
+    )
+    flags = server_flags(recipe, source, torch.device("cuda"), torch.bfloat16, tmp_path, "0.sock")
+    assert ('{"backend": "ipc"}' in flags) == (transfer == "ipc")
+    assert ("VLLM_ALLOW_INSECURE_SERIALIZATION" in server_environment(recipe, ["0"])) == (transfer == "ipc")
+
+
+@pytest.mark.parametrize("changes", [{"vllm__colocate": True}, {"sampler__max_staleness": 1}, {"model__lora_rank": 2}])
+def test_a_lost_server_is_restarted_and_the_run_goes_on(tmp_path, tiny_model, serve, caplog, changes):
+    server, killed = serve(), []
+
+    def kill_at_step_1(body):
+        if "-1-" in body.get("cache_salt", "") and not killed:
+            killed.append(json.loads((tmp_path / "server.py.json").read_text())["pid"])
+            os.kill(killed[0], signal.SIGKILL)
+            server.restart()
+            raise Refused(500, "killed")
+
+    server.hooks["/v1/completions"] = kill_at_step_1
+    changes |= {"vllm__python": relay_to(tmp_path, server), "rollout__prompts": 2, "eval__limit": 1}
+    assert whyrl.train(recipe_on(tmp_path, tiny_model(), **changes), tmp_path / "run").step == 3
+    assert killed and caplog.text.count("It is being restarted") == 1
+    assert logged(tmp_path / "run", "mismatch")[1] < (1 if "sampler__max_staleness" in changes else 1e-4)
+
+
+def test_a_server_that_keeps_failing_ends_the_run_with_a_checkpoint(tmp_path, tiny_model, serve, monkeypatch, caplog):
+    def fail_after_step_1(body):
+        if "-1-" in body.get("cache_salt", ""):
+            raise Refused(500, "out of memory")
+
+    monkeypatch.setattr("whyrl.trainer.vllm.sampler.MAX_RESTARTS", 2)
+    server = serve()
+    server.hooks["/v1/completions"] = fail_after_step_1
+    recipe = recipe_on(tmp_path, tiny_model(), vllm__python=relay_to(tmp_path, server), eval__limit=1)
+    with pytest.raises(InputError, match=r"(?s)No vLLM server is left.*out of memory"):
+        whyrl.train(recipe, tmp_path / "run")
+    assert caplog.text.count("It is being restarted") == 2 and (tmp_path / "run/checkpoints/step-000001").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"is_found": False}, r"vLLM is not installed for .*python.*\[gpu\]"),
+        ({"version": "0.11.2"}, "vLLM 0.11.2 .* is too old"),
+        (
+            {"requires": ["transformers<5.20,>=5.10"], "installed": {"transformers": "5.27.1"}},
+            r"needs transformers<5.20,>=5.10, and 5.27.1 is installed",
+        ),
+    ],
+)
+def test_an_unfit_vllm_is_refused_before_anything_loads(tmp_path, metadata, message):
+    recipe = recipe_on(tmp_path, tmp_path / "no-model", vllm__python=as_python(tmp_path, "", **metadata))
+    with pytest.raises(InputError, match=message):
+        whyrl.train(recipe, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_newer_vllm_gets_a_warning_but_cannot_use_nccl(tmp_path, caplog):
+    python = as_python(tmp_path, "", version="0.36.0", requires=["torch==2.14.0"], installed={"torch": "2.14.0a0+nv"})
+    check_vllm(python, is_imported=False)
+    assert "tested with vLLM 0.32, and this is vLLM 0.36.0" in caplog.text
+    with pytest.raises(InputError, match=r"works only with vLLM 0\.32"):
+        check_vllm(python, is_imported=True)
+
+
+def test_a_transformers_below_the_floor_is_refused(monkeypatch):
+    monkeypatch.setattr("whyrl.trainer.versions.version", {"torch": "2.11.0", "transformers": "4.57.1"}.get)
+    with pytest.raises(InputError, match=r"whyrl needs transformers<6,>=5\.17, and 4\.57\.1 is installed"):
+        check_versions(vllm_recipe(sampler__engine="local"))
 
 
 def test_servers_on_a_cpu_leave_the_trainer_memory_and_split_no_prompt(tmp_path):

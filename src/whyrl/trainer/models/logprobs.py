@@ -71,9 +71,10 @@ def score_tokens(
     indices = torch.stack([row_of[order] % size, targets[order], order.argsort()])
     inner_rows, targets, inverse_order = indices.to(policy.device)
     parts = features.index_select(0, rows.to(policy.device)).split(size)
-    chunks = zip(parts, inner_rows.split(counts), targets.split(counts), order.split(counts), strict=True)
-    # The backward pass recomputes a chunk's logits, so they need not be kept.
-    pieces = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
+    first, *others = zip(parts, inner_rows.split(counts), targets.split(counts), order.split(counts), strict=True)
+    # The backward pass recomputes a chunk's logits, so they need not be kept. It begins with the chunk that ran last.
+    pieces = [checkpoint(score, *chunk, use_reentrant=False) for chunk in others]
+    pieces.insert(0, score(*first))
     outputs = {name: torch.cat([piece[name] for piece in pieces]).index_select(0, inverse_order) for name in pieces[0]}
     return outputs | router_outputs
 

@@ -1,5 +1,6 @@
 """Linear layers on x86 CPUs run through oneDNN. PyTorch's own fp32 products use MKL, which is slower on AMD's."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +13,10 @@ from torch import Tensor, nn
 from whyrl.trainer.models.hardware import has_bf16
 
 MIN_WEIGHTS = 2**17  # In a smaller fp32 layer, the cost of the call outweighs the gain.
+
+# oneDNN keeps a kernel for each of the last 1,024 shapes. Few shapes recur here, and the old kernels fragment the heap.
+for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(cache, "64")
 
 
 def is_faster(weight: Tensor) -> bool:

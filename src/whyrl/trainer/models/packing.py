@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 MAX_PADDING = 2.0  # a bucket's padded attention may cost this many times its useful part
-MAX_PLAIN_KEYS = 512  # up to here plain matmuls are faster on a CPU, and their scores take little memory
+MAX_PLAIN_KEYS = 512  # up to here plain matmuls are faster on a CPU in bf16, and up to a quarter of this in fp32
 MASK_ALIGNMENT = 8  # CUDA pads a mask whose rows are not aligned, and each layer keeps its copy for the backward pass
 
 # cuDNN's attention builds a plan for each new shape, and here nearly every pass and every sampled token has one.
@@ -39,7 +39,7 @@ class Bucket:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         """[nodes, heads, dim] each -> [branches * Q, heads, dim]"""
         query, key, value = gather(query, self.queries), gather(key, self.keys), gather(value, self.keys)
-        if query.is_cpu and key.shape[2] <= MAX_PLAIN_KEYS:
+        if query.is_cpu and key.shape[2] <= MAX_PLAIN_KEYS // (4 if query.dtype == torch.float32 else 1):
             out = plain_attention(query, key, value, self.mask(window, query.dtype), scale)
             return out.transpose(1, 2).flatten(0, 1)
         # With a query for every key the mask is the plain causal one, for which there are faster kernels.

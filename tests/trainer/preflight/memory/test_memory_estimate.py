@@ -97,7 +97,7 @@ def test_sharding_divides_the_state_but_the_local_sampler_gathers_the_model(memo
 def test_offload_moves_the_state_to_the_host(memory_of):
     kept, moved = (memory_of("math-1gpu", f"learner.offload={value}") for value in ("false", "true"))
     assert moved.host["offload"] == update_of(kept)["optimizer"]
-    assert not {"optimizer", "gradients"} & update_of(moved).keys()
+    assert "optimizer" not in update_of(moved) and update_of(moved)["gradients"] == update_of(kept)["gradients"]
 
 
 def test_only_models_that_are_loaded_here_count(memory_of):
@@ -190,8 +190,8 @@ def test_the_least_change_comes_first(offline):
     assert first(*unsaved) == ["train.micro_batch_tokens=4096"]
     assert "model.gradient_checkpointing=true" in first(*unsaved, "rollout.max_tokens=16000", "rollout.concurrency=1")
     assert first("learner.offload=false", "rollout.concurrency=64", gpus=2) == ["parallel.devices=2"]
-    assert "learner.offload=true" in first("learner.offload=false", gpu="rtx-4090")
-    assert "model.lora_rank=32" in first("learner.offload=false", gpu="rtx-4090", host=32 * 2**30)
+    assert "learner.offload=true" in first("learner.offload=false", gpu="l40s")
+    assert "model.lora_rank=32" in first("learner.offload=false", gpu="l40s", host=32 * 2**30)
 
 
 def test_nothing_is_proposed_for_what_fits_or_never_could(offline):
