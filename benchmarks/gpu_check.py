@@ -26,11 +26,13 @@ CHECKS = {  # They run in this order, so that a slow machine loses the least use
     "memory": "The estimate covers the update's peak",
     "offload": "Offload changes no update, and frees the GPU",
     "resume": "A resumed run repeats its step",
-    "lora": "Steps on an adapter, with offload",
     "trl": "TRL's steps on the same workload",
+    "full_offload": "Steps on all weights, with offload",
+    "lora": "Steps on an adapter, with offload",
 }
 PHASES = ("sample", "update", "sync", "step")
 SECONDS = 570
+LONGEST_CHECK = 0.4  # One check may take this part of the time, so that a hang leaves some for the others.
 
 
 def main(arguments: list[str] | None = None, processes: Any = None) -> int:
@@ -44,6 +46,7 @@ def main(arguments: list[str] | None = None, processes: Any = None) -> int:
     if not args.out.parent.is_dir() or args.out.is_dir():
         parser.error(f"--out {args.out} should name a file in a folder that exists")
     processes, deadline = processes or multiprocessing.get_context("spawn"), time.monotonic() + args.seconds
+    longest = args.seconds * (1 if args.only else LONGEST_CHECK)
     settings = {"is_tiny": args.tiny, "uses_vllm": not args.no_vllm and bool(find_spec("vllm"))}
 
     with tempfile.TemporaryDirectory(prefix=".gpu-check-", dir=args.out.parent.absolute()) as folder:
@@ -51,7 +54,8 @@ def main(arguments: list[str] | None = None, processes: Any = None) -> int:
         if results["prepare"]["status"] != "passed":
             print(results["prepare"]["evidence"], file=sys.stderr)
         for name in (args.only or CHECKS) if results["prepare"]["status"] == "passed" else ():
-            result = results[name] = run_check(processes, name, Path(folder), settings, deadline)
+            limit = min(deadline, time.monotonic() + longest)
+            result = results[name] = run_check(processes, name, Path(folder), settings, limit)
             print(f"{name:10} {result['status']:10} {result['seconds']:4.0f} s  {result['evidence']}", flush=True)
             write_report(args.out, results)  # A Ctrl-C keeps what has finished.
     write_report(args.out, results)

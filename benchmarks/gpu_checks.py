@@ -145,6 +145,10 @@ def full(work: Workload) -> Result:
     return timed_run(work, [])
 
 
+def full_offload(work: Workload) -> Result:
+    return timed_run(work, ["--enforce-eager"], learner__offload=True)
+
+
 def lora(work: Workload) -> Result:
     return timed_run(work, ["--enforce-eager"], model__lora_rank=16, learner__offload=True, train__lr=100 * LR)
 
@@ -198,15 +202,10 @@ def offload(work: Workload) -> Result:
     episodes = work.episodes(2, lambda _: work.max_tokens)
     (kept, plain_seconds, resident), (moved, seconds, left) = (two_updates(work, episodes, on) for on in (False, True))
     error = relative_error(moved, kept)
-    evidence = (
-        f"Two updates differ by {error:.1e} (limit {MAX_UPDATE_ERROR}). "
-    evidence += (f"One takes {seconds:.2f} s, or {plain_seconds:.2f} s "
-    "without offload.")
-    )
+    evidence = f"Two updates differ by {error:.1e} (limit {MAX_UPDATE_ERROR}). "
+    evidence += f"One takes {seconds:.2f} s, or {plain_seconds:.2f} s without offload."
     if work.is_cuda:
-        evidence += (
-            f" During sampling the trainer holds {left / 1e9:.2f} GB, or {resident / 1e9:.2f} GB without."
-        )
+        evidence += f" During sampling the trainer holds {left / 1e9:.2f} GB, or {resident / 1e9:.2f} GB without."
     return verdict(error < MAX_UPDATE_ERROR and left <= 0.05 * resident, evidence)
 
 

@@ -22,7 +22,7 @@ from speed_trainers import MODEL, SHAPES, TRL_SETTINGS
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from whyrl.trainer.models.hardware import pick_device, pick_dtype
-from whyrl.trainer.models.onednn import linear
+from whyrl.trainer.models.onednn import KERNEL_CACHES, linear
 from whyrl.trainer.models.packing import pack
 
 # Page faults can slow a step severalfold. whyrl sets these for itself; here TRL gets them too.
@@ -76,7 +76,8 @@ def measure(trainer: str, shape: str, precision: str, replayed: list[Any]) -> di
         Path(folder, "replay.json").write_text(json.dumps(replayed))
         script = Path(__file__).with_name("speed_trainers.py")
         command = [sys.executable, str(script), trainer, shape, precision, folder]
-        done = subprocess.run(command, env=os.environ | MALLOC, capture_output=True, text=True)
+        inherited = {name: value for name, value in os.environ.items() if name not in KERNEL_CACHES}  # whyrl set these
+        done = subprocess.run(command, env=inherited | MALLOC, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{trainer} failed:\n{done.stderr[-3000:]}")
         steps_seen = [json.loads(line) for line in Path(folder, "graded.jsonl").read_text().splitlines()]

@@ -22,7 +22,7 @@ def gpu_check(monkeypatch, tmp_path):
 
 def test_every_check_passes_and_both_trainers_are_timed(gpu_check):
     status, report = gpu_check("--tiny")
-    assert (status, report.count("| passed |")) == (0, 8), report
+    assert (status, report.count("| passed |")) == (0, 9), report
     assert all(f"| `{run}` |" in report for run in ("full", "lora", "trl")) and "times TRL's steps an hour" in report
 
 

@@ -58,7 +58,7 @@ def train(
     folder, console = RunFolder(out), ConsoleLogger(recipe, quiet)
     remember(recipe.flat())
     require_trackers(recipe)
-    check_versions(recipe)
+    check_versions(recipe)  # Loading the weights checks again, for the other commands.
     count_ranks(recipe)  # This raises if the devices are missing, before anything slow.
     if parent := find_parent(folder, parent):
         parent.validate(recipe)

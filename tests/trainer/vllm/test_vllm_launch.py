@@ -161,6 +161,23 @@ def test_a_lost_server_is_restarted_and_the_run_goes_on(tmp_path, tiny_model, se
     assert logged(tmp_path / "run", "mismatch")[1] < (1 if "sampler__max_staleness" in changes else 1e-4)
 
 
+def test_a_colocated_server_that_is_refused_stops_before_the_trainer_returns(tmp_path, tiny_model, serve, monkeypatch):
+    ended = []
+
+    @contextmanager
+    def offloaded(learner):
+        try:
+            yield
+        finally:
+            ended.append(not Path(f"/proc/{json.loads((tmp_path / 'server.py.json').read_text())['pid']}").exists())
+
+    monkeypatch.setattr(Learner, "offloaded", offloaded)
+    changes = {"vllm__colocate": True, "vllm__python": relay_to(tmp_path, serve(context=12))}
+    with pytest.raises(InputError, match="--max-model-len"), sampling(tmp_path, tiny_model(), **changes):
+        pass
+    assert ended == [True]
+
+
 def test_a_server_that_keeps_failing_ends_the_run_with_a_checkpoint(tmp_path, tiny_model, serve, monkeypatch, caplog):
     def fail_after_step_1(body):
         if "-1-" in body.get("cache_salt", ""):

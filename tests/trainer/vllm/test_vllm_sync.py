@@ -171,7 +171,7 @@ def group(monkeypatch):
             receiving.join()
             client.finish_weight_update()
 
-        return SimpleNamespace(send_weights=send_weights, shutdown=group.queues.clear)
+        return SimpleNamespace(client=client, send_weights=send_weights, shutdown=group.queues.clear)
 
     def enrol(server, size):
         server.get_world_size = lambda: {"world_size": size}
@@ -203,3 +203,14 @@ def test_nccl_makes_one_group_of_all_replicas_and_another_when_one_has_gone(tmp_
     ]
     assert group.sizes == [7, 5] and offsets == [[1], [3, 1]]
     assert not second.bodies("/collective_rpc") and second.calls[-1][0] == "/shutdown_weight_transfer_engine"
+
+
+def test_an_nccl_error_in_the_trainer_drops_the_servers_and_leaves_the_step_whole(tmp_path, tiny_model, serve, group):
+    def fail():
+        raise RuntimeError("NCCL error: remote process exited or there was a network error")
+
+    with sampling(tmp_path, tiny_model(), group.enrol(serve(), 1), vllm__transfer="nccl") as (_, sampler):
+        sampler.transfer.engine.send_weights = fail
+        sampler.sync(1)
+        with pytest.raises(InputError, match="NCCL transfer that failed: NCCL error: remote process exited"):
+            sampler.sample(REQUESTS, 1, 1.0)

@@ -26,7 +26,7 @@ from whyrl.trainer.learner.learner import Learner, by_layer
 from whyrl.trainer.learner.moe_checks import require_routers
 from whyrl.trainer.learner.offload import HostMemory, OffloadedShards
 from whyrl.trainer.learner.teacher import Teacher, teacher_precision
-from whyrl.trainer.models.hardware import pick_dtype
+from whyrl.trainer.models.hardware import pick_dtype, release_cached_memory
 from whyrl.trainer.models.loading import ModelSource, load_weights
 from whyrl.trainer.models.policy import DUMMY_SEQUENCE
 from whyrl.trainer.rollout.episode import Episode
@@ -160,7 +160,7 @@ class ShardedLearner(Learner):
             self.policy.keep_gathered(False)
             if self.config.offload and not self.shards.is_offloaded:
                 self.shards.offload()
-            torch.cuda.empty_cache()
+            release_cached_memory(self.device)
 
     def gather_weights(self, names: Sequence[str], dtype: torch.dtype) -> dict[str, Tensor]:
         with self.together("gather_weights", names, dtype):

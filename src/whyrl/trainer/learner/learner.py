@@ -26,7 +26,7 @@ from whyrl.trainer.learner.optimizer import (
 )
 from whyrl.trainer.learner.quantization import convert_to_fp8, quantize_to_nf4
 from whyrl.trainer.learner.teacher import Teacher
-from whyrl.trainer.models.hardware import pick_device, pick_dtype, synchronize
+from whyrl.trainer.models.hardware import pick_device, pick_dtype, release_cached_memory, synchronize
 from whyrl.trainer.models.loading import ModelSource, load_weights
 from whyrl.trainer.models.policy import Policy
 from whyrl.trainer.models.routers import has_experts
@@ -40,8 +40,8 @@ class Learner:
     and applied on fp32 `masters`, and the model's `weights` are those, rounded. In fp32 they are the same memory. Of
     the recipe it keeps only `[learner]`, which is fixed at loading; each step passes in the rest.
 
-    With `learner.offload`, the masters, the optimizer's state and the reference live in host memory. They come to the
-    GPU a layer at a time in `step`, so no transfer depends on the number of micro-batches.
+    With `learner.offload`, the masters, the optimizer's state and the reference live in host memory. The reference
+    comes to the GPU for its pass, and the rest in `step`, so no transfer depends on the number of micro-batches.
     """
 
     def __init__(self, source: ModelSource, recipe: Recipe, teacher: ModelSource | None = None) -> None:
@@ -226,9 +226,8 @@ class Learner:
                 weight.data = original[name]
 
     def free_memory(self) -> None:
-        """Return cached memory to the GPU. Another process cannot use what PyTorch has merely freed."""
         with self.together("free_memory"):
-            torch.cuda.empty_cache()
+            release_cached_memory(self.device)
 
     @contextmanager
     def offloaded(self) -> Iterator[None]:

@@ -35,6 +35,13 @@ def gpu_memory(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
 
 
+def release_cached_memory(device: torch.device) -> None:
+    """Return freed memory to the GPU, including what a server has borrowed by IPC. Only then can others use it."""
+    if device.type == "cuda":
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -15,7 +15,8 @@ from whyrl.trainer.models.hardware import has_bf16
 MIN_WEIGHTS = 2**17  # In a smaller fp32 layer, the cost of the call outweighs the gain.
 
 # oneDNN keeps a kernel for each of the last 1,024 shapes. Few shapes recur here, and the old kernels fragment the heap.
-for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+for cache in KERNEL_CACHES:
     os.environ.setdefault(cache, "64")
 
 

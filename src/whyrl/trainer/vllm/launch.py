@@ -17,6 +17,7 @@ import torch
 from whyrl.errors import InputError
 from whyrl.recipe.schema import COLOCATED_SHARE, Recipe
 from whyrl.trainer.models.loading import ModelSource
+from whyrl.trainer.models.onednn import KERNEL_CACHES
 from whyrl.trainer.vllm.process import VllmProcess
 from whyrl.trainer.vllm.server import QUICK_TIMEOUT, UNIX, ServerError, VllmServer
 from whyrl.trainer.vllm.server_checks import max_lora_rank
@@ -52,7 +53,7 @@ def start_servers(
         for process in servers.values():
             process.watchdog.terminate()
         for process in servers.values():
-            process.watchdog.wait()
+            process.stop()
         shutil.rmtree(sockets, ignore_errors=True)
 
 
@@ -100,9 +101,9 @@ def assign_gpus(recipe: Recipe, device: torch.device) -> list[list[str]]:
 def pick_transfer(recipe: Recipe, on_gpus: bool) -> str:
     """Return how weights reach the servers. An adapter is small, and vLLM reads one only from a folder."""
     settings = recipe.vllm
-    # Sharing expandable segments needs a system call that containers usually forbid.
+    # CUDA's own pool has no IPC handles, and expandable segments need a system call that containers usually forbid.
     allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
-    can_share = on_gpus and "expandable_segments:True" not in allocator.replace(" ", "")
+    can_share = on_gpus and not re.search(r"expandable_segments\s*:\s*True|cudaMallocAsync", allocator)
     is_ipc = can_share and settings.colocate and settings.ipc and not recipe.model.lora_rank
     return "ipc" if is_ipc else settings.transfer
 
@@ -154,7 +155,9 @@ def server_environment(recipe: Recipe, gpus: list[str]) -> dict[str, str]:
         overrides["PATH"] = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
     if gpus:
         overrides["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    return {name: value for name, value in os.environ.items() if not NOT_INHERITED.match(name)} | overrides
+    return {
+        name: value for name, value in os.environ.items() if name not in KERNEL_CACHES and not NOT_INHERITED.match(name)
+    } | overrides
 
 
 def free_port() -> int:

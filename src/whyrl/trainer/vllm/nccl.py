@@ -51,9 +51,19 @@ class NcclTransfer:
             self.engine.send_weights()
             self.label = label
         except ServerError as error:
-            self.engine = None
-            for server in live:
-                server.mark_dead(f"took part in an NCCL transfer that failed: one server {error}")
+            self.abandon(live, f"one server {error}")
+        except (RuntimeError, AssertionError) as error:  # The trainer's own end of the broadcast may notice first.
+            is_aborted = self.engine and self.engine.client.error
+            if not (is_aborted or str(error).startswith("NCCL error")):
+                raise
+            self.abandon(live, f"one server {is_aborted}" if is_aborted else str(error))
+
+    def abandon(self, servers: list[VllmServer], reason: str) -> None:
+        if self.engine and not self.engine.client.error:  # Otherwise it has been aborted already.
+            self.engine.shutdown()
+        self.engine = None
+        for server in servers:
+            server.mark_dead(f"took part in an NCCL transfer that failed: {reason}")
 
     def connect(self, servers: list[VllmServer]) -> None:
         sizes = [server.get("/get_world_size")["world_size"] for server in servers]
@@ -95,6 +105,7 @@ class NcclWeightSource:
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         for layer in as_checkpoint(self.learner.hf_model, self.learner.trained_weights()):
+            synchronize(self.learner.device)  # The engine may pack the rest of a layer on another stream.
             for name, tensor in layer.items():
                 if self.client.error:  # The communicator has been aborted.
                     raise self.client.error

@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,8 +44,14 @@ class VllmProcess:
             )
 
     def stop(self) -> None:
+        """Stop the server, and wait for its workers: they hold their GPU memory until they have gone."""
         self.watchdog.terminate()
         self.watchdog.wait()
+        deadline = time.monotonic() + watchdog.GRACE
+        with suppress(ProcessLookupError, PermissionError):
+            while time.monotonic() < deadline:
+                os.killpg(self.watchdog.pid, 0)
+                time.sleep(0.05)
 
     def describe_exit(self) -> str:
         """Return sentences that name the log and, if the process has ended, the error that it logged."""

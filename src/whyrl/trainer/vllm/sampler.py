@@ -5,7 +5,7 @@ import secrets
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -112,7 +112,9 @@ class VllmSampler:
     def sleep_level(self) -> int:
         """Return 2, which drops the weights, if every wake-up replaces them all. Level 1 copies them to the host."""
         sends_all = len(self.learner.weights) == len(list(self.learner.policy.model.parameters()))
-        return 2 if isinstance(self.transfer, IpcTransfer) and sends_all and not any(self.quantised.values()) else 1
+        has_draft = any(arg.startswith(("--spec", "-sc")) for arg in self.recipe.vllm.args)
+        is_plain = not has_draft and not any(self.quantised.values())
+        return 2 if isinstance(self.transfer, IpcTransfer) and sends_all and is_plain else 1
 
     def sleep(self) -> None:
         """Free the GPUs."""
@@ -176,7 +178,10 @@ class VllmSampler:
 
     def restart_and_wait(self) -> None:
         """Restart lost servers, and wait for them. A colocated one starts on an empty GPU, and then sleeps."""
-        with self.learner.offloaded() if self.is_asleep else nullcontext():
+        with ExitStack() as stack:
+            if self.is_asleep:
+                stack.enter_context(self.learner.offloaded())
+                stack.callback(self.sleep)  # Even after a signal, the GPU must be free before the trainer returns.
             self.restart_processes()
             for server in self.starting:
                 assert server.process
@@ -187,7 +192,6 @@ class VllmSampler:
                     server.dead_reason = "did not start again"
             if self.is_asleep:
                 self.revive_servers()
-                self.sleep()
 
     def restart(self, version: int) -> bool:
         """Bring the servers back after all were lost, with the weights of `version`. Return whether that was tried."""
@@ -241,8 +245,9 @@ def open_vllm(
         servers += [
             VllmServer(private_url("vllm.prefill_urls", url), settings.timeout, True) for url in settings.prefill_urls
         ]
-        with learner.offloaded() if settings.colocate else ExitStack():
-            servers = servers or stack.enter_context(
+        # If the set-up fails, colocated servers must stop before the trainer returns to their GPUs.
+        with learner.offloaded() if settings.colocate else ExitStack(), ExitStack() as starting:
+            servers = servers or starting.enter_context(
                 start_servers(recipe, learner.source, learner.device, learner.dtype, scratch)
             )
             pool = ReplicaPool(servers, stop_ids, list(policy.routers.modules) if policy.routers else [])
@@ -251,6 +256,7 @@ def open_vllm(
             sampler.require_all()  # This comes before any server's weights are overwritten.
             if settings.colocate:
                 sampler.sleep()
+            stack.push(starting.pop_all())
         stack.callback(transfer.close, servers)
         sampler.sync(0)
         with sampler.awake():

@@ -9,6 +9,7 @@ from whyrl.trainer.vllm.replica_pool import NEUTRAL_SAMPLING
 from whyrl.trainer.vllm.server import ServerError, VllmServer, warn
 
 COMPARED_TOKENS = 256  # This many ordinary tokens are compared, and all special ones.
+LOSSY_FLAGS = ("-q", "--quantization", "--kv-cache-dtype", "--config")
 EXACT_CACHES = ("auto", "bfloat16", "float16")
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # `--max-lora-rank` accepts only these.
 
@@ -57,8 +58,9 @@ def check_settings(server: VllmServer, recipe: Recipe, prompt: list[int]) -> boo
         except ServerError as error:
             if error.status != 500:  # vLLM answers 500 in an environment without pip.
                 raise
-            if not server.process:
-                warn(f"{server.url} {error}. So its settings are not checked.")
+            if server.process:
+                return any(arg.replace("_", "-").startswith(LOSSY_FLAGS) for arg in recipe.vllm.args)
+            warn(f"{server.url} {error}. So its settings are not checked.")
             return True
         config = info["vllm_config"]
         if missing := list(missing_flags(config, info["vllm_env"], recipe, is_ours=bool(server.process))):

@@ -28,7 +28,7 @@ class WeightTransfer(Protocol):
         """Take a snapshot of the learner's weights."""
 
     def send(self, servers: Sequence[VllmServer], label: str) -> None:
-        """Send the snapshot to the live servers, which are paused. Any that fails is marked dead."""
+        """Send the snapshot to the live servers, which are paused or half asleep. Any that fails is marked dead."""
 
     def close(self, servers: Sequence[VllmServer]) -> None: ...
 

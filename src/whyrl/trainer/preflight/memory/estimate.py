@@ -56,7 +56,8 @@ def estimate(recipe: Recipe, models: RecipeDims, machine: Machine, prompt: int =
         usages, cache_tokens = _gpus_with_servers(trainer, server, machine), server.cache_tokens
         if recipe.vllm.colocate:  # each sleeps in the host's memory while the other works
             resting = trainer.size * trainer.frozen if trainer.offload and trainer.ranks == 1 else 0
-            host["sleeping"] = resting + server.weights * _server_gpu_count(recipe, machine)
+            is_dropped = pick_transfer(recipe, on_gpus=True) == "ipc" and not server.is_quantised
+            host["sleeping"] = resting + (0 if is_dropped else server.weights * _server_gpu_count(recipe, machine))
     else:
         usages = _gpus_without_servers(trainer, capacity)
     constraints = find_violations(recipe, models.policy, machine)
