@@ -11,6 +11,7 @@ from whyrl.envs.sandbox import Sandbox, session
 from whyrl.envs.swe import hidden_tests
 from whyrl.envs.swe.bugs import diff
 from whyrl.envs.swe.commands import command_of
+from whyrl.envs.swe.harness import runner
 from whyrl.envs.swe.tasks import as_task
 
 ROW = {
@@ -38,6 +39,7 @@ def script(command, *before):
         ("./tests/runtests.py --settings=mine --parallel 8 app.test_x", "django", ["--settings=mine"]),
         ("bin/test -C --verbose tests/app/test_x.py", "sympy", ["-C", "--verbose"]),
         ("python -m unittest -b tests.app.test_x", "unittest", ["-b"]),
+        ('pytest -k "a\\"', "pytest", []),
         *((other, "pytest", []) for other in ("make test", "pytest -q | tee log", "pytest -k 'a", "cd a\npytest -q")),
     ],
 )
@@ -48,6 +50,7 @@ def test_an_eval_script_gives_the_runner_and_its_options(command, framework, opt
 
 def test_a_scripts_variables_are_set_except_for_a_locale_that_is_missing():
     before = ["export A=${A:-}:$(pwd) LC_ALL=xx_XX.UTF-8", "export B=1; touch ran"]
+    before += ['export B="$(touch ran)"', 'export B="`touch ran`"']
     exports = command_of(as_task(ROW | {"eval_script": script("C='x y' pytest", *before)})).exports
     with Sandbox() as sandbox:
         assert sandbox.run(f'{exports}echo "$A|$B|$C|$LC_ALL"; ls').output == ":/testbed||x y|\n"
@@ -61,6 +64,16 @@ def test_django_and_sympy_get_upstreams_settings_without_a_script():
     assert "tests/app/test_x.py" in command_of(as_task(data_only)).files
     sympy = command_of(as_task(row | {"log_parser": "parse_log_sympy"}))
     assert sympy.framework == "sympy" and "-C" in sympy.options and "PYTHONWARNINGS" in sympy.exports
+
+
+def test_a_label_that_only_the_script_names_reaches_django_beside_the_others(tmp_path, monkeypatch):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests/runtests.py").write_text("--parallel")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(runner, "run_script", lambda script, arguments: given.extend(arguments))
+    given, row = [], ROW | {"eval_script": script("./tests/runtests.py --parallel 1 app.test_x other")}
+    runner.run_django((command := command_of(as_task(row))).files, command.options)
+    assert given == ["--parallel", "1", "other", "app.test_x"]
 
 
 CASES = """import os, flag

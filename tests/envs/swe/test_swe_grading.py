@@ -204,7 +204,7 @@ def test_names_that_swe_bench_cut_short_are_found_and_a_failure_among_them_count
 
 
 RUNTESTS = """import sys, unittest
-assert sys.argv[1:6] == ["--verbosity", "2", "--settings=test_sqlite", "--parallel", "1"]
+assert sys.argv[1:6] == ["--parallel", "1", "--verbosity", "2", "--settings=test_sqlite"]
 unittest.main(None, argv=["runtests", *sys.argv[6:]])
 """
 DJANGO_TESTS = '''import unittest, flag

@@ -102,6 +102,26 @@ def test_only_what_changed_or_was_unfinished_is_checked_again(tmp_path, checked,
     assert prepare(source, prepare=False) == {}
 
 
+def test_a_fault_that_may_pass_counts_only_if_it_repeats(tmp_path, checked, monkeypatch):
+    timeout, lost = TaskFault("timeout", "It is slow."), Unscored("The engine restarted.")
+    script = {"busy": [timeout, lost], "slow": [timeout] * 2, "lost": [lost]}
+
+    def check(self, problem):
+        checked.append(problem.id)
+        fault = script[problem.id].pop(0) if script[problem.id] else None
+        if isinstance(fault, Unscored):
+            raise fault
+        return fault
+
+    monkeypatch.setattr(preparation.Preparation, "check", check)
+    with pytest.raises(InputError, match="1 timeout"):  # One timeout can refuse a run, but is not cached.
+        prepare(write_tasks(tmp_path / "tasks.jsonl", "busy"))
+    script["busy"], checked[:] = [timeout], []
+    source = write_tasks(tmp_path / "tasks.jsonl", *script)
+    assert prepare(source, min_usable=0) == prepare(source, min_usable=0) == {"slow": "timeout"}
+    assert sorted(checked) == sorted([*script] * 2)
+
+
 # An image is present if `have/` holds its id. Each pull fails with the next line of `errors-IMAGE`, while one is left.
 ENGINE = """#!/bin/sh
 cd "$(dirname "$0")"; for image; do :; done
@@ -129,11 +149,11 @@ def test_a_pull_is_retried_and_an_image_that_does_not_exist_drops_only_its_task(
     (engine / "errors-gone").write_text("manifest for gone not found: manifest unknown\n" * 9)
     source = write_tasks(tmp_path / "tasks.jsonl", "a", "gone", "bad", "d")
     assert prepare(source, sandbox="docker") == {"gone": "no-image", "bad": "tests-fail"}
-    assert (engine / "pulls").read_text().split() == ["a", "a", "a", "gone", "bad", "d"]
+    assert (engine / "pulls").read_text().split() == ["a", "a", "a", "gone", "bad", "d", "gone"]
     (engine / "have/bad").unlink()
     (engine / "have/d").write_text("rebuilt")
     assert prepare(source, sandbox="docker") == {"gone": "no-image", "bad": "tests-fail"}
-    assert (engine / "pulls").read_text().split()[6:] == ["gone"] and checked == ["a", "bad", "d", "d"]
+    assert (engine / "pulls").read_text().split()[7:] == ["gone"] * 2 and checked == ["a", "bad", "d", "d"]
 
     said = []
     (engine / "have/a").unlink()
@@ -147,6 +167,7 @@ def test_a_pull_is_retried_and_an_image_that_does_not_exist_drops_only_its_task(
         ("toomanyrequests: You have reached your pull rate limit", "rate limit .* `docker login`", 3),
         ("write /var/lib/docker/tmp/blob: no space left on device", "disk filled up", 1),
         ("dial tcp: lookup registry: no such host", "3 tries to pull b failed: dial tcp", 3),
+        ("unauthorized: incorrect username or password", "3 tries to pull b failed: unauthorized", 3),
         ("hang", "`swe.pull_timeout`", None),
     ],
 )

@@ -17,8 +17,9 @@ DISK_FULL = re.compile(r"no space left|disk quota exceeded|not enough space", re
 RATE_LIMIT = re.compile(r"too ?many ?requests|rate limit", re.IGNORECASE)
 # A registry gives the same answer for an image that does not exist as for one that is private.
 NO_IMAGE = re.compile(
-    r"(manifest|name) unknown|(manifest for ?|: )\s*not found|repository does not exist|unauthorized|access denied"
-    r"|access to the resource is denied|invalid reference format|no matching manifest|no image found in",
+    r"(manifest|name) unknown|(manifest for ?|: )\s*not found|repository does not exist|access denied"
+    r"|access to the resource is denied|invalid reference format|no matching manifest|no image found in"
+    r"|unauthorized(?!: incorrect username)",  # A wrong password fails every pull.
     re.IGNORECASE,
 )
 

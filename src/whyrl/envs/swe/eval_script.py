@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 START, END = ">>>>> Start Test Output", ">>>>> End Test Output"
 HEREDOC = re.compile(r"""(?<!<)<<-?\s*['"]?(\w+)""")
-WORD = r"""(?:'[^']*'|"[^"]*"|\$\(pwd\)|[^\s'"`;&|<>()\\])"""
+# Of a word's expansions, only `$(pwd)` may start a command, even between double quotes.
+QUOTED = r'"(?:\$\(pwd\)|\\.|(?!\$\()[^"`\\])*"'
+WORD = rf"""(?:'[^']*'|{QUOTED}|\$\(pwd\)|[^\s'"`;&|<>()\\])"""
 ASSIGNMENT = re.compile(rf"\s*([A-Za-z_]\w*)=({WORD}*)(?:\s+|$)")
 ONE_COMMAND = re.compile(rf"(?:{WORD}|\s)+")
 

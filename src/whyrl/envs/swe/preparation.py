@@ -25,6 +25,8 @@ from whyrl.files.masking import mask
 from whyrl.formatting import counted, duration
 
 REPORT_EVERY = 15.0  # A line of progress is printed after this many seconds.
+# A busy machine, a restart of the engine or an expired token can cause these, so they count only if they repeat.
+RETRIED = ("timeout", "no-sandbox", "no-image")
 ADVICE = {
     "timeout": "Raise `swe.test_timeout`.",
     "over-limit": "Raise `swe.memory_mb`, `swe.processes` or `swe.disk_mb`.",
@@ -36,7 +38,7 @@ def prepare_tasks(
 ) -> dict[str, TaskFault]:
     """Return the fault of each task that must be dropped, by its id."""
     settings, total = shared.settings, len(tasks.problems)
-    faults = {id: fault for id, fault in tasks.known.items() if fault}
+    faults = inherited = {id: fault for id, fault in tasks.known.items() if fault}
     has_images = settings.sandbox != "bubblewrap"
     pending = [each for each in tasks.problems if each.id not in tasks.known or (has_images and each.id not in faults)]
     # The built-in tasks are generated so that their fixes pass and their bugs fail.
@@ -46,7 +48,7 @@ def prepare_tasks(
         workers = min(concurrency, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
         with closing(Preparation(shared, tasks, workers)) as preparation:
             for done, found in preparation.run(pending):
-                faults |= found
+                faults = inherited | found
                 if found and total - len(faults) < settings.min_usable * total:
                     raise InputError(explain_refusal(tasks, faults, settings.min_usable))
                 if (now := time.monotonic()) - reported >= REPORT_EVERY:
@@ -73,18 +75,28 @@ class Preparation:
         self.missing_images: list[str] = []  # These errors are for tasks that must be kept all the same.
 
     def run(self, problems: list[Problem]) -> Iterator[tuple[int, dict[str, TaskFault]]]:
-        """Yield how many tasks are done and the new faults, when a task ends and also while none does."""
-        ids = {self.pool.submit(self.prepare, problem): problem.id for problem in problems}
-        waiting = set(ids)
-        while waiting:
-            finished, waiting = wait(waiting, REPORT_EVERY, FIRST_COMPLETED)
-            try:
-                faults = {ids[future]: fault for future in finished if (fault := future.result())}
-            except PullFailed as error:
-                raise InputError(f"{error} Then run the same command again: finished work is kept.") from None
-            yield len(ids) - len(waiting), faults
+        """Yield how many tasks are done and the faults so far, when a task ends and also while none does.
 
-    def prepare(self, problem: Problem) -> TaskFault | None:
+        A task that is retried goes to the end of the queue, and keeps its first fault until then.
+        """
+        waiting = {self.pool.submit(self.prepare, problem, is_retry=False): problem for problem in problems}
+        faults: dict[str, TaskFault] = {}
+        while waiting:
+            for future in wait(waiting, REPORT_EVERY, FIRST_COMPLETED).done:
+                problem = waiting.pop(future)
+                try:
+                    fault = future.result()
+                except PullFailed as error:
+                    raise InputError(f"{error} Then run the same command again: finished work is kept.") from None
+                if fault and fault.reason in RETRIED and problem.id not in faults:
+                    waiting[self.pool.submit(self.prepare, problem, is_retry=True)] = problem
+                if fault:
+                    faults[problem.id] = fault
+                else:
+                    faults.pop(problem.id, None)
+            yield len(problems) - len(waiting), faults
+
+    def prepare(self, problem: Problem, is_retry: bool) -> TaskFault | None:
         task = as_task(problem.columns)
         image = image_of(task, self.shared.settings)
         if problem.id in self.tasks.known:
@@ -105,7 +117,8 @@ class Preparation:
             raise
         except Unscored as error:  # The user can mend these without changing the task, so they are not cached.
             return TaskFault("no-image" if isinstance(error, MissingImage) else "no-sandbox", str(error))
-        if not self.puller.cancelled.is_set():  # Otherwise the tests may have been cut short.
+        is_final = is_retry or not fault or fault.reason not in RETRIED
+        if is_final and not self.puller.cancelled.is_set():  # Otherwise the tests may have been cut short.
             self.cache.write(task, CheckResult(image_id, fault))
         return fault
 

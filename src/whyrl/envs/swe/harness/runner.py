@@ -99,7 +99,8 @@ def run_unittest(files: list, options: list) -> None:
 def run_django(files: list, options: list) -> None:
     labels = modules([file[len("tests/") :] for file in files if file.startswith("tests/")])
     serial = ["--parallel", "1"] if b"--parallel" in Path("tests/runtests.py").read_bytes() else []  # It came in 1.9.
-    run_script("tests/runtests.py", [*options, *serial, *labels])
+    # The options may end in labels, and argparse refuses labels that an option separates.
+    run_script("tests/runtests.py", [*serial, *options, *labels])
 
 
 def run_sympy(files: list, options: list) -> None:
