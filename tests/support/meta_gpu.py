@@ -12,6 +12,8 @@ class MetaGpu(PretendGpu):
     backing = META
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
+        if isinstance(func, torch._ops.OpOverload):  # This is a step inside autograd or another operation.
+            return func(*args, **kwargs or {})
         if func.__name__ in READS and args[0].is_meta:
             self.count_copy(args[0], to_gpu=False)
             return READS[func.__name__]
@@ -31,7 +33,8 @@ class Operations(TorchDispatchMode):
         self.count = self.bytes = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
+        with torch._C.DisableTorchFunction():  # Meta kernels are written in Python.
+            result = func(*args, **kwargs or {})
         if not func.is_view and (touched := [each for each in tensors(args, result) if each.is_meta]):
             self.count += 1
             self.bytes += sum(each.nbytes for each in touched)

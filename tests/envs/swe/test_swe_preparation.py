@@ -231,7 +231,7 @@ def test_a_run_without_a_list_and_an_evaluation_use_every_task(byte_model, tmp_p
     resumed = build_setup(recipe, out=run)
     assert (len(resumed.problems), len(resumed.eval_sets["heldout"]), resumed.task_list) == (3, 3, None)
     assert len(build_setup(recipe, training=False).eval_sets["heldout"]) == 3 and not checked
-    assert resumed.env_factory.identity == "swe 0056b9542ebf"  # The last release's evaluations are comparable by this.
+    assert resumed.env_factory.identity != "swe 0056b9542ebf"  # The last release ran other tests on such tasks.
 
 
 def test_a_set_with_no_usable_task_is_refused_before_the_weights_load(byte_model, tmp_path, checked):

@@ -33,7 +33,6 @@ def test_eight_ranks_make_the_same_collectives_and_each_serves_its_own_gpu(tiny_
     assert len(recorded) == 8 and all(each == recorded[0] for each in recorded)
     # Ten episodes are trained on, one to a micro-batch. So there are two rounds, and six ranks idle in the second.
     names = Counter(name for name, _ in recorded[0])
-    print(names)
     assert names["c10d._reduce_scatter_base_.default"] == 2 * 3  # for two layers and the rest
     assert [len(each) > 0 for each in handles] == [rank in (2, 3, 7) for rank in range(8)]
     for rank in (2, 3, 7):

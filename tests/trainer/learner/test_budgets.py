@@ -46,7 +46,7 @@ def build(tiny_model, monkeypatch):
         recipe = build_recipe(tiny.tables("unused", **settings), "test")
         return Learner(source, recipe), recipe, gpu, allocations
 
-    with MetaGpu() as gpu:
+    with MetaGpu() as gpu, Operations():
         yield build
 
 
@@ -92,8 +92,8 @@ def test_a_full_micro_batch_keeps_to_its_operations_and_its_memory_traffic(build
     with Operations() as operations:
         outputs = score_tokens(learner.policy, [each.ids for each in segments], [each.mask for each in segments], 1.0)
         outputs["logprobs"].sum().backward()
-    print(operations.count, operations.bytes / 1e9)
-    assert operations.count < 0 and operations.bytes < 0
+    # These are about 7% above the counts. Chunks of a CPU's size would exceed both.
+    assert operations.count < 9200 and operations.bytes < 3300e9
 
 
 @pytest.mark.parametrize(("gib", "logits"), [(4, 2**24), (24, 2**26), (80, 2**28), (141, 2**29)])

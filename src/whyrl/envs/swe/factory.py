@@ -32,6 +32,8 @@ def swe_factory(recipe: Recipe) -> EnvFactory:
     shared = SweResources(settings, timeout, [path for path in sources if path], grader, puller)
     grading = json.dumps(settings.model_dump(include=GRADING_SETTINGS)).encode()
     identity = f"swe {hashlib.sha256(grading).hexdigest()[:12]}"
+    if not all(data.startswith("builtin:") for data in recipe.eval_sets.values()):
+        identity += " upstream-commands"  # Scores that were stored without this ran other tests.
     read, prepare = partial(read_and_check_tasks, settings), partial(prepare_tasks, shared, recipe.rollout.concurrency)
     return EnvFactory(partial(SweEnvironment, shared), identity, read, prepare)
 
