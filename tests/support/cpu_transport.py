@@ -41,8 +41,13 @@ class Communicator:
 
 def install(setattr):
     from vllm.distributed.weight_transfer import ipc_engine, nccl_common, packed_tensor
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+    def multiply_as_on_a_gpu(method, layer):  # A CPU packs a copy of a tied head, which no reload replaces.
+        layer.cpu_linear = torch.nn.functional.linear
 
     stream = SimpleNamespace(synchronize=lambda: None, wait_stream=lambda other: None)
+    setattr(UnquantizedEmbeddingMethod, "process_weights_after_loading", multiply_as_on_a_gpu)
     setattr(ipc_engine, "rebuild_cuda_tensor", lambda tensor, *_: tensor)
     setattr(nccl_common, "stateless_init_process_group", Communicator)
     setattr(packed_tensor, "_get_streams", lambda device, count: [stream] * count)

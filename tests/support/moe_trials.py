@@ -29,6 +29,7 @@ def hf_routing(model, segment):
     model(torch.tensor([segment.ids[:-1]]), use_cache=False)
     for hook in hooks:
         hook.remove()
+    outputs = [each if each[0].is_floating_point() else each[::-1] for each in outputs]  # as in an older Granite
     logits, weights, experts = (torch.stack(each, dim=1) for each in zip(*outputs, strict=True))
     return logits, experts.gather(2, weights.argsort(descending=True))
 

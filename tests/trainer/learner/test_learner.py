@@ -75,7 +75,7 @@ def test_at_a_rate_too_small_for_bf16_the_weights_move_as_in_fp32(tiny_model, lo
 
 
 def test_the_heads_gradient_is_summed_over_chunks_in_fp32(tiny_model, monkeypatch):
-    sequences = torch.randint(4, 50, (4, 200), generator=torch.Generator().manual_seed(0)).tolist()
+    sequences = torch.randint(4, len(tiny.WORDS), (4, 200), generator=torch.Generator().manual_seed(0)).tolist()
     found = []
     for rows in (10**6, 4):
         monkeypatch.setattr("whyrl.trainer.models.logprobs.CHUNK_LOGITS", rows * len(tiny.WORDS))

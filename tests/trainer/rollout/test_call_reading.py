@@ -2,10 +2,12 @@ import copy
 import json
 import random
 import re
+from importlib.metadata import version
 
 import pytest
 import scripted
 from call_families import FAMILIES
+from packaging.version import Version
 from real_templates import FOLDER, chat_for, chat_of
 
 from whyrl.envs import Call
@@ -116,6 +118,7 @@ def test_calls_in_one_json_list_are_learnt():
     assert chat.with_tools(TOOLS).calls.parse(written) == ("", [Call("nothing"), Call("echo", {"text": "a"})])
 
 
+@pytest.mark.skipif(Version(version("transformers")) < Version("5.27"), reason="it reads no name from a closing tag")
 def test_a_tokenizers_response_template_reads_a_shape_that_cannot_be_learnt():
     each = "<do>{{ c.function.arguments | tojson }}</do {{ c.function.name }}>"
     template = calls_template("{% for c in m.tool_calls %}" + each + "{% endfor %}")

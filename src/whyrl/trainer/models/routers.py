@@ -130,7 +130,8 @@ def force_and_record_routes(
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     if (state := HOOK_STATE.get()) is None:
         return None
-    logits, weights, experts = output
+    is_reversed = not output[0].is_floating_point()  # Granite's routers are, in some releases of transformers.
+    logits, weights, experts = output[::-1] if is_reversed else output
     if state.forced is not None:
         experts = state.forced[:, number].long()
         weights = gate.weights(router, logits.float(), experts).to(weights.dtype)
@@ -138,7 +139,7 @@ def force_and_record_routes(
         order = None if gate.is_sorted else weights.detach().argsort(descending=True, stable=True)
         ranked = experts if order is None else experts.gather(1, order)
         state.recorded.append((logits, ranked))
-    return logits, weights, experts
+    return (experts, weights, logits) if is_reversed else (logits, weights, experts)
 
 
 def has_experts(model: nn.Module) -> bool:

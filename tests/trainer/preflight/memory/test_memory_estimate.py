@@ -86,7 +86,7 @@ def test_an_episode_is_never_split(memory_of):
 
 
 def test_sharding_divides_the_state_but_the_local_sampler_gathers_the_model(memory_of):
-    result = memory_of("swe-8gpu", *LOCAL, "vllm.args=[]", "vllm.tensor_parallel=1", gpus=8)
+    result = memory_of("swe-8gpu", *LOCAL, "vllm.args=[]", "vllm.tensor_parallel=1", "learner.offload=false", gpus=8)
     weights, phases = 14.768e9, result.cards[0].phases
     assert [phases["update"][part] * 8 / weights for part in ("optimizer", "gradients", "reference")] == pytest.approx(
         [12, 4, 4], rel=1e-3
