@@ -2,14 +2,12 @@
 
 import gc
 import json
-import platform
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
@@ -103,12 +101,9 @@ def prepare(work: Workload) -> Result:
     with work.device:
         tiny.save_model(work.model, "qwen3", **shape, initializer_range=0.02)
     tiny.tokenizer(shape["vocab_size"]).save_pretrained(work.model)
-    machine = {"Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}", "Device": "CPU"}
+    machine = {"Device": "CPU"}
     if gpus := this_machine():
         machine["Device"] = f"{gpus.gpu.name}, {gpus.gpu.memory / 1e9:.0f} GB, CUDA {torch.version.cuda}"
-    for name in ("whyrl", "torch", "transformers", "peft", "vllm", "trl"):
-        with suppress(PackageNotFoundError):
-            machine[name] = version(name)
     machine["Sampler"] = "vLLM" if work.uses_vllm else "each trainer's own"
     machine["Workload"] = f"{work.prompts} prompts x {GROUP_SIZE} completions of up to {work.max_tokens} tokens"
     return verdict(True, "It is tiny." if work.is_tiny else "It has Qwen3-0.6B's shape.", machine=machine)
@@ -169,7 +164,7 @@ def timed_run(work: Workload, vllm_args: list[str], **changes: Any) -> Result:
 
     with suppress(Finished):
         recipe = work.recipe(train__steps=STEPS + 1, **changes)
-        train(recipe, work.scratch / "run", fault=lambda trainer: setattr(trainer.console, "step", finish))
+        train(recipe, work.scratch / "run", quiet=True, fault=lambda trainer: setattr(trainer.console, "step", finish))
     rows = read_lines(RunFolder(work.scratch / "run").metrics)[1:]
     mismatch, norm = max(row["mismatch"] for row in rows), min(row["grad_norm"] for row in rows)
     phases = {name: fmean(row[f"time/{name}"] for row in rows[1:]) for name in ("sample", "update", "sync", "step")}
@@ -243,7 +238,7 @@ def resume(work: Workload) -> Result:
 
     for is_resumed in (False, True):
         with suppress(Finished):
-            train(recipe, folder.path, is_resumed, fault=watch)
+            train(recipe, folder.path, is_resumed, quiet=True, fault=watch)
     first, whole, resumed = weights
     error = relative_error(resumed - first, whole - first)
     evidence = f"The rewards are {rewards[0]:.4f} and {rewards[1]:.4f}. "

@@ -1,11 +1,22 @@
 import functools
 import os
+from pathlib import Path
 
 import pytest
 
 # The suite runs on two workers, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports its use otherwise
+# The fork server ignores sys.path, and silently skips the modules to preload that it cannot find.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).with_name("support"))])
+)
+
+
+def pytest_collection_finish():
+    from quick_process import speed_up
+
+    speed_up()
 
 
 @pytest.fixture(scope="session", autouse=True)

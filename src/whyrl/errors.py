@@ -14,6 +14,10 @@ class PreflightFailed(InputError):
     """A check found that a run should not start or continue. Nothing has crashed."""
 
 
+class RankLostError(RuntimeError):
+    """Another rank has died, failed or stopped answering. This process's own traceback would say nothing of why."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the known name closest to `word`, or "" if none is close."""
     spellings = {name.lower(): name for name in known}

@@ -27,6 +27,9 @@ PROCESSES.set_forkserver_preload(
         "scipy.special",
         "peft",
         "transformers.models.llama.modeling_llama",
+        "transformers.models.qwen3.modeling_qwen3",
+        "transformers.models.qwen3_moe.modeling_qwen3_moe",
+        "fork_server",
     ]
 )
 

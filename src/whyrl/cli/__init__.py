@@ -24,7 +24,7 @@ from whyrl.cli import (
     vet,
 )
 from whyrl.cli.output import print_status
-from whyrl.errors import InputError
+from whyrl.errors import InputError, RankLostError
 from whyrl.files.masking import mask
 
 # Each command, with its line in `whyrl --help`, in the order in which a user meets them.
@@ -77,5 +77,7 @@ def main() -> None:
     except InputError as error:
         print_status(str(error))
         sys.exit(2)
+    except RankLostError as error:
+        sys.exit(mask(f"RankLostError: {error}\nOnce that is fixed, add --resume to go on from the last checkpoint."))
     except Exception:
         sys.exit(mask(traceback.format_exc()).rstrip())

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import cache
 from importlib.metadata import requires, version
+from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -44,6 +45,10 @@ def check_versions(recipe: Recipe) -> None:
 @cache
 def check_vllm(python: str, is_imported: bool) -> None:
     """Check the vLLM of an environment. The trainer imports it for NCCL, and those classes change in every release."""
+    if Path(python).is_dir():
+        raise InputError(
+            f"`vllm.python` is the folder {python}. Name its Python, such as {Path(python, 'bin/python')}."
+        )
     try:
         done = subprocess.run([python, "-c", DESCRIBE_VLLM], capture_output=True, text=True, check=True, cwd="/")
         found = json.loads(done.stdout.strip().rpartition("\n")[2])

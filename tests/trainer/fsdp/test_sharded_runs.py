@@ -15,9 +15,8 @@ from runs_on_disk import PROCESSES, forked_rank, log, on_all_ranks, run, scripte
 from transformers import AutoModelForCausalLM
 
 import whyrl
-from whyrl.errors import InputError
+from whyrl.errors import InputError, RankLostError
 from whyrl.trainer.fsdp import world
-from whyrl.trainer.fsdp.failures import RankLostError
 from whyrl.trainer.guard.guard import Guard
 
 TWO = "parallel.devices=2"

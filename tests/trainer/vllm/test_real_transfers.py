@@ -1,7 +1,6 @@
 """`make test-vllm` runs vLLM's own IPC and NCCL engines, on both sides. Only their use of CUDA is replaced."""
 
 import os
-from pathlib import Path
 
 import cpu_transport
 import pytest
@@ -17,11 +16,6 @@ pytestmark = [
     pytest.mark.usefixtures("quick_to_start"),
 ]
 ARGS = [*SMALL, "--worker-extension-cls", "cpu_transport.WorkerExtension"]
-
-
-@pytest.fixture(autouse=True)
-def servers_find_the_transport(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(cpu_transport.__file__).parent))
 
 
 def kill_in_third_transfer(monkeypatch):

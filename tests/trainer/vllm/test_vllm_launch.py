@@ -210,6 +210,11 @@ def test_an_unfit_vllm_is_refused_before_anything_loads(tmp_path, metadata, mess
     assert not (tmp_path / "run").exists()
 
 
+def test_an_environments_folder_is_not_taken_for_its_python(tmp_path):
+    with pytest.raises(InputError, match=f"such as {tmp_path}/bin/python"):
+        check_vllm(str(tmp_path), is_imported=False)
+
+
 def test_a_newer_vllm_gets_a_warning_but_cannot_use_nccl(tmp_path, caplog):
     python = as_python(tmp_path, "", version="0.36.0", requires=["torch==2.14.0"], installed={"torch": "2.14.0a0+nv"})
     check_vllm(python, is_imported=False)

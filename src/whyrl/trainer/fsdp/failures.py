@@ -8,12 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from whyrl.errors import RankLostError
+
 GRACE_SECONDS = 2.0  # The report of a rank's failure may take this long to catch up with its effects.
 COMMUNICATION_ERROR = re.compile(r"gloo|NCCL|monitoredBarrier|Connection (closed|reset)|Timed out waiting")
-
-
-class RankLostError(RuntimeError):
-    """Another rank has died, failed or stopped answering."""
 
 
 def is_communication_error(error: BaseException) -> bool:

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from whyrl.trainer.fsdp.failures import Failures, RankLostError, is_communication_error
+from whyrl.errors import RankLostError
+from whyrl.trainer.fsdp.failures import Failures, is_communication_error
 from whyrl.trainer.interrupts import SIGNALS
 
 

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from whyrl.errors import InputError
+from whyrl.errors import InputError, RankLostError
 from whyrl.recipe.schema import Recipe, unshardable
 from whyrl.runs.folder import RunFolder
 from whyrl.trainer.fsdp import torchrun_rank
-from whyrl.trainer.fsdp.failures import Failures, RankLostError
+from whyrl.trainer.fsdp.failures import Failures
 from whyrl.trainer.fsdp.ranks import Ranks
 from whyrl.trainer.models.hardware import pick_device
 
