@@ -86,5 +86,5 @@ bench: $(VENV)/.dev
 # One stamp file an extra, so that each is installed once, and again when the requirements change.
 $(VENV)/.test $(VENV)/.train $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable ".[$*]"
 	touch $@

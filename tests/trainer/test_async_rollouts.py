@@ -46,12 +46,12 @@ def test_staleness_is_bounded_and_no_prompt_is_lost_or_repeated(tmp_path, tiny_m
 
 def test_the_next_rollout_is_sampled_during_the_update(tmp_path, tiny_model, monkeypatch):
     """Each side waits at a barrier for the other, so the run ends only if sampling and the update overlap."""
-    barrier, update = threading.Barrier(2), loop.update_policy
+    barrier, update = threading.Barrier(2), loop.train_step
 
-    def wait_in_update(learner, batch, recipe, step, lr):
+    def wait_in_update(learner, episodes, recipe, step):
         if step < 3:
             barrier.wait(60)
-        return update(learner, batch, recipe, step, lr)
+        return update(learner, episodes, recipe, step)
 
     def wait_in_sampler(trainer):
         sample = trainer.rollouts.sampler.sample
@@ -63,7 +63,7 @@ def test_the_next_rollout_is_sampled_during_the_update(tmp_path, tiny_model, mon
 
         trainer.rollouts.sampler.sample = waiting_sample
 
-    monkeypatch.setattr(loop, "update_policy", wait_in_update)
+    monkeypatch.setattr(loop, "train_step", wait_in_update)
     recipe = load_recipe(tiny.write_recipe(tmp_path, tiny_model(), sampler__max_staleness=1))
     assert launch.train(recipe, tmp_path / "run", quiet=True, fault=wait_in_sampler).step == 3 and not barrier.broken
 

@@ -21,7 +21,7 @@ from whyrl.trainer.models.loading import find_model
 @pytest.mark.parametrize("tuning", [{"moe__freeze_router": True}, {"model__lora_rank": 2}], ids=["frozen", "lora"])
 def test_a_resumed_run_is_exact_with_every_option_on(tiny_model, tmp_path, tuning):
     settings = {"moe__jitter": 0.3, "moe__balance_coef": 0.1, "moe__replay": True, "algorithm__name": "gspo"}
-    warm = {"warm_start__data": "builtin:sums", "warm_start__steps": 1, "warm_start__batch_size": 2}
+    warm = {"warm_start__data": "train.jsonl", "warm_start__steps": 1, "warm_start__batch_size": 2}
     recipe = tiny.write_recipe(tmp_path, tiny_model("granitemoe"), train__steps=2, **settings | warm | tuning)
     run(recipe, tmp_path / "whole")
     run(recipe, tmp_path / "parts", "train.steps=1")
