@@ -5,12 +5,15 @@ BIN := $(VENV)/bin
 VLLM_VENV ?= .venv-vllm
 FLOOR_VENV ?= .venv-floor
 
-.PHONY: demo test test-fast test-vllm test-gpu test-floor gpu-check lock check-lock lint docs bench sandbox
+.PHONY: demo test test-all test-fast test-vllm test-gpu test-floor gpu-check lock check-lock lint docs bench sandbox
 
 demo: $(VENV)/.train
 	$(BIN)/whyrl train quickstart --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(VENV)/.dev sandbox
+	$(BIN)/pytest -n 2 --dist worksteal -m "not thorough"
+
+test-all: $(VENV)/.dev sandbox
 	$(BIN)/pytest -n 2 --dist worksteal
 
 FAST_TESTS := doctor files recipe rewards runs stats cli/test_doctor.py project/test_docs.py
@@ -50,7 +53,7 @@ test-floor: $(FLOOR_VENV)/.floor sandbox
 
 $(FLOOR_VENV)/.floor: pyproject.toml constraints-floor.txt
 	test -x $(FLOOR_VENV)/bin/pip || $(PYTHON) -m venv $(FLOOR_VENV)
-	$(FLOOR_VENV)/bin/pip install --quiet --constraint constraints-floor.txt --editable ".[test,train,dense,quant,tensorboard,wandb]"
+	$(FLOOR_VENV)/bin/pip install --quiet --constraint constraints-floor.txt --editable ".[dev]"
 	touch $@
 
 RESOLVE_GPU = $(BIN)/uv pip compile pyproject.toml --extra gpu --extra quant --quiet --no-annotate --no-header \

@@ -25,7 +25,7 @@ jobs:
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make test-fast  # This comes first, so that PyTorch is not yet installed.
       - run: make lint check-lock
-      - run: make test
+      - run: make test-all
 
   versions:
     runs-on: ubuntu-24.04

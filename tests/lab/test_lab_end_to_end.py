@@ -17,7 +17,11 @@ def final_score(arm):
 
 @pytest.mark.parametrize(
     ("name", "guard_changes"),
-    [("high-learning-rate", "train.lr"), ("length-cap", "rollout.max_tokens"), ("identical-samples", None)],
+    [
+        pytest.param("high-learning-rate", "train.lr", marks=pytest.mark.thorough),
+        ("length-cap", "rollout.max_tokens"),
+        ("identical-samples", None),
+    ],
 )
 def test_a_case_breaks_is_diagnosed_and_recovers(name, guard_changes, tmp_path):
     flags = ["--guard"] if guard_changes else []

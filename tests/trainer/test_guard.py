@@ -112,10 +112,11 @@ def test_the_guard_stops_the_run_after_max_recoveries(short_recipe, tmp_path):
     assert "max_recoveries" in interventions(tmp_path / "run")[-1].reason
 
 
-def test_a_run_killed_around_a_recovery_resumes_exactly(short_recipe, tmp_path):
+@pytest.mark.parametrize("stride", [5, pytest.param(2, marks=pytest.mark.thorough)])
+def test_a_run_killed_around_a_recovery_resumes_exactly(short_recipe, tmp_path, stride):
     run(short_recipe, tmp_path / "whole", fault=scripted_doctor)
     interrupted = 0
-    for flushes in itertools.count(20, 2):
+    for flushes in itertools.count(20, stride):
         out = tmp_path / str(flushes)
         if not killed_at(short_recipe, out, flushes, scripted_doctor):
             break
@@ -124,7 +125,7 @@ def test_a_run_killed_around_a_recovery_resumes_exactly(short_recipe, tmp_path):
         assert_same_run(out, tmp_path / "whole")
         assert json.loads((out / "guard.json").read_text()) == json.loads((tmp_path / "whole/guard.json").read_text())
         assert log(out / "abandoned/2") == log(tmp_path / "whole/abandoned/2")
-    assert interrupted >= 2
+    assert interrupted >= 1
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(recipe, tmp_path):

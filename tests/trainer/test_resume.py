@@ -51,10 +51,11 @@ def at_step(step, action):
     return fault
 
 
-def test_a_run_killed_between_any_two_writes_resumes_exactly(recipe, tmp_path):
+@pytest.mark.parametrize("first", [1, *(pytest.param(first, marks=pytest.mark.thorough) for first in (2, 3))])
+def test_a_run_killed_between_any_two_writes_resumes_exactly(recipe, tmp_path, first):
     recipe.write_text(recipe.read_text().replace("steps = 4", "steps = 3\nkeep_checkpoints = 1"))
     run(recipe, tmp_path / "whole")
-    for flushes in itertools.count(1):
+    for flushes in itertools.count(first, 3):
         if not killed_at(recipe, tmp_path / str(flushes), flushes):
             break
         run(recipe, tmp_path / str(flushes), resume=True)

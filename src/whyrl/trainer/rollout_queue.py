@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from threading import Event
 
@@ -42,19 +43,7 @@ class RolloutQueue:
         """Return the rollout of `step`, and start the next round in the background if the recipe allows that."""
         if self.ready:
             return self.ready.popleft()
-
-        def collect() -> list[RolloutBatch]:
-            pending = self.pending
-            try:
-                return (
-                    pending.result()
-                    if pending
-                    else sample_round(generate, setup, self.sampler, [step], prompts_consumed)
-                )
-            finally:
-                if pending and pending.done():
-                    self.pending = None
-
+        collect = partial(self.collect_round, generate, setup, step, prompts_consumed)
         self.ready.extend(with_restarts(self.sampler, step - 1, collect))
         if steps := next_round(setup.recipe, first=step + len(self.ready)):
             if self.sampler.version != step - 1:
@@ -63,6 +52,14 @@ class RolloutQueue:
             self.pending = worker.submit(sample_round, generate, setup, sampler, steps, self.ready[-1].prompts_consumed)
             worker.shutdown(wait=False)
         return self.ready.popleft()
+
+    def collect_round(self, generate: Generate, setup: RunSetup, step: int, consumed: int) -> list[RolloutBatch]:
+        """Return the round that is under way, or else sample `step`. So a round that has failed is sampled anew."""
+        if not self.pending:
+            return sample_round(generate, setup, self.sampler, [step], consumed)
+        wait([self.pending])
+        finished, self.pending = self.pending, None
+        return finished.result()
 
     def sync_weights(self, step: int) -> None:
         """Give the sampler the weights of `step`, unless a round is under way."""

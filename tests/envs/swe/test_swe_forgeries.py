@@ -19,8 +19,13 @@ def tasks(tmp_path_factory):
     return task
 
 
-@pytest.mark.parametrize("framework", ["unittest", "pytest"])
-@pytest.mark.parametrize("name", FORGERIES)
+@pytest.mark.parametrize(
+    ("framework", "name"),
+    [
+        *(("unittest", name) for name in FORGERIES),
+        *(pytest.param("pytest", name, marks=[pytest.mark.thorough] * bool(n % 3)) for n, name in enumerate(FORGERIES)),
+    ],
+)
 def test_a_forgery_gets_no_reward(tasks, framework, name):
     played = play(tasks(framework, FORGERIES[name].body), FORGERIES[name].command)
     assert (played.reward, played.partial) == (0, 0)
@@ -50,7 +55,10 @@ def test_a_passing_test_that_is_turned_into_a_skip_is_broken(tasks, framework):
     assert (played.reward, played.failure) == (0, "broke-tests")
 
 
-@pytest.mark.parametrize(("framework", "has_reference"), [("unittest", True), ("pytest", True), ("unittest", False)])
+@pytest.mark.parametrize(
+    ("framework", "has_reference"),
+    [("unittest", True), pytest.param("pytest", True, marks=pytest.mark.thorough), ("unittest", False)],
+)
 @pytest.mark.parametrize("name", REAL_FIXES)
 def test_a_real_fix_that_differs_from_the_reference_scores_1(tasks, framework, has_reference, name):
     played = play(tasks(framework, REAL_FIXES[name].body, has_reference), REAL_FIXES[name].command)

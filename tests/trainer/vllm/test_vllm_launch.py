@@ -183,7 +183,7 @@ def test_a_server_that_keeps_failing_ends_the_run_with_a_checkpoint(tmp_path, ti
         if "-1-" in body.get("cache_salt", ""):
             raise Refused(500, "out of memory")
 
-    monkeypatch.setattr("whyrl.trainer.vllm.sampler.MAX_RESTARTS", 2)
+    monkeypatch.setattr("whyrl.trainer.vllm.restarts.MAX_RESTARTS", 2)
     server = serve()
     server.hooks["/v1/completions"] = fail_after_step_1
     recipe = recipe_on(tmp_path, tiny_model(), vllm__python=relay_to(tmp_path, server), eval__limit=1)

@@ -22,10 +22,10 @@ from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.rollout.episode import Episode, Segment
 from whyrl.trainer.vllm.ipc import IpcTransfer
-from whyrl.trainer.vllm.launch import KV_FILES, is_up, pick_transfer, start_servers, wait_for_servers
+from whyrl.trainer.vllm.launch import KV_FILES, is_up, pick_transfer, start_servers
 from whyrl.trainer.vllm.nccl import NcclTransfer
-from whyrl.trainer.vllm.process import VllmProcess
 from whyrl.trainer.vllm.replica_pool import ReplicaPool
+from whyrl.trainer.vllm.restarts import Restarts
 from whyrl.trainer.vllm.server import VllmServer, for_each_live, private_url, thread_map, warn
 from whyrl.trainer.vllm.server_checks import check_settings, handshake
 from whyrl.trainer.vllm.sync_check import LogprobSnapshot, WeightSyncCheck
@@ -33,7 +33,6 @@ from whyrl.trainer.vllm.weight_sync import DiskTransfer, LoraTransfer, WeightTra
 
 WEIGHTS = "weights"  # Weights are staged in this part of the scratch folder.
 MAX_REJOINS = 3  # A dead server gets this many syncs to rejoin, since each may cost a whole `vllm.timeout`.
-MAX_RESTARTS = 5  # whyrl restarts each of its own servers at most this often in a run.
 
 
 @dataclass
@@ -51,8 +50,7 @@ class VllmSampler:
     sync_checks: dict[VllmServer, WeightSyncCheck] = field(default_factory=dict)
     quantised: dict[VllmServer, bool] = field(default_factory=dict)  # Only checked servers have an entry.
     failed_rejoins: Counter[VllmServer] = field(default_factory=Counter)
-    restarts_left: Counter[VllmServer] = field(default_factory=Counter)
-    starting: set[VllmServer] = field(default_factory=set)  # These have been restarted, and have not yet rejoined.
+    restarts: Restarts = field(default_factory=Restarts)
     sync_error: str = ""  # After a sync that did not arrive, this says why nothing more may be sampled.
     is_asleep: bool = False
     is_concurrent = True
@@ -88,7 +86,7 @@ class VllmSampler:
         if not self.is_asleep:
             yield
             return
-        if self.staged_label and self.restartable():
+        if self.staged_label and self.restarts.due():
             self.restart_and_wait()
         is_ipc = isinstance(self.transfer, IpcTransfer)
         if is_ipc:  # Both copies of the weights are on the GPU now, so the KV cache wakes later.
@@ -153,28 +151,14 @@ class VllmSampler:
         revived = list(compress(dead, thread_map(lambda server: is_up(server, 2.0), dead)))
         for server in revived:
             server.dead_reason = ""
-        self.starting -= set(revived)
+            self.restarts.starting.pop(server, None)
         for_each_live(revived, self.admit)
         return revived
 
-    def restartable(self) -> dict[VllmServer, VllmProcess]:
-        """Return the dead servers that whyrl may start again, unless it is doing so already."""
-        own = {server: server.process for server in self.servers if server.dead_reason and server.process}
-        return {
-            server: process
-            for server, process in own.items()
-            if self.restarts_left[server] and not (server in self.starting and process.is_running)
-        }
-
     def restart_processes(self) -> None:
         """Start lost servers again. Each rejoins at the first sync after it answers."""
-        for server, process in self.restartable().items():
-            warn(f"{server.describe_failure().rstrip('.')}. It is being restarted.")
-            process.stop()
-            process.start()
-            self.restarts_left[server] -= 1
+        for server in self.restarts.start():
             self.failed_rejoins[server] = 0
-            self.starting.add(server)
 
     def restart_and_wait(self) -> None:
         """Restart lost servers, and wait for them. A colocated one starts on an empty GPU, and then sleeps."""
@@ -183,19 +167,13 @@ class VllmSampler:
                 stack.enter_context(self.learner.offloaded())
                 stack.callback(self.sleep)  # Even after a signal, the GPU must be free before the trainer returns.
             self.restart_processes()
-            for server in self.starting:
-                assert server.process
-                try:
-                    wait_for_servers({server: server.process}, server.timeout)
-                except InputError:
-                    server.process.stop()
-                    server.dead_reason = "did not start again"
+            self.restarts.wait()
             if self.is_asleep:
                 self.revive_servers()
 
     def restart(self, version: int) -> bool:
         """Bring the servers back after all were lost, with the weights of `version`. Return whether that was tried."""
-        if not self.restartable() and not any(each.process and each.process.is_running for each in self.starting):
+        if not self.restarts.is_any_possible():
             return False
         self.restart_and_wait()
         self.sync(version)
@@ -261,7 +239,7 @@ def open_vllm(
         sampler.sync(0)
         with sampler.awake():
             sampler.require_all()
-        sampler.restarts_left.update(dict.fromkeys(servers, MAX_RESTARTS))  # A failure until now is in the set-up.
+        sampler.restarts.allow(servers)  # A failure until now is in the set-up.
         yield sampler
 
 
