@@ -112,7 +112,7 @@ def test_the_guard_stops_the_run_after_max_recoveries(short_recipe, tmp_path):
     assert "max_recoveries" in interventions(tmp_path / "run")[-1].reason
 
 
-@pytest.mark.parametrize("stride", [5, pytest.param(2, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("stride", [4, pytest.param(2, marks=pytest.mark.thorough)])
 def test_a_run_killed_around_a_recovery_resumes_exactly(short_recipe, tmp_path, stride):
     run(short_recipe, tmp_path / "whole", fault=scripted_doctor)
     interrupted = 0

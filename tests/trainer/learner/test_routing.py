@@ -82,12 +82,9 @@ def test_jitter_changes_routes_but_neither_the_ratio_nor_the_mismatch(tiny_model
     experts.register_forward_pre_hook(lambda module, inputs: used.append((inputs[0], inputs[1])))
     metrics = train(learner, recipe, episodes)[1]
     router = learner.policy.routers.modules[0]
-    changed = [bool((router(states)[2] != routes).any()) for states, routes in used]
-    assert changed == [
-        False,
-        *[True] * (len(used) - 2),
-        False,
-    ]  # the first and the last pass are for the router metrics
+    chosen = [next(each for each in router(states) if not each.is_floating_point()) for states, _ in used]
+    changed = [bool((experts != routes).any()) for experts, (_, routes) in zip(chosen, used, strict=True)]
+    assert changed == [False, *[True] * (len(used) - 2), False]  # the first and last pass are for the router metrics
     assert metrics["ratio_max"] == pytest.approx(1, abs=1e-4)
     assert metrics["mismatch_max"] < 1e-4
     assert metrics["router/flips"] == metrics["router/sampler_flips"] == 0
