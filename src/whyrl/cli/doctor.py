@@ -18,6 +18,9 @@ def doctor(
     html: Annotated[Path | None, Option(metavar="FILE", help="Write an offline HTML report with charts.")] = None,
     postmortem: Annotated[Path | None, Option(metavar="FILE", help="Write a postmortem in Markdown.")] = None,
     until: Annotated[int | None, Option(metavar="STEP", min=0, help="Diagnose the run as it was at this step.")] = None,
+    forecast: Annotated[
+        int | None, Option(metavar="STEP", min=1, help="Give an 80% interval for the reward at this step.")
+    ] = None,
     maps: Annotated[
         list[str] | None, Option("--map", metavar="KEY=SIGNAL", help="Read a logged key as a signal. May be repeated.")
     ] = None,
@@ -39,7 +42,8 @@ def doctor(
     """
     from whyrl.cli import doctor_steps
 
-    request = doctor_steps.DoctorRequest(paths, _parse_mapping(maps or []), until, html, postmortem, as_json, verbose)
+    mapping = _parse_mapping(maps or [])
+    request = doctor_steps.DoctorRequest(paths, mapping, until, html, postmortem, as_json, verbose, forecast)
     request.check_outputs()
     if watch:
         from whyrl.cli.watch import watch_logs

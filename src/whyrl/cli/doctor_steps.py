@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from whyrl.cli.output import console, print_json, print_status
+from whyrl.cli.output import console, plain, print_json, print_status
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.doctor.forecast import Outlook, outlook_of
 from whyrl.doctor.logs import read
 from whyrl.doctor.report.files import read_manifest, write_postmortem
 from whyrl.errors import InputError
@@ -28,6 +29,7 @@ class DoctorRequest:
     postmortem: Path | None
     as_json: bool
     verbose: bool
+    forecast: int | None = None  # the step to forecast
 
     def check_outputs(self) -> None:
         if self.html:
@@ -46,15 +48,26 @@ class ReadError:
 
 @dataclass(frozen=True)
 class DoctorResult:
-    """The diagnoses of all paths. `sources`, `runs` and `diagnoses` each have one item per run."""
+    """The diagnoses of all paths. `sources`, `runs`, `diagnoses` and `outlooks` each have one item per run."""
 
     sources: list[Path]
     runs: list[Run]
     diagnoses: list[Diagnosis]
     errors: list[ReadError]
+    outlooks: list[Outlook]
+    forecast_step: int | None = None  # None where no step was asked for, and each outlook is for the planned steps
+
+    @property
+    def asked_outlooks(self) -> list[Outlook]:
+        """Return the outlooks if a forecast was asked for. Otherwise only the page shows them."""
+        return [] if self.forecast_step is None else self.outlooks
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "runs": self.diagnoses, "errors": self.errors}
+        runs = plain(self.diagnoses)
+        for run, outlook in zip(runs, self.asked_outlooks, strict=False):
+            run["forecast"] = outlook.forecast
+            run["outlook"] = {key: value for key, value in plain(outlook).items() if key != "forecast"}
+        return {"format_version": FORMAT_VERSION, "runs": runs, "errors": self.errors}
 
 
 def read_and_diagnose(request: DoctorRequest) -> DoctorResult:
@@ -70,7 +83,8 @@ def read_and_diagnose(request: DoctorRequest) -> DoctorResult:
             errors.append(ReadError(path, f"{error.filename or path}: {error.strerror}. Check the path."))
     runs = [run if request.until is None else run.until(request.until) for run in _with_unique_names(found)]
     diagnoses = [diagnose_run(run) for run in runs]
-    return DoctorResult([path for path, _ in found], runs, diagnoses, errors)
+    outlooks = [outlook_of(run, request.forecast) for run in runs]
+    return DoctorResult([path for path, _ in found], runs, diagnoses, errors, outlooks, request.forecast)
 
 
 def _with_unique_names(found: list[tuple[Path, Run]]) -> list[Run]:
@@ -88,11 +102,15 @@ def print_result(result: DoctorResult, request: DoctorRequest) -> None:
     if result.runs and request.as_json:
         print_json(result.to_json())
     elif result.runs:
-        from whyrl.doctor.report.terminal import show_diagnoses
-
-        show_diagnoses(console(), result.runs, result.diagnoses, verbose=request.verbose)
+        show_result(result, request)
     for error in result.errors:
         print_status(error.message)
+
+
+def show_result(result: DoctorResult, request: DoctorRequest) -> None:
+    from whyrl.doctor.report.terminal import show_diagnoses
+
+    show_diagnoses(console(), result.runs, result.diagnoses, result.asked_outlooks, verbose=request.verbose)
 
 
 def write_files(result: DoctorResult, request: DoctorRequest) -> None:
@@ -101,7 +119,7 @@ def write_files(result: DoctorResult, request: DoctorRequest) -> None:
     if request.html:
         from whyrl.doctor.report.page import render_page
 
-        write_output(request.html, render_page(result.runs, result.diagnoses))
+        write_output(request.html, render_page(result.runs, result.diagnoses, result.outlooks))
     if request.postmortem:
         write_output(request.postmortem, _render_postmortems(result), write_postmortem)
 

@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from rich.console import Group
 from rich.text import Text
@@ -17,14 +16,15 @@ from whyrl.cli.output import console, print_json, print_status
 from whyrl.cli.webhook import Webhook
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
-from whyrl.doctor.logs.run_folder import is_run_folder
+from whyrl.doctor.forecast import Outlook
+from whyrl.doctor.logs.changes import Fingerprint, fingerprint
 from whyrl.doctor.report import summary
 from whyrl.doctor.report.alerts import Alert, Alerts
 from whyrl.doctor.report.findings import render_findings
 from whyrl.doctor.report.rich_text import Trimmed, indented, line
-from whyrl.doctor.report.terminal import render_title, show_diagnoses
+from whyrl.doctor.report.terminal import render_outlook, render_title
 from whyrl.errors import InputError
-from whyrl.runs import Run, Signal, heartbeat
+from whyrl.runs import Run, Signal
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.heartbeat import activity_of
 from whyrl.runs.run import PAUSE_FACTOR, UNTIMED_EVALUATION, Activity, Status, silence_limit
@@ -32,9 +32,6 @@ from whyrl.runs.run import PAUSE_FACTOR, UNTIMED_EVALUATION, Activity, Status, s
 MIN_STEPS_SEEN = 3  # steps that must arrive before the watcher trusts its own measure of their pace
 POLL_SECONDS = 1.0
 SLEEP_FACTOR = 4  # sleep this many times as long as a poll took, so that a huge log takes only a fifth of a core
-REPORT_SUFFIXES = (".html", ".md", ".tmp")  # our own reports, and their temporary files, may be in a watched folder
-
-Fingerprint = set[tuple[Path, int, int, int]]
 
 
 def watch_logs(request: DoctorRequest, url: str | None) -> int:
@@ -153,9 +150,9 @@ class LogWatcher:
 
     def poll(self) -> None:
         """Read the logs again if they have changed. Otherwise report only a change of status, such as going quiet."""
-        fingerprint = self._fingerprint()  # taken before reading, so that what is written meanwhile is not missed
-        if fingerprint != self.fingerprint:
-            self.fingerprint, self.last_read = fingerprint, doctor_steps.read_and_diagnose(self.request)
+        current = fingerprint(self.request.paths)  # taken before reading, so that no later write is missed
+        if current != self.fingerprint:
+            self.fingerprint, self.last_read = current, doctor_steps.read_and_diagnose(self.request)
             for run in self.last_read.runs:
                 self.silences[run.name].observe(run, self.clock())
             self._report(self._as_of_now(self.last_read))
@@ -172,7 +169,7 @@ class LogWatcher:
             print_json({**self.latest.to_json(), "alerts": []}, one_line=True)
         else:
             console().print()
-            show_diagnoses(console(), self.latest.runs, self.latest.diagnoses, verbose=self.request.verbose)
+            doctor_steps.show_result(self.latest, self.request)
         doctor_steps.write_files(self.latest, self.request)
         return doctor_steps.exit_status(self.latest.diagnoses)
 
@@ -188,26 +185,12 @@ class LogWatcher:
         runs, diagnoses = [], []
         for run, diagnosis in zip(result.runs, result.diagnoses, strict=True):
             activity = self._activity(run)
-            if run.folder and activity.status == "interrupted" and self._fingerprint() != self.fingerprint:
+            if run.folder and activity.status == "interrupted" and fingerprint(self.request.paths) != self.fingerprint:
                 activity = replace(activity, status="running")  # it ended during the read; the next read will say how
             runs.append(replace(run, activity=activity))
             is_same = activity.status == run.activity.status and not activity.is_unfinished
             diagnoses.append(diagnosis if is_same else diagnose_run(runs[-1]))
         return replace(result, runs=runs, diagnoses=diagnoses)
-
-    def _fingerprint(self) -> Fingerprint:
-        """Return the inode, size and modification time of every watched log file."""
-        files: Fingerprint = set()
-        for given in self.request.paths:
-            # whyrl's metrics.jsonl stands for its whole run folder.
-            path = given.parent if given.name == "metrics.jsonl" and is_run_folder(given.parent) else given
-            with contextlib.suppress(OSError):  # a trainer deletes old checkpoints while we look
-                for file in path.rglob("*") if path.is_dir() else [path]:
-                    is_log = file.suffix not in REPORT_SUFFIXES and file.name not in heartbeat.FILES
-                    if file.is_file() and (file == path or is_log):
-                        status = file.stat()
-                        files.add((file, status.st_ino, status.st_size, status.st_mtime_ns))
-        return files
 
     def _report(self, result: DoctorResult) -> None:
         """Print and post what has changed since the last report, and rewrite the HTML page."""
@@ -233,8 +216,9 @@ class LogWatcher:
             new_alerts = [{"run": alert.run, "step": alert.step, "finding": alert.finding} for alert in alerts]
             print_json({**result.to_json(), "alerts": new_alerts}, one_line=True)
         else:
+            outlooks = {run.name: each for run, each in zip(result.runs, result.asked_outlooks, strict=False)}
             for run, diagnosis in changed:
-                _print_update(run, diagnosis, [alert for alert in alerts if alert.run == run.name])
+                _print_update(run, diagnosis, [each for each in alerts if each.run == run.name], outlooks.get(run.name))
         try:
             doctor_steps.write_files(result, replace(self.request, postmortem=None))
         except InputError as error:
@@ -246,8 +230,10 @@ def _reported_state(diagnosis: Diagnosis) -> tuple[str, bool]:
     return diagnosis.verdict, diagnosis.status == "finished"
 
 
-def _print_update(run: Run, diagnosis: Diagnosis, alerts: list[Alert]) -> None:
+def _print_update(run: Run, diagnosis: Diagnosis, alerts: list[Alert], outlook: Outlook | None) -> None:
     clock = Text(time.strftime("%H:%M:%S"), "dim")
     findings = render_findings([alert.finding for alert in alerts], causes=1)
     body = Group(line(summary.describe_next_step(diagnosis), "bold"), findings) if alerts else line(diagnosis.summary)
+    if outlook:
+        body = Group(body, render_outlook(outlook))
     console().print(Trimmed(Group(Text(" ").join([clock, render_title(run, diagnosis)]), indented(body), Text())))

@@ -16,6 +16,7 @@ from whyrl.doctor import run_records
 from whyrl.doctor.audit.analysis import Audit, audit_episodes
 from whyrl.doctor.audit.episodes import EpisodeReader, Logged
 from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.doctor.forecast import Outlook
 from whyrl.doctor.report import audit_summary, summary, transcript
 from whyrl.doctor.report.charts import Chart, build_charts, build_heat_map, compare_at_matched_steps, differing_settings
 from whyrl.doctor.report.interventions import summarize_interventions
@@ -38,12 +39,13 @@ class SampleSection:
     episodes: Sequence[Logged] = ()  # an agent's whole episodes, which are shown in place of the samples
 
 
-def render_page(runs: list[Run], diagnoses: list[Diagnosis]) -> str:
+def render_page(runs: list[Run], diagnoses: list[Diagnosis], outlooks: Sequence[Outlook] = ()) -> str:
     readers = [EpisodeReader.at(run.folder) if run.folder and "turns" in run.signals else None for run in runs]
     page = template_environment().get_template("page.html")
     return page.render(
         **chart_variables(runs, diagnoses),
         readers=readers,
+        outlooks=outlooks,
         differences=differing_settings(runs) if len(runs) > 1 else {},
         matched=compare_at_matched_steps(runs) if len(runs) > 1 else [],
         audits=[_audit_run(reader, run) for reader, run in zip(readers, runs, strict=True)],

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from whyrl.doctor import run_records
 from whyrl.doctor.diagnosis import Cause, Diagnosis, Finding
+from whyrl.doctor.forecast import Outlook
 from whyrl.doctor.report import rich_text, summary
 from whyrl.doctor.report.curves import ends
 from whyrl.doctor.report.findings import render_causes, render_examples, render_findings
@@ -51,38 +52,46 @@ LIMITS = (
 )
 
 
-def show_diagnoses(console: Console, runs: list[Run], diagnoses: list[Diagnosis], *, verbose: bool) -> None:
+def show_diagnoses(
+    console: Console, runs: list[Run], diagnoses: list[Diagnosis], outlooks: Sequence[Outlook] = (), *, verbose: bool
+) -> None:
     """Print a single run's diagnosis, or a table of several. With `verbose`, each run follows the table in full."""
     if len(runs) == 1:
-        show_run(console, runs[0], diagnoses[0], verbose=verbose)
+        show_run(console, runs[0], diagnoses[0], outlooks[0] if outlooks else None, verbose=verbose)
         return
-    show_table(console, runs, diagnoses)
+    show_table(console, runs, diagnoses, outlooks)
     for run, diagnosis in zip(runs, diagnoses, strict=True) if verbose else ():
         console.print("\n")
         show_run(console, run, diagnosis, verbose=True)
 
 
-def show_run(console: Console, run: Run, diagnosis: Diagnosis, *, verbose: bool = False) -> None:
+def show_run(
+    console: Console, run: Run, diagnosis: Diagnosis, outlook: Outlook | None = None, *, verbose: bool = False
+) -> None:
     """Print one run: everything if `verbose`, and otherwise with the most generous limits that fit on the screen."""
     options = console.options.update_width(min(console.width, MAX_WIDTH))
     events = summarize_interventions(run, diagnosis)
 
+    def stack(sections: Iterator[RenderableType], *, gaps: bool) -> Group:
+        verdict, *rest = sections
+        rest = [render_outlook(outlook), *rest] if outlook else rest
+        return Group(verdict, *(Group(Text(), section) if gaps else section for section in rest))
+
     def one_screen(limits: DisplayLimits) -> Group:
-        return _stack(_brief_sections(run, diagnosis, events, limits, options), gaps=limits.gaps)
+        return stack(_brief_sections(run, diagnosis, events, limits, options), gaps=limits.gaps)
 
     def fits(limits: DisplayLimits) -> bool:
         return rich_text.fits_on_screen(console, one_screen(limits), options)
 
     if verbose:
-        view = _stack(_all_sections(run, diagnosis, events, options), gaps=True)
+        view = stack(_all_sections(run, diagnosis, events, options), gaps=True)
     else:
         view = one_screen(LIMITS[bisect_left(LIMITS, True, hi=len(LIMITS) - 1, key=fits)])
     rich_text.print_view(console, view)
 
 
-def _stack(sections: Iterator[RenderableType], *, gaps: bool) -> Group:
-    first, *rest = sections
-    return Group(first, *(Group(Text(), section) if gaps else section for section in rest))
+def render_outlook(outlook: Outlook) -> Table:
+    return hanging([(Text("Outlook", "bold"), Group(*map(line, outlook.describe())))])
 
 
 def _brief_sections(
@@ -224,8 +233,8 @@ def _join_to_fit(items: list[str], width: int) -> Text:
     return cut(text, width)
 
 
-def show_table(console: Console, runs: list[Run], diagnoses: list[Diagnosis]) -> None:
-    """Print a table with one row per run."""
+def show_table(console: Console, runs: list[Run], diagnoses: list[Diagnosis], outlooks: Sequence[Outlook] = ()) -> None:
+    """Print a table with one row per run, and below it the outlooks."""
     width = min(console.width, MAX_WIDTH)
     table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
     has_causes = width >= 100
@@ -245,9 +254,10 @@ def show_table(console: Console, runs: list[Run], diagnoses: list[Diagnosis]) ->
         stated = diagnosis.stated_cause
         causes = [Text(stated.id) if stated else Text("cannot tell" * bool(diagnosis.next_check), "dim")]
         table.add_row(badge(diagnosis.verdict), name, spark, levels, most_severe, *causes * has_causes)
-    rich_text.print_view(
-        console, table, Text("\nMore: --verbose for each run in full, --html FILE to overlay them", "dim")
-    )
+    ahead = [(name, Group(*map(line, outlook.describe()))) for name, outlook in zip(names, outlooks, strict=False)]
+    below: list[RenderableType] = [Text("\nOutlook", "bold"), indented(hanging(ahead))] if ahead else []
+    more = Text("\nMore: --verbose for each run in full, --html FILE to overlay them", "dim")
+    rich_text.print_view(console, table, *below, more)
 
 
 def _shorten_names(names: list[str], width: int) -> list[Text]:
