@@ -1,0 +1,177 @@
+"""Find a run's files of rollouts from their names, with one remembered look into each series of numbered files."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+from whyrl.doctor.logs.discovery import INNER_FOLDER, SKIPPED_FOLDERS, is_run_folder, run_root
+from whyrl.doctor.logs.keys import split_words
+from whyrl.doctor.logs.rollout_records import to_records, trainer_of
+from whyrl.doctor.logs.rollouts.reading import RolloutFile
+from whyrl.doctor.logs.rollouts.rows import stream_rows
+from whyrl.errors import InputError
+
+MAX_DEPTH, MAX_ENTRIES = 6, 200_000
+HEAD_ROWS = 8
+TABLE_NAME = re.compile(r"[^.].*\.(?:jsonl|ndjson|csv|tsv|parquet)(?:\.gz)?", re.IGNORECASE)
+STEP_IN_NAME = re.compile(r"(?:^|^completions_|^rollouts?[-_]|(?:step|iter|iteration)[-_]?)(\d{1,12})(?=[._-]|$)")
+STEP_FOLDER = re.compile(r"(?:\w*_)?(?:step|iter|iteration)[-_]?(\d{1,12})")
+DIGITS = re.compile(r"\d+")
+# Checkpoints and the like hold no rollouts of the run as it stands.
+OTHER_FOLDER = re.compile(r"abandoned|ablations|checkpoints?|checkpoint-\d+|wandb|\..*")
+# A name made of only these words says what a file or a folder holds, and not which run it is from.
+PLAIN_WORDS = frozenset(
+    split_words(
+        "rollout completions generations samples traces trajectories episodes dump dumps dumped debug data dir train "
+        "eval evals metrics trainer state log logs logging history progress stdout results all step"
+    )
+)
+
+
+class _EmptyError(Exception):
+    """The file has no whole row yet. An exception keeps that answer out of the cache."""
+
+
+def find_rollout_files(path: Path) -> list[RolloutFile]:
+    """Return in step order the rollouts in a file or in one run's folder. A folder of several runs has none."""
+    runs = find_rollouts_by_run(path)
+    return runs.get(path) or (next(iter(runs.values())) if len(runs) == 1 else [])
+
+
+def find_rollouts_by_run(path: Path) -> dict[Path, list[RolloutFile]]:
+    """Return the rollouts at a path, under the folder of each run that has some."""
+    if not os.path.isdir(path):  # noqa: PTH112 (it never raises)
+        trainer = _trainer_of_series([path])
+        return {path: [RolloutFile(path, _step_of(path.name, path.parent.name), trainer)]} if trainer else {}
+    if is_run_folder(path):
+        return {path: files} if (files := _whyrl_files(path)) else {}
+    by_run = defaultdict(list)
+    for folder, names in _walk(path, lambda _: True):
+        root = folder
+        while root != path and _is_inner(root.name):
+            root = root.parent
+        by_run[root].append((folder, names))
+    return {root: files for root, folders in sorted(by_run.items()) if (files := _choose_files(root, folders))}
+
+
+def find_rollouts_beside(path: Path) -> list[RolloutFile]:
+    """Return the rollouts of the run that wrote a log of metrics, and never those of a run next to it."""
+    root = run_root(path)
+    if is_run_folder(root):
+        return _whyrl_files(root)
+    stem = path.name.partition(".")[0]
+    if _is_plain(stem) or "tfevents" in path.name or path.suffix == ".wandb" or not _has_siblings(path):
+        return _choose_files(root, list(_walk(root, _is_inner)))
+    # Several runs log into this folder, so only rollouts that bear this log's name are its own.
+    named = re.compile(rf"(?<![^\W_]){re.escape(path.stem)}(?![^\W_])")
+    folders = [
+        (folder, [name for name in names if _is_named_after(folder.relative_to(root) / name, named)])
+        for folder, names in _walk(root, lambda name: _is_inner(named.sub("", name)))
+    ]
+    return _choose_files(root, folders)
+
+
+def _is_named_after(path: Path, run: re.Pattern[str]) -> bool:
+    return any(run.search(part) and _is_plain(run.sub("", part).partition(".")[0]) for part in path.parts)
+
+
+def _has_siblings(log: Path) -> bool:
+    """Return whether the folder has another log of this kind, or a folder that is named after this one."""
+    with suppress(OSError):
+        others = (path for path in log.parent.iterdir() if path.name != log.name)
+        alike = (path for path in others if path.suffix == log.suffix or path.name == log.stem)
+        return any(not _trainer_of_series([path]) for path in islice(alike, 100))
+    return True
+
+
+def _whyrl_files(run: Path) -> list[RolloutFile]:
+    folder = run / "rollouts"
+    names = next((names for _, names in _walk(folder, lambda _: False)), [])
+    files = (_file(folder, name, "whyrl") for name in names if name.startswith("step-"))
+    return sorted((file for file in files if file.step is not None), key=lambda file: file.step or 0)
+
+
+def _walk(top: Path, enters: Callable[[str], bool]) -> Iterator[tuple[Path, list[str]]]:
+    """Yield each folder that holds tables, with their names. Folders that vanish are passed over."""
+    pending, count = [(top, 0)], 0
+    while pending and count < MAX_ENTRIES:
+        folder, depth = pending.pop()
+        names = []
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in islice(entries, MAX_ENTRIES):
+                count += 1
+                if TABLE_NAME.fullmatch(entry.name) and entry.is_file():
+                    names.append(entry.name)
+                elif depth < MAX_DEPTH and entry.is_dir() and _may_hold_rollouts(entry.name) and enters(entry.name):
+                    pending.append((folder / entry.name, depth + 1))
+        if names:
+            yield folder, names
+
+
+def _may_hold_rollouts(name: str) -> bool:
+    return name not in SKIPPED_FOLDERS and not OTHER_FOLDER.fullmatch(name)
+
+
+def _choose_files(root: Path, folders: list[tuple[Path, list[str]]]) -> list[RolloutFile]:
+    """Return one run's files: those of training before those of evaluation, and a known trainer's before others."""
+    series = defaultdict(list)
+    for folder, names in folders:
+        place = DIGITS.sub("0", folder.relative_to(root).as_posix())
+        for name in names:
+            series[f"{place}/{DIGITS.sub('0', name)}"].append((folder, name))
+    ranked: dict[tuple[bool, bool], list[RolloutFile]] = defaultdict(list)
+    for pattern, members in series.items():
+        members.sort(key=lambda member: (len(member[1]), member[1]))
+        if trainer := _trainer_of_series([folder / name for folder, name in members[:3]]):
+            is_evaluation = bool({"eval", "evals"} & set(split_words(pattern)))
+            ranked[is_evaluation, trainer == "other"] += [_file(folder, name, trainer) for folder, name in members]
+    return (
+        sorted(ranked[min(ranked)], key=lambda file: (file.step is None, file.step, str(file.path))) if ranked else []
+    )
+
+
+@lru_cache(maxsize=2**16)
+def _file(folder: Path, name: str, trainer: str) -> RolloutFile:
+    return RolloutFile(folder / name, _step_of(name, folder.name), trainer)
+
+
+def _step_of(name: str, folder: str) -> int | None:
+    match = STEP_FOLDER.fullmatch(folder) or STEP_IN_NAME.search(name)
+    return int(match[1]) if match else None
+
+
+def _is_inner(name: str) -> bool:
+    """Return whether a folder with this name belongs to the run above it."""
+    return bool(INNER_FOLDER.fullmatch(name)) or set(split_words(name)) <= PLAIN_WORDS
+
+
+def _is_plain(name: str) -> bool:
+    return set(split_words(name)) <= PLAIN_WORDS
+
+
+def _trainer_of_series(paths: list[Path]) -> str | None:
+    """Return the trainer that wrote the first readable one of these files, or None if they are not rollouts."""
+    for path in paths:
+        with suppress(OSError, InputError, _EmptyError):
+            if path.is_file():
+                status = path.stat()
+                # A file that was replaced, or has doubled in size, gets another look.
+                return _look_into(path.absolute(), status.st_ino, status.st_size.bit_length())
+    return None
+
+
+@lru_cache(maxsize=2**14)
+def _look_into(path: Path, _inode: int, _magnitude: int) -> str | None:
+    has_rows = False
+    for _, row in islice(stream_rows(path), HEAD_ROWS):
+        if row and to_records(row):
+            return trainer_of(tuple(row))
+        has_rows |= row is not None
+    if not has_rows:
+        raise _EmptyError
+    return None

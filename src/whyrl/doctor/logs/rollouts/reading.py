@@ -1,0 +1,58 @@
+"""Read one file of rollouts into records, each with its step and its group."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from whyrl.doctor.logs.rollout_records import to_records
+from whyrl.doctor.logs.rollouts.rows import stream_rows
+
+MAX_NUMBERED_GROUPS = 2**17
+MASK = re.compile(r'"mask": \[([01, ]*)\]')
+
+
+@dataclass(frozen=True)
+class RolloutFile:
+    """A file of rollouts, and the trainer that wrote it."""
+
+    path: Path
+    step: int | None  # from the file's name; None if its rows carry their own, or have none
+    trainer: str  # "whyrl", "trl", "verl", "slime", "verifiers", "nemo-gym" or "other"
+
+
+def read_rollouts(file: RolloutFile) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """Yield each episode with the number of its line or row, from 1, or None for a damaged line.
+
+    A record has the keys of whyrl's own line, without `segments`. `step`, `group`, `prompt`, `completion`, `answer`,
+    `reward`, `rewards`, `stop` and `error` are None or empty where the log lacks them, and the other keys are absent.
+    A row that holds a list of completions gives several records with one number. whyrl's own lines are passed on
+    unchecked. A file that is gone, or unreadable as a whole, raises an InputError.
+    """
+    groups: dict[int, int] = {}
+    trainer = "whyrl" if file.trainer == "whyrl" else None
+    for number, row in stream_rows(file.path):
+        if row is None or not (records := to_records(row, trainer)):
+            yield number, None
+            continue
+        for record in records:
+            if file.step is not None and (trainer or record.get("step") is None):
+                record["step"] = file.step
+            if record.get("group") is None and not trainer:
+                record["group"] = _number_group(groups, str(record.get("id") or record.get("prompt") or number))
+            if isinstance(segments := row.get("segments"), str) and (masks := MASK.findall(segments)):
+                record.setdefault("length", sum(mask.count("1") for mask in masks))
+            yield number, record
+
+
+def _number_group(groups: dict[int, int], prompt: str) -> int:
+    """Number a file's prompts as they appear. Past a limit, a digest serves instead, which takes no memory."""
+    if (number := groups.get(key := hash(prompt))) is not None:
+        return number
+    if len(groups) < MAX_NUMBERED_GROUPS:
+        return groups.setdefault(key, len(groups))
+    return MAX_NUMBERED_GROUPS + int.from_bytes(
+        hashlib.blake2b(prompt.encode(errors="replace"), digest_size=6).digest()
+    )
