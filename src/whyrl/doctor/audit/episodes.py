@@ -1,6 +1,5 @@
-"""Read logged episodes from a run folder or a single file, holding one file in memory at a time."""
+"""Read the episodes that any trainer logged, from a run's folder or a single file, one at a time."""
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,19 +9,22 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
-from whyrl.doctor.logs.source import load_source, to_utf8_source
+from whyrl.doctor.logs.rollouts import (
+    RolloutFile,
+    find_rollout_files,
+    find_rollouts_by_run,
+    read_rollouts,
+)
 from whyrl.envs import Call, Message, calls
 from whyrl.envs.fields import as_messages, as_schemas
 from whyrl.envs.transcript import opening_length
 from whyrl.errors import InputError
-from whyrl.files.jsonl import PADDING, decode_lines
 from whyrl.files.tables import is_too_deep
 from whyrl.runs.folder import RunFolder
 
 SOLVED, UNSCORED = "solved", "unscored"
 # These classes apply to a failed episode that its environment did not classify.
 FAILURE_BY_STOP = {"length": "cut-off", "context": "cut-off", "turns": "out-of-turns"}
-SEGMENTS_KEY = ', "segments": ['  # the last key of a rollout's line, and most of its bytes
 MAX_MAGNITUDE = 1e100  # past this a number counts as missing, since its square is summed
 
 Number = Annotated[float | None, AfterValidator(lambda value: value if abs(value or 0) < MAX_MAGNITUDE else None)]
@@ -37,7 +39,7 @@ class EpisodeVerdict(BaseModel):
 
 
 class EpisodeRecord(BaseModel):
-    """The fields that the audit reads from a line in `rollouts/` or `evals/`."""
+    """The fields that the audit reads from a record of `read_rollouts`."""
 
     step: int | None = Field(None, ge=0, lt=2**53)
     group: int | str | None = None
@@ -45,9 +47,12 @@ class EpisodeRecord(BaseModel):
     prompt: Any = ""
     completion: str = ""
     answer: Any = None
-    score: Number = None  # set by an evaluation
+    score: Number = None  # correctness alone, where the log tells it from the reward
     reward: Number = None
     rewards: dict[str, Number] = {}
+    advantage: Number = None
+    source: str | None = None
+    length: Number = None  # in tokens
     error: str | None = None
     stop: str | None = None
     truncated: bool | None = None
@@ -106,30 +111,33 @@ class Logged:
             return EpisodeVerdict()
 
 
-def _to_episode(record: dict[str, Any] | None, address: str) -> Logged:
-    """Build an episode from a decoded line. Raise ValueError if the line is not one."""
+def _to_episode(record: dict[str, Any] | None, address: str, *, is_checked: bool) -> Logged:
+    """Build an episode from a record, or raise ValueError. `is_checked` says that its messages are well formed."""
     try:
-        if record is None or not record.keys() & {"messages", "completion"} or is_too_deep(record):
+        if record is None or is_too_deep(record):
             raise ValueError("not an episode")
         line = EpisodeRecord.model_validate(record)
         if not line.messages:
-            prompt = as_messages(line.prompt, "user") if line.prompt else []
+            prompt = _to_messages(line.prompt, is_checked=is_checked)
             messages = [*prompt, {"role": "assistant", "content": line.completion}]
             return Logged(address, line, messages, len(prompt), [], [])
-        messages = as_messages(line.messages, "user")
-        opening = opening_length(messages, len(line.turns))
+        messages = _to_messages(line.messages, is_checked=is_checked)
+        opening = (
+            len(line.prompt)
+            if is_checked and isinstance(line.prompt, list)
+            else opening_length(messages, len(line.turns))
+        )
         return Logged(address, line, messages, opening, as_schemas(line.tools), calls(messages[opening:]))
     except (TypeError, RecursionError) as error:
         raise ValueError(str(error)) from None
 
 
-def _decode_without_segments(text: str) -> Any:
-    """Decode a line without its token segments, which the audit does not need."""
-    head, found, _ = text.rpartition(SEGMENTS_KEY)
-    try:
-        return json.loads(head + "}" if found and text.endswith("]}") else text, strict=False)
-    except ValueError:  # that key belonged to a nested object
-        return json.loads(text, strict=False)
+def _to_messages(cell: Any, *, is_checked: bool) -> list[Message]:
+    if not cell:
+        return []
+    if not is_checked:
+        return as_messages(cell, "user")
+    return cell if isinstance(cell, list) else [{"role": "user", "content": cell}]
 
 
 @dataclass
@@ -137,27 +145,39 @@ class EpisodeReader:
     """Reads episodes from their files. It skips what is damaged, and records that in `damaged`."""
 
     path: Path
-    files: dict[int | None, Path]  # by step; a lone file has none
+    files: dict[int | None, list[RolloutFile]]  # by step; a lone file has none, nor has one whose rows carry theirs
     steps_logged: int = 0
     damaged: dict[str, int] = field(default_factory=dict)  # the first bad place of each file, and how many it has
 
     @classmethod
     def at(cls, path: Path) -> "EpisodeReader":
+        """Return the reader of a run's folder, or of one file of rollouts."""
         try:
             if not path.is_dir():
                 path.stat()
-                return cls(path, {None: path})
+                return cls(path, {None: find_rollout_files(path) or [RolloutFile(path, None, "whyrl")]})
             folder = RunFolder(path.resolve().parent if path.resolve().name == "rollouts" else path)
             if folder.manifest.exists():
                 folder.read_manifest()
-            steps = folder.steps("rollouts")
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}. Give a run folder, or a file of `whyrl eval`.") from None
-        return cls(folder.path, {step: folder.rollouts(step) for step in steps}, len(steps))
+        run = folder.path if folder.manifest.exists() else path
+        if not (files := find_rollout_files(run)) and len(runs := find_rollouts_by_run(run)) > 1:
+            raise InputError(f"{path} holds the rollouts of {len(runs):,} runs. Give one, such as {next(iter(runs))}.")
+        return cls.of(run, files)
+
+    @classmethod
+    def of(cls, path: Path, files: list[RolloutFile]) -> "EpisodeReader":
+        by_step: dict[int | None, list[RolloutFile]] = {}
+        for file in files:
+            by_step.setdefault(file.step, []).append(file)
+        return cls(path, by_step, len(by_step.keys() - {None}))
 
     def thinned(self, last: int, limit: int) -> "EpisodeReader":
         """Return a reader of at most `limit` of the steps up to `last`, spread evenly and including the latest."""
         steps = [step for step in self.files if step is not None and step <= last]
+        if not self.steps_logged:  # The steps cannot be told apart without reading them.
+            return EpisodeReader(self.path, self.files)
         kept = steps[:: -(math.ceil(len(steps) / limit) or 1)][::-1]
         return EpisodeReader(self.path, {step: self.files[step] for step in kept}, len(steps))
 
@@ -166,24 +186,29 @@ class EpisodeReader:
             yield from self.read(step)
 
     def read(self, step: int | None) -> Iterator[Logged]:
-        path, first_damage = self.files[step], ""
+        """Yield a step's episodes. Where it has several files, or a row several episodes, the lines count on."""
+        line = 0
+        for file in self.files[step]:
+            offset, first_damage = line, ""
+            for number, record in self._records(file):
+                line = max(line + 1, offset + number)
+                try:
+                    address = str(line) if step is None else f"{step}:{line}"
+                    episode = _to_episode(record, address, is_checked=file.trainer != "whyrl")
+                except ValueError:
+                    count = self.damaged[first_damage] if first_damage else 0
+                    first_damage = first_damage or f"{file.path.name}, line {number}"
+                    self.damaged[first_damage] = count + 1
+                else:
+                    yield episode
+
+    def _records(self, file: RolloutFile) -> Iterator[tuple[int, dict[str, Any] | None]]:
         try:
-            lines = (line.strip(PADDING) for line in to_utf8_source(load_source(path)).lines())
+            yield from read_rollouts(file)
         except InputError:
-            if step is None:
+            if sum(map(len, self.files.values())) == 1 and None in self.files:
                 raise
-            self.damaged[f"all of {path.name}"] = 1  # in a live run, a rollback may just have taken it
-            return
-        for number, _, record in decode_lines(lines, _decode_without_segments):
-            try:
-                episode = _to_episode(record, str(number) if step is None else f"{step}:{number}")
-            except ValueError:
-                count = self.damaged[first_damage] if first_damage else 0
-                first_damage = first_damage or f"{path.name}, line {number}"
-                self.damaged[first_damage] = count + 1
-                continue
-            episode.line.step = episode.line.step if step is None else step
-            yield episode
+            self.damaged[f"all of {file.path.name}"] = 1  # in a live run, a rollback may just have taken it
 
     def find(self, address: str) -> Logged | None:
         head = address.rpartition(":")[0]

@@ -9,7 +9,13 @@ from whyrl.doctor.logs.rollout_records.columns import Record, read_columns
 
 # The first trainer that has all the keys of one of its marks wrote the row.
 MARKS = {
-    "whyrl": ("completion rewards kept", "completion behaviours", "completion no_answer", "completion segments"),
+    "whyrl": (
+        "completion rewards kept",
+        "completion messages behaviours",
+        "id prompt completion score truncated",
+        "completion reward rewards segments",
+        "completion messages turns tools",
+    ),
     "trl": ("step prompt completion advantage",),
     "verl": ("input output score step",),
 }

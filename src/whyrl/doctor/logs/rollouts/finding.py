@@ -101,14 +101,19 @@ def _walk(top: Path, enters: Callable[[str], bool]) -> Iterator[tuple[Path, list
     pending, count = [(top, 0)], 0
     while pending and count < MAX_ENTRIES:
         folder, depth = pending.pop()
-        names = []
+        names: list[str] = []
+        inner: list[tuple[Path, int]] = []
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in islice(entries, MAX_ENTRIES):
                 count += 1
+                if depth and entry.name == "manifest.json" and is_run_folder(folder):  # It is a run of its own.
+                    names, inner = [], []
+                    break
                 if TABLE_NAME.fullmatch(entry.name) and entry.is_file():
                     names.append(entry.name)
                 elif depth < MAX_DEPTH and entry.is_dir() and _may_hold_rollouts(entry.name) and enters(entry.name):
-                    pending.append((folder / entry.name, depth + 1))
+                    inner.append((folder / entry.name, depth + 1))
+        pending += inner
         if names:
             yield folder, names
 
