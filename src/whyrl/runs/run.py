@@ -100,6 +100,8 @@ class Run:
     preflight: list[PreflightFinding] = field(default_factory=list)  # what `train` found before step 1
     result: RunResult | None = None  # set while the run folder has a `model/` whose step is known
     lineage: list[Fork] = field(default_factory=list)  # the forks that led to this run, oldest first
+    config: dict[str, Any] = field(default_factory=dict)  # all of another trainer's settings, under its own names
+    log: Path | None = None  # the file that another trainer's run was mainly read from
 
     @classmethod
     def of_rows(cls, name: str, framework: str, rows: Sequence[Mapping[str, Any]]) -> "Run":
@@ -114,6 +116,11 @@ class Run:
     @property
     def last_step(self) -> int | None:
         return max((int(signal.steps[-1]) for signal in self.signals.values() if len(signal.steps)), default=None)
+
+    @property
+    def columns(self) -> list[str]:
+        """The keys under which the log holds numbers, apart from the step."""
+        return [*(signal.key for signal in self.signals.values()), *self.unmapped]
 
     def family(self, name: str) -> dict[str, Signal]:
         """Return every `<name>/...` signal, such as the reward components or the eval sets."""

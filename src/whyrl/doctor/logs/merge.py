@@ -156,6 +156,7 @@ def _combine(main: Run, other: Run) -> Run:
         signals=signals,
         method=other.method if main.method == "unknown" or other.method == "rl" else main.method,
         settings=other.settings | main.settings,
+        config=other.config | main.config,
         eval_items=other.eval_items | main.eval_items,
         samples=max(main.samples, other.samples, key=len),
         crash=main.crash or (crash and replace(crash, step=int(last) if signals else None)),

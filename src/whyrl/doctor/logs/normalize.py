@@ -67,6 +67,7 @@ class RunBuilder:
         if method in ("sft", "dpo"):
             self.chosen = {signal: choice for signal, choice in self.chosen.items() if not signal.startswith("reward")}
         run = Run(name, self.framework, {}, method, self.settings, samples=log.samples.kept(), crash=log.crash)
+        run = replace(run, config=_constant_texts(log, self.columns) | self.config)
         if not (self.chosen and self._choose_step_key()):
             return replace(run, notes=self.notes, unmapped=list(self.columns))
         self._drop_rows_without_step()
@@ -253,6 +254,20 @@ def _constant_columns(columns: Columns) -> dict[str, Any]:
     """Return the columns that never change, since custom training loops often repeat their settings in every row."""
     eligible = {key: column.values for key, column in columns.items() if len(column.rows) > 2 and not is_eval(key)}
     return {key: float(values[0]) for key, values in eligible.items() if "/" not in key and np.all(values == values[0])}
+
+
+def _constant_texts(log: RawLog, columns: Columns) -> dict[str, str]:
+    """Return the texts that never change over the rows of `columns`, which are one run of the log."""
+    first = min((column.rows[0] for column in columns.values() if len(column.rows)), default=0)
+    last = max((column.rows[-1] for column in columns.values() if len(column.rows)), default=0)
+    constant = {}
+    for key, changes in log.text_changes.items():
+        rows = np.frombuffer(log.texts[key])
+        rows = rows[(rows >= first) & (rows <= last)]
+        if len(rows) > 2 and len(changes) <= MAX_RUNS and not is_eval(key):
+            *_, (since, text) = (change for change in changes if change[0] <= rows[-1])
+            constant |= {key: text} if since <= rows[0] else {}
+    return constant
 
 
 def _eval_set_sizes(columns: Columns, signals: Mapping[str, Signal]) -> dict[str, int]:

@@ -87,6 +87,8 @@ class RawLog:
     placeholders: RowsByKey = field(default_factory=_rows_by_key)  # such as `n/a`
     empty_cells: RowsByKey = field(default_factory=_rows_by_key)  # null or empty
     text_examples: dict[str, str] = field(default_factory=dict)  # the first text under each key
+    # By key, each row at which the text changes, and the new text. One that keeps changing is not followed further.
+    text_changes: dict[str, list[tuple[float, str]]] = field(default_factory=lambda: defaultdict(list))
     times: dict[str, dict[int, str]] = field(default_factory=dict)  # by key and row, texts that give a date or a time
     notation: NotationTracker = field(default_factory=NotationTracker)
     # A run's name is stored as a number, so that it is a column like any other.
@@ -163,6 +165,9 @@ class RawLog:
                 if looks_like_time(text) and completion_key((key,)) is None:
                     self.times[key] = {}
             self.texts[key].append(row)
+            changes, brief = self.text_changes[key], text if len(text) <= MAX_KEY_LENGTH else "(a long text)"
+            if len(changes) <= MAX_RUNS and not (changes and changes[-1][1] == brief):
+                changes.append((row, brief))
             if len(text) < 10 and text.lower() in PLACEHOLDERS:
                 self.placeholders[key].append(row)
             elif key in self.times and row == self.size:

@@ -103,10 +103,11 @@ def _read_folder(top: Path, mapping: Mapping[str, str]) -> tuple[list[Run], list
 
 def _mask_secrets(run: Run) -> Run:
     """Mask secrets now, before a report shortens or escapes one into something that is no longer recognised."""
-    remember([run.settings, run.crash.traceback if run.crash else ""])
+    remember([run.settings, run.config, run.crash.traceback if run.crash else ""])
     return replace(
         run,
         settings=masked(run.settings),
+        config=masked(run.config),
         crash=run.crash and replace(run.crash, error=mask(run.crash.error), traceback=mask(run.crash.traceback)),
         notes=masked(run.notes),
         abandoned={number: _mask_secrets(each) for number, each in run.abandoned.items()},
@@ -122,9 +123,7 @@ def _check_mapped_keys(mapping: Mapping[str, str], runs: list[Run], path: Path) 
 
 
 def _log_keys(runs: list[Run]) -> list[str]:
-    signals = [signal.key for run in runs for signal in run.signals.values()]
-    others = [key for run in runs for key in (*run.unmapped, run.step_key) if key]
-    return list(dict.fromkeys(signals + others))
+    return list(dict.fromkeys(key for run in runs for key in (*run.columns, run.step_key) if key))
 
 
 def _format_keys(keys: list[str]) -> str:
@@ -153,7 +152,7 @@ def _name_runs(file_runs: list[FileRun], top: Path) -> list[Run]:
             path = entry.path.absolute()
             relative = path.relative_to(top.absolute()) if path.is_relative_to(top.absolute()) else path
             name = f"{relative.as_posix()}: {entry.run.name}".removesuffix(": ")
-        runs.append(replace(entry.run, name=name))
+        runs.append(replace(entry.run, name=name, log=entry.path))
     return runs
 
 

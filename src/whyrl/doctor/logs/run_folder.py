@@ -104,6 +104,7 @@ def _read_metrics(folder: Path, mapping: Mapping[str, str]) -> Run:
         folder=folder,
         method=algorithm if algorithm in ("sft", "distill") else "rl",
         settings=settings,
+        config={},
         eval_items=_parse_eval_sizes(manifest.get("eval_items")),
         samples=_read_samples(folder / "rollouts"),
         crash=_read_crash(RunFolder(folder).crash, run.last_step),

@@ -1,4 +1,4 @@
-"""The HTML page's charts, heat maps and comparison of runs are computed here.
+"""The HTML page's charts and heat maps are computed here.
 
 The script is given only numbers. Titles and legends are HTML, so no text from a log reaches Plotly.
 """
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.report import summary
-from whyrl.doctor.report.curves import SMOOTH_FROM, Floats, keep_extremes, smooth, suits_log_scale, typical_value
+from whyrl.doctor.report.curves import SMOOTH_FROM, Floats, keep_extremes, smooth, suits_log_scale, smoothing_radius
 from whyrl.doctor.signals import RunSignals
 from whyrl.formatting import sort_by_severity
 from whyrl.runs import Run, Signal
@@ -23,7 +23,6 @@ from whyrl.stats.intervals import wilson
 MAX_POINTS = 4000  # per curve; more than a screen has pixels, and few enough to zoom smoothly
 NEAR_ONSET = 100  # steps on each side of an onset that are never thinned
 MAX_COLUMNS = 250  # 48 layers and seven metrics then take half a megabyte, however long the run
-NOT_LOGGED = "not logged"
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,8 @@ def _build_curve(index: int, name: str, run: Run, diagnosis: Diagnosis) -> dict[
         curve["interval"] = [list(map(float, wilson(round(score * items), items))) for score in values]
     elif len(signal.values) >= SMOOTH_FROM:
         centres, levels = smooth(name, signal)
-        curve["smooth"] = {"steps": centres.tolist(), "values": _to_json_values(levels)}
+        window = 2 * smoothing_radius(len(signal.steps)) * float(np.median(np.diff(signal.steps)))  # in steps
+        curve["smooth"] = {"steps": centres.tolist(), "values": _to_json_values(levels), "window": window}
     return curve
 
 
@@ -119,9 +119,12 @@ def _find_onsets(name: str, diagnosis: Diagnosis) -> list[dict[str, Any]]:
     return [{"step": each.onset_step, "severity": each.severity} for each in main or dated[:1]]
 
 
-def _to_json_values(values: Floats) -> list[float | None]:
-    """Round to six digits, which keeps the page small. A value that is not finite becomes None."""
-    return [float(f"{value:.6g}") if np.isfinite(value) else None for value in values]
+def _to_json_values(values: Floats, digits: int = 6) -> list[float | None]:
+    """Round to `digits`, which keeps the page small, but never past the units. What is not finite becomes None."""
+    return [
+        None if not abs(value) < 1e300 else round(value, 0) if abs(value) >= 10**digits else float(f"{value:.{digits}g}")
+        for value in values.tolist()
+    ]
 
 
 @dataclass(frozen=True)
@@ -160,46 +163,4 @@ def _column_means(signal: Signal, starts: NDArray[np.int64]) -> list[float | Non
     column = np.searchsorted(starts, signal.steps, side="right") - 1
     with np.errstate(all="ignore"):
         means = np.bincount(column, signal.values, len(starts)) / np.bincount(column, minlength=len(starts))
-    return [float(f"{mean:.4g}") if abs(mean) < 1e300 else None for mean in means.tolist()]
-
-
-@dataclass(frozen=True)
-class MatchedValues:
-    """One signal's value in each run, over the same steps."""
-
-    signal: str
-    first: int  # the first and last step that each value covers
-    last: int
-    levels: list[float | None]  # one per run
-
-
-def differing_settings(runs: list[Run]) -> dict[str, list[str]]:
-    """Return every run's value of each setting that differs. A log with no settings at all makes none differ."""
-    keys = sorted({key for run in runs for key in run.settings})
-    known = [run.settings for run in runs if run.settings]
-    return {
-        key: [str(run.settings.get(key, NOT_LOGGED)) for run in runs]
-        for key in keys
-        if any(settings.get(key) != known[0].get(key) for settings in known)
-    }
-
-
-def compare_at_matched_steps(runs: list[Run]) -> list[MatchedValues]:
-    """Return each shared signal's value over the last twentieth of the steps that all its runs have reached."""
-    rows = []
-    for name in summary.signals_to_show(runs, []):
-        signals = [run.signals.get(name) for run in runs]
-        logged = [signal.steps for signal in signals if signal]
-        start, last = int(max(steps[0] for steps in logged)), int(min(steps[-1] for steps in logged))
-        if len(logged) < 2 or start > last:
-            continue
-        first = last - (last - start) // 20
-        rows.append(MatchedValues(name, first, last, [_level_between(name, each, first, last) for each in signals]))
-    return rows
-
-
-def _level_between(name: str, signal: Signal | None, first: int, last: int) -> float | None:
-    if signal is None:
-        return None
-    window = signal.values[(signal.steps >= first) & (signal.steps <= last)]
-    return typical_value(name, window) if len(window) else None
+    return _to_json_values(means, digits=4)

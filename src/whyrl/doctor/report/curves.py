@@ -43,10 +43,15 @@ def ends(name: str, signal: Signal) -> tuple[float, float]:
     return typical_value(name, signal.values[:count]), typical_value(name, signal.values[-count:])
 
 
+def smoothing_radius(points: int) -> int:
+    """Return how many points on each side of a point its smoothed value covers."""
+    return max(2, min(points // 30, math.isqrt(points)), points // (2 * SMOOTH_POINTS))
+
+
 def smooth(name: str, signal: Signal) -> tuple[NDArray[np.int64], Floats]:
     """Return the steps and values of a moving window that widens with the run. It is centred, so it lags no onset."""
     points = len(signal.values)
-    radius = max(2, min(points // 30, math.isqrt(points)), points // (2 * SMOOTH_POINTS))
+    radius = smoothing_radius(points)
     centres = np.unique(np.linspace(0, points - 1, SMOOTH_POINTS).round().astype(np.int64))
     windows = (signal.values[max(0, centre - radius) : centre + radius + 1] for centre in centres)
     return signal.steps[centres], np.array([typical_value(name, window) for window in windows])
