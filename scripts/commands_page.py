@@ -28,6 +28,7 @@ exit code 2 and a message that names the cause.
 ARGUMENT_TYPE = re.compile(r"(?<=[A-Z]) <.*>$")  # the Python type that typer prints after an argument's name
 GUIDES = {
     "doctor": "doctor.md",
+    "view": "view.md",
     "explain": "catalogue.md",
     "ablate": "ablate.md",
     "recipes": "recipe.md",

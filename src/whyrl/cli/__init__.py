@@ -22,6 +22,7 @@ from whyrl.cli import (
     recipes,
     train,
     vet,
+    view,
 )
 from whyrl.cli.output import print_status
 from whyrl.errors import InputError, RankLostError
@@ -30,6 +31,7 @@ from whyrl.files.masking import mask
 # Each command, with its line in `whyrl --help`, in the order in which a user meets them.
 COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "doctor": (doctor.doctor, "Diagnose what broke in a run, when and why, from any trainer's log."),
+    "view": (view.view, "Watch a run on a live page, and read its rollouts."),
     "explain": (explain.explain, "Look up a symptom or an error in the failure catalogue."),
     "ablate": (ablate.ablate, "Prove the cause by experiment: fork the run, and try each fix."),
     "recipes": (recipes.recipes, "List the built-in recipes, or print one to start from."),

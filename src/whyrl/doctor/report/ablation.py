@@ -145,7 +145,7 @@ def _render_arms(arms: Sequence[ArmSummary], width: int) -> RenderableType:
 
 def render_ablation_page(result: AblationResult, subject: str, logs: Sequence[tuple[ArmSummary, Run]]) -> str:
     """Return a page with the verdict, the arms' table, and their curves overlaid."""
-    from whyrl.doctor.report.page import chart_variables, template_environment
+    from whyrl.doctor.report.page import CHART_SCRIPTS, chart_variables, script_variables, template_environment
 
     runs = [_with_held_out_scores(arm, run) for arm, run in logs]
     # The arms share the parent's history, so the charts mark only the fork, and no arm's own onsets.
@@ -166,6 +166,7 @@ def render_ablation_page(result: AblationResult, subject: str, logs: Sequence[tu
             headings=HEADINGS,
             **words,
             **chart_variables(runs, diagnoses, first="eval/heldout"),
+            **script_variables(CHART_SCRIPTS if runs else ()),
         )
     )
 

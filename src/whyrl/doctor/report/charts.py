@@ -5,6 +5,7 @@ The script is given only numbers. Titles and legends are HTML, so no text from a
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.doctor.forecast import Forecast
 from whyrl.doctor.report import summary
 from whyrl.doctor.report.curves import SMOOTH_FROM, Floats, keep_extremes, smooth, suits_log_scale, smoothing_radius
 from whyrl.doctor.signals import RunSignals
@@ -34,7 +36,7 @@ class Chart:
     curves: list[dict[str, Any]]
 
 
-def build_charts(runs: list[Run], diagnoses: list[Diagnosis]) -> list[Chart]:
+def build_charts(runs: list[Run], diagnoses: list[Diagnosis], forecasts: Sequence[Forecast | None] = ()) -> list[Chart]:
     """Return a chart per signal, with a curve for each run that logged it."""
     findings = [finding for diagnosis in diagnoses for finding in diagnosis.findings]
     by_severity = sort_by_severity(summary.serious(findings))
@@ -42,6 +44,9 @@ def build_charts(runs: list[Run], diagnoses: list[Diagnosis]) -> list[Chart]:
     for name in summary.signals_to_show(runs, findings):
         run_indices = [index for index, run in enumerate(runs) if name in run.signals]
         curves = [_build_curve(index, name, runs[index], diagnoses[index]) for index in run_indices]
+        for curve in curves:
+            forecast = forecasts[curve["run"]] if forecasts else None
+            curve["forecast"] = _forecast_box(forecast) if forecast and forecast.signal == name else None
         values = np.concatenate([signal.values for index in run_indices for signal in _branches(name, runs[index])])
         severity = next((finding.severity for finding in by_severity if name in finding.signals[:1]), "")
         caption = _build_caption(name, [runs[index] for index in run_indices], curves)
@@ -82,6 +87,12 @@ def _build_curve(index: int, name: str, run: Run, diagnosis: Diagnosis) -> dict[
         window = 2 * smoothing_radius(len(signal.steps)) * float(np.median(np.diff(signal.steps)))  # in steps
         curve["smooth"] = {"steps": centres.tolist(), "values": _to_json_values(levels), "window": window}
     return curve
+
+
+def _forecast_box(forecast: Forecast) -> dict[str, Any]:
+    """Return a forecast with the steps that it is about, which are the last tenth of those up to its own."""
+    levels = _to_json_values(np.array([forecast.low, forecast.median, forecast.high]), digits=3)
+    return {"first": 0.9 * forecast.step, "last": forecast.step, **dict(zip(("low", "median", "high"), levels, strict=True))}
 
 
 def _has_negative_rewards(run: Run) -> bool:

@@ -2,6 +2,9 @@
 
 import base64
 import hashlib
+import time
+from collections import Counter
+from contextlib import suppress
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,9 +19,10 @@ from whyrl.doctor import run_records
 from whyrl.doctor.audit.analysis import Audit, audit_episodes
 from whyrl.doctor.audit.episodes import EpisodeReader, Logged
 from whyrl.doctor.diagnosis import Diagnosis
-from whyrl.doctor.forecast import Outlook
+from whyrl.doctor.forecast import Forecast, Outlook
 from whyrl.doctor.report import audit_summary, summary, transcript
-from whyrl.doctor.report.charts import Chart, build_charts, build_heat_map, compare_at_matched_steps, differing_settings
+from whyrl.doctor.report.charts import Chart, build_charts, build_heat_map
+from whyrl.doctor.report.differences import compare_at_matched_steps, compare_settings
 from whyrl.doctor.report.interventions import summarize_interventions
 from whyrl.errors import InputError
 from whyrl.files.text import printable
@@ -26,6 +30,8 @@ from whyrl.formatting import abridge, counted, figure, number, step_range
 from whyrl.runs import Run, Sample
 
 TEMPLATES = Path(__file__).with_name("templates")
+CHART_SCRIPTS = ("charts.js", "layers.js")
+TITLE_ORDER = ("broken", "stalled", "at-risk", "inconclusive", "not-rl", "healthy")
 SAMPLES_SHOWN = 3  # samples per step
 MAX_AUDITED_STEPS = 200  # `--watch` rewrites the page again and again
 
@@ -38,46 +44,92 @@ class SampleSection:
     samples: list[Sample]
     episodes: Sequence[Logged] = ()  # an agent's whole episodes, which are shown in place of the samples
 
+    @property
+    def caption(self) -> str:
+        shown: Sequence[Logged | Sample] = self.episodes or self.samples
+        noun, rewards = "episodes" if self.episodes else "completions", {each.reward for each in shown}
+        if not any(map(_is_scored, shown)):
+            return f"These {noun} have no logged reward."
+        if len(rewards) == 1:
+            return f"No scored {noun[:-1]} here has another reward than {number(rewards.pop())}."
+        return f"The {noun} with the highest{', the median' * (len(shown) > 2)} and the lowest reward."
 
-def render_page(runs: list[Run], diagnoses: list[Diagnosis], outlooks: Sequence[Outlook] = ()) -> str:
-    readers = [EpisodeReader.at(run.folder) if run.folder and "turns" in run.signals else None for run in runs]
+
+def render_page(
+    runs: list[Run], diagnoses: list[Diagnosis], outlooks: Sequence[Outlook] = (), *, is_watched: bool = False
+) -> str:
+    """Return the offline page. With `is_watched`, it reloads itself, since its file will be written again."""
+    variables = page_variables(runs, diagnoses, outlooks, [audit_run(run) for run in runs])
+    variables["data"]["isWatched"] = is_watched
+    names = (*CHART_SCRIPTS, "reload.js") if variables["charts"] or is_watched else ()
     page = template_environment().get_template("page.html")
-    return page.render(
-        **chart_variables(runs, diagnoses),
-        readers=readers,
-        outlooks=outlooks,
-        differences=differing_settings(runs) if len(runs) > 1 else {},
-        matched=compare_at_matched_steps(runs) if len(runs) > 1 else [],
-        audits=[_audit_run(reader, run) for reader, run in zip(readers, runs, strict=True)],
-    )
+    return page.render(variables | script_variables(names), written=time.strftime("%H:%M:%S") if is_watched else "")
 
 
-def chart_variables(runs: list[Run], diagnoses: list[Diagnosis], first: str = "") -> dict[str, Any]:
+def page_variables(
+    runs: list[Run], diagnoses: list[Diagnosis], outlooks: Sequence[Outlook], audits: list[Audit | None]
+) -> dict[str, Any]:
+    """Return what a page needs to include `diagnosis.html`. A run that has ended is shown no plan's outlook."""
+    shown = [each if each.forecast or run.activity.status == "running" else None for run, each in zip(runs, outlooks, strict=False)]
+    return {
+        **chart_variables(runs, diagnoses, forecasts=[each and each.forecast for each in shown]),
+        "title": _describe_verdicts(diagnoses),
+        "readers": [_episode_reader(run) for run in runs],
+        "outlooks": shown or [None] * len(runs),
+        "differences": compare_settings(runs) if len(runs) > 1 else None,
+        "matched": compare_at_matched_steps(runs) if len(runs) > 1 else [],
+        "audits": audits,
+    }
+
+
+def chart_variables(
+    runs: list[Run], diagnoses: list[Diagnosis], first: str = "", forecasts: Sequence[Forecast | None] = ()
+) -> dict[str, Any]:
     """Return what a page needs to include `signals.html`. The chart of the signal `first` leads."""
-    drawn = sorted(build_charts(runs, diagnoses), key=lambda chart: chart.signal != first)
+    drawn = sorted(build_charts(runs, diagnoses, forecasts), key=lambda chart: chart.signal != first)
     heat_maps = [build_heat_map(run) for run in runs]
-    own_scripts = [(TEMPLATES / name).read_text(encoding="utf-8") for name in ("charts.js", "layers.js")]
-    scripts = [get_plotlyjs(), *own_scripts] if drawn or any(heat_maps) else []
     return {
         "runs": runs,
         "diagnoses": diagnoses,
         "charts": drawn,
         "heat_maps": heat_maps,
         "data": _chart_data(runs, diagnoses, drawn) | {"heatMaps": [each and each.grids for each in heat_maps]},
-        "scripts": scripts,
-        "policy": content_policy(scripts),
     }
+
+
+@cache
+def script_variables(names: tuple[str, ...], *, is_live: bool = False) -> dict[str, Any]:
+    """Return the named scripts after Plotly, and the policy that allows them. A live page may also ask its server."""
+    scripts = [get_plotlyjs(), *((TEMPLATES / name).read_text(encoding="utf-8") for name in names)] if names else []
+    return {"scripts": scripts, "policy": content_policy(scripts) + "; connect-src 'self'" * is_live}
 
 
 def render_audit(result: Audit) -> str:
     return template_environment().get_template("audit_page.html").render(audit=result, policy=content_policy([]))
 
 
-def _audit_run(reader: EpisodeReader | None, run: Run) -> Audit | None:
+def audit_run(run: Run) -> Audit | None:
+    """Return the audit of an agent that whyrl trained, or None for any other run."""
     try:
+        reader = _episode_reader(run)
         return audit_episodes(reader.thinned(summary.last_step(run), MAX_AUDITED_STEPS)) if reader else None
     except InputError:  # the rollouts have been deleted, and the rest of the page is still worth having
         return None
+
+
+def _episode_reader(run: Run) -> EpisodeReader | None:
+    with suppress(InputError):  # the folder may have gone since it was read
+        return EpisodeReader.at(run.folder) if run.folder and "turns" in run.signals else None
+    return None
+
+
+def _describe_verdicts(diagnoses: list[Diagnosis]) -> str:
+    """Return the page's title. The verdict leads, since a tab shows only the start."""
+    verdicts = [each.verdict + ", unfinished" * each.is_unfinished for each in diagnoses]
+    if len(diagnoses) == 1:
+        return f"{verdicts[0]}: {diagnoses[0].name}"
+    worst_first = sorted(verdicts, key=lambda verdict: TITLE_ORDER.index(verdict.partition(",")[0]))
+    return "; ".join(f"{count} {verdict}" for verdict, count in Counter(worst_first).items())
 
 
 @cache
@@ -105,7 +157,9 @@ def _visible(text: object) -> str:
 
 def _chart_data(runs: list[Run], diagnoses: list[Diagnosis], drawn: list[Chart]) -> dict[str, Any]:
     steps = [step for run in runs for path in (run, *run.abandoned.values()) for step in summary.step_span(path) or ()]
+    steps += [curve["forecast"]["last"] for chart in drawn for curve in chart.curves if curve["forecast"]]
     return {
+        "names": [printable(run.name) for run in runs],
         "span": [min(steps, default=0), max(steps, default=0)],
         "lastGood": [None if each.verdict == "healthy" else each.last_good_step for each in diagnoses],
         "restarts": [[int(step) for step in run.restarts] for run in runs],
@@ -147,10 +201,10 @@ def _section_heading(step: int, onset: int | None) -> str:
 
 def _pick_best_median_worst(samples: list[Rewarded]) -> list[Rewarded]:
     """Return the samples with the highest, median and lowest reward, so that none is picked to suit the story."""
-    ranked = sorted(samples, key=_reward_or_lowest, reverse=True)
+    ranked = sorted(filter(_is_scored, samples), key=lambda sample: sample.reward or 0.0, reverse=True) or samples
     ranks = {round(rank * (len(ranked) - 1) / (SAMPLES_SHOWN - 1)) for rank in range(SAMPLES_SHOWN)}
     return [ranked[rank] for rank in sorted(ranks) if ranked]
 
 
-def _reward_or_lowest(sample: Sample | Logged) -> float:
-    return -math.inf if sample.reward is None or math.isnan(sample.reward) else sample.reward
+def _is_scored(sample: Sample | Logged) -> bool:
+    return sample.reward is not None and not math.isnan(sample.reward)

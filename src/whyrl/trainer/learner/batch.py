@@ -64,6 +64,11 @@ class Batch:
     def token_indices(self, subset: Sequence[int]) -> Tensor:  # -> [the subset's tokens]
         return torch.tensor([token for index in subset for token in self.spans[index]], dtype=torch.long)
 
+    def record_advantages(self) -> None:
+        """Give each episode the mean advantage of its tokens, for its line in `rollouts/`."""
+        for episode, span in zip(self.episodes, self.spans, strict=True):
+            episode.advantage = self.tokens.advantage[span.start : span.stop].mean().item() if span else 0.0
+
     def set_loss_weights(self, minibatch: Sequence[int], reduction: str, max_tokens: int) -> None:
         indices = self.token_indices(minibatch)
         self.tokens.loss_weight[indices] = reduction_weights(self.tokens.episode[indices], reduction, max_tokens)

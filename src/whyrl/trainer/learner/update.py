@@ -29,6 +29,7 @@ def train_step(learner: Learner, episodes: list[Episode], recipe: Recipe, step: 
     with learner.together("train_step", recipe, step):
         batch = build_batch(learner, learner.broadcast_episodes(episodes), recipe)
         compute_advantages(batch, recipe)
+        batch.record_advantages()
         return update_policy(learner, batch, recipe, step, learning_rate(recipe.train, step))
 
 

@@ -54,6 +54,7 @@ class Episode:
     error: str | None = None  # why it is unscored
     extra: dict[str, Any] = field(default_factory=dict)  # what the reward functions logged about it
     kept: bool = True  # False if dynamic sampling dropped its group
+    advantage: float = 0.0  # the mean over its tokens, once it has been trained on
     turns: list[int] = field(default_factory=list)  # the number of tokens generated in each
     turn_rewards: list[float] = field(default_factory=list)  # one per turn, or none. `reward` includes them
     # Only where there is an environment:

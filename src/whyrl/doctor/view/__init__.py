@@ -1,0 +1,1 @@
+"""`whyrl view` serves a live page, with a browser of the rollouts."""

@@ -1,0 +1,123 @@
+"""The live page holds the latest diagnosis and the index of rollouts, and renders both for the server."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from whyrl.doctor.audit.analysis import Audit
+from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.doctor.forecast import Outlook
+from whyrl.doctor.logs.discovery import run_root
+from whyrl.doctor.logs.rollouts import RolloutFile, find_rollouts_beside, find_rollouts_by_run
+from whyrl.doctor.report.page import CHART_SCRIPTS, audit_run, page_variables, script_variables, template_environment
+from whyrl.doctor.view.index import RolloutIndex
+from whyrl.doctor.view.search import MAX_PAGES, PAGE_SIZE, RolloutQuery, search
+from whyrl.files.text import printable
+from whyrl.formatting import duration
+from whyrl.runs import Run
+from whyrl.runs.folder import RunFolder
+
+NO_CHARTS = {"span": [0, 0], "names": [], "charts": []}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """This is the rendered diagnosis. A browser that has its `version` is not sent it again."""
+
+    version: int = 0
+    title: str = "waiting for a log"
+    html: str = ""
+    data: dict[str, Any] = field(default_factory=lambda: NO_CHARTS)
+
+
+class LivePage:
+    """Background threads call the `update` methods, and the server's threads read what they leave."""
+
+    def __init__(self, paths: list[Path], index: RolloutIndex) -> None:
+        self.paths, self.index = paths, index
+        self.snapshot = Snapshot()
+        self.problems: dict[str, list[str]] = {}  # by the job that met them
+        self._diagnosed: tuple[list[Run], list[Diagnosis], list[Outlook]] = [], [], []
+        self._last_steps: list[tuple[str, int, float]] = []  # each run's name, last step, and the time of that step
+        self._audits: dict[str, tuple[Run, Audit | None]] = {}
+        self._rollout_names: dict[Path, str] = {}  # by the folder or the log that they belong to
+        self._rendered: list[object] = []  # what the snapshot was made from
+
+    def set_diagnoses(self, runs: list[Run], diagnoses: list[Diagnosis], outlooks: list[Outlook]) -> None:
+        self._diagnosed, now = (runs, diagnoses, outlooks), time.time()
+        self._last_steps = [(run.name, run.last_step, now - run.activity.silence) for run in runs if run.last_step is not None]
+
+    def update_snapshot(self) -> None:
+        """Render the diagnosis again if it, an audit or the set of runs with rollouts has changed."""
+        diagnosed, audits, names = inputs = self._diagnosed, self._audits, self._rollout_names
+        runs = diagnosed[0]
+        if not runs or list(map(id, inputs)) == list(map(id, self._rendered)):
+            return
+        self._rendered = list(inputs)
+        variables = page_variables(*diagnosed, [audits[run.name][1] if run.name in audits else None for run in runs])
+        variables["data"]["rollouts"] = [root and names[root] for root in _match_rollouts(runs, list(names))]
+        html = template_environment().get_template("diagnosis.html").render(variables, command="view")
+        self.snapshot = Snapshot(self.snapshot.version + 1, printable(variables["title"]), html, variables["data"])
+
+    def update_audits(self) -> None:
+        """Audit the agents whose logs have been read again. This is slow, so the curves do not wait for it."""
+        runs = [run for run in self._diagnosed[0] if run is not self._audits.get(run.name, [None])[0]]
+        if audits := {run.name: (run, audit_run(run)) for run in runs if "turns" in run.signals}:
+            self._audits = self._audits | audits
+
+    def update_rollout_files(self) -> None:
+        """Tell the index which files of rollouts there are now."""
+        found = {path: find_rollouts_by_run(path) or _find_beside(path) for path in self.paths}
+        roots = {root: files for by_root in found.values() for root, files in by_root.items()}
+        names = dict(self._rollout_names)
+        for root in roots:
+            short = printable((root if root.is_dir() else run_root(root)).resolve().name) or "rollouts"
+            names.setdefault(root, printable(str(root)) if short in names.values() else short)
+        self.index.track({names[root]: files for root, files in roots.items()})
+        if names != self._rollout_names:
+            self._rollout_names = names
+
+    def render(self) -> str:
+        scripts = script_variables((*CHART_SCRIPTS, "live.js", "rollouts.js"), is_live=True)
+        return template_environment().get_template("live.html").render(scripts, data=NO_CHARTS, title=self.snapshot.title)
+
+    def state_as_json(self, known_version: int) -> str:
+        """Return what an open page asks for every second."""
+        snapshot, now = self.snapshot, time.time()
+        is_alone = len(self._last_steps) == 1
+        latest = sorted(self._last_steps, key=lambda each: each[2], reverse=True)[:4]
+        state = {
+            "arrivals": [
+                printable(f"{'Step' if is_alone else f'{name}: step'} {step} arrived {duration(now - arrived)} ago.")
+                for name, step, arrived in latest
+            ],
+            "problems": [printable(problem) for problems in list(self.problems.values()) for problem in problems],
+            "indexVersion": self.index.version,
+            "snapshot": None if snapshot.version == known_version else vars(snapshot),
+        }
+        return json.dumps(state, allow_nan=False)
+
+    def render_rollouts(self, query: RolloutQuery) -> str:
+        runs, version = list(self.index.runs), self.index.version
+        result = search(self.index, query) if runs and query.run in (None, *runs) else None
+        template = template_environment().get_template("rollouts.html")
+        return template.render(result=result, runs=runs, version=version, page_size=PAGE_SIZE, max_pages=MAX_PAGES)
+
+
+def _find_beside(log: Path) -> dict[Path, list[RolloutFile]]:
+    files = find_rollouts_beside(log) if log.is_file() else []
+    return {log: files} if files else {}
+
+
+def _match_rollouts(runs: list[Run], roots: list[Path]) -> list[Path | None]:
+    """Return for each run the innermost of `roots` that holds its log, unless that holds another run's too."""
+
+    def root_of(run: Run) -> Path | None:
+        log = (RunFolder(run.folder).metrics if run.folder else run.log or Path("/")).absolute()
+        holding = [root for root in roots if log.is_relative_to(root.absolute())]
+        return max(holding, key=lambda root: len(root.absolute().parts), default=None)
+
+    matched = list(map(root_of, runs))
+    return [root if matched.count(root) == 1 else None for root in matched]
