@@ -79,11 +79,17 @@ def test_a_folder_is_read_again_only_when_a_log_in_it_changes(tmp_path, monkeypa
     watcher = watching(tmp_path, html=tmp_path / "live.html")
     watcher.poll()
     watcher.poll()
-    assert (tmp_path / "live.html").exists()
+    assert "steps 1-50" in (tmp_path / "live.html").read_text()
     assert len(reads) == 1
+    (tmp_path / "metrics.jsonl").write_text("".join(LINES[:51]))
+    watcher.poll()
+    page = (tmp_path / "live.html").read_text()
+    assert "steps 1-51" in page and '"isWatched":true' in page  # although the verdict is the same
     (tmp_path / "metrics.jsonl").write_text("".join(LINES))
     watcher.poll()
-    assert len(reads) == 2
+    assert len(reads) == 3
+    watcher.finish()
+    assert '"isWatched":false' in (tmp_path / "live.html").read_text()
 
 
 def test_a_finding_alerts_once_and_again_only_when_it_turns_critical():

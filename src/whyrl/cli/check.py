@@ -46,7 +46,7 @@ def check(
       whyrl check my.toml --limit 0 --write-teachable teachable.jsonl
       whyrl check my.toml --gpu h100 --gpus 8
     """
-    from whyrl.cli.views import show_preflight
+    from whyrl.cli.terminal import show_preflight
     from whyrl.runs.stored_recipe import open_recipe
     from whyrl.trainer.preflight.memory.gpus import Machine, find_gpu
 

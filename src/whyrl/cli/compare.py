@@ -35,7 +35,7 @@ def compare(
       whyrl compare 'runs/grpo-*' 'runs/dapo-*'
       whyrl compare runs/grpo runs/dapo runs/gspo
     """
-    from whyrl.cli.views import show_comparison, show_ranking
+    from whyrl.cli.terminal import show_comparison, show_ranking
     from whyrl.evaluation.compare import compare_files
     from whyrl.runs.find_scores import find_files
     from whyrl.runs.scores import ScoreSelection

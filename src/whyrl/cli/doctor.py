@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from whyrl.cli.options import JsonFlag, VerboseFlag
+from whyrl.cli.options import JsonFlag, MapOption, VerboseFlag, parse_mapping
 from whyrl.errors import InputError
 
 
@@ -21,9 +21,7 @@ def doctor(
     forecast: Annotated[
         int | None, Option(metavar="STEP", min=1, help="Give an 80% interval for the reward at this step.")
     ] = None,
-    maps: Annotated[
-        list[str] | None, Option("--map", metavar="KEY=SIGNAL", help="Read a logged key as a signal. May be repeated.")
-    ] = None,
+    maps: MapOption = None,
     watch: Annotated[bool, Option("--watch", help="Follow the logs, and alert on findings and on silence.")] = False,
     webhook: Annotated[
         str | None, Option(metavar="URL", help="With --watch, post alerts to this Slack or Discord webhook.")
@@ -42,7 +40,7 @@ def doctor(
     """
     from whyrl.cli import doctor_steps
 
-    mapping = _parse_mapping(maps or [])
+    mapping = parse_mapping(maps or [])
     request = doctor_steps.DoctorRequest(paths, mapping, until, html, postmortem, as_json, verbose, forecast)
     request.check_outputs()
     if watch:
@@ -58,17 +56,3 @@ def doctor(
     finally:  # `| head` may have closed standard output
         doctor_steps.write_files(result, request)
     raise Exit(2 if result.errors else doctor_steps.exit_status(result.diagnoses))
-
-
-def _parse_mapping(pairs: list[str]) -> dict[str, str]:
-    """Parse and check `--map` before any log is read, since a watch would wait for ever on a misspelt signal."""
-    from whyrl.doctor.logs import check_mapping
-
-    mapping = {}
-    for pair in pairs:
-        key, _, signal = map(str.strip, pair.rpartition("="))  # a key may itself hold an equals sign
-        if not key:
-            raise InputError(f"--map {pair}: write KEY=SIGNAL, such as --map avg_score=reward.")
-        mapping[key] = signal
-    check_mapping(mapping)
-    return mapping

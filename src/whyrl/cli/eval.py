@@ -49,7 +49,7 @@ def evaluate(
       whyrl eval runs/first --data heldout --samples 16 --out pass.jsonl
       whyrl eval runs/swe --data tasks.jsonl --out scores.jsonl --write-predictions patches.jsonl
     """
-    from whyrl.cli.views import show_eval_result
+    from whyrl.cli.terminal import show_eval_result
     from whyrl.evaluation import request
     from whyrl.recipe.evaluation import eval_recipe, run_of
     from whyrl.recipe.load import parse_override

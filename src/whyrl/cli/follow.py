@@ -22,7 +22,9 @@ POLL_SECONDS = 1.0
 
 def refuse_pipes(paths: list[Path], command: str) -> None:
     if any(str(path) == "-" or path.is_fifo() for path in paths):
-        raise InputError(f"{command} cannot follow a pipe. Send the output through `tee train.log`, and watch that file.")
+        raise InputError(
+            f"{command} cannot follow a pipe. Send the output through `tee train.log`, and watch that file."
+        )
 
 
 @dataclass

@@ -17,7 +17,7 @@ def promote(run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
       whyrl promote runs/first
       whyrl promote runs/first && cp -r runs/first/model release
     """
-    from whyrl.cli.views import show_gates
+    from whyrl.cli.terminal import show_gates
     from whyrl.evaluation.promote import decide_promotion
 
     decision = decide_promotion(run)

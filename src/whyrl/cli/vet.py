@@ -29,7 +29,7 @@ def vet(
       whyrl vet quickstart --try sampler.quantization=int4 --out runs/int4
       whyrl vet my.toml --try sampler.engine=vllm --try sampler.max_staleness=1 --out runs/vllm
     """
-    from whyrl.cli.views import show_gates
+    from whyrl.cli.terminal import show_gates
     from whyrl.runs.stored_recipe import open_recipe
 
     baseline = open_recipe(recipe, overrides or (), trust_code=trust_code)

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from whyrl.cli.doctor import parse_mapping
-from whyrl.cli.options import JsonFlag, MapOption
+from whyrl.cli.options import JsonFlag, MapOption, parse_mapping
 
 
 def view(

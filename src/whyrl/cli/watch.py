@@ -3,10 +3,8 @@
 import contextlib
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
 
 from rich.console import Group
 from rich.text import Text
@@ -16,10 +14,8 @@ from whyrl.cli.doctor_steps import DoctorRequest, DoctorResult, ReadError
 from whyrl.cli.follow import POLL_SECONDS, LogFollower, refuse_pipes
 from whyrl.cli.output import console, print_json, print_status
 from whyrl.cli.webhook import Webhook
-from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.forecast import Outlook
-from whyrl.doctor.logs.changes import Fingerprint, fingerprint
 from whyrl.doctor.report import summary
 from whyrl.doctor.report.alerts import Alert, Alerts
 from whyrl.doctor.report.findings import render_findings
@@ -27,10 +23,7 @@ from whyrl.doctor.report.rich_text import Trimmed, indented, line
 from whyrl.doctor.report.terminal import render_outlook, render_title
 from whyrl.errors import InputError
 from whyrl.files.targets import write_output
-from whyrl.runs import Run, Signal
-from whyrl.runs.folder import RunFolder
-from whyrl.runs.heartbeat import activity_of
-from whyrl.runs.run import PAUSE_FACTOR, UNTIMED_EVALUATION, Activity, Status, silence_limit
+from whyrl.runs import Run
 
 SLEEP_FACTOR = 4  # sleep this many times as long as a poll took, so that a huge log takes only a fifth of a core
 

@@ -1,10 +1,13 @@
 """The page in a real browser."""
 
-import shutil
+from dataclasses import replace
 
+import chromium
+import numpy as np
 import pytest
 import view_fixtures as made
 from agent_logs import episode, learning_run, moe_run, write_run
+from chromium import PHONE, playwright, plot, point_at, step_ranges
 
 from whyrl.doctor.audit.analysis import audit_episodes
 from whyrl.doctor.audit.episodes import EpisodeReader
@@ -12,16 +15,7 @@ from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.logs import read
 from whyrl.doctor.report.page import render_audit, render_page
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(CHROMIUM is None, reason="no chromium on PATH")]
-playwright = pytest.importorskip("playwright.sync_api")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright.expect.set_options(timeout=60_000)  # a busy machine is no failure
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM)
+pytestmark, browser = chromium.MARKS, chromium.browser
 
 
 @pytest.fixture
@@ -29,12 +23,12 @@ def open_page(browser, tmp_path):
     """Every page must also load with no error, and ask for nothing but itself."""
     file, errors, pages = tmp_path / "report.html", [], []
 
-    def open_page(*cases, width=1280, scheme="light", html=None, scripts=True):
+    def open_page(*cases, width=1280, scheme="light", html=None, scripts=True, **device):
         file.write_text(html or render_page(*map(list, zip(*cases, strict=True))), encoding="utf-8")
-        size = {"width": width, "height": 1000}
-        page = browser.new_page(offline=True, viewport=size, color_scheme=scheme, java_script_enabled=scripts)
+        device = device or {"viewport": {"width": width, "height": 1000}}
+        page = browser.new_page(offline=True, color_scheme=scheme, java_script_enabled=scripts, **device)
         pages.append(page)
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(15_000)
         page.on("pageerror", errors.append)
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("request", lambda request: request.url != file.as_uri() and errors.append(request.url))
@@ -45,14 +39,6 @@ def open_page(browser, tmp_path):
     for page in pages:
         page.close()
     assert errors == []
-
-
-def plot(page, signal):
-    return page.get_by_role("img", name=f"{signal} by step", exact=True)
-
-
-def step_ranges(page):
-    return {tuple(each) for each in page.locator(".plot").evaluate_all("all => all.map(p => p.layout.xaxis.range)")}
 
 
 def test_the_charts_mark_onsets_nan_and_eval_error_and_zoom_together(open_page):
@@ -85,6 +71,43 @@ def test_the_charts_mark_onsets_nan_and_eval_error_and_zoom_together(open_page):
     page.locator(".log").first.click()
     assert plot(page, "reward").evaluate("p => p.layout.yaxis.type") == "log"
 
+    for box, typed, expected in (("#from", "80", (80, 120)), ("#to", "20", (1, 20)), ("#from", "500", (119, 120))):
+        page.locator(box).fill(typed)  # It passes the other end.
+        page.keyboard.press("Enter")
+        assert step_ranges(page) == {expected}
+
+
+def test_values_are_exact_by_touch_and_by_key_and_neither_a_cliff_nor_a_negative_value_is_hidden(open_page):
+    run, diagnosis = made.healthy(steps=600)
+    cliff, lengths = np.where(np.arange(600) < 300, -0.1, -900.0), 1_234_000.0 + np.arange(1, 601)
+    run = replace(run, signals={"reward": made.signal(cliff), "response_length": made.signal(lengths)})
+    page = open_page((run, diagnosis), **PHONE)
+    reading = page.locator(".readout").nth(1)
+    plot(page, "reward").focus()
+    for key, step in (("End", 600), ("ArrowLeft", 599), ("PageUp", 589), ("Home", 1)):
+        page.keyboard.press(key)
+        assert reading.inner_text() == f"step {step}: {1_234_000 + step}"
+
+    is_smoothed = "p => p.data.some(trace => trace.name === 'smoothed')"
+    assert plot(page, "reward").evaluate(is_smoothed)
+    page.evaluate("zoomTo(290, 310)")
+    assert not plot(page, "reward").evaluate(is_smoothed)
+    page.touchscreen.tap(*point_at(page, "reward", 305))
+    playwright.expect(reading).to_have_text("step 305: 1234305")
+
+    page.locator(".log").first.tap()
+    heights, (low, high) = plot(page, "reward").evaluate("p => [p.data[0].y, p.layout.yaxis.range]")
+    assert low < heights[-1] < heights[0] < high and (high - heights[0]) / (high - low) > 0.1
+
+
+def test_a_watched_page_reloads_and_keeps_its_zoom(open_page, tmp_path):
+    page = open_page(html=render_page(*zip(made.healthy()), is_watched=True))
+    page.evaluate("zoomTo(20, 40)")
+    (tmp_path / "report.html").write_text(render_page(*zip(made.broken())), encoding="utf-8")
+    with page.expect_navigation(wait_until="load"), page.expect_event("load"):
+        page.evaluate("reloadIfIdle()")
+    assert page.title().startswith("broken") and step_ranges(page) == {(20, 40)}
+
 
 def test_runs_are_overlaid_and_can_be_hidden_and_their_markup_stays_text_on_a_dark_phone(open_page):
     page = open_page(made.marked_up(), made.healthy(), made.empty(), width=360, scheme="dark")
@@ -99,6 +122,8 @@ def test_runs_are_overlaid_and_can_be_hidden_and_their_markup_stays_text_on_a_da
     colours = "p => new Set(p.data.filter(trace => trace.line).map(trace => trace.line.color)).size"
     assert plot(page, "reward").evaluate(colours) == 2
     assert "train.lr" in page.locator("#differences tbody th").all_inner_texts()
+    assert "Cause (90%)" in page.locator(".runs td").nth(1).inner_text()
+    assert page.locator("header .scroll").evaluate("box => box.scrollWidth === box.clientWidth")
     page.get_by_role("button", name="run-b").click()
     assert plot(page, "reward").evaluate(colours) == 1
 
@@ -157,3 +182,7 @@ def test_the_heat_map_changes_metric_reads_out_a_cell_and_zooms_with_the_charts(
     area = heat.locator(".nsewdrag").bounding_box()
     page.mouse.move(area["x"] + area["width"] / 2, area["y"] + 5)
     playwright.expect(page.locator(".layers .readout")).to_contain_text("layer 5, step 35: 0.0")
+    heat.focus()
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("ArrowRight")
+    assert page.locator(".layers .readout").inner_text().startswith("layer 3, step 36: 0.0")

@@ -4,11 +4,13 @@ from dataclasses import replace
 import view_fixtures as made
 from markdown_it import MarkdownIt
 
-from whyrl.doctor.report.charts import MatchedValues, build_charts, compare_at_matched_steps, differing_settings
+from whyrl.doctor.logs import read
+from whyrl.doctor.report.charts import build_charts
+from whyrl.doctor.report.differences import MatchedValues, compare_at_matched_steps, compare_settings
 from whyrl.doctor.report.files import write_reports
 from whyrl.doctor.report.page import choose_samples, render_page
 from whyrl.doctor.report.postmortem import render_postmortem
-from whyrl.runs import Run
+from whyrl.runs import Run, Sample
 
 
 def test_a_healthy_run_gets_a_page_and_no_postmortem(tmp_path):
@@ -63,7 +65,7 @@ def test_samples_are_not_called_before_an_onset_that_they_follow():
 
 def test_only_settings_that_differ_are_listed():
     runs = [made.broken()[0], made.healthy()[0], made.empty()[0]]
-    assert differing_settings(runs) == {"train.lr": ["0.0001", "1e-06", "not logged"]}
+    assert compare_settings(runs).differing == {"train.lr": ["0.0001", "1e-06", "not logged"]}
 
 
 def test_runs_are_compared_at_steps_that_both_reached():
@@ -82,3 +84,26 @@ def test_a_long_run_makes_a_page_of_bounded_size():
     run, diagnosis = made.healthy(steps=100_000)
     short = replace(run, signals={name: signal.until(10) for name, signal in run.signals.items()})
     assert len(render_page([run], [diagnosis])) - len(render_page([short], [diagnosis])) < 400_000
+
+
+def test_settings_that_whyrl_does_not_know_are_compared_too_and_metrics_are_not(tmp_path):
+    def run(name, clipped, **settings):
+        rows = [{"step": at, "reward": at / 9, "odd_metric": clipped * at, "note": f"step {at}"} for at in range(9)]
+        (tmp_path / name).write_text("".join(json.dumps(row | settings) + "\n" for row in rows))
+        return read(tmp_path / name)[0]
+
+    first = run("a.jsonl", 0, loss_type="no_baseline", learning_rate=1e-5, mystery=8, api_key="k3y-" + "a1" * 12)
+    second = run("b.jsonl", 1, loss_type="grpo_clip", learning_rate=1e-4, mystery=8.0, only_here="yes please")
+    found = compare_settings([first, second])
+    assert found.differing == {"learning_rate": ["1e-05", "0.0001"], "loss_type": ["no_baseline", "grpo_clip"]}
+    assert found.partly_logged == {"api_key": ["***", "not logged"], "only_here": ["not logged", "yes please"]}
+
+
+def test_completions_are_not_ranked_by_a_reward_that_they_lack():
+    def chosen(*rewards):
+        (section,) = choose_samples([Sample(1, "p", "c", reward) for reward in rewards], None)
+        return [sample.reward for sample in section.samples], section.caption
+
+    assert chosen(None, None) == ([None, None], "These completions have no logged reward.")
+    assert chosen(0.0, None, 1.0) == ([1.0, 0.0], "The completions with the highest and the lowest reward.")
+    assert chosen(0.0, 0.0)[1] == "No scored completion here has another reward than 0."

@@ -111,7 +111,7 @@ class Logged:
             return EpisodeVerdict()
 
 
-def _to_episode(record: dict[str, Any] | None, address: str, *, is_checked: bool) -> Logged:
+def to_episode(record: dict[str, Any] | None, address: str, *, is_checked: bool) -> Logged:
     """Build an episode from a record, or raise ValueError. `is_checked` says that its messages are well formed."""
     try:
         if record is None or is_too_deep(record):
@@ -194,7 +194,7 @@ class EpisodeReader:
                 line = max(line + 1, offset + number)
                 try:
                     address = str(line) if step is None else f"{step}:{line}"
-                    episode = _to_episode(record, address, is_checked=file.trainer != "whyrl")
+                    episode = to_episode(record, address, is_checked=file.trainer != "whyrl")
                 except ValueError:
                     count = self.damaged[first_damage] if first_damage else 0
                     first_damage = first_damage or f"{file.path.name}, line {number}"

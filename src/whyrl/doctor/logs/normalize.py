@@ -260,7 +260,7 @@ def _constant_texts(log: RawLog, columns: Columns) -> dict[str, str]:
     """Return the texts that never change over the rows of `columns`, which are one run of the log."""
     first = min((column.rows[0] for column in columns.values() if len(column.rows)), default=0)
     last = max((column.rows[-1] for column in columns.values() if len(column.rows)), default=0)
-    constant = {}
+    constant: dict[str, str] = {}
     for key, changes in log.text_changes.items():
         rows = np.frombuffer(log.texts[key])
         rows = rows[(rows >= first) & (rows <= last)]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.forecast import Forecast
 from whyrl.doctor.report import summary
-from whyrl.doctor.report.curves import SMOOTH_FROM, Floats, keep_extremes, smooth, suits_log_scale, smoothing_radius
+from whyrl.doctor.report.curves import SMOOTH_FROM, Floats, keep_extremes, smooth, smoothing_radius, suits_log_scale
 from whyrl.doctor.signals import RunSignals
 from whyrl.formatting import sort_by_severity
 from whyrl.runs import Run, Signal
@@ -92,7 +92,11 @@ def _build_curve(index: int, name: str, run: Run, diagnosis: Diagnosis) -> dict[
 def _forecast_box(forecast: Forecast) -> dict[str, Any]:
     """Return a forecast with the steps that it is about, which are the last tenth of those up to its own."""
     levels = _to_json_values(np.array([forecast.low, forecast.median, forecast.high]), digits=3)
-    return {"first": 0.9 * forecast.step, "last": forecast.step, **dict(zip(("low", "median", "high"), levels, strict=True))}
+    return {
+        "first": 0.9 * forecast.step,
+        "last": forecast.step,
+        **dict(zip(("low", "median", "high"), levels, strict=True)),
+    }
 
 
 def _has_negative_rewards(run: Run) -> bool:
@@ -133,7 +137,11 @@ def _find_onsets(name: str, diagnosis: Diagnosis) -> list[dict[str, Any]]:
 def _to_json_values(values: Floats, digits: int = 6) -> list[float | None]:
     """Round to `digits`, which keeps the page small, but never past the units. What is not finite becomes None."""
     return [
-        None if not abs(value) < 1e300 else round(value, 0) if abs(value) >= 10**digits else float(f"{value:.{digits}g}")
+        None
+        if not abs(value) < 1e300
+        else round(value, 0)
+        if abs(value) >= 10**digits
+        else float(f"{value:.{digits}g}")
         for value in values.tolist()
     ]
 

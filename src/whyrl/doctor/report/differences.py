@@ -43,7 +43,11 @@ def compare_settings(runs: list[Run]) -> SettingDifferences:
 def _compare(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
     """Return every run's value of each setting that differs. A log with no settings at all makes none differ."""
     rows = {key: [_format(each.get(key, NOT_LOGGED)) for each in settings] for logged in settings for key in logged}
-    return {key: row for key, row in rows.items() if len({value for value, each in zip(row, settings, strict=True) if each}) > 1}
+    return {
+        key: row
+        for key, row in rows.items()
+        if len({value for value, each in zip(row, settings, strict=True) if each}) > 1
+    }
 
 
 def _format(value: Any) -> str:

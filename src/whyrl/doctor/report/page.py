@@ -2,11 +2,11 @@
 
 import base64
 import hashlib
+import math
 import time
 from collections import Counter
-from contextlib import suppress
-import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -70,9 +70,12 @@ def page_variables(
     runs: list[Run], diagnoses: list[Diagnosis], outlooks: Sequence[Outlook], audits: list[Audit | None]
 ) -> dict[str, Any]:
     """Return what a page needs to include `diagnosis.html`. A run that has ended is shown no plan's outlook."""
-    shown = [each if each.forecast or run.activity.status == "running" else None for run, each in zip(runs, outlooks, strict=False)]
+    shown = [
+        each if each.forecast or run.activity.status == "running" else None
+        for run, each in zip(runs, outlooks, strict=False)
+    ]
     return {
-        **chart_variables(runs, diagnoses, forecasts=[each and each.forecast for each in shown]),
+        **chart_variables(runs, diagnoses, forecasts=[each.forecast if each else None for each in shown]),
         "title": _describe_verdicts(diagnoses),
         "readers": [_episode_reader(run) for run in runs],
         "outlooks": shown or [None] * len(runs),

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import duckdb
 
@@ -19,7 +19,7 @@ from whyrl.errors import InputError
 
 BATCH_BYTES = 2**28  # Files are loaded together up to this size, so that all threads have work.
 MAX_LINE_BYTES = 2**25
-SETTINGS: dict[str, str | int | bool] = {
+SETTINGS: dict[str, Any] = {
     "memory_limit": "400MB",
     "threads": min(4, os.cpu_count() or 1),
     "preserve_insertion_order": False,
@@ -39,7 +39,8 @@ LINE_TYPES = {
 }
 CREATE = """
 CREATE MACRO finite(value) AS if(abs(value) < 1e100, value, NULL);
-CREATE MACRO as_text(chat) AS if(starts_with(chat, '['), array_to_string(chat ->> '$[*].content', chr(10)), chat ->> '$');
+CREATE MACRO as_text(chat) AS
+    if(starts_with(chat, '['), array_to_string(chat ->> '$[*].content', chr(10)), chat ->> '$');
 CREATE MACRO turns_text(chat) AS array_to_string(
     (chat ->> '$[*].content')[list_position(chat ->> '$[*].role', 'assistant'):]
     || (chat ->> '$[*].tool_calls[*].function.name') || (chat ->> '$[*].tool_calls[*].function.arguments')
@@ -57,7 +58,8 @@ SELECT $run, file, step, hash(step, if(step IS NULL, file, 0), coalesce("group",
     if(error IS NULL, finite(coalesce(score, try_cast(rewards ->> '$.correct' AS DOUBLE))), NULL), finite(advantage),
     "length", length(text), stop, source, error, kept,
     CASE WHEN messages IS NOT NULL THEN json_object(
-        'messages', messages, 'turns', turns, 'turn_rewards', turn_rewards, 'behaviours', behaviours, 'extra', extra) END
+        'messages', messages, 'turns', turns, 'turn_rewards', turn_rewards, 'behaviours', behaviours, 'extra', extra
+    ) END
 FROM (
     SELECT * REPLACE (coalesce(step, $steps[file_index::INTEGER + 1]) AS step), $files[file_index::INTEGER + 1] AS file,
         coalesce(as_text(prompt), '') AS prompt_text,
@@ -105,7 +107,9 @@ class RolloutIndex:
                     found[run, file.path] = file, (status.st_ino, status.st_size, status.st_mtime_ns)
         with self._lock:
             gone = [key for key, entry in self._entries.items() if key not in found and entry.state != "loading"]
-            stale = [number for key in gone for old in [self._entries.pop(key)] for number in (old.number, *old.replaces)]
+            stale = [
+                number for key in gone for old in [self._entries.pop(key)] for number in (old.number, *old.replaces)
+            ]
             for key, (file, signature) in found.items():
                 old = self._entries.get(key)
                 if old is None or (old.signature != signature and old.state != "loading"):

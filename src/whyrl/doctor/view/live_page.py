@@ -47,7 +47,9 @@ class LivePage:
 
     def set_diagnoses(self, runs: list[Run], diagnoses: list[Diagnosis], outlooks: list[Outlook]) -> None:
         self._diagnosed, now = (runs, diagnoses, outlooks), time.time()
-        self._last_steps = [(run.name, run.last_step, now - run.activity.silence) for run in runs if run.last_step is not None]
+        self._last_steps = [
+            (run.name, run.last_step, now - run.activity.silence) for run in runs if run.last_step is not None
+        ]
 
     def update_snapshot(self) -> None:
         """Render the diagnosis again if it, an audit or the set of runs with rollouts has changed."""
@@ -81,7 +83,9 @@ class LivePage:
 
     def render(self) -> str:
         scripts = script_variables((*CHART_SCRIPTS, "live.js", "rollouts.js"), is_live=True)
-        return template_environment().get_template("live.html").render(scripts, data=NO_CHARTS, title=self.snapshot.title)
+        return (
+            template_environment().get_template("live.html").render(scripts, data=NO_CHARTS, title=self.snapshot.title)
+        )
 
     def state_as_json(self, known_version: int) -> str:
         """Return what an open page asks for every second."""

@@ -159,7 +159,9 @@ def _list_steps(index: RolloutIndex, cursor: DuckDBPyConnection, run: int) -> li
 def _describe_run(index: RolloutIndex, cursor: DuckDBPyConnection, run: int, steps: list[int]) -> Overview:
     entries = index.entries(run)
     loaded = sum(entry.state == "loaded" or bool(entry.replaces) for entry in entries)
-    sql = "SELECT source, stop, bool_and(tokens IS NOT NULL) FROM episodes WHERE run = ? GROUP BY ALL ORDER BY count(*) DESC"
+    sql = """
+        SELECT source, stop, bool_and(tokens IS NOT NULL) FROM episodes WHERE run = ?
+        GROUP BY source, stop ORDER BY count(*) DESC"""
     kinds = cursor.execute(sql, [run]).fetchall()
     sources, stops = (sorted([*dict.fromkeys(row[at] for row in kinds if row[at])][:MAX_CHOICES]) for at in (0, 1))
     problems = [entry.problem for entry in entries if entry.problem]
@@ -219,7 +221,9 @@ def _group_rows(cursor: DuckDBPyConnection, run: int, rows: list[dict[str, Any]]
 def _to_match(row: dict[str, Any]) -> Match:
     try:
         logged = {key: value for key, value in json.loads(row["transcript"] or "{}").items() if value is not None}
-        episode = to_episode({"completion": "", "rewards": json.loads(row["rewards"] or "{}")} | logged, "")
+        episode = to_episode(
+            {"completion": "", "rewards": json.loads(row["rewards"] or "{}")} | logged, "", is_checked=False
+        )
     except (ValueError, RecursionError):  # The text of its turns is still shown.
         return Match(row, {}, None)
     return Match(row, episode.line.rewards, episode if episode.is_agent else None)

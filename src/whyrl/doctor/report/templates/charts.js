@@ -17,6 +17,8 @@ const isLog = (figure) => choices.logAxes[figure.dataset.key] ?? "log" in figure
 const isHidden = (run) => choices.hiddenRuns.includes(data.names[run]);
 const curvesOf = (figure) => data.charts[figure.dataset.chart].filter((curve) => !isHidden(curve.run));
 const shownSteps = () => choices.zoom.map((end, side) => end ?? data.span[side]);
+// This names a section or a folded part in a way that outlasts a change in its figures.
+const headingOf = (node) => node.querySelector?.(":scope > :is(summary, h2)")?.textContent.replace(/\d/g, "");
 
 // Calls `act` with the element that matches `selector`, also for one that a live page adds later.
 function on(type, selector, act) {

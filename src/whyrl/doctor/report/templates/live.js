@@ -5,7 +5,7 @@ const POLL_MS = 1000;
 const TIMEOUT_MS = 30_000;
 const DRAWN_BY_SCRIPT = ".plot, .heat, .readout";
 const byId = (id) => document.getElementById(id);
-const keyOf = (node) => `${node.nodeName} ${node.id || node.dataset?.key || node.classList?.[0] || ""}`;
+const keyOf = (node) => `${node.nodeName} ${node.id || node.dataset?.key || headingOf(node) || node.classList?.[0] || ""}`;
 let [version, title] = [0, document.title];
 
 function parse(html) {

@@ -3,7 +3,7 @@
 
 const RELOAD_MS = 10_000;
 const IDLE_MS = 3000; // A reload waits until the reader has done nothing for this long.
-const sections = () => all("details").map((each) => [each.id || each.querySelector("summary").textContent, each]);
+const sections = () => all("details").map((each) => [each.id || headingOf(each), each]);
 let lastInput = 0;
 
 if (history.state) {
