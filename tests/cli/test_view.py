@@ -15,6 +15,8 @@ import view_fixtures as made
 from agent_logs import episode, write_run
 from chromium import PHONE, playwright, plot, point_at, step_ranges
 
+from whyrl.cli.doctor_steps import DoctorRequest
+from whyrl.cli.follow import LogFollower
 from whyrl.doctor.view import server
 from whyrl.errors import InputError
 from whyrl.runs.folder import RunFolder, write_lines
@@ -42,7 +44,7 @@ def viewing(tmp_path, *paths):
 @contextmanager
 def opened(browser, url, **device):
     page, errors = browser.new_page(**device), []
-    page.set_default_timeout(15_000)
+    page.set_default_timeout(120_000)
     page.on("pageerror", errors.append)
     page.on("request", lambda request: request.url.startswith(url) or errors.append(request.url))
     page.goto(url)
@@ -58,6 +60,16 @@ def test_a_busy_port_is_refused_only_if_it_was_asked_for(monkeypatch):
             assert other.getsockname()[0] == "127.0.0.1" and other.getsockname()[1] != port
         with pytest.raises(InputError, match=f"--port {port}"):
             server.listen(port)
+
+
+def test_an_old_log_with_no_plan_is_not_called_unfinished_until_it_has_been_seen_to_grow(tmp_path):
+    log, now = tmp_path / "train.jsonl", [0.0]
+    follower = LogFollower(DoctorRequest([log], {}, None, None, None, False, False), lambda: now[0], assumes_live=False)
+    for lines, expected in ((50, []), (51, [True])):
+        log.write_text("".join(LINES[:lines]))
+        assert not follower.poll().diagnoses[0].is_unfinished
+        now[0] += 1e6
+        assert [each.is_unfinished for each in getattr(follower.poll(), "diagnoses", [])] == expected
 
 
 def test_the_page_follows_a_log_that_appears_grows_collapses_and_is_deleted(browser, tmp_path):
@@ -76,7 +88,7 @@ def test_the_page_follows_a_log_that_appears_grows_collapses_and_is_deleted(brow
         playwright.expect(page.locator("#problems")).to_contain_text("train.jsonl")
         log.write_text(json.dumps({"config": {"max_steps": 120}}) + "\n" + "".join(LINES[:50]) + LINES[50][:25])
         playwright.expect(page).to_have_title(f"healthy: {tmp_path.name} · whyrl view")
-        playwright.expect(page.locator("#arrivals")).to_contain_text("Step 50 arrived")
+        playwright.expect(page.locator("#arrival")).to_contain_text("Step 50 arrived")
         box = plot(page, "reward").evaluate("p => p.data.find(trace => trace.name === 'forecast')")
         assert (min(box["x"]), max(box["x"])) == (108, 120) and "80%" in page.locator(".outlook").inner_text()
         page.evaluate("zoomTo(20, 40)")

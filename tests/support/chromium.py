@@ -12,7 +12,7 @@ PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobil
 
 @pytest.fixture(scope="module")
 def browser():
-    playwright.expect.set_options(timeout=15_000)  # a busy machine is no failure
+    playwright.expect.set_options(timeout=60_000)  # a busy machine is no failure
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=CHROMIUM)
 

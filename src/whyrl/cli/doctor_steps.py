@@ -62,6 +62,12 @@ class DoctorResult:
         """Return the outlooks if a forecast was asked for. Otherwise only the page shows them."""
         return [] if self.forecast_step is None else self.outlooks
 
+    @property
+    def page_outlooks(self) -> list[Outlook | None]:
+        """Return the outlooks that a page shows: those that were asked for, and those of runs that are still going."""
+        shown = [self.forecast_step is not None or run.activity.status == "running" for run in self.runs]
+        return [outlook if is_shown else None for outlook, is_shown in zip(self.outlooks, shown, strict=True)]
+
     def to_json(self) -> dict[str, Any]:
         runs = plain(self.diagnoses)
         for run, outlook in zip(runs, self.asked_outlooks, strict=False):
@@ -119,7 +125,7 @@ def write_files(result: DoctorResult, request: DoctorRequest) -> None:
     if request.html:
         from whyrl.doctor.report.page import render_page
 
-        write_output(request.html, render_page(result.runs, result.diagnoses, result.outlooks))
+        write_output(request.html, render_page(result.runs, result.diagnoses, result.page_outlooks))
     if request.postmortem:
         write_output(request.postmortem, _render_postmortems(result), write_postmortem)
 

@@ -100,8 +100,10 @@ def _is_evaluation_due(run: Run) -> bool:
 
 
 class LogFollower:
-    def __init__(self, request: DoctorRequest, clock: Callable[[], float] = time.time) -> None:
-        self.request, self.clock = request, clock
+    """Unless `assumes_live`, a log that does not say whether its run has ended can go quiet only after it has grown."""
+
+    def __init__(self, request: DoctorRequest, clock: Callable[[], float] = time.time, *, assumes_live: bool) -> None:
+        self.request, self.clock, self.assumes_live = request, clock, assumes_live
         self.silences: dict[str, SilenceTracker] = defaultdict(SilenceTracker)  # by run
         self.fingerprint: Fingerprint | None = None
         self.last_read: DoctorResult | None = None  # as read, before `_as_of_now`
@@ -123,7 +125,10 @@ class LogFollower:
 
     def _activity(self, run: Run) -> Activity:
         if run.folder is None:
-            return self.silences[run.name].activity(run, self.clock())
+            tracker = self.silences[run.name]
+            activity = tracker.activity(run, self.clock())
+            may_have_ended = run.activity.status == "unknown" and not (self.assumes_live or tracker.steps_seen)
+            return replace(activity, status="unknown") if may_have_ended else activity
         if run.activity.status == "stopped":
             return run.activity
         return activity_of(run, RunFolder(run.folder), self.clock())

@@ -37,13 +37,13 @@ def serve_view(request: DoctorRequest, port: int | None) -> None:
 @contextlib.contextmanager
 def following(request: DoctorRequest) -> Iterator[LivePage]:
     """Yield a page that follows the logs. Its index is in a private temporary folder, which is deleted afterwards."""
-    follower, stopped = LogFollower(request), threading.Event()
+    follower, stopped = LogFollower(request, assumes_live=False), threading.Event()
 
     def follow_logs() -> None:
         if result := follower.poll():
             page.problems["logs"] = [error.message for error in result.errors]
             if result.runs:
-                page.set_diagnoses(result.runs, result.diagnoses, result.outlooks)
+                page.set_diagnoses(result.runs, result.diagnoses, result.page_outlooks)
             elif page.snapshot.version:
                 page.problems["logs"].append("The diagnosis below is from before that.")
             else:

@@ -59,7 +59,7 @@ class LogWatcher:
     def __init__(
         self, request: DoctorRequest, webhook: Webhook | None = None, clock: Callable[[], float] = time.time
     ) -> None:
-        self.follower = LogFollower(request, clock)
+        self.follower = LogFollower(request, clock, assumes_live=True)
         self.request = request
         self.webhook = webhook
         self.alerts = Alerts()
@@ -117,7 +117,7 @@ class LogWatcher:
         from whyrl.doctor.report.page import render_page
 
         try:
-            write_output(path, render_page(result.runs, result.diagnoses, result.outlooks, is_watched=True))
+            write_output(path, render_page(result.runs, result.diagnoses, result.page_outlooks, is_watched=True))
             self.write_error = ""
         except InputError as error:
             if str(error) != self.write_error:

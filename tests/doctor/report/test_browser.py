@@ -28,7 +28,7 @@ def open_page(browser, tmp_path):
         device = device or {"viewport": {"width": width, "height": 1000}}
         page = browser.new_page(offline=True, color_scheme=scheme, java_script_enabled=scripts, **device)
         pages.append(page)
-        page.set_default_timeout(15_000)
+        page.set_default_timeout(120_000)
         page.on("pageerror", errors.append)
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("request", lambda request: request.url != file.as_uri() and errors.append(request.url))

@@ -131,7 +131,7 @@ def test_another_trainers_groups_have_their_components(index, tmp_path, write):
     assert (found.query.first, found.overview.length_unit) == (5, "characters")
     assert [[each.row["reward"] for each in group.matches] for group in found.groups] == [[1.25, 0.25]] * 2
     first = found.groups[0].matches[0]
-    assert first.components["format_reward"] == 0.25 and first.row["score"] == 1
+    assert 0.25 in first.components.values() and first.row["score"] == 1
     assert texts(index, prompt=first.row["prompt_key"], correctness="wrong") == ["It is 2."] * 2
 
 

@@ -56,7 +56,7 @@ class SampleSection:
 
 
 def render_page(
-    runs: list[Run], diagnoses: list[Diagnosis], outlooks: Sequence[Outlook] = (), *, is_watched: bool = False
+    runs: list[Run], diagnoses: list[Diagnosis], outlooks: Sequence[Outlook | None] = (), *, is_watched: bool = False
 ) -> str:
     """Return the offline page. With `is_watched`, it reloads itself, since its file will be written again."""
     variables = page_variables(runs, diagnoses, outlooks, [audit_run(run) for run in runs])
@@ -67,18 +67,14 @@ def render_page(
 
 
 def page_variables(
-    runs: list[Run], diagnoses: list[Diagnosis], outlooks: Sequence[Outlook], audits: list[Audit | None]
+    runs: list[Run], diagnoses: list[Diagnosis], outlooks: Sequence[Outlook | None], audits: list[Audit | None]
 ) -> dict[str, Any]:
-    """Return what a page needs to include `diagnosis.html`. A run that has ended is shown no plan's outlook."""
-    shown = [
-        each if each.forecast or run.activity.status == "running" else None
-        for run, each in zip(runs, outlooks, strict=False)
-    ]
+    """Return what a page needs to include `diagnosis.html`."""
     return {
-        **chart_variables(runs, diagnoses, forecasts=[each.forecast if each else None for each in shown]),
+        **chart_variables(runs, diagnoses, forecasts=[each.forecast if each else None for each in outlooks]),
         "title": _describe_verdicts(diagnoses),
         "readers": [_episode_reader(run) for run in runs],
-        "outlooks": shown or [None] * len(runs),
+        "outlooks": outlooks or [None] * len(runs),
         "differences": compare_settings(runs) if len(runs) > 1 else None,
         "matched": compare_at_matched_steps(runs) if len(runs) > 1 else [],
         "audits": audits,

@@ -43,7 +43,7 @@ CREATE MACRO as_text(chat) AS
     if(starts_with(chat, '['), array_to_string(chat ->> '$[*].content', chr(10)), chat ->> '$');
 CREATE MACRO turns_text(chat) AS array_to_string(
     (chat ->> '$[*].content')[list_position(chat ->> '$[*].role', 'assistant'):]
-    || (chat ->> '$[*].tool_calls[*].function.name') || (chat ->> '$[*].tool_calls[*].function.arguments')
+    || (chat ->> '$[*].tool_calls[*].function.name')
     || (chat ->> '$[*].tool_calls[*].function.arguments.*'), chr(10));
 CREATE TABLE episodes (
     run INTEGER, file INTEGER, step BIGINT, group_key UBIGINT, group_number BIGINT, prompt_key UBIGINT,
@@ -56,7 +56,7 @@ INSERT INTO episodes
 SELECT $run, file, step, hash(step, if(step IS NULL, file, 0), coalesce("group", id, prompt_text)),
     try_cast("group" AS BIGINT), hash(coalesce(id, prompt_text)), prompt_text, text, answer, finite(reward), rewards,
     if(error IS NULL, finite(coalesce(score, try_cast(rewards ->> '$.correct' AS DOUBLE))), NULL), finite(advantage),
-    "length", length(text), stop, source, error, kept,
+    coalesce("length", list_sum(try_cast(turns AS INTEGER[]))), length(text), stop, source, error, kept,
     CASE WHEN messages IS NOT NULL THEN json_object(
         'messages', messages, 'turns', turns, 'turn_rewards', turn_rewards, 'behaviours', behaviours, 'extra', extra
     ) END

@@ -39,17 +39,20 @@ class LivePage:
         self.paths, self.index = paths, index
         self.snapshot = Snapshot()
         self.problems: dict[str, list[str]] = {}  # by the job that met them
-        self._diagnosed: tuple[list[Run], list[Diagnosis], list[Outlook]] = [], [], []
-        self._last_steps: list[tuple[str, int, float]] = []  # each run's name, last step, and the time of that step
+        self._diagnosed: tuple[list[Run], list[Diagnosis], list[Outlook | None]] = [], [], []
+        self._last_step: tuple[float, str] | None = None  # when the newest step of any run arrived, and its name
         self._audits: dict[str, tuple[Run, Audit | None]] = {}
         self._rollout_names: dict[Path, str] = {}  # by the folder or the log that they belong to
         self._rendered: list[object] = []  # what the snapshot was made from
 
-    def set_diagnoses(self, runs: list[Run], diagnoses: list[Diagnosis], outlooks: list[Outlook]) -> None:
+    def set_diagnoses(self, runs: list[Run], diagnoses: list[Diagnosis], outlooks: list[Outlook | None]) -> None:
         self._diagnosed, now = (runs, diagnoses, outlooks), time.time()
-        self._last_steps = [
-            (run.name, run.last_step, now - run.activity.silence) for run in runs if run.last_step is not None
+        arrivals = [
+            (now - run.activity.silence, f"Step {run.last_step}" + f" of {run.name}" * (len(runs) > 1))
+            for run in runs
+            if run.last_step is not None
         ]
+        self._last_step = max(arrivals, default=None)
 
     def update_snapshot(self) -> None:
         """Render the diagnosis again if it, an audit or the set of runs with rollouts has changed."""
@@ -89,14 +92,9 @@ class LivePage:
 
     def state_as_json(self, known_version: int) -> str:
         """Return what an open page asks for every second."""
-        snapshot, now = self.snapshot, time.time()
-        is_alone = len(self._last_steps) == 1
-        latest = sorted(self._last_steps, key=lambda each: each[2], reverse=True)[:4]
+        snapshot, last = self.snapshot, self._last_step
         state = {
-            "arrivals": [
-                printable(f"{'Step' if is_alone else f'{name}: step'} {step} arrived {duration(now - arrived)} ago.")
-                for name, step, arrived in latest
-            ],
+            "arrival": printable(f"{last[1]} arrived {duration(time.time() - last[0])} ago.") if last else "",
             "problems": [printable(problem) for problems in list(self.problems.values()) for problem in problems],
             "indexVersion": self.index.version,
             "snapshot": None if snapshot.version == known_version else vars(snapshot),

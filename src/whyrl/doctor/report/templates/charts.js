@@ -157,7 +157,7 @@ function draw(figure) {
   const drawn = [abandonedTraces, forecastTraces, traces].flatMap((build) => curves.flatMap((curve) => build(curve, place)));
   drawPlot(figure.querySelector(".plot"), drawn, {
     ...frame(figure),
-    yaxis: { ...plainAxis(), ...axis, fixedrange: true, nticks: 5, ticklabelstandoff: 4, automargin: true },
+    yaxis: { ...plainAxis(), ...axis, fixedrange: true, nticks: 6, ticklabelstandoff: 4, automargin: true },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     shapes: curves.flatMap(shapes),
   });

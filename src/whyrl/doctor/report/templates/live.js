@@ -45,8 +45,8 @@ function morph(old, fresh) {
 function show(snapshot) {
   [version, data, title] = [snapshot.version, snapshot.data, `${snapshot.title} · whyrl view`];
   morphChildren(byId("diagnosis"), parse(snapshot.html));
-  const badges = all("#diagnosis > header .badge").slice(0, 4);
-  byId("badges").replaceChildren(...badges.map((badge) => badge.cloneNode(true)));
+  const badges = new Map(all("#diagnosis > header .badge").map((badge) => [badge.textContent, badge.cloneNode(true)]));
+  byId("badges").replaceChildren(...badges.values());
   render();
 }
 
@@ -70,7 +70,7 @@ function update(state) {
   if (state.snapshot) show(state.snapshot);
   document.title = title;
   document.body.classList.remove("disconnected");
-  setText("arrivals", state.arrivals.join(" "));
+  setText("arrival", state.arrival);
   setText("problems", state.problems.join("\n"));
   dispatchEvent(new CustomEvent("index", { detail: state.indexVersion }));
 }
@@ -81,7 +81,7 @@ function disconnect(error) {
   const why = error.name === "Error" ? error.message : "whyrl view does not answer.";
   document.title = `disconnected · ${title}`;
   document.body.classList.add("disconnected");
-  setText("arrivals", "");
+  setText("arrival", "");
   setText("problems", `This page has not been updated since ${new Date().toLocaleTimeString()}. ${why}`);
 }
 
