@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -48,9 +49,10 @@ def test_the_trainers_arguments_come_from_tensorboard():
     assert run.settings.items() >= {"train.lr": 0.01, "rollout.group_size": 4, "rollout.max_tokens": 5}.items()
 
 
-def test_reading_imports_no_training_library():
+def test_reading_imports_no_training_library(tmp_path):
+    events = shutil.copytree(TRL_RUN / "runs", tmp_path / "runs")  # without the Parquet files beside them
     code = "import sys, pathlib, whyrl.doctor.logs as r; r.read(pathlib.Path(sys.argv[1])); print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code, TRL_RUN / "runs"], capture_output=True, text=True, check=True)
+    loaded = subprocess.run([sys.executable, "-c", code, events], capture_output=True, text=True, check=True)
     assert not {"torch", "tensorboard", "wandb", "google.protobuf", "pyarrow", "scipy"} & set(loaded.stdout.split())
 
 

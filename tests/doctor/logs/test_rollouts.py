@@ -1,9 +1,33 @@
 """Every trainer's rollouts are found, and read into records of one shape."""
 
+import gzip
 import json
+import shutil
 
-from tests.support.rollout_files import sums, write_lines, write_trl, write_verl
-from whyrl.doctor.logs.rollouts import find_rollout_files, find_rollouts_beside, read_rollouts
+import numpy as np
+import pytest
+
+from tests.support.rollout_files import (
+    SEARCH,
+    nemo_gym_rollout,
+    sums,
+    verifiers_episode,
+    verifiers_result,
+    write_art,
+    write_episodes,
+    write_lines,
+    write_nemo_rl,
+    write_slime,
+    write_trl,
+    write_verl,
+)
+from whyrl.doctor.audit.analysis import audit_episodes, find_episode
+from whyrl.doctor.audit.episodes import EpisodeReader
+from whyrl.doctor.logs import read
+from whyrl.doctor.logs.rollouts import RolloutFile, find_rollout_files, find_rollouts_beside, read_rollouts
+from whyrl.envs import Call
+from whyrl.envs.fields import as_messages
+from whyrl.errors import InputError
 
 
 def records(path):
@@ -49,3 +73,160 @@ def test_a_metric_log_leads_to_its_own_run_only(tmp_path):
     assert [file.path for file in find_rollouts_beside(tmp_path / "a/checkpoint-5/trainer_state.json")] == [own]
     assert find_rollouts_beside(tmp_path / "trainer_state.json") == []
     assert find_rollout_files(tmp_path) == []
+
+
+def write_prime_rl(run, step, rows):
+    for subset in ("train/all", "train/effective", "eval/all"):
+        write_episodes(run / f"rollouts/step_{step}/{subset}/traces.jsonl", verifiers_episode, rows)
+
+
+BY_STEP = {
+    "trl": write_trl,
+    "verl": lambda run, step, rows: write_verl(run / "rollout_data", step, rows),
+    "slime": lambda run, step, rows: write_slime(run / "debug", step, rows, name="data_{}.pt"),
+    "verifiers": write_prime_rl,
+    "nemo-rl": write_nemo_rl,
+    "art": write_art,
+}
+AGENTS = [("verifiers", verifiers_episode), ("verifiers", verifiers_result), ("nemo-gym", nemo_gym_rollout)]
+
+
+@pytest.mark.parametrize("trainer", BY_STEP)
+def test_each_trainers_steps_reach_the_audit_and_the_doctor(tmp_path, trainer):
+    for step in (2, 10):
+        BY_STEP[trainer](tmp_path, step, sums())
+    assert [(file.step, file.trainer) for file in find_rollout_files(tmp_path)] == [(2, trainer), (10, trainer)]
+    reader = EpisodeReader.at(tmp_path)
+    audit = audit_episodes(reader)
+    assert (audit.episodes, audit.groups, audit.stretches) == (8, 4, [(2, 2), (10, 10)])
+    assert find_episode(reader, "10:4").messages[-1] == {"role": "assistant", "content": "It is 3."}
+    (alone,) = read(tmp_path)
+    assert alone.signals["reward"].steps.tolist() == [2, 10]
+    log = write_lines(tmp_path / "metrics.jsonl", [{"step": n, "reward": 0.1, "loss": 0.2} for n in range(1, 11)])
+    for (run,) in (read(tmp_path), read(log)):
+        assert len(run.signals["reward"].steps) == 10
+        assert [sample.step for sample in run.samples] == [2] * 4 + [10] * 4
+
+
+@pytest.mark.parametrize(("trainer", "layout"), AGENTS)
+def test_an_agents_episodes_keep_their_calls_and_are_not_steps(tmp_path, trainer, layout):
+    path = write_episodes(tmp_path / "out.jsonl", layout, sums())
+    assert find_rollout_files(tmp_path) == [RolloutFile(path, None, trainer)]
+    episodes = list(EpisodeReader.at(path))
+    assert [(each.line.id, each.line.group, each.score) for each in episodes] == [
+        (0, 0, 1),
+        (0, 0, 0),
+        (1, 1, 1),
+        (1, 1, 0),
+    ]
+    first = episodes[0]
+    assert first.calls == [Call("search", {"query": "What is 0 + 1?"}, "Found.")]
+    assert (first.opening, first.line.completion, first.line.answer, first.stop) == (1, "It is 1.", "1", "stop")
+    assert first.messages[1]["content"] == "<think>Look.</think>" and first.tools[0]["function"] == SEARCH
+    assert as_messages(first.messages, "user") == first.messages
+    assert first.line.rewards == {"accuracy_reward": 1.0, "format_reward": 0.25}
+    (run,) = read(path)
+    assert not run.signals and run.samples[0].calls == ["search(What is 0 + 1?) -> Found."]
+
+
+def test_verifiers_weighs_rewards_follows_the_last_branch_and_keeps_failures(tmp_path):
+    episode = verifiers_episode(sums()[0], 0)
+    (trace,) = episode["traces"]
+    trace["nodes"].append({"parent": 2, "sampled": True, "message": {"role": "assistant", "content": "Again."}})
+    trace["calls"].append({"node": 4, "finish_reason": "length", "usage": {"completion_tokens": 3}})
+    episode["traces"].append(trace | {"agent": {"name": "judge", "trainable": False}})
+    failed = episode | {"ok": False, "traces": [], "errors": [{"type": "SandboxError", "message": "no image"}]}
+    good, bad = records(write_lines(tmp_path / "traces.jsonl", [episode, failed]))
+    assert (good["reward"], good["completion"], good["stop"], good["turns"]) == (1.5, "Again.", "length", [6, 3])
+    assert (bad["reward"], bad["stop"], bad["error"]) == (None, "fault", "SandboxError: no image")
+
+
+def test_a_malformed_call_is_kept_as_the_model_wrote_it(tmp_path):
+    row = nemo_gym_rollout(sums()[0], 0)
+    row["response"]["output"][1]["arguments"] = '{"query": '
+    (episode,) = EpisodeReader.at(write_lines(tmp_path / "out.jsonl", [row]))
+    assert episode.calls[0].arguments == {"unparsed": '{"query": '}
+
+
+def test_trl_ties_results_to_calls_and_does_not_add_extra_columns_to_the_reward(tmp_path):
+    def turns(**arguments):
+        call = {"type": "function", "function": {"name": "add", "arguments": arguments}}
+        reply = {"role": "assistant", "content": "3"}
+        return [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "name": "add", "content": "3"}, reply]
+
+    row = {"prompt": [{"role": "user", "content": "?"}], "extra": {"extracted": "42", "tries": 3}}
+    rows = [row | {"completion": turns(a=1), "rewards": {"f": 1.0, "g": None}}]
+    write_trl(tmp_path, 1, [*rows, row | {"completion": turns(b=2), "rewards": {"f": 0.0, "g": 0.5}}])
+    episodes = list(EpisodeReader.at(tmp_path))
+    assert [each.calls for each in episodes] == [[Call("add", {"a": 1}, "3")], [Call("add", {"b": 2}, "3")]]
+    assert [(each.reward, each.score) for each in episodes] == [(1.0, None), (0.5, None)]
+
+
+def test_slimes_pickle_gives_its_data_and_runs_nothing(tmp_path):
+    class Planted:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    extra = {"metadata": {"planted": Planted(), "source_name": "sums"}, "status": "truncated"}
+    extra["reward"] = {"score": np.float32(-0.5), "acc": np.True_, "pred": "7"}
+    (record,) = records(write_slime(tmp_path, 3, [sums()[0] | {"extra": extra}]))
+    assert not (tmp_path / "ran").exists()
+    expected = {"step": 3, "reward": -0.5, "score": 1.0, "stop": "length", "source": "sums", "length": 2, "answer": "1"}
+    assert {key: record[key] for key in expected} == expected
+
+
+def test_a_file_that_is_half_written_or_gone_raises_only_when_it_is_read(tmp_path):
+    for write in (write_trl, write_slime):
+        run = tmp_path / write.__name__
+        _, torn = (write(run, step, sums()) for step in (1, 2))
+        torn.write_bytes(torn.read_bytes()[:200])
+        first, second = find_rollout_files(run)
+        with pytest.raises(InputError, match="damaged or cut short"):
+            list(read_rollouts(second))
+        reader = EpisodeReader.at(run)
+        assert len(list(reader)) == 4 and list(reader.damaged) == [f"all of {torn.name}"]
+        shutil.rmtree(run)
+        assert find_rollout_files(run) == []
+        with pytest.raises(InputError, match="No such file"):
+            list(read_rollouts(first))
+
+
+def test_an_empty_file_is_found_once_it_has_a_row(tmp_path):
+    (tmp_path / "1.jsonl").write_text('{"input": "Wh')
+    assert find_rollout_files(tmp_path) == []
+    write_verl(tmp_path, 1, sums())
+    assert len(find_rollout_files(tmp_path)) == 1
+
+
+def test_any_table_of_completions_is_read_with_its_own_steps(tmp_path):
+    for rank in (0, 1):
+        text = f'Step;Question;Response;Reward\r\n0;a;"x\r\ny";0,5\r\n7;b{rank};z;1\r\n8;cut'
+        (tmp_path / f"rollouts_{rank}.csv.gz").write_bytes(gzip.compress(text.encode("utf-16")))
+    write_lines(tmp_path / "data/train.jsonl", [{"prompt": "a", "completion": "from the data set"}])
+    assert [file.step for file in find_rollout_files(tmp_path)] == [None, None]
+    found = [record and (record["step"], record["completion"], record["reward"]) for record in records(tmp_path)]
+    assert found == [(0, "x\ny", 0.5), (7, "z", 1.0), None] * 2
+    assert len({episode.address for episode in EpisodeReader.at(tmp_path)}) == 4
+
+
+def test_logs_that_share_a_folder_take_only_the_rollouts_named_after_them(tmp_path):
+    logs = [write_lines(tmp_path / f"{name}.jsonl", [{"step": 1, "loss": 1}]) for name in ("seed1", "seed12", "third")]
+    own = [write_verl(tmp_path / "seed1", 1, sums()), write_verl(tmp_path / "rollouts/seed12", 1, sums())]
+    assert [[file.path for file in find_rollouts_beside(log)] for log in logs] == [own[:1], own[1:], []]
+    with pytest.raises(InputError, match="rollouts of 2 runs"):
+        EpisodeReader.at(tmp_path)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("layout", [layout for _, layout in AGENTS])
+def test_a_value_of_the_wrong_type_anywhere_raises_nothing(tmp_path, layout):
+    def changed(tree):
+        for key in tree if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ():
+            for value in (None, 7, "x", [], [None], [[]], {}, float("nan"), *changed(tree[key])):
+                copy = tree.copy()
+                copy[key] = value
+                yield copy
+
+    path = write_lines(tmp_path / "out.jsonl", [layout(sums()[0], 0), *changed(layout(sums()[0], 0))])
+    assert audit_episodes(EpisodeReader.at(path)).episodes > 100
+    assert len(read(path)[0].samples) > 100

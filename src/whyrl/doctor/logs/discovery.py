@@ -22,6 +22,11 @@ NOT_A_LOG = re.compile(
     r"(?:all|train|eval)_results)\.(?:json|txt|log)|report\.html",
     re.IGNORECASE,
 )
+# `saved_rollouts` samples from these large files of prime-rl, ART and NeMo-RL. NeMo Gym's by-products are no logs.
+SAVED_ROLLOUTS = re.compile(
+    r"/(?:step_\d+/(?:train|eval)/\w+/traces\.jsonl|trajectories/\w+/\d{4,}\.parquet|(?:train|val)_data_step\d+\.jsonl|"
+    r"[^/]*_(?:materialized_inputs\.jsonl|reward_profiling\.jsonl|(?:aggregate|agent)_metrics\.json))$"
+)
 STATE_FILE = "trainer_state.json"
 CHECKPOINT_WITH_HISTORY = re.compile(r"(?:checkpoint|global_step|ckpt)[-_]\d{1,12}")
 CHECKPOINT = re.compile(r"(?:checkpoint|global_step|ckpt|step|iter|_last_good_step)[-_]?(\d{1,12})")
@@ -31,7 +36,7 @@ NOT_WEIGHTS = ("training_args", "rng_state", "scheduler", "optim", "data.", "ext
 INNER_FOLDER = re.compile(
     r"(?:checkpoint|ckpt|(?:\w*_)?step|iter\w*)[-_]?\d+|(?:offline-)?run-\d{8}_\d{6}-\w+|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d.*|"
     r"latest-run|last-checkpoint|checkpoints?|runs|logs?|wandb|files|media|table|tb|tb_logs|tensorboard\w*|completions|"
-    r"rollouts?|rollout_data|samples|generations|final|final_model"
+    r"rollouts?|rollout_data|attempt_\d+|latest|samples|generations|final|final_model"
 )
 
 
@@ -105,5 +110,5 @@ def _walk(top: Path) -> Iterator[Path]:
         for name in files:
             path = Path(parent, name)
             is_skipped = name.startswith(".") or NOT_A_LOG.fullmatch(name) or CONFIG_NAME.fullmatch(name)
-            if not is_skipped and path.is_file():
+            if not is_skipped and not SAVED_ROLLOUTS.search(path.absolute().as_posix()) and path.is_file():
                 yield path

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from whyrl.doctor.logs.keys import reward_rank, split_words, step_rank
-from whyrl.doctor.logs.samples import SampleBuffer, completion_key
+from whyrl.doctor.logs.rollout_records import Record, completion_key, to_records, trainer_of
+from whyrl.doctor.logs.samples import SampleBuffer, to_sample
 from whyrl.doctor.logs.values import (
     Column,
     FormattedNumber,
@@ -47,6 +48,8 @@ CONFIG_KEYS = frozenset({"config", "args", "cfg", "hparams", "hyperparameters", 
 SUMMARY_KINDS = frozenset({("summary",), ("final",), ("final", "summary"), ("train", "end"), ("run", "summary")})
 PLACEHOLDERS = MISSING | {"no log", "--"}  # texts which say that nothing was measured
 MAX_EXAMPLE = 60
+# The rows of these trainers are episodes, whose many nested numbers are not metrics.
+NESTED_ROLLOUTS = frozenset({"nemo-gym", "verifiers", "nemo-rl", "art"})
 
 Cell = TypeVar("Cell")
 RowsByKey = dict[str, "array[float]"]  # a position between two rows is the number halfway between them
@@ -101,8 +104,24 @@ class RawLog:
 
     def add(self, record: Mapping[str, Any]) -> None:
         """Add one logged row. It may be nested or flat, wide or long, with numbers as numbers or as text."""
-        if not self._add_fast(record):
+        if self._add_fast(record):
+            return
+        if trainer_of(tuple(record)) in NESTED_ROLLOUTS and (episodes := to_records(record)):
+            for episode in episodes:
+                self.add_episode(episode)
+        else:
             self._add_general(record)
+
+    def add_episode(self, record: Record) -> None:
+        """Add a record of `read_rollouts` as a sample, and as a row of the numbers that steps are averaged from."""
+        sample = to_sample(record if self.samples.step is None else record | {"step": self.samples.step})
+        self.samples.add(sample)
+        numbers = {"step": sample.step, "reward": sample.reward, "truncated": sample.truncated}
+        numbers |= {"response_length": record.get("length")}
+        numbers |= {f"reward/{name}": value for name, value in sample.components.items()}
+        known = {key: number for key, value in numbers.items() if (number := to_number(value)) is not None}
+        self._append(known)
+        self.sample_rows += bool(known)
 
     def mark_lost(self, count: int = 1) -> None:
         """Record that `count` unreadable rows follow the latest row."""

@@ -21,6 +21,7 @@ from whyrl.doctor.logs.merge import FileRun, merge_runs
 from whyrl.doctor.logs.normalize import NOT_NUMBERS, normalize
 from whyrl.doctor.logs.raw_log import RawLog, flatten_config
 from whyrl.doctor.logs.run_folder import read_run_folder
+from whyrl.doctor.logs.saved_rollouts import add_saved_samples, parse_saved_rollouts
 from whyrl.doctor.logs.source import STDIN, load_source
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.masking import mask, masked, remember
@@ -52,6 +53,9 @@ def read(path: Path, mapping: Mapping[str, str] | None = None) -> list[Run]:
     else:
         whyrl_runs, file_runs, problems = _read_folder(path, mapping)
         useful = sorted(merge_runs(file_runs), key=lambda entry: "reward" not in entry.run.signals)
+        if not (useful or whyrl_runs):
+            useful = [FileRun(log.path, run) for log in parse_saved_rollouts(path) for run in normalize(log, mapping)]
+    useful = add_saved_samples(useful)
     _check_mapped_keys(mapping, whyrl_runs + [entry.run for entry in file_runs], path)
     runs = whyrl_runs + add_activity(_name_runs(useful, path), useful, file_runs)
     if not runs:
@@ -81,7 +85,7 @@ def check_mapping(mapping: Mapping[str, str]) -> None:
 
 
 def _read_file(path: Path, mapping: Mapping[str, str]) -> list[FileRun]:
-    logs = formats.parse(load_source(path))
+    logs = (parse_saved_rollouts(path) if path.suffix == ".pt" else []) or formats.parse(load_source(path))
     has_metrics = any(log.size > log.sample_rows or log.crash for log in logs)
     config = read_config_beside(path) if has_metrics and path != STDIN else {}
     return [FileRun(path, run) for log in logs for run in normalize(replace(log, config=config | log.config), mapping)]

@@ -12,6 +12,8 @@ from typing import Any
 from whyrl.doctor.logs.formats.console import parse_console
 from whyrl.doctor.logs.keys import is_eval, reward_rank, split_words, step_rank
 from whyrl.doctor.logs.raw_log import CONFIG_KEYS, WRAPPERS, RawLog, check_run_count, flatten_config
+from whyrl.doctor.logs.rollout_records import step_in_path
+from whyrl.doctor.logs.rollout_records.messages import objects_in
 from whyrl.doctor.logs.source import Source, strip_escapes
 from whyrl.doctor.logs.values import parse_number
 from whyrl.errors import InputError
@@ -22,7 +24,6 @@ from whyrl.formatting import counted
 DECODER = json.JSONDecoder(strict=False)
 BETWEEN_ROWS = re.compile(r"[\s,\[\]\0]*")
 METRIC_LINE = re.compile(r"""^\{|["']: ?-?\d|(?:reward|step)\W{1,3}\d|^[-\d.]+,""", re.IGNORECASE)  # unlike a message
-STEP_IN_PATH = re.compile(r"(?:step|iter(?:ation)?|completions|rollouts?)[_-]?(\d{1,9})(?!\d)", re.IGNORECASE)
 
 JsonRows = list[Any]  # each is an object, a `RowNote`, or something that stands where a row should
 
@@ -107,10 +108,7 @@ def _add_leading_objects(log: RawLog, line: str) -> str:
 def add_row(log: RawLog, record: dict[str, Any]) -> None:
     """Add a row. A dump of completions often has its step only in its path, and verl names the file by the step."""
     if log.size == 0 and log.samples.step is None:
-        if match := STEP_IN_PATH.search("/".join(log.path.parts[-2:])):
-            log.samples.step = int(match[1])
-        elif re.fullmatch(r"[0-9]{1,9}", log.path.stem) and "output" in record:
-            log.samples.step = int(log.path.stem)
+        log.samples.step = step_in_path(log.path)
     log.add(record)
 
 
@@ -198,25 +196,21 @@ def _salvage_rows(text: str, start: int) -> tuple[JsonRows, int | None]:
 def _captured_output(document: Any) -> str | None:
     """Return what a Jupyter notebook or a Kaggle log printed, or None if the document is neither."""
     if isinstance(document, list) and document and isinstance(document[0], dict) and "stream_name" in document[0]:
-        return "".join(str(entry.get("data", "")) for entry in _objects(document))
+        return "".join(str(entry.get("data", "")) for entry in objects_in(document))
     if not isinstance(document, dict) or "nbformat" not in document:
         return None
     pieces: list[str] = []
-    for cell in _objects(document.get("cells")):
+    for cell in objects_in(document.get("cells")):
         # The code that made the config is the best record of it.
         code = _join_text(cell.get("source"))
         if re.search(r"(GRPO|RLOO|PPO)Config\(", code):
             pieces.insert(0, re.sub("#.*", "", code) + "\n")
-        for output in _objects(cell.get("outputs")):
+        for output in objects_in(cell.get("outputs")):
             shown = data if isinstance(data := output.get("data"), dict) else {}
             pieces.append(_join_text(output.get("text")) + _join_text(shown.get("text/html")))
             if "ename" in output:
                 pieces.append(f"\nTraceback (most recent call last):\n{output['ename']}: {output.get('evalue')}\n")
     return "".join(pieces)
-
-
-def _objects(values: Any) -> list[dict[str, Any]]:
-    return [value for value in values if isinstance(value, dict)] if isinstance(values, list) else []
 
 
 def _join_text(text: Any) -> str:
@@ -233,7 +227,7 @@ def _extract_config(document: Any) -> dict[str, Any]:
 def _find_tables(node: Any, parents: tuple[str, ...], depth_left: int) -> Iterator[tuple[tuple[str, ...], JsonRows]]:
     """Yield each list of rows in the document, with the names that lead to it."""
     if isinstance(node, list):
-        rows = _objects(node)
+        rows = objects_in(node)
         if len(rows) < 100 and all(_holds_history(row) for row in rows) and depth_left:
             for index, row in enumerate(rows, 1):
                 name = next((value for value in row.values() if isinstance(value, str)), f"run {index}")
@@ -256,7 +250,7 @@ def _find_tables(node: Any, parents: tuple[str, ...], depth_left: int) -> Iterat
         elif not parents and not any(isinstance(value, list | dict) for value in node.values()):
             yield parents, [node]
         for key, child in node.items():
-            if key not in CONFIG_KEYS and key not in series and (isinstance(child, dict) or _objects(child)):
+            if key not in CONFIG_KEYS and key not in series and (isinstance(child, dict) or objects_in(child)):
                 yield from _find_tables(child, (*parents, key), depth_left - 1)
 
 
@@ -266,7 +260,7 @@ def _is_step(key: str) -> bool:
 
 def _holds_history(row: dict[str, Any]) -> bool:
     has_step = any(step_rank(key) and not isinstance(value, list) for key, value in row.items())
-    return not has_step and any(SECTIONS & set(split_words(key)) and _objects(value) for key, value in row.items())
+    return not has_step and any(SECTIONS & set(split_words(key)) and objects_in(value) for key, value in row.items())
 
 
 def _rows_from_columns(node: dict[str, Any]) -> JsonRows:

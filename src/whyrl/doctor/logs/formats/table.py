@@ -11,7 +11,7 @@ from typing import Any
 from whyrl.doctor.logs.formats.json_logs import add_row
 from whyrl.doctor.logs.keys import step_rank
 from whyrl.doctor.logs.raw_log import RawLog, check_run_count
-from whyrl.doctor.logs.samples import completion_key
+from whyrl.doctor.logs.rollout_records import completion_key
 from whyrl.doctor.logs.source import Source, drop_truncated_line, strip_escapes
 from whyrl.doctor.logs.values import parse_number
 from whyrl.errors import InputError

@@ -10,6 +10,7 @@ from typing import Any
 from whyrl.doctor.logs.keys import component_name, counts_steps_of_samples, reward_rank, split_words, step_rank
 from whyrl.doctor.logs.rollout_records.messages import conversation_fields, is_chat, to_messages, to_text
 from whyrl.doctor.signals import is_correctness
+from whyrl.envs.fields import decode_cell, is_conversation
 from whyrl.files.numbers import to_number
 from whyrl.files.tables import find_column
 
@@ -19,13 +20,32 @@ MAX_FIELDS = 100  # of a row that holds a list of completions: each of them gets
 
 COMPLETION_KEYS = (
     *("completion", "completions", "response", "responses", "output", "outputs", "generation", "generations"),
-    *("generated_text", "completion_text", "response_text", "model_output", "model_response", "sample_completion"),
+    *(
+        "generated_text",
+        "completion_text",
+        "response_text",
+        "model_output",
+        "model_response",
+        "output_response",
+        "sample_completion",
+    ),
     *("solution_str", "final_program", "program", "code", "prediction", "text"),
 )
-PROMPT_KEYS = ("prompt", "prompts", "input", "question", "query", "problem", "instruction", "task", "messages")
+PROMPT_KEYS = (
+    "prompt",
+    "prompts",
+    "input",
+    "question",
+    "query",
+    "problem",
+    "instruction",
+    "task",
+    "messages",
+    "input_prompt",
+)
 # The other columns that a record takes over, under its own key.
 COLUMNS = {
-    "answer": "answer ground_truth gts gt gold gold_answer reference target solution label",
+    "answer": "answer ground_truth gts gt gold gold_answer golden_answer reference target solution label",
     "stop": "stop finish_reason stop_reason truncated is_truncated status",
     "group": "group group_id group_index group_idx",
     "id": "prompt_id problem_id question_id example_id task_id instance_id",
@@ -37,7 +57,7 @@ COLUMNS = {
 STOPS = {
     **dict.fromkeys(("length", "max_tokens", "truncated", "true", "1"), "length"),
     **dict.fromkeys(("stop", "eos", "completed", "false", "0"), "stop"),
-    **{word: word for word in ("context", "turns", "error")},
+    **{word: word for word in ("context", "turns", "fault")},
 }
 
 
@@ -74,7 +94,8 @@ def layout_of(keys: tuple[str, ...]) -> Layout | None:
     is_trl = {"prompt", "completion", "advantage"} <= set(keys) and (not totals or totals[0] in components)
     if is_trl:
         totals, components = [], {key: key for key in others if not step_rank(key)}
-    elif {"input", "output", "score"} <= set(keys):  # verl's `score` is the reward, and the rest are its extra values
+    elif "score" in keys and ({"input", "output"} <= set(keys) or "group_index" in keys):
+        # In verl and slime, `score` is the reward, and the rest are the reward function's other values.
         totals = ["score"]
         components = {key: components.get(key, key) for key in others if key in components or _is_score(key)}
     return Layout(completion, prompt, tuple(steps), named, tuple(totals), components, is_trl)
@@ -95,6 +116,7 @@ def read_columns(row: Mapping[str, Any]) -> Iterator[Record]:
 
 def new_record(prompt: Any, completion: Any, reward: Any, rewards: dict[str, float]) -> Record:
     """Return a record with the keys that every one has. The prompt and the completion are each text or messages."""
+    prompt, completion = _decode_chat(prompt), _decode_chat(completion)
     prompt = to_messages(prompt, "user") if is_chat(prompt) else to_text(prompt)
     record: Record = {"step": None, "group": None, "prompt": prompt, "completion": completion, "answer": None}
     record |= {"reward": finite_number(reward), "rewards": rewards, "stop": None, "error": None}
@@ -106,6 +128,11 @@ def new_record(prompt: Any, completion: Any, reward: Any, rewards: dict[str, flo
     if rewards and (name := _correctness_component(tuple(rewards))):
         record["score"] = rewards[name]
     return record
+
+
+def add_known(record: Record, **fields: Any) -> Record:
+    """Return the record with those of the fields that are not None."""
+    return record | {key: value for key, value in fields.items() if value is not None}
 
 
 def finite_number(cell: Any) -> float | None:
@@ -137,9 +164,16 @@ def _to_record(row: Mapping[str, Any], layout: Layout) -> Record:
         for key, name in layout.components.items()
         if key != total and (number := finite_number(row.get(key))) is not None
     }
+    if layout.sums_components:
+        # TRL's rewards are floats, like its advantage. What a reward function adds with `log_extra` is seldom one.
+        rewards = {
+            key: number for key, number in rewards.items() if type(row[key]) in (float, type(row.get("advantage")))
+        }
     if "rewards" in row:
         rewards |= numbers_in(row["rewards"])
     reward = sum(rewards.values()) if layout.sums_components and rewards else row.get(total)
+    if isinstance(reward, list):  # SkyRL has one for each token.
+        reward = sum(filter(None, map(finite_number, reward)))
     record = new_record(row.get(layout.prompt or ""), row[layout.completion], reward, rewards)
     for key in layout.steps:
         if (step := whole_number(row.get(key))) is not None:
@@ -156,6 +190,13 @@ def _correctness_component(names: tuple[str, ...]) -> str | None:
     return next((name for name in ("correct", "acc") if name in names), None) or next(
         filter(is_correctness, names), None
     )
+
+
+def _decode_chat(cell: Any) -> Any:
+    """Return the messages that a table stores as text. Any other cell stays as it is."""
+    if type(cell) is str and cell[:2] == "[{" and is_conversation(cell) and is_conversation(turns := decode_cell(cell)):
+        return turns
+    return cell
 
 
 def _is_score(key: str) -> bool:

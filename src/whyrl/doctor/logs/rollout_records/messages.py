@@ -3,7 +3,38 @@
 import json
 from typing import Any
 
-from whyrl.envs.fields import ROLES, Message, without_nulls
+from whyrl.envs.fields import ROLES, Message, as_schemas, without_nulls
+from whyrl.errors import InputError
+
+
+def lookup(tree: Any, *keys: str) -> Any:
+    """Return what nested objects hold under these keys, or None."""
+    for key in keys:
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return tree
+
+
+def objects_in(cell: Any) -> list[dict[str, Any]]:
+    return [value for value in cell if isinstance(value, dict)] if isinstance(cell, list) else []
+
+
+def to_tools(cell: Any) -> list[dict[str, Any]] | None:
+    """Return the schemas of the tools on offer. A built-in tool, which has no name, is named by its type."""
+    tools = [{"name": tool.get("type")} | tool for tool in objects_in(from_json(cell))]
+    try:
+        return as_schemas(tools) or None
+    except InputError:
+        return None
+
+
+def from_json(cell: Any) -> Any:
+    """Return the list or object that a text spells in JSON. Any other cell stays as it is."""
+    try:
+        return (
+            json.loads(cell, strict=False) if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) else cell
+        )
+    except (ValueError, RecursionError):
+        return cell
 
 
 def to_text(content: Any) -> str:
@@ -39,9 +70,9 @@ def to_messages(turns: list[Any], role: str) -> list[Message]:
 
 
 def conversation_fields(opening: list[Message], replies: list[Message]) -> dict[str, Any]:
-    """Return the completion, which is all that the model wrote, and the whole transcript if it is an agent's."""
+    """Return the completion, which is the model's last turn, and the whole transcript if it is an agent's."""
     own = [message for message in replies if message["role"] == "assistant"]
-    fields: dict[str, Any] = {"completion": "\n".join(filter(None, map(_written_text, own)))}
+    fields: dict[str, Any] = {"completion": _written_text(own[-1]) if own else ""}
     if own and (len(replies) > 1 or "tool_calls" in own[0]):
         fields["messages"] = [*opening, *replies]
     return fields
@@ -49,7 +80,7 @@ def conversation_fields(opening: list[Message], replies: list[Message]) -> dict[
 
 def split_opening(messages: list[Message]) -> tuple[list[Message], list[Message]]:
     """Split a whole transcript before the model's first turn."""
-    first = next((index for index, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
+    first = next((index for index, message in enumerate(messages) if message.get("role") == "assistant"), len(messages))
     return messages[:first], messages[first:]
 
 
@@ -64,7 +95,7 @@ def _to_message(turn: dict[str, Any], role: str) -> Message:
     if reasoning := to_text(turn.get("reasoning_content") or turn.get("thinking")):
         content = f"<think>{reasoning}</think>{content}"
     message: Message = {"role": role, "content": content}
-    if isinstance(calls := turn.get("tool_calls"), list) and calls:
+    if isinstance(calls := from_json(turn.get("tool_calls")), list) and calls:
         message["tool_calls"] = list(map(_to_call, calls))
     if role == "tool":
         message |= {key: str(turn[key]) for key in ("tool_call_id", "name", "error") if turn.get(key)}
@@ -74,15 +105,14 @@ def _to_message(turn: dict[str, Any], role: str) -> Message:
 def _to_call(cell: Any) -> dict[str, Any]:
     call = _to_object(cell, "arguments")
     function = _to_object(call.get("function") or call, "arguments")
-    arguments = without_nulls(_to_object(function.get("arguments") or {}, "unparsed"))
+    arguments = _to_object(given := function.get("arguments") or {}, "unparsed")
+    if isinstance(given, dict):  # Parquet gives each call the arguments of all the others, as nulls.
+        arguments = without_nulls(arguments)
     named = {"name": str(function.get("name") or ""), "arguments": arguments}
     return {"id": str(call.get("id") or ""), "type": "function", "function": named}
 
 
 def _to_object(cell: Any, key: str) -> dict[str, Any]:
     """Return the object that a cell holds or spells in JSON. Anything else is kept whole under `key`."""
-    try:
-        value = json.loads(cell, strict=False) if isinstance(cell, str) else cell
-    except (ValueError, RecursionError):
-        value = None
+    value = from_json(cell)
     return value if isinstance(value, dict) else {key: cell}

@@ -5,22 +5,22 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
 from whyrl.doctor.logs.discovery import INNER_FOLDER, SKIPPED_FOLDERS, is_run_folder, run_root
-from whyrl.doctor.logs.keys import split_words
-from whyrl.doctor.logs.rollout_records import to_records, trainer_of
+from whyrl.doctor.logs.keys import guess_signals, reward_rank, split_words
+from whyrl.doctor.logs.rollout_records import step_in_path, to_records, trainer_of
+from whyrl.doctor.logs.rollouts.pickles import is_slime_file
 from whyrl.doctor.logs.rollouts.reading import RolloutFile
 from whyrl.doctor.logs.rollouts.rows import stream_rows
 from whyrl.errors import InputError
 
 MAX_DEPTH, MAX_ENTRIES = 6, 200_000
 HEAD_ROWS = 8
-TABLE_NAME = re.compile(r"[^.].*\.(?:jsonl|ndjson|csv|tsv|parquet)(?:\.gz)?", re.IGNORECASE)
-STEP_IN_NAME = re.compile(r"(?:^|^completions_|^rollouts?[-_]|(?:step|iter|iteration)[-_]?)(\d{1,12})(?=[._-]|$)")
-STEP_FOLDER = re.compile(r"(?:\w*_)?(?:step|iter|iteration)[-_]?(\d{1,12})")
+TABLE_NAME = re.compile(r"[^.].*\.(?:(?:jsonl|ndjson|csv|tsv|parquet)(?:\.gz)?|(?<=\d\.)pt)", re.IGNORECASE)
 DIGITS = re.compile(r"\d+")
 # Checkpoints and the like hold no rollouts of the run as it stands.
 OTHER_FOLDER = re.compile(r"abandoned|ablations|checkpoints?|checkpoint-\d+|wandb|\..*")
@@ -28,9 +28,19 @@ OTHER_FOLDER = re.compile(r"abandoned|ablations|checkpoints?|checkpoint-\d+|wand
 PLAIN_WORDS = frozenset(
     split_words(
         "rollout completions generations samples traces trajectories episodes dump dumps dumped debug data dir train "
-        "eval evals metrics trainer state log logs logging history progress stdout results all step"
+        "eval evals metrics trainer state log logs logging history progress stdout results all effective step details"
     )
 )
+
+
+@dataclass(frozen=True)
+class _Head:
+    """What the first rows of a file of rollouts show."""
+
+    trainer: str
+    step: int | None = None
+    has_reward: bool = True
+    has_metrics: bool = False  # whether it is a log of metrics that also shows completions
 
 
 class _EmptyError(Exception):
@@ -46,8 +56,8 @@ def find_rollout_files(path: Path) -> list[RolloutFile]:
 def find_rollouts_by_run(path: Path) -> dict[Path, list[RolloutFile]]:
     """Return the rollouts at a path, under the folder of each run that has some."""
     if not os.path.isdir(path):  # noqa: PTH112 (it never raises)
-        trainer = _trainer_of_series([path])
-        return {path: [RolloutFile(path, _step_of(path.name, path.parent.name), trainer)]} if trainer else {}
+        head = _head_of(path)
+        return {path: [_file(path.parent, path.name, head.trainer, _is_named_by_step([path]))]} if head else {}
     if is_run_folder(path):
         return {path: files} if (files := _whyrl_files(path)) else {}
     by_run = defaultdict(list)
@@ -66,14 +76,14 @@ def find_rollouts_beside(path: Path) -> list[RolloutFile]:
         return _whyrl_files(root)
     stem = path.name.partition(".")[0]
     if _is_plain(stem) or "tfevents" in path.name or path.suffix == ".wandb" or not _has_siblings(path):
-        return _choose_files(root, list(_walk(root, _is_inner)))
+        return _choose_files(root, list(_walk(root, _is_inner)), needs_reward=True)
     # Several runs log into this folder, so only rollouts that bear this log's name are its own.
     named = re.compile(rf"(?<![^\W_]){re.escape(path.stem)}(?![^\W_])")
     folders = [
         (folder, [name for name in names if _is_named_after(folder.relative_to(root) / name, named)])
         for folder, names in _walk(root, lambda name: _is_inner(named.sub("", name)))
     ]
-    return _choose_files(root, folders)
+    return _choose_files(root, folders, needs_reward=True)
 
 
 def _is_named_after(path: Path, run: re.Pattern[str]) -> bool:
@@ -85,14 +95,14 @@ def _has_siblings(log: Path) -> bool:
     with suppress(OSError):
         others = (path for path in log.parent.iterdir() if path.name != log.name)
         alike = (path for path in others if path.suffix == log.suffix or path.name == log.stem)
-        return any(not _trainer_of_series([path]) for path in islice(alike, 100))
+        return any(not _head_of(path) for path in islice(alike, 100))
     return True
 
 
 def _whyrl_files(run: Path) -> list[RolloutFile]:
     folder = run / "rollouts"
     names = next((names for _, names in _walk(folder, lambda _: False)), [])
-    files = (_file(folder, name, "whyrl") for name in names if name.startswith("step-"))
+    files = (_file(folder, name, "whyrl", True) for name in names if name.startswith("step-"))
     return sorted((file for file in files if file.step is not None), key=lambda file: file.step or 0)
 
 
@@ -122,32 +132,43 @@ def _may_hold_rollouts(name: str) -> bool:
     return name not in SKIPPED_FOLDERS and not OTHER_FOLDER.fullmatch(name)
 
 
-def _choose_files(root: Path, folders: list[tuple[Path, list[str]]]) -> list[RolloutFile]:
-    """Return one run's files: those of training before those of evaluation, and a known trainer's before others."""
+def _choose_files(
+    root: Path, folders: list[tuple[Path, list[str]]], *, needs_reward: bool = False
+) -> list[RolloutFile]:
+    """Return one run's files of the best kind that it has. Without a reward, a table may be a data set."""
     series = defaultdict(list)
     for folder, names in folders:
-        place = DIGITS.sub("0", folder.relative_to(root).as_posix())
+        place = DIGITS.sub("0", str(folder)[len(str(root)) :])
         for name in names:
             series[f"{place}/{DIGITS.sub('0', name)}"].append((folder, name))
-    ranked: dict[tuple[bool, bool], list[RolloutFile]] = defaultdict(list)
-    for pattern, members in series.items():
-        members.sort(key=lambda member: (len(member[1]), member[1]))
-        if trainer := _trainer_of_series([folder / name for folder, name in members[:3]]):
-            is_evaluation = bool({"eval", "evals"} & set(split_words(pattern)))
-            ranked[is_evaluation, trainer == "other"] += [_file(folder, name, trainer) for folder, name in members]
-    return (
-        sorted(ranked[min(ranked)], key=lambda file: (file.step is None, file.step, str(file.path))) if ranked else []
-    )
+    ranked: dict[tuple[bool, ...], list[RolloutFile]] = defaultdict(list)
+    for pattern, members in sorted(series.items()):
+        members.sort(key=lambda member: (len(str(member[0])), str(member[0]), len(member[1]), member[1]))
+        first = [folder / name for folder, name in members[:3]]
+        if (head := next(filter(None, map(_head_of, first)), None)) and (head.has_reward or not needs_reward):
+            words = set(split_words(pattern))
+            # prime-rl saves the episodes that it trained on a second time, under effective/.
+            rank = (
+                not head.has_reward,
+                head.has_metrics,
+                bool(words & {"eval", "evals"}),
+                head.trainer == "other",
+                "effective" in words,
+            )
+            is_named = _is_named_by_step(first)
+            ranked[rank] += [_file(folder, name, head.trainer, is_named) for folder, name in members]
+    return sorted(ranked[min(ranked)], key=lambda file: (file.step is None, file.step)) if ranked else []
 
 
 @lru_cache(maxsize=2**16)
-def _file(folder: Path, name: str, trainer: str) -> RolloutFile:
-    return RolloutFile(folder / name, _step_of(name, folder.name), trainer)
+def _file(folder: Path, name: str, trainer: str, is_named_by_step: bool) -> RolloutFile:
+    return RolloutFile(folder / name, step_in_path(folder / name) if is_named_by_step else None, trainer)
 
 
-def _step_of(name: str, folder: str) -> int | None:
-    match = STEP_FOLDER.fullmatch(folder) or STEP_IN_NAME.search(name)
-    return int(match[1]) if match else None
+def _is_named_by_step(paths: list[Path]) -> bool:
+    """Return whether the number in these files' names is the step. It is not, as a rank's, if their rows disagree."""
+    heads = ((path, head) for path in paths if (head := _head_of(path)))
+    return all(head.trainer != "other" or head.step in (None, step_in_path(path)) for path, head in heads)
 
 
 def _is_inner(name: str) -> bool:
@@ -159,23 +180,27 @@ def _is_plain(name: str) -> bool:
     return set(split_words(name)) <= PLAIN_WORDS
 
 
-def _trainer_of_series(paths: list[Path]) -> str | None:
-    """Return the trainer that wrote the first readable one of these files, or None if they are not rollouts."""
-    for path in paths:
-        with suppress(OSError, InputError, _EmptyError):
-            if path.is_file():
-                status = path.stat()
-                # A file that was replaced, or has doubled in size, gets another look.
-                return _look_into(path.absolute(), status.st_ino, status.st_size.bit_length())
+def _head_of(path: Path) -> _Head | None:
+    """Return what a file's first rows show, or None if it holds no rollouts, or none yet."""
+    with suppress(OSError, InputError, _EmptyError):
+        if path.is_file():
+            status = path.stat()
+            # A file that was replaced, or has doubled in size, gets another look.
+            return _look_into(path.absolute(), status.st_ino, status.st_size.bit_length())
     return None
 
 
 @lru_cache(maxsize=2**14)
-def _look_into(path: Path, _inode: int, _magnitude: int) -> str | None:
+def _look_into(path: Path, _inode: int, _magnitude: int) -> _Head | None:
+    if path.suffix == ".pt":
+        return _Head("slime") if is_slime_file(path) else None
     has_rows = False
     for _, row in islice(stream_rows(path), HEAD_ROWS):
-        if row and to_records(row):
-            return trainer_of(tuple(row))
+        if row and (records := to_records(row)):
+            if (trainer := trainer_of(tuple(row))) != "other":
+                return _Head(trainer)
+            has_metrics = bool(guess_signals(row).keys() & {"loss", "lr", "grad_norm"})
+            return _Head(trainer, records[0]["step"], any(map(reward_rank, row)), has_metrics)
         has_rows |= row is not None
     if not has_rows:
         raise _EmptyError

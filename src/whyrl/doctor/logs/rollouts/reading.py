@@ -20,7 +20,7 @@ class RolloutFile:
 
     path: Path
     step: int | None  # from the file's name; None if its rows carry their own, or have none
-    trainer: str  # "whyrl", "trl", "verl", "slime", "verifiers", "nemo-gym" or "other"
+    trainer: str  # "whyrl", "trl", "verl", "slime", "verifiers", "nemo-gym", "nemo-rl", "art", "skyrl" or "other"
 
 
 def read_rollouts(file: RolloutFile) -> Iterator[tuple[int, dict[str, Any] | None]]:
@@ -38,10 +38,11 @@ def read_rollouts(file: RolloutFile) -> Iterator[tuple[int, dict[str, Any] | Non
             yield number, None
             continue
         for record in records:
-            if file.step is not None and (trainer or record.get("step") is None):
+            if file.step is not None:
                 record["step"] = file.step
             if record.get("group") is None and not trainer:
-                record["group"] = _number_group(groups, str(record.get("id") or record.get("prompt") or number))
+                prompt = f"{record.get('source')}/{record['id']}" if "id" in record else record.get("prompt")
+                record["group"] = _number_group(groups, str(prompt or number))
             if isinstance(segments := row.get("segments"), str) and (masks := MASK.findall(segments)):
                 record.setdefault("length", sum(mask.count("1") for mask in masks))
             yield number, record

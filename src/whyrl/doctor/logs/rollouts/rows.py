@@ -1,4 +1,4 @@
-"""Stream the rows of a JSONL, CSV or Parquet file, in memory that does not grow with the file."""
+"""Stream the rows of a JSONL, CSV or Parquet file in memory that does not grow with it, or those of slime's."""
 
 import csv
 import gzip
@@ -11,6 +11,7 @@ from typing import IO, Any, cast
 
 from pydantic_core import from_json
 
+from whyrl.doctor.logs.rollouts.pickles import ZIP_MAGIC, slime_rows
 from whyrl.errors import InputError
 from whyrl.files.arrow import BATCH_ROWS, PARQUET_MAGIC
 from whyrl.files.delimited import guess_separator
@@ -31,6 +32,8 @@ def stream_rows(path: Path) -> Rows:
             head = file.peek(HEAD_BYTES)[:HEAD_BYTES]
             if head.startswith(PARQUET_MAGIC):
                 yield from _parquet_rows(file, path)
+            elif head.startswith(ZIP_MAGIC):
+                yield from slime_rows(path)
             else:
                 reject_unsupported_format(head, str(path))
                 yield from _text_rows(file, head, path)
