@@ -132,7 +132,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(file, encoding):
         *((f"algorithm.name={name}", "should be [^?]*$") for name in ("dpo", "ppo", "orpo", "simpo", "gdpo")),
         ("algorithm.name=gpro", "Did you mean `grpo`"),
         ("algorithm.name=dr-gpro", "Did you mean `dr-grpo`"),
-        ("rollout.top_p=0.8", "would bias every importance ratio"),
+        ("rollout.min_p=0.1", "would bias every importance ratio"),
         ("train.lr=fast", "`train.lr` is 'fast', but should be a valid number"),
         ("train.lr=nan", "finite"),
         ("train.steps=true", "valid integer"),

@@ -8,6 +8,7 @@ from statistics import mean, stdev
 import torch
 from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 
 class NaiveTrainer:
@@ -19,21 +20,36 @@ class NaiveTrainer:
         self.episodes = [episode for episode in episodes if episode.kept]
         self.mask = pad([torch.ones(episode.length) for episode in self.episodes])
         self.sampler = pad([torch.tensor([p for s in e.segments for p in s.logprobs]) for e in self.episodes])
+        self.sizes = None  # how many tokens top-p and top-k keep at each position, under the old weights
         with torch.no_grad():
-            self.old, self.reference = self.forward(old_weights)[0], self.forward(reference_weights)[0]
+            self.old, _, self.old_whole = self.forward(old_weights)
+            self.reference = self.forward(reference_weights)[2]
         self.advantage = torch.tensor([self.advantage_of(row) for row in range(len(self.episodes))])[:, None]
 
     def forward(self, weights):
+        """Return the log-probs as sampled, and the entropies and log-probs of the whole distribution."""
         segments = [segment for episode in self.episodes for segment in episode.segments]
         ids, own = pad([torch.tensor(s.ids) for s in segments]), pad([torch.tensor(s.mask) for s in segments])
         attended = pad([torch.ones(len(segment.ids)) for segment in segments])
         logits = functional_call(self.model, weights, (ids,), {"attention_mask": attended}).logits[:, :-1]
         policy = torch.distributions.Categorical(logits=logits / (1 if self.sft else self.recipe.rollout.temperature))
         lengths = [episode.length for episode in self.episodes]
-        return [pad(values[own[:, 1:]].split(lengths)) for values in (policy.log_prob(ids[:, 1:]), policy.entropy())]
+        outputs = self.truncated(policy.logits, ids[:, 1:]), policy.entropy(), policy.log_prob(ids[:, 1:])
+        return [pad(values[own[:, 1:]].split(lengths)) for values in outputs]
+
+    def truncated(self, logits, ids):
+        """Return log-probs among the sampled token and its likeliest rivals, as many in all as transformers keeps."""
+        if self.recipe.rollout.top_p == 1 and not self.recipe.rollout.top_k:
+            return logits.gather(2, ids[..., None])[..., 0]
+        if self.sizes is None:
+            kept = TopKLogitsWarper(self.recipe.rollout.top_k or logits.shape[-1])(None, logits.flatten(0, 1))
+            kept = TopPLogitsWarper(self.recipe.rollout.top_p)(None, kept) if self.recipe.rollout.top_p < 1 else kept
+            self.sizes = kept.isfinite().sum(-1).view(*ids.shape, 1)
+        ranks = logits.scatter(2, ids[..., None], torch.inf).argsort(-1, descending=True).argsort(-1)
+        return torch.distributions.Categorical(logits=logits.masked_fill(ranks >= self.sizes, -torch.inf)).log_prob(ids)
 
     def reward_of(self, row):
-        kl = self.kl(self.old, self.algorithm.kl_estimator)[row].sum().item()
+        kl = self.kl(self.old_whole, self.algorithm.kl_estimator)[row].sum().item()
         return self.episodes[row].reward - (self.algorithm.kl_coef * kl if self.algorithm.kl_in == "reward" else 0)
 
     def advantage_of(self, row):
@@ -50,7 +66,7 @@ class NaiveTrainer:
     def kl(self, logprobs, estimator):
         d = logprobs - self.reference
         k3 = (-d).exp() - 1 + d
-        return {"k1": d, "k2": d**2 / 2, "k3": k3, "k3-corrected": (logprobs - self.old).exp() * k3}[estimator]
+        return {"k1": d, "k2": d**2 / 2, "k3": k3, "k3-corrected": (logprobs - self.old_whole).exp() * k3}[estimator]
 
     def updates(self):
         """Return each minibatch's mask. Groups are assigned round robin."""
@@ -104,13 +120,13 @@ class NaiveTrainer:
         """Return the gradient of one minibatch's loss at these weights, and its metrics."""
         algorithm = self.algorithm
         weights = {name: weight.clone().requires_grad_() for name, weight in weights.items()}
-        logprobs, entropy = self.forward(weights)
+        logprobs, entropy, whole = self.forward(weights)
         losses, logged = -logprobs, {}
         if not self.sft:
             losses, logged = self.policy_term(logprobs, mask)
             losses = losses * self.correction()[1] - algorithm.entropy_coef * entropy
             if algorithm.kl_in == "loss":
-                losses = losses + algorithm.kl_coef * self.kl(logprobs, algorithm.kl_estimator)
+                losses = losses + algorithm.kl_coef * self.kl(whole, algorithm.kl_estimator)
 
         rows = mask.any(1)
         sums, lengths = (losses * mask).sum(1)[rows], mask.sum(1)[rows]

@@ -2,6 +2,7 @@
 
 import json
 import string
+from dataclasses import replace
 
 import tomli_w
 import torch
@@ -12,6 +13,7 @@ from whyrl.envs.problems import Problem
 from whyrl.recipe.load import build_recipe, merge, nest
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.models.loading import find_model
+from whyrl.trainer.models.truncation import Truncation
 from whyrl.trainer.rollout.episode import Episode, Segment
 
 WORDS = ["<s>", "<end>", "<eos>", "<unk>", *string.digits, *string.ascii_lowercase, *" +=?:.\n", "12"]
@@ -122,6 +124,13 @@ def learner_for(model, **changes):
 def episode(prompt, reply, group=0, reward=0.0, logprobs=None, stop="stop"):
     segment = Segment.of(list(prompt), list(reply), logprobs or [-3.0] * len(reply))
     return Episode(Problem(str(group), "", None), group, [segment], stop=stop, reward=reward)
+
+
+def truncated(episodes, top_p, top_k=0):
+    """Mark the episodes as sampled under top-p and top-k, by a sampler that does not say how many tokens it kept."""
+    for each in episodes:
+        each.segments = [replace(s, truncations=[Truncation(top_p, top_k)] * sum(s.mask)) for s in each.segments]
+    return episodes
 
 
 def plain_logprobs(model, segment, temperature=1.0):

@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, urlsplit
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TopPLogitsWarper
 
 HANDED_OVER = {}  # what prefill servers hold for others to fetch, by ticket
 COMPUTING = threading.RLock()  # transformers changes global state while it loads a model
@@ -114,22 +114,31 @@ class StandIn(ThreadingHTTPServer):
             HANDED_OVER[ticket["remote_request_id"]] = (logits_after(prompt), asked)
         ids, logprobs, generator = [], [], torch.Generator().manual_seed(asked["seed"])
         stops = asked.get("stop_token_ids", []) + ([] if asked.get("ignore_eos") else [self.tokenizer.eos_token_id])
-        while len(ids) < max_tokens and not (ids and ids[-1] in stops):
+        listed = []
+
+        def has_stopped():
+            text = self.tokenizer.decode(ids, skip_special_tokens=asked.get("skip_special_tokens", True))
+            return ids[-1] in stops or any(string in text for string in asked.get("stop", ()))
+
+        while len(ids) < max_tokens and not (ids and has_stopped()):
             is_fetched = handover.get("do_remote_prefill") and not ids
             self.fetched += bool(is_fetched)
             raw = HANDED_OVER.pop(handover["remote_request_id"])[0] if is_fetched else logits_after(prompt + ids)
             logits = raw / (temperature or 1)
             if top_k := asked.get("top_k", 1):  # the checkpoint's default, as it were
                 logits = logits.where(logits >= logits.topk(top_k).values[-1], -torch.inf)
+            if asked.get("top_p", 1) < 1:
+                logits = TopPLogitsWarper(asked["top_p"])(None, logits[None])[0]
             ids.append(
                 int(torch.multinomial(logits.softmax(0), 1, generator=generator) if temperature else raw.argmax())
             )
-            logprobs.append((logits if self.mode == "processed_logprobs" else raw).log_softmax(0)[ids[-1]].item())
+            reported = (logits if self.mode == "processed_logprobs" else raw).log_softmax(0).clamp(min=-9999.0)
+            logprobs.append(reported[ids[-1]].item())
+            top = reported.topk(asked.get("logprobs") or 0)
+            listed.append(dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)) | {ids[-1]: logprobs[-1]})
         choice = {"token_ids": ids, "prompt_token_ids": prompt, "logprobs": {"token_logprobs": logprobs}}
-        if asked.get("logprobs"):
-            top = (logits if self.mode == "processed_logprobs" else raw).log_softmax(0).topk(asked["logprobs"])
-            choice["logprobs"]["top_logprobs"] = [dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))]
-        choice |= {"finish_reason": "stop" if ids[-1] in stops else "length"}
+        choice["logprobs"]["top_logprobs"] = listed
+        choice |= {"finish_reason": "stop" if has_stopped() else "length"}
         choice |= {"routed_experts": self.routes(network, prompt + ids[:-1])}
         return {"choices": [choice], "kv_transfer_params": ticket}
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 
 import tiny
 import torch
@@ -11,7 +12,10 @@ from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import read_lines
 from whyrl.trainer.build import open_sampler
 from whyrl.trainer.inference.sampler import Request
+from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.learner import Learner
+from whyrl.trainer.models.truncation import Truncation
+from whyrl.trainer.rollout.episode import Segment
 from whyrl.trainer.setup import build_setup
 
 PYTHON = os.environ.get("WHYRL_VLLM_PYTHON", "")
@@ -70,6 +74,31 @@ def worst_gap(learner, sampler, requests=REQUESTS, temperature=1.0):
         own = logits.log_softmax(-1)[range(len(completion.ids)), completion.ids]
         gaps.append((own - torch.tensor(completion.logprobs)).abs().max().item())
     return max(gaps)
+
+
+def check_truncation(learner, sampler):
+    """The trainer scores what the server sampled, whether or not the server's list shows how many tokens it kept."""
+    for truncation in (Truncation(0.3), Truncation(0.9), Truncation(top_k=3), Truncation(0.9, 30)):
+        requests = [replace(request, truncation=truncation) for request in REQUESTS[:4]]
+        sampled = zip(requests, sampler.sample(requests, 4, 0.8), strict=True)
+        segments = [Segment.from_completion(request.prompt, completion, 0) for request, completion in sampled]
+        batch = Batch.of([replace(tiny.episode([], []), segments=[segment]) for segment in segments], 0.8, 512)
+        assert batch.sampler_gap(learner.policy).mean < CLOSE / 4
+        assert (batch.tokens.rollout_logprobs - batch.logprobs(learner.policy)).mean() > 4 * CLOSE
+        if truncation == Truncation(0.3):
+            assert (batch.top_p == 1).all()
+
+
+def check_stop_strings(sampler):
+    """A completion ends with the token that completes a stop string, even if that is the last that the limit allows."""
+    decode = tiny.tokenizer().decode
+    free = next(each for each in zip(REQUESTS, sampler.sample(REQUESTS, 8, 1.0), strict=True) if len(each[1].ids) == 8)
+    request, ids = free[0], free[1].ids
+    for limit in (5, 8):
+        (cut,) = sampler.sample([replace(request, stop=("never said", decode(ids[2:5])))], limit, 1.0)
+        assert cut.ids == ids[:5] and len(cut.logprobs) == 5 and cut.stopped
+    (whole,) = sampler.sample([replace(request, stop=(decode([request.prompt[-1], *ids[:2]]),))], 7, 1.0)
+    assert whole.ids == ids[:7] and not whole.stopped
 
 
 def logged(run, key):

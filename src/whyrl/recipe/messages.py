@@ -19,6 +19,8 @@ SYNONYMS = {
     "save_steps": "train.checkpoint_every",
     "save_total_limit": "train.keep_checkpoints",
     "lr_scheduler_type": "train.schedule",
+    "min_lr_rate": "train.min_lr_ratio",
+    "stop_strings": "rollout.stop",
     "report_to": "train.log_to",
     "batch_size": "rollout.prompts",
     "num_generations": "rollout.group_size",
@@ -44,8 +46,8 @@ CORE_SECTIONS = ("", "model", "task", "reward", "rollout", "algorithm", "train")
 MISPLACED_KEYS = {"eval.max_tokens": ["rollout.max_tokens"], "eval.data": ["task.eval"], "eval.dataset": ["task.eval"]}
 RUN_LENGTH = ("train.steps", "rollout.prompts")
 UNSUPPORTED = dict.fromkeys(
-    ("top_p", "top_k", "min_p", "repetition_penalty"),
-    " whyrl samples from the whole distribution, since cutting it would bias every importance ratio.",
+    ("min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
+    " The trainer cannot repeat it, so it would bias every importance ratio. There are `top_p` and `top_k`.",
 )
 BACKSLASH = "Between double quotes, a backslash begins an escape. Use 'single quotes', or double the backslash."
 SYNTAX_HINTS = {  # a line that is not TOML gets the hint of the first pattern that it matches

@@ -5,6 +5,7 @@ on. Those that apply to a whole section are on its field in `Recipe`. The rules 
 `validate.py`. The recipe reference is generated from this file, and a stored recipe.toml follows its order.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -64,6 +65,8 @@ NO_AUXILIARY = Unused(
     lambda recipe: not (recipe.reward.auxiliary or recipe.task.multi_turn),
     "`reward.auxiliary` is empty",
 )
+GREEDY_EVAL = unused_if("eval.temperature", 0).because("evaluation is greedy. Set `eval.temperature` above 0")
+NO_WARMUP = Unused("there is no warm-up", lambda recipe: not recipe.train.warmup)
 NO_WARM_START, NO_DRIFT = unused_if("warm_start.data", ""), unused_if("drift.every", 0)
 REMOTE_CORPUS = unused_if("search.retriever", "http").because("`search.retriever` is http, and the server has its own")
 NOT_DENSE = unused_unless("search.retriever", "dense")
@@ -241,6 +244,12 @@ class RolloutConfig(Section):
     """The model may write at most this many tokens in an episode, over all its turns."""
     temperature: Annotated[float, SFT_NO_ROLLOUT] = Field(1.0, gt=0)
     """Sampling and the trainer's log-probs use this temperature. The model's own generation settings are ignored."""
+    top_p: Annotated[float, SFT_NO_ROLLOUT] = Field(1.0, gt=0, le=1)
+    """Sampling keeps the fewest tokens that hold this much probability. The trainer's log-probs are cut alike."""
+    top_k: Annotated[int, SFT_NO_ROLLOUT] = Field(0, ge=0, lt=2**31)
+    """Sampling keeps at most this many tokens, before `top_p` is applied. 0 is no limit."""
+    stop: Annotated[list[str], EVAL_METHOD, Trait.MULTILINE] = Field([], max_length=64)
+    """A turn ends with the token that completes one of these strings. The string stays, and is trained on."""
     concurrency: Annotated[int, RESUMABLE, EVAL_METHOD] = Field(128, ge=1)
     """At most this many episodes are generated at once. The sampler's KV cache grows with it."""
     max_turns: Annotated[int, EVAL_METHOD, SINGLE_TURN] = Field(4, ge=1)
@@ -262,10 +271,22 @@ class TrainConfig(Section):
     """The run trains on this many rollouts or, under `sft`, batches of `rollout.prompts` examples."""
     lr: float = Field(1e-6, gt=0)
     """This is AdamW's peak learning rate."""
-    schedule: Literal["constant", "cosine"] = "constant"
-    """The learning rate follows this schedule after the warm-up. `cosine` decays towards 0 at the last step."""
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    """The learning rate follows this schedule after the warm-up. `cosine` and `linear` decay until the run's end."""
+    min_lr_ratio: Annotated[float, unused_if("train.schedule", "constant")] = Field(0.0, ge=0, le=1)
+    """The learning rate decays towards this fraction of `lr`."""
     warmup_steps: int = Field(0, ge=0)
     """The learning rate rises linearly over this many steps."""
+    warmup_ratio: Annotated[float, unused_with("train.warmup_steps")] = Field(0.0, ge=0, le=1)
+    """The warm-up takes this fraction of the run's steps, rounded up."""
+    warmup_from_zero: Annotated[bool, NO_WARMUP] = False
+    """The first step has a rate of 0, as in transformers and verl. By default the warm-up is one step ahead of that."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """AdamW's mean of the gradient decays by this factor in each optimizer step."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """AdamW's mean of the squared gradient decays by this factor in each optimizer step."""
+    adam_epsilon: float = Field(1e-8, ge=1e-30)
+    """AdamW adds this to the denominator of its update."""
     weight_decay: float = Field(0.0, ge=0)
     """AdamW applies this weight decay, to matrices only."""
     max_grad_norm: float = Field(1.0, gt=0)
@@ -278,6 +299,11 @@ class TrainConfig(Section):
     """This many checkpoints are kept, plus a warm start's. An old one is deleted only once a newer one is on disk."""
     log_to: Annotated[list[Literal["tensorboard", "wandb"]], RESUMABLE] = []
     """Metrics go to these trackers as well as to `metrics.jsonl`."""
+
+    @property
+    def warmup(self) -> int:
+        """Return the number of steps in the warm-up."""
+        return self.warmup_steps or math.ceil(self.steps * self.warmup_ratio)
 
 
 class WarmStartConfig(Section):
@@ -305,6 +331,10 @@ class EvalConfig(Section):
     """This many completions are sampled per item."""
     temperature: Annotated[float, EVAL_METHOD] = Field(0.0, ge=0)
     """Evaluation samples at this temperature. 0 decodes greedily."""
+    top_p: Annotated[float, EVAL_METHOD, GREEDY_EVAL] = Field(1.0, gt=0, le=1)
+    """Evaluation samples from the fewest tokens that hold this much probability."""
+    top_k: Annotated[int, EVAL_METHOD, GREEDY_EVAL] = Field(0, ge=0, lt=2**31)
+    """Evaluation samples from at most this many tokens. 0 is no limit."""
     limit: Annotated[int, EVAL_OPTION] = Field(0, ge=0)  # not EVAL_METHOD: it belongs to the run's own sets
     """Only this many items from the start of each set are used. 0 means all of them."""
 

@@ -50,6 +50,8 @@ def parse_toml_value(text: str) -> Any:
 def _split_list(key: str, text: str) -> list[str] | str:
     if key == "verifier.criteria" and not text.startswith("["):
         return [text]  # a sentence, commas and all
+    if key == "rollout.stop":  # Brackets may be a list without its quotes, or part of the string. Validation asks.
+        return text if text.startswith("[") else [text]
     if key == "vllm.args" and not text.startswith("["):
         try:
             return shlex.split(text)

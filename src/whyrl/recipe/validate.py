@@ -10,6 +10,7 @@ from whyrl.recipe.presets import non_default_values
 from whyrl.recipe.schema import ENVIRONMENTS, MARKERS, ONE_UPDATE, Recipe, unshardable
 
 MIN_VLLM_TEMPERATURE = 0.01  # vLLM raises a lower temperature to this
+MAX_VLLM_STOP_STRINGS = 4
 RESERVED_VLLM_FLAGS = {  # each with the reason why `vllm.args` cannot set it
     **dict.fromkeys(("--host", "--port"), "its routes can run code, so it listens only on a private socket"),
     "--uds": "whyrl picks the socket",
@@ -80,6 +81,10 @@ def _training_errors(recipe: Recipe) -> Iterator[str]:
     algorithm, rollout = recipe.algorithm, recipe.rollout
     if algorithm.uses_reward and rollout.group_size < 2:
         yield "`rollout.group_size` must be 2 or more: a completion is judged against the others of its group."
+    if rollout.top_k == 1 and not algorithm.is_supervised:
+        yield "`rollout.top_k` must be 2 or more, or 0 for no limit: with one choice, a group's completions are alike."
+    if "" in rollout.stop:
+        yield "`rollout.stop` has an empty string, which would end every turn at once. Remove it."
     if algorithm.updates > rollout.prompts:
         yield f"`algorithm.updates` must be at most `rollout.prompts` ({rollout.prompts}): updates take whole groups."
     if ONE_UPDATE.holds(recipe):
@@ -181,6 +186,8 @@ def _vllm_errors(recipe: Recipe) -> Iterator[str]:
         yield "A KV connector's memory cannot sleep. Remove `vllm.colocate`, or `vllm.prefill_replicas`."
     if vllm.connector == "ExampleConnector" and vllm.prefill_replicas > 1:
         yield "`vllm.prefill_replicas` must be 1 with ExampleConnector: two would write the same files."
+    if len(recipe.rollout.stop) > MAX_VLLM_STOP_STRINGS:
+        yield f"`rollout.stop` may have at most {MAX_VLLM_STOP_STRINGS} strings: vLLM takes no more."
     if 0 < recipe.rollout.temperature < MIN_VLLM_TEMPERATURE:
         yield f"`rollout.temperature` must be at least {MIN_VLLM_TEMPERATURE}: vLLM allows none lower."
 

@@ -116,6 +116,8 @@ def method_of(setup: RunSetup, problems: list[Problem], name: str) -> dict[str, 
         "extract": recipe.task.extract,
         "grader": setup.graders[recipe.grader_of(name)],
     }
+    sampling = {"top_p": recipe.eval.top_p, "top_k": recipe.eval.top_k, "stop": recipe.rollout.stop}
+    method |= {key: value for key, value in sampling.items() if value != {"top_p": 1, "top_k": 0, "stop": []}[key]}
     if imports := "".join(setup.imports[spec] or "" for spec in (recipe.grader_of(name), recipe.task.env)):
         method["imports"] = imports
     if recipe.task.multi_turn:

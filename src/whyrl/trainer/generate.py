@@ -10,6 +10,7 @@ from whyrl.recipe.schema import Recipe
 from whyrl.rewards.math.extract import Truncated
 from whyrl.rewards.scoring import Scorer
 from whyrl.trainer.inference.sampler import Sampler, derive_seed, keep_awake
+from whyrl.trainer.inference.settings import with_settings
 from whyrl.trainer.objectives.advantages import ZERO_VARIANCE_TOLERANCE, overlong_penalty
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.rollout.runner import EpisodeRunner
@@ -41,7 +42,7 @@ def generate_episodes(
         for n in range(samples)
     ]
     with keep_awake(sampler):
-        run_episodes(runners, config, sampler, temperature)
+        run_episodes(runners, config, with_settings(sampler, setup.recipe, purpose == "eval"), temperature)
     return [runner.episode for runner in runners]
 
 

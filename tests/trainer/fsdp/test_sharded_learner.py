@@ -76,6 +76,11 @@ def test_every_objective_gives_the_single_process_gradient(ranks, tiny_model, ca
     assert compare(*learners(ranks, tiny_model(), algorithm__name=case, **terms), edge_case_rollout())[0]
 
 
+def test_top_p_gives_the_single_process_gradient(ranks, tiny_model):
+    settings = {"algorithm__epochs": 2, "rollout__top_p": 0.7, "algorithm__kl_coef": 0.5}
+    assert compare(*learners(ranks, tiny_model(), **settings), tiny.truncated(edge_case_rollout(), 0.7, 30))[0]
+
+
 @pytest.mark.parametrize(("name", "kl"), [("distill", "full"), ("distill", "sampled"), ("grpo", "top-k")])
 def test_a_sharded_teacher_gives_the_single_process_gradient(ranks, tiny_model, name, kl):
     teacher = {"algorithm__name": name, "teacher__name": str(tiny_model("qwen3")), "teacher__kl": kl}

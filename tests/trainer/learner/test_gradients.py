@@ -39,8 +39,8 @@ CASES = {name: {"name": name} for name in PRESETS if name != "distill"} | {
 }
 
 
-def both_trainers(folder, algorithm, budget, episodes):
-    settings = {f"algorithm__{key}": value for key, value in algorithm.items()}
+def both_trainers(folder, algorithm, budget, episodes, **settings):
+    settings |= {f"algorithm__{key}": value for key, value in algorithm.items()}
     learner, recipe = tiny.learner_for(
         folder, rollout__prompts=9, rollout__temperature=0.7, train__micro_batch_tokens=budget, **settings
     )
@@ -51,8 +51,8 @@ def both_trainers(folder, algorithm, budget, episodes):
     return learner, recipe, NaiveTrainer(model, recipe, episodes, weights_of(learner), reference)
 
 
-def check(folder, algorithm, budget, episodes):
-    learner, recipe, naive = both_trainers(folder, algorithm, budget, episodes)
+def check(folder, algorithm, budget, episodes, **settings):
+    learner, recipe, naive = both_trainers(folder, algorithm, budget, episodes, **settings)
     steps, metrics = train(learner, recipe, episodes)
 
     regularised = recipe.algorithm.entropy_coef or (recipe.algorithm.kl_coef and recipe.algorithm.kl_in == "loss")
@@ -87,6 +87,17 @@ def test_other_architectures_have_the_naive_gradient_when_micro_batches_split_gr
 @pytest.mark.parametrize(("case", "budget"), [("dr-grpo", 1), ("k3-in-loss", 1), ("k1-in-reward", 1), ("grpo", 4096)])
 def test_an_episode_with_no_tokens_counts_in_the_baseline_and_in_no_denominator(tiny_model, case, budget):
     check(tiny_model(), CASES[case], budget, [tiny.episode([0, 5], [], group=8, reward=0.0), *edge_case_rollout()])
+
+
+@pytest.mark.parametrize(
+    ("case", "top_p", "top_k"),
+    [("all-at-once", 0.8, 0), ("gspo", 0.7, 20), ("k1-in-reward", 1.0, 5), ("sequence-truncate", 0.4, 0)]
+    + [pytest.param(case, 0.6, 0, marks=pytest.mark.thorough) for case in CASES if "sft" not in case],
+)
+def test_under_top_p_and_top_k_every_step_has_the_naive_gradient(tiny_model, monkeypatch, case, top_p, top_k):
+    monkeypatch.setattr("whyrl.trainer.models.logprobs.CHUNK_LOGITS", 8 * len(tiny.WORDS))
+    episodes = tiny.truncated(edge_case_rollout(), top_p, top_k)
+    check(tiny_model(), CASES[case], 40, episodes, rollout__top_p=top_p, rollout__top_k=top_k)
 
 
 def test_kl_cov_penalises_no_rounding_error_when_the_first_minibatch_has_zero_variance(tiny_model):

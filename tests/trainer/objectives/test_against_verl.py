@@ -49,6 +49,7 @@ def test_losses_and_their_gradients_match_verl(case):
         old_logprobs=given("old"),
         ref_logprobs=given("reference"),
         cov_selected=torch.zeros_like(episode, dtype=torch.bool),
+        old_log_mass=torch.zeros(len(episode)),
     )
     if algorithm.clip.endswith("cov"):
         tokens.cov_selected = select_covariance_tokens(logprobs.detach(), tokens, algorithm, torch.Generator())

@@ -18,7 +18,7 @@ from whyrl.trainer.objectives.losses import (
 def one_episode(advantages):
     """Every token has weight 1, and log-prob 0 under the old policy."""
     zeros = torch.zeros(len(advantages))
-    return LossInputs(zeros.long(), torch.tensor(advantages), zeros + 1, zeros, zeros, zeros, zeros.bool())
+    return LossInputs(zeros.long(), torch.tensor(advantages), zeros + 1, zeros, zeros, zeros, zeros.bool(), zeros)
 
 
 def loss_and_gradient(ratios, advantages, **settings):

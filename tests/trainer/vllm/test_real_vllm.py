@@ -18,6 +18,8 @@ from vllm_trials import (
     REQUESTS,
     SHAPE,
     SMALL,
+    check_stop_strings,
+    check_truncation,
     logged,
     move,
     multi_turn,
@@ -98,6 +100,12 @@ def test_training_keeps_the_server_in_step(tmp_path, model, servers, lora_rank):
     changes = {"model__lora_rank": lora_rank, "rollout__temperature": 0.7, "train__lr": 1e-2}
     whyrl.train(recipe_on(tmp_path, model, servers[0], **changes), tmp_path / "run")
     assert max(logged(tmp_path / "run", "mismatch")) < CLOSE / 4 and min(logged(tmp_path / "run", "grad_norm")) > 0
+
+
+def test_top_p_top_k_and_stop_strings_hold(tmp_path, model, servers):
+    with sampling(tmp_path, model, servers[0]) as (learner, sampler):
+        check_truncation(learner, sampler)
+        check_stop_strings(sampler)
 
 
 def test_seeds_limits_and_stops_hold_and_no_cache_outlives_a_sync(tmp_path, model, servers):

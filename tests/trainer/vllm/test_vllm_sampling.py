@@ -6,7 +6,17 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from vllm_stand_in import Refused
-from vllm_trials import REQUESTS, logged, move, multi_turn, recipe_on, sampling, worst_gap
+from vllm_trials import (
+    REQUESTS,
+    check_stop_strings,
+    check_truncation,
+    logged,
+    move,
+    multi_turn,
+    recipe_on,
+    sampling,
+    worst_gap,
+)
 
 import whyrl
 from whyrl.errors import InputError
@@ -151,3 +161,9 @@ def test_the_consistency_checks_run_on_the_server(tmp_path, tiny_model, serve):
     server = serve()
     result = full_check.check(load_recipe(recipe_on(tmp_path, tiny_model(), server)), prompts=4)
     assert all(result.seams.values()) and len(server.bodies("/collective_rpc")) == 2
+
+
+def test_top_p_top_k_and_stop_strings_hold(tmp_path, tiny_model, serve, short_probe):
+    with sampling(tmp_path, tiny_model(), serve()) as (learner, sampler):
+        check_truncation(learner, sampler)
+        check_stop_strings(sampler)

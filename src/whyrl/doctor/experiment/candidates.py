@@ -220,6 +220,7 @@ def _learning_rates(settings: Settings, diagnosis: Diagnosis, trained_weights: i
     if trained_weights:
         # A long warm-up lowers the mean rate, so the peak may be higher.
         warm_up = min(1.0, settings.get("train.warmup_steps", 0) / settings.get("train.steps", math.inf))
+        warm_up = warm_up or settings.get("train.warmup_ratio", 0)
         usual = usual_lr(trained_weights) / (1 - warm_up / 2)
         lower = [min(lr / 3, usual), min(lr / 10, 5 * usual)]
         higher = [max(lr * 3, usual), max(lr * 10, usual / 5)]

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import groupby, islice
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +13,12 @@ from transformers import GenerationConfig
 
 from whyrl.trainer.inference.kv_cache import Decoder, KVPrefix
 from whyrl.trainer.inference.sampler import Completion, Request
+from whyrl.trainer.inference.stop_strings import StopMatcher
 from whyrl.trainer.models.logprobs import log_softmax
 from whyrl.trainer.models.onednn import prepacked
 from whyrl.trainer.models.policy import Policy
 from whyrl.trainer.models.routers import RouterHookState, router_hooks
+from whyrl.trainer.models.truncation import NO_TRUNCATION, Truncation, count_kept, truncate
 
 
 class DecodeRow(NamedTuple):
@@ -26,12 +30,19 @@ class DecodeRow(NamedTuple):
 
 
 class DecodeState:
-    """A batch of completions as they grow."""
+    """A batch of completions as they grow. Its requests have the same truncation."""
 
     def __init__(
-        self, requests: Sequence[Request], max_tokens: int, temperature: float, stop_ids: frozenset[int]
+        self,
+        requests: Sequence[Request],
+        max_tokens: int,
+        temperature: float,
+        stop_ids: frozenset[int],
+        tokenizer: Any = None,
     ) -> None:
         self.temperature, self.stop_ids = temperature, stop_ids
+        self.truncation = requests[0].truncation if temperature else NO_TRUNCATION
+        self.matchers = [StopMatcher(tokenizer, each.prompt, each.stop) if each.stop else None for each in requests]
         self.completions = [Completion() for _ in requests]
         self.limits = [min(max_tokens, request.max_tokens or max_tokens) for request in requests]
         generators = (torch.Generator().manual_seed(request.seed) for request in requests)
@@ -46,6 +57,11 @@ class DecodeState:
     ) -> list[int]:  # logits: [rows, vocabulary]
         """Append one token to each completion `members[i]`, sampled from `logits[rows[i]]`."""
         logprobs = log_softmax(logits, self.temperature or 1.0)
+        if self.truncation.is_active:
+            logprobs = truncate(logprobs, counts := count_kept(logprobs, self.truncation))
+            kept = [Truncation(top_k=count) for count in counts.tolist()]
+            for index, member in zip(rows, members, strict=True):
+                self.completions[member].truncations.append(kept[index])
         probs, row = logprobs.exp(), torch.tensor(rows, device=logits.device)
         if self.temperature == 0:
             tokens = logprobs.argmax(-1)[row]
@@ -62,7 +78,8 @@ class DecodeState:
             completion.ids.append(id)
             completion.logprobs.append(logprob)
             completion.entropy += entropy
-            completion.stopped = id in self.stop_ids
+            matcher = self.matchers[member]
+            completion.stopped = id in self.stop_ids or bool(matcher and matcher.is_completed_by(id))
         return ids
 
 
@@ -81,11 +98,11 @@ class LocalSampler:
         decode = self.decode_tree if self.policy.packs else self.decode_with_generate
         completions = []
         with prepacked(self.policy.model, min(len(requests), self.concurrency)):
-            for start in range(0, len(requests), self.concurrency):
-                batch = requests[start : start + self.concurrency]
-                decoding = DecodeState(batch, max_tokens, temperature, self.stop_ids)
-                decode(batch, decoding, max_tokens)
-                completions += decoding.completions
+            for _, alike in groupby(requests, attrgetter("truncation")):
+                while batch := list(islice(alike, self.concurrency)):
+                    decoding = DecodeState(batch, max_tokens, temperature, self.stop_ids, self.policy.tokenizer)
+                    decode(batch, decoding, max_tokens)
+                    completions += decoding.completions
         return completions
 
     def decode_tree(self, requests: Sequence[Request], decoding: DecodeState, max_tokens: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from whyrl.errors import InputError
+from whyrl.trainer.models.truncation import NO_TRUNCATION, Truncation
 
 Result = TypeVar("Result")
 
@@ -24,16 +25,19 @@ class Request:
     max_tokens: int | None = None  # It applies if it is under the batch's limit.
     cache: Any = None  # the KV cache of an earlier turn, from its completion
     keep_cache: bool = False  # another turn may follow
+    truncation: Truncation = NO_TRUNCATION  # Greedy decoding ignores it.
+    stop: tuple[str, ...] = ()  # The token that completes one of these strings is the last.
 
 
 @dataclass
 class Completion:
     ids: list[int] = field(default_factory=list)  # as sampled, the stop token included
-    logprobs: list[float] = field(default_factory=list)  # after temperature
+    logprobs: list[float] = field(default_factory=list)  # after temperature and truncation
     entropy: float = 0.0  # summed over the tokens
-    stopped: bool = False  # by a stop token, and not by the limit
+    stopped: bool = False  # by a stop token or a stop string, and not by the limit
     cache: Any = field(default=None, compare=False)  # opaque to callers; valid until the sampler's next sync
     routes: np.ndarray | None = field(default=None, compare=False, repr=False)  # see `Segment.routes`
+    truncations: list[Truncation] = field(default_factory=list)  # see `Segment.truncations`
 
 
 class Sampler(Protocol):

@@ -13,6 +13,7 @@ from whyrl.trainer.models.logprobs import LogitStatistic, score_tokens
 from whyrl.trainer.models.packing import shared_prefix
 from whyrl.trainer.models.policy import DUMMY_SEQUENCE, Policy
 from whyrl.trainer.models.routers import RoutingOverride
+from whyrl.trainer.models.truncation import NO_TRUNCATION, kept_mass
 from whyrl.trainer.objectives.losses import LossInputs, reduction_weights
 from whyrl.trainer.objectives.mismatch import LogprobGap
 from whyrl.trainer.rollout.episode import Episode, Segment
@@ -39,6 +40,9 @@ class Batch:
     teacher_outputs: dict[str, Tensor] = field(default_factory=dict)  # per token; empty unless a teacher scored them
     all_episodes: list[Episode] = field(default_factory=list)  # `episodes` and those that dynamic sampling dropped
     routing_override: Callable[[list[Segment]], RoutingOverride] | None = None  # set while `StepRouting` is active
+    # Each token's top-p and top-k. They are empty if nothing was truncated.
+    top_p: Tensor = field(default_factory=lambda: torch.zeros(0))
+    top_k: Tensor = field(default_factory=lambda: torch.zeros(0))
 
     @classmethod
     def of(cls, episodes: list[Episode], temperature: float, micro_batch_tokens: int) -> "Batch":
@@ -54,8 +58,15 @@ class Batch:
             old_logprobs=nan.clone(),
             ref_logprobs=nan.clone(),
             cov_selected=torch.zeros_like(nan, dtype=torch.bool),
+            old_log_mass=torch.zeros_like(nan),
         )
-        return cls(episodes, tokens, spans, temperature, micro_batch_tokens, all_episodes=episodes)
+        batch = cls(episodes, tokens, spans, temperature, micro_batch_tokens, all_episodes=episodes)
+        segments = [segment for episode in episodes for segment in episode.segments]
+        if any(segment.truncations for segment in segments):
+            cuts = [cut for each in segments for cut in each.truncations or [NO_TRUNCATION] * sum(each.mask)]
+            batch.top_p = torch.tensor([cut.top_p for cut in cuts], dtype=torch.float64)
+            batch.top_k = torch.tensor([cut.top_k for cut in cuts])
+        return batch
 
     @property
     def has_teacher(self) -> bool:
@@ -68,6 +79,20 @@ class Batch:
         """Give each episode the mean advantage of its tokens, for its line in `rollouts/`."""
         for episode, span in zip(self.episodes, self.spans, strict=True):
             episode.advantage = self.tokens.advantage[span.start : span.stop].mean().item() if span else 0.0
+
+    def record_old(self, indices: Tensor, outputs: dict[str, Tensor]) -> None:
+        """Store these tokens' log-probs from before the update. Later passes keep as many tokens as this one did."""
+        self.tokens.old_logprobs[indices] = outputs["logprobs"].detach().cpu()
+        if "kept" in outputs:
+            self.tokens.old_log_mass[indices] = outputs["log_mass"].detach().cpu()
+            self.top_p[indices], self.top_k[indices] = 1.0, outputs["kept"].cpu()
+
+    def old_outputs(self, indices: Tensor) -> dict[str, Tensor]:
+        """Return what `record_old` stored, for another rank to store."""
+        outputs = {"logprobs": self.tokens.old_logprobs[indices]}
+        if len(self.top_k):
+            outputs |= {"log_mass": self.tokens.old_log_mass[indices], "kept": self.top_k[indices]}
+        return outputs
 
     def set_loss_weights(self, minibatch: Sequence[int], reduction: str, max_tokens: int) -> None:
         indices = self.token_indices(minibatch)
@@ -93,24 +118,40 @@ class Batch:
                 (0 * logprobs.sum()).backward()
 
     def forward(
-        self, policy: Policy, microbatch: Sequence[int], statistics: Sequence[LogitStatistic] = ()
+        self,
+        policy: Policy,
+        microbatch: Sequence[int],
+        statistics: Sequence[LogitStatistic] = (),
+        as_sampled: bool = False,
     ) -> dict[str, Tensor]:
-        """Run one forward pass, and return the log-probs and the `statistics` of its trained tokens."""
+        """Run one forward pass, and return the log-probs and the `statistics` of its trained tokens.
+
+        With `as_sampled`, the log-probs are truncated as the sampler's were. Statistics always see every token.
+        """
         segments = [segment for index in microbatch for segment in self.episodes[index].segments]
         ids, masks = [segment.ids for segment in segments], [segment.mask for segment in segments]
         override = self.routing_override(segments) if self.routing_override else None
-        return score_tokens(policy, ids, masks, self.temperature, statistics, override)
+        if not (as_sampled and len(self.top_k)):
+            return score_tokens(policy, ids, masks, self.temperature, statistics, override)
+        indices = self.token_indices(microbatch)
+        statistics = [*statistics, kept_mass(self.top_p[indices], self.top_k[indices])]
+        outputs = score_tokens(policy, ids, masks, self.temperature, statistics, override)
+        return outputs | {"logprobs": outputs["logprobs"] - outputs["log_mass"]}
 
     @torch.no_grad()
     def measure(
-        self, policy: Policy, subset: Sequence[int] | None = None, statistics: Sequence[LogitStatistic] = ()
+        self,
+        policy: Policy,
+        subset: Sequence[int] | None = None,
+        statistics: Sequence[LogitStatistic] = (),
+        as_sampled: bool = False,
     ) -> dict[str, Tensor]:
         """Run `forward` without gradients over a subset (by default all), and gather the outputs on each rank's CPU."""
         subset = range(len(self.episodes)) if subset is None else subset
         position = {index: position for position, index in enumerate(subset) if self.spans[index]}
         local = {}
         for microbatch in self.local_microbatches(policy, list(position)):
-            outputs = self.forward(policy, microbatch, statistics)
+            outputs = self.forward(policy, microbatch, statistics, as_sampled)
             local[position[microbatch[0]]] = {name: value.cpu() for name, value in outputs.items()}
         gathered = {start: piece for each in policy.all_gather_object(local) for start, piece in each.items()}
         pieces = [gathered[start] for start in sorted(gathered)] or [{"logprobs": torch.zeros(0)}]
@@ -121,7 +162,8 @@ class Batch:
 
     def sampler_gap(self, policy: Policy, dtype: torch.dtype = torch.float32) -> LogprobGap:
         """Score every token with `policy`, and compare that with the sampler's log-probs."""
-        return LogprobGap(self.logprobs(policy).to(dtype), self.tokens.rollout_logprobs.to(dtype))
+        logprobs = self.measure(policy, as_sampled=True)["logprobs"]
+        return LogprobGap(logprobs.to(dtype), self.tokens.rollout_logprobs.to(dtype))
 
 
 class TokenCount(NamedTuple):

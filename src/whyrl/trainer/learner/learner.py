@@ -94,6 +94,8 @@ class Learner:
     def set_hyperparameters(self, train: TrainConfig) -> None:
         self.max_grad_norm = train.max_grad_norm
         self.optimizer.param_groups[0]["weight_decay"] = train.weight_decay  # the group of the matrices
+        for group in self.optimizer.param_groups:
+            group["betas"], group["eps"] = (train.adam_beta1, train.adam_beta2), train.adam_epsilon
 
     def store(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return a copy in the place where the training state is kept."""

@@ -82,13 +82,14 @@ def optimizer_moments(optimizer: Optimizer, master: Tensor) -> dict[str, Tensor]
 
 
 def learning_rate(train: TrainConfig, step: int) -> float:
-    """Return the rate of a step, counted from 1. It is never 0, which would waste that step's rollout."""
-    if step <= train.warmup_steps:
-        return train.lr * step / train.warmup_steps
+    """Return the rate of a step, counted from 1. By default it is never 0, which would waste that step's rollout."""
+    if step <= train.warmup:
+        return train.lr * (step - train.warmup_from_zero) / train.warmup
     if train.schedule == "constant":
         return train.lr
-    progress = (step - train.warmup_steps - 1) / (train.steps - train.warmup_steps)
-    return train.lr * (1 + math.cos(math.pi * progress)) / 2
+    progress = (step - train.warmup - 1) / (train.steps - train.warmup)
+    remaining = 1 - progress if train.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return train.lr * (train.min_lr_ratio + (1 - train.min_lr_ratio) * remaining)
 
 
 def write_training_state(state: Mapping[str, Tensor], folder: Path, rank: int, ranks: int) -> None:

@@ -48,7 +48,7 @@ def build_batch(learner: Learner, episodes: list[Episode], recipe: Recipe) -> Ba
         with learner.with_weights(learner.reference):
             batch.tokens.ref_logprobs = batch.logprobs(learner.policy)
         if algorithm.kl_in == "reward":  # then the advantages depend on these
-            batch.tokens.old_logprobs = batch.logprobs(learner.policy)
+            batch.record_old(torch.arange(len(batch.tokens.episode)), batch.measure(learner.policy, as_sampled=True))
     if learner.teacher:
         learner.teacher.score(batch)
         kept_ids = set(map(id, kept))
@@ -66,7 +66,8 @@ def compute_advantages(batch: Batch, recipe: Recipe) -> None:
 
     rewards = torch.tensor([torch.nan if e.reward is None else e.reward for e in batch.episodes], dtype=torch.float64)
     if algorithm.kl_coef and algorithm.kl_in == "reward":
-        kl = losses.kl_estimate(tokens.old_logprobs, tokens.old_logprobs, tokens.ref_logprobs, algorithm.kl_estimator)
+        old = tokens.old_untruncated
+        kl = losses.kl_estimate(old, old, tokens.ref_logprobs, algorithm.kl_estimator)
         rewards.index_add_(0, tokens.episode, kl.double(), alpha=-algorithm.kl_coef)
     if not algorithm.is_teacher_only:
         tokens.advantage = token_advantages(batch, rewards, algorithm.baseline)
@@ -103,21 +104,23 @@ def forward_backward(
     """Accumulate a minibatch's gradient over its micro-batches. The first also records its own old log-probs."""
     algorithm, tokens, minibatch_indices = recipe.algorithm, batch.tokens, batch.token_indices(minibatch)
     if algorithm.clip in COVARIANCE_CLIPS:
-        logprobs, generator = batch.logprobs(learner.policy, minibatch), torch.Generator().manual_seed(seed)
+        outputs = batch.measure(learner.policy, minibatch, as_sampled=True)
         if is_first:
-            tokens.old_logprobs[minibatch_indices] = logprobs
+            batch.record_old(minibatch_indices, outputs)
+        logprobs, generator = outputs["logprobs"], torch.Generator().manual_seed(seed)
         selected = losses.select_covariance_tokens(logprobs, tokens[minibatch_indices], algorithm, generator)
         tokens.cov_selected[minibatch_indices] = selected
 
     total_loss, clipped, ratio_max, local_episodes = 0.0, 0, 0.0, list[int]()
     for microbatch in batch.local_microbatches(learner.policy, episodes_with_gradient(batch, minibatch, recipe)):
         indices = batch.token_indices(microbatch)
-        outputs = batch.forward(learner.policy, microbatch, logit_statistics(learner, batch, indices, algorithm))
+        statistics = logit_statistics(learner, batch, indices, algorithm)
+        outputs = batch.forward(learner.policy, microbatch, statistics, as_sampled=True)
         logprobs = outputs["logprobs"]
         if is_first:
-            tokens.old_logprobs[indices] = logprobs.detach().cpu()
+            batch.record_old(indices, outputs)
         inputs = tokens[indices].to(logprobs.device)
-        loss = losses.compute_loss(logprobs, outputs.get("entropy"), inputs, algorithm)
+        loss = losses.compute_loss(logprobs, outputs.get("entropy"), inputs, algorithm, outputs.get("log_mass", 0.0))
         if "teacher_kl" in outputs:
             loss = loss + recipe.teacher.coef * (inputs.loss_weight * outputs["teacher_kl"]).sum()
         if "balance" in outputs:
@@ -131,8 +134,8 @@ def forward_backward(
 
     # Every rank ends with the same batch and the same metrics, and so takes the same branches.
     local = batch.token_indices(local_episodes)
-    for indices, old_logprobs in learner.policy.all_gather_object((local, tokens.old_logprobs[local])):
-        tokens.old_logprobs[indices] = old_logprobs
+    for indices, outputs in learner.policy.all_gather_object((local, batch.old_outputs(local))):
+        batch.record_old(indices, outputs)
     totals, counts, ratios = zip(*learner.policy.all_gather_object((total_loss, clipped, ratio_max)), strict=True)
     metrics = {"loss": sum(totals)}
     if algorithm.updates * algorithm.epochs > 1:
@@ -193,7 +196,7 @@ def record_old_logprobs(learner: Learner, batch: Batch, minibatches: list[list[i
     if not minibatches:  # nothing will be trained, but one group is still compared with the sampler
         subsets = [list(range(min(len(batch.episodes), recipe.rollout.group_size)))]
     for subset in subsets:
-        batch.tokens.old_logprobs[batch.token_indices(subset)] = batch.logprobs(learner.policy, subset)
+        batch.record_old(batch.token_indices(subset), batch.measure(learner.policy, subset, as_sampled=True))
 
 
 def logit_statistics(
@@ -219,7 +222,7 @@ def kl_metrics(batch: Batch, algorithm: AlgorithmConfig) -> dict[str, float]:
         return {}
     metrics = LogprobGap(tokens.old_logprobs, tokens.rollout_logprobs).metrics()
     if algorithm.kl_coef:
-        kl = losses.kl_estimate(tokens.old_logprobs, tokens.old_logprobs, tokens.ref_logprobs, "k3")
+        kl = losses.kl_estimate(tokens.old_untruncated, tokens.old_untruncated, tokens.ref_logprobs, "k3")
         metrics["kl"] = kl.mean().item()
     if batch.has_teacher:  # the same unbiased estimate, whichever KL is trained on
         segments = [segment for episode in batch.all_episodes for segment in episode.segments]

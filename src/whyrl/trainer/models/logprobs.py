@@ -25,6 +25,7 @@ class Chunk:
     logprobs: Tensor  # [rows, vocabulary]
     rows: Tensor  # [tokens]
     tokens: Tensor  # [tokens], their indices among all the scored tokens; on the CPU
+    targets: Tensor  # [tokens], their ids
 
     def at(self, ids: Tensor) -> Tensor:  # [tokens, ids] -> [tokens, ids], log-probs
         indices = self.rows[:, None] * self.logprobs.shape[1] + ids
@@ -62,7 +63,7 @@ def score_tokens(
     head_weight = summed_in_fp32(policy) if len(rows) > size else lambda: None
 
     def score(features: Tensor, rows: Tensor, targets: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-        chunk = Chunk(features, log_softmax(policy.head(features, head_weight()), temperature), rows, tokens)
+        chunk = Chunk(features, log_softmax(policy.head(features, head_weight()), temperature), rows, tokens, targets)
         outputs = {"logprobs": chunk.at(targets[:, None])[:, 0]}
         return outputs | {name: value for statistic in statistics for name, value in statistic(chunk).items()}
 

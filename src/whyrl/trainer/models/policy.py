@@ -53,11 +53,12 @@ class Policy:
     separate_head: bool = False  # the head can run apart from the trunk; if not, the "features" are the logits
     notes: list[str] = field(default_factory=list)  # the fast paths that are off, and why
     routers: Routers | None = None  # of a mixture of experts, once the learner has hooked them
+    tokenizer: Any = field(default=None, repr=False)  # for stop strings
 
     @classmethod
     @torch.no_grad()
     def of(cls, model: PreTrainedModel, tokenizer: Any) -> Self:
-        policy, original_attention = cls(model), model.config._attn_implementation
+        policy, original_attention = cls(model, tokenizer=tokenizer), model.config._attn_implementation
         sequences = parity_test_inputs(tokenizer)
         expected = policy.logits(sequences)
         use_onednn(model)

@@ -1,4 +1,8 @@
-"""The loss of every algorithm, as pure functions of per-token tensors. `logprobs` are the current policy's."""
+"""The loss of every algorithm, as pure functions of per-token tensors. `logprobs` are the current policy's.
+
+Under top-p or top-k, a log-prob is that of the truncated distribution, which is the one that was sampled. Adding the
+log of the kept tokens' mass gives the model's own, and only that is compared with the reference's.
+"""
 
 from dataclasses import dataclass, fields
 
@@ -22,6 +26,11 @@ class LossInputs:
     old_logprobs: Tensor  # under the trainer, before the rollout's first optimizer step
     ref_logprobs: Tensor  # under the reference model
     cov_selected: Tensor  # whether Clip-Cov or KL-Cov selected the token
+    old_log_mass: Tensor  # of the tokens that top-p and top-k kept, under the trainer as in `old_logprobs`
+
+    @property
+    def old_untruncated(self) -> Tensor:
+        return self.old_logprobs + self.old_log_mass
 
     def __getitem__(self, index: Tensor) -> "LossInputs":
         return LossInputs(*(getattr(self, field.name)[index] for field in fields(self)))
@@ -30,13 +39,19 @@ class LossInputs:
         return LossInputs(*(getattr(self, field.name).to(device) for field in fields(self)))
 
 
-def compute_loss(logprobs: Tensor, entropy: Tensor | None, tokens: LossInputs, algorithm: AlgorithmConfig) -> Tensor:
+def compute_loss(
+    logprobs: Tensor,
+    entropy: Tensor | None,
+    tokens: LossInputs,
+    algorithm: AlgorithmConfig,
+    log_mass: Tensor | float = 0.0,
+) -> Tensor:
     """Return these tokens' part of the minibatch's loss. `entropy` is needed only for an entropy bonus."""
     if algorithm.is_supervised:
         return -(tokens.loss_weight * logprobs).sum()
     loss = policy_loss(logprobs, tokens, algorithm) * mismatch_weights(tokens, algorithm)
     if algorithm.kl_coef and algorithm.kl_in == "loss":
-        kl = kl_estimate(logprobs, tokens.old_logprobs, tokens.ref_logprobs, algorithm.kl_estimator)
+        kl = kl_estimate(logprobs + log_mass, tokens.old_untruncated, tokens.ref_logprobs, algorithm.kl_estimator)
         loss = loss + algorithm.kl_coef * kl
     if entropy is not None:
         loss = loss - algorithm.entropy_coef * entropy

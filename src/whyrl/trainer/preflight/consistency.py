@@ -2,7 +2,7 @@
 
 import tempfile
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import compress, groupby
 from pathlib import Path
@@ -75,15 +75,17 @@ def round_trip(setup: RunSetup, episodes: list[Episode]) -> Iterator[Finding]:
 
 def mask(setup: RunSetup, episodes: list[Episode]) -> Iterator[Finding]:
     """Check that the loss covers the whole reply and nothing else."""
-    if wrong := [episode for episode in episodes if not has_correct_mask(setup.chat, episode)]:
+    if wrong := [
+        episode for episode in episodes if not has_correct_mask(setup.chat, episode, setup.recipe.rollout.stop)
+    ]:
         evidence = f"In {len(wrong)} of {counted(len(episodes), 'episode')}, the tokens in the loss are not the reply."
         examples = [f"in the loss: {setup.chat.text(wrong[0].written)}", f"the reply: {wrong[0].completion}"]
         yield make_finding("chat-template-mismatch", "critical", evidence, examples)
 
 
-def has_correct_mask(chat: Chat, episode: Episode) -> bool:
+def has_correct_mask(chat: Chat, episode: Episode, stop: Sequence[str] = ()) -> bool:
     if episode.messages:
-        return mask_covers_only_turns(chat, episode)
+        return mask_covers_only_turns(chat, episode, stop)
     last = episode.segments[-1]
     written = list(compress(last.ids, last.mask))
     if not written or last.mask[0]:
@@ -94,17 +96,20 @@ def has_correct_mask(chat: Chat, episode: Episode) -> bool:
     return normalize_text(chat.text(chat.encode(episode.completion))) in normalize_text(chat.text(written))
 
 
-def mask_covers_only_turns(chat: Chat, episode: Episode) -> bool:
-    """Return whether each trained span is one whole sampled turn, and all but the last end in a stop token."""
+def mask_covers_only_turns(chat: Chat, episode: Episode, stop: Sequence[str]) -> bool:
+    """Return whether each trained span is one whole sampled turn, and all but the last end at a stop."""
     marked = (pair for segment in episode.segments for pair in zip(segment.ids, segment.mask, strict=True))
     turns = [[id for id, _ in run] for is_trained, run in groupby(marked, key=lambda pair: pair[1]) if is_trained]
-    return list(map(len, turns)) == episode.turns and all(turn[-1] in chat.stop_ids for turn in turns[:-1])
+    ended = (
+        turn[-1] in chat.stop_ids or any(each.strip() in chat.decode(turn) for each in stop) for turn in turns[:-1]
+    )
+    return list(map(len, turns)) == episode.turns and all(ended)
 
 
 def forward_pass(setup: RunSetup, learner: Learner, episodes: list[Episode]) -> Iterator[Finding]:
     """Check that the trainer computes the log-probs that the sampler drew from."""
     batch = as_batch(setup, spread(episodes, FORWARD_EPISODES))
-    logprobs = batch.logprobs(learner.policy)
+    logprobs = batch.measure(learner.policy, as_sampled=True)["logprobs"]
     if non_finite := int((~logprobs.isfinite()).sum()):
         evidence = f"{non_finite} of {len(logprobs)} log-probs are not finite, before any update."
         yield make_finding("non-finite", "critical", evidence)

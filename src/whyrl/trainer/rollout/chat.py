@@ -130,6 +130,9 @@ class Chat(ChatTemplate):
     def next_prompt_ids(self, messages: list[Message], previous_ids: list[int]) -> list[int]:
         """Tokenize the next turn's prompt, keeping the sampled `previous_ids` where the template keeps their text."""
         whole = self.render(messages, True)
+        if previous_ids[-1] not in self.stop_ids:  # A stop string ended the turn, so the template closes it.
+            closing = self.ids_after(self.decode(previous_ids), whole)
+            return previous_ids + closing if closing else self.encode(whole)
         rest = self.ids_after(self.decode(previous_ids[:-1]), whole)
         if not rest and isinstance(self.calls, NativeFormat):
             # The template reformats calls. If it changes nothing else, the model's own tokens stay.

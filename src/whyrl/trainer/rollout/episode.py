@@ -8,6 +8,7 @@ import numpy as np
 
 from whyrl.envs import Message, Problem
 from whyrl.trainer.inference.sampler import Completion
+from whyrl.trainer.models.truncation import Truncation
 
 # Why an episode ended: by itself; at `max_tokens`, `max_context` or `max_turns`; or on an environment error.
 Stop = Literal["stop", "length", "context", "turns", "fault"]
@@ -24,6 +25,9 @@ class Segment:
     teacher: list[float] = field(default_factory=list)  # the teacher's log-probs of the same tokens, if any
     # The experts that the sampler chose, heaviest first: [tokens - 1, layers, k], as the last token is never an input.
     routes: np.ndarray | None = field(default=None, compare=False, repr=False)
+    # Under top-p or top-k, how each written token's distribution was cut. Where the sampler says how many tokens it
+    # kept, that is a plain top-k.
+    truncations: list[Truncation] = field(default_factory=list, repr=False)
 
     @classmethod
     def of(cls, prompt: list[int], reply: list[int], logprobs: list[float], version: int = 0) -> "Segment":
@@ -31,14 +35,16 @@ class Segment:
 
     @classmethod
     def from_completion(cls, prompt: list[int], completion: Completion, version: int) -> "Segment":
-        return replace(cls.of(prompt, completion.ids, completion.logprobs, version), routes=completion.routes)
+        segment = cls.of(prompt, completion.ids, completion.logprobs, version)
+        return replace(segment, routes=completion.routes, truncations=completion.truncations)
 
     def extended_by(self, turn: "Segment") -> "Segment":
         """Append a turn whose context begins with this segment's tokens."""
         mask, routes = self.mask + turn.mask[len(self.ids) :], None
         if self.routes is not None and turn.routes is not None:  # a token keeps the route that it was sampled under
             routes = np.concatenate([self.routes, turn.routes[len(self.routes) :]])
-        return Segment(turn.ids, mask, self.logprobs + turn.logprobs, self.version, routes=routes)
+        logprobs, truncations = self.logprobs + turn.logprobs, self.truncations + turn.truncations
+        return Segment(turn.ids, mask, logprobs, self.version, routes=routes, truncations=truncations)
 
 
 @dataclass

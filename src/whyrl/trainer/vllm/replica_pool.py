@@ -12,6 +12,7 @@ import numpy as np
 
 from whyrl.errors import InputError
 from whyrl.trainer.inference.sampler import Completion, Request, SamplerLostError
+from whyrl.trainer.models.truncation import NO_TRUNCATION, Truncation
 from whyrl.trainer.vllm.server import ServerError, VllmServer, for_each_live, thread_map, warn
 
 # Every sampling parameter is set, since the server takes any that is missing from generation_config.json.
@@ -19,6 +20,10 @@ NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty"
 NEUTRAL_SAMPLING |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "ignore_eos": True}
 KEEP_FOR_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
 RECENT_PROMPTS = 4096
+# vLLM matches stop strings in the text that it would return, so that text must be the tokens' own.
+RAW_TEXT = {"include_stop_str_in_output": True, "skip_special_tokens": False, "spaces_between_special_tokens": False}
+LISTED_TOKENS = 16  # Under top-p and top-k, the server lists this many of each position's likeliest tokens.
+REMOVED = -9999.0  # This is the log-prob that it lists for a token that it did not keep.
 
 
 class ReplicaAffinity(NamedTuple):
@@ -110,6 +115,9 @@ class ReplicaPool:
                 return None
             body |= {"kv_transfer_params": prefilled.get("kv_transfer_params")}  # This locates the KV cache.
         body |= {"max_tokens": limit, "stop_token_ids": sorted(self.stop_ids), "logprobs": 0, "return_token_ids": True}
+        truncation = request.truncation if temperature else NO_TRUNCATION
+        body |= truncation._asdict() | {"logprobs": LISTED_TOKENS} if truncation.is_active else {}
+        body |= {"stop": list(request.stop)} | RAW_TEXT if request.stop else {}
         if not (reply := self.send(replicas.decode, body | {"return_tokens_as_token_ids": True})):
             return None
         choice = reply["choices"][0]
@@ -117,8 +125,11 @@ class ReplicaPool:
         if choice["prompt_token_ids"] != request.prompt or not ids or len(ids) != len(logprobs):
             replicas.decode.mark_dead("changed a prompt, or did not give a log-prob for each token")
             return None
+        stopped = ids[-1] in self.stop_ids or (bool(request.stop) and choice["finish_reason"] == "stop")
+        listed = choice["logprobs"]["top_logprobs"] if truncation.is_active else []
+        truncations = [kept_at(position, truncation) for position in listed]
         # The negative log-prob of a sampled token is an unbiased estimate of the entropy.
-        return Completion(ids, logprobs, -sum(logprobs), ids[-1] in self.stop_ids, replicas, self.decode_routes(choice))
+        return Completion(ids, logprobs, -sum(logprobs), stopped, replicas, self.decode_routes(choice), truncations)
 
     def send(self, server: VllmServer, body: dict[str, Any]) -> dict[str, Any] | None:
         try:
@@ -142,3 +153,12 @@ class ReplicaPool:
             new, self.reported_dead = dead - self.reported_dead, dead
         for server in new:
             warn(f"{server.describe_failure()} The others take over its work until it completes a weight sync.")
+
+
+def kept_at(listed: dict[str, float], asked: Truncation) -> Truncation:
+    """Return how many tokens the server kept at a position, if its list shows that, and otherwise what was asked.
+
+    The trainer then counts for itself. Its count may differ by rounding, but only by a token of little mass.
+    """
+    kept = sum(logprob > REMOVED for logprob in listed.values())
+    return Truncation(top_k=kept) if kept < len(listed) else asked
