@@ -1,9 +1,11 @@
-"""Read a file or a folder of logs into `Run`s.
+"""Read a file, a folder of logs or the address of a W&B run into `Run`s.
 
 1. `discovery` finds the files under a folder. whyrl's own run folders go to `run_folder`.
 2. `formats.parse` turns each file's bytes into a `RawLog`: rows of numbers under the log's own keys.
 3. `normalize` turns a `RawLog` into `Run`s: signals by step, under whyrl's names.
 4. `merge` joins the files that describe one run, and `activity` adds whether it is still going.
+
+A trackio store and a W&B run hold whole runs, so `trackers` takes them from their rows to `Run`s.
 """
 
 import os
@@ -23,6 +25,10 @@ from whyrl.doctor.logs.raw_log import RawLog, flatten_config
 from whyrl.doctor.logs.run_folder import read_run_folder
 from whyrl.doctor.logs.saved_rollouts import add_saved_samples, parse_saved_rollouts
 from whyrl.doctor.logs.source import STDIN, load_source
+from whyrl.doctor.logs.trackers.history import to_runs
+from whyrl.doctor.logs.trackers.trackio_store import JOURNALS, SHARED_MEMORY, is_sqlite, read_store
+from whyrl.doctor.logs.trackers.wandb_address import is_address, parse_address
+from whyrl.doctor.logs.trackers.wandb_client import fetch_run
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.masking import mask, masked, remember
 from whyrl.runs import Run
@@ -34,32 +40,40 @@ MAX_KEYS_SHOWN = 12
 
 
 def read(path: Path, mapping: Mapping[str, str] | None = None) -> list[Run]:
-    """Return every run in a file, a folder, or standard input (`-`).
+    """Return every run in a file, a folder, standard input (`-`), or the W&B run that `path` is the address of.
 
     `mapping` assigns keys of the log to a signal, to `step` or to `ignore`, as `--map` does.
     """
     mapping = dict(mapping or {})
     check_mapping(mapping)
-    whyrl_runs: list[Run] = []
+    whole_runs: list[Run] = []  # these need no other file
+    useful: list[FileRun] = []
     file_runs: list[FileRun] = []
     problems: list[str] = []
     if path.name == "metrics.jsonl" and is_run_folder(path.parent):
         path = path.parent
-    if path == STDIN or not os.path.isdir(path):  # noqa: PTH112 (it never raises, and reading reports what is wrong)
+    if is_address(path):
+        whole_runs = to_runs(fetch_run(parse_address(path)), path, mapping)
+    elif path != STDIN and is_sqlite(path):
+        whole_runs = _read_store(path, mapping)
+    elif path == STDIN or not os.path.isdir(path):  # noqa: PTH112 (it never raises, and reading reports what is wrong)
         file_runs = _read_file(path, mapping)
         useful = [entry for entry in file_runs if entry.has_content]
     elif is_run_folder(path):
-        whyrl_runs, useful = [read_run_folder(path, mapping)], []
+        whole_runs = [read_run_folder(path, mapping)]
     else:
-        whyrl_runs, file_runs, problems = _read_folder(path, mapping)
+        whole_runs, file_runs, problems = _read_folder(path, mapping)
         useful = sorted(merge_runs(file_runs), key=lambda entry: "reward" not in entry.run.signals)
-        if not (useful or whyrl_runs):
+        if not (useful or whole_runs):
             useful = [FileRun(log.path, run) for log in parse_saved_rollouts(path) for run in normalize(log, mapping)]
     useful = add_saved_samples(useful)
-    _check_mapped_keys(mapping, whyrl_runs + [entry.run for entry in file_runs], path)
-    runs = whyrl_runs + add_activity(_name_runs(useful, path), useful, file_runs)
+    found = whole_runs + [entry.run for entry in file_runs]
+    source = str(parse_address(path) if is_address(path) else path)
+    _check_mapped_keys(mapping, found, source)
+    runs = [run for run in whole_runs if run.signals or run.folder]
+    runs += add_activity(_name_runs(useful, path), useful, file_runs)
     if not runs:
-        raise InputError(problems[0] if problems else _explain_no_runs(path, file_runs))
+        raise InputError(problems[0] if problems else _explain_no_runs(source, found))
     skipped = [f"Skipped {problem}" for problem in problems[:5]]
     return [_mask_secrets(replace(run, notes=[*run.notes, *skipped])) for run in runs]
 
@@ -91,18 +105,25 @@ def _read_file(path: Path, mapping: Mapping[str, str]) -> list[FileRun]:
     return [FileRun(path, run) for log in logs for run in normalize(replace(log, config=config | log.config), mapping)]
 
 
+def _read_store(path: Path, mapping: Mapping[str, str]) -> list[Run]:
+    return [run for history in read_store(path) for run in to_runs(history, path, mapping)]
+
+
 def _read_folder(top: Path, mapping: Mapping[str, str]) -> tuple[list[Run], list[FileRun], list[str]]:
-    """Return whyrl's own runs, the runs in every other file, and the errors of the files that could not be read."""
-    whyrl_runs, file_runs, problems = [], [], []
+    """Return whyrl's and trackio's runs, the runs in every other file, and the errors of the unreadable files."""
+    whole_runs, file_runs, problems = [], [], []
     for path in find_logs(top):
         try:
             if path.is_dir():
-                whyrl_runs.append(replace(read_run_folder(path, mapping), name=path.relative_to(top).as_posix()))
-            else:
+                whole_runs.append(replace(read_run_folder(path, mapping), name=path.relative_to(top).as_posix()))
+            elif is_sqlite(path):
+                project = path.relative_to(top).with_suffix("").as_posix()
+                whole_runs += [replace(run, name=f"{project}/{run.name}") for run in _read_store(path, mapping)]
+            elif not path.name.endswith((*JOURNALS, SHARED_MEMORY)):
                 file_runs += _read_file(path, mapping)
         except InputError as error:
             problems.append(str(error))
-    return whyrl_runs, file_runs, problems
+    return whole_runs, file_runs, problems
 
 
 def _mask_secrets(run: Run) -> Run:
@@ -118,7 +139,7 @@ def _mask_secrets(run: Run) -> Run:
     )
 
 
-def _check_mapped_keys(mapping: Mapping[str, str], runs: list[Run], path: Path) -> None:
+def _check_mapped_keys(mapping: Mapping[str, str], runs: list[Run], path: str) -> None:
     known = _log_keys(runs)
     for key, target in mapping.items():
         if key not in known:
@@ -135,14 +156,14 @@ def _format_keys(keys: list[str]) -> str:
     return ", ".join(keys[:MAX_KEYS_SHOWN]) + more
 
 
-def _explain_no_runs(path: Path, file_runs: list[FileRun]) -> str:
-    if unread := [note for entry in file_runs for note in entry.run.notes if NOT_NUMBERS in note]:
+def _explain_no_runs(path: str, runs: list[Run]) -> str:
+    if unread := [note for run in runs for note in run.notes if NOT_NUMBERS in note]:
         return f"{path}: {unread[0]}"
-    if keys := _log_keys([entry.run for entry in file_runs]):
+    if keys := _log_keys(runs):
         return f"{path}: no key is a known signal ({_format_keys(keys)}). Say which is the reward: --map KEY=reward"
     return (
         f"{path}: found no training metrics. Give a run folder, trainer_state.json, console output, "
-        "a TensorBoard or W&B file, or JSONL or CSV with one row per step under named columns."
+        "a TensorBoard, W&B or trackio file, or JSONL or CSV with one row per step under named columns."
     )
 
 

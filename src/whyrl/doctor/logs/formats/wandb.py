@@ -47,6 +47,12 @@ def parse_wandb(source: Source) -> list[RawLog]:
     return [replace(log, crash=console.crash, samples=console.samples, framework=console.framework)]
 
 
+def add_history_row(log: RawLog, row: dict[str, Any]) -> None:
+    # Logging a table or a timing moves W&B's own counter on, and makes a row of nothing else.
+    if any(not key.startswith("_") and not step_rank(key) for key in row):
+        log.add(row)
+
+
 def _read_records(data: bytes, log: RawLog, damaged_spans: list[tuple[int, int]]) -> Iterator[bytes]:
     """Yield each record, joining the chunks into which it was cut where it crosses from one block to the next."""
     pieces: list[bytes] = []
@@ -79,10 +85,7 @@ def _read_records(data: bytes, log: RawLog, damaged_spans: list[tuple[int, int]]
 def _add_record(record: bytes, log: RawLog, printed: list[bytes]) -> None:
     for number, message in decode_fields(record):
         if number == HISTORY:
-            row = _decode_items(message)
-            # Logging a table or a timing moves W&B's own counter on, and makes a row of nothing else.
-            if any(not key.startswith("_") and not step_rank(key) for key in row):
-                log.add(row)
+            add_history_row(log, _decode_items(message))
         elif number == CONFIG:
             log.config.update(flatten_config(_decode_items(message)))
         elif number == RUN:
