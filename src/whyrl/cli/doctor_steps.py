@@ -72,7 +72,7 @@ class DoctorResult:
         runs = plain(self.diagnoses)
         for run, outlook in zip(runs, self.asked_outlooks, strict=False):
             run["forecast"] = outlook.forecast
-            run["outlook"] = {key: value for key, value in plain(outlook).items() if key != "forecast"}
+            run["outlook"] = {key: getattr(outlook, key) for key in ("reason", "seconds_left", "zero_variance")}
         return {"format_version": FORMAT_VERSION, "runs": runs, "errors": self.errors}
 
 
