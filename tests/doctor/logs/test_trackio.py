@@ -50,12 +50,13 @@ def test_a_store_gives_each_run_with_its_settings_pace_and_status_and_is_left_un
     with closing(Store(path)) as store:
         for run, last, age in ((("a1", "base"), 20, 9000), (("b2", "base"), 40, 5000), (("c3", "new"), 20, 0)):
             store.log(run, range(1, last + 1), age)
-            store.insert("configs", run, {"max_steps": 40, "learning_rate": 1e-6})
+            store.insert("configs", run, {"max_steps": 40, "learning_rate": 1e-6, "_Created": "today"})
     before = path.read_bytes()
     runs = read(path)
     statuses = {run.name: run.activity.status for run in runs}
     assert statuses == {"base (a1)": "quiet", "base (b2)": "finished", "new": "running"}
     assert runs[2].settings["train.lr"] == 1e-6
+    assert "_Created" not in runs[2].config
     assert runs[2].signals["reward"].values.tolist() == [step / 100 for step in range(1, 21)]
     assert np.isnan(runs[2].signals["loss"].values[1])
     assert not any("rewards" in key for key in runs[2].unmapped)

@@ -72,7 +72,7 @@ def _query(path: Path, mode: str) -> list[History]:
         configs = dict(store.execute(f"SELECT {run_id}, config FROM configs")) if has_configs else {}
     uses = Counter(names.values())
     return [
-        History(f"{name} ({str(run)[:8]})" if uses[name] > 1 else name, _decode(configs.get(run)) or {}, rows[run])
+        History(f"{name} ({str(run)[:8]})" if uses[name] > 1 else name, _settings(configs.get(run)), rows[run])
         for run, name in names.items()
     ]
 
@@ -88,6 +88,11 @@ def _decode(cell: Any) -> dict[str, Any] | None:
         if isinstance(decoded := json.loads(cell), dict):
             return decoded
     return None
+
+
+def _settings(cell: Any) -> dict[str, Any]:
+    """Return a run's config without trackio's own entries, such as `_Created`, which differ between any two runs."""
+    return {key: value for key, value in (_decode(cell) or {}).items() if not key.startswith("_")}
 
 
 def _unix_time(timestamp: Any) -> float | None:
