@@ -3,7 +3,7 @@
     python benchmarks/memory.py [CASE...]
 
 Each case samples a rollout from a random model, and trains on it. PyTorch's profiler reports every allocation, so the
-peaks are those of live tensors, without the allocator's waste. Attention takes the path that it takes on CUDA.
+peaks are those of live tensors, without the allocator's waste. Attention and linear layers take their CUDA paths.
 """
 
 import gc
@@ -28,7 +28,7 @@ from whyrl.recipe.schema import Recipe
 from whyrl.trainer.inference.sampler import Request
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.update import train_step
-from whyrl.trainer.models import packing
+from whyrl.trainer.models import onednn, packing
 from whyrl.trainer.models.loading import find_model
 from whyrl.trainer.preflight.memory.gpus import Gpu
 from whyrl.trainer.preflight.memory.model_dims import read_recipe_dims
@@ -64,11 +64,12 @@ BASE_SETTINGS = {"prompt": 32, "uneven": False, "rollout__max_tokens": 64, "trai
 
 
 @contextmanager
-def attention_as_on_cuda() -> Iterator[None]:
+def kernels_as_on_cuda() -> Iterator[None]:
     def repeat_kv_heads(states: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
         return states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
 
-    with mock.patch.multiple(packing, MAX_PLAIN_KEYS=0, repeat_kv_heads=repeat_kv_heads):
+    without_onednn = mock.patch.object(onednn, "is_faster", return_value=False)  # It keeps a copy of the weights.
+    with without_onednn, mock.patch.multiple(packing, MAX_PLAIN_KEYS=0, repeat_kv_heads=repeat_kv_heads):
         yield
 
 
@@ -129,7 +130,7 @@ def compare(folder: Path, architecture: str, sizes: dict[str, Any], changes: dic
     recipe = build_recipe(tiny.tables(model, **changes), "benchmark")
     gc.collect()  # or an earlier case's tensors would be freed in this one's account
     in_this_thread = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")  # the profiler sees no other
-    with in_this_thread, attention_as_on_cuda(), ExitStack() as stack, profile(profile_memory=True) as profiler:
+    with in_this_thread, kernels_as_on_cuda(), ExitStack() as stack, profile(profile_memory=True) as profiler:
         learner = open_learner(recipe, stack)
         copy_mapped_weights(learner)
         gc.collect()
