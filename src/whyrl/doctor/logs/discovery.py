@@ -27,6 +27,7 @@ SAVED_ROLLOUTS = re.compile(
     r"/(?:step_\d+/(?:train|eval)/\w+/traces\.jsonl|trajectories/\w+/\d{4,}\.parquet|(?:train|val)_data_step\d+\.jsonl|"
     r"[^/]*_(?:materialized_inputs\.jsonl|reward_profiling\.jsonl|(?:aggregate|agent)_metrics\.json))$"
 )
+PRIME_RL_CONFIG = re.compile(r"rl\.json")
 STATE_FILE = "trainer_state.json"
 CHECKPOINT_WITH_HISTORY = re.compile(r"(?:checkpoint|global_step|ckpt)[-_]\d{1,12}")
 CHECKPOINT = re.compile(r"(?:checkpoint|global_step|ckpt|step|iter|_last_good_step)[-_]?(\d{1,12})")
@@ -76,7 +77,7 @@ def read_config_beside(path: Path) -> dict[str, object]:
     config: dict[str, object] = {}
     for candidate in dict.fromkeys([folder, folder / "files", *inner, root / ".hydra", *checkpoints]):
         config = read_saved_config(candidate) | config
-    return config
+    return read_saved_config(root / "configs", PRIME_RL_CONFIG) | config
 
 
 def find_checkpoints(folder: Path) -> dict[int, Path]:

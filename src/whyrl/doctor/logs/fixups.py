@@ -157,6 +157,26 @@ def _fix_prime_rl(run: MutableSignals) -> None:
         run.signals["zero_variance"] = Signal(key, none.steps, values, unit="holds for rewards of 0 or 1 only")
     if (teacher := run.signals.get("teacher_kl")) and "ref_kl" in teacher.key:
         run.signals["teacher_kl"] = replace(teacher, values=-teacher.values)  # logged as teacher minus student
+    _drop_single_turns(run)
+
+
+def _drop_single_turns(run: MutableSignals) -> None:
+    """Drop a count of turns that is always 1, which would make the run pass for an agent's."""
+    if (turns := run.signals.get("turns")) and np.all(turns.values <= 1):
+        del run.signals["turns"]
+
+
+def _fix_skyrl(run: MutableSignals) -> None:
+    if "eval/all" in run.signals and sum(name.startswith("eval/") for name in run.signals) == 2:
+        del run.signals["eval/all"]  # It repeats the only data source.
+
+
+def _fix_art(run: MutableSignals) -> None:
+    trained = run.find("data/step_num_groups_trainable", "train/num_groups_trainable")
+    submitted = run.find("data/step_num_groups_submitted", "train/num_groups_submitted")
+    if trained and submitted and np.array_equal(trained.steps, submitted.steps) and submitted.values.all():
+        key = f"1 - {trained.key} / {submitted.key}"
+        run.signals["zero_variance"] = Signal(key, trained.steps, 1 - trained.values / submitted.values)
 
 
 # Step fixups run on the step of each row, before the signals are built. Signal fixups run afterwards.
@@ -168,4 +188,7 @@ SIGNAL_FIXUPS = {
     "areal": _fix_areal,
     "tinker": _fix_tinker,
     "prime-rl": _fix_prime_rl,
+    "skyrl": _fix_skyrl,
+    "nemo-rl": _drop_single_turns,
+    "art": _fix_art,
 }

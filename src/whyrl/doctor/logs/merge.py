@@ -15,6 +15,8 @@ from whyrl.runs import Run, Sample, Signal
 
 IDENTIFYING_SIGNALS = ("reward", "grad_norm", "entropy", "response_length", "loss")
 TRAINER_SIGNALS = frozenset({"loss", "lr", "grad_norm", "kl", "entropy"})
+# This console log of prime-rl leaves filtered episodes out of its reward, so it may disagree with its own run.
+ORCHESTRATOR = "orchestrator"
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ def _merge_within_folder(entries: list[FileRun]) -> list[FileRun]:
         logs += [replace(entry, run=_to_eval_run(entry.run)) for entry in evals]
     runs: list[FileRun] = []
     # Files with a reward go first, so that each other file has all the runs to choose from.
-    for entry in sorted(logs or evals, key=lambda entry: "reward" not in entry.run.signals):
+    for entry in sorted(
+        logs or evals, key=lambda entry: ("reward" not in entry.run.signals, entry.path.stem == ORCHESTRATOR)
+    ):
         for index, other in enumerate(runs):
             if run := _try_join(other, entry, is_only=len(runs) == 1):
                 runs[index] = replace(other, run=run)
@@ -114,6 +118,8 @@ def _try_join(first: FileRun, second: FileRun, *, is_only: bool) -> Run | None:
         is_named_alike = _name_pattern(first.path) == _name_pattern(second.path) and bool(a.name)
         fits = is_only or is_named_alike or first.path.stem == second.path.stem
         return _combine(a, b) if fits and not a.family("eval").keys() & b.signals.keys() else None
+    if a.framework == b.framework == "prime-rl" and (first.path.stem, second.path.stem) == ("metrics", ORCHESTRATOR):
+        return _combine(a, replace(b, notes=[]))
     x, y = a.signals[shared], b.signals[shared]
     if _is_copy(a, b):
         return _combine_copies(a, b)

@@ -29,7 +29,7 @@ Method = Literal["rl", "distill", "sft", "dpo", "unknown"]
 
 NOT_NUMBERS = "holds no plain numbers"
 ALMOST_NUMBER = re.compile(r"[^\w]{0,3}\d[\d.,' ]{0,30}\D{0,8}")
-RL_FRAMEWORKS = ("verl", "slime", "areal", "prime-rl", "openrlhf")
+RL_FRAMEWORKS = ("verl", "slime", "areal", "prime-rl", "openrlhf", "skyrl", "nemo-rl", "art")
 RL_SIGNALS = frozenset({"reward_std", "zero_variance", "kl", "mismatch", "clip_fraction", "response_length"})
 RL_WORDS = frozenset({"reward", "advantage", "advantages", "rollout", "grpo", "ppo", "pg", "policy", "actor"})
 DPO_WORDS = frozenset({"chosen", "rejected", "dpo", "orpo", "kto", "simpo"})

@@ -27,9 +27,9 @@ CHOICES: dict[str, dict[Any, Any]] = {
     "algorithm.name": {name: name for name in ("grpo", "rloo", "gspo", "cispo")} | {"dr_grpo": "dr-grpo", "gae": "ppo"},
     "algorithm.ratio": {"token": "token", "sequence": "sequence"},
     "algorithm.reduction": {
-        **dict.fromkeys(("token-mean", "bnpo", "dapo"), "token-mean"),
-        **dict.fromkeys(("seq-mean-token-mean", "grpo"), "sequence-mean"),
-        **dict.fromkeys(("seq-mean-token-sum-norm", "dr_grpo"), "constant"),
+        **dict.fromkeys(("token-mean", "token_mean", "bnpo", "dapo"), "token-mean"),
+        **dict.fromkeys(("seq-mean-token-mean", "sequence_mean", "grpo"), "sequence-mean"),
+        **dict.fromkeys(("seq-mean-token-sum-norm", "seq_mean_token_sum_norm", "dr_grpo"), "constant"),
     },
     "algorithm.baseline": {True: "group-std", "group": "group-std", False: "group-mean", "none": "group-mean"},
     "algorithm.sampling": {True: "dynamic", False: "plain"},
@@ -78,6 +78,8 @@ def to_recipe_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         settings["algorithm.kl_coef"] = _convert_setting("algorithm.kl_coef", in_reward[0]) or 0.0 if in_reward else 0.0
     if values("n_samples_per_prompt") and (prompts := values("rollout_batch_size")):
         settings["rollout.prompts"] = _convert_setting("rollout.prompts", prompts[0])
+    if True in values("megatron_cfg.enabled") and (rates := values("megatron_cfg.optimizer.lr")):
+        settings["train.lr"] = _convert_setting("train.lr", rates[0])  # NeMo-RL lists the rates of both its backends.
     if settings.get("algorithm.name") == "ppo":
         settings.pop("algorithm.baseline", None)
     return {key: value for key, value in settings.items() if value is not None}
@@ -122,12 +124,12 @@ def _parse_literal(text: str) -> Any:
     return {"true": True, "false": False, "null": None}.get(text.lower(), None if text == "None" else text)
 
 
-def read_saved_config(folder: Path) -> dict[str, Any]:
+def read_saved_config(folder: Path, names: re.Pattern[str] = CONFIG_NAME) -> dict[str, Any]:
     """Return the settings in the folder's configuration files. A file that cannot be read is skipped."""
     config: dict[str, Any] = {}
     with suppress(OSError):
         for path in sorted(folder.iterdir()):
-            if CONFIG_NAME.fullmatch(path.name) and path.is_file() and path.stat().st_size <= MAX_CONFIG_BYTES:
+            if names.fullmatch(path.name) and path.is_file() and path.stat().st_size <= MAX_CONFIG_BYTES:
                 with suppress(*READ_ERRORS):
                     config = _read_config_file(path) | config
     return config

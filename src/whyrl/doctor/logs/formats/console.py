@@ -21,6 +21,7 @@ from whyrl.doctor.logs.formats.console_metrics import (
     parse_free_text,
     parse_verl_line,
 )
+from whyrl.doctor.logs.formats.console_reports import StepReportParser
 from whyrl.doctor.logs.keys import KeyIndex, counts_updates, detect_framework, map_keys, split_words, step_rank
 from whyrl.doctor.logs.omissions import MIN_UNREAD_ROWS
 from whyrl.doctor.logs.raw_log import RawLog
@@ -63,6 +64,7 @@ BANNERS = {
     "prime-rl": "prime_rl",
     "trl": "trl/trainer",
 }
+FILTERED_REWARD = "prime-rl prints the reward of only the episodes that it trains on. metrics.jsonl has that of all."
 ERASED_BAR = " " * 20  # a progress bar is wiped with spaces
 MAX_PREAMBLE = 5000
 MAX_LINE = 200_000
@@ -70,7 +72,8 @@ MAX_FREE_LINE = 2000
 
 # On a tie the earlier wins. The Trainer's dicts give no step, other "dicts" and "lines" give their own, and "blocks"
 # take theirs from a heading.
-LAYOUTS = ("verl", "trainer", "dicts", "boxes", "grid", "lines", "blocks", "bar")
+LAYOUTS = ("verl", "reports", "trainer", "dicts", "boxes", "grid", "lines", "blocks", "bar")
+BY_LINE = ("blocks", "reports")  # These give one step over many lines.
 REDUNDANT_LAYOUTS = ("blocks", "bar")  # blocks repeat what the lines hold, and a bar is drawn many times over
 
 
@@ -111,6 +114,7 @@ class ConsoleParser:
         self.crashes = CrashTracker()
         self.progress = ProgressBarTracker()
         self.grid = TextTableParser()
+        self.reports = StepReportParser()
         self.samples = PrintedSampleParser()
         self.preamble: list[str] = []
         self.yaml_nesting = YamlNesting()
@@ -141,7 +145,12 @@ class ConsoleParser:
             self.is_bar_full = bar[1] == bar[2]
         if self.samples.feed(line, self.step) or not line.strip():
             return
-        if self._parse_verl(line) or self._parse_boxed_table(line) or self._parse_printed_dict(line):
+        if (
+            self._parse_report(line)
+            or self._parse_verl(line)
+            or self._parse_boxed_table(line)
+            or self._parse_printed_dict(line)
+        ):
             return
         self.crashes.feed(line)
         if ("raining" in line or "Final" in line) and FINISHED.search(line):
@@ -168,9 +177,13 @@ class ConsoleParser:
             self.crashes.is_finished = True
         crash, notes = self.crashes.finish()
         text = "\n".join(self.preamble)
+        framework = next((name for name, banner in BANNERS.items() if banner in text), "")
+        if log is self.logs["reports"]:
+            framework = self.reports.framework
+            notes += [FILTERED_REWARD] if self.reports.is_filtered else []
         return replace(
             log,
-            framework=next((name for name, banner in BANNERS.items() if banner in text), ""),
+            framework=framework,
             config=parse_printed_config(self.preamble),
             samples=self.samples.finish(),
             crash=crash,
@@ -220,6 +233,15 @@ class ConsoleParser:
             self._store_row("verl", {"step": 0} | parse_dict(line[line.index("{") :]))
             return True
         return False
+
+    def _parse_report(self, line: str) -> bool:
+        row = self.reports.parse(line)
+        if any(key.startswith(("eval/", "validation/")) for key in row):
+            self._store_row("reports", row)
+        elif len(row) > 1:
+            self.is_framework = True
+            self._add_training_row("reports", row)
+        return bool(row)
 
     def _parse_boxed_table(self, line: str) -> bool:
         """Parse names and values in a table drawn with box characters. AReaL gives the step on a line above it."""
@@ -321,7 +343,7 @@ class ConsoleParser:
         self._store_row(layout, row)
         counter = row.get("step", next((value for key, value in row.items() if step_rank(key)), None))
         step = parse_number("step", counter) if isinstance(counter, str) else counter
-        if isinstance(step, int | float) and 0 <= step < 1e15 and (int(step) != self.step or layout != "blocks"):
+        if isinstance(step, int | float) and 0 <= step < 1e15 and (int(step) != self.step or layout not in BY_LINE):
             self._advance_to(int(step))
 
     def _advance_to(self, step: int) -> None:
