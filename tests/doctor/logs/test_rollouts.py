@@ -200,13 +200,39 @@ def test_an_empty_file_is_found_once_it_has_a_row(tmp_path):
 
 def test_any_table_of_completions_is_read_with_its_own_steps(tmp_path):
     for rank in (0, 1):
-        text = f'Step;Question;Response;Reward\r\n0;a;"x\r\ny";0,5\r\n7;b{rank};z;1\r\n8;cut'
-        (tmp_path / f"rollouts_{rank}.csv.gz").write_bytes(gzip.compress(text.encode("utf-16")))
+        text = (
+            f'sep=;\r\nA title;;;\r\n \r\nStep;Question;Response;Reward\r\n0;a;"x\r\ny";0,5\r\n7;b{rank};z;1\r\n8;cut'
+        )
+        (tmp_path / f"rollouts_{rank}.CSV.gz").write_bytes(gzip.compress(text.encode("utf-16")))
     write_lines(tmp_path / "data/train.jsonl", [{"prompt": "a", "completion": "from the data set"}])
     assert [file.step for file in find_rollout_files(tmp_path)] == [None, None]
     found = [record and (record["step"], record["completion"], record["reward"]) for record in records(tmp_path)]
     assert found == [(0, "x\ny", 0.5), (7, "z", 1.0), None] * 2
     assert len({episode.address for episode in EpisodeReader.at(tmp_path)}) == 4
+
+
+def test_a_bare_number_in_a_name_is_not_a_step_unless_the_trainer_means_one(tmp_path):
+    for task in (3, 4):
+        write_lines(tmp_path / f"{task}.jsonl", [{"task_id": task, "prompt": "p", "completion": "c", "reward": 1.0}])
+    assert [record["step"] for record in records(tmp_path)] == [None, None]
+    assert not read(tmp_path)[0].signals
+
+
+def test_early_results_of_verifiers_have_a_column_for_each_function(tmp_path):
+    row = {"id": 0, "task": "default", "prompt": "p", "completion": [], "reward": 0.5, "total_ms": 9.0, "lcs": 0.5}
+    (record,) = records(write_lines(tmp_path / "results.jsonl", [row]))
+    assert (record["id"], record["completion"], record["rewards"]) == (0, "", {"lcs": 0.5})
+
+
+def test_the_audit_counts_an_agents_turns_without_the_tokens_of_each(tmp_path):
+    audit = audit_episodes(EpisodeReader.at(write_episodes(tmp_path / "out.jsonl", nemo_gym_rollout, sums())))
+    assert {each.name: each.overall.mean for each in audit.measures} == {"success": 0.5, "turns": 2, "tokens": 14}
+
+
+def test_the_doctor_reads_one_episode_or_very_long_ones(tmp_path):
+    for rows in (sums()[:1], [row | {"completion": "x" * 70_000} for row in sums()]):
+        (run,) = read(write_episodes(tmp_path / "traces.jsonl", verifiers_episode, rows))
+        assert (run.signals, len(run.samples), run.notes) == ({}, len(rows), [])
 
 
 def test_logs_that_share_a_folder_take_only_the_rollouts_named_after_them(tmp_path):

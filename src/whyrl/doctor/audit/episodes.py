@@ -90,6 +90,11 @@ class Logged:
         return None if self.line.error else self.line.rewards.get("correct", self.line.score)
 
     @property
+    def turns(self) -> int:
+        """How many turns the model took. Other trainers often do not log the tokens of each, as `line.turns` has."""
+        return len(self.line.turns) or sum(message["role"] == "assistant" for message in self.messages[self.opening :])
+
+    @property
     def stop(self) -> str:
         return self.line.stop or ("length" if self.line.truncated else "stop")
 

@@ -164,12 +164,12 @@ class EpisodeStats:
     def measure_group(self, group: list[Logged]) -> Iterator[tuple[Key, list[float]]]:
         """Yield each measure's key, with its values in one group."""
         scored = [episode for episode in group if episode.score is not None]
-        turn_lengths = [episode.line.turns for episode in group if episode.line.turns]
+        agents = [episode for episode in group if episode.is_agent]
         yield EVERYONE, [0.0] * len(group)
         yield SUCCESS, [episode.outcome == SOLVED for episode in scored]
         yield ("overall", "score"), [episode.score or 0.0 for episode in scored]
-        yield ("overall", "turns"), [len(turns) for turns in turn_lengths]
-        yield ("overall", "tokens"), [sum(turns) for turns in turn_lengths]
+        yield ("overall", "turns"), [episode.turns for episode in agents]
+        yield ("overall", "tokens"), [tokens for each in agents if (tokens := sum(each.line.turns) or each.line.length)]
         yield ("overall", "verifier"), [each.verifier.score for each in group if each.verifier.score is not None]
         yield from self.measure_behaviours(group)
         yield from self.measure_tools(group)

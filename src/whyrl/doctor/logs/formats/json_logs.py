@@ -11,8 +11,8 @@ from typing import Any
 
 from whyrl.doctor.logs.formats.console import parse_console
 from whyrl.doctor.logs.keys import is_eval, reward_rank, split_words, step_rank
-from whyrl.doctor.logs.raw_log import CONFIG_KEYS, WRAPPERS, RawLog, check_run_count, flatten_config
-from whyrl.doctor.logs.rollout_records import step_in_path
+from whyrl.doctor.logs.raw_log import CONFIG_KEYS, NESTED_ROLLOUTS, WRAPPERS, RawLog, check_run_count, flatten_config
+from whyrl.doctor.logs.rollout_records import step_in_path, trainer_of
 from whyrl.doctor.logs.rollout_records.messages import objects_in
 from whyrl.doctor.logs.source import Source, strip_escapes
 from whyrl.doctor.logs.values import parse_number
@@ -41,7 +41,15 @@ def is_jsonl(source: Source) -> bool:
     """Return whether nearly every line opens an object. The first may be truncated, and any may be too long to see."""
     lines = [line.strip() for line in strip_escapes(source.head()).split("\n")[:200] if line.strip()]
     objects = [line for line in lines if re.match(r'\{\s*"', line)]
+    if len(lines) == len(objects) == 1 and _is_episode(source):
+        return True
     return len(lines) > 1 and len(objects) >= max(0.9 * len(lines) - 1, 1) and "stream_name" not in objects[0][:20]
+
+
+def _is_episode(source: Source) -> bool:
+    """Return whether the first line is an agent's episode, which may be the only one, or longer than the head."""
+    first = next(decode_lines(_clean_json_lines(source), _decode_row), (0, "", None))[2]
+    return first is not None and trainer_of(tuple(first)) in NESTED_ROLLOUTS
 
 
 def parse_jsonl(source: Source) -> list[RawLog]:
@@ -108,7 +116,9 @@ def _add_leading_objects(log: RawLog, line: str) -> str:
 def add_row(log: RawLog, record: dict[str, Any]) -> None:
     """Add a row. A dump of completions often has its step only in its path, and verl names the file by the step."""
     if log.size == 0 and log.samples.step is None:
-        log.samples.step = step_in_path(log.path)
+        log.samples.step = step_in_path(
+            log.path, is_numbered_by_step=bool(record.keys() & {"output", "trajectory_index"})
+        )
     log.add(record)
 
 

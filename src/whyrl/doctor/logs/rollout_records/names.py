@@ -13,12 +13,12 @@ STEP_FOLDER = re.compile(
 PRIME_RL = re.compile(r"step_(\d{1,9})/(?:train|eval)/\w+")
 
 
-def step_in_path(path: Path) -> int | None:
-    """Return the step in a file's name or in that of its folder."""
+def step_in_path(path: Path, *, is_numbered_by_step: bool) -> int | None:
+    """Return the step in a file's name or its folder's. A bare number may be a task's or a rank's, unless told."""
     match = (
         PRIME_RL.fullmatch("/".join(path.parts[-4:-1]))
         or STEP_FOLDER.fullmatch(path.parent.name)
         or STEP.search(path.name)
-        or BARE_STEP.fullmatch(path.name)
+        or (BARE_STEP.fullmatch(path.name) if is_numbered_by_step else None)
     )
     return int(match[match.lastindex or 1]) if match else None

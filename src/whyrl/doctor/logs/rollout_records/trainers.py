@@ -28,7 +28,13 @@ MARKS = {
         "completion messages turns tools",
     ),
     "nemo-gym": ("responses_create_params response",),
-    "verifiers": ("traces task", "traces ok", "nodes rewards", "example_id prompt completion reward"),
+    "verifiers": (
+        "traces task",
+        "traces ok",
+        "nodes rewards",
+        "example_id prompt completion reward",
+        "id task prompt completion reward",
+    ),
     "slime": ("prompt response response_length status reward",),
     "nemo-rl": ("content rewards idx",),
     "art": ("group_index reward messages",),
@@ -60,7 +66,7 @@ def _read_whyrl(row: Mapping[str, Any]) -> Iterable[Record]:
     if isinstance(rewards := row.get("rewards"), dict) and "correct" in rewards:
         record["score"] = rewards["correct"]
     if isinstance(turns := row.get("turns"), list) and turns and all(type(count) is int for count in turns):
-        record["length"] = sum(turns)
+        record.setdefault("length", sum(turns))
     elif type(row.get("tokens")) is int:  # in an evaluation
         record["length"] = row["tokens"]
     yield record
@@ -90,7 +96,7 @@ def _read_slime(row: Mapping[str, Any]) -> Iterable[Record]:
 
 
 def _read_verifiers(row: Mapping[str, Any]) -> Iterable[Record]:
-    is_result = row.keys() >= {"example_id", "prompt", "completion", "reward"}
+    is_result = row.keys() >= {"prompt", "completion", "reward"}
     return verifiers.read_result(row) if is_result else verifiers.read_episode(row)
 
 

@@ -10,7 +10,6 @@ from whyrl.doctor.logs.rollout_records.columns import (
     finite_number,
     new_record,
     numbers_in,
-    read_columns,
     to_label,
     whole_number,
 )
@@ -22,6 +21,7 @@ STOPS = {
     **dict.fromkeys(("max_input_tokens", "max_total_tokens", "compaction_failed", "prompt_too_long"), "context"),
 }
 COUNTER = re.compile(r"num_turns|\w+_calls")  # Environments add these to the scores, with a weight of 0.
+NOT_A_SCORE = re.compile(r"reward|advantage|answer|step|\w+_ms")
 
 
 def read_episode(row: Mapping[str, Any]) -> Iterator[Record]:
@@ -51,9 +51,9 @@ def read_episode(row: Mapping[str, Any]) -> Iterator[Record]:
 
 def read_result(row: Mapping[str, Any]) -> Iterator[Record]:
     """Yield the record of a line of `results.jsonl`, whose `metrics` are the scores of its reward functions."""
-    metrics = numbers_in(row.get("metrics")) or {
-        name: value for record in read_columns(row) for name, value in record["rewards"].items()
-    }
+    # Early versions have no `metrics`, but a column for each function.
+    columns = {key: cell for key, cell in row.items() if type(cell) is float and not NOT_A_SCORE.fullmatch(key)}
+    metrics = numbers_in(row.get("metrics")) or numbers_in(columns)
     rewards = {name: value for name, value in metrics.items() if not COUNTER.fullmatch(name)}
     stop = "length" if row.get("is_truncated") else "stop" if row.get("is_completed") else None
     error = lookup(row, "error", "error_chain_str") or row.get("error")
@@ -61,7 +61,8 @@ def read_result(row: Mapping[str, Any]) -> Iterator[Record]:
     record = new_record(row["prompt"], row["completion"], row["reward"], rewards)
     yield add_known(
         record,
-        id=to_label(row["example_id"]),
+        step=whole_number(row.get("step")),
+        id=to_label(row.get("example_id", row.get("id"))),
         answer=row.get("answer") or None,
         source=row.get("task") if isinstance(row.get("task"), str) and row["task"] != "default" else None,
         stop=STOPS.get(str(row.get("stop_condition")), stop),

@@ -20,6 +20,7 @@ from whyrl.errors import InputError
 
 MAX_DEPTH, MAX_ENTRIES = 6, 200_000
 HEAD_ROWS = 8
+NAMED_BY_STEP = ("trl", "verl", "slime", "art")
 TABLE_NAME = re.compile(r"[^.].*\.(?:(?:jsonl|ndjson|csv|tsv|parquet)(?:\.gz)?|(?<=\d\.)pt)", re.IGNORECASE)
 DIGITS = re.compile(r"\d+")
 # Checkpoints and the like hold no rollouts of the run as it stands.
@@ -162,13 +163,19 @@ def _choose_files(
 
 @lru_cache(maxsize=2**16)
 def _file(folder: Path, name: str, trainer: str, is_named_by_step: bool) -> RolloutFile:
-    return RolloutFile(folder / name, step_in_path(folder / name) if is_named_by_step else None, trainer)
+    return RolloutFile(
+        folder / name, step_in_path(folder / name, is_numbered_by_step=True) if is_named_by_step else None, trainer
+    )
 
 
 def _is_named_by_step(paths: list[Path]) -> bool:
-    """Return whether the number in these files' names is the step. It is not, as a rank's, if their rows disagree."""
-    heads = ((path, head) for path in paths if (head := _head_of(path)))
-    return all(head.trainer != "other" or head.step in (None, step_in_path(path)) for path, head in heads)
+    """Return whether the number in these files' names is the step. It may be a rank's, or in AReaL a task's."""
+    for path in paths:
+        if (head := _head_of(path)) and head.trainer not in NAMED_BY_STEP:
+            named = step_in_path(path, is_numbered_by_step=head.step is not None)
+            if named is None or head.step not in (None, named):
+                return False
+    return True
 
 
 def _is_inner(name: str) -> bool:

@@ -43,8 +43,9 @@ def read_rollouts(file: RolloutFile) -> Iterator[tuple[int, dict[str, Any] | Non
             if record.get("group") is None and not trainer:
                 prompt = f"{record.get('source')}/{record['id']}" if "id" in record else record.get("prompt")
                 record["group"] = _number_group(groups, str(prompt or number))
-            if isinstance(segments := row.get("segments"), str) and (masks := MASK.findall(segments)):
-                record.setdefault("length", sum(mask.count("1") for mask in masks))
+            segments = None if "length" in record else row.get("segments")  # Earlier runs of whyrl have only these.
+            if isinstance(segments, str) and (masks := MASK.findall(segments)):
+                record["length"] = sum(mask.count("1") for mask in masks)
             yield number, record
 
 

@@ -11,6 +11,7 @@ from typing import IO, Any, cast
 
 from pydantic_core import from_json
 
+from whyrl.doctor.logs.rollout_records import completion_key
 from whyrl.doctor.logs.rollouts.pickles import ZIP_MAGIC, slime_rows
 from whyrl.errors import InputError
 from whyrl.files.arrow import BATCH_ROWS, PARQUET_MAGIC
@@ -21,6 +22,7 @@ from whyrl.files.text import GZIP_MAGIC, MAX_LINE_BYTES, detect_encoding, reject
 Rows = Iterator[tuple[int, dict[str, Any] | None]]
 
 HEAD_BYTES = 2**16
+MAX_TITLE_LINES = 12  # above the header of a CSV file
 SEGMENTS_KEY = ', "segments": ['  # the last key of whyrl's line, and most of its bytes
 
 
@@ -51,7 +53,7 @@ def _text_rows(file: IO[bytes], head: bytes, path: Path) -> Rows:
     text = io.TextIOWrapper(file, "utf-8" if encoding == "ascii" else encoding, errors="replace")
     lines = iter(lambda: _read_line(text, path), "")
     start = sample.decode(encoding, "replace").lstrip(PADDING)
-    is_table = {".csv", ".tsv"} & set(path.suffixes) and not start.startswith("{")
+    is_table = {".csv", ".tsv"} & set(map(str.lower, path.suffixes)) and not start.startswith("{")
     return _csv_rows(lines, guess_separator(start)) if is_table else _json_rows(lines)
 
 
@@ -65,7 +67,7 @@ def _read_line(text: IO[str], path: Path) -> str:
 
 def _json_rows(lines: Iterator[str]) -> Rows:
     for number, padded in enumerate(lines, 1):
-        if line := padded.strip(PADDING):
+        if line := padded.strip(PADDING).removesuffix(","):
             head, found, segments = line.rpartition(SEGMENTS_KEY) if line.endswith("]}") else ("", "", "")
             row = _decode(head + "}") if found else None  # This fails if the key belongs to a nested object.
             if row is not None:
@@ -87,14 +89,16 @@ def _decode(line: str) -> dict[str, Any] | None:
 def _csv_rows(lines: Iterator[str], separator: str) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     reader = csv.reader(lines, delimiter=separator)
-    names: list[str] = []
+    names: tuple[str, ...] = ()
     line = 1
     try:
         for cells in reader:
-            if names and any(cells):
+            if names and any(map(str.strip, cells)):
                 yield line, dict(zip(names, cells, strict=True)) if len(cells) == len(names) else None
-            elif any(cells):
-                names = [cell.strip(PADDING) for cell in cells]
+            elif not names and completion_key(header := tuple(cell.strip(PADDING) for cell in cells)):
+                names = header
+            elif not names and line > MAX_TITLE_LINES:
+                yield line, {}
             line = reader.line_num + 1
     except csv.Error:
         yield line, None
