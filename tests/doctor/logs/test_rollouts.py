@@ -235,6 +235,43 @@ def test_the_doctor_reads_one_episode_or_very_long_ones(tmp_path):
         assert (run.signals, len(run.samples), run.notes) == ({}, len(rows), [])
 
 
+def test_folders_of_validation_and_data_are_not_other_runs(tmp_path):
+    own = write_verl(tmp_path / "qwen_dumps", 1, sums())
+    write_verl(tmp_path / "qwen_val", 1, sums())
+    write_lines(tmp_path / "data/train.jsonl", [{"prompt": "a", "completion": "from the data set"}])
+    assert [file.path for file in find_rollout_files(tmp_path)] == [own]
+
+
+def test_skyrls_evaluations_sum_the_reward_over_tokens(tmp_path):
+    row = {
+        "input_prompt": "p",
+        "output_response": "c",
+        "score": [0, 0.5, 1],
+        "stop_reason": "length",
+        "data_source": "a",
+    }
+    for step in (0, 5):
+        write_lines(tmp_path / f"exports/dumped_evals/global_step_{step}_evals/a.jsonl", [row])
+    found = [tuple(record[key] for key in ("step", "reward", "stop", "source")) for record in records(tmp_path)]
+    assert found == [(0, 1.5, "length", "a"), (5, 1.5, "length", "a")]
+
+
+def test_arts_recorded_exchanges_are_a_conversation(tmp_path):
+    request, reply = {"messages": [{"role": "user", "content": "p"}]}, {"role": "assistant", "content": "c"}
+    exchanges = {"chat_completions": [{"request": request, "response": {"choices": [{"message": reply}]}}]}
+    row = {"group_index": 2, "reward": 1.0, "messages": None, "trajectory_json": json.dumps({"exchanges": exchanges})}
+    (record,) = records(write_lines(tmp_path / "0001.jsonl", [row]))
+    assert (record["group"], record["prompt"], record["completion"]) == (2, request["messages"], "c")
+
+
+def test_a_wandb_file_has_the_rollouts_beside_it_only_while_it_is_the_only_run(tmp_path):
+    write_trl(tmp_path, 1, sums())
+    log = write_lines(tmp_path / "wandb/run-20260101_100000-a/run-a.wandb", [])
+    assert len(find_rollouts_beside(log)) == 1
+    write_lines(tmp_path / "wandb/run-20260101_110000-b/run-b.wandb", [])
+    assert find_rollouts_beside(log) == []
+
+
 def test_logs_that_share_a_folder_take_only_the_rollouts_named_after_them(tmp_path):
     logs = [write_lines(tmp_path / f"{name}.jsonl", [{"step": 1, "loss": 1}]) for name in ("seed1", "seed12", "third")]
     own = [write_verl(tmp_path / "seed1", 1, sums()), write_verl(tmp_path / "rollouts/seed12", 1, sums())]

@@ -8,7 +8,7 @@ STEP = re.compile(r"(?:step|iter(?:ation)?|completions|rollouts?)[_-]?(\d{1,9})(
 BARE_STEP = re.compile(r"(\d{1,9})\.(?:jsonl|parquet)(?:\.gz)?|(?:.*\D)?(\d{1,9})\.pt")
 # An experiment may be called `grpo_rollout8`, so a folder must be named more plainly than a file.
 STEP_FOLDER = re.compile(
-    r"(?:(?:[a-z]+[_-])?(?:step|iter(?:ation)?)|completions|rollouts?)[_-]?(\d{1,9})", re.IGNORECASE
+    r"(?:(?:[a-z]+[_-])?(?:step|iter(?:ation)?)|completions|rollouts?)[_-]?(\d{1,9})(?:_evals)?", re.IGNORECASE
 )
 PRIME_RL = re.compile(r"step_(\d{1,9})/(?:train|eval)/\w+")
 

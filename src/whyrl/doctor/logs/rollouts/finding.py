@@ -13,6 +13,7 @@ from pathlib import Path
 from whyrl.doctor.logs.discovery import INNER_FOLDER, SKIPPED_FOLDERS, is_run_folder, run_root
 from whyrl.doctor.logs.keys import guess_signals, reward_rank, split_words
 from whyrl.doctor.logs.rollout_records import step_in_path, to_records, trainer_of
+from whyrl.doctor.logs.rollout_records.names import STEP_FOLDER
 from whyrl.doctor.logs.rollouts.pickles import is_slime_file
 from whyrl.doctor.logs.rollouts.reading import RolloutFile
 from whyrl.doctor.logs.rollouts.rows import stream_rows
@@ -29,7 +30,8 @@ OTHER_FOLDER = re.compile(r"abandoned|ablations|checkpoints?|checkpoint-\d+|wand
 PLAIN_WORDS = frozenset(
     split_words(
         "rollout completions generations samples traces trajectories episodes dump dumps dumped debug data dir train "
-        "eval evals metrics trainer state log logs logging history progress stdout results all effective step details"
+        "eval evals metrics trainer state log logs logging history progress stdout results all "
+        "effective step details exports"
     )
 )
 
@@ -42,6 +44,12 @@ class _Head:
     step: int | None = None
     has_reward: bool = True
     has_metrics: bool = False  # whether it is a log of metrics that also shows completions
+
+
+@dataclass(frozen=True)
+class _Choice:
+    rank: tuple[bool, ...]  # whether the files lack a reward, are logs of metrics, and are from evaluation
+    files: list[RolloutFile]
 
 
 class _EmptyError(Exception):
@@ -67,7 +75,10 @@ def find_rollouts_by_run(path: Path) -> dict[Path, list[RolloutFile]]:
         while root != path and _is_inner(root.name):
             root = root.parent
         by_run[root].append((folder, names))
-    return {root: files for root, folders in sorted(by_run.items()) if (files := _choose_files(root, folders))}
+    chosen = {root: _choose_files(path, folders) for root, folders in sorted(by_run.items())}
+    # A folder with a name of the user's own may hold a run's validation or its data, and is then not another run.
+    best = min((choice.rank for choice in chosen.values() if choice.files), default=None)
+    return {root: choice.files for root, choice in chosen.items() if choice.files and choice.rank == best}
 
 
 def find_rollouts_beside(path: Path) -> list[RolloutFile]:
@@ -75,20 +86,29 @@ def find_rollouts_beside(path: Path) -> list[RolloutFile]:
     root = run_root(path)
     if is_run_folder(root):
         return _whyrl_files(root)
+    if any(folder.parent.name == "wandb" and _has_other_launches(folder) for folder in path.absolute().parents):
+        return []
     stem = path.name.partition(".")[0]
     if _is_plain(stem) or "tfevents" in path.name or path.suffix == ".wandb" or not _has_siblings(path):
-        return _choose_files(root, list(_walk(root, _is_inner)), needs_reward=True)
+        return _choose_files(root, list(_walk(root, _is_inner)), needs_reward=True).files
     # Several runs log into this folder, so only rollouts that bear this log's name are its own.
     named = re.compile(rf"(?<![^\W_]){re.escape(path.stem)}(?![^\W_])")
     folders = [
         (folder, [name for name in names if _is_named_after(folder.relative_to(root) / name, named)])
         for folder, names in _walk(root, lambda name: _is_inner(named.sub("", name)))
     ]
-    return _choose_files(root, folders, needs_reward=True)
+    return _choose_files(root, folders, needs_reward=True).files
 
 
 def _is_named_after(path: Path, run: re.Pattern[str]) -> bool:
     return any(run.search(part) and _is_plain(run.sub("", part).partition(".")[0]) for part in path.parts)
+
+
+def _has_other_launches(launch: Path) -> bool:
+    """Return whether W&B's folder has other runs. All that start from one directory share it."""
+    with suppress(OSError):
+        return len(list(islice(launch.parent.glob("*run-*"), 2))) > 1
+    return True
 
 
 def _has_siblings(log: Path) -> bool:
@@ -133,9 +153,7 @@ def _may_hold_rollouts(name: str) -> bool:
     return name not in SKIPPED_FOLDERS and not OTHER_FOLDER.fullmatch(name)
 
 
-def _choose_files(
-    root: Path, folders: list[tuple[Path, list[str]]], *, needs_reward: bool = False
-) -> list[RolloutFile]:
+def _choose_files(root: Path, folders: list[tuple[Path, list[str]]], *, needs_reward: bool = False) -> _Choice:
     """Return one run's files of the best kind that it has. Without a reward, a table may be a data set."""
     series = defaultdict(list)
     for folder, names in folders:
@@ -158,7 +176,8 @@ def _choose_files(
             )
             is_named = _is_named_by_step(first)
             ranked[rank] += [_file(folder, name, head.trainer, is_named) for folder, name in members]
-    return sorted(ranked[min(ranked)], key=lambda file: (file.step is None, file.step)) if ranked else []
+    best = min(ranked, default=())
+    return _Choice(best[:3], sorted(ranked[best], key=lambda file: (file.step is None, file.step)))
 
 
 @lru_cache(maxsize=2**16)
@@ -180,7 +199,7 @@ def _is_named_by_step(paths: list[Path]) -> bool:
 
 def _is_inner(name: str) -> bool:
     """Return whether a folder with this name belongs to the run above it."""
-    return bool(INNER_FOLDER.fullmatch(name)) or set(split_words(name)) <= PLAIN_WORDS
+    return bool(INNER_FOLDER.fullmatch(name) or STEP_FOLDER.fullmatch(name)) or _is_plain(name)
 
 
 def _is_plain(name: str) -> bool:
