@@ -11,7 +11,8 @@ from whyrl.errors import InputError
 
 def doctor(
     paths: Annotated[
-        list[Path], Argument(metavar="PATH", help="Log files or folders. Use - for standard input.", readable=False)
+        list[Path],
+        Argument(metavar="PATH", help="Logs, folders or W&B runs. Use - for standard input.", readable=False),
     ],
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
@@ -37,6 +38,7 @@ def doctor(
       whyrl doctor outputs/checkpoint-500/trainer_state.json
       whyrl doctor runs/a runs/b --html overlay.html
       whyrl doctor train.log --map avg_score=reward --watch
+      whyrl doctor https://wandb.ai/ENTITY/PROJECT/runs/ID --forecast 1000
     """
     from whyrl.cli import doctor_steps
 
