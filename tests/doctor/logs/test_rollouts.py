@@ -23,7 +23,7 @@ from tests.support.rollout_files import (
 )
 from whyrl.doctor.audit.analysis import audit_episodes, find_episode
 from whyrl.doctor.audit.episodes import EpisodeReader
-from whyrl.doctor.logs import read
+from whyrl.doctor.logs import read, reading
 from whyrl.doctor.logs.rollouts import RolloutFile, find_rollout_files, find_rollouts_beside, read_rollouts
 from whyrl.envs import Call
 from whyrl.envs.fields import as_messages
@@ -293,3 +293,20 @@ def test_a_value_of_the_wrong_type_anywhere_raises_nothing(tmp_path, layout):
     path = write_lines(tmp_path / "out.jsonl", [layout(sums()[0], 0), *changed(layout(sums()[0], 0))])
     assert audit_episodes(EpisodeReader.at(path)).episodes > 100
     assert len(read(path)[0].samples) > 100
+
+
+@pytest.mark.parametrize("has_log", [True, False])
+def test_a_folder_of_many_steps_is_not_read_whole_each_time_and_shuffled_groups_stay_whole(
+    tmp_path, monkeypatch, has_log
+):
+    rows, opened, load_source = sums(prompts=3), [], reading.load_source
+    for step in range(1, 31):
+        write_verl(tmp_path / "rollouts", step, rows[::2] + rows[1::2])
+    if has_log:
+        write_lines(tmp_path / "metrics.jsonl", [{"step": at, "reward": 0.75, "grad_norm": 1} for at in range(1, 31)])
+    monkeypatch.setattr(reading, "load_source", lambda path: opened.append(path.parent.name) or load_source(path))
+    for _ in range(2):
+        (run,) = read(tmp_path)
+        assert run.signals["reward"].values.tolist() == [0.75] * 30 and len(run.samples) == 180
+        assert [sample.prompt for sample in run.samples[:6]] == [row["prompt"] for row in rows]
+        assert opened.count("rollouts") == (reading.FEW_FILES if has_log else 30)

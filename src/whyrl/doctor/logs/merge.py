@@ -67,9 +67,9 @@ def _combine_copies(a: Run, b: Run) -> Run:
 
 def _merge_within_folder(entries: list[FileRun]) -> list[FileRun]:
     """Merge the training logs, evaluation files and dumps of completions that share one run root."""
-    dumps = [entry for entry in entries if _is_dump(entry.run)]
-    evals = [entry for entry in entries if not _is_dump(entry.run) and _is_eval_file(entry)]
-    logs = [entry for entry in entries if not _is_dump(entry.run) and not _is_eval_file(entry)]
+    dumps = [entry for entry in entries if is_dump(entry.run)]
+    evals = [entry for entry in entries if not is_dump(entry.run) and _is_eval_file(entry)]
+    logs = [entry for entry in entries if not is_dump(entry.run) and not _is_eval_file(entry)]
     if logs:
         logs += [replace(entry, run=_to_eval_run(entry.run)) for entry in evals]
     runs: list[FileRun] = []
@@ -85,7 +85,7 @@ def _merge_within_folder(entries: list[FileRun]) -> list[FileRun]:
             runs.append(entry)
     if not dumps:
         return runs
-    dump = _merge_dumps([entry for entry in dumps if not _is_eval_file(entry)] or dumps)
+    dump = merge_dumps([entry for entry in dumps if not _is_eval_file(entry)] or dumps)
     if len(runs) != 1:
         return [*runs, dump]
     run = runs[0].run
@@ -93,7 +93,7 @@ def _merge_within_folder(entries: list[FileRun]) -> list[FileRun]:
     return [replace(runs[0], run=replace(run, signals=signals, samples=dump.run.samples))]
 
 
-def _is_dump(run: Run) -> bool:
+def is_dump(run: Run) -> bool:
     """Return whether the file is a list of completions, rather than a log that shows some."""
     return bool(run.samples) and not run.crash and not TRAINER_SIGNALS & run.signals.keys()
 
@@ -202,7 +202,7 @@ def _pool_samples(runs: list[Run]) -> list[Sample]:
     return samples.kept()
 
 
-def _merge_dumps(dumps: list[FileRun]) -> FileRun:
+def merge_dumps(dumps: list[FileRun]) -> FileRun:
     runs = [entry.run for entry in dumps]
     run = replace(runs[0], signals=_concatenate_signals(runs), samples=_pool_samples(runs), restarts=[])
     return FileRun(dumps[0].path if len(dumps) == 1 else run_root(dumps[0].path) / "rollouts", run)

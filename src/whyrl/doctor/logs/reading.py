@@ -12,18 +12,20 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from whyrl.doctor.logs import formats
 from whyrl.doctor.logs.activity import add_activity
-from whyrl.doctor.logs.discovery import find_logs, is_run_folder, read_config_beside, run_root
+from whyrl.doctor.logs.discovery import MAX_FILES, find_logs, is_run_folder, read_config_beside, run_root
 from whyrl.doctor.logs.keys import split_words
-from whyrl.doctor.logs.merge import FileRun, merge_runs
+from whyrl.doctor.logs.merge import FileRun, is_dump, merge_dumps, merge_runs
 from whyrl.doctor.logs.normalize import NOT_NUMBERS, normalize
 from whyrl.doctor.logs.raw_log import RawLog, flatten_config
+from whyrl.doctor.logs.rollouts import RolloutFile, find_rollouts_by_run
 from whyrl.doctor.logs.run_folder import read_run_folder
-from whyrl.doctor.logs.saved_rollouts import add_saved_samples, parse_saved_rollouts
+from whyrl.doctor.logs.saved_rollouts import add_saved_samples, parse_saved_rollouts, read_samples
 from whyrl.doctor.logs.source import STDIN, load_source
 from whyrl.doctor.logs.trackers.history import to_runs
 from whyrl.doctor.logs.trackers.trackio_store import JOURNALS, SHARED_MEMORY, is_sqlite, read_store
@@ -37,6 +39,7 @@ from whyrl.runs.signals import FAMILIES, SIGNALS, is_signal
 # A file name made of only these words says what the file holds, not which run it is from.
 GENERIC_WORDS = set(split_words("metrics trainer state log logging logs train output history progress rollouts stdout"))
 MAX_KEYS_SHOWN = 12
+FEW_FILES = 4
 
 
 def read(path: Path, mapping: Mapping[str, str] | None = None) -> list[Run]:
@@ -62,8 +65,14 @@ def read(path: Path, mapping: Mapping[str, str] | None = None) -> list[Run]:
     elif is_run_folder(path):
         whole_runs = [read_run_folder(path, mapping)]
     else:
-        whole_runs, file_runs, problems = _read_folder(path, mapping)
-        useful = sorted(merge_runs(file_runs), key=lambda entry: "reward" not in entry.run.signals)
+        by_step = _find_step_files(path)
+        whole_runs, file_runs, problems = _read_folder(path, mapping, {file.path for each in by_step for file in each})
+        logs, parts = merge_runs(file_runs), [*file_runs]
+        for files in by_step:
+            steps = _read_step_files(files, logs, mapping, problems)
+            parts += [_join_step_files(steps, files)] if steps else []
+            file_runs += steps
+        useful = sorted(merge_runs(parts) if by_step else logs, key=lambda entry: "reward" not in entry.run.signals)
         if not (useful or whole_runs):
             useful = [FileRun(log.path, run) for log in parse_saved_rollouts(path) for run in normalize(log, mapping)]
     useful = add_saved_samples(useful)
@@ -109,7 +118,9 @@ def _read_store(path: Path, mapping: Mapping[str, str]) -> list[Run]:
     return [run for history in read_store(path) for run in to_runs(history, path, mapping)]
 
 
-def _read_folder(top: Path, mapping: Mapping[str, str]) -> tuple[list[Run], list[FileRun], list[str]]:
+def _read_folder(
+    top: Path, mapping: Mapping[str, str], skipped: set[Path]
+) -> tuple[list[Run], list[FileRun], list[str]]:
     """Return whyrl's and trackio's runs, the runs in every other file, and the errors of the unreadable files."""
     whole_runs, file_runs, problems = [], [], []
     for path in find_logs(top):
@@ -119,11 +130,49 @@ def _read_folder(top: Path, mapping: Mapping[str, str]) -> tuple[list[Run], list
             elif is_sqlite(path):
                 project = path.relative_to(top).with_suffix("").as_posix()
                 whole_runs += [replace(run, name=f"{project}/{run.name}") for run in _read_store(path, mapping)]
-            elif not path.name.endswith((*JOURNALS, SHARED_MEMORY)):
+            elif path not in skipped and not path.name.endswith((*JOURNALS, SHARED_MEMORY)):
                 file_runs += _read_file(path, mapping)
         except InputError as error:
             problems.append(str(error))
     return whole_runs, file_runs, problems
+
+
+def _find_step_files(top: Path) -> list[list[RolloutFile]]:
+    """Return the rollouts of each run that has too many files, one for each step, to hold all their samples."""
+    found = find_rollouts_by_run(top).values()
+    return [
+        files
+        for files in found
+        if len(files) > FEW_FILES and all(each.step is not None and each.trainer not in ("whyrl", "slime") for each in files)
+    ]
+
+
+def _read_step_files(
+    files: list[RolloutFile], logs: list[FileRun], mapping: Mapping[str, str], problems: list[str]
+) -> list[FileRun]:
+    """Return the means in each file. Beside a log of the reward, read only the last, which show signs of life."""
+    own = [entry.run for entry in logs if run_root(entry.path) == run_root(files[0].path)]
+    has_log = len(own) == 1 and "reward" in own[0].signals and not is_dump(own[0])
+    entries = []
+    for file in files[-FEW_FILES:] if has_log else files:
+        try:
+            status = file.path.stat()
+            entries += _read_means(file.path, tuple(mapping.items()), status.st_size, status.st_mtime_ns)
+        except (InputError, OSError) as error:
+            problems.append(str(error))
+    return entries
+
+
+@lru_cache(maxsize=MAX_FILES)
+def _read_means(path: Path, mapping: tuple[tuple[str, str], ...], _size: int, _modified: int) -> list[FileRun]:
+    """Read a file without keeping its samples. A live page reads a folder again and again, so this is remembered."""
+    return [replace(entry, run=replace(entry.run, samples=[])) for entry in _read_file(path, dict(mapping))]
+
+
+def _join_step_files(steps: list[FileRun], files: list[RolloutFile]) -> FileRun:
+    joined = merge_dumps(steps)
+    notes = list(joined.run.notes)
+    return replace(joined, run=replace(joined.run, samples=read_samples(files, notes), notes=notes))
 
 
 def _mask_secrets(run: Run) -> Run:

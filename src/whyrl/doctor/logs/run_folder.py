@@ -12,17 +12,16 @@ from whyrl.doctor.logs.formats.console_context import EXCEPTION
 from whyrl.doctor.logs.formats.json_logs import parse_jsonl
 from whyrl.doctor.logs.normalize import normalize
 from whyrl.doctor.logs.raw_log import RawLog, flatten_config
-from whyrl.doctor.logs.samples import SampleBuffer
+from whyrl.doctor.logs.rollouts.finding import list_whyrl_rollouts
+from whyrl.doctor.logs.saved_rollouts import read_samples
 from whyrl.doctor.logs.source import load_source, to_utf8_source
 from whyrl.errors import InputError
 from whyrl.files.text import read_bytes, read_text, to_text
-from whyrl.runs import Crash, Run, Sample, records
+from whyrl.runs import Crash, Run, records
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.heartbeat import activity_of
 from whyrl.runs.lineage import read_lineage
 from whyrl.runs.run import Activity
-
-MAX_ROLLOUT_FILES = 100
 
 
 def read_run_folder(folder: Path, mapping: Mapping[str, str]) -> Run:
@@ -106,7 +105,7 @@ def _read_metrics(folder: Path, mapping: Mapping[str, str]) -> Run:
         settings=settings,
         config={},
         eval_items=_parse_eval_sizes(manifest.get("eval_items")),
-        samples=_read_samples(folder / "rollouts"),
+        samples=read_samples(list_whyrl_rollouts(folder), run.notes),
         crash=_read_crash(RunFolder(folder).crash, run.last_step),
     )
 
@@ -123,17 +122,6 @@ def settings_in(folder: Path, notes: list[str]) -> dict[str, Any]:
     except (ValueError, RecursionError):
         notes.append("recipe.toml is missing or damaged, so the run's settings are unknown.")
         return {}
-
-
-def _read_samples(folder: Path) -> list[Sample]:
-    """Read completions from steps spread evenly over the run, including the last."""
-    paths = sorted(folder.glob("step-*.jsonl"))
-    stride = len(paths) // MAX_ROLLOUT_FILES + 1
-    samples = SampleBuffer()
-    for path in paths[::-stride][::-1]:
-        for sample in parse_jsonl(to_utf8_source(load_source(path)))[0].samples.kept():
-            samples.add(sample)
-    return samples.kept()
 
 
 def _read_crash(path: Path, step: int | None) -> Crash | None:

@@ -5,18 +5,20 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 
 from whyrl.doctor.logs.merge import FileRun
 from whyrl.doctor.logs.raw_log import RawLog
+from whyrl.doctor.logs.rollout_records import Record
 from whyrl.doctor.logs.rollouts import RolloutFile, find_rollout_files, find_rollouts_beside, read_rollouts
-from whyrl.doctor.logs.samples import SampleBuffer, to_sample
+from whyrl.doctor.logs.samples import MAX_SAMPLES, SampleBuffer, to_sample
 from whyrl.doctor.logs.source import STDIN
 from whyrl.errors import InputError
 from whyrl.runs import Run, Sample
 
-MAX_FILES, MAX_BYTES = 48, 2**28  # that are read for one run's samples
-SAMPLES_PER_FILE = 256
+MAX_FILES, MAX_BYTES = 128, 2**27  # that are read for one run's samples
+MAX_FILE_BYTES = 2**30
 
 
 def add_saved_samples(entries: list[FileRun]) -> list[FileRun]:
@@ -33,16 +35,24 @@ def add_saved_samples(entries: list[FileRun]) -> list[FileRun]:
 def _with_samples(run: Run, log: Path) -> Run:
     if run.samples or not run.signals or not (files := find_rollouts_beside(log)):
         return run
+    notes = list(run.notes)
+    return replace(run, samples=read_samples(files, notes), notes=notes)
+
+
+def read_samples(files: list[RolloutFile], notes: list[str]) -> list[Sample]:
+    """Return whole groups from steps spread over a run, at a bounded cost. A file that is too large gets a note."""
     samples = SampleBuffer()
     with suppress(OSError):  # A trainer may delete its rollouts while we look.
-        for file in _spread(files):
+        chosen = _spread(files) if files else []
+        for file in chosen:
             status = file.path.stat()
-            if status.st_size > 4 * MAX_BYTES:
-                note = f"Took no completions from {file.path.name}, which is over 1 GiB. `whyrl audit` reads it."
-                return replace(run, notes=[*run.notes, note])
-            for sample in _read_samples(file, status.st_size, status.st_mtime_ns):
+            if status.st_size > MAX_FILE_BYTES:
+                notes.append(f"Took no completions from {file.path.name}, which is over 1 GiB. `whyrl audit` reads it.")
+                break
+            quota = 2 ** math.ceil(math.log2(MAX_SAMPLES / len(chosen)))  # It seldom changes as a run grows.
+            for sample in _read_file(file, quota, status.st_size, status.st_mtime_ns):
                 samples.add(sample)
-    return replace(run, samples=samples.kept())
+    return samples.kept()
 
 
 def parse_saved_rollouts(path: Path) -> list[RawLog]:
@@ -67,11 +77,16 @@ def _spread(files: list[RolloutFile]) -> list[RolloutFile]:
     return [*files[:-1:stride], files[-1]]
 
 
-@lru_cache(maxsize=MAX_FILES + 16)
-def _read_samples(file: RolloutFile, _size: int, _modified: int) -> list[Sample]:
-    samples = SampleBuffer() if file.step is None else SampleBuffer(limit=SAMPLES_PER_FILE)
+@lru_cache(maxsize=2 * MAX_FILES)
+def _read_file(file: RolloutFile, quota: int, _size: int, _modified: int) -> list[Sample]:
+    """Return about `quota` samples. Of one step, these are the first groups, whose rows may be shuffled."""
+    spread, groups = SampleBuffer(), dict[str, list[Record]]()
     with suppress(InputError):  # The latest file may be half written.
         for _, record in read_rollouts(file):
-            if record:
-                samples.add(to_sample(record))
-    return samples.kept()
+            if record and file.step is None:
+                spread.add(to_sample(record))
+            elif record and (len(groups) < quota or str(record.get("group")) in groups):
+                groups.setdefault(str(record.get("group")), []).append(record)
+    starts = accumulate(map(len, groups.values()), initial=0)
+    first = [group[:MAX_SAMPLES] for group, start in zip(groups.values(), starts, strict=False) if start < quota]
+    return spread.kept() or [to_sample(record) for group in first for record in group]

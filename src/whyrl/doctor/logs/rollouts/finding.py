@@ -68,7 +68,7 @@ def find_rollouts_by_run(path: Path) -> dict[Path, list[RolloutFile]]:
         head = _head_of(path)
         return {path: [_file(path.parent, path.name, head.trainer, _is_named_by_step([path]))]} if head else {}
     if is_run_folder(path):
-        return {path: files} if (files := _whyrl_files(path)) else {}
+        return {path: files} if (files := list_whyrl_rollouts(path)) else {}
     by_run = defaultdict(list)
     for folder, names in _walk(path, lambda _: True):
         root = folder
@@ -85,7 +85,7 @@ def find_rollouts_beside(path: Path) -> list[RolloutFile]:
     """Return the rollouts of the run that wrote a log of metrics, and never those of a run next to it."""
     root = run_root(path)
     if is_run_folder(root):
-        return _whyrl_files(root)
+        return list_whyrl_rollouts(root)
     if any(folder.parent.name == "wandb" and _has_other_launches(folder) for folder in path.absolute().parents):
         return []
     stem = path.name.partition(".")[0]
@@ -120,7 +120,7 @@ def _has_siblings(log: Path) -> bool:
     return True
 
 
-def _whyrl_files(run: Path) -> list[RolloutFile]:
+def list_whyrl_rollouts(run: Path) -> list[RolloutFile]:
     folder = run / "rollouts"
     names = next((names for _, names in _walk(folder, lambda _: False)), [])
     files = (_file(folder, name, "whyrl", True) for name in names if name.startswith("step-"))
