@@ -72,6 +72,19 @@ def test_an_old_log_with_no_plan_is_not_called_unfinished_until_it_has_been_seen
         assert [each.is_unfinished for each in getattr(follower.poll(), "diagnoses", [])] == expected
 
 
+def test_the_time_left_comes_from_a_progress_bar_or_else_from_watching(tmp_path):
+    log, now = tmp_path / "train.log", [0.0]
+    request = DoctorRequest([log], {}, None, None, None, False, False, forecast=100)
+    follower = LogFollower(request, lambda: now[0], assumes_live=False)
+    for steps in (44, 46, 48, 50):
+        log.write_text("".join(LINES[:steps]))
+        now[0] += 6
+        (outlook,) = follower.poll().outlooks
+    assert outlook.seconds_left == 50 * 3
+    log.write_text("".join(LINES[:50]) + " 50%|#####     | 50/100 [08:20<08:20, 10.00s/it]\n")
+    assert follower.poll().outlooks[0].seconds_left == 50 * 10
+
+
 def test_the_page_follows_a_log_that_appears_grows_collapses_and_is_deleted(browser, tmp_path):
     log = tmp_path / "train.jsonl"
     with viewing(tmp_path, log) as (url, process), opened(browser, url) as page:

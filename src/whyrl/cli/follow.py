@@ -1,7 +1,7 @@
 """`LogFollower` keeps a diagnosis current as logs grow or go silent, for `whyrl doctor --watch` and `whyrl view`."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,6 +9,7 @@ from pathlib import Path
 from whyrl.cli import doctor_steps
 from whyrl.cli.doctor_steps import DoctorRequest, DoctorResult
 from whyrl.doctor.diagnose import diagnose_run
+from whyrl.doctor.forecast import outlook_of
 from whyrl.doctor.logs.changes import Fingerprint, fingerprint
 from whyrl.errors import InputError
 from whyrl.runs import Run, Signal
@@ -41,6 +42,7 @@ class SilenceTracker:
     longest_pause: float = 0.0
     has_timed_evaluation: bool = False
     outages: list[float] = field(default_factory=list)  # the pauses that were too long
+    arrivals: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=20))  # the latest times and steps
 
     def observe(self, run: Run, now: float) -> None:
         """Record the progress of a run that has just been read."""
@@ -53,6 +55,10 @@ class SilenceTracker:
             if self.steps_seen:  # the first pause began before the watch did
                 self._record_pause(run, now - self.progressed_at, evaluated=evaluations > self.evaluations)
             self.steps_seen += max(0, steps - self.steps)
+            if steps < self.steps:  # the log has started over
+                self.arrivals.clear()
+            if steps != self.steps:
+                self.arrivals.append((now, run.last_step or 0))
             self.progressed_at = self.written_at = now
         elif run.activity.modified != self.modified:
             self.written_at = now
@@ -69,7 +75,14 @@ class SilenceTracker:
         is_quiet = now - self.written_at > limit or silence > PAUSE_FACTOR * limit
         is_running = self.steps_seen or run.activity.status != "unknown"
         status: Status = "quiet" if is_quiet else "running" if is_running else "unknown"
-        return replace(run.activity, status=status, silence=silence, longest_pause=pause)
+        pace = run.activity.step_seconds or self._step_seconds()
+        return replace(run.activity, status=status, silence=silence, longest_pause=pause, step_seconds=pace)
+
+    def _step_seconds(self) -> float | None:
+        if len(self.arrivals) < MIN_STEPS_SEEN:
+            return None
+        (since, first), (until, last) = self.arrivals[0], self.arrivals[-1]
+        return (until - since) / (last - first) if last > first else None
 
     def _usual_pause(self, run: Run) -> float | None:
         measured = self.longest_pause if self.steps_seen >= MIN_STEPS_SEEN else 0.0
@@ -143,4 +156,5 @@ class LogFollower:
             runs.append(replace(run, activity=activity))
             is_same = activity.status == run.activity.status and not activity.is_unfinished
             diagnoses.append(diagnosis if is_same else diagnose_run(runs[-1]))
-        return replace(result, runs=runs, diagnoses=diagnoses)
+        outlooks = [outlook_of(run, self.request.forecast) for run in runs]
+        return replace(result, runs=runs, diagnoses=diagnoses, outlooks=outlooks)

@@ -16,6 +16,7 @@ from whyrl.cli.output import console, print_json, print_status
 from whyrl.cli.webhook import Webhook
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.forecast import Outlook
+from whyrl.doctor.logs.trackers.wandb_address import is_address, parse_address
 from whyrl.doctor.report import summary
 from whyrl.doctor.report.alerts import Alert, Alerts
 from whyrl.doctor.report.findings import render_findings
@@ -38,7 +39,8 @@ def watch_logs(request: DoctorRequest, url: str | None) -> int:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
-        print_status(f"watching {', '.join(map(str, request.paths))}. Ctrl-C ends it.")
+        names = (str(parse_address(path) if is_address(path) else path) for path in request.paths)
+        print_status(f"watching {', '.join(names)}. Ctrl-C ends it.")
         while True:
             started = time.monotonic()
             watcher.poll()

@@ -30,6 +30,7 @@ class Activity:
     longest_pause: float | None = None  # seconds between two logged steps, with evaluation and saving
     stack: list[str] = field(default_factory=list)  # where a hung run is stuck, innermost call last
     modified: float | None = None  # the newest modification time among the files of another trainer's log
+    step_seconds: float | None = None  # the usual time of a step, by a progress bar or by the times of the rows
 
     @property
     def is_unfinished(self) -> bool:

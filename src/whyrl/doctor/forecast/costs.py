@@ -12,7 +12,8 @@ def seconds_for(signals: RunSignals, steps: int) -> float | None:
     """Return how long so many steps take at the recent pace, or None if the log does not time its steps."""
     times = _recent(signals["time/step"]).values
     if not len(times := np.sort(times[times > 0])):
-        return None
+        pace = signals.run.activity.step_seconds
+        return pace and pace * steps
     # The slowest step is often a restart or a stall, which will not recur at that rate.
     return float(np.minimum(times, times[-2:][0]).mean()) * steps
 

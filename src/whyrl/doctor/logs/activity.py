@@ -93,7 +93,9 @@ def _infer_activity(run: Run, files: list[Path], now: float) -> Activity:
         status = "interrupted"
     else:
         status = "quiet" if silence > max(UNTIMED_EVALUATION, silence_limit(pause)) else "running"
-    return Activity(status, planned, silence, pause, modified=modified)
+    gaps = [gap for tail in tails for gap in np.diff(_row_times(tail, curve.key)) if gap > 0]
+    step_seconds = step_time or (float(np.median(gaps)) / interval if len(gaps) > 2 else None)
+    return Activity(status, planned, silence, pause, modified=modified, step_seconds=step_seconds)
 
 
 def _infer_plan(run: Run, tails: list[str], last: int, interval: int) -> tuple[int | None, int, float]:

@@ -143,7 +143,8 @@ def _find_step_files(top: Path) -> list[list[RolloutFile]]:
     return [
         files
         for files in found
-        if len(files) > FEW_FILES and all(each.step is not None and each.trainer not in ("whyrl", "slime") for each in files)
+        if len(files) > FEW_FILES
+        and all(each.step is not None and each.trainer not in ("whyrl", "slime") for each in files)
     ]
 
 
