@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from whyrl.envs.agent import Agent
 from whyrl.envs.fields import Message, as_messages, as_text
 from whyrl.envs.problems import Problem
 from whyrl.envs.transcript import calls
@@ -135,7 +136,9 @@ Prepare = Callable[[TaskSet, Callable[[str], None]], dict[str, TaskFault]]
 class EnvFactory:
     """A factory makes the environments of one kind of task, and may read its problems."""
 
-    new: Callable[[Problem], Environment]  # It is called per episode, with shared state such as an index bound in.
+    # A function is called per episode, with shared state such as an index bound in. An agent runs episodes itself.
+    new: Callable[[Problem], Environment] | Agent
     identity: str = ""  # This changes whenever the same replies could get another reward.
-    read: Callable[[str, str], list[Problem]] | None = None  # It takes (source, split), for a custom row layout.
+    # It takes (source, split), for a custom row layout, and returns None for a source in a usual one.
+    read: Callable[[str, str], list[Problem] | None] | None = None
     prepare: Prepare | None = None

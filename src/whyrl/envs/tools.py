@@ -43,10 +43,7 @@ class Toolbox:
         if len(self.functions) < len(functions):
             raise InputError("Two tools have the same name. Rename one.")
         self.signatures = {name: cached_signature(function) for name, function in self.functions.items()}
-
-    @property
-    def schemas(self) -> list[Schema]:
-        return [each.schema for each in self.signatures.values()]
+        self.schemas = [each.schema for each in self.signatures.values()]
 
     def answer(self, call: Call) -> Call:
         """Return the call with its result. Any error is reported to the model, and only `Unscored` is raised."""
@@ -72,8 +69,11 @@ class Toolbox:
             raise failure
         if failure:
             kind: Any = "timeout" if isinstance(failure, TimeoutError) else "failed"
-            return replace(call, result=f"Error: {type(failure).__name__}: {mask(str(failure))}", error=kind)
+            return replace(call, result=self.describe_failure(failure), error=kind)
         return replace(call, result=result.result())
+
+    def describe_failure(self, failure: BaseException) -> str:
+        return f"Error: {type(failure).__name__}: {mask(str(failure))}"
 
 
 def call_in_background(function: Callable[..., Any], arguments: dict[Any, Any]) -> Future[str]:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from whyrl.envs.fields import Message
 
 CallError = Literal["invalid", "failed", "timeout"]
+NEW_CONVERSATION = "conversation"  # A message with this key heads an agent's next conversation. No model saw it.
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from whyrl.files.arrow import is_saved_dataset
 from whyrl.files.tables import SUFFIXES
 from whyrl.recipe.markers import PathKind
-from whyrl.recipe.schema import keys_marked
+from whyrl.recipe.schema import VERIFIERS, keys_marked
 
 DATA_SUFFIXES = {*SUFFIXES, ".txt", ".gz"}
 PATH_KEYS = {key: kind for kind in PathKind for key in keys_marked(kind)}
@@ -41,6 +41,8 @@ def strings_in(value: Any) -> list[str]:
 def _resolve_path(value: str, kind: PathKind, base: Path) -> str:
     if kind is PathKind.TEMPLATE:
         return "none" if value.lower() == "none" else _absolute(value, base)
+    if kind is PathKind.FUNCTION and value.startswith(VERIFIERS) and value.endswith(".py"):
+        return VERIFIERS + _absolute(value.removeprefix(VERIFIERS), base)
     if kind is PathKind.FUNCTION:
         file, _, name = value.rpartition(":")
         return f"{_absolute(file, base)}:{name}" if file.endswith(".py") else value
@@ -55,6 +57,8 @@ def _absolute(value: str, base: Path) -> str:
 
 def file_or_name(value: str, base: Path) -> str:
     """Return an absolute path if `value` exists or can only be a path. A hub id or built-in name is unchanged."""
+    if value.startswith(VERIFIERS):
+        return value
     is_path = value.startswith((".", "~", "/")) or "\\" in value or Path(value).suffix.lower() in DATA_SUFFIXES
     file = value.partition(":")[0]  # a split or a sheet may follow
     exists = os.path.exists(base / value) or _has_parts(base / file)  # noqa: PTH110 (never raises)

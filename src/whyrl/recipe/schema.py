@@ -7,9 +7,10 @@ on. Those that apply to a whole section are on its field in `Recipe`. The rules 
 
 import math
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from whyrl.recipe.markers import BuiltinNames, PathKind, Trait, Unused, unused_if, unused_unless, unused_with
 
@@ -18,6 +19,7 @@ Correction = Literal["none", "token-truncate", "token-mask", "sequence-truncate"
 Connector = Literal["NixlConnector", "ExampleConnector"]
 Gate = Literal["preflight", "items", "gain", "regression", "variance", "kl", "format", "truncation", "doctor"]
 ENVIRONMENTS = ("math", "search", "swe")
+VERIFIERS = "verifiers:"  # This begins the name of a task set of that library.
 GRADERS = ("math", "text", "env")
 COLOCATED_SHARE = 0.75  # the fraction of each GPU's memory that a colocated vLLM server takes by default
 
@@ -52,6 +54,7 @@ NO_KL = unused_if("algorithm.kl_coef", 0)
 KL_UNMEASURED = NO_KL.because("KL is measured only when `algorithm.kl_coef` is above 0")
 
 IS_MATH = unused_if("task.env", "math")
+NOT_VERIFIERS = Unused("`task.env` is not `verifiers:NAME`", lambda recipe: not recipe.task.env.startswith(VERIFIERS))
 SINGLE_TURN = IS_MATH.because("`task.env` is math, which has one turn and no tools")
 TURN_IS_EPISODE = IS_MATH.because("`task.env` is math, whose one turn is the episode")
 NO_EVAL_SET = Unused("`task.eval` is not set", lambda recipe: not recipe.task.eval)
@@ -88,6 +91,12 @@ PREFILL_ONLY = NO_URLS.because("`vllm.urls` is not set. Set it, or `vllm.prefill
 NO_PREFILL = unused_if("vllm.prefill_replicas", 0)
 
 
+def taskset_name(env: str) -> str:
+    """Return the NAME of `verifiers:NAME` or of `verifiers:folder/NAME.py`."""
+    name = env.removeprefix(VERIFIERS)
+    return PurePath(name).stem if name.endswith(".py") else name
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
@@ -121,7 +130,12 @@ class TaskConfig(Section):
     """This section names the data and the environment."""
 
     env: Annotated[str, FUNCTION, BuiltinNames(ENVIRONMENTS), EVAL_METHOD] = "math"
-    """The environment is `math` (any single-turn task), `search`, `swe`, or your own as `file.py:Class`."""
+    """The environment is `math` (any single-turn task), `search`, `swe`, `verifiers:NAME`, or your own as
+    `file.py:name`. That is a class in whyrl's or TRL's protocol, or a function that uses the `openai` client."""
+    env_config: Annotated[dict[str, Any], EVAL_METHOD, Trait.PROGRAM, Trait.SECRET, Trait.MULTILINE, NOT_VERIFIERS] = {}
+    """These settings go to a verifiers environment, as the `[env]` table of that library's own configs does."""
+    host_tools: Annotated[bool, EVAL_METHOD, Trait.PROGRAM, NOT_VERIFIERS] = False
+    """A verifiers task set's tool servers may run outside the sandbox. Allow it only if none runs a model's code."""
     train: Annotated[str, PATH] = Field(min_length=1)
     """The training data is a JSONL, JSON, CSV, Parquet, Arrow or .xlsx file, a hub data set written as
     `owner/name[:config][:split]`, or `builtin:sums`."""
@@ -137,6 +151,13 @@ class TaskConfig(Section):
     """This template builds each prompt from the columns that it names in braces, as in `{context} {question}`."""
     answer_column: Annotated[str, EVAL_METHOD] = ""
     """This column holds the reference answers. By default, the usual column names are tried."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_own_tasks(cls, table: Any) -> Any:
+        if isinstance(table, dict) and str(table.get("env")).startswith(VERIFIERS):
+            return {"train": VERIFIERS + taskset_name(table["env"])} | table
+        return table
 
     @property
     def multi_turn(self) -> bool:

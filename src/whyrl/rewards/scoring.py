@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -17,6 +18,7 @@ from whyrl.rewards.functions import RewardFunction, RewardResult, VerlFunction, 
 from whyrl.rewards.references import ACCEPTED
 
 CORRECT = "correct"
+TRANSCRIPTS = "whyrl:transcripts"  # This column has each opening and all the messages after it, as TRL passes them.
 BUILT_IN = ("math", "text")
 
 
@@ -72,6 +74,8 @@ class Scorer:
                 rows = {ACCEPTED: rows[ACCEPTED]} if ACCEPTED in rows else {}
             rows["prompts"] = [p if isinstance(p, str) else [dict(message) for message in p] for p in prompts]
             rows["completions"] = [_in_form_of(prompt, text) for prompt, text in zip(prompts, completions, strict=True)]
+            if parts := deepcopy(rows.pop(TRANSCRIPTS, None)):
+                rows["prompts"], rows["completions"] = map(list, zip(*parts, strict=True))
             rows["completion_ids"] = [list(ids) for ids in completion_ids]
             results[name] = function(rows, list(references), context)
         if auxiliary:

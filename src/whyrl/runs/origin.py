@@ -9,6 +9,7 @@ from typing import Any
 
 from whyrl.recipe.markers import PathKind
 from whyrl.recipe.paths import PATH_KEYS, map_strings, strings_in
+from whyrl.recipe.schema import VERIFIERS
 from whyrl.runs.checkpoint import sha256
 from whyrl.runs.folder import RunFolder, read_document, validate, write_document
 
@@ -70,7 +71,7 @@ def relocated(settings: Mapping[str, Any], moved: Mapping[str, str]) -> dict[str
 
     def relocate(key: str, value: str) -> str:
         path = _path_in(key, value)
-        return moved[path] + value.removeprefix(path) if path in moved else value
+        return value.replace(path, moved[path], 1) if path in moved else value
 
     settings_now = {key: map_strings(partial(relocate, key), settings[key]) for key in PATH_KEYS if key in settings}
     return {key: value for key, value in settings_now.items() if value != settings[key]}
@@ -90,4 +91,6 @@ def _paths(settings: Mapping[str, Any]) -> list[str]:
 
 
 def _path_in(key: str, value: str) -> str:
+    if value.startswith(VERIFIERS):
+        return value.removeprefix(VERIFIERS)
     return value.rpartition(":")[0] if PATH_KEYS[key] is PathKind.FUNCTION else value

@@ -10,7 +10,6 @@ from whyrl.files.atomic import write_atomically
 from whyrl.files.masking import MASK, masked, remember
 from whyrl.recipe.load import dump_recipe, find_recipe, load_recipe, parse_override, with_changes
 from whyrl.recipe.markers import Trait
-from whyrl.recipe.paths import strings_in
 from whyrl.recipe.schema import Recipe, keys_marked
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.origin import moved_inputs, relocated, write_origin
@@ -66,7 +65,7 @@ def require_usable(source: str | Path, recipe: Recipe, given: Collection[str], *
     if (run := _run_of_recipe(source)) and not trust_code:
         require_trust(run, settings, given)
     for key in SECRET_KEYS:
-        if key not in given and any(MASK in text for text in strings_in(settings[key])):
+        if key not in given and MASK in str(settings[key]):
             raise InputError(
                 f"{find_recipe(source)} holds `{key}` with its secret masked, and whyrl has no note of it here. "
                 f"Give the whole value with --set {key}=..."

@@ -4,6 +4,7 @@ A folder cannot vouch for itself, so `train` leaves a record in the user's state
 that record, since anyone who was sent the run knows it.
 """
 
+import json
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -18,7 +19,7 @@ from whyrl.errors import InputError
 from whyrl.files.user_dirs import read_state, write_state
 from whyrl.recipe.markers import PathKind, Trait
 from whyrl.recipe.paths import PATH_KEYS, strings_in
-from whyrl.recipe.schema import keys_marked
+from whyrl.recipe.schema import VERIFIERS, keys_marked
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.origin import file_hash, read_origin
 
@@ -64,10 +65,17 @@ def require_trust(run: RunFolder, settings: Mapping[str, Any], given: Collection
 def _code_settings(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
     """List each key and value that runs something which is not a part of whyrl."""
     functions = [(key, value) for key in FUNCTION_KEYS for value in strings_in(settings.get(key))]
-    programs = {key: " ".join(strings_in(settings.get(key))) for key in PROGRAM_KEYS}
+    programs = {key: _program_text(settings.get(key)) for key in PROGRAM_KEYS}
     if programs["verifier.api_key_env"]:
         programs["verifier.api_key_env"] += f", sent to {settings['verifier.url']}"
     return [(key, value) for key, value in functions if ":" in value] + [item for item in programs.items() if item[1]]
+
+
+def _program_text(value: Any) -> str:
+    """Return a setting as one line, which is empty if it is not set. A table may name code at any depth."""
+    if value and isinstance(value, dict | bool):
+        return json.dumps(value, sort_keys=True, default=str)
+    return " ".join(strings_in(value))
 
 
 def _matches_record(run: RunFolder, record: dict[str, Any], key: str, value: str) -> bool:
@@ -80,7 +88,7 @@ def _matches_record(run: RunFolder, record: dict[str, Any], key: str, value: str
     if not file:
         return bool(earlier) and is_same_run and key in PATH_KEYS and _predates(Path(value), run)
     for old in earlier:
-        if (recorded := record["folders"].get(str(Path(old).parent))) and file.is_file():
+        if (recorded := record["folders"].get(str(Path(old.removeprefix(VERIFIERS)).parent))) and file.is_file():
             if is_same_run and recorded["inode"] == file.parent.stat().st_ino:
                 return True
             now = _hash_modules(file.parent)
@@ -123,7 +131,10 @@ def _file_identity(file: Path) -> list[int]:
 
 def _file_of(key: str, value: str) -> Path | None:
     """Return the file of `file.py:name`, and None for a module, a program or a flag."""
-    source = value.rpartition(":")[0]
+    is_taskset = key == "task.env" and value.startswith(VERIFIERS)
+    source = value.removeprefix(VERIFIERS) if is_taskset else value.rpartition(":")[0]
+    if is_taskset and not source.endswith(".py"):
+        return None
     is_module = not source.endswith(".py") and all(part.isidentifier() for part in source.split("."))
     return None if key in PROGRAM_KEYS or is_module else Path(source)
 

@@ -12,7 +12,7 @@ from whyrl.rewards.scoring import Scorer
 from whyrl.trainer.inference.sampler import Sampler, derive_seed, keep_awake
 from whyrl.trainer.inference.settings import with_settings
 from whyrl.trainer.objectives.advantages import ZERO_VARIANCE_TOLERANCE, overlong_penalty
-from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.rollout.episode import Episode, trl_columns
 from whyrl.trainer.rollout.runner import EpisodeRunner
 from whyrl.trainer.rollout.scheduling import run_episodes
 from whyrl.trainer.setup import RunSetup
@@ -53,6 +53,7 @@ def compute_rewards(setup: RunSetup, episodes: list[Episode], auxiliary: bool, s
     columns = {name: [problem.columns.get(name) for problem in problems] for name in episodes[0].problem.columns}
     if setup.recipe.task.multi_turn:
         columns["messages"] = [episode.messages for episode in gradable]
+        columns |= trl_columns(gradable) if setup.env_info.columns else {}
     scores = (scorer or setup.scorer).score(
         [problem.prompt for problem in problems],
         [graded_text(episode) for episode in gradable],
@@ -73,6 +74,8 @@ def compute_rewards(setup: RunSetup, episodes: list[Episode], auxiliary: bool, s
 
 def graded_text(episode: Episode) -> str:
     """Return the text that the reward sees, as a `Truncated` string if it reached the length cap."""
+    if episode.agent_answer is not None:
+        return episode.agent_answer
     if episode.messages:
         return final_reply(episode.messages)
     return Truncated(episode.completion) if episode.truncated else episode.completion

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from transformers import set_seed
+from transformers.utils import get_json_schema
 
 from whyrl.envs.dry_run import EnvInfo, dry_run
 from whyrl.envs.environment import EnvFactory
@@ -118,7 +119,7 @@ def build_setup(
     pinned = with_changes(recipe, {f"{role}.revision": commit for role, commit in (commits or {}).items()})
     is_sft = recipe.algorithm.is_supervised
     pick_device(recipe.model.device)
-    env_factory = load_env_factory(recipe, E5)
+    env_factory = load_env_factory(recipe, E5, get_json_schema)
     problems = read_problems(recipe, env_factory, recipe.task.train, "train") if training and not is_sft else []
     eval_sets = {
         name: read_problems(recipe, env_factory, data, "test", recipe.grader_of(name))[: recipe.eval.limit or None]
@@ -133,7 +134,7 @@ def build_setup(
     every = [*problems, *(problem for items in eval_sets.values() for problem in items)]
     env_info = dry_run(recipe, env_factory, every[0]) if recipe.task.multi_turn and every else EnvInfo()
     scorer = load_scorer(recipe.reward, recipe.task.extract, env_info.behaviours)
-    given = ["answer", "messages"] if recipe.task.multi_turn else ["answer"]
+    given = ["answer", "messages", *env_info.columns] if recipe.task.multi_turn else ["answer"]
     if problems:
         scorer.require_columns([*given, *problems[0].columns])
     eval_scorers = load_eval_scorers(recipe)
@@ -225,8 +226,8 @@ def tokenize_demonstration(demonstration: Demonstration, number: int, chat: Chat
 def read_problems(recipe: Recipe, env_factory: EnvFactory, data: str, split: str, grader: str = "") -> list[Problem]:
     """Read the references in the form that `grader` needs, which is the training reward by default."""
     grader = grader or recipe.reward.correctness
-    if env_factory.read:
-        return env_factory.read(data, split)
+    if env_factory.read and (problems := env_factory.read(data, split)) is not None:
+        return problems
     return load_problems(
         data,
         prompt_column=recipe.task.prompt_column,

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from whyrl.doctor.audit.episodes import SOLVED, EpisodeReader, Logged
+from whyrl.envs.transcript import NEW_CONVERSATION
 from whyrl.errors import InputError
 from whyrl.files.targets import note_output, write_output
 from whyrl.files.text import MAX_BYTES
@@ -41,4 +42,6 @@ def _is_worth_imitating(episode: Logged) -> bool:
     """Return whether the episode ended by itself. One that hit a limit would teach the model not to finish."""
     replies = [message for message in episode.messages[episode.opening :] if message["role"] == "assistant"]
     has_final_reply = bool(replies) and bool(replies[-1]["content"].strip() or replies[-1].get("tool_calls"))
+    if any(NEW_CONVERSATION in message for message in episode.messages):  # No model saw such a transcript whole.
+        return False
     return episode.stop == "stop" and episode.opening > 0 and has_final_reply

@@ -103,7 +103,7 @@ def mask_covers_only_turns(chat: Chat, episode: Episode, stop: Sequence[str]) ->
     ended = (
         turn[-1] in chat.stop_ids or any(each.strip() in chat.decode(turn) for each in stop) for turn in turns[:-1]
     )
-    return list(map(len, turns)) == episode.turns and all(ended)
+    return list(map(len, turns)) == episode.turns and (episode.agent_answer is not None or all(ended))
 
 
 def forward_pass(setup: RunSetup, learner: Learner, episodes: list[Episode]) -> Iterator[Finding]:

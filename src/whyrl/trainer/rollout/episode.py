@@ -7,6 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from whyrl.envs import Message, Problem
+from whyrl.envs.transcript import opening_length
+from whyrl.envs.trl import TrlEnvironment
+from whyrl.rewards.scoring import TRANSCRIPTS
 from whyrl.trainer.inference.sampler import Completion
 from whyrl.trainer.models.truncation import Truncation
 
@@ -67,6 +70,8 @@ class Episode:
     messages: list[Message] = field(default_factory=list)
     tools: list[dict[str, Any]] = field(default_factory=list)  # their schemas
     behaviours: dict[str, float | None] = field(default_factory=dict)
+    agent_answer: str | None = None  # what an agent that owns its loop returned, or else its last reply
+    environment: TrlEnvironment | None = field(default=None, compare=False, repr=False)  # for reward functions to read
 
     @property
     def truncated(self) -> bool:
@@ -93,3 +98,10 @@ def by_group(episodes: list[Episode]) -> list[list[Episode]]:
     for episode in episodes:
         groups.setdefault(episode.group, []).append(episode)
     return list(groups.values())
+
+
+def trl_columns(episodes: list[Episode]) -> dict[str, list[Any]]:
+    """Return what TRL gives a reward function about its environments: the instances, and whole transcripts."""
+    starts = [opening_length(each.messages, len(each.turns) or 1) for each in episodes]
+    parts = [(each.messages[:start], each.messages[start:]) for each, start in zip(episodes, starts, strict=True)]
+    return {"environments": [each.environment and each.environment.instance for each in episodes], TRANSCRIPTS: parts}

@@ -8,8 +8,10 @@ from functools import partial
 from typing import Any
 
 from whyrl.envs import Call, Environment, Message, Problem, Unscored
+from whyrl.envs.agent import Agent
 from whyrl.envs.environment import as_behaviours, as_notes, as_opening, as_response, as_score
 from whyrl.envs.tools import Toolbox
+from whyrl.envs.trl import TrlEnvironment, TrlFactory, new_toolbox
 from whyrl.errors import InputError
 from whyrl.files.user_code import describe
 from whyrl.recipe.schema import RolloutConfig
@@ -28,7 +30,7 @@ TOO_MANY_CALLS = Call("", result=f"Error: only the first {MAX_CALLS} calls of a 
 class EpisodeConfig:
     """The settings that all the episodes of a rollout share."""
 
-    new_environment: Callable[[Problem], Environment]
+    new_environment: Callable[[Problem], Environment] | Agent
     chat: Chat
     limits: RolloutConfig
     max_context: float
@@ -50,15 +52,19 @@ class EpisodeRunner:
         self.config, self.seed_key = config, seed_key
         self.episode = Episode(problem, group, [])
         self.is_running = True
+        self.group_seed = derive_seed(*seed_key[:-1])  # The key ends with the episode's number in its group.
         self.cache: Any = None
 
     def start(self) -> None:
+        assert not isinstance(self.config.new_environment, Agent)
         with self.recording_errors():
             # Copy it: an environment that keeps its state in a column must not pass that to the next episode.
             problem = deepcopy(self.episode.problem) if self.config.multi_turn else self.episode.problem
             self.environment = within(self.config.timeout, partial(self.config.new_environment, problem))
-            tools, limits = within(self.config.timeout, self.environment.tools), self.config.limits
-            self.toolbox = Toolbox(tools, limits.tool_timeout, limits.max_tool_chars)
+            if isinstance(self.environment, TrlEnvironment):
+                self.environment.seed, self.episode.environment = self.group_seed, self.environment
+            limits = self.config.limits.tool_timeout, self.config.limits.max_tool_chars
+            self.toolbox = within(self.config.timeout, partial(new_toolbox, self.environment, *limits))
             self.messages = as_opening(within(self.config.timeout, self.environment.start))
 
     def next_request(self) -> Request | None:
@@ -151,6 +157,8 @@ class EpisodeRunner:
                 episode.behaviours = as_behaviours(self.call_environment(self.environment.behaviours))
         with self.recording_errors():
             episode.extra |= as_notes(getattr(getattr(self, "environment", None), "notes", {}))
+        if episode.environment and episode.stop != "fault":
+            episode.environment.release()
         self.close()
 
     def close(self) -> None:
@@ -173,6 +181,11 @@ class EpisodeRunner:
         try:
             yield
         except (Exception, SystemExit, Overdue) as error:
-            reason = str(error) if isinstance(error, Unscored | InputError | Overdue) else describe(error)
-            self.episode.error = self.episode.error or f"The environment failed: {reason}"
+            name = new.name if isinstance(new := self.config.new_environment, TrlFactory) else ""
+            self.episode.error = self.episode.error or fault_message(name, error)
             self.end("fault")
+
+
+def fault_message(name: str, error: BaseException) -> str:
+    reason = str(error) if isinstance(error, Unscored | InputError | Overdue) else describe(error)
+    return f"The environment {f'`{name}` ' if name else ''}failed: {reason}"

@@ -9,7 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from threading import Event, Lock, Semaphore
 
+from whyrl.envs.agent import Agent
 from whyrl.trainer.inference.sampler import Sampler, is_concurrent
+from whyrl.trainer.rollout.agent_runner import AgentRunner
+from whyrl.trainer.rollout.agent_scheduling import run_agents
 from whyrl.trainer.rollout.runner import EpisodeConfig, EpisodeRunner
 
 MAX_THREADS = 4096
@@ -17,6 +20,9 @@ MAX_THREADS = 4096
 
 def run_episodes(runners: Sequence[EpisodeRunner], config: EpisodeConfig, sampler: Sampler, temperature: float) -> None:
     """Run the episodes to their end, with at most `rollout.concurrency` of them under way at once."""
+    agents = [AgentRunner(each, new) for each in runners if isinstance(new := each.config.new_environment, Agent)]
+    run_agents(agents, sampler, temperature, min(config.limits.concurrency, MAX_THREADS))
+    runners = [each for each in runners if not isinstance(each.config.new_environment, Agent)]
     try:
         if is_concurrent(sampler):
             run_independently(runners, config, sampler, temperature)
