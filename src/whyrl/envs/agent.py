@@ -32,6 +32,10 @@ class Outcome:
     behaviours: dict[str, float | None] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if "correct" in self.behaviours:  # Libraries often use the name that whyrl gives to the whole reward.
+            self.behaviours["is_correct"] = self.behaviours.pop("correct")
+
 
 class Agent(ABC):
     name: str  # Errors give this name.

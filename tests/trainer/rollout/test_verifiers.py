@@ -30,7 +30,7 @@ __all__ = ["Tasks", *globals().get("MORE", [])]
 PLAIN = """
 class Task(vf.Task[Data]):
     @vf.reward(weight=2)
-    async def right(self, trace):
+    async def correct(self, trace):
         return float(trace.last_reply == self.data.answer) / (trace.last_reply != "crash")
 
     @vf.metric
@@ -94,7 +94,7 @@ def test_nothing_leaves_the_machine_and_the_reward_is_the_librarys(setup_of, tra
     setup = setup_of(task__eval="verifiers:NAME")
     (episode,), sampler = play(setup, "7")
     assert_exact(episode, sampler)
-    assert (episode.reward, episode.behaviours["right"], episode.behaviours["size"]) == (2, 1, 1)
+    assert (episode.reward, episode.behaviours["is_correct"], episode.behaviours["size"]) == (2, 1, 1)
     assert traffic["hosts"] == {"127.0.0.1"}
     # No uv, pip or tunnel starts. The library reads its own commit, and the client the processor's name.
     assert all("rev-parse" in program or program[0] == "uname" for program in traffic["programs"])
