@@ -7,7 +7,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
+MAX_THREADS = 4096
 MAX_REFUSALS = 16  # An agent that is refused this often in a row is not going to end by itself.
 
 
@@ -75,7 +76,7 @@ class AgentRun:
 def hung_message(timeout: float) -> str:
     return (
         f"it neither called the policy nor ended within {timeout:g} seconds. If it is only slow, raise "
-        "`reward.function_timeout`. If its episodes hold a shared lock during their calls, remove the lock"
+        "`reward.function_timeout`. Its episodes must not hold a shared lock, or block the event loop, during a call"
     )
 
 
@@ -133,5 +134,7 @@ _starting = threading.Lock()
 @cache
 def agent_loop(pid: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
+    # With the default of a few threads, episodes that call the policy from `to_thread` would wait for each other.
+    loop.set_default_executor(ThreadPoolExecutor(MAX_THREADS, "whyrl-agent-call"))
     threading.Thread(target=loop.run_forever, name="whyrl-agents", daemon=True).start()
     return loop

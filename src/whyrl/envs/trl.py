@@ -31,8 +31,9 @@ RESET_PATIENCE = 60.0  # After these seconds, a `reset` is taken to hang and the
 class TrlFactory:
     """This stands for TRL's `environment_factory`. As there, an instance is built once and reset for each episode."""
 
-    def __init__(self, name: str, factories: Any, describe_tool: DescribeTool | None) -> None:
+    def __init__(self, name: str, factories: Any, describe_tool: DescribeTool | None, is_read: bool) -> None:
         self.name, self.describe_tool = name, describe_tool
+        self.is_read = is_read  # The recipe has a reward function, which may read an instance after its episode.
         self.factories = dict(factories) if isinstance(factories, Mapping) else {None: factories}
         self.idle: dict[Any, list[Any]] = {kind: [] for kind in self.factories}
         self.resetting = threading.Lock()
@@ -129,9 +130,11 @@ class TrlEnvironment(Environment):
         return await_result(self.instance.get_reward())
 
     def release(self) -> None:
-        """Let a later episode reuse the instance once this one is dropped, unless a tool of it is still running."""
+        """Let a later episode reuse the instance once nothing can read it, unless a tool of it is still running."""
         if not self.calls_under_way:
-            weakref.finalize(self, self.factory.idle[self.kind].append, self.instance).atexit = False
+            give_back = weakref.finalize(self, self.factory.idle[self.kind].append, self.instance)
+            if not self.factory.is_read:
+                give_back()
 
 
 class TrlToolbox(Toolbox):

@@ -252,6 +252,18 @@ def test_a_retried_call_is_sampled_once(setup_of, retries):
     assert (episode.reward, episode.turns) == (4, [5])
 
 
+def test_episodes_that_call_from_threads_do_not_wait_for_a_free_one(setup_of):
+    setup = setup_of("""
+        async def agent(base_url, api_key):
+            body, headers = {"messages": [user("x")]}, {"api-key": api_key}
+            with openai.DefaultHttpxClient(verify=False, trust_env=False) as http:
+                reply = await asyncio.to_thread(http.post, f"{base_url}/chat/completions", json=body, headers=headers)
+            return reply.status_code
+        """)
+    episodes, sampler = play(setup, "text", samples=33)
+    assert {episode.reward for episode in episodes} == {200} and len(sampler.batches) == 1
+
+
 def test_sampling_parameters_are_ignored_with_a_warning(setup_of, caplog):
     setup = setup_of("def warm(client): return len(say(client, 'x', temperature=0, top_p=0.1).content)", name="warm")
     _, sampler = play(setup, "text")

@@ -120,6 +120,9 @@ class Dice:
     def get_reward(self):
         return 1
 
+def distinct(environments, **kwargs):
+    return [len(set(map(id, environments)))] * len(environments)
+
 def coin():
     return Dice(1)
 
@@ -127,14 +130,16 @@ games = {"coin": coin, "dice": Dice}
 """
 
 
-def test_a_group_shares_its_random_reset_and_instances_are_reused(tmp_path, byte_model):
-    setup = agent_setup(tmp_path, byte_model, DICE, "Dice", task__train="resets:2")
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_group_shares_its_random_reset_and_instances_are_reused(tmp_path, byte_model, is_read):
+    changes = {"reward__auxiliary": [f"{tmp_path}/agent.py:distinct"]} if is_read else {}
+    setup = agent_setup(tmp_path, byte_model, DICE, "Dice", task__train="resets:2", rollout__concurrency=2, **changes)
     sampler, before = ReplyingSampler(setup.chat, lambda _: "ok"), random.getstate()
 
     def openings():
         episodes = generate_episodes(setup, sampler, dict(enumerate(setup.problems)), 2, 1.0, "train")
         compute_rewards(setup, episodes, auxiliary=True)
-        assert len({id(episode.environment.instance) for episode in episodes}) == 4
+        assert episodes[0].rewards.get("distinct") == (4 if is_read else None)
         return [episode.messages[0]["content"] for episode in episodes]
 
     first = openings()
@@ -142,6 +147,7 @@ def test_a_group_shares_its_random_reset_and_instances_are_reused(tmp_path, byte
     count = len(built)
     gc.collect()
     assert first[0] == first[1] != first[2] == first[3] and first[0].endswith("[]")
+    assert count == (5 if is_read else 3)  # The dry run built one more.
     assert openings() == first and len(built) == count and random.getstate() == before
 
 

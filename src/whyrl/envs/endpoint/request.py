@@ -86,9 +86,11 @@ def read_request(data: bytes) -> ChatRequest:
             raise Refusal(f"`{key}` {REFUSED[key][1]}", "unsupported_value", key)
         if key not in (*Parameters.model_fields, *REFUSED, *SAMPLING, *HARMLESS):
             raise Refusal(f"whyrl's endpoint does not support `{key:.60}`. Remove it.", "unsupported_parameter", key)
+    tools = read_tools(given.tools)
+    is_strict = any(isinstance(each := tool.get("function"), dict) and each.get("strict") for tool in given.tools)
     return ChatRequest(
         messages=read_messages(given.messages),
-        tools=read_tools(given.tools),
+        tools=tools,
         max_calls=0 if body.get("tool_choice") == "none" else None if given.parallel_tool_calls else 1,
         n=given.n,
         stop=tuple(filter(None, [given.stop] if isinstance(given.stop, str) else given.stop)),
@@ -96,7 +98,7 @@ def read_request(data: bytes) -> ChatRequest:
         logprobs=given.logprobs,
         stream=given.stream,
         streams_usage=bool(given.stream_options.include_usage),
-        ignored=tuple(key for key in SAMPLING if key in body),
+        ignored=tuple(key for key in SAMPLING if key in body) + ("strict",) * is_strict,
         digest=hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest(),
     )
 

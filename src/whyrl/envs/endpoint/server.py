@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -21,6 +21,7 @@ from whyrl.envs.endpoint.session import ChatCall, Session
 
 HOST = "127.0.0.1"
 MAX_BODY = 32 * 2**20  # bytes
+OPEN_FILES = 65_536
 KEY_HEADER, ORDER_HEADER, RETRY_HEADER = "api-key", "x-whyrl-order", "x-stainless-retry-count"
 UNKNOWN_KEY = Refusal("This is not the key of a running episode.", "invalid_api_key")
 UNKNOWN_PATH = Refusal(
@@ -64,6 +65,7 @@ def bypass_proxies() -> None:
 @cache
 def start_server(pid: int) -> str:
     """Serve on a daemon thread, and return the base URL. Connections queue until the thread is ready."""
+    raise_file_limit()
     listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)  # asyncio then sets TCP_NODELAY.
     listener.bind((HOST, 0))
     listener.listen(4096)
@@ -73,6 +75,16 @@ def start_server(pid: int) -> str:
     )
     threading.Thread(target=uvicorn.Server(config).run, args=([listener],), name="whyrl-endpoint", daemon=True).start()
     return f"http://{HOST}:{listener.getsockname()[1]}/v1"
+
+
+def raise_file_limit() -> None:
+    """Both ends of each connection are in this process, so a step's episodes can pass the usual 1,024 open files."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < OPEN_FILES:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES if hard < 0 else min(OPEN_FILES, hard), hard))
 
 
 def build_app() -> FastAPI:

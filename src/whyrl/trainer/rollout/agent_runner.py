@@ -85,8 +85,8 @@ class AgentRunner:
             raise self.out_of_tokens()
         try:
             prompt = self.conversations.prompt(asked)
-        except InputError as error:
-            raise Refusal(str(error), param="messages") from None
+        except (InputError, TypeError, ValueError, RecursionError) as error:  # A tokenizer refuses half a surrogate.
+            raise Refusal(f"The messages or tools cannot be tokenized: {error}", param="messages") from None
         if (room := self.config.max_context - len(prompt.ids)) < 1:
             message = (
                 f"This model's maximum context length is {self.config.max_context:.0f} tokens, "
