@@ -19,6 +19,7 @@ from whyrl.trainer.learner.update import build_batch, compute_advantages, update
 from whyrl.trainer.loop import generate_and_reward
 from whyrl.trainer.metrics import rollout_metrics
 from whyrl.trainer.objectives.mismatch import LogprobGap
+from whyrl.trainer.prompt_stream import PromptStream
 from whyrl.trainer.setup import build_setup
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -57,7 +58,7 @@ def main() -> None:
     sampler = LocalSampler(learner.policy, setup.chat.stop_ids)
     print(*learner.policy.notes, sep="\n")
     for step in range(1, options.steps + 1):
-        episodes = generate_and_reward(setup, sampler, (step - 1) * recipe.rollout.prompts)
+        episodes = generate_and_reward(setup, sampler, PromptStream((step - 1) * recipe.rollout.prompts))
         row: dict[str, float] = {"step": step, "tokens": sum(episode.length for episode in episodes)}
         batch = build_batch(learner, episodes, recipe)
         compute_advantages(batch, recipe)

@@ -49,6 +49,12 @@ SYMPTOMS = [
     ("reward-hacking", "at-risk", 1, {"reward": RISING, "eval/a": dict.fromkeys(range(0, 101, 20), 0.305)}),
     ("eval-regression", "broken", 75, {"reward": PLATEAU, "eval/a": {0: 0.4, 25: 0.5, 50: 0.55, 75: 0.2, 100: 0.15}}),
     ("eval-regression", "at-risk", 100, {"reward": RISING, "eval/a": {0: 30, 100: 60}, "eval/b": {0: 70, 100: 45}}),
+    (
+        "source-regression",
+        "at-risk",
+        60,
+        {"reward": RISING, "source/a/reward": RISING, "source/b/reward": jump(0.6, 0.2)},
+    ),
     ("entropy-collapse", "broken", 60, {"reward": PLATEAU, "entropy": jump(1, 1e-5)}),
     ("entropy-collapse", "at-risk", 60, {"reward": PLATEAU, "entropy": jump(1, 0.1), "zero_variance": jump(0.2, 0.72)}),
     ("entropy-explosion", "broken", 60, {"reward": COLLAPSING, "entropy": jump(0.5, 3)}),

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 from whyrl.cli import app
 from whyrl.doctor import catalogue
+from whyrl.envs.columns import ANSWER_COLUMNS
 from whyrl.recipe.load import DEFAULTS, builtin_recipes, load_recipe
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))
@@ -102,7 +103,7 @@ def test_each_commands_help_has_examples_that_parse(name):
 def test_recipe_keys_in_code_spans_exist(page):
     if page.name not in PAGES_WITH_OTHER_FRAMEWORKS_KEYS:
         spans = (RECIPE_KEY.match(token.content) for token in parse_page(page) if token.type == "code_inline")
-        assert [key[0] for key in spans if key and key[0] not in DEFAULTS] == []
+        assert [key[0] for key in spans if key and key[0] not in (*DEFAULTS, *ANSWER_COLUMNS)] == []
 
 
 @each_page

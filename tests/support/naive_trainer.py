@@ -3,6 +3,7 @@
 It pads, runs transformers' own forward pass on whole updates, skips nothing, and shares no code with whyrl's.
 """
 
+from math import exp
 from statistics import mean, stdev
 
 import torch
@@ -52,7 +53,24 @@ class NaiveTrainer:
         kl = self.kl(self.old_whole, self.algorithm.kl_estimator)[row].sum().item()
         return self.episodes[row].reward - (self.algorithm.kl_coef * kl if self.algorithm.kl_in == "reward" else 0)
 
+    def component_of(self, episode, name):
+        value, correct = episode.rewards.get(name), episode.rewards["correct"]
+        is_gated = value is not None and name != "correct" and self.recipe.reward.combine == "gate"
+        return value * max(0, correct) / (1 + exp(-correct)) if is_gated else value
+
+    def decoupled_sum(self, episode):
+        """Return GDPO's weighted sum of the components, each normalised in the episode's group."""
+        group, total = [e for e in self.episodes if e.group == episode.group and e.reward is not None], 0.0
+        for name in episode.rewards:
+            values = [value for other in group if (value := self.component_of(other, name)) is not None]
+            if (own := self.component_of(episode, name)) is not None and len(values) > 1:
+                total += self.recipe.reward.weights.get(name, 1) * (own - mean(values)) / (stdev(values) + 1e-6)
+        return total
+
     def advantage_of(self, row):
+        if self.recipe.reward.normalize and self.episodes[row].reward is not None:
+            sums = [self.decoupled_sum(e) for e in self.episodes if e.reward is not None]
+            return (self.decoupled_sum(self.episodes[row]) - mean(sums)) / (stdev(sums) + 1e-6)
         group = self.episodes[row].group
         rows = [other for other, e in enumerate(self.episodes) if e.group == group and e.reward is not None]
         if row not in rows or len(rows) == 1:

@@ -44,7 +44,15 @@ from whyrl.trainer.setup import RunSetup, build_setup
 MAX_CURVE = 8  # At most this many of the run's checkpoints are evaluated.
 # An arm that changed one of these would be judged on other items, or by other rules, than the control.
 JUDGING_KEYS = ("eval.", "task.eval", "task.prompt_column", "task.answer_column", "task.env", "swe.", "seed")
-IDLE_KEYS = ("guard.", "promote.", "train.steps", "train.log_to", "train.keep_checkpoints", "train.checkpoint_every")
+IDLE_KEYS = (
+    "guard.",
+    "promote.",
+    "train.steps",
+    "train.epochs",
+    "train.log_to",
+    "train.keep_checkpoints",
+    "train.checkpoint_every",
+)
 
 
 def ablate_run(request: AblationRequest) -> AblationResult:
@@ -60,6 +68,7 @@ def ablate_run(request: AblationRequest) -> AblationResult:
     require_forkable(parent.recipe, recipe)
     tries = parse_tries(request, recipe, is_fork=True)
     setup, dims = prepare(recipe, parent), read_recipe_dims(recipe).policy
+    recipe = setup.recipe  # It has `train.epochs` as steps.
     run, steps = replace(run, settings=run.settings | recipe.flat()), usable_checkpoints(folder, recipe, diagnosis)
 
     with (
@@ -111,7 +120,8 @@ def sweep_recipe(request: AblationRequest) -> AblationResult:
     candidates = merge_candidates([requested(changes, settings, ()) for changes in tries], settings)
     if not candidates:
         raise InputError("Every --try repeats a value that the recipe has already, so there is nothing to compare.")
-    plan, setup = plan_sweep(candidates, recipe.train.steps, request.budget, request.seeds), prepare(recipe)
+    recipe = (setup := prepare(recipe)).recipe  # It has `train.epochs` as steps.
+    plan = plan_sweep(candidates, recipe.train.steps, request.budget, request.seeds)
     with (
         request.open_folder(describe_inputs(setup)),
         open_workers(assign_gpus(recipe, read_recipe_dims(recipe).policy.weights, request.workers)) as execute,
@@ -219,7 +229,7 @@ def run_checks(folder: RunFolder, setup: RunSetup, run: Run, diagnosis: Diagnosi
     graded = reward_checks.graded_samples(run)
     yield from list(score_twice(folder, setup)) or reward_checks.check_repeats(graded)
     yield from check_row_alignment(folder, setup)
-    if ":" in setup.recipe.reward.correctness:  # A built-in grader would only agree with itself.
+    if any(":" in reward for reward in setup.recipe.rewards):  # A built-in grader would only agree with itself.
         yield from reward_checks.check_references(graded, diagnosis)
     yield from reward_checks.check_components(graded)
 
@@ -235,7 +245,7 @@ def stored_checks(request: AblationRequest, compute: Callable[[], list[Check]]) 
 def sound_grader(setup: RunSetup, run: Run) -> str:
     """Return a grader to stand in for a faulty reward: the held-out set's own, or a built-in one that suits."""
     recipe = setup.recipe
-    if (own := recipe.grader_of(recipe.target_set)) != recipe.reward.correctness:
+    if (own := recipe.grader_of(recipe.target_set)) not in recipe.rewards:
         return own
     graded = reward_checks.graded_samples(run)
     problems = [*setup.problems, *setup.eval_sets[recipe.target_set]]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from whyrl.doctor.experiment.reward_checks import EXAMPLES, MIN_SAMPLES, Check, check_rescoring
+from whyrl.envs import Problem
 from whyrl.formatting import quote
 from whyrl.rewards.reference_match import match_reference, reference_labels
 from whyrl.rewards.scoring import CORRECT
@@ -24,17 +25,23 @@ def read_rollouts(run: RunFolder, steps: list[int], limit: int) -> list[dict[str
     return rows[:limit]
 
 
+def key_of(setup: RunSetup, row: dict[str, Any]) -> tuple[str, str]:
+    """Return the source and the id of a rollout's problem. An id is unique only within its source."""
+    return row.get("source", "") if setup.mixture else "", row["id"]
+
+
 def score_twice(run: RunFolder, setup: RunSetup) -> Iterator[Check]:
     """Score the latest completions twice, in opposite orders. An environment's own reward cannot be called again."""
-    steps, problems = run.steps("rollouts"), {problem.id: problem for problem in setup.problems}
-    rows = [row for row in read_rollouts(run, steps[::-1], RESCORED) if row["id"] in problems]
-    if not (rows and setup.scorer.correctness):
+    steps, problems = run.steps("rollouts"), {(problem.source, problem.id): problem for problem in setup.problems}
+    repeatable = {name for name, part in setup.parts().items() if part.scorer.correctness}
+    rows = [row for row in read_rollouts(run, steps[::-1], RESCORED) if key_of(setup, row) in problems]
+    if not (rows := [row for row in rows if key_of(setup, row)[0] in repeatable]):
         return
 
     def score(ordered: list[dict[str, Any]]) -> list[float | None]:
         episodes = [
             Episode(
-                problems[row["id"]],
+                problems[key_of(setup, row)],
                 row["group"],
                 [Segment(each["ids"], list(map(bool, each["mask"]))) for each in row["segments"]],
                 row["completion"],
@@ -52,8 +59,16 @@ def score_twice(run: RunFolder, setup: RunSetup) -> Iterator[Check]:
 
 def check_row_alignment(run: RunFolder, setup: RunSetup) -> Iterator[Check]:
     """See whether the first completions answer the reference of a neighbouring row more often than their own."""
-    problems, places = setup.problems, {problem.id: place for place, problem in enumerate(setup.problems)}
-    rows = [row for row in read_rollouts(run, run.steps("rollouts"), ALIGNED) if row["id"] in places and row["answer"]]
+    rows = [row for row in read_rollouts(run, run.steps("rollouts"), ALIGNED * len(setup.weights)) if row["answer"]]
+    for name in setup.weights:
+        yield from check_source_alignment(
+            setup.problems_of(name), [row for row in rows if key_of(setup, row)[0] == name]
+        )
+
+
+def check_source_alignment(problems: list[Problem], rows: list[dict[str, Any]]) -> Iterator[Check]:
+    places = {problem.id: place for place, problem in enumerate(problems)}
+    rows = [row for row in rows if row["id"] in places]
     labels = reference_labels(problem.answer for problem in problems)
 
     def matching(offset: int) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ import numpy as np
 from whyrl.doctor.grading import RewardChecks
 from whyrl.formatting import number
 from whyrl.runs import Run
+from whyrl.runs.signals import SOURCE
 from whyrl.stats.series import Change, Floats, Series, trailing_run_length
 
 ASSUMED_ITEMS = 200  # The size of an eval set that logs none, until its scores show their own scatter.
@@ -48,7 +49,8 @@ class RunSignals:
                 # Squares of the clipped values still fit in a float.
                 curve = Series(signal.steps[finite], np.clip(signal.values[finite], -1e100, 1e100))
                 items = run.eval_items.get(name)
-                self._curves[name] = _with_standard_error(curve, items) if name.startswith("eval/") else curve
+                is_eval = name.startswith("eval/") or bool((part := SOURCE.fullmatch(name)) and part["set"])
+                self._curves[name] = _with_standard_error(curve, items) if is_eval else curve
         self.evals = {name: self[name] for name in self._curves if name.startswith("eval/")}
         self.components = {name: self[name] for name in self._curves if name.startswith("reward/")}
 

@@ -65,6 +65,7 @@ class Problem:
     answer: str | None
     columns: dict[str, Any] = field(default_factory=dict)  # Reward functions get all but the prompt, unchanged.
     place: str = ""  # An example is "train.jsonl, line 7".
+    source: str = ""  # This names the source whose environment and reward apply, if `task.train` lists several.
 
 
 @dataclass(frozen=True)

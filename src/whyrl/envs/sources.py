@@ -9,6 +9,7 @@ from pathlib import Path
 from whyrl.errors import InputError, did_you_mean, require
 from whyrl.files.arrow import is_saved_dataset, shards
 from whyrl.files.tables import Row, arrow_rows, read_rows
+from whyrl.recipe.schema import GYM
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ def read_source(source: str, split: str) -> list[Row]:
 
 
 def _rows(source: str, split: str) -> list[Row]:
+    if source.startswith(f"{GYM}:"):  # Its package imports this module.
+        return importlib.import_module("whyrl.envs.reasoning_gym.tasks").rows(source, split)
     if os.path.isfile(source):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         return read_rows(Path(source))
     name, *options = re.split(r":(?![^\[]*\])", source)  # A colon inside train[:100] is not a separator.
@@ -66,8 +69,8 @@ def _rows(source: str, split: str) -> list[Row]:
         config, named_split = _config_and_split(options)
         return _load_dataset(source, name, config, named_split or split)
     raise InputError(
-        f"{source}: no such file.{did_you_mean(Path(name).name, STANDARD_SETS)} Give a file, a hub data set as "
-        f"owner/name[:config][:split], or one of: {', '.join(STANDARD_SETS)}, builtin:sums."
+        f"{source}: no such file.{did_you_mean(Path(name).name, [*STANDARD_SETS, GYM])} Give a file, a hub data set as "
+        f"owner/name[:config][:split], or one of: {', '.join(STANDARD_SETS)}, builtin:sums, {GYM}:NAME."
     )
 
 

@@ -115,7 +115,7 @@ def shorten_recipe(recipe: Recipe, steps: int) -> Recipe:
     """Return the recipe for a run of `steps` steps, with no guard, evaluation or external logging."""
     quiet = {"guard.mode": "off", "eval.every": 0, "train.log_to": [], "train.keep_checkpoints": 1}
     warmup = min(steps, recipe.train.warmup_steps)
-    length = {"train.steps": steps, "train.checkpoint_every": steps, "train.warmup_steps": warmup}
+    length = {"train.steps": steps, "train.epochs": 0.0, "train.checkpoint_every": steps, "train.warmup_steps": warmup}
     return with_changes(recipe, quiet | length | {"task.eval": {}})
 
 

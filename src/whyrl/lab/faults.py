@@ -16,6 +16,7 @@ from whyrl.trainer.inference.local import LocalSampler
 from whyrl.trainer.inference.sampler import Completion, Request, Sampler
 from whyrl.trainer.learner.replica import Replica
 from whyrl.trainer.loop import generate_and_reward
+from whyrl.trainer.prompt_stream import PromptStream
 from whyrl.trainer.rollout.episode import Episode, Segment
 from whyrl.trainer.rollout_queue import Generate, RolloutBatch, RolloutQueue
 from whyrl.trainer.setup import RunSetup
@@ -85,9 +86,9 @@ def unmasked_results(trainer: Trainer) -> None:
         logprobs = [next(sampled) if is_sampled else 0.0 for is_sampled in segment.mask[first:]]
         return Segment.of(segment.ids[:first], segment.ids[first:], logprobs, segment.version)
 
-    def generate_unmasked(setup: RunSetup, sampler: Sampler, prompts_consumed: int) -> list[Episode]:
+    def generate_unmasked(setup: RunSetup, sampler: Sampler, stream: PromptStream) -> list[Episode]:
         no_penalty = with_changes(setup.recipe, {"algorithm.overlong_buffer": 0})
-        episodes = generate_and_reward(replace(setup, recipe=no_penalty), sampler, prompts_consumed)
+        episodes = generate_and_reward(replace(setup, recipe=no_penalty), sampler, stream)
         for episode in episodes:
             episode.segments = list(map(unmask, episode.segments))
         # The length penalty counts the tokens under the mask, so it is added only now.
@@ -96,8 +97,8 @@ def unmasked_results(trainer: Trainer) -> None:
         return episodes
 
     class UnmaskedQueue(RolloutQueue):
-        def next_batch(self, generate: Generate, setup: RunSetup, step: int, prompts_consumed: int) -> RolloutBatch:
-            return super().next_batch(generate_unmasked, setup, step, prompts_consumed)
+        def next_batch(self, generate: Generate, setup: RunSetup, step: int, stream: PromptStream) -> RolloutBatch:
+            return super().next_batch(generate_unmasked, setup, step, stream)
 
     trainer.rollouts = UnmaskedQueue(trainer.rollouts.sampler)
 

@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.recipe.load import Tables, nest, revise_recipe, warn_of_dropped
+from whyrl.recipe.load import Tables, fill_defaults, nest, revise_recipe, warn_of_dropped
 from whyrl.recipe.markers import Trait
 from whyrl.recipe.paths import file_or_name, resolve_paths
 from whyrl.recipe.presets import non_default_values
-from whyrl.recipe.schema import Recipe, keys_marked
+from whyrl.recipe.schema import GYM, REWARD_MODEL, VERIFIER, Recipe, is_gym, keys_marked
+from whyrl.recipe.validate import unused_keys
 
 METHOD = keys_marked(Trait.EVAL_METHOD)
 SETTABLE_KEYS = (*METHOD, *keys_marked(Trait.EVAL_OPTION))
+MODEL_SECTIONS = {VERIFIER: "verifier.", REWARD_MODEL: "reward_model."}  # An evaluation inherits its grader's.
 MAX_CACHE_TOKENS = 2**16  # about 10 GB for a model of 4B to 14B
 
 
@@ -56,16 +58,27 @@ def run_of(model: str) -> Path | None:
 
 def _inherited_settings(source: Recipe, data: str | None, given: Tables, changes: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that an evaluation takes over from a run's recipe, by dotted key."""
-    settings = {key: value for key, value in non_default_values(source).items() if key in METHOD}
     sets, path = source.eval_sets, given["task"]["eval"]
     eval_set = data if data and data in sets else next((name for name in sets if sets[name] == path), source.target_set)
-    grader = source.grader_of(eval_set)
-    if not ("reward.correctness" in changes or source.is_self_graded(eval_set) or grader == "env"):
+    grader, is_self_graded = source.grader_of(eval_set), source.is_self_graded(eval_set)
+    source = source.for_source(eval_set).for_data(path)
+    own = non_default_values(source)
+    settings = {key: value for key, value in own.items() if key in METHOD}
+    if is_self_graded or grader == "env":
+        settings["reward.correctness"] = grader
+    if path not in sets.values() and is_gym(path) != (grader == GYM):
+        grader, is_self_graded = GYM if is_gym(path) else "math", False
+    if not ("reward.correctness" in changes or is_self_graded or grader == "env"):
         settings["eval.grader"] = grader
         if source.reward.correctness != "env":  # so that the training reward, which is not needed, is not loaded
             settings["reward.correctness"] = grader
         if grader != "math":
             settings = {key: value for key, value in settings.items() if key not in ("task.extract", "reward.timeout")}
+    if section := MODEL_SECTIONS.get(changes.get("reward.correctness", grader)):
+        settings |= {key: value for key, value in own.items() if key.startswith(section) and key in SETTABLE_KEYS}
+    if source.sources:  # Another source may have been the one that read a setting.
+        alone = fill_defaults(nest(settings | {"model.name": "?", "task.train": path, "task.eval": path}), "eval")
+        settings = {key: value for key, value in settings.items() if key not in unused_keys(alone)}
     if source.sampler.engine == "vllm":  # vLLM pages its KV cache, but the local sampler allocates all of it at once
         longest = source.rollout.max_context or source.rollout.max_tokens
         settings["rollout.concurrency"] = min(source.rollout.concurrency, max(1, MAX_CACHE_TOKENS // longest))

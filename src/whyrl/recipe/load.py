@@ -20,6 +20,7 @@ from whyrl.recipe.validate import unused_keys, validation_errors
 
 BUILTIN = Path(__file__).parent / "builtin"
 MAX_BYTES = 100_000
+OTHER_TYPES = {"eval.grader": (str, dict), "task.train": (str, list)}  # These keys default to text.
 
 Tables = dict[str, Any]  # a recipe as TOML gives it, with a dict for each section
 
@@ -49,6 +50,10 @@ def merge_changes(tables: Tables, changes: Tables, source: str) -> tuple[Tables,
     if tables.get("algorithm", {}).keys() == AlgorithmConfig.model_fields.keys():
         # A run's stored recipe spells out every value, which would override the preset of a new `algorithm.name`.
         tables = nest(non_default_values(before))
+    # Either key sets the run's length, so the one that is given replaces the other.
+    for given, other in (("train.steps", "train.epochs"), ("train.epochs", "train.steps")):
+        if flatten(changes).get(given) and other in flatten(tables):
+            tables = nest({key: value for key, value in flatten(tables).items() if key != other})
     kept, dropped = flatten(changes).keys() | unused_keys(before).keys(), dict[str, str]()
     while True:  # dropping one key can leave others unused
         merged = merge(tables, changes)
@@ -140,7 +145,7 @@ def parse_override(override: str) -> tuple[str, Any]:
     if not key or not equals:
         raise InputError(f"--set {override}: write KEY=VALUE, as in --set train.lr=1e-6")
     key, value = normalize_key(key), parse_toml_value(text)
-    if isinstance(DEFAULTS.get(key), str) and not isinstance(value, str | dict if key == "eval.grader" else str):
+    if isinstance(DEFAULTS.get(key), str) and not isinstance(value, OTHER_TYPES.get(key, str)):
         value = text  # a revision such as 1234 is still text
     return key, normalize_value(key, value)
 

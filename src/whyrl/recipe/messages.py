@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from whyrl.errors import did_you_mean
 from whyrl.recipe.markers import Trait
 from whyrl.recipe.paths import strings_in
-from whyrl.recipe.schema import DEFAULTS, keys_marked
+from whyrl.recipe.schema import DEFAULTS, SourceConfig, keys_marked
 
 # TRL, verl and common usage have these names for our keys. Spelling distance would not find these.
 SYNONYMS = {
@@ -29,6 +29,7 @@ SYNONYMS = {
     "dataset": "task.train",
     "max_completion_length": "rollout.max_tokens",
     "max_response_length": "rollout.max_tokens",
+    "max_prompt_length": "task.max_prompt_tokens",
     "max_new_tokens": "rollout.max_tokens",
     "beta": "algorithm.kl_coef",
     "epsilon": "algorithm.clip_low",
@@ -44,7 +45,6 @@ SYNONYMS = {
 # These sections describe the training itself, and people put a key of one in another.
 CORE_SECTIONS = ("", "model", "task", "reward", "rollout", "algorithm", "train")
 MISPLACED_KEYS = {"eval.max_tokens": ["rollout.max_tokens"], "eval.data": ["task.eval"], "eval.dataset": ["task.eval"]}
-RUN_LENGTH = ("train.steps", "rollout.prompts")
 UNSUPPORTED = dict.fromkeys(
     ("min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
     " The trainer cannot repeat it, so it would bias every importance ratio. There are `top_p` and `top_k`.",
@@ -76,7 +76,9 @@ def explain_syntax_error(error: ValueError, text: str) -> str:
 
 def control_character_errors(values: Mapping[str, Any]) -> Iterator[str]:
     r"""Yield an error for each accidental escape: "\boxed{}" begins with a backspace, and "data\train" has a tab."""
-    for key, value in values.items():
+    sources = train if isinstance(train := values.get("task.train"), list) else []
+    own = [(f"task.{key}" if "_" in key else "task.train", value) for each in sources for key, value in each.items()]
+    for key, value in (*values.items(), *own):
         if found := re.search("[\b\f]" if key in MULTILINE_KEYS else "[\b\f\n\r\t]", "".join(strings_in(value))):
             escape = {"\b": r"\b", "\f": r"\f"}.get(found[0], repr(found[0]).strip("'"))
             yield f"`{key}` has `{escape}`, which is a control character. {BACKSLASH}"
@@ -86,7 +88,9 @@ def explain_validation_error(error: ValidationError) -> list[str]:
     problems: dict[str, str] = {}  # one per key, although a key with two types fails twice
     for issue in error.errors():
         key = ".".join(map(str, issue["loc"][:2]))
-        if issue["type"] == "extra_forbidden":
+        if issue["loc"][:3] == ("task", "train", "sources") and issue["loc"][3:]:
+            message = _explain_source_error(issue)
+        elif issue["type"] == "extra_forbidden":
             message = f"unknown key `{key}`.{_suggest_key(key)}"
         elif issue["type"] == "missing":
             needed = {"model": "model.name", "task": "task.train"}.get(key, key)
@@ -102,13 +106,29 @@ def explain_validation_error(error: ValidationError) -> list[str]:
     return list(problems.values())
 
 
+def _explain_source_error(issue: Mapping[str, Any]) -> str:
+    number, *key = issue["loc"][3:]
+    place = f"source {number + 1} of `task.train`"
+    if not key:
+        return f'{place} must be a table, as in {{ data = "maths.jsonl", weight = 3 }}.'
+    if issue["type"] == "extra_forbidden":
+        known = list(SourceConfig.model_fields)
+        hint = did_you_mean(key[0], known) or f" A source has: {', '.join(known)}."
+        return f"{place} has the unknown key `{key[0]}`.{hint}"
+    if issue["type"] == "missing":
+        return f"{place} has no `{key[0]}`."
+    return f"`{key[0]}` of {place} is {issue['input']!r:.80}, but {issue['msg'].split(' ', 1)[1]}."
+
+
 def _suggest_key(key: str) -> str:
     """Return a sentence that says what an unknown key may have been meant to be."""
     section, _, name = key.lower().rpartition(".")
     if name in UNSUPPORTED:
         return UNSUPPORTED[name]
     if re.fullmatch(r"(num_|n_|max_|total_)?(train_)?epochs?", name) and (section, name) != ("algorithm", "epoch"):
-        steps, size = ("warm_start.steps", "warm_start.batch_size") if section == "warm_start" else RUN_LENGTH
+        if section != "warm_start":
+            return " Did you mean `train.epochs`?"
+        steps, size = "warm_start.steps", "warm_start.batch_size"
         return f" Length is set in steps: for one pass over the data, set `{steps}` to its rows divided by `{size}`."
     matches = [SYNONYMS[close] for close in get_close_matches(name, SYNONYMS, n=1, cutoff=0.9)]
     matches = matches or [known for known in DEFAULTS if known.endswith(f".{name}")]

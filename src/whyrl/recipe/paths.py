@@ -1,7 +1,7 @@
 """Make a recipe's paths absolute, so that the run's copy of it works from anywhere."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,27 +9,50 @@ from typing import Any
 from whyrl.files.arrow import is_saved_dataset
 from whyrl.files.tables import SUFFIXES
 from whyrl.recipe.markers import PathKind
-from whyrl.recipe.schema import VERIFIERS, keys_marked
+from whyrl.recipe.schema import GYM, VERIFIERS, SourceConfig, keys_marked
 
 DATA_SUFFIXES = {*SUFFIXES, ".txt", ".gz"}
 PATH_KEYS = {key: kind for kind in PathKind for key in keys_marked(kind)}
+SOURCE_PATHS = {key: kind for kind in PathKind for key, at in SourceConfig.model_fields.items() if kind in at.metadata}
 
 
 def resolve_paths(tables: dict[str, Any], base: Path) -> None:
     """Make the paths in `tables` absolute, in place. A relative path starts from `base`."""
-    for dotted, kind in PATH_KEYS.items():
+    for dotted in PATH_KEYS:
         table, key = dotted.split(".")
         if isinstance(values := tables.get(table), dict) and values.get(key):  # the schema reports other types
-            values[key] = map_strings(partial(_resolve_path, kind=kind, base=base), values[key])
+            values[key] = map_paths(partial(_resolve_path, base=base), dotted, values[key])
 
 
-def map_strings(function: Callable[[str], str], value: Any) -> Any:
-    """Apply `function` to a setting that is a string, or to each string in one that is a list or a table."""
+def map_paths(function: Callable[[str, PathKind], str], key: str, value: Any) -> Any:
+    """Apply `function` to each path in the setting `key`, with its kind. A source has paths of several kinds."""
+
+    def apply(kind: PathKind | None, item: Any) -> Any:
+        return function(item, kind) if kind and item and isinstance(item, str) else item
+
     if isinstance(value, dict):
-        return {name: function(item) if isinstance(item, str) else item for name, item in value.items()}
-    if isinstance(value, list):
-        return [function(item) if isinstance(item, str) else item for item in value]
-    return function(value) if isinstance(value, str) else value
+        return {name: apply(PATH_KEYS[key], item) for name, item in value.items()}
+    if not isinstance(value, list):
+        return apply(PATH_KEYS[key], value)
+    return [
+        {name: apply(SOURCE_PATHS.get(name), each) for name, each in item.items()}
+        if isinstance(item, dict)
+        else apply(PATH_KEYS[key], item)
+        for item in value
+    ]
+
+
+def paths_in(settings: Mapping[str, Any]) -> list[tuple[str, str, PathKind]]:
+    """Return each value in `settings` that may be a path, between its dotted key and its kind."""
+    found: list[tuple[str, str, PathKind]] = []
+
+    def collect(key: str, value: str, kind: PathKind) -> str:
+        found.append((key, value, kind))
+        return value
+
+    for key in PATH_KEYS:
+        map_paths(partial(collect, key), key, settings.get(key))
+    return found
 
 
 def strings_in(value: Any) -> list[str]:
@@ -57,7 +80,7 @@ def _absolute(value: str, base: Path) -> str:
 
 def file_or_name(value: str, base: Path) -> str:
     """Return an absolute path if `value` exists or can only be a path. A hub id or built-in name is unchanged."""
-    if value.startswith(VERIFIERS):
+    if value.startswith((VERIFIERS, f"{GYM}:")):  # A setting may end like a file's name.
         return value
     is_path = value.startswith((".", "~", "/")) or "\\" in value or Path(value).suffix.lower() in DATA_SUFFIXES
     file = value.partition(":")[0]  # a split or a sheet may follow

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from whyrl.recipe.schema import DEFAULTS, AlgorithmConfig, Recipe, RolloutConfig
+from whyrl.recipe.schema import DEFAULTS, GYM, AlgorithmConfig, Recipe, RolloutConfig, is_gym
 
 # Each lists only what sets it apart from GRPO, which is the schema's defaults.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -41,6 +41,8 @@ def implied_defaults(recipe: Recipe) -> dict[str, Any]:
         values["algorithm.correction"] = "token-truncate"
     if recipe.task.multi_turn:
         values["reward.correctness"] = "env"
+    if is_gym(recipe.task.train):
+        values["reward.correctness"] = GYM
     return values
 
 

@@ -6,11 +6,21 @@ on. Those that apply to a whole section are on its field in `Recipe`. The rules 
 """
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_serializer,
+    model_validator,
+)
 
 from whyrl.recipe.markers import BuiltinNames, PathKind, Trait, Unused, unused_if, unused_unless, unused_with
 
@@ -20,7 +30,9 @@ Connector = Literal["NixlConnector", "ExampleConnector"]
 Gate = Literal["preflight", "items", "gain", "regression", "variance", "kl", "format", "truncation", "doctor"]
 ENVIRONMENTS = ("math", "search", "swe")
 VERIFIERS = "verifiers:"  # This begins the name of a task set of that library.
-GRADERS = ("math", "text", "env")
+GYM = "reasoning-gym"  # This names the library's grader, and begins the names of its tasks.
+VERIFIER, REWARD_MODEL = "verifier", "reward-model"  # These graders are models, and each has its own section.
+GRADERS = ("math", "text", "env", GYM, VERIFIER, REWARD_MODEL)
 COLOCATED_SHARE = 0.75  # the fraction of each GPU's memory that a colocated vLLM server takes by default
 
 PATH, FUNCTION = PathKind.FILE_OR_NAME, PathKind.FUNCTION
@@ -31,7 +43,11 @@ IS_SFT = Unused("the algorithm is `sft`", lambda recipe: recipe.algorithm.is_sup
 SFT = IS_SFT.because("SFT has no rewards and no importance ratio")
 SFT_NO_ROLLOUT = IS_SFT.because("SFT samples only to evaluate, and `[eval]` says how")
 SFT_NO_SAMPLER = IS_SFT.because("SFT trains on no samples")
-SFT_NO_VERIFIER = IS_SFT.because("SFT samples nothing to score")
+SFT_NO_VERIFIER = Unused(
+    "the algorithm is `sft`, and no grader is `verifier`",
+    lambda recipe: recipe.algorithm.is_supervised and VERIFIER not in recipe.graders,
+    "SFT samples nothing to score",
+)
 SFT_NO_TEACHER = IS_SFT.because("SFT learns from its examples alone")
 IS_DISTILL = Unused("the algorithm is `distill`", lambda recipe: recipe.algorithm.is_teacher_only)
 DISTILL = IS_DISTILL.because("`distill` trains on no reward. Choose grpo, and keep the `[teacher]`")
@@ -53,23 +69,37 @@ NOT_MASKING = unused_unless("algorithm.correction", "token-mask", "sequence-mask
 NO_KL = unused_if("algorithm.kl_coef", 0)
 KL_UNMEASURED = NO_KL.because("KL is measured only when `algorithm.kl_coef` is above 0")
 
-IS_MATH = unused_if("task.env", "math")
-NOT_VERIFIERS = Unused("`task.env` is not `verifiers:NAME`", lambda recipe: not recipe.task.env.startswith(VERIFIERS))
+NOT_VERIFIERS = Unused(
+    "`task.env` is not `verifiers:NAME`",
+    lambda recipe: not any(env.startswith(VERIFIERS) for env in recipe.environments),
+)
+
+
+def without_environment(name: str) -> Unused:
+    return Unused(f"`task.env` is not {name}", lambda recipe: name not in recipe.environments)
+
+
+IS_MATH = Unused("`task.env` is math", lambda recipe: not recipe.has_environment)
 SINGLE_TURN = IS_MATH.because("`task.env` is math, which has one turn and no tools")
 TURN_IS_EPISODE = IS_MATH.because("`task.env` is math, whose one turn is the episode")
 NO_EVAL_SET = Unused("`task.eval` is not set", lambda recipe: not recipe.task.eval)
 NO_MATH_GRADER = Unused(
     "no grader is `math`",
-    lambda recipe: "math" not in (recipe.reward.correctness, *map(recipe.grader_of, recipe.eval_sets)),
+    lambda recipe: "math" not in recipe.graders,
     "it is the math grader's, and `reward.correctness` is not math",
 )
 NO_AUXILIARY = Unused(
     "there is no auxiliary reward and no environment",
-    lambda recipe: not (recipe.reward.auxiliary or recipe.task.multi_turn),
+    lambda recipe: not (recipe.reward.auxiliary or recipe.has_environment),
     "`reward.auxiliary` is empty",
 )
 GREEDY_EVAL = unused_if("eval.temperature", 0).because("evaluation is greedy. Set `eval.temperature` above 0")
 NO_WARMUP = Unused("there is no warm-up", lambda recipe: not recipe.train.warmup)
+OWN_REWARDS = Unused(
+    "every source and eval set has its own grader", lambda recipe: recipe.reward.correctness not in recipe.graders
+)
+NO_REWARD_MODEL = Unused("no reward is `reward-model`", lambda recipe: REWARD_MODEL not in recipe.graders)
+NO_CURRICULUM = unused_if("task.curriculum", "none")
 NO_WARM_START, NO_DRIFT = unused_if("warm_start.data", ""), unused_if("drift.every", 0)
 REMOTE_CORPUS = unused_if("search.retriever", "http").because("`search.retriever` is http, and the server has its own")
 NOT_DENSE = unused_unless("search.retriever", "dense")
@@ -95,6 +125,10 @@ def taskset_name(env: str) -> str:
     """Return the NAME of `verifiers:NAME` or of `verifiers:folder/NAME.py`."""
     name = env.removeprefix(VERIFIERS)
     return PurePath(name).stem if name.endswith(".py") else name
+
+
+def is_gym(data: object) -> bool:
+    return isinstance(data, str) and data.startswith(f"{GYM}:")
 
 
 class Section(BaseModel):
@@ -126,6 +160,58 @@ class ModelConfig(Section):
     """Each layer is recomputed in the backward pass. This takes far less memory, and a third more arithmetic."""
 
 
+class SourceConfig(Section):
+    """This is one of several sources of training data. A key that it leaves out has the recipe's value."""
+
+    data: Annotated[str, PATH] = Field(min_length=1)
+    """The data is anything that `task.train` can name."""
+    name: str | None = Field(None, pattern=r"^\w[\w.-]{0,63}$")
+    """The source's metrics go under this name. By default it is that of the file, the data set or the task."""
+    weight: float | None = Field(None, ge=1e-6, le=1e9)
+    """Prompts are drawn in proportion to the weights. The default is 1 or, if no source has a weight, the size."""
+    reward: Annotated[str | None, FUNCTION] = Field(None, min_length=1)
+    """This replaces `reward.correctness`."""
+    env: Annotated[str | None, FUNCTION] = Field(None, min_length=1)
+    """This replaces `task.env`."""
+    prompt_template: str | None = None
+    """This replaces `task.prompt_template`."""
+    prompt_column: str | None = None
+    """This replaces `task.prompt_column`."""
+    answer_column: str | None = None
+    """This replaces `task.answer_column`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_own_tasks(cls, table: Any) -> Any:
+        if isinstance(table, dict) and str(table.get("env")).startswith(VERIFIERS):
+            return {"data": VERIFIERS + taskset_name(table["env"])} | table
+        return table
+
+    @model_serializer
+    def given_keys(self) -> dict[str, Any]:
+        return {key: value for key, value in self if value is not None}  # TOML has no null.
+
+    @property
+    def label(self) -> str:
+        """Return the name, which by default does not depend on where a file lies."""
+        if self.name:
+            return self.name
+        parts = self.data.split(":")
+        stem = parts[1] if parts[0] in (GYM, "builtin", "verifiers") and parts[1:] else PurePath(parts[0]).name
+        return re.sub(r"[^\w.-]", "_", re.sub(r"(\.[A-Za-z]+)+$", "", stem))[:64] or "data"
+
+
+Sources = Annotated[
+    list[Annotated[SourceConfig, BeforeValidator(lambda each: {"data": each} if isinstance(each, str) else each)]],
+    Field(min_length=1, max_length=256),
+    Tag("sources"),
+]
+TrainingData = Annotated[
+    Annotated[str, Field(min_length=1), Tag("one")] | Sources,
+    Discriminator(lambda value: "sources" if isinstance(value, list) else "one"),
+]
+
+
 class TaskConfig(Section):
     """This section names the data and the environment."""
 
@@ -136,9 +222,10 @@ class TaskConfig(Section):
     """These settings go to a verifiers environment, as the `[env]` table of that library's own configs does."""
     host_tools: Annotated[bool, EVAL_METHOD, Trait.PROGRAM, NOT_VERIFIERS] = False
     """A verifiers task set's tool servers may run outside the sandbox. Allow it only if none runs a model's code."""
-    train: Annotated[str, PATH] = Field(min_length=1)
+    train: Annotated[TrainingData, PATH]
     """The training data is a JSONL, JSON, CSV, Parquet, Arrow or .xlsx file, a hub data set written as
-    `owner/name[:config][:split]`, or `builtin:sums`."""
+    `owner/name[:config][:split]`, `reasoning-gym:NAME[:KEY=VALUE,...]`, or `builtin:sums`. It may also be a list of
+    sources, as in `[{ data = "maths.jsonl", weight = 3 }, { data = "code.jsonl", reward = "tests.py:run" }]`."""
     eval: Annotated[str | dict[str, str], PATH] = {}
     """The held-out data is either one set, which is named `heldout`, or a table of named sets."""
     extract: Annotated[Literal["auto", "boxed"], EVAL_METHOD, NO_MATH_GRADER] = "auto"
@@ -151,6 +238,12 @@ class TaskConfig(Section):
     """This template builds each prompt from the columns that it names in braces, as in `{context} {question}`."""
     answer_column: Annotated[str, EVAL_METHOD] = ""
     """This column holds the reference answers. By default, the usual column names are tried."""
+    max_prompt_tokens: int = Field(0, ge=0)
+    """Training rows whose prompt has more tokens than this are left out. With 0, none is."""
+    curriculum: Annotated[Literal["none", "pass-rate"], SFT, DISTILL] = "none"
+    """With `pass-rate`, a problem is skipped more often the nearer its measured pass rate is to 0 or to 1."""
+    curriculum_floor: Annotated[float, SFT, DISTILL, NO_CURRICULUM] = Field(0.1, ge=0.01, le=1)
+    """A problem that is always or never solved is still taken in this fraction of the epochs."""
 
     @model_validator(mode="before")
     @classmethod
@@ -167,16 +260,19 @@ class TaskConfig(Section):
 class RewardConfig(Section):
     """This section says how episodes are scored."""
 
-    correctness: Annotated[str, FUNCTION, BuiltinNames(GRADERS), EVAL_METHOD] = "math"
+    correctness: Annotated[str, FUNCTION, BuiltinNames(GRADERS), EVAL_METHOD, OWN_REWARDS] = "math"
     """The main reward is `math`, `text`, a function with TRL's or verl's signature as `file.py:name`, or `env`. That is
-    the environment's own reward, and the default if there is an environment. Evaluation uses this reward alone, unless
-    `eval.grader` is set."""
+    the environment's own reward, and the default if there is an environment. `verifier` and `reward-model` need no
+    reference answer, and `reasoning-gym` is the default for that library's tasks. Evaluation uses this reward alone,
+    unless `eval.grader` is set."""
     auxiliary: Annotated[list[str], FUNCTION, SFT, DISTILL] = []
-    """These functions give further rewards. Write each as `file.py:name`."""
+    """These functions give further rewards. Write each as `file.py:name`, or `reward-model`."""
     weights: Annotated[dict[str, float], SFT, DISTILL, NO_AUXILIARY] = {}
     """This table weights rewards by name. By default an auxiliary reward has 1, and an environment's behaviour 0."""
     combine: Annotated[Literal["gate", "sum"], SFT, DISTILL, NO_AUXILIARY] = "gate"
     """With `gate`, auxiliary rewards count only as far as the answer is correct. With `sum`, they always count."""
+    normalize: Annotated[bool, SFT, DISTILL] = False
+    """Each component is normalised within its group before it is weighted, and the sum over the batch, as in GDPO."""
     timeout: Annotated[float, EVAL_METHOD, NO_MATH_GRADER] = Field(5.0, gt=0)
     """The math grader may spend this many seconds on one answer."""
     function_timeout: Annotated[float, RESUMABLE, EVAL_METHOD] = Field(300.0, ge=0)
@@ -288,8 +384,10 @@ class RolloutConfig(Section):
 class TrainConfig(Section):
     """This section sets the length of the run, the optimizer, checkpoints and logging."""
 
-    steps: Annotated[int, RESUMABLE] = Field(100, ge=1)
+    steps: Annotated[int, RESUMABLE, unused_with("train.epochs")] = Field(100, ge=1)
     """The run trains on this many rollouts or, under `sft`, batches of `rollout.prompts` examples."""
+    epochs: Annotated[float, RESUMABLE] = Field(0.0, ge=0, le=1e6)
+    """This sets `steps` to as many as draw this many times the number of training rows. The run's copy holds those."""
     lr: float = Field(1e-6, gt=0)
     """This is AdamW's peak learning rate."""
     schedule: Literal["constant", "cosine", "linear"] = "constant"
@@ -344,7 +442,7 @@ class EvalConfig(Section):
     """This section says how the held-out sets are scored."""
 
     grader: Annotated[str | dict[str, str], FUNCTION, BuiltinNames(GRADERS), EVAL_OPTION, NO_EVAL_SET] = ""
-    """This grader scores the held-out sets in place of `reward.correctness`. It is `math`, `text` or `file.py:name`.
+    """This grader scores the held-out sets in place of `reward.correctness`. It takes the same values but `env`.
     In a table of graders by set name, `default` applies to the sets that are not listed."""
     every: Annotated[int, NO_EVAL_SET] = Field(0, ge=0)
     """The model is evaluated every this many steps. With 0, it is evaluated only before and after training."""
@@ -442,34 +540,51 @@ class SweConfig(Section):
 class VerifierConfig(Section):
     """This section adds a language model that scores episodes."""
 
-    name: Annotated[str, PATH] = ""
+    name: Annotated[str, EVAL_OPTION, PATH] = ""
     """The verifier is a hub id or a folder or, with `url`, the name under which the server offers the model."""
-    revision: Annotated[str, unused_with("verifier.url").because("the server chooses its own weights")] = "main"
+    revision: Annotated[str, EVAL_OPTION, unused_with("verifier.url").because("the server chooses its own weights")] = (
+        "main"
+    )
     """The verifier is loaded from this hub branch, tag or commit."""
-    url: Annotated[str, RESUMABLE] = ""
+    url: Annotated[str, EVAL_OPTION, RESUMABLE] = ""
     """This OpenAI-compatible server runs the verifier, as in `http://localhost:8000/v1`. By default whyrl loads it."""
-    api_key_env: Annotated[str, RESUMABLE, Trait.PROGRAM, LOCAL_VERIFIER] = ""
+    api_key_env: Annotated[str, EVAL_OPTION, RESUMABLE, Trait.PROGRAM, LOCAL_VERIFIER] = ""
     """The environment variable of this name holds the server's key. By default no key is sent."""
-    criteria: Annotated[list[str], Trait.MULTILINE] = Field(
+    criteria: Annotated[list[str], EVAL_OPTION, Trait.MULTILINE] = Field(
         ["The agent solves the task correctly."], min_length=1, max_length=20
     )
     """These statements are true of a good episode. Each is scored separately, and the scores are averaged."""
+    rubric_column: Annotated[str, EVAL_OPTION] = ""
+    """This column holds each row's own criteria, which replace `criteria` in the rows that have any."""
     per: Annotated[Literal["episode", "turn"], TURN_IS_EPISODE] = "episode"
     """`episode` scores the whole transcript once. `turn` scores it as it stood after each turn."""
-    analysis_tokens: int = Field(0, ge=0)
+    analysis_tokens: Annotated[int, EVAL_OPTION] = Field(0, ge=0)
     """The verifier may write this many tokens of analysis before its score. With 0, it scores at once."""
-    repeats: Annotated[int, NO_ANALYSIS] = Field(1, ge=1, le=64)
+    repeats: Annotated[int, EVAL_OPTION, NO_ANALYSIS] = Field(1, ge=1, le=64)
     """This many analyses are sampled per criterion, and their scores are averaged."""
     weight: Annotated[float, DISTILL] = Field(0.0, ge=0)
     """The score, from 0 to 1, times this weight is added to the reward. With 0, the score is only logged."""
     trial_prompts: Annotated[int, unused_if("verifier.weight", 0)] = Field(0, ge=0)
     """Before step 1 the verifier must beat chance on this many prompts. 0 means 32, or 64 if few groups are mixed."""
-    max_chars: int = Field(24_000, ge=1000)
+    max_chars: Annotated[int, EVAL_OPTION] = Field(24_000, ge=1000)
     """In a transcript with more characters than this, the longest messages have their middle removed."""
-    concurrency: Annotated[int, RESUMABLE, LOCAL_VERIFIER] = Field(16, ge=1, le=1024)
+    concurrency: Annotated[int, EVAL_OPTION, RESUMABLE, LOCAL_VERIFIER] = Field(16, ge=1, le=1024)
     """At most this many requests are sent to the server at once."""
-    timeout: Annotated[float, RESUMABLE, LOCAL_VERIFIER] = Field(120.0, gt=0, le=86_400)
+    timeout: Annotated[float, EVAL_OPTION, RESUMABLE, LOCAL_VERIFIER] = Field(120.0, gt=0, le=86_400)
     """The server has this many seconds to reply."""
+
+
+class RewardModelConfig(Section):
+    """This section names the sequence-classification model that gives the reward `reward-model`."""
+
+    name: Annotated[str, PATH] = ""
+    """The reward model is a hub id or a folder."""
+    revision: str = "main"
+    """The reward model is loaded from this hub branch, tag or commit."""
+    label: str = ""
+    """The reward is this label's probability. A model with one output needs no label, and its logit is the reward."""
+    input: Literal["conversation", "pair", "completion"] = "conversation"
+    """The model reads the prompt and the completion in its chat template, as a pair of texts, or the latter alone."""
 
 
 class TeacherConfig(Section):
@@ -606,9 +721,10 @@ class Recipe(Section):
     eval: EvalConfig = EvalConfig()
     guard: Annotated[GuardConfig, RESUMABLE] = GuardConfig()
     promote: PromoteConfig = PromoteConfig()
-    search: Annotated[SearchConfig, EVAL_METHOD, unused_unless("task.env", "search")] = SearchConfig()
-    swe: Annotated[SweConfig, EVAL_METHOD, unused_unless("task.env", "swe")] = SweConfig()
+    search: Annotated[SearchConfig, EVAL_METHOD, without_environment("search")] = SearchConfig()
+    swe: Annotated[SweConfig, EVAL_METHOD, without_environment("swe")] = SweConfig()
     verifier: Annotated[VerifierConfig, SFT_NO_VERIFIER, unused_if("verifier.name", "")] = VerifierConfig()
+    reward_model: Annotated[RewardModelConfig, EVAL_OPTION, NO_REWARD_MODEL] = RewardModelConfig()
     teacher: Annotated[TeacherConfig, SFT_NO_TEACHER, unused_if("teacher.name", "")] = TeacherConfig()
     moe: MoeConfig = MoeConfig()
     drift: DriftConfig = DriftConfig()
@@ -638,11 +754,79 @@ class Recipe(Section):
 
     def grader_of(self, eval_set: str) -> str:
         """Return the grader of an eval set, which is the training reward unless `eval.grader` names another."""
-        return self._named_grader(eval_set) or self.reward.correctness
+        if named := self._named_grader(eval_set):
+            return named
+        if is_gym(self.eval_sets.get(eval_set)):
+            return GYM
+        reward = self.for_source(eval_set).reward.correctness
+        return "math" if reward == GYM and eval_set in self.eval_sets else reward
 
     def is_self_graded(self, eval_set: str) -> bool:
-        """Return whether the user's training reward scores the set, because `eval.grader` names no other grader."""
-        return ":" in self.reward.correctness and not self._named_grader(eval_set)
+        """Return whether the user's function or a model scores the set only because it is the training reward."""
+        grader = self.grader_of(eval_set)
+        return (":" in grader or grader in (VERIFIER, REWARD_MODEL)) and not self._named_grader(eval_set)
+
+    @property
+    def sources(self) -> dict[str, SourceConfig]:
+        """Return the sources by name, of which there are none unless `task.train` is a list."""
+        return {each.label: each for each in self.task.train} if isinstance(self.task.train, list) else {}
+
+    @property
+    def training_data(self) -> dict[str, str]:
+        """Return each source's data by its name. That name is empty if `task.train` is not a list."""
+        return (
+            {"": self.task.train} if isinstance(self.task.train, str) else {n: s.data for n, s in self.sources.items()}
+        )
+
+    @property
+    def data_paths(self) -> list[str]:
+        return [*self.training_data.values(), *self.eval_sets.values(), *filter(None, [self.warm_start.data])]
+
+    def for_source(self, name: str) -> "Recipe":
+        """Return the recipe with the settings of the source `name` in place of its own, if there is such a source."""
+        if not (source := self.sources.get(name)):
+            return self
+        given = source.model_dump().items()
+        own = {key: value for key, value in given if key in TaskConfig.model_fields}
+        task = self.for_data(source.data).task.model_copy(update=own)
+        reward = self.reward.correctness
+        if is_gym(source.data):
+            reward = GYM
+        elif task.env != self.task.env and (task.multi_turn or reward == "env"):
+            reward = "env" if task.multi_turn else "math"
+        settings = self.reward.model_copy(update={"correctness": source.reward or reward})
+        return self.model_copy(update={"task": task, "reward": settings})
+
+    def for_data(self, data: str) -> "Recipe":
+        """Return the recipe without the column settings that are meant for other data than reasoning-gym's `data`."""
+        if not is_gym(data) or data == self.task.train:
+            return self
+        fields = re.findall(r"(?<!\{)\{([^\W\d][\w .-]*)\}", self.task.prompt_template)
+        fits = all(field == "question" or field.startswith("metadata.") for field in fields)
+        own = {"prompt_column": "", "answer_column": "", "prompt_template": self.task.prompt_template if fits else ""}
+        return self.model_copy(update={"task": self.task.model_copy(update=own)})
+
+    def for_eval_set(self, name: str) -> "Recipe":
+        """Return the settings under which an eval set is read and run: those of the source of its name, if any."""
+        return self.for_source(name).for_data(self.eval_sets.get(name, ""))
+
+    @property
+    def rewards(self) -> list[str]:
+        """Return the main rewards that are trained on."""
+        return list(dict.fromkeys(self.for_source(name).reward.correctness for name in self.training_data))
+
+    @property
+    def graders(self) -> list[str]:
+        """Return every reward and grader that is in use."""
+        return list(dict.fromkeys([*self.rewards, *self.reward.auxiliary, *map(self.grader_of, self.eval_sets)]))
+
+    @property
+    def environments(self) -> list[str]:
+        return list(dict.fromkeys(self.for_source(name).task.env for name in (*self.training_data, *self.eval_sets)))
+
+    @property
+    def has_environment(self) -> bool:
+        return self.environments != ["math"]
 
     def _named_grader(self, eval_set: str) -> str:
         grader = self.eval.grader

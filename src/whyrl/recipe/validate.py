@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 from whyrl.errors import did_you_mean
 from whyrl.recipe.markers import Unused
 from whyrl.recipe.presets import non_default_values
-from whyrl.recipe.schema import ENVIRONMENTS, MARKERS, ONE_UPDATE, Recipe, unshardable
+from whyrl.recipe.schema import ENVIRONMENTS, GRADERS, MARKERS, ONE_UPDATE, REWARD_MODEL, VERIFIER, Recipe, unshardable
 
+BUILT_IN_GRADERS = [name for name in GRADERS if name != "env"]
 MIN_VLLM_TEMPERATURE = 0.01  # vLLM raises a lower temperature to this
 MAX_VLLM_STOP_STRINGS = 4
 RESERVED_VLLM_FLAGS = {  # each with the reason why `vllm.args` cannot set it
@@ -50,10 +51,8 @@ def without_effect(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
 def conflict_errors(recipe: Recipe) -> Iterator[str]:
     """Yield an error for each group of settings that conflict."""
     yield from _eval_grader_errors(recipe)
-    if recipe.task.env == "search":
-        yield from _search_errors(recipe)
-    if recipe.task.env == "swe":
-        yield from _swe_errors(recipe)
+    yield from _source_errors(recipe)
+    yield from _reward_errors(recipe)
     yield from _verifier_errors(recipe)
     yield from _teacher_errors(recipe)
     if recipe.sampler.engine == "vllm":
@@ -70,6 +69,44 @@ def _task_errors(recipe: Recipe) -> Iterator[str]:
     for name in recipe.eval_sets:
         if not re.fullmatch(r"\w[\w.-]{0,63}", name):
             yield f"`task.eval`: {name!r} will name a file. Use letters, digits, `.`, `_` and `-`."
+
+
+def _source_errors(recipe: Recipe) -> Iterator[str]:
+    if isinstance(recipe.task.train, list):
+        names = [source.label for source in recipe.task.train]
+        for name in dict.fromkeys(name for name in names if names.count(name) > 1):
+            yield f"`task.train` has two sources named `{name}`. Give each a `name` of its own."
+        if recipe.algorithm.is_supervised and any(source.reward for source in recipe.task.train):
+            yield "A source's `reward` would have no effect: SFT has no rewards. To score a set, use `eval.grader`."
+    used = dict.fromkeys(name if name in recipe.sources else "" for name in (*recipe.training_data, *recipe.eval_sets))
+    for name in used:
+        for error in _environment_errors(recipe.for_source(name)):
+            yield f"In the source `{name}`, {error}" if name else error
+
+
+def _reward_errors(recipe: Recipe) -> Iterator[str]:
+    algorithm, verifier = recipe.algorithm, recipe.verifier
+    if VERIFIER in recipe.graders and not verifier.name:
+        yield "`verifier.name` is missing: the grader `verifier` needs a model to judge with."
+    if REWARD_MODEL in recipe.graders and not recipe.reward_model.name:
+        yield "`reward_model.name` is missing: the grader `reward-model` needs a sequence-classification model."
+    if VERIFIER in recipe.reward.auxiliary:
+        yield "`reward.auxiliary` cannot name the verifier. To add its score to the reward, set `verifier.weight`."
+    if VERIFIER in recipe.rewards and (verifier.weight or verifier.per == "turn"):
+        yield "As the main reward, the verifier scores an episode once. Remove `verifier.weight` and `verifier.per`."
+    if recipe.reward.normalize and algorithm.baseline != "group-std":
+        yield '`reward.normalize` divides by the standard deviation, so it needs `algorithm.baseline = "group-std"`.'
+    if recipe.reward.normalize and algorithm.kl_coef and algorithm.kl_in == "reward":
+        yield '`reward.normalize` would scale the KL up to the size of the reward. Set `algorithm.kl_in = "loss"`.'
+    if recipe.reward.normalize and verifier.weight and verifier.per == "turn":
+        yield "`reward.normalize` gives an episode one advantage, so `verifier.per` cannot credit its turns."
+
+
+def _environment_errors(recipe: Recipe) -> Iterator[str]:
+    if recipe.task.env == "search":
+        yield from _search_errors(recipe)
+    if recipe.task.env == "swe":
+        yield from _swe_errors(recipe)
     if (env := recipe.task.env) not in ENVIRONMENTS and ":" not in env:
         hint = did_you_mean(env, ENVIRONMENTS)
         yield f"`task.env` is {env!r}, but should be {', '.join(ENVIRONMENTS)} or `file.py:Class`.{hint}"
@@ -104,7 +141,7 @@ def _training_errors(recipe: Recipe) -> Iterator[str]:
         yield 'KL in the reward would have no effect: `distill` trains on no reward. Set `algorithm.kl_in = "loss"`.'
     if algorithm.is_supervised and recipe.guard.mode in ("stop", "recover"):
         yield f"`guard.mode` {recipe.guard.mode} would have no effect: the doctor judges only RL."
-    if recipe.train.warmup_steps > recipe.train.steps:
+    if recipe.train.warmup_steps > recipe.train.steps and not recipe.train.epochs:
         yield f"`train.warmup_steps` must be at most `train.steps` ({recipe.train.steps})."
     if recipe.eval.samples > 1 and recipe.eval.temperature == 0:
         yield "`eval.samples` would have no effect: greedy samples are all alike. Set `eval.temperature` above 0."
@@ -116,8 +153,8 @@ def _eval_grader_errors(recipe: Recipe) -> Iterator[str]:
         if recipe.eval_sets and name not in (*recipe.eval_sets, "default"):
             hint = did_you_mean(name, recipe.eval_sets) or f" The sets are: {', '.join(recipe.eval_sets)}."
             yield f"`eval.grader` has a grader for {name!r}, which is not a set of `task.eval`.{hint}"
-        if grader not in ("", "math", "text", recipe.reward.correctness) and ":" not in grader:
-            hint = did_you_mean(grader, ("math", "text"))
+        if grader not in ("", *BUILT_IN_GRADERS, recipe.for_source(name).reward.correctness) and ":" not in grader:
+            hint = did_you_mean(grader, BUILT_IN_GRADERS)
             yield f"`eval.grader` is {grader!r}, but should be math, text or a function as `file.py:name`.{hint}"
 
 

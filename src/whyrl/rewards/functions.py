@@ -2,8 +2,9 @@
 
 import inspect
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, SupportsFloat
 
 from whyrl.errors import InputError, PreflightFailed, did_you_mean
@@ -23,6 +24,10 @@ MAX_TIMEOUTS = 4  # After this many in a row, the function is taken to hang on e
 Rows = Mapping[str, list[Any]]  # Each argument has one value per completion.
 
 
+class Transcript(list[dict[str, Any]]):
+    """These are the messages of an episode in an environment, as distinct from a column that is named `messages`."""
+
+
 @dataclass
 class RewardResult:
     """This is one function's result for one completion."""
@@ -32,7 +37,21 @@ class RewardResult:
     extra: dict[str, Any] = field(default_factory=dict)
 
 
-class RewardFunction:
+class BatchGrader(ABC):
+    """A grader scores a batch of completions. Its `identity` changes whenever they could get other scores."""
+
+    name: str
+    identity: str = ""
+
+    @abstractmethod
+    def require_columns(self, columns: Collection[str]) -> None:
+        """Raise InputError if data with these columns cannot be scored."""
+
+    @abstractmethod
+    def __call__(self, rows: Rows, references: list[str | None], context: Mapping[str, Any]) -> list[RewardResult]: ...
+
+
+class RewardFunction(BatchGrader):
     """This wraps a function in TRL's signature, which takes the whole batch."""
 
     def __init__(self, name: str, function: Callable[..., Any], timeout: float = 0) -> None:
@@ -120,6 +139,12 @@ class RewardFunction:
         )
 
     def _as_result(self, value: Any) -> RewardResult:
+        if isinstance(value, Mapping):
+            if "score" not in value:
+                raise InputError(
+                    f"The reward function `{self.name}` returned {value!r:.60}. Put the reward in `score`."
+                )
+            return replace(self._as_result(value["score"]), extra={k: v for k, v in value.items() if k != "score"})
         value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, list) and len(value) == 1:  # A reward model's logits come as a column.
             value = value[0]
@@ -169,13 +194,7 @@ class VerlFunction(RewardFunction):
             raise
         except (Exception, SystemExit, Overdue) as error:
             return self._failure(error)
-        if not isinstance(result, Mapping):
-            return self._as_result(result)
-        if "score" not in result:
-            raise InputError(f"The reward function `{self.name}` returned {result!r:.60}. Put the reward in `score`.")
-        scored = self._as_result(result["score"])
-        scored.extra = {key: value for key, value in result.items() if key != "score"}
-        return scored
+        return self._as_result(result)
 
 
 def reward_function(name: str, function: Callable[..., Any], timeout: float = 0) -> RewardFunction:

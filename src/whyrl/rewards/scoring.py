@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from numbers import Real
@@ -12,9 +12,9 @@ import numpy as np
 
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.user_code import load_function
-from whyrl.recipe.schema import RewardConfig
+from whyrl.recipe.schema import GRADERS, RewardConfig
 from whyrl.rewards.adapters import gated, math_reward, text_reward
-from whyrl.rewards.functions import RewardFunction, RewardResult, VerlFunction, reward_function
+from whyrl.rewards.functions import BatchGrader, RewardFunction, RewardResult, reward_function
 from whyrl.rewards.references import ACCEPTED
 
 CORRECT = "correct"
@@ -41,11 +41,11 @@ class TrainerState:
 
 @dataclass
 class Scorer:
-    correctness: RewardFunction | None  # It is None if the environment gives the correctness.
-    auxiliaries: list[RewardFunction]
+    correctness: BatchGrader | None  # It is None if the environment gives the correctness.
+    auxiliaries: list[BatchGrader]
     settings: RewardConfig
     state: TrainerState = field(default_factory=TrainerState)
-    _logged: dict[str, list[float]] = field(default_factory=dict)
+    logged: dict[str, list[float]] = field(default_factory=dict)  # The scorers of a run's sources share this.
 
     def require_columns(self, columns: Collection[str], *, auxiliary: bool = True) -> None:
         """Raise InputError if data with these columns leaves a function without one of its arguments."""
@@ -88,23 +88,29 @@ class Scorer:
         ]
 
     def pop_metrics(self) -> dict[str, float]:
-        """Return the mean of each metric that the functions passed to `log_metric` since the last call."""
-        logged, self._logged = self._logged, {}
-        return {name: statistics.fmean(values) for name, values in logged.items()}
+        """Return the mean of each metric that the functions logged since the last call."""
+        logged = {name: statistics.fmean(values) for name, values in self.logged.items()}
+        self.logged.clear()
+        return logged
 
     def _log_metric(self, name: str, value: float) -> None:
         if math.isfinite(value):
-            self._logged.setdefault(name, []).append(float(value))
+            self.logged.setdefault(name, []).append(float(value))
 
     def _log_extras(self, results: dict[str, list[RewardResult]]) -> None:
-        """Log the numbers that a function returned beside its `score`, as verl does."""
-        verl_names = [name for name, function in self._functions(True).items() if isinstance(function, VerlFunction)]
-        for result in (result for name in verl_names for result in results[name]):
-            for key, value in result.extra.items():
-                if isinstance(value, Real | np.bool_):
-                    self._log_metric(str(key), float(value))
+        """Log the numbers that the functions returned beside a `score`, as verl does, or passed to `log_extra`.
 
-    def _functions(self, auxiliary: bool) -> dict[str, RewardFunction]:
+        The values of two functions under one key would mean nothing together, so the later one's name is put first.
+        """
+        owners: dict[str, str] = {}
+        for name, scored in results.items():
+            for key, value in (item for result in scored for item in result.extra.items()):
+                if isinstance(value, Real | np.bool_):
+                    self._log_metric(
+                        str(key) if owners.setdefault(key, name) == name else f"{name}/{key}", float(value)
+                    )
+
+    def _functions(self, auxiliary: bool) -> dict[str, BatchGrader]:
         grader = {CORRECT: self.correctness} if self.correctness else {}
         return grader | {function.name: function for function in self.auxiliaries if auxiliary}
 
@@ -121,10 +127,20 @@ class Scorer:
         return Score(reward, components, None, extra)
 
 
-def load_scorer(settings: RewardConfig, extract: str, behaviours: Collection[str] = ()) -> Scorer:
-    """Import and check every function now, so that no mistake waits for the first rollout."""
-    timeout = settings.function_timeout
-    auxiliaries = [reward_function(*load_function(spec, "reward.auxiliary"), timeout) for spec in settings.auxiliary]
+def load_scorer(
+    settings: RewardConfig,
+    extract: str,
+    behaviours: Collection[str] = (),
+    open_grader: Callable[[str], BatchGrader | None] = lambda spec: None,
+) -> Scorer:
+    """Import and check every function now, so that no mistake waits for the first rollout.
+
+    `open_grader` returns the graders that need a package above this one, such as those that run a model.
+    """
+    auxiliaries = [
+        open_grader(spec) or reward_function(*load_function(spec, "reward.auxiliary"), settings.function_timeout)
+        for spec in settings.auxiliary
+    ]
     names = [*(function.name for function in auxiliaries), *behaviours]
     for name in names:
         if [CORRECT, *names].count(name) > 1:
@@ -134,7 +150,7 @@ def load_scorer(settings: RewardConfig, extract: str, behaviours: Collection[str
             hint = did_you_mean(name, names) or f" Only those take a weight: {', '.join(names) or 'there are none'}."
             kinds = "a function in reward.auxiliary" + " or a behaviour of the environment" * bool(behaviours)
             raise InputError(f"reward.weights: `{name}` is not {kinds}.{hint}")
-    return Scorer(_load_correctness(settings, extract), auxiliaries, settings)
+    return Scorer(open_grader(settings.correctness) or _load_correctness(settings, extract), auxiliaries, settings)
 
 
 def _load_correctness(settings: RewardConfig, extract: str) -> RewardFunction | None:
@@ -150,7 +166,7 @@ def _load_correctness(settings: RewardConfig, extract: str) -> RewardFunction | 
     if spec in BUILT_IN:
         return RewardFunction(spec, math_check if spec == "math" else text_check)
     if ":" not in spec:
-        hint = did_you_mean(spec, BUILT_IN)
+        hint = did_you_mean(spec, GRADERS)
         raise InputError(f"reward.correctness: `{spec}` is not `math`, `text` or a function as `file.py:name`.{hint}")
     return reward_function(*load_function(spec, "reward.correctness"), settings.function_timeout)
 

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from pathlib import Path, PurePath
 from typing import Any
 
 from whyrl.recipe.markers import PathKind
-from whyrl.recipe.paths import PATH_KEYS, map_strings, strings_in
+from whyrl.recipe.paths import PATH_KEYS, map_paths, paths_in
 from whyrl.recipe.schema import VERIFIERS
 from whyrl.runs.checkpoint import sha256
 from whyrl.runs.folder import RunFolder, read_document, validate, write_document
@@ -69,11 +69,11 @@ def moved_inputs(run: RunFolder, settings: Mapping[str, Any]) -> dict[str, str]:
 def relocated(settings: Mapping[str, Any], moved: Mapping[str, str]) -> dict[str, Any]:
     """Return the settings that `moved` changes, with their new values."""
 
-    def relocate(key: str, value: str) -> str:
-        path = _path_in(key, value)
+    def relocate(value: str, kind: PathKind) -> str:
+        path = _path_in(value, kind)
         return value.replace(path, moved[path], 1) if path in moved else value
 
-    settings_now = {key: map_strings(partial(relocate, key), settings[key]) for key in PATH_KEYS if key in settings}
+    settings_now = {key: map_paths(relocate, key, settings[key]) for key in PATH_KEYS if key in settings}
     return {key: value for key, value in settings_now.items() if value != settings[key]}
 
 
@@ -86,11 +86,11 @@ def file_hash(path: Path) -> str:
 
 
 def _paths(settings: Mapping[str, Any]) -> list[str]:
-    paths = (_path_in(key, value) for key in PATH_KEYS for value in strings_in(settings.get(key)))
+    paths = (_path_in(value, kind) for _, value, kind in paths_in(settings))
     return [path for path in dict.fromkeys(paths) if PurePath(path).is_absolute()]
 
 
-def _path_in(key: str, value: str) -> str:
+def _path_in(value: str, kind: PathKind) -> str:
     if value.startswith(VERIFIERS):
         return value.removeprefix(VERIFIERS)
-    return value.rpartition(":")[0] if PATH_KEYS[key] is PathKind.FUNCTION else value
+    return value.rpartition(":")[0] if kind is PathKind.FUNCTION else value

@@ -20,6 +20,7 @@ NATS = "nats per token"
 WITH_ENV, WITH_MOE = "in an environment", "with a mixture of experts"
 WITH_VERIFIER, WITH_CORRECTION = "with `verifier.name`", "with `algorithm.correction`"
 WITH_UPDATES, WITH_DRIFT = "with several updates per rollout", "with `drift.every`"
+WITH_SOURCES = "with several sources, or a `data_source` column"
 WITH_ROUTES = "with a mixture of experts, if the sampler reports its routes"
 
 # A name that ends in <...> stands for a family, of which a run can have several members.
@@ -81,7 +82,21 @@ METRICS = {
         "Fraction of a token's experts on which sampler and trainer agree", "fraction", WITH_ROUTES
     ),
     "eval/<set>": Metric("Mean score on one eval set", "score", "at step 0, at the end, and with `eval.every`"),
-    "custom/<name>": Metric("Mean of what a reward function passed to `log_metric`", "its own", "if one does", False),
+    "source/<name>/reward": Metric("Mean total reward of one source", "reward", WITH_SOURCES),
+    "source/<name>/correct": Metric("Mean main reward of one source", "reward", WITH_SOURCES, False),
+    "source/<name>/zero_variance": Metric("`zero_variance` of one source", "fraction", WITH_SOURCES, False),
+    "source/<name>/unscored": Metric("`unscored` of one source", "fraction", WITH_SOURCES, False),
+    "source/<name>/response_length": Metric("`response_length` of one source", "tokens", WITH_SOURCES, False),
+    "source/<name>/share": Metric("Fraction of the step's episodes from one source", "fraction", WITH_SOURCES, False),
+    "source/<name>/eval/<set>": Metric(
+        "Mean score of one `data_source` in an eval set", "score", "with `eval/<set>`, if the set has several"
+    ),
+    "curriculum/skipped": Metric(
+        "Estimated fraction of problems that the curriculum skipped", "fraction", "with `task.curriculum`", False
+    ),
+    "custom/<name>": Metric(
+        "Mean of a number that a reward function logged, or returned beside its score", "its own", "if one does", False
+    ),
     "time/step": Metric("Duration of the step, without evaluation and saving", "seconds"),
     "time/sample": Metric("Time spent waiting for sampled and scored episodes", "seconds"),
     "time/update": Metric("Time spent on log-probs, gradients and optimizer steps", "seconds"),
@@ -95,6 +110,8 @@ METRICS = {
 
 SIGNALS = {name: metric.caption for name, metric in METRICS.items() if metric.is_read and "<" not in name}
 FAMILIES = {name.split("/")[0]: metric.caption for name, metric in METRICS.items() if metric.is_read and "<" in name}
+FAMILIES["source"] = "Mean reward or held-out score of one source"
+SOURCE = re.compile(r"source/(?P<name>.+)/(?:reward|(?P<set>eval/[^/]+))")
 
 # This matches a router signal of one layer. Without the prefix, it is the mean over layers.
 LAYER = re.compile(r"layer/(?P<index>\d{1,4})/(?P<signal>router/\w+)")
@@ -103,4 +120,6 @@ LAYER = re.compile(r"layer/(?P<index>\d{1,4})/(?P<signal>router/\w+)")
 def is_signal(name: str) -> bool:
     family, _, member = name.partition("/")
     layer = LAYER.fullmatch(name)
+    if family == "source":
+        return bool(SOURCE.fullmatch(name))
     return (layer["signal"] if layer else name) in SIGNALS or (family in FAMILIES and bool(member))

@@ -18,12 +18,12 @@ from typing import Any
 from whyrl.errors import InputError
 from whyrl.files.user_dirs import read_state, write_state
 from whyrl.recipe.markers import PathKind, Trait
-from whyrl.recipe.paths import PATH_KEYS, strings_in
+from whyrl.recipe.paths import PATH_KEYS, paths_in, strings_in
 from whyrl.recipe.schema import VERIFIERS, keys_marked
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.origin import file_hash, read_origin
 
-PROGRAM_KEYS, FUNCTION_KEYS = keys_marked(Trait.PROGRAM), keys_marked(PathKind.FUNCTION)
+PROGRAM_KEYS = keys_marked(Trait.PROGRAM)
 MAX_ENTRIES = 2000  # modules and folders beside a user's file, past which a copy of them is not recognised
 CLOCK_SLACK = 3.0  # seconds between the time that a manifest names and its writing
 MIN_RUN_SECONDS = 0.1  # seconds; a copy writes the manifest and the metrics at once
@@ -64,8 +64,8 @@ def require_trust(run: RunFolder, settings: Mapping[str, Any], given: Collection
 
 def _code_settings(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
     """List each key and value that runs something which is not a part of whyrl."""
-    functions = [(key, value) for key in FUNCTION_KEYS for value in strings_in(settings.get(key))]
     programs = {key: _program_text(settings.get(key)) for key in PROGRAM_KEYS}
+    functions = [(key, value) for key, value, kind in paths_in(settings) if kind is PathKind.FUNCTION]
     if programs["verifier.api_key_env"]:
         programs["verifier.api_key_env"] += f", sent to {settings['verifier.url']}"
     return [(key, value) for key, value in functions if ":" in value] + [item for item in programs.items() if item[1]]
@@ -131,7 +131,7 @@ def _file_identity(file: Path) -> list[int]:
 
 def _file_of(key: str, value: str) -> Path | None:
     """Return the file of `file.py:name`, and None for a module, a program or a flag."""
-    is_taskset = key == "task.env" and value.startswith(VERIFIERS)
+    is_taskset = key in ("task.env", "task.train") and value.startswith(VERIFIERS)
     source = value.removeprefix(VERIFIERS) if is_taskset else value.rpartition(":")[0]
     if is_taskset and not source.endswith(".py"):
         return None

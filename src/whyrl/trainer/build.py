@@ -29,8 +29,7 @@ PROBE_TEXTS, PROBE_TOKENS = 4, 64  # A weight sync to a server is verified on th
 def build_trainer(setup: RunSetup, folder: RunFolder, console: ConsoleLogger, resources: ExitStack) -> Trainer:
     """Load the weights. Worker processes and servers last until `resources` is closed."""
     learner = open_learner(setup, folder, resources)
-    if setup.verifier:
-        setup.verifier.scorer.load()
+    setup.loaded_graders.load()
     if learner.policy.device.type == "cpu":
         keep_freed_memory()
     sampler = resources.enter_context(open_sampler(setup, learner, folder.path / SCRATCH))

@@ -2,28 +2,31 @@
 
 import shutil
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from whyrl.files.atomic import atomic_folder
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.checkpoint import checksums
-from whyrl.runs.folder import RunFolder, write_document
+from whyrl.runs.folder import RunFolder, read_document, validate, write_document
 from whyrl.runs.records import read_result
 from whyrl.trainer.console import ConsoleLogger
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.saving import restore, save_learner
+from whyrl.trainer.prompt_stream import PromptStream
 from whyrl.trainer.result import best_step
+
+CURRICULUM = "curriculum.json"
 
 
 @dataclass
 class TrainState:
     step: int = -1  # This is the last complete step. Step 0 is the start of RL, after any warm start.
-    prompts_consumed: int = 0
+    stream: PromptStream = field(default_factory=PromptStream)
     is_updating: bool = False  # The weights are ahead of `step`, so they must not be saved as its checkpoint.
     is_finished: bool = False
 
-    def advance(self, step: int, prompts_consumed: int) -> None:
-        self.step, self.prompts_consumed, self.is_updating = step, prompts_consumed, False
+    def advance(self, step: int, stream: PromptStream) -> None:
+        self.step, self.stream, self.is_updating = step, stream, False
 
 
 @dataclass
@@ -48,7 +51,7 @@ class CheckpointManager:
         scheduled = is_fork or is_scheduled_checkpoint(recipe, state.step)
         progress: dict[str, object] = {
             "step": state.step,
-            "drawn": state.prompts_consumed,
+            "drawn": state.stream.consumed,
             "scheduled": scheduled,
             "guard": is_guard_checkpoint(recipe, state.step) and not scheduled,
         }
@@ -58,6 +61,10 @@ class CheckpointManager:
         with self.console.working("Saving"), atomic_folder(path) as draft:
             save_learner(self.learner, draft, self.stop_ids)
             self.learner.save_state(draft)
+            if state.stream.cursors:
+                write_document(
+                    draft / CURRICULUM, {"cursors": state.stream.cursors, "pass_rates": state.stream.pass_rates}
+                )
             write_document(draft / "progress.json", progress | {"sha256": checksums(draft)})
 
     def load(self, recipe: Recipe, step: int, state: TrainState, source: RunFolder) -> None:
@@ -68,7 +75,9 @@ class CheckpointManager:
             self.learner.set_reference()
             restore(self.learner, source.checkpoint(step))
         progress = source.progress(step)
-        state.advance(progress["step"], progress["drawn"])
+        file = source.checkpoint(step) / CURRICULUM
+        stream = validate(file, read_document(file), PromptStream) if file.exists() else PromptStream()
+        state.advance(progress["step"], replace(stream, consumed=progress["drawn"]))
 
     def prune(self, recipe: Recipe, keep: Collection[int | None], finished: bool = False) -> None:
         """Delete every checkpoint but the recent ones, those in `keep`, the best, and those that were exported."""

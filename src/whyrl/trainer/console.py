@@ -47,7 +47,7 @@ def select_columns(recipe: Recipe) -> dict[str, tuple[str, str]]:
     if recipe.algorithm.is_supervised:
         return SFT_COLUMNS
     applies = {
-        "turns": recipe.task.multi_turn,
+        "turns": recipe.has_environment,
         "teacher_kl": bool(recipe.teacher.name),
         "zero_variance": not recipe.algorithm.is_teacher_only,
     }
@@ -86,7 +86,10 @@ class ConsoleLogger:
                 axes = f"{recipe.teacher.kl} KL to {recipe.teacher.name}"
             shape = f"{counted(recipe.rollout.prompts, 'prompt')} x {counted(recipe.rollout.group_size, 'completion')}"
             self.say(f"{algorithm.name} ({axes}): {counted(recipe.train.steps, 'step')} of {shape}")
-        if (calls := setup.chat.with_tools(setup.env_info.tools).calls) and not algorithm.is_supervised:
+        for name, source in setup.mixture.items():
+            share = setup.weights[name] / sum(setup.weights.values())
+            self.say(f"Source {name}: {counted(source.size, 'row')}, {share:.0%} of the prompts")
+        if (calls := setup.chat.with_tools(setup.tools).calls) and not algorithm.is_supervised:
             self.say(f"Tool calls: {calls.name}")
         for note in learner.policy.notes:
             self.say(note, "yellow")

@@ -1,7 +1,10 @@
 """These functions find the rows of an eval set that are not independent evidence: repeats, and those trained on."""
 
+from collections import Counter
+
 from whyrl.envs.problems import ID_COLUMNS, Problem
 from whyrl.files.tables import find_column
+from whyrl.trainer.metrics import MAX_SOURCES, data_source_of
 from whyrl.trainer.setup import RunSetup
 
 ROW_NUMBERS = (*ID_COLUMNS, "idx", "index")
@@ -16,6 +19,13 @@ def repeats(setup: RunSetup, problems: list[Problem]) -> dict[str, str]:
 
 def count_items(setup: RunSetup) -> dict[str, int]:
     return {name: len(rows) - len(repeats(setup, rows)) for name, rows in setup.eval_sets.items()}
+
+
+def count_items_by_source(setup: RunSetup) -> dict[str, int]:
+    """Count the rows of each `data_source` in the eval sets, by the name of its metric."""
+    labelled = ((data_source_of(row), name) for name, rows in setup.eval_sets.items() for row in rows)
+    sizes = Counter(f"source/{label}/eval/{name}" for label, name in labelled if label)
+    return dict(sizes) if len(sizes) <= MAX_SOURCES * len(setup.eval_sets) else {}
 
 
 def trained_on(setup: RunSetup, problems: list[Problem]) -> list[Problem]:
@@ -40,7 +50,7 @@ def trained_on(setup: RunSetup, problems: list[Problem]) -> list[Problem]:
 
 def hidden_part(setup: RunSetup, problem: Problem) -> str:
     """Return what an environment may know of a problem beyond its prompt. A single turn has nothing more."""
-    if not setup.recipe.task.multi_turn:
+    if not setup.recipe.for_source(problem.source).task.multi_turn:
         return ""
     columns = {name: cell for name, cell in problem.columns.items() if not find_column([name], ROW_NUMBERS)}
     return str((problem.answer, columns))

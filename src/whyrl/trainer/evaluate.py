@@ -23,7 +23,7 @@ from whyrl.trainer.generate import compute_rewards, generate_episodes
 from whyrl.trainer.inference.sampler import Sampler, with_restarts
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.manifest import data_hash, template_hash
-from whyrl.trainer.metrics import eval_metric, transcript_record
+from whyrl.trainer.metrics import data_source_of, eval_metrics, transcript_record
 from whyrl.trainer.rollout.episode import Episode, Segment
 from whyrl.trainer.setup import RunSetup
 
@@ -47,7 +47,7 @@ class Evaluator:
                 records = with_restarts(sampler, sampler.version, partial(evaluate, setup, sampler, problems, name))
             write_lines(self.folder.evals(step or "before") / f"{name}.jsonl", records)
             measurement = Measurement.of_records(records)
-            metrics |= eval_metric(name, measurement)
+            metrics |= eval_metrics(name, records)
             self.console.evaluated(step, name, measurement)
         return metrics
 
@@ -70,9 +70,8 @@ def evaluate(setup: RunSetup, sampler: Sampler, problems: list[Problem], name: s
 
     Every evaluation of a run draws the same random numbers, so differences are paired.
     """
-    recipe = setup.recipe
-    name = name or recipe.target_set
-    grader = recipe.grader_of(name)
+    name = name or setup.recipe.target_set
+    recipe, grader = setup.recipe, setup.recipe.grader_of(name)
     episodes = generate_episodes(
         setup, sampler, dict(enumerate(problems)), recipe.eval.samples, recipe.eval.temperature, "eval"
     )
@@ -97,6 +96,7 @@ def evaluate(setup: RunSetup, sampler: Sampler, problems: list[Problem], name: s
             "method": method,
             **({"repeat_of": originals[episode.problem.id]} if episode.problem.id in originals else {}),
             **({"trained_on": True} if episode.problem.id in seen else {}),
+            **({"source": label} if (label := data_source_of(episode.problem)) else {}),
             **transcripts[index],
         }
         for index, (episode, verdict) in enumerate(zip(episodes, verdicts(setup, name, episodes), strict=True))
@@ -105,6 +105,7 @@ def evaluate(setup: RunSetup, sampler: Sampler, problems: list[Problem], name: s
 
 def method_of(setup: RunSetup, problems: list[Problem], name: str) -> dict[str, Any]:
     """Return everything but the model that decides the scores of the set `name`."""
+    setup = setup.for_source(name)
     recipe = setup.recipe
     method = {
         "data_hash": data_hash(problems),
@@ -128,7 +129,7 @@ def method_of(setup: RunSetup, problems: list[Problem], name: str) -> dict[str, 
 
 def lacks_answer(recipe: Recipe, episode: Episode, grader: str = "") -> bool | None:
     """Return whether the episode finished with no answer in it, or None if only the user's grader could say."""
-    if (grader := grader or recipe.reward.correctness) not in ("math", "text"):
+    if (grader := grader or recipe.for_source(episode.problem.source).reward.correctness) not in ("math", "text"):
         return None
     text = episode.completion
     answer = final_answer(text, recipe.task.extract) if grader == "math" else final_text(text)

@@ -17,15 +17,17 @@ from whyrl.runs.stored_recipe import store_recipe
 from whyrl.runs.task_list import write_task_list
 from whyrl.trainer.checkpoint import TrainState, is_scheduled_checkpoint
 from whyrl.trainer.evaluate import method_of
-from whyrl.trainer.manifest import build_manifest
+from whyrl.trainer.manifest import MODEL_ROLES, build_manifest
+from whyrl.trainer.metrics import eval_set_of
 from whyrl.trainer.parent import Parent
 from whyrl.trainer.preflight.gates import require_logprob_parity, require_verifier_agreement
+from whyrl.trainer.prompt_stream import PromptStream
 from whyrl.trainer.trainer import Trainer
 
 UNRECORDED_KEYS = {*keys_marked(Trait.RESUMABLE), "eval.every"}  # They say how a run is watched and stored.
 WEIGHT_HASHES = ("model", "model:weights", "tokenizer")
 # After a change to one of these, the parent's rewards are on another scale, and a drop at the fork is no collapse.
-REWARD_SETTINGS = ("task.train", "task.env", "task.extract", "reward.", "verifier.", "search.", "swe.")
+REWARD_SETTINGS = ("task.train", "task.env", "task.extract", "reward.", "verifier.", "reward_model.", "search.", "swe.")
 REWARD_INPUTS = ("train", "template", "reward")
 
 
@@ -34,7 +36,7 @@ def parent_revisions(parent: Parent, recipe: Recipe) -> dict[str, str]:
     manifest, old, new = parent.folder.read_manifest(), parent.recipe.flat(), recipe.flat()
     return {
         role: commit
-        for role in ("model", "teacher", "verifier")
+        for role in MODEL_ROLES
         if (commit := manifest.get(role, {}).get("revision"))
         and all(old[key] == new[key] for key in (f"{role}.name", f"{role}.revision"))
     }
@@ -74,7 +76,11 @@ def start_fork(trainer: Trainer, parent: Parent, *, is_arm: bool = False) -> Non
     if parent.step:
         load_checkpoint(trainer, parent, parent.step)
     else:
-        trainer.state.advance(0, 0)
+        trainer.state.advance(0, PromptStream())
+    if {"train", "reward"} & set(fork.edited):  # The parent measured its pass rates on something else.
+        trainer.state.stream = PromptStream(trainer.state.stream.consumed)
+    if judge := trainer.setup.loaded_graders.used_judge:
+        judge.cache.keep_in(folder.path, parent.folder.path)
     require_logprob_parity(trainer)
     require_verifier_agreement(trainer)
     if not is_arm or (not parent.step and is_scheduled_checkpoint(recipe, 0)):
@@ -99,7 +105,9 @@ def describe_fork(parent: Parent, recipe: Recipe, hashes: dict[str, str]) -> For
 
 
 def keeps_rewards(fork: Fork) -> bool:
-    return set(REWARD_INPUTS).isdisjoint(fork.edited) and not any(key.startswith(REWARD_SETTINGS) for key in fork.after)
+    return set(REWARD_INPUTS).isdisjoint(fork.edited) and not any(
+        key.startswith(REWARD_SETTINGS) for key in fork.after.keys() - {"reward.normalize"}
+    )
 
 
 def load_checkpoint(trainer: Trainer, parent: Parent, step: int) -> None:
@@ -124,8 +132,7 @@ def inherit_log(trainer: Trainer, parent: Parent, fork: Fork, reuse_baseline: bo
     )
 
     def is_kept(key: str) -> bool:
-        is_eval = key.startswith("eval/")
-        return same_evals and key.removeprefix("eval/") in setup.eval_sets if is_eval else same_rewards
+        return same_evals and name in setup.eval_sets if (name := eval_set_of(key)) else same_rewards
 
     rows: dict[int, dict[str, Any]] = {
         row["step"]: {key: value for key, value in row.items() if key == "step" or is_kept(key)}

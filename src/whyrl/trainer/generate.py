@@ -1,15 +1,11 @@
-"""Training and evaluation both choose prompts, generate episodes and compute rewards with these functions."""
-
-import random
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import TypeVar
+"""Training and evaluation both generate episodes and compute rewards with these functions."""
 
 from whyrl.envs import Problem, final_reply
 from whyrl.recipe.schema import Recipe
+from whyrl.rewards.functions import Transcript
 from whyrl.rewards.math.extract import Truncated
 from whyrl.rewards.scoring import Scorer
-from whyrl.trainer.inference.sampler import Sampler, derive_seed, keep_awake
+from whyrl.trainer.inference.sampler import Sampler, keep_awake
 from whyrl.trainer.inference.settings import with_settings
 from whyrl.trainer.objectives.advantages import ZERO_VARIANCE_TOLERANCE, overlong_penalty
 from whyrl.trainer.rollout.episode import Episode, trl_columns
@@ -17,43 +13,41 @@ from whyrl.trainer.rollout.runner import EpisodeRunner
 from whyrl.trainer.rollout.scheduling import run_episodes
 from whyrl.trainer.setup import RunSetup
 
-Item = TypeVar("Item")
-
-
-def next_prompts(items: Sequence[Item], start: int, count: int, seed: int) -> dict[int, Item]:
-    """Return `count` items of an endless stream of shuffled epochs, by position. A checkpoint keeps only a position."""
-    epochs = {position: divmod(position, len(items)) for position in range(start, start + count)}
-    return {position: items[epoch_order(len(items), seed, epoch)[i]] for position, (epoch, i) in epochs.items()}
-
-
-@lru_cache(maxsize=4)
-def epoch_order(size: int, seed: int, epoch: int) -> list[int]:
-    return random.Random(derive_seed(seed, "order", epoch)).sample(range(size), size)
-
 
 def generate_episodes(
     setup: RunSetup, sampler: Sampler, problems: dict[int, Problem], samples: int, temperature: float, purpose: str
 ) -> list[Episode]:
     """Generate `samples` episodes for each group's problem. `purpose` gives each use its own random numbers."""
-    config, seed = setup.episode_config, setup.recipe.seed
+    sources = {name: setup.for_source(name) for name in dict.fromkeys(each.source for each in problems.values())}
+    configs = {name: own.episode_config for name, own in sources.items()}
     runners = [
-        EpisodeRunner(config, problems[group], group, (seed, purpose, group, n))
-        for group in problems
+        EpisodeRunner(configs[problem.source], problem, group, (setup.recipe.seed, purpose, group, n))
+        for group, problem in problems.items()
         for n in range(samples)
     ]
+    by_environment: dict[str, list[EpisodeRunner]] = {}  # Sources with the same environment are sampled together.
+    for runner in runners:
+        by_environment.setdefault(sources[runner.episode.problem.source].recipe.task.env, []).append(runner)
     with keep_awake(sampler):
-        run_episodes(runners, config, with_settings(sampler, setup.recipe, purpose == "eval"), temperature)
+        for alike in by_environment.values():
+            run_episodes(alike, alike[0].config, with_settings(sampler, setup.recipe, purpose == "eval"), temperature)
     return [runner.episode for runner in runners]
 
 
 def compute_rewards(setup: RunSetup, episodes: list[Episode], auxiliary: bool, scorer: Scorer | None = None) -> None:
     """Set each episode's reward. An evaluation leaves out the `auxiliary` rewards, and may bring its own `scorer`."""
+    for name in dict.fromkeys(episode.problem.source for episode in episodes):
+        own = [episode for episode in episodes if episode.problem.source == name]
+        compute_source_rewards(setup.for_source(name), own, auxiliary, scorer)
+
+
+def compute_source_rewards(setup: RunSetup, episodes: list[Episode], auxiliary: bool, scorer: Scorer | None) -> None:
     gradable = [episode for episode in episodes if episode.stop != "fault"]
     problems, weighted = [episode.problem for episode in gradable], setup.recipe.reward.weights if auxiliary else {}
     columns = {name: [problem.columns.get(name) for problem in problems] for name in episodes[0].problem.columns}
     if setup.recipe.task.multi_turn:
-        columns["messages"] = [episode.messages for episode in gradable]
         columns |= trl_columns(gradable) if setup.env_info.columns else {}
+        columns["messages"] = [Transcript(episode.messages) for episode in gradable]
     scores = (scorer or setup.scorer).score(
         [problem.prompt for problem in problems],
         [graded_text(episode) for episode in gradable],

@@ -65,7 +65,10 @@ def train(
     with console.working("Checking the data and the model"):
         commits = parent_revisions(parent, recipe) if parent else pinned_revisions(folder)
         setup = build_setup(recipe, commits=commits, out=folder, parent=parent, progress=console.say)
-    if not parent:
+    recipe = console.recipe = setup.recipe  # It now has `train.epochs` as steps.
+    if parent:
+        parent.validate(recipe)
+    else:
         check_inputs_unchanged(folder, setup, console)
     findings = serious(run_quick_checks(setup, out))
     for finding in findings:

@@ -10,11 +10,11 @@ from whyrl.trainer.generate import (
     compute_rewards,
     generate_episodes,
     has_reward_variance,
-    next_prompts,
 )
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.learner.update import train_step
 from whyrl.trainer.metrics import cost_metrics
+from whyrl.trainer.prompt_stream import PromptStream
 from whyrl.trainer.rollback import roll_back
 from whyrl.trainer.rollout.episode import Episode, by_group
 from whyrl.trainer.rollout_queue import RolloutBatch
@@ -47,7 +47,7 @@ def run(trainer: Trainer, pause_at: int | None = None) -> None:
 
         # Generate completions and compute their rewards. With `sampler.max_staleness`, this runs ahead of training.
         with trainer.interrupts.allowed():
-            rollout = rollouts.next_batch(generate_and_reward, trainer.setup, step, state.prompts_consumed)
+            rollout = rollouts.next_batch(generate_and_reward, trainer.setup, step, state.stream)
         sampled = perf_counter()
 
         # Compute advantages, update the policy, and sync weights. The default sampler shares them, so it copies none.
@@ -64,26 +64,26 @@ def run(trainer: Trainer, pause_at: int | None = None) -> None:
     checkpoints.prune(trainer.recipe, keep=guard.needed_checkpoints, finished=True)
 
 
-def generate_and_reward(setup: RunSetup, sampler: Sampler, prompts_consumed: int) -> list[Episode]:
-    """Return one step's scored episodes. A group's id is the position of its prompt in the stream of prompts."""
+def generate_and_reward(setup: RunSetup, sampler: Sampler, stream: PromptStream) -> list[Episode]:
+    """Return one step's scored episodes, and move `stream` on. A group's id is the position of its prompt in it."""
     recipe = setup.recipe
     algorithm, rollout = recipe.algorithm, recipe.rollout
     if algorithm.is_supervised:
-        examples = next_prompts(setup.examples, prompts_consumed, rollout.prompts, recipe.seed)
+        examples = stream.take_examples(setup, rollout.prompts)
         return [replace(example, group=group) for group, example in examples.items()]
 
     sampled: list[Episode] = []
     groups_needed = rollout.prompts
     # Dynamic sampling drops zero-variance groups, and samples further prompts until the batch is full.
-    for attempt in range(algorithm.sampling_rounds if algorithm.sampling == "dynamic" else 1):
-        first = prompts_consumed + attempt * rollout.prompts
-        problems = next_prompts(setup.problems, first, rollout.prompts, recipe.seed)
+    for _ in range(algorithm.sampling_rounds if algorithm.sampling == "dynamic" else 1):
+        problems = stream.take(setup, rollout.prompts)
         episodes = generate_episodes(setup, sampler, problems, rollout.group_size, rollout.temperature, "train")
         compute_rewards(setup, episodes, auxiliary=True)
         if setup.verifier:
             verify(setup.verifier, episodes)
         if algorithm.overlong_buffer:
             add_overlong_penalty(episodes, recipe)
+        stream.record(episodes)
         sampled += episodes
         for group in by_group(episodes):
             keep = groups_needed > 0 and (algorithm.sampling == "plain" or has_reward_variance(group))
@@ -105,6 +105,6 @@ def evaluate_log_and_save(trainer: Trainer, step: int, rollout: RolloutBatch, me
                 metrics |= trainer.evaluator.run(setup, step)
     finally:  # The step counts even if its evaluation is interrupted. A resume then runs the evaluation.
         trainer.logger.write(recipe, step, rollout.episodes, metrics)
-        trainer.state.advance(step, rollout.prompts_consumed)
+        trainer.state.advance(step, rollout.stream)
         trainer.logger.report(step, rollout.episodes, metrics)
     trainer.checkpoints.maybe_save(recipe, trainer.state)

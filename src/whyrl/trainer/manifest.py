@@ -7,7 +7,6 @@ import hashlib
 import json
 import platform
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -17,13 +16,14 @@ import torch
 import torch.distributed as dist
 
 from whyrl.envs.problems import Problem
-from whyrl.recipe.schema import Recipe
-from whyrl.runs.checkpoint import sha256
-from whyrl.trainer.eval_items import count_items
+from whyrl.recipe.schema import GYM, Recipe, is_gym
+from whyrl.trainer.eval_items import count_items, count_items_by_source
 from whyrl.trainer.models.hardware import pick_device, pick_dtype
 from whyrl.trainer.models.loading import ModelSource
+from whyrl.trainer.models.weights_hash import weights_hash
 from whyrl.trainer.setup import RunSetup
 
+MODEL_ROLES = ("model", "teacher", "verifier", "reward_model")
 LIBRARIES = ("whyrl", "torch", "transformers", "tokenizers", "peft", "math-verify")
 
 
@@ -38,7 +38,9 @@ def build_manifest(setup: RunSetup) -> dict[str, Any]:
         "algorithm": recipe.algorithm.model_dump(),
         "stop_ids": sorted(setup.chat.stop_ids),
         "eval_items": count_items(setup),
+        **({"source_eval_items": sizes} if (sizes := count_items_by_source(setup)) else {}),
         **({} if setup.task_list is None else {"listed_tasks": len(setup.task_list)}),
+        **({"sources": describe_sources(setup)} if setup.mixture else {}),
         "target_set": recipe.target_set,
         "promote": recipe.promote.model_dump(),  # No later edit of the recipe reaches this copy.
         "hashes": input_hashes(setup) | reward_hashes(setup),
@@ -52,10 +54,16 @@ def build_manifest(setup: RunSetup) -> dict[str, Any]:
     }
 
 
+def describe_sources(setup: RunSetup) -> dict[str, dict[str, float]]:
+    total = sum(setup.weights.values())
+    return {name: {"rows": source.size, "share": setup.weights[name] / total} for name, source in setup.mixture.items()}
+
+
 def versions(recipe: Recipe) -> dict[str, str]:
     used = {
         "bitsandbytes": recipe.learner.quantization != "none" or recipe.learner.optimizer != "adamw",
         "torchao": recipe.learner.fp8 or recipe.sampler.quantization != "none",
+        GYM: GYM in recipe.graders or any(map(is_gym, recipe.data_paths)),
     }
     libraries = [*LIBRARIES, *(name for name in used if used[name])]
     return {"python": platform.python_version()} | {name: version(name) for name in libraries}
@@ -73,6 +81,7 @@ def input_hashes(setup: RunSetup, without_model: bool = False) -> dict[str, str]
         "sft": digest([(example.problem.prompt, example.completion) for example in setup.examples]),
         **{f"eval/{name}": data_hash(problems) for name, problems in setup.eval_sets.items()},
         "train:columns": columns_hash(setup.problems),
+        **({"train:sources": digest([each.source for each in setup.problems])} if setup.mixture else {}),
         "sft:tokens": digest([[(part.ids, part.mask) for part in example.segments] for example in setup.examples]),
         **{f"eval/{name}:columns": columns_hash(problems) for name, problems in setup.eval_sets.items()},
     }
@@ -100,15 +109,9 @@ def reward_hashes(setup: RunSetup) -> dict[str, str]:
 
 
 def reward_hash(setup: RunSetup) -> str:
-    return digest([*setup.graders.values(), setup.env_factory.identity])
-
-
-def weights_hash(source: ModelSource) -> str:
-    """Hash every local file of weights in full. A hub model has none, and goes by its commit."""
-    folders, patterns = map(Path, (source.name, *source.adapters)), ("[!.]*.safetensors", "pytorch_model*.bin")
-    files = [file for folder in folders for pattern in patterns for file in sorted(folder.glob(pattern))]
-    with ThreadPoolExecutor() as pool:
-        return digest(list(pool.map(sha256, files)))
+    return digest(
+        [*setup.graders.values(), setup.env_factory.identity, *(s.env_factory.identity for s in setup.mixture.values())]
+    )
 
 
 def weights_tail_hash(source: ModelSource) -> str:

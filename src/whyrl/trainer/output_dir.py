@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from whyrl.errors import InputError
 from whyrl.recipe.load import fill_defaults, read_toml
 from whyrl.recipe.markers import Trait
-from whyrl.recipe.paths import PATH_KEYS, map_strings
+from whyrl.recipe.paths import PATH_KEYS, map_paths
 from whyrl.recipe.schema import Recipe, keys_marked
 from whyrl.runs import heartbeat
 from whyrl.runs.folder import RunFolder, read_lines
@@ -53,7 +53,9 @@ def validate_output_dir(folder: RunFolder, recipe: Recipe, resume: bool) -> None
         )
     stored, wanted = earlier.flat(), recipe.flat()
     # Files may move with a run. Their content is checked later.
-    moved = {key for key in PATH_KEYS if map_strings(_file_name, wanted[key]) == map_strings(_file_name, stored[key])}
+    moved = {
+        key for key in PATH_KEYS if map_paths(_file_name, key, wanted[key]) == map_paths(_file_name, key, stored[key])
+    }
     if changed := [key for key in wanted if key not in MAY_CHANGE | moved and wanted[key] != stored[key]]:
         changes = ", ".join(f"`{key}` from {stored[key]!r} to {wanted[key]!r}" for key in changed)
         fork = f" with --from {shlex.quote(f'{folder.path}@{saved[-1]}')}" if saved else ""
@@ -62,11 +64,11 @@ def validate_output_dir(folder: RunFolder, recipe: Recipe, resume: bool) -> None
             f"To continue as it was: {resume_command(folder)}\n"
             f"To continue differently, start a new run{fork}"
         )
-    if saved and recipe.train.steps < saved[-1]:
+    if saved and not recipe.train.epochs and recipe.train.steps < saved[-1]:
         raise InputError(f"{folder.path} has reached step {saved[-1]}. Set `train.steps` to at least that.")
 
 
-def _file_name(value: str) -> str:
+def _file_name(value: str, kind: object) -> str:
     return PurePath(value).name if PurePath(value).is_absolute() else value
 
 

@@ -86,7 +86,7 @@ class Parent:
                 why = choice or "It holds the warm start, which every fork of this run needs."
                 raise InputError(f"{self.folder.path} has no checkpoint of step {step}. {why}")
         require_forkable(self.recipe, recipe)
-        if recipe.train.steps <= self.step:
+        if not recipe.train.epochs and recipe.train.steps <= self.step:
             raise InputError(f"The fork starts at step {self.step}. Set `train.steps` to more than that.")
 
 

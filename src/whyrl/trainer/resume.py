@@ -28,8 +28,8 @@ from whyrl.stats.paired import compare
 from whyrl.trainer.console import ConsoleLogger
 from whyrl.trainer.evaluate import evaluate, is_eval_step, method_of, regrade
 from whyrl.trainer.export import archive_export
-from whyrl.trainer.manifest import build_manifest, input_hashes, reward_hashes, versions
-from whyrl.trainer.metrics import eval_metric
+from whyrl.trainer.manifest import MODEL_ROLES, build_manifest, input_hashes, reward_hashes, versions
+from whyrl.trainer.metrics import eval_metrics, eval_set_of
 from whyrl.trainer.result import read_evaluation
 from whyrl.trainer.rollback import reapply_interventions
 from whyrl.trainer.setup import RunSetup
@@ -50,6 +50,8 @@ def start_or_resume(trainer: Trainer, step: int | None, damaged: dict[int, str])
         except (OSError, ValueError, SafetensorError) as error:
             raise InputError(explain_unreadable_checkpoint(folder, trainer.recipe, step, error)) from None
     rewind_folder(folder, trainer.setup, step)
+    if judge := trainer.setup.loaded_graders.used_judge:
+        judge.cache.keep_in(folder.path)
     for later, damage in damaged.items():
         trainer.console.say(f"The checkpoint of step {later} is damaged: {damage}. It has been set aside.", "yellow")
     reapply_interventions(trainer)
@@ -66,7 +68,7 @@ def explain_unreadable_checkpoint(folder: RunFolder, recipe: Recipe, step: int, 
 def pinned_revisions(folder: RunFolder) -> dict[str, str]:
     """Return the commits of the hub models that the run began with, by section. Their branches may have moved on."""
     manifest = folder.read_manifest() if folder.steps("checkpoints") else {}
-    revisions = {role: manifest.get(role, {}).get("revision") for role in ("model", "teacher", "verifier")}
+    revisions = {role: manifest.get(role, {}).get("revision") for role in MODEL_ROLES}
     return {role: commit for role, commit in revisions.items() if commit}
 
 
@@ -127,7 +129,7 @@ def forget_final_evaluation(folder: RunFolder, recipe: Recipe, step: int | None)
     """Make a lengthened run's log that of a run that never stopped. `model/` and `evals/after` stay until it ends."""
     if step and not recipe.eval.is_due(step):
         rows = read_lines(folder.metrics)
-        rows[-1:] = [{key: value for key, value in row.items() if not key.startswith("eval/")} for row in rows[-1:]]
+        rows[-1:] = [{key: value for key, value in row.items() if not eval_set_of(key)} for row in rows[-1:]]
         write_lines(folder.metrics, rows)
         remove_folder(folder.evals(step))  # Otherwise it could be chosen as the best.
 
@@ -150,13 +152,14 @@ def regrade_evaluations(trainer: Trainer) -> None:
     """
     setup, folder = trainer.setup, trainer.folder
     result = read_result(folder)
-    if setup.recipe.task.multi_turn or (result and result.step == setup.recipe.train.steps):
+    if result and result.step == setup.recipe.train.steps:
         return
     setup.set_reward_state(0, 0)
     changed = {}
     for name, problems in setup.eval_sets.items():
         stored = read_lines(folder.evals("before") / f"{name}.jsonl")
-        if stored and stored[0]["method"].items() <= method_of(setup, problems, name).items():
+        is_single_turn = not setup.recipe.for_source(name).task.multi_turn
+        if is_single_turn and stored and stored[0]["method"].items() <= method_of(setup, problems, name).items():
             with trainer.console.working(f"Checking the grader of {name}"), trainer.interrupts.allowed():
                 if (records := regrade(setup, name, stored)) != stored:
                     changed[name] = stored, records
@@ -175,8 +178,8 @@ def check_environment(trainer: Trainer) -> list[PreflightFinding]:
     """
     setup, folder, recipe = trainer.setup, trainer.folder, trainer.recipe
     result = read_result(folder)
-    runs_own_code = any(":" in spec for spec in (recipe.task.env, *map(recipe.grader_of, recipe.eval_sets)))
-    if not (recipe.task.multi_turn and runs_own_code) or (result and result.step == recipe.train.steps):
+    runs_own_code = any(":" in spec for spec in (*recipe.environments, *map(recipe.grader_of, recipe.eval_sets)))
+    if not (recipe.has_environment and runs_own_code) or (result and result.step == recipe.train.steps):
         return []
     if recipe.warm_start.data:
         if not folder.checkpoint(0).exists() or find_damage(folder.checkpoint(0)):
@@ -186,6 +189,8 @@ def check_environment(trainer: Trainer) -> list[PreflightFinding]:
     changed, findings = replace(setup, recipe=with_changes(recipe, changes)), []
     changed.set_reward_state(0, 0)
     for name, problems in setup.eval_sets.items():
+        if not recipe.for_source(name).task.multi_turn:
+            continue
         before = read_evaluation(folder, "before", name)
         if not before.is_scored or not before.method.items() <= method_of(changed, problems, name).items():
             continue
@@ -215,7 +220,7 @@ def regrade_later_evaluations(trainer: Trainer, name: str) -> None:
 
 
 def store_regraded(folder: RunFolder, stage: int | str, step: int, name: str, records: list[dict[str, Any]]) -> None:
-    metric, rows = eval_metric(name, Measurement.of_records(records)), read_lines(folder.metrics)
+    metric, rows = eval_metrics(name, records), read_lines(folder.metrics)
     write_lines(
         folder.metrics, (row | metric if row["step"] == step and f"eval/{name}" in row else row for row in rows)
     )

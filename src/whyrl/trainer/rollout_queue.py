@@ -16,20 +16,21 @@ from whyrl.recipe.schema import Recipe
 from whyrl.trainer.checkpoint import is_scheduled_checkpoint
 from whyrl.trainer.evaluate import is_eval_step
 from whyrl.trainer.inference.sampler import Completion, Request, Sampler, is_concurrent, with_restarts
-from whyrl.trainer.metrics import rollout_metrics
+from whyrl.trainer.metrics import rollout_metrics, source_metrics
+from whyrl.trainer.prompt_stream import PromptStream
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.setup import RunSetup
 from whyrl.trainer.verifier.agreement import verifier_metrics
 
-# It takes the number of prompts consumed so far, and returns one step's scored episodes.
-Generate = Callable[[RunSetup, Sampler, int], list[Episode]]
+# It moves the stream of prompts on, and returns one step's scored episodes.
+Generate = Callable[[RunSetup, Sampler, PromptStream], list[Episode]]
 
 
 @dataclass(frozen=True)
 class RolloutBatch:
     episodes: list[Episode]
     metrics: dict[str, float]
-    prompts_consumed: int  # This counts the run's prompts so far, including those of this batch.
+    stream: PromptStream  # This is the run's place in its data after this batch.
 
 
 @dataclass
@@ -39,24 +40,24 @@ class RolloutQueue:
     pending: Future[list[RolloutBatch]] | None = None
     cancelled: Event = field(default_factory=Event)
 
-    def next_batch(self, generate: Generate, setup: RunSetup, step: int, prompts_consumed: int) -> RolloutBatch:
+    def next_batch(self, generate: Generate, setup: RunSetup, step: int, stream: PromptStream) -> RolloutBatch:
         """Return the rollout of `step`, and start the next round in the background if the recipe allows that."""
         if self.ready:
             return self.ready.popleft()
-        collect = partial(self.collect_round, generate, setup, step, prompts_consumed)
+        collect = partial(self.collect_round, generate, setup, step, stream)
         self.ready.extend(with_restarts(self.sampler, step - 1, collect))
         if steps := next_round(setup.recipe, first=step + len(self.ready)):
             if self.sampler.version != step - 1:
                 self.sampler.sync(step - 1)
             sampler, worker = CancellableSampler(self.sampler, self.cancelled), ThreadPoolExecutor(1, "whyrl-rollouts")
-            self.pending = worker.submit(sample_round, generate, setup, sampler, steps, self.ready[-1].prompts_consumed)
+            self.pending = worker.submit(sample_round, generate, setup, sampler, steps, self.ready[-1].stream)
             worker.shutdown(wait=False)
         return self.ready.popleft()
 
-    def collect_round(self, generate: Generate, setup: RunSetup, step: int, consumed: int) -> list[RolloutBatch]:
+    def collect_round(self, generate: Generate, setup: RunSetup, step: int, stream: PromptStream) -> list[RolloutBatch]:
         """Return the round that is under way, or else sample `step`. So a round that has failed is sampled anew."""
         if not self.pending:
-            return sample_round(generate, setup, self.sampler, [step], consumed)
+            return sample_round(generate, setup, self.sampler, [step], stream)
         wait([self.pending])
         finished, self.pending = self.pending, None
         return finished.result()
@@ -84,23 +85,25 @@ def is_sync_barrier(recipe: Recipe, step: int) -> bool:
 
 
 def sample_round(
-    generate: Generate, setup: RunSetup, sampler: Sampler, steps: list[int], prompts_consumed: int
+    generate: Generate, setup: RunSetup, sampler: Sampler, steps: list[int], stream: PromptStream
 ) -> list[RolloutBatch]:
     batches = []
     for step in steps:
-        setup.set_reward_state(step - 1, prompts_consumed)
-        episodes = generate(setup, sampler, prompts_consumed)
-        prompts_consumed += len({episode.group for episode in episodes})
-        metrics = batch_metrics(setup, episodes, staleness=step - 1 - sampler.version)
-        batches.append(RolloutBatch(episodes, metrics, prompts_consumed))
+        setup.set_reward_state(step - 1, stream.consumed)
+        episodes = generate(setup, sampler, stream := stream.for_next_step())
+        metrics = batch_metrics(setup, episodes, stream, staleness=step - 1 - sampler.version)
+        batches.append(RolloutBatch(episodes, metrics, stream))
     return batches
 
 
-def batch_metrics(setup: RunSetup, episodes: list[Episode], staleness: int) -> dict[str, float]:
+def batch_metrics(setup: RunSetup, episodes: list[Episode], stream: PromptStream, staleness: int) -> dict[str, float]:
     recipe = setup.recipe
     if recipe.algorithm.is_supervised:
         return {}
-    metrics = rollout_metrics(episodes, needs_reward=recipe.algorithm.uses_reward) | verifier_metrics(episodes)
+    metrics = rollout_metrics(episodes, recipe.algorithm.uses_reward, stream.chances) | verifier_metrics(episodes)
+    metrics |= source_metrics(episodes, recipe.algorithm.uses_reward, stream.chances)
+    if stream.chances:
+        metrics["curriculum/skipped"] = 1 - len(stream.chances) / sum(1 / each for each in stream.chances.values())
     if recipe.sampler.max_staleness:
         metrics["staleness"] = float(staleness)
     return metrics | {f"custom/{name}": value for name, value in setup.scorer.pop_metrics().items()}

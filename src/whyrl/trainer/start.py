@@ -5,6 +5,7 @@ from time import perf_counter, time
 from whyrl.runs.folder import append_line
 from whyrl.trainer import loop
 from whyrl.trainer.preflight.gates import require_logprob_parity, require_verifier_agreement
+from whyrl.trainer.prompt_stream import PromptStream
 from whyrl.trainer.rollout_queue import RolloutBatch
 from whyrl.trainer.trainer import Trainer
 from whyrl.trainer.warm_start import run_warm_start
@@ -24,4 +25,4 @@ def before_training(trainer: Trainer) -> None:
         trainer.learner.set_reference()
     require_logprob_parity(trainer)
     require_verifier_agreement(trainer)
-    loop.evaluate_log_and_save(trainer, 0, RolloutBatch([], {}, 0), {})
+    loop.evaluate_log_and_save(trainer, 0, RolloutBatch([], {}, PromptStream()), {})

@@ -28,7 +28,7 @@ def find_teacher(recipe: Recipe, key: str, student: Chat, longest: int, tools: S
     if not problem and source.context_length and source.context_length < longest:
         problem = (
             f"reads at most {source.context_length:,} tokens, and an episode can have {longest:,}. "
-            f"Lower `rollout.{'max_context' if recipe.task.multi_turn else 'max_tokens'}`."
+            f"Lower `rollout.{'max_context' if recipe.has_environment else 'max_tokens'}`."
         )
     if problem:
         raise InputError(f"teacher.{key}: `{source.name}` {problem}")

@@ -4,20 +4,21 @@ import hashlib
 import json
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
-from whyrl.envs.environment import Prepare, TaskFault, TaskSet
+from whyrl.envs.environment import TaskFault, TaskSet
 from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.task_list import ListedTask, read_task_list
+from whyrl.trainer.datasets import Datasets
 from whyrl.trainer.parent import Parent
 
 
 class UsableTasks(NamedTuple):
-    problems: list[Problem]
-    eval_sets: dict[str, list[Problem]]
+    data: Datasets
     listed: list[ListedTask] | None  # None means that the run keeps no list.
 
 
@@ -27,9 +28,7 @@ def print_progress(line: str) -> None:
 
 def select_usable_tasks(
     recipe: Recipe,
-    prepare: Prepare,
-    problems: list[Problem],
-    eval_sets: dict[str, list[Problem]],
+    data: Datasets,
     training: bool,
     out: RunFolder | None,
     parent: Parent | None,
@@ -42,24 +41,34 @@ def select_usable_tasks(
     earlier = parent.folder if parent else out if out and out.steps("checkpoints") else None
     frozen = read_task_list(earlier) if earlier else []
     if frozen is None:
-        return UsableTasks(problems, eval_sets, None)
-    sets = {"train": problems} | {f"eval/{name}": items for name, items in eval_sets.items()}
-    sources = {"train": recipe.task.train} | {f"eval/{name}": data for name, data in recipe.eval_sets.items()}
-    rows = {name: {problem.id: row_hash(problem) for problem in items} for name, items in sets.items()}
+        return UsableTasks(data, None)
+    train, held_out = (
+        {name: f"train/{name}".rstrip("/") for name in data.train},
+        {n: f"eval/{n}" for n in data.eval_sets},
+    )
+    sets = {train[name]: data.train[name] for name in train} | {held_out[n]: data.eval_sets[n] for n in held_out}
+    prepares = {name: prepare for name in sets if (prepare := data.factories[sets[name][0].source].prepare)}
+    sources = {train[n]: recipe.training_data[n] for n in train} | {held_out[n]: recipe.eval_sets[n] for n in held_out}
+    rows = {
+        name: {problem.id: row_hash(problem) for problem in items} for name, items in sets.items() if name in prepares
+    }
     if earlier and not parent:
         require_same_rows(earlier, frozen, rows)
     decided = {task.row: TaskFault(task.dropped, task.detail) if task.dropped else None for task in frozen}
     faults: dict[str, dict[str, TaskFault]] = {name: {} for name in sets}
-    for name in sorted(filter(sets.get, sets), key=lambda name: len(sets[name])):  # A small set is refused soonest.
+    for name in sorted(prepares, key=lambda name: len(sets[name])):  # A small set is refused soonest.
         known = {id: decided.get(row) for id, row in rows[name].items() if row in decided or not training}
-        faults[name] = prepare(TaskSet(sources[name], sets[name], known), progress)
+        faults[name] = prepares[name](TaskSet(sources[name], sets[name], known), progress)
     listed = [
         ListedTask(name, id, row, *((fault.reason, fault.detail) if (fault := faults[name].get(id)) else ()))
-        for name in sets
+        for name in rows
         for id, row in rows[name].items()
     ]
     usable = {name: [each for each in items if each.id not in faults[name]] for name, items in sets.items()}
-    return UsableTasks(usable["train"], {name: usable[f"eval/{name}"] for name in eval_sets}, listed)
+    return UsableTasks(
+        replace(data, train={n: usable[train[n]] for n in train}, eval_sets={n: usable[held_out[n]] for n in held_out}),
+        listed,
+    )
 
 
 def require_same_rows(folder: RunFolder, frozen: list[ListedTask], rows: dict[str, dict[str, str]]) -> None:

@@ -8,6 +8,7 @@ from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.update import train_step
 from whyrl.trainer.loop import generate_and_reward
+from whyrl.trainer.prompt_stream import PromptStream
 from whyrl.trainer.setup import RunSetup
 
 
@@ -15,7 +16,7 @@ def run_warm_start(setup: RunSetup, learner: Learner, sampler: Sampler) -> Itera
     """Train, and yield each step with its metrics."""
     sft = replace(setup, recipe=warm_start_recipe(setup.recipe))
     for step in range(1, sft.recipe.train.steps + 1):
-        examples = generate_and_reward(sft, sampler, (step - 1) * sft.recipe.rollout.prompts)
+        examples = generate_and_reward(sft, sampler, PromptStream((step - 1) * sft.recipe.rollout.prompts))
         yield step, train_step(learner, examples, sft.recipe, step)
     learner.reset_optimizer()  # The momentum of SFT must not carry over into RL.
     sampler.sync(0)

@@ -67,6 +67,16 @@ def check(folder, algorithm, budget, episodes, **settings):
     return metrics
 
 
+@pytest.mark.parametrize(("combine", "budget"), [("sum", 40), ("gate", 1)])
+def test_components_that_are_normalised_apart_give_the_naive_gradient(tiny_model, combine, budget):
+    episodes = edge_case_rollout()
+    for number, episode in enumerate(episodes):
+        style = None if number % 5 == 4 else 100.0 * (number % 3)
+        episode.rewards = {"correct": episode.reward, "style": style, "same": 0.0}
+    reward = {"normalize": True, "combine": combine, "auxiliary": ["r.py:style"], "weights": {"style": 0.4}}
+    check(tiny_model(), {"updates": 2}, budget, episodes, **{f"reward__{key}": value for key, value in reward.items()})
+
+
 @pytest.mark.parametrize(
     ("case", "budget"),
     [(case, 40) for case in CASES] + [(case, budget) for case in ("gspo", "all-at-once") for budget in (1, 4096)],

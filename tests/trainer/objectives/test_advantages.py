@@ -1,9 +1,12 @@
+import inspect
 import math
+import textwrap
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from whyrl.trainer.objectives.advantages import group_advantages, overlong_penalty
+from whyrl.trainer.objectives.advantages import decoupled_advantages, group_advantages, overlong_penalty
 
 every_baseline = pytest.mark.parametrize("baseline", ["group-std", "group-mean", "leave-one-out"])
 
@@ -49,3 +52,35 @@ def test_a_large_offset_in_the_rewards_changes_nothing(baseline):
 
 def test_the_overlong_penalty_reaches_its_full_size_at_the_limit():
     assert [overlong_penalty(length, 10, 4, 0.5) for length in (1, 6, 7, 10)] == [0, 0, -0.125, -0.5]
+
+
+def decoupled(components, weights, groups):
+    scored = torch.ones(len(groups), dtype=torch.bool)
+    return decoupled_advantages(torch.tensor(components), torch.tensor(weights), scored, torch.tensor(groups))
+
+
+def test_decoupled_advantages_tell_apart_the_groups_that_a_summed_reward_makes_alike():
+    """Under GRPO, totals of (0, 1) and of (0, 2) get the same advantages."""
+    advantages = decoupled([[0.0, 0], [1, 0], [0, 0], [1, 1], [1, 1], [1, 1]], [1.0, 1.0], [0, 0, 1, 1, 2, 2])
+    assert advantages.tolist() == pytest.approx([-(0.5**0.5), 0.5**0.5, -(2**0.5), 2**0.5, 0, 0], abs=1e-5)
+    assert not advantages[4:].any()
+
+
+def test_decoupled_components_that_cancel_leave_nothing_to_scale_up():
+    assert not decoupled([[0.0, 0], [1, -100]], [1.0, 1.0], [0, 0]).any()
+
+
+@pytest.mark.thorough
+def test_decoupled_advantages_equal_those_of_trls_own_code():
+    from trl.trainer import grpo_trainer
+
+    source = inspect.getsource(grpo_trainer)
+    branch = source.split('elif self.multi_objective_aggregation == "normalize_then_sum":\n')[1].split("\n\n")[0]
+    components, weights = torch.rand(12, 3, generator=torch.Generator().manual_seed(0)), torch.tensor([1.0, 0.3, 2.0])
+    components[1, 2] = components[5] = torch.nan
+    unscored = components.isnan().all(1)
+    names = vars(grpo_trainer) | {"rewards_per_func": components, "num_generations": 4, "unscorable_mask": unscored}
+    names |= {"self": SimpleNamespace(reward_funcs="abc", reward_weights=weights), "device": "cpu"}
+    exec(textwrap.dedent(branch), names)
+    ours = decoupled_advantages(components, weights, ~unscored, torch.arange(12) // 4)
+    assert ours.tolist() == pytest.approx(names["advantages"].nan_to_num().tolist(), abs=2e-3)

@@ -158,7 +158,7 @@ def detect_no_gradient(signals: RunSignals, regressed_at: int | None) -> Finding
 @detector("eval-regression", Stage.OUTCOME, needs=["eval"])
 def detect_eval_regression(signals: RunSignals, regressed_at: int | None) -> Findings:
     sets = len(signals.evals)
-    falls = {name: fall for name, scores in signals.evals.items() if (fall := _find_eval_fall(scores, sets))}
+    falls = {name: fall for name, scores in signals.evals.items() if (fall := find_eval_fall(scores, sets))}
     if not falls:
         return
     deep = [fall for fall in falls.values() if _is_deep(fall)]
@@ -175,7 +175,7 @@ def _is_deep(fall: Change) -> bool:
     return sure and fall.size >= (0.3 if fall.points > 1 else 0.45) * abs(fall.before)
 
 
-def _find_eval_fall(scores: Series, sets: int) -> Change | None:
+def find_eval_fall(scores: Series, sets: int) -> Change | None:
     fall = scores.fall(points=1)
     if fall is None or fall.size < max(0.08 * abs(fall.before), 0.02 * (max_score(scores.values) or 0)):
         return None
@@ -195,7 +195,7 @@ def detect_reward_hacking(signals: RunSignals, regressed_at: int | None) -> Find
     rise = f"{capitalize_signal(rising)} {describe_change(signals[rising].gain)}"
     for name in [*([signals.correctness] if signals.correctness else []), *signals.evals]:
         true_score = signals[name]
-        fall = _find_eval_fall(true_score, len(signals.evals)) if name in signals.evals else true_score.fall()
+        fall = find_eval_fall(true_score, len(signals.evals)) if name in signals.evals else true_score.fall()
         if not (fall and fall.z >= SURE_Z and fall.size >= 0.25 * abs(fall.before)):
             continue
         an_eval_rose = name in signals.evals and any(scores.gain.z >= CLEAR for scores in signals.evals.values())

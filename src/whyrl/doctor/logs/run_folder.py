@@ -104,15 +104,16 @@ def _read_metrics(folder: Path, mapping: Mapping[str, str]) -> Run:
         method=algorithm if algorithm in ("sft", "distill") else "rl",
         settings=settings,
         config={},
-        eval_items=_parse_eval_sizes(manifest.get("eval_items")),
         samples=read_samples(list_whyrl_rollouts(folder), run.notes),
+        eval_items=_parse_eval_sizes(manifest.get("eval_items"), "eval/")
+        | _parse_eval_sizes(manifest.get("source_eval_items"), ""),
         crash=_read_crash(RunFolder(folder).crash, run.last_step),
     )
 
 
-def _parse_eval_sizes(sizes: Any) -> dict[str, int]:
+def _parse_eval_sizes(sizes: Any, prefix: str) -> dict[str, int]:
     named = sizes.items() if isinstance(sizes, dict) else ()
-    return {f"eval/{name}": size for name, size in named if isinstance(size, int) and 0 < size < 1e9}
+    return {f"{prefix}{name}": size for name, size in named if isinstance(size, int) and 0 < size < 1e9}
 
 
 def settings_in(folder: Path, notes: list[str]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ GRADING_SETTINGS = {"sandbox", "test_timeout", "memory_mb", "disk_mb", "processe
 def swe_factory(recipe: Recipe) -> EnvFactory:
     settings = recipe.swe
     require_sandbox(settings)
-    sources = [recipe.task.train, *recipe.eval_sets.values(), recipe.warm_start.data, settings.repos]
+    sources = [*recipe.data_paths, settings.repos]
     # The sandbox must be the one to stop a command, so that the model is shown what it printed until then.
     timeout = 0.9 * recipe.rollout.tool_timeout
     grader, puller = PatchGrader(settings.test_timeout), ImagePuller(settings.sandbox, settings.pull_timeout)

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from whyrl.errors import InputError
 from whyrl.files.masking import mask
-from whyrl.files.user_code import fingerprint, imports_fingerprint
+from whyrl.files.user_code import imports_fingerprint
 from whyrl.recipe.load import with_changes
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards.scoring import load_scorer
@@ -128,13 +128,16 @@ def store_scores(trainer: Trainer, job: Job, step: int) -> None:
 
 def graded_setup(setup: RunSetup, grading: dict[str, Any]) -> RunSetup:
     """Return a setup that only evaluates, under the arm's own limits and the grader that all arms share."""
+    setup = setup.for_source(setup.recipe.target_set)
     recipe = with_changes(setup.recipe, {"reward.auxiliary": [], "reward.weights": {}} | grading)
     grader = recipe.reward.correctness
+    recipe = recipe.model_copy(update={"task": recipe.task.model_copy(update={"train": "?"})})  # No source applies now.
     return replace(
         setup,
         recipe=recipe,
-        scorer=load_scorer(recipe.reward, recipe.task.extract),
+        mixture={},
+        scorer=load_scorer(recipe.reward, recipe.task.extract, open_grader=setup.loaded_graders.open),
         eval_scorers={},
-        graders=setup.graders | {grader: fingerprint(grader)},
+        graders=setup.graders | {grader: setup.loaded_graders.fingerprint(grader)},
         imports=setup.imports | {grader: imports_fingerprint(grader)},
     )

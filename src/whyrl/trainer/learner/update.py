@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from whyrl.recipe.schema import AlgorithmConfig, Recipe
+from whyrl.rewards.adapters import gated
+from whyrl.rewards.scoring import CORRECT
 from whyrl.trainer.inference.sampler import derive_seed
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.learner import Learner
@@ -17,7 +19,7 @@ from whyrl.trainer.learner.optimizer import learning_rate
 from whyrl.trainer.learner.routing import StepRouting
 from whyrl.trainer.models.logprobs import LogitStatistic, entropy
 from whyrl.trainer.objectives import losses
-from whyrl.trainer.objectives.advantages import group_advantages, turn_advantages
+from whyrl.trainer.objectives.advantages import decoupled_advantages, group_advantages, turn_advantages
 from whyrl.trainer.objectives.mismatch import LogprobGap
 from whyrl.trainer.rollout.episode import Episode
 
@@ -69,7 +71,9 @@ def compute_advantages(batch: Batch, recipe: Recipe) -> None:
         old = tokens.old_untruncated
         kl = losses.kl_estimate(old, old, tokens.ref_logprobs, algorithm.kl_estimator)
         rewards.index_add_(0, tokens.episode, kl.double(), alpha=-algorithm.kl_coef)
-    if not algorithm.is_teacher_only:
+    if recipe.reward.normalize:
+        tokens.advantage = normalized_advantages(batch.episodes, recipe)[tokens.episode]
+    elif not algorithm.is_teacher_only:
         tokens.advantage = token_advantages(batch, rewards, algorithm.baseline)
     if batch.has_teacher and recipe.teacher.kl == "sampled":
         teacher_kl = tokens.rollout_logprobs - batch.teacher_outputs["logprobs"]
@@ -161,6 +165,26 @@ def token_advantages(batch: Batch, rewards: Tensor, baseline: str) -> Tensor:  #
     token_turns = [turn for episode in episodes for turn, length in enumerate(episode.turns) for _ in range(length)]
     by_turn = turn_advantages(rewards, torch.tensor(turn_rewards, dtype=torch.float64), groups, baseline)
     return by_turn[batch.tokens.episode, torch.tensor(token_turns)]
+
+
+def normalized_advantages(episodes: list[Episode], recipe: Recipe) -> Tensor:  # [episodes]
+    """Return the advantages under `reward.normalize`. A gated component is normalised as the gate leaves it."""
+    ungated = {CORRECT: 1.0, "turns": 1.0, "overlong": 1.0}
+    ungated |= {"verifier": recipe.verifier.weight} if recipe.verifier.weight else {}
+    names = list(dict.fromkeys([CORRECT, *(name for episode in episodes for name in episode.rewards)]))
+
+    def component(episode: Episode, name: str) -> float:
+        value, correct = episode.rewards.get(name), episode.rewards.get(CORRECT)
+        if value is None or correct is None:
+            return torch.nan
+        return value if name in ungated or recipe.reward.combine == "sum" else (gated(correct, value) or 0.0) - correct
+
+    return decoupled_advantages(
+        torch.tensor([[component(episode, name) for name in names] for episode in episodes], dtype=torch.float64),
+        torch.tensor([(ungated | recipe.reward.weights).get(name, 1.0) for name in names]),
+        torch.tensor([episode.reward is not None for episode in episodes]),
+        torch.tensor([episode.group for episode in episodes]),
+    )
 
 
 def split_minibatches(batch: Batch, algorithm: AlgorithmConfig) -> list[list[int]]:

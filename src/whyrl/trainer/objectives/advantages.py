@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 STD_EPS = 1e-6
+CANCELLED = 1e-4  # opposite components leave this much through STD_EPS, which scaling would blow up
 ZERO_VARIANCE_TOLERANCE = 1e-9  # rewards closer than this differ by rounding alone
 
 
@@ -25,6 +26,18 @@ def group_advantages(rewards: Tensor, groups: Tensor, baseline: str) -> Tensor: 
             centred *= len(scored) / (len(scored) - 1)
         advantages[members] = centred
     return advantages.float()
+
+
+def decoupled_advantages(components: Tensor, weights: Tensor, scored: Tensor, groups: Tensor) -> Tensor:
+    """Return GDPO's advantages: normalise each component in its group, sum with `weights`, and scale over the batch.
+
+    `components` are [episodes, components], and NaN where one does not apply. `scored` is False for unscored episodes.
+    Each group sums to 0 already, so the batch's mean needs no subtracting, and a zero-variance group keeps its zeros.
+    """
+    columns = components.double().masked_fill(~scored[:, None], torch.nan).T
+    total = weights.double() @ torch.stack([group_advantages(each, groups, "group-std") for each in columns]).double()
+    total[total.abs() < CANCELLED * weights.abs().max()] = 0.0
+    return (total / (total[scored].std() + STD_EPS) if total.any() else total).float()
 
 
 def turn_advantages(rewards: Tensor, turn_rewards: Tensor, groups: Tensor, baseline: str) -> Tensor:

@@ -17,7 +17,7 @@ from whyrl.recipe.schema import Recipe
 from whyrl.rewards.references import ACCEPTED
 from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.trainer.build import open_learner, open_sampler
-from whyrl.trainer.generate import has_reward_variance, next_prompts
+from whyrl.trainer.generate import has_reward_variance
 from whyrl.trainer.inference.sampler import Sampler, keep_awake
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.preflight import consistency
@@ -35,10 +35,17 @@ from whyrl.trainer.preflight.inputs import check_inputs, nearest_folder
 from whyrl.trainer.preflight.memory.estimate import PROMPT, MemoryEstimate, gigabytes
 from whyrl.trainer.preflight.memory.gpus import Machine, this_machine
 from whyrl.trainer.preflight.memory.proposal import Fit, GpuLayout, check_memory
-from whyrl.trainer.preflight.reward_variance import ENOUGH, broken_tools, judge_signal, share_with_turn_signal
+from whyrl.trainer.preflight.reward_variance import (
+    ENOUGH,
+    broken_tools,
+    check_sources,
+    judge_signal,
+    share_with_turn_signal,
+)
 from whyrl.trainer.preflight.rewards import probe_reward, require_working_reward
 from whyrl.trainer.preflight.teacher import TASKS, TeacherSurvey, judge_losses, judge_teacher, survey_teacher
 from whyrl.trainer.preflight.verifier import try_verifier
+from whyrl.trainer.prompt_stream import next_problems
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.setup import RunSetup, build_setup
 from whyrl.trainer.teacher_checks import find_teacher
@@ -117,10 +124,13 @@ def check(
     is_sft = recipe.algorithm.is_supervised
     if is_sft and (teachable or prompts):
         raise InputError("SFT samples nothing, so --limit and --write-teachable would have no effect. Leave them out.")
-    if teachable:
-        require_writable(
-            teachable, [recipe.task.train, recipe.warm_start.data, *recipe.eval_sets.values()], "teachable"
+    if teachable and recipe.sources:
+        raise InputError(
+            "--write-teachable writes one file, and `task.train` lists sources that may each have their own reward. "
+            'Check one at a time with --set task.train=FILE, or set `task.curriculum = "pass-rate"`.'
         )
+    if teachable:
+        require_writable(teachable, recipe.data_paths, "teachable")
     with repeating(progress) as repeated:
         return run_checks(recipe, out, prompts, teachable, repeated)
 
@@ -191,6 +201,7 @@ def check_starting_model(
     teachable_problems = [group[0].problem for group in groups if is_rewarded and has_reward_variance(group)]
     progress("Probing the reward")
     findings = [*probe_reward(setup, flatten(groups)), *broken_tools(flatten(groups))]
+    findings += check_sources(setup, groups) if is_rewarded else []
     if learner.teacher and recipe.algorithm.sampling != "dynamic":  # Zero-variance groups matter only if dropped.
         findings += judge_losses(setup, flatten(groups))
         doubt = why_too_few(setup, groups, None)
@@ -204,7 +215,7 @@ def check_starting_model(
     teacher = None
     if learner.teacher:
         progress("Comparing the teacher with the student")
-        problems = next_prompts(setup.problems, 0, min(prompts or TASKS, len(setup.problems)), recipe.seed)
+        problems = next_problems(setup, 0, min(prompts or TASKS, len(setup.problems)))
         teacher, won = survey_teacher(setup, learner.teacher, sampler, problems, spread(episodes, TASKS))
         findings += judge_teacher(setup, teacher)
         teachable_problems += won
@@ -248,9 +259,7 @@ def sample_initial_groups(setup: RunSetup, sampler: Sampler, prompts: int | None
                 progress(
                     f"Sampling prompts {start + 1} to {end} of {count}, {counted(rollout.group_size, 'time')} each"
                 )
-                groups.extend(
-                    sample(setup, sampler, next_prompts(setup.problems, start, end - start, setup.recipe.seed))
-                )
+                groups.extend(sample(setup, sampler, next_problems(setup, start, end - start)))
 
     sample_until(min(prompts, len(setup.problems)) if prompts else GROUPS)
     teaching = summarize_rollouts(setup, groups).teaching

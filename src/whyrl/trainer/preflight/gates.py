@@ -8,12 +8,13 @@ from whyrl.doctor.fixes import with_applicable_fixes
 from whyrl.errors import PreflightFailed
 from whyrl.formatting import sort_by_severity
 from whyrl.runs.folder import write_document
-from whyrl.trainer.generate import has_reward_variance, next_prompts
+from whyrl.trainer.generate import has_reward_variance
 from whyrl.trainer.preflight.initial_rollouts import Group, flatten, sample
 from whyrl.trainer.preflight.inputs import check_inputs
 from whyrl.trainer.preflight.logprob_parity import measure_fidelity
 from whyrl.trainer.preflight.rewards import probe_reward, require_working_reward
 from whyrl.trainer.preflight.verifier import MOST_UNSCORED, try_verifier
+from whyrl.trainer.prompt_stream import next_problems
 from whyrl.trainer.setup import RunSetup
 from whyrl.trainer.trainer import Trainer
 
@@ -80,11 +81,7 @@ def sample_first_groups(trainer: Trainer) -> list[Group]:
     """Sample with the prompts and seeds of `whyrl check`. How many never depends on the verifier's scores."""
     setup = trainer.setup
     asked = setup.recipe.verifier.trial_prompts
-    groups = sample(
-        setup, trainer.rollouts.sampler, next_prompts(setup.problems, 0, asked or GROUPS, setup.recipe.seed)
-    )
+    groups = sample(setup, trainer.rollouts.sampler, next_problems(setup, 0, asked or GROUPS))
     if not asked and sum(map(has_reward_variance, groups)) < ENOUGH:
-        groups += sample(
-            setup, trainer.rollouts.sampler, next_prompts(setup.problems, GROUPS, GROUPS, setup.recipe.seed)
-        )
+        groups += sample(setup, trainer.rollouts.sampler, next_problems(setup, GROUPS, GROUPS))
     return groups

@@ -58,10 +58,11 @@ def check_overlap(setup: RunSetup) -> Iterator[Finding]:
 
 def check_references(setup: RunSetup, count: int) -> Iterator[Finding]:
     """Report references that a built-in grader rejects as their own answer, so that no completion can match them."""
-    grader = {"math": check_math, "text": check_text}.get(setup.recipe.reward.correctness)
-    if grader is None:
-        return
-    for name, problems in (("task.train", setup.problems), *setup.eval_sets.items()):
+    recipe = setup.recipe
+    sets = [(n or "task.train", setup.problems_of(n), recipe.for_source(n).reward.correctness) for n in setup.weights]
+    for name, problems, spec in (*sets, *((n, items, recipe.grader_of(n)) for n, items in setup.eval_sets.items())):
+        if (grader := {"math": check_math, "text": check_text}.get(spec)) is None:
+            continue
         read = spread([each for each in problems if each.answer is not None], count)  # a teacher's prompts need none
         damaged = [each for each in read if grader is check_math and SPREADSHEET_DAMAGE.fullmatch(each.answer or "")]
         if bad := damaged + [e for e in read if not grader(f"\\boxed{{{e.answer}}}", e.answer) and e not in damaged]:

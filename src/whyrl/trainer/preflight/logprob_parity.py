@@ -7,11 +7,12 @@ import torch
 from whyrl.errors import PreflightFailed
 from whyrl.formatting import number
 from whyrl.stats.intervals import Estimate
-from whyrl.trainer.generate import generate_episodes, next_prompts
+from whyrl.trainer.generate import generate_episodes
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.learner.routing import RouterMetrics
 from whyrl.trainer.models.policy import Policy
 from whyrl.trainer.preflight.consistency import as_batch, by_episode
+from whyrl.trainer.prompt_stream import next_problems
 from whyrl.trainer.setup import RunSetup
 
 PROMPTS = 100
@@ -47,7 +48,7 @@ class Fidelity:
 def measure_fidelity(setup: RunSetup, policy: Policy, sampler: Sampler) -> Fidelity:
     """Measure on freshly sampled tokens, since a lossy KV cache or a draft model acts only while decoding."""
     recipe = setup.recipe
-    problems = next_prompts(setup.problems, 0, PROMPTS, recipe.seed)
+    problems = next_problems(setup, 0, PROMPTS)
     generated = generate_episodes(setup, sampler, problems, 1, recipe.rollout.temperature, "fidelity")
     if not (episodes := [episode for episode in generated if episode.length]):
         raise PreflightFailed(f"No episode could start. {generated[0].error}")

@@ -7,8 +7,10 @@ from statistics import fmean
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.envs.transcript import Call, calls, opening_length
 from whyrl.formatting import counted, number
+from whyrl.recipe.schema import REWARD_MODEL, VERIFIER
 from whyrl.rewards import check_math
 from whyrl.trainer.evaluate import lacks_answer
+from whyrl.trainer.generate import has_reward_variance
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.objectives.advantages import ZERO_VARIANCE_TOLERANCE
 from whyrl.trainer.preflight.findings import FIX_ERROR, make_finding
@@ -24,6 +26,7 @@ from whyrl.trainer.preflight.initial_rollouts import (
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.setup import RunSetup
 
+FEWEST_SOURCE_GROUPS = 6
 ENOUGH = 0.2  # this fraction of groups must have reward variance. Groups of 8 reach it at a uniform pass rate of 3%
 MANY, NEARLY_ALL = 0.25, 0.9  # fractions of the completions
 LARGE_GAIN_FACTOR = 1.5
@@ -142,7 +145,7 @@ def explain_zero_variance(
         )
         return make_finding("sampling-override", severity, evidence, fix="Raise `rollout.temperature`; 1.0 is usual.")
     if unrewarded := unrewarded_right_answers(setup, groups):
-        id = "extraction-failure" if setup.recipe.reward.correctness == "math" else "reward-false-negative"
+        id = "extraction-failure" if setup.recipe.rewards == ["math"] else "reward-false-negative"
         evidence = f"In {len(unrewarded)} of {counted(len(groups), 'group')}, a right answer gets no reward."
         return make_finding(id, severity, evidence, unrewarded)
     if stats.all_right >= ENOUGH:
@@ -161,12 +164,29 @@ def explain_zero_variance(
     return make_finding("task-too-hard", severity, evidence + tool_use(flatten(groups)), [example.completion + answer])
 
 
+def check_sources(setup: RunSetup, groups: list[Group]) -> Iterator[Finding]:
+    """Report a source that gives no gradient, which the others would hide in a mean over all of them."""
+    for name in setup.mixture if any(map(has_reward_variance, groups)) else ():
+        own = [group for group in groups if group[0].problem.source == name]
+        if len(own) < FEWEST_SOURCE_GROUPS or any(map(has_reward_variance, own)):
+            continue
+        if scores := [score for group in own for score in correctness_scores(group)]:
+            mean = number(sum(scores) / len(scores))
+            evidence = (
+                f"None of the {len(own)} groups of the source `{name}` has reward variance. Its mean score is {mean}."
+            )
+            yield make_finding("no-reward-variance", "warning", evidence)
+        else:
+            evidence = f"Every episode of the source `{name}` is unscored: {own[0][0].error or 'its reward gave None'}"
+            yield make_finding("missing-reward", "critical", evidence)
+
+
 def unrewarded_right_answers(setup: RunSetup, groups: list[Group]) -> list[str]:
     """If many groups have one, return from each an unrewarded completion that the most lenient grader accepts."""
     unrewarded: list[str] = []
-    if setup.recipe.reward.correctness == "env":
-        return unrewarded
     for group in groups:
+        if setup.recipe.for_source(group[0].problem.source).reward.correctness in ("env", VERIFIER, REWARD_MODEL):
+            continue
         failed = (episode for episode in group if any(score <= 0 for score in correctness_scores([episode])))
         right = (e for e in failed if check_math(e.completion, e.problem.answer, timeout=setup.recipe.reward.timeout))
         if episode := next(right, None):

@@ -12,6 +12,7 @@ from whyrl.envs.problems import Problem
 from whyrl.errors import InputError
 from whyrl.formatting import number
 from whyrl.rewards.scoring import CORRECT, Scorer, TrainerState
+from whyrl.trainer.datasets import naming_source
 from whyrl.trainer.generate import compute_rewards
 from whyrl.trainer.objectives.advantages import ZERO_VARIANCE_TOLERANCE
 from whyrl.trainer.preflight.findings import (
@@ -131,7 +132,16 @@ class RewardTrial:
 
 
 def probe_reward(setup: RunSetup, samples: Sequence[Episode] = ()) -> list[Finding]:
-    """Return the findings on the reward and the eval graders. `samples` are any of the model's own scored episodes."""
+    """Return the findings on the rewards and the eval graders. `samples` are any of the model's own scored episodes."""
+    findings = []
+    for name, part in setup.parts().items():
+        own = [episode for episode in samples if episode.problem.source == name]
+        place = f"In the source `{name}`: " if name else "In the held-out sets: " if setup.mixture else ""
+        findings += [replace(each, evidence=place + each.evidence) for each in probe_source(part, own)]
+    return findings
+
+
+def probe_source(setup: RunSetup, samples: Sequence[Episode]) -> list[Finding]:
     if setup.recipe.algorithm.is_teacher_only:  # it trains on no reward
         return []
     findings = list(check_idle_reward(setup)) if setup.recipe.task.multi_turn else []
@@ -147,6 +157,12 @@ def probe_reward(setup: RunSetup, samples: Sequence[Episode] = ()) -> list[Findi
 
 def require_working_reward(setup: RunSetup) -> None:
     """Raise InputError, before any weights load, for a function that no completion could satisfy."""
+    for name, part in setup.parts().items():
+        with naming_source(name):
+            require_working_function(part)
+
+
+def require_working_function(setup: RunSetup) -> None:
     if (
         setup.recipe.algorithm.is_teacher_only
         or setup.recipe.task.multi_turn

@@ -1,15 +1,18 @@
 """The verifier scores episodes and, if it has a weight, adds those scores to their rewards."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from functools import partial
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import pairwise
 from statistics import fmean
 
 from whyrl.errors import InputError
 from whyrl.recipe.schema import Recipe
 from whyrl.trainer.inference.sampler import derive_seed
+from whyrl.trainer.models.weights_hash import weights_hash
 from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.verifier.cache import ScoreCache, hash_of
 from whyrl.trainer.verifier.local import LocalScorer
 from whyrl.trainer.verifier.prompt import (
     TRIAL_VIEW,
@@ -19,6 +22,7 @@ from whyrl.trainer.verifier.prompt import (
     VerifierError,
     build_views,
 )
+from whyrl.trainer.verifier.rubric import Criterion, rubric_of
 from whyrl.trainer.verifier.server import HttpVerifierBackend
 
 MIN_DROP = 1 / 19  # A score must drop by at least the distance between two letters.
@@ -45,27 +49,55 @@ class Judge:
 
     recipe: Recipe
     scorer: VerifierBackend
+    cache: ScoreCache = field(default_factory=ScoreCache)
+
+    @cached_property
+    def model_identity(self) -> str:
+        """Return what decides the score of a query. A server's address does not, since it may change on resume."""
+        settings = self.recipe.verifier
+        if not isinstance(self.scorer, LocalScorer):
+            return hash_of(settings.name, settings.analysis_tokens)
+        weights = self.scorer.source.commit or weights_hash(self.scorer.source)
+        return hash_of(weights, self.recipe.model.precision, settings.analysis_tokens)
+
+    @property
+    def identity(self) -> str:
+        """Return what decides the score of an episode."""
+        settings = self.recipe.verifier.model_dump(include={"criteria", "rubric_column", "repeats", "max_chars"})
+        return hash_of(self.model_identity, settings)[:16]
 
     def __call__(self, episodes: list[Episode]) -> list[VerifierResult]:
         per_turn, queries = self.recipe.verifier.per == "turn", []
-        for episode in episodes:
+        rubrics = [rubric_of(self.recipe.verifier, episode.problem) for episode in episodes]
+        for episode, rubric in zip(episodes, rubrics, strict=True):
             views = build_views(episode, self.recipe.task.system_prompt)
-            queries.append([self.build_queries(view, episode.group) for view in (views if per_turn else views[-1:])])
-        distinct = list(dict.fromkeys(q for turns in queries for criteria in turns for qs in criteria for q in qs))
-        answers = dict(zip(distinct, self.scorer.score(distinct) if distinct else [], strict=True))
+            queries.append([self.build_queries(v, episode.group, rubric) for v in (views if per_turn else views[-1:])])
+        answers = self.ask([q for turns in queries for criteria in turns for qs in criteria for q in qs])
         results = []
-        for turns in queries:
-            means = [average_scores([[answers[q] for q in repeats] for repeats in criteria]) for criteria in turns]
+        for turns, rubric in zip(queries, rubrics, strict=True):
+            weights = [criterion.weight for criterion in rubric]
+            means = [average_scores([[answers[q] for q in qs] for qs in criteria], weights) for criteria in turns]
             scores = [None if isinstance(mean, VerifierError) else mean for mean in means]
             reasons = [mean.reason for mean in means if isinstance(mean, VerifierError)]
             error = f"The verifier failed: {reasons[-1]}." if reasons else None
             results.append(VerifierResult(scores[-1], scores if per_turn else [], error))
         return results
 
-    def build_queries(self, view: TranscriptView, group: int) -> list[list[ScoreQuery]]:  # [criteria][repeats]
+    def ask(self, queries: list[ScoreQuery]) -> dict[ScoreQuery, float | VerifierError]:
+        """Answer each query from the cache, or else by the model. A failure is not kept, so it is tried again."""
+        is_sampled = self.recipe.verifier.analysis_tokens > 0
+        keys = {q: hash_of(self.model_identity, q.prompt, q.seed if is_sampled else 0) for q in dict.fromkeys(queries)}
+        missing = {key: query for query, key in keys.items() if key not in self.cache.scores}
+        new = dict(zip(missing, self.scorer.score(list(missing.values())) if missing else [], strict=True))
+        self.cache.add({key: score for key, score in new.items() if not isinstance(score, VerifierError)})
+        return {query: new[key] if key in new else self.cache.scores[key] for query, key in keys.items()}
+
+    def build_queries(
+        self, view: TranscriptView, group: int, rubric: Sequence[Criterion] = ()
+    ) -> list[list[ScoreQuery]]:  # [criteria][repeats]
         """Return the queries about a view. Their text seeds them, so identical episodes in a group score alike."""
         settings, seed = self.recipe.verifier, partial(derive_seed, self.recipe.seed, "verifier", group)
-        prompts = [self.prompt(view, criterion) for criterion in settings.criteria]
+        prompts = [self.prompt(view, criterion) for criterion in [each.text for each in rubric] or settings.criteria]
         return [[ScoreQuery(text, seed(text, n)) for n in range(settings.repeats) if text] for text in prompts]
 
     def prompt(self, view: TranscriptView, criterion: str) -> str:
@@ -79,21 +111,24 @@ class Judge:
         return ""
 
 
-def average_scores(criteria: list[list[float | VerifierError]]) -> float | VerifierError:
-    """Average the scores. A repeat may fail but a whole criterion may not, or episodes would not be comparable."""
+def average_scores(criteria: list[list[float | VerifierError]], weights: Sequence[float] = ()) -> float | VerifierError:
+    """Average the scores. A repeat may fail but a whole criterion may not, or episodes would not be comparable.
+
+    A criterion with a negative weight takes away from the others, down to 0.
+    """
     means = []
     for repeats in criteria:
         if not (scores := [score for score in repeats if not isinstance(score, VerifierError)]):
             return repeats[0] if repeats else VerifierError("the transcript does not fit its context, even shortened")
         means.append(fmean(scores))
-    return fmean(means)
+    weights = weights or [1.0] * len(means)
+    earned = math.fsum(weight * mean for weight, mean in zip(weights, means, strict=True))
+    return max(0.0, earned / math.fsum(weight for weight in weights if weight > 0))
 
 
-def open_judge(recipe: Recipe, components: Collection[str] = ()) -> Judge:
-    """Build and check the verifier without loading weights. `components` are the names of the other rewards."""
+def open_judge(recipe: Recipe) -> Judge:
+    """Build and check the verifier without loading weights."""
     settings = recipe.verifier
-    if settings.weight and "verifier" in components:
-        raise InputError("verifier.weight: two rewards would be logged as `reward/verifier`. Rename the other one.")
     scorer = HttpVerifierBackend(settings) if settings.url else open_local_backend(recipe)
     verifier = Judge(recipe, scorer)
     trial_queries = verifier.build_queries(TRIAL_VIEW, 0)

@@ -33,7 +33,7 @@ class EpisodeLengths:
     @classmethod
     def of(cls, recipe: Recipe, prompt: int, context: int | None) -> "EpisodeLengths":
         rollout = recipe.rollout
-        turns = rollout.max_turns if recipe.task.multi_turn else 1
+        turns = rollout.max_turns if recipe.has_environment else 1
         tool_output = (turns - 1) * rollout.max_tool_chars // CHARS_PER_TOKEN
         episode = rollout.max_context or prompt + rollout.max_tokens + tool_output
         episode = min(episode, context or episode)

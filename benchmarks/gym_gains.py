@@ -1,0 +1,51 @@
+"""Train SmolLM2-135M-Instruct on two of reasoning-gym's tasks, with three seeds each, and compare before with after.
+
+    python benchmarks/gym_gains.py OUT [TASK...]
+
+Each run's weights are deleted once it is scored. Finished runs in OUT are reused.
+"""
+
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from statistics import fmean
+
+import whyrl
+from whyrl.envs.problems import load_problems
+from whyrl.envs.reasoning_gym.grader import GymGrader
+
+RECIPE = Path(__file__).parents[1] / "examples/reasoning-gym/recipe.toml"
+TASKS = {
+    "needle_haystack": "min_num_statements=2,max_num_statements=3",
+    "number_format": "max_num_candidates=2,min_n=1,max_n=99",
+}
+SEEDS, HELD_OUT = (0, 1, 2), 200
+
+
+def commonest_answer(train: str, held_out: str) -> tuple[str, float]:
+    """Return the training set's commonest answer, and the held-out score of always giving it."""
+    ((answer, _),) = Counter(each.columns["answer"] for each in load_problems(train)).most_common(1)
+    problems = load_problems(held_out, split="test")
+    rows = {name: [each.columns[name] for each in problems] for name in problems[0].columns}
+    scores = GymGrader()(rows | {"completions": [answer] * len(problems)}, [None] * len(problems), {})
+    return answer, fmean(score.value or 0.0 for score in scores)
+
+
+def main(out: Path, names: list[str]) -> None:
+    for name in names:
+        train = f"reasoning-gym:{name}:{TASKS[name]}"
+        held_out, runs = f"{train},size={HELD_OUT}", [out / name / f"seed-{seed}" for seed in SEEDS]
+        for seed, folder in zip(SEEDS, runs, strict=True):
+            if not (folder / "evals/after").exists():
+                settings = [f"seed={seed}", f"task.train={train}", f"task.eval={held_out}"]
+                whyrl.train(RECIPE, folder, overrides=settings, resume=True)
+                for weights in ("checkpoints", "model"):
+                    shutil.rmtree(folder / weights)
+        print("{}: always answering {!r} scores {:.3f}".format(name, *commonest_answer(train, held_out)), flush=True)
+        subprocess.run([sys.executable, "-m", "whyrl", "compare", ",".join(map(str, runs))], check=False)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:] or list(TASKS))

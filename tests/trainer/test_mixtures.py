@@ -1,0 +1,298 @@
+"""Several sources, epochs, the limit on prompts and the curriculum, and that a run stays exact through them."""
+
+import json
+import os
+import shutil
+import signal
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import tiny
+from runs_on_disk import assert_same_run, lines, log, run, scripted_doctor
+from typer.testing import CliRunner
+
+from whyrl.cli import app
+from whyrl.doctor.logs import read
+from whyrl.errors import InputError
+from whyrl.recipe.evaluation import eval_recipe
+from whyrl.recipe.load import load_recipe
+from whyrl.runs.stored_recipe import open_recipe
+from whyrl.trainer.guard.guard import Guard
+from whyrl.trainer.launch import train
+from whyrl.trainer.metrics import rollout_metrics
+from whyrl.trainer.parent import Parent
+from whyrl.trainer.preflight.full_check import check
+from whyrl.trainer.preflight.inputs import check_overlap
+from whyrl.trainer.prompt_stream import PromptStream, source_turns
+from whyrl.trainer.setup import build_setup
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+OWN = """
+from whyrl.envs import Environment
+
+def letters(completions, word, **kwargs):
+    return [{"score": float(w < "c" or len(c) % 2), "acc": 0.25} for c, w in zip(completions, word)]
+
+class Twice(Environment):
+    def respond(self, messages):
+        return "again" if len(messages) < 3 else None
+
+    def reward(self, messages):
+        return len(messages[-1]["content"]) % 2
+"""
+SOURCES = [
+    {"data": "train.jsonl", "weight": 2},
+    {"data": "words.jsonl", "reward": "own.py:letters", "prompt_template": "say {word}"},
+    {"data": "train.jsonl", "name": "agent", "env": "own.py:Twice"},
+]
+SETS = {"heldout": "heldout.jsonl", "words": "other_words.jsonl", "agent": "heldout.jsonl"}
+
+
+def write_mixture(folder, model, **changes):
+    path = tiny.write_recipe(folder, model, **{"task__train": SOURCES, "task__eval": SETS} | changes)
+    (folder / "own.py").write_text(OWN)
+    for name, words in (("words", "abc"), ("other_words", "wxyz")):
+        rows = [{"word": word, "data_source": f"lab/{'early' if word in 'aw' else 'late'}"} for word in words]
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def rollouts(folder):
+    return [row for file in sorted((folder / "rollouts").iterdir()) for row in lines(file)]
+
+
+def interrupt_after(step):
+    def fault(trainer):
+        report = trainer.logger.report
+        trainer.logger.report = lambda at, *rest: (
+            report(at, *rest),
+            at == step and os.kill(os.getpid(), signal.SIGINT),
+        )
+
+    return fault
+
+
+CURRICULUM = {"task__curriculum": "pass-rate", "train__steps": 6, "train__checkpoint_every": 3}
+
+
+@pytest.fixture(scope="module")
+def whole(tiny_model, tmp_path_factory):
+    """Return the recipe and the folder of a run with three sources and a curriculum."""
+    folder = tmp_path_factory.mktemp("mixture")
+    recipe = write_mixture(folder, tiny_model(), **CURRICULUM)
+    run(recipe, folder / "run")
+    return recipe, folder / "run"
+
+
+def test_every_stretch_of_the_stream_keeps_to_the_weights_wherever_it_starts():
+    weights = {"a": 3, "b": 1, "c": 0.1, "d": 2.5}
+    turns = source_turns(weights, 0, 660)
+    assert Counter(name for name, _ in turns.values()) == {"a": 300, "b": 100, "c": 10, "d": 250}
+    assert [index for name, index in turns.values() if name == "b"] == list(range(100))
+    for start in range(0, 600, 7):
+        assert source_turns(weights, start, 9) == {position: turns[position] for position in range(start, start + 9)}
+
+
+def test_each_source_has_its_own_reward_environment_template_and_metrics(whole):
+    _, folder = whole
+    rows, first = rollouts(folder), log(folder)[1]
+    assert Counter(row["source"] for row in rows) == {"train": 48, "words": 24, "agent": 24}
+    for row in rows:
+        assert ("messages" in row, row["prompt"].startswith("say")) == (row["source"] == "agent", "acc" in row["extra"])
+        if row["source"] == "train":
+            assert row["reward"] == sum(map(str.isdigit, row["completion"])) / 8
+    for name in ("train", "words", "agent"):
+        own = [row["reward"] for row in rows if (row["step"], row["source"]) == (1, name)]
+        assert first[f"source/{name}/reward"] == pytest.approx(fmean(own))
+    assert (first["custom/acc"], first["source/train/share"]) == (0.25, 0.5)
+    assert {"source/lab/early/reward", "source/lab/late/reward", "source/words/reward"} <= read(folder)[
+        0
+    ].signals.keys()
+
+    scores = {name: lines(folder / f"evals/after/{name}.jsonl") for name in SETS}
+    assert ("messages" in scores["agent"][0], "messages" in scores["heldout"][0]) == (True, False)
+    assert log(folder)[-1]["source/lab/early/eval/words"] == scores["words"][0]["score"]
+
+
+def test_a_resume_and_a_fork_are_exact(whole, tmp_path):
+    recipe, folder = whole
+    assert log(folder)[-1]["curriculum/skipped"] > 0
+    assert run(recipe, tmp_path / "run", fault=interrupt_after(4)).step == 4
+    run(recipe, tmp_path / "run", resume=True)
+    assert_same_run(tmp_path / "run", folder)
+    train(load_recipe(recipe), tmp_path / "fork", parent=Parent.parse(f"{folder}@3"), quiet=True)
+    assert (log(tmp_path / "fork"), rollouts(tmp_path / "fork")) == (log(folder), rollouts(folder)[48:])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"sampler__max_staleness": 3, "algorithm__name": "dapo"},
+        pytest.param({"algorithm__name": "dapo"}, marks=pytest.mark.thorough),
+        pytest.param({"sampler__max_staleness": 1}, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_resume_is_exact_with_stale_rollouts_and_dynamic_sampling(tiny_model, tmp_path, changes):
+    recipe = write_mixture(tmp_path, tiny_model(), **CURRICULUM | changes, task__eval={})
+    run(recipe, tmp_path / "whole")
+    shutil.copytree(tmp_path / "whole", tmp_path / "run")
+    for lost in ("checkpoints/step-000006", "model"):
+        shutil.rmtree(tmp_path / "run" / lost)
+    run(recipe, tmp_path / "run", resume=True)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_rollback_rewinds_the_curriculum(tiny_model, tmp_path, monkeypatch):
+    settings = CURRICULUM | {"train__steps": 4, "train__checkpoint_every": 1, "guard__mode": "recover"}
+    recipe, streams = write_mixture(tmp_path, tiny_model(), **settings, task__eval={}), {}
+    monkeypatch.setattr(Guard, "diagnose", Guard.diagnose)
+
+    def watch(trainer):
+        scripted_doctor(trainer)
+        next_batch = trainer.rollouts.next_batch
+        trainer.rollouts.next_batch = lambda generate, setup, step, stream: (
+            streams.setdefault(step, []).append(replace(stream, chances={}))
+            or next_batch(generate, setup, step, stream)
+        )
+
+    run(recipe, tmp_path / "run", fault=watch)
+    assert len(streams[3]) == 3
+    assert streams[3][0].pass_rates
+    assert streams[3][0] == streams[3][1] == streams[3][2]
+
+
+def test_the_curriculum_prefers_problems_that_are_sometimes_solved_and_leaves_reward_unbiased(tiny_model, tmp_path):
+    setup = build_setup(load_recipe(tiny.write_recipe(tmp_path, tiny_model(), task__curriculum="pass-rate")))
+    stream, taken = PromptStream(), []
+    rates = {problem.id: 0.5 if number < 2 else 1.0 for number, problem in enumerate(setup.problems)}
+    for _ in range(300):
+        episodes = [
+            replace(tiny.episode([1], [2], group, reward), problem=problem, rewards={"correct": reward})
+            for group, problem in stream.take(setup, 2).items()
+            for reward in (1.0, 2 * rates[problem.id] - 1)
+        ]
+        stream.record(episodes)
+        taken += episodes
+    assert len({each.problem.id for each in taken[:20]}) == 10
+    assert fmean(rates[each.problem.id] == 0.5 for each in taken) == pytest.approx(2 / 2.8, abs=0.05)
+    assert rollout_metrics(taken, chances=stream.chances)["reward"] == pytest.approx(0.9, abs=0.02)
+
+
+def test_epochs_become_steps_over_the_rows_that_are_short_enough(tiny_model, tmp_path):
+    recipe = tiny.write_recipe(tmp_path, tiny_model(), task__max_prompt_tokens=12, task__eval={})
+    with (tmp_path / "train.jsonl").open("a") as file:
+        file.write(json.dumps({"prompt": "1+" * 300, "answer": "0"}) + "\n")
+    assert run(recipe, tmp_path / "run", "train.epochs=1").step == 3
+    assert run(tmp_path / "run", tmp_path / "run", "train.epochs=2", resume=True).step == 5
+    assert set(Counter(row["id"] for row in rollouts(tmp_path / "run")).values()) == {2 * 4}
+    with pytest.raises(InputError, match="has reached step 5"):
+        run(recipe, tmp_path / "run", "train.epochs=1", resume=True)
+    with pytest.raises(InputError, match=r"no prompt is within .* The shortest has 11"):
+        build_setup(load_recipe(recipe, ["task.max_prompt_tokens=5"]))
+
+
+def test_sft_mixes_sources_by_size_if_they_have_no_weights(tiny_model, tmp_path):
+    changes = {"algorithm__name": "sft", "task__train": ["train.jsonl", "heldout.jsonl"], "task__eval": {}}
+    setup = build_setup(load_recipe(tiny.write_recipe(tmp_path, tiny_model(), **changes), ["train.epochs=2"]))
+    drawn = PromptStream().take_examples(setup, 16).values()
+    assert (len({(each.problem.source, each.problem.id) for each in drawn}), setup.recipe.train.steps) == (16, 8)
+
+
+def test_hashes_trust_overlap_and_moves_cover_every_source(whole, tmp_path, monkeypatch):
+    moved = shutil.copytree(whole[0].parent, tmp_path / "moved")
+    os.rename(whole[0].parent, hidden := tmp_path / "hidden")  # noqa: PTH104
+    try:
+        recipe = open_recipe(moved / "run", trust_code=True)
+    finally:
+        hidden.rename(whole[0].parent)
+    assert (recipe.sources["words"].reward, recipe.sources["agent"].data) == (
+        f"{moved}/own.py:letters",
+        f"{moved}/train.jsonl",
+    )
+    with (moved / "words.jsonl").open("a") as file:
+        file.write('{"word": "w"}\n')
+    with pytest.raises(InputError, match="the content of train has changed"):
+        train(recipe, moved / "run", resume=True, quiet=True)
+    assert [each.evidence for each in check_overlap(build_setup(recipe))] == [
+        "1 of the 4 items of `words` are also trained on."
+    ]
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "somebody-else"))
+    with pytest.raises(InputError, match=r"(?s)task.train = \S+own.py:letters.*task.train = \S+own.py:Twice"):
+        open_recipe(moved / "run")
+
+
+def test_an_evaluation_takes_the_settings_of_the_source_that_its_set_is_named_after(whole):
+    source = load_recipe(whole[0], ["rollout.max_turns=3"])
+    words, agent, plain, gym = (
+        eval_recipe("m", data, source, {}) for data in ("words", "agent", None, "reasoning-gym:gcd")
+    )
+    assert (words.task.prompt_template, Path(words.grader_of("heldout")).name) == ("say {word}", "own.py:letters")
+    assert (Path(agent.task.env).name, agent.grader_of("heldout"), agent.rollout.max_turns) == (
+        "own.py:Twice",
+        "env",
+        3,
+    )
+    assert (plain.task.env, Path(plain.grader_of("heldout")).name) == ("math", "reward.py:digits")
+    assert gym.grader_of("heldout") == "reasoning-gym"
+
+
+def test_check_probes_each_sources_reward_and_names_one_that_teaches_nothing(tiny_model, tmp_path):
+    recipe = write_mixture(tmp_path, tiny_model())
+    (tmp_path / "own.py").write_text(OWN.replace('w < "c"', "True").replace('len(messages[-1]["content"]) % 2', "1"))
+    evidence = [each.evidence for each in check(load_recipe(recipe)).findings]
+    assert "None of the 8 groups of the source `words` has reward variance. Its mean score is 1." in evidence
+    assert any(each.startswith("In the source `agent`: The environment gives 1") for each in evidence)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "audit {run}",
+        "eval {run} --data words --out {out}.jsonl",
+        "ablate {run} --out {out} --workers 1 --seeds 1 --budget 6 --try train.lr=1e-4",
+        pytest.param("probe {run} --limit 2 --samples 2", marks=pytest.mark.thorough),
+    ],
+)
+def test_other_commands_work_on_a_mixture(whole, tmp_path, command):
+    line = command.format(run=whole[1], out=tmp_path / "out")
+    result = CliRunner().invoke(app, [*line.split(), "--json"], catch_exceptions=False)
+    assert result.exit_code in (0, 1), result.output
+    assert json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("sources", "message"),
+    [
+        ([{"data": "a.jsonl", "wieght": 2}], "source 1 of `task.train` has the unknown key `wieght`. Did you mean"),
+        (["a.jsonl", {"weight": 2}], "source 2 of `task.train` has no `data`"),
+        ([{"data": "a.jsonl", "weight": 0}], "`weight` of source 1 of `task.train` is 0"),
+        (["a/train.jsonl", "b/train.csv"], "two sources named `train`"),
+        (["a.jsonl", {"data": "b.jsonl", "env": "serch"}], "In the source `b`, `task.env` is 'serch'"),
+        ([{"data": "a.jsonl", "reward": "text"}], "`reward.correctness` would have no effect"),
+        ([], "`task.train` is"),
+    ],
+)
+def test_bad_sources_are_refused(tmp_path, sources, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe(tiny.write_recipe(tmp_path, "model", task__train=sources, task__eval={}))
+
+
+@pytest.mark.parametrize(("example", "source"), [("mixture", "products"), ("reasoning-gym", None)])
+def test_the_examples_run(byte_model, tmp_path, example, source):
+    small = ["train.steps=1", "rollout.max_tokens=4", "rollout.group_size=2", "eval.limit=2"]
+    run(EXAMPLES / example / "recipe.toml", tmp_path / "run", f"model.name={byte_model}", *small)
+    rows = rollouts(tmp_path / "run")
+    assert source in {row.get("source") for row in rows if "acc" in row["extra"]}
+    assert None not in {row["reward"] for row in rows}
+
+
+def test_a_template_for_other_data_leaves_reasoning_gym_alone(byte_model, tmp_path):
+    (tmp_path / "maths.jsonl").write_text('{"context": "Ann has 2.", "question": "How many?", "answer": 2}')
+    sources = [{"data": "maths.jsonl", "weight": 3}, {"data": "reasoning-gym:gcd:size=2", "weight": 1}]
+    changes = {"task__prompt_template": "{context}\n\n{question}", "task__eval": "reasoning-gym:gcd:size=2"}
+    setup = build_setup(load_recipe(tiny.write_recipe(tmp_path, byte_model, task__train=sources, **changes)))
+    prompts = [each.prompt[:12] for each in (*setup.problems, *setup.eval_sets["heldout"])]
+    assert prompts == ["Ann has 2.\n\n", *["Find the Gre"] * 4]
