@@ -50,10 +50,10 @@ def load_factories(recipe: Recipe) -> dict[str, EnvFactory]:
     factories: dict[str, EnvFactory] = {}
     for name in (*recipe.sources, ""):
         own = recipe.for_source(name)
-        if own.task.env not in recipe.environments:  # Every source has another.
+        if not name and recipe.sources and recipe.eval_sets.keys() <= recipe.sources.keys():  # Nothing runs in it.
             factories[name] = next(iter(factories.values()))
             continue
-        if (key := own.task.model_dump_json()) not in loaded:
+        if (key := repr((own.task, own.reward.correctness == "env"))) not in loaded:
             with naming_source(name):
                 loaded[key] = load_env_factory(own, E5, get_json_schema)
         factories[name] = loaded[key]

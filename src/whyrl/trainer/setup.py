@@ -204,8 +204,11 @@ def build_setup(
         longest_fitting([(each, prompt_length(each, chat)) for each in items], recipe.for_source(name), source)
         for name, items in data.eval_sets.items()
     ]
+    # A warm start belongs to no source, and takes the tools of the first environment that has any.
+    tools = {name: info.tools for name, info in env_infos.items()}
+    tools[""] = tools[""] or next(filter(None, tools.values()), [])
     examples = {
-        name: tokenize_demonstrations(recipe, name, items, chat, env_infos[name], source, progress)
+        name: tokenize_demonstrations(recipe, name, items, chat, tools[name], source, progress)
         for name, items in demonstrations.items()
     }
     specs = (recipe.reward.correctness, *recipe.reward.auxiliary, *map(recipe.grader_of, recipe.eval_sets))
@@ -342,7 +345,7 @@ def tokenize_demonstrations(
     name: str,
     demonstrations: list[Demonstration],
     chat: Chat,
-    env_info: EnvInfo,
+    tools: list[Schema],
     source: ModelSource,
     progress: Callable[[str], None],
 ) -> list[Episode]:
@@ -350,7 +353,7 @@ def tokenize_demonstrations(
     examples = []
     for number, each in enumerate(demonstrations):
         with error_context(each.place):
-            segments = chat.with_tools(each.tools or env_info.tools).demonstration(each.messages)
+            segments = chat.with_tools(each.tools or tools).demonstration(each.messages)
         *prompt, reply = each.messages
         problem = Problem(str(number), prompt, None, place=each.place, source=name)
         examples.append(Episode(problem, number, segments, reply["content"]))
