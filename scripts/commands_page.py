@@ -38,7 +38,7 @@ GUIDES = {
     "compare": "evaluation.md",
     "promote": "evaluation.md",
     "budget": "evaluation.md",
-    "audit": "search-and-swe.md",
+    "audit": "audit.md",
     "probe": "evaluation.md",
     "vet": "vllm.md",
     "lab": "resume-and-recover.md",

@@ -6,8 +6,11 @@ import subprocess
 import sys
 
 import pytest
+import quirky_rollouts
 import trl_runs
 from runs_on_disk import PROCESSES
+from transformers import TrainerControl, TrainerState
+from trl import GRPOConfig
 from trl_runs import STEPS, WRECKED_AT, Wreck, trainer_for
 
 import whyrl
@@ -86,3 +89,16 @@ def test_a_misspelt_mode_is_refused_before_training():
 def test_importing_whyrl_imports_no_transformers():
     check = "import sys, whyrl, whyrl.integrations, whyrl.rewards; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_saved_completions_give_a_warning_that_stops_nothing(tmp_path, capsys):
+    args = GRPOConfig(str(quirky_rollouts.write_run(tmp_path)), log_completions=True, use_cpu=True, bf16=False)
+    callback, state, control = DoctorCallback("stop"), TrainerState(max_steps=100), TrainerControl()
+    callback.on_train_begin(args, state, control)
+    state.global_step, state.log_history = 21, [{"step": step, "reward": step / 20} for step in range(1, 21)]
+    callback.on_step_end(args, state, control)
+    assert "warning rewarded-pattern" in capsys.readouterr().err and not control.should_training_stop
+    callback.on_train_end(args, state, control)
+    said = capsys.readouterr().err
+    assert "whyrl: at-risk" in said and "warning rewarded-pattern" not in said
+    assert "let us delve" in (tmp_path / "report.html").read_text()

@@ -3,19 +3,23 @@
 import itertools
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import collapse
 import pytest
+import quirky_rollouts
 import tiny
 import torch
 from collapse import RATE, wreck
 from runs_on_disk import assert_same_run, killed_at, lines, log, run, scripted_doctor
 
+from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis, Finding, RankedCause
 from whyrl.doctor.experiment.candidates import REMEDIES
 from whyrl.doctor.verdict import reason_to_stop
 from whyrl.recipe.load import build_recipe, with_changes
-from whyrl.runs.folder import RunFolder
+from whyrl.runs import Run
+from whyrl.runs.folder import RunFolder, write_document, write_lines
 from whyrl.runs.records import read_interventions, read_result
 from whyrl.trainer.guard import guard as guard_module
 from whyrl.trainer.guard.remedies import choose_remedy
@@ -177,3 +181,19 @@ def test_no_remedy_touches_the_reward_or_the_data():
     for remedy in REMEDIES.values():
         changed = with_changes(recipe, remedy(recipe.flat()))
         assert (changed.task, changed.reward) == (recipe.task, recipe.reward)
+
+
+def test_a_rewarded_pattern_is_printed_once_and_bears_on_no_decision(tmp_path):
+    def write(folder, step, rows):
+        records = (row | {"group": row["prompt"], "reward": sum(row["rewards"].values())} for row in rows)
+        write_lines(RunFolder(folder).rollouts(step), records)
+
+    (tmp_path / "rollouts").mkdir()
+    folder, printed = RunFolder(quirky_rollouts.write_run(tmp_path, write)), []
+    write_document(folder.manifest, {})
+    guard = guard_module.Guard(folder, SimpleNamespace(finding=printed.append), None)
+    run = Run.of_rows("run", "whyrl", [{"step": step, "reward": step / 20} for step in range(1, 21)])
+    guard.diagnose(run.until(19))
+    assert not printed  # Mining is not due.
+    assert guard.diagnose(run) == guard.diagnose(run) == diagnose_run(run)
+    assert [(each.id, each.severity) for each in printed] == [("rewarded-pattern", "warning")]

@@ -41,7 +41,7 @@ COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "compare": (compare.compare, "Test whether a gain is more than noise."),
     "promote": (promote.promote, "Test whether a run passes its recipe's gates."),
     "budget": (budget.budget, "Estimate how many seeds or items it takes to detect a gain."),
-    "audit": (audit.audit, "Show what an agent does, and how it fails."),
+    "audit": (audit.audit, "Find what the rewards teach, and how an agent fails."),
     "probe": (probe.probe, "Show what training changed in a model."),
     "vet": (vet.vet, "Test whether a faster sampler is safe to train with."),
     "lab": (lab.lab, "Break a tiny model's training on purpose, then fix it."),

@@ -11,9 +11,13 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from whyrl.doctor.audit.episodes import EpisodeReader
+from whyrl.doctor.audit.learned import find_patterns_so_far, is_mining_due
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis, Finding
 from whyrl.doctor.logs import read_history
+from whyrl.doctor.logs.rollouts import find_rollout_files
+from whyrl.doctor.logs.saved_rollouts import with_saved_samples
 from whyrl.doctor.report import summary
 from whyrl.doctor.report.alerts import Alerts
 from whyrl.doctor.report.files import report_path, write_reports
@@ -78,6 +82,7 @@ class _RunMonitor:
         self.alerts = Alerts()
         self.warnings: set[str] = set()
         self.rows_seen = 0
+        self.mined_at = state.global_step
         self.stop: Intervention | None = None
 
     def review(self, state: TrainerState) -> None:
@@ -90,13 +95,24 @@ class _RunMonitor:
         if self.may_stop and step < state.max_steps and (finding := reason_to_stop(diagnosis)):
             self.stop = self.build_stop(finding, diagnosis, step)
         self.keep_last_good(diagnosis)
+        announced = self.announce(run, replace(diagnosis, findings=[*diagnosis.findings, *self.find_patterns(run)]))
         # Write the reports now, and not only at the end, which a broken run may never reach.
-        if any(finding.severity == "critical" for finding in self.announce(run, diagnosis)) and not self.stop:
+        if any(finding.severity == "critical" for finding in announced) and not self.stop:
             _print(line(f"whyrl: {self.describe_last_good(diagnosis)}"))
             write_reports(self.folder, run, diagnosis)
 
+    def find_patterns(self, run: Run) -> list[Finding]:
+        """Mine the completions that TRL has saved, if that has fallen due. The result bears on no decision."""
+        step = run.last_step or 0
+        if not (self.config.get("log_completions") and any(map(is_mining_due, range(self.mined_at + 1, step + 1)))):
+            return []
+        self.mined_at = step
+        return find_patterns_so_far(
+            EpisodeReader.of(self.folder, find_rollout_files(self.folder / "completions")), step
+        )
+
     def finish(self, state: TrainerState) -> None:
-        run, diagnosis = self.diagnose(state)
+        run, diagnosis = self.diagnose(state, with_completions=True)
         write_reports(self.folder, run, diagnosis)
         self.announce(run, diagnosis)
         lines = [f"{diagnosis.verdict}. {diagnosis.summary}"]
@@ -106,8 +122,11 @@ class _RunMonitor:
             lines += [self.describe_last_good(diagnosis), f"Postmortem: {self.folder / 'postmortem.md'}"]
         _print(*(line(f"whyrl: {text}") for text in [*lines, f"Report: {report_path(self.folder)}"]))
 
-    def diagnose(self, state: TrainerState) -> tuple[Run, Diagnosis]:
+    def diagnose(self, state: TrainerState, *, with_completions: bool = False) -> tuple[Run, Diagnosis]:
         run = read_history(state.log_history, "trl", self.config)
+        if with_completions and self.config.get("log_completions"):
+            samples = with_saved_samples(run, self.folder / "trainer_state.json").samples
+            run = replace(run, samples=[each for each in samples if (each.step or 0) <= state.global_step])
         saved = {step: path for step in self.checkpoints.saved if (path := self.checkpoints.path(step))}
         stops = [self.stop] if self.stop else []
         run = replace(run, name=self.folder.resolve().name, interventions=stops, checkpoints=saved)

@@ -67,6 +67,7 @@ class Sample:
     truncated: bool | None = None
     calls: list[str] | None = None  # an agent's tool calls, with results. `completion` is then only its last turn
     invalid_calls: int = 0
+    advantage: float | None = None  # where the log holds it
 
 
 @dataclass(frozen=True)

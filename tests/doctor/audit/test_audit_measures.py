@@ -142,7 +142,8 @@ def test_damaged_lines_and_a_deleted_step_are_skipped_and_noted(tmp_path):
     (run / "rollouts/step-000002.jsonl").unlink()
     found = audit_episodes(reader)
     assert found.episodes == 17
-    assert found.notes == ["Skipped what is not a whole episode: all of step-000002.jsonl and 8 more."]
+    skipped, thin = found.notes
+    assert skipped == "Skipped what is not a whole episode: all of step-000002.jsonl and 8 more." and "too thin" in thin
 
 
 def test_a_tools_own_key_named_segments_is_not_taken_for_the_tokens(tmp_path):

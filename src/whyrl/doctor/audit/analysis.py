@@ -8,8 +8,22 @@ import numpy as np
 
 from whyrl.doctor.audit import statistics
 from whyrl.doctor.audit.episodes import SOLVED, UNSCORED, EpisodeReader, Logged
-from whyrl.doctor.audit.statistics import BASES, EVERYONE, MAX_NAMES, OTHER, SUCCESS, ClusteredMean, EpisodeStats, Key
+from whyrl.doctor.audit.learned import sampled_into
+from whyrl.doctor.audit.statistics import (
+    BASES,
+    EVERYONE,
+    MAX_NAMES,
+    OTHER,
+    REWARD,
+    SUCCESS,
+    ClusteredMean,
+    EpisodeStats,
+    Key,
+)
 from whyrl.doctor.logs import settings_in
+from whyrl.doctor.mining.miner import mine
+from whyrl.doctor.mining.results import LearnedPattern, Mined
+from whyrl.doctor.mining.rollouts import QUICK, Budget, GroupSampler
 from whyrl.errors import InputError, did_you_mean
 from whyrl.stats.intervals import ALPHA, Estimate
 
@@ -80,6 +94,9 @@ class Audit:
     failures: list[OutcomeMeasure]  # the most common in the late window first, and `unscored` last
     examples: dict[str, list[Logged]]  # the first and the latest episode of each outcome
     notes: list[str]
+    learned: list[LearnedPattern]  # what a reward teaches apart from correctness, likeliest first
+    intended: list[LearnedPattern]  # the same, where the reward was evidently written to teach it
+    mined_groups: int  # 0 if the log is too thin to tell
 
     @property
     def is_evaluation(self) -> bool:
@@ -91,17 +108,22 @@ class Audit:
         return next((measure for measure in self.measures if measure.name == "success"), None)
 
 
-def audit_episodes(reader: EpisodeReader) -> Audit:
-    stats = EpisodeStats.from_episodes(reader)
+def audit_episodes(reader: EpisodeReader, budget: Budget = QUICK) -> Audit:
+    """Measure every episode, and mine as many of them for patterns as `budget` allows."""
+    sampler = GroupSampler(budget)
+    stats = EpisodeStats.from_episodes(sampled_into(sampler, reader))
     if not stats.means:
         raise InputError(_explain_no_episodes(reader))
     if not stats.has_partial_scores:  # it would repeat `success`
         stats.means.pop(("overall", "score"), None)
+    # In a log with a reward and no correctness, the reward stands in for success, and nothing has failed to be scored.
+    stats.means.pop(REWARD if SUCCESS in stats.means or REWARD not in stats.means else (UNSCORED, UNSCORED), None)
     windowed = WindowedStats(stats, sorted(step for step in stats.means[EVERYONE] if step is not None))
     settings = settings_in(reader.path, []) if reader.path.is_dir() else {}
     early, late = [(steps[0], steps[-1]) for steps in windowed.windows] or (None, None)
     everyone = windowed.sum_over(EVERYONE)
     overall = sorted(windowed.keys("overall"), key=lambda key: key != SUCCESS)
+    mined = mine(sampler) if windowed.steps else Mined()
     result = Audit(
         name=reader.path.resolve().name,
         multi_turn=stats.has_agent,
@@ -117,8 +139,11 @@ def audit_episodes(reader: EpisodeReader) -> Audit:
         failures=windowed.outcomes("failure") + windowed.outcomes(UNSCORED),
         examples=stats.examples,
         notes=[],
+        learned=list(mined.learned),
+        intended=list(mined.intended),
+        mined_groups=mined.groups,
     )
-    return replace(result, notes=_collect_notes(result, reader, stats))
+    return replace(result, notes=[*_collect_notes(result, reader, stats), *mined.notes])
 
 
 @dataclass

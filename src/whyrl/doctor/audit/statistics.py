@@ -16,7 +16,7 @@ MAX_NAMES = 50  # per kind; an environment that makes up a class for every episo
 OTHER, UNKNOWN_TOOL = "(other)", "(no such tool)"
 
 Key = tuple[str, str]  # a kind and a name
-SUCCESS, EVERYONE = ("overall", "success"), ("base", "everyone")
+SUCCESS, REWARD, EVERYONE = ("overall", "success"), ("overall", "reward"), ("base", "everyone")
 # These kinds are summed only in the groups where they occur. They are zero in the rest of their base.
 BASES = {"tool": EVERYONE, "stop": EVERYONE, "unscored": EVERYONE, "failure": SUCCESS}
 
@@ -168,6 +168,7 @@ class EpisodeStats:
         yield EVERYONE, [0.0] * len(group)
         yield SUCCESS, [episode.outcome == SOLVED for episode in scored]
         yield ("overall", "score"), [episode.score or 0.0 for episode in scored]
+        yield REWARD, [episode.reward for episode in group if episode.reward is not None]
         yield ("overall", "turns"), [episode.turns for episode in agents]
         yield ("overall", "tokens"), [tokens for each in agents if (tokens := sum(each.line.turns) or each.line.length)]
         yield ("overall", "verifier"), [each.verifier.score for each in group if each.verifier.score is not None]

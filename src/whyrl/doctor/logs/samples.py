@@ -74,6 +74,7 @@ def to_sample(record: Record) -> Sample:
         components=numbers_in(record.get("rewards")),
         answer=None if answer in (None, "") else _to_text(answer),
         truncated=IS_TRUNCATED.get(str(record.get("stop"))),
+        advantage=finite_number(record.get("advantage")),
         **_tool_call_fields(record),
     )
 

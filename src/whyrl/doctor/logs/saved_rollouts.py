@@ -25,14 +25,14 @@ def add_saved_samples(entries: list[FileRun]) -> list[FileRun]:
     """Give samples to each run that has none. The runs that share one log cannot be told apart, and get none."""
     counts = Counter(entry.path for entry in entries)
     return [
-        replace(entry, run=_with_samples(entry.run, entry.path))
+        replace(entry, run=with_saved_samples(entry.run, entry.path))
         if counts[entry.path] == 1 and entry.path != STDIN
         else entry
         for entry in entries
     ]
 
 
-def _with_samples(run: Run, log: Path) -> Run:
+def with_saved_samples(run: Run, log: Path) -> Run:
     if run.samples or not run.signals or not (files := find_rollouts_beside(log)):
         return run
     notes = list(run.notes)

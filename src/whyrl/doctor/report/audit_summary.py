@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from whyrl.doctor.audit.analysis import Audit, BehaviourMeasure, Measure, ToolUse
 from whyrl.doctor.audit.episodes import SOLVED, UNSCORED
 from whyrl.doctor.audit.statistics import direction
+from whyrl.doctor.mining.results import TOTAL, LearnedPattern
 from whyrl.formatting import counted, figure, interval, step_range
 from whyrl.stats.intervals import Estimate
 
@@ -18,8 +19,9 @@ def describe_extent(audit: Audit) -> str:
 
 
 def summarize(audit: Audit) -> str:
-    """Summarize the audit: the success rate, the behaviours that changed, and the most common failure."""
-    sentences = [_describe_success(audit.success)]
+    """Summarize the success rate, the behaviours that changed, the most common failure, and what is learned."""
+    reward = next((each for each in audit.measures if each.name == "reward"), None)
+    sentences = [_describe_reward(reward) if reward else _describe_success(audit.success)]
     for trend, heading in (("rose", "More"), ("fell", "Less")):
         if names := [each.name for each in audit.behaviours if each.trend == trend]:
             listed = ", ".join(names[:MAX_NAMED]) + ", ..." * bool(names[MAX_NAMED:])
@@ -28,7 +30,33 @@ def summarize(audit: Audit) -> str:
         sentences.append("No behaviour has changed beyond noise.")
     if (worst := next((each for each in audit.failures if each.name != UNSCORED), None)) and worst.latest:
         sentences.append(f"Most common failure{' late in training' * bool(worst.late)}: {worst.name}.")
-    return " ".join(sentences)
+    return " ".join(filter(None, [*sentences, _describe_learned(audit)]))
+
+
+def _describe_learned(audit: Audit) -> str:
+    if audit.learned:
+        return f"The model follows the reward on {counted(len(audit.learned), 'pattern')}, apart from correctness."
+    return "No unintended pattern was found." if audit.mined_groups else ""
+
+
+def describe_effect(pattern: LearnedPattern) -> str:
+    """Describe what the component does to the pattern, without naming the pattern."""
+    by = "the total reward" if pattern.component == TOTAL else pattern.component
+    sizes = f"{pattern.effect:+.2g}, advantage {pattern.advantage:+.2g}"
+    trend = f"It {pattern.describe_trend()}, from step {pattern.onset_step}."
+    return f"{pattern.direction.capitalize()} by {by} ({sizes}). {trend}"
+
+
+def pattern_polyline(pattern: LearnedPattern) -> "Polyline":
+    high, last = max(0.25, *pattern.curve), len(pattern.curve) - 1
+    points = (f"{100 * index / last:.1f},{100 * (1 - value / high):.1f}" for index, value in enumerate(pattern.curve))
+    return Polyline(" ".join(points), "", 0, high)
+
+
+def _describe_reward(reward: Measure) -> str:
+    change = f"went from {format_mean(reward.early)} to {format_mean(reward.late)}"
+    level = f"is {format_mean(reward.overall)}"
+    return f"The log has no correctness score. The reward {change if reward.change else level}."
 
 
 def _describe_success(success: Measure | None) -> str:

@@ -1,5 +1,6 @@
 """The terminal shows an audit on one screen, or one whole transcript."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ from rich.text import Text
 
 from whyrl.doctor.audit.analysis import Audit, BehaviourMeasure, Measure, ToolUse
 from whyrl.doctor.audit.episodes import SOLVED, Logged
+from whyrl.doctor.mining.results import Example, LearnedPattern
 from whyrl.doctor.report import audit_summary, transcript
 from whyrl.doctor.report.audit_summary import (
     format_advantage,
@@ -28,6 +30,7 @@ Row = tuple[Measure | None, list[Text], Text]  # what its sparkline shows, its c
 AnyMeasure = TypeVar("AnyMeasure", bound=Measure)
 ENTRY_STYLES = {"system": "dim", "user": "", "model": "bold", "call": "cyan", "result": "dim", "error": "red"}
 DIFF_STYLES = {"file": "bold", "hunk": "cyan", "added": "green", "removed": "red", "": ""}
+MAX_PATTERNS = 5
 OUTCOME_COLUMNS = "{:>4} {:>4} {:>6} {:>5}"
 
 
@@ -48,6 +51,7 @@ def _render_audit(
 ) -> Iterator[RenderableType]:
     yield Text.assemble(line(audit.name, "bold"), (f" ({audit_summary.describe_extent(audit)})", "dim"))
     yield line(audit_summary.summarize(audit))
+    yield from _render_patterns(audit, options, others, gaps=gaps, verbose=verbose)
     reward_headings = ("", "") if audit.is_evaluation else ("reward", "adv.")
     sections: list[tuple[str, str, Sequence[Measure], int | None]] = [
         ("Overall", "", audit.measures, others),
@@ -75,8 +79,51 @@ def _render_audit(
         advantage = "" if audit.is_evaluation else " adv.: its extra reward within a group."
         footer.append(("Key", f"with, w/o: success with and without it.{advantage}"))
     windows = audit_summary.describe_windows(audit)
-    footer.append(("More", f"--show EPISODE, --html FILE{', -v' * (not verbose)}. {windows}"))
+    confirm = ", --confirm" * (bool(audit.learned) and not any(each.confirmation for each in audit.learned))
+    footer.append(("More", f"--show EPISODE, --html FILE{confirm}{', -v' * (not verbose)}. {windows}"))
     yield labelled((label, line(text, "" if label == "Note" else "dim")) for label, text in footer)
+
+
+def _render_patterns(
+    audit: Audit, options: ConsoleOptions, limit: int | None, *, gaps: bool, verbose: bool
+) -> Iterator[RenderableType]:
+    """Render each learned pattern with examples, and name the intended ones."""
+    rows: list[tuple[Text, RenderableType]] = []
+    shown = audit.learned[: limit or (None if verbose else MAX_PATTERNS)]
+    for pattern in shown:
+        heading = Text("  ").join([line(pattern.pattern, "bold"), Text(_draw_pattern(pattern, options), "cyan")])
+        verdict = pattern.confirmation.describe() if pattern.confirmation else ""
+        facts = line(f"{audit_summary.describe_effect(pattern)} {pattern.remark} {verdict}")
+        examples = pattern.examples[: None if verbose else int(limit is None or pattern is shown[0])]
+        quoted = [_render_example(each, options.max_width - len("Intended ")) for each in examples]
+        rows.append((Text("Learned", "bold yellow"), Group(heading, facts, *quoted)))
+    if more := len(audit.learned) - len(shown):
+        rows.append((Text(), Text(f"and {more} more (-v)", "dim")))
+    if verbose:
+        intended = [f"{each.pattern}. {audit_summary.describe_effect(each)} {each.remark}" for each in audit.intended]
+    else:
+        intended = ["; ".join(f"{each.pattern}, {each.direction} by {each.component}" for each in audit.intended)]
+    rows += [(Text("Intended", "dim"), line(text, "dim")) for text in intended if text and limit is None]
+    if rows:
+        yield from [Text()] * gaps
+        yield hanging(rows)
+
+
+def _render_example(example: Example, width: int) -> Text:
+    """Render an excerpt on one line, with its address and with the pattern in view."""
+    before, match, after = (
+        printable(re.sub(r"\s+", " ", each)) for each in (example.before, example.match, example.after)
+    )
+    before = f"…{before[-width // 3 :]}" if match and len(before) > width // 3 else before
+    row = Text.assemble((f"{example.address} {before}", "dim"), (match, "bold"), (after, "dim"), no_wrap=True)
+    row.truncate(width, overflow="crop")
+    return row
+
+
+def _draw_pattern(pattern: LearnedPattern, options: ConsoleOptions) -> str:
+    points = len(pattern.curve)
+    signal, top = Signal("", np.arange(points), np.array(pattern.curve)), audit_summary.pattern_polyline(pattern).high
+    return sparkline("reward", signal, Axis(0, points - 1, points), ascii_only=options.ascii_only, top=top)
 
 
 def _most_important(measures: Sequence[AnyMeasure], limit: int | None) -> list[AnyMeasure]:

@@ -1,12 +1,14 @@
 """The guard runs the doctor during training. It warns, or asks the loop to stop, or to roll back and change a setting.
 
-A review depends only on the log and on `guard.json`, never on timings or on memory, so a run that is killed and
-resumed decides as an uninterrupted one would.
+A review depends only on the log, the stored rollouts and `guard.json`, never on timings or on memory, so a run that is
+killed and resumed decides as an uninterrupted one would.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from whyrl.doctor.audit.episodes import EpisodeReader
+from whyrl.doctor.audit.learned import find_patterns_so_far, is_mining_due
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis, Finding
 from whyrl.doctor.report.alerts import Alerts
@@ -39,7 +41,8 @@ class Guard:
 
     def is_due(self, recipe: Recipe, step: int) -> bool:
         is_saved = is_scheduled_checkpoint(recipe, step) or is_guard_checkpoint(recipe, step)
-        return not is_guarded(recipe) or is_review_due(step) or is_saved or step == recipe.train.steps
+        is_regular = is_review_due(step) or is_mining_due(step)
+        return not is_guarded(recipe) or is_regular or is_saved or step == recipe.train.steps
 
     def review(self, setup: RunSetup, step: int) -> Intervention | None:
         """Diagnose the run up to `step`, and return the stop or the rollback that it calls for, if any."""
@@ -72,9 +75,13 @@ class Guard:
         return replace(run, settings=setup.recipe.flat(), eval_items=sizes)
 
     def diagnose(self, run: Run) -> Diagnosis:
-        """Diagnose the run, and print the findings that are new."""
-        diagnosis = diagnose_run(run)
-        for alert in self.alerts.new(run, diagnosis):
+        """Diagnose the run, and print the findings that are new.
+
+        A pattern in the rollouts is printed but left out of the diagnosis, so that it bears on no decision.
+        """
+        diagnosis, step = diagnose_run(run), run.last_step or 0
+        patterns = find_patterns_so_far(EpisodeReader.at(self.folder.path), step) if is_mining_due(step) else []
+        for alert in self.alerts.new(run, replace(diagnosis, findings=[*diagnosis.findings, *patterns])):
             self.console.finding(alert.finding)
         return diagnosis
 

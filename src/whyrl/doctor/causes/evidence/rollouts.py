@@ -30,6 +30,12 @@ def equal_texts_equal_rewards(log: Context) -> str | None:
     return f"{repeats.count} of {repeats.total} repeated completions got a different reward" if is_stable else None
 
 
+@evidence("rollouts", identifies="rewarded-phrase", contradicts="none")
+def pattern_carries_advantage(log: Context) -> str | None:
+    """Where the model has stopped improving, the fault is in how the rewards are combined, and has its own evidence."""
+    return None if log.finding("reward-hacking") else log.found("rewarded-pattern")
+
+
 @evidence("rollouts", identifies="inverted-reward")
 def wrong_outscores_right(log: Context) -> str | None:
     return log.found("inverted-reward")
