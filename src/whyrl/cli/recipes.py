@@ -1,12 +1,13 @@
-"""`whyrl recipes` lists the built-in recipes, or prints one."""
+"""`whyrl recipes` lists the built-in recipes, prints one, or translates another trainer's config into one."""
 
 import re
+from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option, echo
 
 from whyrl.cli.options import JsonFlag
-from whyrl.cli.output import print_json
+from whyrl.cli.output import print_json, print_status
 from whyrl.errors import InputError, did_you_mean
 
 TOPICS = ("quickstart", "math", "search", "entropy", "moe", "swe", "distill")  # The recipes are listed in this order.
@@ -20,15 +21,58 @@ def recipes(
     name: Annotated[
         str | None, Argument(metavar="NAME", help="The recipe to print. Without one, list all recipes.")
     ] = None,
+    source: Annotated[
+        Path | None,
+        Option("--from", metavar="FILE", help="Translate a TRL config in YAML or JSON, a verl script, or verl's YAML."),
+    ] = None,
+    gpus: Annotated[
+        int | None,
+        Option(min=1, max=64, metavar="N", help="With --from, the GPUs that train. TRL's batch grows with it."),
+    ] = None,
+    variables: Annotated[
+        list[str] | None, Option("--var", metavar="NAME=VALUE", help="With --from, a variable that the script expects.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the built-in recipes, or print one to start from.
+    """List the built-in recipes, print one to start from, or translate a TRL or verl config.
 
     \b
     Examples:
       whyrl recipes quickstart > my.toml
       whyrl recipes math-8gpu > my.toml
+      whyrl recipes --from grpo.yaml --gpus 8 > my.toml
+      whyrl recipes --from run_grpo.sh --var MODEL_PATH=Qwen/Qwen3-4B > my.toml
     """
+    if source and name:
+        raise InputError("Give a built-in recipe's name or --from, and not both.")
+    if source:
+        _translate(source, gpus, variables or [], as_json)
+    elif gpus or variables:
+        raise InputError("--gpus and --var would have no effect without --from.")
+    else:
+        _show_builtin(name, as_json)
+
+
+def _translate(source: Path, gpus: int | None, variables: list[str], as_json: bool) -> None:
+    from whyrl.formatting import counted
+    from whyrl.recipe.importer.convert import import_config
+    from whyrl.recipe.importer.render import render
+
+    if not all(re.match(r"\w+=", each) for each in variables):
+        raise InputError("--var takes NAME=VALUE, as in --var NNODES=1. A script's first argument has the name 1.")
+    imported = import_config(source, gpus, dict(each.partition("=")[::2] for each in variables))
+    if as_json:
+        print_json(imported)
+        return
+    echo(render(imported).encode(), nl=False)  # TOML is UTF-8, whatever the locale.
+    print_status(
+        f"Read the recipe's comments. They list {counted(len(imported.to_do), 'thing')} to do, "
+        f"{counted(len(imported.differences), 'difference')} in the objective, and "
+        f"{counted(len(imported.unmatched), 'setting')} that it lacks."
+    )
+
+
+def _show_builtin(name: str | None, as_json: bool) -> None:
     import tomllib
 
     from whyrl.recipe.load import builtin_recipes
@@ -46,6 +90,7 @@ def recipes(
             print(heading, *rows, sep="\n")
     elif name not in texts:
         hint = did_you_mean(name, texts)
+        hint += " To translate a file, write --from before it." * Path(name).suffix.startswith(".")
         raise InputError(f"No built-in recipe is called `{name}`.{hint} There are: {', '.join(names)}.")
     elif as_json:
         print_json(listed[name] | {"recipe": tomllib.loads(texts[name])})

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.text import read_text
+from whyrl.recipe.foreign import refuse_foreign
 from whyrl.recipe.messages import control_character_errors, explain_syntax_error, explain_validation_error
 from whyrl.recipe.paths import resolve_paths
 from whyrl.recipe.presets import implied_defaults, non_default_values
@@ -135,6 +136,7 @@ def read_toml(path: Path) -> Tables:
     try:
         return tomllib.loads(text)
     except ValueError as error:
+        refuse_foreign(path, text)
         raise InputError(f"{path}: not valid TOML: {explain_syntax_error(error, text)}") from None
     except RecursionError:
         raise InputError(f"{path}: values are nested too deeply. A recipe has tables of plain values.") from None

@@ -1,4 +1,4 @@
-"""The learning rate against transformers' schedules, and Adam's settings against its formula."""
+"""The learning rate against transformers' and verl's schedules, and Adam's settings against its formula."""
 
 import pytest
 import tiny
@@ -28,6 +28,12 @@ def test_every_step_has_the_rate_that_transformers_gives_it(settings, name, opti
         assert learning_rate(train, step) == pytest.approx(scheduler.get_last_lr()[0], abs=1e-12)
         optimizer.step()
         scheduler.step()
+
+
+def test_a_floored_cosine_has_the_rates_that_verl_gives_it():
+    train = TrainConfig(steps=7, lr=1.0, schedule="cosine", min_lr_ratio=0.1, warmup_steps=2, warmup_from_zero=True)
+    from_verl = [0.0, 0.5, 1.0, 0.914058, 0.689058, 0.410942, 0.185942]  # by 0.9.1's `get_cosine_schedule_with_warmup`
+    assert [learning_rate(train, step) for step in range(1, 8)] == pytest.approx(from_verl, abs=1e-6)
 
 
 @pytest.mark.parametrize("learner", [{}, {"learner__optimizer": "adamw-8bit"}, {"learner__offload": True}])
