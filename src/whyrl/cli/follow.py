@@ -126,8 +126,7 @@ class LogFollower:
         """Return a new result if the logs have changed, or a run's status has, as when it goes quiet."""
         current = fingerprint(self.request.paths)  # taken before reading, so that no later write is missed
         if current != self.fingerprint:
-            self.fingerprint, self.last_read = current, None
-            self.last_read = doctor_steps.read_and_diagnose(self.request)
+            self.last_read, self.fingerprint = doctor_steps.read_and_diagnose(self.request), current
             for run in self.last_read.runs:
                 self.silences[run.name].observe(run, self.clock())
         elif not self.last_read or [self._activity(run).status for run in self.last_read.runs] == self.statuses:

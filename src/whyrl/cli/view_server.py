@@ -42,11 +42,8 @@ def following(request: DoctorRequest) -> Iterator[LivePage]:
     def follow_logs() -> None:
         if result := follower.poll():
             page.problems["logs"] = [error.message for error in result.errors]
-            if result.runs:
-                page.set_diagnoses(result.runs, result.diagnoses, result.page_outlooks)
-            elif page.snapshot.version:
-                page.problems["logs"].append("The diagnosis below is from before that.")
-            else:
+            page.set_diagnoses(result.runs, result.diagnoses, result.page_outlooks)
+            if not (result.runs or page.snapshot.version):
                 print_status(f"waiting: {result.errors[0].message}")
         page.update_snapshot()
 

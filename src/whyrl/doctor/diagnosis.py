@@ -62,6 +62,7 @@ class Finding:
     causes: list[Cause] = field(default_factory=list)  # likeliest first
     signals: list[str] = field(default_factory=list)  # where to look, the most relevant first
     examples: list[str] = field(default_factory=list)  # quoted completions or error lines
+    searches: list[str] = field(default_factory=list, metadata=INTERNAL, kw_only=True)  # texts that find more examples
     tag: Tag | None = field(default=None, metadata=INTERNAL)
 
 

@@ -87,9 +87,9 @@ ARITHMETIC = re.compile(r"[\d.,]{1,5}|\d*\.\d+(?:e-?\d+)?|[\d.,(]+[-+*/^=!x×][-
 remembered: dict[str, None] = {}
 
 
-def mask(text: str) -> str:
-    """Return `text` with each secret in it replaced by `***`."""
-    return _mask(text, _known_secrets())
+def mask(text: str, *, is_content: bool = False) -> str:
+    """Return `text` with each secret in it replaced by `***`. A prompt or a completion `is_content`: see `masked`."""
+    return _mask(text, _known_secrets(), is_content=is_content)
 
 
 def masked(document: Any) -> Any:

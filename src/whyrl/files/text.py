@@ -183,6 +183,6 @@ def _join_within_limits(chunks: Iterator[bytes], source: str, fix: str) -> bytes
     return content.getvalue()
 
 
-def printable(text: str) -> str:
+def printable(text: str, *, is_content: bool = False) -> str:
     """Return `text` with its secrets masked and its control characters escaped, so they cannot drive a terminal."""
-    return CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), mask(text))
+    return CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), mask(text, is_content=is_content))

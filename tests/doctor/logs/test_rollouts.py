@@ -39,7 +39,7 @@ def test_trl_gives_components_their_sum_and_the_advantage(tmp_path):
     write_trl(tmp_path, 9, sums())
     assert [(file.step, file.trainer) for file in find_rollout_files(tmp_path)] == [(9, "trl"), (10, "trl")]
     read = records(tmp_path)
-    assert [record["group"] for record in read[:4]] == [0, 0, 1, 1]
+    assert read[0]["group"] == read[1]["group"] != read[2]["group"] == read[3]["group"]
     assert read[1] == {
         **{"step": 9, "group": 0, "prompt": "What is 0 + 1?", "completion": "It is 2.", "answer": None},
         **{"reward": 0.25, "rewards": {"accuracy_reward": 0.0, "format_reward": 0.25}, "score": 0.0},
@@ -113,7 +113,8 @@ def test_an_agents_episodes_keep_their_calls_and_are_not_steps(tmp_path, trainer
     path = write_episodes(tmp_path / "out.jsonl", layout, sums())
     assert find_rollout_files(tmp_path) == [RolloutFile(path, None, trainer)]
     episodes = list(EpisodeReader.at(path))
-    assert [(each.line.id, each.line.group, each.score) for each in episodes] == [
+    groups = list(dict.fromkeys(each.line.group for each in episodes))
+    assert [(each.line.id, groups.index(each.line.group), each.score) for each in episodes] == [
         (0, 0, 1),
         (0, 0, 0),
         (1, 1, 1),
@@ -310,3 +311,12 @@ def test_a_folder_of_many_steps_is_not_read_whole_each_time_and_shuffled_groups_
         assert run.signals["reward"].values.tolist() == [0.75] * 30 and len(run.samples) == 180
         assert [sample.prompt for sample in run.samples[:6]] == [row["prompt"] for row in rows]
         assert opened.count("rollouts") == (reading.FEW_FILES if has_log else 30)
+
+
+def test_a_pickle_that_doubles_itself_is_refused(tmp_path):
+    prompt = ["text"]
+    for _ in range(60):
+        prompt = [prompt, prompt]
+    write_slime(tmp_path, 0, [sums()[0] | {"extra": {"prompt": prompt}}])
+    with pytest.raises(InputError, match="repeat parts of themselves"):
+        list(read_rollouts(RolloutFile(tmp_path / "0.pt", 0, "slime")))

@@ -20,7 +20,13 @@ def index(tmp_path_factory):
 
 def line(step, group, text, reward, **more):
     prompt = [{"role": "user", "content": f"Question {group}: «why»?"}]
-    scored = {"reward": reward, "rewards": {"correct": reward}, "stop": "stop", "length": len(text.split())}
+    scored = {
+        "reward": reward,
+        "rewards": {"correct": reward},
+        "stop": "stop",
+        "source": "ba"[group % 2],
+        "length": len(text.split()),
+    }
     return (
         {"step": step, "group": 10 * step + group, "id": f"q{group}", "prompt": prompt, "completion": text}
         | scored
@@ -48,7 +54,7 @@ def texts(index, **query):
 def test_episodes_are_searched_filtered_and_sorted(index, tmp_path):
     folder = tmp_path / "lr=1e-5 [a]*"  # DuckDB would take this for a partition and a pattern.
     odd = "100% sure; DROP TABLE episodes; ' \\ (.*"
-    save(folder, 1, [line(1, 0, "one", 0.0, source="b"), line(1, 0, "Один two", 1.0, source="a"), line(1, 1, odd, 0.5)])
+    save(folder, 1, [line(1, 0, "one", 0.0), line(1, 0, "Один two", 1.0), line(1, 1, odd, 0.5)])
     save(folder, 3, [line(3, 0, "a b c d", 0.0, stop="length"), line(3, 1, "lost", None, error="The grader failed.")])
     track(index, folder)
     assert texts(index) == ["a b c d", "lost", "Один two", "one", odd]
@@ -65,11 +71,11 @@ def test_episodes_are_searched_filtered_and_sorted(index, tmp_path):
         ({"correctness": "wrong", "last": 1}, ["one", odd]),
         ({"correctness": "unknown"}, ["lost"]),
         ({"min_length": 2, "max_length": 4, "sort": "length", "order": "asc"}, ["Один two", "a b c d"]),
-        ({"source": "b"}, ["one"]),
+        ({"source": "a"}, ["lost", odd]),
         ({"stop": "length"}, ["a b c d"]),
         ({"sort": "reward"}, ["Один two", odd, "a b c d", "one", "lost"]),
         ({"sort": "correctness", "order": "asc"}, ["a b c d", "one", odd, "Один two", "lost"]),
-        ({"sort": "source", "order": "asc", "last": 1}, ["Один two", "one", odd]),
+        ({"sort": "source", "order": "asc", "last": 1}, [odd, "Один two", "one"]),
         ({"page": 2}, []),
     ]
     assert [texts(index, **query) for query, _ in cases] == [expected for _, expected in cases]
@@ -144,3 +150,12 @@ def test_an_agents_calls_and_results_are_searched_but_not_its_prompt(index, tmp_
     assert totals == [1, 1, 1, 2, 0]
     (match,) = search(index, RolloutQuery(text="passage")).groups[0].matches
     assert [call.name for call in match.transcript.calls] == ["open_page"]
+
+
+def test_rows_are_not_doubled_after_a_load_that_failed(index, tmp_path, monkeypatch):
+    for count, sql in ((2, index_module.INSERT), (3, "SELECT error('The disk is full.')"), (4, index_module.INSERT)):
+        monkeypatch.setattr(index_module, "INSERT", sql)
+        save(tmp_path, 1, [line(1, 0, "text", 1.0)] * count)
+        track(index, tmp_path)
+        found = search(index, RolloutQuery())
+        assert (found.total, len(found.overview.problems)) == ((2, 1) if count == 3 else (count, 0))

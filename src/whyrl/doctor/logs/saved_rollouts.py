@@ -12,7 +12,7 @@ from whyrl.doctor.logs.merge import FileRun
 from whyrl.doctor.logs.raw_log import RawLog
 from whyrl.doctor.logs.rollout_records import Record
 from whyrl.doctor.logs.rollouts import RolloutFile, find_rollout_files, find_rollouts_beside, read_rollouts
-from whyrl.doctor.logs.samples import MAX_SAMPLES, SampleBuffer, to_sample
+from whyrl.doctor.logs.samples import MAX_GROUP_SIZE, MAX_SAMPLES, SampleBuffer, to_sample
 from whyrl.doctor.logs.source import STDIN
 from whyrl.errors import InputError
 from whyrl.runs import Run, Sample
@@ -50,7 +50,7 @@ def read_samples(files: list[RolloutFile], notes: list[str]) -> list[Sample]:
                 notes.append(f"Took no completions from {file.path.name}, which is over 1 GiB. `whyrl audit` reads it.")
                 break
             quota = 2 ** math.ceil(math.log2(MAX_SAMPLES / len(chosen)))  # It seldom changes as a run grows.
-            for sample in _read_file(file, quota, status.st_size, status.st_mtime_ns):
+            for sample in _read_once(file, (quota, status.st_size, status.st_mtime_ns)):
                 samples.add(sample)
     return samples.kept()
 
@@ -77,10 +77,23 @@ def _spread(files: list[RolloutFile]) -> list[RolloutFile]:
     return [*files[:-1:stride], files[-1]]
 
 
+def _read_once(file: RolloutFile, version: tuple[int, int, int]) -> list[Sample]:
+    """Remember only the latest version of a file, which is its quota, size and modification time."""
+    versions = _versions_of(file)
+    if (samples := versions.get(version)) is None:
+        versions.clear()
+        samples = versions[version] = _read_file(file, version[0])
+    return samples
+
+
 @lru_cache(maxsize=2 * MAX_FILES)
-def _read_file(file: RolloutFile, quota: int, _size: int, _modified: int) -> list[Sample]:
+def _versions_of(file: RolloutFile) -> dict[tuple[int, int, int], list[Sample]]:
+    return {}
+
+
+def _read_file(file: RolloutFile, quota: int) -> list[Sample]:
     """Return about `quota` samples. Of one step, these are the first groups, whose rows may be shuffled."""
-    spread, groups = SampleBuffer(), dict[str, list[Record]]()
+    spread, groups = SampleBuffer(max(quota, 2 * MAX_GROUP_SIZE)), dict[str, list[Record]]()
     with suppress(InputError):  # The latest file may be half written.
         for _, record in read_rollouts(file):
             if record and file.step is None:

@@ -30,7 +30,7 @@ FORMATS = (
     Format("bullet points", re.compile(r"\n[ \t]{0,8}[-*•] "), "\n", "- "),
     Format("numbered lists", re.compile(r"\n[ \t]{0,8}\d{1,2}[.)] "), "\n"),
     Format("markdown tables", re.compile(r"\n\|([^\n]{1,500})\|"), r"\n\1", "|"),
-    Format("code blocks (```)", re.compile(r"```\w*([^`]*)```"), r"\1", "```"),
+    Format("code blocks (```)", re.compile(r"```\w*+([^`]*+)```"), r"\1", "```"),
     Format("line breaks", re.compile(r"\n(?<!\A\n)"), " "),
     Format("blank lines", re.compile(r"\n\n(?<!\A\n\n)"), "\n"),
     Format("emoji", re.compile("[\u2600-\u27bf\u2b50\U0001f300-\U0001faff]"), ""),

@@ -149,9 +149,9 @@ def template_environment() -> jinja2.Environment:
     return environment
 
 
-def _visible(text: object) -> str:
+def _visible(text: object, is_content: bool = False) -> str:
     """Escape control characters, which a browser would hide or let reverse the text around them."""
-    return printable(str(text).replace("\r\n", "\n"))
+    return printable(str(text).replace("\r\n", "\n"), is_content=is_content)
 
 
 def _chart_data(runs: list[Run], diagnoses: list[Diagnosis], drawn: list[Chart]) -> dict[str, Any]:

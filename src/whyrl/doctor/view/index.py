@@ -54,7 +54,8 @@ CREATE TABLE episodes (
 INSERT = f"""
 INSERT INTO episodes
 SELECT $run, file, step, hash(step, if(step IS NULL, file, 0), coalesce("group", id, prompt_text)),
-    try_cast("group" AS BIGINT), hash(coalesce(id, prompt_text)), prompt_text, text, answer, finite(reward), rewards,
+    try_cast("group" AS BIGINT), hash(source, coalesce(id, prompt_text)),
+    prompt_text, text, answer, finite(reward), rewards,
     if(error IS NULL, finite(coalesce(score, try_cast(rewards ->> '$.correct' AS DOUBLE))), NULL), finite(advantage),
     coalesce("length", list_sum(try_cast(turns AS INTEGER[]))), length(text), stop, source, error, kept,
     CASE WHEN messages IS NOT NULL THEN json_object(
@@ -113,7 +114,7 @@ class RolloutIndex:
             for key, (file, signature) in found.items():
                 old = self._entries.get(key)
                 if old is None or (old.signature != signature and old.state != "loading"):
-                    replaces = [] if old is None else [old.number] if old.state == "loaded" else old.replaces
+                    replaces = [] if old is None else old.replaces + [old.number] * (old.state == "loaded")
                     self._entries[key] = Entry(next(self._numbers), key[0], file, signature, replaces)
         if stale:
             self.database.cursor().execute("DELETE FROM episodes WHERE file IN ?", [stale])
@@ -138,7 +139,7 @@ class RolloutIndex:
         finally:
             with self._lock:
                 for entry in batch:
-                    entry.state, entry.replaces = "loaded", []
+                    entry.state = "loaded"
                 self.version += 1
                 self._lock.notify_all()
         return True
@@ -188,6 +189,8 @@ class RolloutIndex:
                 cursor.execute("DELETE FROM episodes WHERE file IN ?", [replaced])
             cursor.execute(INSERT, parameters)
             cursor.commit()
+        for entry in batch:
+            entry.replaces = []
 
 
 def _next_batch(waiting: list[Entry]) -> list[Entry]:

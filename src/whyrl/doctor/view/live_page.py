@@ -46,13 +46,25 @@ class LivePage:
         self._rendered: list[object] = []  # what the snapshot was made from
 
     def set_diagnoses(self, runs: list[Run], diagnoses: list[Diagnosis], outlooks: list[Outlook | None]) -> None:
-        self._diagnosed, now = (runs, diagnoses, outlooks), time.time()
+        """Take the runs that could be read. One whose log has gone stays as it was, so that its verdict is not lost."""
+        rows = list(zip(runs, diagnoses, outlooks, strict=True))
+        present = {each for run in runs for each in (run.name, _place_of(run))}
+        gone = [
+            (run, diagnosis, None)
+            for run, diagnosis, _ in zip(*self._diagnosed, strict=True)
+            if not present & {run.name, _place_of(run)}
+        ]
+        self.problems["gone"] = [
+            f"The log of {run.name} cannot be read now. Its diagnosis is from before that." for run, *_ in gone
+        ]
+        rows, now = rows + gone, time.time()
+        self._diagnosed = [row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows]
         arrivals = [
             (now - run.activity.silence, f"Step {run.last_step}" + f" of {run.name}" * (len(runs) > 1))
             for run in runs
             if run.last_step is not None
         ]
-        self._last_step = max(arrivals, default=None)
+        self._last_step = max(arrivals, default=self._last_step)
 
     def update_snapshot(self) -> None:
         """Render the diagnosis again if it, an audit or the set of runs with rollouts has changed."""
@@ -60,11 +72,11 @@ class LivePage:
         runs = diagnosed[0]
         if not runs or list(map(id, inputs)) == list(map(id, self._rendered)):
             return
-        self._rendered = list(inputs)
         variables = page_variables(*diagnosed, [audits[run.name][1] if run.name in audits else None for run in runs])
         variables["data"]["rollouts"] = [root and names[root] for root in _match_rollouts(runs, list(names))]
         html = template_environment().get_template("diagnosis.html").render(variables, command="view")
         self.snapshot = Snapshot(self.snapshot.version + 1, printable(variables["title"]), html, variables["data"])
+        self._rendered = list(inputs)
 
     def update_audits(self) -> None:
         """Audit the agents whose logs have been read again. This is slow, so the curves do not wait for it."""
@@ -106,6 +118,11 @@ class LivePage:
         result = search(self.index, query) if runs and query.run in (None, *runs) else None
         template = template_environment().get_template("rollouts.html")
         return template.render(result=result, runs=runs, version=version, page_size=PAGE_SIZE, max_pages=MAX_PAGES)
+
+
+def _place_of(run: Run) -> Path | str:
+    """Return where a run is. Its name may change when another run appears, and its log with each checkpoint."""
+    return run.folder or (run.name if run.log is None else run_root(run.log) / run.log.name)
 
 
 def _find_beside(log: Path) -> dict[Path, list[RolloutFile]]:

@@ -140,6 +140,8 @@ def _walk(top: Path, enters: Callable[[str], bool]) -> Iterator[tuple[Path, list
                 if depth and entry.name == "manifest.json" and is_run_folder(folder):  # It is a run of its own.
                     names, inner = [], []
                     break
+                if entry.is_symlink() and _is_alias(Path(entry.path), top):
+                    continue
                 if TABLE_NAME.fullmatch(entry.name) and entry.is_file():
                     names.append(entry.name)
                 elif depth < MAX_DEPTH and entry.is_dir() and _may_hold_rollouts(entry.name) and enters(entry.name):
@@ -147,6 +149,11 @@ def _walk(top: Path, enters: Callable[[str], bool]) -> Iterator[tuple[Path, list
         pending += inner
         if names:
             yield folder, names
+
+
+def _is_alias(link: Path, top: Path) -> bool:
+    """Return whether a link such as `latest` leads to something that is found under its own name too."""
+    return Path(os.path.realpath(link)).is_relative_to(os.path.realpath(top))
 
 
 def _may_hold_rollouts(name: str) -> bool:

@@ -5,7 +5,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +15,7 @@ from whyrl.files.text import check_size
 
 ZIP_MAGIC = b"PK\x03\x04"
 SLIME_HEAD = re.compile(rb".{0,30}rollout_id.{0,30}samples", re.DOTALL)
+MAX_EXPANSION = 256  # A group shares its prompt, but a pickle can also double in size with every few bytes.
 SCALAR_CODES = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i", "b1": "?"}
 DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, struct.error, EOFError, RuntimeError, MemoryError),
@@ -77,9 +78,24 @@ def slime_rows(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
         check_size(size, str(path), "Save fewer samples a step.")
         saved = DataUnpickler(pickled).load()
         step, samples = saved["rollout_id"], list(saved["samples"])
+    if _expands_past(samples, MAX_EXPANSION * size):
+        raise InputError(f"{path}: its samples repeat parts of themselves more than {MAX_EXPANSION} times over.")
     for number, sample in enumerate(samples, 1):
         is_sample = isinstance(sample, dict) and all(isinstance(key, str) for key in sample)
         yield number, sample | {"step": step} if is_sample else None
+
+
+def _expands_past(value: Any, limit: int) -> bool:
+    """Return whether nested data has more than `limit` items and characters, counting shared parts each time."""
+    pending = [value]
+    while pending and limit >= 0:
+        part = pending.pop()
+        limit -= len(part)
+        if not isinstance(part, str | bytes):
+            items = [*part, *part.values()] if isinstance(part, dict) else part
+            if not set(map(type, items)) <= {int, float}:  # Lists of tokens are most of a file.
+                pending += [item for item in items if isinstance(item, Sized)]
+    return limit < 0
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from typing import Any
 from whyrl.doctor.logs.rollout_records import to_records
 from whyrl.doctor.logs.rollouts.rows import stream_rows
 
-MAX_NUMBERED_GROUPS = 2**17
 MASK = re.compile(r'"mask": \[([01, ]*)\]')
 
 
@@ -31,7 +30,6 @@ def read_rollouts(file: RolloutFile) -> Iterator[tuple[int, dict[str, Any] | Non
     A row that holds a list of completions gives several records with one number. whyrl's own lines are passed on
     unchecked. A file that is gone, or unreadable as a whole, raises an InputError.
     """
-    groups: dict[int, int] = {}
     trainer = "whyrl" if file.trainer == "whyrl" else None
     for number, row in stream_rows(file.path):
         if row is None or not (records := to_records(row, trainer)):
@@ -40,21 +38,18 @@ def read_rollouts(file: RolloutFile) -> Iterator[tuple[int, dict[str, Any] | Non
         for record in records:
             if file.step is not None:
                 record["step"] = file.step
-            if record.get("group") is None and not trainer:
-                prompt = f"{record.get('source')}/{record['id']}" if "id" in record else record.get("prompt")
-                record["group"] = _number_group(groups, str(prompt or number))
+            if not trainer:
+                record["group"] = _name_group(record, f"{file.path}:{number}")
             segments = None if "length" in record else row.get("segments")  # Earlier runs of whyrl have only these.
             if isinstance(segments, str) and (masks := MASK.findall(segments)):
                 record["length"] = sum(mask.count("1") for mask in masks)
             yield number, record
 
 
-def _number_group(groups: dict[int, int], prompt: str) -> int:
-    """Number a file's prompts as they appear. Past a limit, a digest serves instead, which takes no memory."""
-    if (number := groups.get(key := hash(prompt))) is not None:
-        return number
-    if len(groups) < MAX_NUMBERED_GROUPS:
-        return groups.setdefault(key, len(groups))
-    return MAX_NUMBERED_GROUPS + int.from_bytes(
-        hashlib.blake2b(prompt.encode(errors="replace"), digest_size=6).digest()
-    )
+def _name_group(record: dict[str, Any], place: str) -> int | str:
+    """Return a name that is the same in every file of a step. Each source may count its groups and prompts from 0."""
+    group, source = record.get("group"), record.get("source")
+    if group is not None:
+        return group if source is None else f"{source}/{group}"
+    prompt = f"{source}/{record['id']}" if "id" in record else str(record.get("prompt") or place)
+    return int.from_bytes(hashlib.blake2b(prompt.encode(errors="replace"), digest_size=6).digest())
