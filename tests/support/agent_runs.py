@@ -4,7 +4,6 @@ import json
 import re
 import textwrap
 import threading
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -24,7 +23,6 @@ class ReplyingSampler:
 
     chat: object
     reply: object
-    delay: float = 0
     is_concurrent: bool = False
     version: int = 0
     batches: list = field(default_factory=list)
@@ -32,7 +30,6 @@ class ReplyingSampler:
 
     def sample(self, requests, max_tokens, temperature):
         self.batches.append(requests)
-        time.sleep(self.delay)
         return list(map(self.complete, requests))
 
     def complete(self, request):

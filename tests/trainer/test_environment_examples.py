@@ -98,3 +98,27 @@ def test_a_task_set_and_its_settings_are_code_that_needs_trust(example, tmp_path
     shutil.copytree(".", tmp_path / "received")
     foreign = str(CliRunner().invoke(app, ["eval", str(tmp_path / "received/run"), "--out=b.jsonl"]).exception)
     assert "task.env = verifiers:" in foreign and "--trust-code" in foreign
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("example", ["openai-agent"], indirect=True)
+def test_all_three_train_together_as_sources(example, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    sources = [
+        '{ data = "train.jsonl", name = "agent", weight = 1 }',
+        f'{{ data = "resets:8", env = "{EXAMPLES}/trl-environment/env.py:Thermostat", name = "trl" }}',
+        f'{{ env = "verifiers:{EXAMPLES}/verifiers/small_sums.py" }}',
+    ]
+    whyrl("train", *example, "--out=run", f"--set=task.train=[{', '.join(sources)}]", "--set=rollout.prompts=3")
+    assert_trained_exactly("run")
+    last = read_lines(Path("run/metrics.jsonl"))[-1]
+    assert {f"source/{name}/reward" for name in ("agent", "trl", "small_sums")} <= last.keys()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("example", ["trl-environment"], indirect=True)
+def test_ablate_finds_no_fault_in_a_reward_that_reads_the_instances(example):
+    source = Path("env.py").read_text().replace("get_reward", "_score")
+    Path("env.py").write_text(f"{source}\ndef score(environments, **kwargs): return [e._score() for e in environments]")
+    whyrl("train", *example, "--out=run", "--set=reward.correctness=env.py:score")
+    assert "missing-reward" not in whyrl("ablate", "run", "--out=why", "--try=train.lr=1e-3", "--budget=4")

@@ -33,7 +33,8 @@ def key_of(setup: RunSetup, row: dict[str, Any]) -> tuple[str, str]:
 def score_twice(run: RunFolder, setup: RunSetup) -> Iterator[Check]:
     """Score the latest completions twice, in opposite orders. An environment's own reward cannot be called again."""
     steps, problems = run.steps("rollouts"), {(problem.source, problem.id): problem for problem in setup.problems}
-    repeatable = {name for name, part in setup.parts().items() if part.scorer.correctness}
+    # Nor can a function that may read the instances of a TRL environment, which are gone.
+    repeatable = {name for name, part in setup.parts().items() if part.scorer.correctness and not part.env_info.columns}
     rows = [row for row in read_rollouts(run, steps[::-1], RESCORED) if key_of(setup, row) in problems]
     if not (rows := [row for row in rows if key_of(setup, row)[0] in repeatable]):
         return

@@ -7,7 +7,17 @@ from urllib.parse import urlsplit
 from whyrl.errors import did_you_mean
 from whyrl.recipe.markers import Unused
 from whyrl.recipe.presets import non_default_values
-from whyrl.recipe.schema import ENVIRONMENTS, GRADERS, MARKERS, ONE_UPDATE, REWARD_MODEL, VERIFIER, Recipe, unshardable
+from whyrl.recipe.schema import (
+    ENVIRONMENTS,
+    GRADERS,
+    MARKERS,
+    ONE_UPDATE,
+    REWARD_MODEL,
+    VERIFIER,
+    VERIFIERS,
+    Recipe,
+    unshardable,
+)
 
 BUILT_IN_GRADERS = [name for name in GRADERS if name != "env"]
 MIN_VLLM_TEMPERATURE = 0.01  # vLLM raises a lower temperature to this
@@ -78,6 +88,9 @@ def _source_errors(recipe: Recipe) -> Iterator[str]:
             yield f"`task.train` has two sources named `{name}`. Give each a `name` of its own."
         if recipe.algorithm.is_supervised and any(source.reward for source in recipe.task.train):
             yield "A source's `reward` would have no effect: SFT has no rewards. To score a set, use `eval.grader`."
+    for name, data in recipe.training_data.items():
+        if data.startswith(VERIFIERS) and not recipe.for_source(name).task.env.startswith(VERIFIERS):
+            yield f"The tasks of `{data}` run only in their own environment. Name it in `env`, in place of the data."
     used = dict.fromkeys(name if name in recipe.sources else "" for name in (*recipe.training_data, *recipe.eval_sets))
     for name in used:
         for error in _environment_errors(recipe.for_source(name)):

@@ -13,6 +13,7 @@ from rich.text import Text
 from whyrl.doctor.diagnosis import Diagnosis, Finding
 from whyrl.doctor.report.findings import render_findings
 from whyrl.envs import calls
+from whyrl.envs.transcript import opening_length
 from whyrl.files.text import printable
 from whyrl.formatting import counted
 from whyrl.recipe.schema import Recipe
@@ -147,7 +148,8 @@ class ConsoleLogger:
     def print_samples(self, episodes: list[Episode]) -> None:
         """Print the best and the worst completion of the first prompt."""
         group = sorted((e for e in episodes if e.group == episodes[0].group), key=lambda e: -(e.reward or 0))
-        prompt = group[0].problem.prompt
+        first = group[0]  # An environment may write the whole prompt.
+        prompt = first.problem.prompt or first.messages[: opening_length(first.messages, len(first.turns))] or ""
         self.say(f"  {self.excerpt(prompt if isinstance(prompt, str) else prompt[-1]['content'])}", "bold")
         for episode in group[:1] + group[1:][-1:]:
             reward = "  n/a" if episode.reward is None else f"{episode.reward:5.2f}"

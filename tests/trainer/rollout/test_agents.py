@@ -3,6 +3,7 @@
 import signal
 import textwrap
 import threading
+import time
 from dataclasses import replace
 
 import httpx
@@ -180,7 +181,7 @@ def test_budgets_hold_and_an_agent_may_score_the_ending_itself(setup_of, limit, 
     assert (episode.stop, episode.extra["code"], episode.turns, episode.reward) == (stop, code, turns, -1)
 
 
-@pytest.mark.parametrize("on_error", ["raise", "continue"])
+@pytest.mark.parametrize("on_error", ["raise", pytest.param("continue", marks=pytest.mark.thorough)])
 def test_an_agent_that_a_budget_ends_scores_0(setup_of, on_error):
     (episode,), _ = play(setup_of(ENDLESS.format(on_error=on_error), rollout__max_turns=2), "text")
     assert (episode.stop, episode.reward, episode.error) == ("turns", 0, None)
@@ -226,7 +227,7 @@ SUBAGENTS = {
 }
 
 
-@pytest.mark.parametrize("kind", SUBAGENTS)
+@pytest.mark.parametrize("kind", ["async", pytest.param("threads", marks=pytest.mark.thorough)])
 def test_parallel_subagents_give_the_same_tokens_and_log_probs_whatever_their_timing(setup_of, kind):
     setup = setup_of(SUBAGENTS[kind], rollout__max_turns=7)
     sampler = LocalSampler(Learner(setup.source, setup.recipe).policy, setup.chat.stop_ids)
@@ -236,22 +237,38 @@ def test_parallel_subagents_give_the_same_tokens_and_log_probs_whatever_their_ti
     assert len({tuple(episode.written) for episode in first}) == 3
 
 
-@pytest.mark.parametrize("retries", ["max_retries=20", "max_retries=0"])
+@pytest.mark.parametrize("retries", [20, 0], ids=["by-the-client", "by-the-agent"])
 def test_a_retried_call_is_sampled_once(setup_of, retries):
     setup = setup_of(f"""
-        def agent(client, prompt):
-            impatient = client.with_options(timeout=0.2, {retries})
-            for attempt in range(100):
-                try:
-                    return len(say(impatient, prompt).content)
-                except openai.APITimeoutError:
-                    time.sleep(0.25)
+        attempts = []
+        def agent(base_url, api_key):
+            def on_request(request):  # Only the first attempt is impatient.
+                request.extensions["timeout"]["read"] = None if attempts else 0.1
+                attempts.append(request)
+
+            attempts.clear()
+            http = openai.DefaultHttpxClient(verify=False, event_hooks={{"request": [on_request]}})
+            client = openai.OpenAI(base_url=base_url, api_key=api_key, max_retries={retries}, http_client=http)
+            try:
+                return len(say(client, "x").content)
+            except openai.APITimeoutError:
+                time.sleep(0.1)
+                return len(say(client, "x").content)
         """)
-    (episode,), sampler = play(setup, "text", delay=0.3)
+    attempts = setup.env_factory.new.function.__globals__["attempts"]
+
+    def reply_after_the_retry(prompt):
+        while len(attempts) < 2:
+            time.sleep(0.01)
+        time.sleep(0.1)
+        return "text"
+
+    (episode,), sampler = play(setup, reply_after_the_retry)
     assert_exact(episode, sampler)
-    assert (episode.reward, episode.turns) == (4, [5])
+    assert (episode.reward, episode.turns, len(attempts)) == (4, [5], 2)
 
 
+@pytest.mark.thorough
 def test_episodes_that_call_from_threads_do_not_wait_for_a_free_one(setup_of):
     setup = setup_of("""
         async def agent(base_url, api_key):
@@ -313,8 +330,8 @@ def test_a_hung_agent_times_out_and_is_stopped(setup_of, kind, wait):
     setup = setup_of(f"""
         stopped = threading.Event()
         {kind} agent(client):
-            reply = {"await" if "async" in kind else ""} ask(client, "x")
             try:
+                reply = {"await" if "async" in kind else ""} ask(client, "x")
                 while reply.choices[0].message.content:
                     {wait}
             except BaseException:

@@ -250,6 +250,8 @@ def test_what_is_missing_is_named_in_one_line(byte_model, monkeypatch):
     names = {"task__env": "verifiers:not-installed", "task__train": "verifiers:not-installed"}
     with pytest.raises(InputError, match="The module `not_installed` is not installed"):
         scripted.setup_for(byte_model, **names)
+    with pytest.raises(InputError, match="run only in their own environment"):
+        scripted.setup_for(byte_model, task__train="verifiers:not-installed")
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"^This needs verifiers\. .*pip install .*\[verifiers\][^\n]*$"):
         scripted.setup_for(byte_model, **names)

@@ -39,4 +39,6 @@ def test_an_agent_with_subagents_trains_with_mismatch_at_its_floor(tmp_path):
     whyrl.train(recipe_on(tmp_path, tiny.save_model(tmp_path / "model", **SHAPE), **OWN | changes), tmp_path / "run")
     assert max(logged(tmp_path / "run", "mismatch")) < CLOSE / 4
     assert set(logged(tmp_path / "run", "turns")) == {6} and not any(logged(tmp_path / "run", "unscored"))
-    assert all(len(line["segments"]) >= 4 for file in (tmp_path / "run/rollouts").iterdir() for line in read_lines(file))
+    assert all(
+        len(line["segments"]) >= 4 for file in (tmp_path / "run/rollouts").iterdir() for line in read_lines(file)
+    )

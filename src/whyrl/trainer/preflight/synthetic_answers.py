@@ -39,7 +39,7 @@ def synthetic_episode(setup: RunSetup, problem: Problem, text: str) -> Episode:
     """Return an episode in which the model replies with `text` at once."""
     episode = Episode(problem, 0, [Segment.of([], setup.chat.encode(text), [])], text)
     if setup.recipe.task.multi_turn:
-        opening = as_messages(problem.prompt, "user") if isinstance(problem.prompt, str) else problem.prompt
+        opening = as_messages(problem.prompt, "user") if problem.prompt else []  # An environment may write it.
         episode.messages = [*opening, {"role": "assistant", "content": text}]
     return episode
 

@@ -81,7 +81,8 @@ class RewardModel(BatchGrader):
     def encode(self, prompt: Any, completion: Any, transcript: Any) -> dict[str, list[int]]:
         """Tokenize an episode. One that is too long loses its beginning, so that nothing can hide at its end."""
         kind, reply = self.recipe.reward_model.input, self.escape(last_reply(completion))
-        messages: list[Message] = [*as_messages(prompt, "user"), {"role": "assistant", "content": reply}]
+        opening = as_messages(prompt, "user") if prompt else []  # An environment may write the whole prompt.
+        messages: list[Message] = [*opening, {"role": "assistant", "content": reply}]
         if isinstance(transcript, Transcript):
             messages = [message | {"content": self.escape(message["content"])} for message in transcript]
         if (system := self.recipe.task.system_prompt) and messages[0]["role"] != "system":
