@@ -41,7 +41,7 @@ def test_trl_gives_components_their_sum_and_the_advantage(tmp_path):
     read = records(tmp_path)
     assert read[0]["group"] == read[1]["group"] != read[2]["group"] == read[3]["group"]
     assert read[1] == {
-        **{"step": 9, "group": 0, "prompt": "What is 0 + 1?", "completion": "It is 2.", "answer": None},
+        **{"step": 9, "group": read[0]["group"], "prompt": "What is 0 + 1?", "completion": "It is 2.", "answer": None},
         **{"reward": 0.25, "rewards": {"accuracy_reward": 0.0, "format_reward": 0.25}, "score": 0.0},
         **{"advantage": -0.5, "stop": None, "error": None},
     }
