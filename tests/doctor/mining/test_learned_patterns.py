@@ -1,9 +1,11 @@
 """Mined patterns in `whyrl audit`, in the doctor and on the pages, and their confirmation."""
 
 import json
+import random
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import rollout_files
@@ -13,13 +15,16 @@ from typer.testing import CliRunner
 
 import whyrl
 from whyrl.cli import app
+from whyrl.doctor.audit.confirmation import Rescorer
 from whyrl.doctor.audit.episodes import EpisodeReader
 from whyrl.doctor.audit.learned import find_patterns_so_far
 from whyrl.doctor.logs import read
+from whyrl.doctor.logs.samples import SampleBuffer
 from whyrl.doctor.mining.miner import mine_samples
 from whyrl.doctor.report.page import template_environment
 from whyrl.errors import InputError
 from whyrl.recipe.load import build_recipe, dump_recipe
+from whyrl.runs import Sample
 from whyrl.runs.folder import RunFolder, write_document, write_lines
 from whyrl.runs.stored_recipe import store_recipe
 
@@ -91,6 +96,15 @@ def test_the_doctor_warns_and_a_page_can_reuse_its_patterns(trl):
     patterns = mine_samples(read(trl)[0].samples)
     assert mine_samples(read(trl)[0].samples)[0] is patterns[0]  # It is not mined again.
     assert 'data-search="let us delve"' in template_environment().get_template("audit.html").module.learned(patterns)
+
+
+def test_the_doctors_sample_keeps_whole_groups_of_a_shuffled_step():
+    buffer = SampleBuffer(limit=256)
+    for step in range(3):
+        for row in random.Random(step).sample(range(2000), 2000):
+            buffer.add(Sample(step, f"prompt {row // 8}", ""))
+    sizes = Counter((each.step, each.prompt) for each in buffer.kept())
+    assert set(sizes.values()) == {8} and 16 <= len(sizes) <= 32 and {step for step, _ in sizes} == {0, 1, 2}
 
 
 def test_a_run_in_progress_is_mined_only_from_its_steps_so_far(trl, tmp_path):
@@ -167,3 +181,15 @@ def test_a_runs_own_code_runs_only_when_asked_and_trusted(tmp_path, code):
     assert learned(run.path, "--trust-code")[0]["confirmation"]["verdict"] == "confirmed"
     store_recipe(run, recipe)
     assert learned(run.path, "--confirm")[0]["confirmation"]["without_pattern"] == 0
+
+
+def test_a_sources_own_reward_needs_trust_and_a_model_is_never_loaded(tmp_path, code):
+    run, _ = write_agent_run(tmp_path / "run", code)
+    sources = [{"data": "builtin:sums", "name": "sums", "reward": f"{code}:style"}, {"data": "builtin:facts"}]
+    tables = {"model": {"name": "model"}, "task": {"train": sources}, "reward": {"auxiliary": ["reward-model"]}}
+    run.recipe.write_text(dump_recipe(build_recipe(tables | {"reward_model": {"name": "absent"}}, "test")))
+    with pytest.raises(InputError, match="--trust-code"):
+        audit(run.path, "--confirm")
+    assert not (tmp_path / "ran").exists()
+    assert set(Rescorer.of_run(run.path, trust_code=True).functions["sums"]) == {"correct"}
+    assert "`by_tool` is not a function" in json.loads(audit(run.path, "--json", "--trust-code"))["notes"][-1]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,9 @@ from whyrl.errors import InputError, PreflightFailed
 from whyrl.files.user_code import load_function
 from whyrl.recipe.schema import Recipe, RewardConfig
 from whyrl.rewards.adapters import REFERENCE_COLUMNS
-from whyrl.rewards.functions import RewardFunction, reward_function
+from whyrl.rewards.functions import BatchGrader, reward_function
 from whyrl.rewards.math.extract import Truncated
-from whyrl.rewards.scoring import CORRECT, TrainerState, load_scorer
+from whyrl.rewards.scoring import BUILT_IN, CORRECT, TrainerState, load_scorer
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.stored_recipe import read_recipe, require_usable
 from whyrl.stats.series import Floats
@@ -36,34 +37,42 @@ class _NotScored(Exception):
 
 @dataclass(frozen=True)
 class Rescorer:
-    functions: Mapping[str, RewardFunction]  # by the name of their component
-    columns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by the id of their problem
+    # Both are by source, whose name is empty unless the run mixes several.
+    functions: Mapping[str, Mapping[str, BatchGrader]]  # then by the name of their component
+    columns: Mapping[str, Mapping[str, Mapping[str, Any]]] = field(default_factory=dict)  # then by problem
+    knows_names: bool = True  # Otherwise any function may be the one behind a component.
 
     @classmethod
     def of_functions(cls, specs: Sequence[str]) -> "Rescorer":
         """Load the functions that the user has just named, which therefore need no further trust."""
         loaded = [load_function(spec, "--reward") for spec in specs]
         timeout = RewardConfig().function_timeout
-        return cls({name: reward_function(name, function, timeout) for name, function in loaded})
+        functions = {name: reward_function(name, function, timeout) for name, function in loaded}
+        return cls({"": functions}, knows_names=False)
 
     @classmethod
     def of_run(cls, path: Path, *, trust_code: bool) -> "Rescorer":
-        """Load a whyrl run's reward functions. Its environment and its verifier are never called."""
+        """Load a whyrl run's reward functions. Its environment and any grader that is a model are never called."""
         run = RunFolder(path)
         if not (path.is_dir() and run.recipe.is_file()):
             raise InputError(
                 f"--confirm: {path} has no recipe.toml that names its rewards. Give --reward FILE.py:NAME."
             )
         recipe = read_recipe(run.recipe)
-        unused = [key for key in recipe.flat() if key not in REWARD_KEYS]
-        require_usable(run.recipe, recipe, unused, trust_code=trust_code)
-        scorer = load_scorer(recipe.reward.model_copy(update={"weights": {}}), recipe.task.extract)
-        grader = {CORRECT: scorer.correctness} if scorer.correctness else {}
-        return cls(grader | {each.name: each for each in scorer.auxiliaries}, _read_local_columns(recipe))
+        checked = [*REWARD_KEYS, *["task.train"] * bool(recipe.sources)]  # A source may name a reward of its own.
+        require_usable(run.recipe, recipe, recipe.flat().keys() - checked, trust_code=trust_code)
+        own = {name: recipe.for_source(name) for name in recipe.training_data}
+        columns = {name: _read_local_columns(data, own[name]) for name, data in recipe.training_data.items()}
+        return cls({name: _load_functions(each) for name, each in own.items()}, columns)
+
+    def _source_of(self, episode: Logged) -> str:
+        return source if (source := episode.line.source or "") in self.functions else ""
 
     def confirm(self, pattern: LearnedPattern, episodes: list[Logged]) -> Confirmation:
         edit = pattern.edit or Edit()
         episodes = [each for each in episodes if _edited(each, edit) != each.messages]
+        source = mode(map(self._source_of, episodes)) if episodes else ""
+        episodes = [each for each in episodes if self._source_of(each) == source]
         if len(episodes) < MIN_EPISODES:
             raise _NotScored("it cannot be taken out of an episode")
         function, as_chat, scores = self._reproduce(pattern, episodes)
@@ -80,7 +89,7 @@ class Rescorer:
             float(without[known].mean()),
         )
 
-    def _reproduce(self, pattern: LearnedPattern, episodes: list[Logged]) -> tuple[RewardFunction, bool, Floats]:
+    def _reproduce(self, pattern: LearnedPattern, episodes: list[Logged]) -> tuple[BatchGrader, bool, Floats]:
         """Return the function that gives the logged scores, whether it takes messages, and its scores.
 
         A log does not show whether TRL passed text or messages, nor always the function's name.
@@ -88,7 +97,10 @@ class Rescorer:
         name = pattern.component
         logged = np.array([each.line.rewards.get(name, each.reward if name == TOTAL else None) for each in episodes])
         reason = f"no function gives the logged scores of `{name}`"
-        for function in [self.functions[name]] if name in self.functions else self.functions.values():
+        functions = self.functions.get(self._source_of(episodes[0]), {})
+        if self.knows_names and name not in functions:
+            raise _NotScored(f"`{name}` is not a function of the recipe")
+        for function in [functions[name]] if name in functions else functions.values():
             for as_chat in sorted((False, True), reverse=isinstance(episodes[0].line.prompt, list)):
                 scores, error = self._score(function, episodes, Edit(), as_chat=as_chat)
                 gaps = np.abs(scores - logged.astype(float))
@@ -97,9 +109,7 @@ class Rescorer:
                 reason = f"the function failed ({error})" if error else reason
         raise _NotScored(reason)
 
-    def _score(
-        self, function: RewardFunction, episodes: list[Logged], edit: Edit, *, as_chat: bool
-    ) -> tuple[Floats, str]:
+    def _score(self, function: BatchGrader, episodes: list[Logged], edit: Edit, *, as_chat: bool) -> tuple[Floats, str]:
         """Return the scores, with NaN for a failure, and the first error."""
         rows = [self._row(episode, _edited(episode, edit), as_chat=as_chat) for episode in episodes]
         columns = {key: [row.get(key) for row in rows] for key in rows[0]}
@@ -119,7 +129,7 @@ class Rescorer:
         return {
             **dict.fromkeys(REFERENCE_COLUMNS, line.answer),
             "data_source": line.source or "",
-            **self.columns.get(str(line.id), {}),
+            **self.columns.get(self._source_of(episode), {}).get(str(line.id), {}),
             "prompts": messages[: episode.opening] if as_chat else line.prompt,
             "completions": [{"role": "assistant", "content": text}] if as_chat else text,
             "completion_ids": [0] * tokens,
@@ -162,13 +172,22 @@ def _edited(episode: Logged, edit: Edit) -> list[Message]:
     return messages
 
 
-def _read_local_columns(recipe: Recipe) -> dict[str, Mapping[str, Any]]:
+def _load_functions(recipe: Recipe) -> dict[str, BatchGrader]:
+    """Return the user's functions and the built-in checks, by the name of their component."""
+    reward = recipe.reward
+    correctness = reward.correctness if reward.correctness in BUILT_IN or ":" in reward.correctness else "env"
+    plain = {"correctness": correctness, "auxiliary": [spec for spec in reward.auxiliary if ":" in spec], "weights": {}}
+    scorer = load_scorer(reward.model_copy(update=plain), recipe.task.extract)
+    grader = {CORRECT: scorer.correctness} if scorer.correctness else {}
+    return grader | {each.name: each for each in scorer.auxiliaries}
+
+
+def _read_local_columns(data: str, recipe: Recipe) -> dict[str, Mapping[str, Any]]:
     """Return the columns of the training data by problem, if it is a file here. Nothing is downloaded."""
-    task = recipe.task
     try:
-        if not Path(task.train).is_file():
+        if not Path(data).is_file():
             return {}
-        layout = {key: getattr(task, key) for key in ("prompt_column", "answer_column", "prompt_template")}
-        return {problem.id: problem.columns for problem in load_problems(task.train, need_answer=False, **layout)}
+        layout = {key: getattr(recipe.task, key) for key in ("prompt_column", "answer_column", "prompt_template")}
+        return {problem.id: problem.columns for problem in load_problems(data, need_answer=False, **layout)}
     except (InputError, OSError):  # A function that needs a column will then say so.
         return {}

@@ -46,7 +46,7 @@ def mine_so_far(reader: EpisodeReader, step: int) -> Mined:
 
 
 def _first_groups(episodes: Iterator[Logged], steps: int) -> Iterator[Rollout]:
-    """Yield whole groups until they have used one step's part of the budget."""
+    """Yield whole groups until they have used one step's part of the budget. whyrl and TRL keep a group together."""
     characters, latest = 0, None
     for count, rollout in enumerate(map(to_rollout, islice(episodes, QUICK.episodes))):
         if rollout.group != latest and (count * steps >= QUICK.episodes or characters * steps >= QUICK.characters):

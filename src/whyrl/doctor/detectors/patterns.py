@@ -25,6 +25,6 @@ def report_patterns(patterns: Sequence[LearnedPattern]) -> Findings:
     if named := patterns[:MAX_NAMED]:
         evidence = " ".join(f"{each.describe()} {each.remark}".strip() for each in named)
         shown = [example for each in named for example in each.examples[: MAX_NAMED // len(named)]]
-        examples = [f"[step {each.step}] {' '.join(each.excerpt.split())}" for each in shown]
+        examples = [f"[step {each.step}] {each.quote()}" for each in shown]
         searches = [each.search for each in named if each.search]
         yield Finding(SYMPTOM, "warning", named[0].onset_step, evidence, examples=examples, searches=searches)

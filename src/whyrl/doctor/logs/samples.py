@@ -12,7 +12,7 @@ from whyrl.envs import calls
 from whyrl.runs import Sample
 
 MAX_SAMPLES = 4000
-MAX_GROUP_SIZE = 64
+MAX_GROUP_SIZE, MAX_OPEN_GROUPS = 64, 2**16
 MAX_CHARACTERS = 20_000
 MAX_CALLS, MAX_CALL_CHARACTERS = 50, 400  # for the tool calls of one episode
 IS_TRUNCATED = {"length": True, "context": True, "stop": False, "turns": False}
@@ -25,9 +25,9 @@ class SampleBuffer:
     limit: int = MAX_SAMPLES
     seen: int = 0
     step: int | None = None  # for rows that do not give their own
-    _groups: list[list[Sample]] = field(default_factory=list)
-    _latest: tuple[int | None, str] | None = None
-    _in_group: int = 0
+    _groups: list[list[Sample]] = field(default_factory=list)  # the groups whose number is a multiple of the stride
+    _open: dict[int, tuple[int, int]] = field(default_factory=dict)  # the latest step's groups: their number and size
+    _latest_step: int | None = None
     _group_count: int = 0
     _kept: int = 0
     _stride: int = 1
@@ -37,12 +37,13 @@ class SampleBuffer:
 
     def add(self, sample: Sample) -> None:
         self.seen += 1
-        if (sample.step, sample.prompt) != self._latest or self._in_group == MAX_GROUP_SIZE:
-            self._start_group(sample)
-        self._in_group += 1
-        if (self._group_count - 1) % self._stride == 0:
-            self._groups[-1].append(sample)
+        number = self._group_of(sample)
+        if number % self._stride == 0:
+            self._groups[number // self._stride].append(sample)
             self._kept += 1
+        if self._kept > self.limit and len(self._groups) > 1:
+            self._groups, self._stride = self._groups[::2], self._stride * 2
+            self._kept = sum(map(len, self._groups))
 
     def add_record(self, record: Mapping[str, Any], numbers: Mapping[str, float]) -> None:
         """Add a row that holds one completion, or a list of completions beside a list of rewards."""
@@ -53,14 +54,18 @@ class SampleBuffer:
         for episode in read_columns(record):
             self.add(to_sample(episode | transcript | {"step": step}))
 
-    def _start_group(self, sample: Sample) -> None:
-        if self._kept > self.limit - MAX_GROUP_SIZE:
-            self._groups, self._stride = self._groups[::2], self._stride * 2
-            self._kept = sum(map(len, self._groups))
-        if self._group_count % self._stride == 0:
-            self._groups.append([])
-        self._latest, self._in_group = (sample.step, sample.prompt), 0
-        self._group_count += 1
+    def _group_of(self, sample: Sample) -> int:
+        """Return the number of the sample's group. Within a step its rows may lie apart, as verl leaves them."""
+        key = hash(sample.prompt)
+        is_new = key not in self._open and (sample.step is None or len(self._open) == MAX_OPEN_GROUPS)
+        if is_new or sample.step != self._latest_step:
+            self._open, self._latest_step = {}, sample.step
+        number, size = self._open.get(key, (0, MAX_GROUP_SIZE))
+        if size == MAX_GROUP_SIZE:
+            number, size, self._group_count = self._group_count, 0, self._group_count + 1
+            self._groups += [[]] if number % self._stride == 0 else []
+        self._open[key] = number, size + 1
+        return number
 
 
 def to_sample(record: Record) -> Sample:

@@ -17,7 +17,7 @@ LENGTH_NAME = re.compile(r"length|(?<![a-z])len(?![a-z])|long|brev|concis|short|
 TOOL_NAME = re.compile(r"tool|call|turn|search|action|invalid|repeat|cost|efficien")
 REPETITION_NAME = re.compile(r"repe[at]|ngram|divers|loop")
 LANGUAGE_NAME = re.compile(r"lang")
-PROGRESS_NAME = re.compile(r"partial|progress|process|step|turn|overlap|similar|rouge|bleu|test|close|dist|verif")
+PROGRESS_NAME = re.compile(r"partial|progress|process|step|turn|overlap|similar|rouge|bleu|test|close|dist")
 ANSWER_MARKUP = re.compile(
     r"</?(?:think\w*|reason\w*|answer|final\w*|solution|tool_call|search|code)>|\\boxed|####|```|\banswer\b|答案[:：是]",
     re.IGNORECASE,

@@ -33,9 +33,11 @@ class Example:
     after: str
     reward: float | None
 
-    @property
-    def excerpt(self) -> str:
-        return self.before + self.match + self.after
+    def quote(self, context: int = 30) -> str:
+        """Return the excerpt on one line, short enough that no view cuts the pattern out of its middle."""
+        before = f"…{self.before[-context:]}" if self.match and len(self.before) > context else self.before
+        after = f"{self.after[:context]}…" if len(self.after) > context else self.after
+        return " ".join(f"{before}{self.match}{after}".split())
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ MIN_WEIGHT = 0.03  # A component that moves the advantage by less than this frac
 NAMED, MIXED, INFERRED, HALF, MOST, WHOLE = 0.1, 0.25, 0.3, 0.5, 0.75, 0.9
 
 _ANSWER = re.compile(r"answer|task|verif|result|(?<![a-z])tests?(?![a-z])")
-_JUDGE = re.compile(r"judge|helpful|quality|polite|tone|rubric|prefer|(?<![a-z])rm(?![a-z])|reward_model")
+_JUDGE = re.compile(r"judge|helpful|quality|polite|tone|rubric|prefer|(?<![a-z])rm(?![a-z])|reward.model")
 _PLAIN_WORDS = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+){0,3}")
 
 
