@@ -127,7 +127,11 @@ def test_rollouts_are_reached_from_a_curve_searched_and_followed_and_their_marku
     def lines(step):
         calls = [("search", made.MARKUP, f"Result of step {step}.")]
         odd = {"source": made.MARKUP, "stop": made.MARKUP, "advantage": -0.75}
-        return [episode(step, 0, 1.0), episode(step, 0, 0.0, calls, "Quito", **odd), episode(step, 1, 0.0)]
+        return [
+            episode(step, 0, 1.0, source=made.MARKUP),
+            episode(step, 0, 0.0, calls, "Quito", **odd),
+            episode(step, 1, 0.0),
+        ]
 
     folder = write_run(tmp_path / "<img src=x>", {step: lines(step) for step in range(1, 13)})
     with viewing(tmp_path, folder) as (url, _):

@@ -84,12 +84,12 @@ def test_a_folder_is_read_again_only_when_a_log_in_it_changes(tmp_path, monkeypa
     (tmp_path / "metrics.jsonl").write_text("".join(LINES[:51]))
     watcher.poll()
     page = (tmp_path / "live.html").read_text()
-    assert "steps 1-51" in page and '"isWatched":true' in page  # although the verdict is the same
+    assert "steps 1-51" in page and '"staleAt":null' not in page  # although the verdict is the same
     (tmp_path / "metrics.jsonl").write_text("".join(LINES))
     watcher.poll()
     assert len(reads) == 3
     watcher.finish()
-    assert '"isWatched":false' in (tmp_path / "live.html").read_text()
+    assert '"staleAt":null' in (tmp_path / "live.html").read_text()
 
 
 def test_a_finding_alerts_once_and_again_only_when_it_turns_critical():

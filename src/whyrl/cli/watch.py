@@ -67,11 +67,14 @@ class LogWatcher:
         self.alerts = Alerts()
         self.latest: DoctorResult | None = None  # the last reported result that had any run
         self.errors: list[ReadError] = []  # from the last read
+        self.rewrite_at = 0.0  # when the page is written again, to show that the watch is alive
         self.write_error = ""  # from the last attempt to write the page
 
     def poll(self) -> None:
         if result := self.follower.poll():
             self._report(result)
+        elif self.request.html and self.latest and self.follower.clock() > self.rewrite_at:
+            self._rewrite_page(self.latest, self.request.html)
 
     def finish(self) -> int:
         """Show where the runs stand, and return the exit status."""
@@ -116,8 +119,9 @@ class LogWatcher:
                 _print_update(run, diagnosis, [each for each in alerts if each.run == run.name], outlooks.get(run.name))
 
     def _rewrite_page(self, result: DoctorResult, path: Path) -> None:
-        from whyrl.doctor.report.page import render_page
+        from whyrl.doctor.report.page import REWRITE_SECONDS, render_page
 
+        self.rewrite_at = self.follower.clock() + REWRITE_SECONDS
         try:
             write_output(path, render_page(result.runs, result.diagnoses, result.page_outlooks, is_watched=True))
             self.write_error = ""

@@ -100,13 +100,17 @@ def test_values_are_exact_by_touch_and_by_key_and_neither_a_cliff_nor_a_negative
     assert low < heights[-1] < heights[0] < high and (high - heights[0]) / (high - low) > 0.1
 
 
-def test_a_watched_page_reloads_and_keeps_its_zoom(open_page, tmp_path):
+def test_a_watched_page_reloads_keeps_its_zoom_and_shows_when_it_is_stale(open_page, tmp_path, monkeypatch):
     page = open_page(html=render_page(*zip(made.healthy()), is_watched=True))
     page.evaluate("zoomTo(20, 40)")
-    (tmp_path / "report.html").write_text(render_page(*zip(made.broken())), encoding="utf-8")
+    assert page.title().startswith("healthy")
+    monkeypatch.setattr("whyrl.doctor.report.page.STALE_SECONDS", -1)
+    (tmp_path / "report.html").write_text(render_page(*zip(made.broken()), is_watched=True), encoding="utf-8")
     with page.expect_navigation(wait_until="load"), page.expect_event("load"):
         page.evaluate("reloadIfIdle()")
-    assert page.title().startswith("broken") and step_ranges(page) == {(20, 40)}
+    assert page.title().startswith("out of date · broken") and step_ranges(page) == {(20, 40)}
+    page.evaluate("zoomTo(500, 600)")  # as when a longer run has started over
+    assert page.locator("#to").input_value() == "120"
 
 
 def test_runs_are_overlaid_and_can_be_hidden_and_their_markup_stays_text_on_a_dark_phone(open_page):

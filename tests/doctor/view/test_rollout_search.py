@@ -62,6 +62,8 @@ def test_episodes_are_searched_filtered_and_sorted(index, tmp_path):
         ({"text": "ОДИН"}, ["Один two"]),
         *(({"text": text}, [odd]) for text in ("%", "'", "\\", "(.*", "; drop table episodes;")),
         ({"text": "_"}, []),
+        ({"text": "b  c"}, ["a b c d"]),
+        ({"text": "b\nc\u00a0"}, ["a b c d"]),
         ({"text": "1: «WHY", "within": "prompt"}, ["lost", odd]),
         ({"text": "role", "within": "prompt"}, []),
         ({"first": 2}, ["a b c d", "lost"]),

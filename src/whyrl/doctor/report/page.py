@@ -32,6 +32,7 @@ from whyrl.runs import Run, Sample
 TEMPLATES = Path(__file__).with_name("templates")
 CHART_SCRIPTS = ("charts.js", "layers.js")
 TITLE_ORDER = ("broken", "stalled", "at-risk", "inconclusive", "not-rl", "healthy")
+REWRITE_SECONDS, STALE_SECONDS = 60, 180  # A watch writes its page at least this often, and a page this old is stale.
 SAMPLES_SHOWN = 3  # samples per step
 MAX_AUDITED_STEPS = 200  # `--watch` rewrites the page again and again
 
@@ -60,10 +61,12 @@ def render_page(
 ) -> str:
     """Return the offline page. With `is_watched`, it reloads itself, since its file will be written again."""
     variables = page_variables(runs, diagnoses, outlooks, [audit_run(run) for run in runs])
-    variables["data"]["isWatched"] = is_watched
+    variables["data"]["staleAt"] = time.time() + STALE_SECONDS if is_watched else None
     names = (*CHART_SCRIPTS, "reload.js") if variables["charts"] or is_watched else ()
     page = template_environment().get_template("page.html")
-    return page.render(variables | script_variables(names), written=time.strftime("%H:%M:%S") if is_watched else "")
+    return page.render(
+        variables | script_variables(names), written=time.strftime("%Y-%m-%d %H:%M:%S %Z") if is_watched else ""
+    )
 
 
 def page_variables(
@@ -156,7 +159,6 @@ def _visible(text: object, is_content: bool = False) -> str:
 
 def _chart_data(runs: list[Run], diagnoses: list[Diagnosis], drawn: list[Chart]) -> dict[str, Any]:
     steps = [step for run in runs for path in (run, *run.abandoned.values()) for step in summary.step_span(path) or ()]
-    steps += [curve["forecast"]["last"] for chart in drawn for curve in chart.curves if curve["forecast"]]
     return {
         "names": [printable(run.name) for run in runs],
         "span": [min(steps, default=0), max(steps, default=0)],

@@ -19,6 +19,7 @@ from whyrl.formatting import duration
 from whyrl.runs import Run
 from whyrl.runs.folder import RunFolder
 
+MAX_ARRIVALS = 4
 NO_CHARTS = {"span": [0, 0], "names": [], "charts": []}
 
 
@@ -40,7 +41,7 @@ class LivePage:
         self.snapshot = Snapshot()
         self.problems: dict[str, list[str]] = {}  # by the job that met them
         self._diagnosed: tuple[list[Run], list[Diagnosis], list[Outlook | None]] = [], [], []
-        self._last_step: tuple[float, str] | None = None  # when the newest step of any run arrived, and its name
+        self._arrivals: list[tuple[float, str]] = []  # when each run's last step arrived, and its name, newest first
         self._audits: dict[str, tuple[Run, Audit | None]] = {}
         self._rollout_names: dict[Path, str] = {}  # by the folder or the log that they belong to
         self._rendered: list[object] = []  # what the snapshot was made from
@@ -64,7 +65,7 @@ class LivePage:
             for run in runs
             if run.last_step is not None
         ]
-        self._last_step = max(arrivals, default=self._last_step)
+        self._arrivals = sorted(arrivals, reverse=True) or self._arrivals
 
     def update_snapshot(self) -> None:
         """Render the diagnosis again if it, an audit or the set of runs with rollouts has changed."""
@@ -104,9 +105,10 @@ class LivePage:
 
     def state_as_json(self, known_version: int) -> str:
         """Return what an open page asks for every second."""
-        snapshot, last = self.snapshot, self._last_step
+        snapshot, now = self.snapshot, time.time()
+        arrivals = (f"{step} arrived {duration(now - then)} ago." for then, step in self._arrivals[:MAX_ARRIVALS])
         state = {
-            "arrival": printable(f"{last[1]} arrived {duration(time.time() - last[0])} ago.") if last else "",
+            "arrival": printable(" ".join(arrivals)),
             "problems": [printable(problem) for problems in list(self.problems.values()) for problem in problems],
             "indexVersion": self.index.version,
             "snapshot": None if snapshot.version == known_version else vars(snapshot),
@@ -131,12 +133,17 @@ def _find_beside(log: Path) -> dict[Path, list[RolloutFile]]:
 
 
 def _match_rollouts(runs: list[Run], roots: list[Path]) -> list[Path | None]:
-    """Return for each run the innermost of `roots` that holds its log, unless that holds another run's too."""
+    """Return for each run the innermost of `roots` that holds its log, unless that holds another run's too.
+
+    A lone run gets the lone root, wherever that is.
+    """
 
     def root_of(run: Run) -> Path | None:
         log = (RunFolder(run.folder).metrics if run.folder else run.log or Path("/")).absolute()
         holding = [root for root in roots if log.is_relative_to(root.absolute())]
         return max(holding, key=lambda root: len(root.absolute().parts), default=None)
 
+    if len(runs) == len(roots) == 1:
+        return [roots[0]]
     matched = list(map(root_of, runs))
     return [root if matched.count(root) == 1 else None for root in matched]

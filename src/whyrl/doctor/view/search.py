@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 from urllib.parse import urlencode
@@ -33,7 +34,7 @@ FILTERS = {
     "max_length": "{length} <= $max_length",
     "source": "source = $source",
     "stop": "stop = $stop",
-    "text": "regexp_matches({within}, $text, 'il')",  # It is literal, and ignores case.
+    "text": "regexp_matches({within}, $text, 'i')",
 }
 
 
@@ -173,9 +174,17 @@ def _conditions(query: RolloutQuery, overview: Overview) -> tuple[str, str, dict
     """Return the SQL that selects the query's steps, the SQL of its other filters, and their parameters."""
     given = {name: value for name, value in query if value is not None and name in STEP_FILTERS | FILTERS}
     steps, others = ([sql for name, sql in filters.items() if name in given] for filters in (STEP_FILTERS, FILTERS))
+    if query.text is not None:
+        given["text"] = _text_pattern(query.text)
     others += [CORRECTNESS[query.correctness]] if query.correctness else []
     matching = " AND ".join(others or ["true"]).format(length=overview.length_unit, within=query.within)
     return " AND ".join(steps or ["true"]), matching, given
+
+
+def _text_pattern(text: str) -> str:
+    """Return a pattern for literal text, in which a space stands for any white space, such as a line break."""
+    words = ("".join(f"\\x{{{ord(character):x}}}" for character in word) for word in re.split(r"\s+", text))
+    return r"[\s\pZ]+".join(words)
 
 
 def _count(cursor: DuckDBPyConnection, run: int, query: RolloutQuery, overview: Overview) -> tuple[int, list[Bin]]:

@@ -29,15 +29,17 @@ function on(type, selector, act) {
   document.addEventListener(type, listen, true);
 }
 
-function stepRange() {
-  const [first, last] = shownSteps();
+// Without a zoom, only a chart that has a forecast reaches past the last step.
+function stepRange(figure) {
+  const ahead = isZoomed() || !figure.dataset.chart ? [] : curvesOf(figure).map((curve) => curve.forecast?.last ?? -Infinity);
+  const [first, last] = [shownSteps()[0], Math.max(shownSteps()[1], ...ahead)];
   const margin = isZoomed() ? 0 : Math.max(0.5, (last - first) / 50);
   return [first - margin, Math.max(last + margin, first + 0.5)];
 }
 
 // Plotly would fit the axis to the whole curve, and a spike outside the zoom would then flatten what is inside.
-function valuesInView(curves) {
-  const [first, last] = stepRange();
+function valuesInView(figure) {
+  const [curves, [first, last]] = [curvesOf(figure), stepRange(figure)];
   const inView = (path) => (path.interval ?? path.values).filter((_, i) => path.steps[i] >= first && path.steps[i] <= last);
   const forecasts = curves.map((curve) => curve.forecast).filter((each) => each && each.first <= last && each.last >= first);
   const logged = curves.flatMap((curve) => [curve, ...curve.abandoned]).flatMap(inView).flat();
@@ -100,7 +102,7 @@ function forecastTraces({ forecast, run }, place) {
 
 function traces(curve, place) {
   const color = runColour(curve.run);
-  const [first, last] = stepRange();
+  const [first, last] = shownSteps();
   const y = curve.values.map(place);
   const isSparse = curve.steps.filter((step) => step >= first && step <= last).length < 50;
   const raw = { x: curve.steps, y, mode: isSparse ? "lines+markers" : "lines", line: { color, width: 1.6 }, marker: { size: 5 } };
@@ -136,7 +138,7 @@ const plainAxis = () => ({ gridcolor: colour("line"), zeroline: false, exponentf
 
 // What every chart shares, the heat maps too.
 function frame(figure) {
-  const [first, last] = stepRange();
+  const [first, last] = stepRange(figure);
   return {
     margin: { l: 46, r: 8, t: 10, b: 22 },
     font: { family: getComputedStyle(figure).fontFamily, size: 11, color: colour("quiet") },
@@ -153,7 +155,7 @@ function draw(figure) {
   figure.querySelector(".log").setAttribute("aria-pressed", isLog(figure));
   if (figure.closest("details:not([open]), [hidden]")) return;
   const curves = curvesOf(figure);
-  const { place, axis } = valueAxis(valuesInView(curves), isLog(figure));
+  const { place, axis } = valueAxis(valuesInView(figure), isLog(figure));
   const drawn = [abandonedTraces, forecastTraces, traces].flatMap((build) => curves.flatMap((curve) => build(curve, place)));
   drawPlot(figure.querySelector(".plot"), drawn, {
     ...frame(figure),
@@ -175,6 +177,8 @@ function drawPlot(plot, drawn, layout) {
 
 // Brings the charts and their controls up to date with `data` and `choices`.
 function render() {
+  const lastDrawn = Math.max(data.span[1], ...data.charts.flat().map((curve) => curve.forecast?.last ?? -Infinity));
+  if (choices.zoom[0] >= (choices.zoom[1] === null ? data.span[1] : lastDrawn)) choices.zoom = [null, null]; // as after a restart
   all("#from, #to").forEach((input, side) => "typing" in input.dataset || (input.value = shownSteps()[side]));
   for (const toggle of all(".toggle")) toggle.setAttribute("aria-pressed", !isHidden(toggle.dataset.run));
   all("figure[data-chart]").forEach(draw);
@@ -198,7 +202,7 @@ function zoomToTyped(side, typed) {
 
 function stepUnder(plot, event) {
   const area = plot.querySelector(".nsewdrag").getBoundingClientRect();
-  const [first, last] = stepRange();
+  const [first, last] = stepRange(plot.closest("figure"));
   return first + ((event.clientX - area.left) / area.width) * (last - first);
 }
 
@@ -236,7 +240,7 @@ function moveByKey(key, index, count) {
 }
 
 function readByKey(plot, event) {
-  const [figure, [first, last]] = [plot.closest("figure"), stepRange()];
+  const [figure, [first, last]] = [plot.closest("figure"), shownSteps()];
   const logged = new Set(curvesOf(figure).flatMap((curve) => curve.steps));
   const steps = [...logged].filter((step) => step >= first && step <= last).sort((a, b) => a - b);
   const index = moveByKey(event.key, cursor === null ? steps.length : nearestIndex(steps, cursor), steps.length);

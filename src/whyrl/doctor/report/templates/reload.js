@@ -22,4 +22,9 @@ function reloadIfIdle() {
 }
 
 for (const type of ["pointerdown", "pointermove", "keydown", "wheel"]) on(type, "html", () => (lastInput = Date.now()));
-if (data.isWatched) setTimeout(() => setInterval(reloadIfIdle, 1000), RELOAD_MS - 1000);
+if (data.staleAt) setTimeout(() => setInterval(reloadIfIdle, 1000), RELOAD_MS - 1000);
+if (data.staleAt && Date.now() / 1000 > data.staleAt) {
+  document.title = `out of date · ${document.title}`;
+  document.body.classList.add("disconnected");
+  document.getElementById("watched").append(" It has not been written again for minutes, so the watch may have ended.");
+}

@@ -25,7 +25,7 @@ async function loadRollouts(isNew) {
 // Marks the searched text, and scrolls each box to its first match.
 function highlight(scrolls) {
   const [text, ranges] = [currentQuery().get("text"), []];
-  const pattern = new RegExp(text?.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "giu");
+  const pattern = new RegExp(text?.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/\s+/g, "\\s+"), "giu");
   for (const box of text ? all(currentQuery().get("within") === "prompt" ? "#results .prompt" : "#results .episode pre") : []) {
     const nodes = [...box.childNodes].filter((node) => node.nodeType === Node.TEXT_NODE);
     const found = nodes.flatMap((node) =>
@@ -68,7 +68,7 @@ function submit(form) {
 function openReading(plot, y) {
   const area = plot.querySelector(".nsewdrag").getBoundingClientRect();
   const figure = plot.closest("figure");
-  const { place, axis } = valueAxis(valuesInView(curvesOf(figure)), isLog(figure));
+  const { place, axis } = valueAxis(valuesInView(figure), isLog(figure));
   const [low, high] = axis.range ?? [0, 1];
   const distance = (curve) => {
     const value = place(curve.values[nearestIndex(curve.steps, cursor)]);
