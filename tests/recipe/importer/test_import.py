@@ -326,3 +326,23 @@ def test_the_command_prints_toml_or_json():
 def test_such_a_file_in_place_of_a_recipe_points_to_the_command(name):
     with pytest.raises(InputError, match=f"whyrl recipes --from .*{name} > recipe.toml"):
         load_recipe(EXAMPLES / name)
+
+
+def test_gdpo_imports_whatever_else_the_file_says_about_scaling_and_kl(tmp_path):
+    funcs = ["accuracy_reward", "think_format_reward"]
+    trl = from_trl(tmp_path, reward_funcs=funcs, multi_objective_aggregation="normalize_then_sum", scale_rewards="none")
+    verl = from_verl(tmp_path, "algorithm.adv_estimator=gdpo algorithm.use_kl_in_reward=True")
+    for result, setting in ((trl, "scale_rewards"), (verl, "algorithm.use_kl_in_reward")):
+        result.assert_has({"reward.normalize": True, "algorithm.baseline": "group-std", "algorithm.kl_coef": 0})
+        assert setting in result.unmatched
+
+
+def test_weights_have_the_names_that_the_scorer_gives_its_rewards(tmp_path):
+    assert from_trl(tmp_path, reward_model_name_or_path="org/rm").values["reward.weights"] == {"reward_model": 1}
+    assert "have one name" in from_trl(tmp_path, reward_funcs=["accuracy_reward", "a.score", "b.score"]).notes
+
+
+def test_a_split_of_a_file_and_evaluation_by_epoch_are_not_dropped_in_silence(tmp_path):
+    part = from_trl(tmp_path, dataset_name="d.jsonl", dataset_train_split="train[:100]")
+    assert "dataset_train_split" in part.unmatched and "all of d.jsonl" in part.notes
+    assert "after each epoch" in from_trl(tmp_path, eval_strategy="epoch").notes

@@ -213,13 +213,16 @@ def _objective(t: Translation) -> None:
     scale = {"true": "group", "false": "none"}.get(t.choice("scale_rewards"), t.choice("scale_rewards"))
     if scale not in ("group", "batch", "none"):
         raise t.refuse("scale_rewards", "group, batch or none")
-    if scale == "batch":
+    if t.choice("multi_objective_aggregation") == "normalize_then_sum":  # TRL then ignores `scale_rewards`.
+        t.put("algorithm.baseline", "group-std")
+    else:
+        t.put("algorithm.baseline", "group-std" if scale == "group" else "group-mean", "scale_rewards")
+    if scale == "batch" and t.values["algorithm.baseline"] == "group-mean":
         t.approximate(
             '`scale_rewards` is "batch": TRL divides advantages by the standard deviation of all the rewards. whyrl '
             "only subtracts the group's mean, which keeps their proportions but not their size.",
             "scale_rewards",
         )
-    t.put("algorithm.baseline", "group-std" if scale == "group" else "group-mean", "scale_rewards")
     t.put("algorithm.mask_truncated", t.flag("mask_truncated_completions"), "mask_truncated_completions")
     if t.values["algorithm.mask_truncated"] and loss in ("grpo", "dr_grpo"):
         t.differences.append("TRL counts masked completions in the loss's denominator, and whyrl does not.")
@@ -268,6 +271,10 @@ def _length(t: Translation, per_rollout: Fraction) -> None:
     if t.choice("eval_strategy") == "steps":
         name = "eval_steps" if t.find("eval_steps") else "logging_steps"
         t.put("eval.every", interval(name), name, "eval_strategy")
+    elif t.choice("eval_strategy") == "epoch":
+        t.approximate(
+            "TRL evaluates after each epoch. To do so, set `eval.every` to the steps in one.", "eval_strategy"
+        )
     shared.put_trackers(t, "report_to")
     if t.choice("resume_from_checkpoint") not in ("none", "false"):
         t.to_do.append("whyrl cannot resume TRL's run. To start from its weights, name the checkpoint in `model.name`.")

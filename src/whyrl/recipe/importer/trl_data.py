@@ -22,7 +22,10 @@ def translate_data(t: Translation) -> None:
         put_training_data(t, [source for entry in mixture for source in _mixed_sources(t, entry)], "datasets")
     elif name:
         source = _source(name, config, t.text("dataset_train_split"))
-        put_training_data(t, [source], "dataset_name", "dataset_config", "dataset_train_split")
+        parts = ("dataset_config", "dataset_train_split")
+        put_training_data(t, [source], "dataset_name", *parts)
+        if _is_file(name) and (config or t.text("dataset_train_split") != "train"):
+            t.approximate(f"The recipe takes all of {name}, and no part of it.", *parts)
     else:
         t.put("task.train", "DATA")
         t.to_do.append("The file names no data. Set `task.train`.")
@@ -109,7 +112,11 @@ def translate_rewards(t: Translation) -> None:
     auxiliary = [each for each in rewards if each.spec not in ("", "math")]
     if auxiliary:
         t.put("reward.auxiliary", [each.spec for each in auxiliary], "reward_funcs")
-        t.put("reward.weights", {each.spec.rpartition(":")[2]: each.weight for each in auxiliary}, "reward_weights")
+        weights = {each.spec.rpartition(":")[2].replace("-", "_"): each.weight for each in auxiliary}
+        t.put("reward.weights", weights, "reward_weights")
+        if len(weights) < len(auxiliary):
+            listed = ", ".join(f"`{each.name}` (weight {each.weight:g})" for each in auxiliary)
+            t.to_do.append(f"Two of these rewards have one name: {listed}. Rename one, and correct `reward.weights`.")
         t.put("reward.combine", "sum")
     if missing := [f"`{each.name}` (weight {each.weight:g})" for each in rewards if each not in auxiliary]:
         t.to_do.append(

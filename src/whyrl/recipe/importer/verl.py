@@ -140,6 +140,10 @@ def _sampling(t: Translation) -> None:
     temperature, samples, is_sampled = (f"rollout.val_kwargs.{name}" for name in ("temperature", "n", "do_sample"))
     t.put("eval.temperature", t.number(temperature, 0), temperature, is_sampled)
     shared.put_truncation(t, "eval", "rollout.val_kwargs.top_p", "rollout.val_kwargs.top_k")
+    if t.values["eval.temperature"] and not t.flag(is_sampled):
+        t.assumptions.append(
+            "`val_kwargs` has a temperature but no `do_sample`. The recipe samples, though verl may not."
+        )
     if t.values["eval.temperature"]:
         t.put("eval.samples", t.integer(samples, 1), samples)
     else:

@@ -79,6 +79,9 @@ def _advantages(t: Translation) -> None:
         t.approximate(f"verl trains by {what}, which whyrl does not have. The recipe is GRPO, with {baseline}.", name)
         t.put("algorithm.baseline", baseline)
     if estimator == "gdpo":
+        if t.values["algorithm.baseline"] != "group-std":
+            t.approximate("In whyrl, GDPO always divides by each reward's standard deviation.", by_std)
+            t.put("algorithm.baseline", "group-std", name)
         t.put("reward.normalize", True, name)
         t.to_do.append(
             "GDPO normalises each reward on its own. Give each of `gdpo_reward_keys` a function in `[reward]`."
@@ -130,6 +133,9 @@ def _kl(t: Translation) -> None:
     in_loss = ("actor.use_kl_loss", "actor.kl_loss_coef", "actor.kl_loss_type")
     in_reward = ("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.kl_coef", "algorithm.kl_penalty")
     active = [names for names in (in_loss, in_reward) if t.flag(names[0]) and t.number(names[1])]
+    if t.values.get("reward.normalize") and in_reward in active:
+        t.approximate("With GDPO, whyrl takes no KL term in the reward. Set one in the loss instead.", *in_reward)
+        active.remove(in_reward)
     if len(active) == 2:
         t.approximate("verl has a KL term in the loss and another in the reward. The recipe has the first.", *in_reward)
     if not active:
