@@ -2,9 +2,10 @@
 
     python benchmarks/curriculum.py OUT
 
-The lab's model has seen sums of numbers from 10 to 49. Here they go up to 79, so some sums are within its reach and
-most are far beyond it. Both arms get the same search over learning rates, on seeds that the comparison does not use.
-The target is what uniform sampling reaches in that search. Finished runs in OUT are reused.
+The lab's model has seen sums of numbers from 10 to 49. In training they go up to 79, so some sums are within its
+reach and most are far beyond it. Both arms get the same search over learning rates, on seeds that the comparison
+does not use. The target is set by what uniform sampling reaches in that search.
+Finished runs in OUT are reused.
 """
 
 import random
@@ -22,16 +23,15 @@ from whyrl.trainer.launch import train
 from whyrl.trainer.models.tiny_models import base_model
 
 ARMS, RATES = ("none", "pass-rate"), (3e-4, 6e-4, 1.2e-3)
-TUNING_SEEDS, SEEDS = (100, 101), range(10)
-ROWS, HELD_OUT, STEPS, EVERY = 200, 500, 160, 10
+TUNING_SEEDS, SEEDS = (100, 101), range(16)
+ROWS, STEPS, EVERY = 96, 80, 8
 COMPLETIONS = HEALTHY["rollout.prompts"] * HEALTHY["rollout.group_size"]  # per step
 
 
 def write_data(folder: Path, seed: int) -> None:
-    """Draw each seed's own sets. No held-out sum is trained on, here or in the base model's SFT."""
+    """Draw the seed's training set. The held-out sums are the lab's, which neither it nor the model's SFT has."""
     rng, pairs = random.Random(seed), [(a, b) for a in range(10, 80) for b in range(10, 80)]
-    easy = round(HELD_OUT * 40**2 / len(pairs))
-    held_out = rng.sample(sums.split().heldout, easy) + rng.sample([p for p in pairs if max(p) >= 50], HELD_OUT - easy)
+    held_out = sums.split().heldout
     trained = rng.sample(sorted(set(pairs) - set(held_out)), ROWS)
     for name, chosen in (("train", trained), ("heldout", held_out)):
         rows = ({"prompt": sums.ASK.format(a, b), "answer": str(a + b)} for a, b in chosen)
@@ -46,7 +46,7 @@ def run(out: Path, arm: str, lr: float, seed: int) -> tuple[np.ndarray, float]:
         data = {"task.train": str(out / f"train-{seed}.jsonl"), "task.eval": str(out / f"heldout-{seed}.jsonl")}
         length = {"train.steps": STEPS, "train.checkpoint_every": STEPS, "eval.every": EVERY, "guard.mode": "off"}
         own = {"model.name": str(base_model(sums.BASE)), "seed": seed, "task.curriculum": arm, "train.lr": lr}
-        settings = {**HEALTHY, **data, **length, **own, "rollout.concurrency": HELD_OUT}
+        settings = {**HEALTHY, **data, **length, **own}
         train(build_recipe(nest(settings), "the benchmark"), folder.path, resume=True, quiet=True)
     rows = read_lines(folder.metrics)
     scores = np.array([row["eval/heldout"] for row in rows if "eval/heldout" in row])
@@ -70,11 +70,11 @@ def main(out: Path) -> None:
     for arm in ARMS:
         curves = {lr: np.mean([run(out, arm, lr, seed)[0] for seed in TUNING_SEEDS], axis=0) for lr in RATES}
         for lr, curve in curves.items():
-            print(f"{arm}, lr {lr:g}: mean {curve.mean():.3f}, {np.round(curve[::2], 3)}", flush=True)
+            print(f"{arm}, lr {lr:g}: mean {curve.mean():.3f}, {np.round(curve, 3)}", flush=True)
         tuned[arm] = max(curves.items(), key=lambda item: item[1].mean())
     uniform = tuned["none"][1]
-    target = uniform[0] + 0.75 * (uniform[-3:].mean() - uniform[0])
-    print(f"The target is {target:.3f}: three quarters of what uniform sampling gained in the search.", flush=True)
+    target = uniform[0] + 0.9 * (uniform[-3:].mean() - uniform[0])
+    print(f"The target is {target:.3f}: nine tenths of what uniform sampling gained in the search.", flush=True)
 
     results = [{arm: run(out, arm, tuned[arm][0], seed) for arm in ARMS} for seed in SEEDS]
     needed = {arm: np.array([completions_to(each[arm][0], target) for each in results]) for arm in ARMS}
