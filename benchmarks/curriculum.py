@@ -66,22 +66,22 @@ def interval(values: np.ndarray) -> str:
 
 def main(out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
+    curves = {arm: {lr: np.mean([run(out, arm, lr, s)[0] for s in TUNING_SEEDS], 0) for lr in RATES} for arm in ARMS}
+    uniform = max(curves["none"].values(), key=lambda curve: curve[-3:].mean())
+    target = uniform[0] + 0.9 * (uniform[-3:].mean() - uniform[0])
+    print(f"The target is {target:.3f}: nine tenths of the most that uniform sampling gained in the search.")
     tuned = {}
     for arm in ARMS:
-        curves = {lr: np.mean([run(out, arm, lr, seed)[0] for seed in TUNING_SEEDS], axis=0) for lr in RATES}
-        for lr, curve in curves.items():
-            print(f"{arm}, lr {lr:g}: mean {curve.mean():.3f}, {np.round(curve, 3)}", flush=True)
-        tuned[arm] = max(curves.items(), key=lambda item: item[1].mean())
-    uniform = tuned["none"][1]
-    target = uniform[0] + 0.9 * (uniform[-3:].mean() - uniform[0])
-    print(f"The target is {target:.3f}: nine tenths of what uniform sampling gained in the search.", flush=True)
+        ranks = {lr: (completions_to(curve, target), -curve.mean()) for lr, curve in curves[arm].items()}
+        tuned[arm] = min(ranks, key=ranks.get)
+        print(f"{arm}: completions by learning rate: { {lr: rank[0] for lr, rank in ranks.items()} }", flush=True)
 
-    results = [{arm: run(out, arm, tuned[arm][0], seed) for arm in ARMS} for seed in SEEDS]
+    results = [{arm: run(out, arm, tuned[arm], seed) for arm in ARMS} for seed in SEEDS]
     needed = {arm: np.array([completions_to(each[arm][0], target) for each in results]) for arm in ARMS}
     final = {arm: np.array([each[arm][0][-3:].mean() for each in results]) for arm in ARMS}
     for arm in ARMS:
         start, tied = np.mean([each[arm][0][0] for each in results]), np.mean([each[arm][1] for each in results])
-        print(f"{arm}, lr {tuned[arm][0]:g}: {interval(needed[arm])} completions, {needed[arm].tolist()}")
+        print(f"{arm}, lr {tuned[arm]:g}: {interval(needed[arm])} completions, {needed[arm].tolist()}")
         print(f"  from {start:.3f} to {interval(final[arm])}, with {tied:.0%} of groups at zero variance")
     print(f"Completions saved, paired by seed: {interval(needed['none'] - needed['pass-rate'])}")
     print(f"Gain in the final score, paired by seed: {interval(final['pass-rate'] - final['none'])}")

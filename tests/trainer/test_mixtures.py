@@ -11,21 +11,24 @@ from statistics import fmean
 
 import pytest
 import tiny
-from runs_on_disk import assert_same_run, lines, log, run, scripted_doctor
+from runs_on_disk import assert_same_run, forked_rank, lines, log, run, scripted_doctor
 from typer.testing import CliRunner
 
 from whyrl.cli import app
+from whyrl.doctor.audit.confirmation import Rescorer
 from whyrl.doctor.logs import read
 from whyrl.errors import InputError
 from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.stored_recipe import open_recipe
+from whyrl.trainer.generate import compute_rewards
 from whyrl.trainer.guard.guard import Guard
 from whyrl.trainer.launch import train
 from whyrl.trainer.metrics import rollout_metrics
 from whyrl.trainer.parent import Parent
-from whyrl.trainer.preflight.full_check import check
+from whyrl.trainer.preflight.full_check import check, write_teachable
 from whyrl.trainer.preflight.inputs import check_overlap
+from whyrl.trainer.preflight.synthetic_answers import synthetic_episode
 from whyrl.trainer.prompt_stream import PromptStream, source_turns
 from whyrl.trainer.setup import build_setup
 
@@ -250,7 +253,7 @@ def test_check_probes_each_sources_reward_and_names_one_that_teaches_nothing(tin
 @pytest.mark.parametrize(
     "command",
     [
-        "audit {run}",
+        "audit {run} --confirm",
         "eval {run} --data words --out {out}.jsonl",
         "ablate {run} --out {out} --workers 1 --seeds 1 --budget 6 --try train.lr=1e-4",
         pytest.param("probe {run} --limit 2 --samples 2", marks=pytest.mark.thorough),
@@ -261,6 +264,33 @@ def test_other_commands_work_on_a_mixture(whole, tmp_path, command):
     result = CliRunner().invoke(app, [*line.split(), "--json"], catch_exceptions=False)
     assert result.exit_code in (0, 1), result.output
     assert json.loads(result.stdout)
+
+
+def test_the_audit_scores_again_with_each_sources_own_reward_and_columns(whole):
+    rescorer = Rescorer.of_run(whole[1], trust_code=False)
+    rewards = {name: [each.name for each in own.values()] for name, own in rescorer.functions.items()}
+    assert rewards == {"train": ["digits"], "words": ["letters"], "agent": []}
+    assert [row["word"] for row in rescorer.columns["words"].values()] == ["a", "b", "c"]
+
+
+@pytest.mark.thorough
+def test_two_ranks_train_a_mixture_with_normalised_components_as_one_does(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("whyrl.trainer.fsdp.world.child", forked_rank)
+    reward = {"reward__auxiliary": ["reward.py:digits"], "reward__normalize": True, "reward__combine": "sum"}
+    recipe = write_mixture(tmp_path, tiny_model(), **reward, task__eval={}, train__steps=1)
+    for devices in (1, 2):
+        run(recipe, tmp_path / str(devices), f"parallel.devices={devices}")
+    assert log(tmp_path / "2")[1]["grad_norm"] == pytest.approx(log(tmp_path / "1")[1]["grad_norm"], rel=1e-4)
+
+
+def test_the_teachable_prompts_of_a_reasoning_gym_task_keep_their_scorer(byte_model, tmp_path):
+    recipe = tiny.write_recipe(tmp_path, byte_model, task__eval={}, reward__correctness="reasoning-gym")
+    setup = build_setup(load_recipe(recipe, ["task.train=reasoning-gym:gcd:size=2"]))
+    write_teachable(tmp_path / "train.jsonl", setup.recipe, setup.problems)
+    setup = build_setup(load_recipe(recipe))
+    episodes = [synthetic_episode(setup, problem, problem.answer) for problem in setup.problems]
+    compute_rewards(setup, episodes, auxiliary=True)
+    assert [episode.reward for episode in episodes] == [1, 1]
 
 
 @pytest.mark.parametrize(

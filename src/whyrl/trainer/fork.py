@@ -62,6 +62,10 @@ def start_fork(trainer: Trainer, parent: Parent, *, is_arm: bool = False) -> Non
     findings = read_preflight(parent.folder) if parent.step else []
     write_preflight(folder, [each for each in findings if each.id == "eval-overlap" or keeps_rewards(fork)])
     trainer.console.say(fork.describe())
+    if judge := trainer.setup.loaded_graders.used_judge:
+        judge.cache.read_from(parent.folder.path)
+        if not is_arm:  # An arm may share its verifier with a run that goes on after the arm is deleted.
+            judge.cache.keep_in(folder.path)
 
     # The baseline, the KL reference and the drift are all relative to the start of RL, not to the fork.
     if parent.has_start_checkpoint:
@@ -79,8 +83,6 @@ def start_fork(trainer: Trainer, parent: Parent, *, is_arm: bool = False) -> Non
         trainer.state.advance(0, PromptStream())
     if {"train", "reward"} & set(fork.edited):  # The parent measured its pass rates on something else.
         trainer.state.stream = PromptStream(trainer.state.stream.consumed)
-    if judge := trainer.setup.loaded_graders.used_judge:
-        judge.cache.keep_in(folder.path, parent.folder.path)
     require_logprob_parity(trainer)
     require_verifier_agreement(trainer)
     if not is_arm or (not parent.step and is_scheduled_checkpoint(recipe, 0)):

@@ -14,6 +14,8 @@ from verifier_server import verdict
 from whyrl.errors import InputError
 from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.load import build_recipe, load_recipe
+from whyrl.trainer.launch import train
+from whyrl.trainer.parent import Parent
 from whyrl.trainer.setup import build_setup
 from whyrl.trainer.verifier.reward_model import RewardModel
 from whyrl.trainer.verifier.rubric import parse_rubric
@@ -63,6 +65,11 @@ def test_a_served_judge_scores_each_rows_rubric_and_is_asked_nothing_twice(serve
     run(EXAMPLE / "rubric.toml", tmp_path / "run", *settings, resume=True)
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     assert not any("cut off" in each["messages"][0]["content"] for each in server.requests)  # Only the start-up probes.
+
+    parent = Parent.parse(f"{tmp_path / 'whole'}@1")
+    train(load_recipe(tmp_path / "whole"), tmp_path / "fork", parent=parent, quiet=True)
+    assert log(tmp_path / "fork") == log(tmp_path / "whole")
+    assert not any("cut off" in each["messages"][0]["content"] for each in server.requests)
 
     recipe = eval_recipe("model", None, load_recipe(tmp_path / "run"), {})
     assert (recipe.verifier.rubric_column, recipe.is_self_graded("heldout")) == ("rubric", True)

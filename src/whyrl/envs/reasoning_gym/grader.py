@@ -60,6 +60,7 @@ class GymGrader(BatchGrader):
             raise InputError(f"The `{GYM}` grader scores only data from `{GYM}:NAME`. Choose another grader.")
 
     def __call__(self, rows: Rows, references: list[str | None], context: Mapping[str, Any]) -> list[RewardResult]:
+        self.require_columns(rows)
         answers = [extract_answer(last_reply(each))[:MAX_ANSWER_CHARS] for each in rows["completions"]]
         queries = list(zip(rows[TASK], rows[INDEX], rows[QUESTION], answers, strict=True))
         results = {query: self._score(*query) for query in dict.fromkeys(queries)}

@@ -15,12 +15,13 @@ class ScoreCache:
     scores: dict[str, float] = field(default_factory=dict)  # The keys are hashes, so the file holds no text.
     file: Path | None = None
 
-    def keep_in(self, folder: Path, parent: Path | None = None) -> None:
-        """Store new scores in a run's folder from now on, and read those that it and its `parent` have."""
-        stored = read_scores(folder / FILE)
-        new = self.scores | (read_scores(parent / FILE) if parent else {})
-        self.file, self.scores = folder / FILE, stored
-        self.add({key: score for key, score in new.items() if key not in stored})
+    def read_from(self, folder: Path) -> None:
+        self.scores |= read_scores(folder / FILE)
+
+    def keep_in(self, folder: Path) -> None:
+        """Read the scores that a run's folder has, and store every other one there, from now on too."""
+        known, self.file, self.scores = self.scores, folder / FILE, read_scores(folder / FILE)
+        self.add({key: score for key, score in known.items() if key not in self.scores})
 
     def add(self, scores: Mapping[str, float]) -> None:
         self.scores |= scores
