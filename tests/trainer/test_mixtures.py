@@ -14,6 +14,7 @@ import tiny
 from runs_on_disk import assert_same_run, forked_rank, lines, log, run, scripted_doctor
 from typer.testing import CliRunner
 
+import whyrl
 from whyrl.cli import app
 from whyrl.doctor.audit.confirmation import Rescorer
 from whyrl.doctor.logs import read
@@ -326,3 +327,18 @@ def test_a_template_for_other_data_leaves_reasoning_gym_alone(byte_model, tmp_pa
     setup = build_setup(load_recipe(tiny.write_recipe(tmp_path, byte_model, task__train=sources, **changes)))
     prompts = [each.prompt[:12] for each in (*setup.problems, *setup.eval_sets["heldout"])]
     assert prompts == ["Ann has 2.\n\n", *["Find the Gre"] * 4]
+
+
+@pytest.mark.thorough
+def test_the_doctor_finds_the_source_that_loses_when_two_rewards_conflict(tiny_model, tmp_path):
+    sources = [
+        {"data": "train.jsonl", "weight": 3},
+        {"data": "train.jsonl", "name": "words", "reward": "own.py:no_digits"},
+    ]
+    recipe = write_mixture(tmp_path, tiny_model(), task__train=sources, task__eval={}, train__steps=50, train__lr=5e-3)
+    (tmp_path / "own.py").write_text(
+        "def no_digits(completions):\n    return [1 - sum(map(str.isdigit, text)) / 8 for text in completions]"
+    )
+    run(recipe, tmp_path / "run")
+    (finding,) = [each for each in whyrl.diagnose(tmp_path / "run").findings if each.id == "source-regression"]
+    assert finding.signals == ["source/words/reward", "source/train/reward"]
