@@ -90,9 +90,11 @@ def test_a_task_set_and_its_settings_are_code_that_needs_trust(example, tmp_path
     whyrl("train", *example, "--out=run", "--set=train.steps=1")
     recipe = Path("run/recipe.toml")
     plugged = '[task.env_config.taskset.task.rewards.own]\nfn = "letters.py:letters"\n'
-    recipe.write_text(recipe.read_text().replace("host_tools = false", "host_tools = true") + plugged)
+    text = recipe.read_text().replace("host_tools = false", "host_tools = true")
+    recipe.write_text(text.replace('eval = "verifiers:small_sums', 'eval = "verifiers:small_sums:largest=2') + plugged)
     own = str(CliRunner().invoke(app, ["eval", "run", "--out=a.jsonl"]).exception)
     assert "task.env_config" in own and "task.host_tools" in own and "task.env =" not in own
+    assert "task.eval = verifiers:small_sums:largest=2" in own
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another-user"))
     shutil.copytree(".", tmp_path / "received")

@@ -61,16 +61,15 @@ class AgentRun:
             stack.callback(self.outcome.cancel)
             self.close = stack.pop_all().close
         self.outcome.add_done_callback(lambda _: notify())
-        self.answered_at = time.monotonic()
 
     def answer(self, call: "ChatCall", result: "Reply | Refusal") -> None:
-        self.answered_at = time.monotonic()
+        self.session.restart_clock()
         call.answer(result)
 
     def is_hung(self, timeout: float) -> bool:
         """Return whether it has spent `timeout` seconds without a call. With 0 there is no limit."""
         is_idle = not (self.outcome.done() or self.session.has_waiting_calls)
-        return is_idle and 0 < timeout < time.monotonic() - self.answered_at
+        return is_idle and 0 < timeout < time.monotonic() - self.session.idle_since
 
 
 def hung_message(timeout: float) -> str:

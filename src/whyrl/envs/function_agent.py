@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from whyrl.envs.agent import Agent, Outcome, run_on_loop, run_on_thread
@@ -24,6 +25,9 @@ def takes_endpoint(function: Any) -> bool:
         names = set(inspect.signature(function).parameters)
     except (TypeError, ValueError):
         return False
+    if isinstance(function, partial):  # A TRL factory may bind a client or an address of its own.
+        names -= function.keywords.keys()
+        function = function.func
     return not inspect.isclass(function) and ("client" in names or {"base_url", "api_key"} <= names)
 
 

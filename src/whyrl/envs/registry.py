@@ -38,8 +38,9 @@ def load_env_factory(
     if takes_endpoint(value):
         return EnvFactory(FunctionAgent(short_name, value, recipe.reward.correctness == "env"), fingerprint(name))
     if is_trl_factory(value):
-        graders = (recipe.reward.correctness, *recipe.reward.auxiliary, *map(recipe.grader_of, recipe.eval_sets))
-        factory = TrlFactory(short_name, value, describe_tool, is_read=any(":" in spec for spec in graders))
+        # Sources with other rewards may share the factory.
+        is_read = bool(recipe.sources) or any(":" in spec for spec in recipe.graders)
+        factory = TrlFactory(short_name, value, describe_tool, is_read)
         return EnvFactory(factory, fingerprint(name), partial(read_rows, recipe.task))
     raise InputError(
         f"task.env: `{name}` is not a subclass of `whyrl.envs.Environment`, a class with TRL's `reset`, or a function "

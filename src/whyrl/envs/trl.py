@@ -31,12 +31,13 @@ RESET_PATIENCE = 60.0  # After these seconds, a `reset` is taken to hang and the
 class TrlFactory:
     """This stands for TRL's `environment_factory`. As there, an instance is built once and reset for each episode."""
 
+    resetting = threading.Lock()  # All factories share it, as they do the generators.
+
     def __init__(self, name: str, factories: Any, describe_tool: DescribeTool | None, is_read: bool) -> None:
         self.name, self.describe_tool = name, describe_tool
-        self.is_read = is_read  # The recipe has a reward function, which may read an instance after its episode.
+        self.is_read = is_read  # A reward function may read an instance after its episode.
         self.factories = dict(factories) if isinstance(factories, Mapping) else {None: factories}
         self.idle: dict[Any, list[Any]] = {kind: [] for kind in self.factories}
-        self.resetting = threading.Lock()
 
     def __call__(self, problem: Problem) -> "TrlEnvironment":
         return TrlEnvironment(problem, self)
@@ -45,7 +46,7 @@ class TrlFactory:
     def seeded(self, seed: int) -> Iterator[None]:
         """Seed the global generators for one `reset` at a time, which TRL also calls one at a time."""
         if not (lock := self.resetting).acquire(timeout=RESET_PATIENCE):
-            lock = self.resetting = threading.Lock()
+            lock = TrlFactory.resetting = threading.Lock()
             lock.acquire()
         states = random.getstate(), np.random.get_state()
         try:

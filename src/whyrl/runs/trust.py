@@ -6,6 +6,7 @@ that record, since anyone who was sent the run knows it.
 
 import json
 import os
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -24,6 +25,7 @@ from whyrl.runs.folder import RunFolder
 from whyrl.runs.origin import file_hash, read_origin
 
 PROGRAM_KEYS = keys_marked(Trait.PROGRAM)
+TASKSET_SETTINGS = re.compile(rf"{VERIFIERS}[^:]+:.*=")  # These may name code, as `task.env_config` may.
 MAX_ENTRIES = 2000  # modules and folders beside a user's file, past which a copy of them is not recognised
 CLOCK_SLACK = 3.0  # seconds between the time that a manifest names and its writing
 MIN_RUN_SECONDS = 0.1  # seconds; a copy writes the manifest and the metrics at once
@@ -65,7 +67,11 @@ def require_trust(run: RunFolder, settings: Mapping[str, Any], given: Collection
 def _code_settings(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
     """List each key and value that runs something which is not a part of whyrl."""
     programs = {key: _program_text(settings.get(key)) for key in PROGRAM_KEYS}
-    functions = [(key, value) for key, value, kind in paths_in(settings) if kind is PathKind.FUNCTION]
+    functions = [
+        (key, value)
+        for key, value, kind in paths_in(settings)
+        if kind is PathKind.FUNCTION or TASKSET_SETTINGS.match(value)
+    ]
     if programs["verifier.api_key_env"]:
         programs["verifier.api_key_env"] += f", sent to {settings['verifier.url']}"
     return [(key, value) for key, value in functions if ":" in value] + [item for item in programs.items() if item[1]]
@@ -131,6 +137,8 @@ def _file_identity(file: Path) -> list[int]:
 
 def _file_of(key: str, value: str) -> Path | None:
     """Return the file of `file.py:name`, and None for a module, a program or a flag."""
+    if TASKSET_SETTINGS.match(value):
+        return None
     is_taskset = key in ("task.env", "task.train") and value.startswith(VERIFIERS)
     source = value.removeprefix(VERIFIERS) if is_taskset else value.rpartition(":")[0]
     if is_taskset and not source.endswith(".py"):

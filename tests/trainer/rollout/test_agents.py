@@ -325,6 +325,13 @@ def test_an_agent_that_raises_is_unscored_and_named(setup_of):
     assert contents(episode) == ["x", "text"]
 
 
+@pytest.mark.parametrize(("error", "max_tokens"), [("asyncio.CancelledError", 9), ("Unscored", 2)])
+def test_a_cancelled_task_and_a_declared_fault_are_unscored(setup_of, error, max_tokens):
+    source = f"from whyrl.envs import Unscored\ndef agent(client): say(client, 'x'); raise {error}"
+    (episode,), _ = play(setup_of(source, rollout__max_tokens=max_tokens), "text")
+    assert (episode.stop, episode.reward) == ("fault", None)
+
+
 @pytest.mark.parametrize(("kind", "wait"), [("def", "time.sleep(0.01)"), ("async def", "await asyncio.sleep(0.01)")])
 def test_a_hung_agent_times_out_and_is_stopped(setup_of, kind, wait):
     setup = setup_of(f"""

@@ -151,6 +151,21 @@ def test_a_group_shares_its_random_reset_and_instances_are_reused(tmp_path, byte
     assert openings() == first and len(built) == count and random.getstate() == before
 
 
+def test_a_source_reads_its_own_instances_though_another_shares_its_factory(tmp_path, byte_model):
+    reader = {"data": "resets:1", "name": "read", "reward": f"{tmp_path}/agent.py:distinct"}
+    changes = {"task__train": [str(tmp_path / "train.jsonl"), reader], "rollout__concurrency": 1}
+    source = DICE.replace("get_reward", "_unused")
+    setup = agent_setup(tmp_path, byte_model, source, "Dice", reward__correctness="math", **changes)
+    setup.problems[:] = setup.problems_of("read")
+    assert [episode.reward for episode in play(setup, "ok", samples=2)[0]] == [2, 2]
+
+
+def test_a_factory_that_binds_a_client_is_not_taken_for_an_agent(tmp_path, byte_model):
+    source = f"{DICE}\nimport functools\nbound = functools.partial(lambda client: Dice(), client=None)"
+    (episode,), _ = play(agent_setup(tmp_path, byte_model, source, "bound"), "ok")
+    assert episode.reward == 1
+
+
 def test_a_table_of_factories_is_chosen_from_by_the_environment_column(tmp_path, byte_model):
     rows = [{"environment": "coin", "level": 1}, {"environment": "dice", "fails": True}, {"environment": "chess"}]
     setup = agent_setup(tmp_path, byte_model, DICE, "games", rows)

@@ -106,6 +106,44 @@ def test_nothing_leaves_the_machine_and_the_reward_is_the_librarys(setup_of, tra
     assert episode.error.startswith("The environment `verifiers:tasks") and "ZeroDivisionError" in episode.error
 
 
+def test_a_fault_is_unscored_even_at_the_end_of_a_budget(setup_of):
+    (episode,), _ = play(setup_of(rollout__max_tokens=5), "crashed")
+    assert (episode.stop, episode.reward) == ("fault", None) and "ZeroDivisionError" in episode.error
+
+
+def test_a_failed_attempt_is_not_trained_with_the_reward_of_a_retry(setup_of):
+    setup = setup_of(config={"agent": CHAT["agent"] | {"retries": {"max_retries": 1}}})
+    replies = iter(["crash", "7"])
+    (episode,), _ = play(setup, lambda _: next(replies))
+    assert (len(episode.turns), episode.reward) == (1, None)
+
+
+RUNS_THE_REPLY = """
+class Task(vf.Task[Data]):
+    @vf.reward
+    async def passes(self, trace):
+        async with vf.runtimes.provision_runtime(vf.SubprocessConfig()) as runtime:
+            return float((await runtime.run(["bash", "-c", trace.last_reply], {})).exit_code == 0)
+"""
+
+
+def test_allowing_tool_servers_lets_nothing_else_out_of_the_sandbox(setup_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("verifiers.v1.runtimes.subprocess.CACHE_DIR", tmp_path)
+    (episode,), _ = play(setup_of(RUNS_THE_REPLY, task__host_tools=True), f"touch {tmp_path}/made")
+    assert episode.reward == 0 and not (tmp_path / "made").exists()
+
+
+@pytest.mark.thorough
+def test_a_models_endless_loop_is_scored_and_not_taken_for_a_hung_environment(setup_of):
+    (episode,), _ = play(setup_of(RUNS_THE_REPLY, reward__function_timeout=3), "sleep 600")
+    assert (episode.reward, episode.error) == (0, None)
+
+
+def test_the_settings_of_a_split_cannot_import_another_task_set(setup_of):
+    with pytest.raises(InputError, match="`id` would load another task set"):
+        setup_of(task__eval="verifiers:NAME:id=other")
+
+
 def test_the_default_harness_and_the_tasks_own_commands_run_in_the_sandbox(setup_of, tmp_path, traffic):
     setup = setup_of(
         """

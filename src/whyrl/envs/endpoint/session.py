@@ -1,6 +1,7 @@
 """A session holds one episode's calls, between the server that receives them and the thread that answers them."""
 
 import secrets
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -11,6 +12,7 @@ from whyrl.envs.endpoint.request import ChatRequest, Refusal
 from whyrl.envs.endpoint.response import Reply
 
 ENDED = Refusal("This episode has ended.", "episode_ended")
+MAX_COMMANDS = 64  # So many commands between two replies get time of their own. An endless loop of them must end.
 
 
 @dataclass(eq=False)
@@ -35,6 +37,17 @@ class Session:
         self.refusal: Refusal | None = None  # This is the latest request that could not be read.
         self.calls: list[ChatCall] = []
         self._taken, self._is_closed, self._lock = 0, False, Lock()
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """Begin to count the time in which the agent neither calls the policy nor ends."""
+        self.idle_since, self._commands = time.monotonic(), 0
+
+    def allow_command(self, seconds: float) -> None:
+        """Leave out of that time a command that has a limit of its own. It may be the model that makes it slow."""
+        self._commands += 1
+        if self._commands <= MAX_COMMANDS:
+            self.idle_since = max(self.idle_since, time.monotonic() + seconds)
 
     @property
     def has_waiting_calls(self) -> bool:

@@ -5,6 +5,7 @@ import atexit
 import logging
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import verifiers.v1 as vf
@@ -15,6 +16,7 @@ from whyrl.envs.endpoint.response import MODEL
 from whyrl.envs.endpoint.server import KEY_HEADER
 from whyrl.envs.environment import Unscored, as_score, to_json_types
 from whyrl.envs.problems import Problem
+from whyrl.envs.verifiers.chat_program import BUDGET_CODES
 from whyrl.envs.verifiers.confinement import Permissions, permissions
 from whyrl.envs.verifiers.runtime import Timeouts, timeouts
 from whyrl.errors import InputError
@@ -43,12 +45,14 @@ class VerifiersAgent(Agent):
 
     async def run(self, task: vf.Task, session: "Session") -> Outcome:
         permissions.set(Permissions([*self.allowed.addresses, session.base_url], self.allowed.host_tools))
-        timeouts.set(self.limits)
+        timeouts.set(replace(self.limits, on_command=session.allow_command))
         await self.wait_until_serving()
         client = EvalClientConfig(base_url=session.base_url, api_key_var=NO_KEY, headers={KEY_HEADER: session.key})
         episode = await self.environment.run_episode(task, ModelContext(MODEL, client, vf.SamplingConfig()))
         for error in (*episode.errors, *(each for trace in episode.traces if not trace.ok for each in trace.errors)):
-            raise Unscored(f"{error.type}: {' '.join(mask(error.message).split())[:400]}")
+            # A harness that dies of a budget's refusal scores 0. Any other fault is unscored, even at a budget's end.
+            kind = RuntimeError if any(code in error.message for code in BUDGET_CODES) else Unscored
+            raise kind(f"{error.type}: {' '.join(mask(error.message).split())[:400]}")
         own = [trace for trace in episode.traces if trace.agent.config.client == client]
         if len(own) != 1 or not own[0].agent.trainable:
             roles = ", ".join(trace.agent.name for trace in own) or "none"

@@ -1,7 +1,7 @@
 """Keep verifiers on this machine, and keep what a model wrote in the sandbox.
 
 The settings are checked before anything runs. A task set's code can still build a runtime or a client of its own, so
-the library's two constructors are replaced as well. They are private to it, which is why its version is pinned.
+the library's constructors are replaced as well. They are private to it, which is why its version is pinned.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -17,12 +17,14 @@ from verifiers.v1.clients import BaseClientConfig
 from verifiers.v1.clients import base as base_client
 from verifiers.v1.clients import eval as eval_client
 from verifiers.v1.configs.agent import agent_config_fields
+from verifiers.v1.configs.retries import RetryConfig
 from verifiers.v1.harnesses.bash import BashHarness
+from verifiers.v1.mcp import launch
 
 from whyrl.envs.environment import Unscored
 from whyrl.envs.sandbox import Sandbox
 from whyrl.envs.sandbox.backend import WORK_DIR
-from whyrl.envs.verifiers.runtime import HostRuntime, SandboxRuntime
+from whyrl.envs.verifiers.runtime import HostConfig, HostRuntime, SandboxRuntime
 from whyrl.errors import InputError
 
 
@@ -41,22 +43,30 @@ def confine() -> None:
     build_client = base_client.build_async_httpx
 
     def runtime_class(config: Any) -> type:
+        return HostRuntime if isinstance(config, HostConfig) else SandboxRuntime
+
+    def tool_server_runtime(config: Any) -> Any:
         is_host = config.type == "subprocess" and permissions.get().host_tools
-        return HostRuntime if is_host else SandboxRuntime
+        return runtimes.provision_runtime(HostConfig(**dict(config)) if is_host else config)
 
     def permitted_client(config: BaseClientConfig) -> Any:
         require_named(config, permissions.get().addresses)
         return build_client(config)
 
-    runtimes._runtime_cls = runtime_class
+    runtimes._runtime_cls, launch.provision_runtime = runtime_class, tool_server_runtime
     base_client.build_async_httpx = eval_client.build_async_httpx = permitted_client
 
 
 def with_sandbox(config: vf.EnvConfig) -> vf.EnvConfig:
-    """Give every role the sandbox. It is declared as a container, since it serves the tasks that ask for one."""
-    roles = agent_config_fields(config)
-    changes = {"runtime": runtimes.DockerConfig(workdir=WORK_DIR)}
-    return config.model_copy(update={name: role.model_copy(update=changes) for name, role in roles.items()})
+    """Give every role the sandbox. It is declared as a container, since it serves the tasks that ask for one.
+
+    The policy's role is not retried, since a failed attempt's tokens would be trained with the next one's reward.
+    """
+    roles = {}
+    for name, role in agent_config_fields(config).items():
+        retries = role.retries if role.client else RetryConfig()
+        roles[name] = role.model_copy(update={"runtime": runtimes.DockerConfig(workdir=WORK_DIR), "retries": retries})
+    return config.model_copy(update=roles)
 
 
 def check_environment(environment: vf.Env, allowed: Permissions) -> None:

@@ -104,6 +104,8 @@ def read_tasks(agent: VerifiersAgent, source: str, split: str) -> list[Problem]:
     pairs = [pair.partition("=") for pair in source[len(agent.name) + 1 :].split(",") if pair]
     if not all(equals for _, equals, _ in pairs):
         raise InputError(f"{source}: write the task set's settings as `{agent.name}:KEY=VALUE,KEY=VALUE`.")
+    if any(key.strip() == "id" for key, _, _ in pairs):
+        raise InputError(f"{source}: `id` would load another task set. Name that one in `env`.")
     with explained(source):
         taskset = agent.environment.taskset
         if pairs:

@@ -6,13 +6,14 @@ import os
 import shlex
 import sys
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from verifiers.v1.errors import SandboxError
 from verifiers.v1.harnesses.utils.launch import CHAT_PROGRAM_SOURCE
-from verifiers.v1.runtimes import DockerRuntimeInfo, ProgramResult, Runtime, SubprocessRuntime
+from verifiers.v1.runtimes import DockerRuntimeInfo, ProgramResult, Runtime, SubprocessConfig, SubprocessRuntime
 
 from whyrl.envs.sandbox import Sandbox
 from whyrl.envs.sandbox.session import CommandResult
@@ -27,6 +28,7 @@ SEPARATOR = b"\0whyrl: standard error follows\0"
 class Timeouts:
     tool: float  # These seconds are for a command of the model's,
     command: float  # and these for one of the task set's.
+    on_command: Callable[[float], None] = lambda _: None  # It is told each command's limit as the command begins.
 
 
 timeouts: ContextVar[Timeouts] = ContextVar("timeouts")
@@ -53,6 +55,7 @@ class SandboxRuntime(Runtime):
     def execute(
         self, command: str, timeout: float, stdin: bytes = b"", env: dict[str, str] | None = None
     ) -> CommandResult:
+        timeouts.get().on_command(timeout)
         with self._starting:
             if self.stopped:
                 raise SandboxError("The episode has ended.")
@@ -105,6 +108,10 @@ class SandboxRuntime(Runtime):
         return await run_chat_program(
             argv[1:], self._messages, lambda command, stdin: self.execute(command, timeouts.get().tool, stdin, env)
         )
+
+
+class HostConfig(SubprocessConfig):
+    """Only a permitted tool server is given this, and nothing else runs outside the sandbox."""
 
 
 class HostRuntime(SubprocessRuntime):

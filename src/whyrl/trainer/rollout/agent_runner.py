@@ -2,9 +2,9 @@
 
 import logging
 import math
+from asyncio import CancelledError
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -204,7 +204,7 @@ class AgentRunner:
             raise Unscored(f"its first call is over `rollout.max_{'turns' if self.limit == 'turns' else 'context'}`")
         error = run.outcome.exception() if is_done and not run.outcome.cancelled() else None
         was_stopped = error is not None or self.refusals >= MAX_REFUSALS
-        if self.limit and was_stopped and not isinstance(error, InputError):
+        if self.limit and was_stopped and not isinstance(error, InputError | Unscored):
             return Outcome(0.0)
         if not is_done:
             raise Unscored(
