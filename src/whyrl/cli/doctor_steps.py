@@ -1,7 +1,7 @@
 """These are the steps of `whyrl doctor`, which `--watch` repeats: read, diagnose, print, and write the files."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.forecast import Outlook, outlook_of
 from whyrl.doctor.logs import read
+from whyrl.doctor.logs.linking import find_bare_rollouts, link_rollouts, without_rotated_parts
+from whyrl.doctor.logs.reading import number_namesakes
 from whyrl.doctor.report.files import read_manifest, write_postmortem
 from whyrl.errors import InputError
 from whyrl.files.targets import require_writable, write_output
@@ -56,6 +58,7 @@ class DoctorResult:
     errors: list[ReadError]
     outlooks: list[Outlook]
     forecast_step: int | None = None  # None where no step was asked for, and each outlook is for the planned steps
+    linked_rollouts: dict[str, list[Path]] = field(default_factory=dict)  # by run, the other paths that are its own
 
     @property
     def asked_outlooks(self) -> list[Outlook]:
@@ -78,19 +81,34 @@ class DoctorResult:
 
 def read_and_diagnose(request: DoctorRequest) -> DoctorResult:
     """Diagnose every run under the paths. A path that cannot be read becomes an error, and does not stop the others."""
-    found: list[tuple[Path, Run]] = []
-    errors = []
-    for path in dict.fromkeys(request.paths):
+    paths, errors = without_rotated_parts(list(dict.fromkeys(request.paths))), list[ReadError]()
+    rollouts = {path: files for path in paths if paths[1:] and (files := find_bare_rollouts(path, request.mapping))}
+    found = _read_paths([path for path in paths if path not in rollouts], request, errors)
+    linked: list[Path] = []
+    if len(found) == 1 and rollouts:
+        run, linked = link_rollouts(found[0][1], rollouts)
+        found = [(found[0][0], run)]
+    others = _read_paths([path for path in rollouts if path not in linked], request, errors)
+    found, owner = sorted(found + others, key=lambda each: paths.index(each[0])), found[0][0] if linked else None
+    named = number_namesakes(_with_unique_names(found))
+    runs = [run if request.until is None else run.until(request.until) for run in named]
+    diagnoses = [diagnose_run(run) for run in runs]
+    outlooks = [outlook_of(run, request.forecast) for run in runs]
+    sources = [path for path, _ in found]
+    links = {run.name: linked for source, run in zip(sources, runs, strict=True) if source == owner}
+    return DoctorResult(sources, runs, diagnoses, errors, outlooks, request.forecast, links)
+
+
+def _read_paths(paths: list[Path], request: DoctorRequest, errors: list[ReadError]) -> list[tuple[Path, Run]]:
+    found = []
+    for path in paths:
         try:
             found += [(path, run) for run in read(path, request.mapping)]
         except InputError as error:
             errors.append(ReadError(path, str(error)))
         except OSError as error:
             errors.append(ReadError(path, f"{error.filename or path}: {error.strerror}. Check the path."))
-    runs = [run if request.until is None else run.until(request.until) for run in _with_unique_names(found)]
-    diagnoses = [diagnose_run(run) for run in runs]
-    outlooks = [outlook_of(run, request.forecast) for run in runs]
-    return DoctorResult([path for path, _ in found], runs, diagnoses, errors, outlooks, request.forecast)
+    return found
 
 
 def _with_unique_names(found: list[tuple[Path, Run]]) -> list[Run]:

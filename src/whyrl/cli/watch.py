@@ -98,6 +98,7 @@ class LogWatcher:
             return
         before = {each.name: _reported_state(each) for each in self.latest.diagnoses} if self.latest else {}
         self.latest = result
+        self.alerts.follow_renames(result.runs)
         pairs = list(zip(result.runs, result.diagnoses, strict=True))
         alerts = [alert for run, diagnosis in pairs for alert in self.alerts.new(run, diagnosis)]
         if self.webhook:

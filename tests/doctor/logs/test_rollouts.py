@@ -23,7 +23,7 @@ from tests.support.rollout_files import (
 )
 from whyrl.doctor.audit.analysis import audit_episodes, find_episode
 from whyrl.doctor.audit.episodes import EpisodeReader
-from whyrl.doctor.logs import read, reading
+from whyrl.doctor.logs import read, rollout_curves, rollout_runs
 from whyrl.doctor.logs.rollouts import RolloutFile, find_rollout_files, find_rollouts_beside, read_rollouts
 from whyrl.envs import Call
 from whyrl.envs.fields import as_messages
@@ -300,17 +300,17 @@ def test_a_value_of_the_wrong_type_anywhere_raises_nothing(tmp_path, layout):
 def test_a_folder_of_many_steps_is_not_read_whole_each_time_and_shuffled_groups_stay_whole(
     tmp_path, monkeypatch, has_log
 ):
-    rows, opened, load_source = sums(prompts=3), [], reading.load_source
+    rows, opened = sums(prompts=3), []
     for step in range(1, 31):
         write_verl(tmp_path / "rollouts", step, rows[::2] + rows[1::2])
     if has_log:
         write_lines(tmp_path / "metrics.jsonl", [{"step": at, "reward": 0.75, "grad_norm": 1} for at in range(1, 31)])
-    monkeypatch.setattr(reading, "load_source", lambda path: opened.append(path.parent.name) or load_source(path))
+    monkeypatch.setattr(rollout_curves, "read_rollouts", lambda file: opened.append(file) or read_rollouts(file))
     for _ in range(2):
         (run,) = read(tmp_path)
         assert run.signals["reward"].values.tolist() == [0.75] * 30 and len(run.samples) == 180
         assert [sample.prompt for sample in run.samples[:6]] == [row["prompt"] for row in rows]
-        assert opened.count("rollouts") == (reading.FEW_FILES if has_log else 30)
+        assert len(opened) == (rollout_runs.FEW_FILES if has_log else 30)
 
 
 def test_a_pickle_that_doubles_itself_is_refused(tmp_path):

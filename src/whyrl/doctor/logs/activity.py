@@ -14,6 +14,7 @@ import numpy as np
 
 from whyrl.doctor.logs.discovery import CHECKPOINT, STATE_FILE, find_checkpoints, run_root
 from whyrl.doctor.logs.merge import FileRun
+from whyrl.doctor.logs.rotation import find_parts
 from whyrl.doctor.logs.source import load_source
 from whyrl.errors import InputError
 from whyrl.runs import Run
@@ -57,7 +58,8 @@ def add_activity(runs: Sequence[Run], merged: Sequence[FileRun], file_runs: Sequ
     for run, entry in zip(runs, merged, strict=True):
         is_alone = len(runs_by_root[run_root(entry.path)]) == 1
         own = logs if len(merged) == 1 else logs_by_root[run_root(entry.path)] if is_alone else [entry]
-        files = [path for path in dict.fromkeys(each.path for each in own) if path.is_file()]
+        paths = dict.fromkeys(each.path for each in own)
+        files = [part for path in paths for part in ([path] if path.is_file() else find_parts(path)) if part.is_file()]
         with suppress(InputError, OSError):  # a trainer deletes old checkpoints while we look
             roots = sorted(set(map(run_root, files))) if is_alone else []
             saved = {step: path for root in roots for step, path in find_checkpoints(root).items()}

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 
+from whyrl.doctor.logs.rotation import find_candidates
 from whyrl.doctor.logs.run_folder import is_run_folder
 from whyrl.doctor.logs.trackers.trackio_store import SHARED_MEMORY, journals_of
 from whyrl.doctor.logs.trackers.wandb_address import is_address, parse_address
@@ -49,6 +50,7 @@ def _find_files(given: Path) -> Iterator[Path]:
     path = given.parent if given.name == "metrics.jsonl" and is_run_folder(given.parent) else given
     if path.is_file():
         yield from (path, *journals_of(path))
+    yield from find_candidates(path)
     for file in path.rglob("*") if path.is_dir() else ():
         if file.is_file() and not file.name.endswith(IGNORED_ENDINGS) and file.name not in heartbeat.FILES:
             yield file

@@ -13,8 +13,9 @@ from whyrl.doctor.logs.formats.json_logs import parse_jsonl
 from whyrl.doctor.logs.normalize import normalize
 from whyrl.doctor.logs.raw_log import RawLog, flatten_config
 from whyrl.doctor.logs.rollouts.finding import list_whyrl_rollouts
+from whyrl.doctor.logs.rotation import find_parts, load_parts
 from whyrl.doctor.logs.saved_rollouts import read_samples
-from whyrl.doctor.logs.source import load_source, to_utf8_source
+from whyrl.doctor.logs.source import to_utf8_source
 from whyrl.errors import InputError
 from whyrl.files.text import read_bytes, read_text, to_text
 from whyrl.runs import Crash, Run, records
@@ -93,7 +94,11 @@ def _read_interventions(folder: RunFolder, notes: list[str]) -> list[records.Int
 
 def _read_metrics(folder: Path, mapping: Mapping[str, str]) -> Run:
     manifest, metrics = RunFolder(folder).read_manifest(), RunFolder(folder).metrics
-    (log,) = parse_jsonl(to_utf8_source(load_source(metrics))) if metrics.exists() else [RawLog(metrics)]
+    log, parts = RawLog(metrics), find_parts(metrics)
+    if parts[-1].exists():
+        source, notes = load_parts(metrics, parts)
+        (log,) = parse_jsonl(to_utf8_source(source))
+        log.notes += notes
     (run,) = normalize(replace(log, framework="whyrl", label_codes={}), mapping)
     settings = settings_in(folder, run.notes)
     algorithm = settings.get("algorithm.name")

@@ -9,7 +9,7 @@ from whyrl.doctor.logs.rollout_records import nemo, verifiers
 from whyrl.doctor.logs.rollout_records.columns import (
     Record,
     add_known,
-    new_record,
+    finite_number,
     numbers_in,
     read_columns,
     to_label,
@@ -106,14 +106,13 @@ def _read_transcript(row: Mapping[str, Any]) -> Iterable[Record]:
     # ART marks the turns that it sampled, which tells them from few-shot examples.
     first = next((index for index, message in enumerate(messages) if message.get("trainable")), None)
     opening, replies = split_opening(messages) if first is None else (messages[:first], messages[first:])
-    if replies:
-        metrics = numbers_in(from_json(row.get("metrics")))
-        scores = {name: value for name, value in metrics.items() if is_correctness(name)}
-        record = new_record(opening, replies, row["reward"], numbers_in(row.get("rewards")))
+    if not replies:
+        return
+    metrics = numbers_in(from_json(row.get("metrics")))
+    scores = {name: value for name, value in metrics.items() if is_correctness(name)}
+    for record in read_columns({**row, "prompt": opening, "completion": replies}):
         yield add_known(
-            record,
-            step=whole_number(row.get("step")),
-            group=to_label(row.get("group_index", row.get("group"))),
+            record | {"reward": finite_number(row["reward"])},
             score=next(iter(scores.values()), None),
             length=whole_number(metrics.get("completion_tokens")),
             tools=to_tools(row.get("tools")) if "messages" in record else None,

@@ -50,11 +50,11 @@ def stream_rows(path: Path) -> Rows:
 def _text_rows(file: IO[bytes], head: bytes, path: Path) -> Rows:
     sample = head.lstrip(b"\0") if head.startswith(bytes(4)) else head  # A rotated log starts with zeros.
     encoding = "utf-8" if sample.startswith(b'{"') and sample.isascii() else detect_encoding(sample)
-    text = io.TextIOWrapper(file, "utf-8" if encoding == "ascii" else encoding, errors="replace")
-    lines = iter(lambda: _read_line(text, path), "")
     start = sample.decode(encoding, "replace").lstrip(PADDING)
     is_table = {".csv", ".tsv"} & set(map(str.lower, path.suffixes)) and not start.startswith("{")
-    return _csv_rows(lines, guess_separator(start)) if is_table else _json_rows(lines)
+    with io.TextIOWrapper(file, "utf-8" if encoding == "ascii" else encoding, errors="replace") as text:
+        lines = iter(lambda: _read_line(text, path), "")
+        yield from _csv_rows(lines, guess_separator(start)) if is_table else _json_rows(lines)
 
 
 def _read_line(text: IO[str], path: Path) -> str:
