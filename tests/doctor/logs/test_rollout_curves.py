@@ -17,7 +17,7 @@ from whyrl.doctor.logs.rollout_records import to_records
 def episodes(step, rewards=(0, 1, 0, 1, 1, 1, 1, 1)):
     return [
         {"step": step, "prompt": f"p{at // 4}", "completion": "c", "reward": reward, "completion_tokens": 10}
-        | {"finish_reason": "stop" if at else "length"}
+        | {"finish_reason": ("stop" if at % 2 else "tool_calls") if at else "length"}
         for at, reward in enumerate(rewards)
     ]
 
@@ -119,7 +119,8 @@ def test_rollouts_that_are_given_beside_one_log_are_its_own(tmp_path, folder):
 def test_rollouts_stay_apart_if_they_contradict_the_log_or_there_are_two_logs(tmp_path):
     logs = [write(tmp_path / f"{name}/train.jsonl", [{"step": at, "reward": 0.5} for at in range(6)]) for name in "ab"]
     fitting = write_verl(tmp_path / "fitting", range(1, 6))
-    assert len(diagnose(logs[0], write_verl(tmp_path / "higher", range(1, 6), reward=1)).runs) == 2
+    logged, _ = diagnose(logs[0], write_verl(tmp_path / "higher", range(1, 6), reward=1)).runs
+    assert "steps or rewards differ" in logged.notes[-1]
     assert len(diagnose(logs[0], write_verl(tmp_path / "later", range(20, 23))).runs) == 2
     assert len(diagnose(*logs, fitting).runs) == 3
     write_verl(tmp_path / "a/rollouts", [1])

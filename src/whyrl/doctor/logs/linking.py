@@ -13,7 +13,7 @@ from whyrl.doctor.logs.rollouts import RolloutFile, find_rollout_files, find_rol
 from whyrl.doctor.logs.rollouts.finding import list_whyrl_rollouts
 from whyrl.doctor.logs.rotation import group_parts
 from whyrl.errors import InputError
-from whyrl.files.masking import mask
+from whyrl.files.masking import mask, masked
 from whyrl.runs import Run
 
 
@@ -39,22 +39,35 @@ def link_rollouts(run: Run, rollouts: dict[Path, list[RolloutFile]]) -> tuple[Ru
     if not run.signals:
         return run, []
     own = list_whyrl_rollouts(run.folder) if run.folder else find_rollouts_beside(run.log) if run.log else []
-    own_folders = {folder.resolve() for folder in {file.path.parent for file in own}}
     together = defaultdict(list)  # Files that are named one by one are judged together.
     for path in rollouts:
         together[path if path.is_dir() else path.parent].append(path)
-    linked = []
+    linked, notes = [], list(run.notes)
     for paths in together.values():
         files = [file for path in paths for file in rollouts[path]]
-        if files[0].path.parent.resolve() in own_folders if own else not contradicts(run, files):
+        if own and not any(_is_same_file(files[0].path, file.path) for file in own):
+            notes.append(f"The rollouts in {_name(paths)} are shown as another run, since this one has its own.")
+        elif not own and contradicts(run, files):
+            notes.append(
+                f"The rollouts in {_name(paths)} are shown as another run, since their steps or rewards differ."
+            )
+        else:
             linked += paths
+    run = replace(run, notes=masked(notes))
     if not linked:
         return run, []
     files = sorted({file for path in linked for file in rollouts[path]}, key=lambda file: (file.step or 0, file.path))
     run = run if run.folder else join_rollouts(run, files)
-    named = f"{linked[0]}{f' and {len(linked) - 1} more' * (len(linked) > 1)}"
-    note = mask(f"The rollouts in {named} are taken for this run's. To diagnose them alone, give only them.")
+    note = mask(f"The rollouts in {_name(linked)} are taken for this run's. To diagnose them alone, give only them.")
     return replace(run, notes=list(dict.fromkeys([*run.notes, note]))), linked
+
+
+def _name(paths: list[Path]) -> str:
+    return f"{paths[0]} and {len(paths) - 1:,} more" if paths[1:] else str(paths[0])
+
+
+def _is_same_file(a: Path, b: Path) -> bool:
+    return a.name == b.name and a.resolve() == b.resolve()
 
 
 def _holds_a_run(path: Path, mapping: Mapping[str, str]) -> bool:

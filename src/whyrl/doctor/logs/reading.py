@@ -36,7 +36,7 @@ from whyrl.doctor.logs.rollout_runs import (
     with_file_curves,
     without_characters,
 )
-from whyrl.doctor.logs.rollouts import find_rollout_files, find_rollouts_by_run
+from whyrl.doctor.logs.rollouts import RolloutFile, find_rollout_files, find_rollouts_by_run
 from whyrl.doctor.logs.rollouts.finding import TABLE_NAME
 from whyrl.doctor.logs.rotation import group_parts, is_rotated, load_parts
 from whyrl.doctor.logs.run_folder import read_run_folder
@@ -75,7 +75,7 @@ def read(path: Path, mapping: Mapping[str, str] | None = None) -> list[Run]:
         whole_runs = _read_store(path, mapping)
     elif path == STDIN or not os.path.isdir(path):  # noqa: PTH112 (it never raises, and reading reports what is wrong)
         file_runs = _read_file(path, mapping)
-        if TABLE_NAME.fullmatch(path.name) and (files := find_rollout_files(path)):
+        if files := _find_rollouts_in(path):
             file_runs = with_file_curves(file_runs, files, mapping)
         useful = [entry for entry in file_runs if entry.has_content]
     elif is_run_folder(path):
@@ -149,10 +149,14 @@ def _read_file(path: Path, mapping: Mapping[str, str], parts: list[Path] | None 
     for log in logs:
         for run in normalize(replace(log, config=config | log.config), mapping):
             is_whole_table = log.size == log.sample_rows and 0 < log.samples.seen == len(run.samples) == log.size
-            if is_whole_table and not (run.name or TABLE_NAME.fullmatch(path.name) or path.suffix == ".pt"):
+            if is_whole_table and not (run.name or _find_rollouts_in(path)):
                 run = with_curves(run, curves_of_samples(run.samples), mapping, is_sum=False)
             entries.append(FileRun(path, run))
     return entries
+
+
+def _find_rollouts_in(file: Path) -> list[RolloutFile]:
+    return find_rollout_files(file) if TABLE_NAME.fullmatch(file.name) else []
 
 
 def _read_store(path: Path, mapping: Mapping[str, str]) -> list[Run]:

@@ -44,7 +44,7 @@ class RolloutCurves:
     @property
     def has_only_episodes(self) -> bool:
         """Whether the files are not a log of metrics that also shows some completions."""
-        return self.episodes > len(self.steps) and self.other_rows <= max(1, len(self.steps) / 4)
+        return self.episodes > len(self.steps) and self.other_rows <= max(2, len(self.steps) / 4)
 
     def signals(self) -> dict[str, Signal]:
         """Return the curves. Lengths are in characters where the rollouts do not count tokens."""
@@ -86,6 +86,8 @@ class _StepTally:
 
     def figures(self) -> StepFigures:
         means = {name: total / self.counts[name] for name, total in self.sums.items()}
+        if "truncated" in means:  # An episode that ended for an unknown reason, such as a tool call, was not cut off.
+            means["truncated"] = self.sums["truncated"] / self.episodes
         if not (groups := list(self.groups.values())):
             return StepFigures(means, 0.0, self.episodes)
         rewards = [reward for group in groups for reward in group]

@@ -216,7 +216,7 @@ def _item_at(value: Any, index: int, count: int) -> Any:
 
 _READERS: dict[str, Any] = {
     "answer": lambda cell: cell,
-    "stop": lambda cell: STOPS.get(str(cell).lower()),
+    "stop": lambda cell: STOPS.get(str(cell).strip().lower()),
     "group": to_label,
     "id": to_label,
     "source": str,
