@@ -15,6 +15,11 @@ from whyrl.runs.run import Activity
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 NOISE = np.random.default_rng(0).normal(size=400)
 RISING = 2 + 3 * (1 - np.exp(-np.arange(400) / 150)) + 0.1 * NOISE
+STEPS = np.arange(1, 201)
+
+
+def sigmoid(middle):
+    return 0.1 + 0.7 / (1 + np.exp((middle - STEPS) / 12))
 
 
 def run_of(reward, steps=None, **others):
@@ -46,6 +51,70 @@ def test_the_forecast_follows_a_collapse_of_a_few_steps_ago():
     assert interval(np.r_[RISING[:190], 0.1 * NOISE[:10]], 300)[1] < 0.5
 
 
+TRENDS = {
+    "straight fall": 0.8 - 0.003 * STEPS,
+    "straight rise": 0.1 + 0.002 * STEPS,
+    "fall of a negative reward": -1 - 0.003 * STEPS,
+    "collapse under way": np.clip(0.7 - 0.02 * (STEPS - 88), 0, 0.7),
+    "take-off": np.clip(0.1 + 0.015 * (STEPS - 88), 0.1, 0.8),
+    "middle of a sigmoid": sigmoid(100),
+    "shoulder of a sigmoid": sigmoid(80),
+    "saturating exponential": 0.8 - 0.6 * np.exp(-STEPS / 100),
+    "decaying exponential": 0.2 + 0.6 * np.exp(-STEPS / 50),
+}
+PLATEAUS = {
+    "collapsed": np.where(STEPS > 94, 0.1, 0.7),
+    "jumped up": np.where(STEPS > 90, 0.7, 0.1),
+    "one bad step": np.where(STEPS == 96, 0.1, 0.7),
+    "top of a sigmoid": sigmoid(30),
+    "saturated exponential": 0.8 - 0.6 * np.exp(-STEPS / 15),
+}
+
+
+def intervals_at_half(curve, noise):
+    """Return the lower ends, medians and upper ends for 20 noisy copies of the curve's first half."""
+    draws = np.random.default_rng(1).normal(size=(20, 100))
+    outlooks = [outlook_of(run_of(curve[:100] + noise * draw), 200) for draw in draws]
+    intervals = [astuple(each.forecast)[2:] for each in outlooks if each.forecast]
+    assert len(intervals) >= 18
+    return np.array(intervals).T
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+@pytest.mark.parametrize("curve", TRENDS.values(), ids=TRENDS)
+def test_the_interval_reaches_from_the_present_level_to_where_a_clear_trend_leads(curve, noise):
+    now, later = curve[99], curve[180:].mean()
+    low, median, high = intervals_at_half(curve, noise)
+    assert np.all((low - noise <= now) & (now <= high + noise))
+    assert np.mean((low - noise <= later) & (later <= high + noise)) >= 0.8
+    assert np.all((median - now) / (later - now) > 0.2)
+
+
+@pytest.mark.parametrize("name", ["straight fall", "straight rise"])
+def test_a_noisy_trend_has_room_to_go_on_too(name):
+    now, later = TRENDS[name][99], TRENDS[name][180:].mean()
+    ends = np.median(intervals_at_half(TRENDS[name], 0.05), axis=1)
+    assert ends[0] < now < ends[2]
+    assert np.max((ends - now) / (later - now)) > 0.6
+
+
+@pytest.mark.parametrize("curve", PLATEAUS.values(), ids=PLATEAUS)
+def test_a_change_that_is_over_is_not_carried_forward(curve):
+    low, median, high = intervals_at_half(curve, 0.01)
+    assert np.all((low < curve[-1]) & (curve[-1] < high))
+    assert median == pytest.approx(curve[-1], abs=0.07)
+
+
+def test_noise_alone_is_not_taken_for_a_trend_or_a_jump():
+    low, _, high = intervals_at_half(np.full(200, 0.4), 0.05)
+    assert np.all((low > 0.3) & (high < 0.5))
+
+
+def test_an_interval_that_ends_at_an_assumed_highest_reward_says_so():
+    assert "assumes that the reward cannot pass 1." in outlook_of(run_of(np.linspace(0.1, 0.95, 50)), 100).describe()[1]
+    assert "assumes" not in " ".join(outlook_of(run_of(np.linspace(0.1, 0.2, 50)), 100).describe())
+
+
 def test_the_forecast_is_in_the_logs_own_units_and_a_rate_stays_a_rate():
     assert interval(1000 * RISING[:100] - 9000, 400) == pytest.approx(
         1000 * np.array(interval(RISING[:100], 400)) - 9000
@@ -62,6 +131,8 @@ def test_the_forecast_is_in_the_logs_own_units_and_a_rate_stays_a_rate():
         (run_of(np.full(50, np.nan)), 100, "NaN"),
         (run_of(np.r_[RISING[:50], np.inf]), 100, "infinite"),
         (run_of(np.r_[1e300, RISING[:50]]), 100, "too large"),
+        (run_of(np.r_[RISING[:50], 0]), 100, "just jumped"),
+        (run_of(np.r_[RISING[:50], 9, 9, 9]), 100, "just jumped"),
         (run_of(RISING[:50]), 50, "already reached step 50"),
         (run_of(RISING[:50]), 501, "any step after 500"),
         (run_of(RISING[:50], time_step=1), 10**400, "any step after 500"),
@@ -114,6 +185,22 @@ def test_zero_variance_groups_are_weighted_by_time_or_bounded_by_the_steps_witho
     )
     unknown = outlook_of(run_of(RISING[:100], reward_std=0.3), 200)
     assert unknown.describe()[1] == "The log does not show the time that is left or the share of zero-variance groups."
+
+
+@pytest.mark.parametrize(
+    ("share", "is_lower_bound", "words"),
+    [
+        (0, False, "None"),
+        (0.003, False, "Less than 1%"),
+        (0.003, True, "At least a little"),
+        (0.2, False, "About 20%"),
+        (0.997, False, "More than 99%"),
+        (1, True, "All"),
+    ],
+)
+def test_a_share_near_none_or_all_is_not_rounded_to_it(share, is_lower_bound, words):
+    outlook = Outlook(zero_variance=share, is_lower_bound=is_lower_bound)
+    assert outlook.describe()[1] == f"{words} of the recent compute went to zero-variance groups."
 
 
 def test_a_narrow_interval_is_given_with_enough_digits():

@@ -1,7 +1,8 @@
 """Predict a reward curve's mean over the last tenth of the steps up to a later step, with an 80% interval.
 
 The curve is summarised by its present level, the error of that level, and the gain that its slope and its spread
-suggest. Four weights turn these into an interval. benchmarks/forecast.py fits them to public runs.
+suggest. Four weights turn these into an interval. benchmarks/forecast.py fits them to public runs. Where the curve has
+a clear trend, the interval also reaches from the present level to where that trend leads.
 """
 
 from dataclasses import dataclass
@@ -9,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from whyrl.doctor.forecast.trend import Trend, last_agreeing, recent_trend
 from whyrl.doctor.signals import max_score
 from whyrl.stats.series import Floats
 
 TARGET_SHARE = 0.1
 LEVEL_SHARE = 0.4  # the level is a mean over at most this share of the curve
-LEVEL_ERRORS = 3.0  # a window is too long once its mean is this many standard errors from a shorter one's
+TREND_SHARE = 0.5  # the median is this far along the way to where a clear trend leads
 SLOPE_SHARE = 0.25  # a point's weight in the slope falls by a factor of e over this share of the curve
 TYPICAL_POINTS, MATURITY = 25, 0.3  # a curve of fewer points has more of its change ahead, by this power
 
@@ -26,27 +28,32 @@ class Weights(NamedTuple):
     below: float
 
 
-FITTED = Weights(gain=0.16, error=2.33, above=0.74, below=0.35)
+FITTED = Weights(gain=0.12, error=2.28, above=0.7, below=0.3)
 
 
 @dataclass(frozen=True)
 class CurveSummary:
-    """What a forecast knows of a curve. Levels, errors and gains are in the curve's own unit."""
+    """What a forecast knows of a curve. Levels, errors and gains are in the curve's own unit.
+
+    Each number may also be an array, with an entry for each of many curves.
+    """
 
     level: float
     noise: float  # the standard deviation of one recent point around the trend
     error: float  # of the level as an estimate of the later mean, if the curve stayed flat
     gain: float
+    trend: Trend
     spread: float  # the standard deviation of the whole curve
     reach: float  # how many times longer the curve will be, in the middle of the steps that are predicted
     points_ahead: float  # how many points of the last tenth are still to come
-    known: Floats  # its points that are already logged
+    points_known: int  # how many of its points are already logged
+    sum_known: float
     bounds: tuple[float, float]
 
     def complete(self, predictions: Floats) -> Floats:
         """Turn predictions for the points ahead into ones for the whole last tenth."""
         ahead = np.clip(predictions, *self.bounds) * self.points_ahead
-        return (ahead + self.known.sum()) / (self.points_ahead + len(self.known))
+        return (ahead + self.sum_known) / (self.points_ahead + self.points_known)
 
 
 def summarize(steps: Floats, values: Floats, step: float) -> CurveSummary:
@@ -58,35 +65,44 @@ def summarize(steps: Floats, values: Floats, step: float) -> CurveSummary:
     noise = float(np.sqrt(np.mean(np.diff(values[-max(4, count // 2) - 1 :]) ** 2) / 2))
     window = _level_window(values, noise)
     spread = float(values.std())
-    # A fall is not carried forward: in real runs, a falling reward comes back about as often as it falls further.
+    trend = recent_trend(steps, values, (start + step) / 2 - steps[-1])
+    mean, known = float(values[-window:].mean()), values[steps > (1 - TARGET_SHARE) * step]
+    # Only `trend` carries a fall forward: in real runs, a reward that dips comes back about as often as not.
     rise = max(0.0, _recent_slope((steps - steps[0]) / span, values))
     return CurveSummary(
-        level=float(values[-window:].mean()),
+        level=mean + trend.significance * (trend.level - mean),  # a mean lags behind a trend
         noise=noise,
         error=noise * float(np.sqrt(1 / window + 1 / points_ahead)),
         gain=float((rise + 2 * spread * (count / TYPICAL_POINTS) ** -MATURITY) * (np.sqrt(reach) - 1)),
+        trend=trend,
         spread=spread,
         reach=float(reach),
         points_ahead=float(points_ahead),
-        known=values[steps > (1 - TARGET_SHARE) * step],
+        points_known=len(known),
+        sum_known=float(known.sum()),
         bounds=(0.0 if values.min() >= 0 else -np.inf, max_score(values) or np.inf),
     )
 
 
 def predict(curve: CurveSummary, weights: Weights = FITTED) -> Floats:
     """Return the interval's lower end, the median, and the upper end."""
-    median, error = curve.level + weights.gain * curve.gain, weights.error * curve.error
-    below, above = np.hypot(error, weights.below * curve.gain), np.hypot(error, weights.above * curve.gain)
-    return curve.complete(np.array([median - below, median, median + above]))
+    level, trend, error = curve.level, curve.trend, weights.error * curve.error
+    gain = curve.gain * (1 - trend.weight * (trend.change < 0))
+    centre, room = level + weights.gain * gain, trend.weight * trend.change
+    low = np.minimum(centre - np.hypot(error, weights.below * gain), level + np.minimum(room, 0) - trend.weight * error)
+    high = np.maximum(
+        centre + np.hypot(error, weights.above * gain), level + np.maximum(room, 0) + trend.weight * error
+    )
+    along_trend = TREND_SHARE * (np.clip(level + trend.change, *curve.bounds) - level)
+    median = level + (1 - trend.weight) * weights.gain * curve.gain + trend.weight * along_trend
+    return curve.complete(np.array([low, np.clip(median, low, high), high]))
 
 
 def _level_window(values: Floats, noise: float) -> int:
     """Return the most final points whose mean agrees with that of every shorter window, so that a cliff is followed."""
     widths = np.unique(np.geomspace(3, max(3, LEVEL_SHARE * len(values)), 8).round().astype(int))
     means = np.array([values[-width:].mean() for width in widths])
-    margins = LEVEL_ERRORS * noise / np.sqrt(widths)
-    agrees = (np.maximum.accumulate(means - margins) <= means) & (means <= np.minimum.accumulate(means + margins))
-    return int(widths[np.cumprod(agrees).sum() - 1])
+    return int(widths[last_agreeing(means, noise / np.sqrt(widths))])
 
 
 def _recent_slope(positions: Floats, values: Floats) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 
 from whyrl.doctor.forecast.costs import seconds_for, zero_variance_share
 from whyrl.doctor.forecast.curve import predict, summarize
+from whyrl.doctor.forecast.trend import has_just_jumped
 from whyrl.doctor.logs.steps import MAX_STEP
 from whyrl.doctor.signals import FEWEST_POINTS, RunSignals
 from whyrl.formatting import counted, duration, number
@@ -34,14 +35,17 @@ class Outlook:
     seconds_left: float | None = None  # until the step that was asked for
     zero_variance: float | None = None  # the fraction of recent compute that went to zero-variance groups
     is_lower_bound: bool = False  # whether the true fraction may be higher
+    ceiling: float | None = None  # the highest reward that the forecast assumes, if its interval ends there
 
     def describe(self) -> list[str]:
         """Return the sentences that the terminal and the page show."""
         sentences = [_describe_forecast(self.forecast) if self.forecast else self.reason]
+        if self.ceiling is not None:
+            sentences.append(f"This assumes that the reward cannot pass {number(self.ceiling)}.")
         if self.seconds_left is not None:
             sentences.append(f"At the recent pace, the remaining steps take about {duration(self.seconds_left)}.")
         if self.zero_variance is not None:
-            share = f"{'At least' if self.is_lower_bound else 'About'} {self.zero_variance:.0%}"
+            share = _describe_share(self.zero_variance, self.is_lower_bound)
             sentences.append(f"{share} of the recent compute went to zero-variance groups.")
         known = {
             "the time that is left": self.seconds_left,
@@ -66,8 +70,10 @@ def outlook_of(run: Run, step: int | None) -> Outlook:
         reason = "the log does not say how many steps are planned. Name a step with --forecast"
     elif not (reason := _reason_to_abstain(signals, name, step)):
         curve = signals[name]
-        low, median, high = map(float, predict(summarize(curve.steps.astype(float), curve.values, step)))
-        return Outlook(Forecast(name, step, low, median, high), "", seconds, share, is_bound)
+        summary = summarize(curve.steps.astype(float), curve.values, step)
+        low, median, high = map(float, predict(summary))
+        ceiling = summary.bounds[1] if math.isclose(high, summary.bounds[1]) else None
+        return Outlook(Forecast(name, step, low, median, high), "", seconds, share, is_bound, ceiling)
     return Outlook(None, f"There is no forecast, because {reason}.", seconds, share, is_bound)
 
 
@@ -95,7 +101,22 @@ def _reason_to_abstain(signals: RunSignals, name: str, step: int) -> str:
     first, last = int(curve.steps[0]), int(curve.steps[-1])
     if step > (farthest := min(first - 1 + FARTHEST * (last - first + 1), MAX_STEP)):
         return f"the rewards up to step {last} say too little of any step after {farthest}"
+    if has_just_jumped(curve.values):
+        return "the reward has just jumped, and it takes a few more steps to see whether that lasts"
     return ""
+
+
+def _describe_share(share: float, is_lower_bound: bool) -> str:
+    """Word a fraction so that rounding turns neither a little into none, nor nearly all into all."""
+    if share == 1:
+        return "All"
+    if share > 0.99:
+        return "More than 99%"
+    if share >= 0.01:
+        return f"{'At least' if is_lower_bound else 'About'} {share:.0%}"
+    if is_lower_bound:
+        return "At least a little"
+    return "Less than 1%" if share else "None"
 
 
 def _describe_forecast(forecast: Forecast) -> str:
