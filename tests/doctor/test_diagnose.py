@@ -13,7 +13,7 @@ from simulated_runs import healthy_run, run_of
 from whyrl.doctor import catalogue
 from whyrl.doctor.detectors.registry import DETECTORS
 from whyrl.doctor.diagnose import diagnose_run
-from whyrl.runs import Crash
+from whyrl.runs import Crash, Run, Signal
 from whyrl.runs.signals import FAMILIES, SIGNALS
 
 RISING = curve((1, 0.2), (100, 0.7))
@@ -329,3 +329,11 @@ def test_the_doctor_says_where_a_slow_step_goes(phases, told):
     run = run_of({"reward": RISING, "time/step": sum(phases.values())} | phases)
     evidence = [finding.evidence for finding in diagnose_run(run).findings if finding.id == "slowdown"]
     assert [told in each for each in evidence] == [True] * bool(told)
+
+
+def test_a_length_in_characters_is_neither_called_nor_judged_as_tokens():
+    steps = np.arange(1, 101)
+    lengths = Signal("completion", steps, np.where(steps < 60, 1200.0, 120.0), unit="characters")
+    run = Run("run", "trl", {"reward": Signal("reward", steps, PLATEAU), "response_length": lengths}, "rl")
+    (found,) = [each for each in diagnose_run(run).findings if each.id == "length-collapse"]
+    assert "from 1,200 characters to 120" in found.evidence

@@ -1,7 +1,7 @@
 """These are the steps of `whyrl doctor`, which `--watch` repeats: read, diagnose, print, and write the files."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,6 @@ class DoctorResult:
     errors: list[ReadError]
     outlooks: list[Outlook]
     forecast_step: int | None = None  # None where no step was asked for, and each outlook is for the planned steps
-    linked_rollouts: dict[str, list[Path]] = field(default_factory=dict)  # by run, the other paths that are its own
 
     @property
     def asked_outlooks(self) -> list[Outlook]:
@@ -89,14 +88,13 @@ def read_and_diagnose(request: DoctorRequest) -> DoctorResult:
         run, linked = link_rollouts(found[0][1], rollouts)
         found = [(found[0][0], run)]
     others = _read_paths([path for path in rollouts if path not in linked], request, errors)
-    found, owner = sorted(found + others, key=lambda each: paths.index(each[0])), found[0][0] if linked else None
+    found = sorted(found + others, key=lambda each: paths.index(each[0]))
     named = number_namesakes(_with_unique_names(found))
     runs = [run if request.until is None else run.until(request.until) for run in named]
     diagnoses = [diagnose_run(run) for run in runs]
     outlooks = [outlook_of(run, request.forecast) for run in runs]
     sources = [path for path, _ in found]
-    links = {run.name: linked for source, run in zip(sources, runs, strict=True) if source == owner}
-    return DoctorResult(sources, runs, diagnoses, errors, outlooks, request.forecast, links)
+    return DoctorResult(sources, runs, diagnoses, errors, outlooks, request.forecast)
 
 
 def _read_paths(paths: list[Path], request: DoctorRequest, errors: list[ReadError]) -> list[tuple[Path, Run]]:

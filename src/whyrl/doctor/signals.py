@@ -13,6 +13,7 @@ from whyrl.runs.signals import SOURCE
 from whyrl.stats.series import Change, Floats, Series, trailing_run_length
 
 ASSUMED_ITEMS = 200  # The size of an eval set that logs none, until its scores show their own scatter.
+CHARACTERS_PER_TOKEN = 4
 SMALL_SET = 50  # items
 
 CLEAR = 3.0  # A gain of this many standard errors is clear.
@@ -72,6 +73,15 @@ class RunSignals:
             "rollouts": bool(self.run.samples),
         }
         return len(self[need]) >= FEWEST_POINTS or special.get(need, False)
+
+    @property
+    def length_unit(self) -> str:
+        """Return what `response_length` counts. Rollouts that do not count their tokens give characters."""
+        signal = self.run.signals.get("response_length")
+        return signal.unit if signal and signal.unit.startswith("characters") else "tokens"
+
+    def in_tokens(self, length: float) -> float:
+        return length / CHARACTERS_PER_TOKEN if self.length_unit == "characters" else length
 
     def in_usual_unit(self, name: str) -> bool:
         return name in self.run.signals and not self.run.signals[name].unit

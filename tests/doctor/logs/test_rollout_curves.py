@@ -112,7 +112,7 @@ def test_rollouts_that_are_given_beside_one_log_are_its_own(tmp_path, folder):
     for paths in ([rollouts], sorted(rollouts.iterdir())):
         result = diagnose(*paths, log)
         (run,) = result.runs
-        assert (len(run.samples), result.sources, result.linked_rollouts) == (40, [log], {run.name: paths})
+        assert (len(run.samples), result.sources) == (40, [log])
         assert "are taken for this run's" in run.notes[-1]
 
 

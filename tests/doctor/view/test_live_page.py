@@ -4,7 +4,7 @@ import json
 
 import pytest
 import view_fixtures as made
-from rollout_files import write_lines
+from rollout_files import sums, write_lines, write_verl
 
 from whyrl.cli import doctor_steps
 from whyrl.cli.doctor_steps import DoctorRequest
@@ -76,3 +76,12 @@ def test_a_completion_is_shown_as_written_but_for_a_real_key(refresh, tmp_path):
     page = refresh()
     for html in (page.render_rollouts(RolloutQuery()), page.snapshot.html):
         assert "token = tokens_list2" in html and "aB3" not in html
+
+
+def test_rollouts_that_several_paths_lead_to_are_one_run(tmp_path):
+    files = [write_verl(tmp_path / "run/rollouts", step, sums()) for step in (1, 2)]
+    log = write_log(tmp_path / "run/train.jsonl")
+    page = LivePage([*files, log, tmp_path / "run/rollouts"], RolloutIndex(tmp_path))
+    page.update_rollout_files()
+    assert [len(page.index.entries(run)) for run in page.index.runs.values()] == [2]
+    page.index.close()

@@ -148,7 +148,7 @@ def detect_length_collapse(signals: RunSignals, regressed_at: int | None) -> Fin
     if len(short) < 5:
         return
     before, after = float(usual[-len(short)]), float(np.median(short.values))
-    if regressed_at is None and after > FEW_TOKENS:
+    if regressed_at is None and signals.in_tokens(after) > FEW_TOKENS:
         return
     # Short answers that score well are what a task with short answers asks for.
     poor = signals.scores_below(0.5)
@@ -159,7 +159,7 @@ def detect_length_collapse(signals: RunSignals, regressed_at: int | None) -> Fin
         severity = "critical"
     earlier = lengths.between(last=short.steps[0] - 1)
     began = trailing_run(earlier, earlier.values <= before ** (2 / 3) * max(after, 1) ** (1 / 3)) or short
-    evidence = f"Completions shrank from {number(before)} tokens to {number(after)}"
+    evidence = f"Completions shrank from {number(before)} {signals.length_unit} to {number(after)}"
     evidence += f", and score {signals.score_in_words}." if poor else "."
     yield Finding("length-collapse", severity, int(began.steps[0]), evidence, signals=["response_length"])
 
@@ -173,7 +173,7 @@ def detect_length_explosion(signals: RunSignals, regressed_at: int | None) -> Fi
     is_learning = signals.may_have_gained(rise.onset - rise.points // 4)
     if regressed_at is None and (rise.points < 20 or is_learning or (rise.factor < 3 and signals.may_have_gained())):
         return  # Runs that learn often come to reason twice as long.
-    evidence = f"Length {describe_change(rise)} tokens, with nothing gained."
+    evidence = f"Length {describe_change(rise)} {signals.length_unit}, with nothing gained."
     runaway = persists and rise.factor >= 5 and rise.points >= 30 and not (signals.gained() or signals.at_ceiling)
     severity = "critical" if runaway else severity_for(signals, regressed_at, persists)
     yield Finding("length-explosion", severity, rise.onset, evidence, signals=["response_length"])

@@ -87,8 +87,7 @@ class LivePage:
 
     def update_rollout_files(self) -> None:
         """Tell the index which files of rollouts there are now."""
-        found = {path: find_rollouts_by_run(path) or _find_beside(path) for path in self.paths}
-        roots = {root: files for by_root in found.values() for root, files in by_root.items()}
+        roots = _find_rollouts(self.paths)
         names = dict(self._rollout_names)
         for root in roots:
             short = printable((root if root.is_dir() else run_root(root)).resolve().name) or "rollouts"
@@ -127,9 +126,20 @@ def _place_of(run: Run) -> Path | str:
     return run.folder or (run.name if run.log is None else run_root(run.log) / run.log.name)
 
 
-def _find_beside(log: Path) -> dict[Path, list[RolloutFile]]:
-    files = find_rollouts_beside(log) if log.is_file() else []
-    return {log: files} if files else {}
+def _find_rollouts(paths: list[Path]) -> dict[Path, list[RolloutFile]]:
+    """Return each file once, under its run's folder or log. The files of a shell's glob count as their folder's."""
+    roots: dict[Path, list[RolloutFile]] = {}
+    seen: set[Path] = set()
+    for path in paths:
+        found = find_rollouts_by_run(path)
+        if path.is_file():
+            is_series = any(file.step is not None for file in found.get(path, ()))
+            found = {path.parent if is_series else path: found.get(path) or find_rollouts_beside(path)}
+        for root, files in found.items():
+            if new := [file for file in files if file.path.absolute() not in seen]:
+                roots.setdefault(root, []).extend(new)
+                seen.update(file.path.absolute() for file in new)
+    return roots
 
 
 def _match_rollouts(runs: list[Run], roots: list[Path]) -> list[Path | None]:

@@ -157,7 +157,7 @@ class Context:
         """Return whether this seems to be a toy task or model, like those on which most weights were fitted."""
         if self["response_length"]:
             is_pretrained = self.peak_lr < TINY_MODEL_LR and self.run.framework != "whyrl"
-            return self.early("response_length") <= TOY_LENGTH and not is_pretrained
+            return self.signals.in_tokens(self.early("response_length")) <= TOY_LENGTH and not is_pretrained
         return self.peak_lr >= TINY_MODEL_LR
 
     @property
