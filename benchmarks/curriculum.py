@@ -47,7 +47,8 @@ def run(out: Path, arm: str, lr: float, seed: int) -> tuple[np.ndarray, float]:
         length = {"train.steps": STEPS, "train.checkpoint_every": STEPS, "eval.every": EVERY, "guard.mode": "off"}
         own = {"model.name": str(base_model(sums.BASE)), "seed": seed, "task.curriculum": arm, "train.lr": lr}
         settings = {**HEALTHY, **data, **length, **own}
-        train(build_recipe(nest(settings), "the benchmark"), folder.path, resume=True, quiet=True)
+        if train(build_recipe(nest(settings), "the benchmark"), folder.path, resume=True, quiet=True).interrupted_by:
+            raise KeyboardInterrupt
     rows = read_lines(folder.metrics)
     scores = np.array([row["eval/heldout"] for row in rows if "eval/heldout" in row])
     return scores, float(np.mean([row["zero_variance"] for row in rows[1:]]))

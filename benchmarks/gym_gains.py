@@ -8,9 +8,9 @@ Each run's weights are deleted once it is scored. Finished runs in OUT are reuse
 import shutil
 import subprocess
 import sys
-from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, mode
 
 import whyrl
 from whyrl.envs.problems import load_problems
@@ -21,16 +21,16 @@ TASKS = {
     "needle_haystack": "min_num_statements=2,max_num_statements=3",
     "number_format": "max_num_candidates=2,min_n=1,max_n=99",
 }
+FIRST_CANDIDATE = {"needle_haystack": 0, "number_format": -2}  # It is this word of the question.
 SEEDS, HELD_OUT = (0, 1, 2), 200
 
 
-def commonest_answer(train: str, held_out: str) -> tuple[str, float]:
-    """Return the training set's commonest answer, and the held-out score of always giving it."""
-    ((answer, _),) = Counter(each.columns["answer"] for each in load_problems(train)).most_common(1)
+def baseline(held_out: str, reply: Callable[[str], str]) -> float:
+    """Return the held-out score of a rule that turns a question into a reply."""
     problems = load_problems(held_out, split="test")
     rows = {name: [each.columns[name] for each in problems] for name in problems[0].columns}
-    scores = GymGrader()(rows | {"completions": [answer] * len(problems)}, [None] * len(problems), {})
-    return answer, fmean(score.value or 0.0 for score in scores)
+    scores = GymGrader()(rows | {"completions": [reply(each.prompt) for each in problems]}, [None] * len(problems), {})
+    return fmean(score.value or 0.0 for score in scores)
 
 
 def main(out: Path, names: list[str]) -> None:
@@ -43,7 +43,10 @@ def main(out: Path, names: list[str]) -> None:
                 whyrl.train(RECIPE, folder, overrides=settings, resume=True)
                 for weights in ("checkpoints", "model"):
                     shutil.rmtree(folder / weights)
-        print("{}: always answering {!r} scores {:.3f}".format(name, *commonest_answer(train, held_out)), flush=True)
+        answer = mode(each.columns["answer"] for each in load_problems(train))
+        commonest = baseline(held_out, lambda _, answer=answer: answer)
+        first = baseline(held_out, lambda question, word=FIRST_CANDIDATE[name]: question.split()[word])
+        print(f"{name}: always {answer!r} scores {commonest:.3f}, and the first candidate {first:.3f}", flush=True)
         subprocess.run([sys.executable, "-m", "whyrl", "compare", ",".join(map(str, runs))], check=False)
 
 
