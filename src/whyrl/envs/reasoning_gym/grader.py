@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Mapping
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -26,6 +27,11 @@ TIMEOUT = 30.0  # A scorer has this many seconds for one answer.
 MAX_ANSWER_CHARS = 100_000
 
 
+@cache
+def installed_version() -> str:
+    return version(GYM)
+
+
 def extract_answer(reply: str) -> str:
     """Return what the last answer tags hold, as the library does, or else all that follows the reasoning."""
     tagged = re.findall(r"<answer>(.*?)</answer>", reply[: reply.rfind("</answer>") + len("</answer>")], re.DOTALL)
@@ -36,7 +42,7 @@ def needs_sandbox(task: Task) -> bool:
     """Return whether the task's scorer may run an answer as code. Any may, in a version that has not been audited."""
     parts = json.loads(task.settings).get("datasets", []) if task.name == "composite" else []
     names = {task.name, *(part["name"] for part in parts)}
-    is_audited = version(GYM) == AUDITED_VERSION and not (parts and "composite" in (part["name"] for part in parts))
+    is_audited = installed_version() == AUDITED_VERSION and not (parts and "composite" in (part["name"] for part in parts))
     return not is_audited or not names.isdisjoint(EVALUATING_TASKS)
 
 
@@ -53,7 +59,7 @@ def require_sandbox(problems: list[Problem]) -> None:
 class GymGrader(BatchGrader):
     def __init__(self) -> None:
         require(GYM, "reasoning_gym")
-        self.name, self.identity = GYM, f"{GYM}=={version(GYM)}"
+        self.name, self.identity = GYM, f"{GYM}=={installed_version()}"
 
     def require_columns(self, columns: Collection[str]) -> None:
         if not {TASK, INDEX, QUESTION} <= set(columns):
