@@ -11,6 +11,7 @@ from statistics import fmean
 
 import pytest
 import tiny
+import tomli_w
 from runs_on_disk import assert_same_run, forked_rank, lines, log, run, scripted_doctor
 from typer.testing import CliRunner
 
@@ -342,3 +343,25 @@ def test_the_doctor_finds_the_source_that_loses_when_two_rewards_conflict(tiny_m
     run(recipe, tmp_path / "run")
     (finding,) = [each for each in whyrl.diagnose(tmp_path / "run").findings if each.id == "source-regression"]
     assert finding.signals == ["source/words/reward", "source/train/reward"]
+
+
+@pytest.mark.thorough
+def test_other_libraries_environments_mix_in_one_run(byte_model, tmp_path):
+    sources = [
+        {"name": "trl", "data": "resets:4", "env": f"{EXAMPLES}/trl-environment/env.py:Thermostat"},
+        {"env": f"verifiers:{EXAMPLES}/verifiers/small_sums.py"},
+        {
+            "name": "agent",
+            "data": f"{EXAMPLES}/openai-agent/train.jsonl",
+            "env": f"{EXAMPLES}/openai-agent/agent.py:solve",
+        },
+        {"data": "reasoning-gym:gcd:size=4"},
+    ]
+    task = {"train": [each | {"weight": 1} for each in sources], "eval": {"small_sums": "verifiers:small_sums"}}
+    task["env_config"] = {"agent": {"harness": {"id": "null"}}}
+    settings = tiny.tables(byte_model, train__steps=1, rollout__group_size=2, eval__limit=1) | {"task": task}
+    (tmp_path / "recipe.toml").write_text(tomli_w.dumps(settings))
+    run(tmp_path / "recipe.toml", tmp_path / "run")
+    scored = Counter(row["source"] for row in rollouts(tmp_path / "run") if row["reward"] is not None)
+    assert scored == dict.fromkeys(["trl", "small_sums", "agent", "gcd"], 2)
+    assert eval_recipe("m", None, load_recipe(tmp_path / "run"), {}).task.env_config == task["env_config"]

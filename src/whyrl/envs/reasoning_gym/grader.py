@@ -42,7 +42,9 @@ def needs_sandbox(task: Task) -> bool:
     """Return whether the task's scorer may run an answer as code. Any may, in a version that has not been audited."""
     parts = json.loads(task.settings).get("datasets", []) if task.name == "composite" else []
     names = {task.name, *(part["name"] for part in parts)}
-    is_audited = installed_version() == AUDITED_VERSION and not (parts and "composite" in (part["name"] for part in parts))
+    is_audited = installed_version() == AUDITED_VERSION and not (
+        parts and "composite" in (part["name"] for part in parts)
+    )
     return not is_audited or not names.isdisjoint(EVALUATING_TASKS)
 
 
