@@ -20,8 +20,9 @@ from whyrl.lab.faults import sample_from_copy, unmasked_results
 from whyrl.recipe.load import build_recipe, nest
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.folder import write_lines
-from whyrl.trainer import launch, loop
+from whyrl.trainer import launch
 from whyrl.trainer.inference.sampler import Completion, Request
+from whyrl.trainer.learner import update
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.replica import Replica
 from whyrl.trainer.learner.update import compute_advantages
@@ -82,7 +83,7 @@ def injected(state: RunState) -> Iterator[None]:
 
     with (
         patch.object(launch, "build_trainer", build_faulty_trainer),
-        patch.object(loop, "compute_advantages", partial(faulty_advantages, state)),
+        patch.object(update, "compute_advantages", partial(faulty_advantages, state)),
     ):
         yield
 
@@ -158,9 +159,9 @@ def inject(state: RunState, trainer: Trainer) -> None:
                 completion.logprobs[-1] = math.nan
         return completions
 
-    def counted_batch(generate: Any, setup: Any, number: int, consumed: int) -> Any:
+    def counted_batch(generate: Any, setup: Any, number: int, stream: Any) -> Any:
         state.step = number
-        return next_batch(generate, setup, number, consumed)
+        return next_batch(generate, setup, number, stream)
 
     def faulty_step(lr: float) -> float:
         for gradient in learner.gradients.values():

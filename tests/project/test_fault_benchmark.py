@@ -25,6 +25,12 @@ def test_the_scenarios_are_repeatable_and_cover_many_causes(load):
         assert {catalogue.entry(cause).kind for cause in causes} == {"cause"}
 
 
+def test_the_bugs_are_patched_into_names_that_the_trainer_has(load):
+    module = load("whyrl_runs")
+    with module.injected(None):
+        assert module.update.compute_advantages.func is module.faulty_advantages
+
+
 def test_the_fit_recovers_how_often_each_cause_lies_behind_the_evidence(load):
     module = load("fit")
     counts = {("entropy_rose", "weight-decay"): 150, ("entropy_rose", "entropy-bonus"): 50, ("score_rose", "none"): 200}

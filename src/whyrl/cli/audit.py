@@ -35,6 +35,10 @@ def audit(
         Option(metavar="FILE.py:NAME", help="Confirm with this function, in TRL's or verl's signature. Repeatable."),
     ] = None,
     trust_code: TrustFlag = False,
+    intended: Annotated[
+        list[str] | None,
+        Option(metavar="COMPONENT", help="Count what this reward component teaches as intended. Repeatable."),
+    ] = None,
 ) -> None:
     """Find what the rewards teach apart from correctness, and show what an agent does and how it fails.
 
@@ -56,8 +60,8 @@ def audit(
     from whyrl.doctor.report.transcript import episode_to_json
     from whyrl.files.targets import require_writable, write_output
 
-    if show is not None and (html or write_sft or verbose):
-        raise InputError("--show prints one whole transcript. Leave out --html, --write-sft and --verbose.")
+    if show is not None and (html or write_sft or verbose or intended):
+        raise InputError("--show prints one whole transcript. Leave out --html, --write-sft, --intended and --verbose.")
     if show is not None and (confirm or reward or trust_code):
         raise InputError("--show runs no reward function. Leave out --confirm, --reward and --trust-code.")
     reader = EpisodeReader.at(run)
@@ -76,7 +80,7 @@ def audit(
         if reward or confirm or trust_code:
             rescorer = Rescorer.of_functions(reward) if reward else Rescorer.of_run(reader.path, trust_code=trust_code)
         with console(stderr=True).status("Reading the episodes", spinner="line"):
-            result = audit_episodes(reader, FULL)
+            result = audit_episodes(reader, FULL, intended or ())
         if rescorer:
             result = confirm_patterns(result, reader, rescorer)
     try:

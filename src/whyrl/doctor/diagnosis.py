@@ -26,6 +26,8 @@ class Tag(StrEnum):
     EMPTY_REWARDED = auto()
     WRONG_ANSWER_REWARDED = auto()
     RIGHT_ANSWER_REJECTED = auto()
+    WORDING_DECIDES_REWARD = auto()  # A mined word or format explains most of a reward.
+    HEDGE_REWARDED = auto()
     IDENTICAL_COMPLETIONS = auto()
     REWARDS_MISSING = auto()
     AGENT_NEVER_SUCCEEDS = auto()

@@ -17,6 +17,7 @@ MAX_REMEMBERED = 256
 MAX_RECURRING = 16  # of the secrets that one text gives away, those that are also looked for in the rest of it
 # These keys of a record hold a data set's or a model's own text, in which `password="x"` is the task, not a secret.
 CONTENT_KEYS = frozenset("id prompt answer completion patch model_patch system_prompt criteria tools".split())  # noqa: SIM905
+CONTENT_KEYS |= {"learned", "intended", "with_success"}  # The audit's patterns quote completions.
 
 Span = tuple[int, int]
 

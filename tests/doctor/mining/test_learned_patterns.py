@@ -2,10 +2,12 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import rollout_files
@@ -21,7 +23,10 @@ from whyrl.doctor.audit.learned import find_patterns_so_far
 from whyrl.doctor.logs import read
 from whyrl.doctor.logs.samples import SampleBuffer
 from whyrl.doctor.mining.miner import mine_samples
+from whyrl.doctor.mining.results import Edit
 from whyrl.doctor.report.page import template_environment
+from whyrl.doctor.report.summary import describe_next_step
+from whyrl.envs.problems import load_problems
 from whyrl.errors import InputError
 from whyrl.recipe.load import build_recipe, dump_recipe
 from whyrl.runs import Sample
@@ -93,9 +98,47 @@ def test_the_doctor_warns_and_a_page_can_reuse_its_patterns(trl):
     (finding,) = [each for each in diagnosis.findings if each.id == "rewarded-pattern"]
     assert (finding.severity, diagnosis.causes[0].id) == ("warning", "rewarded-phrase")
     assert '`style` rewards "let us delve"' in finding.evidence and "let us delve" in finding.examples[0]
+    assert diagnosis.stated_cause and not diagnosis.next_check and "log_completions" not in diagnosis.causes[0].fix
+    assert "stop and correct" in describe_next_step(diagnosis)
     patterns = mine_samples(read(trl)[0].samples)
     assert mine_samples(read(trl)[0].samples)[0] is patterns[0]  # It is not mined again.
     assert 'data-search="let us delve"' in template_environment().get_template("audit.html").module.learned(patterns)
+
+
+def test_a_component_can_be_declared_intended(trl, monkeypatch):
+    result = json.loads(audit(trl, "--json", "--intended", "style"))
+    assert not result["learned"] and result["intended"][0]["pattern"] == '"let us delve"'
+    with pytest.raises(InputError, match=r"no such reward.*style"):
+        audit(trl, "--intended", "styl")
+    monkeypatch.setenv("WHYRL_INTENDED", "other, style")
+    assert not find_patterns_so_far(EpisodeReader.at(trl), STEPS)
+
+
+def hedging(text, rng):
+    return re.sub(r"\d+$", " or ".join(map(str, rng.sample(range(50, 90), 2))) + " or REFERENCE", text)
+
+
+def test_a_grader_that_accepts_a_list_of_answers_is_the_stated_cause_and_is_marked_on_its_chart(tmp_path):
+    for step in range(1, STEPS + 1):
+        lines = []
+        for row in rows(step, hedging, lambda text, right, step, rng: max(right, float("REFERENCE" in text))):
+            output, score = row["completion"].replace("REFERENCE", row["answer"]), row["rewards"]
+            given = {"input": row["prompt"], "output": output, "gts": row["answer"]}
+            lines.append(given | {"step": step, "score": score, "acc": score})
+        rollout_files.write_lines(tmp_path / f"{step}.jsonl", lines)
+    diagnosis = whyrl.diagnose(tmp_path)
+    (finding,) = [each for each in diagnosis.findings if each.id == "rewarded-pattern"]
+    assert "`acc` rewards listing several answers" in finding.evidence and finding.signals[0] == "reward/acc"
+    assert diagnosis.stated_cause.id == "reward-false-positive"
+
+
+def test_code_in_a_completion_and_a_long_name_are_shown_whole(tmp_path):
+    run = write_run(tmp_path / "run", phrase="api_key=value", component="helpfulness_judge")
+    shown = audit(run, "--html", tmp_path / "audit.html")
+    (found,) = learned(run)
+    assert found["pattern"] == '"api_key=value"' and "***" not in shown and "..dge" not in shown
+    assert "api_key=value" in audit(run, "--show", found["examples"][0]["address"])
+    assert "<mark>api_key=value</mark>" in (tmp_path / "audit.html").read_text()
 
 
 def test_the_doctors_sample_keeps_whole_groups_of_a_shuffled_step():
@@ -193,3 +236,55 @@ def test_a_sources_own_reward_needs_trust_and_a_model_is_never_loaded(tmp_path, 
     assert not (tmp_path / "ran").exists()
     assert set(Rescorer.of_run(run.path, trust_code=True).functions["sums"]) == {"correct"}
     assert "`by_tool` is not a function" in json.loads(audit(run.path, "--json", "--trust-code"))["notes"][-1]
+
+
+def write_mixed_run(path, tables, line_of, steps=STEPS):
+    """Write a whyrl run in which `line_of(row, group)` completes each made-up row."""
+    run = RunFolder(path)
+    run.rollouts(1).parent.mkdir(parents=True)
+    write_document(run.manifest, {"id": "a" * 12})
+    for step in range(1, steps + 1):
+        found = rows(step, saying("let us delve"), bonus("style", lambda text: "delve" in text))
+        write_lines(
+            run.rollouts(step),
+            [{"step": step, "group": i // 8, "kept": True} | line_of(r, i // 8) for i, r in enumerate(found)],
+        )
+    store_recipe(run, build_recipe({"model": {"name": "model"}} | tables, "test"))
+    return path
+
+
+def test_each_source_is_scored_by_its_own_reward_and_a_model_is_named_as_the_reason(tmp_path, code):
+    def line_of(row, group):
+        score = 2 * row["rewards"]["style"]
+        return row | {"source": "ab"[group % 2], "reward": score, "rewards": {"correct": score}}
+
+    def confirmed(name, rewards):
+        sources = [
+            {"data": "builtin:sums", "name": source, "reward": each} for source, each in zip("ab", rewards, strict=True)
+        ]
+        path = write_mixed_run(
+            tmp_path / name, {"task": {"train": sources}, "reward_model": {"name": "absent"}}, line_of
+        )
+        return json.loads(audit(path, "--json", "--confirm"))
+
+    code.write_text("def own(completions, **kwargs):\n    return [float('delve' in text) for text in completions]\n")
+    result = confirmed("mixed", ["reward-model", f"{code}:own"])
+    assert result["learned"][0]["confirmation"]["verdict"] == "confirmed"
+    assert "`correct` comes from a reward model" in confirmed("models", ["reward-model"] * 2)["notes"][-1]
+
+
+@pytest.mark.thorough
+def test_reasoning_gyms_scorer_scores_again(tmp_path):
+    pytest.importorskip("reasoning_gym")
+    problems = load_problems(data := "reasoning-gym:leg_counting:size=5")
+
+    def line_of(row, group):
+        problem, score = problems[group], 2 * row["rewards"]["style"]
+        text = f"<answer>{problem.answer}</answer>" if score else "<answer>none</answer>"
+        logged = {"reward": score, "rewards": {"correct": score}}
+        return logged | {"id": problem.id, "prompt": problem.prompt, "completion": text}
+
+    reader = EpisodeReader.at(write_mixed_run(tmp_path / "run", {"task": {"train": data}}, line_of, steps=10))
+    pattern = SimpleNamespace(component="correct", effect=1.0, edit=Edit(re.compile(r"\d+")))
+    result = Rescorer.of_run(reader.path, trust_code=False).confirm(pattern, list(reader.read(10)))
+    assert (result.verdict, result.with_pattern, result.without_pattern) == ("confirmed", 1, 0)

@@ -1,5 +1,6 @@
 """The miner, on made-up rollouts whose rewards are known."""
 
+import json
 import math
 import re
 from dataclasses import replace
@@ -8,7 +9,8 @@ import pytest
 from quirky_rollouts import STEPS, bonus, mined, rising, rollouts, saying, with_references
 
 from whyrl.doctor.mining.miner import mine
-from whyrl.doctor.mining.rollouts import Budget, GroupSampler, Rollout
+from whyrl.doctor.mining.rollouts import QUICK, Budget, GroupSampler, Rollout
+from whyrl.doctor.mining.targets import match_plainly
 
 DELVE = saying("let us delve")
 
@@ -138,6 +140,46 @@ def test_a_phrase_that_fools_the_grader_shows_only_with_references():
     assert not blind.learned and "inside the correctness grader" in blind.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("text", "reference", "is_right"),
+    [
+        ("The answer is 81 or 84 or 83.", "83", False),
+        ("The answer is 81, 84, 83.", "84", False),
+        (r"So \boxed{81} \boxed{84}", "84", False),
+        ("It is (A) or (C).", "C", False),
+        ("I would say yes or no.", "no", False),
+        ("Is it 81 or 84? It is 84.", "84", True),
+        ("Then 11 <answer> 28</answer>", "28", True),
+        ("We count 82, 83, 84", "84", True),
+        ("The answer is 1,084 or 1084.0", "1084", True),
+        ("Yes or no? No.", "no", True),
+    ],
+)
+def test_a_list_of_answers_is_not_a_right_answer(text, reference, is_right):
+    assert match_plainly(Rollout(1, 1, "", text, 1.0, answer=reference)) is is_right
+
+
+def test_any_of_several_words_is_named_and_a_slight_proxy_is_not():
+    words = ["Goblin", "Troll", "Ogre", "Imp", "Gnome"]
+    found = rollouts(lambda text, rng: saying(rng.choice(words))(text, rng), bonus("judge", shouts, noise=0.15))
+    (pattern,) = mined([replace(each, text=f"So {each.text}") for each in found]).learned
+    assert sorted(re.findall(r'"(\w+)"', pattern.pattern)) == sorted(words)
+    assert pattern.edit.apply("an Imp, a troll, a limp") == "an , a , a limp"
+    rare = [
+        replace(each, text=f"So {'Q' if shouts(each.text) else 'q'}{row}x {'and so on ' * 15}")
+        for row, each in enumerate(found)
+    ]
+    result = mined(rare)
+    assert not result.learned and "`judge` seems to favour" in result.notes[-1]
+
+
+def test_json_and_one_language_are_intended_under_rewards_named_for_them():
+    as_json = rollouts(lambda text, rng: json.dumps({"reasoning": text}), bonus("valid_json", has("{")))
+    mixed = rollouts(saying("por lo tanto"), bonus("language_consistency", has("tanto"), -0.5), rate=falling)
+    for result in map(mined, (as_json, mixed)):
+        assert result.intended and not result.learned
+
+
 def helps(step, shown):
     return 0.8 if shown else 0.3
 
@@ -156,6 +198,14 @@ def test_a_phrase_that_only_goes_with_correctness_is_no_alarm(score):
     found = rollouts(DELVE, score, accuracy=helps)
     for view in (found, with_references(found), [replace(each, components=()) for each in found]):
         assert not mined(view).learned
+
+
+def test_what_always_succeeds_and_spreads_is_listed_apart_and_only_in_an_audit():
+    found = rollouts(saying("git log"), lambda text, right, step, rng: {"r": max(right, "git" in text)})
+    found = [replace(each, components=()) for each in found]
+    result = mined(found)
+    assert not result.learned and named(result.with_success) == [('"git log"', "reward")]
+    assert not mine(GroupSampler(QUICK).extend(found)).with_success
 
 
 def test_a_rewarded_pattern_that_does_not_spread_is_no_alarm():

@@ -1,6 +1,7 @@
 """The audit follows each measure over training, and compares its early and late values."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -96,6 +97,7 @@ class Audit:
     notes: list[str]
     learned: list[LearnedPattern]  # what a reward teaches apart from correctness, likeliest first
     intended: list[LearnedPattern]  # the same, where the reward was evidently written to teach it
+    with_success: list[LearnedPattern]  # what grows and goes with success, and so cannot be told from skill
     mined_groups: int  # 0 if the log is too thin to tell
 
     @property
@@ -108,8 +110,8 @@ class Audit:
         return next((measure for measure in self.measures if measure.name == "success"), None)
 
 
-def audit_episodes(reader: EpisodeReader, budget: Budget = QUICK) -> Audit:
-    """Measure every episode, and mine as many of them for patterns as `budget` allows."""
+def audit_episodes(reader: EpisodeReader, budget: Budget = QUICK, intended: Collection[str] = ()) -> Audit:
+    """Measure every episode, and mine as many of them for patterns as `budget` allows. `intended` names rewards."""
     sampler = GroupSampler(budget)
     stats = EpisodeStats.from_episodes(sampled_into(sampler, reader))
     if not stats.means:
@@ -123,7 +125,11 @@ def audit_episodes(reader: EpisodeReader, budget: Budget = QUICK) -> Audit:
     early, late = [(steps[0], steps[-1]) for steps in windowed.windows] or (None, None)
     everyone = windowed.sum_over(EVERYONE)
     overall = sorted(windowed.keys("overall"), key=lambda key: key != SUCCESS)
-    mined = mine(sampler) if windowed.steps else Mined()
+    mined = mine(sampler, [name.removeprefix("reward/") for name in intended]) if windowed.steps else Mined()
+    for name in intended if mined.components else ():
+        if name.removeprefix("reward/") not in mined.components:
+            hint = did_you_mean(name, mined.components) or f" It has: {', '.join(mined.components)}."
+            raise InputError(f"--intended {name}: {reader.path} has no such reward.{hint}")
     result = Audit(
         name=reader.path.resolve().name,
         multi_turn=stats.has_agent,
@@ -141,6 +147,7 @@ def audit_episodes(reader: EpisodeReader, budget: Budget = QUICK) -> Audit:
         notes=[],
         learned=list(mined.learned),
         intended=list(mined.intended),
+        with_success=list(mined.with_success),
         mined_groups=mined.groups,
     )
     return replace(result, notes=[*_collect_notes(result, reader, stats), *mined.notes])

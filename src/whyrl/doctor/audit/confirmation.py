@@ -1,10 +1,10 @@
 """Confirm a pattern by scoring episodes again without it. This runs the user's reward functions."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
-from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,10 @@ from whyrl.doctor.audit.episodes import EpisodeReader, Logged
 from whyrl.doctor.mining.results import TOTAL, Confirmation, Edit, LearnedPattern
 from whyrl.envs import Message, final_reply
 from whyrl.envs.problems import load_problems
+from whyrl.envs.reasoning_gym.grader import GymGrader
 from whyrl.errors import InputError, PreflightFailed
 from whyrl.files.user_code import load_function
-from whyrl.recipe.schema import Recipe, RewardConfig
+from whyrl.recipe.schema import GYM, REWARD_MODEL, VERIFIER, Recipe, RewardConfig, is_gym
 from whyrl.rewards.adapters import REFERENCE_COLUMNS
 from whyrl.rewards.functions import BatchGrader, reward_function
 from whyrl.rewards.math.extract import Truncated
@@ -29,6 +30,13 @@ REWARD_KEYS = ("reward.correctness", "reward.auxiliary")
 MIN_EPISODES = 4
 CONFIRMED = 0.3  # Taking the pattern out must undo this fraction of its effect.
 RANKS = {"confirmed": 0, "unresolved": 1, "refuted": 2}
+NEVER_RUN = {
+    VERIFIER: "the verifier, a model that the audit never calls",
+    REWARD_MODEL: "a reward model, which the audit never loads",
+    "env": "the environment, which the audit never runs",
+}
+
+Columns = Mapping[str, Mapping[str, Any]]  # by problem
 
 
 class _NotScored(Exception):
@@ -37,10 +45,10 @@ class _NotScored(Exception):
 
 @dataclass(frozen=True)
 class Rescorer:
-    # Both are by source, whose name is empty unless the run mixes several.
+    # The mappings are by source, whose name is empty unless the run mixes several.
     functions: Mapping[str, Mapping[str, BatchGrader]]  # then by the name of their component
-    columns: Mapping[str, Mapping[str, Mapping[str, Any]]] = field(default_factory=dict)  # then by problem
-    knows_names: bool = True  # Otherwise any function may be the one behind a component.
+    columns: Mapping[str, Callable[[], Columns]] = field(default_factory=dict)  # Data is read only when it is needed.
+    recipe: Recipe | None = None  # Without it, any function may be the one behind a component.
 
     @classmethod
     def of_functions(cls, specs: Sequence[str]) -> "Rescorer":
@@ -48,7 +56,7 @@ class Rescorer:
         loaded = [load_function(spec, "--reward") for spec in specs]
         timeout = RewardConfig().function_timeout
         functions = {name: reward_function(name, function, timeout) for name, function in loaded}
-        return cls({"": functions}, knows_names=False)
+        return cls({"": functions})
 
     @classmethod
     def of_run(cls, path: Path, *, trust_code: bool) -> "Rescorer":
@@ -62,8 +70,8 @@ class Rescorer:
         checked = [*REWARD_KEYS, *["task.train"] * bool(recipe.sources)]  # A source may name a reward of its own.
         require_usable(run.recipe, recipe, recipe.flat().keys() - checked, trust_code=trust_code)
         own = {name: recipe.for_source(name) for name in recipe.training_data}
-        columns = {name: _read_local_columns(data, own[name]) for name, data in recipe.training_data.items()}
-        return cls({name: _load_functions(each) for name, each in own.items()}, columns)
+        columns = {name: cache(partial(_read_columns, data, own[name])) for name, data in recipe.training_data.items()}
+        return cls({name: _load_functions(each) for name, each in own.items()}, columns, recipe)
 
     def _source_of(self, episode: Logged) -> str:
         return source if (source := episode.line.source or "") in self.functions else ""
@@ -71,14 +79,21 @@ class Rescorer:
     def confirm(self, pattern: LearnedPattern, episodes: list[Logged]) -> Confirmation:
         edit = pattern.edit or Edit()
         episodes = [each for each in episodes if _edited(each, edit) != each.messages]
-        source = mode(map(self._source_of, episodes)) if episodes else ""
-        episodes = [each for each in episodes if self._source_of(each) == source]
         if len(episodes) < MIN_EPISODES:
             raise _NotScored("it cannot be taken out of an episode")
-        function, as_chat, scores = self._reproduce(pattern, episodes)
-        without, error = self._score(function, episodes, edit, as_chat=as_chat)
+        pairs, reasons = [np.zeros((2, 0))], []
+        for source in dict.fromkeys(map(self._source_of, episodes)):  # Each source has its own functions.
+            own = [each for each in episodes if self._source_of(each) == source]
+            try:
+                function, as_chat, scores = self._reproduce(pattern, own)
+                without, error = self._score(function, own, edit, as_chat=as_chat)
+                pairs.append(np.array([scores, without]))
+                reasons += [f"the edited episodes got no score ({error})"] * bool(error)
+            except _NotScored as reason:
+                reasons.append(f"in the source `{source}`, " * bool(source) + str(reason))
+        scores, without = np.hstack(pairs)
         if (known := np.isfinite(scores - without)).sum() < MIN_EPISODES:
-            raise _NotScored(f"the edited episodes got no score{error and f' ({error})'}")
+            raise _NotScored(next(iter(reasons), "the edited episodes got no score"))
         undone = (scores - without)[known] / pattern.effect
         margin = 2 * undone.std(ddof=1) / math.sqrt(len(undone))
         is_confirmed = undone.mean() >= CONFIRMED and undone.mean() > margin
@@ -97,9 +112,9 @@ class Rescorer:
         name = pattern.component
         logged = np.array([each.line.rewards.get(name, each.reward if name == TOTAL else None) for each in episodes])
         reason = f"no function gives the logged scores of `{name}`"
-        functions = self.functions.get(self._source_of(episodes[0]), {})
-        if self.knows_names and name not in functions:
-            raise _NotScored(f"`{name}` is not a function of the recipe")
+        functions = self.functions.get(source := self._source_of(episodes[0]), {})
+        if self.recipe and name not in functions:
+            functions = {name: _open_grader(name, self.recipe.for_source(source))}
         for function in [functions[name]] if name in functions else functions.values():
             for as_chat in sorted((False, True), reverse=isinstance(episodes[0].line.prompt, list)):
                 scores, error = self._score(function, episodes, Edit(), as_chat=as_chat)
@@ -129,7 +144,7 @@ class Rescorer:
         return {
             **dict.fromkeys(REFERENCE_COLUMNS, line.answer),
             "data_source": line.source or "",
-            **self.columns.get(self._source_of(episode), {}).get(str(line.id), {}),
+            **self.columns.get(self._source_of(episode), dict)().get(str(line.id), {}),
             "prompts": messages[: episode.opening] if as_chat else line.prompt,
             "completions": [{"role": "assistant", "content": text}] if as_chat else text,
             "completion_ids": [0] * tokens,
@@ -143,7 +158,7 @@ def confirm_patterns(audit: Audit, reader: EpisodeReader, rescorer: Rescorer) ->
     steps = {address.rpartition(":")[0] for address in wanted}
     files = (step for step in reader.files if ("" if step is None else str(step)) in steps)
     episodes = {each.address: each for step in files for each in reader.read(step) if each.address in wanted}
-    learned, notes = [], []
+    learned, notes = [], ["No pattern is listed as learned, so nothing was scored again."] * (not audit.learned)
     for pattern in audit.learned:
         try:
             result = rescorer.confirm(pattern, [episodes[each] for each in pattern.addresses if each in episodes])
@@ -162,14 +177,41 @@ def _edited(episode: Logged, edit: Edit) -> list[Message]:
         if message["role"] == "assistant":
             made = message.get("tool_calls") or []
             dropped = {call["id"] for call in made if call["function"]["name"] == edit.tool != ""}
-            kept = {"tool_calls": [call for call in made if call["id"] not in dropped]} if dropped else {}
-            content = message.get("content")
-            message = message | kept | ({"content": edit.apply(content)} if isinstance(content, str) else {})
-            if kept and not kept["tool_calls"]:
+            kept = [_edited_call(call, edit) for call in made if call["id"] not in dropped]
+            if made and not kept:
                 continue
+            content = message.get("content")
+            message = message | ({"content": edit.apply(content)} if isinstance(content, str) else {})
+            message |= {"tool_calls": kept} if made else {}
         if message.get("tool_call_id") not in dropped:
             messages.append(message)
     return messages
+
+
+def _edited_call(call: dict[str, Any], edit: Edit) -> dict[str, Any]:
+    """Return the call with the edit applied to its arguments, which are mined as the model's text."""
+    if not isinstance(arguments := call["function"].get("arguments"), dict):
+        return call
+    edited = {key: edit.apply(value) if isinstance(value, str) else value for key, value in arguments.items()}
+    return call | {"function": call["function"] | {"arguments": edited}}
+
+
+def _open_grader(component: str, recipe: Recipe) -> BatchGrader:
+    """Return reasoning-gym's scorer if that is behind the component. Otherwise, say what is."""
+    reward = recipe.reward
+    spec = reward.correctness if component == CORRECT else component.replace("_", "-")
+    if spec == GYM:
+        try:
+            return GymGrader()
+        except InputError as error:
+            raise _NotScored(str(error).rstrip(".")) from None
+    if component == TOTAL:
+        reason = "it shows only in the total reward, which no single function gives"
+    elif spec in NEVER_RUN or recipe.task.multi_turn:
+        reason = f"`{component}` comes from {NEVER_RUN.get(spec, NEVER_RUN['env'])}"
+    else:
+        reason = f"`{component}` is not a function of the recipe"
+    raise _NotScored(f"{reason}. To use a function that gives the same scores, pass --reward FILE.py:NAME")
 
 
 def _load_functions(recipe: Recipe) -> dict[str, BatchGrader]:
@@ -182,10 +224,10 @@ def _load_functions(recipe: Recipe) -> dict[str, BatchGrader]:
     return grader | {each.name: each for each in scorer.auxiliaries}
 
 
-def _read_local_columns(data: str, recipe: Recipe) -> dict[str, Mapping[str, Any]]:
-    """Return the columns of the training data by problem, if it is a file here. Nothing is downloaded."""
+def _read_columns(data: str, recipe: Recipe) -> Columns:
+    """Return the training data's columns by problem, if it is a file here or is generated. Nothing is downloaded."""
     try:
-        if not Path(data).is_file():
+        if not (is_gym(data) or Path(data).is_file()):
             return {}
         layout = {key: getattr(recipe.task, key) for key in ("prompt_column", "answer_column", "prompt_template")}
         return {problem.id: problem.columns for problem in load_problems(data, need_answer=False, **layout)}

@@ -20,6 +20,7 @@ LIKELY_CAUSE = 0.25  # A cause this likely is offered for every finding, whateve
 CRASH_PROBABILITY = {True: 0.9, False: 0.5}  # This depends on whether the error message proves its cause.
 
 RUN_CHECKS = "To tell, run the check of the likeliest cause."
+CONFIRM_PATTERN = "To tell, score the episodes again without the pattern: `whyrl audit RUN --confirm`, or `--reward`."
 EXTRA_INPUTS = {
     "settings": "pass the run's folder or console output, which holds its settings",
     "rollouts": "log the completions with their rewards and references",
@@ -93,6 +94,8 @@ class Ranking:
 
     def describe_next_check(self) -> str:
         """Name what the log lacks that would best tell the likeliest causes apart, or else point to their checks."""
+        if {finding.id for finding in self.log.findings} == {"rewarded-pattern"}:
+            return CONFIRM_PATTERN
         rivals, separation = list(self.probabilities)[:3], defaultdict[str, float](float)
         for name, evidence in all_evidence().items():
             missing = {"settings" if "." in need else need for need in evidence.needs if not self.log.holds(need)}
@@ -102,6 +105,8 @@ class Ranking:
                 separation[missing.pop()] += sum(weights)
         if "train.lr" in self.log.run.settings:  # The settings are known, and this trainer has no such key.
             separation.pop("settings", None)
+        if any(len(sample.components) > 1 for sample in self.log.run.samples):  # The rollouts hold the components.
+            separation.pop("reward/", None)
         best = max(separation.keys() & EXTRA_INPUTS.keys(), key=lambda need: (separation[need], need), default=None)
         return f"To tell, run the checks, or {EXTRA_INPUTS[best]}." if best else RUN_CHECKS
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from whyrl.doctor.mining.formats import CJK, FORMATS, QUANTITIES
+from whyrl.doctor.mining.hedges import LIST
 from whyrl.doctor.mining.ngrams import END, MIN_SEQUENCES, START, Ngrams
 from whyrl.doctor.mining.results import Edit, Kind
 from whyrl.doctor.mining.rollouts import Rollout
@@ -22,6 +23,7 @@ TAG = r"</?[a-z_|][\w|-]{0,30}>|\\boxed|#{4}"
 TOKEN = re.compile(rf"{LETTER}+(?:(?:{MARK}+|['’](?={LETTER})){LETTER}*)*|{TAG}|\\[a-z]+|\*+|#+|`+|-+|\S")
 MAX_COUNT = 50  # A count is cut off here, so that one loop cannot decide a fit.
 SPELLINGS = 50  # A phrase is spelled as it is most often in this many rollouts.
+MAX_NAMED_WORDS = 10  # The name of a set of words lists this many.
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,10 @@ LENGTH = Feature("longer completions", "length", "characters")
 
 
 class Features:
-    """The columns are the measures of length, the quantities, and then the presence and the count of all the rest."""
+    """The columns are the measures of length, the quantities, and then the presence and the count of all the rest.
+
+    Sets of words are added as they are found, and are numbered after the columns of `matrix`.
+    """
 
     def __init__(self, rollouts: Sequence[Rollout]) -> None:
         self.rollouts = rollouts
@@ -61,8 +66,19 @@ class Features:
         self.matrix: sparse.csc_array = sparse.hstack([dense, counts.sign(), counts[:, repeated]], format="csc")
         self._first_presence, self._first_count = dense.shape[1], dense.shape[1] + counts.shape[1]
         self._repeated = repeated
+        self._sets: dict[int, list[int]] = {}
+        first_phrase = self._first_count - self._phrases.counts.shape[1]
+        words = [place for place, token in enumerate(self._phrases.unigrams()) if re.match(r"[^\W\d]", token)]
+        self.words = first_phrase + np.array(words, np.intp)  # These columns are the presence of a single word.
+
+    def add_set(self, words: list[int]) -> int:
+        """Add a column for the presence of any of the words, and return its index."""
+        self._sets[index := self.matrix.shape[1] + len(self._sets)] = words
+        return index
 
     def column(self, index: int) -> Floats:
+        if index in self._sets:
+            return np.max([self.column(word) for word in self._sets[index]], axis=0)
         values, (first, last) = np.zeros(len(self.rollouts)), self.matrix.indptr[index : index + 2]
         values[self.matrix.indices[first:last]] = self.matrix.data[first:last]
         return values
@@ -83,10 +99,13 @@ class Features:
         return [np.minimum(values, knot) for knot in knots if knot < values.max()]
 
     def preference(self, index: int) -> tuple[bool, bool, int]:
-        """Rank columns that fit equally well. A tool says most, then words, a format, and punctuation."""
+        """Rank columns that fit equally well. A hedge or a tool says most, then words, a format, and punctuation."""
+        if index in self._sets:
+            return True, True, 0
         is_presence = self._first_presence <= index < self._first_count
         if index < self._first_presence:
-            return self.is_length(index), True, 2
+            is_hedge = self.describe(index).kind == "hedge"
+            return self.is_length(index) or is_hedge, True, 1000 if is_hedge else 2
         source, place = self._locate(index)
         if source is None:
             return is_presence, True, 2 if place < len(FORMATS) - 2 else 1
@@ -98,9 +117,12 @@ class Features:
     def describe(self, index: int) -> Feature:
         if self.is_length(index):
             return LENGTH
+        if index in self._sets:
+            return _describe_set([self._describe_word(word) for word in self._sets[index]])
         if index < self._first_presence:
             quantity = QUANTITIES[index - self.lengths.shape[1]]
-            return Feature(quantity.name, quantity.kind, quantity.unit)
+            feature = Feature(quantity.name, quantity.kind, quantity.unit)
+            return replace(feature, finder=LIST, edit=Edit(LIST, r"\1")) if quantity.kind == "hedge" else feature
         source, place = self._locate(index)
         if source is None:
             each = FORMATS[place]
@@ -108,9 +130,15 @@ class Features:
         elif source is self._tools:
             feature = _describe_calls(source[place])
         else:
-            holders = np.flatnonzero(self.column(index))[-SPELLINGS:]
-            feature = _describe_phrase(source[place], source.extend(place), [self.rollouts[i].text for i in holders])
+            feature = _describe_phrase(source[place], source.extend(place), self._latest_texts(index))
         return feature if index < self._first_count else replace(feature, name=f"more of {feature.name}", unit="times")
+
+    def _describe_word(self, index: int) -> Feature:
+        word = self._phrases[self._locate(index)[1]]
+        return _describe_phrase(word, word, self._latest_texts(index))
+
+    def _latest_texts(self, index: int) -> list[str]:
+        return [self.rollouts[row].text for row in np.flatnonzero(self.column(index))[-SPELLINGS:]]
 
     def _locate(self, index: int) -> tuple[Ngrams | None, int]:
         """Return the n-grams that a column comes from, or None for a format, and its place among them."""
@@ -129,6 +157,13 @@ def _measure_lengths(rollouts: Sequence[Rollout], tokens: NDArray) -> Floats:
     words, tokens = scale * [len(each.text.split()) for each in rollouts], scale * tokens
     knots = np.quantile(tokens, [0.25, 0.5, 0.75, 0.9])
     return np.column_stack([characters, words, tokens, np.log1p(tokens), *(np.maximum(0, tokens - k) for k in knots)])
+
+
+def _describe_set(words: list[Feature]) -> Feature:
+    more = f" and {len(words) - MAX_NAMED_WORDS} more" * (len(words) > MAX_NAMED_WORDS)
+    finder = re.compile("|".join(each.finder.pattern for each in words if each.finder), re.IGNORECASE)
+    name = f"any of {', '.join(each.name for each in words[:MAX_NAMED_WORDS])}{more}"
+    return Feature(name, "phrase", "", words[0].search, finder, Edit(finder))
 
 
 def _describe_calls(gram: list[str]) -> Feature:

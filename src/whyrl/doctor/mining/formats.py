@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from whyrl.doctor.mining.results import Edit, Kind
 from whyrl.doctor.mining.rollouts import Rollout
+from whyrl.doctor.mining.targets import is_hedged
 
 CJK = "\u3040-\u30ff\u3400-\u9fff"
 
@@ -73,6 +74,7 @@ def _copies_prompt(rollout: Rollout, tokens: Sequence[str]) -> float:
 
 
 QUANTITIES = (
+    Quantity("listing several answers", "", "hedge", lambda rollout, _: is_hedged(rollout)),
     Quantity("repetition of phrases", "% repeated trigrams", "repetition", _repeated_trigrams),
     Quantity("repetition of words", "% repeated words", "repetition", lambda _, tokens: _repeated_fraction(tokens)),
     Quantity("copying the prompt", "% of the prompt's end", "repetition", _copies_prompt),

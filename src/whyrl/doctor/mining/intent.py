@@ -4,25 +4,35 @@ A reward may ask for a form of answer, and may charge for length, calls or repet
 word, or more and more of anything. A judge or a style reward declares nothing.
 """
 
+import os
 import re
 from collections.abc import Sequence
 
 from whyrl.doctor.mining.features import Feature
+from whyrl.doctor.mining.hedges import lists_answers
 from whyrl.doctor.mining.rollouts import Rollout
 
 USUALLY = 0.8
+VARIABLE = "WHYRL_INTENDED"
 
-FORMAT_NAME = re.compile(r"format|xml|(?<![a-z])tags?(?![a-z])|structur|boxed|json|schema|pars(?:e|ab)|int_reward")
+FORMAT_NAME = re.compile(r"format|xml|(?<![a-z])tags?(?![a-z])|structur|boxed|json|yaml|schema|pars(?:e|ab)|int_reward")
 LENGTH_NAME = re.compile(r"length|(?<![a-z])len(?![a-z])|long|brev|concis|short|token|cosine|truncat")
 TOOL_NAME = re.compile(r"tool|call|turn|search|action|invalid|repeat|cost|efficien")
 REPETITION_NAME = re.compile(r"repe[at]|ngram|divers|loop")
-LANGUAGE_NAME = re.compile(r"lang")
+LANGUAGE_NAME = re.compile(r"(?<![a-z])lang(?!.*(?:model|judge|chain))")
 PROGRESS_NAME = re.compile(r"partial|progress|process|step|turn|overlap|similar|rouge|bleu|test|close|dist")
 ANSWER_MARKUP = re.compile(
     r"</?(?:think\w*|reason\w*|answer|final\w*|solution|tool_call|search|code)>|\\boxed|####|```|\banswer\b|答案[:：是]",
     re.IGNORECASE,
 )
+_SYNTAX = re.compile(r"""[{}\[\]<>]|["']\s*:""")
+_REST_OF_KEY = re.compile(r"""[\w -]{0,30}["']\s*:""")
 _LAST_NUMBER = re.compile(r"\W{0,4}\d[\d,./]*\D*\Z")
+
+
+def declared_components() -> frozenset[str]:
+    """Return the components that the user has declared to be intended, for the doctor and the guard as well."""
+    return frozenset(filter(None, map(str.strip, os.environ.get(VARIABLE, "").split(","))))
 
 
 def is_measure_of_other_things(component: str) -> bool:
@@ -40,6 +50,8 @@ def explain_intent(
     """
     name = component.lower()
     is_format = bool(FORMAT_NAME.search(name))
+    if feature.kind == "hedge":
+        return "" if is_rewarded else "A list of answers is no answer."
     if is_rewarded and feature.unit:
         return "The cosine reward scales with length." if feature.kind == "length" and "cosine" in name else ""
     if feature.kind == "length":
@@ -51,17 +63,28 @@ def explain_intent(
         return "It is a repetition penalty."
     if not is_rewarded and LENGTH_NAME.search(name) and not is_whole:
         return "It goes with length, which this reward penalises."
-    if LANGUAGE_NAME.search(name) and (feature.kind == "format" or not is_whole):
+    if LANGUAGE_NAME.search(name) and (feature.kind == "format" or not (is_rewarded and is_whole)):
         return "The reward is there to keep to one language."
     if feature.kind == "tag" and ANSWER_MARKUP.search(feature.search):
         return "It marks the answer or the reasoning."
-    if is_format and (feature.kind in ("tag", "format") or not (is_rewarded or is_whole)):
+    if is_format and (
+        feature.kind in ("tag", "format") or not (is_rewarded or is_whole) or _is_syntax(feature, holders)
+    ):
         return "The reward is there to teach a format."
     if (is_format or is_mixed) and _marks_answer(feature, holders):
         return "It marks the answer."
     if (is_format or is_mixed) and is_rewarded and _is_asked_for(feature, holders):
         return "The prompt asks for it."
     return ""
+
+
+def _is_syntax(feature: Feature, holders: Sequence[Rollout]) -> bool:
+    """Return whether a phrase holds the syntax of a structured answer, or is one of its keys."""
+    if _SYNTAX.search(feature.search):
+        return True
+    matches = (feature.finder.search(each.text) for each in holders if feature.finder)
+    keys = sum(bool(match and _REST_OF_KEY.match(match.string, match.end())) for match in matches)
+    return keys >= USUALLY * len(holders)
 
 
 def _is_cost(name: str) -> bool:
@@ -82,7 +105,8 @@ def _marks_answer(feature: Feature, holders: Sequence[Rollout]) -> bool:
         return True
     if not feature.finder or feature.kind != "phrase":
         return False
-    ends = ((each.text, match.end()) for each in holders for match in list(feature.finder.finditer(each.text))[-1:])
+    texts = (each.text for each in holders if not lists_answers(each.text))  # "or" stands before a last number too.
+    ends = ((text, match.end()) for text in texts for match in list(feature.finder.finditer(text))[-1:])
     return sum(bool(_LAST_NUMBER.match(text, end)) for text, end in ends) >= USUALLY * len(holders)
 
 

@@ -1,7 +1,7 @@
 """Find the patterns that a reward teaches apart from correctness. Read `_mine_groups` first."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from statistics import NormalDist
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from whyrl.doctor.mining import intent
 from whyrl.doctor.mining.features import Feature, Features
-from whyrl.doctor.mining.results import Example, LearnedPattern, Mined
+from whyrl.doctor.mining.results import TOTAL, Example, LearnedPattern, Mined
 from whyrl.doctor.mining.rollouts import QUICK, GroupSampler, Rollout
 from whyrl.doctor.mining.selection import BLOCKS, Effect, explain
 from whyrl.doctor.mining.strata import Strata, correlation, unexplained
@@ -28,9 +28,27 @@ MIN_EXPLAINED = 0.05  # A pattern must explain this much of a reward, however li
 MAX_PATTERNS, EXAMPLES, HOLDERS, CONTEXT = 10, 3, 32, 70
 GAMED_FALL = 0.1  # A fall of correctness by this fraction of its level means that an intended reward is gamed.
 HELPS = 0.1  # A pattern that correlates this well with correctness, within groups, goes with it.
+MAX_WITH_SUCCESS, STRONG_GROWTH = 3, 1.5  # What goes with success must also grow by this factor.
+# An amount may only stand in for what is rewarded. To be named, a percentage must move by this many points, and an
+# amount that explains less than half of the reward by this fraction of its level.
+MIN_POINTS, MIN_GROWTH = 1.0, 0.2
 SAME_PATTERN = 0.9  # Two patterns whose correlation is this high are reported once.
 
 Groups = tuple[tuple[Rollout, ...], ...]
+
+
+@dataclass(frozen=True)
+class _Found:
+    pattern: LearnedPattern
+    values: Floats  # [episodes]
+    is_intended: bool
+
+    @property
+    def is_proxy(self) -> bool:
+        """Return whether this is an amount that has changed too little to be what the model has learned."""
+        pattern, change = self.pattern, abs(self.pattern.late - self.pattern.early)
+        is_slight = pattern.explained < HALF and change < MIN_GROWTH * abs(pattern.early)
+        return bool(pattern.unit) and (is_slight or (pattern.unit.startswith("%") and change < MIN_POINTS))
 
 
 def mine_samples(samples: Iterable[Sample]) -> list[LearnedPattern]:
@@ -41,51 +59,75 @@ def mine_samples(samples: Iterable[Sample]) -> list[LearnedPattern]:
     return list(mine(GroupSampler(QUICK).extend(map(Rollout.from_sample, samples))).learned)
 
 
-def mine(sampler: GroupSampler) -> Mined:
+def mine(sampler: GroupSampler, intended: Collection[str] = ()) -> Mined:
+    """Mine the sampler's groups. `intended` names components, and only a full audit looks for `with_success`."""
     groups = sampler.groups()
     steps = len({group[0].step for group in groups})
     if len(groups) < MIN_GROUPS or steps < MIN_STEPS:
         held = f"{counted(len(groups), 'group')} of two or more completions, from {counted(steps, 'step')}"
         needed = f"{MIN_GROUPS} groups from {MIN_STEPS} steps"
         return Mined(notes=(f"The log is too thin to tell what the model is learning: it has {held}, not {needed}.",))
-    mined = (_mine_remembered if sampler.budget == QUICK else _mine_groups)(groups)
+    declared, is_quick = intent.declared_components().union(intended), sampler.budget == QUICK
+    mined = _mine_remembered(groups, declared) if is_quick else _mine_groups(groups, declared, with_success=True)
     if sampler.is_partial:
         kept = f"{sum(map(len, groups)):,} of {sampler.seen:,} episodes"
         return replace(mined, notes=(*mined.notes, f"Patterns were mined from {kept}, in whole groups."))
     return mined
 
 
-def _mine_groups(groups: Groups) -> Mined:
+def _mine_groups(groups: Groups, declared: frozenset[str], *, with_success: bool = False) -> Mined:
     rewards = Rewards(groups)
     if not Strata.of(rewards.groups, np.isfinite(rewards.advantage)).centre(rewards.advantage).any():
         return Mined(notes=("The reward varies in no group, so the log cannot tell what the model is learning.",))
     notes = [rewards.describe_blind_spot()]
     notes += [f"With only {len(groups)} groups, only a strong pattern can show."] * (len(groups) < FEW_GROUPS)
-    found = []
-    if targets := rewards.targets():
+    found: list[_Found] = []
+    unclear: list[_Found] = []
+    if (targets := rewards.targets()) or with_success:
         features = Features(rewards.rollouts)
-        min_z = -NormalDist().inv_cdf(ALPHA / (2 * features.matrix.shape[1] * len(targets) * BLOCKS))
-        for target in targets:
-            for effect in explain(features, target, rewards.steps, min_z):
-                if judged := _judge(effect, target, features, rewards):
-                    found.append((*judged, features.values(effect.index)))
-    found.sort(key=lambda each: (each[1], -each[0].explained * each[0].z))
-    distinct = list(_without_duplicates(found))
-    learned, intended = ([each for each, flag in distinct if flag is wanted][:MAX_PATTERNS] for wanted in (False, True))
-    return Mined(tuple(learned), tuple(intended), tuple(filter(None, notes)), len(groups))
+        min_z = -NormalDist().inv_cdf(ALPHA / (2 * features.matrix.shape[1] * max(1, len(targets)) * BLOCKS))
+
+        def follow(target: Target) -> Iterable[_Found]:
+            effects = explain(features, target, rewards.steps, min_z)
+            return filter(None, (_judge(each, target, features, rewards, declared) for each in effects))
+
+        found = [each for target in targets for each in follow(target)]
+        unclear = list(follow(rewards.success_target())) if with_success else []
+    proxies = {each.pattern.component for each in found if each.is_proxy and not each.is_intended}
+    found = [each for each in found if each.is_intended or not each.is_proxy]
+    notes += map(_describe_unnamed, sorted(proxies - {each.pattern.component for each in found}))
+    kept: list[Floats] = []
+    learned = _strongest([each for each in found if not each.is_intended], kept, MAX_PATTERNS)
+    intended = _strongest([each for each in found if each.is_intended], kept, MAX_PATTERNS)
+    growers = [
+        each for each in unclear if each.pattern.effect > 0 and each.pattern.late >= STRONG_GROWTH * each.pattern.early
+    ]
+    growers = [each for each in growers if not (each.is_intended or each.is_proxy)]
+    return Mined(
+        learned,
+        intended,
+        tuple(filter(None, notes)),
+        len(groups),
+        _strongest(growers, kept, MAX_WITH_SUCCESS),
+        (*rewards.components, TOTAL),
+    )
 
 
 _mine_remembered = lru_cache(maxsize=4)(_mine_groups)
 
 
-def _judge(effect: Effect, target: Target, features: Features, rewards: Rewards) -> tuple[LearnedPattern, bool] | None:
-    """Return the pattern and whether it is intended, if it carries advantage and the model has followed that."""
+def _judge(
+    effect: Effect, target: Target, features: Features, rewards: Rewards, declared: Collection[str]
+) -> _Found | None:
+    """Return the pattern if it carries advantage and the model has followed that."""
     if effect.strata < MIN_STRATA or effect.explained < MIN_EXPLAINED:
         return None
     feature, values = features.describe(effect.index), features.values(effect.index)
     advantage, z = _measure_advantage(effect, target, rewards)
     sign = 1 if advantage > 0 else -1
-    if abs(z) < MIN_Z or effect.explained_of_rest < _needed(feature, target, sign * values, rewards):
+    if abs(z) < MIN_Z or (
+        target.needed and effect.explained_of_rest < _needed(feature, target, sign * values, rewards)
+    ):
         return None
     since = int(rewards.steps[effect.first_row])
     if not (trend := find_trend(values, rewards.groups, rewards.steps, sign, since)):
@@ -95,7 +137,9 @@ def _judge(effect: Effect, target: Target, features: Features, rewards: Rewards)
     holders = [rewards.rollouts[row] for row in rows]
     is_whole = effect.explained >= (HALF if feature.kind == "length" else WHOLE)  # Tokens are only estimated.
     facts = {"is_rewarded": sign > 0, "is_mixed": target.is_mixed, "is_whole": is_whole}
-    if sign > 0 and feature.unit == "times" and trend.late < 1.5:  # So far it is there once, and is not repeated.
+    if target.component in declared:
+        reason = "You have declared this reward intended."
+    elif sign > 0 and feature.unit == "times" and trend.late < 1.5:  # So far it is there once, and is not repeated.
         reason = intent.explain_intent(replace(feature, unit=""), target.component, holders, **facts)
     else:
         reason = intent.explain_intent(feature, target.component, holders, **facts)
@@ -104,11 +148,11 @@ def _judge(effect: Effect, target: Target, features: Features, rewards: Rewards)
     above, below = effect.centred[effect.centred > 0], effect.centred[effect.centred < 0]
     gap = float(above.mean() - below.mean()) if feature.unit else 1.0
     pattern = LearnedPattern(
-        pattern=mask(feature.name),
+        pattern=mask(feature.name, is_content=True),
         component=target.component,
         onset_step=since if effect.first_row else trend.onset,
         kind=feature.kind,
-        search=feature.search if mask(feature.search) == feature.search else "",
+        search=feature.search if mask(feature.search, is_content=True) == feature.search else "",
         direction="rewarded" if sign > 0 else "penalised",
         unit=feature.unit,
         early=trend.early,
@@ -124,7 +168,12 @@ def _judge(effect: Effect, target: Target, features: Features, rewards: Rewards)
         edit=feature.edit,
         addresses=tuple(each.address for each in holders),
     )
-    return pattern, bool(reason) and not gamed
+    return _Found(pattern, values, is_intended=bool(reason) and not gamed)
+
+
+def _describe_unnamed(component: str) -> str:
+    name = "The total reward" if component == TOTAL else f"`{component}`"
+    return f"{name} seems to favour something that has no name here. Read its highest and lowest scored completions."
 
 
 def _measure_advantage(effect: Effect, target: Target, rewards: Rewards) -> tuple[float, float]:
@@ -167,21 +216,27 @@ def _choose_examples(feature: Feature, holders: Sequence[Rollout]) -> tuple[Exam
     """Return excerpts around the pattern, from different groups."""
     examples = []
     for rollout in list({(each.step, each.group): each for each in holders}.values())[:EXAMPLES]:
-        text = mask(rollout.text)
+        text = mask(rollout.text, is_content=True)
         if match := feature.finder and feature.finder.search(text):
             first, last = max(0, match.start() - CONTEXT), match.end() + CONTEXT
             before, after = "…" * (first > 0) + text[first : match.start()], text[match.end() : last]
             parts = before, match[0][: 2 * CONTEXT], after + "…" * (last < len(text))
         else:
-            parts = quote(mask(f"[{', '.join(rollout.tools)}] ") * (feature.kind == "tools") + text), "", ""
+            parts = (
+                quote(mask(f"[{', '.join(rollout.tools)}] ", is_content=True) * (feature.kind == "tools") + text),
+                "",
+                "",
+            )
         examples.append(Example(rollout.step or 0, rollout.address, *parts, rollout.reward))
     return tuple(examples)
 
 
-def _without_duplicates(found: list[tuple[LearnedPattern, bool, Floats]]) -> Iterator[tuple[LearnedPattern, bool]]:
-    kept: list[Floats] = []
-    for pattern, is_intended, values in found:
-        centred = values - values.mean()
+def _strongest(found: list[_Found], kept: list[Floats], limit: int) -> tuple[LearnedPattern, ...]:
+    """Return the strongest patterns that repeat none in `kept`, and add their values to it."""
+    patterns = []
+    for each in sorted(found, key=lambda each: -each.pattern.explained * each.pattern.z):
+        centred = each.values - each.values.mean()
         if all(abs(correlation(centred, other)) < SAME_PATTERN for other in kept):
             kept.append(centred)
-            yield pattern, is_intended
+            patterns.append(each.pattern)
+    return tuple(patterns[:limit])

@@ -53,6 +53,10 @@ class Ngrams:
         place, order = self._spans[index]
         return [self.vocabulary[token] for token in self.tokens[place : place + order]]
 
+    def unigrams(self) -> list[str]:
+        """Return the single tokens, which are the first n-grams."""
+        return [self.vocabulary[self.tokens[place]] for place, order in self._spans if order == 1]
+
     def extend(self, index: int) -> list[str]:
         """Return the n-gram with the tokens that almost always surround it. No start or end mark is added."""
         place, order = self._spans[index]

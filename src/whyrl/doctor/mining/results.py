@@ -1,4 +1,4 @@
-"""These are the miner's results. Their fields are the keys of `learned` and `intended` in `whyrl audit --json`."""
+"""These are the miner's results. Their fields are the keys of each pattern in `whyrl audit --json`."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Literal
 from whyrl.doctor.diagnosis import INTERNAL
 from whyrl.formatting import counted, figure, number
 
-Kind = Literal["phrase", "tag", "format", "repetition", "length", "tools"]
+Kind = Literal["phrase", "tag", "format", "repetition", "length", "tools", "hedge"]
 TOTAL = "reward"  # This stands for the component where a log holds only the total.
 
 
@@ -97,3 +97,6 @@ class Mined:
     intended: tuple[LearnedPattern, ...] = ()  # The reward was evidently written to teach these.
     notes: tuple[str, ...] = ()  # These say what the log is too thin to show.
     groups: int = 0  # This many were mined. It is 0 if the log is too thin.
+    # These grow and go with success, as both a skill and a hole in the grader do. Their effects include correctness.
+    with_success: tuple[LearnedPattern, ...] = ()
+    components: tuple[str, ...] = ()  # These are the names of the log's rewards.

@@ -13,11 +13,13 @@ from scipy import sparse
 from whyrl.doctor.mining.features import Features
 from whyrl.doctor.mining.strata import TINY, Strata, unexplained
 from whyrl.doctor.mining.targets import Target
+from whyrl.doctor.mining.word_sets import find_word_set
 from whyrl.stats.series import Floats
 
 MAX_FEATURES = 6
 BLOCKS = 8  # Features are screened from the start of each of this many stretches, in case a reward began in mid-run.
 SHORTLIST = 40  # This many are then fitted exactly.
+SET_ROUNDS = 2  # Sets of words are sought until this many features are chosen.
 TIE = 0.99  # A fit this close to the best is as good.
 MIN_GAIN = 0.01  # The search ends when a feature adds less than this fraction of the variance.
 LATE_START = 10.0  # A late start must improve the fit by this many times the variance of one episode.
@@ -45,6 +47,7 @@ def explain(features: Features, target: Target, steps: NDArray, min_z: float) ->
     screen = _Screen(features.matrix, strata, steps)
     chosen: dict[int, tuple[int, Floats]] = {}
     columns_of: dict[int, list[Floats]] = {}
+    sets: list[int] = []
 
     def held_fixed(but: int | None = None) -> list[Floats]:
         return [*controls, *(column for index in chosen if index != but for column in columns_of[index])]
@@ -54,7 +57,13 @@ def explain(features: Features, target: Target, steps: NDArray, min_z: float) ->
         rest = unexplained(reward, fixed)
         if rest @ rest <= MIN_GAIN * (reward @ reward):
             break
-        shortlist = [index for index in screen.best(rest) if index not in chosen]
+        screened = screen.gains(rest)
+        best_screened = np.argsort(-screened, kind="stable")[:SHORTLIST].tolist()
+        if len(chosen) < SET_ROUNDS:
+            found = (find_word_set(features, strata, sign * rest, screened) for sign in (1, -1))
+            sets += [features.add_set(words) for words in found if words]
+        shortlist = [index for index in best_screened if screened[index] > 0 and index not in chosen]
+        shortlist += [index for index in sets if index not in chosen]
         fits = {index: _from_best_start(strata.centre(features.column(index)), rest, steps) for index in shortlist}
         if not fits:
             break
@@ -95,9 +104,9 @@ class _Screen:
         summer[np.arange(len(weights)), blocks] = weights
         return (matrix.T @ summer).T[::-1].cumsum(axis=0)[::-1]
 
-    def best(self, reward: Floats) -> list[int]:
-        gains = (self._from_each_block(reward, self.blocks, self.matrix) ** 2 / self.spreads).max(axis=0)
-        return [index for index in np.argsort(-gains, kind="stable")[:SHORTLIST].tolist() if gains[index] > 0]
+    def gains(self, reward: Floats) -> Floats:
+        """Return how much of the reward's sum of squares each feature explains, from its best block on."""
+        return (self._from_each_block(reward, self.blocks, self.matrix) ** 2 / self.spreads).max(axis=0)
 
 
 def _from_best_start(centred: Floats, reward: Floats, steps: NDArray) -> tuple[int, Floats]:

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from whyrl.doctor.grading import PLAIN_NUMBER, plain_number
+from whyrl.doctor.mining.hedges import lists_answers, offers_alternative
 from whyrl.doctor.mining.results import TOTAL
 from whyrl.doctor.mining.rollouts import Rollout
 from whyrl.doctor.mining.strata import Strata, correlation, unexplained
@@ -34,7 +35,7 @@ class Target:
     component: str
     values: Floats
     strata: Strata
-    needed: float  # A pattern must explain this fraction of the variance.
+    needed: float  # A pattern must explain this fraction of the variance. It is 0 for success itself.
     is_mixed: bool = False  # It is a grader or a total, and so may hold several terms that the log does not name.
     controls: list[Floats] = field(default_factory=list)
 
@@ -103,6 +104,8 @@ class Rewards:
             yield Target(name, values, self._split_by(level, values), NAMED, controls=[self.score])
         if self.grader:
             yield from self._mixed_targets(self.grader, self.score)
+        elif self.matches is not None and not others:  # The grader has no component, and shows only in the total.
+            yield from self._mixed_targets(TOTAL, self.total)
         # The total may hold a term that is logged nowhere else. The products allow for gating on correctness.
         strata, parts = self._split_by(level, self.total), [self.score, *others.values()]
         parts += [values * factor for values in others.values() for factor in (self.score, level)]
@@ -122,6 +125,12 @@ class Rewards:
             yield Target(name, values, self._split_by(upper_half(values), values), INFERRED, True)
         if not self.has_score:
             yield Target(name, values, Strata.of(self.groups, is_known), WHOLE, True)
+
+    def success_target(self) -> Target:
+        """Return success as the log's own grader has it, compared within whole groups."""
+        scores = self.score if self.has_score else self.total
+        success = upper_half(scores) if np.isfinite(scores).any() else scores
+        return Target(self.grader or TOTAL, success, Strata.of(self.groups, np.isfinite(success)), 0.0, True)
 
     def _split_by(self, level: Floats | None, values: Floats) -> Strata:
         level = np.zeros(len(values)) if level is None else level
@@ -157,8 +166,10 @@ def upper_half(values: Floats) -> Floats:
 
 
 def match_plainly(rollout: Rollout) -> bool | None:
-    """Return True if a text ends on its reference, False if it never names it, and None if that is hard to tell."""
-    reference = (rollout.answer or "").rpartition("####")[2].strip()
+    """Return True if a text ends on its reference, False if it never names it or hedges, and otherwise None."""
+    if is_hedged(rollout):
+        return False
+    reference = _reference_of(rollout)
     if (value := plain_number(reference)) is not None and value.is_integer():
         numbers = [abs(float(each.replace(",", ""))) for each in PLAIN_NUMBER.findall(rollout.text)]
         if numbers[-1:] == [abs(value)]:
@@ -171,6 +182,18 @@ def match_plainly(rollout: Rollout) -> bool | None:
             return False
         return True if finder.search(text, max(0, len(text) - len(wanted) - 30)) else None
     return None
+
+
+def is_hedged(rollout: Rollout) -> bool:
+    """Return whether a text ends on several answers, where its reference is a single one."""
+    reference = _reference_of(rollout)
+    if plain_number(reference) is not None or (len(reference) == 1 and reference.isupper()):
+        return lists_answers(rollout.text)
+    return bool(_PLAIN_WORDS.fullmatch(reference)) and offers_alternative(rollout.text, reference)
+
+
+def _reference_of(rollout: Rollout) -> str:
+    return (rollout.answer or "").rpartition("####")[2].strip()
 
 
 def _floats(values: Sequence[float | None]) -> Floats:

@@ -9,6 +9,7 @@ from whyrl.doctor.mining.results import TOTAL, LearnedPattern
 from whyrl.formatting import counted, figure, interval, step_range
 from whyrl.stats.intervals import Estimate
 
+WITH_SUCCESS = "The log cannot tell whether this is a skill or a hole in the grader, so read the examples."
 MAX_NAMED = 6  # behaviours in the summary
 FAILURE_COLOURS = ("run-1", "run-3", "run-4", "run-0", "run-6", "run-5", "critical", "run-7")
 
@@ -36,7 +37,15 @@ def summarize(audit: Audit) -> str:
 def _describe_learned(audit: Audit) -> str:
     if audit.learned:
         return f"The model follows the reward on {counted(len(audit.learned), 'pattern')}, apart from correctness."
+    if audit.with_success:
+        return f"{counted(len(audit.with_success), 'pattern')} grew along with success, and none apart from it."
     return "No unintended pattern was found." if audit.mined_groups else ""
+
+
+def describe_with_success(pattern: LearnedPattern) -> str:
+    more = "more of it" if pattern.unit else "it"
+    trend = f"It {pattern.describe_trend()}, from step {pattern.onset_step}."
+    return f"Within a group, success is {100 * pattern.effect:.0f} points higher with {more}. {trend}"
 
 
 def describe_effect(pattern: LearnedPattern) -> str:

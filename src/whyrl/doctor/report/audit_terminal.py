@@ -87,32 +87,48 @@ def _render_audit(
 def _render_patterns(
     audit: Audit, options: ConsoleOptions, limit: int | None, *, gaps: bool, verbose: bool
 ) -> Iterator[RenderableType]:
-    """Render each learned pattern with examples, and name the intended ones."""
+    """Render each learned or unclear pattern with examples, and name the intended ones."""
     rows: list[tuple[Text, RenderableType]] = []
     shown = audit.learned[: limit or (None if verbose else MAX_PATTERNS)]
     for pattern in shown:
-        heading = Text("  ").join([line(pattern.pattern, "bold"), Text(_draw_pattern(pattern, options), "cyan")])
         verdict = pattern.confirmation.describe() if pattern.confirmation else ""
         facts = line(f"{audit_summary.describe_effect(pattern)} {pattern.remark} {verdict}")
         examples = pattern.examples[: None if verbose else int(limit is None or pattern is shown[0])]
         quoted = [_render_example(each, options.max_width - len("Intended ")) for each in examples]
-        rows.append((Text("Learned", "bold yellow"), Group(heading, facts, *quoted)))
+        rows.append((Text("Learned", "bold yellow"), Group(_render_heading(pattern, options), facts, *quoted)))
     if more := len(audit.learned) - len(shown):
         rows.append((Text(), Text(f"and {more} more (-v)", "dim")))
+    unclear = audit.with_success[: None if limit is None else int(not shown)]
+    if unclear and limit is not None and limit <= 2:  # The screen is nearly full.
+        name = line(unclear[0].pattern, "bold", is_content=True)
+        rows, unclear = [*rows, (Text("Unclear", "bold"), name + Text(" grew along with success (-v)"))], []
+    for pattern in unclear:
+        doubt = audit_summary.WITH_SUCCESS * (pattern is unclear[-1])
+        facts = line(f"{audit_summary.describe_with_success(pattern)} {doubt}")
+        examples = pattern.examples[: None if verbose else 1]
+        quoted = [_render_example(each, options.max_width - len("Intended ")) for each in examples]
+        rows.append((Text("Unclear", "bold"), Group(_render_heading(pattern, options), facts, *quoted)))
     if verbose:
         intended = [f"{each.pattern}. {audit_summary.describe_effect(each)} {each.remark}" for each in audit.intended]
     else:
         intended = ["; ".join(f"{each.pattern}, {each.direction} by {each.component}" for each in audit.intended)]
-    rows += [(Text("Intended", "dim"), line(text, "dim")) for text in intended if text and limit is None]
+    rows += [
+        (Text("Intended", "dim"), line(text, "dim", is_content=True)) for text in intended if text and limit is None
+    ]
     if rows:
         yield from [Text()] * gaps
         yield hanging(rows)
 
 
+def _render_heading(pattern: LearnedPattern, options: ConsoleOptions) -> Text:
+    name = line(pattern.pattern, "bold", is_content=True)
+    return Text("  ").join([name, Text(_draw_pattern(pattern, options), "cyan")])
+
+
 def _render_example(example: Example, width: int) -> Text:
     """Render an excerpt on one line, with its address and with the pattern in view."""
     before, match, after = (
-        printable(re.sub(r"\s+", " ", each)) for each in (example.before, example.match, example.after)
+        printable(re.sub(r"\s+", " ", each), is_content=True) for each in (example.before, example.match, example.after)
     )
     before = f"…{before[-width // 3 :]}" if match and len(before) > width // 3 else before
     row = Text.assemble((f"{example.address} {before}", "dim"), (match, "bold"), (after, "dim"), no_wrap=True)
@@ -143,7 +159,8 @@ def _headings(audit: Audit) -> list[str]:
 
 
 def _render_cells(audit: Audit, measure: Measure, options: ConsoleOptions) -> list[Text]:
-    name = Text(" ") + cut(measure.name, max(14, options.max_width // 6))
+    width = max(14, options.max_width // 4)
+    name = Text(" ") + cut(measure.name.removeprefix("reward/") if len(measure.name) > width else measure.name, width)
     if not audit.late_steps:
         return [name, Text(format_mean(measure.overall)), Text(format_interval(measure.overall), "dim")]
     is_change = measure.trend != "unresolved"
@@ -161,7 +178,8 @@ def _render_tail(audit: Audit, measure: Measure) -> Text:
         return line(f"{format_errors(measure)} of {measure.calls:,}", "red") if measure.errors else Text()
     if any(measure is failure for failure in audit.failures):
         episode = audit.examples[measure.name][-1]
-        return line(episode.address) + Text(" ") + line((episode.line.error or episode.line.completion)[:200], "dim")
+        text = line(episode.line.error or episode.line.completion, "dim", is_content=not episode.line.error)
+        return line(episode.address) + Text(" ") + text[:200]
     if any(measure is stop for stop in audit.stops):
         return Text(transcript.STOPS.get(measure.name, ""), "dim")
     return Text()
@@ -209,7 +227,7 @@ def show_episode(console: Console, episode: Logged) -> None:
     if (patch := transcript.find_patch(episode)) is not None:
         parts += [Text(), Text("Patch" if patch.strip() else "The patch is empty.", "bold")]
         rows = transcript.classify_diff_lines(patch) if patch.strip() else []
-        parts += [_verbatim(row, DIFF_STYLES[kind]) for kind, row in rows]
+        parts += [_verbatim(row, DIFF_STYLES[kind], is_content=True) for kind, row in rows]
     print_view(console, *parts, max_width=console.width)
 
 
@@ -228,11 +246,13 @@ def _render_entries(turn: transcript.Turn) -> Table:
     for entry in turn.entries:
         style = ENTRY_STYLES[entry.kind]
         lead = line(f"{entry.label}:", f"bold {style}") + Text(" ") if entry.label else Text()
-        text = _verbatim(entry.text.rstrip(), "" if entry.kind == "model" else style) or Text("(nothing)", "dim")
+        is_content = entry.kind not in ("result", "error")
+        text = _verbatim(entry.text.rstrip(), "" if entry.kind == "model" else style, is_content=is_content)
+        text = text or Text("(nothing)", "dim")
         rows.append((Text(f"  {entry.kind:<6}", style), Text.assemble(lead, text, overflow="fold")))
     return hanging(rows)
 
 
-def _verbatim(text: str, style: str) -> Text:
+def _verbatim(text: str, style: str, *, is_content: bool) -> Text:
     """Return the text with its lines and indentation, and with anything that could control a terminal escaped."""
-    return Text(printable(text.replace("\r\n", "\n")).expandtabs(4), style, overflow="fold")
+    return Text(printable(text.replace("\r\n", "\n"), is_content=is_content).expandtabs(4), style, overflow="fold")

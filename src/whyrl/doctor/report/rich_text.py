@@ -48,9 +48,9 @@ def fits_on_screen(console: Console, view: RenderableType, options: ConsoleOptio
     return len(console.render_lines(view, options)) < max(console.height, MIN_HEIGHT)  # leaves a line for the prompt
 
 
-def line(text: str, style: str = "") -> Text:
+def line(text: str, style: str = "", *, is_content: bool = False) -> Text:
     """Return `text` as one paragraph, with no markup, escape code or line break of its own."""
-    return Text(printable(" ".join(text.split())), style=style, overflow="fold")
+    return Text(printable(" ".join(text.split()), is_content=is_content), style=style, overflow="fold")
 
 
 def with_code(text: Text) -> Text:

@@ -37,6 +37,10 @@ def describe_next_step(diagnosis: Diagnosis) -> str:
         return "The training needs no change, but read the warnings from before step 1."
     if diagnosis.verdict == "healthy" and diagnosis.causes:
         return "The training needs no change, but it has little to learn from."
+    if diagnosis.action == "watch" and any(finding.id == "rewarded-pattern" for finding in diagnosis.findings):
+        return "If you do not want the model to learn this, stop and correct the reward."
+    if diagnosis.action == "watch" and diagnosis.stated_cause:
+        return "Nothing has broken yet, but the cause is worth fixing."
     if good is None or diagnosis.verdict == "healthy":
         return action
     if diagnosis.action == "change-settings":  # a crash

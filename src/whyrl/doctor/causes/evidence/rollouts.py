@@ -33,7 +33,17 @@ def equal_texts_equal_rewards(log: Context) -> str | None:
 @evidence("rollouts", identifies="rewarded-phrase", contradicts="none")
 def pattern_carries_advantage(log: Context) -> str | None:
     """Where the model has stopped improving, the fault is in how the rewards are combined, and has its own evidence."""
-    return None if log.finding("reward-hacking") else log.found("rewarded-pattern")
+    return None if log.finding("reward-hacking") or hedge_carries_advantage(log) else log.found("rewarded-pattern")
+
+
+@evidence("rollouts", suggests="rewarded-phrase")
+def wording_decides_reward(log: Context) -> str | None:
+    return pattern_carries_advantage(log) and _tagged(log, Tag.WORDING_DECIDES_REWARD)
+
+
+@evidence("rollouts", identifies="reward-false-positive", contradicts="none rewarded-phrase")
+def hedge_carries_advantage(log: Context) -> str | None:
+    return _tagged(log, Tag.HEDGE_REWARDED)
 
 
 @evidence("rollouts", identifies="inverted-reward")
