@@ -1,4 +1,4 @@
-"""Train SmolLM2-135M-Instruct on two of reasoning-gym's tasks, with three seeds each, and compare before with after.
+"""Train SmolLM2-135M-Instruct on three of reasoning-gym's tasks, with three seeds each, and compare before and after.
 
     python benchmarks/gym_gains.py OUT [TASK...]
 
@@ -19,9 +19,15 @@ from whyrl.envs.reasoning_gym.grader import GymGrader
 RECIPE = Path(__file__).parents[1] / "examples/reasoning-gym/recipe.toml"
 TASKS = {
     "needle_haystack": "min_num_statements=2,max_num_statements=3",
+    "word_sequence_reversal": "min_words=2,max_words=2",
     "number_format": "max_num_candidates=2,min_n=1,max_n=99",
 }
-FIRST_CANDIDATE = {"needle_haystack": 0, "number_format": -2}  # It is this word of the question.
+TEMPLATES = {"word_sequence_reversal": "reversed_lists.jinja"}  # The other tasks take the recipe's.
+COPIED = {  # A trivial rule copies these words of the question: the first candidate, or the list as it is given.
+    "needle_haystack": slice(1),
+    "word_sequence_reversal": slice(-2, None),
+    "number_format": slice(-2, -1),
+}
 SEEDS, HELD_OUT = (0, 1, 2), 200
 
 
@@ -40,13 +46,15 @@ def main(out: Path, names: list[str]) -> None:
         for seed, folder in zip(SEEDS, runs, strict=True):
             if not (folder / "evals/after").exists():
                 settings = [f"seed={seed}", f"task.train={train}", f"task.eval={held_out}"]
+                if name in TEMPLATES:
+                    settings.append(f"model.chat_template={RECIPE.with_name(TEMPLATES[name])}")
                 whyrl.train(RECIPE, folder, overrides=settings, resume=True)
                 for weights in ("checkpoints", "model"):
                     shutil.rmtree(folder / weights)
         answer = mode(each.columns["answer"] for each in load_problems(train))
         commonest = baseline(held_out, lambda _, answer=answer: answer)
-        first = baseline(held_out, lambda question, word=FIRST_CANDIDATE[name]: question.split()[word])
-        print(f"{name}: always {answer!r} scores {commonest:.3f}, and the first candidate {first:.3f}", flush=True)
+        copied = baseline(held_out, lambda question, words=COPIED[name]: " ".join(question.split()[words]))
+        print(f"{name}: always {answer!r} scores {commonest:.3f}, and copying {copied:.3f}", flush=True)
         subprocess.run([sys.executable, "-m", "whyrl", "compare", ",".join(map(str, runs))], check=False)
 
 

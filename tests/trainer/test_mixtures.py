@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -16,22 +17,29 @@ from runs_on_disk import assert_same_run, forked_rank, lines, log, run, scripted
 from typer.testing import CliRunner
 
 import whyrl
+from whyrl.ablation.recipes import parse_tries
 from whyrl.cli import app
 from whyrl.doctor.audit.confirmation import Rescorer
 from whyrl.doctor.logs import read
+from whyrl.envs import Problem
+from whyrl.envs.reasoning_gym.tasks import TASK
 from whyrl.errors import InputError
 from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.load import load_recipe
+from whyrl.recipe.schema import Recipe
 from whyrl.runs.stored_recipe import open_recipe
+from whyrl.trainer.datasets import Datasets, gym_notices
+from whyrl.trainer.eval_items import trained_on
 from whyrl.trainer.generate import compute_rewards
 from whyrl.trainer.guard.guard import Guard
 from whyrl.trainer.launch import train
+from whyrl.trainer.manifest import describe_sources
 from whyrl.trainer.metrics import rollout_metrics
 from whyrl.trainer.parent import Parent
 from whyrl.trainer.preflight.full_check import check, write_teachable
 from whyrl.trainer.preflight.inputs import check_overlap
 from whyrl.trainer.preflight.synthetic_answers import synthetic_episode
-from whyrl.trainer.prompt_stream import PromptStream, source_turns
+from whyrl.trainer.prompt_stream import PromptStream, item_at, source_turns
 from whyrl.trainer.setup import build_setup
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -365,3 +373,85 @@ def test_other_libraries_environments_mix_in_one_run(byte_model, tmp_path):
     scored = Counter(row["source"] for row in rollouts(tmp_path / "run") if row["reward"] is not None)
     assert scored == dict.fromkeys(["trl", "small_sums", "agent", "gcd"], 2)
     assert eval_recipe("m", None, load_recipe(tmp_path / "run"), {}).task.env_config == task["env_config"]
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out", "shared"),
+    [
+        ("solve: {prompt}", "", 3),
+        ("", "{{x}} {prompt}!", 3),
+        ("{context}\n\n{prompt}", "", 2),
+        ("{context}\n\n{prompt}", "Q: {prompt} Given: {context}", 2),
+    ],
+)
+def test_no_template_hides_a_row_that_is_trained_on(byte_model, tmp_path, trained, held_out, shared):
+    source = {"data": "train.jsonl", "prompt_template": trained}
+    recipe = tiny.write_recipe(tmp_path, byte_model, task__train=[source], task__prompt_template=held_out)
+    rows = [{"context": "a\n\nb", "prompt": f"{n}+1", "answer": n + 1} for n in range(4)]
+    others = [*rows[:2], rows[2] | {"context": "c"}, rows[3] | {"answer": 0}, rows[0] | {"prompt": "0+0+1"}]
+    for name, items in (("train", rows), ("heldout", others)):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, items)))
+    setup = build_setup(load_recipe(recipe))
+    assert trained_on(setup, setup.eval_sets["heldout"]) == setup.eval_sets["heldout"][:shared]
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, 0), (7, 2), (6, -7), (0.01, 0.5)])
+def test_pass_rates_do_not_depend_on_the_scale_of_the_reward(scale, shift):
+    def rates(*groups):
+        stream = PromptStream()
+        for rewards in groups:
+            stream = replace(stream.for_next_step(), chances={0: 1.0})
+            stream.record(
+                [replace(tiny.episode([1], [2], 0, 0.0), rewards={"correct": r * scale + shift}) for r in rewards]
+            )
+        return list(stream.pass_rates.values())
+
+    assert rates([0, 0, 0, 1]) == [0.25]
+    assert (rates([0, 1], [1, 1]), rates([0, 1], [0, 0])) == ([0.75], [0.25])
+    assert rates([0.5] * 3, [0.5] * 3) in ([0], [1])
+
+
+def test_a_fork_with_other_weights_goes_on_within_each_source(tiny_model, tmp_path):
+    def recipe(weight, steps):
+        sources = [{"data": "train.jsonl", "weight": weight}, {"data": "train.jsonl", "name": "other"}]
+        return tiny.write_recipe(tmp_path, tiny_model(), task__train=sources, task__eval={}, train__steps=steps)
+
+    run(recipe(9, 1), tmp_path / "run")
+    train(load_recipe(recipe(1, 2)), tmp_path / "fork", parent=Parent.parse(f"{tmp_path / 'run'}@1"), quiet=True)
+    drawn = [(row["source"], row["id"]) for row in (*rollouts(tmp_path / "run"), *rollouts(tmp_path / "fork"))][::4]
+    problems = build_setup(load_recipe(recipe(1, 2))).problems_of("train")
+    for name, count in (("train", 6), ("other", 2)):
+        assert [id for source, id in drawn if source == name] == [
+            item_at(problems, n, 0, name).id for n in range(count)
+        ]
+
+
+def test_the_manifest_looks_up_the_sources_once(whole, monkeypatch):
+    setup, reads, sources = build_setup(load_recipe(whole[0])), [], Recipe.sources.fget
+    monkeypatch.setattr(Recipe, "sources", property(lambda recipe: reads.append(1) or sources(recipe)))
+    assert ([each["share"] for each in describe_sources(setup).values()], len(reads)) == ([0.5, 0.25, 0.25], 1)
+
+
+def test_files_of_reasoning_gym_rows_keep_the_grader_that_was_asked_for(tmp_path):
+    path = tiny.write_recipe(tmp_path, "model", reward__correctness="reasoning-gym")
+    files, task = load_recipe(path), load_recipe(path, ["task.train=reasoning-gym:gcd"])
+    others = [eval_recipe("m", data, files, {}) for data in (None, str(tmp_path / "train.jsonl"), "gsm8k")]
+    assert [each.grader_of("heldout") for each in (files, *others, task)] == ["reasoning-gym"] * 3 + ["math"] * 2
+
+
+def test_a_grader_of_reasoning_gym_rows_that_may_surprise_is_named(tmp_path):
+    path = tiny.write_recipe(tmp_path, "model", task__env="e.py:E", reward__correctness="reasoning-gym")
+    rows = [Problem("", "", None, {TASK: ""})]
+    recipe, data = load_recipe(path, ["task.train=reasoning-gym:gcd"]), Datasets({"": rows}, {"heldout": rows}, {})
+    training, held_out = gym_notices(recipe, data)
+    assert "not by the environment" in training and "`math` scores them. Set `eval.grader`" in held_out
+    own = load_recipe(path, ["task.train=reasoning-gym:gcd", "reward.correctness=env"])
+    assert (own.rewards, list(gym_notices(own, data))) == (["env"], [])
+
+
+def test_an_arm_cannot_change_how_the_source_of_the_target_set_is_judged(whole):
+    recipe = load_recipe(whole[0])
+    recipe.task.eval = {"agent": recipe.eval_sets["agent"]}
+    request = SimpleNamespace(tries=["it"], tried_settings=lambda: [["task.train=train.jsonl"]])
+    with pytest.raises(InputError, match="the `env` of the source `agent` decides how arms are judged"):
+        parse_tries(request, recipe, is_fork=False)

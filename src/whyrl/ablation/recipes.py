@@ -201,6 +201,13 @@ def parse_tries(request: AblationRequest, recipe: Recipe, *, is_fork: bool) -> l
                 raise InputError(f"--try {text}: `{key}` decides how arms are judged, so all must share it. Use --set.")
             if key.startswith(IDLE_KEYS):
                 raise InputError(f"--try {text}: `{key}` makes no difference to what an arm learns by a given step.")
+        before, after = (each.for_eval_set(recipe.target_set).task for each in (recipe, changed))
+        for key in ("env", "prompt_column", "answer_column"):
+            if getattr(before, key) != getattr(after, key):
+                raise InputError(
+                    f"--try {text}: the `{key}` of the source `{recipe.target_set}` decides how arms are judged, "
+                    "so all must share it. Use --set."
+                )
         if is_fork:
             require_forkable(recipe, changed)
         tries.append({key: changed.flat().get(key, value) for key, value in changes.items()})

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from whyrl.doctor.experiment.reward_checks import EXAMPLES, MIN_SAMPLES, Check, check_rescoring
-from whyrl.envs import Problem
+from whyrl.envs import Problem, final_reply
+from whyrl.envs.agent import Agent
 from whyrl.formatting import quote
+from whyrl.rewards.math.extract import Truncated
 from whyrl.rewards.reference_match import match_reference, reference_labels
 from whyrl.rewards.scoring import CORRECT
 from whyrl.runs.folder import RunFolder, read_lines
@@ -30,6 +32,18 @@ def key_of(setup: RunSetup, row: dict[str, Any]) -> tuple[str, str]:
     return row.get("source", "") if setup.mixture else "", row["id"]
 
 
+def agent_answer(setup: RunSetup, row: dict[str, Any]) -> str | None:
+    """Return what an agent that owns its loop answered, which a rollout stores as its completion."""
+    if not isinstance(setup.for_source(key_of(setup, row)[0]).env_factory.new, Agent):
+        return None
+    is_last_reply = row["completion"] == final_reply(row.get("messages", []))
+    return (
+        Truncated(row["completion"])
+        if row["stop"] in ("length", "context") and not is_last_reply
+        else row["completion"]
+    )
+
+
 def score_twice(run: RunFolder, setup: RunSetup) -> Iterator[Check]:
     """Score the latest completions twice, in opposite orders. An environment's own reward cannot be called again."""
     steps, problems = run.steps("rollouts"), {(problem.source, problem.id): problem for problem in setup.problems}
@@ -48,6 +62,7 @@ def score_twice(run: RunFolder, setup: RunSetup) -> Iterator[Check]:
                 row["completion"],
                 row["stop"],
                 messages=row.get("messages", []),
+                agent_answer=agent_answer(setup, row),
             )
             for row in ordered
         ]

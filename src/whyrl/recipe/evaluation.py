@@ -44,6 +44,11 @@ def eval_recipe(model: str, data: str | None, source: Recipe | None, changes: Ma
     return recipe
 
 
+def model_keys(grader: str) -> list[str]:
+    """Return the keys that set up the grader's model, of which there are none unless it has one."""
+    return [key for key in SETTABLE_KEYS if key.startswith(MODEL_SECTIONS.get(grader, ()))]
+
+
 def run_of(model: str) -> Path | None:
     """Return the run folder that `model` names, or whose export or checkpoint it names."""
     if not Path(path := file_or_name(model, Path.cwd())).is_absolute():
@@ -66,7 +71,8 @@ def _inherited_settings(source: Recipe, data: str | None, given: Tables, changes
     settings = {key: value for key, value in own.items() if key in METHOD}
     if is_self_graded or grader == "env":
         settings["reward.correctness"] = grader
-    if path not in sets.values() and is_gym(path) != (grader == GYM):
+    is_for_files = grader == GYM and not is_gym(sets.get(eval_set, source.training_data.get("", f"{GYM}:")))
+    if path not in sets.values() and is_gym(path) != (grader == GYM) and not (is_for_files and Path(path).is_file()):
         grader, is_self_graded = GYM if is_gym(path) else "math", False
     if not ("reward.correctness" in changes or is_self_graded or grader == "env"):
         settings["eval.grader"] = grader
@@ -74,8 +80,7 @@ def _inherited_settings(source: Recipe, data: str | None, given: Tables, changes
             settings["reward.correctness"] = grader
         if grader != "math":
             settings = {key: value for key, value in settings.items() if key not in ("task.extract", "reward.timeout")}
-    if section := MODEL_SECTIONS.get(changes.get("reward.correctness", grader)):
-        settings |= {key: value for key, value in own.items() if key.startswith(section) and key in SETTABLE_KEYS}
+    settings |= {key: own[key] for key in model_keys(changes.get("reward.correctness", grader)) if key in own}
     if source.sources:  # Another source may have been the one that read a setting.
         alone = fill_defaults(nest(settings | {"model.name": "?", "task.train": path, "task.eval": path}), "eval")
         settings = {key: value for key, value in settings.items() if key not in unused_keys(alone)}

@@ -8,6 +8,7 @@ on. Those that apply to a whole section are on its field in `Recipe`. The rules 
 import math
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
@@ -194,11 +195,14 @@ class SourceConfig(Section):
     @property
     def label(self) -> str:
         """Return the name, which by default does not depend on where a file lies."""
-        if self.name:
-            return self.name
-        parts = self.data.split(":")
-        stem = parts[1] if parts[0] in (GYM, "builtin", "verifiers") and parts[1:] else PurePath(parts[0]).name
-        return re.sub(r"[^\w.-]", "_", re.sub(r"(\.[A-Za-z]+)+$", "", stem))[:64] or "data"
+        return self.name or _default_label(self.data)
+
+
+@lru_cache(maxsize=1024)  # Every look-up of a source reads the names of all.
+def _default_label(data: str) -> str:
+    parts = data.split(":")
+    stem = parts[1] if parts[0] in (GYM, "builtin", "verifiers") and parts[1:] else PurePath(parts[0]).name
+    return re.sub(r"[^\w.-]", "_", re.sub(r"(\.[A-Za-z]+)+$", "", stem))[:64] or "data"
 
 
 Sources = Annotated[
@@ -759,7 +763,9 @@ class Recipe(Section):
         if is_gym(self.eval_sets.get(eval_set)):
             return GYM
         reward = self.for_source(eval_set).reward.correctness
-        return "math" if reward == GYM and eval_set in self.eval_sets else reward
+        # A task of the library brings its grader only for itself. With any other data, the user has asked for it.
+        is_implied = is_gym(self.training_data.get(eval_set if eval_set in self.sources else ""))
+        return "math" if reward == GYM and is_implied and eval_set in self.eval_sets else reward
 
     def is_self_graded(self, eval_set: str) -> bool:
         """Return whether the user's function or a model scores the set only because it is the training reward."""

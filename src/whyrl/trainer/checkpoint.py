@@ -15,7 +15,7 @@ from whyrl.trainer.learner.saving import restore, save_learner
 from whyrl.trainer.prompt_stream import PromptStream
 from whyrl.trainer.result import best_step
 
-CURRICULUM = "curriculum.json"
+CURRICULUM = "curriculum.json"  # This also holds the place in each of several sources.
 
 
 @dataclass
@@ -62,9 +62,8 @@ class CheckpointManager:
             save_learner(self.learner, draft, self.stop_ids)
             self.learner.save_state(draft)
             if state.stream.cursors:
-                write_document(
-                    draft / CURRICULUM, {"cursors": state.stream.cursors, "pass_rates": state.stream.pass_rates}
-                )
+                kept = {name: getattr(state.stream, name) for name in ("cursors", "pass_rates", "midpoints")}
+                write_document(draft / CURRICULUM, kept)
             write_document(draft / "progress.json", progress | {"sha256": checksums(draft)})
 
     def load(self, recipe: Recipe, step: int, state: TrainState, source: RunFolder) -> None:

@@ -8,10 +8,11 @@ from transformers.utils import get_json_schema
 
 from whyrl.envs.environment import EnvFactory
 from whyrl.envs.problems import Demonstration, Problem, load_demonstrations, load_problems
+from whyrl.envs.reasoning_gym.tasks import TASK
 from whyrl.envs.registry import load_env_factory
 from whyrl.errors import InputError
 from whyrl.formatting import counted
-from whyrl.recipe.schema import Recipe
+from whyrl.recipe.schema import GYM, Recipe
 from whyrl.trainer.models.embedding import E5
 
 
@@ -38,6 +39,22 @@ def read_datasets(recipe: Recipe, training: bool) -> Datasets:
         items = read_problems(recipe.for_eval_set(name), factories[source], data, "test", recipe.grader_of(name))
         eval_sets[name] = of_source(source, items[: recipe.eval.limit or None])
     return Datasets(train, eval_sets, factories)
+
+
+def gym_notices(recipe: Recipe, data: Datasets) -> Iterator[str]:
+    """Yield a line wherever reasoning-gym's rows get another grader than a user might assume."""
+    for name, problems in data.train.items():
+        own, key = recipe.for_source(name), "the source's `reward`" if name else "`reward.correctness`"
+        if own.task.multi_turn and own.reward.correctness == GYM:
+            yield (
+                f"{recipe.training_data[name]} is scored by {GYM}, not by the environment. "
+                f"For the environment's reward, set {key} to env."
+            )
+        if own.reward.correctness == "math" and TASK in problems[0].columns:
+            yield f"{recipe.training_data[name]} has {GYM}'s rows, but `math` scores them. Set {key} to {GYM}."
+    for name, problems in data.eval_sets.items():
+        if recipe.grader_of(name) == "math" and TASK in problems[0].columns:
+            yield f"{recipe.eval_sets[name]} has {GYM}'s rows, but `math` scores them. Set `eval.grader` to {GYM}."
 
 
 def of_source(name: str, problems: list[Problem]) -> list[Problem]:

@@ -82,7 +82,7 @@ def start_fork(trainer: Trainer, parent: Parent, *, is_arm: bool = False) -> Non
     else:
         trainer.state.advance(0, PromptStream())
     if {"train", "reward"} & set(fork.edited):  # The parent measured its pass rates on something else.
-        trainer.state.stream = PromptStream(trainer.state.stream.consumed)
+        trainer.state.stream = PromptStream(trainer.state.stream.consumed, trainer.state.stream.cursors)
     require_logprob_parity(trainer)
     require_verifier_agreement(trainer)
     if not is_arm or (not parent.step and is_scheduled_checkpoint(recipe, 0)):

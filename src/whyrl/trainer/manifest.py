@@ -55,8 +55,9 @@ def build_manifest(setup: RunSetup) -> dict[str, Any]:
 
 
 def describe_sources(setup: RunSetup) -> dict[str, dict[str, float]]:
-    total = sum(setup.weights.values())
-    return {name: {"rows": source.size, "share": setup.weights[name] / total} for name, source in setup.mixture.items()}
+    weights = setup.weights
+    total = sum(weights.values())
+    return {name: {"rows": source.size, "share": weights[name] / total} for name, source in setup.mixture.items()}
 
 
 def versions(recipe: Recipe) -> dict[str, str]:

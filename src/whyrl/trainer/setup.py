@@ -22,7 +22,14 @@ from whyrl.recipe.validate import conflict_errors
 from whyrl.rewards.scoring import Scorer, TrainerState
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.task_list import ListedTask
-from whyrl.trainer.datasets import Datasets, naming_source, read_datasets, read_demonstrations, within_limit
+from whyrl.trainer.datasets import (
+    Datasets,
+    gym_notices,
+    naming_source,
+    read_datasets,
+    read_demonstrations,
+    within_limit,
+)
 from whyrl.trainer.drift_corpus import neutral_tokens
 from whyrl.trainer.graders import Graders
 from whyrl.trainer.inference.sampler import derive_seed
@@ -71,6 +78,7 @@ class RunSetup:
     graders: dict[str, str]  # Each reward function and eval grader has a fingerprint, taken as it was loaded.
     imports: dict[str, str | None]  # So have the modules that they and the environment import.
     loaded_graders: Graders
+    templates: dict[str, str]  # These are the prompt templates of the training rows, by source.
     mixture: dict[str, DataSource] = field(default_factory=dict)  # It is empty unless `task.train` is a list.
     teacher: ModelSource | None = None  # This one is loaded beside the student.
     served_teacher: ServedTeacher | None = None
@@ -116,9 +124,9 @@ class RunSetup:
     @property
     def weights(self) -> dict[str, float]:
         """Return each source's weight, which is its size if the recipe gives none at all."""
-        given = {name: self.recipe.sources[name].weight for name in self.mixture}
-        default = {name: 1 if any(given.values()) else source.size for name, source in self.mixture.items()}
-        return {name: weight or default[name] for name, weight in given.items()} or {"": 1}
+        given = {name: source.weight for name, source in self.recipe.sources.items() if name in self.mixture}
+        by_size = not any(given.values())
+        return {name: self.mixture[name].size if by_size else weight or 1 for name, weight in given.items()} or {"": 1}
 
     @property
     def episode_config(self) -> EpisodeConfig:
@@ -186,6 +194,8 @@ def build_setup(
     env_infos = {name: try_environment(recipe, data, name) for name in data.factories}
     graders = Graders(pinned)
     scorers, eval_scorers = load_scorers(recipe, graders, data, env_infos)
+    for notice in gym_notices(recipe, data):
+        progress(notice)
     demonstrations = read_demonstrations(recipe) if training else {}
 
     source = find_model(recipe.model.name, pinned.model.revision)
@@ -230,6 +240,7 @@ def build_setup(
         graders={spec: graders.fingerprint(spec) for spec in specs},
         imports={spec: imports_fingerprint(spec) for spec in (*specs, recipe.task.env, *recipe.environments)},
         loaded_graders=graders,
+        templates={name: recipe.for_source(name).task.prompt_template for name in ("", *recipe.sources)},
         mixture={
             name: DataSource(
                 train.get(name, []), examples.get(name, []), scorers[name], data.factories[name], env_infos[name]

@@ -11,10 +11,13 @@ import pytest
 import real_templates
 from agent_runs import ReplyingSampler, agent_setup, assert_exact, play, recording_server
 
+from whyrl.ablation import rescoring
 from whyrl.errors import InputError
+from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.trainer.generate import generate_episodes
 from whyrl.trainer.inference.local import LocalSampler
 from whyrl.trainer.learner.learner import Learner
+from whyrl.trainer.metrics import rollout_record
 
 HELPERS = """
 import asyncio, json, random, threading, time
@@ -403,3 +406,11 @@ def test_only_an_episodes_own_key_is_admitted_and_the_users_settings_are_left_to
     assert {(each["key"], each["body"]["messages"][0]["content"]) for each in judge.requests} == {
         ("Bearer the-users-own", "To the judge.")
     }
+
+
+def test_an_ablation_scores_again_what_the_agent_returned(setup_of, tmp_path, monkeypatch):
+    setup = setup_of("def agent(client, prompt):\n    say(client, prompt)\n    return '7'", reward__correctness="math")
+    (episode,), _ = play(setup, "ab")
+    write_lines((folder := RunFolder(tmp_path / "run")).rollouts(1), [rollout_record(episode, 1)])
+    monkeypatch.setattr(rescoring, "check_rescoring", lambda *scored: scored)
+    assert list(rescoring.score_twice(folder, setup)) == [(["7"], [1], [1])]

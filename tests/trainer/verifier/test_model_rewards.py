@@ -14,6 +14,8 @@ from verifier_server import verdict
 from whyrl.errors import InputError
 from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.load import build_recipe, load_recipe
+from whyrl.trainer.ablation.jobs import graded_setup
+from whyrl.trainer.ablation.runner import grading_of, revised
 from whyrl.trainer.launch import train
 from whyrl.trainer.parent import Parent
 from whyrl.trainer.setup import build_setup
@@ -181,3 +183,28 @@ def test_models_from_the_hub_score_as_transformers_does(name, settings, prompt, 
     good, bad = (each.value for each in score(reward_model(name, **settings), prompt, replies))
     assert [good, bad] == pytest.approx(expected, abs=1e-4)
     assert good > bad
+
+
+def test_an_arm_with_another_reward_model_is_scored_by_the_controls(classifier, tiny_model, tmp_path):
+    settings = {"reward__correctness": "reward-model", "reward_model__name": str(classifier)}
+    control = load_recipe(tiny.write_recipe(tmp_path, tiny_model(), **settings))
+    other = shutil.copytree(classifier, tmp_path / "other")
+    for changes in (
+        {},
+        {"reward_model.name": str(other), "reward_model.input": "pair"},
+        {"reward.correctness": "math"},
+    ):
+        arm = build_setup(revised(control, changes))
+        grader = graded_setup(arm, grading_of(control, 6)).scorer.correctness
+        assert (grader.source.name, grader.recipe.reward_model) == (str(classifier), control.reward_model)
+        assert (grader is arm.scorer.correctness) == (not changes)  # The control loads no second copy.
+
+
+def test_an_arm_with_other_criteria_is_scored_by_the_controls(server, tiny_model, tmp_path):
+    server.answer = lambda prompt: verdict(1.0 if "Anything goes" in prompt else 0.25)
+    settings = {"reward__correctness": "verifier", "verifier__name": "judge", "verifier__url": server.url}
+    control = load_recipe(tiny.write_recipe(tmp_path, tiny_model(), **settings))
+    arm = build_setup(revised(control, {"verifier.criteria": ["Anything goes."]}))
+    setups = (arm, graded_setup(arm, grading_of(control, 6)))
+    rewards = [each.scorer.score(["1+1"], ["2"], [[5]], [None], {})[0].reward for each in setups]
+    assert rewards == pytest.approx([1, 0.25], abs=0.01)

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from whyrl.errors import InputError
 from whyrl.files.masking import mask
 from whyrl.files.user_code import imports_fingerprint
+from whyrl.recipe.evaluation import model_keys
 from whyrl.recipe.load import with_changes
 from whyrl.recipe.schema import Recipe
 from whyrl.rewards.scoring import load_scorer
@@ -19,7 +20,8 @@ from whyrl.runs.folder import RunFolder, write_lines
 from whyrl.trainer import loop
 from whyrl.trainer.console import ConsoleLogger
 from whyrl.trainer.evaluate import evaluate
-from whyrl.trainer.fork import load_checkpoint, start_fork
+from whyrl.trainer.fork import load_checkpoint, parent_revisions, start_fork
+from whyrl.trainer.graders import Graders
 from whyrl.trainer.interrupts import Interrupted
 from whyrl.trainer.parent import Parent, find_parent
 from whyrl.trainer.resume import last_intact_checkpoint, rewind_folder
@@ -118,7 +120,7 @@ def evaluate_parent(trainer: Trainer, job: Job) -> None:
 
 
 def store_scores(trainer: Trainer, job: Job, step: int) -> None:
-    setup = graded_setup(trainer.setup, job.grading)
+    setup = graded_setup(trainer.setup, job.grading, job.parent)
     setup.set_reward_state(step, 0)
     with trainer.interrupts.allowed():
         records = evaluate(setup, trainer.evaluator.exact_sampler(setup), setup.eval_sets[setup.recipe.target_set])
@@ -126,18 +128,21 @@ def store_scores(trainer: Trainer, job: Job, step: int) -> None:
         write_lines(job.scores[step], records)
 
 
-def graded_setup(setup: RunSetup, grading: dict[str, Any]) -> RunSetup:
+def graded_setup(setup: RunSetup, grading: dict[str, Any], parent: Parent | None = None) -> RunSetup:
     """Return a setup that only evaluates, under the arm's own limits and the grader that all arms share."""
     setup = setup.for_source(setup.recipe.target_set)
     recipe = with_changes(setup.recipe, {"reward.auxiliary": [], "reward.weights": {}} | grading)
-    grader = recipe.reward.correctness
+    grader, graders, own = recipe.reward.correctness, setup.loaded_graders, setup.recipe.flat()
+    if any(own[key] != grading[key] for key in model_keys(grader)):  # The arm trains on another judge or reward model.
+        commits = parent_revisions(parent, recipe) if parent else {}
+        graders = Graders(with_changes(recipe, {f"{role}.revision": commit for role, commit in commits.items()}))
     recipe = recipe.model_copy(update={"task": recipe.task.model_copy(update={"train": "?"})})  # No source applies now.
     return replace(
         setup,
         recipe=recipe,
         mixture={},
-        scorer=load_scorer(recipe.reward, recipe.task.extract, open_grader=setup.loaded_graders.open),
+        scorer=load_scorer(recipe.reward, recipe.task.extract, open_grader=graders.open),
         eval_scorers={},
-        graders=setup.graders | {grader: setup.loaded_graders.fingerprint(grader)},
+        graders=setup.graders | {grader: graders.fingerprint(grader)},
         imports=setup.imports | {grader: imports_fingerprint(grader)},
     )

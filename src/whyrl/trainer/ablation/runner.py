@@ -13,6 +13,7 @@ from whyrl.doctor.experiment.scores import HeldOutScore, ItemScores
 from whyrl.doctor.verdict import reason_to_stop
 from whyrl.errors import InputError
 from whyrl.files.atomic import remove_folder
+from whyrl.recipe.evaluation import model_keys
 from whyrl.recipe.load import nest, revise_recipe
 from whyrl.recipe.markers import Trait
 from whyrl.recipe.schema import Recipe, keys_marked
@@ -33,7 +34,8 @@ def grading_of(recipe: Recipe, items: int, grader: str = "") -> dict[str, Any]:
     grader, samples = grader or recipe.grader_of(recipe.target_set), recipe.eval.samples
     if recipe.eval.temperature:
         samples = max(samples, min(math.ceil(SAMPLES / items), MAX_SAMPLES_PER_ITEM))
-    fixed = {key: recipe.flat()[key] for key in ("task.extract", "reward.timeout", "reward.function_timeout")}
+    keys = ("task.extract", "reward.timeout", "reward.function_timeout", *model_keys(grader))
+    fixed = {key: value for key, value in recipe.flat().items() if key in keys}
     return fixed | {"reward.correctness": grader, "eval.grader": grader, "eval.samples": samples}
 
 

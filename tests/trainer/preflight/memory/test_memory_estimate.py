@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from whyrl.cli import app
 from whyrl.errors import InputError
-from whyrl.recipe.load import build_recipe, load_recipe
+from whyrl.recipe.load import build_recipe, load_recipe, with_changes
 from whyrl.trainer.models.loading import find_config
 from whyrl.trainer.preflight import full_check
 from whyrl.trainer.preflight.memory.estimate import estimate
@@ -106,6 +106,14 @@ def test_only_models_that_are_loaded_here_count(memory_of):
     assert update_of(memory_of("math-1gpu", "verifier.name=Qwen/Qwen3-4B"))["verifier"] == pytest.approx(
         8.04e9, rel=0.01
     )
+
+
+def test_a_reward_model_counts_even_if_it_is_an_encoder(offline, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')  # BERT-base has 109.5 million weights.
+    recipe, _ = offline("math-1gpu")
+    recipe = with_changes(recipe, {"reward.auxiliary": ["reward-model"], "reward_model.name": str(tmp_path)})
+    memory = estimate(recipe, read_recipe_dims(recipe), Machine(H100, 1))
+    assert update_of(memory)["reward_model"] == pytest.approx(2 * 109.5e6, rel=0.01)
 
 
 def test_a_sampler_that_overlaps_needs_its_cache_during_the_update(memory_of):

@@ -82,7 +82,7 @@ def estimate(recipe: Recipe, models: RecipeDims, machine: Machine, prompt: int =
 def _gpus_without_servers(trainer: TrainerMemory, capacity: int) -> list[GpuUsage]:
     """Return the usage when whyrl starts no servers. The GPUs of the user's own servers are not counted."""
     recipe, rest = trainer.recipe, trainer.resident
-    sampler, verifying = recipe.sampler, trainer.verifier_usage()
+    sampler, verifying = recipe.sampler, trainer.scoring_usage()
     if not sampler.has_own_weights:
         phases = {"sampling": add_usage(trainer.sampling(), verifying), "update": trainer.update()}
         return [_trainer_gpu("trainer and sampler", trainer, phases, capacity)]
@@ -105,7 +105,7 @@ def _gpus_without_servers(trainer: TrainerMemory, capacity: int) -> list[GpuUsag
 def _gpus_with_servers(trainer: TrainerMemory, server: ServerMemory, machine: Machine) -> list[GpuUsage]:
     recipe, capacity = trainer.recipe, machine.gpu.memory
     sending = add_usage(trainer.resident, trainer.sync())
-    verifying, receiving = add_usage(trainer.resident, trainer.verifier_usage()), add_usage(server.awake, server.sync())
+    verifying, receiving = add_usage(trainer.resident, trainer.scoring_usage()), add_usage(server.awake, server.sync())
     if recipe.vllm.colocate:
         if pick_transfer(recipe, on_gpus=True) == "ipc":  # The server's weights wake first, beside the trainer's.
             sending = add_usage(sending, server.sync(), {"sampler": server.weights})

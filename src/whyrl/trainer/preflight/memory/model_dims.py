@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from whyrl.errors import InputError
-from whyrl.recipe.schema import ModelConfig, Recipe
-from whyrl.trainer.models.loading import find_config, linear_layers, short_error
+from whyrl.recipe.schema import REWARD_MODEL, ModelConfig, Recipe
+from whyrl.trainer.models.loading import find_config, linear_layers, open_error, short_error
 
 MAX_LAYERS = 1024
 ATTENTION_KINDS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
@@ -69,12 +69,22 @@ class ModelDims:
 
 
 @dataclass(frozen=True)
+class ClassifierDims:
+    """These are the dimensions of a reward model, which may be an encoder."""
+
+    weights: int
+    width: int
+    widest: int  # This is the longest side of any linear layer.
+
+
+@dataclass(frozen=True)
 class RecipeDims:
     """These are the dimensions of the models that a recipe loads."""
 
     policy: ModelDims
     teacher: ModelDims | None = None
     verifier: ModelDims | None = None
+    reward_model: ClassifierDims | None = None
 
 
 def read_recipe_dims(recipe: Recipe) -> RecipeDims:
@@ -87,7 +97,20 @@ def read_recipe_dims(recipe: Recipe) -> RecipeDims:
         read(recipe.model),
         read(teacher) if teacher.name and not teacher.url else None,
         read(verifier) if verifier.name and not verifier.url else None,
+        classifier_dims(recipe.reward_model.name, recipe.reward_model.revision)
+        if REWARD_MODEL in recipe.graders
+        else None,
     )
+
+
+def classifier_dims(name: str, revision: str) -> ClassifierDims:
+    try:
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except Exception as error:  # The hub raises many kinds.
+        raise InputError(f"reward_model.name: {open_error(name, error)}") from None
+    model = _meta_model(config, name, AutoModelForSequenceClassification)
+    sides = [sorted(each.weight.shape) for each in model.modules() if type(each).__name__ in ("Linear", "Conv1D")]
+    return ClassifierDims(_count_weights(model), max(short for short, _ in sides), max(long for _, long in sides))
 
 
 def dims_of(config: Any, name: str) -> ModelDims:
@@ -136,12 +159,12 @@ def dims_of(config: Any, name: str) -> ModelDims:
     )
 
 
-def _meta_model(config: Any, name: str) -> Any:
+def _meta_model(config: Any, name: str, kind: Any = AutoModelForCausalLM) -> Any:
     if not 0 < (layers := getattr(config.get_text_config(), "num_hidden_layers", 1)) <= MAX_LAYERS:
         raise InputError(f"`{name}` has {layers:,} layers in its config.json. It must have from 1 to {MAX_LAYERS:,}.")
     try:
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
-            return AutoModelForCausalLM.from_config(deepcopy(config))
+            return kind.from_config(deepcopy(config))
     except Exception as error:  # whatever an architecture makes of sizes that do not go together
         raise InputError(f"No model can be built from the config.json of `{name}`: {short_error(error)}") from None
 

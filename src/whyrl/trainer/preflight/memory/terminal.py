@@ -8,7 +8,10 @@ from whyrl.doctor.report.rich_text import Trimmed, hanging, line
 from whyrl.trainer.preflight.memory.estimate import GpuUsage, MemoryEstimate, gigabytes
 
 STYLES = {"fits": "bold green", "tight": "bold yellow", "does-not-fit": "bold red"}
-ORDER = "weights optimizer gradients reference teacher verifier activations logits sampler cache server buffers runtime"
+ORDER = (
+    "weights optimizer gradients reference teacher verifier reward_model activations logits sampler cache server "
+    "buffers runtime"
+)
 
 
 def render_estimate(estimate: MemoryEstimate) -> RenderableType:

@@ -11,6 +11,7 @@ from whyrl.trainer.models.packing import MAX_PADDING
 from whyrl.trainer.preflight.memory.gpus import Gpu
 from whyrl.trainer.preflight.memory.model_dims import ModelDims, RecipeDims
 from whyrl.trainer.verifier.local import MAX_ROWS
+from whyrl.trainer.verifier.reward_model import BATCH_TOKENS
 
 CHARS_PER_TOKEN = 3  # for tool output, which is often code
 PADDING = MAX_PADDING**0.5  # the factor by which padding grows each side of a bucket of uneven branches
@@ -77,7 +78,7 @@ class MicroBatchSize:
 
 @dataclass
 class TrainerMemory:
-    """This counts the memory of the first rank, which also holds any verifier and gathers the weights for a sync."""
+    """This counts the memory of the first rank, which also holds the graders' models and gathers the weights."""
 
     recipe: Recipe
     models: RecipeDims
@@ -124,6 +125,7 @@ class TrainerMemory:
             teacher_weights = teacher.weights if teacher else 0
         unsharded: Usage = {"weights": weights, "teacher": self.teacher_size * teacher_weights}
         unsharded["verifier"] = self.size * verifier.weights if verifier else 0
+        unsharded["reward_model"] = self.size * self.models.reward_model.weights if self.models.reward_model else 0
         return add_usage(unsharded, self.shards())
 
     def shards(self) -> Usage:
@@ -181,6 +183,14 @@ class TrainerMemory:
         layers = self.shape.weights - self.shape.outside + (self.trained if self.frozen else 0)
         gathered: Usage = {"sampler": self.size * layers, "buffers": self.size * self.shape.layer}
         return add_usage(self.resident, gathered if self.ranks > 1 else {}, self.decoding_usage(self.ranks))
+
+    def scoring_usage(self) -> Usage:
+        """Return what the verifier and the reward model need beyond their weights."""
+        if not (dims := self.models.reward_model):
+            return self.verifier_usage()
+        tokens = max(BATCH_TOKENS, self.lengths.episode)
+        held = tokens * self.size * (4 * dims.width + max(3 * dims.widest, 8 * dims.width))
+        return self.verifier_usage() | {"reward_model": held}
 
     def verifier_usage(self) -> Usage:
         verifier, settings = self.models.verifier, self.recipe.verifier
