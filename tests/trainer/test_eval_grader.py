@@ -53,7 +53,7 @@ def test_eval_takes_the_grader_of_the_set_unless_a_flag_names_another(tmp_path):
 @pytest.mark.parametrize(
     ("grader", "message"),
     [
-        ("maths", "`eval.grader` is 'maths'.*Did you mean `math`"),
+        ("maths", "`eval.grader`: `maths` is not.*Did you mean `math`"),
         ({"heldot": "math"}, "not a set of `task.eval`. Did you mean `heldout`"),
         ("missing.py:one", "eval.grader: there is no file"),
         ({"heldout": "graders.py:half"}, "needs `level`"),

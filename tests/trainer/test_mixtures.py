@@ -280,7 +280,7 @@ def test_the_audit_scores_again_with_each_sources_own_reward_and_columns(whole):
     rescorer = Rescorer.of_run(whole[1], trust_code=False)
     rewards = {name: [each.name for each in own.values()] for name, own in rescorer.functions.items()}
     assert rewards == {"train": ["digits"], "words": ["letters"], "agent": []}
-    assert [row["word"] for row in rescorer.columns["words"].values()] == ["a", "b", "c"]
+    assert [row["word"] for row in rescorer.columns["words"]().values()] == ["a", "b", "c"]
 
 
 @pytest.mark.thorough
@@ -309,7 +309,7 @@ def test_the_teachable_prompts_of_a_reasoning_gym_task_keep_their_scorer(byte_mo
         ([{"data": "a.jsonl", "wieght": 2}], "source 1 of `task.train` has the unknown key `wieght`. Did you mean"),
         (["a.jsonl", {"weight": 2}], "source 2 of `task.train` has no `data`"),
         ([{"data": "a.jsonl", "weight": 0}], "`weight` of source 1 of `task.train` is 0"),
-        (["a/train.jsonl", "b/train.csv"], "two sources named `train`"),
+        (["a/train.jsonl", "a/train.csv"], "two sources named `train`"),
         (["a.jsonl", {"data": "b.jsonl", "env": "serch"}], "In the source `b`, `task.env` is 'serch'"),
         ([{"data": "a.jsonl", "reward": "text"}], "`reward.correctness` would have no effect"),
         ([], "`task.train` is"),
@@ -385,11 +385,11 @@ def test_other_libraries_environments_mix_in_one_run(byte_model, tmp_path):
     ],
 )
 def test_no_template_hides_a_row_that_is_trained_on(byte_model, tmp_path, trained, held_out, shared):
-    source = {"data": "train.jsonl", "prompt_template": trained}
-    recipe = tiny.write_recipe(tmp_path, byte_model, task__train=[source], task__prompt_template=held_out)
+    sources = [{"data": "train.jsonl", "prompt_template": trained}, "other.jsonl"]  # One alone would lend its template.
+    recipe = tiny.write_recipe(tmp_path, byte_model, task__train=sources, task__prompt_template=held_out)
     rows = [{"context": "a\n\nb", "prompt": f"{n}+1", "answer": n + 1} for n in range(4)]
     others = [*rows[:2], rows[2] | {"context": "c"}, rows[3] | {"answer": 0}, rows[0] | {"prompt": "0+0+1"}]
-    for name, items in (("train", rows), ("heldout", others)):
+    for name, items in (("train", rows), ("heldout", others), ("other", [rows[0] | {"prompt": "9+9"}])):
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, items)))
     setup = build_setup(load_recipe(recipe))
     assert trained_on(setup, setup.eval_sets["heldout"]) == setup.eval_sets["heldout"][:shared]

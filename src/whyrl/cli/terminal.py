@@ -36,6 +36,10 @@ def _preflight_rows(report: "PreflightReport", teachable: Path | None) -> Iterat
     if sampled := report.sampled:
         yield "Sampled", f"{sampled.episodes:,} completions in {counted(sampled.groups, 'group')}; intervals are 95%"
         yield "Score", mean_with_interval(sampled.score, ".3f") if sampled.score.n else "nothing was scored"
+        for name, source in sampled.sources.items():
+            score = mean_with_interval(source.score, ".3f") if source.score.n else "nothing was scored"
+            varied = f"{source.varied} of {counted(source.groups, 'group')} with reward variance"
+            yield "Source", f"{name}: {score}, {varied}" if source.groups else f"{name}: not sampled"
         uniform = f"{sampled.all_wrong:.0%} are all wrong, {sampled.all_right:.0%} all right"
         yield "Groups", f"{mean_with_interval(sampled.teaching, '.0%')} have reward variance, {uniform}"
         no_answer = "" if sampled.no_answer is None else f", {sampled.no_answer:.0%} finished with no answer"
@@ -46,7 +50,7 @@ def _preflight_rows(report: "PreflightReport", teachable: Path | None) -> Iterat
         if comparison := teacher.contest:
             wins = comparison.teacher_only
             scores = f"it scores {comparison.teacher:.3f}, and the student {comparison.student:.3f}"
-            yield "Teacher", f"alone solves {mean_with_interval(wins, '.0%')} of {wins.n} tasks; {scores}"
+            yield "Teacher", f"alone solves {mean_with_interval(wins, '.0%')} of {counted(wins.n, 'task')}; {scores}"
         if teacher.stand_in_kl:
             yield "Stand-in", f"{mean_with_interval(teacher.stand_in_kl, '.3f')} nats per token from the full teacher"
     if report.verifier:
@@ -54,7 +58,8 @@ def _preflight_rows(report: "PreflightReport", teachable: Path | None) -> Iterat
     checks = ", ".join(f"{name.replace('_', ' ')} {'ok' if ok else 'FAILED'}" for name, ok in report.seams.items())
     yield ("Consistency", checks) if checks else ("Skipped", "sampling, the reward checks and the consistency checks")
     if report.teachable is not None:
-        wrote = f"Wrote {report.teachable:,} prompts to {teachable}. Train on them with --set task.train={teachable}"
+        wrote = f"Wrote {counted(report.teachable, 'prompt')} to {teachable}. Train on them with "
+        wrote += f"--set task.train={teachable}"
         yield "Teachable", wrote if report.teachable else "No prompt's rewards vary, so nothing was written."
     elif sampled and 0 < sampled.teaching.mean < 0.5:
         yield "More", "--limit 0 --write-teachable FILE.jsonl keeps only the prompts whose rewards vary."
@@ -63,7 +68,7 @@ def _preflight_rows(report: "PreflightReport", teachable: Path | None) -> Iterat
 
 
 def show_eval_result(result: "EvalResult", out: Path) -> None:
-    score = f"{mean_with_interval(result.score, '.3f')} on {result.score.n:,} items, with a 95% interval"
+    score = f"{mean_with_interval(result.score, '.3f')} on {counted(result.score.n, 'item')}, with a 95% interval"
     rows = [
         ("accuracy" if result.pass_at_k else "mean score", score if result.score.n else "none"),
         ("accuracy", "" if result.accuracy is None or result.pass_at_k else f"{result.accuracy:.3f}"),
@@ -115,7 +120,7 @@ def _explain_unresolved(result: "Comparison") -> str:
     if plan is None:
         return "Any gap is under 1% of the scale: more items or seeds would find nothing worth having."
     seeds = f" and {plan.seeds} seeds per arm" if plan.seeds > 1 else ""
-    return f"If the true gap is {plan.delta:.3f}, about {plan.items:,} items{seeds} would settle it."
+    return f"If the true gap is {plan.delta:.3f}, about {counted(plan.items, 'item')}{seeds} would settle it."
 
 
 def show_gates(verdict: str, subject: str, gates: Mapping[str, "GateResult | SamplerGate"]) -> None:

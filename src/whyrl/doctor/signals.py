@@ -345,7 +345,8 @@ def _with_standard_error(scores: Series, items: int | None) -> Series:
         variance = max(1 - float(values.mean()) ** 2, 1 / items)
         return Series(scores.steps, values, max(scatter, float(np.sqrt(variance / items))))
     if maximum is None:
-        guess = float(np.abs(values).max()) * (0.01 if scatter else 0.07)
+        # With no bounds to go by, an item's score is taken to vary by as much as the mean is large.
+        guess = float(np.abs(values).max()) * (0.01 if scatter else max(0.07, (items or np.inf) ** -0.5))
         return Series(scores.steps, values, max(scatter, guess, 1e-9))
     items = items or _infer_set_size(values / maximum)
 

@@ -79,11 +79,21 @@ class FunctionAgent(Agent):
     def as_outcome(self, value: Any) -> Outcome:
         """Read what the function returned: a reward, an answer, or a dict with one of them and further values."""
         given = dict(value) if isinstance(value, Mapping) else {"answer" if isinstance(value, str) else "reward": value}
+        if isinstance(value, tuple | list):
+            raise InputError(
+                f'It returned {value!r:.60}. To return more than a reward, use a dict: {{"reward": 1.0, ...}}.'
+            )
+        if self.gives_reward and "reward" not in given and "score" in given:  # as from a reward function
+            given["reward"] = given.pop("score")
+        has_reward = isinstance(value, Mapping) and "reward" in given
         reward, answer = as_score(self.name, given.pop("reward", None)), given.pop("answer", None)
         if reward is not None and not self.gives_reward:
             raise InputError('It returns a reward, which would have no effect. Set `reward.correctness = "env"`.')
-        if self.gives_reward and not (isinstance(value, Mapping) and "reward" in value) and reward is None:
-            raise InputError("It returns no reward. Return a number, or name a grader in `reward.correctness`.")
+        if self.gives_reward and not has_reward and reward is None:
+            raise InputError(
+                "It returns no reward. Return a number or a dict with `reward`, "
+                "or name a grader in `reward.correctness`."
+            )
         numbers = {str(name): each for name, each in given.items() if each is None or hasattr(each, "__float__")}
         return Outcome(
             reward,

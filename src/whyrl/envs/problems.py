@@ -37,6 +37,7 @@ from whyrl.envs.fields import Message, as_answer, as_messages, as_prompt, as_sch
 from whyrl.envs.sources import read_source
 from whyrl.errors import InputError
 from whyrl.files.tables import Row, find_column
+from whyrl.rewards.adapters import REFERENCE_COLUMNS
 from whyrl.rewards.references import ACCEPTED
 
 PART_OF_QUESTION = re.compile(
@@ -63,9 +64,15 @@ class Problem:
     id: str
     prompt: str | list[Message]
     answer: str | None
-    columns: dict[str, Any] = field(default_factory=dict)  # Reward functions get all but the prompt, unchanged.
+    columns: dict[str, Any] = field(default_factory=dict)  # Reward functions get all but `prompt`, unchanged.
     place: str = ""  # An example is "train.jsonl, line 7".
     source: str = ""  # This names the source whose environment and reward apply, if `task.train` lists several.
+    prompt_column: str = ""  # This one of the `columns` is the prompt, if no template is.
+
+    @property
+    def other_columns(self) -> dict[str, Any]:
+        """Return the columns that say something beyond the prompt."""
+        return {name: cell for name, cell in self.columns.items() if not name or name != self.prompt_column}
 
 
 @dataclass(frozen=True)
@@ -158,8 +165,12 @@ def _problem(row: Row, place: str, layout: ColumnLayout, need_answer: bool, any_
         answer, *others_accepted = (_answer(each, layout.is_solution, need_answer) for each in choices or [None])
     if any_of:
         columns[ACCEPTED] = [answer, *others_accepted]
+    # As in TRL, only `prompt` itself is withheld. A column with a reference's name would be taken for the reference.
+    is_passed = not (layout.template or is_one_of(layout.prompt, ["prompt", *REFERENCE_COLUMNS]))
+    own = {layout.prompt: row.values[layout.prompt]} if is_passed and layout.prompt in row.values else {}
     with cell_error_context(place, layout.id or "id"):
-        return Problem(as_text(cell_of(row, layout.id)).strip() if layout.id else "", prompt, answer, columns, place)
+        id = as_text(cell_of(row, layout.id)).strip() if layout.id else ""
+    return Problem(id, prompt, answer, columns | own, place, prompt_column=next(iter(own), ""))
 
 
 def _as_multiple_choice(problems: list[Problem], rows: list[Row], key: str, letters: list[str] | None) -> list[Problem]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.errors import InputError
-from whyrl.formatting import abridge
+from whyrl.formatting import abridge, counted
 from whyrl.runs.find_scores import Arm, FilesAre, checkpoints_beside, read_arms
 from whyrl.runs.gains import compare_arms
 from whyrl.runs.measurement import Measurement, changed_keys
@@ -151,7 +151,7 @@ def _shared_items(measurements: list[Measurement], intersect: bool, notes: list[
             f"The arms hold different items: {gaps}. Score those too, {INTERSECT_HINT}."
             + f" {REWRITTEN_IDS_HINT}" * none_is_complete
         )
-    notes.append(f"Compared only the {len(shared)} items in every file: {gaps}.")
+    notes.append(f"Compared only the {counted(len(shared), 'item')} in every file: {gaps}.")
     return shared
 
 

@@ -15,6 +15,7 @@ from whyrl.stats.intervals import Estimate, Samples, filled, mean_interval, pass
 from whyrl.trainer.evaluate import evaluate
 from whyrl.trainer.inference.local import LocalSampler
 from whyrl.trainer.models.policy import load_policy
+from whyrl.trainer.preflight.word_answers import require_gradable_answers
 from whyrl.trainer.setup import build_setup
 
 
@@ -36,6 +37,7 @@ def benchmark(recipe: Recipe, out: Path, confounds: Sequence[str] = ()) -> EvalR
     """Evaluate the recipe's model on its target set, and write one line per sample to `out`."""
     require_writable(out, recipe.eval_sets.values(), "scores")
     setup = build_setup(recipe, training=False)
+    require_gradable_answers(setup)
     policy = load_policy(setup.source, recipe.model.device, recipe.model.precision)
     sampler = LocalSampler(policy, setup.chat.stop_ids, recipe.rollout.concurrency)
     setup.set_reward_state(0, 0)

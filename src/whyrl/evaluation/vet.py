@@ -12,7 +12,7 @@ import numpy as np
 
 from whyrl.errors import InputError
 from whyrl.evaluation.standalone import benchmark
-from whyrl.formatting import interval
+from whyrl.formatting import counted, interval
 from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.load import with_changes
 from whyrl.recipe.schema import Recipe
@@ -138,7 +138,7 @@ def judge_heldout(change: EvalGain | None, margin: float) -> SamplerGate:
     low, high = change.ci
     return SamplerGate(
         _status(low > -margin, high < 0),
-        f"{change.before:.3f} without it and {change.after:.3f} with it, on {change.n} items: a change of "
+        f"{change.before:.3f} without it and {change.after:.3f} with it, on {counted(change.n, 'item')}: a change of "
         f"{interval(low, high, '+.3f')}, where {-margin:+g} must be ruled out",
     )
 

@@ -1,7 +1,7 @@
 """The errors of tomllib and pydantic are reworded here in terms of recipe keys, with a hint at the fix."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from whyrl.errors import did_you_mean
 from whyrl.recipe.markers import Trait
 from whyrl.recipe.paths import strings_in
-from whyrl.recipe.schema import DEFAULTS, SourceConfig, keys_marked
+from whyrl.recipe.schema import DEFAULTS, REWARD_MODEL, VERIFIER, SourceConfig, keys_marked
 
 # TRL, verl and common usage have these names for our keys. Spelling distance would not find these.
 SYNONYMS = {
@@ -49,6 +49,10 @@ UNSUPPORTED = dict.fromkeys(
     ("min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
     " The trainer cannot repeat it, so it would bias every importance ratio. There are `top_p` and `top_k`.",
 )
+VALUE_HINTS = {
+    ("algorithm.name", "gdpo"): " For GDPO, choose grpo and set `reward.normalize = true`.",
+}
+GRADER_SYNONYMS = {r"judge|rubric|llm": VERIFIER, r"^rm$|classifier": REWARD_MODEL, r"exact|^em$|string": "text"}
 BACKSLASH = "Between double quotes, a backslash begins an escape. Use 'single quotes', or double the backslash."
 SYNTAX_HINTS = {  # a line that is not TOML gets the hint of the first pattern that it matches
     r"=[\s\[]*[“”„‘’«»]|[“”‘’«»]\]?\s*(#.*)?$": "Its quotes are curly. Retype them as \" or '.",
@@ -101,9 +105,17 @@ def explain_validation_error(error: ValidationError) -> list[str]:
             given, wanted = repr(issue["input"])[:80], issue["msg"].split(" ", 1)[1]
             message = f"`{key}` is {given}, but {wanted}."
             if issue["type"] == "literal_error":
-                message += did_you_mean(str(issue["input"]), issue["ctx"]["expected"].split("'")[1::2])
+                value, choices = str(issue["input"]), issue["ctx"]["expected"].split("'")[1::2]
+                message += VALUE_HINTS.get((key, value.lower())) or did_you_mean(value, choices)
         problems.setdefault(key, message)
     return list(problems.values())
+
+
+def unknown_grader(name: str, built_in: Sequence[str]) -> str:
+    """Return the sentences that refuse a grader's name, with the names that it could have."""
+    meant = next((each for pattern, each in GRADER_SYNONYMS.items() if re.search(pattern, name.lower())), name)
+    listed = ", ".join(f"`{each}`" for each in built_in)
+    return f"`{name}` is not {listed} or a function as `file.py:name`.{did_you_mean(meant, built_in)}"
 
 
 def _explain_source_error(issue: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ on. Those that apply to a whole section are on its field in `Recipe`. The rules 
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import PurePath
@@ -180,6 +181,8 @@ class SourceConfig(Section):
     """This replaces `task.prompt_column`."""
     answer_column: str | None = None
     """This replaces `task.answer_column`."""
+    system_prompt: str | None = None
+    """This replaces `task.system_prompt`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -197,13 +200,33 @@ class SourceConfig(Section):
         """Return the name, which by default does not depend on where a file lies."""
         return self.name or _default_label(self.data)
 
+    @property
+    def folder_label(self) -> str:
+        """Return the name that tells this source from another whose file has the same name."""
+        folder = PurePath(self.data.partition(":")[0]).parent.name
+        return as_source_name(folder) if folder and not self.name else self.label
+
 
 @lru_cache(maxsize=1024)  # Every look-up of a source reads the names of all.
 def _default_label(data: str) -> str:
     parts = data.split(":")
     stem = parts[1] if parts[0] in (GYM, "builtin", "verifiers") and parts[1:] else PurePath(parts[0]).name
-    return re.sub(r"[^\w.-]", "_", re.sub(r"(\.[A-Za-z]+)+$", "", stem))[:64] or "data"
+    return as_source_name(re.sub(r"(\.[A-Za-z]+)+$", "", stem))
 
+
+def as_source_name(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text)[:64] or "data"
+
+
+def source_names(sources: list[SourceConfig]) -> list[str]:
+    """Return each source's name. Files of the same name take those of their folders, if these all differ."""
+    labels = [each.label for each in sources]
+    counts = Counter(labels)
+    names = [each.folder_label if counts[label] > 1 else label for each, label in zip(sources, labels, strict=True)]
+    return names if len(set(names)) == len(names) else labels
+
+
+SOURCE_TASK_KEYS = [key for key in SourceConfig.model_fields if key not in ("data", "name", "weight", "reward")]
 
 Sources = Annotated[
     list[Annotated[SourceConfig, BeforeValidator(lambda each: {"data": each} if isinstance(each, str) else each)]],
@@ -767,6 +790,11 @@ class Recipe(Section):
         is_implied = is_gym(self.training_data.get(eval_set if eval_set in self.sources else ""))
         return "math" if reward == GYM and is_implied and eval_set in self.eval_sets else reward
 
+    def lacks_grader(self, eval_set: str) -> bool:
+        """Return whether a set of a mixture would fall to a default grader, although no source is graded by it."""
+        is_left_over = bool(self.sources) and eval_set not in self.sources and not self._named_grader(eval_set)
+        return is_left_over and self.grader_of(eval_set) in {"math", "env"} - set(self.rewards)
+
     def is_self_graded(self, eval_set: str) -> bool:
         """Return whether the user's function or a model scores the set only because it is the training reward."""
         grader = self.grader_of(eval_set)
@@ -775,7 +803,8 @@ class Recipe(Section):
     @property
     def sources(self) -> dict[str, SourceConfig]:
         """Return the sources by name, of which there are none unless `task.train` is a list."""
-        return {each.label: each for each in self.task.train} if isinstance(self.task.train, list) else {}
+        listed = self.task.train if isinstance(self.task.train, list) else []
+        return dict(zip(source_names(listed), listed, strict=True))
 
     @property
     def training_data(self) -> dict[str, str]:
@@ -789,11 +818,32 @@ class Recipe(Section):
         return [*self.training_data.values(), *self.eval_sets.values(), *filter(None, [self.warm_start.data])]
 
     def for_source(self, name: str) -> "Recipe":
-        """Return the recipe with the settings of the source `name` in place of its own, if there is such a source."""
-        if not (source := self.sources.get(name)):
+        """Return the recipe with the settings of the source `name`, or for any other name with those of all sources."""
+        if not (sources := self.sources):
             return self
-        given = source.model_dump().items()
-        own = {key: value for key, value in given if key in TaskConfig.model_fields}
+        return self._with_source(sources[name]) if name in sources else self._with_shared_settings()
+
+    def _with_shared_settings(self) -> "Recipe":
+        """Return the recipe with each setting that it leaves at its default, and that all its sources agree on."""
+        parts = [self._with_source(source) for source in self.sources.values()]
+        shared = {
+            key: values.pop()
+            for key in SOURCE_TASK_KEYS
+            if getattr(self.task, key) == DEFAULTS[f"task.{key}"]
+            and len(values := {getattr(part.task, key) for part in parts}) == 1
+        }
+        task, reward = self.task.model_copy(update=shared), self.reward.correctness
+        if reward == ("env" if self.task.multi_turn else "math"):
+            rewards = {part.reward.correctness for part in parts}
+            # An environment's reward needs that environment, and a reasoning-gym task's is only for itself.
+            has_their_env = all(part.task.env == task.env for part in parts)
+            is_implied = GYM in rewards and any(map(is_gym, self.training_data.values()))
+            if len(rewards) == 1 and not is_implied and (has_their_env or "env" not in rewards):
+                reward = rewards.pop()
+        return self.model_copy(update={"task": task, "reward": self.reward.model_copy(update={"correctness": reward})})
+
+    def _with_source(self, source: SourceConfig) -> "Recipe":
+        own = {key: value for key, value in source.model_dump().items() if key in SOURCE_TASK_KEYS}
         task = self.for_data(source.data).task.model_copy(update=own)
         reward = self.reward.correctness
         if is_gym(source.data):
@@ -813,7 +863,7 @@ class Recipe(Section):
         return self.model_copy(update={"task": self.task.model_copy(update=own)})
 
     def for_eval_set(self, name: str) -> "Recipe":
-        """Return the settings under which an eval set is read and run: those of the source of its name, if any."""
+        """Return the settings under which an eval set is read and run: its source's, or those of all sources."""
         return self.for_source(name).for_data(self.eval_sets.get(name, ""))
 
     @property

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from whyrl.errors import did_you_mean
 from whyrl.recipe.markers import Unused
+from whyrl.recipe.messages import unknown_grader
 from whyrl.recipe.presets import non_default_values
 from whyrl.recipe.schema import (
     ENVIRONMENTS,
@@ -16,6 +17,7 @@ from whyrl.recipe.schema import (
     VERIFIER,
     VERIFIERS,
     Recipe,
+    source_names,
     unshardable,
 )
 
@@ -83,7 +85,7 @@ def _task_errors(recipe: Recipe) -> Iterator[str]:
 
 def _source_errors(recipe: Recipe) -> Iterator[str]:
     if isinstance(recipe.task.train, list):
-        names = [source.label for source in recipe.task.train]
+        names = source_names(recipe.task.train)
         for name in dict.fromkeys(name for name in names if names.count(name) > 1):
             yield f"`task.train` has two sources named `{name}`. Give each a `name` of its own."
         if recipe.algorithm.is_supervised and any(source.reward for source in recipe.task.train):
@@ -167,8 +169,14 @@ def _eval_grader_errors(recipe: Recipe) -> Iterator[str]:
             hint = did_you_mean(name, recipe.eval_sets) or f" The sets are: {', '.join(recipe.eval_sets)}."
             yield f"`eval.grader` has a grader for {name!r}, which is not a set of `task.eval`.{hint}"
         if grader not in ("", *BUILT_IN_GRADERS, recipe.for_source(name).reward.correctness) and ":" not in grader:
-            hint = did_you_mean(grader, BUILT_IN_GRADERS)
-            yield f"`eval.grader` is {grader!r}, but should be math, text or a function as `file.py:name`.{hint}"
+            yield f"`eval.grader`: {unknown_grader(grader, BUILT_IN_GRADERS)}"
+    for name in filter(recipe.lacks_grader, recipe.eval_sets):
+        sources, grader = list(recipe.sources)[:10], recipe.grader_of(name)
+        yield (
+            f"The eval set `{name}` has no source's name, so it would get the grader `{grader}`, which no source uses. "
+            f'Give it the name of a source ({", ".join(sources)}), as in `task.eval = {{ {sources[0]} = "FILE" }}`, '
+            f'or name its grader, as in `eval.grader = {{ {name} = "text" }}`.'
+        )
 
 
 def _search_errors(recipe: Recipe) -> Iterator[str]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.user_code import load_function
+from whyrl.recipe.messages import unknown_grader
 from whyrl.recipe.schema import GRADERS, RewardConfig
 from whyrl.rewards.adapters import gated, math_reward, text_reward
 from whyrl.rewards.functions import BatchGrader, RewardFunction, RewardResult, reward_function
@@ -62,6 +63,7 @@ class Scorer:
         *,
         auxiliary: bool = True,
         measured: Sequence[Mapping[str, float | None]] = (),
+        system_prompt: str = "",
     ) -> list[Score]:
         """Score a batch. Each argument has an entry per completion, and `measured` holds the environment's rewards."""
         if not completions:
@@ -77,7 +79,8 @@ class Scorer:
             if parts := deepcopy(rows.pop(TRANSCRIPTS, None)):
                 rows["prompts"], rows["completions"] = map(list, zip(*parts, strict=True))
             rows["completion_ids"] = [list(ids) for ids in completion_ids]
-            results[name] = function(rows, list(references), context)
+            for_models = {} if isinstance(function, RewardFunction) else {"system_prompt": system_prompt}
+            results[name] = function(rows, list(references), context | for_models)
         if auxiliary:
             self._log_extras(results)
         return [
@@ -166,8 +169,7 @@ def _load_correctness(settings: RewardConfig, extract: str) -> RewardFunction | 
     if spec in BUILT_IN:
         return RewardFunction(spec, math_check if spec == "math" else text_check)
     if ":" not in spec:
-        hint = did_you_mean(spec, GRADERS)
-        raise InputError(f"reward.correctness: `{spec}` is not `math`, `text` or a function as `file.py:name`.{hint}")
+        raise InputError(f"reward.correctness: {unknown_grader(spec, GRADERS)}")
     return reward_function(*load_function(spec, "reward.correctness"), settings.function_timeout)
 
 

@@ -39,7 +39,8 @@ def _find_confounds(a: Sequence[Measurement], b: Sequence[Measurement], change: 
         )
     trained_on = {item for seed in ahead for item, samples in seed.by_item.items() if samples[0].trained_on}
     if trained_on and not any(seed.confounds for seed in ahead) and not _is_better_without(trained_on, behind, ahead):
-        yield f"The difference does not hold without the {len(trained_on):,} items that were also trained on."
+        items = f"{len(trained_on):,} items that were" if len(trained_on) > 1 else "1 item that was"
+        yield f"The difference does not hold without the {items} also trained on."
     if any(map(_has_usable_references, (*a, *b))):
         confirmed = compare(*([_confirmed_scores(seed, change.scale[0]) for seed in arm] for arm in (behind, ahead)))
         if confirmed.delta < abs(change.delta) / 2:

@@ -232,7 +232,7 @@ def format_gain(gain: EvalGain) -> str:
     low, high = gain.ci
     if gain.scale == (0, 1):
         moved = f"{100 * gain.delta:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})"
-        return f"{gain.verdict}, {gain.before:.1%} to {gain.after:.1%} on {gain.n} items: {moved}"
+        return f"{gain.verdict}, {gain.before:.1%} to {gain.after:.1%} on {counted(gain.n, 'item')}: {moved}"
     moved = f"{gain.delta:+.3g} ({low:+.3g} to {high:+.3g})"
     accuracy = f"; accuracy {gain.accuracy[0]:.1%} to {gain.accuracy[1]:.1%}" if gain.accuracy else ""
-    return f"{gain.verdict}, {gain.before:.3g} to {gain.after:.3g} on {gain.n} items: {moved}{accuracy}"
+    return f"{gain.verdict}, {gain.before:.3g} to {gain.after:.3g} on {counted(gain.n, 'item')}: {moved}{accuracy}"

@@ -98,7 +98,9 @@ def read_demonstrations(recipe: Recipe) -> dict[str, list[Demonstration]]:
     """Return the examples of SFT or of the warm start, by the name of their source."""
     files = recipe.training_data if recipe.algorithm.is_supervised else {"": recipe.warm_start.data}
     return {
-        name: load_demonstrations(data, prompt_template=recipe.for_source(name).task.prompt_template)
+        name: load_demonstrations(
+            data, prompt_template=(recipe.for_source(name) if name else recipe).task.prompt_template
+        )
         for name, data in files.items()
         if data
     }

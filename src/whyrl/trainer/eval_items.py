@@ -61,7 +61,7 @@ def trained_under_other_templates(
     groups: dict[tuple[str, tuple[str, ...]], list[Problem]] = {}
     for problem in training:
         if (own := setup.templates[problem.source]) != template and problem.prompt:
-            groups.setdefault((own, tuple(problem.columns)), []).append(problem)
+            groups.setdefault((own, tuple(problem.other_columns)), []).append(problem)
     held_out, found = [cells_of(each, template) for each in problems] if groups else [], set[str]()
     for (own, _), group in groups.items():
         rows = [cells_of(each, own) for each in group]
@@ -87,9 +87,9 @@ def trained_under_other_templates(
 def cells_of(problem: Problem, template: str) -> dict[str, Any]:
     """Return a problem's row, with the cell that would be its prompt without a template under `QUESTION`."""
     text = user_text(problem)
-    shown = unfilled(template, text, problem.columns)
+    shown = unfilled(template, text, problem.other_columns)
     main = find_column(shown, [*QUESTION_COLUMNS, *TEXT_COLUMNS]) or next(reversed(shown), QUESTION)
-    return shown | problem.columns | {QUESTION: shown.get(main, text)}
+    return shown | problem.other_columns | {QUESTION: shown.get(main, text)}
 
 
 def unfilled(template: str, text: str, columns: dict[str, Any]) -> dict[str, str]:
@@ -126,7 +126,12 @@ def hidden_parts(setup: RunSetup, problems: list[Problem]) -> list[str]:
     """Return what an environment may know of each problem beyond its prompt. A single turn has nothing more."""
     sources = {name: setup.recipe.for_source(name).task for name in {each.source for each in problems}}
     return [
-        str((each.answer, {name: cell for name, cell in each.columns.items() if not find_column([name], ROW_NUMBERS)}))
+        str(
+            (
+                each.answer,
+                {name: cell for name, cell in each.other_columns.items() if not find_column([name], ROW_NUMBERS)},
+            )
+        )
         if sources[each.source].multi_turn
         else ""
         for each in problems

@@ -58,6 +58,7 @@ def compute_source_rewards(setup: RunSetup, episodes: list[Episode], auxiliary: 
         measured=[
             e.rewards | {name: e.behaviours[name] for name in weighted if name in e.behaviours} for e in gradable
         ],
+        system_prompt=setup.recipe.task.system_prompt,
     )
     for episode, score in zip(gradable, scores, strict=True):
         episode.reward, episode.rewards = score.reward, dict(score.components)

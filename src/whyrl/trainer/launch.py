@@ -28,6 +28,7 @@ from whyrl.trainer.output_dir import explain_disk_errors, resume_command, valida
 from whyrl.trainer.parent import Parent, find_parent
 from whyrl.trainer.preflight.findings import to_records
 from whyrl.trainer.preflight.gates import run_quick_checks
+from whyrl.trainer.preflight.word_answers import require_gradable_answers
 from whyrl.trainer.result import TrainResult, read_train_result
 from whyrl.trainer.resume import (
     check_inputs_unchanged,
@@ -70,6 +71,8 @@ def train(
         parent.validate(recipe)
     else:
         check_inputs_unchanged(folder, setup, console)
+    if not (parent or folder.steps("checkpoints")):  # A run that is under way may go on as it began.
+        require_gradable_answers(setup)
     findings = serious(run_quick_checks(setup, out))
     for finding in findings:
         console.finding(finding)

@@ -93,8 +93,8 @@ def data_hash(problems: list[Problem]) -> str:
 
 
 def columns_hash(problems: list[Problem]) -> str:
-    """Hash the columns that reward functions and environments receive."""
-    return digest([json.dumps(problem.columns, sort_keys=True, default=plain_value) for problem in problems])
+    """Hash the columns that reward functions and environments receive. `data_hash` covers the prompt's."""
+    return digest([json.dumps(problem.other_columns, sort_keys=True, default=plain_value) for problem in problems])
 
 
 def plain_value(value: Any) -> Any:

@@ -87,11 +87,13 @@ class RunSetup:
     task_list: list[ListedTask] | None = None  # It includes the dropped tasks, if the environment prepares any.
 
     def for_source(self, name: str) -> "RunSetup":
-        """Return the setup with the reward and the environment of the source `name`, if there is such a source."""
-        if not (source := self.mixture.get(name)):
+        """Return the setup of the source `name`, or for any other name that of the eval sets that have no source."""
+        if not self.mixture:
             return self
+        recipe, source = self.recipe.for_source(name), self.mixture.get(name, self)
         own = {"scorer": source.scorer, "env_factory": source.env_factory, "env_info": source.env_info}
-        return replace(self, recipe=self.recipe.for_source(name), mixture={}, **own)  # type: ignore[arg-type]
+        chat = self.chat.with_system_prompt(recipe.task.system_prompt)
+        return replace(self, recipe=recipe, chat=chat, mixture={}, **own)  # type: ignore[arg-type]
 
     def parts(self) -> dict[str, "RunSetup"]:
         """Split the run into a setup for each source, with only its data. The empty name has the other eval sets."""
@@ -204,21 +206,24 @@ def build_setup(
         raise InputError(
             f"`{source.name}` has no chat template, and an environment needs one. Set `model.chat_template`."
         )
+    chats = {name: chat.with_system_prompt(recipe.for_source(name).task.system_prompt) for name in data.factories}
     train, longest = {}, 2  # SFT with no eval set has no prompts, and a server still needs room.
     for name, problems in data.train.items():
-        lengths = [prompt_length(problem, chat) for problem in problems]
+        lengths = [prompt_length(problem, chats[name]) for problem in problems]
         kept = list(compress(zip(problems, lengths, strict=True), within_limit(recipe, name, lengths, progress)))
         train[name] = [problem for problem, _ in kept]
         longest = max(longest, longest_fitting(kept, recipe.for_source(name), source))
     held_out = [
-        longest_fitting([(each, prompt_length(each, chat)) for each in items], recipe.for_source(name), source)
+        longest_fitting(
+            [(each, prompt_length(each, chats[each.source])) for each in items], recipe.for_source(name), source
+        )
         for name, items in data.eval_sets.items()
     ]
     # A warm start belongs to no source, and takes the tools of the first environment that has any.
     tools = {name: info.tools for name, info in env_infos.items()}
     tools[""] = tools[""] or next(filter(None, tools.values()), [])
     examples = {
-        name: tokenize_demonstrations(recipe, name, items, chat, tools[name], source, progress)
+        name: tokenize_demonstrations(recipe, name, items, chats[name], tools[name], source, progress)
         for name, items in demonstrations.items()
     }
     specs = (recipe.reward.correctness, *recipe.reward.auxiliary, *map(recipe.grader_of, recipe.eval_sets))
@@ -281,11 +286,12 @@ def load_scorers(
     def columns(problems: list[Problem]) -> list[str]:
         is_multi_turn = recipe.for_source(problems[0].source).task.multi_turn
         return [
-            "answer",
             *(["messages", *env_infos[problems[0].source].columns] if is_multi_turn else []),
             *problems[0].columns,
         ]
 
+    every = [problem for name in data.factories for problem in data.problems_of(name)]
+    require_rubrics(recipe.verifier, every)
     scorers: dict[str, Scorer] = {}
     logged: dict[str, list[float]] = {}
     for name in ("", *recipe.sources):
@@ -296,10 +302,8 @@ def load_scorers(
     eval_scorers = load_eval_scorers(recipe, graders)
     for name, items in data.eval_sets.items():
         eval_scorers.get(name, scorers[items[0].source]).require_columns(columns(items), auxiliary=False)
-    every = [problem for name in data.factories for problem in data.problems_of(name)]
     if GYM in recipe.graders:
         require_sandbox(every)
-    require_rubrics(recipe.verifier, every)
     return scorers, eval_scorers
 
 

@@ -83,5 +83,7 @@ def require_same_rows(folder: RunFolder, frozen: list[ListedTask], rows: dict[st
 
 def row_hash(problem: Problem) -> str:
     """Hash a row. Stored lists hold these hashes, so what goes into one must never change."""
-    text = json.dumps(problem.columns, sort_keys=True, default=lambda cell: getattr(cell, "tolist", cell.__str__)())
+    text = json.dumps(
+        problem.other_columns, sort_keys=True, default=lambda cell: getattr(cell, "tolist", cell.__str__)()
+    )
     return hashlib.sha256(text.encode()).hexdigest()[:16]

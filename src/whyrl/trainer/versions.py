@@ -60,7 +60,8 @@ def check_vllm(python: str, is_imported: bool) -> None:
     if not found["is_found"]:
         needs = '`vllm.transfer = "nccl"` needs it beside the trainer.'
         other = needs if is_imported else "`vllm.python` may name another environment."
-        raise InputError(f"vLLM is not installed for {python}. {other} {install}")
+        local = "To sample without vLLM, use --set sampler.engine=local."
+        raise InputError(f"vLLM is not installed for {python}. {other} {local} {install}")
     if not found["version"]:  # It is a source tree on the path.
         return
     release, which = Version(found["version"]).release[:2], f"vLLM {found['version']} of {python}"

@@ -231,6 +231,13 @@ def test_a_script_that_would_stop_for_a_missing_variable_says_so(tmp_path):
     assert not from_verl(tmp_path, before=before, variables={"ROOT": "/r"}).imported.to_do
 
 
+def test_a_setting_that_is_off_is_called_so_and_a_misspelt_one_gets_a_hint(tmp_path):
+    result = from_verl(tmp_path, "data.shuffle=False data.train_bach_size=4")
+    assert "With `data.shuffle` off, verl takes the prompts in their order. whyrl does not." in result.notes
+    assert "Did you mean `data.train_batch_size`?" in result.notes
+    assert "Did you mean `learning_rate`?" in from_trl(tmp_path, learing_rate=1e-5).notes
+
+
 def test_hydras_values():
     assert parse_value("""[a, 'b, c', "d", 1e-3, [null, TRUE], ${X}/y]""") == [
         "a",

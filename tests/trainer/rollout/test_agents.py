@@ -303,6 +303,8 @@ def test_sampling_parameters_are_ignored_with_a_warning(setup_of, caplog):
         ("client.responses.create(model='any', input='x')", "serves only chat completions"),
         ("return 1", "never calls the policy"),
         ("return say(client, 'x').content", "returns no reward"),
+        ("return say(client, 'x').content, 1", "To return more than a reward, use a dict"),
+        ("return {'score': say(client, 'x').content}", "`agent` returned"),
         ("return 1 / 0", r"`agent`: ZeroDivisionError.*agent.py, line \d+"),
     ],
 )

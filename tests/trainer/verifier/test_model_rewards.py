@@ -16,8 +16,10 @@ from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.load import build_recipe, load_recipe
 from whyrl.trainer.ablation.jobs import graded_setup
 from whyrl.trainer.ablation.runner import grading_of, revised
+from whyrl.trainer.generate import compute_rewards
 from whyrl.trainer.launch import train
 from whyrl.trainer.parent import Parent
+from whyrl.trainer.preflight.synthetic_answers import synthetic_episode
 from whyrl.trainer.setup import build_setup
 from whyrl.trainer.verifier.reward_model import RewardModel
 from whyrl.trainer.verifier.rubric import parse_rubric
@@ -88,6 +90,20 @@ def test_a_failure_of_the_judge_is_unscored_and_is_not_kept(server, byte_model):
     assert setup.scorer.score(*arguments)[0].reward == pytest.approx(0.75)
 
 
+def test_a_forgotten_rubric_column_is_refused_and_the_judge_sees_a_sources_system_prompt(server, byte_model):
+    settings = [f"model.name={byte_model}", "verifier.name=judge", f"verifier.url={server.url}"]
+    with pytest.raises(InputError, match=r'Set `verifier\.rubric_column = "rubric"`'):
+        build_setup(load_recipe(EXAMPLE / "rubric.toml", [*settings, "verifier.rubric_column="]))
+    data = load_recipe(EXAMPLE / "rubric.toml", settings).task.train
+    settings.append(f'task.train=[{{data="{data}", system_prompt="Be terse."}}]')
+    setup = build_setup(load_recipe(EXAMPLE / "rubric.toml", settings))
+    server.requests.clear()
+    server.answer = lambda _: verdict(0.75)
+    compute_rewards(setup, [episode := synthetic_episode(setup, setup.problems[0], "Sorry.")], auxiliary=True)
+    assert {"Be terse." in each["messages"][0]["content"] for each in server.requests} == {True}
+    assert episode.reward is not None
+
+
 def test_a_local_judge_grades_an_agents_transcript(byte_model, tmp_path):
     changes = {"reward__correctness": "verifier", "verifier__name": str(byte_model), "task__env": "env.py:Twice"}
     small = {"train__steps": 1, "rollout__prompts": 1, "rollout__group_size": 2, "task__eval": {}}
@@ -119,7 +135,7 @@ def test_rubrics_are_read_in_their_usual_forms(cell, expected):
         ({"rubric": [{"criterion": "A", "weight": "high"}]}, r"line 1: `rubric` holds"),
         ({"rubric": [{"criterion": "A", "weight": -1}]}, "no criterion with a positive weight"),
         ({"rubric": ["A"] * 65}, "has 65 criteria"),
-        ({"rubrics": "A"}, "Did you mean `rubrics`"),
+        ({"rubrics": "A"}, "among `rubrics`. Did you mean `rubrics`"),
     ],
 )
 def test_a_bad_rubric_is_refused_at_the_start(server, byte_model, tmp_path, row, message):

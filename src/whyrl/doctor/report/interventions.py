@@ -6,7 +6,7 @@ from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.report import summary
 from whyrl.doctor.report.curves import ends
-from whyrl.formatting import number, sort_by_severity
+from whyrl.formatting import counted, number, sort_by_severity
 from whyrl.runs import Run
 from whyrl.runs.records import Intervention
 
@@ -98,7 +98,7 @@ def _describe_scores(run: Run) -> str:
     changes = [
         f"{name} went from {number(scores.values[0])} at step {scores.steps[0]} "
         f"to {number(scores.values[-1])} at step {scores.steps[-1]}"
-        + (f" ({run.eval_items[name]} items)" if name in run.eval_items else "")
+        + (f" ({counted(run.eval_items[name], 'item')})" if name in run.eval_items else "")
         for name, scores in run.family("eval").items()
         if len(scores.steps) > 1
     ]

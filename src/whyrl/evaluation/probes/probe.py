@@ -17,6 +17,7 @@ from whyrl.evaluation.probes.forks import ForkResult, ScoredReply, analyze_forks
 from whyrl.evaluation.probes.pair import NEED_DATA, ModelPair
 from whyrl.evaluation.probes.pass_at_k import PassAtKResult, compare_pass_at_k
 from whyrl.evaluation.probes.weights import WeightsResult, compare_weights, paired_tensors
+from whyrl.formatting import counted
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.measurement import Measurement
 from whyrl.stats.intervals import filled
@@ -119,7 +120,7 @@ def _make_sampler(setup: RunSetup, policy: Policy) -> LocalSampler:
 
 def _score_samples(setup: RunSetup, policy: Policy, progress: Callable[[str], None]) -> dict[str, list[float]]:
     """Return the scores of each problem's samples, with an unscored sample as 0."""
-    progress(f"Sampling {setup.recipe.eval.samples} completions of each of {len(_problems(setup)):,} problems")
+    progress(f"Sampling {setup.recipe.eval.samples} completions of each of {counted(len(_problems(setup)), 'problem')}")
     setup.set_reward_state(0, 0)
     measurement = Measurement.of_records(evaluate(setup, _make_sampler(setup, policy), _problems(setup)))
     return {item: filled(scores, 0) for item, scores in measurement.scores.items()} if measurement.is_scored else {}

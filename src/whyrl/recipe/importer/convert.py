@@ -72,6 +72,7 @@ def import_config(path: Path, gpus: int | None = None, variables: Mapping[str, s
         )
     values = masked({key: t.values[key] for key in DEFAULTS if key in t.values})
     t.to_do += [f"A secret in `{key}` is masked. Put it back." for key in values if values[key] != t.values[key]]
+    t.to_do += t.misspellings()
     given = masked(t.given) | {name: MASK for name in t.given if name.endswith(SECRETS) and t.given[name]}
     unmatched = [Unmatched(masked(name), given.get(name), reason) for name, reason in t.unmatched().items()]
     to_do, assumed, differences = (

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
@@ -147,13 +148,24 @@ class Translation:
             if value == default or (not default and str(value).lower() in ("false", "0", "0.0", "none", "[]", "{}")):
                 self.leave_out("whyrl has no counterpart, and these are off", name)
             else:
-                self.approximate(f"With `{self.find(name)}`, {self.trainer.name} {effect}. whyrl does not.", name)
+                setting = f"`{self.find(name)}`" + " off" * (default is True)
+                self.approximate(f"With {setting}, {self.trainer.name} {effect}. whyrl does not.", name)
 
     def unmatched(self) -> dict[str, str]:
         """Return each given setting that no recipe key repeats, with the reason."""
         approximated = {name for name, reason in self.left_out.items() if reason == NO_COUNTERPART}
         used = {name for names in self.origins.values() for name in names} - approximated
         return {name: self.left_out.get(name) or self.reason_for(name) for name in self.given if name not in used}
+
+    def misspellings(self) -> Iterator[str]:
+        """Yield a note for each unknown setting that is a letter or two from a known one of the same section."""
+        known = [*self.trainer.defaults, *(alias for aliases in self.trainer.aliases.values() for alias in aliases)]
+        for given in (name for name, reason in self.unmatched().items() if reason == NOT_KNOWN):
+            section, _, name = self.short_names.get(given, given).rpartition(".")
+            siblings = [each.rpartition(".")[2] for each in known if each.rpartition(".")[0] == section]
+            for close in get_close_matches(name, siblings, n=1, cutoff=0.9):
+                meant = given.removesuffix(name) + close
+                yield f"`{given}` is not known, and is left out. Did you mean `{meant}`?"
 
     @cached_property
     def short_names(self) -> dict[str, str]:

@@ -27,6 +27,7 @@ from whyrl.trainer.preflight.initial_rollouts import (
     InitialRolloutStats,
     Tell,
     flatten,
+    is_continuous,
     repeating,
     sample,
     summarize_rollouts,
@@ -45,6 +46,7 @@ from whyrl.trainer.preflight.reward_variance import (
 from whyrl.trainer.preflight.rewards import probe_reward, require_working_reward
 from whyrl.trainer.preflight.teacher import TASKS, TeacherSurvey, judge_losses, judge_teacher, survey_teacher
 from whyrl.trainer.preflight.verifier import try_verifier
+from whyrl.trainer.preflight.word_answers import require_gradable_answers
 from whyrl.trainer.prompt_stream import next_problems
 from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.setup import RunSetup, build_setup
@@ -143,6 +145,7 @@ def run_checks(
     if recipe.teacher.stands_in_for:
         find_teacher(recipe, "stands_in_for", setup.chat, setup.longest_episode)
     require_working_reward(setup)
+    require_gradable_answers(setup)
     input_findings = check_inputs(setup, out or Path("run"), REFERENCES)
     fit = estimate_local_memory(setup, progress)
     if fit and fit.memory.cannot_start:
@@ -198,6 +201,8 @@ def check_starting_model(
         else sample_initial_groups(setup, sampler, prompts if is_rewarded else min(prompts or GROUPS, GROUPS), progress)
     )
     stats = summarize_rollouts(setup, groups) if is_rewarded else None
+    if is_rewarded and is_continuous(groups):
+        input_findings = [each for each in input_findings if each.id != "binary-reward"]
     teachable_problems = [group[0].problem for group in groups if is_rewarded and has_reward_variance(group)]
     progress("Probing the reward")
     findings = [*probe_reward(setup, flatten(groups)), *broken_tools(flatten(groups))]

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from whyrl.envs.problems import Problem
@@ -24,6 +24,13 @@ INTERVAL = 10.0  # seconds between repeats of a progress line
 
 
 @dataclass(frozen=True)
+class SourceStats:
+    groups: int
+    varied: int  # the groups with reward variance
+    score: Estimate
+
+
+@dataclass(frozen=True)
 class InitialRolloutStats:
     groups: int
     episodes: int
@@ -35,6 +42,7 @@ class InitialRolloutStats:
     no_answer: float | None  # finished without an answer. None if a user's function does its own extraction
     unscored: float
     response_length: float  # the mean, in tokens
+    sources: dict[str, SourceStats] = field(default_factory=dict)  # empty unless `task.train` is a list
 
 
 def sample(setup: RunSetup, sampler: Sampler, problems: dict[int, Problem], max_tokens: int = 0) -> list[Group]:
@@ -63,7 +71,25 @@ def summarize_rollouts(setup: RunSetup, groups: list[Group]) -> InitialRolloutSt
         no_answer=None if None in lacking else lacking.count(True) / len(episodes),
         unscored=fmean(episode.reward is None for episode in episodes),
         response_length=fmean(episode.length for episode in episodes),
+        sources={name: summarize_source(groups_of(name, groups)) for name in setup.mixture},
     )
+
+
+def groups_of(source: str, groups: list[Group]) -> list[Group]:
+    return [group for group in groups if group[0].problem.source == source]
+
+
+def summarize_source(groups: list[Group]) -> SourceStats:
+    score = mean_interval(list(map(correctness_scores, groups)))
+    return SourceStats(len(groups), sum(map(has_reward_variance, groups)), score)
+
+
+def is_continuous(groups: list[Group]) -> bool:
+    """Return whether the reward of every sampled source took more than two values."""
+    values: dict[str, set[float]] = {}
+    for group in groups:
+        values.setdefault(group[0].problem.source, set()).update(correctness_scores(group))
+    return all(len(each) > 2 for each in values.values())
 
 
 def correctness_scores(group: Group) -> list[float]:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.formatting import counted
-from whyrl.recipe.schema import Recipe
+from whyrl.recipe.schema import REWARD_MODEL, VERIFIER, Recipe
 from whyrl.rewards import check_math, check_text
 from whyrl.stats.paired import half_width
 from whyrl.trainer.eval_items import trained_on
 from whyrl.trainer.preflight.findings import make_finding, mark_invalidating, question, spread
 from whyrl.trainer.preflight.memory.model_dims import dims_of
+from whyrl.trainer.preflight.word_answers import check_word_answers
 from whyrl.trainer.setup import RunSetup
 
 CRITICAL_OVERLAP = 0.05  # this fraction of an eval set is as large as the gains that people report
@@ -40,6 +41,7 @@ def check_inputs(setup: RunSetup, out: Path, references: int) -> list[Finding]:
     return [
         *check_overlap(setup),
         *check_references(setup, references),
+        *check_word_answers(setup),
         *check_disk(setup.recipe, size, out),
         *check_learning_rate(setup.recipe, size),
         *(make_finding(id, "warning", evidence) for id, evidence in risky_settings(setup)),
@@ -141,7 +143,8 @@ def risky_settings(setup: RunSetup) -> Iterator[tuple[str, str]]:
     if updates > 1 and algorithm.ratio == "token" and getattr(config, "num_experts_per_tok", None):
         evidence = f"This model routes tokens to experts, and takes {updates} updates per rollout on per-token ratios."
         yield "routing-flips", evidence
-    if rollout.group_size < 4 and not setup.recipe.teacher.name:
+    may_be_binary = not set(setup.recipe.rewards) <= {VERIFIER, REWARD_MODEL}
+    if rollout.group_size < 4 and may_be_binary and not setup.recipe.teacher.name:
         size, chance = rollout.group_size, 2 ** (1 - rollout.group_size)
         yield "binary-reward", f"Under a binary reward, at least {chance:.0%} of groups of {size} have zero variance."
 

@@ -20,6 +20,7 @@ from whyrl.trainer.preflight.initial_rollouts import (
     Tell,
     correctness_scores,
     flatten,
+    groups_of,
     sample,
     truncated_fraction,
 )
@@ -167,7 +168,7 @@ def explain_zero_variance(
 def check_sources(setup: RunSetup, groups: list[Group]) -> Iterator[Finding]:
     """Report a source that gives no gradient, which the others would hide in a mean over all of them."""
     for name in setup.mixture if any(map(has_reward_variance, groups)) else ():
-        own = [group for group in groups if group[0].problem.source == name]
+        own = groups_of(name, groups)
         if len(own) < FEWEST_SOURCE_GROUPS or any(map(has_reward_variance, own)):
             continue
         if scores := [score for group in own for score in correctness_scores(group)]:
@@ -223,7 +224,8 @@ def check_unscored(groups: list[Group], stats: InitialRolloutStats) -> Iterator[
     if stats.unscored >= 0.05:
         is_raised = all(episode.stop != "fault" for episode in flatten(groups))  # else an environment may have failed
         errors = list(dict.fromkeys(episode.error for episode in flatten(groups) if episode.error))
-        evidence = f"The reward gave no score for {stats.unscored:.0%} of the model's completions."
+        culprit = "The reward gave no score for" if is_raised else "The environment failed, or gave no score, for"
+        evidence = f"{culprit} {stats.unscored:.0%} of the model's completions."
         severity: Severity = "critical" if stats.unscored >= 0.5 else "warning"
         yield make_finding("missing-reward", severity, evidence, errors, fix=FIX_ERROR if errors and is_raised else "")
 

@@ -39,6 +39,7 @@ class Chat(ChatTemplate):
 
     calls: CallFormat | None = None  # None: there are no tools
     by_tools: dict[str, "Chat"] = field(default_factory=dict, repr=False, compare=False)  # the cache of `with_tools`
+    by_system_prompt: dict[str, "Chat"] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def of(
@@ -56,10 +57,17 @@ class Chat(ChatTemplate):
             chat.stop_ids |= {chat.native_format.stop}
         return chat
 
+    def with_system_prompt(self, text: str) -> "Chat":
+        """Return the chat that has this system prompt in place of its own. It is cached for each text."""
+        if text != self.system_prompt and text not in self.by_system_prompt:
+            self.by_system_prompt[text] = replace(self, system_prompt=text, by_tools={}, by_system_prompt={})
+        return self.by_system_prompt.get(text, self)
+
     def with_tools(self, tools: list[Schema]) -> "Chat":
         """Return the chat that offers these tools. It is cached for each set of tools."""
         if tools and (key := json.dumps(tools)) not in self.by_tools:
-            self.by_tools[key] = replace(self, calls=infer.choose_format(self.native_format, tools), by_tools={})
+            calls = infer.choose_format(self.native_format, tools)
+            self.by_tools[key] = replace(self, calls=calls, by_tools={}, by_system_prompt={})
         return self.by_tools[key] if tools else self
 
     @cached_property

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
+from whyrl.formatting import counted
 from whyrl.rewards.scoring import CORRECT
 from whyrl.stats.intervals import Estimate, Pair, auc, auc_interval, mean_interval
 from whyrl.trainer.rollout.episode import Episode, by_group
@@ -31,7 +32,8 @@ class Agreement:
             for each in (self.within, self.overall)
         )
         return (
-            f"AUC {within} within groups, on {self.within.n:,} problems, and {overall} overall; 0.5 is chance. "
+            f"AUC {within} within groups, on {counted(self.within.n, 'problem')}, and {overall} overall; "
+            "0.5 is chance. "
             f"{self.unscored:.0%} of {self.episodes:,} episodes unscored"
         )
 

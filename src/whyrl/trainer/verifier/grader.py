@@ -10,7 +10,7 @@ from whyrl.rewards.functions import BatchGrader, RewardResult, Rows, Transcript
 from whyrl.rewards.math.extract import Truncated
 from whyrl.trainer.rollout.episode import Episode, Stop
 from whyrl.trainer.verifier.judge import Judge
-from whyrl.trainer.verifier.rubric import require_rubric_column
+from whyrl.trainer.verifier.rubric import reject_unread_rubrics, require_rubric_column
 
 
 class JudgeGrader(BatchGrader):
@@ -19,10 +19,11 @@ class JudgeGrader(BatchGrader):
 
     def require_columns(self, columns: Collection[str]) -> None:
         require_rubric_column(self.judge.recipe.verifier, columns)
+        reject_unread_rubrics(self.judge.recipe.verifier, columns)
 
     def __call__(self, rows: Rows, references: list[str | None], context: Mapping[str, Any]) -> list[RewardResult]:
         episodes = [as_episode({key: cells[row] for key, cells in rows.items()}) for row in range(len(references))]
-        return [RewardResult(result.score, result.error) for result in self.judge(episodes)]
+        return [RewardResult(each.score, each.error) for each in self.judge(episodes, context.get("system_prompt"))]
 
 
 def as_episode(row: dict[str, Any]) -> Episode:

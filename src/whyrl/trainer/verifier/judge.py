@@ -66,11 +66,13 @@ class Judge:
         settings = self.recipe.verifier.model_dump(include={"criteria", "rubric_column", "repeats", "max_chars"})
         return hash_of(self.model_identity, settings)[:16]
 
-    def __call__(self, episodes: list[Episode]) -> list[VerifierResult]:
+    def __call__(self, episodes: list[Episode], system_prompt: str | None = None) -> list[VerifierResult]:
+        """Score the episodes, which by default were sampled under the system prompts of their sources."""
         per_turn, queries = self.recipe.verifier.per == "turn", []
         rubrics = [rubric_of(self.recipe.verifier, episode.problem) for episode in episodes]
         for episode, rubric in zip(episodes, rubrics, strict=True):
-            views = build_views(episode, self.recipe.task.system_prompt)
+            own = self.recipe.for_source(episode.problem.source).task.system_prompt
+            views = build_views(episode, own if system_prompt is None else system_prompt)
             queries.append([self.build_queries(v, episode.group, rubric) for v in (views if per_turn else views[-1:])])
         answers = self.ask([q for turns in queries for criteria in turns for qs in criteria for q in qs])
         results = []

@@ -66,7 +66,8 @@ class RewardModel(BatchGrader):
 
     def __call__(self, rows: Rows, references: list[str | None], context: Mapping[str, Any]) -> list[RewardResult]:
         transcripts = rows.get("messages") or [None] * len(references)
-        inputs = [self.encode(*row) for row in zip(rows["prompts"], rows["completions"], transcripts, strict=True)]
+        episodes = zip(rows["prompts"], rows["completions"], transcripts, strict=True)
+        inputs = [self.encode(*episode, context.get("system_prompt", "")) for episode in episodes]
         keys = [str(each) for each in inputs]
         distinct, scores = dict(zip(keys, inputs, strict=True)), dict[str, float]()
         for batch in self.split_batches(distinct):
@@ -78,14 +79,14 @@ class RewardModel(BatchGrader):
             for key, each in zip(keys, inputs, strict=True)
         ]
 
-    def encode(self, prompt: Any, completion: Any, transcript: Any) -> dict[str, list[int]]:
+    def encode(self, prompt: Any, completion: Any, transcript: Any, system: str = "") -> dict[str, list[int]]:
         """Tokenize an episode. One that is too long loses its beginning, so that nothing can hide at its end."""
         kind, reply = self.recipe.reward_model.input, self.escape(last_reply(completion))
         opening = as_messages(prompt, "user") if prompt else []  # An environment may write the whole prompt.
         messages: list[Message] = [*opening, {"role": "assistant", "content": reply}]
         if isinstance(transcript, Transcript):
             messages = [message | {"content": self.escape(message["content"])} for message in transcript]
-        if (system := self.recipe.task.system_prompt) and messages[0]["role"] != "system":
+        if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         is_templated = kind == "conversation" and self.tokenizer.chat_template
         if is_templated:

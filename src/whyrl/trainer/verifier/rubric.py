@@ -15,6 +15,7 @@ from whyrl.files.tables import find_column
 from whyrl.recipe.schema import VerifierConfig
 
 MAX_CRITERIA = 64
+RUBRIC_COLUMNS = ("rubric", "rubrics", "rubric_items", "criteria", "checklist")
 TEXT_KEYS, WEIGHT_KEYS = ("criterion", "description", "text"), ("weight", "points")
 
 
@@ -68,8 +69,18 @@ def _criterion(item: Any) -> Criterion:
 def require_rubric_column(settings: VerifierConfig, columns: Collection[str]) -> None:
     if (wanted := settings.rubric_column) and not find_column(columns, [wanted]):
         raise InputError(
-            f"verifier.rubric_column: there is no `{wanted}` among {format_columns(list(columns))}."
+            f"verifier.rubric_column: there is no `{wanted}` among {format_columns(list(columns) or ['prompt'])}."
             + did_you_mean(wanted, columns)
+        )
+
+
+def reject_unread_rubrics(settings: VerifierConfig, columns: Collection[str]) -> None:
+    """Refuse to grade by the default criterion when the rows bring criteria of their own."""
+    is_default = not settings.rubric_column and settings.criteria == VerifierConfig().criteria
+    if is_default and (column := find_column(columns, RUBRIC_COLUMNS)):
+        raise InputError(
+            f"The data has the column `{column}`, but the verifier would judge every row by its default criterion. "
+            f'Set `verifier.rubric_column = "{column}"`, or write your own `verifier.criteria`.'
         )
 
 
