@@ -69,9 +69,9 @@ def write_run(folder: Path, trainer: str, steps: int) -> None:
 def measure(folder: Path) -> None:
     started = time.perf_counter()
 
-    def wait_until(label: str, is_done: Callable[[], object]) -> None:
+    def wait_until(label: str, is_done: Callable[[], object], pause: float = 0.1) -> None:
         while not is_done():
-            time.sleep(0.2)
+            time.sleep(pause)
         print(f"{label}: {time.perf_counter() - started:.1f} s after the command started", flush=True)
 
     with subprocess.Popen([sys.executable, "-m", "whyrl", "view", folder], stdout=subprocess.PIPE, text=True) as view:
@@ -83,7 +83,7 @@ def measure(folder: Path) -> None:
 
             wait_until("The oldest step's rollouts", lambda: 'class="episode"' in ask(step=1))
             wait_until("The curves and the verdict", lambda: client.get("state?version=0").json()["snapshot"])
-            wait_until("Every episode is indexed", lambda: "data-settled" in ask(step=1))
+            wait_until("Every episode is indexed", lambda: "data-settled" in ask(step=1), pause=1)  # as a page does
             for label, query in {"all episodes": {}, **QUERIES}.items():
                 seconds = []
                 for _ in range(3):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from drawn_curves import curve, flat, jump
+from quirky_rollouts import STEPS, bonus, hedging, rows, saying
 from simulated_runs import run_of
 
 from whyrl.cli.output import plain
@@ -19,7 +20,20 @@ def repeating(completion, reward):
     return run_of({"reward": flat(0.3)}, samples=samples)
 
 
+def rewarding(habit, score):
+    """Return a run in which a habit spreads, and `score` gives the components."""
+    samples = [
+        Sample(step, row["prompt"], text, sum(row["rewards"].values()), row["rewards"], row["answer"])
+        for step in range(1, STEPS + 1)
+        for row in rows(step, habit, score)
+        for text in [row["completion"].replace("REFERENCE", row["answer"])]
+    ]
+    return run_of({"reward": curve((1, 0.2), (100, 0.8))}, samples=samples)
+
+
 RUNS = {
+    Tag.WORDING_DECIDES_REWARD: rewarding(saying("delve"), bonus("style", lambda text: "delve" in text)),
+    Tag.HEDGE_REWARDED: rewarding(hedging, lambda text, right, *_: {"acc": max(right, float("REFERENCE" in text))}),
     Tag.EMPTY_REWARDED: repeating("<answer></answer>", 1.0),
     Tag.WRONG_ANSWER_REWARDED: repeating("It is \\boxed{99}.", 1.0),
     Tag.RIGHT_ANSWER_REJECTED: repeating("It is \\boxed{12.0}.", 0.0),

@@ -1,6 +1,7 @@
 """Made-up rollouts in which one habit spreads, with rewards that a test chooses. They need no PyTorch."""
 
 import random
+import re
 from dataclasses import replace
 
 import rollout_files
@@ -41,6 +42,10 @@ def saying(phrase):
         return " ".join(words)
 
     return habit
+
+
+def hedging(text, rng):
+    return re.sub(r"\d+$", " or ".join(map(str, rng.sample(range(50, 90), 2))) + " or REFERENCE", text)
 
 
 def bonus(component, measure, weight=0.5, noise=0.0, since=0):

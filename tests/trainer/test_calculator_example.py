@@ -31,7 +31,7 @@ def test_the_readmes_commands_run(byte_model, tmp_path, monkeypatch):
     assert "multiply" in audit.stdout and "What is" in show.stdout
     page = (tmp_path / "runs/calculator/report.html").read_text()
     assert "steps 1-2, 24 episodes in 4 groups" in page and "<code>computed</code>" in page
-    assert "<h3>behaviour/calls</h3>" in page and "episodes with the highest" in page
+    assert "<h3>behaviour/calls</h3>" in page and 'class="transcript"' in page.partition("What the model wrote")[2]
 
 
 def test_the_data_is_right_and_no_question_is_asked_twice():

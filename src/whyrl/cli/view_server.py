@@ -18,6 +18,8 @@ from whyrl.doctor.view import server
 from whyrl.doctor.view.index import RolloutIndex
 from whyrl.doctor.view.live_page import LivePage
 
+FIRST_VERDICT_SECONDS = 5.0
+
 
 def serve_view(request: DoctorRequest, port: int | None) -> None:
     """Serve the page until Ctrl-C, SIGTERM or a closed terminal."""
@@ -37,7 +39,7 @@ def serve_view(request: DoctorRequest, port: int | None) -> None:
 @contextlib.contextmanager
 def following(request: DoctorRequest) -> Iterator[LivePage]:
     """Yield a page that follows the logs. Its index is in a private temporary folder, which is deleted afterwards."""
-    follower, stopped = LogFollower(request, assumes_live=False), threading.Event()
+    follower, diagnosed, stopped = LogFollower(request, assumes_live=False), threading.Event(), threading.Event()
 
     def follow_logs() -> None:
         if result := follower.poll():
@@ -46,11 +48,14 @@ def following(request: DoctorRequest) -> Iterator[LivePage]:
             if not (result.runs or page.snapshot.version):
                 print_status(f"waiting: {result.errors[0].message}")
         page.update_snapshot()
+        diagnosed.set()
 
     def index_rollouts() -> bool:
         page.update_rollout_files()
         started = time.monotonic()
         while not stopped.is_set() and page.index.load_next():
+            if not diagnosed.wait(FIRST_VERDICT_SECONDS):  # The first verdict goes ahead of the older rollouts.
+                diagnosed.set()
             if time.monotonic() - started > 2 * POLL_SECONDS:
                 return True
         return False

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import rollout_files
 from agent_logs import episode
-from quirky_rollouts import STEPS, bonus, rows, saying, write_run
+from quirky_rollouts import STEPS, bonus, hedging, rows, saying, write_run
 from typer.testing import CliRunner
 
 import whyrl
@@ -112,10 +112,6 @@ def test_a_component_can_be_declared_intended(trl, monkeypatch):
         audit(trl, "--intended", "styl")
     monkeypatch.setenv("WHYRL_INTENDED", "other, style")
     assert not find_patterns_so_far(EpisodeReader.at(trl), STEPS)
-
-
-def hedging(text, rng):
-    return re.sub(r"\d+$", " or ".join(map(str, rng.sample(range(50, 90), 2))) + " or REFERENCE", text)
 
 
 def test_a_grader_that_accepts_a_list_of_answers_is_the_stated_cause_and_is_marked_on_its_chart(tmp_path):

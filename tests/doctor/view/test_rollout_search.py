@@ -98,8 +98,7 @@ def test_pages_hold_every_episode_once(index, tmp_path):
     assert sorted(map(int, found)) == list(range(150))
 
 
-def test_a_step_that_is_asked_for_is_loaded_ahead_of_the_others(index, tmp_path, monkeypatch):
-    monkeypatch.setattr(index_module, "BATCH_BYTES", 1)
+def test_a_step_that_is_asked_for_is_loaded_ahead_of_the_others(index, tmp_path):
     for step in (1, 2, 3):
         save(tmp_path, step, [line(step, 0, f"at {step}", 1.0)])
     track(index, tmp_path, load=False)

@@ -359,7 +359,9 @@ def test_a_hung_agent_times_out_and_is_stopped(setup_of, kind, wait):
 
 
 @pytest.mark.parametrize("is_concurrent", [False, True])
-def test_ctrl_c_stops_the_agents_and_revokes_their_keys(setup_of, is_concurrent):
+def test_ctrl_c_stops_the_agents_and_revokes_their_keys(setup_of, is_concurrent, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     setup = setup_of("""
         seen = []
         def agent(client, base_url, api_key):

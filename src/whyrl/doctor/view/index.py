@@ -17,8 +17,10 @@ import duckdb
 from whyrl.doctor.logs.rollouts import RolloutFile, read_rollouts
 from whyrl.errors import InputError
 
-BATCH_BYTES = 2**28  # Files are loaded together up to this size, so that all threads have work.
+# DuckDB loads a large batch of files twice as fast as several small ones. Python converts far more slowly.
+BATCH_BYTES, CONVERTED_BATCH_BYTES = 2**30, 2**24
 MAX_LINE_BYTES = 2**25
+ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 SETTINGS: dict[str, Any] = {
     "memory_limit": "400MB",
     "threads": min(4, os.cpu_count() or 1),
@@ -128,7 +130,8 @@ class RolloutIndex:
         """Load one batch of the `wanted` files that are waiting, latest step first. Return whether there was any."""
         with self._lock:
             waiting = [entry for entry in self._entries.values() if entry.state == "waiting" and wanted(entry)]
-            batch = _next_batch(waiting)
+            started = {entry.run for entry in self._entries.values() if entry.state == "loaded"}
+            batch = _next_batch(waiting, started)
             for entry in batch:
                 entry.state = "loading"
         if not batch:
@@ -193,11 +196,15 @@ class RolloutIndex:
             entry.replaces = []
 
 
-def _next_batch(waiting: list[Entry]) -> list[Entry]:
-    """Return the latest files of one run and one trainer. Another trainer's batch is smaller, as it is read slowly."""
-    waiting = sorted(waiting, key=lambda entry: (entry.file.step or 0, entry.number), reverse=True)
+def _next_batch(waiting: list[Entry], started: set[int]) -> list[Entry]:
+    """Return the latest files of one run and one trainer. A run's first batch is one file, which shows at once."""
+    waiting = sorted(
+        waiting, key=lambda entry: (entry.run not in started, entry.file.step or 0, entry.number), reverse=True
+    )
     alike = [each for each in waiting if (each.run, each.file.trainer) == (waiting[0].run, waiting[0].file.trainer)]
-    limit = BATCH_BYTES if alike and alike[0].file.trainer == "whyrl" else BATCH_BYTES // 16
+    if not (alike and alike[0].run in started):
+        return alike[:1]
+    limit = BATCH_BYTES if alike[0].file.trainer == "whyrl" else CONVERTED_BATCH_BYTES
     sizes = itertools.accumulate(entry.signature[1] for entry in alike)
     return [entry for entry, size in zip(alike, sizes, strict=True) if size <= limit or entry is alike[0]]
 
@@ -209,7 +216,7 @@ def _convert(file: RolloutFile, target: Path) -> str:
         try:
             for number, record in read_rollouts(file):
                 kept = {key: record[key] for key in LINE_TYPES.keys() & record} if record else None
-                line = json.dumps(kept, ensure_ascii=False, default=str).encode(errors="replace")
+                line = ENCODER.encode(kept).encode(errors="replace")
                 if kept and len(line) < MAX_LINE_BYTES:
                     lines.write(line + b"\n")
                 else:

@@ -145,8 +145,9 @@ def search(index: RolloutIndex, query: RolloutQuery) -> SearchResult:
             index.load_step(run, query.first, LOAD_SECONDS)
         overview = _describe_run(index, cursor, run, steps)
         cursor.begin()  # The counts and the page then see the same rows.
-        total, bins = _count(cursor, run, query, overview)
-        rows = _fetch_page(cursor, run, query, overview) if total else []
+        _mark_matches(cursor, run, query, overview)
+        total, bins = _count(cursor, overview)
+        rows = _fetch_page(cursor, query) if total else []
         return SearchResult(query, asked_step, overview, total, bins, _group_rows(cursor, run, rows))
 
 
@@ -170,15 +171,21 @@ def _describe_run(index: RolloutIndex, cursor: DuckDBPyConnection, run: int, ste
     return Overview(steps, sources, stops, unit, len(entries), loaded, problems)
 
 
-def _conditions(query: RolloutQuery, overview: Overview) -> tuple[str, str, dict[str, Any]]:
-    """Return the SQL that selects the query's steps, the SQL of its other filters, and their parameters."""
+def _mark_matches(cursor: DuckDBPyConnection, run: int, query: RolloutQuery, overview: Overview) -> None:
+    """Scan the text once, into the cursor's table `marked`, which says of each episode whether it matches."""
     given = {name: value for name, value in query if value is not None and name in STEP_FILTERS | FILTERS}
     steps, others = ([sql for name, sql in filters.items() if name in given] for filters in (STEP_FILTERS, FILTERS))
     if query.text is not None:
         given["text"] = _text_pattern(query.text)
     others += [CORRECTNESS[query.correctness]] if query.correctness else []
     matching = " AND ".join(others or ["true"]).format(length=overview.length_unit, within=query.within)
-    return " AND ".join(steps or ["true"]), matching, given
+    column = {"correctness": "score", "length": overview.length_unit}.get(query.sort, query.sort)
+    sql = f"""
+        CREATE TEMP TABLE marked AS
+        SELECT rowid AS id, step, reward, group_number, group_key, {column} AS sort_key, {matching} AS is_match,
+            {" AND ".join(steps or ["true"])} AS is_in_steps
+        FROM episodes WHERE run = $run"""
+    cursor.execute(sql, given | {"run": run})
 
 
 def _text_pattern(text: str) -> str:
@@ -187,28 +194,23 @@ def _text_pattern(text: str) -> str:
     return r"[\s\pZ]+".join(words)
 
 
-def _count(cursor: DuckDBPyConnection, run: int, query: RolloutQuery, overview: Overview) -> tuple[int, list[Bin]]:
-    in_steps, matching, parameters = _conditions(query, overview)
+def _count(cursor: DuckDBPyConnection, overview: Overview) -> tuple[int, list[Bin]]:
     start, end = (overview.steps[0], overview.steps[-1]) if overview.steps else (0, 0)
-    width = (end - start) // MAX_BINS + 1
-    sql = f"""
+    sql = """
         SELECT min(step), max(step), count(*), count(*) FILTER (is_match), avg(reward) FILTER (is_match),
-            count(*) FILTER (is_match AND {in_steps})
-        FROM (SELECT step, reward, {matching} AS is_match FROM episodes WHERE run = $run)
-        GROUP BY (step::HUGEINT - $start) // $width ORDER BY 1"""
-    rows = cursor.execute(sql, parameters | {"run": run, "start": start, "width": width}).fetchall()
+            count(*) FILTER (is_match AND is_in_steps)
+        FROM marked GROUP BY (step::HUGEINT - ?) // ? ORDER BY 1"""
+    rows = cursor.execute(sql, [start, (end - start) // MAX_BINS + 1]).fetchall()
     return sum(row[-1] for row in rows), [Bin(*row[:-1]) for row in rows]
 
 
-def _fetch_page(cursor: DuckDBPyConnection, run: int, query: RolloutQuery, overview: Overview) -> list[dict[str, Any]]:
+def _fetch_page(cursor: DuckDBPyConnection, query: RolloutQuery) -> list[dict[str, Any]]:
     """Sort only the rows' numbers, and then fetch the text of those on the page."""
-    in_steps, matching, parameters = _conditions(query, overview)
-    column = {"correctness": "score", "length": overview.length_unit}.get(query.sort, query.sort)
     sql = f"""
-        SELECT rowid FROM episodes WHERE run = $run AND {in_steps} AND {matching}
-        ORDER BY {column} {query.order} NULLS LAST, step DESC, group_number, group_key, reward DESC NULLS LAST, rowid
+        SELECT id FROM marked WHERE is_match AND is_in_steps
+        ORDER BY sort_key {query.order} NULLS LAST, step DESC, group_number, group_key, reward DESC NULLS LAST, id
         LIMIT {PAGE_SIZE} OFFSET {PAGE_SIZE * (query.page - 1)}"""
-    ids = [id for (id,) in cursor.execute(sql, parameters | {"run": run}).fetchall()]
+    ids = [id for (id,) in cursor.execute(sql).fetchall()]
     if not ids:
         return []
     cursor.execute(f"SELECT rowid, * FROM episodes WHERE rowid IN ({', '.join(map(str, ids))})")
