@@ -10,13 +10,14 @@ from pydantic.fields import FieldInfo
 
 from whyrl.recipe.load import MAX_BYTES
 from whyrl.recipe.markers import PathKind, Trait, Unused
-from whyrl.recipe.schema import Recipe, Section
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import Section
 
 PAGE = Path(__file__).parent.parent / "docs/recipe.md"
 INTRODUCTION = f"""\
 # Recipe reference
 
-<!-- Written by scripts/recipe_page.py from src/whyrl/recipe/schema.py. -->
+<!-- Written by scripts/recipe_page.py from src/whyrl/recipe/sections.py. -->
 
 A recipe is a TOML file of at most {MAX_BYTES:,} bytes. Only `model.name` and `task.train` are required.
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import whyrl
 from whyrl.cli import app
 from whyrl.errors import InputError
-from whyrl.recipe.schema import PromoteConfig
+from whyrl.recipe.sections import PromoteConfig
 from whyrl.runs.folder import RunFolder, read_lines, write_lines
 from whyrl.runs.records import Intervention, write_interventions
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from whyrl.errors import PreflightFailed
-from whyrl.recipe.schema import RewardConfig
+from whyrl.recipe.sections import RewardConfig
 from whyrl.rewards.functions import reward_function
 from whyrl.rewards.scoring import Scorer
 

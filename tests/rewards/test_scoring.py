@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from whyrl.errors import InputError
-from whyrl.recipe.schema import RewardConfig
+from whyrl.recipe.sections import RewardConfig
 from whyrl.rewards import gated
 from whyrl.rewards.scoring import Score, load_scorer
 

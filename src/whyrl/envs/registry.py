@@ -11,7 +11,8 @@ from whyrl.envs.swe.factory import swe_factory
 from whyrl.envs.trl import DescribeTool, TrlFactory, is_trl_factory, read_rows
 from whyrl.errors import InputError, require
 from whyrl.files.user_code import fingerprint, load_object
-from whyrl.recipe.schema import VERIFIERS, Recipe
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import VERIFIERS
 
 BUILT_IN: dict[str, Callable[[Recipe, LoadEncoder | None], EnvFactory]] = {
     "math": lambda recipe, _: EnvFactory(Environment),

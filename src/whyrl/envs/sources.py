@@ -9,7 +9,7 @@ from pathlib import Path
 from whyrl.errors import InputError, did_you_mean, require
 from whyrl.files.arrow import is_saved_dataset, shards
 from whyrl.files.tables import Row, arrow_rows, read_rows
-from whyrl.recipe.schema import GYM
+from whyrl.recipe.sections import GYM
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from whyrl.envs.sources import read_source
 from whyrl.envs.tools import Schema, Toolbox
 from whyrl.errors import InputError
 from whyrl.files.masking import mask
-from whyrl.recipe.schema import TaskConfig
+from whyrl.recipe.sections import TaskConfig
 from whyrl.rewards.deadline import await_result
 
 DescribeTool = Callable[[Callable[..., Any]], Schema]

@@ -14,7 +14,7 @@ from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.logs import read
 from whyrl.errors import InputError
 from whyrl.formatting import interval
-from whyrl.recipe.schema import PromoteConfig
+from whyrl.recipe.sections import PromoteConfig
 from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.runs.gains import compare_models
 from whyrl.runs.measurement import Measurement, changed_keys

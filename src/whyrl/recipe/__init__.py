@@ -1,1 +1,1 @@
-"""A recipe is the typed configuration of a run. `schema.py` declares its keys, and `load.py` reads one."""
+"""A recipe is the typed configuration of a run. `sections.py` declares its keys, and `load.py` reads one."""

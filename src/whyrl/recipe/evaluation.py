@@ -9,7 +9,8 @@ from whyrl.recipe.load import Tables, fill_defaults, nest, revise_recipe, warn_o
 from whyrl.recipe.markers import Trait
 from whyrl.recipe.paths import file_or_name, resolve_paths
 from whyrl.recipe.presets import non_default_values
-from whyrl.recipe.schema import GYM, REWARD_MODEL, VERIFIER, Recipe, is_gym, keys_marked
+from whyrl.recipe.schema import Recipe, keys_marked
+from whyrl.recipe.sections import GYM, REWARD_MODEL, VERIFIER, is_gym
 from whyrl.recipe.validate import unused_keys
 
 METHOD = keys_marked(Trait.EVAL_METHOD)

@@ -15,7 +15,8 @@ from whyrl.recipe.foreign import refuse_foreign
 from whyrl.recipe.messages import control_character_errors, explain_syntax_error, explain_validation_error
 from whyrl.recipe.paths import resolve_paths
 from whyrl.recipe.presets import implied_defaults, non_default_values
-from whyrl.recipe.schema import DEFAULTS, AlgorithmConfig, Recipe
+from whyrl.recipe.schema import DEFAULTS, Recipe
+from whyrl.recipe.sections import AlgorithmConfig
 from whyrl.recipe.spelling import normalize_key, normalize_keys, normalize_value, parse_toml_value
 from whyrl.recipe.validate import unused_keys, validation_errors
 

@@ -1,4 +1,4 @@
-"""These markers state the facts about a recipe key. `schema.py` puts them on its fields, inside `Annotated`.
+"""These markers state the facts about a recipe key. `sections.py` puts them on its fields, inside `Annotated`.
 
 The values of `Trait` and `PathKind` are what the recipe reference prints for them.
 """

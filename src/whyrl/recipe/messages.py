@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from whyrl.errors import did_you_mean
 from whyrl.recipe.markers import Trait
 from whyrl.recipe.paths import strings_in
-from whyrl.recipe.schema import DEFAULTS, REWARD_MODEL, VERIFIER, SourceConfig, keys_marked
+from whyrl.recipe.schema import DEFAULTS, keys_marked
+from whyrl.recipe.sections import REWARD_MODEL, VERIFIER, SourceConfig
 
 # TRL, verl and common usage have these names for our keys. Spelling distance would not find these.
 SYNONYMS = {

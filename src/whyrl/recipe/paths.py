@@ -9,7 +9,8 @@ from typing import Any
 from whyrl.files.arrow import is_saved_dataset
 from whyrl.files.tables import SUFFIXES
 from whyrl.recipe.markers import PathKind
-from whyrl.recipe.schema import GYM, VERIFIERS, SourceConfig, keys_marked
+from whyrl.recipe.schema import keys_marked
+from whyrl.recipe.sections import GYM, VERIFIERS, SourceConfig
 
 DATA_SUFFIXES = {*SUFFIXES, ".txt", ".gz"}
 PATH_KEYS = {key: kind for kind in PathKind for key in keys_marked(kind)}

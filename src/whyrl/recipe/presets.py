@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from whyrl.recipe.schema import DEFAULTS, GYM, AlgorithmConfig, Recipe, RolloutConfig, is_gym
+from whyrl.recipe.schema import DEFAULTS, Recipe
+from whyrl.recipe.sections import GYM, AlgorithmConfig, RolloutConfig, is_gym
 
 # Each lists only what sets it apart from GRPO, which is the schema's defaults.
 PRESETS: dict[str, dict[str, Any]] = {

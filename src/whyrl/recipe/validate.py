@@ -8,18 +8,8 @@ from whyrl.errors import did_you_mean
 from whyrl.recipe.markers import Unused
 from whyrl.recipe.messages import unknown_grader
 from whyrl.recipe.presets import non_default_values
-from whyrl.recipe.schema import (
-    ENVIRONMENTS,
-    GRADERS,
-    MARKERS,
-    ONE_UPDATE,
-    REWARD_MODEL,
-    VERIFIER,
-    VERIFIERS,
-    Recipe,
-    source_names,
-    unshardable,
-)
+from whyrl.recipe.schema import MARKERS, Recipe, unshardable
+from whyrl.recipe.sections import ENVIRONMENTS, GRADERS, ONE_UPDATE, REWARD_MODEL, VERIFIER, VERIFIERS, source_names
 
 BUILT_IN_GRADERS = [name for name in GRADERS if name != "env"]
 MIN_VLLM_TEMPERATURE = 0.01  # vLLM raises a lower temperature to this

@@ -13,7 +13,7 @@ import numpy as np
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.user_code import load_function
 from whyrl.recipe.messages import unknown_grader
-from whyrl.recipe.schema import GRADERS, RewardConfig
+from whyrl.recipe.sections import GRADERS, RewardConfig
 from whyrl.rewards.adapters import gated, math_reward, text_reward
 from whyrl.rewards.functions import BatchGrader, RewardFunction, RewardResult, reward_function
 from whyrl.rewards.references import ACCEPTED

@@ -9,7 +9,7 @@ from typing import Any
 
 from whyrl.recipe.markers import PathKind
 from whyrl.recipe.paths import PATH_KEYS, map_paths, paths_in
-from whyrl.recipe.schema import VERIFIERS
+from whyrl.recipe.sections import VERIFIERS
 from whyrl.runs.checkpoint import sha256
 from whyrl.runs.folder import RunFolder, read_document, validate, write_document
 

@@ -20,7 +20,8 @@ from whyrl.errors import InputError
 from whyrl.files.user_dirs import read_state, write_state
 from whyrl.recipe.markers import PathKind, Trait
 from whyrl.recipe.paths import PATH_KEYS, paths_in, strings_in
-from whyrl.recipe.schema import VERIFIERS, keys_marked
+from whyrl.recipe.schema import keys_marked
+from whyrl.recipe.sections import VERIFIERS
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.origin import file_hash, read_origin
 

@@ -12,7 +12,8 @@ from whyrl.envs.reasoning_gym.tasks import TASK
 from whyrl.envs.registry import load_env_factory
 from whyrl.errors import InputError
 from whyrl.formatting import counted
-from whyrl.recipe.schema import GYM, Recipe
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import GYM
 from whyrl.trainer.models.embedding import E5
 
 

@@ -5,7 +5,8 @@ from functools import cached_property
 
 from whyrl.envs.reasoning_gym.grader import GymGrader
 from whyrl.files.user_code import fingerprint
-from whyrl.recipe.schema import GYM, REWARD_MODEL, VERIFIER, Recipe, RewardConfig
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import GYM, REWARD_MODEL, VERIFIER, RewardConfig
 from whyrl.rewards.functions import BatchGrader
 from whyrl.rewards.scoring import Scorer, load_scorer
 from whyrl.trainer.models.loading import ModelSource

@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from whyrl.envs.problems import Problem
-from whyrl.recipe.schema import GYM, Recipe, is_gym
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import GYM, is_gym
 from whyrl.trainer.eval_items import count_items, count_items_by_source
 from whyrl.trainer.models.hardware import pick_device, pick_dtype
 from whyrl.trainer.models.loading import ModelSource

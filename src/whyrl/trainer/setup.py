@@ -17,7 +17,8 @@ from whyrl.errors import InputError
 from whyrl.files.user_code import imports_fingerprint
 from whyrl.formatting import counted
 from whyrl.recipe.load import with_changes
-from whyrl.recipe.schema import GYM, VERIFIER, Recipe, RewardConfig
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import GYM, VERIFIER, RewardConfig
 from whyrl.recipe.validate import conflict_errors
 from whyrl.rewards.scoring import Scorer, TrainerState
 from whyrl.runs.folder import RunFolder

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from whyrl.recipe.schema import AlgorithmConfig, Recipe, TrainConfig
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import AlgorithmConfig, TrainConfig
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.learner.learner import Learner
 from whyrl.trainer.learner.update import train_step

@@ -14,7 +14,7 @@ from whyrl.envs.search.bm25 import Bm25
 from whyrl.envs.search.passages import format_passages
 from whyrl.envs.search.questions import mentions, read_questions, token_f1
 from whyrl.envs.search.store import Store
-from whyrl.recipe.schema import TaskConfig
+from whyrl.recipe.sections import TaskConfig
 
 BOTH = ["Lima", "Lima, Peru"]
 NAME = re.compile(r"\b(?!Where|Which)[A-Z][a-z]{4}\b")

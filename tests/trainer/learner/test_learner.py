@@ -8,7 +8,7 @@ import torch
 from learner_trials import assert_same_gradient, edge_case_rollout, flat, perturb_policy, train, weights_of
 from torch.testing import assert_close
 
-from whyrl.recipe.schema import TrainConfig
+from whyrl.recipe.sections import TrainConfig
 from whyrl.trainer.learner.batch import Batch
 from whyrl.trainer.learner.offload import HostMemory
 from whyrl.trainer.learner.optimizer import learning_rate

@@ -5,7 +5,7 @@ import tiny
 import torch
 from transformers import TrainingArguments, get_scheduler
 
-from whyrl.recipe.schema import TrainConfig
+from whyrl.recipe.sections import TrainConfig
 from whyrl.trainer.learner.optimizer import learning_rate
 
 SCHEDULES = [

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from whyrl.recipe.schema import AlgorithmConfig
+from whyrl.recipe.sections import AlgorithmConfig
 from whyrl.trainer.objectives.advantages import group_advantages, overlong_penalty
 from whyrl.trainer.objectives.losses import (
     LossInputs,

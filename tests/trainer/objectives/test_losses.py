@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from whyrl.recipe.schema import AlgorithmConfig
+from whyrl.recipe.sections import AlgorithmConfig
 from whyrl.trainer.objectives.losses import (
     LossInputs,
     compute_loss,

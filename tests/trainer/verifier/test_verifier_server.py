@@ -8,7 +8,7 @@ from verifier_server import completion, verdict
 
 from whyrl import InputError
 from whyrl.recipe.load import build_recipe
-from whyrl.recipe.schema import VerifierConfig
+from whyrl.recipe.sections import VerifierConfig
 from whyrl.retry import MAX_PAUSE
 from whyrl.trainer.verifier import server as client
 from whyrl.trainer.verifier.judge import open_judge

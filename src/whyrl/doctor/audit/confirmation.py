@@ -17,7 +17,8 @@ from whyrl.envs.problems import load_problems
 from whyrl.envs.reasoning_gym.grader import GymGrader
 from whyrl.errors import InputError, PreflightFailed
 from whyrl.files.user_code import load_function
-from whyrl.recipe.schema import GYM, REWARD_MODEL, VERIFIER, Recipe, RewardConfig, is_gym
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import GYM, REWARD_MODEL, VERIFIER, RewardConfig, is_gym
 from whyrl.rewards.adapters import REFERENCE_COLUMNS
 from whyrl.rewards.functions import BatchGrader, reward_function
 from whyrl.rewards.math.extract import Truncated

@@ -11,7 +11,7 @@ from whyrl.envs.problems import Problem
 from whyrl.envs.reasoning_gym.tasks import INDEX, QUESTION, TASK, Task
 from whyrl.envs.reasoning_gym.worker import LibraryFault, Worker, WorkerLost, worker
 from whyrl.errors import InputError, require
-from whyrl.recipe.schema import GYM
+from whyrl.recipe.sections import GYM
 from whyrl.rewards.adapters import last_reply
 from whyrl.rewards.functions import BatchGrader, RewardResult, Rows
 

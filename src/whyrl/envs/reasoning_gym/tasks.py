@@ -12,7 +12,7 @@ from typing import Any
 from whyrl.envs.reasoning_gym.worker import LibraryFault, Worker, WorkerLost, worker
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.tables import Row
-from whyrl.recipe.schema import GYM
+from whyrl.recipe.sections import GYM
 
 SOURCE = re.compile(rf"{GYM}:(?P<name>[^:]*)(?::(?P<settings>.*=.*?))?(?::(?P<split>[^:=]*))?", re.DOTALL)
 BARE_WORD = re.compile(r"""("(?:[^"\\]|\\.)*"|'[^']*')|(?<![\w.-])(?!(?:true|false)\b)([A-Za-z_][\w.-]*+)(?!\s*=)""")

@@ -11,7 +11,7 @@ from whyrl.envs.fields import as_text, decode_cell
 from whyrl.envs.problems import Problem, load_problems
 from whyrl.errors import InputError
 from whyrl.files.tables import find_column
-from whyrl.recipe.schema import TaskConfig
+from whyrl.recipe.sections import TaskConfig
 from whyrl.rewards.references import ACCEPTED
 from whyrl.rewards.text_answers import normalize_text
 

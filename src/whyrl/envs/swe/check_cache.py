@@ -12,7 +12,7 @@ from whyrl.envs.swe.tasks import SweTask
 from whyrl.errors import InputError
 from whyrl.files.atomic import write_atomically
 from whyrl.files.user_dirs import cache_path
-from whyrl.recipe.schema import SweConfig
+from whyrl.recipe.sections import SweConfig
 
 DECIDING_SETTINGS = {"sandbox", "repos", "test_timeout", "memory_mb", "disk_mb", "processes"}
 

@@ -14,7 +14,7 @@ from whyrl.envs.swe.grader import PatchGrader, PatchVerdict, SharedCache
 from whyrl.envs.swe.repositories import archive_repository
 from whyrl.envs.swe.tasks import as_task
 from whyrl.envs.swe.workspace import Workspace
-from whyrl.recipe.schema import SweConfig
+from whyrl.recipe.sections import SweConfig
 
 TEST_COMMAND = re.compile(
     r"""(?:^|[;&|(])\s*(?:(?:\w+=\S*|timeout\ \S+|time|env|uv\ run|poetry\ run)\ +)*  # where a command starts

@@ -17,7 +17,8 @@ from whyrl.envs.swe.preparation import prepare_tasks
 from whyrl.envs.swe.repositories import find_clone
 from whyrl.envs.swe.tasks import as_task, read_problems
 from whyrl.errors import InputError
-from whyrl.recipe.schema import Recipe, SweConfig
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import SweConfig
 
 GRADING_SETTINGS = {"sandbox", "test_timeout", "memory_mb", "disk_mb", "processes"}
 

@@ -11,7 +11,7 @@ from whyrl.envs.environment import Unscored
 from whyrl.envs.sandbox.containers import archive_work_dir
 from whyrl.envs.sandbox.images import ImagePuller
 from whyrl.envs.swe.tasks import SweTask
-from whyrl.recipe.schema import SweConfig
+from whyrl.recipe.sections import SweConfig
 
 REGULAR_FILE, SYMLINK = 0o100644, 0o120000  # These are git's file modes.
 

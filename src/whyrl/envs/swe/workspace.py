@@ -13,7 +13,7 @@ from whyrl.envs.sandbox.bubblewrap import find_python
 from whyrl.envs.sandbox.session import CommandResult
 from whyrl.envs.swe.repositories import image_of
 from whyrl.envs.swe.tasks import SweTask, touched_files
-from whyrl.recipe.schema import SweConfig
+from whyrl.recipe.sections import SweConfig
 
 MAX_PATCH = MB
 SETUP_TIMEOUT = 300.0  # Unpacking and git may take this many seconds.

@@ -26,7 +26,8 @@ from whyrl.envs.verifiers.runtime import Timeouts
 from whyrl.errors import InputError, how_to_install
 from whyrl.files.user_code import describe, imports_fingerprint
 from whyrl.recipe.load import merge
-from whyrl.recipe.schema import VERIFIERS, Recipe, taskset_name
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import VERIFIERS, taskset_name
 
 VERSION = "0.4.0"
 MAX_ENDLESS, MAX_TASKS = 2_000, 1_000_000  # An endless task set gives this many tasks, and no other may have more.

@@ -21,7 +21,8 @@ from whyrl.recipe.importer.verl_settings import VERL
 from whyrl.recipe.load import Tables, build_recipe, fill_defaults, nest
 from whyrl.recipe.paths import paths_in
 from whyrl.recipe.presets import non_default_values
-from whyrl.recipe.schema import DEFAULTS, ONE_UPDATE, unshardable
+from whyrl.recipe.schema import DEFAULTS, unshardable
+from whyrl.recipe.sections import ONE_UPDATE
 from whyrl.recipe.validate import inactive_keys
 
 MAX_BYTES = 200_000

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from whyrl.recipe.importer.shared import put_training_data
 from whyrl.recipe.importer.translation import Translation, as_number
 from whyrl.recipe.paths import DATA_SUFFIXES
-from whyrl.recipe.schema import REWARD_MODEL
+from whyrl.recipe.sections import REWARD_MODEL
 
 MATH_REWARDS = ("accuracy", "accuracy_reward", "reasoning_accuracy_reward")
 TRL_REWARDS = {"think_format_reward": "trl.rewards:think_format_reward"}

@@ -4,7 +4,8 @@ import math
 
 from whyrl.recipe.importer.translation import NO_CLIPPING, Translation, as_number
 from whyrl.recipe.importer.verl_settings import OVERLONG
-from whyrl.recipe.schema import DEFAULTS, REWARD_MODEL
+from whyrl.recipe.schema import DEFAULTS
+from whyrl.recipe.sections import REWARD_MODEL
 
 REDUCTIONS = {"token-mean": "token-mean", "seq-mean-token-mean": "sequence-mean", "seq-mean-token-sum-norm": "constant"}
 SUMS = ("seq-mean-token-sum", "token-sum")

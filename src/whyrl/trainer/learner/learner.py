@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from whyrl.recipe.schema import Recipe, TrainConfig
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import TrainConfig
 from whyrl.trainer.inference.local import LocalSampler
 from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.learner.layers import apply_lora, enable_gradient_checkpointing

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from whyrl.errors import InputError
-from whyrl.recipe.schema import MoeConfig
+from whyrl.recipe.sections import MoeConfig
 from whyrl.trainer.models.loading import ModelSource
 from whyrl.trainer.models.policy import Policy, parity_test_inputs
 from whyrl.trainer.models.routers import FAMILIES, RouterHookState, Routers, has_experts, router_hooks

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from whyrl.errors import require
-from whyrl.recipe.schema import TrainConfig
+from whyrl.recipe.sections import TrainConfig
 from whyrl.trainer.learner.offload import HostMemory
 from whyrl.trainer.models.bitsandbytes import import_offline
 

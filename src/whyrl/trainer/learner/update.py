@@ -9,7 +9,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from whyrl.recipe.schema import AlgorithmConfig, Recipe
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import AlgorithmConfig
 from whyrl.rewards.adapters import gated
 from whyrl.rewards.scoring import CORRECT
 from whyrl.trainer.inference.sampler import derive_seed

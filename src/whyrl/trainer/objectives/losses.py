@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from whyrl.recipe.schema import AlgorithmConfig
+from whyrl.recipe.sections import AlgorithmConfig
 
 MIN_REMAINDER = 1e-7  # fp32 cannot tell a smaller remainder from 0
 MAX_LOG_RATIO = 20.0  # keeps exp() finite

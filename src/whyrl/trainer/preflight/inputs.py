@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.formatting import counted
-from whyrl.recipe.schema import REWARD_MODEL, VERIFIER, Recipe
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import REWARD_MODEL, VERIFIER
 from whyrl.rewards import check_math, check_text
 from whyrl.stats.paired import half_width
 from whyrl.trainer.eval_items import trained_on

@@ -7,7 +7,7 @@ from statistics import fmean
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.envs.transcript import Call, calls, opening_length
 from whyrl.formatting import counted, number
-from whyrl.recipe.schema import REWARD_MODEL, VERIFIER
+from whyrl.recipe.sections import REWARD_MODEL, VERIFIER
 from whyrl.rewards import check_math
 from whyrl.trainer.evaluate import lacks_answer
 from whyrl.trainer.generate import has_reward_variance

@@ -14,7 +14,7 @@ from whyrl.envs.tools import Toolbox
 from whyrl.envs.trl import TrlEnvironment, TrlFactory, new_toolbox
 from whyrl.errors import InputError
 from whyrl.files.user_code import describe
-from whyrl.recipe.schema import RolloutConfig
+from whyrl.recipe.sections import RolloutConfig
 from whyrl.rewards.deadline import Overdue, within
 from whyrl.rewards.math.extract import Truncated
 from whyrl.trainer.inference.sampler import Completion, Request, derive_seed

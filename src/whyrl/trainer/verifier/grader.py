@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from whyrl.envs import Problem
-from whyrl.recipe.schema import VERIFIER
+from whyrl.recipe.sections import VERIFIER
 from whyrl.rewards.adapters import last_reply
 from whyrl.rewards.functions import BatchGrader, RewardResult, Rows, Transcript
 from whyrl.rewards.math.extract import Truncated

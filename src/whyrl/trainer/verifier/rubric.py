@@ -12,7 +12,7 @@ from whyrl.envs.fields import as_text, decode_cell
 from whyrl.envs.problems import Problem
 from whyrl.errors import InputError, did_you_mean
 from whyrl.files.tables import find_column
-from whyrl.recipe.schema import VerifierConfig
+from whyrl.recipe.sections import VerifierConfig
 
 MAX_CRITERIA = 64
 RUBRIC_COLUMNS = ("rubric", "rubrics", "rubric_items", "criteria", "checklist")

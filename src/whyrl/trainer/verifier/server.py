@@ -15,7 +15,7 @@ from typing import Any
 import httpx
 
 from whyrl.errors import InputError
-from whyrl.recipe.schema import VerifierConfig
+from whyrl.recipe.sections import VerifierConfig
 from whyrl.retry import TransientError, with_retries
 from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, ScoreQuery, VerifierError, expected_score
 

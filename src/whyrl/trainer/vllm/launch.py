@@ -15,7 +15,8 @@ from pathlib import Path
 import torch
 
 from whyrl.errors import InputError
-from whyrl.recipe.schema import COLOCATED_SHARE, Recipe
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import COLOCATED_SHARE
 from whyrl.trainer.models.loading import ModelSource
 from whyrl.trainer.models.onednn import KERNEL_CACHES
 from whyrl.trainer.vllm.process import VllmProcess

@@ -11,7 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from whyrl.errors import InputError
-from whyrl.recipe.schema import REWARD_MODEL, ModelConfig, Recipe
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import REWARD_MODEL, ModelConfig
 from whyrl.trainer.models.loading import find_config, linear_layers, open_error, short_error
 
 MAX_LAYERS = 1024

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 
-from whyrl.recipe.schema import COLOCATED_SHARE, Recipe
+from whyrl.recipe.schema import Recipe
+from whyrl.recipe.sections import COLOCATED_SHARE
 from whyrl.trainer.preflight.memory.gpus import Gpu
 from whyrl.trainer.preflight.memory.model_dims import ModelDims
 from whyrl.trainer.preflight.memory.trainer import NCCL_BUFFERS, Usage, dtype_size, inference_bytes
