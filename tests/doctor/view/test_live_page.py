@@ -85,3 +85,18 @@ def test_rollouts_that_several_paths_lead_to_are_one_run(tmp_path):
     page.update_rollout_files()
     assert [len(page.index.entries(run)) for run in page.index.runs.values()] == [2]
     page.index.close()
+
+
+def test_rollouts_that_come_before_their_log_do_not_stay_as_a_run_of_their_own(tmp_path):
+    paths = [tmp_path / "a/train.jsonl", tmp_path / "dump"]
+    page = LivePage(paths, RolloutIndex(tmp_path))
+    follower = LogFollower(DoctorRequest(paths, {}, None, None, None, False, False), assumes_live=False)
+    for step in (1, 2, 3):
+        write_verl(paths[1], step, sums())
+        if step > 1:
+            write_lines(paths[0], [{"step": at, "reward": 0.75, "grad_norm": 1.0} for at in range(1, step + 1)])
+        result = follower.poll()
+        page.set_diagnoses(result.runs, result.diagnoses, result.page_outlooks)
+        page.update_snapshot()
+        assert (len(page.snapshot.data["names"]), page.problems["gone"]) == (1, [])
+    page.index.close()

@@ -10,6 +10,7 @@ from whyrl.doctor.audit.analysis import Audit
 from whyrl.doctor.diagnosis import Diagnosis
 from whyrl.doctor.forecast import Outlook
 from whyrl.doctor.logs.discovery import run_root
+from whyrl.doctor.logs.merge import is_dump
 from whyrl.doctor.logs.rollouts import RolloutFile, find_rollouts_beside, find_rollouts_by_run
 from whyrl.doctor.report.page import CHART_SCRIPTS, audit_run, page_variables, script_variables, template_environment
 from whyrl.doctor.view.index import RolloutIndex
@@ -53,7 +54,7 @@ class LivePage:
         gone = [
             (run, diagnosis, None)
             for run, diagnosis, _ in zip(*self._diagnosed, strict=True)
-            if not present & {run.name, _place_of(run)}
+            if not present & {run.name, _place_of(run)} and not _has_joined(run, runs)
         ]
         self.problems["gone"] = [
             f"The log of {run.name} cannot be read now. Its diagnosis is from before that." for run, *_ in gone
@@ -124,6 +125,11 @@ class LivePage:
 def _place_of(run: Run) -> Path | str:
     """Return where a run is. Its name may change when another run appears, and its log with each checkpoint."""
     return run.folder or (run.name if run.log is None else run_root(run.log) / run.log.name)
+
+
+def _has_joined(run: Run, others: list[Run]) -> bool:
+    """Return whether a run of rollouts alone has become part of another, whose log appeared after them."""
+    return is_dump(run) and any(run.samples[0] in other.samples for other in others if not is_dump(other))
 
 
 def _find_rollouts(paths: list[Path]) -> dict[Path, list[RolloutFile]]:
