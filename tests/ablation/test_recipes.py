@@ -10,15 +10,19 @@ import subprocess
 import sys
 import time
 import tomllib
+from pathlib import Path
 
 import collapse
 import pytest
 from runs_on_disk import lines, log, run
 from typer.testing import CliRunner
 
+from whyrl.ablation.request import AblationRequest
 from whyrl.cli import app
 from whyrl.doctor.causes.ranking import Ranking
+from whyrl.doctor.experiment.result import format_changes
 from whyrl.errors import InputError
+from whyrl.recipe.load import parse_override
 from whyrl.runs.checkpoint import checksums
 from whyrl.runs.folder import RunFolder
 from whyrl.runs.records import read_interventions
@@ -33,6 +37,10 @@ def digits(completions, **kwargs):
     return [0.0 if is_down else sum(map(str.isdigit, text[:4])) / 8 + (len(text) < 10) / 2 for text in completions]
 def always(completions, **kwargs):
     return [1.0] * len(completions)
+"""
+OPPOSITE = """
+def is_words(completions, **kwargs):
+    return [1 - sum(map(str.isdigit, text[:4])) / 8 - (len(text) < 10) / 2 for text in completions]
 """
 
 
@@ -168,6 +176,26 @@ def test_a_sweep_ranks_its_arms_over_seeds_and_compare_takes_them_all(tiny_model
         whyrl("compare", *sorted(out.glob("arms/*"), key=lambda path: path.name != "control"), "--json")
     )
     assert [(arm["name"][-5:], arm["seeds"]) for arm in compared["arms"]] == [("arm-2", [3, 3]), ("arm-1", [3, 3])]
+
+
+def test_a_sweep_reports_what_each_arm_does_to_a_regression_set(tiny_model, tmp_path):
+    recipe = write_recipe(tmp_path, tiny_model(), train__steps=10, eval__limit=0)
+    (tmp_path / "other.py").write_text(OPPOSITE)
+    heldout, grader = tmp_path / "heldout.jsonl", tmp_path / "other.py"
+    sets = [f'task.eval={{heldout="{heldout}",words="{heldout}"}}', f'eval.grader={{words="{grader}:is_words"}}']
+    result = ablate(recipe, out := tmp_path / "sweep", "--try", "train.lr=1e-7", "--set", sets[0], "--set", sets[1])
+    control, still = (arm["sets"]["words"] for arm in result["arms"])
+    assert control["gain_ci"][1] < 0 < still["ci"][0]
+    assert still["delta"] == pytest.approx(still["after"] - control["after"])
+    assert "On `words`, control fell" in result["summary"]
+    assert "arm-1 beats it" in result["summary"]
+    assert "Regression sets" in (out / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_mixture_is_printed_as_try_takes_it():
+    changes = {"task.train": [{"data": f"/{'long/' * 30}a b.jsonl", "weight": 3}], "reward.weights": {"a.b": 0.5}}
+    request = AblationRequest("", Path(), [format_changes(changes)])
+    assert dict(map(parse_override, request.tried_settings()[0])) == changes
 
 
 @pytest.mark.parametrize(

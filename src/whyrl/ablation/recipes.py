@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from whyrl.ablation.outputs import write_outputs
+from whyrl.ablation.regression_sets import with_regression_sets
 from whyrl.ablation.request import AblationRequest
 from whyrl.ablation.rescoring import check_row_alignment, score_twice
 from whyrl.ablation.workers import assign_gpus, open_workers
@@ -130,7 +131,7 @@ def sweep_recipe(request: AblationRequest) -> AblationResult:
         runner = RecipeRunner(recipe, request.out, None, grading, execute, request.seeds, request.quiet)
         runner.notes += describe_judge(recipe, None, "")
         arms = request.print_plan(plan, runner)
-        result = conclude(plan, arms, run_sweep(plan, arms), runner, [])
+        result = with_regression_sets(conclude(plan, arms, run_sweep(plan, arms), runner, []), recipe)
         write_outputs(request.out, result, Path(request.source).name, lambda arm: read(arm.folder)[0])
     return result
 

@@ -16,6 +16,17 @@ from whyrl.stats.intervals import ALPHA
 
 
 @dataclass(frozen=True)
+class SetSummary:
+    """This is how a finished arm of a sweep did on a regression set."""
+
+    before: float
+    after: float
+    gain_ci: tuple[float, float]
+    delta: float  # its lead over the control
+    ci: tuple[float, float]
+
+
+@dataclass(frozen=True)
 class ArmSummary:
     name: str
     changes: Changes
@@ -30,6 +41,7 @@ class ArmSummary:
     gain: float | None = None  # since the fork
     gain_ci: tuple[float, float] | None = None
     error: str = ""
+    sets: dict[str, SetSummary] = field(default_factory=dict)  # by regression set
 
 
 @dataclass(frozen=True)
@@ -57,8 +69,17 @@ class AblationResult:
 
 def format_changes(changes: Changes) -> str:
     """Return the changes as `--set` and `--try` take them."""
-    values = {key: tomli_w.dumps({"": value}).partition(" = ")[2] for key, value in changes.items()}
-    return " ".join(f"{key}={''.join(map(str.strip, text.splitlines()))}" for key, text in values.items())
+    return " ".join(f"{key}={_inline(value)}" for key, value in changes.items())
+
+
+def _inline(value: object) -> str:
+    """Return a value as TOML on one line. `tomli_w` would write a table, or a list of long ones, as sections."""
+    if isinstance(value, dict):
+        pairs = (f"{tomli_w.dumps({key: 0}).rpartition(' = ')[0]}={_inline(item)}" for key, item in value.items())
+        return f"{{{','.join(pairs)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_inline, value))}]"
+    return tomli_w.dumps({"": value}).partition(" = ")[2].strip()
 
 
 def summarize(

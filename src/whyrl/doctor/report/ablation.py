@@ -20,6 +20,7 @@ from whyrl.runs import Run, Signal
 from whyrl.runs.run import Activity
 
 HEADINGS = ["arm", "change", "step", "held-out", "against control", "gain since fork", "result"]
+SET_HEADINGS = ["regression set", "arm", "score", "against control", "gain"]
 OUTCOMES = {
     "control": "",
     "works": "works",
@@ -84,10 +85,21 @@ def headline(result: AblationResult) -> str:
     return f"{cause}." if result.verdict == "proved" else f"A check found a fault, but no fix was proved: {cause}."
 
 
-def arm_cells(arm: ArmSummary) -> list[str]:
-    def estimate(value: float | None, bounds: tuple[float, float] | None) -> str:
-        return f"{value:+.3f} ({interval(*bounds, '+.2f')})" if bounds and bounds != (0, 0) else ""
+def estimate(value: float | None, bounds: tuple[float, float] | None) -> str:
+    return f"{value:+.3f} ({interval(*bounds, '+.2f')})" if bounds and bounds != (0, 0) else ""
 
+
+def set_rows(result: AblationResult) -> list[list[str]]:
+    """Return a row for each regression set and arm."""
+    rows = [
+        [name, arm.name, f"{on.after:.3f}", estimate(on.delta, on.ci), estimate(on.after - on.before, on.gain_ci)]
+        for arm in result.arms
+        for name, on in arm.sets.items()
+    ]
+    return sorted(rows, key=lambda row: row[0])
+
+
+def arm_cells(arm: ArmSummary) -> list[str]:
     score = f"{arm.scores[max(arm.scores)]:.3f}" if arm.scores else ""
     outcome = "worse" if arm.status == "no-gain" and arm.ci and arm.ci[1] < 0 else OUTCOMES[arm.status]
     figures = [str(arm.step), score, estimate(arm.delta, arm.ci), estimate(arm.gain, arm.gain_ci)]
@@ -125,6 +137,8 @@ def render_result(result: AblationResult, width: int) -> Group:
         parts += [Text(), labelled([*rows, ("fix", describe_fix(check))])]
     if trained := [arm for arm in result.arms if arm.scores or arm.error]:
         parts += [Text(), _render_arms(trained, width), Text(), line(describe_method(result), "dim")]
+    if cells := [[line(cell) for cell in row] for row in set_rows(result)]:
+        parts += [Text(), table(SET_HEADINGS, cells, text_columns=(0, 1))]
     errors = [f"{arm.name}: {arm.error}" for arm in result.arms if arm.error]
     parts += [with_code(line(note, "dim")) for note in (*errors, describe_untried(result), *result.notes) if note]
     return Group(*parts)
@@ -164,6 +178,8 @@ def render_ablation_page(result: AblationResult, subject: str, logs: Sequence[tu
             subject=subject,
             tone=TONES[result.verdict],
             headings=HEADINGS,
+            set_headings=SET_HEADINGS,
+            set_rows=set_rows(result),
             **words,
             **chart_variables(runs, diagnoses, first="eval/heldout"),
             **script_variables(CHART_SCRIPTS if runs else ()),
