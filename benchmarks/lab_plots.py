@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from lab_runs import interventions_of, is_mendable, measure, metrics_only, metrics_path, seeds_of
+from lab_runs import TARGET_CASES, interventions_of, is_mendable, measure, metrics_only, metrics_path, seeds_of
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 from PIL import Image
@@ -75,14 +75,14 @@ def plot(case: Case, out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, help="the folder of lab_seeds.py")
-    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: every case")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: every case that has no regression set")
     options = parser.parse_args()
     out = options.out
     for folder in (out, IMAGES):
         folder.mkdir(parents=True, exist_ok=True)
     plt.rcParams.update({"font.size": 9, "axes.spines.top": False, "axes.spines.right": False})
     with metrics_only():
-        for name in options.cases or CASES:
+        for name in options.cases or TARGET_CASES:
             plot(CASES[name], out)
 
 

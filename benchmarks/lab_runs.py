@@ -19,6 +19,7 @@ from unittest.mock import patch
 from whyrl.doctor.experiment.candidates import REMEDIES
 from whyrl.files.atomic import write_atomically
 from whyrl.lab.case import Arm, Case
+from whyrl.lab.cases import CASES
 from whyrl.lab.experiment import train_arm, write_inputs
 from whyrl.recipe.load import build_recipe, nest
 from whyrl.rewards import check_math
@@ -26,6 +27,8 @@ from whyrl.runs.records import Intervention
 from whyrl.trainer.models.tiny_models import cache_name
 from whyrl.trainer.rollout.chat import Chat
 
+# The damage in these cases shows on the target set. `lab_regressions.py` measures the others.
+TARGET_CASES = [name for name, case in CASES.items() if not case.regression_set]
 # Three cases have seeds of their own, so that ten seeds a case give healthy runs on forty distinct seeds.
 FIRST_SEED = {"ungated-auxiliary": 10, "off-policy-drift": 20, "masked-truncation": 30}
 

@@ -14,7 +14,16 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-from lab_runs import interventions_of, is_mendable, measure, metrics_only, metrics_path, resolved, seeds_of
+from lab_runs import (
+    TARGET_CASES,
+    interventions_of,
+    is_mendable,
+    measure,
+    metrics_only,
+    metrics_path,
+    resolved,
+    seeds_of,
+)
 
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.report import summary
@@ -112,7 +121,7 @@ def markdown(rows: list[Row]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: every case")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: every case that has no regression set")
     parser.add_argument("--out", type=Path, required=True, help="where the metrics files are kept")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--guarded-seeds", type=int, default=5, help="for the cases whose cause the guard can fix")
@@ -120,7 +129,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}. `whyrl lab` lists them")
-    cases, out = [CASES[name] for name in options.cases or CASES], options.out
+    cases, out = [CASES[name] for name in options.cases or TARGET_CASES], options.out
     fixable = [case for case in cases if is_mendable(case)]
     plan: list[tuple[Arm, list[Case], int]] = [
         ("broken", cases, options.seeds),

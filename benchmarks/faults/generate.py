@@ -42,10 +42,7 @@ def train(folder: Path, number: int) -> str:
     state, error = rewards.start(scenario), None
     try:
         trainer.train(state, scenario.task.model("mastered" in scenario.bugs), data(scenario), out / "rollouts")
-        for view, names in (("metrics", trainer.METRICS), ("settings", trainer.SETTINGS)):
-            (out / view).mkdir()
-            for name in names:
-                shutil.copy(out / "rollouts" / name, out / view)
+        store_views(out / "rollouts", out, trainer.METRICS, trainer.SETTINGS)
     except Exception as raised:  # A trainer may refuse a faulty run, or die of it. Such a run is counted, not scored.
         error = f"{type(raised).__name__}: {raised}"
     shutil.rmtree(out / "data", ignore_errors=True)
@@ -54,6 +51,14 @@ def train(folder: Path, number: int) -> str:
     (out / "truth.json").write_text(json.dumps({"accuracy": accuracy, "error": error}))
     what = f"{scenario.id} {scenario.task.name} {scenario.trainer} {'+'.join(scenario.faults) or 'healthy'}"
     return f"{what}: {time.perf_counter() - started:.0f} s {error or ''}"
+
+
+def store_views(run: Path, out: Path, metrics: list[str], settings: list[str]) -> None:
+    """Copy the run's files into the folders `metrics` and `settings` under `out`."""
+    for view, names in (("metrics", metrics), ("settings", settings)):
+        (out / view).mkdir(parents=True)
+        for name in names:
+            shutil.copy(run / name, out / view)
 
 
 def data(scenario: Scenario) -> dict[str, list[dict[str, str]]]:

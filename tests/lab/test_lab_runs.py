@@ -28,6 +28,8 @@ def shorten(case):
     def rows(question):
         return [each[:16] for each in case.rows(question)]
 
+    files = {name: each[:16] for name, each in case.files().items()}.copy
+    case = replace(case, files=files, first_stage={**case.first_stage, "train.steps": 2}) if case.first_stage else case
     return replace(case, steps=2, model=model, teacher=next(iter(teacher), None), rows=rows)
 
 
@@ -167,6 +169,15 @@ def test_the_pivot_case_has_a_gradient_only_with_its_teacher(tmp_path):
     assert broken["reward"]["mean"] == fixed["reward"]["mean"] == broken["grad_norm"]["mean"] == 0
     assert fixed["grad_norm"]["mean"] > 0
     assert load_recipe(runs["fixed"]["folder"]).teacher.name == str(tmp_path / "teacher")
+
+
+def test_both_arms_start_from_one_first_stage_and_are_judged_for_promotion(tmp_path):
+    shown = lab("forgetting", "--out", tmp_path)
+    assert all(word in shown.stdout for word in ("whyrl promote", "reject")), shown.exception
+    first, broken, fixed = (load_recipe(tmp_path / run) for run in ("first-stage", "broken", "fixed"))
+    assert broken.model.name == fixed.model.name == str(tmp_path / "first-stage/model") != first.model.name
+    sources = {line["source"] for line in read_lines(RunFolder(tmp_path / "fixed").rollouts(1))}
+    assert sources == {"train", "first_train"}
 
 
 def test_the_command_trains_every_arm_with_the_given_seed_and_shows_the_results(tmp_path):

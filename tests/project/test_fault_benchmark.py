@@ -25,6 +25,13 @@ def test_the_scenarios_are_repeatable_and_cover_many_causes(load):
         assert {catalogue.entry(cause).kind for cause in causes} == {"cause"}
 
 
+def test_the_faults_from_the_lab_are_repeatable_and_vary(load):
+    module = load("lab_faults")
+    for name, cause in module.LAB_FAULTS.items():
+        assert catalogue.entry(cause).lab == name
+        assert module.draw(name, 0) == module.draw(name, 0) != module.draw(name, 1)
+
+
 def test_the_bugs_are_patched_into_names_that_the_trainer_has(load):
     module = load("whyrl_runs")
     with module.injected(None):

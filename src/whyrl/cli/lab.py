@@ -87,20 +87,25 @@ def _make_empty_folder(out: Path) -> None:
 def _report_results(case: "Case", results: "dict[str, ArmResult]", out: Path, as_json: bool) -> None:
     """Write the page that overlays the arms, and print the results."""
     from whyrl.doctor.report.page import render_page
+    from whyrl.evaluation.promote import decide_promotion
     from whyrl.files.atomic import write_atomically
-    from whyrl.lab.view import show_interventions, show_results
+    from whyrl.lab.view import show_interventions, show_promotions, show_results
 
     page = render_page([each.run for each in results.values()], [each.diagnosis for each in results.values()])
     write_atomically(out / "report.html", page)
     interventions = results["guarded"].run.interventions if "guarded" in results else []
+    promotions = {arm: decide_promotion(out / arm) for arm in results if case.regression_set}
     if as_json:
         arms = {
             arm: {"folder": out / arm, "before": each.before, "after": each.after, "diagnosis": each.diagnosis}
+            | {"promotion": promotions.get(arm)}
             for arm, each in results.items()
         }
         print_json(_case_to_json(case) | {"arms": arms, "interventions": interventions})
     else:
         show_results(console(), case, results)
+        if promotions:
+            show_promotions(console(), {arm: decision.failed for arm, decision in promotions.items()})
         if "guarded" in results:
             show_interventions(console(), interventions)
     print_status(f"The runs are overlaid in {out / 'report.html'}")

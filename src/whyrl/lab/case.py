@@ -45,6 +45,10 @@ class Case:
     question: str = sums.ASK
     prompts: int | None = None  # If set, only this many prompts are trained on.
     steps: int = 30
+    files: Callable[[], Mapping[str, list[sums.Row]]] = dict  # It returns any further data files by name.
+    # If set, a run that differs from the broken one in these is trained first, and every arm starts from its model.
+    first_stage: Settings = field(default_factory=dict)
+    regression_set: str = ""  # If set, the damage shows on this eval set, and not on the target set.
 
     def settings(self, arm: Arm) -> dict[str, Any]:
         """Return the recipe settings of one arm, by dotted key."""

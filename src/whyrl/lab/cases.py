@@ -1,6 +1,6 @@
 """The lab's cases are listed in the order in which to look for a cause: data, reward, system, configuration."""
 
-from whyrl.lab import calculator_data, doubling
+from whyrl.lab import abstention, calculator_data, doubling, forgetting
 from whyrl.lab.case import Case
 from whyrl.lab.sums import WORK, builtin_rows
 from whyrl.trainer.models.builtin import MODELS
@@ -200,5 +200,7 @@ RECORDS = [
         fix={"algorithm.entropy_coef": 0.0},
         steps=60,
     ),
+    forgetting.CASE,
+    abstention.CASE,
 ]
 CASES = {case.name: case for case in RECORDS}

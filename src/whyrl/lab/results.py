@@ -22,13 +22,18 @@ class ArmResult:
     run: Run
     diagnosis: Diagnosis
 
+    def ends(self, eval_set: str) -> tuple[float, float]:
+        """Return the first and the last score on an eval set."""
+        scores = self.run.signals[f"eval/{eval_set}"].values
+        return float(scores[0]), float(scores[-1])
+
     @property
     def before(self) -> float:
-        return float(self.run.signals[HELDOUT].values[0])
+        return self.ends("heldout")[0]
 
     @property
     def after(self) -> float:
-        return float(self.run.signals[HELDOUT].values[-1])
+        return self.ends("heldout")[1]
 
 
 def judge_blind(metrics: Path, name: str) -> ArmResult:

@@ -37,7 +37,7 @@ def show_results(console: Console, case: Case, results: Mapping[str, ArmResult])
     width = min(console.width, MAX_WIDTH)
     sections = {"Broken": case.story, "Fixed": case.remedy} | ({"Note": INJECTED} if case.fault else {})
     story = hanging((Text(label, "dim"), line(text)) for label, text in sections.items())
-    curves = render_curves(results, width, console.options.ascii_only)
+    curves = render_curves(case, results, width, console.options.ascii_only)
     view = Group(Text(case.name, "bold"), story, Text(), curves, Text(), *render_diagnosis(case, results["broken"]))
     console.print(Trimmed(view), width=width)
 
@@ -55,7 +55,15 @@ def describe_intervention(record: Intervention) -> str:
     return f"{seen}, went back to step {record.back_to}, and changed {record.change}."
 
 
-def render_curves(results: Mapping[str, ArmResult], width: int, ascii_only: bool) -> Table:
+def show_promotions(console: Console, failed_gates: Mapping[str, list[str]]) -> None:
+    rows = [
+        (Text(arm, "dim"), line(f"reject, for {', '.join(gates)}" if gates else "promote"))
+        for arm, gates in failed_gates.items()
+    ]
+    console.print(Trimmed(Group(Text("\nwhyrl promote", "bold"), hanging(rows))), width=min(console.width, MAX_WIDTH))
+
+
+def render_curves(case: Case, results: Mapping[str, ArmResult], width: int, ascii_only: bool) -> Table:
     """Return a table with one column per arm: its verdict, its held-out scores and a sparkline per signal."""
     runs = [result.run for result in results.values()]
     columns = max(4, min(MAX_SPARKLINE_WIDTH, (width - LABEL_WIDTH) // len(runs) - VALUE_WIDTH))
@@ -63,6 +71,9 @@ def render_curves(results: Mapping[str, ArmResult], width: int, ascii_only: bool
     table = Table("", *results, box=None, pad_edge=False, header_style="bold")
     table.add_row("verdict", *(badge(result.diagnosis.verdict) for result in results.values()))
     table.add_row("held-out", *(Text(f"{each.before:.0%} -> {each.after:.0%}", "bold") for each in results.values()))
+    if case.regression_set:
+        scores = (each.ends(case.regression_set) for each in results.values())
+        table.add_row(case.regression_set, *(Text(f"{start:.0%} -> {end:.0%}", "bold") for start, end in scores))
     names = [HELDOUT, *summary.signals_to_show(runs, results["broken"].diagnosis.findings)]
     shared = [name for name in dict.fromkeys(names) if all(name in run.signals for run in runs)]
     for name in shared[:MAX_SIGNALS]:
