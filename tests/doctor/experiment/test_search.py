@@ -13,7 +13,9 @@ from whyrl.doctor.experiment.result import summarize
 from whyrl.doctor.experiment.scores import ItemScores, LoggedScore
 from whyrl.doctor.experiment.search import Search
 from whyrl.doctor.experiment.sweep import plan_sweep, run_sweep
+from whyrl.doctor.report.ablation import pass_at_k_rows, render_ablation_page
 from whyrl.errors import InputError
+from whyrl.runs import Run
 
 SETTINGS = {"train.lr": 1e-3, "algorithm.kl_coef": 5.0, "algorithm.entropy_coef": 1.0, "rollout.max_tokens": 8}
 KL = Candidate({"algorithm.kl_coef": 0.0}, "strong-kl-anchor", 0.6, "")
@@ -198,3 +200,28 @@ def test_the_interval_of_logged_means_covers_the_true_difference():
         old, new = (LoggedScore([mean], mean * (1 - mean), 100, 4) for mean in means)
         covered += new.minus(old).low < 0.2 < new.minus(old).high
     assert covered >= 380
+
+
+def test_pass_at_k_shows_the_diversity_that_equal_accuracy_hides():
+    class Sampled(Simulation):
+        def score(self, changes, step):
+            """Give every arm an accuracy of a quarter. The control ends by always solving the same items."""
+            is_certain = step and not changes
+            items = {str(n): [float((n if is_certain else i) % 4 == 0) for i in range(4)] for n in range(40)}
+            return ItemScores([items])
+
+    plan, arms = plan_sweep([ENTROPY], 10, None, 1), Arms(Sampled(None), 20, 1, lambda arm: None)
+    result = summarize(plan, arms, run_sweep(plan, arms), lambda arm: Path(arm.name))
+    control, other = (arm.pass_at_k for arm in result.arms)
+    assert (control.k, control.start, control.score, control.ci) == (4, 1, 0.25, (0, 0))
+    assert (result.arms[1].delta, other.score, other.delta) == (0, 1, 0.75)
+    assert 0.5 < other.ci[0] < 0.75 < other.ci[1]
+    assert pass_at_k_rows(result)[1] == ["control", "pass@4", "1.000", "0.250", ""]
+    log = Run.of_rows("control", "whyrl", [{"step": 1, "reward": 0.25}])
+    assert "pass@4" in render_ablation_page(result, "sweep", [(result.arms[0], log)])
+
+
+def test_pass_at_k_needs_several_samples_that_pass_or_fail():
+    assert [arm.pass_at_k for arm in sweep(None).arms] == [None] * 5
+    assert ItemScores([{"a": [0.5, 1.0]}]).tries == 0
+    assert ItemScores([{"a": [None, 1.0], "b": [None, 0.0]}]).pass_at(2).mean == 0.5

@@ -59,10 +59,12 @@ class Arm:
         return self.score.minus(self.scores[self.fork_step], comparisons)
 
     def lead(self, other: "Arm", comparisons: int = 1) -> Difference:
-        """Return its lead over another arm, at the same step or else at the other's last one before it."""
+        return self.score.minus(self.score_to_beat(other), comparisons)
+
+    def score_to_beat(self, other: "Arm") -> HeldOutScore:
+        """Return another arm's score at the same step, or else at the other's last one before it."""
         is_paired = self.fork_step == other.fork_step
-        step = max(step for step in other.scores if step <= self.step or not is_paired)
-        return self.score.minus(other.scores[step], comparisons)
+        return other.scores[max(step for step in other.scores if step <= self.step or not is_paired)]
 
 
 def arm_folder(parent: Path, arm: Arm, seed: int, seeds: int) -> Path:

@@ -10,6 +10,7 @@ from whyrl.doctor.experiment.arms import Arm, Arms, ArmStatus
 from whyrl.doctor.experiment.candidates import Candidate, Changes
 from whyrl.doctor.experiment.plan import Plan
 from whyrl.doctor.experiment.reward_checks import Check
+from whyrl.doctor.experiment.scores import ItemScores
 from whyrl.doctor.experiment.search import Outcome, Verdict
 from whyrl.formatting import interval
 from whyrl.stats.intervals import ALPHA
@@ -22,6 +23,15 @@ class SetSummary:
     before: float
     after: float
     gain_ci: tuple[float, float]
+    delta: float  # its lead over the control
+    ci: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class PassAtK:
+    k: int
+    start: float  # at the fork
+    score: float  # at the arm's last step
     delta: float  # its lead over the control
     ci: tuple[float, float]
 
@@ -42,6 +52,7 @@ class ArmSummary:
     gain_ci: tuple[float, float] | None = None
     error: str = ""
     sets: dict[str, SetSummary] = field(default_factory=dict)  # by regression set
+    pass_at_k: PassAtK | None = None  # It needs several samples of each item, scored as pass or fail.
 
 
 @dataclass(frozen=True)
@@ -120,10 +131,21 @@ def _summarize_arm(arm: Arm, control: Arm, plan: Plan, folder: Path) -> ArmSumma
     if len(scores) > 1:
         gain = arm.gain(plan.comparisons)
         result = replace(result, gain=gain.delta, gain_ci=(gain.low, gain.high))
+        result = replace(result, pass_at_k=_pass_at_k(arm, control, plan.comparisons))
         if arm is not control:
             lead = arm.lead(control, plan.comparisons)
             result = replace(result, delta=lead.delta, ci=(lead.low, lead.high))
     return result
+
+
+def _pass_at_k(arm: Arm, control: Arm, comparisons: int) -> PassAtK | None:
+    scores = [arm.scores[arm.fork_step], arm.score, arm.score_to_beat(control)]
+    by_item = [each for each in scores if isinstance(each, ItemScores)]
+    if len(by_item) < len(scores) or (k := min(each.tries for each in by_item)) < 2:
+        return None
+    start, end, other = (each.pass_at(k) for each in by_item)
+    lead = end.minus(other, comparisons)
+    return PassAtK(k, start.mean, end.mean, lead.delta, (0.0, 0.0) if arm is control else (lead.low, lead.high))
 
 
 def _describe_win(arms: list[ArmSummary], winner: Candidate) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Protocol, Self
 
-from whyrl.stats.intervals import ALPHA, mean_interval, z_quantile
+from whyrl.stats.intervals import ALPHA, filled, mean_interval, pass_at_k, z_quantile
 from whyrl.stats.paired import Scores, compare
 
 
@@ -41,6 +41,21 @@ class ItemScores:
     def minus(self, other: Self, comparisons: int = 1) -> Difference:
         change = compare(other.seeds, self.seeds, comparisons=comparisons)
         return Difference(change.delta, *change.ci)
+
+    @property
+    def tries(self) -> int:
+        """Return the largest k for which pass@k can be estimated, or 0 unless every score is pass or fail."""
+        items = [item for seed in self.seeds for item in seed.values()]
+        return min(map(len, items)) if all(score in (0, 1, None) for item in items for score in item) else 0
+
+    def pass_at(self, k: int) -> "ItemScores":
+        """Return each item's pass@k as its score. An unscored sample counts as a failure."""
+        return ItemScores(
+            [
+                {id: [pass_at_k(len(item), int(sum(filled(item, 0))), k)] for id, item in seed.items()}
+                for seed in self.seeds
+            ]
+        )
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,16 @@ def set_rows(result: AblationResult) -> list[list[str]]:
     return sorted(rows, key=lambda row: row[0])
 
 
+def pass_at_k_rows(result: AblationResult) -> list[list[str]]:
+    """Return the table of pass@k with its headings first, or nothing if no arm has it."""
+    rows = [
+        [arm.name, f"pass@{at.k}", f"{at.start:.3f}", f"{at.score:.3f}", estimate(at.delta, at.ci)]
+        for arm in result.arms
+        if (at := arm.pass_at_k)
+    ]
+    return [["arm", "measure", "at fork", "at end", "against control"], *rows] if rows else []
+
+
 def arm_cells(arm: ArmSummary) -> list[str]:
     score = f"{arm.scores[max(arm.scores)]:.3f}" if arm.scores else ""
     outcome = "worse" if arm.status == "no-gain" and arm.ci and arm.ci[1] < 0 else OUTCOMES[arm.status]
@@ -136,7 +146,10 @@ def render_result(result: AblationResult, width: int) -> Group:
         rows = [(check.name, describe_check(check)), *(("-", example) for example in check.examples)]
         parts += [Text(), labelled([*rows, ("fix", describe_fix(check))])]
     if trained := [arm for arm in result.arms if arm.scores or arm.error]:
-        parts += [Text(), _render_arms(trained, width), Text(), line(describe_method(result), "dim")]
+        parts += [Text(), _render_arms(trained, width)]
+        if passes := pass_at_k_rows(result):
+            parts += [Text(), table(passes[0], ([*map(line, row)] for row in passes[1:]), text_columns=(0, 1))]
+        parts += [Text(), line(describe_method(result), "dim")]
     if cells := [[line(cell) for cell in row] for row in set_rows(result)]:
         parts += [Text(), table(SET_HEADINGS, cells, text_columns=(0, 1))]
     errors = [f"{arm.name}: {arm.error}" for arm in result.arms if arm.error]
@@ -180,6 +193,7 @@ def render_ablation_page(result: AblationResult, subject: str, logs: Sequence[tu
             headings=HEADINGS,
             set_headings=SET_HEADINGS,
             set_rows=set_rows(result),
+            pass_at_k=pass_at_k_rows(result),
             **words,
             **chart_variables(runs, diagnoses, first="eval/heldout"),
             **script_variables(CHART_SCRIPTS if runs else ()),
