@@ -37,6 +37,7 @@ PLOTTED_SIGNAL = {
     "off-policy-drift": "ratio_max",
     "entropy-collapse": "entropy",
     "entropy-explosion": "entropy",
+    "local-optimum": "entropy",
 }
 LOGARITHMIC = ("entropy", "ratio_max")
 

@@ -1,4 +1,4 @@
-"""These faults need a model with a second skill, which the five tasks lack, so they are drawn from lab cases.
+"""These faults need a second skill or a local optimum, which the five tasks lack, so they are drawn from lab cases.
 
 They are scored apart from the other runs, and never fitted on. Each faulty run has its fixed run as a healthy twin.
 """
@@ -19,7 +19,14 @@ from whyrl.lab.cases import CASES
 from whyrl.lab.experiment import train_arm, write_inputs
 
 # Each lab case is listed with its true cause, which the doctor may be unable to name.
-LAB_FAULTS = {"forgetting": "forgetting", "no-abstention": "unrewarded-abstention"}
+LAB_FAULTS = {
+    "forgetting": "forgetting",
+    "no-abstention": "unrewarded-abstention",
+    "local-optimum": "unchecked-sharpening",
+}
+# The learning rate is drawn from the range, and the length from the list. Some cases need their own.
+USUAL_RANGES = (5e-4, 1.5e-3), [60, 80]
+RANGES = {"local-optimum": ((3e-4, 1e-3), [100, 120])}
 RUNS_PER_FAULT = 4
 FIRST_SEED = 1000
 ARMS: tuple[lab.Arm, ...] = ("broken", "fixed")
@@ -28,7 +35,8 @@ ARMS: tuple[lab.Arm, ...] = ("broken", "fixed")
 def draw(name: str, number: int) -> lab.Case:
     """Return the lab case with a random learning rate and length. It depends on nothing else."""
     case, rng = CASES[name], random.Random(f"{name} {number}")
-    return replace(case, broken={**case.broken, "train.lr": log_uniform(rng, 5e-4, 1.5e-3)}, steps=rng.choice([60, 80]))
+    rates, lengths = RANGES.get(name, USUAL_RANGES)
+    return replace(case, broken={**case.broken, "train.lr": log_uniform(rng, *rates)}, steps=rng.choice(lengths))
 
 
 def lab_cases(folder: Path) -> Iterator[Case]:

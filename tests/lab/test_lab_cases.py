@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from whyrl.doctor import catalogue
-from whyrl.lab import doubling, sums
+from whyrl.lab import doubling, labelling, sums
 from whyrl.lab.cases import CASES
 from whyrl.recipe.load import build_recipe, nest
 from whyrl.rewards import check_math
@@ -57,6 +57,15 @@ def test_doubling_has_no_heldout_overlap_and_the_student_data_is_almost_never_ri
     assert (len(heldout), train & heldout) == (sums.HELDOUT_ITEMS, set())
     replies = [doubling.problem(random.Random(seed), doubling.FORGETS) for seed in range(1000)]
     assert sum(reply == doubling.problem(random.Random(seed)) for seed, reply in enumerate(replies)) <= 1
+
+
+def test_labelling_has_no_heldout_overlap_and_its_sft_labels_are_guesses():
+    train, heldout = ({row["prompt"] for row in rows} for rows in labelling.rows(""))
+    assert (len(heldout), train & heldout) == (labelling.HELDOUT_ITEMS, set())
+    replies = [text.removesuffix("<end>").split()[-2:] for text in labelling.examples(random.Random(0), 4000)]
+    for label in set(labelling.LABELS):
+        given = [guess for number, guess in replies if labelling.LABELS[int(number)] == label]
+        assert given.count(label) / len(given) == pytest.approx(labelling.LABELS.count(label) / 24, abs=0.05)
 
 
 def test_listing_the_cases_needs_no_torch():
