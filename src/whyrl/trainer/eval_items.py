@@ -1,5 +1,6 @@
 """These functions find the rows of an eval set that are not independent evidence: repeats, and those trained on."""
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -119,7 +120,8 @@ def user_text(problem: Problem) -> str:
 
 
 def normalized(text: str) -> str:
-    return "".join(text.casefold().split()).rstrip("?.!:")
+    """Drop case, final punctuation and spacing, except between digits, where `1 12` is not `11 2`."""
+    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(text.casefold().split())).rstrip("?.!:")
 
 
 def hidden_parts(setup: RunSetup, problems: list[Problem]) -> list[str]:
