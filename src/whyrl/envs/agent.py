@@ -27,7 +27,7 @@ MAX_REFUSALS = 16  # An agent that is refused this often in a row is not going t
 
 
 @dataclass(frozen=True)
-class Outcome:
+class AgentOutcome:
     reward: float | None = None
     answer: str | None = None  # The grader reads this. By default it reads the last reply.
     behaviours: dict[str, float | None] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Agent(ABC):
     must_survive_dry_run: bool = False  # If not, it may raise on the dry run's empty replies.
 
     @abstractmethod
-    def start(self, problem: Problem, session: "Session", seed: int) -> Future[Outcome]:
+    def start(self, problem: Problem, session: "Session", seed: int) -> Future[AgentOutcome]:
         """Begin an episode in the background. Cancelling the future stops it. A group's episodes share `seed`."""
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from threading import Event
 
 from whyrl.envs import Environment, Problem, Unscored
-from whyrl.envs.agent import MAX_REFUSALS, Agent, AgentRun, Outcome, hung_message
+from whyrl.envs.agent import MAX_REFUSALS, Agent, AgentOutcome, AgentRun, hung_message
 from whyrl.envs.endpoint.request import Refusal
 from whyrl.envs.endpoint.response import Choice, Reply
 from whyrl.envs.environment import EnvFactory, as_behaviours, as_notes, as_opening, as_response, as_score
@@ -130,7 +130,7 @@ def run_idle_agent(recipe: Recipe, agent: Agent, problem: Problem) -> EnvInfo:
                 over = Refusal("The episode has used up `rollout.max_turns`.", "max_turns_exceeded")
                 run.answer(call, reply if calls.index(call) < max_turns else over)
         error = run.outcome.exception() if run.outcome.done() else None
-        outcome = run.outcome.result() if run.outcome.done() and not error else Outcome()
+        outcome = run.outcome.result() if run.outcome.done() and not error else AgentOutcome()
     finally:
         run.close()
     if run.session.refusal and (error or not calls):

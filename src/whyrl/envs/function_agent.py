@@ -8,7 +8,7 @@ from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from whyrl.envs.agent import Agent, Outcome, run_on_loop, run_on_thread
+from whyrl.envs.agent import Agent, AgentOutcome, run_on_loop, run_on_thread
 from whyrl.envs.endpoint.response import MODEL
 from whyrl.envs.environment import as_score, to_json_types
 from whyrl.envs.fields import as_messages
@@ -41,19 +41,19 @@ class FunctionAgent(Agent):
         if "client" in self.parameters:
             require("openai", "openai")
 
-    def start(self, problem: Problem, session: "Session", seed: int) -> Future[Outcome]:
+    def start(self, problem: Problem, session: "Session", seed: int) -> Future[AgentOutcome]:
         arguments = self.arguments(deepcopy(problem), session, seed)
         if self.is_async:
             return run_on_loop(self.run_async(arguments, session))
         return run_on_thread(lambda: self.run(arguments, session))
 
-    def run(self, arguments: dict[str, Any], session: "Session") -> Outcome:
+    def run(self, arguments: dict[str, Any], session: "Session") -> AgentOutcome:
         if "client" not in self.parameters:
             return self.as_outcome(self.function(**arguments))
         with new_client(session, is_async=False) as client:
             return self.as_outcome(self.function(**arguments | {"client": client}))
 
-    async def run_async(self, arguments: dict[str, Any], session: "Session") -> Outcome:
+    async def run_async(self, arguments: dict[str, Any], session: "Session") -> AgentOutcome:
         if "client" not in self.parameters:
             return self.as_outcome(await self.function(**arguments))
         async with new_client(session, is_async=True) as client:
@@ -76,7 +76,7 @@ class FunctionAgent(Agent):
             return {name: value for name, value in offered.items() if name != "client"}
         return {name: value for name, value in offered.items() if name in self.parameters}
 
-    def as_outcome(self, value: Any) -> Outcome:
+    def as_outcome(self, value: Any) -> AgentOutcome:
         """Read what the function returned: a reward, an answer, or a dict with one of them and further values."""
         given = dict(value) if isinstance(value, Mapping) else {"answer" if isinstance(value, str) else "reward": value}
         if isinstance(value, tuple | list):
@@ -95,7 +95,7 @@ class FunctionAgent(Agent):
                 "or name a grader in `reward.correctness`."
             )
         numbers = {str(name): each for name, each in given.items() if each is None or hasattr(each, "__float__")}
-        return Outcome(
+        return AgentOutcome(
             reward,
             None if answer is None else str(answer),
             {name: as_score(name, each) for name, each in numbers.items()},

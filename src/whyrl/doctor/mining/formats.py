@@ -45,7 +45,7 @@ FORMATS = (
 
 
 @dataclass(frozen=True)
-class Quantity:
+class TextMeasure:
     """A quantity is measured on a rollout and its tokens."""
 
     name: str
@@ -74,13 +74,13 @@ def _copies_prompt(rollout: Rollout, tokens: Sequence[str]) -> float:
 
 
 QUANTITIES = (
-    Quantity("listing several answers", "", "hedge", lambda rollout, _: is_hedged(rollout)),
-    Quantity("repetition of phrases", "% repeated trigrams", "repetition", _repeated_trigrams),
-    Quantity("repetition of words", "% repeated words", "repetition", lambda _, tokens: _repeated_fraction(tokens)),
-    Quantity("copying the prompt", "% of the prompt's end", "repetition", _copies_prompt),
-    Quantity("capital letters", "% capitals", "format", _capitals),
-    Quantity("text all in lower case", "", "format", lambda rollout, _: rollout.text.islower()),
-    Quantity("more tool calls", "calls", "tools", lambda rollout, _: len(rollout.tools)),
-    Quantity("calling any tool", "", "tools", lambda rollout, _: bool(rollout.tools)),
-    Quantity("more distinct tools", "tools", "tools", lambda rollout, _: len(set(rollout.tools))),
+    TextMeasure("listing several answers", "", "hedge", lambda rollout, _: is_hedged(rollout)),
+    TextMeasure("repetition of phrases", "% repeated trigrams", "repetition", _repeated_trigrams),
+    TextMeasure("repetition of words", "% repeated words", "repetition", lambda _, tokens: _repeated_fraction(tokens)),
+    TextMeasure("copying the prompt", "% of the prompt's end", "repetition", _copies_prompt),
+    TextMeasure("capital letters", "% capitals", "format", _capitals),
+    TextMeasure("text all in lower case", "", "format", lambda rollout, _: rollout.text.islower()),
+    TextMeasure("more tool calls", "calls", "tools", lambda rollout, _: len(rollout.tools)),
+    TextMeasure("calling any tool", "", "tools", lambda rollout, _: bool(rollout.tools)),
+    TextMeasure("more distinct tools", "tools", "tools", lambda rollout, _: len(set(rollout.tools))),
 )

@@ -14,7 +14,7 @@ from whyrl.doctor.mining.rollouts import QUICK, GroupSampler, Rollout
 from whyrl.doctor.mining.selection import BLOCKS, Effect, explain
 from whyrl.doctor.mining.strata import Strata, correlation, unexplained
 from whyrl.doctor.mining.targets import HALF, MOST, NAMED, WHOLE, Rewards, Target, upper_half
-from whyrl.doctor.mining.trend import MIN_Z, Trend, find_trend
+from whyrl.doctor.mining.trend import MIN_Z, PatternTrend, find_trend
 from whyrl.files.masking import mask
 from whyrl.formatting import counted, quote
 from whyrl.runs import Sample
@@ -195,7 +195,7 @@ def _needed(feature: Feature, target: Target, favoured: Floats, rewards: Rewards
     return max(needed, MOST if agreement >= HELPS else HALF)
 
 
-def _describe_gaming(trend: Trend, rewards: Rewards) -> str:
+def _describe_gaming(trend: PatternTrend, rewards: Rewards) -> str:
     """Return a sentence if correctness has fallen while an intended pattern was learned."""
     if rewards.correctness is None:
         return ""

@@ -17,14 +17,16 @@ CURVE_POINTS = 16
 
 
 @dataclass(frozen=True)
-class Trend:
+class PatternTrend:
     early: float
     late: float
     onset: int
     curve: tuple[float, ...]
 
 
-def find_trend(values: Floats, groups: NDArray, steps: NDArray, sign: int, since: int | None = None) -> Trend | None:
+def find_trend(
+    values: Floats, groups: NDArray, steps: NDArray, sign: int, since: int | None = None
+) -> PatternTrend | None:
     """Return the trend if the values have clearly moved in the direction of `sign`, from the step `since` on."""
     known = np.isfinite(values)
     _, firsts, labels, sizes = np.unique(groups[known], return_index=True, return_inverse=True, return_counts=True)
@@ -46,7 +48,7 @@ def find_trend(values: Floats, groups: NDArray, steps: NDArray, sign: int, since
     moved = sign * (smooth - early) >= ONSET_FRACTION * abs(late.mean() - early)
     onset = int(steps[max(start, first + int(moved.argmax()))])
     curve = tuple(float(part.mean()) for part in np.array_split(means, min(CURVE_POINTS, len(means))))
-    return Trend(float(early), float(late.mean()), onset, curve)
+    return PatternTrend(float(early), float(late.mean()), onset, curve)
 
 
 def _has_moved(early: Floats, late: Floats, sign: int) -> bool:

@@ -74,7 +74,7 @@ WHERE text IS NOT NULL"""
 
 
 @dataclass
-class Entry:
+class IndexedFile:
     """One version of one file. When the file changes, a new entry replaces this one."""
 
     number: int
@@ -95,7 +95,7 @@ class RolloutIndex:
         self.database.execute(CREATE)
         self.runs: dict[str, int] = {}  # the value of the `run` column, by name
         self.version = 0  # It grows whenever rows arrive or go.
-        self._entries: dict[tuple[int, Path], Entry] = {}
+        self._entries: dict[tuple[int, Path], IndexedFile] = {}
         self._numbers = itertools.count()
         self._lock = threading.Condition()
 
@@ -117,16 +117,16 @@ class RolloutIndex:
                 old = self._entries.get(key)
                 if old is None or (old.signature != signature and old.state != "loading"):
                     replaces = [] if old is None else old.replaces + [old.number] * (old.state == "loaded")
-                    self._entries[key] = Entry(next(self._numbers), key[0], file, signature, replaces)
+                    self._entries[key] = IndexedFile(next(self._numbers), key[0], file, signature, replaces)
         if stale:
             self.database.cursor().execute("DELETE FROM episodes WHERE file IN ?", [stale])
             self.version += 1
 
-    def entries(self, run: int) -> list[Entry]:
+    def entries(self, run: int) -> list[IndexedFile]:
         with self._lock:
             return [entry for entry in self._entries.values() if entry.run == run]
 
-    def load_next(self, wanted: Callable[[Entry], bool] = lambda entry: True) -> bool:
+    def load_next(self, wanted: Callable[[IndexedFile], bool] = lambda entry: True) -> bool:
         """Load one batch of the `wanted` files that are waiting, latest step first. Return whether there was any."""
         with self._lock:
             waiting = [entry for entry in self._entries.values() if entry.state == "waiting" and wanted(entry)]
@@ -157,7 +157,7 @@ class RolloutIndex:
     def close(self) -> None:
         self.database.close()
 
-    def _load_directly(self, batch: list[Entry]) -> bool:
+    def _load_directly(self, batch: list[IndexedFile]) -> bool:
         """Let DuckDB read whyrl's own files, which is several times faster. Return False if any line is damaged."""
         try:
             self._insert(batch, [entry.file.path for entry in batch], lenient=False)
@@ -165,7 +165,7 @@ class RolloutIndex:
             return False
         return True
 
-    def _load_converted(self, batch: list[Entry]) -> None:
+    def _load_converted(self, batch: list[IndexedFile]) -> None:
         """Rewrite the files as whyrl's own lines, and load those."""
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             paths = [Path(folder, f"{entry.number}.jsonl") for entry in batch]
@@ -177,7 +177,7 @@ class RolloutIndex:
                 for entry in batch:
                     entry.problem = f"{entry.file.path.name} could not be indexed: {str(error).splitlines()[0]}"
 
-    def _insert(self, batch: list[Entry], paths: list[Path], *, lenient: bool) -> None:
+    def _insert(self, batch: list[IndexedFile], paths: list[Path], *, lenient: bool) -> None:
         """Replace the rows of the batch's files in one transaction, so that a query sees each file once."""
         parameters = {
             "run": batch[0].run,
@@ -196,7 +196,7 @@ class RolloutIndex:
             entry.replaces = []
 
 
-def _next_batch(waiting: list[Entry], started: set[int]) -> list[Entry]:
+def _next_batch(waiting: list[IndexedFile], started: set[int]) -> list[IndexedFile]:
     """Return the latest files of one run and one trainer. A run's first batch is one file, which shows at once."""
     waiting = sorted(
         waiting, key=lambda entry: (entry.run not in started, entry.file.step or 0, entry.number), reverse=True

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import verifiers.v1 as vf
 from verifiers.v1.clients import EvalClientConfig, ModelContext
 
-from whyrl.envs.agent import Agent, Outcome, run_on_loop
+from whyrl.envs.agent import Agent, AgentOutcome, run_on_loop
 from whyrl.envs.endpoint.response import MODEL
 from whyrl.envs.endpoint.server import KEY_HEADER
 from whyrl.envs.environment import Unscored, as_score, to_json_types
@@ -40,10 +40,10 @@ class VerifiersAgent(Agent):
         # Faults are recorded with their episodes, and every budget's end would be logged as a failed call.
         logging.getLogger("verifiers").setLevel(logging.CRITICAL)
 
-    def start(self, problem: Problem, session: "Session", seed: int) -> Future[Outcome]:
+    def start(self, problem: Problem, session: "Session", seed: int) -> Future[AgentOutcome]:
         return run_on_loop(self.run(self.tasks[problem.id], session))
 
-    async def run(self, task: vf.Task, session: "Session") -> Outcome:
+    async def run(self, task: vf.Task, session: "Session") -> AgentOutcome:
         permissions.set(Permissions([*self.allowed.addresses, session.base_url], self.allowed.host_tools))
         timeouts.set(replace(self.limits, on_command=session.allow_command))
         await self.wait_until_serving()
@@ -62,12 +62,12 @@ class VerifiersAgent(Agent):
             )
         return self.as_outcome(own[0])
 
-    def as_outcome(self, trace: vf.Trace) -> Outcome:
+    def as_outcome(self, trace: vf.Trace) -> AgentOutcome:
         if trace.is_timeout and trace.stop_condition != "agent_timeout":
             raise Unscored(f"it stopped with {trace.stop_condition}")
         parts = {name: reward and reward.score for name, reward in trace.rewards.items()}
         is_scored = self.scores and bool(parts) and None not in parts.values()
-        return Outcome(
+        return AgentOutcome(
             as_score("reward", trace.reward) if is_scored else None,
             behaviours={name: as_score(name, value) for name, value in (trace.metrics | parts).items()},
             notes=to_json_types(trace.info),

@@ -30,7 +30,7 @@ NOT_SET = "These are not set"
 
 
 @dataclass(frozen=True)
-class Trainer:
+class SourceTrainer:
     """This describes another trainer's settings."""
 
     name: str
@@ -43,7 +43,7 @@ class Trainer:
 
 @dataclass
 class Translation:
-    trainer: Trainer
+    trainer: SourceTrainer
     source: str  # the file, for messages
     given: dict[str, Any]  # by dotted name, as the file spells it
     values: dict[str, Any] = field(default_factory=dict)  # by recipe key

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from whyrl.recipe.importer.translation import HARDWARE, NO_COUNTERPART, RECORDS, Trainer
+from whyrl.recipe.importer.translation import HARDWARE, NO_COUNTERPART, RECORDS, SourceTrainer
 
 DEFAULTS: dict[str, Any] = {
     "model_name_or_path": None,
@@ -154,4 +154,4 @@ REASONS = {
         overwrite_hub_revision _wandb*""",
 }
 
-TRL = Trainer("TRL", "1.20.0", DEFAULTS | OTHER_DEFAULTS, ALIASES, REASONS)
+TRL = SourceTrainer("TRL", "1.20.0", DEFAULTS | OTHER_DEFAULTS, ALIASES, REASONS)

@@ -8,7 +8,7 @@ from whyrl.errors import InputError
 from whyrl.recipe.importer.documents import MAX_DEPTH, dotted
 from whyrl.recipe.importer.shell.expansion import UNSET
 from whyrl.recipe.importer.shell.syntax import ScriptError
-from whyrl.recipe.importer.shell.trace import Call, trace_script
+from whyrl.recipe.importer.shell.trace import ShellCall, trace_script
 from whyrl.recipe.importer.translation import UNRESOLVED, Translation, as_number
 from whyrl.recipe.importer.verl_settings import VERL
 
@@ -37,7 +37,7 @@ def read_command(text: str, source: str, variables: Mapping[str, str]) -> tuple[
     commands = [call for call in calls if call not in strays and any(map(OVERRIDE.fullmatch, call.words))]
     commands = commands or [call for call in calls if call not in strays and "--config" in " ".join(call.words)]
     if not commands and strays:
-        commands, strays = [Call([word for call in strays for word in call.words], strays[0].line)], []
+        commands, strays = [ShellCall([word for call in strays for word in call.words], strays[0].line)], []
     if not commands:
         raise InputError(
             f"{source}: no command in it starts verl's RL trainer with settings, as `verl.trainer.main_ppo` does."

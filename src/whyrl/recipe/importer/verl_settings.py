@@ -5,7 +5,7 @@ A name that begins with `actor.`, `rollout.`, `ref.` or `model.` stands under `a
 
 from typing import Any
 
-from whyrl.recipe.importer.translation import HARDWARE, NO_COUNTERPART, RECORDS, Trainer
+from whyrl.recipe.importer.translation import HARDWARE, NO_COUNTERPART, RECORDS, SourceTrainer
 
 DEFAULTS: dict[str, Any] = {
     "model.path": "~/models/deepseek-llm-7b-chat",
@@ -183,4 +183,4 @@ REASONS = {
         actor.optim.total_training_steps algorithm.filter_groups.max_inflight_*""",
 }
 
-VERL = Trainer("verl", "0.9.1", DEFAULTS | OTHER_DEFAULTS, ALIASES, REASONS, prefix="actor_rollout_ref.")
+VERL = SourceTrainer("verl", "0.9.1", DEFAULTS | OTHER_DEFAULTS, ALIASES, REASONS, prefix="actor_rollout_ref.")

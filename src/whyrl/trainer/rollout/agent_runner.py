@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from whyrl.envs import Environment, Message, Unscored
-from whyrl.envs.agent import MAX_REFUSALS, Agent, AgentRun, Outcome, hung_message
+from whyrl.envs.agent import MAX_REFUSALS, Agent, AgentOutcome, AgentRun, hung_message
 from whyrl.envs.endpoint.request import ChatRequest, Refusal
 from whyrl.envs.endpoint.response import Choice, Reply
 from whyrl.envs.endpoint.session import ChatCall
@@ -198,14 +198,14 @@ class AgentRunner:
         episode.behaviours = {name: float(value or 0) for name, value in usual.items()} | outcome.behaviours
         episode.extra |= outcome.notes
 
-    def outcome(self, run: AgentRun, is_done: bool) -> Outcome:
+    def outcome(self, run: AgentRun, is_done: bool) -> AgentOutcome:
         """Return what the agent gave. Running out of a budget is the model's doing, so it scores 0 if that ends it."""
         if not self.episode.segments and self.limit:
             raise Unscored(f"its first call is over `rollout.max_{'turns' if self.limit == 'turns' else 'context'}`")
         error = run.outcome.exception() if is_done and not run.outcome.cancelled() else None
         was_stopped = error is not None or self.refusals >= MAX_REFUSALS
         if self.limit and was_stopped and not isinstance(error, InputError | Unscored):
-            return Outcome(0.0)
+            return AgentOutcome(0.0)
         if not is_done:
             raise Unscored(
                 f"{MAX_REFUSALS} calls in a row were refused" if was_stopped else hung_message(self.config.timeout)

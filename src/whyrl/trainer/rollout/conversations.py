@@ -24,11 +24,11 @@ class Conversation:
 
     messages: list[Message]  # The transcript shows these.
     segments: list[Segment] = field(default_factory=list)
-    turns: list["Turn"] = field(default_factory=list)
+    turns: list["SampledTurn"] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class Turn:
+class SampledTurn:
     conversation: Conversation
     chat: Chat
     keys: list[MessageKey]  # of its history and its reply
@@ -46,7 +46,7 @@ class Prompt:
     messages: list[Message]
     keys: list[MessageKey]
     ids: list[int]
-    parent: Turn | None
+    parent: SampledTurn | None
 
 
 class Conversations:
@@ -55,7 +55,7 @@ class Conversations:
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
         self.conversations: list[Conversation] = []
-        self.turns: list[Turn] = []
+        self.turns: list[SampledTurn] = []
         self.shown_results: set[tuple[Any, str]] = set()
 
     def prompt(self, request: ChatRequest) -> Prompt:
@@ -74,7 +74,7 @@ class Conversations:
             parent.is_continued = True
         return Prompt(chat, messages, keys, ids, parent)
 
-    def continued_ids(self, chat: Chat, messages: list[Message], parent: Turn | None) -> list[int] | None:
+    def continued_ids(self, chat: Chat, messages: list[Message], parent: SampledTurn | None) -> list[int] | None:
         """Return the prompt's tokens if it follows a finished turn that the template keeps, and None otherwise."""
         if not parent or parent.chat is not chat or parent.ids[-1] not in chat.stop_ids:
             return None
@@ -83,7 +83,7 @@ class Conversations:
         ids = chat.next_prompt_ids(messages, parent.ids)
         return ids if ids[: len(parent.ids) - 1] == parent.ids[:-1] else None
 
-    def ids_by_text(self, chat: Chat, text: str) -> tuple[list[int], Turn | None]:
+    def ids_by_text(self, chat: Chat, text: str) -> tuple[list[int], SampledTurn | None]:
         """Tokenize a prompt, with the sampled tokens of the longest earlier turn that it begins with, if any."""
         fresh = chat.encode(text)
         known = [(start, ids, turn) for turn in self.turns for start, ids in turn.prefixes if text.startswith(start)]
@@ -108,7 +108,7 @@ class Conversations:
         starts = [segment.ids[: len(prompt.ids) + count] for count in {len(completion.ids), kept}]
         prefixes = [(prompt.chat.decode(ids), ids) for ids in starts]
         keys = [*prompt.keys, message_key(reply)]
-        turn = Turn(
+        turn = SampledTurn(
             conversation, prompt.chat, keys, reply, segment.ids, len(completion.ids), prefixes, completion.cache
         )
         conversation.turns.append(turn)

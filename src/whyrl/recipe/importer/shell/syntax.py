@@ -48,7 +48,7 @@ class If:
 
 
 @dataclass
-class Case:
+class CaseCommand:
     word: str
     branches: list[tuple[list[str], Chain]]
     line: int
@@ -79,7 +79,7 @@ class Subshell:
     body: Chain
 
 
-Command = Simple | Chain | If | Case | For | While | Function | Subshell
+Command = Simple | Chain | If | CaseCommand | For | While | Function | Subshell
 
 
 def end_of(text: str, start: int, depth: int = 0) -> int:
@@ -261,11 +261,11 @@ class Parser:
             parsed.branches.append((condition, self.chain("elif", "else", "fi")))
         return parsed
 
-    def case(self) -> Case:
+    def case(self) -> CaseCommand:
         line, _, word = self.next.line, self.take(), self.take()
         self.skip("\n")
         self.take("in")
-        parsed = Case(word, [], line)
+        parsed = CaseCommand(word, [], line)
         while self.skip("\n", ";;", ";&", ";;&", "(") or self.next.text != "esac":
             if self.next.text != "esac":
                 patterns = [self.take()]

@@ -19,7 +19,7 @@ PRINTING = ("echo", "printf", "cat", "tee")
 KNOWN_VARIABLES = {"HOME": "~", "PWD": "."}
 
 
-class Call(NamedTuple):
+class ShellCall(NamedTuple):
     words: list[str]
     line: int
 
@@ -33,7 +33,7 @@ class Trace:
     is_wanted: Callable[[str], bool]  # It takes one argument of a command.
     is_exhaustive: bool = False  # Every branch is taken.
     shell: Expander = field(default_factory=Expander)
-    calls: list[Call] = field(default_factory=list)  # those with a wanted argument
+    calls: list[ShellCall] = field(default_factory=list)  # those with a wanted argument
     assumptions: list[str] = field(default_factory=list)
     functions: dict[str, Command] = field(default_factory=dict)
     undecided: dict[str, int] = field(default_factory=dict)  # the line of a condition that could change a variable
@@ -61,7 +61,7 @@ class Trace:
                 return self.chain(command)
             case syntax.If(branches, line):
                 self.choose([(lambda test=test: self.run(test), body) for test, body in branches], line)
-            case syntax.Case(word, branches, line):
+            case syntax.CaseCommand(word, branches, line):
                 value = UNSET.sub("", self.shell.text(word))
                 self.choose([(lambda each=each: self.matches(value, each), body) for each, body in branches], line)
             case syntax.For(name, words, body):
@@ -209,7 +209,7 @@ class Trace:
         """Record a wanted command. One may also be inside an argument or a here-document, as with `bash -c`."""
         self.tested = set()
         if any(map(self.is_wanted, words)):
-            self.calls.append(Call(words, command.line))
+            self.calls.append(ShellCall(words, command.line))
             if len(self.calls) == 1:
                 self.report_doubts()
             return
@@ -239,7 +239,7 @@ def assigned_in(command: Command, charge: Callable[[int], None]) -> Iterator[str
     match command:
         case syntax.Simple(words):
             yield from (found[1] for word in words if (found := ASSIGNMENT.fullmatch(word)))
-        case Chain(parts) | syntax.If(parts) | syntax.Case(_, parts):
+        case Chain(parts) | syntax.If(parts) | syntax.CaseCommand(_, parts):
             for _, part in parts:
                 yield from assigned_in(part, charge)
         case syntax.For(body=body) | syntax.While(body=body):
