@@ -5,6 +5,7 @@ earlier replies are only context. So each sampled token is trained once, in the 
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,7 +60,8 @@ class Conversations:
         self.shown_results: set[tuple[Any, str]] = set()
 
     def prompt(self, request: ChatRequest) -> Prompt:
-        chat, keys = self.chat.with_tools(request.tools), list(map(message_key, request.messages))
+        chat = self.chat.with_tools(escape_texts(self.chat.escape_special_tokens, request.tools))
+        keys = list(map(message_key, request.messages))
         messages, parent = [escaped(chat, message) for message in request.messages], None
         # Of turns that are alike, one that nothing continues yet comes last, and so is the parent.
         for turn in reversed(sorted(self.turns, key=lambda turn: (-len(turn.keys), turn.is_continued))):  # noqa: C413
@@ -151,7 +153,16 @@ def message_key(message: Message) -> MessageKey:
 def escaped(chat: Chat, message: Message) -> Message:
     """Keep a message from forging a turn. An agent's own text may name the template's tags, and a result may not."""
     escape = chat.escape_markup if message["role"] == "tool" else chat.escape_special_tokens
-    return message | {"content": escape(message["content"])}
+    return message | {key: escape_texts(escape, message[key]) for key in ("content", "tool_calls") if key in message}
+
+
+def escape_texts(escape: Callable[[str], str], value: Any) -> Any:
+    """Escape every text in nested JSON values, including the keys."""
+    if isinstance(value, dict):
+        return {escape(key): escape_texts(escape, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escape_texts(escape, item) for item in value]
+    return escape(value) if isinstance(value, str) else value
 
 
 def shared_length(first: list[MessageKey], second: list[MessageKey]) -> int:
