@@ -28,7 +28,7 @@ from whyrl.recipe.evaluation import eval_recipe
 from whyrl.recipe.load import load_recipe
 from whyrl.recipe.schema import Recipe
 from whyrl.runs.stored_recipe import open_recipe
-from whyrl.trainer.datasets import Datasets, gym_notices
+from whyrl.trainer.datasets import Datasets, gym_notices, require_gym_graders
 from whyrl.trainer.eval_items import trained_on
 from whyrl.trainer.generate import compute_rewards
 from whyrl.trainer.guard.guard import Guard
@@ -443,10 +443,15 @@ def test_a_grader_of_reasoning_gym_rows_that_may_surprise_is_named(tmp_path):
     path = tiny.write_recipe(tmp_path, "model", task__env="e.py:E", reward__correctness="reasoning-gym")
     rows = [Problem("", "", None, {TASK: ""})]
     recipe, data = load_recipe(path, ["task.train=reasoning-gym:gcd"]), Datasets({"": rows}, {"heldout": rows}, {})
-    training, held_out = gym_notices(recipe, data)
-    assert "not by the environment" in training and "`math` scores them. Set `eval.grader`" in held_out
+    (training,) = gym_notices(recipe)
+    assert "not by the environment" in training
+    with pytest.raises(InputError, match=r"`math` scores them\. Set `eval\.grader`"):
+        require_gym_graders(recipe, data)
+    require_gym_graders(load_recipe(path, ["task.train=reasoning-gym:gcd", "eval.grader=math"]), data)
+    with pytest.raises(InputError, match=r"`math` scores them\. Set `reward\.correctness`"):
+        require_gym_graders(load_recipe(path, ["reward.correctness=math"]), data)
     own = load_recipe(path, ["task.train=reasoning-gym:gcd", "reward.correctness=env"])
-    assert (own.rewards, list(gym_notices(own, data))) == (["env"], [])
+    assert (own.rewards, list(gym_notices(own))) == (["env"], [])
 
 
 def test_an_arm_cannot_change_how_the_source_of_the_target_set_is_judged(whole):

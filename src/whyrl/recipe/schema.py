@@ -96,7 +96,7 @@ class Recipe(Section):
 
     def grader_of(self, eval_set: str) -> str:
         """Return the grader of an eval set, which is the training reward unless `eval.grader` names another."""
-        if named := self._named_grader(eval_set):
+        if named := self.named_grader(eval_set):
             return named
         if is_gym(self.eval_sets.get(eval_set)):
             return GYM
@@ -107,13 +107,13 @@ class Recipe(Section):
 
     def lacks_grader(self, eval_set: str) -> bool:
         """Return whether a set of a mixture would fall to a default grader, although no source is graded by it."""
-        is_left_over = bool(self.sources) and eval_set not in self.sources and not self._named_grader(eval_set)
+        is_left_over = bool(self.sources) and eval_set not in self.sources and not self.named_grader(eval_set)
         return is_left_over and self.grader_of(eval_set) in {"math", "env"} - set(self.rewards)
 
     def is_self_graded(self, eval_set: str) -> bool:
         """Return whether the user's function or a model scores the set only because it is the training reward."""
         grader = self.grader_of(eval_set)
-        return (":" in grader or grader in (VERIFIER, REWARD_MODEL)) and not self._named_grader(eval_set)
+        return (":" in grader or grader in (VERIFIER, REWARD_MODEL)) and not self.named_grader(eval_set)
 
     @property
     def sources(self) -> dict[str, SourceConfig]:
@@ -199,7 +199,7 @@ class Recipe(Section):
     def has_environment(self) -> bool:
         return self.environments != ["math"]
 
-    def _named_grader(self, eval_set: str) -> str:
+    def named_grader(self, eval_set: str) -> str:
         grader = self.eval.grader
         return grader.get(eval_set, grader.get("default", "")) if isinstance(grader, dict) else grader
 

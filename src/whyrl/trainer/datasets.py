@@ -13,7 +13,7 @@ from whyrl.envs.registry import load_env_factory
 from whyrl.errors import InputError
 from whyrl.formatting import counted
 from whyrl.recipe.schema import Recipe
-from whyrl.recipe.sections import GYM
+from whyrl.recipe.sections import GYM, is_gym
 from whyrl.trainer.models.embedding import E5
 
 
@@ -42,20 +42,32 @@ def read_datasets(recipe: Recipe, training: bool) -> Datasets:
     return Datasets(train, eval_sets, factories)
 
 
-def gym_notices(recipe: Recipe, data: Datasets) -> Iterator[str]:
-    """Yield a line wherever reasoning-gym's rows get another grader than a user might assume."""
-    for name, problems in data.train.items():
-        own, key = recipe.for_source(name), "the source's `reward`" if name else "`reward.correctness`"
+def gym_notices(recipe: Recipe) -> Iterator[str]:
+    """Yield a line for each source in which reasoning-gym's scorer takes the place of an environment's reward."""
+    for name, data in recipe.training_data.items():
+        own = recipe.for_source(name)
         if own.task.multi_turn and own.reward.correctness == GYM:
             yield (
-                f"{recipe.training_data[name]} is scored by {GYM}, not by the environment. "
-                f"For the environment's reward, set {key} to env."
+                f"{data} is scored by {GYM}, not by the environment. "
+                f"For the environment's reward, set {_reward_key(name)} to env."
             )
-        if own.reward.correctness == "math" and TASK in problems[0].columns:
-            yield f"{recipe.training_data[name]} has {GYM}'s rows, but `math` scores them. Set {key} to {GYM}."
+
+
+def require_gym_graders(recipe: Recipe, data: Datasets) -> None:
+    """Refuse a file of reasoning-gym's rows that the default `math` grader would score, since it misjudges them."""
+    for name, problems in data.train.items():
+        path = recipe.training_data[name]
+        is_chosen = is_gym(path) or bool(name and recipe.sources[name].reward)
+        if recipe.for_source(name).reward.correctness == "math" and TASK in problems[0].columns and not is_chosen:
+            raise InputError(f"{path} has {GYM}'s rows, but `math` scores them. Set {_reward_key(name)} to {GYM}.")
     for name, problems in data.eval_sets.items():
-        if recipe.grader_of(name) == "math" and TASK in problems[0].columns:
-            yield f"{recipe.eval_sets[name]} has {GYM}'s rows, but `math` scores them. Set `eval.grader` to {GYM}."
+        if recipe.grader_of(name) == "math" and TASK in problems[0].columns and not recipe.named_grader(name):
+            path = recipe.eval_sets[name]
+            raise InputError(f"{path} has {GYM}'s rows, but `math` scores them. Set `eval.grader` to {GYM}.")
+
+
+def _reward_key(source: str) -> str:
+    return "the source's `reward`" if source else "`reward.correctness`"
 
 
 def of_source(name: str, problems: list[Problem]) -> list[Problem]:

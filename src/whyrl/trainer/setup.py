@@ -29,6 +29,7 @@ from whyrl.trainer.datasets import (
     naming_source,
     read_datasets,
     read_demonstrations,
+    require_gym_graders,
     within_limit,
 )
 from whyrl.trainer.drift_corpus import neutral_tokens
@@ -195,9 +196,10 @@ def build_setup(
         find_config(recipe.model.name, pinned.model.revision)  # A wrong name must not wait for hours of preparation.
         data, task_list = select_usable_tasks(recipe, data, training, out, parent, progress)
     env_infos = {name: try_environment(recipe, data, name) for name in data.factories}
+    require_gym_graders(recipe, data)
     graders = Graders(pinned)
     scorers, eval_scorers = load_scorers(recipe, graders, data, env_infos)
-    for notice in gym_notices(recipe, data):
+    for notice in gym_notices(recipe):
         progress(notice)
     demonstrations = read_demonstrations(recipe) if training else {}
 
