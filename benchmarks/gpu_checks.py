@@ -23,6 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 import tiny
 from memory import peak_bytes
 from naive_trainer import NaiveTrainer
+from qwen3_configs import qwen3_config, save_random_qwen3
 
 from whyrl.recipe.load import load_recipe
 from whyrl.recipe.schema import Recipe
@@ -38,8 +39,7 @@ from whyrl.trainer.preflight.memory.model_dims import read_recipe_dims
 from whyrl.trainer.preflight.memory.trainer import EpisodeLengths, TrainerMemory
 from whyrl.trainer.rollout.episode import Episode
 
-QWEN3_06B = {"num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 151936}
-QWEN3_06B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 1024}
+SIZE = "0.6B"
 TINY = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "vocab_size": 256}
 SYSTEM_PROMPT = "add the two numbers. work step by step and give the sum at the end. "
 STEPS, GROUP_SIZE, LR = 3, 8, 1e-5
@@ -81,7 +81,7 @@ class Workload:
 
     def episodes(self, prompts: int, tokens: Callable[[int], int]) -> list[Episode]:
         """Return groups of random tokens, with alternating rewards."""
-        generator, size = torch.Generator().manual_seed(0), (TINY if self.is_tiny else QWEN3_06B)["vocab_size"]
+        generator, size = torch.Generator().manual_seed(0), (TINY if self.is_tiny else qwen3_config(SIZE))["vocab_size"]
 
         def draw(count: int) -> list[int]:
             return torch.randint(4, size, (count,), generator=generator).tolist()
@@ -97,10 +97,11 @@ def verdict(has_passed: bool, evidence: str, **details: Any) -> Result:
 def prepare(work: Workload) -> Result:
     if not work.is_cuda and not work.is_tiny:
         return verdict(False, "PyTorch finds no CUDA device. Add --tiny to run the checks on a CPU, at a tiny size.")
-    shape = TINY if work.is_tiny else QWEN3_06B
-    with work.device:
-        tiny.save_model(work.model, "qwen3", **shape, initializer_range=0.02)
-    tiny.tokenizer(shape["vocab_size"]).save_pretrained(work.model)
+    if work.is_tiny:
+        tiny.save_model(work.model, "qwen3", **TINY, initializer_range=0.02)
+        tiny.tokenizer(TINY["vocab_size"]).save_pretrained(work.model)
+    else:
+        save_random_qwen3(work.model, SIZE)
     machine = {"Device": "CPU"}
     if gpus := this_machine():
         machine["Device"] = f"{gpus.gpu.name}, {gpus.gpu.memory / 1e9:.0f} GB, CUDA {torch.version.cuda}"

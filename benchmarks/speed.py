@@ -1,7 +1,8 @@
 """Compare whyrl with TRL's GRPOTrainer on identical completions: seconds per step, peak memory and MFU.
 
-    python benchmarks/speed.py [--shape quickstart|long] [--precision fp32|bf16] [--trl NAME|all]...
+    python benchmarks/speed.py [--shape quickstart|long|gpu] [--precision fp32|bf16] [--trl NAME|all]...
 
+The `gpu` workload runs only if it is named. It builds a model of Qwen3-0.6B's shape, and downloads nothing.
 Each trainer runs in a process of its own. Run it on a quiet machine. Its figures are in docs/results.md.
 """
 
@@ -18,8 +19,12 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from speed_trainers import MODEL, SHAPES, TRL_SETTINGS
+from speed_trainers import SHAPES, TRL_SETTINGS
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+
+from qwen3_configs import save_random_qwen3
 
 from whyrl.trainer.models.hardware import pick_device, pick_dtype
 from whyrl.trainer.models.onednn import KERNEL_CACHES, linear
@@ -38,44 +43,54 @@ def main() -> None:
     chosen = args.trl or ["best"]
     trainers = ["whyrl", *(name for name in TRL_SETTINGS if name in chosen or "all" in chosen)]
     peak = peak_flops(args.precision)
-    print(
-        f"{MODEL} in {args.precision} on {pick_device('auto')}, {torch.get_num_threads()} threads, "
-        f"peak {peak / 1e9:,.0f} GFLOP/s"
-    )
-    for shape in args.shape or SHAPES:
-        print(f"\n{shape}: {SHAPES[shape].about}\n")
-        print("| trainer | s/step | times whyrl's | peak GB | MFU | prompt | completion | zero-variance |")
-        print("| --- | --- | --- | --- | --- | --- | --- | --- |")
-        whyrl_seconds, replayed = None, []
-        for trainer in trainers:
-            result = measure(trainer, shape, args.precision, replayed)
-            replayed = replayed or result["steps"]
-            if tokens_of(result["steps"]) != tokens_of(replayed):
-                sys.exit(f"{trainer} did not train on the same completions as whyrl.")
-            seconds, work = fmean(result["seconds"][1:]), count_necessary_work(replayed[1:])
-            whyrl_seconds = whyrl_seconds or seconds
-            cells = [
-                trainer if trainer == "whyrl" else f"TRL, {trainer}",
-                f"{seconds:.1f} ({', '.join(f'{each:.1f}' for each in result['seconds'][1:])})",
-                f"{seconds / whyrl_seconds:.1f}",
-                f"{result['peak_gb']:.1f}",
-                f"{work['flops'] / seconds / peak:.0%}",
-                f"{work['prompt']:.0f}",
-                f"{work['completion']:.0f}",
-                f"{work['zero_variance']:.0%}",
-            ]
-            print(f"| {' | '.join(cells)} |", flush=True)
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else pick_device("auto")
+    print(f"{args.precision} on {device}, {torch.get_num_threads()} threads, peak {peak / 1e9:,.0f} GFLOP/s")
+    for shape in args.shape or ["quickstart", "long"]:
+        with tempfile.TemporaryDirectory() as folder:
+            compare(trainers, model_of(shape, Path(folder)), shape, args.precision, peak)
+
+
+def model_of(shape: str, folder: Path) -> str:
+    """Return the hub id of the workload's model, or build the model in `folder`."""
+    if "/" in (name := SHAPES[shape].model):
+        return name
+    return str(save_random_qwen3(folder, name))
+
+
+def compare(trainers: list[str], model: str, shape: str, precision: str, peak: float) -> None:
+    print(f"\n{shape} ({SHAPES[shape].model}): {SHAPES[shape].about}\n")
+    print("| trainer | s/step | times whyrl's | peak GB | MFU | prompt | completion | zero-variance |")
+    print("| --- | --- | --- | --- | --- | --- | --- | --- |")
+    whyrl_seconds, replayed = None, []
+    for trainer in trainers:
+        result = measure(trainer, model, shape, precision, replayed)
+        replayed = replayed or result["steps"]
+        if tokens_of(result["steps"]) != tokens_of(replayed):
+            sys.exit(f"{trainer} did not train on the same completions as whyrl.")
+        seconds, work = fmean(result["seconds"][1:]), count_necessary_work(model, replayed[1:])
+        whyrl_seconds = whyrl_seconds or seconds
+        cells = [
+            trainer if trainer == "whyrl" else f"TRL, {trainer}",
+            f"{seconds:.1f} ({', '.join(f'{each:.1f}' for each in result['seconds'][1:])})",
+            f"{seconds / whyrl_seconds:.1f}",
+            f"{result['peak_gb']:.1f}",
+            f"{work['flops'] / seconds / peak:.0%}",
+            f"{work['prompt']:.0f}",
+            f"{work['completion']:.0f}",
+            f"{work['zero_variance']:.0%}",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def tokens_of(steps: list[list[dict[str, Any]]]) -> list[Any]:
     return [(episode["prompt"], episode["ids"]) for episodes in steps for episode in episodes]
 
 
-def measure(trainer: str, shape: str, precision: str, replayed: list[Any]) -> dict[str, Any]:
+def measure(trainer: str, model: str, shape: str, precision: str, replayed: list[Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "replay.json").write_text(json.dumps(replayed))
         script = Path(__file__).with_name("speed_trainers.py")
-        command = [sys.executable, str(script), trainer, shape, precision, folder]
+        command = [sys.executable, str(script), trainer, model, shape, precision, folder]
         inherited = {name: value for name, value in os.environ.items() if name not in KERNEL_CACHES}  # whyrl set these
         done = subprocess.run(command, env=inherited | MALLOC, capture_output=True, text=True)
         if done.returncode:
@@ -89,15 +104,15 @@ def measure(trainer: str, shape: str, precision: str, replayed: list[Any]) -> di
     return dict(result)
 
 
-def count_necessary_work(steps: list[list[dict[str, Any]]]) -> dict[str, float]:
+def count_necessary_work(name: str, steps: list[list[dict[str, Any]]]) -> dict[str, float]:
     """Return the FLOPs that a step needs, with the mean lengths and the fraction of zero-variance groups.
 
     Each distinct prefix counts once, and zero-variance groups get no backward pass. Only matrix products with the
     weights count, at 2 operations per weight forwards and 4 backwards.
     """
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL))
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
     trunk, head = model.num_parameters(exclude_embeddings=True), model.get_output_embeddings().weight.numel()
 
     def forward(episodes: list[dict[str, Any]]) -> float:

@@ -31,6 +31,7 @@ class Shape:
     max_tokens: int
     micro_batch_tokens: int
     timed: range  # whyrl trains up to the last of these steps. TRL replays only step 1, to warm up, and these.
+    model: str = MODEL  # This is a hub id, or the size of a Qwen3 model that is built with random weights.
 
 
 SHAPES = {
@@ -38,12 +39,16 @@ SHAPES = {
     "long": Shape(
         "2 x 8 completions of up to 160 tokens to long prompts; a coin-flip reward", 2, 160, 2048, range(2, 4)
     ),
+    "gpu": Shape(
+        "16 x 8 completions of 256 tokens to long prompts; a coin-flip reward", 16, 256, 8192, range(2, 5), "0.6B"
+    ),
 }
 
 # All keep fp32 weights, like whyrl's master weights, except the last, which rounds small updates away.
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "best": {"per_device_train_batch_size": 8},
     "micro-batch-16": {"per_device_train_batch_size": 16},
+    "micro-batch-32": {"per_device_train_batch_size": 32},
     "static-cache": {"per_device_train_batch_size": 8, "cache_implementation": "static"},
     "bf16-weights": {"per_device_train_batch_size": 8, "model_init_kwargs": {"dtype": "bfloat16"}},
 }
@@ -54,7 +59,7 @@ def rows(shape: str) -> list[dict[str, Any]]:
     for _ in range(500):
         numbers = [rng.randint(2, 49) for _ in range(2 if shape == "quickstart" else 12)]
         text = f"What is {numbers[0]} + {numbers[1]}?"
-        if shape == "long":
+        if shape != "quickstart":
             days = " ".join(f"On day {day} it sold {count} books." for day, count in enumerate(numbers, 1))
             text = f"{days} How many books did the shop sell in all? Explain each step at length."
         problems.append({"prompt": [{"role": "user", "content": text}], "answer": str(sum(numbers)), "shape": shape})
@@ -71,7 +76,7 @@ def reward(
     """
     texts = [completion[0]["content"] for completion in completions]
     rewards = [
-        float(len(text) % 2 if shape[0] == "long" else bool(check_math(text, gold)))
+        float(len(text) % 2 if shape[0] != "quickstart" else bool(check_math(text, gold)))
         for text, gold in zip(texts, answer, strict=True)
     ]
     graded = [{"prompt": p, "ids": i, "reward": r} for p, i, r in zip(prompts, completion_ids, rewards, strict=True)]
@@ -80,14 +85,14 @@ def reward(
     return rewards
 
 
-def run_whyrl(shape: str, precision: str, steps: int) -> list[float]:
+def run_whyrl(model: str, shape: str, precision: str, steps: int) -> list[float]:
     from whyrl.recipe.load import build_recipe
     from whyrl.runs.folder import read_lines, write_lines
     from whyrl.trainer.launch import train
 
     write_lines(Path("train.jsonl"), rows(shape))
     tables = {
-        "model": {"name": MODEL, "precision": precision},
+        "model": {"name": model, "precision": precision},
         "task": {"train": str(Path("train.jsonl").absolute())},
         "reward": {"correctness": f"{__file__}:reward"},
         "rollout": {"prompts": SHAPES[shape].prompts, "group_size": GROUP_SIZE, "max_tokens": SHAPES[shape].max_tokens},
@@ -97,7 +102,9 @@ def run_whyrl(shape: str, precision: str, steps: int) -> list[float]:
     return [row["time/step"] for row in read_lines(Path("run/metrics.jsonl"))[1:]]
 
 
-def run_trl(settings: dict[str, Any], shape: str, precision: str, replayed: list[list[dict[str, Any]]]) -> list[float]:
+def run_trl(
+    model: str, settings: dict[str, Any], shape: str, precision: str, replayed: list[list[dict[str, Any]]]
+) -> list[float]:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -135,7 +142,7 @@ def run_trl(settings: dict[str, Any], shape: str, precision: str, replayed: list
         reward(**arguments)
         return next(rewards)
 
-    trainer = GRPOTrainer(MODEL, same_reward, config, Dataset.from_list(data), callbacks=[StepTimer()])
+    trainer = GRPOTrainer(model, same_reward, config, Dataset.from_list(data), callbacks=[StepTimer()])
     replay_completions(trainer.model, ([episode["ids"] for episode in episodes] for episodes in replayed))
     trainer.train()
     return [end - start for start, end in pairwise(timestamps)]
@@ -165,11 +172,11 @@ def peak_gb() -> float:
 
 
 if __name__ == "__main__":
-    trainer, shape, precision, folder = sys.argv[1:]
+    trainer, model, shape, precision, folder = sys.argv[1:]
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Otherwise TRL reports its use.
     os.chdir(folder)
     if trainer == "whyrl":
-        seconds = run_whyrl(shape, precision, SHAPES[shape].timed[-1])
+        seconds = run_whyrl(model, shape, precision, SHAPES[shape].timed[-1])
     else:
-        seconds = run_trl(TRL_SETTINGS[trainer], shape, precision, json.loads(Path("replay.json").read_text()))
+        seconds = run_trl(model, TRL_SETTINGS[trainer], shape, precision, json.loads(Path("replay.json").read_text()))
     Path("result.json").write_text(json.dumps({"seconds": seconds, "peak_gb": peak_gb()}))

@@ -4,21 +4,23 @@ import itertools
 import json
 import multiprocessing
 import os
+import sys
 from contextlib import contextmanager
 
+import torch
 from safetensors.torch import load_file
 
 from whyrl.doctor.diagnosis import Diagnosis, Finding, RankedCause
 from whyrl.files import atomic
 from whyrl.recipe.load import load_recipe
 from whyrl.runs.folder import RunFolder
-from whyrl.trainer.fsdp import worker
+from whyrl.trainer.fsdp import worker, world
 from whyrl.trainer.guard.guard import Guard
 from whyrl.trainer.launch import train
 from whyrl.trainer.parent import Parent
 
-# One server imports PyTorch, and each test's process is forked from it in milliseconds.
-PROCESSES = multiprocessing.get_context("forkserver")
+# One server imports PyTorch, and each test's process is forked from it in milliseconds. CUDA does not survive a fork.
+PROCESSES = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 PROCESSES.set_forkserver_preload(
     [
         "runs_on_disk",
@@ -40,7 +42,22 @@ def on_all_ranks(learner, function, *args):
         return function(learner, *args)
 
 
+def let_ranks_share_a_gpu(setattr):
+    """Put every rank on the only GPU. NCCL refuses that unless it takes the ranks for separate hosts."""
+    join = world.join_process_group
+
+    def join_on_gpu_0(store, rank, size, local_rank, is_local):
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME=world.LOOPBACK, NCCL_IB_DISABLE="1")
+        return join(store, rank, size, 0, is_local)
+
+    if torch.cuda.device_count() == 1:
+        setattr(world, "join_process_group", join_on_gpu_0)
+        for module in ("launch", "build"):
+            setattr(sys.modules[f"whyrl.trainer.{module}"], "count_ranks", lambda recipe: recipe.parallel.devices)
+
+
 def run_test_worker(*args):
+    let_ranks_share_a_gpu(setattr)
     run_command = worker.run_command
 
     def run_test_or_command(learner, command):
@@ -63,6 +80,7 @@ def forked_rank(*args):
     process = PROCESSES.Process(target=run_test_worker, args=args)
     process.start()
     process.poll = lambda: process.exitcode
+    process.wait = lambda: process.join() or process.exitcode
     try:
         yield process
     finally:

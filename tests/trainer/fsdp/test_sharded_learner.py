@@ -2,7 +2,6 @@
 
 import signal
 from dataclasses import replace
-from unittest.mock import patch
 
 import moe_trials
 import pytest
@@ -10,7 +9,7 @@ import sharded_trials as trials
 import tiny
 import torch
 from learner_trials import assert_same_gradient, edge_case_rollout, perturb_policy
-from runs_on_disk import forked_rank, on_all_ranks
+from runs_on_disk import forked_rank, let_ranks_share_a_gpu, on_all_ranks
 from safetensors.torch import load_file
 
 from whyrl.recipe.load import build_recipe
@@ -37,14 +36,17 @@ TERMS = {  # every preset but GRPO, which the other tests use, each with some ot
     "sft": {},
 }
 EVERYTHING = {"algorithm__kl_coef": 0.5, "algorithm__entropy_coef": 0.1, "algorithm__updates": 2}
-two_gpus = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
+a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=two_gpus)])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=a_gpu)])
 def ranks(request):
     recipe = build_recipe(tiny.tables("unused", model__device=request.param), "test")
-    with patch("whyrl.trainer.fsdp.world.child", forked_rank), start_driver(recipe, 2) as ranks:
-        yield ranks
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr("whyrl.trainer.fsdp.world.child", forked_rank)
+        let_ranks_share_a_gpu(patches.setattr)
+        with start_driver(recipe, 2) as ranks:
+            yield ranks
 
 
 def learners(ranks, model, **changes):

@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from meta_gpu import MetaGpu, Operations
+from qwen3_configs import qwen3_config
 from torch.utils import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -16,8 +17,6 @@ from whyrl.trainer.learner.update import train_step
 from whyrl.trainer.models.loading import find_model
 from whyrl.trainer.models.logprobs import chunk_logits, score_tokens
 
-QWEN3_4B = {"num_hidden_layers": 36, "hidden_size": 2560, "intermediate_size": 9728, "vocab_size": 151936}
-QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True}
 WEIGHTS, H100 = 4_022_468_096, 80 * 2**30
 # Two groups of eight, each with a prompt of 100 tokens and completions of 300.
 EPISODES = [tiny.episode([9 + n // 8] * 100, [20 + n] * 300, n // 8, n % 2) for n in range(16)]
@@ -26,7 +25,7 @@ EPISODES = [tiny.episode([9 + n // 8] * 100, [20 + n] * 300, n // 8, n % 2) for 
 @pytest.fixture
 def build(tiny_model, monkeypatch):
     """`build(**settings)` returns an offloaded learner on the meta GPU, which counts transfers from then on."""
-    config, allocations = AutoConfig.for_model("qwen3", **QWEN3_4B), []
+    config, allocations = AutoConfig.for_model(**qwen3_config("4B")), []
     source = replace(find_model(str(tiny_model("qwen3"))), config=config)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

@@ -2,18 +2,9 @@ import functools
 import json
 
 import pytest
+from qwen3_configs import qwen3_config
 
 from whyrl.recipe.load import load_recipe
-
-# Layers, width, the MLP's width, heads and key heads, as the launch scripts of THUDM/slime give them.
-QWEN3 = {
-    "4B": (36, 2560, 9728, 32, 8),
-    "14B": (40, 5120, 17408, 40, 8),
-    "32B": (64, 5120, 25600, 64, 8),
-    "30B-A3B": (48, 2048, 6144, 32, 4),
-}
-SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-EXPERTS = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 
 
 @pytest.fixture(scope="session")
@@ -22,10 +13,8 @@ def qwen(tmp_path_factory):
 
     @functools.cache
     def folder(size):
-        config = {"model_type": "qwen3", "head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960}
-        config |= dict(zip(SIZES, QWEN3[size], strict=True)) | {"tie_word_embeddings": size == "4B"}
         path = tmp_path_factory.mktemp(size)
-        (path / "config.json").write_text(json.dumps(config | (EXPERTS if "A" in size else {})))
+        (path / "config.json").write_text(json.dumps(qwen3_config(size)))
         return path
 
     return folder
