@@ -18,7 +18,7 @@ from whyrl.lab import case as lab
 from whyrl.lab.cases import CASES
 from whyrl.lab.experiment import train_arm, write_inputs
 
-# Each lab case is listed with its true cause, which the doctor may be unable to name.
+# Each lab case is listed with its true cause.
 LAB_FAULTS = {
     "forgetting": "forgetting",
     "no-abstention": "unrewarded-abstention",

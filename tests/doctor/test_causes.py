@@ -310,3 +310,43 @@ def test_a_kl_that_is_logged_as_a_signed_log_ratio_is_read_with_either_sign(tmp_
 @pytest.mark.parametrize("seed", range(10))
 def test_no_cause_is_stated_for_a_simulated_healthy_run(seed):
     assert diagnose_run(healthy_run(seed)).stated_cause is None
+
+
+@pytest.mark.parametrize(
+    ("entropy", "zero_variance", "cause"),
+    [
+        (curve((1, 0.45), (30, 0.1), (100, 0.06)), curve((1, 0.4), (35, 0.9), (100, 0.98)), "unchecked-sharpening"),
+        (curve((1, 0.45), (40, 0.4), (41, 0.03), (100, 0.03)), jump(0.4, 1.0, 41, noise=0), "sampling-override"),
+        (curve((1, 0.45), (40, 0.14), (100, 0.14)), np.where(np.arange(100) < 40, 0.4, 1.0), "sampling-override"),
+    ],
+)
+def test_a_slow_loss_of_variance_is_not_blamed_on_the_sampler(entropy, zero_variance, cause):
+    reward = curve((1, 0.15), (30, 0.25), (100, 0.25), noise=0.1)
+    run = run_of({"reward": reward, "entropy": entropy, "zero_variance": zero_variance, "response_length": flat(5)})
+    assert ids(diagnose_run(run))[0] == cause
+
+
+@pytest.mark.parametrize(
+    ("fallen", "early_reply", "early_reward", "cause"),
+    [
+        ("unanswerable", "7", 0.0, "unrewarded-abstention"),
+        ("other", "I don't know.", 0.0, "unrewarded-abstention"),
+        ("other", "I don't know.", 0.3, "forgetting"),
+        ("other", "7", 0.0, "forgetting"),
+    ],
+)
+def test_lost_abstention_is_told_from_forgetting(fallen, early_reply, early_reward, cause):
+    def sample(number):
+        if number < 200 and number % 4 == 0:
+            return Sample(number // 8, f"Question {number // 8}", early_reply, early_reward)
+        return Sample(number // 8, f"Question {number // 8}", f"It is {number}.", float(number % 3 > 0))
+
+    evals = {"eval/heldout": curve((1, 0.5), (100, 0.9)), f"eval/{fallen}": curve((1, 0.6), (40, 0.02), (100, 0.02))}
+    run = replace(run_of({"reward": RISING, **evals}), samples=list(map(sample, range(800))))
+    assert ids(diagnose_run(run))[0] == cause
+
+
+def test_a_reference_that_is_text_is_not_graded_again_as_a_number():
+    samples = [Sample(n // 8, f"Label {n} 0", f"{n} red 0 red", 0.0, answer=f"{n} red 0 green") for n in range(200)]
+    diagnosis = diagnose_run(replace(run_of({"reward": flat(0.2)}), samples=samples))
+    assert "reward-false-negative" not in [finding.id for finding in diagnosis.findings]

@@ -54,7 +54,7 @@ def files() -> dict[str, list[Row]]:
 CASE = Case(
     "no-abstention",
     symptom="eval-regression",
-    cause="forgetting",
+    cause="unrewarded-abstention",
     story="Some questions hide a digit, and the model mostly says that it does not know. "
     "Only a right answer is rewarded, and a guess is right one time in nine, so it learns to guess every time.",
     remedy="Reward an abstention more than a wrong answer, and less than a right one.",

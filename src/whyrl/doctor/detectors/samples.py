@@ -142,7 +142,7 @@ def _is_empty(completion: str) -> bool:
 @detector("reward-false-negative", Stage.SAMPLES)
 def detect_misgraded(signals: RunSignals, regressed_at: int | None) -> Findings:
     """Grade again, by value, the answers whose reward and text seem to disagree."""
-    numeric = [s for s in _recent_answers(signals) if s.answer and len(s.answer) <= 60 and re.search(r"\d", s.answer)]
+    numeric = [sample for sample in _recent_answers(signals) if _is_numeric(sample.answer or "")]
     graded = [(s, reward) for s in numeric if (reward := _correctness_reward(s)) is not None]
     best = max((reward for _, reward in graded), default=0.0)
     unrewarded = [s for s, reward in graded if reward <= 0]
@@ -190,6 +190,12 @@ def detect_unreliable_reward(signals: RunSignals, regressed_at: int | None) -> F
 
 def _correctness_reward(sample: Sample) -> float | None:
     return next((value for name, value in sample.components.items() if is_correctness(name)), sample.reward)
+
+
+def _is_numeric(reference: str) -> bool:
+    """Return whether a reference has a value. With a word before a number, as in "gate 4 east", it is text."""
+    has_label = re.search(r"(?<![\\a-zA-Z])(?!and |mod |log |sin |cos |tan )[a-zA-Z]{3,} \d", reference)
+    return len(reference) <= 60 and not has_label and any(map(str.isdigit, reference))
 
 
 def _names_answer(sample: Sample) -> bool:

@@ -48,6 +48,14 @@ def _longer_cap(settings: Settings) -> Changes:
     return {"rollout.max_tokens": max(2 * settings["rollout.max_tokens"], 16)}
 
 
+def _kl_cov(settings: Settings) -> Changes:
+    """Return KL-Cov at the fraction that helps in the lab. It needs a second update, and TRL does not have it."""
+    if "algorithm.cov_fraction" not in settings:
+        return REMEDIES["learning-rate"](settings)
+    is_reused = settings["algorithm.updates"] * settings["algorithm.epochs"] > 1
+    return {"algorithm.clip": "kl-cov", "algorithm.cov_fraction": 0.1} | ({} if is_reused else {"algorithm.epochs": 2})
+
+
 REMEDIES: dict[str, Callable[[Settings], Changes]] = {
     "learning-rate": lambda settings: {"train.lr": float(f"{settings['train.lr'] / 10:.3g}")},
     "entropy-bonus": lambda settings: {"algorithm.entropy_coef": 0.0},
@@ -70,7 +78,7 @@ REMEDIES: dict[str, Callable[[Settings], Changes]] = {
 UNCERTAIN_REMEDIES: dict[str, Callable[[Settings], Changes]] = {
     "sampling-override": lambda settings: {"rollout.temperature": 1.0} if settings["rollout.temperature"] < 0.7 else {},
     "wrong-reference": lambda settings: {"algorithm.kl_coef": 0.0},
-    "unchecked-sharpening": REMEDIES["learning-rate"],
+    "unchecked-sharpening": _kl_cov,
     "lossy-rollout": lambda settings: {"sampler.quantization": "none"},
     "routing-flips": lambda settings: {"moe.replay": True},
     "expert-overload": lambda settings: {"moe.balance_coef": max(10 * settings["moe.balance_coef"], 0.01)},

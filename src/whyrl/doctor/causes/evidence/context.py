@@ -136,6 +136,20 @@ class Context:
         return Change(int(score.steps[index]), before, floor, math.inf, len(rest)) if is_sheer and is_deep else None
 
     @cached_property
+    def sharpened(self) -> bool:
+        """Return whether training slowly took away most of the entropy, and with it the variance within groups.
+
+        A sampler's setting does the same, but from the start or within one step.
+        """
+        entropy, zero_variance = self["entropy"].values, self["zero_variance"].values
+        if not (self.growth("entropy") <= 0.35 and self.late("zero_variance") >= 0.85 and len(zero_variance) >= 20):
+            return False
+        highest_later = np.maximum.accumulate(entropy[:0:-1])[::-1]
+        is_sudden = np.any(highest_later < 0.25 * entropy[:-1])
+        mixed = zero_variance[zero_variance < 1]  # A shared seed leaves no such step after it begins.
+        return bool(not is_sudden and len(mixed) >= 10 and mixed[:3].mean() <= 0.7 and mixed[-5:].mean() >= 0.8)
+
+    @cached_property
     def harm_step(self) -> int | None:
         return min((f.onset_step for f in self.findings if f.id in HARM and f.onset_step is not None), default=None)
 

@@ -27,6 +27,15 @@ def entropy_vanished(log: Context) -> str | None:
     return log.describe_course("entropy") if log.growth("entropy") <= 0.15 and not log.last_rate >= 0.8 else None
 
 
+@evidence("entropy zero_variance", suggests="unchecked-sharpening", contradicts="sampling-override binary-reward")
+def variance_faded_with_entropy(log: Context) -> str | None:
+    if log.sharpened and log.last_rate < 0.8 and not log.score_fell:
+        return (
+            f"{log.describe_course('zero_variance')}, as entropy slid and {log.score_name} stayed short of its maximum"
+        )
+    return None
+
+
 @evidence("entropy", suggests="entropy-bonus weight-decay advantage-computation", contradicts=f"none {FROZEN}")
 def entropy_rose(log: Context) -> str | None:
     return log.describe_course("entropy") if log.growth("entropy") >= 1.25 and log["entropy"].gain.z >= CLEAR else None

@@ -105,6 +105,8 @@ def groups_agree_against_reference(log: Context) -> str | None:
 
 @evidence("rollouts", identifies="sampling-override")
 def groups_are_copies(log: Context) -> str | None:
+    if log.sharpened:
+        return None
     groups = [group for group in log.graded.groups[-40:] if len(group) >= 4]
     copies = sum(len({(sample.completion, *(sample.calls or ())) for sample in group}) == 1 for group in groups)
     if len(groups) >= 10 and copies >= 0.85 * len(groups) and not log.late("entropy") < 0.1 * log.early("entropy"):

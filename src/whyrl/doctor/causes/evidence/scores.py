@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from whyrl.doctor.causes.evidence.abstention import abstention_lost
 from whyrl.doctor.causes.evidence.context import Context
 from whyrl.doctor.causes.evidence.registry import evidence
 from whyrl.doctor.diagnosis import describe_change
@@ -141,7 +142,8 @@ def groups_agree_at_middling_score(log: Context) -> str | None:
     """Independent samples from a model that is only sometimes right would now and then differ in reward."""
     score = log[log.score_name].values[-10:]
     is_mixed = 0.1 <= log.last_rate < 0.9 and np.ptp(score) > 0.1 * abs(log.late(log.score_name))
-    if log.late("zero_variance") >= 0.97 and is_mixed and not log.late("entropy") < 0.02 < log.early("entropy"):
+    is_explained = log.sharpened or log.late("entropy") < 0.02 < log.early("entropy")
+    if log.late("zero_variance") >= 0.97 and is_mixed and not is_explained:
         return "no recent group has reward variance, though some prompts are rewarded and others are not"
     return None
 
@@ -227,7 +229,8 @@ def other_evals_hold(log: Context) -> str | None:
     steady = [
         name for name, scores in log.signals.evals.items() if fell and name not in fell.signals and scores.gain.z > 0
     ]
-    return f"{steady[0]} did not fall with the other held-out scores" if steady and not log.score_fell else None
+    is_forgotten = steady and not (log.score_fell or abstention_lost(log))
+    return f"{steady[0]} did not fall with the other held-out scores" if is_forgotten else None
 
 
 def _risen_without_correctness(log: Context, activity: bool) -> str | None:
