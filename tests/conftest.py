@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,12 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports its use otherwise
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).with_name("support"))])
 )
+
+
+def pytest_configure(config):
+    """Hide any GPU unless its tests are asked for. The others expect the same results as in CI, to the last bit."""
+    if not re.search(r"(?<!not )\b(gpu|vllm)\b", config.option.markexpr):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_finish():

@@ -7,7 +7,8 @@ from itertools import combinations
 import pytest
 import tiny
 import torch
-from runs_on_disk import assert_same_run, forked_rank, log, run
+from devices import CUDA
+from runs_on_disk import assert_same_run, forked_rank, let_ranks_share_a_gpu, log, run
 from verifier_server import serving, verdict
 from vllm_stand_in import StandIn
 
@@ -89,19 +90,20 @@ def models(tmp_path_factory):
 def prepare_recipe(tmp_path, models, monkeypatch):
     """Yield a function that starts the servers that the named features need, and returns their recipe file."""
     monkeypatch.setattr("whyrl.trainer.fsdp.world.child", forked_rank)
+    let_ranks_share_a_gpu(monkeypatch.setattr)
     monkeypatch.setattr(Guard, "diagnose", diagnose_broken_once)
     monkeypatch.setattr("whyrl.trainer.preflight.logprob_parity.PROMPTS", 2)
     monkeypatch.setattr("whyrl.trainer.build.PROBE_TEXTS", 1)
     monkeypatch.setattr("whyrl.trainer.preflight.gates.GROUPS", 1)
     monkeypatch.setattr("whyrl.trainer.launch.write_reports", lambda *_: None)
 
-    def prepare_recipe(names):
+    def prepare_recipe(names, device):
         def serve(model):
             server = servers.enter_context(StandIn(model, torch.bfloat16 if "bf16" in names else torch.float32))
             servers.callback(server.shutdown)
             return server.url
 
-        settings = settings_of(names)
+        settings = settings_of(names) | {"model__device": device}
         model = models["qwen3_moe" if "moe__replay" in settings else "llama"]
         if "teacher__name" in settings:
             settings["teacher__name"] = str(models["qwen3"])
@@ -130,9 +132,10 @@ def prepare_recipe(tmp_path, models, monkeypatch):
         "cispo served-teacher vllm lora dynamic warm-start recover",
     ],
 )
-def test_features_work_together(prepare_recipe, tmp_path, features):
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_features_work_together(prepare_recipe, tmp_path, features, device):
     names = features.split()
-    recipe, uninterrupted, resumed = prepare_recipe(names), tmp_path / "whole", tmp_path / "cut"
+    recipe, uninterrupted, resumed = prepare_recipe(names, device), tmp_path / "whole", tmp_path / "cut"
     assert run(recipe, uninterrupted).rollbacks == ("recover" in names)
     for name in names:
         assert any(row.get(FEATURES[name][1], 0) > 0 for row in log(uninterrupted)), name

@@ -8,6 +8,7 @@ import pytest
 import sharded_trials as trials
 import tiny
 import torch
+from devices import CUDA
 from learner_trials import assert_same_gradient, edge_case_rollout, perturb_policy
 from runs_on_disk import forked_rank, let_ranks_share_a_gpu, on_all_ranks
 from safetensors.torch import load_file
@@ -36,10 +37,9 @@ TERMS = {  # every preset but GRPO, which the other tests use, each with some ot
     "sft": {},
 }
 EVERYTHING = {"algorithm__kl_coef": 0.5, "algorithm__entropy_coef": 0.1, "algorithm__updates": 2}
-a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=a_gpu)])
+@pytest.fixture(scope="module", params=["cpu", CUDA])
 def ranks(request):
     recipe = build_recipe(tiny.tables("unused", model__device=request.param), "test")
     with pytest.MonkeyPatch.context() as patches:

@@ -11,7 +11,8 @@ import pytest
 import sharded_trials as trials
 import tiny
 import torch
-from runs_on_disk import PROCESSES, forked_rank, log, on_all_ranks, run, scripted_doctor
+from devices import CUDA
+from runs_on_disk import PROCESSES, forked_rank, let_ranks_share_a_gpu, log, on_all_ranks, run, scripted_doctor
 from transformers import AutoModelForCausalLM
 
 import whyrl
@@ -25,6 +26,7 @@ TWO = "parallel.devices=2"
 @pytest.fixture(autouse=True)
 def forked_ranks(monkeypatch):
     monkeypatch.setattr(world, "child", forked_rank)
+    let_ranks_share_a_gpu(monkeypatch.setattr)
 
 
 def write_recipe(folder, model, **changes):
@@ -83,13 +85,15 @@ def test_warm_start_drift_overlap_and_rollbacks_go_as_in_one_process(tiny_model,
         ("stuck", "Rank 1 of 2 did not answer", "collective-hang"),
     ],
 )
-def test_a_lost_rank_ends_the_job_with_a_diagnosis(tiny_model, tmp_path, kind, said, cause):
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_a_lost_rank_ends_the_job_with_a_diagnosis(tiny_model, tmp_path, device, kind, said, cause):
     def fail_rank_1(trainer):
         if kind == "stuck":
             trainer.learner.ranks.timeout = 0.2
         on_all_ranks(trainer.learner, trials.fail_rank_1, kind)
 
-    recipe, folder = write_recipe(tmp_path, tiny_model(), train__checkpoint_every=1), tmp_path / "run"
+    recipe = write_recipe(tmp_path, tiny_model(), model__device=device, train__checkpoint_every=1)
+    folder = tmp_path / "run"
     with pytest.raises(RankLostError, match=said):
         run(recipe, folder, TWO, fault=after_step(2, fail_rank_1))
     assert said in (folder / "crash.txt").read_text() and (folder / "postmortem.md").exists()

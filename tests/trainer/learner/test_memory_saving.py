@@ -7,6 +7,7 @@ import pytest
 import sharded_trials as trials
 import tiny
 import torch
+from devices import CUDA
 from learner_trials import edge_case_rollout, flat, perturb_policy
 from runs_on_disk import assert_same_run, log, on_all_ranks, run
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,10 +29,9 @@ OPTIONS = {
     "fp8-and-8-bit": EIGHT_BIT | {"learner__fp8": True, "model__precision": "bf16"},
     "all-that-saves-memory": QLORA | EIGHT_BIT | {"learner__offload": True},
 }
-a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=a_gpu)])
+@pytest.fixture(params=["cpu", CUDA])
 def device(request, monkeypatch):
     """As a recipe's setting. Offload is refused on a CPU that is asked for by name."""
     if request.param == "cuda":

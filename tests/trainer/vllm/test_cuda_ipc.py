@@ -3,6 +3,7 @@
 import pytest
 import tiny
 import torch
+from devices import NEEDS_CUDA
 from ipc_reader import read_updates
 from learner_trials import perturb_policy
 from runs_on_disk import PROCESSES
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 from whyrl.trainer.learner.saving import save_learner
 from whyrl.trainer.vllm.ipc import IpcTransfer
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+pytestmark = NEEDS_CUDA
 
 
 class Reader:
