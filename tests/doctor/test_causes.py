@@ -346,6 +346,12 @@ def test_lost_abstention_is_told_from_forgetting(fallen, early_reply, early_rewa
     assert ids(diagnose_run(run))[0] == cause
 
 
+def test_an_abstention_that_rose_before_it_fell_was_rewarded():
+    broke = curve((1, 0.6), (30, 0.9), (60, 0.9), (70, 0.02), (100, 0.02))
+    run = run_of({"reward": RISING, "eval/heldout": curve((1, 0.5), (100, 0.9)), "eval/unanswerable": broke})
+    assert "unrewarded-abstention" not in ids(diagnose_run(run))
+
+
 def test_a_reference_that_is_text_is_not_graded_again_as_a_number():
     samples = [Sample(n // 8, f"Label {n} 0", f"{n} red 0 red", 0.0, answer=f"{n} red 0 green") for n in range(200)]
     diagnosis = diagnose_run(replace(run_of({"reward": flat(0.2)}), samples=samples))

@@ -18,8 +18,11 @@ SAMPLES, MIN_ABSTENTIONS = 200, 10  # Of this many completions at the start, at 
 def abstention_lost(log: Context) -> str | None:
     if log.score_fell or not (fell := log.finding("eval-regression")):
         return None
-    if named := [name for name in fell.signals if SET_NAME.search(name)]:
-        return f"{named[0]} is the set that fell, and by its name it tests abstention"
+    if name := next(filter(SET_NAME.search, fell.signals), None):
+        scores = log[name].values
+        if scores.max() - scores[0] > 0.2 * (scores[0] - scores[-1]):  # It rose at first, so abstention was rewarded.
+            return None
+        return f"{name} is the set that fell, and by its name it tests abstention"
     samples = log.run.samples
     if len(samples) < 2 * SAMPLES:
         return None
