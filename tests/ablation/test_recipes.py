@@ -24,7 +24,7 @@ from whyrl.doctor.experiment.result import format_changes
 from whyrl.errors import InputError
 from whyrl.recipe.load import parse_override
 from whyrl.runs.checkpoint import checksums
-from whyrl.runs.folder import RunFolder
+from whyrl.runs.folder import RunFolder, read_lines
 from whyrl.runs.records import read_interventions
 from whyrl.trainer import checkpoint
 from whyrl.trainer.ablation import recovery
@@ -190,6 +190,14 @@ def test_a_sweep_reports_what_each_arm_does_to_a_regression_set(tiny_model, tmp_
     assert "On `words`, control fell" in result["summary"]
     assert "arm-1 beats it" in result["summary"]
     assert "Regression sets" in (out / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_sweep_logs_learning_curves_only_if_it_is_asked_to(tiny_model, tmp_path):
+    recipe = write_recipe(tmp_path, tiny_model(), train__steps=2, eval__every=1)
+    for name, flags, steps in (("plain", (), [0, 2]), ("curves", ("--set", "eval.every=1"), [0, 1, 2])):
+        for arm in ablate(recipe, tmp_path / name, "--try", "train.lr=1e-7", *flags)["arms"]:
+            rows = read_lines(RunFolder(Path(arm["folder"])).metrics)
+            assert [row["step"] for row in rows if "eval/heldout" in row] == steps
 
 
 def test_a_mixture_is_printed_as_try_takes_it():

@@ -130,6 +130,8 @@ def sweep_recipe(request: AblationRequest) -> AblationResult:
         grading = grading_of(recipe, count_items(setup)[recipe.target_set])
         runner = RecipeRunner(recipe, request.out, None, grading, execute, request.seeds, request.quiet)
         runner.notes += describe_judge(recipe, None, "")
+        if "eval.every" in dict(map(parse_override, request.overrides)):
+            runner.eval_every = recipe.eval.every
         arms = request.print_plan(plan, runner)
         result = with_regression_sets(conclude(plan, arms, run_sweep(plan, arms), runner, []), recipe)
         write_outputs(request.out, result, Path(request.source).name, lambda arm: read(arm.folder)[0])

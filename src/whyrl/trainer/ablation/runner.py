@@ -24,8 +24,8 @@ from whyrl.trainer.ablation.jobs import Job
 from whyrl.trainer.manifest import digest
 from whyrl.trainer.parent import Parent, require_forkable
 
-# An arm is evaluated only at its looks, and nothing may stop it, roll it back or send it to a tracker.
-ARM_SETTINGS = {"guard.mode": "off", "eval.every": 0, "train.log_to": [], "train.keep_checkpoints": 1}
+# Nothing may stop an arm, roll it back or send it to a tracker.
+ARM_SETTINGS = {"guard.mode": "off", "train.log_to": [], "train.keep_checkpoints": 1}
 SAMPLES, MAX_SAMPLES_PER_ITEM = 500, 8  # A small held-out set is sampled until it gives about this many scores.
 
 
@@ -54,6 +54,7 @@ class RecipeRunner:
     seeds: int = 1
     quiet: bool = False
     notes: list[str] = field(default_factory=list)
+    eval_every: int = 0  # With 0, an arm is evaluated only at its looks.
     trained_on: set[str] | None = None  # These held-out items are in the control's training data.
 
     def accepts(self, changes: Changes) -> bool:
@@ -88,7 +89,8 @@ class RecipeRunner:
             remove_folder(self.folder(arm, seed) / "checkpoints")
 
     def arm_recipe(self, changes: Changes, seed: int) -> Recipe:
-        return revised(self.recipe, ARM_SETTINGS | changes | {"seed": (self.recipe.seed + seed) % 2**32})
+        own = {"seed": (self.recipe.seed + seed) % 2**32, "eval.every": self.eval_every}
+        return revised(self.recipe, ARM_SETTINGS | changes | own)
 
     def job(self, arm: Arm, seed: int, until: int) -> Job:
         recipe, folder = self.arm_recipe(arm.candidate.changes, seed), self.folder(arm, seed)
