@@ -13,7 +13,7 @@ from whyrl.trainer.models.truncation import Truncation
 from whyrl.trainer.rollout.episode import Episode, Segment
 
 TOKEN_FIELDS = {"ids": torch.int32, "mask": torch.bool, "logprobs": torch.float64}
-EPISODE_FIELDS = ("group", "stop", "reward", "rewards", "kept", "turns", "turn_rewards")
+EPISODE_FIELDS = ("group", "stop", "reward", "rewards", "kept", "turns", "turn_rewards", "withheld")
 
 
 def broadcast_episodes(ranks: Ranks, episodes: list[Episode]) -> list[Episode]:

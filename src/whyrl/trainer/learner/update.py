@@ -162,9 +162,12 @@ def token_advantages(batch: Batch, rewards: Tensor, baseline: str) -> Tensor:  #
     if not any(any(episode.turn_rewards) for episode in episodes):
         return group_advantages(rewards, groups, baseline)[batch.tokens.episode]
     max_turns = max(len(episode.turns) for episode in episodes)
-    turn_rewards = [episode.turn_rewards + [0.0] * (max_turns - len(episode.turn_rewards)) for episode in episodes]
+    turn_rewards, withheld = (
+        torch.tensor([row + [0.0] * (max_turns - len(row)) for row in rows], dtype=torch.float64)
+        for rows in ([episode.turn_rewards for episode in episodes], [episode.withheld for episode in episodes])
+    )
     token_turns = [turn for episode in episodes for turn, length in enumerate(episode.turns) for _ in range(length)]
-    by_turn = turn_advantages(rewards, torch.tensor(turn_rewards, dtype=torch.float64), groups, baseline)
+    by_turn = turn_advantages(rewards, turn_rewards, groups, baseline, withheld)
     return by_turn[batch.tokens.episode, torch.tensor(token_turns)]
 
 

@@ -40,12 +40,15 @@ def decoupled_advantages(components: Tensor, weights: Tensor, scored: Tensor, gr
     return (total / (total[scored].std() + STD_EPS) if total.any() else total).float()
 
 
-def turn_advantages(rewards: Tensor, turn_rewards: Tensor, groups: Tensor, baseline: str) -> Tensor:
+def turn_advantages(
+    rewards: Tensor, turn_rewards: Tensor, groups: Tensor, baseline: str, withheld: Tensor | float = 0.0
+) -> Tensor:
     """Return each turn's reward-to-go relative to its group's from the same turn on, as [episodes, turns].
 
-    `rewards` are totals, which include `turn_rewards`. Those are [episodes, turns], and 0 past an episode's end.
+    `rewards` are totals, which include `turn_rewards`. Those are [episodes, turns], and 0 past an episode's end. So is
+    `withheld`, the part of its reward-to-go for which a turn gets no credit.
     """
-    reward_to_go = rewards[:, None] - (turn_rewards.cumsum(1) - turn_rewards)
+    reward_to_go = rewards[:, None] - (turn_rewards.cumsum(1) - turn_rewards) - withheld
     return torch.stack([group_advantages(column, groups, baseline) for column in reward_to_go.T], dim=1)
 
 

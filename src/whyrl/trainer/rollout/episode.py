@@ -66,6 +66,7 @@ class Episode:
     advantage: float = 0.0  # the mean over its tokens, once it has been trained on
     turns: list[int] = field(default_factory=list)  # the number of tokens generated in each
     turn_rewards: list[float] = field(default_factory=list)  # one per turn, or none. `reward` includes them
+    withheld: list[float] = field(default_factory=list)  # per turn, or none: later rewards that it gets no credit for
     # Only where there is an environment:
     messages: list[Message] = field(default_factory=list)
     tools: list[dict[str, Any]] = field(default_factory=list)  # their schemas
