@@ -577,6 +577,8 @@ class VerifierConfig(Section):
     """This OpenAI-compatible server runs the verifier, as in `http://localhost:8000/v1`. By default whyrl loads it."""
     api_key_env: Annotated[str, EVAL_OPTION, RESUMABLE, Trait.PROGRAM, LOCAL_VERIFIER] = ""
     """The environment variable of this name holds the server's key. By default no key is sent."""
+    prefill: Annotated[bool, EVAL_OPTION, LOCAL_VERIFIER] = False
+    """whyrl writes the score tag, as it does locally. The server must take `continue_final_message`, as vLLM does."""
     criteria: Annotated[list[str], EVAL_OPTION, Trait.MULTILINE] = Field(
         ["The agent solves the task correctly."], min_length=1, max_length=20
     )
@@ -591,8 +593,14 @@ class VerifierConfig(Section):
     """This many analyses are sampled per criterion, and their scores are averaged."""
     weight: Annotated[float, DISTILL] = Field(0.0, ge=0)
     """The score, from 0 to 1, times this weight is added to the reward. With 0, the score is only logged."""
+    discount: Annotated[float, unused_if("verifier.weight", 0), unused_unless("verifier.per", "turn")] = Field(
+        0.0, ge=0, le=1
+    )
+    """A turn is credited with its own change in score, and with each later change times this per turn between them."""
     trial_prompts: Annotated[int, unused_if("verifier.weight", 0)] = Field(0, ge=0)
     """Before step 1 the verifier must beat chance on this many prompts. 0 means 32, or 64 if few groups are mixed."""
+    trial_set: Annotated[str, unused_if("verifier.weight", 0)] = ""
+    """That trial takes its prompts from this set of `task.eval`, such as an easier one, and not the training data."""
     max_chars: Annotated[int, EVAL_OPTION] = Field(24_000, ge=1000)
     """In a transcript with more characters than this, the longest messages have their middle removed."""
     concurrency: Annotated[int, EVAL_OPTION, RESUMABLE, LOCAL_VERIFIER] = Field(16, ge=1, le=1024)

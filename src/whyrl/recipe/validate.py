@@ -195,6 +195,9 @@ def _verifier_errors(recipe: Recipe) -> Iterator[str]:
         )
     if verifier.api_key_env and not verifier.api_key_env.isidentifier():
         yield "`verifier.api_key_env` should be the name of an environment variable, never the key itself."
+    if verifier.trial_set and not recipe.eval_sets.get(verifier.trial_set):
+        names = ", ".join(name for name, data in recipe.eval_sets.items() if data) or "none"
+        yield f"`verifier.trial_set` should name a set of `task.eval`, which has: {names}."
     if len({criterion.strip() for criterion in verifier.criteria} - {""}) < len(verifier.criteria):
         yield "`verifier.criteria` has an empty or a repeated entry. Remove it."
 

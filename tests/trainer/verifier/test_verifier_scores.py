@@ -87,17 +87,17 @@ def test_no_text_can_forge_a_tag():
 
 
 def test_the_verifier_sees_no_reference_and_no_later_turn():
-    assert "SECRET" not in build_views(reply("42"))[0].prompt("It is right.", 5000, False)
+    assert "SECRET" not in build_views(reply("42"))[-1].prompt("It is right.", 5000, False)
     prompts = [view.prompt("It is right.", 5000, False) for view in build_views(dialogue("one!", "two!"))]
     seen = [[text in prompt for text in ("<result>one!", "two!", "Found.")] for prompt in prompts]
-    assert seen == [[True, False, False], [True, True, False], [True, True, True]]
+    assert seen == [[False, False, False], [True, False, False], [True, True, False], [True, True, True]]
 
 
 def test_examples_in_the_prompt_are_not_the_agents_turns():
     episode = reply("42", stop="length")
     shots = [{"role": role, "content": text} for role, text in (("user", "1+1"), ("assistant", "2"), ("user", "6x7"))]
     episode.problem = Problem("1", shots, None)
-    (view,) = build_views(episode, "Be brief.")
+    _, view = build_views(episode, "Be brief.")
     assert [block.tag for block in view.blocks] == ["system", "user", "example", "user", "agent"]
     assert "cut off" in view.state
 
@@ -135,7 +135,9 @@ def test_a_local_score_is_that_of_the_stock_forward_pass(tmp_path, architecture)
     expected = [
         sum(by_hand(view.prompt(each, 24_000, False)) for each in criteria) / 2 for view in build_views(episode)
     ]
-    assert judgement.turns == pytest.approx(expected, abs=1e-4) and judgement.score == judgement.turns[-1]
+    assert [judgement.start, *judgement.turns] == pytest.approx(
+        expected, abs=1e-4
+    ) and judgement.score == judgement.turns[-1]
 
 
 def test_criteria_and_turns_share_their_prefixes(byte_model, monkeypatch):
@@ -150,7 +152,7 @@ def test_criteria_and_turns_share_their_prefixes(byte_model, monkeypatch):
 
 def test_local_repeats_differ_and_can_be_reproduced(byte_model):
     verifier = open_judge(recipe_with(byte_model, analysis_tokens=6, repeats=4))
-    (questions,) = verifier.build_queries(build_views(reply("42"))[0], group=0)
+    (questions,) = verifier.build_queries(build_views(reply("42"))[-1], group=0)
     scores = verifier.scorer.score(questions)
     assert len(set(scores)) > 2 and verifier.scorer.score(questions) == scores
     first, second = verifier([reply("42"), reply("42")])
@@ -169,7 +171,7 @@ def test_a_local_analysis_is_cut_at_its_last_tag_and_its_thought_is_closed(byte_
 
 def test_a_transcript_is_shortened_to_the_local_models_context(byte_model):
     verifier = open_judge(recipe_with(byte_model))
-    prompt = verifier.prompt(build_views(reply("é" * 20_000 + "42"))[0], "It is right.")
+    prompt = verifier.prompt(build_views(reply("é" * 20_000 + "42"))[-1], "It is right.")
     assert 5000 < len(verifier.scorer.prompt_ids(prompt)) < 8192 and "left out" in prompt and "42</agent>" in prompt
 
 

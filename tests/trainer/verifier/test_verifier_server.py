@@ -81,6 +81,22 @@ def test_a_reply_without_a_score_is_an_error_and_is_not_retried(server, reply, r
     assert reason in ask(server).reason and len(server.requests) == 1
 
 
+def test_with_prefill_the_server_continues_from_the_tag(server):
+    server.answer = lambda _: completion(LETTERS, finish="length")
+    assert ask(server, prefill=True) == pytest.approx(0.75)
+    (request,) = server.requests
+    assert request["messages"][1:] == [{"role": "assistant", "content": "<score>"}]
+    assert (request["continue_final_message"], request["add_generation_prompt"]) == (True, False)
+
+
+def test_with_prefill_an_analysis_that_was_cut_off_is_scored_and_a_failed_one_is_not(server):
+    replies = [completion("It seems", " right, but", finish="length"), completion(LETTERS), (400, "too long")]
+    server.answer = lambda _: replies.pop(0)
+    assert ask(server, prefill=True, analysis_tokens=2) == pytest.approx(0.75)
+    assert server.requests[1]["messages"][1]["content"] == "It seems right, but\n<score>"
+    assert "too long" in ask(server, prefill=True, analysis_tokens=2).reason
+
+
 def test_retry_after_is_honoured_up_to_the_longest_pause(server, monkeypatch):
     replies, pauses = [(429, "", ("Retry-After", "7")), (503, "", ("Retry-After", "9999")), verdict(0.25)], []
     monkeypatch.setattr(time, "sleep", pauses.append)

@@ -89,13 +89,17 @@ def metrics(run, timeless=lambda key: not key.startswith("time/")):
 def test_logging_shows_the_wrong_turn_and_changes_no_reward(play):
     episode = play([8, 9, 3])
     turns = pytest.approx([0.8, 0.9, 0.3, 0.1])
-    assert episode.extra["verifier"] == {"score": pytest.approx(0.1), "turns": turns, "wrong_turn": 3}
+    assert episode.extra["verifier"] == {"score": pytest.approx(0.1), "turns": turns, "wrong_turn": 3, "start": 0.5}
     assert (episode.reward, episode.turn_rewards, episode.rewards) == (0, [0] * 4, {"correct": 0, "turns": 0})
     assert play([8, 3], per="episode").extra["verifier"] == {
         "score": pytest.approx(0.1),
         "turns": [],
         "wrong_turn": None,
     }
+
+
+def test_the_first_turn_can_be_the_wrong_one(play):
+    assert play([2, 2]).extra["verifier"]["wrong_turn"] == 1
 
 
 def test_more_turns_add_no_reward(play):
@@ -111,19 +115,27 @@ def test_shaping_joins_the_environments_own_turn_rewards(play):
     assert episode.turn_rewards == pytest.approx([0.7 + 0.125, -0.6]) and episode.reward == pytest.approx(0.225)
 
 
-def test_the_turn_that_lowers_the_score_gets_the_negative_advantage(play):
-    episodes = [play([9], weight=1.0), play([1], weight=1.0)]  # they end alike
+@pytest.mark.parametrize(("discount", "lead"), [({}, 0.4), ({"discount": 0.5}, 0.2), ({"discount": 1.0}, 0.0)])
+def test_a_turn_is_credited_with_its_own_score_unless_later_changes_cancel_it(play, discount, lead):
+    episodes = [play([level], weight=1.0, **discount) for level in (9, 1)]  # they end alike
     batch = Batch.of(episodes, 1.0, 2048)
     advantages = token_advantages(batch, torch.tensor([episode.reward for episode in episodes]), "group-mean")
     first, last = ([advantages[span[index]].item() for span in batch.spans] for index in (0, -1))
-    assert first == pytest.approx([0, 0], abs=1e-6) and last == pytest.approx([-0.4, 0.4])
+    assert first == pytest.approx([lead, -lead], abs=1e-6) and last == pytest.approx([-0.4, 0.4])
+
+
+def test_the_environments_turn_rewards_still_reach_earlier_turns(play):
+    episodes = [play([5, level], weight=1.0) for level in (7, 6)]  # Only level 7 has a turn reward, of 0.125.
+    batch = Batch.of(episodes, 1.0, 2048)
+    advantages = token_advantages(batch, torch.tensor([episode.reward for episode in episodes]), "group-mean")
+    assert advantages[batch.spans[0][0]].item() == pytest.approx(0.125 / 2)
 
 
 def test_a_verifier_error_unscores_the_episode_only_if_the_verifier_has_a_weight(play, server):
     assert play([0], weight=1.0).reward == pytest.approx(0.1)  # on the way, it costs only that turn's share
     server.answer = down_after_the_trial
     logged, weighted = play([8]), play([8], weight=1.0)
-    assert logged.extra["verifier"] == {"score": None, "turns": [None, None], "wrong_turn": None}
+    assert logged.extra["verifier"] == {"score": None, "turns": [None, None], "wrong_turn": None, "start": None}
     assert (logged.reward, logged.error) == (0, None) and "too long" in logged.extra["verifier_error"]
     assert weighted.reward is None and "too long" in weighted.error
 
@@ -172,6 +184,19 @@ def test_a_harmful_verifier_is_refused_and_can_still_be_logged(tmp_path, recipe,
     assert not json.loads((run / "verifier.json").read_text())["beats_chance"] and not (run / "crash.txt").exists()
     train(load_recipe(path, ["verifier.weight=0"]), run, resume=True, quiet=True)
     assert metrics(run)[1]["unscored"] == 0
+
+
+def test_a_trial_set_stands_in_for_the_training_data_in_train_and_check(tmp_path, recipe, server):
+    (easy := tmp_path / "easy.jsonl").write_text("".join(f'{{"prompt": "{n}+9=?"}}\n' for n in range(9)))
+    trial = {"task__eval": str(easy), "verifier__weight": 0.5, "verifier__trial_prompts": 8, "train__steps": 1}
+    with pytest.raises(InputError, match="which has: heldout"):
+        load_recipe(recipe(verifier__trial_set="easy", **trial))
+    path = recipe(verifier__trial_set="heldout", **trial)
+    checked = json.loads(CliRunner().invoke(app, ["check", str(path), "--limit", "2", "--json"]).stdout)["verifier"]
+    assert all("+9=?" in request["messages"][0]["content"] for request in server.requests[1:])
+    train(load_recipe(path), tmp_path / "run", quiet=True)
+    stored = json.loads((tmp_path / "run/verifier.json").read_text())
+    assert stored["beats_chance"] and stored["episodes"] == checked["episodes"] == 8 * 4
 
 
 def test_nothing_loads_weights_before_the_cheap_checks_pass(tmp_path, recipe, server, byte_model, monkeypatch):

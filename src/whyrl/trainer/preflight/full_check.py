@@ -45,7 +45,7 @@ from whyrl.trainer.preflight.reward_variance import (
 )
 from whyrl.trainer.preflight.rewards import probe_reward, require_working_reward
 from whyrl.trainer.preflight.teacher import TASKS, TeacherSurvey, judge_losses, judge_teacher, survey_teacher
-from whyrl.trainer.preflight.verifier import try_verifier
+from whyrl.trainer.preflight.verifier import sample_trial_set, try_verifier
 from whyrl.trainer.preflight.word_answers import require_gradable_answers
 from whyrl.trainer.prompt_stream import next_problems
 from whyrl.trainer.rollout.episode import Episode
@@ -227,7 +227,8 @@ def check_starting_model(
     verifier = None
     if setup.verifier:
         progress("Comparing the verifier's scores with the true outcomes")
-        verifier, doubts = try_verifier(setup.verifier, flatten(groups))
+        trial = sample_trial_set(setup, sampler) if recipe.verifier.trial_set else groups
+        verifier, doubts = try_verifier(setup.verifier, flatten(trial))
         findings += doubts
     written = write_teachable(teachable, recipe, teachable_problems) if teachable else None
 

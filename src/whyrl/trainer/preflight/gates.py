@@ -13,10 +13,11 @@ from whyrl.trainer.preflight.initial_rollouts import Group, flatten, sample
 from whyrl.trainer.preflight.inputs import check_inputs
 from whyrl.trainer.preflight.logprob_parity import measure_fidelity
 from whyrl.trainer.preflight.rewards import probe_reward, require_working_reward
-from whyrl.trainer.preflight.verifier import MOST_UNSCORED, try_verifier
+from whyrl.trainer.preflight.verifier import MOST_UNSCORED, sample_trial_set, try_verifier
 from whyrl.trainer.prompt_stream import next_problems
 from whyrl.trainer.setup import RunSetup
 from whyrl.trainer.trainer import Trainer
+from whyrl.trainer.verifier.agreement import FEW_PROBLEMS
 
 QUICK_REFERENCES = 100  # Only this many of each set are parsed, since a formula takes milliseconds.
 GROUPS = 32
@@ -70,6 +71,9 @@ def require_verifier_agreement(trainer: Trainer) -> None:
         return
     is_undecided = measured.unscored < MOST_UNSCORED and not measured.is_backwards
     more = f"measure it on more prompts with --set verifier.trial_prompts={4 * len(groups)}, " * is_undecided
+    more += (
+        "measure it on easier problems with `verifier.trial_set`, " * (measured.within.n < FEW_PROBLEMS) * is_undecided
+    )
     raise PreflightFailed(
         f"verifier.weight: the verifier {reason}, so training did not begin. See {file}.\n"
         f"Fix `[verifier]`, {more}or only log its scores with --set verifier.weight=0. "
@@ -80,6 +84,8 @@ def require_verifier_agreement(trainer: Trainer) -> None:
 def sample_first_groups(trainer: Trainer) -> list[Group]:
     """Sample with the prompts and seeds of `whyrl check`. How many never depends on the verifier's scores."""
     setup = trainer.setup
+    if setup.recipe.verifier.trial_set:
+        return sample_trial_set(setup, trainer.rollouts.sampler)
     asked = setup.recipe.verifier.trial_prompts
     groups = sample(setup, trainer.rollouts.sampler, next_problems(setup, 0, asked or GROUPS))
     if not asked and sum(map(has_reward_variance, groups)) < ENOUGH:

@@ -5,12 +5,23 @@ from dataclasses import replace
 
 from whyrl.doctor.diagnosis import Finding, Severity
 from whyrl.formatting import counted
+from whyrl.trainer.inference.sampler import Sampler
 from whyrl.trainer.preflight.findings import make_finding
+from whyrl.trainer.preflight.initial_rollouts import Group, sample
 from whyrl.trainer.rollout.episode import Episode
+from whyrl.trainer.setup import RunSetup
 from whyrl.trainer.verifier.agreement import FEW_PROBLEMS, Agreement, agreement
 from whyrl.trainer.verifier.judge import Judge, verify
 
 SOME_UNSCORED, MOST_UNSCORED = 0.05, 0.5
+TRIAL_SET_PROMPTS = 64
+
+
+def sample_trial_set(setup: RunSetup, sampler: Sampler) -> list[Group]:
+    """Sample a group for each of the first problems of `verifier.trial_set`, as training would."""
+    settings = setup.recipe.verifier
+    problems = setup.eval_sets[settings.trial_set][: settings.trial_prompts or TRIAL_SET_PROMPTS]
+    return sample(setup, sampler, dict(enumerate(problems)))
 
 
 def try_verifier(judge: Judge, episodes: list[Episode]) -> tuple[Agreement, list[Finding]]:
@@ -41,7 +52,10 @@ def check_ranking(measured: Agreement, has_weight: bool) -> Iterator[Finding]:
         )
         fix = "Sample more prompts with --limit, or add easier problems."
         if has_weight:
-            fix = "Raise `verifier.trial_prompts`, or add easier problems. Until then, set `verifier.weight = 0`."
+            fix = (
+                "Raise `verifier.trial_prompts`, or name a set of easier problems in `verifier.trial_set`. "
+                "Until then, set `verifier.weight = 0`."
+            )
     else:
         verdict = "worse than chance" if measured.is_backwards else "not shown to be better than chance"
         evidence = (

@@ -34,11 +34,12 @@ class VerifierResult:
     score: float | None  # This is the score of the whole episode, or None if it is unscored.
     turns: list[float | None]  # There is a score after each turn, ending with `score`, if turns are judged.
     error: str | None = None  # This is the latest error that left a score missing.
+    start: float | None = None  # This is the score before the first turn, if turns are judged.
 
     @property
     def wrong_turn(self) -> int | None:
         """Return the turn, from 1, after which the score fell most, or None if it never fell by a whole letter."""
-        steps = enumerate(pairwise(self.turns), start=2)
+        steps = enumerate(pairwise([self.start, *self.turns]), start=1)
         drops = {turn: a - b for turn, (a, b) in steps if a is not None and b is not None and a - b >= MIN_DROP - 1e-9}
         return max(drops, key=drops.__getitem__, default=None)
 
@@ -56,7 +57,7 @@ class Judge:
         """Return what decides the score of a query. A server's address does not, since it may change on resume."""
         settings = self.recipe.verifier
         if not isinstance(self.scorer, LocalScorer):
-            return hash_of(settings.name, settings.analysis_tokens)
+            return hash_of(settings.name, settings.analysis_tokens, *["prefill"] * settings.prefill)
         weights = self.scorer.source.commit or weights_hash(self.scorer.source)
         return hash_of(weights, self.recipe.model.precision, settings.analysis_tokens)
 
@@ -82,7 +83,7 @@ class Judge:
             scores = [None if isinstance(mean, VerifierError) else mean for mean in means]
             reasons = [mean.reason for mean in means if isinstance(mean, VerifierError)]
             error = f"The verifier failed: {reasons[-1]}." if reasons else None
-            results.append(VerifierResult(scores[-1], scores if per_turn else [], error))
+            results.append(VerifierResult(scores[-1], scores[1:], error, scores[0] if per_turn else None))
         return results
 
     def ask(self, queries: list[ScoreQuery]) -> dict[ScoreQuery, float | VerifierError]:
@@ -160,20 +161,22 @@ def verify(verifier: Judge, episodes: list[Episode]) -> None:
     completed = [episode for episode in episodes if episode.stop != "fault"]
     for episode, result in zip(completed, verifier(completed), strict=True):
         record = {"score": result.score, "turns": result.turns, "wrong_turn": result.wrong_turn}
+        record |= {"start": result.start} if result.turns else {}
         episode.extra |= {"verifier": record} | ({"verifier_error": result.error} if result.error else {})
         if weight := verifier.recipe.verifier.weight:
-            add_verifier_reward(episode, result, weight)
+            add_verifier_reward(episode, result, weight, verifier.recipe.verifier.discount)
 
 
-def add_verifier_reward(episode: Episode, result: VerifierResult, weight: float) -> None:
+def add_verifier_reward(episode: Episode, result: VerifierResult, weight: float, discount: float) -> None:
     episode.rewards["verifier"] = result.score
     if result.score is None:  # With only the rest of its reward, it would be penalised as if it had scored 0.
         episode.reward, episode.error = None, episode.error or result.error
     elif episode.reward is not None:
         episode.reward += weight * result.score
         if result.turns:
-            pairs = zip(episode.turn_rewards, score_changes(result.turns), strict=True)
-            episode.turn_rewards = [own + weight * change for own, change in pairs]
+            changes = [weight * change for change in score_changes(result.turns)]
+            episode.turn_rewards = [own + change for own, change in zip(episode.turn_rewards, changes, strict=True)]
+            episode.withheld = withheld_changes(changes, discount)
 
 
 def score_changes(scores: list[float | None]) -> list[float]:
@@ -182,3 +185,15 @@ def score_changes(scores: list[float | None]) -> list[float]:
     for score in scores:
         levels.append(levels[-1] if score is None else score)
     return [after - before for before, after in pairwise(levels)]
+
+
+def withheld_changes(changes: list[float], discount: float) -> list[float]:
+    """Return how much of the later changes each turn gets no credit for.
+
+    Undiscounted, the changes from a turn onwards sum to the last score less the one before that turn. Its own score
+    would cancel, and it would be credited no more precisely than by one score for the episode.
+    """
+    return [
+        math.fsum((1 - discount**distance) * change for distance, change in enumerate(changes[turn:]))
+        for turn in range(len(changes))
+    ]

@@ -14,7 +14,7 @@ from whyrl.trainer.models.packing import shared_prefix
 from whyrl.trainer.models.policy import Policy, load_policy
 from whyrl.trainer.rollout import reasoning
 from whyrl.trainer.rollout.chat import Chat
-from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, ScoreQuery, VerifierError, expected_score
+from whyrl.trainer.verifier.prompt import TOP_LOGPROBS, ScoreQuery, VerifierError, expected_score, up_to_tag
 
 SPARE_TOKENS = 32  # Context is reserved for the tag, and for an analysis that grows when it is tokenised again.
 MAX_ROWS = 32  # A forward pass takes this many prompts. Attention copies the shared keys for each.
@@ -56,11 +56,7 @@ class LocalScorer:
         return [self.chat.text(reply.ids) for reply in sampler.sample(requests, self.analysis_tokens, 1.0)]
 
     def reply_prefix(self, prompt: list[int], analysis: str) -> list[int]:
-        """Return the reply up to the score tag. A sampled letter is dropped, since the whole distribution is read."""
-        text = analysis.rpartition(TAG)[0] if TAG in analysis else analysis
-        is_thinking = "<think>" in text or reasoning.opened(self.chat.decode(prompt[-8:]))
-        closing = "</think>\n\n" if is_thinking and "</think>" not in text else ""
-        return self.chat.encode((f"{text.rstrip()}\n" if text.strip() else "") + closing + TAG)
+        return self.chat.encode(up_to_tag(analysis, bool(reasoning.opened(self.chat.decode(prompt[-8:])))))
 
     def split_batches(self, sequences: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
         """Split sequences by token budget. A shared prefix counts once, and a long one leaves room for others."""

@@ -10,12 +10,14 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from whyrl.envs import Message
 from whyrl.envs.fields import as_messages, as_text
 from whyrl.envs.tools import truncate_middle
-from whyrl.trainer.rollout.episode import Episode
+
+if TYPE_CHECKING:  # The lab lists its cases, one of which is built from these prompts, without PyTorch.
+    from whyrl.trainer.rollout.episode import Episode
 
 TAG = "<score>"
 TOP_LOGPROBS = 20  # This many top log-probs are read. OpenAI returns no more, nor does vLLM by default.
@@ -35,6 +37,8 @@ N to S: probably fails it
 T: certainly fails it
 
 Write the letter like this: {TAG} LETTER </score>"""
+UNFINISHED = "The attempt is not over: judge where it is heading."
+FINISHED, CUT_OFF = "The attempt ends here.", "The attempt was cut off here."
 
 # Every tag, ours or a chat template's, opens with one of these; Mistral's and GLM's open with the bracket.
 TAG_OPENER = re.compile(r"[<＜﹤]|\[(?=/?g?[A-Z_]{4,}\])")
@@ -78,6 +82,13 @@ def expected_score(candidates: Iterable[tuple[str, float]]) -> float | VerifierE
     return min(1.0, max(0.0, (expected - 1) / 19))
 
 
+def up_to_tag(analysis: str, is_thinking: bool = False) -> str:
+    """Return the reply up to the score tag. A sampled letter is dropped, since the whole distribution is read."""
+    text = analysis.rpartition(TAG)[0] if TAG in analysis else analysis
+    closing = "</think>\n\n" if (is_thinking or "<think>" in text) and "</think>" not in text else ""
+    return (f"{text.rstrip()}\n" if text.strip() else "") + closing + TAG
+
+
 class TaggedText(NamedTuple):
     tag: str
     text: str  # The text is already escaped.
@@ -97,13 +108,11 @@ class TranscriptView:
         return "\n".join([INSTRUCTIONS, "", "<transcript>", *lines, "</transcript>", ending])
 
 
-TRIAL_VIEW = TranscriptView(
-    [TaggedText("user", "What is 2 + 2?"), TaggedText("agent", "It is 4.")], "The attempt ends here."
-)
+TRIAL_VIEW = TranscriptView([TaggedText("user", "What is 2 + 2?"), TaggedText("agent", "It is 4.")], FINISHED)
 
 
-def build_views(episode: Episode, system_prompt: str = "") -> list[TranscriptView]:
-    """Return a view for each turn, which includes the responses to that turn and nothing later."""
+def build_views(episode: "Episode", system_prompt: str = "") -> list[TranscriptView]:
+    """Return a view of the opening, and one for each turn, with the responses to that turn and nothing later."""
     reply = {"role": "assistant", "content": episode.completion}
     messages = episode.messages or [*as_messages(episode.problem.prompt, "user"), reply]
     if system_prompt and messages[0]["role"] != "system":
@@ -113,11 +122,10 @@ def build_views(episode: Episode, system_prompt: str = "") -> list[TranscriptVie
     tools = [f"{tool['function']['name']}: {tool['function'].get('description', '')}" for tool in episode.tools]
     opening = [TaggedText("tools", escape("\n".join(tools)))] if tools else []
     parts = [as_blocks(message, index in own) for index, message in enumerate(messages)]
-    last = "The attempt ends here." if episode.stop == "stop" else "The attempt was cut off here."
-    states = ["The attempt is not over: judge where it is heading."] * (len(own) - 1) + [last]
+    states = [UNFINISHED] * len(own) + [FINISHED if episode.stop == "stop" else CUT_OFF]
     return [
         TranscriptView(opening + [block for part in parts[:end] for block in part], state)
-        for end, state in zip([*own[1:], len(messages)], states, strict=True)
+        for end, state in zip([*own, len(messages)], states, strict=True)
     ]
 
 

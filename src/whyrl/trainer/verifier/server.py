@@ -1,4 +1,4 @@
-"""This verifier calls `/chat/completions`. It sends only fields that both OpenAI and vLLM document."""
+"""This verifier calls `/chat/completions`. Without `prefill`, it sends only fields that OpenAI documents."""
 
 import json
 import os
@@ -6,18 +6,20 @@ import re
 import textwrap
 import time
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from multiprocessing.pool import ThreadPool
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 
 from whyrl.errors import InputError
 from whyrl.recipe.sections import VerifierConfig
 from whyrl.retry import TransientError, with_retries
-from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, ScoreQuery, VerifierError, expected_score
+from whyrl.trainer.verifier.prompt import TAG, TOP_LOGPROBS, ScoreQuery, VerifierError, expected_score, up_to_tag
+
+Read = TypeVar("Read")
 
 ATTEMPTS = 4
 FIRST_PAUSE = 1.0  # Each later pause is twice as many seconds, unless the server sends Retry-After.
@@ -25,6 +27,7 @@ TRANSIENT_STATUSES = (408, 409, 429, 500, 502, 503, 504)
 MAX_FAILURES = 8  # After this many queries in a row exhaust their attempts, the rest are not sent.
 SCORE_TOKENS = 24  # The reply may be this much longer than the analysis.
 MAX_REPLY_BYTES = 2**27  # With its twenty candidates, a token takes about 2 kB.
+NO_LOGPROBS = VerifierError("its reply has no log-probs. The server and model must offer `logprobs` and `top_logprobs`")
 
 
 class HttpVerifierBackend:
@@ -57,23 +60,29 @@ class HttpVerifierBackend:
             return VerifierError(f"the server failed on {MAX_FAILURES} questions in a row, so this one was not sent")
         pauses = [FIRST_PAUSE * 2**retry for retry in range(ATTEMPTS - 1)]
         try:
-            score = with_retries(partial(self.post, client, question), pauses)
+            score = with_retries(partial(self.request_score, client, question), pauses)
         except TransientError as error:
             self.failures += 1
             return VerifierError(f"after {ATTEMPTS} attempts, {error}")
         self.failures = 0
         return score
 
-    def post(self, client: httpx.Client, question: ScoreQuery) -> float | VerifierError:
-        request = {
-            "model": self.settings.name,
-            "messages": [{"role": "user", "content": question.prompt}],
-            "max_completion_tokens": self.settings.analysis_tokens + SCORE_TOKENS,
-            "temperature": 1.0,
-            "seed": question.seed % 2**31,
-            "logprobs": True,
-            "top_logprobs": TOP_LOGPROBS,
-        }
+    def request_score(self, client: httpx.Client, question: ScoreQuery) -> float | VerifierError:
+        messages, tokens = [{"role": "user", "content": question.prompt}], self.settings.analysis_tokens
+        plain = {"model": self.settings.name, "messages": messages, "temperature": 1.0, "seed": question.seed % 2**31}
+        scored = plain | {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
+        if not self.settings.prefill:
+            return self.post(client, scored | {"max_completion_tokens": tokens + SCORE_TOKENS}, read_choice)
+        prefix = self.post(client, plain | {"max_completion_tokens": tokens}, read_analysis) if tokens else TAG
+        if isinstance(prefix, VerifierError):
+            return prefix
+        scored |= {"messages": [*messages, {"role": "assistant", "content": prefix}], "max_completion_tokens": 1}
+        scored |= {"continue_final_message": True, "add_generation_prompt": False}
+        return self.post(client, scored, read_continuation)
+
+    def post(
+        self, client: httpx.Client, request: dict[str, Any], read: Callable[[dict[str, Any]], Read]
+    ) -> Read | VerifierError:
         body, deadline = bytearray(), time.monotonic() + self.settings.timeout
         try:
             with client.stream("POST", self.url, json=request) as reply:
@@ -96,7 +105,7 @@ class HttpVerifierBackend:
             retry_after = reply.headers.get("retry-after", "")
             raise TransientError(reason, float(retry_after) if retry_after.isdecimal() else 0.0)
         try:
-            return read_choice(json.loads(body)["choices"][0])
+            return read(json.loads(body)["choices"][0])
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
             return VerifierError(f"its reply is not a chat completion: {self.redact(body.decode(errors='replace'))}")
 
@@ -120,21 +129,37 @@ def read_key(variable: str) -> str:
 def read_choice(choice: dict[str, Any]) -> float | VerifierError:
     """Return the score at the first non-blank token after the reply's last tag."""
     if not (positions := (choice.get("logprobs") or {}).get("content")):
-        return VerifierError(
-            "its reply has no log-probs. The server and model must offer `logprobs` and `top_logprobs`"
-        )
+        return NO_LOGPROBS
     tokens = [position["token"] for position in positions]
     text, ends = "".join(tokens), list(accumulate(map(len, tokens)))
     tags = list(re.finditer(rf"({TAG})\s*(?=\S)", text))
     # A reply that was cut off had not reached its verdict: a tag in its analysis is a quotation.
     if choice.get("finish_reason") == "length" and not text.lstrip().startswith(TAG):
-        return VerifierError("its reply was cut off before the score. Raise `verifier.analysis_tokens`")
+        return VerifierError(
+            "its reply was cut off before the score. Raise `verifier.analysis_tokens`, or set `verifier.prefill`"
+        )
     if not tags:
-        return VerifierError(f"its reply has no {TAG} tag with a letter")
+        return VerifierError(
+            f"its reply has no {TAG} tag with a letter. If the server allows it, set `verifier.prefill`"
+        )
     index = bisect_right(ends, tags[-1].end())
     # Some tokenizers fuse the end of the tag with the letter, as in ">A".
     fused = text[ends[index] - len(tokens[index]) : tags[-1].end(1)]
-    if not (candidates := positions[index].get("top_logprobs")):
+    return score_at(positions[index], fused)
+
+
+def read_analysis(choice: dict[str, Any]) -> str:
+    return up_to_tag(choice["message"]["content"] or "")
+
+
+def read_continuation(choice: dict[str, Any]) -> float | VerifierError:
+    positions = (choice.get("logprobs") or {}).get("content")
+    return score_at(positions[0], "") if positions else NO_LOGPROBS
+
+
+def score_at(position: dict[str, Any], fused: str) -> float | VerifierError:
+    """Return the score from the candidates for one token, each of which starts with `fused`."""
+    if not (candidates := position.get("top_logprobs")):
         return VerifierError("its reply has no `top_logprobs`. The server must offer them")
     return expected_score(
         (each["token"].removeprefix(fused), each["logprob"])
