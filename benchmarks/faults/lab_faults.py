@@ -23,10 +23,11 @@ LAB_FAULTS = {
     "forgetting": "forgetting",
     "no-abstention": "unrewarded-abstention",
     "local-optimum": "unchecked-sharpening",
+    "sparse-reward": "task-too-hard",
 }
 # The learning rate is drawn from the range, and the length from the list. Some cases need their own.
 USUAL_RANGES = (5e-4, 1.5e-3), [60, 80]
-RANGES = {"local-optimum": ((3e-4, 1e-3), [100, 120])}
+RANGES = {"local-optimum": ((3e-4, 1e-3), [100, 120]), "sparse-reward": ((5e-4, 2e-3), [60, 80])}
 RUNS_PER_FAULT = 4
 FIRST_SEED = 1000
 ARMS: tuple[lab.Arm, ...] = ("broken", "fixed")

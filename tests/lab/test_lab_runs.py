@@ -23,14 +23,15 @@ from whyrl.trainer.models import tiny_models
 
 
 def shorten(case):
-    model, *teacher = (replace(each, steps=120 if each.name in ("base", "agent") else 4) for each in case.models)
+    specs = {role: spec for role in ("model", "teacher", "verifier") if (spec := getattr(case, role))}
+    models = {role: replace(spec, steps=120 if spec.name in ("base", "agent") else 4) for role, spec in specs.items()}
 
     def rows(question):
         return [each[:16] for each in case.rows(question)]
 
     files = {name: each[:16] for name, each in case.files().items()}.copy
     case = replace(case, files=files, first_stage={**case.first_stage, "train.steps": 2}) if case.first_stage else case
-    return replace(case, steps=2, model=model, teacher=next(iter(teacher), None), rows=rows)
+    return replace(case, steps=2, rows=rows, **models)
 
 
 PLAIN = shorten(Case("plain", symptom="", cause="", story="", remedy=""))

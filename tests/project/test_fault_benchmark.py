@@ -28,7 +28,7 @@ def test_the_scenarios_are_repeatable_and_cover_many_causes(load):
 def test_the_faults_from_the_lab_are_repeatable_and_vary(load):
     module = load("lab_faults")
     for name, cause in module.LAB_FAULTS.items():
-        assert catalogue.entry(cause).lab == name
+        assert (module.CASES[name].cause, catalogue.entry(cause).kind) == (cause, "cause")
         assert module.draw(name, 0) == module.draw(name, 0) != module.draw(name, 1)
 
 

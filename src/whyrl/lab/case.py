@@ -41,6 +41,7 @@ class Case:
     fault: str = ""  # This names a function in `faults`. The fixed run goes without it.
     model: TinyModelSpec = sums.BASE
     teacher: TinyModelSpec | None = None  # It is copied to `teacher` in the case's folder.
+    verifier: TinyModelSpec | None = None  # It is copied to `verifier` there.
     rows: Callable[[str], tuple[list[sums.Row], list[sums.Row]]] = sums.rows
     question: str = sums.ASK
     prompts: int | None = None  # If set, only this many prompts are trained on.
@@ -57,7 +58,7 @@ class Case:
 
     @property
     def models(self) -> list[TinyModelSpec]:
-        return [self.model, self.teacher] if self.teacher else [self.model]
+        return [model for model in (self.model, self.teacher, self.verifier) if model]
 
     def is_faulty(self, arm: Arm) -> bool:
         """Return whether this arm runs with the case's injected fault."""

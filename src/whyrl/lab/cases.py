@@ -1,6 +1,6 @@
 """The lab's cases are listed in the order in which to look for a cause: data, reward, system, configuration."""
 
-from whyrl.lab import abstention, calculator_data, doubling, forgetting, labelling
+from whyrl.lab import abstention, calculator_data, doubling, forgetting, labelling, sparse_reward
 from whyrl.lab.case import Case
 from whyrl.lab.sums import WORK, builtin_rows
 from whyrl.trainer.models.builtin import MODELS
@@ -203,5 +203,6 @@ RECORDS = [
     forgetting.CASE,
     abstention.CASE,
     labelling.CASE,
+    sparse_reward.CASE,
 ]
 CASES = {case.name: case for case in RECORDS}

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from whyrl.files.atomic import write_atomically
-from whyrl.lab import answer_rewards, bonuses, calculator, faults, sums
+from whyrl.lab import answer_rewards, bonuses, calculator, drill, faults, sums
 from whyrl.lab.case import INJECTED, Arm, Case, Settings
 from whyrl.recipe.load import build_recipe, nest
 from whyrl.recipe.paths import resolve_paths
@@ -32,13 +32,12 @@ def write_inputs(case: Case, folder: Path) -> None:
         replies = {pair: sums.reply(case.question, pair, rng, box=True) for pair in sums.split().train}
         rows = ({"prompt": case.question.format(*pair), "completion": reply} for pair, reply in replies.items())
         write_lines(folder / examples, rows)
-    for rewards in map(Path, (bonuses.__file__, answer_rewards.__file__)):
-        if rewards.name in str(settings):
-            shutil.copyfile(rewards, folder / rewards.name)
-    if settings.get("task.env"):
-        shutil.copyfile(calculator.__file__, folder / "calculator.py")
-    if case.teacher:
-        shutil.copytree(base_model(case.teacher), folder / settings["teacher.name"], dirs_exist_ok=True)
+    for code in map(Path, (bonuses.__file__, answer_rewards.__file__, calculator.__file__, drill.__file__)):
+        if code.name in str(settings):
+            shutil.copyfile(code, folder / code.name)
+    for role, model in (("teacher", case.teacher), ("verifier", case.verifier)):
+        if model:
+            shutil.copytree(base_model(model), folder / settings[f"{role}.name"], dirs_exist_ok=True)
 
 
 def lab_recipe(case: Case, model: Path, settings: Settings, folder: Path, seed: int) -> Recipe:

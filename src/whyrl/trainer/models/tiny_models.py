@@ -20,8 +20,7 @@ from transformers import (
 from whyrl.files.user_dirs import cached
 from whyrl.trainer.models.tiny_spec import TinyModelSpec
 
-SPECIAL = ["<end>", "<user>", "<assistant>", "<unknown>"]
-BATCH, PEAK_LR = 32, 5e-3
+BATCH = 32
 IGNORED = -100  # transformers' label for "no loss here"
 
 
@@ -57,8 +56,8 @@ def new_model(spec: TinyModelSpec, tokenizer: PreTrainedTokenizerFast) -> PreTra
         "vocab_size": len(tokenizer),
         "hidden_size": 64,
         "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 4,
+        "num_attention_heads": spec.heads,
+        "num_key_value_heads": spec.heads,
         "max_position_embeddings": 256,
         "bos_token_id": None,
         "eos_token_id": tokenizer.eos_token_id,
@@ -71,11 +70,12 @@ def new_model(spec: TinyModelSpec, tokenizer: PreTrainedTokenizerFast) -> PreTra
 
 def new_tokenizer(spec: TinyModelSpec) -> PreTrainedTokenizerFast:
     """Return a tokenizer with a token for each word, and for each number under 100."""
-    tokens = [*SPECIAL, *spec.words, *spec.tags, *(f" {number}" for number in range(100))]
+    special = ["<end>", *spec.roles, "<unknown>"]
+    tokens = [*special, *spec.words, *spec.tags, *(f" {number}" for number in range(100))]
     core = Tokenizer(models.WordLevel({token: id for id, token in enumerate(tokens)}, unk_token="<unknown>"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex(r" ?(\\boxed\{|\w+|\S)"), "isolated")
     core.decoder = decoders.Fuse()
-    core.add_special_tokens(SPECIAL)
+    core.add_special_tokens(special)
     core.add_tokens(list(spec.tags))
     named = {"eos_token": "<end>", "pad_token": "<end>", "unk_token": "<unknown>"}
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=spec.template, **named)
@@ -85,7 +85,7 @@ def train_sft(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, spec: 
     """Train on fresh synthetic conversations, mistakes included."""
     rng = random.Random(0)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, PEAK_LR, total_steps=spec.steps, pct_start=0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, spec.peak_lr, total_steps=spec.steps, pct_start=0.1)
     opening = tokenizer.convert_tokens_to_ids("<assistant>")
     balanced = {"output_router_logits": True} if spec.experts else {}  # which adds the balance loss
     for _ in range(spec.steps):

@@ -19,4 +19,7 @@ class TinyModelSpec:
     steps: int
     tags: Sequence[str] = ()  # tokens that are never split
     template: str = TEMPLATE
+    roles: Sequence[str] = ("<user>", "<assistant>")  # the special tokens with which the template opens a turn
+    peak_lr: float = 5e-3
     experts: int = 0  # per layer; 0 is a dense model
+    heads: int = 4  # They share 64 dimensions. vLLM serves only heads of 32 or more.
