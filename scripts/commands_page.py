@@ -21,11 +21,11 @@ INTRODUCTION = """\
 
 With `--json`, standard output holds only JSON, and progress goes to standard error. Scores and their differences are
 fractions, and a number that is not finite is `null`. Each command's guide lists its JSON keys. Bad input gives
-exit code 2 and a message that names the cause.
+exit status 2 and a message that names the cause.
 
 `check`, `train`, `eval`, `probe`, `vet`, `ablate` without `--command` and running a `lab` case need
 `pip install ".[train]"`. The other commands need no PyTorch."""
-ARGUMENT_TYPE = re.compile(r"(?<=[A-Z]) <.*>$")  # the Python type that typer prints after an argument's name
+ARGUMENT_TYPE = re.compile(r"(?<=[A-Z.]) <.*>$")  # the Python type that typer prints after an argument's name
 GUIDES = {
     "doctor": "doctor.md",
     "view": "view.md",

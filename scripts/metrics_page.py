@@ -39,6 +39,7 @@ NOTES = """
 | --- | --- |
 | Recipe | The TOML file that configures a run |
 | Episode | One attempt at one problem: a completion, or all the turns of an agent |
+| Segment | One token sequence that is trained on. An episode has several if its context was rewritten between turns |
 | Group | The `rollout.group_size` episodes of one prompt |
 | Zero-variance group | A group whose episodes all get the same reward, so that their advantages are 0 |
 | Rollout | The `rollout.prompts` groups that are sampled for one step |
@@ -46,12 +47,20 @@ NOTES = """
 | Update | One optimizer step. A step has up to `algorithm.updates` × `algorithm.epochs` of them |
 | Warm start | SFT on demonstrations before RL |
 | Sampler, trainer | The model copy that generates episodes, and the one that computes gradients. `mismatch` is the gap between their log-probs |
+| Local sampler | The default sampler, which runs in the trainer's own process |
+| Source | One of the datasets that `task.train` lists |
 | Grader | A function that scores an answer's correctness |
+| Verifier | A language model that judges episodes. The [verifiers](environments.md#verifiers) library is something else |
+| Behaviour | A number that an environment reports about an episode, such as its count of tool calls |
 | Auxiliary reward | A reward for anything but correctness, such as format or length |
 | Truncated | Stopped by the token limit before the model finished |
 | Unscored | Without a reward, because the grader or the environment failed. Training leaves such an episode out, and a held-out score [allows for it](evaluation.md#statistical-methods) |
 | Target set | The eval set on which a gain is judged: the one named `heldout`, or else the first |
+| Regression set | Any other eval set, which shows whether training has damaged another skill |
 | Finding | A symptom that the doctor or `whyrl check` has detected, with its evidence and likely causes |
+| Stated cause | A cause to which the doctor gives a probability of at least 0.6 |
+| Fork | A new run that goes on from another run's checkpoint |
+| Arm | One of the runs of an ablation, or one side of a comparison |
 | Seam | A place where two components must agree, such as the sampler's and the trainer's log-probs |
 | Guard | The part of the trainer that runs the doctor during training, and can stop or roll back the run |
 """

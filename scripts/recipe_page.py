@@ -39,11 +39,12 @@ With `--json`, the list is `recipes`, each with its `name`, `summary` and `gpus`
 
 These are refused before the run. Other features combine: the tests train mixes of them, and resume each.
 
-| this | not with | because |
+| This | Not with | Because |
 | --- | --- | --- |
 | `sft` | a teacher, a verifier, a warm start, KL, `moe.replay`, `sampler.max_staleness`, a quantised sampler, a guard that acts | it samples nothing |
 | `distill` | dynamic sampling, KL in the reward, auxiliary rewards, `verifier.weight` | it trains on no reward |
 | `distill`, unless `teacher.kl` is `sampled` | a ratio, a clip or a correction | its loss has no importance ratio |
+| `reward.normalize` | a baseline other than `group-std`, KL in the reward, a weighted per-turn verifier | it divides by the standard deviation, and gives an episode one advantage |
 | several devices | QLoRA, 8-bit Adam, MPS | they cannot be sharded |
 | QLoRA | `learner.fp8`, `sampler.quantization` | each rounds the same layers |
 | LoRA | `moe.freeze_router`, NCCL transfer | routers are frozen already, and an adapter goes by disk |
@@ -68,7 +69,7 @@ def page() -> str:
 
 
 def table(fields: dict[str, FieldInfo]) -> str:
-    rows = [["key", "default", "meaning", "notes"], ["---"] * 4]
+    rows = [["Key", "Default", "Meaning", "Notes"], ["---"] * 4]
     for name, field in fields.items():
         default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
         rows.append([f"`{name}`", default, meaning(field), notes(field)])

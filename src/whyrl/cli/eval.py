@@ -26,7 +26,7 @@ def evaluate(
     max_tokens: Annotated[int | None, Option(min=1, metavar="N", help="The most tokens in a completion.")] = None,
     extract: Annotated[Literal["auto", "boxed"] | None, Option(help="How to find the answer in a completion.")] = None,
     system_prompt: Annotated[str | None, Option(metavar="TEXT", help="The system prompt for every problem.")] = None,
-    grader: Annotated[str | None, Option(metavar="NAME", help="The grader: math, text or file.py:function.")] = None,
+    grader: Annotated[str | None, Option(metavar="NAME", help="A grader, such as math, text or file.py:name.")] = None,
     limit: Annotated[int | None, Option(min=0, metavar="N", help="Use the first N problems, or all with 0.")] = None,
     seed: Annotated[int | None, Option(min=0, metavar="N", help="The random seed for sampling.")] = None,
     predictions: Annotated[

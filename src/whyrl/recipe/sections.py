@@ -168,7 +168,7 @@ class SourceConfig(Section):
     data: Annotated[str, PATH] = Field(min_length=1)
     """The data is anything that `task.train` can name."""
     name: str | None = Field(None, pattern=r"^\w[\w.-]{0,63}$")
-    """The source's metrics go under this name. By default it is that of the file, the data set or the task."""
+    """The source's metrics go under this name. By default it is that of the file, the dataset or the task."""
     weight: float | None = Field(None, ge=1e-6, le=1e9)
     """Prompts are drawn in proportion to the weights. The default is 1 or, if no source has a weight, the size."""
     reward: Annotated[str | None, FUNCTION] = Field(None, min_length=1)
@@ -250,7 +250,7 @@ class TaskConfig(Section):
     host_tools: Annotated[bool, EVAL_METHOD, Trait.PROGRAM, NOT_VERIFIERS] = False
     """A verifiers task set's tool servers may run outside the sandbox. Allow it only if none runs a model's code."""
     train: Annotated[TrainingData, PATH]
-    """The training data is a JSONL, JSON, CSV, Parquet, Arrow or .xlsx file, a hub data set written as
+    """The training data is a JSONL, JSON, CSV, Parquet, Arrow or .xlsx file, a hub dataset written as
     `owner/name[:config][:split]`, `reasoning-gym:NAME[:KEY=VALUE,...]`, or `builtin:sums`. It may also be a list of
     sources, as in `[{ data = "maths.jsonl", weight = 3 }, { data = "code.jsonl", reward = "tests.py:run" }]`."""
     eval: Annotated[str | dict[str, str], PATH] = {}
@@ -389,7 +389,7 @@ class RolloutConfig(Section):
     temperature: Annotated[float, SFT_NO_ROLLOUT] = Field(1.0, gt=0)
     """Sampling and the trainer's log-probs use this temperature. The model's own generation settings are ignored."""
     top_p: Annotated[float, SFT_NO_ROLLOUT] = Field(1.0, gt=0, le=1)
-    """Sampling keeps the fewest tokens that hold this much probability. The trainer's log-probs are cut alike."""
+    """Sampling keeps the fewest tokens that hold this much probability, and the trainer renormalises over them."""
     top_k: Annotated[int, SFT_NO_ROLLOUT] = Field(0, ge=0, lt=2**31)
     """Sampling keeps at most this many tokens, before `top_p` is applied. 0 is no limit."""
     stop: Annotated[list[str], EVAL_METHOD, Trait.MULTILINE] = Field([], max_length=64)
@@ -414,7 +414,7 @@ class TrainConfig(Section):
     steps: Annotated[int, RESUMABLE, unused_with("train.epochs")] = Field(100, ge=1)
     """The run trains on this many rollouts or, under `sft`, batches of `rollout.prompts` examples."""
     epochs: Annotated[float, RESUMABLE] = Field(0.0, ge=0, le=1e6)
-    """This sets `steps` to as many as draw this many times the number of training rows. The run's copy holds those."""
+    """The run takes enough steps for this many passes over the training rows. Its `recipe.toml` holds those steps."""
     lr: float = Field(1e-6, gt=0)
     """This is AdamW's peak learning rate."""
     schedule: Literal["constant", "cosine", "linear"] = "constant"
