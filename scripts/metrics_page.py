@@ -42,7 +42,7 @@ NOTES = """
 | Segment | One token sequence that is trained on. An episode has several if its context was rewritten between turns |
 | Group | The `rollout.group_size` episodes of one prompt |
 | Zero-variance group | A group whose episodes all get the same reward, so that their advantages are 0 |
-| Rollout | The `rollout.prompts` groups that are sampled for one step |
+| Rollout | The `rollout.prompts` groups that are sampled for one step. A run's *rollouts* are the episodes that it has saved |
 | Step | One rollout and the training on it |
 | Update | One optimizer step. A step has up to `algorithm.updates` × `algorithm.epochs` of them |
 | Warm start | SFT on demonstrations before RL |
