@@ -1,6 +1,6 @@
 """Measure the verifier of the lab case `sparse-reward`, and compare training on its scores with the outcome alone.
 
-    python benchmarks/dense_rewards.py --out FOLDER [--first-seed 100] [--seeds 5]
+    python benchmarks/dense_rewards.py --out FOLDER [--first-seed 200] [--seeds 5]
 
 It writes the case's files, scores scripted episodes of the held-out problems, and then sweeps the case with
 `whyrl ablate`. The same command goes on after an interruption. With `--url`, it only compares a server's scores with
@@ -30,8 +30,9 @@ from whyrl.trainer.rollout.episode import Episode
 from whyrl.trainer.verifier.agreement import agreement
 from whyrl.trainer.verifier.judge import open_judge, verify
 
-STEPS, TARGET = 240, 0.5  # An arm's cost is the samples that it takes to reach this held-out score.
-FIX = " ".join(f"{key}={value}" for key, value in CASE.fix.items())
+TARGET = 0.5  # An arm's cost is the samples that it takes to reach this held-out score.
+CONTROL = {"train.lr": 2e-3, "algorithm.baseline": "group-std"}  # The outcome alone did best with these settings.
+FIX = " ".join(f"{key}={CASE.settings('fixed')[key]}" for key in (*CONTROL, *CASE.fix))
 TRIES = [FIX, f"{FIX} verifier.discount=1"]
 
 
@@ -105,7 +106,7 @@ def report_sweep(sweep: Path, samples_per_step: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--first-seed", type=int, default=100, help="the case was tuned on seeds below 10")
+    parser.add_argument("--first-seed", type=int, default=200, help="the case was tuned on lower seeds")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--url", help="an OpenAI-compatible server, such as http://127.0.0.1:8000/v1")
     options = parser.parse_args()
@@ -114,7 +115,7 @@ def main() -> None:
         compare_server(out, options.url)
         return
     report_verifier(out)
-    settings = CASE.settings("broken") | {"train.steps": STEPS}
+    settings = CASE.settings("broken") | CONTROL
     recipe = lab_recipe(CASE, base_model(CASE.model), settings, out, options.first_seed)
     (out / "recipe.toml").write_text(dump_recipe(recipe), encoding="utf-8")
     os.chdir(out)

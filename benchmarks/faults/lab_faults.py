@@ -27,7 +27,7 @@ LAB_FAULTS = {
 }
 # The learning rate is drawn from the range, and the length from the list. Some cases need their own.
 USUAL_RANGES = (5e-4, 1.5e-3), [60, 80]
-RANGES = {"local-optimum": ((3e-4, 1e-3), [100, 120]), "sparse-reward": ((5e-4, 2e-3), [60, 80])}
+RANGES = {"local-optimum": ((3e-4, 1e-3), [100, 120])}
 RUNS_PER_FAULT = 4
 FIRST_SEED = 1000
 ARMS: tuple[lab.Arm, ...] = ("broken", "fixed")

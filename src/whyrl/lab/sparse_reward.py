@@ -145,7 +145,7 @@ CASE = Case(
         "rollout.concurrency": HELDOUT_ITEMS,
         "rollout.tool_concurrency": 1,
         "reward.function_timeout": 0,  # The environment cannot hang, and a thread for each call doubles a step's time.
-        "train.lr": 2e-3,
+        "algorithm.baseline": "group-mean",
         "train.checkpoint_every": 40,
         "eval.every": 24,
     },
