@@ -38,6 +38,7 @@ PLOTTED_SIGNAL = {
     "entropy-collapse": "entropy",
     "entropy-explosion": "entropy",
     "local-optimum": "entropy",
+    "routing-drift": "router/flips",
 }
 LOGARITHMIC = ("entropy", "ratio_max")
 

@@ -1,4 +1,4 @@
-"""These faults need a second skill or a local optimum, which the five tasks lack, so they are drawn from lab cases.
+"""These faults need a model or a task that the five tasks lack, so they are drawn from lab cases.
 
 They are scored apart from the other runs, and never fitted on. Each faulty run has its fixed run as a healthy twin.
 """
@@ -24,10 +24,11 @@ LAB_FAULTS = {
     "no-abstention": "unrewarded-abstention",
     "local-optimum": "unchecked-sharpening",
     "sparse-reward": "task-too-hard",
+    "routing-drift": "routing-flips",
 }
 # The learning rate is drawn from the range, and the length from the list. Some cases need their own.
 USUAL_RANGES = (5e-4, 1.5e-3), [60, 80]
-RANGES = {"local-optimum": ((3e-4, 1e-3), [100, 120])}
+RANGES = {"local-optimum": ((3e-4, 1e-3), [100, 120]), "routing-drift": ((4e-4, 7e-4), [20, 25])}
 RUNS_PER_FAULT = 4
 FIRST_SEED = 1000
 ARMS: tuple[lab.Arm, ...] = ("broken", "fixed")
