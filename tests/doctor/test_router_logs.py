@@ -60,3 +60,19 @@ def test_router_signals_decide_the_cause_of_a_reward_collapse(curves, settings, 
     run = run_of({"reward": COLLAPSING} | curves, settings=settings)
     first = diagnose_run(run).causes[0].id
     assert (first if first in ("expert-overload", "routing-flips") else None) == cause
+
+
+@pytest.mark.parametrize(
+    ("curves", "is_drift"),
+    [
+        ({"router/flips": flat(0.18), "ratio_max": flat(4)}, True),
+        ({"router/flips": flat(0.18), "ratio_max": flat(4)} | routers(load=jump(2, 6)), True),
+        ({"router/flips": flat(0.18), "ratio_max": flat(1.3)}, False),
+        ({"router/flips": flat(0.04), "ratio_max": flat(4)}, False),
+        ({"router/flips": flat(0.18)}, False),
+    ],
+)
+def test_drift_is_found_in_a_run_that_still_learns(curves, is_drift):
+    diagnosis = diagnose_run(run_of({"reward": RISING} | curves))
+    expected = ("at-risk", ["routing-flips"]) if is_drift else ("healthy", [])
+    assert (diagnosis.verdict, [cause.id for cause in diagnosis.causes[:1]]) == expected

@@ -54,7 +54,7 @@ def examples(rng: random.Random, count: int) -> list[str]:
 
 CASE = Case(
     "routing-drift",
-    symptom="router-collapse",
+    symptom="routing-flips",
     cause="routing-flips",
     story="A mixture of experts whose routers have small margins takes 32 updates on each rollout. "
     "Those send many tokens to other experts, and the model loses much of what it learns.",

@@ -1,14 +1,30 @@
-"""Detect router collapse in a mixture of experts, overall and per layer, since a mean hides a few bad layers."""
+"""Detect a mixture of experts whose routes drift, or collapse overall or in a few layers, which a mean would hide."""
+
+import math
 
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise
 from whyrl.doctor.diagnosis import Finding, Severity, describe_change
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, RunSignals
-from whyrl.formatting import counted
+from whyrl.formatting import counted, number
 from whyrl.runs.signals import LAYER
-from whyrl.stats.series import Change, Series
+from whyrl.stats.series import Change, Series, median
 
 LABELS = {"load": "the busiest expert's load", "dead": "the fraction of unused experts", "entropy": "routing entropy"}
+DRIFTING_FLIPS, DRIFTING_RATIO = 0.1, 2.0  # The median step must reach both.
+
+
+@detector("routing-flips", Stage.ROUTER)
+def detect_routing_drift(signals: RunSignals, regressed_at: int | None) -> Findings:
+    """Flips alone are harmless. They do harm when later updates on the same rollout meet large ratios."""
+    flips, ratios = (signals[name].between(last=regressed_at or math.inf) for name in ("router/flips", "ratio_max"))
+    if min(len(flips), len(ratios)) < FEWEST_POINTS:
+        return
+    if (fraction := median(flips.values)) >= DRIFTING_FLIPS and (ratio := median(ratios.values)) >= DRIFTING_RATIO:
+        evidence = f"In the median step, the updates change the top expert of {fraction:.0%} of tokens, "
+        evidence += f"and an importance ratio reaches {number(ratio)}."
+        onset = int(flips.steps[(flips.values >= DRIFTING_FLIPS).argmax()])
+        yield Finding("routing-flips", "warning", onset, evidence, signals=["router/flips", "ratio_max"])
 
 
 @detector("router-collapse", Stage.ROUTER, needs=["router/entropy", "router/load", "router/dead"])

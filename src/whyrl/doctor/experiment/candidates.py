@@ -48,12 +48,16 @@ def _longer_cap(settings: Settings) -> Changes:
     return {"rollout.max_tokens": max(2 * settings["rollout.max_tokens"], 16)}
 
 
+def _is_reused(settings: Settings) -> bool:
+    return bool(settings["algorithm.updates"] * settings["algorithm.epochs"] > 1)
+
+
 def _kl_cov(settings: Settings) -> Changes:
     """Return KL-Cov at the fraction that helps in the lab. It needs a second update, and TRL does not have it."""
     if "algorithm.cov_fraction" not in settings:
         return REMEDIES["learning-rate"](settings)
-    is_reused = settings["algorithm.updates"] * settings["algorithm.epochs"] > 1
-    return {"algorithm.clip": "kl-cov", "algorithm.cov_fraction": 0.1} | ({} if is_reused else {"algorithm.epochs": 2})
+    reuse = {} if _is_reused(settings) else {"algorithm.epochs": 2}
+    return {"algorithm.clip": "kl-cov", "algorithm.cov_fraction": 0.1, **reuse}
 
 
 REMEDIES: dict[str, Callable[[Settings], Changes]] = {
@@ -80,7 +84,7 @@ UNCERTAIN_REMEDIES: dict[str, Callable[[Settings], Changes]] = {
     "wrong-reference": lambda settings: {"algorithm.kl_coef": 0.0},
     "unchecked-sharpening": _kl_cov,
     "lossy-rollout": lambda settings: {"sampler.quantization": "none"},
-    "routing-flips": lambda settings: {"moe.replay": True},
+    "routing-flips": lambda settings: {"moe.freeze_router" if _is_reused(settings) else "moe.replay": True},
     "expert-overload": lambda settings: {"moe.balance_coef": max(10 * settings["moe.balance_coef"], 0.01)},
     "weak-verifier": lambda settings: {"verifier.weight": 0.0},
 }

@@ -132,7 +132,11 @@ def risky_settings(setup: RunSetup) -> Iterator[tuple[str, str]]:
     elif updates > 1 and algorithm.clip == "none":
         yield "off-policy-drift", f"Each rollout gets {updates} updates, and `algorithm.clip` is none."
     if algorithm.ratio == "sequence" and algorithm.clip == "ppo" and algorithm.clip_high >= 0.05:
-        yield "gspo-clip", f"A sequence's ratio stays very near 1, so a clip of {algorithm.clip_high:g} will never act."
+        clip = algorithm.clip_high
+        yield (
+            "gspo-clip",
+            f"A sequence's ratio stays near 1, so a clip of {clip:g} acts only on very short completions.",
+        )
     if algorithm.kl_coef > 0 and (algorithm.kl_in, algorithm.kl_estimator) == ("loss", "k3"):
         yield "kl-estimator", "Plain k3 in the loss does not have the gradient of the KL that it measures."
     if algorithm.kl_coef > 0 and (algorithm.kl_in, algorithm.baseline) == ("reward", "group-std"):

@@ -21,7 +21,9 @@ def no_sign_of_experts(log: Context) -> str | None:
 
 @evidence("moe.replay", rules_out="routing-flips")
 def routes_replayed(log: Context) -> str | None:
-    return "routes are replayed" if log.run.settings["moe.replay"] is True else None
+    """Replay fixes the routes within a step, but the routers can still drift from one rollout to the next."""
+    is_replayed = log.run.settings["moe.replay"] is True
+    return "routes are replayed" if is_replayed and not log.finding("routing-flips") else None
 
 
 def _flips(log: Context, name: str, minimum: float, when: str) -> str | None:
@@ -40,7 +42,8 @@ def routes_differ_from_sampler(log: Context) -> str | None:
 def routes_change_between_updates(log: Context) -> str | None:
     """With one update on fresh samples, no token is trained on after its route has changed."""
     is_reused = log["ratio_max"] or log["clip_fraction"].values.any() or log["staleness"].values.any()
-    return _flips(log, "router/flips", 0.05, "across a step's updates") if is_reused else None
+    flips = _flips(log, "router/flips", 0.05, "across a step's updates") if is_reused else None
+    return log.found("routing-flips") or flips
 
 
 @evidence("router/flips", suggests="learning-rate")
@@ -50,7 +53,7 @@ def routes_change_in_one_step(log: Context) -> str | None:
 
 @evidence(identifies="expert-overload")
 def routers_collapsed_first(log: Context) -> str | None:
-    """A damaged model also routes oddly, so a router collapse that follows the regression is not its cause."""
-    finding = log.finding("router-collapse")
+    """A damaged model also routes oddly, so a router collapse that follows a regression or drift is no cause."""
+    finding = None if log.finding("routing-flips") else log.finding("router-collapse")
     is_first = finding and (finding.onset_step or 0) <= (log.harm_step or np.inf) + POINTS_AFTER_REGRESSION
     return log.found("router-collapse") if is_first else None
