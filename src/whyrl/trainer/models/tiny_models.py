@@ -1,4 +1,4 @@
-"""The lab's models and the built-in ones: two layers, trained by SFT on synthetic data, and cached."""
+"""The lab's models and the built-in ones are trained by SFT on synthetic data, and cached."""
 
 import hashlib
 import random
@@ -55,7 +55,7 @@ def new_model(spec: TinyModelSpec, tokenizer: PreTrainedTokenizerFast) -> PreTra
     shape: dict[str, Any] = {
         "vocab_size": len(tokenizer),
         "hidden_size": 64,
-        "num_hidden_layers": 2,
+        "num_hidden_layers": spec.layers,
         "num_attention_heads": spec.heads,
         "num_key_value_heads": spec.heads,
         "max_position_embeddings": 256,

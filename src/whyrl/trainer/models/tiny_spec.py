@@ -23,3 +23,4 @@ class TinyModelSpec:
     peak_lr: float = 5e-3
     experts: int = 0  # per layer; 0 is a dense model
     heads: int = 4  # They share 64 dimensions. vLLM serves only heads of 32 or more.
+    layers: int = 2
