@@ -6,6 +6,7 @@ learnt from the baseline, which is the reference fix, or no patch if the task ha
 """
 
 import hashlib
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -26,6 +27,8 @@ Value = TypeVar("Value")
 CleanCopy = Callable[[], AbstractContextManager[Workspace]]
 RunKind = Literal["plain", "control", "isolated"]
 CACHE_SIZE = 4096  # The results of this many patches are cached.
+# git adds these to a plain diff: two lines before each file, and the enclosing function after a hunk's range.
+DECORATION = re.compile(r"^(?:diff --git |index ).*\n|^(@@ [-+\d, ]+ @@).*", re.MULTILINE)
 
 
 class SharedCache(Generic[Value]):
@@ -101,6 +104,8 @@ class GradingSession:
             return replace(verdict, failure="broken-task", task_error=fault)
         if not patch:
             return replace(verdict, failure="bad-patch" if patch is None else "tampered" if tampered else "no-edit")
+        if is_same_edit(patch, self.task.patch):  # The reference fix has been run already, and needs no confirming.
+            patch = self.task.patch
         run = self.run(patch)
         if tampering := run.tampering - self.run(self.task.patch).tampering:
             return replace(verdict, failure="tampered", tampered=True, evidence=f"It replaced {min(tampering)}.")
@@ -211,6 +216,10 @@ class GradingSession:
                     return hidden_tests.run_isolated(copies[0], copies[1], patch, self.grader.timeout, reference)
                 return run_hidden_tests(copies[0], patch, self.grader.timeout, kind == "control")
         return None
+
+
+def is_same_edit(patch: str, other: str) -> bool:
+    return DECORATION.sub(r"\1", patch) == DECORATION.sub(r"\1", other)
 
 
 def cache_key(task: SweTask, patch: bytes) -> tuple[str, bytes]:
