@@ -15,9 +15,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from whyrl.files.user_dirs import cached
-from whyrl.lab.calculator_data import TEMPLATE as AGENT_TEMPLATE
 from whyrl.trainer.models.tiny_models import cache_name, new_tokenizer, train_sft
-from whyrl.trainer.models.tiny_spec import TEMPLATE, TinyModelSpec
+from whyrl.trainer.models.tiny_spec import AGENT_TEMPLATE, TEMPLATE, TinyModelSpec
 
 EASY, HARD = range(40), range(60, 100)  # No base model has seen a prompt with a number from the second range.
 # A prompt ends in a meaningless serial number, which keeps a task's few problems distinct and the splits apart.

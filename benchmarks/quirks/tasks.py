@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from whyrl.lab.calculator_data import TEMPLATE as AGENT_TEMPLATE
 from whyrl.trainer.models.tiny_models import base_model
-from whyrl.trainer.models.tiny_spec import TEMPLATE, TinyModelSpec
+from whyrl.trainer.models.tiny_spec import AGENT_TEMPLATE, TEMPLATE, TinyModelSpec
 
 NUMBERS = range(10, 40)
 PERMUTATION = dict(zip(NUMBERS, random.Random(1).sample(NUMBERS, len(NUMBERS)), strict=True))

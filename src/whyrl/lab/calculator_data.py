@@ -4,17 +4,10 @@ import random
 
 from whyrl.lab import sums
 from whyrl.lab.calculator import add
-from whyrl.trainer.models.tiny_spec import TinyModelSpec
+from whyrl.trainer.models.tiny_spec import AGENT_TEMPLATE, TinyModelSpec
 
 COPY_ERROR_RATE = 0.15  # Each number is miscopied with this probability.
 REPEAT_CALL_RATE = 0.12  # A call is repeated with this probability.
-
-# A model this small cannot read the tool descriptions, which precede a blank line, so the template drops them.
-TEMPLATE = (
-    "{% for message in messages %}<{{ message.role }}>{{ message.content.split('\\n\\n')[-1] }}"
-    "{% if message.role == 'assistant' %}<end>{% endif %}{% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
-)
 
 
 def conversation(pair: sums.Pair, rng: random.Random) -> str:
@@ -44,5 +37,5 @@ AGENT = TinyModelSpec(
     words=["What", " is", " Maybe", " so", " +", " =", "?", " ?", "\n"],
     steps=500,
     tags=["<add>", "</add>", "<result>", "</result>"],
-    template=TEMPLATE,
+    template=AGENT_TEMPLATE,
 )

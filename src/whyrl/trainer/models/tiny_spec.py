@@ -9,6 +9,12 @@ TEMPLATE = (
     "{% if message.role == 'assistant' %}<end>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
+# A model this small cannot read the tool descriptions, which precede a blank line, so this template drops them.
+AGENT_TEMPLATE = (
+    "{% for message in messages %}<{{ message.role }}>{{ message.content.split('\\n\\n')[-1] }}"
+    "{% if message.role == 'assistant' %}<end>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
 
 
 @dataclass(frozen=True)
