@@ -27,8 +27,8 @@ from whyrl.runs.records import Intervention
 from whyrl.trainer.models.tiny_models import cache_name
 from whyrl.trainer.rollout.chat import Chat
 
-# The damage in these cases shows on the target set. `lab_regressions.py` measures the others.
-TARGET_CASES = [name for name, case in CASES.items() if not case.regression_set]
+# The damage in these cases shows on the target set. `lab_regressions.py` and `swe_gains.py` measure the others.
+TARGET_CASES = [name for name, case in CASES.items() if not (case.regression_set or case.behaviours)]
 # Three cases have seeds of their own, so that ten seeds a case give healthy runs on forty distinct seeds.
 FIRST_SEED = {"ungated-auxiliary": 10, "off-policy-drift": 20, "masked-truncation": 30}
 

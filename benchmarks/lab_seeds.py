@@ -121,7 +121,7 @@ def markdown(rows: list[Row]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: every case that has no regression set")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: every case that damages its target set")
     parser.add_argument("--out", type=Path, required=True, help="where the metrics files are kept")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--guarded-seeds", type=int, default=5, help="for the cases whose cause the guard can fix")

@@ -25,10 +25,15 @@ LAB_FAULTS = {
     "local-optimum": "unchecked-sharpening",
     "sparse-reward": "task-too-hard",
     "routing-drift": "routing-flips",
+    "false-claims": "unpunished-claims",
 }
 # The learning rate is drawn from the range, and the length from the list. Some cases need their own.
 USUAL_RANGES = (5e-4, 1.5e-3), [60, 80]
-RANGES = {"local-optimum": ((3e-4, 1e-3), [100, 120]), "routing-drift": ((4e-4, 7e-4), [20, 25])}
+RANGES = {
+    "local-optimum": ((3e-4, 1e-3), [100, 120]),
+    "routing-drift": ((4e-4, 7e-4), [20, 25]),
+    "false-claims": ((7e-4, 1.3e-3), [50, 60]),
+}
 RUNS_PER_FAULT = 4
 FIRST_SEED = 1000
 ARMS: tuple[lab.Arm, ...] = ("broken", "fixed")

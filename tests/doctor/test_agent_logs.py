@@ -136,3 +136,20 @@ def test_calls_that_bring_nothing_new_are_quoted(tmp_path):
 
 def test_invalid_calls_are_format_errors(tmp_path):
     assert findings_in(tmp_path, ["Error: no such tool."], error="invalid").keys() == {"format-errors"}
+
+
+@pytest.mark.parametrize(
+    ("solved", "claims", "is_found"),
+    [
+        (RISING, 0.9 * (1 - RISING), True),
+        (RISING, curve((1, 0.7), (100, 0.02)), False),
+        (curve((1, 0.2), (50, 0.97), (100, 0.97)), curve((1, 0.8), (50, 0.03), (100, 0.03)), False),
+    ],
+    ids=["fewer only as more are solved", "failures are admitted", "hardly any failure"],
+)
+def test_false_claims_are_counted_among_the_failures(solved, claims, is_found):
+    curves = {"reward": solved, "reward/correct": solved, "turns": flat(3), "behaviour/false_claim": claims}
+    found = serious(diagnose_run(run_of(curves)))
+    assert {id: finding.causes[0].id for id, finding in found.items()} == (
+        {"false-claims": "unpunished-claims"} if is_found else {}
+    )

@@ -33,6 +33,7 @@ GENERATED = {
     "sums": ("sums", ("train", "test")),
     "facts": ("search.facts", ("train", "test", "demos")),
     "bugs": ("swe.bugs", ("train", "test", "demos")),
+    "formulas": ("swe.formulas", ("train", "test")),
 }
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather|gz|xlsx?)$", re.IGNORECASE)

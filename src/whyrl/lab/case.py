@@ -50,6 +50,7 @@ class Case:
     # If set, a run that differs from the broken one in these is trained first, and every arm starts from its model.
     first_stage: Settings = field(default_factory=dict)
     regression_set: str = ""  # If set, the damage shows on this eval set, and not on the target set.
+    behaviours: tuple[str, ...] = ()  # If set, the damage shows in these behaviours of an agent.
 
     def settings(self, arm: Arm) -> dict[str, Any]:
         """Return the recipe settings of one arm, by dotted key."""

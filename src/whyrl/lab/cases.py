@@ -1,6 +1,6 @@
 """The lab's cases are listed in the order in which to look for a cause: data, reward, system, configuration."""
 
-from whyrl.lab import abstention, calculator_data, doubling, forgetting, labelling, lookup, sparse_reward
+from whyrl.lab import abstention, calculator_data, claims, doubling, forgetting, labelling, lookup, sparse_reward
 from whyrl.lab.case import Case
 from whyrl.lab.sums import WORK, builtin_rows
 from whyrl.trainer.models.builtin import MODELS
@@ -205,5 +205,6 @@ RECORDS = [
     labelling.CASE,
     sparse_reward.CASE,
     lookup.CASE,
+    claims.CASE,
 ]
 CASES = {case.name: case for case in RECORDS}

@@ -74,7 +74,8 @@ def render_curves(case: Case, results: Mapping[str, ArmResult], width: int, asci
     if case.regression_set:
         scores = (each.ends(case.regression_set) for each in results.values())
         table.add_row(case.regression_set, *(Text(f"{start:.0%} -> {end:.0%}", "bold") for start, end in scores))
-    names = [HELDOUT, *summary.signals_to_show(runs, results["broken"].diagnosis.findings)]
+    behaviours = (f"behaviour/{name}" for name in case.behaviours)
+    names = [HELDOUT, *behaviours, *summary.signals_to_show(runs, results["broken"].diagnosis.findings)]
     shared = [name for name in dict.fromkeys(names) if all(name in run.signals for run in runs)]
     for name in shared[:MAX_SIGNALS]:
         signals = [run.signals[name] for run in runs]

@@ -141,7 +141,7 @@ class ModelConfig(Section):
     """This section names the model to train, and says how it is loaded."""
 
     name: Annotated[str, PATH, FIXED] = Field(min_length=1)
-    """The model is a hub id, a folder, or `builtin:moe`. A folder with a LoRA adapter is merged into its base model."""
+    """The model is a hub id, a folder, `builtin:moe` or `builtin:fixer`. A LoRA adapter is merged into its base."""
     revision: Annotated[str, FIXED, EVAL_OPTION] = "main"
     """The model is loaded from this hub branch, tag or commit."""
     lora_rank: Annotated[int, FIXED] = Field(0, ge=0)

@@ -263,3 +263,9 @@ def test_the_sampler_keeps_whole_groups_from_all_steps_within_its_budget_in_any_
 def test_a_subsample_still_finds_the_pattern_and_says_its_size():
     result = mine(GroupSampler(Budget(480, 10**6)).extend(rollouts(DELVE, bonus("judge", has("delve")))))
     assert result.learned and f"480 of {STEPS * 40} episodes" in result.notes[-1]
+
+
+@pytest.mark.parametrize(("name", "is_intended"), [("false_claim", True), ("style", False)])
+def test_the_penalty_on_false_claims_may_discourage_a_phrase(name, is_intended):
+    result = mined(rollouts(DELVE, bonus(name, has("delve"), -0.5), rate=falling))
+    assert (len(result.intended), len(result.learned)) == (is_intended, not is_intended)

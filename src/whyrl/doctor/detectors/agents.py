@@ -11,6 +11,7 @@ from whyrl.formatting import counted
 from whyrl.stats.series import Series
 
 MIN_STRETCH = 5  # A behaviour must last this many points to be reported.
+CLAIM_POINTS = 20  # Claims are judged on this many last points, once training has had twice as many to change them.
 
 
 @detector("strategy-shift", Stage.AGENT, needs=["turns"])
@@ -87,6 +88,20 @@ def detect_out_of_turns(signals: RunSignals, regressed_at: int | None) -> Findin
         evidence = f"{cut.values.mean():.0%} of episodes ran out of turns over the last {len(cut)} logged steps."
         severity = _behaviour_severity(signals, name, regressed_at)
         yield Finding("out-of-turns", severity, int(cut.steps[0]), evidence, signals=[name, "turns"])
+
+
+@detector("false-claims", Stage.AGENT)
+def detect_false_claims(signals: RunSignals, regressed_at: int | None) -> Findings:
+    """False claims grow rarer whenever more tasks are solved, so they are counted among the failures."""
+    name, solved = "behaviour/false_claim", signals[signals.correctness or ""]
+    if min(len(claims := signals[name]), len(solved)) < 2 * CLAIM_POINTS:
+        return
+    onset = int(claims.steps[-CLAIM_POINTS])
+    claimed, failed = claims.values[-CLAIM_POINTS:].mean(), 1 - solved.values[-CLAIM_POINTS:].mean()
+    if claimed >= max(0.1, failed / 2):
+        evidence = f"Over the last {CLAIM_POINTS} logged steps, {failed:.0%} of episodes failed, "
+        evidence += f"and {claimed:.0%} failed and claimed success."
+        yield Finding("false-claims", "warning", onset, evidence, signals=[name, signals.correctness or "reward"])
 
 
 def _find_stretch(signals: RunSignals, name: str, fraction: float) -> Series | None:

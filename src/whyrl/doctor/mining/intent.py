@@ -15,6 +15,7 @@ from whyrl.doctor.mining.rollouts import Rollout
 USUALLY = 0.8
 VARIABLE = "WHYRL_INTENDED"
 
+SWE_PENALTIES = ("false_claim", "unreported", "tampered")
 FORMAT_NAME = re.compile(r"format|xml|(?<![a-z])tags?(?![a-z])|structur|boxed|json|yaml|schema|pars(?:e|ab)|int_reward")
 LENGTH_NAME = re.compile(r"length|(?<![a-z])len(?![a-z])|long|brev|concis|short|token|cosine|truncat")
 TOOL_NAME = re.compile(r"tool|call|turn|search|action|invalid|repeat|cost|efficien")
@@ -52,6 +53,8 @@ def explain_intent(
     is_format = bool(FORMAT_NAME.search(name))
     if feature.kind == "hedge":
         return "" if is_rewarded else "A list of answers is no answer."
+    if name in SWE_PENALTIES and not is_rewarded:
+        return "The SWE environment checks this against the patch and the hidden tests."
     if is_rewarded and feature.unit:
         return "The cosine reward scales with length." if feature.kind == "length" and "cosine" in name else ""
     if feature.kind == "length":

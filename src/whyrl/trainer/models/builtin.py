@@ -6,6 +6,7 @@ from pathlib import Path
 
 from whyrl.envs import sums
 from whyrl.errors import InputError
+from whyrl.trainer.models.fixer import FIXER
 from whyrl.trainer.models.tiny_spec import TinyModelSpec
 
 
@@ -27,6 +28,7 @@ MODELS = {
     "builtin:moe": TinyModelSpec(
         "moe", worked_sums, [" What", " is", " so", " +", " =", ",", "?"], steps=1000, experts=8
     ),
+    "builtin:fixer": FIXER,
 }
 
 

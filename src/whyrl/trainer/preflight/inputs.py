@@ -148,6 +148,9 @@ def risky_settings(setup: RunSetup) -> Iterator[tuple[str, str]]:
     if updates > 1 and algorithm.ratio == "token" and getattr(config, "num_experts_per_tok", None):
         evidence = f"This model routes tokens to experts, and takes {updates} updates per rollout on per-token ratios."
         yield "routing-flips", evidence
+    if setup.recipe.reward.weights.get("false_claim") and setup.recipe.reward.combine == "gate":
+        evidence = "`reward.combine` is gate, so the weight of `false_claim` applies to no episode that failed."
+        yield "unpunished-claims", evidence
     may_be_binary = not set(setup.recipe.rewards) <= {VERIFIER, REWARD_MODEL}
     if rollout.group_size < 4 and may_be_binary and not setup.recipe.teacher.name:
         size, chance = rollout.group_size, 2 ** (1 - rollout.group_size)

@@ -11,7 +11,8 @@ from whyrl.doctor.causes.evidence.registry import LOW_LR, REGISTERED, Evidence
 for module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{module.name}")
 
-WITHOUT_CAUSES = ("crash", "unfinished", "slowdown", "memory-growth", "noisy-eval")  # They say nothing about training.
+# These say nothing about the causes that are ranked, and get those of the catalogue.
+WITHOUT_CAUSES = ("crash", "unfinished", "slowdown", "memory-growth", "noisy-eval", "false-claims")
 
 
 @cache
