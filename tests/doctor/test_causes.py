@@ -356,3 +356,24 @@ def test_a_reference_that_is_text_is_not_graded_again_as_a_number():
     samples = [Sample(n // 8, f"Label {n} 0", f"{n} red 0 red", 0.0, answer=f"{n} red 0 green") for n in range(200)]
     diagnosis = diagnose_run(replace(run_of({"reward": flat(0.2)}), samples=samples))
     assert "reward-false-negative" not in [finding.id for finding in diagnosis.findings]
+
+
+def test_an_easier_eval_set_does_not_put_the_training_references_in_doubt():
+    curves = {"reward": flat(0.0), "zero_variance": flat(1.0, noise=0), "eval/heldout": flat(0.0)}
+    diagnosis = diagnose_run(run_of(curves | {"eval/easy": flat(0.3)}))
+    assert ids(diagnosis) == ids(diagnose_run(run_of(curves)))
+
+
+@pytest.mark.parametrize("differs_earlier", [True, False])
+def test_episodes_are_repeats_only_if_every_turn_is(tmp_path, differs_earlier):
+    def row(number):
+        turns = [
+            ("assistant", f"{number % 2 * differs_earlier}"),
+            ("user", "On"),
+            ("assistant", "Done"),
+        ]
+        messages = [{"role": role, "content": content} for role, content in turns]
+        return {"step": number // 8, "prompt": "Go", "completion": messages, "reward": number % 2}
+
+    found = serious(diagnose_run(read_one(tmp_path, list(map(row, range(320))))))
+    assert ("unreliable-reward" in found) != differs_earlier

@@ -95,9 +95,9 @@ class RewardChecks:
         tally, scores = Tally(), [score for each in self.samples if (score := self.score(each)) is not None]
         tolerance = 0.25 * (max(scores) - min(scores)) if scores else 0.0
         for group in self.groups[len(self.groups) // 2 :]:
-            first: dict[tuple[str, ...], float] = {}
+            first: dict[object, float] = {}
             for sample in group:
-                text = (sample.completion, *(sample.calls or ()))
+                text = sample.identity
                 if (score := self.score(sample)) is None or not sample.completion:
                     continue
                 if text in first:

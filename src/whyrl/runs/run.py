@@ -68,6 +68,12 @@ class Sample:
     calls: list[str] | None = None  # an agent's tool calls, with results. `completion` is then only its last turn
     invalid_calls: int = 0
     advantage: float | None = None  # where the log holds it
+    checksum: int = 0  # of every turn, before any was shortened
+
+    @property
+    def identity(self) -> tuple[str | int, ...]:
+        """Return what two samples share only if they are the same throughout."""
+        return self.checksum, self.completion, *(self.calls or ())
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,7 @@ def detect_identical_completions(signals: RunSignals, regressed_at: int | None) 
             groups[sample.step, sample.prompt].append(sample)
     # Short answers are often identical for good reason.
     long = [group for group in groups.values() if len(group) > 1 and len(group[0].completion) >= 100]
-    copies = [group[0] for group in long if len(set(map(_full_text, group))) == 1]
+    copies = [group[0] for group in long if len({sample.identity for sample in group}) == 1]
     if len(copies) >= MIN_MATCHES and len(copies) >= len(long) / 2:
         evidence = f"In {len(copies)} of the last {len(long)} groups, every completion is the same, word for word."
         severity: Severity = "info" if signals.at_ceiling else "warning"

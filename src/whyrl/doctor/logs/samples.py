@@ -1,5 +1,6 @@
 """Collect the completions that a log holds, from rows of any shape, and subsample them to a bounded number."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -80,8 +81,15 @@ def to_sample(record: Record) -> Sample:
         answer=None if answer in (None, "") else _to_text(answer),
         truncated=IS_TRUNCATED.get(str(record.get("stop"))),
         advantage=finite_number(record.get("advantage")),
+        checksum=_checksum(record),
         **_tool_call_fields(record),
     )
+
+
+def _checksum(record: Record) -> int:
+    """Sum up the contents of the turns. A tool call's id is left out, as it differs between equal episodes."""
+    turns = record["messages"] if isinstance(record.get("messages"), list) else record.get("completion")
+    return zlib.crc32(_whole_text(turns).encode(errors="replace"))
 
 
 def _elide_middle(text: str, limit: int = MAX_CHARACTERS) -> str:
@@ -103,6 +111,10 @@ def _tool_call_fields(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _to_text(value: Any) -> str:
+    return _elide_middle(_whole_text(value))
+
+
+def _whole_text(value: Any) -> str:
     if isinstance(value, list):  # chat messages
         value = "\n".join(to_text(lookup(turn, "content")) if isinstance(turn, dict) else str(turn) for turn in value)
-    return _elide_middle("" if value is None else str(value))
+    return "" if value is None else str(value)

@@ -108,7 +108,7 @@ def groups_are_copies(log: Context) -> str | None:
     if log.sharpened:
         return None
     groups = [group for group in log.graded.groups[-40:] if len(group) >= 4]
-    copies = sum(len({(sample.completion, *(sample.calls or ())) for sample in group}) == 1 for group in groups)
+    copies = sum(len({sample.identity for sample in group}) == 1 for group in groups)
     if len(groups) >= 10 and copies >= 0.85 * len(groups) and not log.late("entropy") < 0.1 * log.early("entropy"):
         return (
             None
@@ -121,7 +121,7 @@ def groups_are_copies(log: Context) -> str | None:
 @evidence("rollouts", contradicts="sampling-override")
 def groups_are_varied(log: Context) -> str | None:
     groups = [group for group in log.graded.groups[-40:] if len(group) >= 4]
-    varied = sum(len({sample.completion for sample in group}) > 1 for group in groups)
+    varied = sum(len({sample.identity for sample in group}) > 1 for group in groups)
     return "completions differ within groups" if len(groups) >= 5 and varied >= 0.7 * len(groups) else None
 
 

@@ -12,6 +12,7 @@ from whyrl.formatting import number
 NEVER_RIGHT = "task-too-hard length-cap turn-cap extraction-failure reward-false-negative bad-reference"
 NO_SIGNAL = "learning-rate/low strong-kl-anchor unreliable-reward advantage-computation stale-weights no-gradient"
 DAMAGE = "learning-rate weight-decay entropy-bonus off-policy-drift advantage-computation"
+TARGET_SET = "eval/heldout"
 WRONG_GOAL = "inverted-reward reward-false-positive ungated-auxiliary penalty-outweighs-task activity-shaping"
 
 
@@ -163,7 +164,10 @@ def many_groups_without_variance(log: Context) -> str | None:
     "eval/", suggests="reward-false-negative bad-reference high-temperature lossy-rollout", contradicts="task-too-hard"
 )
 def eval_outscores_training(log: Context) -> str | None:
-    for name, scores in log.signals.evals.items():
+    """Where one set is the training task's own, the others may simply be easier."""
+    evals = log.signals.evals
+    for name in [TARGET_SET] if TARGET_SET in evals else evals:
+        scores = evals[name]
         rate = scores.values[-1] / (max_score(scores.values) or np.nan)
         if rate >= 0.15 and log.last_rate <= rate / 3:
             return f"{name} is {number(scores.values[-1])}, while {log.describe_late(log.score_name)}"
