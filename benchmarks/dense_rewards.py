@@ -33,7 +33,7 @@ from whyrl.trainer.verifier.judge import open_judge, verify
 TARGET = 0.5  # An arm's cost is the samples that it takes to reach this held-out score.
 CONTROL = {"train.lr": 2e-3, "algorithm.baseline": "group-std"}  # The outcome alone did best with these settings.
 FIX = " ".join(f"{key}={CASE.settings('fixed')[key]}" for key in (*CONTROL, *CASE.fix))
-TRIES = [FIX, f"{FIX} verifier.discount=1"]
+TRIES = [FIX, FIX.replace("verifier.discount=0.0", "verifier.discount=1.0")]
 
 
 def estimate(values: Iterable[float], form: str = ".2f") -> str:

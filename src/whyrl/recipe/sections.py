@@ -594,7 +594,7 @@ class VerifierConfig(Section):
     weight: Annotated[float, DISTILL] = Field(0.0, ge=0)
     """The score, from 0 to 1, times this weight is added to the reward. With 0, the score is only logged."""
     discount: Annotated[float, unused_if("verifier.weight", 0), unused_unless("verifier.per", "turn")] = Field(
-        0.0, ge=0, le=1
+        1.0, ge=0, le=1
     )
     """A turn is credited with its own change in score, and with each later change times this per turn between them."""
     trial_prompts: Annotated[int, unused_if("verifier.weight", 0)] = Field(0, ge=0)

@@ -115,7 +115,7 @@ def test_shaping_joins_the_environments_own_turn_rewards(play):
     assert episode.turn_rewards == pytest.approx([0.7 + 0.125, -0.6]) and episode.reward == pytest.approx(0.225)
 
 
-@pytest.mark.parametrize(("discount", "lead"), [({}, 0.4), ({"discount": 0.5}, 0.2), ({"discount": 1.0}, 0.0)])
+@pytest.mark.parametrize(("discount", "lead"), [({"discount": 0.0}, 0.4), ({"discount": 0.5}, 0.2), ({}, 0.0)])
 def test_a_turn_is_credited_with_its_own_score_unless_later_changes_cancel_it(play, discount, lead):
     episodes = [play([level], weight=1.0, **discount) for level in (9, 1)]  # they end alike
     batch = Batch.of(episodes, 1.0, 2048)
