@@ -153,3 +153,10 @@ def test_false_claims_are_counted_among_the_failures(solved, claims, is_found):
     assert {id: finding.causes[0].id for id, finding in found.items()} == (
         {"false-claims": "unpunished-claims"} if is_found else {}
     )
+
+
+def test_a_penalty_that_the_run_has_is_not_advised():
+    curves = {"reward": RISING, "reward/correct": RISING, "behaviour/false_claim": 0.9 * (1 - RISING)}
+    settings = {"reward.combine": "sum", "reward.weights": {"false_claim": -1.0}}
+    finding = serious(diagnose_run(run_of(curves, settings=settings)))["false-claims"]
+    assert not finding.causes and "already" in finding.evidence

@@ -326,24 +326,15 @@ def test_a_slow_loss_of_variance_is_not_blamed_on_the_sampler(entropy, zero_vari
     assert ids(diagnose_run(run))[0] == cause
 
 
-@pytest.mark.parametrize(
-    ("fallen", "early_reply", "early_reward", "cause"),
-    [
-        ("unanswerable", "7", 0.0, "unrewarded-abstention"),
-        ("other", "I don't know.", 0.0, "unrewarded-abstention"),
-        ("other", "I don't know.", 0.3, "forgetting"),
-        ("other", "7", 0.0, "forgetting"),
-    ],
-)
-def test_lost_abstention_is_told_from_forgetting(fallen, early_reply, early_reward, cause):
-    def sample(number):
-        if number < 200 and number % 4 == 0:
-            return Sample(number // 8, f"Question {number // 8}", early_reply, early_reward)
-        return Sample(number // 8, f"Question {number // 8}", f"It is {number}.", float(number % 3 > 0))
-
+@pytest.mark.parametrize(("fallen", "cause"), [("unanswerable", "unrewarded-abstention"), ("gsm8k", "forgetting")])
+def test_lost_abstention_is_told_from_forgetting(fallen, cause):
     evals = {"eval/heldout": curve((1, 0.5), (100, 0.9)), f"eval/{fallen}": curve((1, 0.6), (40, 0.02), (100, 0.02))}
-    run = replace(run_of({"reward": RISING, **evals}), samples=list(map(sample, range(800))))
-    assert ids(diagnose_run(run))[0] == cause
+    assert ids(diagnose_run(run_of({"reward": RISING, **evals})))[0] == cause
+
+
+def test_abstention_is_not_blamed_if_every_set_falls():
+    evals = {f"eval/{name}": curve((1, 0.6), (100, 0.05)) for name in ("heldout", "gsm8k", "unanswerable")}
+    assert "unrewarded-abstention" not in ids(diagnose_run(run_of({"reward": RISING, **evals})))
 
 
 def test_an_abstention_that_rose_before_it_fell_was_rewarded():

@@ -70,9 +70,10 @@ def test_router_signals_decide_the_cause_of_a_reward_collapse(curves, settings, 
         ({"router/flips": flat(0.18), "ratio_max": flat(1.3)}, False),
         ({"router/flips": flat(0.04), "ratio_max": flat(4)}, False),
         ({"router/flips": flat(0.18)}, False),
+        ({"router/flips": flat(0.18), "ratio_max": flat(4), "clip_fraction": flat(0.002)}, False),
     ],
 )
 def test_drift_is_found_in_a_run_that_still_learns(curves, is_drift):
-    diagnosis = diagnose_run(run_of({"reward": RISING} | curves))
+    diagnosis = diagnose_run(run_of({"reward": RISING, "clip_fraction": flat(0.05)} | curves))
     expected = ("at-risk", ["routing-flips"]) if is_drift else ("healthy", [])
     assert (diagnosis.verdict, [cause.id for cause in diagnosis.causes[:1]]) == expected

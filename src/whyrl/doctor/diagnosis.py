@@ -35,6 +35,7 @@ class Tag(StrEnum):
     FALLING = auto()
     LOW_SCORE = auto()
     TOO_NOISY = auto()  # The reward looks flat, but its noise could hide a useful gain.
+    ALREADY_PENALISED = auto()  # The reward has the penalty that the catalogue advises.
     REASSURANCE = auto()  # It says that something is normal, so it is dropped if the run is broken.
 
 

@@ -109,10 +109,15 @@ class RunSignals:
         """Return the reward components other than correctness and penalties."""
         return {name: self[name] for name in self.components if name != self.correctness and self._is_rewarded(name)}
 
-    def _is_rewarded(self, component: str) -> bool:
+    def weight(self, component: str) -> float | None:
+        """Return the weight of a reward component, if the settings give one."""
         name, weights = component.removeprefix("reward/"), self.run.settings.get("reward.weights")
         weight = weights.get(name) if isinstance(weights, dict) else self.setting(f"reward.weights.{name}")
-        if isinstance(weight, int | float):
+        return weight if isinstance(weight, int | float) else None
+
+    def _is_rewarded(self, component: str) -> bool:
+        name = component.removeprefix("reward/")
+        if (weight := self.weight(component)) is not None:
             return weight > 0
         # A behaviour is logged before its weight, so only the total shows whether it is rewarded.
         return not self[f"behaviour/{name}"] or self["reward"].gain.z * self[component].gain.z > 0

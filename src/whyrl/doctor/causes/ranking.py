@@ -10,7 +10,7 @@ from whyrl.doctor.causes.evidence import WITHOUT_CAUSES, all_evidence, collect_e
 from whyrl.doctor.causes.evidence.context import Context
 from whyrl.doctor.causes.evidence.registry import LOW_LR, NO_FAULT
 from whyrl.doctor.causes.model import CauseModel, is_identified, shipped_model
-from whyrl.doctor.diagnosis import NO_EVIDENCE, STATED, Cause, Finding, RankedCause
+from whyrl.doctor.diagnosis import NO_EVIDENCE, STATED, Cause, Finding, RankedCause, Tag
 from whyrl.doctor.signals import RunSignals
 from whyrl.runs import Run
 
@@ -134,7 +134,7 @@ def rank_crash_causes(run: Run) -> list[RankedCause]:
 
 def with_causes(finding: Finding, run: Run, ranking: Ranking) -> Finding:
     """Return a finding with its causes. A harmless one needs none, but a noisy eval still has a fix."""
-    if finding.severity == "info" and finding.id != "noisy-eval":
+    if finding.tag is Tag.ALREADY_PENALISED or (finding.severity == "info" and finding.id != "noisy-eval"):
         return finding
     if finding.id == "crash":
         return replace(finding, causes=[Cause(c.id, c.why, c.check, c.fix, c.is_guess) for c in rank_crash_causes(run)])

@@ -5,7 +5,7 @@ from dataclasses import replace
 from whyrl.doctor.detectors import samples
 from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.detectors.severity import find_sustained_rise, severity_for
-from whyrl.doctor.diagnosis import Finding, Severity, describe_change
+from whyrl.doctor.diagnosis import Finding, Severity, Tag, describe_change
 from whyrl.doctor.signals import CLEAR, LIKELY, RunSignals, trailing_run
 from whyrl.formatting import counted
 from whyrl.stats.series import Series
@@ -101,7 +101,13 @@ def detect_false_claims(signals: RunSignals, regressed_at: int | None) -> Findin
     if claimed >= max(0.1, failed / 2):
         evidence = f"Over the last {CLAIM_POINTS} logged steps, {failed:.0%} of episodes failed, "
         evidence += f"and {claimed:.0%} failed and claimed success."
-        yield Finding("false-claims", "warning", onset, evidence, signals=[name, signals.correctness or "reward"])
+        tag = None
+        if (signals.weight("false_claim") or 0) < 0 and signals.run.settings.get("reward.combine") == "sum":
+            evidence += " The reward penalises that already, so raise the penalty or train for longer."
+            tag = Tag.ALREADY_PENALISED
+        yield Finding(
+            "false-claims", "warning", onset, evidence, signals=[name, signals.correctness or "reward"], tag=tag
+        )
 
 
 def _find_stretch(signals: RunSignals, name: str, fraction: float) -> Series | None:

@@ -11,20 +11,19 @@ from whyrl.runs.signals import LAYER
 from whyrl.stats.series import Change, Series, median
 
 LABELS = {"load": "the busiest expert's load", "dead": "the fraction of unused experts", "entropy": "routing entropy"}
-DRIFTING_FLIPS, DRIFTING_RATIO = 0.1, 2.0  # The median step must reach both.
+# The median step must reach all of these. The largest ratio alone says little, as it grows with the number of tokens.
+DRIFT = {"router/flips": 0.1, "ratio_max": 2.0, "clip_fraction": 0.02}
 
 
 @detector("routing-flips", Stage.ROUTER)
 def detect_routing_drift(signals: RunSignals, regressed_at: int | None) -> Findings:
     """Flips alone are harmless. They do harm when later updates on the same rollout meet large ratios."""
-    flips, ratios = (signals[name].between(last=regressed_at or math.inf) for name in ("router/flips", "ratio_max"))
-    if min(len(flips), len(ratios)) < FEWEST_POINTS:
-        return
-    if (fraction := median(flips.values)) >= DRIFTING_FLIPS and (ratio := median(ratios.values)) >= DRIFTING_RATIO:
-        evidence = f"In the median step, the updates change the top expert of {fraction:.0%} of tokens, "
-        evidence += f"and an importance ratio reaches {number(ratio)}."
-        onset = int(flips.steps[(flips.values >= DRIFTING_FLIPS).argmax()])
-        yield Finding("routing-flips", "warning", onset, evidence, signals=["router/flips", "ratio_max"])
+    curves = {name: signals[name].between(last=regressed_at or math.inf) for name in DRIFT}
+    if all(len(curve) >= FEWEST_POINTS and median(curve.values) >= DRIFT[name] for name, curve in curves.items()):
+        flips, ratio, clipped = (median(curve.values) for curve in curves.values())
+        evidence = f"In the median step, the updates change the top expert of {flips:.0%} of tokens, "
+        evidence += f"{clipped:.0%} of tokens are clipped, and an importance ratio reaches {number(ratio)}."
+        yield Finding("routing-flips", "warning", int(curves["router/flips"].steps[0]), evidence, signals=[*DRIFT])
 
 
 @detector("router-collapse", Stage.ROUTER, needs=["router/entropy", "router/load", "router/dead"])

@@ -193,8 +193,8 @@ def _correctness_reward(sample: Sample) -> float | None:
 
 
 def _is_numeric(reference: str) -> bool:
-    """Return whether a reference has a value. With a word before a number, as in "gate 4 east", it is text."""
-    has_label = re.search(r"(?<![\\a-zA-Z])(?!and |mod |log |sin |cos |tan )[a-zA-Z]{3,} \d", reference)
+    """Return whether a reference has a value. With words on both sides of a number, as in "gate 4 east", it is text."""
+    has_label = re.search(r"(?<![\\a-zA-Z])(?!and )[a-zA-Z]{3,} \d+ [a-zA-Z]{3}", reference)
     return len(reference) <= 60 and not has_label and any(map(str.isdigit, reference))
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from whyrl.doctor.causes.evidence.abstention import abstention_lost
+from whyrl.doctor.causes.evidence.abstention import only_abstention_fell
 from whyrl.doctor.causes.evidence.context import Context
 from whyrl.doctor.causes.evidence.registry import evidence
 from whyrl.doctor.diagnosis import describe_change
@@ -233,7 +233,7 @@ def other_evals_hold(log: Context) -> str | None:
     steady = [
         name for name, scores in log.signals.evals.items() if fell and name not in fell.signals and scores.gain.z > 0
     ]
-    is_forgotten = steady and not (log.score_fell or abstention_lost(log))
+    is_forgotten = steady and not (log.score_fell or only_abstention_fell(log))
     return f"{steady[0]} did not fall with the other held-out scores" if is_forgotten else None
 
 
