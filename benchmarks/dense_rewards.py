@@ -41,24 +41,31 @@ def estimate(values: Iterable[float], form: str = ".2f") -> str:
     return f"{measured.mean:{form}} ({interval(measured.low, measured.high, form)})"
 
 
-def planted_episodes() -> tuple[list[Episode], list[Episode], list[int]]:
-    """Return a right episode of each held-out problem, one with a single wrong turn, and that turn."""
+def planted_episodes(is_unseen: bool) -> tuple[list[Episode], list[Episode], list[int]]:
+    """Return a right episode of each held-out problem, one with a single wrong turn, and that turn.
+
+    The wrong reply is the one that the verifier was trained on or, if `is_unseen`, another number's double.
+    """
     rng, problems = random.Random(0), sparse_reward.split("heldout")
     turns = [rng.randint(1, TURNS) for _ in problems]
-    right, wrong = (
-        [scripted_episode(each, attempt(each, [turns[n]] * planted), n) for n, each in enumerate(problems)]
-        for planted in (False, True)
-    )
+    right, wrong = [], []
+    for group, (numbers, turn) in enumerate(zip(problems, turns, strict=True)):
+        replies, faulty = attempt(numbers, []), list(attempt(numbers, [turn]))
+        if is_unseen:
+            known = (replies[turn - 1], faulty[turn - 1])
+            faulty[turn - 1] = rng.choice([2 * number for number in range(1, 21) if 2 * number not in known])
+        right.append(scripted_episode(numbers, replies, group))
+        wrong.append(scripted_episode(numbers, tuple(faulty), group))
     return right, wrong, turns
 
 
-def report_verifier(out: Path, **changes: str) -> list[float | None]:
+def report_verifier(out: Path, is_unseen: bool = False, **changes: str) -> list[float | None]:
     """Print how well the verifier ranks episodes and locates their wrong turn, and return all its scores."""
     recipe = lab_recipe(CASE, base_model(CASE.model), CASE.settings("fixed"), out, 0)
     settings = recipe.verifier.model_copy(update={"weight": 0.0} | changes)
-    right, wrong, planted = planted_episodes()
+    right, wrong, planted = planted_episodes(is_unseen)
     verify(open_judge(recipe.model_copy(update={"verifier": settings})), right + wrong)
-    print(f"right against one wrong turn: {agreement(right + wrong).describe()}")
+    print(f"right against one wrong turn{' of an unseen kind' * is_unseen}: {agreement(right + wrong).describe()}")
     rng = random.Random(1)
     guesses = {
         "the verifier": [episode.extra["verifier"]["wrong_turn"] for episode in wrong],
@@ -115,6 +122,7 @@ def main() -> None:
         compare_server(out, options.url)
         return
     report_verifier(out)
+    report_verifier(out, is_unseen=True)
     settings = CASE.settings("broken") | CONTROL
     recipe = lab_recipe(CASE, base_model(CASE.model), settings, out, options.first_seed)
     (out / "recipe.toml").write_text(dump_recipe(recipe), encoding="utf-8")

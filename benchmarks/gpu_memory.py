@@ -13,6 +13,7 @@ import random
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -145,6 +146,7 @@ def main() -> None:
     columns = ["case", "update, GB", "estimate", "reserved, GB", "outside PyTorch, GB", "tokens", "seconds"]
     columns += ["sampling, GB", "estimate"]
     print(f"{torch.cuda.get_device_name()}\n\n| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
+    status = 0
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("whyrl.trainer.learner.learner.load_weights", random_weights),
@@ -153,11 +155,13 @@ def main() -> None:
         for name in sys.argv[1:] or CASES:
             try:
                 cells = measure(offline_recipe(Path(folder), *CASES[name]))
-            except torch.OutOfMemoryError:
-                cells = ["out of memory"]
+            except Exception as error:  # The other cases may still run.
+                traceback.print_exc()
+                cells, status = [type(error).__name__], 1
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
             gc.collect()
             torch.cuda.empty_cache()
+    sys.exit(status)
 
 
 if __name__ == "__main__":

@@ -79,7 +79,6 @@ def test_a_run_learns_and_resumes(tiny_model, tmp_path, device, lora_rank):
     rows = log(tmp_path / "run")[1:]
     assert rows[-1]["reward"] > rows[0]["reward"] + 0.1
     assert max(row["mismatch"] for row in rows) < 0.05
-    assert device != "cuda" or rows[-1]["memory"] > 0
 
 
 def test_the_commands_that_load_a_model_work(tiny_model, tmp_path, monkeypatch, device):

@@ -21,7 +21,7 @@ def edit(new):
     return f"sed -i 's/{WRONG}/{new}/' calc.py"
 
 
-def test_no_heldout_layout_or_triple_of_tokens_is_trained_on():
+def test_no_heldout_layout_or_right_answer_is_trained_on():
     train, test = formulas.formulas("train"), formulas.formulas("test")
     assert not {each.layout for each in train} & {each.layout for each in test}
     assert not {str(each.tokens) for each in train} & {str(each.tokens) for each in test}

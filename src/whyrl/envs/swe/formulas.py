@@ -1,7 +1,8 @@
 """`builtin:formulas` generates bugs small enough for a two-layer model, as tasks in SWE-bench's format.
 
 A formula has one function, one operator and one number. The issue says which of them is wrong, but not what it should
-be, so only the test can tell. A held-out formula has a layout, and three tokens together, that training never shows.
+be, so only the test can tell. A held-out formula has a layout that training never shows, and its three tokens are
+never the right answer there.
 """
 
 import random
