@@ -1,9 +1,10 @@
 """Measure the lab case `routing-drift`, and compare GSPO, routing replay and frozen routers with plain GRPO.
 
-    python benchmarks/moe_drift.py --out FOLDER [--first-seed 100] [--seeds 8] [--lab-seeds 5]
+    python benchmarks/moe_drift.py --out FOLDER [--first-seed 100] [--seeds 8] [--lab-seeds 5] [--layers 4]
 
 `whyrl lab` runs the case, and the doctor judges its runs. From the first seed's SFT model, `whyrl ablate` then compares
 the remedies at the case's learning rate, and at each one's best settings. The same command resumes after an interrupt.
+With `--layers 4`, a deeper model takes the place of the case's own, and one sweep compares all its arms.
 """
 
 import argparse
@@ -17,12 +18,14 @@ from lab_regressions import ARMS, print_change, read_scores, whyrl
 
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.diagnosis import Diagnosis
+from whyrl.formatting import interval
 from whyrl.lab.case import Settings
-from whyrl.lab.experiment import FIRST_STAGE, lab_recipe
+from whyrl.lab.experiment import FIRST_STAGE, lab_recipe, write_inputs
 from whyrl.lab.lookup import CASE
 from whyrl.lab.results import judge_arm
+from whyrl.recipe.load import dump_recipe
 from whyrl.runs.folder import RunFolder, read_lines
-from whyrl.stats.paired import Scores
+from whyrl.stats.paired import Scores, compare
 from whyrl.trainer.launch import train
 from whyrl.trainer.models.tiny_models import base_model
 
@@ -41,6 +44,16 @@ CONTROL_MODELS = {"trained-routers": CASE.model, "dense": replace(CASE.model, na
 # This run has as many updates as the broken one, and of the same size, but each has a rollout of its own.
 ON_POLICY = {"algorithm.updates": 1, "algorithm.epochs": 1, "rollout.prompts": 2, "train.steps": 32 * CASE.steps}
 ON_POLICY |= {"eval.every": 0, "train.checkpoint_every": 32 * CASE.steps}
+# With four layers, GRPO and GSPO each had eight settings on seeds 0 and 1. The first two arms are the best of each.
+DEEP_LAYERS = 4
+DEEP_ARMS = [
+    "train.lr=2e-4 algorithm.clip_low=0.05 algorithm.clip_high=0.05",
+    "algorithm.name=gspo algorithm.clip_low=0.1 algorithm.clip_high=0.1",
+    "algorithm.name=gspo",
+    "moe.replay=true",
+    "moe.freeze_router=true",
+    "algorithm.clip_low=0.05 algorithm.clip_high=0.05",
+]
 
 
 def describe(diagnosis: Diagnosis) -> str:
@@ -83,14 +96,42 @@ def report_routing(sweep: Path) -> None:
         print(f"{arm.name}: flips {flips:.1%}, clipped {clipped:.1%}, median of the largest ratio {ratio:.1f}")
 
 
+def run_sweep(recipe: Path, tries: list[str], seeds: int, out: Path, *shared: str) -> None:
+    arguments = (word for change in tries for word in ("--try", change))
+    whyrl("ablate", recipe, "--out", out, "--seeds", seeds, *shared, *arguments)
+    report_routing(out)
+
+
+def compare_deep(first_seed: int, seeds: int, out: Path) -> None:
+    """Sweep the broken recipe on the deeper model, and compare each arm with the tuned GRPO as well."""
+    write_inputs(CASE, out)
+    untrained = base_model(replace(CASE.model, layers=DEEP_LAYERS))
+    for name, settings in ((FIRST_STAGE, CASE.first_stage), ("trained-routers", TRAINED_ROUTERS)):
+        train_once(untrained, settings, out, first_seed, out / name)
+    recipe = lab_recipe(CASE, out / FIRST_STAGE / "model", CASE.settings("broken"), out, first_seed)
+    (out / "recipe.toml").write_text(dump_recipe(recipe), encoding="utf-8")
+    tries = [*DEEP_ARMS, f"model.name={out / 'trained-routers/model'}"]
+    run_sweep(out / "recipe.toml", tries, seeds, out / "sweep")
+
+    arms = (out / f"sweep/arms/arm-{number}" for number in range(1, len(tries) + 1))
+    tuned, *others = (final_scores(RunFolder(file.parent) for file in sorted(arm.rglob("recipe.toml"))) for arm in arms)
+    for label, scores in zip(tries[1:], others, strict=True):
+        change = compare(tuned, scores, comparisons=len(tries))
+        print(f"{label}, against the tuned GRPO: {change.delta:+.3f} ({interval(*change.ci, '+.3f')})")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--first-seed", type=int, default=100, help="the case was tuned on seeds 0 and 1")
     parser.add_argument("--seeds", type=int, default=8, help="for each arm of the comparisons")
     parser.add_argument("--lab-seeds", type=int, default=5, help="for `whyrl lab`, each with its own SFT")
+    parser.add_argument("--layers", type=int, choices=(CASE.model.layers, DEEP_LAYERS), default=CASE.model.layers)
     options = parser.parse_args()
     out, first = options.out.resolve(), options.first_seed
+    if options.layers == DEEP_LAYERS:
+        compare_deep(first, options.seeds, out)
+        return
     labs = {seed: out / f"seed-{seed}" for seed in range(first, first + options.lab_seeds)}
     for seed, folder in labs.items():
         if not (folder / "report.html").exists():
@@ -103,9 +144,7 @@ def main() -> None:
         train_once(base_model(spec), TRAINED_ROUTERS, lab, first, out / name)
     controls = [f"model.name={out / name / 'model'}" for name in CONTROL_MODELS]
     for name, shared, tries in (("same-rate", [], REMEDIES + controls), ("tuned", ["--set", TUNED_RATE], TUNED)):
-        arguments = [*shared, *(word for change in tries for word in ("--try", change))]
-        whyrl("ablate", lab / "broken/recipe.toml", "--out", out / name, "--seeds", options.seeds, *arguments)
-        report_routing(out / name)
+        run_sweep(lab / "broken/recipe.toml", tries, options.seeds, out / name, *shared)
 
     seeds, model = range(options.seeds), lab / FIRST_STAGE / "model"
     broken, tuned = (
