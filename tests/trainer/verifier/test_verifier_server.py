@@ -163,3 +163,11 @@ def test_a_server_on_this_machine_is_reached_without_the_proxy(server, monkeypat
     for name in ("HTTP_PROXY", "http_proxy"):
         monkeypatch.setenv(name, "unusable://proxy")
     assert ask(server) == direct
+
+
+@pytest.mark.parametrize(("error", "blames_url"), [("unknown field continue_final_message", False), ("no", True)])
+def test_a_rejected_prefill_is_named(server, error, blames_url):
+    server.answer = lambda _: (400, error)
+    with pytest.raises(InputError, match=r"set `verifier\.prefill = false`") as refused:
+        verifier_for(server, verifier__prefill=True)
+    assert ("Check that the server is up" in str(refused.value)) == blames_url

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 import pytest
 import tiny
@@ -226,3 +227,20 @@ def test_check_stops_training_on_a_verifier_not_shown_to_beat_chance(recipe, ser
 def test_check_prints_the_agreement(recipe):
     printed = CliRunner().invoke(app, ["check", str(recipe()), "--limit", "8"]).stdout
     assert re.search(r"Verifier +AUC 1.00 \(0.\d+ to 1.00\) within groups", printed)
+
+
+def test_the_advice_after_a_failed_trial_can_be_followed(tmp_path, recipe, server, capsys):
+    (easy := tmp_path / "easy.jsonl").write_text("".join(f'{{"prompt": "{n}+9=?"}}\n' for n in range(6)))
+    server.answer, path = lambda _: verdict(0.5), recipe(task__eval=str(easy), verifier__weight=0.5)
+    given = ["eval.limit=2", "verifier.trial_prompts=64", "verifier.trial_set=heldout"]
+
+    def refusal(changes):
+        with pytest.raises(InputError) as refused:
+            train(load_recipe(path, changes), tmp_path / "run", resume=True)
+        return str(refused.value)
+
+    more, logging = (re.findall(r"--set (\S+?)[.,]?\s", part) for part in refusal(given).split("only log"))
+    assert "`eval.limit` cuts the trial set `heldout` to 2 problems" in capsys.readouterr().err
+    assert more == ["eval.limit=64"]
+    assert "a larger set (the trial set `heldout` has only 6 problems)" in refusal(given + more)
+    assert load_recipe(path, given + shlex.split(" ".join(logging))).verifier.weight == 0

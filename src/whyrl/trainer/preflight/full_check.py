@@ -228,7 +228,7 @@ def check_starting_model(
     if setup.verifier:
         progress("Comparing the verifier's scores with the true outcomes")
         trial = sample_trial_set(setup, sampler) if recipe.verifier.trial_set else groups
-        verifier, doubts = try_verifier(setup.verifier, flatten(trial))
+        verifier, doubts = try_verifier(setup, setup.verifier, trial)
         findings += doubts
     written = write_teachable(teachable, recipe, teachable_problems) if teachable else None
 

@@ -9,11 +9,19 @@ from whyrl.errors import PreflightFailed
 from whyrl.formatting import sort_by_severity
 from whyrl.runs.folder import write_document
 from whyrl.trainer.generate import has_reward_variance
-from whyrl.trainer.preflight.initial_rollouts import Group, flatten, sample
+from whyrl.trainer.preflight.initial_rollouts import Group, sample
 from whyrl.trainer.preflight.inputs import check_inputs
 from whyrl.trainer.preflight.logprob_parity import measure_fidelity
 from whyrl.trainer.preflight.rewards import probe_reward, require_working_reward
-from whyrl.trainer.preflight.verifier import MOST_UNSCORED, sample_trial_set, try_verifier
+from whyrl.trainer.preflight.verifier import (
+    MOST_UNSCORED,
+    TRIAL_SET_PROMPTS,
+    advise_logging_only,
+    advise_more_prompts,
+    sample_trial_set,
+    trial_set_cap,
+    try_verifier,
+)
 from whyrl.trainer.prompt_stream import next_problems
 from whyrl.trainer.setup import RunSetup
 from whyrl.trainer.trainer import Trainer
@@ -53,12 +61,14 @@ def require_verifier_agreement(trainer: Trainer) -> None:
         return
     setup.set_reward_state(0, 0)
     with trainer.interrupts.allowed(), trainer.console.working("Measuring the verifier against the true outcome"):
-        measured, findings = try_verifier(setup.verifier, flatten(groups := sample_first_groups(trainer)))
+        measured, findings = try_verifier(setup, setup.verifier, groups := sample_first_groups(trainer))
     stored = {"beats_chance": measured.beats_chance} | asdict(measured)
     stored |= {name: None for name in ("overall", "within") if not getattr(measured, name).n}
     write_document(file, stored)
 
     trainer.console.say(f"Verifier: {measured.describe()}.", "cyan")
+    if cap := trial_set_cap(setup, asked := setup.recipe.verifier.trial_prompts or TRIAL_SET_PROMPTS):
+        trainer.console.say(f"The trial had fewer than {asked} prompts: {cap}.", "yellow")
     for finding in findings:
         trainer.console.finding(finding)
     if measured.unscored >= MOST_UNSCORED:
@@ -70,13 +80,13 @@ def require_verifier_agreement(trainer: Trainer) -> None:
     else:
         return
     is_undecided = measured.unscored < MOST_UNSCORED and not measured.is_backwards
-    more = f"measure it on more prompts with --set verifier.trial_prompts={4 * len(groups)}, " * is_undecided
+    more = f"{advise_more_prompts(setup, len(groups))}, " * is_undecided
     more += (
         "measure it on easier problems with `verifier.trial_set`, " * (measured.within.n < FEW_PROBLEMS) * is_undecided
     )
     raise PreflightFailed(
         f"verifier.weight: the verifier {reason}, so training did not begin. See {file}.\n"
-        f"Fix `[verifier]`, {more}or only log its scores with --set verifier.weight=0. "
+        f"Fix `[verifier]`, {more}or {advise_logging_only(setup.recipe.verifier)}. "
         "Add --resume to reuse the folder."
     )
 

@@ -143,10 +143,24 @@ def open_judge(recipe: Recipe) -> Judge:
     if settings.url and isinstance(failure := average_scores([scorer.score(trial_queries[0])]), VerifierError):
         raise InputError(
             f"verifier.url: `{settings.name}` at {settings.url} gave no score to a trial question: {failure.reason}.\n"
-            "Check that the server is up, that `verifier.url` ends as its API does (often in /v1), and that "
-            "`verifier.name` and the key are right."
+            f"{advise_on_server_error(failure.reason, settings.prefill)}"
         )
     return verifier
+
+
+def advise_on_server_error(reason: str, has_prefill: bool) -> str:
+    """Return what to check after a server gave no score. One that rejects a field does not always name it."""
+    address = (
+        "Check that the server is up, that `verifier.url` ends as its API does (often in /v1), and that "
+        "`verifier.name` and the key are right."
+    )
+    prefill = (
+        "`verifier.prefill` needs a server that takes `continue_final_message`, as vLLM does. "
+        "For any other, set `verifier.prefill = false`."
+    )
+    if has_prefill and ("continue_final_message" in reason or "add_generation_prompt" in reason):
+        return prefill
+    return f"{prefill}\n{address}" if has_prefill and ("HTTP 400" in reason or "HTTP 422" in reason) else address
 
 
 def open_local_backend(recipe: Recipe) -> LocalScorer:
