@@ -1,11 +1,14 @@
 """Models that need no download: each is trained on first use, and cached."""
 
 import random
+import sys
 from functools import cache
 from pathlib import Path
 
 from whyrl.envs import sums
 from whyrl.errors import InputError
+from whyrl.files.text import printable
+from whyrl.files.user_dirs import cache_path
 from whyrl.trainer.models.fixer import FIXER
 from whyrl.trainer.models.tiny_spec import TinyModelSpec
 
@@ -33,8 +36,11 @@ MODELS = {
 
 
 def builtin_model(name: str) -> Path:
-    from whyrl.trainer.models.tiny_models import base_model  # which imports two architectures
+    from whyrl.trainer.models.tiny_models import base_model, cache_name  # which imports two architectures
 
     if name not in MODELS:
         raise InputError(f"No built-in model is called `{name}`. There is: {', '.join(MODELS)}.")
+    if not (path := cache_path(cache_name(MODELS[name]))).is_dir():
+        message = f"Building `{name}`, once, which can take a few minutes. It is kept in {path}"
+        print(printable(message), file=sys.stderr, flush=True)
     return base_model(MODELS[name])
