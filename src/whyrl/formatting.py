@@ -86,6 +86,16 @@ def abridge(text: str, limit: int) -> str:
     return f"{text[:kept]} [... {len(text) - 2 * kept:,} characters ...] {text[-kept:]}"
 
 
+def join_to_fit(items: Iterable[str], limit: int) -> str:
+    """Join as many whole items as fit in `limit` characters, and count the rest. The first is kept even if too long."""
+    names, text = list(items), ""
+    for count in range(min(len(names), max(1, limit)), 0, -1):
+        text = ", ".join(names[:count]) + (f" and {len(names) - count} more" if count < len(names) else "")
+        if len(text) <= limit:
+            break
+    return text
+
+
 def sort_by_severity(findings: Iterable[AnyFinding]) -> list[AnyFinding]:
     """Put the most severe findings first. Ties keep their order, since what moved first says most about the cause."""
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))

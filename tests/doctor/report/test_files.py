@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 
 import view_fixtures as made
@@ -107,3 +108,10 @@ def test_completions_are_not_ranked_by_a_reward_that_they_lack():
     assert chosen(None, None) == ([None, None], "These completions have no logged reward.")
     assert chosen(0.0, None, 1.0) == ([1.0, 0.0], "The completions with the highest and the lowest reward.")
     assert chosen(0.0, 0.0)[1] == "No scored completion here has another reward than 0."
+
+
+def test_a_long_list_of_signals_is_shortened_by_whole_names():
+    run, diagnosis = made.healthy()
+    more = {f"behaviour/kind_number_{n}": made.signal([0.1, 0.5, 0.2]) for n in range(24)}
+    page = render_page([replace(run, signals=run.signals | more)], [diagnosis])
+    assert re.search(r"<summary>\d+ more: [\w/]+(, [\w/]+)+ and \d+ more</summary>", page)

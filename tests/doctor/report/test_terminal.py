@@ -67,7 +67,8 @@ def test_many_runs_take_a_row_each():
     rows = printed(terminal.show_table, runs, diagnoses).splitlines()[1:4]
     assert [row.split()[:2] for row in rows] == [["BROKEN", "run-a"], ["HEALTHY", "run-b"], ["INCONCLUSIVE", "empty"]]
     assert "entropy-explosion@60 +1" in rows[0]
-    assert printed(terminal.show_table, runs, diagnoses, width=100).splitlines()[1].endswith("learning-rate")
+    for width in (64, 72, 80, 100):
+        assert printed(terminal.show_table, runs, diagnoses, width=width).splitlines()[1].endswith("learning-rate")
 
 
 def test_long_names_that_differ_in_the_middle_stay_distinct():

@@ -26,7 +26,7 @@ from whyrl.doctor.report.differences import compare_at_matched_steps, compare_se
 from whyrl.doctor.report.interventions import summarize_interventions
 from whyrl.errors import InputError
 from whyrl.files.text import printable
-from whyrl.formatting import abridge, counted, figure, number, step_range
+from whyrl.formatting import abridge, counted, figure, join_to_fit, number, step_range
 from whyrl.runs import Run, Sample
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -145,7 +145,7 @@ def template_environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": number, "figure": figure, "abridge": abridge, "visible": _visible}
-    environment.filters |= {"counted": counted, "evidence": run_records.evidence}
+    environment.filters |= {"counted": counted, "join_to_fit": join_to_fit, "evidence": run_records.evidence}
     environment.globals |= {"summary": summary, "audit_summary": audit_summary, "transcript": transcript, "zip": zip}
     environment.globals |= {each.__name__: each for each in (step_range, choose_samples, summarize_interventions)}
     environment.policies["json.dumps_kwargs"] = {"allow_nan": False, "separators": (",", ":")}

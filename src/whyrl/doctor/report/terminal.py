@@ -20,8 +20,10 @@ from whyrl.doctor.report.findings import render_causes, render_examples, render_
 from whyrl.doctor.report.interventions import InterventionSummary, summarize_interventions
 from whyrl.doctor.report.rich_text import COLOURS, MAX_WIDTH, badge, cut, hanging, indented, labelled, line, with_code
 from whyrl.doctor.report.sparkline import Axis, render_signal_rows, sparkline
-from whyrl.formatting import number, sort_by_severity
+from whyrl.formatting import join_to_fit, number, sort_by_severity
 from whyrl.runs import Run
+
+MIN_NAME_WIDTH, MIN_SPARKLINE_WIDTH = 12, 5  # These limit the columns of the table of runs.
 
 
 @dataclass(frozen=True)
@@ -225,39 +227,54 @@ def _render_tag(finding: Finding) -> Text:
 
 def _join_to_fit(items: list[str], width: int) -> Text:
     """Join as many items as fit in `width`, and count the rest."""
-    text = ""
-    for count in range(len(items), 0, -1):
-        text = ", ".join(items[:count]) + (f" and {len(items) - count} more" if count < len(items) else "")
-        if len(text) <= width:
-            break
-    return cut(text, width)
+    return cut(join_to_fit(items, width), width)
 
 
 def show_table(console: Console, runs: list[Run], diagnoses: list[Diagnosis], outlooks: Sequence[Outlook] = ()) -> None:
     """Print a table with one row per run, and below it the outlooks."""
     width = min(console.width, MAX_WIDTH)
+    scores = [run.signals.get("reward") or next(iter(run.family("eval").values()), None) for run in runs]
+    columns = {
+        "verdict": [badge(each.verdict) for each in diagnoses],
+        "score": [Text(" -> ".join(map(number, ends("reward", each))) if each else "") for each in scores],
+        "finding@step": list(map(_render_most_severe, diagnoses)),
+        "cause": list(map(_render_stated_cause, diagnoses)),
+    }
+    # Where room is short, the sparkline goes first, and then the score. The finding and its cause always stay.
+    widths = {heading: 1 + max(len(heading), *(cell.cell_len for cell in cells)) for heading, cells in columns.items()}
+    room = width - sum(widths.values())
+    if room < min(MIN_NAME_WIDTH, max(len(each.name) for each in diagnoses)):
+        room += widths["score"]
+        del columns["score"]
+    names = _shorten_names([each.name for each in diagnoses], max(MIN_NAME_WIDTH, min(room, 20), room - 1 - width // 9))
+    room -= 1 + max(len("run"), *(part.cell_len for name in names for part in name.split(allow_blank=True)))
+    if "score" in columns and room >= MIN_SPARKLINE_WIDTH:
+        for row, (run, score) in enumerate(zip(runs, scores, strict=True)):
+            if score:
+                axis = Axis(*(summary.step_span(run) or (0, 0)), width=min(room, width // 9))
+                spark = sparkline("reward", score, axis, ascii_only=console.options.ascii_only)
+                columns["score"][row] = Text.assemble((spark.ljust(axis.width), "cyan"), " ", columns["score"][row])
+    columns = {"verdict": columns.pop("verdict"), "run": names} | columns
     table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
-    has_causes = width >= 100
-    for heading in ("verdict", "run", "score", "", "finding@step", *["cause"] * has_causes):
+    for heading in columns:
         table.add_column(heading, no_wrap=True, overflow="crop")
-    names = _shorten_names([diagnosis.name for diagnosis in diagnoses], max(12, width - (84 if has_causes else 62)))
-    for name, run, diagnosis in zip(names, runs, diagnoses, strict=True):
-        spark, levels = Text(), Text()
-        if reward := run.signals.get("reward") or next(iter(run.family("eval").values()), None):
-            axis = Axis(*(summary.step_span(run) or (0, 0)), width=width // 9)
-            spark = Text(sparkline("reward", reward, axis, ascii_only=console.options.ascii_only), "cyan")
-            levels = Text(" -> ".join(number(level) for level in ends("reward", reward)))
-        findings = sort_by_severity(summary.serious(diagnosis.findings))
-        others = Text(f" +{len(findings) - 1}" if len(findings) > 1 else "", "dim")
-        status = Text("running" * (diagnosis.status == "running"), "dim")
-        most_severe = _render_tag(findings[0]) + others if findings else status
-        stated = diagnosis.stated_cause
-        causes = [Text(stated.id) if stated else Text("cannot tell" * bool(diagnosis.next_check), "dim")]
-        table.add_row(badge(diagnosis.verdict), name, spark, levels, most_severe, *causes * has_causes)
+    for cells in zip(*columns.values(), strict=True):
+        table.add_row(*cells)
     ahead = [(name, Group(*map(line, outlook.describe()))) for name, outlook in zip(names, outlooks, strict=False)]
     below: list[RenderableType] = [Text("\nOutlook", "bold"), indented(hanging(ahead))] if ahead else []
     more = Text("\nMore: --verbose for each run in full, --html FILE to overlay them", "dim")
     rich_text.print_view(console, table, *below, more)
+
+
+def _render_most_severe(diagnosis: Diagnosis) -> Text:
+    if not (findings := sort_by_severity(summary.serious(diagnosis.findings))):
+        return Text("running" * (diagnosis.status == "running"), "dim")
+    return _render_tag(findings[0]) + Text(f" +{len(findings) - 1}" if len(findings) > 1 else "", "dim")
+
+
+def _render_stated_cause(diagnosis: Diagnosis) -> Text:
+    stated = diagnosis.stated_cause
+    return Text(stated.id) if stated else Text("cannot tell" * bool(diagnosis.next_check), "dim")
 
 
 def _shorten_names(names: list[str], width: int) -> list[Text]:
