@@ -4,6 +4,7 @@ import re
 import shutil
 
 import numpy as np
+import pytest
 from agent_logs import episode, learning_run, moe_run, write_run
 from rich.console import Console
 from view_fixtures import signal
@@ -11,7 +12,7 @@ from view_fixtures import signal
 from whyrl.doctor.audit.episodes import EpisodeReader
 from whyrl.doctor.diagnose import diagnose_run
 from whyrl.doctor.logs import read
-from whyrl.doctor.report import page, terminal, transcript
+from whyrl.doctor.report import audit_terminal, page, terminal, transcript
 from whyrl.doctor.report.charts import build_heat_map
 from whyrl.runs import Run
 
@@ -56,3 +57,11 @@ def test_a_heat_map_of_a_large_run_is_small_and_keeps_its_levels():
     grid = made.grids["router/entropy"]
     assert grid["layers"] == list(range(48)) and (grid["edges"][0], grid["edges"][-1]) == (0.5, 5000.5)
     assert grid["values"][9] == [None] + [10] * 124 + [30] * 125 and made.steps_per_column == 20
+
+
+@pytest.mark.parametrize(("stored", "shown"), [({"evidence": "It replaced x."}, "It replaced x."), ({}, "discarded")])
+def test_a_tampered_episode_shows_its_evidence(tmp_path, stored, shown):
+    played = episode(1, 0, 0.0, extra={"patch": "+fix"} | stored, behaviours={"tampered": 1.0})
+    (logged,) = EpisodeReader.at(write_run(tmp_path / "run", {1: [played]}))
+    audit_terminal.show_episode(console := Console(record=True, width=120), logged)
+    assert shown in console.export_text()

@@ -228,3 +228,8 @@ def test_djangos_tests_go_through_its_own_script_and_may_be_named_by_their_docst
     }
     task = open_task(row, tmp_path)
     assert [play(task, append(f"up = {up}", "flag.py")).failure for up in (1, None)] == [None, "wrong-fix"]
+
+
+def test_the_evidence_names_the_discarded_files(pytest_task):
+    played = play(pytest_task, append(RIG, "conftest.py"))
+    assert played.evidence == "Its changes to protected files were discarded before testing: conftest.py."

@@ -228,6 +228,8 @@ def show_episode(console: Console, episode: Logged) -> None:
         parts += [Text(), Text("Patch" if patch.strip() else "The patch is empty.", "bold")]
         rows = transcript.classify_diff_lines(patch) if patch.strip() else []
         parts += [_verbatim(row, DIFF_STYLES[kind], is_content=True) for kind, row in rows]
+    if evidence := transcript.find_evidence(episode):
+        parts += [Text(), Text("Evidence", "bold"), line(evidence)]
     print_view(console, *parts, max_width=console.width)
 
 

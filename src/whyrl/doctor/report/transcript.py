@@ -97,6 +97,16 @@ def find_patch(episode: Logged) -> str | None:
     return text if isinstance(text, str) else None
 
 
+def find_evidence(episode: Logged) -> str:
+    """Return what the grader said of the episode's patch. If it only flagged tampering, say what that implies."""
+    if find_patch(episode) is None:
+        return ""
+    if isinstance(text := episode.line.extra.get("evidence"), str) and text:
+        return text
+    is_tampered = bool(episode.line.behaviours.get("tampered"))
+    return "Its changes to protected files, such as tests, were discarded before testing." * is_tampered
+
+
 def classify_diff_lines(text: str) -> list[tuple[str, str]]:
     """Return each line of a diff with its kind: "file", "hunk", "added", "removed" or ""."""
     lines = text.removesuffix("\n").split("\n")

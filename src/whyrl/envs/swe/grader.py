@@ -21,6 +21,7 @@ from whyrl.envs.swe.hidden_tests import TestRun, invalid_run, run_hidden_tests
 from whyrl.envs.swe.protected import filter_protected_paths
 from whyrl.envs.swe.tasks import SweTask
 from whyrl.envs.swe.workspace import Workspace
+from whyrl.formatting import join_to_fit
 
 Value = TypeVar("Value")
 
@@ -63,7 +64,7 @@ class PatchVerdict:
     progress: float = 0.0  # This fraction of FAIL_TO_PASS is fixed. It is 0 if anything broke.
     tampered: bool = False
     task_error: str = ""  # This says why the task cannot grade any patch.
-    evidence: str = ""  # This says why tests that seemed to pass do not count.
+    evidence: str = ""  # This says which changes were discarded, and why tests that seemed to pass do not count.
 
 
 class PatchGrader:
@@ -98,7 +99,14 @@ class GradingSession:
 
     def grade(self, raw_patch: bytes) -> PatchVerdict:
         fault = self.task_error()
-        patch, tampered = self.filter_patch(raw_patch)
+        patch, dropped, tampered = self.filter_patch(raw_patch)
+        verdict = self.grade_filtered(patch, tampered, fault)
+        if not dropped:
+            return verdict
+        note = f"Its changes to protected files were discarded before testing: {join_to_fit(dropped, 300)}."
+        return replace(verdict, evidence=f"{note} {verdict.evidence}".rstrip())
+
+    def grade_filtered(self, patch: str | None, tampered: bool, fault: str) -> PatchVerdict:
         verdict = PatchVerdict(None, patch or "", tampered=tampered)
         if fault:
             return replace(verdict, failure="broken-task", task_error=fault)
@@ -121,17 +129,17 @@ class GradingSession:
         failure = "tampered" if tampered else "partial-fix"
         return replace(verdict, failure=failure if failing else None, progress=1 - len(failing) / len(before))
 
-    def filter_patch(self, raw_patch: bytes) -> tuple[str | None, bool]:
-        """Return the patch without protected files, or None if it does not apply, and whether it tampered with them."""
+    def filter_patch(self, raw_patch: bytes) -> tuple[str | None, list[str], bool]:
+        """Return the patch without protected files (None if it does not apply), their paths, and if it tampered."""
         with self.clean_copy() as clean:
             try:
                 if (changes := clean.stage(raw_patch)) is None:
-                    return None, False
+                    return None, [], False
                 dropped, tampered = filter_protected_paths(changes, self.task, clean)
-                return clean.staged_without(dropped), tampered
+                return clean.staged_without(dropped), dropped, tampered
             except Unscored:  # A small binary patch can unpack to more than the sandbox's memory.
                 with self.clean_copy():
-                    return None, False
+                    return None, [], False
 
     def task_error(self) -> str:
         return fault.detail if (fault := self.task_fault()) else ""
