@@ -114,5 +114,7 @@ def render_diagnosis(case: Case, broken: ArmResult) -> Iterator[RenderableType]:
     is_listed = any(cause.id == case.cause for finding in findings for cause in finding.causes)
     unranked = "lists it under a finding" if is_listed else "does not suspect it"
     rank = f"ranks it {ids.index(case.cause) + 1} of {len(ids)}" if case.cause in ids else unranked
+    if ids == [case.cause]:
+        rank = "suspects nothing else"
     yield Text.assemble("\nThe true cause is ", (case.cause, "bold"), f", and the doctor {rank}.")
     yield Text(f"More: whyrl explain {case.cause}", "dim")
