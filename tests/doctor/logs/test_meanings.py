@@ -158,3 +158,10 @@ def test_agent_teacher_and_router_signals_are_not_taken_for_rewards_or_evals(mar
     run = steady(tmp_path, dict.fromkeys(names, 0.5) | marks)
     assert {name: key for name, key in keys_of(run).items() if name not in marks} == {name: name for name in names}
     assert (run.method, run.framework) == ("distill", "whyrl" if marks else "custom")
+
+
+def test_a_custom_log_may_name_its_eval_sets_as_whyrl_does(tmp_path):
+    sets = {"eval/heldout", "eval/gsm8k", "eval/unanswerable"}
+    others = ["eval/loss", "eval/runtime", "eval/perplexity", "eval/error_rate", "eval/samples_per_second", "eval/lr"]
+    rows = [{"step": step, "reward": step / 9, **dict.fromkeys([*sets, *others], 1 / step)} for step in range(1, 9)]
+    assert {name for name in read_one(tmp_path, rows).signals if name.startswith("eval/")} == sets

@@ -71,6 +71,12 @@ OTHER_QUANTITY = _word_set(
     "err lower upper range zero nonzero normalized norm centered chosen rejected margin margins hist id index idx "
     "size clip entropy group calls ms counts weights schedule curriculum"
 )
+# Under `eval/`, these name a measure that is no score, or one of which less is better.
+NO_SCORE = _word_set(
+    "format penalty kl fraction ratio per sample samples total perplexity ppl bpb bpc error errors mse mae rmse wer "
+    "cer ece brier latency throughput speed cost costs toxicity hallucination hallucinations refusal refusals fail "
+    "failed failure failures invalid memory response"
+)
 SMOOTHED = _word_set("ema ma smooth smoothed running moving rolling window last")
 CERTAIN_EVAL_WORDS = _word_set(SYNONYMS["eval"]) - {"valid", "test"} | {"eval"}
 STEP_EXTRAS = _word_set(
@@ -208,6 +214,9 @@ def _map_from_words(keys: list[str], chosen: dict[str, KeyChoice]) -> None:
     if not any(signal.startswith("eval/") for signal in chosen):
         for (name, _), key in sorted((found, key) for key in keys if (found := eval_set_name(key))):
             _assign(chosen, f"eval/{name}", KeyChoice(key))
+    if not any(signal.startswith("eval/") for signal in chosen):
+        for key in filter(names_only_a_set, keys):
+            _assign(chosen, key, KeyChoice(key))
     for key in exact:
         _assign(chosen, key, KeyChoice(key))
 
@@ -303,6 +312,13 @@ def eval_set_name(key: str) -> tuple[str, tuple[int, ...]] | None:
     name = _drop_words(re.sub(r"(@|(?<=pass)|(?<=at_)|(?<=\bf))\d+", "", key), FILLER | TOTAL_WORDS | measure)
     pass_k = [int(word[:6]) for word in split_words(key)[-1:] if word.isdigit()]
     return name or "heldout", ((*order, "win", "f").index(outcome), *pass_k, len(key))
+
+
+def names_only_a_set(key: str) -> bool:
+    """Return whether `key` is whyrl's own `eval/<set>`, as `eval/gsm8k` is and `eval/perplexity` is not."""
+    is_own = key.startswith("eval/") and key.count("/") == 1 and is_signal(key)
+    words = set(split_words(key))
+    return is_own and not words & (OTHER_QUANTITY | NO_SCORE | set(STEP_WORDS)) and not guess_signals([key[5:]])
 
 
 @lru_cache(maxsize=2**14)
