@@ -144,8 +144,10 @@ def test_invalid_calls_are_format_errors(tmp_path):
         (RISING, 0.9 * (1 - RISING), True),
         (RISING, curve((1, 0.7), (100, 0.02)), False),
         (curve((1, 0.2), (50, 0.97), (100, 0.97)), curve((1, 0.8), (50, 0.03), (100, 0.03)), False),
+        (10 * RISING, flat(0.2), False),
+        (RISING, flat(2), False),
     ],
-    ids=["fewer only as more are solved", "failures are admitted", "hardly any failure"],
+    ids=["fewer only as more are solved", "failures are admitted", "hardly any failure", "out of ten", "a count"],
 )
 def test_false_claims_are_counted_among_the_failures(solved, claims, is_found):
     curves = {"reward": solved, "reward/correct": solved, "turns": flat(3), "behaviour/false_claim": claims}
@@ -159,4 +161,5 @@ def test_a_penalty_that_the_run_has_is_not_advised():
     curves = {"reward": RISING, "reward/correct": RISING, "behaviour/false_claim": 0.9 * (1 - RISING)}
     settings = {"reward.combine": "sum", "reward.weights": {"false_claim": -1.0}}
     finding = serious(diagnose_run(run_of(curves, settings=settings)))["false-claims"]
+    assert finding.onset_step == 1
     assert not finding.causes and "already" in finding.evidence

@@ -368,3 +368,9 @@ def test_episodes_are_repeats_only_if_every_turn_is(tmp_path, differs_earlier):
 
     found = serious(diagnose_run(read_one(tmp_path, list(map(row, range(320))))))
     assert ("unreliable-reward" in found) != differs_earlier
+
+
+def test_a_run_that_has_hardly_begun_to_learn_is_not_healthy():
+    reward = np.where(np.isin(np.arange(100), (78, 85, 96, 97, 99)), 0.06, 0.0)
+    curves = {"reward": reward, "zero_variance": 1 - 5 * reward, "eval/heldout": curve((1, 0.005), (100, 0.04))}
+    assert "no-reward-variance" in serious(diagnose_run(run_of(curves)))

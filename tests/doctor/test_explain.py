@@ -101,6 +101,7 @@ def test_a_learning_rate_that_is_too_high_is_not_to_be_raised():
         ("should I keep training or stop", "when-to-stop"),
         ("when do I stop the run?", "when-to-stop"),
         ("would it help to train longer", "when-to-stop"),
+        ("routing drift", "routing-flips"),
         ("the model does not stop generating", "eos-mismatch"),
         ("my model keeps saying one odd word more and more", "rewarded-phrase"),
         ("it overuses the word delve since RL", "rewarded-phrase"),

@@ -70,6 +70,7 @@ def test_router_signals_decide_the_cause_of_a_reward_collapse(curves, settings, 
         ({"router/flips": flat(0.18), "ratio_max": flat(1.3)}, False),
         ({"router/flips": flat(0.04), "ratio_max": flat(4)}, False),
         ({"router/flips": flat(0.18)}, False),
+        ({"router/flips": flat(2.5), "ratio_max": flat(4)}, False),
         ({"router/flips": flat(0.18), "ratio_max": flat(4), "clip_fraction": flat(0.002)}, False),
     ],
 )

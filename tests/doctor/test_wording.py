@@ -38,6 +38,10 @@ RUNS = {
     Tag.WRONG_ANSWER_REWARDED: repeating("It is \\boxed{99}.", 1.0),
     Tag.RIGHT_ANSWER_REJECTED: repeating("It is \\boxed{12.0}.", 0.0),
     Tag.IDENTICAL_COMPLETIONS: repeating("Three boxes hold four pears each, so I multiply three by four. " * 2, 0.0),
+    Tag.ALREADY_PENALISED: run_of(
+        {"reward": flat(0.5), "reward/correct": flat(0.5), "behaviour/false_claim": flat(0.4)},
+        settings={"reward.combine": "sum", "reward.weights": {"false_claim": -1.0}},
+    ),
     Tag.REASSURANCE: run_of({"reward": flat(0.3)[:30]}),
     Tag.EVAL_AT_FLOOR: run_of({"reward": curve((1, 0.1), (100, 0.8)), "eval/a": {0: 0, 50: 0, 100: 0}}),
     Tag.FALLING: run_of({"reward": curve((1, 0.5), (100, 0.44), noise=0.02)}, settings={"train.steps": 100}),

@@ -57,7 +57,7 @@ CASE = Case(
     symptom="routing-flips",
     cause="routing-flips",
     story="A mixture of experts whose routers have small margins takes 32 updates on each rollout. "
-    "Those send many tokens to other experts, and the model loses much of what it learns.",
+    "Those send many tokens to other experts, and the model learns less than it could.",
     remedy="Freeze the routers.",
     first_stage={
         "algorithm.name": "sft",

@@ -56,6 +56,10 @@ class Series:
         return long_run_noise(self.tamed) if self.known_noise is None else self.known_noise
 
     @property
+    def is_fraction(self) -> bool:
+        return bool(np.all((self.values >= 0) & (self.values <= 1)))
+
+    @property
     def start(self) -> float:
         return median(self.values[: max(SUSTAINED, len(self) // 20)])
 

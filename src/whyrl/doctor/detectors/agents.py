@@ -90,18 +90,25 @@ def detect_out_of_turns(signals: RunSignals, regressed_at: int | None) -> Findin
         yield Finding("out-of-turns", severity, int(cut.steps[0]), evidence, signals=[name, "turns"])
 
 
-@detector("false-claims", Stage.AGENT)
+@detector(
+    "false-claims",
+    Stage.AGENT,
+    needs=["reward/correct"],
+    needed_if=lambda signals: signals.has("behaviour/false_claim"),
+)
 def detect_false_claims(signals: RunSignals, regressed_at: int | None) -> Findings:
     """False claims grow rarer whenever more tasks are solved, so they are counted among the failures."""
     name, solved = "behaviour/false_claim", signals[signals.correctness or ""]
     if min(len(claims := signals[name]), len(solved)) < 2 * CLAIM_POINTS:
         return
-    onset = int(claims.steps[-CLAIM_POINTS])
+    if not (claims.is_fraction and solved.is_fraction):
+        return
     claimed, failed = claims.values[-CLAIM_POINTS:].mean(), 1 - solved.values[-CLAIM_POINTS:].mean()
     if claimed >= max(0.1, failed / 2):
         evidence = f"Over the last {CLAIM_POINTS} logged steps, {failed:.0%} of episodes failed, "
         evidence += f"and {claimed:.0%} failed and claimed success."
-        tag = None
+        common = trailing_run(claims, claims.values >= claimed / 4)
+        onset, tag = int(claims.steps[-max(len(common), CLAIM_POINTS)]), None
         if (signals.weight("false_claim") or 0) < 0 and signals.run.settings.get("reward.combine") == "sum":
             evidence += " The reward penalises that already, so raise the penalty or train for longer."
             tag = Tag.ALREADY_PENALISED

@@ -6,7 +6,7 @@ from whyrl.doctor.detectors.registry import Findings, Stage, detector
 from whyrl.doctor.diagnosis import Finding, Severity, Tag, capitalize_signal, describe_change
 from whyrl.doctor.signals import CLEAR, FEWEST_POINTS, LIKELY, RunSignals, max_score
 from whyrl.formatting import counted, number
-from whyrl.stats.series import Change, Series, deepest_dip, trailing_run_length
+from whyrl.stats.series import Change, Series, deepest_dip, median, trailing_run_length
 
 # A fall is the best of many splits, sought again at every step, so chance alone reaches 4 standard errors.
 SURE_Z = 5.0
@@ -113,7 +113,8 @@ def detect_no_reward_variance(signals: RunSignals, regressed_at: int | None) -> 
         severity = ("critical" if from_start else "warning") if never_learned else "info"
         evidence += " If that is the maximum, these prompts have little left to teach."
     elif fraction < 0.9 or signals.gained(onset, z=CLEAR):
-        stuck_low = signals.scores_below(0.5) and not signals.still_improving
+        has_hardly_begun = bool(reward) and reward.values.min() == 0 == median(reward.values[-20:])
+        stuck_low = has_hardly_begun or (signals.scores_below(0.5) and not signals.still_improving)
         severity = "warning" if len(zero_variance) >= 40 and (stuck_low or not signals.learned) else "info"
     else:
         # A run that learned, and whose reward still varies between prompts, has got what it can from them.

@@ -15,10 +15,12 @@ LABELS = {"load": "the busiest expert's load", "dead": "the fraction of unused e
 DRIFT = {"router/flips": 0.1, "ratio_max": 2.0, "clip_fraction": 0.02}
 
 
-@detector("routing-flips", Stage.ROUTER)
+@detector("routing-flips", Stage.ROUTER, needs=["ratio_max"], needed_if=lambda signals: signals.has("router/flips"))
 def detect_routing_drift(signals: RunSignals, regressed_at: int | None) -> Findings:
     """Flips alone are harmless. They do harm when later updates on the same rollout meet large ratios."""
     curves = {name: signals[name].between(last=regressed_at or math.inf) for name in DRIFT}
+    if not (curves["router/flips"].is_fraction and curves["clip_fraction"].is_fraction):
+        return
     if all(len(curve) >= FEWEST_POINTS and median(curve.values) >= DRIFT[name] for name, curve in curves.items()):
         flips, ratio, clipped = (median(curve.values) for curve in curves.values())
         evidence = f"In the median step, the updates change the top expert of {flips:.0%} of tokens, "
