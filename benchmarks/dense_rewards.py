@@ -1,6 +1,6 @@
 """Measure the verifier of the lab case `sparse-reward`, and compare training on its scores with the outcome alone.
 
-    python benchmarks/dense_rewards.py --out FOLDER [--first-seed 200] [--seeds 5]
+    python benchmarks/dense_rewards.py --out FOLDER [--first-seed 300] [--seeds 12]
 
 It writes the case's files, scores scripted episodes of the held-out problems, and then sweeps the case with
 `whyrl ablate`. The same command goes on after an interruption. With `--url`, it only compares a server's scores with
@@ -113,8 +113,8 @@ def report_sweep(sweep: Path, samples_per_step: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--first-seed", type=int, default=200, help="the case was tuned on lower seeds")
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--first-seed", type=int, default=300, help="the case was tuned on lower seeds")
+    parser.add_argument("--seeds", type=int, default=12)
     parser.add_argument("--url", help="an OpenAI-compatible server, such as http://127.0.0.1:8000/v1")
     options = parser.parse_args()
     write_inputs(CASE, out := options.out.resolve())
