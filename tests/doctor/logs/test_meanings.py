@@ -161,7 +161,7 @@ def test_agent_teacher_and_router_signals_are_not_taken_for_rewards_or_evals(mar
 
 
 def test_a_custom_log_may_name_its_eval_sets_as_whyrl_does(tmp_path):
-    sets = {"eval/heldout", "eval/gsm8k", "eval/unanswerable"}
+    sets = {"eval/heldout", "Eval/GSM8K", "eval/unanswerable"}
     others = ["eval/loss", "eval/runtime", "eval/perplexity", "eval/error_rate", "eval/samples_per_second", "eval/lr"]
     rows = [{"step": step, "reward": step / 9, **dict.fromkeys([*sets, *others], 1 / step)} for step in range(1, 9)]
-    assert {name for name in read_one(tmp_path, rows).signals if name.startswith("eval/")} == sets
+    assert {name for name in read_one(tmp_path, rows).signals if name.startswith("eval/")} == set(map(str.lower, sets))

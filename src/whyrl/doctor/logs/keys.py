@@ -216,7 +216,7 @@ def _map_from_words(keys: list[str], chosen: dict[str, KeyChoice]) -> None:
             _assign(chosen, f"eval/{name}", KeyChoice(key))
     if not any(signal.startswith("eval/") for signal in chosen):
         for key in filter(names_only_a_set, keys):
-            _assign(chosen, key, KeyChoice(key))
+            _assign(chosen, key.lower(), KeyChoice(key))
     for key in exact:
         _assign(chosen, key, KeyChoice(key))
 
@@ -316,7 +316,7 @@ def eval_set_name(key: str) -> tuple[str, tuple[int, ...]] | None:
 
 def names_only_a_set(key: str) -> bool:
     """Return whether `key` is whyrl's own `eval/<set>`, as `eval/gsm8k` is and `eval/perplexity` is not."""
-    is_own = key.startswith("eval/") and key.count("/") == 1 and is_signal(key)
+    is_own = key.lower().startswith("eval/") and key.count("/") == 1 and is_signal(key.lower())
     words = set(split_words(key))
     return is_own and not words & (OTHER_QUANTITY | NO_SCORE | set(STEP_WORDS)) and not guess_signals([key[5:]])
 
