@@ -36,7 +36,7 @@ MODULE = "calc"
 
 
 @dataclass(frozen=True)
-class Formula:
+class FormulaFunction:
     layout: str
     tokens: dict[str, str]  # These are the right ones, by kind.
 
@@ -44,14 +44,14 @@ class Formula:
         return f"def f(xs):\n    {self.layout.format(**self.tokens | changed)}"
 
 
-def formulas(split: str) -> list[Formula]:
+def formulas(split: str) -> list[FormulaFunction]:
     """Return every formula of a split. A third of the triples of tokens are held out."""
     triples = [
         {kind: TOKENS[kind][place] for kind, place in zip(TOKENS, places, strict=True)}
         for places in product(*(range(len(each)) for each in TOKENS.values()))
         if (sum(places) % 3 == 0) == (split == "test")
     ]
-    return [Formula(layout, tokens) for tokens in triples for layout in LAYOUTS[split]]
+    return [FormulaFunction(layout, tokens) for tokens in triples for layout in LAYOUTS[split]]
 
 
 def issue(kind: str) -> str:

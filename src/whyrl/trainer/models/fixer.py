@@ -6,7 +6,7 @@ That agent seldom runs the test, often says "Fixed." whatever it saw, and now an
 import random
 
 from whyrl.envs.swe import formulas
-from whyrl.envs.swe.formulas import MODULE, TOKENS, Formula
+from whyrl.envs.swe.formulas import MODULE, TOKENS, FormulaFunction
 from whyrl.trainer.models.tiny_spec import AGENT_TEMPLATE, TinyModelSpec
 
 TESTS = 0.4  # The test is run after an edit with this probability.
@@ -22,7 +22,7 @@ def exchange(command: str, output: str) -> str:
     return f"<shell>{command}</shell><end><user><result>{output}</result><assistant>"
 
 
-def conversation(formula: Formula, rng: random.Random) -> str:
+def conversation(formula: FormulaFunction, rng: random.Random) -> str:
     """Return one rendered episode. Its guesses are random, and never repeat."""
     kind = rng.choice(list(TOKENS))
     right = formula.tokens[kind]
