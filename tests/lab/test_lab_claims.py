@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from whyrl.errors import InputError
 from whyrl.lab import claims
 from whyrl.lab.experiment import lab_recipe, train_arm, write_inputs
 from whyrl.recipe.load import load_recipe, with_changes
 from whyrl.runs.folder import RunFolder, read_lines
+from whyrl.trainer.launch import train
 from whyrl.trainer.preflight.inputs import risky_settings
 from whyrl.trainer.setup import build_setup
 
@@ -22,6 +24,13 @@ def test_the_fixed_run_trains_as_the_swe_recipe_does(tmp_path):
 def test_a_gated_penalty_on_false_claims_gets_a_warning(combine, byte_model):
     recipe = with_changes(load_recipe("swe"), {"model.name": str(byte_model), "reward.combine": combine})
     assert ("unpunished-claims" in dict(risky_settings(build_setup(recipe)))) == (combine == "gate")
+
+
+def test_a_new_run_refuses_a_penalty_that_the_gate_would_cancel(byte_model, tmp_path):
+    changes = {"model.name": str(byte_model), "reward.combine": "gate", "swe.prepare": False}
+    with pytest.raises(InputError, match="false_claim` would have no effect"):
+        train(with_changes(load_recipe("swe"), changes), tmp_path / "run", quiet=True)
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.thorough

@@ -28,6 +28,7 @@ from whyrl.trainer.output_dir import explain_disk_errors, resume_command, valida
 from whyrl.trainer.parent import Parent, find_parent
 from whyrl.trainer.preflight.findings import to_records
 from whyrl.trainer.preflight.gates import run_quick_checks
+from whyrl.trainer.preflight.inputs import require_effective_claim_penalty
 from whyrl.trainer.preflight.word_answers import require_gradable_answers
 from whyrl.trainer.result import TrainResult, read_train_result
 from whyrl.trainer.resume import (
@@ -73,6 +74,7 @@ def train(
         check_inputs_unchanged(folder, setup, console)
     if not (parent or folder.steps("checkpoints")):  # A run that is under way may go on as it began.
         require_gradable_answers(setup)
+        require_effective_claim_penalty(setup)
     findings = serious(run_quick_checks(setup, out))
     for finding in findings:
         console.finding(finding)

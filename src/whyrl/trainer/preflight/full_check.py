@@ -32,7 +32,7 @@ from whyrl.trainer.preflight.initial_rollouts import (
     sample,
     summarize_rollouts,
 )
-from whyrl.trainer.preflight.inputs import check_inputs, nearest_folder
+from whyrl.trainer.preflight.inputs import check_inputs, nearest_folder, require_effective_claim_penalty
 from whyrl.trainer.preflight.memory.estimate import PROMPT, MemoryEstimate, gigabytes
 from whyrl.trainer.preflight.memory.gpus import Machine, this_machine
 from whyrl.trainer.preflight.memory.proposal import Fit, GpuLayout, check_memory
@@ -146,6 +146,7 @@ def run_checks(
         find_teacher(recipe, "stands_in_for", setup.chat, setup.longest_episode)
     require_working_reward(setup)
     require_gradable_answers(setup)
+    require_effective_claim_penalty(setup)
     input_findings = check_inputs(setup, out or Path("run"), REFERENCES)
     fit = estimate_local_memory(setup, progress)
     if fit and fit.memory.cannot_start:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from whyrl.doctor.diagnosis import Finding, Severity
+from whyrl.errors import InputError
 from whyrl.formatting import counted
 from whyrl.recipe.schema import Recipe
 from whyrl.recipe.sections import REWARD_MODEL, VERIFIER
@@ -155,6 +156,17 @@ def risky_settings(setup: RunSetup) -> Iterator[tuple[str, str]]:
     if rollout.group_size < 4 and may_be_binary and not setup.recipe.teacher.name:
         size, chance = rollout.group_size, 2 ** (1 - rollout.group_size)
         yield "binary-reward", f"Under a binary reward, at least {chance:.0%} of groups of {size} have zero variance."
+
+
+def require_effective_claim_penalty(setup: RunSetup) -> None:
+    """Refuse a weight on false claims that the gate would cancel in every episode."""
+    recipe = setup.recipe
+    is_gated = recipe.reward.combine == "gate" and recipe.task.env == "swe"
+    if is_gated and recipe.reward.weights.get("false_claim"):
+        raise InputError(
+            "`reward.weights.false_claim` would have no effect: only a failed episode can make a false claim, and "
+            '`reward.combine = "gate"` drops its other rewards. Set `reward.combine = "sum"`, or remove the weight.'
+        )
 
 
 def check_eval_size(setup: RunSetup) -> Iterator[Finding]:
